@@ -1,0 +1,1 @@
+"""A folder in Hugging Face's layout, checked once and then read lazily."""

@@ -1,0 +1,46 @@
+"""The tokenizer in Hugging Face's files, for the engines that read those."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from converters.checkpoint.source import Source
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def special_ids(source: Source) -> dict[str, Any]:
+    """As transformers' configs spell them. Engines want all three, used or not."""
+    tokenizer = source.tokenizer
+    eos = tokenizer.stops[0]
+    return {
+        "bos_token_id": eos if tokenizer.bos is None else tokenizer.bos,
+        "eos_token_id": list(tokenizer.stops),
+        "pad_token_id": eos if tokenizer.padding is None else tokenizer.padding,
+    }
+
+
+def write_tokenizer(folder: Path, source: Source) -> None:
+    tokenizer = source.tokenizer
+    ids = special_ids(source)
+    sentencepiece = tokenizer.spec()["model"].get("byte_fallback")
+    settings = {
+        # A class that every engine knows; the checkpoint's own may be remote code.
+        "tokenizer_class": "LlamaTokenizer" if sentencepiece else "PreTrainedTokenizerFast",
+        "add_bos_token": tokenizer.prefix == (tokenizer.bos,),
+        "add_eos_token": False,
+        "bos_token": tokenizer.spelling(ids["bos_token_id"]),
+        "eos_token": tokenizer.spelling(tokenizer.stops[0]),
+        "pad_token": tokenizer.spelling(ids["pad_token_id"]),
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": source.decoder.context,
+    }
+    if tokenizer.unknown is not None:
+        settings["unk_token"] = tokenizer.spelling(tokenizer.unknown)
+    if tokenizer.template:
+        settings["chat_template"] = tokenizer.template
+        (folder / "chat_template.jinja").write_bytes(tokenizer.template.encode())
+    write_json(folder / "tokenizer_config.json", settings)
+    (folder / "tokenizer.json").write_bytes(tokenizer.codec.to_str().encode())

@@ -1,0 +1,196 @@
+"""A checkpoint's tokenizer, with the special ids and the chat template that go with it."""
+
+import json
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, processors
+
+from converters.checkpoint.config import Config, read_json
+from converters.checkpoint.template import render_chat
+from converters.checkpoint.vocabulary import read_vocabulary
+from converters.engine import Messages
+from converters.errors import InputError
+from converters.families.family import Family
+
+SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+# Some templates print the date. Texts that shape a model must not depend on the day of the build.
+FIXED_DAY = date(2025, 1, 1)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    codec: tokenizers.Tokenizer
+    prefix: tuple[int, ...]  # starts every input
+    stops: tuple[int, ...]  # the first is the end-of-sequence id
+    bos: int | None
+    unknown: int | None
+    padding: int | None
+    template: str | None
+
+    @property
+    def size(self) -> int:
+        return int(self.codec.get_vocab_size())
+
+    def spec(self) -> dict[str, Any]:
+        """The content of a tokenizer.json."""
+        return dict(json.loads(self.codec.to_str()))
+
+    def spelling(self, token: int | None) -> str:
+        return "" if token is None else str(self.codec.id_to_token(token))
+
+    def encode(self, text: str) -> list[int]:
+        """Without the prefix."""
+        return list(self.codec.encode(text, add_special_tokens=False).ids)
+
+    def chat(self, messages: Messages, prompt: bool = True, today: date = FIXED_DAY) -> str:
+        if self.template is None:
+            raise InputError("The model has no chat template. Name one in source.chat_template.")
+        bos, eos = self.spelling(self.bos), self.spelling(self.stops[0])
+        return render_chat(self.template, messages, prompt, bos, eos, today)
+
+
+def read_tokenizer(
+    folder: Path, config: Config, family: Family, rows: int, chat_template: str | None
+) -> tuple[Tokenizer, list[str]]:
+    """The tokenizer, and warnings. `chat_template` replaces the checkpoint's."""
+    settings = read_json(folder / "special_tokens_map.json")
+    settings |= {
+        k: v for k, v in read_json(folder / "tokenizer_config.json").items() if v is not None
+    }
+    codec = read_vocabulary(folder)
+    # Only tokenizer.json can list the family's own tokens; the other forms leave rows for them.
+    room = codec.get_vocab_size() + len(family.extra_tokens) <= rows
+    unlisted = room and not (folder / "tokenizer.json").is_file()
+    _mark_special(codec, [t for t in family.extra_tokens if unlisted or codec.token_to_id(t)])
+    _add_listed_tokens(codec, folder, settings)
+
+    def named(role: str) -> int | None:
+        token = settings.get(f"{role}_token")
+        spelling = token.get("content") if isinstance(token, dict) else token
+        return codec.token_to_id(spelling) if isinstance(spelling, str) else None
+
+    roles = {role: named(role) for role in ("bos", "eos", "unk", "pad")}
+    _mark_special(
+        codec, [codec.id_to_token(roles[r]) for r in ("bos", "eos") if roles[r] is not None]
+    )
+    added = codec.get_added_tokens_decoder()
+    generation = read_json(folder / "generation_config.json")
+    configured = _ids(generation.get("eos_token_id")) + _ids(config.values.get("eos_token_id"))
+    by_family = [i for i in map(codec.token_to_id, family.stop_tokens) if i in added]
+    stops = tuple(
+        dict.fromkeys(_ids(roles["eos"]) + [i for i in configured if i in added] + by_family)
+    )
+    if not stops:
+        raise InputError(
+            f"{folder} names no end-of-sequence token. Set eos_token in tokenizer_config.json."
+        )
+    _mark_special(codec, [codec.id_to_token(stop) for stop in stops])
+    warnings = [
+        f"The configs give {ordinary} as a stop id, but it is not a special token; it is not used."
+        for ordinary in sorted(set(configured) - set(added))
+    ]
+
+    bos = roles["bos"]
+    if bos is None:
+        bos = next((i for i in _ids(config.values.get("bos_token_id")) if i in added), None)
+    prefix = _prefix(codec, folder, settings, family, bos)
+    template = _template(folder, settings, family, chat_template, warnings)
+    tokenizer = Tokenizer(codec, prefix, stops, bos, roles["unk"], roles["pad"], template)
+    if template:
+        tokenizer.chat([{"role": "user", "content": "Hello"}])
+    return tokenizer, warnings
+
+
+def _ids(value: object) -> list[int]:
+    return [i for i in (value if isinstance(value, list) else [value]) if type(i) is int and i >= 0]
+
+
+def _add_listed_tokens(codec: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]) -> None:
+    """Tokens beyond the base vocabulary, which tokenizer.json has and the other forms lack."""
+    try:
+        plain = read_json(folder / "added_tokens.json")
+        listed = {int(i): AddedToken(text, normalized=False) for text, i in plain.items()}
+        listed |= {
+            int(i): AddedToken(**t) for i, t in settings.get("added_tokens_decoder", {}).items()
+        }
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"{folder}: the added tokens are malformed ({error}).") from None
+    known = codec.get_added_tokens_decoder()
+    for index, token in sorted(listed.items()):
+        if index in known:
+            continue
+        codec.add_tokens([token])
+        if codec.token_to_id(token.content) != index:
+            raise InputError(
+                f"{folder}: the added token {token.content!r} should have id {index}, which does "
+                "not follow from the vocabulary. Copy all tokenizer files from one model."
+            )
+
+
+def _mark_special(codec: tokenizers.Tokenizer, spellings: list[str]) -> None:
+    """Engines print any token that is not special. A new spelling takes the next id."""
+    known = {token.content: token for token in codec.get_added_tokens_decoder().values()}
+    for spelling in spellings:
+        old = known.get(spelling, AddedToken(spelling))
+        new = AddedToken(spelling, lstrip=old.lstrip, rstrip=old.rstrip, special=True)
+        codec.add_special_tokens([new])
+
+
+def _prefix(
+    codec: tokenizers.Tokenizer,
+    folder: Path,
+    settings: dict[str, Any],
+    family: Family,
+    bos: int | None,
+) -> tuple[int, ...]:
+    """Find the ids that start every input, and make the codec add exactly those."""
+    if family.prefix is not None:
+        prefix = [codec.token_to_id(spelling) for spelling in family.prefix]
+        if None in prefix:
+            raise InputError(
+                f"{folder}: the tokenizer lacks {' or '.join(family.prefix)}, which start every "
+                "input. Use the original tokenizer.model, with no tokenizer.json beside it."
+            )
+    else:
+        adds_bos = bos in codec.encode("").ids
+        if not (folder / "tokenizer.json").is_file():
+            adds_bos = (folder / "tokenizer.model").is_file()
+        prefix = _ids(bos) if settings.get("add_bos_token", adds_bos) else []
+    tokens = [(codec.id_to_token(index), index) for index in prefix]
+    single = [*(spelling for spelling, _ in tokens), "$A"]
+    codec.post_processor = processors.TemplateProcessing(single=single, special_tokens=tokens)
+    return tuple(prefix)
+
+
+def _template(
+    folder: Path, settings: dict[str, Any], family: Family, chosen: str | None, warnings: list[str]
+) -> str | None:
+    if chosen:
+        return chosen
+    own = settings.get("chat_template")
+    if isinstance(own, list):
+        own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
+    if (file := folder / "chat_template.jinja").is_file():
+        own = file.read_text(encoding="utf-8-sig")
+    if isinstance(own, str) and not family.replaces_template:
+        return own
+    if not family.templates:
+        warnings.append("The model has no chat template; source.chat_template can give it one.")
+        return None
+    first, *others = family.templates
+    if others:
+        warnings.append(
+            f"The model has no chat template, so it gets {first}. "
+            f"Set source.chat_template to {first} or one of: {', '.join(others)}."
+        )
+    return family.templates[first]

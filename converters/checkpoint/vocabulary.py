@@ -1,0 +1,75 @@
+"""A checkpoint's vocabulary, whichever files hold it, as one `tokenizers.Tokenizer`."""
+
+from pathlib import Path
+
+import sentencepiece
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from converters.errors import InputError
+
+SPACE = "▁"
+
+
+def vocabulary_files(files: set[str], origin: object) -> tuple[str, ...]:
+    for names in (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt")):
+        if files.issuperset(names):
+            return names
+    raise InputError(
+        f"{origin} has no tokenizer. Copy tokenizer.json, tokenizer.model, or vocab.json and "
+        "merges.txt, from the original model."
+    )
+
+
+def read_vocabulary(folder: Path) -> Tokenizer:
+    names = vocabulary_files({path.name for path in folder.iterdir()}, folder)
+    path = folder / names[0]
+    try:
+        if path.name == "tokenizer.json":
+            codec = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        elif path.name == "tokenizer.model":
+            codec = _from_sentencepiece(path)
+        else:
+            codec = Tokenizer(models.BPE.from_file(str(path), str(folder / names[1])))
+            codec.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+            codec.decoder = decoders.ByteLevel()
+    except Exception as error:  # tokenizers raises no narrower type
+        raise InputError(f"{path} cannot be read ({error}). Download it again.") from None
+    # Trainers leave these set.
+    codec.no_truncation()
+    codec.no_padding()
+    return codec
+
+
+def _from_sentencepiece(path: Path) -> Tokenizer:
+    model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+    pieces = [model.id_to_piece(index) for index in range(model.vocab_size())]
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    control = [i for i in ids.values() if model.is_control(i) or model.is_unknown(i)]
+
+    # SentencePiece joins the neighbours that make the best-scoring piece, so each way of cutting
+    # a piece in two is a merge of that piece's rank.
+    mergeable = [i for i in ids.values() if i not in control and not model.is_byte(i)]
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in (pieces[i] for i in sorted(mergeable, key=lambda i: -model.get_score(i)))
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+    unknown = pieces[model.unk_id()]
+    codec = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    codec.normalizer = normalizers.Sequence(
+        [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
+    )
+    codec.decoder = decoders.Sequence(
+        [
+            decoders.Replace(SPACE, " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", left=1),
+        ]
+    )
+    sample = "Check  that 12 pieces, 你好 and\ttabs\ncome out alike."
+    if codec.encode(sample).ids != model.encode(sample):
+        raise ValueError("it is not a BPE model with byte fallback and a leading space")
+    codec.add_special_tokens([AddedToken(pieces[i], normalized=False) for i in control])
+    return codec

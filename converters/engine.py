@@ -1,0 +1,53 @@
+"""What validation asks of a stock engine. Each format's `engine` module has one."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    context: int
+    threads: int
+    float32: bool = False  # switch off the reduced precision that OpenVINO uses by default
+
+
+class Engine(Protocol):
+    def about(self) -> dict[str, Any]:
+        """Its name, version, device and settings."""
+
+    def narrowest_bits(self) -> int:
+        """Bits for each weight of the most coarsely stored matrix, scales not counted."""
+
+    def start(self, ids: Sequence[int]) -> Logits:
+        """Begin a new sequence; logits [len(ids), vocabulary]."""
+
+    def step(self, token: int) -> Logits:
+        """Add one id to the sequence; logits [vocabulary]."""
+
+    def encode(self, text: str) -> list[int]:
+        """Ids from the engine's own tokenizer, special tokens recognised, no prefix added."""
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The ids that the engine's own chat path makes of a prompt."""
+
+    def printed(self, token: int) -> str:
+        """What a user would see of this id."""
+
+    def stops_on(self, token: int) -> bool: ...
+
+    def decode_speed(self, ids: Sequence[int], count: int) -> float:
+        """Tokens per second over `count` greedy steps after a prompt."""
+
+
+def tokens_per_second(steps: Iterable[object]) -> float:
+    """The pace of a generation loop after its first step, which also reads the prompt."""
+    times = [time.perf_counter() for _ in steps]
+    return 1 / float(np.median(np.diff(times)))

@@ -1,0 +1,24 @@
+"""What sets one family of checkpoints apart from the others."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from converters.checkpoint.config import Config
+from quantizers.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_type: str
+    describe: Callable[[Config], Decoder]
+    # Checkpoint names and the decoder's tensors that each holds, stacked by rows. {} is the block.
+    tensors: Mapping[str, tuple[str, ...]]
+    architecture: str  # what llama.cpp and onnxruntime-genai call it
+    stop_tokens: tuple[str, ...] = ()  # those in the vocabulary end a reply, whatever configs say
+    extra_tokens: tuple[str, ...] = ()  # special tokens that follow the base vocabulary
+    prefix: tuple[str, ...] | None = None  # starts every input; None: as the tokenizer's files say
+    # Chat templates that `source.chat_template` can name. The first serves where a checkpoint
+    # has none, or always if `replaces_template`.
+    templates: Mapping[str, str] = field(default_factory=dict)
+    replaces_template: bool = False

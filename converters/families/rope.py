@@ -1,0 +1,51 @@
+"""RoPE settings in transformers' config keys, old and new."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from converters.checkpoint.config import Config
+from quantizers.decoder import Rope
+
+
+def read_rope(config: Config, head_size: int, context: int) -> Rope:
+    scaling = config.section("rope_parameters") or config.section("rope_scaling")
+    merged = Config(config.origin, {**config.values, **(scaling.values if scaling else {})})
+    size = int(head_size * merged.number("partial_rotary_factor", 1.0))
+    rope = Rope(merged.number("rope_theta", 10000.0), size)
+    kind = merged.text("rope_type", merged.text("type", "default")) if scaling else "default"
+    match kind:
+        case "default":
+            return rope
+        case "linear":
+            return replace(rope, divisors=(merged.number("factor"),) * (size // 2))
+        case "llama3":
+            return replace(rope, divisors=_llama3_divisors(rope, merged))
+        case "longrope" | "su":
+            return _longrope(rope, merged, context)
+    raise config.refuse(
+        f"RoPE scaling {kind!r} is not supported, only linear, llama3 and longrope",
+        "Remove the scaling to convert the model with its original context length",
+    )
+
+
+def _llama3_divisors(rope: Rope, scaling: Config) -> tuple[float, ...]:
+    """Long waves are slowed by the whole factor, short ones not at all, the rest in between."""
+    turns = scaling.count("original_max_position_embeddings") * rope.frequencies(0) / math.tau
+    low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
+    kept = torch.clamp((turns - low) / (high - low), 0, 1)
+    return tuple((1 / ((1 - kept) / scaling.number("factor") + kept)).tolist())
+
+
+def _longrope(rope: Rope, scaling: Config, context: int) -> Rope:
+    original = scaling.count("original_max_position_embeddings")
+    stretch = max(1.0, scaling.number("factor", context / original))
+    amplitude = math.sqrt(1 + math.log(stretch) / math.log(original))
+    return replace(
+        rope,
+        divisors=scaling.numbers("short_factor", rope.size // 2),
+        long_divisors=scaling.numbers("long_factor", rope.size // 2),
+        short_context=original,
+        amplitude=scaling.number("attention_factor", amplitude),
+    )

@@ -1,0 +1,74 @@
+"""llama.cpp, through llama-cpp-python."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+
+from converters.engine import EngineSettings, Logits, Messages, tokens_per_second
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.llama = llama_cpp.Llama(
+            str(path),
+            n_ctx=settings.context,
+            n_threads=settings.threads,
+            n_threads_batch=settings.threads,
+            logits_all=True,
+            verbose=False,
+        )
+        self.vocabulary = llama_cpp.llama_model_get_vocab(self.llama.model)
+
+    def about(self) -> dict[str, Any]:
+        return {
+            "name": "llama-cpp-python",
+            "version": version("llama-cpp-python"),
+            "device": "cpu",
+            "settings": {"threads": self.settings.threads, "context": self.llama.n_ctx()},
+        }
+
+    def narrowest_bits(self) -> int:
+        """From the preset's name. A file with no such label counts as a 4-bit one."""
+        from gguf import LlamaFileType
+
+        names = {str(kind.value): kind.name for kind in LlamaFileType}
+        name = names.get(self.llama.metadata.get("general.file_type", ""), "")
+        digits = "".join(c if c.isdigit() else " " for c in name).split()
+        return int(digits[0]) if digits else 4
+
+    def start(self, ids: Sequence[int]) -> Logits:
+        self.llama.reset()
+        self.llama.eval(ids)
+        return self.llama.scores[: len(ids)].copy()
+
+    def step(self, token: int) -> Logits:
+        self.llama.eval([token])
+        return self.llama.scores[self.llama.n_tokens - 1].copy()
+
+    def encode(self, text: str) -> list[int]:
+        return self.llama.tokenize(text.encode(), add_bos=False, special=True)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        bos, eos = (
+            self.llama.detokenize([token], special=True).decode()
+            for token in (self.llama.token_bos(), self.llama.token_eos())
+        )
+        formatter = Jinja2ChatFormatter(self.llama.metadata["tokenizer.chat_template"], eos, bos)
+        chat = formatter(messages=messages)  # type: ignore[arg-type]
+        return self.llama.tokenize(chat.prompt.encode(), not chat.added_special, special=True)
+
+    def printed(self, token: int) -> str:
+        return self.llama.detokenize([token]).decode(errors="replace")
+
+    def stops_on(self, token: int) -> bool:
+        return bool(llama_cpp.llama_vocab_is_eog(self.vocabulary, token))
+
+    def decode_speed(self, ids: Sequence[int], count: int) -> float:
+        self.llama.reset()
+        return tokens_per_second(islice(self.llama.generate(ids, temp=0), count))

@@ -1,0 +1,53 @@
+"""An ONNX graph under construction, whose tensors go straight to the data file."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+DATA_FILE = "model.onnx.data"
+ALIGNMENT = 64
+MICROSOFT_OPS = (
+    *("GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits"),
+    *("RotaryEmbedding", "SkipSimplifiedLayerNormalization"),
+)
+
+
+class Builder:
+    def __init__(self, data: BinaryIO) -> None:
+        self.data = data
+        self.nodes: list[NodeProto] = []
+        self.initializers: list[TensorProto] = []
+        self.counts: Counter[str] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        self.counts[stem] += 1
+        return f"{stem}_{self.counts[stem]}"
+
+    def op(self, kind: str, *inputs: str, outputs: Sequence[str] = (), **attributes: Any) -> str:
+        """Add a node, and return the name of its first output."""
+        name = self.fresh(kind)
+        domain = "com.microsoft" if kind in MICROSOFT_OPS else None
+        outputs = outputs or [name]
+        self.nodes.append(helper.make_node(kind, inputs, outputs, name, None, domain, **attributes))
+        return outputs[0]
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        """A small tensor, kept in the graph where shape inference can read it."""
+        name = self.fresh("constant")
+        self.initializers.append(numpy_helper.from_array(np.array(value, dtype), name))
+        return name
+
+    def weight(self, name: str, array: np.ndarray) -> str:
+        self.data.write(bytes(-self.data.tell() % ALIGNMENT))
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
+        tensor.data_location = TensorProto.EXTERNAL
+        place = {"location": DATA_FILE, "offset": self.data.tell(), "length": array.nbytes}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self.data.write(np.ascontiguousarray(array).data)
+        self.initializers.append(tensor)
+        return name

@@ -1,0 +1,99 @@
+"""onnxruntime-genai."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime_genai as genai
+
+from converters.engine import EngineSettings, Logits, Messages, tokens_per_second
+
+
+class OnnxRuntimeGenAI:
+    def __init__(self, folder: Path, settings: EngineSettings) -> None:
+        self.folder, self.settings = folder, settings
+        self.described = json.loads((folder / "genai_config.json").read_bytes())["model"]
+        options = self.described["decoder"].get("session_options", {}).get("provider_options", [])
+        self.built_for = next((name for option in options for name in option), "cpu")
+        self.device = self.built_for
+        config = genai.Config(str(folder))
+        if not getattr(genai, f"is_{self.built_for.lower()}_available", lambda: False)():
+            config.clear_providers()
+            self.device = "cpu"
+        self.model = genai.Model(config)
+        self.generator: Any = None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return genai.Tokenizer(self.model)
+
+    def about(self) -> dict[str, Any]:
+        about = {
+            "name": "onnxruntime-genai",
+            "version": genai.__version__,
+            "device": self.device,
+            "settings": {"max_length": self.settings.context},
+        }
+        if self.device != self.built_for:
+            about["note"] = f"Built for {self.built_for}, which is absent here: scored on the CPU."
+        return about
+
+    def narrowest_bits(self) -> int:
+        path = self.folder / self.described["decoder"]["filename"]
+        nodes = onnx.load(path, load_external_data=False).graph.node
+        return min((a.i for node in nodes for a in node.attribute if a.name == "bits"), default=16)
+
+    def _begin(self, ids: Sequence[int], **search: Any) -> None:
+        self.generator = None  # free its cache first
+        parameters = genai.GeneratorParams(self.model)
+        parameters.set_search_options(max_length=self.settings.context, do_sample=False, **search)
+        self.generator = genai.Generator(self.model, parameters)
+        self.generator.append_tokens(np.array(ids, np.int32))
+
+    def _logits(self) -> Logits:
+        return np.array(self.generator.get_output("logits")[0], np.float32)
+
+    def start(self, ids: Sequence[int]) -> Logits:
+        self._begin(ids)
+        logits = self._logits()
+        if len(logits) == len(ids):
+            return logits
+        # Some exporters keep only the last position's logits.
+        self._begin(ids[:1])
+        return np.stack([self._logits()[-1], *map(self.step, ids[1:])])
+
+    def step(self, token: int) -> Logits:
+        self.generator.append_tokens(np.array([token], np.int32))
+        return np.asarray(self._logits()[-1])
+
+    def encode(self, text: str) -> list[int]:
+        return [int(token) for token in self.tokenizer.encode(text)]
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        prompt = self.tokenizer.apply_chat_template(
+            json.dumps(messages), add_generation_prompt=True
+        )
+        return self.encode(prompt)
+
+    def printed(self, token: int) -> str:
+        return str(self.tokenizer.create_stream().decode(token))
+
+    def stops_on(self, token: int) -> bool:
+        self._begin([token])
+        forced = np.zeros_like(self.generator.get_logits())
+        forced[..., token] = 100
+        self.generator.set_logits(forced)
+        self.generator.generate_next_token()
+        return bool(self.generator.is_done())
+
+    def decode_speed(self, ids: Sequence[int], count: int) -> float:
+        def steps() -> Iterator[None]:
+            self._begin(ids, min_length=len(ids) + count)
+            for _ in range(count):
+                yield self.generator.generate_next_token()
+
+        return tokens_per_second(steps())

@@ -1,0 +1,171 @@
+"""The decoder in the operators, and with the inputs, that onnxruntime-genai expects."""
+
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+
+from converters.onnx.builder import Builder
+from converters.onnx.weights import Precision, look_up, multiply, store
+from converters.tensors import Tensors, as_float, join_rows
+from quantizers.decoder import Decoder
+from quantizers.grids import Quantized
+
+OPSET = 21
+IR_VERSION = 10
+
+
+def rotates_apart(decoder: Decoder, provider: str) -> bool:
+    """Whether RoPE needs nodes of its own, and so `position_ids`, as attention cannot do it."""
+    return provider == "dml" or bool(decoder.rope.size % 16 or decoder.head_size % 16)
+
+
+def decoder_model(
+    graph: Builder, decoder: Decoder, tensors: Tensors, precision: Precision
+) -> ModelProto:
+    apart = rotates_apart(decoder, precision.provider)
+    last_positions, total_length = _lengths(graph)
+    rotation = _rotation(graph, decoder, total_length, precision)
+
+    def vector(*names: str) -> str:
+        joined = join_rows([tensors(name) for name in names])
+        return graph.weight("+".join(names), as_float(names[0], joined, precision.compute).numpy())
+
+    def linear(x: str, *names: str) -> list[str]:
+        """One product for each name, or one for all where they can be stacked."""
+        parts = [tensors(name) for name in names]
+        grids = {part.grid if isinstance(part, Quantized) else None for part in parts}
+        stacks = [(names, join_rows(parts))] if len(grids) == 1 and not apart else [
+            ((name,), part) for name, part in zip(names, parts, strict=True)
+        ]  # fmt: skip
+        products = []
+        for stacked, matrix in stacks:
+            values = store(graph, "+".join(stacked), matrix, precision)
+            product = multiply(graph, x, matrix, values, precision)
+            if decoder.qkv_bias and len(names) == 3:
+                product = graph.op("Add", product, vector(*(f"{name}_bias" for name in stacked)))
+            products.append(product)
+        return products
+
+    def add_and_norm(stream: str, update: str | None, gain: str) -> tuple[str, str]:
+        """The normalised sum, and the sum."""
+        if update is None:
+            kind = "SimplifiedLayerNormalization"
+            return graph.op(kind, stream, vector(gain), epsilon=decoder.epsilon, axis=-1), stream
+        outputs = [f"{gain}.output", "", "", f"{gain}.input"]
+        kind = "SkipSimplifiedLayerNormalization"
+        graph.op(kind, stream, update, vector(gain), outputs=outputs, epsilon=decoder.epsilon)
+        return outputs[0], outputs[3]
+
+    def rotate(x: str, heads: int) -> str:
+        return graph.op(
+            "RotaryEmbedding",
+            *(x, "position_ids", *rotation),
+            interleaved=int(decoder.rope.interleaved),
+            num_heads=heads,
+            rotary_embedding_dim=decoder.rope.size,
+        )
+
+    def attention(x: str, index: int) -> str:
+        q, k, v = (*linear(x, *(f"{index}.{part}" for part in "qkv")), "", "")[:3]
+        if apart:
+            q, k = rotate(q, decoder.heads), rotate(k, decoder.kv_heads)
+        windowed = decoder.window and precision.provider != "dml"
+        mixed = graph.op(
+            "GroupQueryAttention",
+            *(q, k, v, f"past_key_values.{index}.key", f"past_key_values.{index}.value"),
+            *(last_positions, total_length, *(() if apart else rotation)),
+            outputs=[f"{index}.mixed", f"present.{index}.key", f"present.{index}.value"],
+            num_heads=decoder.heads,
+            kv_num_heads=decoder.kv_heads,
+            scale=decoder.head_size**-0.5,
+            local_window_size=decoder.window if windowed else -1,
+            do_rotary=int(not apart),
+            rotary_interleaved=int(decoder.rope.interleaved and not apart),
+        )
+        return linear(mixed, f"{index}.o")[0]
+
+    def feed_forward(x: str, index: int) -> str:
+        (gate,), (up,) = linear(x, f"{index}.gate"), linear(x, f"{index}.up")
+        activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
+        return linear(graph.op("Mul", activated, up), f"{index}.down")[0]
+
+    head = table = tensors("embedding")
+    shared = decoder.tied
+    if precision.provider == "dml" and isinstance(table, Quantized):
+        table, shared = table.dequantize(), False
+    values = store(graph, "embedding", table, precision)
+    stream, update = look_up(graph, "input_ids", table, values, precision), None
+    for index in range(decoder.blocks):
+        x, stream = add_and_norm(stream, update, f"{index}.attn_norm")
+        x, stream = add_and_norm(stream, attention(x, index), f"{index}.ffn_norm")
+        update = feed_forward(x, index)
+    x, _ = add_and_norm(stream, update, "final_norm")
+    if not shared:
+        head = head if decoder.tied else tensors("head")
+        values = store(graph, "head", head, precision)
+    multiply(graph, x, head, values, precision)
+    graph.nodes[-1].output[0] = "logits"
+
+    inputs, outputs = _interface(decoder, precision.element, apart)
+    return helper.make_model(
+        helper.make_graph(graph.nodes, "decoder", inputs, outputs, graph.initializers),
+        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=IR_VERSION,
+        producer_name="quantkiln",
+    )
+
+
+def _lengths(graph: Builder) -> tuple[str, str]:
+    """From the attention mask: each sequence's last position, and the longest length."""
+    one = graph.constant(1, np.int32)
+    mask = graph.op("Cast", "attention_mask", to=TensorProto.INT32)
+    lengths = graph.op("ReduceSum", mask, graph.constant([1]), keepdims=0)
+    return graph.op("Sub", lengths, one), graph.op("ReduceMax", lengths, keepdims=0)
+
+
+def _rotation(
+    graph: Builder, decoder: Decoder, total_length: str, precision: Precision
+) -> list[str]:
+    """The cosine and sine tables. They are computed when the model loads, not stored."""
+    rope = decoder.rope
+    frequencies = graph.constant(rope.frequencies(0).numpy(), np.float32)
+    length = graph.constant(decoder.context, np.float32)
+    if rope.long_divisors:
+        long = graph.constant(rope.frequencies(decoder.context).numpy(), np.float32)
+        is_long = graph.op("Greater", total_length, graph.constant(rope.short_context, np.int32))
+        frequencies = graph.op("Where", is_long, long, frequencies)
+        if precision.provider == "cpu":
+            # These tables are made anew at each step, so only as far as they are needed.
+            length = graph.op("Cast", total_length, to=TensorProto.FLOAT)
+    zero, one = graph.constant(0, np.float32), graph.constant(1, np.float32)
+    positions = graph.op("Unsqueeze", graph.op("Range", zero, length, one), graph.constant([1]))
+    angles = graph.op("Mul", positions, frequencies)
+    amplitude = graph.constant(rope.amplitude, np.float32)
+    tables = [graph.op("Mul", graph.op(wave, angles), amplitude) for wave in ("Cos", "Sin")]
+    return [graph.op("Cast", table, to=precision.element) for table in tables]
+
+
+def _interface(
+    decoder: Decoder, element: int, positions: bool
+) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
+    def caches(prefix: str, length: str) -> list[ValueInfoProto]:
+        shape: list[str | int] = ["batch_size", decoder.kv_heads, length, decoder.head_size]
+        return [
+            helper.make_tensor_value_info(f"{prefix}.{index}.{part}", element, shape)
+            for index in range(decoder.blocks)
+            for part in ("key", "value")
+        ]
+
+    ids = {"input_ids": "sequence_length", "attention_mask": "total_sequence_length"}
+    if positions:
+        ids["position_ids"] = "sequence_length"
+    inputs = [
+        helper.make_tensor_value_info(name, TensorProto.INT64, ["batch_size", length])
+        for name, length in ids.items()
+    ]
+    logits = helper.make_tensor_value_info(
+        "logits", element, ["batch_size", "sequence_length", decoder.vocab]
+    )
+    return (
+        [*inputs, *caches("past_key_values", "past_sequence_length")],
+        [logits, *caches("present", "total_sequence_length")],
+    )

@@ -1,0 +1,105 @@
+"""Matrices in an ONNX graph: MatMulNBits for ours, plain MatMul for float ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from onnx import TensorProto
+
+from converters.onnx.builder import Builder
+from converters.tensors import Bytes, Stored, as_float, pack_bits
+from quantizers.grids import Quantized, grouped
+
+INT8_ACTIVATIONS = 4
+
+
+@dataclass(frozen=True)
+class Precision:
+    provider: str
+    storage: torch.dtype  # of float matrices
+
+    @property
+    def compute(self) -> torch.dtype:
+        """CPUs have few float16 kernels, so there float16 is only a way to store weights."""
+        return torch.float32 if self.provider == "cpu" else torch.float16
+
+    @property
+    def element(self) -> int:
+        return TensorProto.FLOAT if self.compute == torch.float32 else TensorProto.FLOAT16
+
+
+def pack_codes(matrix: Quantized) -> Bytes:
+    """[N, G, bytes in a group]"""
+    grid = matrix.grid
+    codes = grouped(matrix.codes, grid).numpy()
+    if grid.offset is None:
+        codes = codes + np.uint8(grid.levels[0] + 2 ** (grid.bits - 1))
+    return pack_bits(codes, grid.bits)
+
+
+def pack_zero_points(matrix: Quantized) -> Bytes:
+    """[N, bytes in a row]"""
+    bits = matrix.grid.bits
+    middle = torch.full_like(matrix.scales, 2 ** (bits - 1))
+    zeros = (middle if matrix.offsets is None else matrix.offsets).to(torch.uint8).numpy()
+    return pack_bits(np.pad(zeros, [(0, 0), (0, -zeros.shape[1] % (8 // bits))]), bits)
+
+
+def store(graph: Builder, name: str, matrix: Stored, precision: Precision) -> list[str]:
+    """Write a matrix. Returns its values' names: codes, scales and any zero points, or one float."""
+    if not isinstance(matrix, Quantized):
+        return [graph.weight(name, as_float(name, matrix, precision.storage).numpy())]
+    codes = graph.weight(f"{name}.codes", pack_codes(matrix))
+    scales = graph.weight(f"{name}.scales", matrix.scales.numpy())
+    if precision.compute != torch.float16:
+        # Folded when the model loads; float32 in the file would cost half a bit a weight.
+        scales = graph.op("Cast", scales, to=precision.element)
+    if matrix.offsets is None and precision.provider != "dml":
+        return [codes, scales]
+    return [codes, scales, graph.weight(f"{name}.zero_points", pack_zero_points(matrix))]
+
+
+def multiply(
+    graph: Builder, x: str, matrix: Stored, values: list[str], precision: Precision
+) -> str:
+    if not isinstance(matrix, Quantized):
+        weight = graph.op("Transpose", _widen(graph, values[0], precision), perm=[1, 0])
+        return graph.op("MatMul", x, weight)
+    rows, columns = matrix.codes.shape
+    return graph.op(
+        "MatMulNBits",
+        x,
+        *values,
+        K=columns,
+        N=rows,
+        bits=matrix.grid.bits,
+        block_size=matrix.grid.group,
+        accuracy_level=INT8_ACTIVATIONS if precision.provider == "cpu" else 0,
+    )
+
+
+def look_up(
+    graph: Builder, ids: str, matrix: Stored, values: list[str], precision: Precision
+) -> str:
+    if not isinstance(matrix, Quantized):
+        return _widen(graph, graph.op("Gather", values[0], ids), precision)
+    rows, columns = matrix.codes.shape
+    table = graph.op("Reshape", values[0], graph.constant([rows, -1]))
+    found = graph.op(
+        "GatherBlockQuantized",
+        table,
+        ids,
+        *values[1:],
+        bits=matrix.grid.bits,
+        block_size=matrix.grid.group,
+        gather_axis=0,
+        quantize_axis=1,
+    )
+    if columns % matrix.grid.width(columns) == 0:
+        return found
+    return graph.op("Slice", found, *(graph.constant([bound]) for bound in (0, columns, -1)))
+
+
+def _widen(graph: Builder, value: str, precision: Precision) -> str:
+    same = precision.storage == precision.compute
+    return value if same else graph.op("Cast", value, to=precision.element)

@@ -1,0 +1,1 @@
+"""OpenVINO IR, for openvino and openvino-genai."""

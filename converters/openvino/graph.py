@@ -1,0 +1,158 @@
+"""The decoder as a stateful OpenVINO model.
+
+The plugins and openvino-genai find attention, RoPE and RMSNorm by the shape of their subgraphs,
+so an equivalent arrangement of the same operations can be much slower. Tests check that each
+of them is found.
+"""
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import torch
+from openvino.op.util import Variable, VariableInfo
+
+from converters.openvino.weights import Keep, matrix_node
+from converters.tensors import Tensors, as_float
+from quantizers.decoder import Decoder, Rope
+
+MASKED = np.finfo(np.float16).min
+HEADS_FIRST = (0, 2, 1, 3)
+
+
+def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
+    input_ids, attention_mask, position_ids = (
+        _input(name, 2, ov.Type.i64) for name in ("input_ids", "attention_mask", "position_ids")
+    )
+    beam_idx = _input("beam_idx", 1, ov.Type.i32)
+    batch = ops.gather(ops.shape_of(input_ids), _ints(0), 0)
+    mask = _mask(decoder, input_ids, attention_mask)
+    rotation = _rotation(decoder, position_ids)
+    sinks = []
+
+    def vector(name: str) -> ov.Node:
+        values = as_float(name, tensors(name), torch.float32).numpy()
+        return ops.constant(values.reshape(1, 1, -1), name=name)
+
+    def linear(x: ov.Node, name: str) -> ov.Node:
+        weight = matrix_node(name, tensors(name), keep)
+        return ops.matmul(x, weight, False, True, name=f"{name}/MatMul")
+
+    def norm(x: ov.Node, gain: str) -> ov.Node:
+        mean_square = ops.reduce_mean(ops.power(x, _scalar(2, 3)), _ints(-1), keep_dims=True)
+        root = ops.sqrt(ops.add(mean_square, _scalar(decoder.epsilon, 3)))
+        return ops.multiply(vector(gain), ops.multiply(x, ops.divide(_scalar(1, 3), root)))
+
+    def heads(x: ov.Node, name: str, count: int) -> ov.Node:
+        projected = linear(x, name)
+        if decoder.qkv_bias:
+            projected = ops.add(projected, vector(f"{name}_bias"))
+        split = ops.reshape(projected, _ints(0, 0, count, decoder.head_size), special_zero=True)
+        return ops.transpose(split, _ints(*HEADS_FIRST))
+
+    def cached(new: ov.Node, index: int, part: str) -> ov.Node:
+        """Everything so far, with one copy for each query head."""
+        info = VariableInfo()
+        info.variable_id = f"past_key_values.{index}.{part}present.{index}.{part}"
+        info.data_shape = ov.PartialShape([-1, decoder.kv_heads, -1, decoder.head_size])
+        info.data_type = ov.Type.f32
+        variable = Variable(info)
+        shape = ops.concat([batch, _ints(decoder.kv_heads, 0, decoder.head_size)], 0)
+        past = ops.read_value(ops.broadcast(_scalar(0), shape), variable)
+        present = ops.concat([ops.gather(past, beam_idx, 0), new], -2)
+        sinks.append(ops.assign(present, variable))
+        if decoder.heads == decoder.kv_heads:
+            return present
+        copies = _ints(1, 1, decoder.heads // decoder.kv_heads, 1, 1)
+        spread = ops.broadcast(ops.unsqueeze(present, 2), copies, broadcast_spec="BIDIRECTIONAL")
+        return ops.reshape(
+            spread, _ints(0, decoder.heads, -1, decoder.head_size), special_zero=True
+        )
+
+    def attention(x: ov.Node, index: int) -> ov.Node:
+        q = _rotate(decoder, heads(x, f"{index}.q", decoder.heads), rotation)
+        k = _rotate(decoder, heads(x, f"{index}.k", decoder.kv_heads), rotation)
+        v = heads(x, f"{index}.v", decoder.kv_heads)
+        keys, values = cached(k, index, "key"), cached(v, index, "value")
+        scale = _scalar(decoder.head_size**-0.5)
+        mixed = ops.scaled_dot_product_attention(q, keys, values, mask, scale)
+        width = decoder.heads * decoder.head_size
+        joined = ops.reshape(ops.transpose(mixed, _ints(*HEADS_FIRST)), _ints(0, 0, width), True)
+        return linear(joined, f"{index}.o")
+
+    def feed_forward(x: ov.Node, index: int) -> ov.Node:
+        gate = ops.swish(linear(x, f"{index}.gate"))
+        return linear(ops.multiply(gate, linear(x, f"{index}.up")), f"{index}.down")
+
+    table = matrix_node("embedding", tensors("embedding"), keep)
+    stream = ops.gather(table, ops.convert(input_ids, ov.Type.i32), 0)
+    for index in range(decoder.blocks):
+        stream = ops.add(stream, attention(norm(stream, f"{index}.attn_norm"), index))
+        stream = ops.add(stream, feed_forward(norm(stream, f"{index}.ffn_norm"), index))
+    x = norm(stream, "final_norm")
+    logits = ops.matmul(x, table, False, True) if decoder.tied else linear(x, "head")
+    logits.output(0).get_tensor().set_names({"logits"})
+    inputs = [input_ids, attention_mask, position_ids, beam_idx]
+    return ov.Model([ops.result(logits)], sinks, inputs, "decoder")
+
+
+def _input(name: str, rank: int, kind: ov.Type) -> ov.op.Parameter:
+    parameter = ops.parameter([-1] * rank, kind, name=name)
+    parameter.output(0).get_tensor().set_names({name})
+    return parameter
+
+
+def _ints(*values: int) -> ov.Node:
+    return ops.constant(np.array(values, np.int64))
+
+
+def _scalar(value: float, rank: int = 0) -> ov.Node:
+    return ops.constant(np.full([1] * rank, value, np.float32))
+
+
+def _mask(decoder: Decoder, input_ids: ov.Node, attention_mask: ov.Node) -> ov.Node:
+    """[batch, 1, new tokens, all tokens], to add to the scores."""
+    zero, one = ops.constant(np.int64(0)), ops.constant(np.int64(1))
+    new, total = (ops.gather(ops.shape_of(ids), one, 0) for ids in (input_ids, attention_mask))
+    queries = ops.unsqueeze(ops.range(ops.subtract(total, new), total, one, "i64"), _ints(0, 1, 3))
+    keys = ops.unsqueeze(ops.range(zero, total, one, "i64"), _ints(0, 1, 2))
+    visible = ops.less_equal(keys, queries)
+    if decoder.window:
+        near = ops.less(ops.subtract(queries, keys), ops.constant(np.int64(decoder.window)))
+        visible = ops.logical_and(visible, near)
+    real = ops.convert(ops.unsqueeze(attention_mask, _ints(1, 2)), ov.Type.boolean)
+    return ops.select(ops.logical_and(visible, real), _scalar(0), _scalar(MASKED))
+
+
+def _rotation(decoder: Decoder, position_ids: ov.Node) -> list[ov.Node]:
+    """Cosines and sines, each [batch, 1, new tokens, rotated channels]."""
+    rope = decoder.rope
+    frequencies = _frequencies(rope, 0)
+    if rope.long_divisors:
+        last = ops.reduce_max(position_ids, _ints(0, 1), keep_dims=False)
+        is_long = ops.greater_equal(last, ops.constant(np.int64(rope.short_context)))
+        frequencies = ops.select(is_long, _frequencies(rope, decoder.context), frequencies)
+    positions = ops.convert(ops.unsqueeze(position_ids, 1), ov.Type.f32)
+    angles = ops.transpose(ops.matmul(frequencies, positions, False, False), _ints(0, 2, 1))
+    angles = ops.concat([angles, angles], -1)
+    waves = [ops.cos(angles), ops.sin(angles)]
+    if rope.amplitude != 1:
+        waves = [ops.multiply(wave, _scalar(rope.amplitude, 3)) for wave in waves]
+    return [ops.unsqueeze(wave, 1) for wave in waves]
+
+
+def _frequencies(rope: Rope, length: int) -> ov.Node:
+    return ops.constant(rope.frequencies(length).numpy().reshape(1, -1, 1))
+
+
+def _rotate(decoder: Decoder, x: ov.Node, rotation: list[ov.Node]) -> ov.Node:
+    """Pairs are always (j, j + size/2) here; see `pair_by_halves`."""
+    size, end = decoder.rope.size, np.iinfo(np.int64).max
+
+    def channels(of: ov.Node, start: int, stop: int) -> ov.Node:
+        return ops.slice(of, _ints(start), _ints(stop), _ints(1), _ints(3))
+
+    turning = x if size == decoder.head_size else channels(x, 0, size)
+    negated = ops.multiply(channels(turning, size // 2, end), _scalar(-1))
+    swapped = ops.concat([negated, channels(turning, 0, size // 2)], -1)
+    turned = ops.add(ops.multiply(turning, rotation[0]), ops.multiply(swapped, rotation[1]))
+    return turned if turning is x else ops.concat([turned, channels(x, size, end)], -1)

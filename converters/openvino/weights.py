@@ -1,0 +1,88 @@
+"""Matrices in an OpenVINO graph, in the pattern that its plugins keep compressed."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import torch
+
+from converters.tensors import Bytes, Stored, as_float, pack_bits, raw_bytes
+from quantizers.grids import Quantized
+
+Keep = Callable[[Bytes], Bytes]
+ALIGNMENT = 64
+WIDENED = "/widened"
+
+
+@contextmanager
+def spilling(folder: Path, capacity: int) -> Iterator[Keep]:
+    """OpenVINO saves a model only when all its constants exist, so they wait in a mapped file.
+
+    The constants do not keep the mapping alive: save the model inside the `with`.
+    """
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        scratch.truncate(capacity)
+        mapped = np.memmap(scratch, np.uint8, "r+", shape=capacity)
+        scratch.seek(0)
+
+        def keep(data: Bytes) -> Bytes:
+            start = scratch.seek(-scratch.tell() % ALIGNMENT, 1)
+            # Written, not assigned: a full disk is then an error instead of a signal.
+            scratch.write(np.ascontiguousarray(data).data)
+            scratch.flush()
+            return mapped[start : start + data.nbytes]
+
+        yield keep
+
+
+def mark_decompression(path: Path) -> None:
+    """Tell the plugins not to fold float16 matrices into float32 copies when they load the model.
+
+    Python cannot put this attribute on a node, so it is added to the saved graph.
+    """
+    graph = ElementTree.parse(path)
+    for layer in graph.iterfind("layers/layer"):
+        if layer.get("name", "").endswith(WIDENED):
+            info = ElementTree.SubElement(layer, "rt_info")
+            ElementTree.SubElement(info, "attribute", name="decompression", version="0")
+    graph.write(path, encoding="utf-8", xml_declaration=True)
+
+
+def matrix_node(name: str, matrix: Stored, keep: Keep) -> ov.Node:
+    """Constant → [− zero point] → × scale → float32 [N, K]."""
+
+    def constant(suffix: str, data: Bytes, kind: ov.Type, shape: Sequence[int]) -> ov.Node:
+        node = ov.op.Constant(
+            ov.Tensor(keep(data), ov.Shape(list(shape)), kind), shared_memory=True
+        )
+        node.set_friendly_name(name + suffix)
+        return node
+
+    if not isinstance(matrix, Quantized):
+        data = raw_bytes(as_float(name, matrix, torch.float16))
+        stored = constant("", data, ov.Type.f16, matrix.shape)
+        return ops.convert(stored, ov.Type.f32, name=name + WIDENED)
+
+    grid, (rows, columns) = matrix.grid, matrix.codes.shape
+    shape = [rows, columns // grid.group, grid.group] if grid.group else [rows, columns]
+    kind = getattr(ov.Type, f"{'u' if grid.offset else 'i'}{grid.bits}")
+
+    def integers(suffix: str, values: Bytes, shape: Sequence[int]) -> ov.Node:
+        flat = values.ravel() & np.uint8(2**grid.bits - 1)
+        packed = pack_bits(np.pad(flat, (0, len(flat) % (8 // grid.bits))), grid.bits)
+        return ops.convert(constant(suffix, packed, kind, shape), ov.Type.f16)
+
+    node = integers("", matrix.codes.numpy() - np.uint8(-grid.levels[0]), shape)
+    each_group = [*shape[:-1], 1]
+    if matrix.offsets is not None:
+        zero_points = matrix.offsets.to(torch.uint8).numpy()
+        node = ops.subtract(node, integers("/zero_point", zero_points, each_group))
+    node = ops.multiply(node, constant("/scale", raw_bytes(matrix.scales), ov.Type.f16, each_group))
+    if grid.group:
+        node = ops.reshape(node, np.array([rows, columns]), special_zero=False)
+    return ops.convert(node, ov.Type.f32)

@@ -1,0 +1,57 @@
+"""Writing the folder that openvino-genai loads."""
+
+from pathlib import Path
+
+import openvino as ov
+import torch
+
+from converters.checkpoint.export import special_ids, write_json, write_tokenizer
+from converters.checkpoint.source import Source
+from converters.openvino.graph import decoder_model
+from converters.openvino.weights import mark_decompression, spilling
+from converters.tensors import Stored, Tensors
+from quantizers.decoder import Decoder
+from quantizers.grids import Quantized
+
+
+def write_model(path: Path, decoder: Decoder, tensors: Tensors, compressed: bool) -> None:
+    def stored(name: str) -> Stored:
+        return pair_by_halves(decoder, name, tensors(name))
+
+    with spilling(path.parent, capacity=2 * decoder.parameters + (1 << 20)) as keep:
+        model = decoder_model(decoder, stored, keep)
+        # GPUs compute in float16, which the largest activations would overflow.
+        model.set_rt_info("8.0", ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
+        if not compressed:
+            model.set_rt_info("f16", ["runtime_options", "KV_CACHE_PRECISION"])
+        ov.save_model(model, path, compress_to_fp16=False)
+    mark_decompression(path)
+
+
+def pair_by_halves(decoder: Decoder, name: str, tensor: Stored) -> Stored:
+    """Reorder interleaved query and key channels alike, which leaves the scores as they were."""
+    if not (decoder.rope.interleaved and name.endswith((".q", ".k", ".q_bias", ".k_bias"))):
+        return tensor
+    size = decoder.rope.size
+    order = [*range(0, size, 2), *range(1, size, 2), *range(size, decoder.head_size)]
+    rows = torch.arange(decoder.shapes()[name][0]).view(-1, decoder.head_size)[:, order].flatten()
+    return tensor.rows(rows) if isinstance(tensor, Quantized) else tensor[rows]
+
+
+def write_configs(folder: Path, source: Source) -> None:
+    decoder = source.decoder
+    config = {
+        "model_type": source.family.model_type,
+        "vocab_size": decoder.vocab,
+        "hidden_size": decoder.hidden,
+        "intermediate_size": decoder.ffn,
+        "num_hidden_layers": decoder.blocks,
+        "num_attention_heads": decoder.heads,
+        "num_key_value_heads": decoder.kv_heads,
+        "head_dim": decoder.head_size,
+        "max_position_embeddings": decoder.context,
+        "tie_word_embeddings": decoder.tied,
+    }
+    write_json(folder / "config.json", config | special_ids(source))
+    write_json(folder / "generation_config.json", special_ids(source))
+    write_tokenizer(folder, source)

@@ -1,0 +1,51 @@
+"""Between the tensors that quantizers make and the bytes that formats store."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from converters.errors import InputError
+from quantizers.grids import Quantized, stack_rows
+from quantizers.products import slabs
+
+Stored = Tensor | Quantized
+Tensors = Callable[[str], Stored]
+Bytes = NDArray[np.uint8]
+
+
+def as_float(name: str, tensor: Stored, dtype: torch.dtype) -> Tensor:
+    assert isinstance(tensor, Tensor), f"{name} was planned as a float tensor"
+    converted = tensor.to(dtype)
+    flat = converted.reshape(-1)
+    if not all(flat[part].isfinite().all() for part in slabs(len(flat), 1)):
+        kind = str(dtype).removeprefix("torch.")
+        raise InputError(
+            f"Tensor {name} has values that are not finite as {kind}. "
+            "Choose a wider type, or check the checkpoint."
+        )
+    return converted
+
+
+def raw_bytes(tensor: Tensor) -> Bytes:
+    return tensor.contiguous().view(torch.uint8).numpy()
+
+
+def join_rows(parts: list[Stored]) -> Stored:
+    """Stack matrices that are all float, or all on one grid."""
+    if len(parts) == 1:
+        return parts[0]
+    if quantized := [part for part in parts if isinstance(part, Quantized)]:
+        return stack_rows(quantized)
+    return torch.cat([part for part in parts if isinstance(part, Tensor)])
+
+
+def pack_bits(values: Bytes, bits: int, stride: int = 1) -> Bytes:
+    """Pack along the last axis. Values `stride` apart share a byte, the earlier in the low bits."""
+    lanes = values.reshape(*values.shape[:-1], -1, 8 // bits, stride)
+    packed = lanes[..., 0, :].copy()
+    for place in range(1, 8 // bits):
+        packed |= lanes[..., place, :] << (bits * place)
+    return packed.reshape(*values.shape[:-1], -1)

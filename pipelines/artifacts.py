@@ -1,0 +1,43 @@
+"""Telling an artifact's format and size from its files, whoever made it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from converters.errors import InputError
+
+WEIGHT_FILES = {"onnx": "*.onnx*", "openvino": "openvino_model.*"}
+MARKERS = {"onnx": "genai_config.json", "openvino": "openvino_model.xml"}
+
+
+@dataclass(frozen=True)
+class Artifact:
+    format: str
+    path: Path  # the .gguf file, or the folder for the other formats
+
+    def weight_bytes(self) -> int:
+        if self.format == "gguf":
+            first, is_split, _ = self.path.name.partition("-00001-of-")
+            split = (p for p in self.path.parent.iterdir() if p.name.startswith(f"{first}-0"))
+            files = split if is_split else [self.path]
+        else:
+            files = self.path.glob(WEIGHT_FILES[self.format])
+        return sum(file.stat().st_size for file in files)
+
+
+def find_artifact(path: Path) -> Artifact:
+    if path.is_file() and path.suffix.lower() == ".gguf":
+        return Artifact("gguf", path)
+    if not path.exists():
+        raise InputError(f"There is no {path}. Give a target's folder or a .gguf file.")
+    for kind, marker in MARKERS.items():
+        if (path / marker).is_file():
+            return Artifact(kind, path)
+    files = sorted(path.glob("*.gguf"))
+    if len(files) == 1:
+        return Artifact("gguf", files[0])
+    if files:
+        raise InputError(f"{path} holds {len(files)} GGUF files. Name the one to use.")
+    raise InputError(
+        f"{path} is not an artifact. Give a .gguf file, or a folder with one, with "
+        f"{' or with '.join(MARKERS.values())}."
+    )

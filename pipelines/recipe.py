@@ -1,0 +1,137 @@
+"""What a recipe may say."""
+
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from converters.gguf.presets import ALIASES, FLOAT_PRESETS, PRESETS
+
+Method = Literal["gptq", "awq", "rtn"]
+Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20)]
+Context = Annotated[int, Field(strict=True, ge=8, le=1 << 20)]
+Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _plain_type(name: Any) -> Any:
+    return re.sub(r"^f(?=\d)", "fp", name.lower()) if isinstance(name, str) else name
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+AnySection = TypeVar("AnySection", bound=Section)
+
+
+class Source(Section):
+    path: str = Field(min_length=1)
+    revision: str | None = None
+    chat_template: str | None = None
+
+
+class Calibration(Section):
+    text: str | None = None
+    samples: Count = 64
+    context: Context = 512
+
+
+class Validation(Section):
+    text: str | None = None
+    samples: Count = 16
+    context: Context = 512
+    max_kld: Limit | None = None
+    max_perplexity_ratio: Limit | None = None
+    engine_precision: Literal["default", "f32"] = "default"
+
+
+class GgufTarget(Section):
+    format: Literal["gguf"]
+    type: str
+    method: Method = "gptq"
+
+    @field_validator("type")
+    @classmethod
+    def _known_preset(cls, name: str) -> str:
+        known = {key.lower(): ALIASES.get(key, key) for key in (*PRESETS, *ALIASES)}
+        if name.lower() not in known:
+            raise ValueError(f"{name!r} is not a GGUF type; choose from {', '.join(PRESETS)}")
+        return known[name.lower()]
+
+    @property
+    def quantized(self) -> bool:
+        return self.type not in FLOAT_PRESETS
+
+
+class OnnxTarget(Section):
+    format: Literal["onnx"]
+    type: Annotated[Literal["fp32", "fp16", "int8", "int4"], BeforeValidator(_plain_type)]
+    method: Method = "gptq"
+    group_size: Literal[16, 32, 64, 128, 256] = 32
+    symmetric: bool = True
+    provider: Literal["cpu", "cuda", "dml"] = "cpu"
+
+    @model_validator(mode="after")
+    def _runs_on_provider(self) -> Self:
+        if self.type == "fp32" and self.provider != "cpu":
+            raise ValueError(f"{self.provider} computes in fp16; use type: fp16 or provider: cpu")
+        return self
+
+    @property
+    def quantized(self) -> bool:
+        return self.type.startswith("int")
+
+
+class OpenVinoTarget(Section):
+    format: Literal["openvino"]
+    type: Annotated[Literal["fp16", "int8", "int4"], BeforeValidator(_plain_type)]
+    method: Literal["gptq", "awq", "rtn", "nncf"] = "gptq"
+    group_size: Literal[-1, 16, 32, 64, 128, 256] | None = None
+    symmetric: bool = True
+    ratio: float = Field(default=1.0, gt=0, le=1)
+    all_layers: bool = False
+    awq: bool = False
+    scale_estimation: bool = False
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        searching = self.awq or self.scale_estimation
+        if searching and self.method != "nncf":
+            raise ValueError("awq and scale_estimation are NNCF's options; set method: nncf")
+        if self.type != "int4" and (self.ratio < 1 or self.all_layers or searching):
+            raise ValueError("ratio, all_layers, awq and scale_estimation need type: int4")
+        if self.type == "int8" and self.group_size not in (None, -1):
+            raise ValueError("OpenVINO's int8 has one scale for each row; remove group_size")
+        return self
+
+    @property
+    def quantized(self) -> bool:
+        return self.type.startswith("int")
+
+    @property
+    def group(self) -> int | None:
+        """None: one scale for each row."""
+        return None if self.group_size == -1 or self.type != "int4" else self.group_size or 32
+
+
+Target = GgufTarget | OnnxTarget | OpenVinoTarget
+
+
+class Recipe(Section):
+    source: Source
+    calibration: Calibration = Calibration()
+    targets: dict[str, Annotated[Target, Field(discriminator="format")]] = Field(min_length=1)
+    validation: Validation = Validation()
+
+    @field_validator("targets")
+    @classmethod
+    def _names_are_folders(cls, targets: dict[str, Target]) -> dict[str, Target]:
+        for name in targets:
+            if not re.fullmatch(r"\w[\w.+-]{0,99}", name) or name in (
+                "manifest.json",
+                "report.html",
+            ):
+                raise ValueError(f"{name!r} cannot name a folder; use letters, digits, _ . + and -")
+        if len({name.casefold() for name in targets}) < len(targets):
+            raise ValueError("two names differ only in case, which is one folder on many systems")
+        return targets

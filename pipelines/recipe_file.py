@@ -1,0 +1,205 @@
+"""From a recipe's file or name, and the command line's changes, to a checked recipe."""
+
+import copy
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from converters.errors import InputError
+from pipelines import recipe as schema
+
+SHIPPED = Path(__file__).resolve().parent.parent / "recipes"
+LARGEST_RECIPE = 1 << 18
+MOST_VALUES = 20_000
+DEEPEST = 16
+
+Lines = dict[tuple[str, ...], int]
+_SECTIONS: dict[str, type[schema.Section]] = {
+    "source": schema.Source,
+    "calibration": schema.Calibration,
+    "validation": schema.Validation,
+    "gguf": schema.GgufTarget,
+    "onnx": schema.OnnxTarget,
+    "openvino": schema.OpenVinoTarget,
+}
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def load_recipe(
+    recipe: str | PathLike[str] | Mapping[str, Any],
+    source: str | PathLike[str] | None,
+    overrides: Mapping[str, Any],
+) -> tuple[str, schema.Recipe]:
+    """Its name and content. Paths are relative to its file; those in changes, to this folder."""
+    lines: Lines = {}
+    if isinstance(recipe, Mapping):
+        path, values = Path("recipe"), copy.deepcopy(dict(recipe))
+    else:
+        path = _find(os.fspath(recipe))
+        values, lines = _parse(path)
+    _anchor_paths(values, path.parent)
+    if source is not None:
+        # A revision belongs to the repository that is being replaced.
+        overrides = {"source.path": os.fspath(source), "source.revision": None, **overrides}
+    for key, value in overrides.items():
+        _assign(values, "source.path" if key == "source" and isinstance(value, str) else key, value)
+    _anchor_paths(values, Path())
+    return path.stem, checked(schema.Recipe, values, str(path), lines)
+
+
+def checked(
+    model: type[schema.AnySection], values: Any, origin: str, lines: Lines
+) -> schema.AnySection:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problems = (_explain(problem, origin, lines) for problem in error.errors())
+        raise InputError("\n".join(problems)) from None
+
+
+def parse_override(assignment: str) -> tuple[str, Any]:
+    key, equals, value = assignment.partition("=")
+    try:
+        if key and equals:
+            return key.strip(), yaml.safe_load(value)
+    except yaml.YAMLError:
+        pass
+    raise InputError(f"--set {assignment}: expected KEY=VALUE, such as calibration.samples=32.")
+
+
+def locate(value: str, base: Path) -> str:
+    """A model's folder as an absolute path, or its Hub id."""
+    if (folder := base / os.path.expanduser(value)).exists():
+        return os.path.abspath(folder)
+    if hub := re.fullmatch(r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", value):
+        return hub[1]
+    return os.path.abspath(folder)
+
+
+def _find(recipe: str) -> Path:
+    path, shipped = Path(os.path.expanduser(recipe)), shipped_recipes()
+    if path.is_file():
+        return path
+    if recipe in shipped:
+        return shipped[recipe]
+    raise InputError(
+        f"There is no recipe {recipe}. Give the path of a YAML file, or one of: {', '.join(shipped)}."
+    )
+
+
+def _parse(path: Path) -> tuple[dict[str, Any], Lines]:
+    if path.stat().st_size > LARGEST_RECIPE:
+        raise InputError(f"{path} is over {LARGEST_RECIPE >> 10} KiB, too large to be a recipe.")
+    content = path.read_bytes()
+    try:
+        lines = _key_lines(path, yaml.compose(content, yaml.SafeLoader))
+        values = yaml.safe_load(content)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}, line {line}: not valid YAML ({error.problem}). "
+            "Indent with spaces, and put a space after each colon."
+        ) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{path} is not valid YAML ({reason}). Save it as UTF-8.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a recipe: it needs the keys source and targets.")
+    return values, lines
+
+
+def _key_lines(path: Path, root: yaml.Node | None) -> Lines:
+    """The line of each key. Refuses repeated keys, of which YAML would silently keep the last."""
+    lines: Lines = {}
+    pending: list[tuple[tuple[str, ...], yaml.Node | None]] = [((), root)]
+    for visited, (keys, node) in enumerate(pending):
+        if visited > MOST_VALUES or len(keys) > DEEPEST:
+            raise InputError(f"{path} is too large or too deeply nested to be a recipe.")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [((*keys, str(index)), item) for index, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                name, line = (
+                    key.value if isinstance(key.value, str) else "?",
+                    key.start_mark.line + 1,
+                )
+                if (*keys, name) in lines:
+                    raise InputError(f"{path}, line {line}: {name} is given twice. Keep one.")
+                lines[*keys, name] = line
+                pending.append(((*keys, name), value))
+    return lines
+
+
+def _anchor_paths(values: dict[str, Any], base: Path) -> None:
+    if isinstance(values.get("source"), str | PathLike):
+        values["source"] = {"path": values["source"]}
+    for section in ("calibration", "validation"):
+        if values.get(section, {}) is None:
+            del values[section]
+    for section, key in (
+        *(("source", "path"), ("source", "chat_template")),
+        *(("calibration", "text"), ("validation", "text")),
+    ):
+        holder = values.get(section)
+        if not isinstance(holder, dict) or not isinstance(holder.get(key), str | PathLike):
+            continue
+        value = os.fspath(holder[key])
+        path = os.path.abspath(base / os.path.expanduser(value))
+        if key == "path" and value:
+            holder[key] = locate(value, base)
+        elif key == "text" and not value.startswith("hf://") or os.path.isfile(path):
+            holder[key] = path
+
+
+def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
+    """Set a.b.c. A target's name may have dots in it."""
+    for key in sorted(map(str, values), key=len, reverse=True):
+        if dotted.startswith(f"{key}.") and isinstance(values.get(key), dict):
+            # Copied, since YAML's aliases make several keys share one value.
+            values[key] = dict(values[key])
+            return _assign(values[key], dotted.removeprefix(f"{key}."), value)
+    first, *rest = dotted.split(".")
+    for key in reversed(rest):
+        value = {key: value}
+    values[first] = value
+
+
+def _explain(problem: ErrorDetails, origin: str, lines: Lines) -> str:
+    place = [str(part) for part in problem["loc"]]
+    section = _SECTIONS.get(place[0], schema.Recipe) if len(place) > 1 else schema.Recipe
+    if place[:1] == ["targets"] and len(place) > 2 and place[2] in _SECTIONS:
+        section = _SECTIONS[place.pop(2)]
+
+    match problem["type"]:
+        case "extra_forbidden":
+            keys = list(section.model_fields)
+            near = difflib.get_close_matches(place[-1].lower(), keys, n=1)
+            advice = f"Did you mean {near[0]}?" if near else f"Valid keys: {', '.join(keys)}."
+            message = f"unknown key. {advice}"
+        case "missing":
+            message = "this key is required."
+        case "union_tag_invalid" | "union_tag_not_found":
+            message = "format must be gguf, onnx or openvino."
+        case "value_error":
+            message = problem["msg"].removeprefix("Value error, ") + "."
+        case "model_type" | "model_attributes_type" | "dict_type":
+            message = f"expected keys and values, not {problem['input']!r:.60}."
+        case _:
+            message = (
+                problem["msg"].replace("Input should", "should")
+                + f", not {problem['input']!r:.60}."
+            )
+    known = (lines.get(tuple(place[:depth])) for depth in range(len(place), 0, -1))
+    line = next(filter(None, known), None)
+    return f"{origin}{f', line {line}' if line else ''}: {'.'.join(place)}: {message}"

@@ -1,0 +1,109 @@
+"""Running a method on a model. Results are stored by grids, so targets that share them share one."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from converters.checkpoint.shards import map_shard
+from converters.tensors import Stored, Tensors
+from pipelines.cache import cached_folder, cached_tensors, save_tensors
+from pipelines.model import Model
+from pipelines.progress import step
+from quantizers import awq, gptq
+from quantizers.allocation import cheapest_share, rounding_cost
+from quantizers.candidates import search_trials
+from quantizers.decoder import in_block
+from quantizers.grids import Grid, Quantized
+from quantizers.nearest import round_nearest, rtn
+from quantizers.products import fast_dtype
+from quantizers.statistics import HEAD_HESSIAN, sensitivities
+
+SENSITIVITY_TOKENS = 4096
+
+
+def rounded_tensors(
+    model: Model,
+    method: str,
+    grids: Mapping[str, Grid],
+    calibration: Callable[[], Tensor] | None,
+    cache: Path,
+) -> Tensors:
+    """The model's tensors by name: on their grids where they have one, else float."""
+    source = model.source
+    if calibration is None or not grids:
+        return lambda name: (
+            rtn(source.weight(name), grids[name]) if name in grids else source.weight(name)
+        )
+
+    decoder, windows, dtype = source.decoder, calibration(), fast_dtype()
+    algorithm = awq if method == "awq" else gptq
+    block_grids = {name: grid for name, grid in grids.items() if in_block(name)}
+    inputs = (model.fingerprint, method, block_grids, windows, dtype)
+
+    def round_blocks(folder: Path) -> None:
+        results = algorithm.round_blocks(decoder, source.weight, block_grids, windows, dtype)
+        with step(f"Rounding blocks by {method}", decoder.blocks + 1) as tick:
+            for index, result in enumerate(results):
+                save_tensors(folder / f"{index}.safetensors", _flatten(result))
+                tick()
+
+    folder = cached_folder(cache, "blocks", inputs, round_blocks)
+    stored = {name: tensor for path in folder.iterdir() for name, tensor in map_shard(path).items()}
+
+    def round_head() -> dict[str, Tensor]:
+        with step(f"Rounding the head by {method}"):
+            head = source.weight(decoder.head)
+            result = algorithm.round_head(head, grids[decoder.head], stored[HEAD_HESSIAN].clone())
+            return _flatten({decoder.head: result})
+
+    if decoder.head in grids:
+        stored |= cached_tensors(cache, "head", (inputs, grids[decoder.head]), round_head)
+
+    def tensor(name: str) -> Stored:
+        if name not in grids:
+            return stored[name] if name in stored else source.weight(name)
+        fields = {key.split(":")[1]: t for key, t in stored.items() if key.startswith(f"{name}:")}
+        if fields:
+            return Quantized(grids[name], **fields)
+        # An embedding that is only looked up has no inputs to calibrate on.
+        return round_nearest(source.weight(name), grids[name], search_trials(grids[name]))
+
+    return tensor
+
+
+def _flatten(result: Mapping[str, Stored]) -> dict[str, Tensor]:
+    flat = {}
+    for name, value in result.items():
+        if isinstance(value, Quantized):
+            flat |= {f"{name}:{field}": tensor for field, tensor in value.tensors().items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def least_harmed(
+    model: Model, grids: Mapping[str, Grid], ratio: float, windows: Tensor | None, cache: Path
+) -> set[str]:
+    """The matrices, `ratio` of the weights at most, that lose least on their `grids`."""
+    source = model.source
+    rows = {} if windows is None else _sensitivities(model, windows, cache)
+    costs = {}
+    with step("Choosing the 4-bit matrices", len(grids)) as tick:
+        for name, grid in grids.items():
+            costs[name] = rounding_cost(source.weight(name), grid, rows.get(name))
+            tick()
+    return cheapest_share(costs, {name: source.weight(name).numel() for name in grids}, ratio)
+
+
+def _sensitivities(model: Model, windows: Tensor, cache: Path) -> dict[str, Tensor]:
+    source, dtype = model.source, fast_dtype()
+    count = min(len(windows), max(1, SENSITIVITY_TOKENS // windows.shape[1]))
+    few = windows[torch.linspace(0, len(windows) - 1, count).long()]
+
+    def measure() -> dict[str, Tensor]:
+        with step("Measuring sensitivities", 2 * source.decoder.blocks) as tick:
+            return sensitivities(source.decoder, source.weight, few, dtype, tick)
+
+    return cached_tensors(cache, "sensitivities", (model.fingerprint, few, dtype), measure)

@@ -1,0 +1,103 @@
+"""Validating one artifact."""
+
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from converters.checkpoint.source import Source
+from converters.engine import EngineSettings
+from pipelines import child
+from pipelines.artifacts import Artifact
+from pipelines.cache import digest
+from pipelines.progress import step
+from pipelines.recipe import Validation
+from pipelines.validation import checks
+from pipelines.validation.probe import Questions
+from pipelines.validation.reference import Reference, log_probabilities
+from pipelines.validation.scores import summarize, token_scores
+
+UNMEASURED: dict[str, Any] = {
+    **dict.fromkeys(("perplexity", "kld", "top1", "tokens_per_second", "passed")),
+    "checks": [],
+}
+SHORTEST_ENGINE_CONTEXT = 128
+
+
+class BadLogitsError(Exception):
+    """The engine ran, but what it gave cannot be scored."""
+
+
+def validate_artifact(
+    name: str, artifact: Artifact, source: Source, reference: Reference, wanted: Validation
+) -> dict[str, Any]:
+    """Its figures, checks and verdict, as the manifest holds them."""
+    text, tokenizer = reference.text, source.tokenizer
+    record = UNMEASURED | {
+        "validation": {
+            "text": text.name,
+            "samples": len(text.windows),
+            "context": text.windows.shape[1],
+            "ids_sha256": digest(text.windows),
+            "source_perplexity": reference.perplexity,
+        }
+    }
+    try:
+        seen = _observe(name, artifact, source, reference, wanted)
+    except (child.ChildError, BadLogitsError) as error:
+        failed = "logits" if isinstance(error, BadLogitsError) else "engine"
+        return record | {"passed": False, "checks": [checks.check(failed, False, str(error))]}
+
+    figures = summarize(torch.stack(seen["scores"]), text.kinds)
+    ratio = figures["perplexity"] / reference.perplexity
+    results = [
+        *checks.quality_checks(figures["kld"], ratio, seen["bits"], wanted),
+        checks.stepwise_check(*seen["stepwise"]),
+        checks.tokenizer_check(tokenizer, seen["tokenizer"]),
+        *([checks.chat_check(tokenizer, seen["chat"])] if "chat" in seen else []),
+        checks.stops_check(tokenizer, seen["stops"]),
+    ]
+    verdict = {"passed": all(result["passed"] for result in results), "checks": results}
+    return (
+        record | figures | verdict | {"tokens_per_second": seen["speed"], "engine": seen["engine"]}
+    )
+
+
+def _observe(
+    name: str, artifact: Artifact, source: Source, reference: Reference, wanted: Validation
+) -> dict[str, Any]:
+    """What the engine answered, with each window's logits reduced to scores as they arrive."""
+    text, tokenizer = reference.text, source.tokenizer
+    context = min(source.decoder.context, max(text.windows.shape[1], SHORTEST_ENGINE_CONTEXT))
+    settings = EngineSettings(context, torch.get_num_threads(), wanted.engine_precision == "f32")
+    asked = Questions(
+        windows=text.windows.tolist(),
+        first_scored=text.scored.start,
+        texts=checks.probe_texts(tokenizer),
+        chat=checks.CHAT if tokenizer.template else None,
+        stops=tokenizer.stops,
+    )
+    seen: dict[str, Any] = {"scores": []}
+    answers = child.stream("pipelines.validation.probe:observe", artifact, settings, asked)
+    with step(f"Validating {name}", len(text.windows) + 1) as tick, closing(answers):
+        for kind, value in answers:
+            if kind == "logits":
+                seen["scores"].append(_score(source, reference, len(seen["scores"]), value))
+                tick()
+            else:
+                seen[kind] = value
+    return seen
+
+
+def _score(source: Source, reference: Reference, window: int, value: Any) -> torch.Tensor:
+    logits = torch.from_numpy(value)
+    if logits.shape[1] != source.decoder.vocab:
+        raise BadLogitsError(
+            f"{logits.shape[1]} logits a token where the source has {source.decoder.vocab}: "
+            "it was made from another model"
+        )
+    expected = log_probabilities(source, reference.states[window])
+    scores = token_scores(expected, logits, reference.text.answers(window))
+    if not scores.isfinite().all():
+        raise BadLogitsError(f"NaN or infinite logits in window {window + 1}")
+    return scores

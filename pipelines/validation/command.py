@@ -1,0 +1,41 @@
+"""`quantkiln validate`: scoring artifacts that already exist, whoever made them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pipelines.artifacts import find_artifact
+from pipelines.cache import cache_folder
+from pipelines.model import open_model
+from pipelines.recipe import Source, Validation
+from pipelines.texts import check_text_exists
+from pipelines.validation.artifact import validate_artifact
+from pipelines.validation.reference import scoring_text, source_reference
+
+
+def run_validation(
+    paths: Sequence[str], source: Source, wanted: Validation, cache_path: str | None
+) -> dict[str, Any]:
+    """Results in the manifest's shape, under the paths as given."""
+    artifacts = {path: find_artifact(Path(path)) for path in paths}
+    cache = cache_folder(cache_path)
+    check_text_exists(wanted.text)
+    model = open_model(source)
+    reference = source_reference(model, scoring_text(model.source, wanted), cache)
+    return {
+        "source": {
+            "path": model.path,
+            "revision": model.revision,
+            "family": model.source.family.name,
+            "perplexity": reference.perplexity,
+        },
+        "targets": {
+            name: {
+                "format": artifact.format,
+                "path": str(artifact.path),
+                "weight_bytes": artifact.weight_bytes(),
+                **validate_artifact(name, artifact, model.source, reference, wanted),
+            }
+            for name, artifact in artifacts.items()
+        },
+    }

@@ -1,0 +1,88 @@
+"""The text that artifacts are scored on, and what the float32 source makes of it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from converters.checkpoint.source import Source
+from converters.errors import InputError
+from pipelines.cache import cached_tensors
+from pipelines.model import Model
+from pipelines.progress import step
+from pipelines.recipe import Validation
+from pipelines.texts import cut_windows, read_text, text_windows, window_length
+from quantizers.decoder import final_states, logits
+
+SHIPPED = Path(__file__).parent / "texts"
+KINDS = ("prose", "code", "dialogue", "chinese")
+
+
+@dataclass(frozen=True)
+class ScoringText:
+    name: str
+    windows: Tensor
+    kinds: tuple[str, ...] = ()  # of each window, for the shipped text
+
+    @property
+    def scored(self) -> slice:
+        """The positions whose predictions count, as in llama-perplexity."""
+        return slice(self.windows.shape[1] // 2, self.windows.shape[1] - 1)
+
+    def answers(self, window: int) -> Tensor:
+        return self.windows[window, self.scored.start + 1 :]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The head's inputs, not the logits, which would be a hundred times larger."""
+
+    text: ScoringText
+    states: Tensor  # [windows, scored positions, hidden]
+    perplexity: float
+
+
+def scoring_text(source: Source, wanted: Validation) -> ScoringText:
+    tokenizer, context = source.tokenizer, window_length(wanted, source.decoder.context)
+    if wanted.text is not None:
+        return ScoringText(
+            wanted.text, text_windows(wanted.text, tokenizer, wanted.samples, context)
+        )
+
+    kinds = tuple(sorted((KINDS[i % len(KINDS)] for i in range(wanted.samples)), key=KINDS.index))
+    parts = []
+    for kind in dict.fromkeys(kinds):
+        ids = [*tokenizer.prefix, *tokenizer.encode(read_text(SHIPPED / f"{kind}.txt"))]
+        if len(ids) < kinds.count(kind) * context:
+            raise InputError(
+                f"The built-in validation text is too short for {wanted.samples} samples of "
+                f"{context}. Lower them, or name a text of your own."
+            )
+        parts.append(cut_windows(ids, tokenizer.prefix, kinds.count(kind), context))
+    return ScoringText("built-in (model-written)", torch.cat(parts), kinds)
+
+
+def log_probabilities(source: Source, states: Tensor) -> Tensor:
+    return logits(source.decoder, source.weight, states).log_softmax(-1)
+
+
+def source_reference(model: Model, text: ScoringText, cache: Path) -> Reference:
+    source = model.source
+
+    def compute() -> dict[str, Tensor]:
+        with step("Scoring the source", source.decoder.blocks) as tick:
+            states = final_states(source.decoder, source.weight, text.windows, tick)[:, text.scored]
+            losses = [
+                -log_probabilities(source, window).gather(1, text.answers(index)[:, None])
+                for index, window in enumerate(states)
+            ]
+        return {"states": states, "loss": torch.cat(losses).double().mean()}
+
+    stored = cached_tensors(cache, "reference", (model.fingerprint, text.windows), compute)
+    if not stored["loss"] < 700:
+        raise InputError(
+            f"{model.path} computes values that are not finite. Its weights are damaged."
+        )
+    return Reference(text, stored["states"], math.exp(stored["loss"]))

@@ -1,0 +1,1 @@
+"""Arithmetic on tensors: no files, no recipes, no engines."""

@@ -1,0 +1,209 @@
+"""The pre-norm decoder that every family maps onto, run one block at a time.
+
+Tensors are named `embedding`, `final_norm`, `head` and `<block>.<part>`. Matrices are
+[outputs, inputs]. The residual stream is float32; products run in the type of the block.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from quantizers.products import linear, slabs
+
+Weights = Callable[[str], Tensor]
+Block = dict[str, Tensor]
+Rotation = tuple[Tensor, Tensor]
+Tick = Callable[[], None]
+
+BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary positions. Every kind of scaling comes down to one divisor for each frequency."""
+
+    base: float
+    size: int  # how many leading channels of a head rotate
+    interleaved: bool = False  # pairs are (2j, 2j+1), not (j, j + size/2)
+    divisors: tuple[float, ...] | None = None
+    long_divisors: tuple[float, ...] | None = None  # for sequences past `short_context`
+    short_context: int = 0
+    amplitude: float = 1.0
+
+    def frequencies(self, length: int) -> Tensor:
+        plain = self.base ** -(torch.arange(0, self.size, 2, dtype=torch.float64) / self.size)
+        long = self.long_divisors and length > self.short_context
+        divisors = self.long_divisors if long else self.divisors
+        return (plain / torch.tensor(divisors or 1.0)).float()
+
+    def rotation(self, length: int) -> Rotation:
+        """Cosines and sines, each [length, size/2]."""
+        angles = torch.outer(torch.arange(length).float(), self.frequencies(length))
+        return angles.cos() * self.amplitude, angles.sin() * self.amplitude
+
+
+@dataclass(frozen=True)
+class Decoder:
+    vocab: int
+    hidden: int
+    ffn: int
+    blocks: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+    epsilon: float
+    rope: Rope
+    tied: bool = False
+    qkv_bias: bool = False
+    window: int | None = None  # a token sees this many positions, its own included
+
+    @property
+    def head(self) -> str:
+        """The name of the tensor that makes the logits."""
+        return "embedding" if self.tied else "head"
+
+    @property
+    def parameters(self) -> int:
+        return sum(prod(shape) for shape in self.shapes().values())
+
+    def block_shapes(self) -> dict[str, tuple[int, ...]]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        biases = {"q_bias": (queries,), "k_bias": (keys,), "v_bias": (keys,)}
+        return {
+            "attn_norm": (self.hidden,),
+            "q": (queries, self.hidden),
+            "k": (keys, self.hidden),
+            "v": (keys, self.hidden),
+            **(biases if self.qkv_bias else {}),
+            "o": (self.hidden, queries),
+            "ffn_norm": (self.hidden,),
+            "gate": (self.ffn, self.hidden),
+            "up": (self.ffn, self.hidden),
+            "down": (self.hidden, self.ffn),
+        }
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        table = (self.vocab, self.hidden)
+        parts = self.block_shapes().items()
+        return {
+            "embedding": table,
+            **{f"{index}.{part}": shape for index in range(self.blocks) for part, shape in parts},
+            "final_norm": (self.hidden,),
+            self.head: table,
+        }
+
+    def matrices(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for name, shape in self.shapes().items() if len(shape) == 2}
+
+
+def in_block(name: str) -> bool:
+    return "." in name
+
+
+def load_block(decoder: Decoder, weights: Weights, index: int, dtype: torch.dtype) -> Block:
+    return {part: weights(f"{index}.{part}").to(dtype) for part in decoder.block_shapes()}
+
+
+def batches(windows: Tensor) -> list[slice]:
+    """Runs of windows small enough for their activations to stay near the cache."""
+    return list(slabs(len(windows), windows.shape[1], BATCH_TOKENS))
+
+
+def embed(weights: Weights, ids: Tensor) -> Tensor:
+    return weights("embedding")[ids].float()
+
+
+def rms_norm(decoder: Decoder, stream: Tensor, gain: Tensor) -> Tensor:
+    mean_square = torch.linalg.vector_norm(stream, dim=-1, keepdim=True) ** 2 / decoder.hidden
+    return (stream * torch.rsqrt(mean_square + decoder.epsilon)).to(gain.dtype) * gain
+
+
+def rotate(rope: Rope, x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = (table.to(x.dtype) for table in rotation)
+    turning, rest = x[..., : rope.size], x[..., rope.size :]
+    if rope.interleaved:
+        a, b = turning[..., 0::2], turning[..., 1::2]
+        turned = [torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(-2)]
+    else:
+        a, b = turning.chunk(2, dim=-1)
+        turned = [a * cos - b * sin, b * cos + a * sin]
+    return torch.cat([*turned, rest], dim=-1)
+
+
+def project(
+    decoder: Decoder, block: Block, x: Tensor, rotation: Rotation
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Rotated queries, rotated keys and values, each [batch, heads, tokens, head size]."""
+    q, k, v = (
+        linear(x, block[part], block.get(f"{part}_bias"))
+        .unflatten(-1, (-1, decoder.head_size))
+        .transpose(1, 2)
+        for part in "qkv"
+    )
+    return rotate(decoder.rope, q, rotation), rotate(decoder.rope, k, rotation), v
+
+
+def attend(decoder: Decoder, block: Block, x: Tensor) -> Tensor:
+    length = x.shape[1]
+    q, k, v = project(decoder, block, x, decoder.rope.rotation(length))
+    mask = None
+    if decoder.window and decoder.window < length:
+        mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - decoder.window)
+    mixed = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def gate(decoder: Decoder, block: Block, x: Tensor) -> Tensor:
+    return silu(linear(x, block["gate"])) * linear(x, block["up"])
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """Half a block: stream += writer · inner(readers · norm(stream))."""
+
+    norm: str
+    readers: tuple[str, ...]
+    inner: Callable[[Decoder, Block, Tensor], Tensor]
+    writer: str
+
+
+ATTENTION = Sublayer("attn_norm", ("q", "k", "v"), attend, "o")
+FEED_FORWARD = Sublayer("ffn_norm", ("gate", "up"), gate, "down")
+SUBLAYERS = (ATTENTION, FEED_FORWARD)
+
+
+def run_sublayer(decoder: Decoder, block: Block, sublayer: Sublayer, stream: Tensor) -> Tensor:
+    x = rms_norm(decoder, stream, block[sublayer.norm])
+    return stream + linear(sublayer.inner(decoder, block, x), block[sublayer.writer])
+
+
+def run_block(decoder: Decoder, block: Block, stream: Tensor) -> Tensor:
+    for sublayer in SUBLAYERS:
+        stream = run_sublayer(decoder, block, sublayer, stream)
+    return stream
+
+
+@torch.no_grad()
+def final_states(decoder: Decoder, weights: Weights, windows: Tensor, tick: Tick) -> Tensor:
+    """The head's float32 inputs for `windows` of ids. Ticks once a block."""
+    stream = embed(weights, windows)
+    for index in range(decoder.blocks):
+        block = load_block(decoder, weights, index, torch.float32)
+        for batch in batches(windows):
+            stream[batch] = run_block(decoder, block, stream[batch])
+        tick()
+    return rms_norm(decoder, stream, weights("final_norm").float())
+
+
+@torch.no_grad()
+def logits(decoder: Decoder, weights: Weights, states: Tensor) -> Tensor:
+    head = weights(decoder.head)
+    scores = torch.empty(*states.shape[:-1], decoder.vocab)
+    for rows in slabs(*head.shape):
+        scores[..., rows] = linear(states, head[rows].to(states.dtype))
+    return scores

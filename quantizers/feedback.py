@@ -1,0 +1,131 @@
+"""Rounding one matrix with error feedback: GPTQ (Frantar et al., arXiv 2210.17323).
+
+It is written in the equivalent LDLQ form (Chee et al., arXiv 2307.13304), which needs one
+Cholesky factor of H and no inverse. With H = RRᵀ and R upper triangular, column j is rounded
+towards wⱼ + Σ_{i<j} (wᵢ − qᵢ) Rᵢⱼ / Rⱼⱼ, and each unit by which it misses costs Rⱼⱼ².
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantizers import kernels
+from quantizers.candidates import UNIT_HEADROOM, candidates, choose_units, search_trials
+from quantizers.grids import Grid, Quantized, affine, group_units, grouped, stack_rows
+from quantizers.nearest import round_nearest
+from quantizers.products import linear, slabs
+
+# The search under feedback is quadratic in a group's width. Wider groups get their scales first.
+WIDEST_SEARCH = 256
+# Errors reach the columns outside such a run by one large product instead of many thin ones.
+RUN_COLUMNS = 256
+SLAB_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A Hessian, factored in the order in which columns are visited."""
+
+    order: Tensor
+    spans: list[tuple[int, slice]]  # a stored group, and the places in `order` of its columns
+    coupling: Tensor  # [j, i] = Rᵢⱼ / Rⱼⱼ
+    costs: Tensor
+    diagonal: Tensor
+
+
+def damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
+    """The lower factor of H + damping·m·I, where m is the median of H's diagonal.
+
+    The usual mean is swamped by a few huge channels. Damping rises until the factor exists.
+    """
+    diagonal = hessian.diagonal().clone()
+    live = diagonal[diagonal > 0]
+    extra = damping * (live.median() if len(live) else 1.0)
+    try:
+        for _ in range(16):
+            hessian.diagonal().copy_(diagonal + extra)
+            factor, failed = torch.linalg.cholesky_ex(hessian)
+            if not failed:
+                return factor
+            extra *= 4
+    finally:
+        hessian.diagonal().copy_(diagonal)
+    raise FloatingPointError("the model's activations are not finite")
+
+
+def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
+    """Order groups by their largest diag(H), and the columns in each by diag(H), both falling.
+
+    A group's columns stay together, so the stored layout needs no `g_idx`.
+    """
+    diagonal = hessian.diagonal().clone()
+    members = torch.arange(len(diagonal)).split(width)
+    peaks = torch.stack([diagonal[columns].max() for columns in members])
+    visits, spans, start = [], [], 0
+    for group in peaks.argsort(descending=True, stable=True).tolist():
+        columns = members[group]
+        columns = columns[diagonal[columns].argsort(descending=True, stable=True)]
+        for part in columns.split(width if width <= WIDEST_SEARCH else 32):
+            visits.append(part)
+            spans.append((group, slice(start, start + len(part))))
+            start += len(part)
+    order = torch.cat(visits)
+
+    backwards = order.flip(0)
+    lower = damped_cholesky(hessian[backwards[:, None], backwards], damping)
+    coupling = lower.T.flip(0, 1).contiguous()
+    pivots = coupling.diagonal().clone()
+    costs = (pivots / pivots.max()) ** 2
+    return Factor(order, spans, coupling.div_(pivots[:, None]), costs, diagonal)
+
+
+def round_with_feedback(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+    parts = slabs(*weight.shape, SLAB_ELEMENTS)
+    return stack_rows([_round_rows(weight[rows].float(), grid, factor) for rows in parts])
+
+
+def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+    groups = grouped(weight, grid)
+    trials = search_trials(grid)
+    units = choose_units(grid, groups, UNIT_HEADROOM)
+    each_unit = group_units(grid, units)
+    scales, offsets = torch.zeros(2, *groups.shape[:2])
+    searching = groups.shape[2] <= WIDEST_SEARCH
+    if not searching:
+        fixed = round_nearest(weight, grid, trials, factor.diagonal)
+        scales = fixed.scales.float()
+        offsets = offsets if fixed.offsets is None else fixed.offsets.float()
+
+    visited = weight[:, factor.order]
+    codes = torch.empty(weight.shape, dtype=torch.uint8)
+    carried = torch.zeros_like(visited)
+    errors = torch.empty_like(visited)
+    spans_per_run = max(1, RUN_COLUMNS // factor.spans[0][1].stop)
+    for run in slabs(len(factor.spans), 1, spans_per_run):
+        spans = factor.spans[run]
+        first, last = spans[0][1].start, spans[-1][1].stop
+        for group, span in spans:
+            earlier = slice(first, span.start)
+            carry = carried[:, span].addmm(errors[:, earlier], factor.coupling[span, earlier].T)
+            if searching:
+                unit = None if each_unit is None else each_unit[:, group]
+                tried = candidates(grid, visited[:, span] + carry, unit, trials)
+                steps, bases = tried.steps, tried.bases
+            else:
+                steps, bases = affine(grid, scales[:, [group]], offsets[:, [group]], None)
+            inputs = (visited[:, span], carry, factor.coupling[span, span].T, factor.costs[span])
+            results = kernels.round_with_feedback(
+                *(t.contiguous().numpy() for t in (*inputs, steps, bases)),
+                *kernels.level_tables(grid),
+                grid.uniform,
+            )
+            codes[:, span], errors[:, span], choices = map(torch.from_numpy, results)
+            if searching:
+                scales[:, group] = tried.scales.gather(1, choices[:, None])[:, 0]
+                offsets[:, group] = tried.offsets.gather(1, choices[:, None])[:, 0]
+        if last < weight.shape[1]:
+            carried[:, last:] += linear(errors[:, first:last], factor.coupling[last:, first:last])
+
+    stored = codes[:, factor.order.argsort()]
+    return Quantized(grid, stored, scales.half(), offsets.half() if grid.offset else None, units)

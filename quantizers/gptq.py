@@ -1,0 +1,145 @@
+"""`method: gptq`: error feedback, with each layer aimed at the float model's output.
+
+Two residual streams pass through the model, one float and one quantized so far. With X and Y
+their inputs to a layer W, and D the first stream minus the second where the layer adds to it,
+what gets rounded is
+
+    T = W + [W(X − Y)ᵀY + DᵀY] (YᵀY + ridge·m·I)⁻¹
+
+so each layer also repairs the error that it inherits (as in GPTAQ, arXiv 2504.02692).
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from quantizers.decoder import (
+    SUBLAYERS,
+    Block,
+    Decoder,
+    Sublayer,
+    Weights,
+    batches,
+    embed,
+    load_block,
+    rms_norm,
+    run_sublayer,
+)
+from quantizers.feedback import damped_cholesky, factorize, round_with_feedback
+from quantizers.grids import Grid, Quantized
+from quantizers.products import add_gram, cross, linear, mirrored, slabs
+from quantizers.statistics import HEAD_HESSIAN, head_hessian
+
+# Multiples of the median diag(H). Both are heavy on purpose: lighter ones fit the calibration
+# text better and every other kind of text worse.
+DAMPING = 0.5
+RIDGE = 3.0
+HEAD_DAMPING = 0.3
+
+
+@torch.no_grad()
+def round_blocks(
+    decoder: Decoder,
+    weights: Weights,
+    grids: Mapping[str, Grid],
+    windows: Tensor,
+    dtype: torch.dtype,
+) -> Iterator[Mapping[str, Tensor | Quantized]]:
+    """Yield each block's rounded matrices, and last the Hessian that `round_head` needs."""
+    exact = embed(weights, windows)
+    rounded = exact.clone()
+    for index in range(decoder.blocks):
+        block = load_block(decoder, weights, index, dtype)
+        results: dict[str, Quantized] = {}
+        for sublayer in SUBLAYERS:
+            names = {part: f"{index}.{part}" for part in (*sublayer.readers, sublayer.writer)}
+            wanted = {p: (weights(name), grids[name]) for p, name in names.items() if name in grids}
+            readers = _round_readers(decoder, block, sublayer, wanted, exact, rounded)
+            writer = _round_writer(decoder, block, sublayer, wanted, readers, exact, rounded)
+            results |= {names[part]: matrix for part, matrix in (readers | writer).items()}
+        yield results
+    yield {HEAD_HESSIAN: head_hessian(decoder, weights, rounded, dtype)}
+
+
+@torch.no_grad()
+def round_head(weight: Tensor, grid: Grid, hessian: Tensor) -> Quantized:
+    factor = factorize(hessian, grid.width(len(hessian)), HEAD_DAMPING)
+    return round_with_feedback(weight, grid, factor)
+
+
+def _round_readers(
+    decoder: Decoder,
+    block: Block,
+    sublayer: Sublayer,
+    wanted: Mapping[str, tuple[Tensor, Grid]],
+    exact: Tensor,
+    rounded: Tensor,
+) -> dict[str, Quantized]:
+    """Round the matrices that read the normalised stream. They share X and Y, and have no D."""
+    gain = block[sublayer.norm]
+    hessian, drift = torch.zeros(2, decoder.hidden, decoder.hidden)
+    for batch in batches(exact):
+        x, y = (rms_norm(decoder, s[batch], gain).flatten(0, 1) for s in (exact, rounded))
+        add_gram(hessian, y)
+        drift += cross(x - y, y)
+    correction = _solve(drift, mirrored(hessian)).to(gain.dtype)
+
+    readers = {part: wanted[part] for part in sublayer.readers if part in wanted}
+    widths = {grid.width(decoder.hidden) for _, grid in readers.values()}
+    factors = {width: factorize(hessian, width, DAMPING) for width in widths}
+    return {
+        part: round_with_feedback(
+            weight.float() + linear(block[part], correction.T),
+            grid,
+            factors[grid.width(decoder.hidden)],
+        )
+        for part, (weight, grid) in readers.items()
+    }
+
+
+def _round_writer(
+    decoder: Decoder,
+    block: Block,
+    sublayer: Sublayer,
+    wanted: Mapping[str, tuple[Tensor, Grid]],
+    readers: Mapping[str, Quantized],
+    exact: Tensor,
+    rounded: Tensor,
+) -> dict[str, Quantized]:
+    """Round the matrix that adds to the stream, and move both streams past the sublayer."""
+    writer = block[sublayer.writer]
+    columns = writer.shape[1]
+    rounded_block = block | {part: _values(q, writer.dtype) for part, q in readers.items()}
+    inputs = torch.empty(*exact.shape[:2], columns, dtype=writer.dtype)
+    hessian, drift = torch.zeros(columns, columns), torch.zeros(writer.shape)
+    for batch in batches(exact):
+        exact[batch] = run_sublayer(decoder, block, sublayer, exact[batch])
+        normed = rms_norm(decoder, rounded[batch], block[sublayer.norm])
+        inputs[batch] = y = sublayer.inner(decoder, rounded_block, normed)
+        # (X − Y)Wᵀ + D is what the float stream holds beyond that which W would give this one.
+        missing = (exact[batch] - rounded[batch]).sub_(linear(y, writer)).to(y.dtype)
+        add_gram(hessian, y.flatten(0, 1))
+        drift += cross(missing.flatten(0, 1), y.flatten(0, 1))
+    del rounded_block
+
+    result = {}
+    if sublayer.writer in wanted:
+        weight, grid = wanted[sublayer.writer]
+        target = _solve(drift, mirrored(hessian)).add_(weight)
+        factor = factorize(hessian, grid.width(columns), DAMPING)
+        del hessian, drift
+        result[sublayer.writer] = round_with_feedback(target, grid, factor)
+        writer = _values(result[sublayer.writer], writer.dtype)
+    for batch in batches(exact):
+        rounded[batch] += linear(inputs[batch], writer)
+    return result
+
+
+def _solve(drift: Tensor, hessian: Tensor) -> Tensor:
+    """drift · (H + ridge·m·I)⁻¹"""
+    return torch.cholesky_solve(drift.T, damped_cholesky(hessian, RIDGE)).T
+
+
+def _values(matrix: Quantized, dtype: torch.dtype) -> Tensor:
+    return torch.cat([matrix.rows(r).dequantize().to(dtype) for r in slabs(*matrix.codes.shape)])

@@ -1,0 +1,41 @@
+"""Rounding to the nearest level, with or without a search for each group's scale."""
+
+import torch
+from torch import Tensor
+
+from quantizers import kernels
+from quantizers.candidates import PLAIN, Trials, candidates, choose_units, search_trials
+from quantizers.grids import Grid, Quantized, group_units, grouped, stack_rows
+from quantizers.products import slabs
+
+SLAB_ELEMENTS = 1 << 20
+
+
+def round_nearest(
+    weight: Tensor, grid: Grid, trials: Trials = PLAIN, importance: Tensor | None = None
+) -> Quantized:
+    """Keep, for each group, the trial with the least squared error weighted by `importance` [K]."""
+    columns = weight.shape[1]
+    importance = grouped(torch.ones(columns) if importance is None else importance, grid)
+
+    def round_slab(slab: Tensor) -> Quantized:
+        groups = grouped(slab.float(), grid).contiguous()
+        units = choose_units(grid, groups, headroom=1.0)
+        tried = candidates(grid, groups, group_units(grid, units), trials)
+        codes, choices = kernels.round_nearest(
+            *(t.contiguous().numpy() for t in (groups, importance, tried.steps, tried.bases)),
+            *kernels.level_tables(grid),
+            grid.uniform,
+        )
+        best = torch.from_numpy(choices)[..., None]
+        scales, offsets = (t.gather(-1, best)[..., 0].half() for t in (tried.scales, tried.offsets))
+        flat = torch.from_numpy(codes).flatten(1)[:, :columns]
+        return Quantized(grid, flat, scales, offsets if grid.offset else None, units)
+
+    return stack_rows([round_slab(weight[rows]) for rows in slabs(*weight.shape, SLAB_ELEMENTS)])
+
+
+def rtn(weight: Tensor, grid: Grid) -> Quantized:
+    """`method: rtn`. Nested and uneven grids suit the plain fit badly, so they get a search."""
+    plain = grid.uniform and not grid.nest
+    return round_nearest(weight, grid, PLAIN if plain else search_trials(grid))

@@ -1,0 +1,61 @@
+"""Matrix products, in the fastest precision that the CPU has."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+SLAB_ELEMENTS = 1 << 22
+GRAM_PANEL = 512
+HEAVY_TOKEN = 4.0
+
+
+def fast_dtype() -> torch.dtype:
+    """bfloat16 where the CPU multiplies it natively; emulated, it is slower than float32."""
+    features = torch.cpu.get_capabilities()
+    native = features.get("avx512_bf16") or features.get("amx_bf16")
+    return torch.bfloat16 if native else torch.float32
+
+
+def slabs(rows: int, width: int, elements: int = SLAB_ELEMENTS) -> Iterator[slice]:
+    """Cut `rows` into runs of about `elements` values, so that temporaries stay small."""
+    step = max(1, elements // width)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x · weightᵀ + bias."""
+    onednn = x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    if onednn and not torch.is_grad_enabled() and x.numel() >= 1 << 14:
+        # torch sends dense float32 to MKL, which runs at half of oneDNN's speed on AMD.
+        return torch.nn.functional.linear(x.to_mkldnn(), weight.contiguous(), bias).to_dense()
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def cross(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀb, summing over tokens."""
+    return linear(a.T, b.T)
+
+
+def add_gram(total: Tensor, tokens: Tensor) -> None:
+    """Add tokensᵀ·tokens to the lower triangle of `total`; `mirrored` completes the sum."""
+    if tokens.dtype != torch.float32:
+        # A few tokens are hundreds of times longer than the rest. Their share, rounded to
+        # bfloat16, would bury all the others.
+        lengths = torch.linalg.vector_norm(tokens, dim=1).float()
+        heavy = lengths > HEAVY_TOKEN * lengths.median()
+        if heavy.any():
+            exact = tokens[heavy].float()
+            total.addmm_(exact.T, exact)
+            tokens = tokens[~heavy]
+    for panel in slabs(len(total), 1, GRAM_PANEL):
+        total[panel, : panel.stop] += cross(tokens[:, panel], tokens[:, : panel.stop])
+
+
+def mirrored(lower: Tensor) -> Tensor:
+    """Make a matrix symmetric, in place, from its lower triangle."""
+    lower.tril_()
+    for panel in slabs(len(lower), 1, GRAM_PANEL):
+        lower[panel, panel] += lower[panel, panel].tril(-1).T
+        lower[: panel.start, panel] = lower[panel, : panel.start].T
+    return lower

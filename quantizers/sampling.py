@@ -1,0 +1,73 @@
+"""Sampling text from the float model, many sequences at a time, one block in hand at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from quantizers.decoder import (
+    FEED_FORWARD,
+    Decoder,
+    Tick,
+    Weights,
+    embed,
+    load_block,
+    logits,
+    project,
+    rms_norm,
+    run_sublayer,
+)
+from quantizers.products import linear, slabs
+from quantizers.statistics import draw
+
+CACHE_BYTES = 2 << 30
+
+
+def sampling_batches(decoder: Decoder, count: int, length: int, dtype: torch.dtype) -> list[slice]:
+    """Runs of sequences whose keys and values fit in CACHE_BYTES."""
+    each = 2 * decoder.blocks * decoder.kv_heads * decoder.head_size * length * dtype.itemsize
+    return list(slabs(count, each, CACHE_BYTES))
+
+
+@torch.no_grad()
+def sample(
+    decoder: Decoder,
+    weights: Weights,
+    openers: Sequence[Sequence[int]],
+    length: int,
+    vocabulary: int,
+    temperature: float,
+    random: torch.Generator,
+    dtype: torch.dtype,
+    tick: Tick,
+) -> Tensor:
+    """Continue each opener to `length` ids, all below `vocabulary`. Ticks `length` − 1 times."""
+    ids = torch.full((len(openers), length), -1)
+    for row, opener in zip(ids, openers, strict=True):
+        row[: len(opener)] = torch.tensor(opener[:length])
+    shape = (decoder.blocks, len(openers), decoder.kv_heads, length, decoder.head_size)
+    keys, values = torch.empty(2, *shape, dtype=dtype)
+    cos, sin = decoder.rope.rotation(length)
+
+    for now in range(length - 1):
+        stream = embed(weights, ids[:, now, None])
+        seen = slice(max(0, now + 1 - (decoder.window or length)), now + 1)
+        for index in range(decoder.blocks):
+            block = load_block(decoder, weights, index, dtype)
+            x = rms_norm(decoder, stream, block["attn_norm"])
+            q, k, v = project(decoder, block, x, (cos[now], sin[now]))
+            keys[index, :, :, now], values[index, :, :, now] = k[:, :, 0], v[:, :, 0]
+            # The query heads of one key head stand in for tokens, so no key is copied.
+            q = q.reshape(len(openers), decoder.kv_heads, -1, decoder.head_size)
+            mixed = scaled_dot_product_attention(
+                q, keys[index, :, :, seen], values[index, :, :, seen]
+            )
+            stream += linear(mixed.reshape(len(openers), 1, -1), block["o"])
+            stream = run_sublayer(decoder, block, FEED_FORWARD, stream)
+        states = rms_norm(decoder, stream[:, 0], weights("final_norm").to(dtype))
+        scores = logits(decoder, weights, states)[:, :vocabulary].div_(temperature)
+        given = ids[:, now + 1]
+        ids[:, now + 1] = torch.where(given < 0, draw(scores.softmax(-1), random), given)
+        tick()
+    return ids

@@ -1,0 +1,10 @@
+# A small chat model in all three formats. It needs no token, no data set and no GPU.
+source: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# The model writes its own calibration text. Half the usual amount keeps a first build short.
+calibration: {samples: 32}
+
+targets:
+  q4_0: {format: gguf, type: Q4_0}
+  int4-awq: {format: onnx, type: int4, method: awq, symmetric: false}
+  mixed: {format: openvino, type: int4, ratio: 0.8}
