@@ -21,7 +21,10 @@ class ChildError(Exception):
 
 
 def stream(function: str, *arguments: Any) -> Generator[Any, None, None]:
-    """Call `module:name` in a child, and yield whatever it yields."""
+    """Call `module:name` in a child, and yield whatever it yields.
+
+    The two take turns: thread pools that share cores slow each other more than overlap gains.
+    """
     command = [sys.executable, "-P", "-c", _START, str(ROOT)]
     with (
         tempfile.TemporaryFile() as log,
@@ -32,7 +35,7 @@ def stream(function: str, *arguments: Any) -> Generator[Any, None, None]:
         assert child.stdin and child.stdout
         try:
             pickle.dump((function, arguments), child.stdin)
-            child.stdin.close()
+            child.stdin.flush()
             while True:
                 kind, value = pickle.load(child.stdout)
                 if kind == "failed":
@@ -40,6 +43,8 @@ def stream(function: str, *arguments: Any) -> Generator[Any, None, None]:
                 if kind == "done":
                     return
                 yield value
+                child.stdin.write(b".")
+                child.stdin.flush()
         except (EOFError, pickle.UnpicklingError, BrokenPipeError):
             raise ChildError(_death(child.wait(), log)) from None
         finally:
@@ -66,6 +71,12 @@ def _death(status: int, log: BinaryIO) -> str:
     return f"the child process {how}{hint}. {last_words}".strip()
 
 
+def results(function: str, arguments: tuple[Any, ...]) -> Iterator[Any]:
+    module, name = function.split(":")
+    result = getattr(importlib.import_module(module), name)(*arguments)
+    return result if isinstance(result, Iterator) else iter(())
+
+
 def serve() -> None:
     # Libraries print to standard output, so the replies take another descriptor.
     replies = os.fdopen(os.dup(1), "wb")
@@ -75,12 +86,11 @@ def serve() -> None:
         pickle.dump((kind, value), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
-    function, arguments = pickle.load(sys.stdin.buffer)
-    module, name = function.split(":")
     try:
-        result = getattr(importlib.import_module(module), name)(*arguments)
-        for item in result if isinstance(result, Iterator) else ():
+        for item in results(*pickle.load(sys.stdin.buffer)):
             reply("item", item)
+            if not sys.stdin.buffer.read(1):
+                return
     except Exception as error:
         reply("failed", summary(error))
     else:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from quantizers import kernels
 from quantizers.candidates import UNIT_HEADROOM, candidates, choose_units, search_trials
@@ -108,13 +109,16 @@ def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
         for group, span in spans:
             earlier = slice(first, span.start)
             carry = carried[:, span].addmm(errors[:, earlier], factor.coupling[span, earlier].T)
+            within = factor.coupling[span, span].T
             if searching:
+                # Where the group's weights would best lie, given all that is rounded so far.
+                ideal = visited[:, span] + solve_triangular(within, carry, upper=True, left=False)
                 unit = None if each_unit is None else each_unit[:, group]
-                tried = candidates(grid, visited[:, span] + carry, unit, trials)
+                tried = candidates(grid, ideal, unit, trials)
                 steps, bases = tried.steps, tried.bases
             else:
                 steps, bases = affine(grid, scales[:, [group]], offsets[:, [group]], None)
-            inputs = (visited[:, span], carry, factor.coupling[span, span].T, factor.costs[span])
+            inputs = (visited[:, span], carry, within, factor.costs[span])
             results = kernels.round_with_feedback(
                 *(t.contiguous().numpy() for t in (*inputs, steps, bases)),
                 *kernels.level_tables(grid),

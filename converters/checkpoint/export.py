@@ -22,10 +22,11 @@ def special_ids(source: Source) -> dict[str, Any]:
     }
 
 
-def write_tokenizer(folder: Path, source: Source) -> None:
+def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
+    """`spec` is the content of tokenizer.json."""
     tokenizer = source.tokenizer
     ids = special_ids(source)
-    sentencepiece = tokenizer.spec()["model"].get("byte_fallback")
+    sentencepiece = spec["model"].get("byte_fallback")
     settings = {
         # A class that every engine knows; the checkpoint's own may be remote code.
         "tokenizer_class": "LlamaTokenizer" if sentencepiece else "PreTrainedTokenizerFast",
@@ -43,4 +44,4 @@ def write_tokenizer(folder: Path, source: Source) -> None:
         settings["chat_template"] = tokenizer.template
         (folder / "chat_template.jinja").write_bytes(tokenizer.template.encode())
     write_json(folder / "tokenizer_config.json", settings)
-    (folder / "tokenizer.json").write_bytes(tokenizer.codec.to_str().encode())
+    (folder / "tokenizer.json").write_bytes(json.dumps(spec, ensure_ascii=False).encode())

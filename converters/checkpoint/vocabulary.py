@@ -34,10 +34,24 @@ def read_vocabulary(folder: Path) -> Tokenizer:
             codec.decoder = decoders.ByteLevel()
     except Exception as error:  # tokenizers raises no narrower type
         raise InputError(f"{path} cannot be read ({error}). Download it again.") from None
+    # transformers saves a SentencePiece model in this form, which drops some leading spaces.
+    splitter = codec.pre_tokenizer
+    if isinstance(splitter, pre_tokenizers.Metaspace) and splitter.prepend_scheme != "never":
+        _space_like_sentencepiece(codec)
     # Trainers leave these set.
     codec.no_truncation()
     codec.no_padding()
     return codec
+
+
+def _space_like_sentencepiece(codec: Tokenizer) -> None:
+    """A leading space for every stretch of text between special tokens, as the engines add."""
+    codec.pre_tokenizer = None
+    codec.normalizer = normalizers.Sequence(
+        [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
+    )
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    codec.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
 
 
 def _from_sentencepiece(path: Path) -> Tokenizer:
@@ -57,17 +71,7 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
     ]
     unknown = pieces[model.unk_id()]
     codec = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    codec.normalizer = normalizers.Sequence(
-        [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
-    )
-    codec.decoder = decoders.Sequence(
-        [
-            decoders.Replace(SPACE, " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", left=1),
-        ]
-    )
+    _space_like_sentencepiece(codec)
     sample = "Check  that 12 pieces, 你好 and\ttabs\ncome out alike."
     if codec.encode(sample).ids != model.encode(sample):
         raise ValueError("it is not a BPE model with byte fallback and a leading space")

@@ -18,6 +18,15 @@ from quantizers.grids import Grid
 MODEL_FILE = "model.onnx"
 # The engine allocates its cache for this many tokens unless the caller asks otherwise.
 DEFAULT_MAX_LENGTH = 4096
+# Given no rule, the engine cuts SentencePiece text by Llama 2's, which ChatGLM3's pieces cross.
+# This one cuts only before spaces. Its repeats are bounded because std::regex recurses on each
+# byte, and end on a whole UTF-8 character. For `tokenizers`, Contiguous makes it do nothing.
+SPLIT_BEFORE_SPACES = {
+    "type": "Split",
+    "pattern": {"Regex": r" {0,1000}[^ ]{1,1000}[\u0080-\u00bf]{0,3}| {1,1000}"},
+    "behavior": "Contiguous",
+    "invert": False,
+}
 
 
 def write(
@@ -34,10 +43,17 @@ def write(
         model = decoder_model(Builder(data), source.decoder, tensors, precision)
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
     write_json(folder / "genai_config.json", _genai_config(source, provider))
-    write_tokenizer(folder, source)
+    write_tokenizer(folder, source, _tokenizer_spec(source))
     unrounded = "fp32" if kind == "fp32" else "fp16"
     matrices = source.decoder.matrices()
     return {name: grid_name(grids[name]) if name in grids else unrounded for name in matrices}
+
+
+def _tokenizer_spec(source: Source) -> dict[str, Any]:
+    spec = source.tokenizer.spec()
+    if spec["model"].get("byte_fallback") and not spec["pre_tokenizer"]:
+        spec["pre_tokenizer"] = SPLIT_BEFORE_SPACES
+    return spec
 
 
 def _genai_config(source: Source, provider: str) -> dict[str, Any]:

@@ -54,4 +54,4 @@ def write_configs(folder: Path, source: Source) -> None:
     }
     write_json(folder / "config.json", config | special_ids(source))
     write_json(folder / "generation_config.json", special_ids(source))
-    write_tokenizer(folder, source)
+    write_tokenizer(folder, source, source.tokenizer.spec())

@@ -1,0 +1,105 @@
+"""Running programs for the benchmarks, and reporting what they show."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+import converters  # noqa: F401  (the peers inherit its settings against usage reporting)
+
+WORK = Path("artifacts/bench")
+
+
+@dataclass(frozen=True)
+class Run:
+    output: str
+    log: str
+    seconds: float
+    peak_bytes: int
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """Resident memory that no file backs, of a process and all below it (Linux's RssAnon)."""
+    total = 0
+    with suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            memory = member.memory_info()
+            total += memory.rss - memory.shared
+    return total
+
+
+def run(*command: object, statuses: Sequence[int] = (0,)) -> Run:
+    words, started, peak = list(map(str, command)), time.monotonic(), 0
+    print(time.strftime("%T"), *words, file=sys.stderr, flush=True)
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
+        process = psutil.Popen(words, stdin=subprocess.DEVNULL, stdout=output, stderr=log)
+        while process.poll() is None:
+            peak = max(peak, private_bytes(process))
+            time.sleep(0.05)
+        output.seek(0)
+        log.seek(0)
+        texts = [file.read().decode(errors="replace") for file in (output, log)]
+    if process.returncode not in statuses:
+        sys.exit(
+            f"{words[0]} ended with status {process.returncode}:\n{texts[0]}{texts[1][-3000:]}"
+        )
+    return Run(texts[0], texts[1], time.monotonic() - started, peak)
+
+
+def llama_cpp(program: str, *arguments: object) -> Run:
+    return run(Path(os.environ.get("LLAMA_CPP", ""), f"llama-{program}"), *arguments)
+
+
+def quantkiln(*arguments: object, cache: Path) -> Run:
+    return run(sys.executable, "-m", "pipelines", *arguments, "--cache", cache, statuses=(0, 1))
+
+
+def build(folder: Path, recipe: dict[str, Any], *flags: object) -> tuple[dict[str, Any], Run]:
+    """The targets' records, and the run. Builds that share a parent folder share a cache."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / "recipe.yaml"
+    path.write_text(yaml.safe_dump(recipe, sort_keys=False))
+    result = quantkiln("build", path, "--output", folder, *flags, cache=folder.parent / "cache")
+    if not result.output:
+        sys.exit(result.log)
+    return json.loads((folder / "manifest.json").read_bytes())["targets"], result
+
+
+def score(work: Path, source: str, artifacts: dict[str, Path], *flags: object) -> dict[str, Any]:
+    arguments = ("validate", *artifacts.values(), "--source", source, "--json", *flags)
+    records = json.loads(quantkiln(*arguments, cache=work / "cache").output)["targets"]
+    return {name: records[str(path)] for name, path in artifacts.items()}
+
+
+def with_imatrix(float_file: Path, preset: str, text: Path, samples: int, path: Path) -> float:
+    """llama.cpp's calibrated way to a file. Returns the seconds that it took."""
+    matrix = path.with_name("imatrix.gguf")
+    windows = ("-f", text, "-c", 512, "--chunks", samples, "--no-ppl")
+    observed = llama_cpp("imatrix", "-m", float_file, *windows, "-o", matrix)
+    return (
+        observed.seconds
+        + llama_cpp("quantize", "--imatrix", matrix, float_file, path, preset).seconds
+    )
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print()
+    for row in (headings, ["---"] * len(headings), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+def conclude(goals: dict[str, bool]) -> None:
+    print_table(
+        ("Goal", "Result"), [(goal, "met" if met else "MISSED") for goal, met in goals.items()]
+    )
+    sys.exit(0 if all(goals.values()) else 1)

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+
+import converters  # noqa: F401  (switches usage reporting off before any engine is imported)
+from pipelines import child
+from tests.checkpoints import make_checkpoint
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has everything that the tests need, so a skip there would hide a gap."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Our cache starts empty; downloads stay where they are."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def no_children():
+    """Run exporters and engines in this process: each child takes seconds to import them."""
+
+    def stream(function, *arguments):
+        yield from child.results(function, arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(child, "stream", stream)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama's folder, not to be changed."""
+    folder = tmp_path_factory.mktemp("tiny")
+    make_checkpoint(folder)
+    return folder

@@ -1,0 +1,191 @@
+"""The quantizers alone, on tensors."""
+
+import pytest
+import torch
+
+from converters.checkpoint.source import open_source
+from converters.gguf.blocks import GRIDS
+from quantizers import awq, gptq
+from quantizers.allocation import cheapest_share
+from quantizers.candidates import candidates, search_trials
+from quantizers.decoder import final_states, in_block, load_block, logits, run_block
+from quantizers.feedback import factorize, round_with_feedback
+from quantizers.grids import Quantized, integer_grid
+from quantizers.nearest import round_nearest, rtn
+from quantizers.products import add_gram, mirrored
+from quantizers.sampling import sample
+from quantizers.statistics import sensitivities
+from tests.checkpoints import make_checkpoint
+from tests.engines import kld, oracle_logits, random_ids
+
+ALL_GRIDS = GRIDS | {
+    "int4-asym": integer_grid(4, 32, symmetric=False),
+    "int4-ragged": integer_grid(4, 96),
+    "int4-row": integer_grid(4, None),
+    "int8-row-asym": integer_grid(8, None, symmetric=False),
+}
+
+
+def layer(rows=40, columns=512):
+    """Weights, and the Hessian of correlated inputs of uneven size."""
+    torch.manual_seed(0)
+    inputs = torch.randn(2000, 48) @ torch.randn(48, columns) + 2 * torch.randn(2000, columns)
+    inputs *= torch.randn(columns).mul(0.5).exp()
+    return torch.randn(rows, columns) * 0.05, inputs.T @ inputs
+
+
+def loss(weight, matrix, hessian):
+    error = matrix.dequantize() - weight
+    return float((error @ hessian * error).sum())
+
+
+def with_feedback(weight, grid, hessian, damping=0.01):
+    return round_with_feedback(weight, grid, factorize(hessian, grid.width(len(hessian)), damping))
+
+
+@pytest.mark.parametrize("name", ALL_GRIDS)
+def test_feedback_beats_nearest_rounding(name):
+    grid, (weight, hessian) = ALL_GRIDS[name], layer()
+    nearest = rtn(weight, grid)
+    assert (nearest.dequantize() - weight).norm() < 2.5 * 2.0**-grid.bits * weight.norm()
+    assert loss(weight, with_feedback(weight, grid, hessian), hessian) < 0.5 * loss(
+        weight, nearest, hessian
+    )
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "IQ4_NL", "int4-asym"])
+def test_compiled_loop_is_textbook_gptq(name):
+    """The paper's form, with the inverse Hessian, one row and one candidate at a time."""
+    grid, (weight, hessian) = ALL_GRIDS[name], layer(rows=5, columns=96)
+    order, levels = factorize(hessian, 32, 0.5).order, torch.tensor(grid.levels).double()
+    damped = hessian.double() + 0.5 * hessian.diagonal().median() * torch.eye(96)
+    upper = torch.linalg.cholesky(damped[order][:, order].inverse(), upper=True)
+
+    def attempt(row, start, step, base):
+        row, cost = row.clone(), 0.0
+        for j in range(start, start + 32):
+            values = step * levels + base
+            value = values[(values - row[j]).abs().argmin()]
+            error = (row[j] - value) / upper[j, j]
+            row[j:] -= error * upper[j, j:]
+            cost += float(error**2)
+        return cost, row
+
+    expected = torch.empty_like(weight)
+    for index, row in enumerate(weight[:, order].double()):
+        for start in range(0, 96, 32):
+            tried = candidates(grid, row[start : start + 32].float(), None, search_trials(grid))
+            attempts = [attempt(row, start, *c) for c in zip(tried.steps, tried.bases, strict=True)]
+            row = min(attempts, key=lambda result: result[0])[1]
+        expected[index, order] = row.float()
+    torch.testing.assert_close(with_feedback(weight, grid, hessian, 0.5).dequantize(), expected)
+
+
+def test_columns_are_visited_group_by_group():
+    factor = factorize(torch.diag(torch.tensor([1.0, 5, 9, 2, 3, 4])), 2, 0.1)
+    assert factor.order.tolist() == [2, 3, 1, 0, 5, 4]
+
+
+@pytest.mark.parametrize("name", ALL_GRIDS)
+def test_dead_inputs_and_zero_or_tiny_weights_stay_finite(name):
+    grid, (weight, hessian) = ALL_GRIDS[name], layer(rows=4)
+    weight[0], weight[1], weight[2, :300] = 0, 1e-12, 0
+    hessian[:100], hessian[:, :100] = 0, 0
+    for matrix in (
+        rtn(weight, grid),
+        *(with_feedback(weight, grid, h) for h in (hessian, hessian * 0)),
+    ):
+        values = matrix.dequantize()
+        assert values.isfinite().all()
+        assert values[:2].abs().max() < 1e-6
+
+
+def test_nearest_rounding_picks_the_nearest_level():
+    grid, (weight, _) = GRIDS["IQ4_NL"], layer()
+    matrix = round_nearest(weight, grid)
+    options = matrix.scales.float().repeat_interleave(32, 1)[..., None] * torch.tensor(grid.levels)
+    least = (options - weight[..., None]).abs().amin(-1)
+    torch.testing.assert_close((matrix.dequantize() - weight).abs(), least)
+
+
+def test_bfloat16_hessian_survives_a_huge_token():
+    torch.manual_seed(0)
+    tokens = torch.randn(1024, 600).bfloat16()
+    tokens[0] *= 300
+    total = torch.zeros(600, 600)
+    add_gram(total, tokens)
+    exact = tokens.double().T @ tokens.double()
+    assert (mirrored(total) - exact).abs().max() < 0.01 * 1024
+
+
+@pytest.fixture(scope="module", params=["llama3", "chatglm3"])
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    oracle = make_checkpoint(folder, request.param, heads=4, kv_heads=2)
+    return open_source(folder, "tiny"), oracle
+
+
+@pytest.mark.parametrize("site", awq.SITES, ids=lambda site: site.maker)
+def test_awq_fold_leaves_the_float_block_unchanged(model, site):
+    decoder = model[0].decoder
+    block, stream = load_block(decoder, model[0].weight, 0, torch.float32), torch.randn(1, 20, 64)
+    folded = awq.fold(decoder, block, site, torch.randn(len(block[site.maker])).exp())
+    assert not torch.allclose(folded[site.users[0]], block[site.users[0]])
+    expected = run_block(decoder, block, stream)
+    torch.testing.assert_close(run_block(decoder, folded, stream), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("method", [gptq, awq])
+def test_calibrated_methods_beat_rtn_on_unseen_ids(model, method, dtype):
+    source, decoder, grid = model[0], model[0].decoder, integer_grid(4, 32)
+    # Trained models have a few loud channels, which is what both methods exploit.
+    loud = torch.ones(64).index_fill_(0, torch.arange(0, 64, 16), 6.0) / 2
+    floats = {n: t * loud if n.endswith("_norm") else t for n, t in source.tensors.items()}
+    grids = {name: grid for name in decoder.matrices() if in_block(name)}
+    calibration, unseen = random_ids(40 * 64).view(40, 64).split([32, 8])
+
+    def predictions(changed):
+        values = {n: t.dequantize() if isinstance(t, Quantized) else t for n, t in changed.items()}
+        weights = (floats | values).get
+        return logits(decoder, weights, final_states(decoder, weights, unseen, lambda: None))
+
+    blocks = method.round_blocks(decoder, floats.get, grids, calibration, dtype)
+    ours = predictions({name: tensor for block in blocks for name, tensor in block.items()})
+    nearest = predictions({name: rtn(floats[name], grid) for name in grids})
+    assert kld(predictions({}), ours) < 0.8 * kld(predictions({}), nearest)
+
+
+def test_cold_sampling_is_transformers_greedy_text(model):
+    source, oracle = model
+    openers, random = [[5], [7, 8, 9]], torch.Generator().manual_seed(0)
+    how = (24, 520, 1e-5, random, torch.float32, lambda: None)
+    for opener, ids in zip(
+        openers, sample(source.decoder, source.weight, openers, *how), strict=True
+    ):
+        assert ids[: len(opener)].tolist() == opener
+        assert torch.equal(
+            oracle_logits(oracle, ids).argmax(-1)[len(opener) - 1 : -1], ids[len(opener) :]
+        )
+
+
+def test_sensitivities_predict_the_kld_of_noise(model):
+    source, decoder, windows = model[0], model[0].decoder, random_ids(32 * 32).view(32, 32)
+    rows = sensitivities(decoder, source.weight, windows, torch.float32, lambda: None)
+
+    def predictions(changed):
+        weights = (source.tensors | changed).get
+        return logits(decoder, weights, final_states(decoder, weights, windows, lambda: None))
+
+    torch.manual_seed(0)
+    for name in {"embedding", "0.q", "0.v", "1.down", decoder.head}:
+        noisy = source.weight(name) + 0.003 * torch.randn(source.weight(name).shape)
+        estimate = 0.5 * 0.003**2 * float(rows[name].sum()) / windows.numel()
+        assert kld(predictions({}), predictions({name: noisy})) == pytest.approx(estimate, rel=0.35)
+
+
+def test_the_cheapest_matrices_fill_the_ratio():
+    costs, sizes = {"a": 9.0, "b": 1.0, "c": 8.0, "d": 3.0}, {"a": 10, "b": 40, "c": 40, "d": 10}
+    assert cheapest_share(costs, sizes, 0.8) == {"b", "c"}
+    assert cheapest_share(costs, sizes, 0.6) == {"a", "b", "d"}
+    assert cheapest_share(costs, sizes, 0.9) == {"b", "c", "d"}
