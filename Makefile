@@ -28,7 +28,8 @@ lint: install ## Run ruff, mypy and import-linter
 bench: .venv/.bench $(LLAMA_CPP) ## Compare with the vendors' tools on SmolLM2-135M: make bench [texts=DIR]
 	$(BIN)/python -m benchmarks.vendors "$$texts"
 
-bench-large: .venv/.bench $(LLAMA_CPP) ## Quality and memory at 1.7B, then the shipped recipes at full size
+bench-large: .venv/.bench $(LLAMA_CPP) ## The other families, SmolLM2-1.7B, and the shipped recipes at full size
+	$(BIN)/python -m benchmarks.layouts "$$texts"
 	$(BIN)/python -m benchmarks.large "$$texts"
 	$(BIN)/python -m benchmarks.full_size "$$texts/../families"
 

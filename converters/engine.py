@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 Messages = list[dict[str, str]]
+LONGEST_TIMING = 10  # seconds
 
 
 @dataclass(frozen=True)
@@ -49,5 +50,9 @@ class Engine(Protocol):
 
 def tokens_per_second(steps: Iterable[object]) -> float:
     """The pace of a generation loop after its first step, which also reads the prompt."""
-    times = [time.perf_counter() for _ in steps]
+    times: list[float] = []
+    for _ in steps:
+        times.append(time.perf_counter())
+        if len(times) > 3 and times[-1] - times[0] > LONGEST_TIMING:
+            break
     return 1 / float(np.median(np.diff(times)))

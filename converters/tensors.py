@@ -1,26 +1,28 @@
 """Between the tensors that quantizers make and the bytes that formats store."""
 
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from converters.errors import InputError
 from quantizers.grids import Quantized, stack_rows
-from quantizers.products import slabs
 
 Stored = Tensor | Quantized
 Tensors = Callable[[str], Stored]
-Bytes = NDArray[np.uint8]
+Bytes = NDArray[Any]  # uint8; numpy's types lose that in bit operations
+
+
+def all_finite(tensor: Tensor) -> bool:
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def as_float(name: str, tensor: Stored, dtype: torch.dtype) -> Tensor:
     assert isinstance(tensor, Tensor), f"{name} was planned as a float tensor"
     converted = tensor.to(dtype)
-    flat = converted.reshape(-1)
-    if not all(flat[part].isfinite().all() for part in slabs(len(flat), 1)):
+    if not all_finite(converted):
         kind = str(dtype).removeprefix("torch.")
         raise InputError(
             f"Tensor {name} has values that are not finite as {kind}. "

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from converters.checkpoint.source import check_values
 from converters.errors import InputError
 from pipelines import output as folders
 from pipelines.artifacts import Artifact
@@ -18,7 +19,7 @@ from pipelines.calibration import own_windows
 from pipelines.child import ChildError
 from pipelines.model import Model, open_model
 from pipelines.output import Manifest
-from pipelines.progress import say
+from pipelines.progress import say, step
 from pipelines.recipe import Calibration, Recipe
 from pipelines.targets import Job, artifact_path, needs_text, plan_target, write_target
 from pipelines.texts import check_text_exists, text_windows, window_length
@@ -59,6 +60,8 @@ def run_build(
     for job in jobs:
         for warning in job.plan.warnings:
             say(f"Warning: {job.name}: {warning}")
+    with step("Checking the weights", len(model.source.tensors)) as tick:
+        check_values(model.source, tick)
 
     with folders.staging(output) as staging:
         reference = source_reference(model, text, cache) if text else None
@@ -150,7 +153,7 @@ def _build_target(
     model: Model, job: Job, staged: Path, recipe: Recipe, reference: Reference | None, cache: Path
 ) -> dict[str, Any]:
     target, started = job.target, time.monotonic()
-    record = {"format": target.format, "settings": target.model_dump(mode="json")}
+    record: dict[str, Any] = {"format": target.format, "settings": target.model_dump(mode="json")}
     staged.mkdir()
     try:
         content = write_target(model, job, staged, cache)

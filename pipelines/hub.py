@@ -38,8 +38,10 @@ def _explained(repo: str) -> Iterator[None]:
             f"Check the spelling; if it is private, {LOG_IN}."
         ) from None
     except (errors.HfHubHTTPError, *UNREACHABLE) as error:
-        answered = isinstance(error, errors.HfHubHTTPError)
-        status = error.response.status_code if answered else None  # type: ignore[union-attr]
+        # A refused download arrives wrapped in the error for an unreachable one.
+        causes = (error, error.__cause__)
+        answers = (cause.response for cause in causes if isinstance(cause, errors.HfHubHTTPError))
+        status = next((answer.status_code for answer in answers), None)
         cause = f"answered {status} for" if status else "cannot be reached to fetch"
         access = f"If it is gated, accept its licence and {LOG_IN}. " * (status in (401, 403))
         raise InputError(

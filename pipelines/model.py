@@ -49,5 +49,6 @@ def _template(chosen: str | None) -> str | None:
     if os.path.isfile(chosen):
         return read_text(Path(chosen))
     raise InputError(
-        f"source.chat_template: {chosen} is not a file, a Jinja template, or one of: {', '.join(named)}."
+        f"source.chat_template: {chosen} is not a file, a Jinja template, or one of: "
+        f"{', '.join(named)}."
     )

@@ -94,7 +94,8 @@ def _find(recipe: str) -> Path:
     if recipe in shipped:
         return shipped[recipe]
     raise InputError(
-        f"There is no recipe {recipe}. Give the path of a YAML file, or one of: {', '.join(shipped)}."
+        f"There is no recipe {recipe}. Give the path of a YAML file, or one of: "
+        f"{', '.join(shipped)}."
     )
 
 
@@ -158,7 +159,7 @@ def _anchor_paths(values: dict[str, Any], base: Path) -> None:
         path = os.path.abspath(base / os.path.expanduser(value))
         if key == "path" and value:
             holder[key] = locate(value, base)
-        elif key == "text" and not value.startswith("hf://") or os.path.isfile(path):
+        elif (key == "text" and not value.startswith("hf://")) or os.path.isfile(path):
             holder[key] = path
 
 

@@ -1,4 +1,4 @@
-"""Running a method on a model. Results are stored by grids, so targets that share them share one."""
+"""Running a method on a model. Results are stored by their grids, so targets can share one."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -74,7 +74,7 @@ def rounded_tensors(
 
 
 def _flatten(result: Mapping[str, Stored]) -> dict[str, Tensor]:
-    flat = {}
+    flat: dict[str, Tensor] = {}
     for name, value in result.items():
         if isinstance(value, Quantized):
             flat |= {f"{name}:{field}": tensor for field, tensor in value.tensors().items()}

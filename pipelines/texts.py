@@ -34,7 +34,7 @@ def check_text_exists(address: str | None) -> None:
 
 
 def window_length(wanted: Calibration | Validation, longest: int) -> int:
-    """The default gives way to a model with a shorter context; a length that was asked for cannot."""
+    """The default gives way to a model's shorter context; a length that was asked for cannot."""
     if wanted.context > longest and "context" in wanted.model_fields_set:
         raise InputError(
             f"{type(wanted).__name__.lower()}.context is {wanted.context}, but the model reads "
@@ -91,7 +91,8 @@ def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
                     yield f"line {number}", json.loads(line)
             except (ValueError, RecursionError) as error:
                 raise InputError(
-                    f"{path}, line {number} is not JSON ({error}). Write one object a line, in UTF-8."
+                    f"{path}, line {number} is not JSON ({error}). "
+                    "Write one object a line, in UTF-8."
                 ) from None
 
 
@@ -116,7 +117,8 @@ def _document(record: Any, tokenizer: Tokenizer, place: str) -> str:
         ):
             return _document(tokenizer.chat(list(messages), prompt=False), tokenizer, place)
     raise InputError(
-        f'{place} is neither {{"text": "..."}} nor {{"messages": [{{"role": ..., "content": ...}}]}}.'
+        f'{place} is neither {{"text": "..."}} nor '
+        '{"messages": [{"role": "...", "content": "..."}]}. Write it as one of them.'
     )
 
 

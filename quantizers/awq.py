@@ -70,7 +70,7 @@ def round_blocks(
         inputs = _observe(decoder, load_block(decoder, weights, index, dtype), stream)
         block = load_block(decoder, weights, index, torch.float32)
         own = {part: grids[f"{index}.{part}"] for part in block if f"{index}.{part}" in grids}
-        importance = {}
+        importance: dict[str, Tensor] = {}
         for site in SITES:
             seen = inputs.pop(site.users[0])
             scales = search_scales(decoder, block, site, seen, own)

@@ -78,8 +78,7 @@ def choose_units(grid: Grid, groups: Tensor, headroom: float) -> Tensor | None:
     """For a nested grid, float16 [N, K / nest, 2] from groups [N, G, width]."""
     if not grid.nest:
         return None
-    steps, middles = (fit.view(len(groups), -1, grid.nest // groups.shape[-1])
-                      for fit in _plain_fit(grid, groups))  # fmt: skip
+    steps, middles = _plain_fit(grid, groups.unflatten(1, (-1, grid.nest // groups.shape[-1])))
     lowest, highest = grid.scale_range
     peak = steps.gather(-1, steps.abs().argmax(-1, keepdim=True))[..., 0]
     if grid.offset is None:

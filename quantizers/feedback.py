@@ -82,7 +82,7 @@ def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
 
 
 def round_with_feedback(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
-    parts = slabs(*weight.shape, SLAB_ELEMENTS)
+    parts = slabs(len(weight), weight.shape[1], SLAB_ELEMENTS)
     return stack_rows([_round_rows(weight[rows].float(), grid, factor) for rows in parts])
 
 

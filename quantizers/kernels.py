@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from quantizers.grids import Grid
 
 # torch's threads are OpenMP's. A second pool would spin against them on the same cores.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]

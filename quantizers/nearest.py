@@ -15,7 +15,7 @@ def round_nearest(
     weight: Tensor, grid: Grid, trials: Trials = PLAIN, importance: Tensor | None = None
 ) -> Quantized:
     """Keep, for each group, the trial with the least squared error weighted by `importance` [K]."""
-    columns = weight.shape[1]
+    count, columns = weight.shape
     importance = grouped(torch.ones(columns) if importance is None else importance, grid)
 
     def round_slab(slab: Tensor) -> Quantized:
@@ -32,7 +32,7 @@ def round_nearest(
         flat = torch.from_numpy(codes).flatten(1)[:, :columns]
         return Quantized(grid, flat, scales, offsets if grid.offset else None, units)
 
-    return stack_rows([round_slab(weight[rows]) for rows in slabs(*weight.shape, SLAB_ELEMENTS)])
+    return stack_rows([round_slab(weight[rows]) for rows in slabs(count, columns, SLAB_ELEMENTS)])
 
 
 def rtn(weight: Tensor, grid: Grid) -> Quantized:

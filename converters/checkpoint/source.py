@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from converters.checkpoint.config import Config, read_config
@@ -13,7 +12,8 @@ from converters.checkpoint.tokenizer import Tokenizer, read_tokenizer
 from converters.errors import InputError
 from converters.families import family_of
 from converters.families.family import Family
-from quantizers.decoder import Decoder
+from converters.tensors import all_finite
+from quantizers.decoder import Decoder, Tick
 
 MOST_BLOCKS = 1024
 
@@ -30,6 +30,17 @@ class Source:
 
     def weight(self, name: str) -> Tensor:
         return self.tensors[name]
+
+
+def check_values(source: Source, tick: Tick) -> None:
+    """Rounding would turn a NaN into an ordinary code, and the file would look sound."""
+    for name, tensor in source.tensors.items():
+        if not all_finite(tensor):
+            raise InputError(
+                f"{source.name}: {name} has values that are not finite. The checkpoint is "
+                "damaged: download or save it again."
+            )
+        tick()
 
 
 def describe(config: Config) -> tuple[Family, Decoder]:
@@ -59,8 +70,7 @@ def open_source(folder: Path, name: str, chat_template: str | None = None) -> So
     stored = {key: tensor for path in files for key, tensor in map_shard(path).items()}
     stored_as = {parts: key for key, parts in family.tensors.items()}
     head, embedding = stored.get(stored_as["head",]), stored.get(stored_as["embedding",])
-    both = head is not None and embedding is not None
-    if decoder.tied and both and not torch.equal(head, embedding):  # type: ignore[arg-type]
+    if decoder.tied and head is not None and embedding is not None and not head.equal(embedding):
         decoder = replace(decoder, tied=False)
         warnings.append(
             "config.json ties the head to the embedding, but they differ; both are kept."

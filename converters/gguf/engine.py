@@ -1,5 +1,6 @@
 """llama.cpp, through llama-cpp-python."""
 
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import islice
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
+from gguf import LlamaFileType
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from converters.engine import EngineSettings, Logits, Messages, tokens_per_second
@@ -35,11 +37,9 @@ class LlamaCpp:
 
     def narrowest_bits(self) -> int:
         """From the preset's name. A file with no such label counts as a 4-bit one."""
-        from gguf import LlamaFileType
-
         names = {str(kind.value): kind.name for kind in LlamaFileType}
         name = names.get(self.llama.metadata.get("general.file_type", ""), "")
-        digits = "".join(c if c.isdigit() else " " for c in name).split()
+        digits = re.search(r"\d+", name)
         return int(digits[0]) if digits else 4
 
     def start(self, ids: Sequence[int]) -> Logits:

@@ -65,7 +65,7 @@ def plan(source: Source, preset: str) -> Plan:
         raise InputError("llama.cpp cannot load a Phi-3 with this head_dim. Choose another format.")
 
     matrices = decoder.matrices()
-    types = {}
+    types: dict[str, tuple[int, str, str]] = {}
     for parts in file_tensors(source).values():
         if parts[0] in matrices:
             columns, wanted = matrices[parts[0]][1], _wanted(decoder, preset, parts[-1])

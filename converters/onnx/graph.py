@@ -5,7 +5,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from converters.onnx.builder import Builder
 from converters.onnx.weights import Precision, look_up, multiply, store
-from converters.tensors import Tensors, as_float, join_rows
+from converters.tensors import Stored, Tensors, as_float, join_rows
 from quantizers.decoder import Decoder
 from quantizers.grids import Quantized
 
@@ -33,9 +33,11 @@ def decoder_model(
         """One product for each name, or one for all where they can be stacked."""
         parts = [tensors(name) for name in names]
         grids = {part.grid if isinstance(part, Quantized) else None for part in parts}
-        stacks = [(names, join_rows(parts))] if len(grids) == 1 and not apart else [
-            ((name,), part) for name, part in zip(names, parts, strict=True)
-        ]  # fmt: skip
+        stacks: list[tuple[tuple[str, ...], Stored]]
+        if len(grids) == 1 and not apart:
+            stacks = [(names, join_rows(parts))]
+        else:
+            stacks = [((name,), part) for name, part in zip(names, parts, strict=True)]
         products = []
         for stacked, matrix in stacks:
             values = store(graph, "+".join(stacked), matrix, precision)

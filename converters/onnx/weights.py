@@ -46,7 +46,7 @@ def pack_zero_points(matrix: Quantized) -> Bytes:
 
 
 def store(graph: Builder, name: str, matrix: Stored, precision: Precision) -> list[str]:
-    """Write a matrix. Returns its values' names: codes, scales and any zero points, or one float."""
+    """Write a matrix. Returns the names of its codes, scales and zero points, or of its floats."""
     if not isinstance(matrix, Quantized):
         return [graph.weight(name, as_float(name, matrix, precision.storage).numpy())]
     codes = graph.weight(f"{name}.codes", pack_codes(matrix))

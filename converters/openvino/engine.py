@@ -61,7 +61,9 @@ class OpenVINO:
         return min(constant.get_element_type().bitwidth for constant in constants)
 
     def _infer(self, ids: Sequence[int]) -> Logits:
-        outputs = self.request.infer(model_inputs(ids, self.past))
+        wanted = {name for port in self.request.model_inputs for name in port.get_names()}
+        inputs = model_inputs(ids, self.past)
+        outputs = self.request.infer({name: inputs[name] for name in wanted & inputs.keys()})
         self.past += len(ids)
         return np.asarray(outputs["logits"][0], np.float32)
 

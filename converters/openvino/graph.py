@@ -15,7 +15,7 @@ from converters.openvino.weights import Keep, matrix_node
 from converters.tensors import Tensors, as_float
 from quantizers.decoder import Decoder, Rope
 
-MASKED = np.finfo(np.float16).min
+MASKED = float(np.finfo(np.float16).min)
 HEADS_FIRST = (0, 2, 1, 3)
 
 

@@ -47,7 +47,7 @@ def plan(decoder: Decoder, kind: str, group: int | None, symmetric: bool, all_la
 def shares(
     decoder: Decoder, types: Mapping[str, str], all_layers: bool
 ) -> dict[str, dict[str, float]]:
-    """The share of the weights in INT4 and INT8: of all matrices, and of the ratio-defining ones."""
+    """The INT4 and INT8 shares of the weights: of all matrices, and of the ratio-defining ones."""
 
     def among(sizes: Mapping[str, int]) -> dict[str, float]:
         return {

@@ -1,5 +1,6 @@
 """Judging what an engine did: each function gives one named check, passed or not."""
 
+import math
 from collections.abc import Sequence
 from datetime import date
 from typing import Any
@@ -40,7 +41,9 @@ def quality_checks(kld: float, ratio: float, bits: int, limits: Validation) -> l
     default = next(limit for least, limit in DEFAULT_KLD if bits >= least)
     max_kld = limits.max_kld or default
     # Where the source models the text well, the logarithm of the ratio is about the KLD.
-    max_ratio = limits.max_perplexity_ratio or round(2.718 ** (1.25 * max(default, max_kld)), 2)
+    max_ratio = limits.max_perplexity_ratio or round(
+        math.exp(1.25 * min(20, max(default, max_kld))), 2
+    )
     return [
         check("kld", kld <= max_kld, f"{kld:.4f}; the limit is {max_kld:g}"),
         check(
@@ -89,7 +92,7 @@ def stops_check(tokenizer: Tokenizer, found: Sequence[tuple[bool, str]] | Failur
 
 
 def stepwise_check(at_once: Logits, one_by_one: Logits) -> Check:
-    """Engines use other kernels, and their cache, for single tokens; perplexity never runs those."""
+    """Single tokens take other kernels, and the cache, which perplexity never runs."""
     expected, found = (torch.tensor(logits).log_softmax(-1) for logits in (at_once, one_by_one))
     kld = float(divergence(expected, found).mean().clamp(min=0))
     detail = f"KLD {kld:.4f} between token-by-token and prefill logits; the limit is {STEPWISE_KLD}"
@@ -99,4 +102,5 @@ def stepwise_check(at_once: Logits, one_by_one: Logits) -> Check:
 def _difference(found: list[int], expected: list[int]) -> str:
     pairs = enumerate(zip(found, expected, strict=False))
     at = next((i for i, (a, b) in pairs if a != b), min(len(found), len(expected)))
-    return f"from position {at} the engine has {found[at : at + 6]}, the source {expected[at : at + 6]}"
+    shown = slice(at, at + 6)
+    return f"from position {at} the engine has {found[shown]}, the source {expected[shown]}"

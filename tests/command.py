@@ -1,0 +1,23 @@
+"""The `quantkiln` command, as a user runs it."""
+
+import os
+import subprocess
+import sys
+
+LITTLE = [
+    f"--set={section}.{key}"
+    for section in ("calibration", "validation")
+    for key in ("samples=4", "context=64")
+]
+
+
+def quantkiln(*arguments, cwd=None, program=(sys.executable, "-m", "pipelines"), **environment):
+    result = subprocess.run(
+        [*program, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        capture_output=True,
+        text=True,
+    )
+    assert "Traceback" not in result.stderr, result.stderr
+    return result

@@ -1,0 +1,138 @@
+"""A build as a whole: its manifest, its folder, and what happens when a step fails."""
+
+import hashlib
+import os
+import signal
+
+import pytest
+
+import pipelines
+from converters.gguf import writer
+from pipelines import InputError, child
+from quantizers import gptq
+from tests.checkpoints import TEXTS, read
+from tests.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks
+
+F16, F32 = FLOAT_TARGETS["gguf"], FLOAT_TARGETS["onnx"]
+Q4_0 = {"format": "gguf", "type": "Q4_0"}
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
+
+
+def test_the_manifest_describes_the_files(tiny, tmp_path):
+    manifest = build(tiny, tmp_path, {"a": Q4_0, "b": F32})
+    assert manifest == read(tmp_path / "manifest.json")
+    assert visible(tmp_path) == ["a", "b", "manifest.json"]
+    assert (manifest["schema"], manifest["source"]["family"]) == (1, "llama")
+    a, b = manifest["targets"].values()
+    assert (a["path"], b["path"], a["passed"], a["kld"]) == ("a/model-Q4_0.gguf", "b", None, None)
+    content = (tmp_path / a["path"]).read_bytes()
+    assert a["files"] == {"model-Q4_0.gguf": hashlib.sha256(content).hexdigest()}
+    assert a["weight_bytes"] == len(content)
+    assert b["weight_bytes"] == sum(p.stat().st_size for p in (tmp_path / "b").glob("*.onnx*"))
+    assert (a["tensors"]["0.q"], a["tensors"]["embedding"]) == ("Q4_0", "Q8_0")
+
+
+def test_targets_on_one_grid_share_a_rounding_and_builds_repeat(tiny, tmp_path, monkeypatch):
+    calls, round_blocks = [], gptq.round_blocks
+    monkeypatch.setattr(gptq, "round_blocks", lambda *a: calls.append(1) or round_blocks(*a))
+    targets = {"a": Q4_0} | {
+        kind: {"format": kind, "type": "int4"} for kind in ("onnx", "openvino")
+    }
+    recipe = {"source": tiny, "calibration": LITTLE_TEXT, "targets": targets}
+    first = pipelines.build(recipe, tmp_path / "1", validate=False, cache=tmp_path / "cache1")
+    assert len(calls) == 1
+    second = pipelines.build(
+        recipe, tmp_path / "2", validate=False, cache=tmp_path / "cache2", only=["a"]
+    )
+    assert len(calls) == 2
+    assert first["targets"]["a"]["files"] == second["targets"]["a"]["files"]
+
+
+def test_only_keeps_the_other_targets(tiny, tmp_path):
+    recipe = {"source": tiny, "targets": {"a": F16, "b": F32}}
+    first = pipelines.build(recipe, tmp_path, validate=False)
+    second = pipelines.build(recipe, tmp_path, validate=False, only=["a"])
+    assert second["targets"]["b"] == first["targets"]["b"]
+    with pytest.raises(InputError, match="Its targets are: a, b"):
+        pipelines.build(recipe, tmp_path, only=["c"])
+
+
+def test_a_rebuild_replaces_our_files_and_keeps_the_users(tiny, tmp_path):
+    build(tiny, tmp_path, {"a": F16})
+    (tmp_path / "a" / "notes.txt").write_text("mine")
+    assert list(build(tiny, tmp_path, {"b": F16})["targets"]) == ["b"]
+    build(tiny, tmp_path, {"a": Q4_0})
+    assert visible(tmp_path / "a") == ["model-Q4_0.gguf", "notes.txt"]
+
+
+def test_a_folder_that_we_did_not_write_is_refused(tiny, tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "config.json").write_text("mine")
+    with pytest.raises(InputError, match="no build wrote it"):
+        build(tiny, tmp_path, {"a": F32})
+
+
+def test_an_interrupted_build_leaves_the_last_good_one(tiny, tmp_path, monkeypatch):
+    before = build(tiny, tmp_path, {"a": F16})
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(writer, "pack", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        build(tiny, tmp_path, {"a": Q4_0})
+    assert read(tmp_path / "manifest.json") == before
+    assert (visible(tmp_path), visible(tmp_path / "a")) == (
+        ["a", "manifest.json"],
+        ["model-f16.gguf"],
+    )
+
+
+def test_bad_input_is_refused_before_any_work(tiny, tmp_path):
+    for sections, message in [
+        ({"validation": {"text": "absent.txt"}}, "There is no text file"),
+        ({"validation": {"context": 1024}}, "reads 512 tokens at most"),
+        ({"calibration": {"text": str(TEXTS / "README.md")}}, "Use a longer text"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            build(tiny, tmp_path / "out", {"a": F16, "b": Q4_0}, validate=True, **sections)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path, monkeypatch):
+    stream = child.stream
+
+    def crash_on_gguf(function, artifact, *rest):
+        return (
+            stream("os:abort") if artifact.format == "gguf" else stream(function, artifact, *rest)
+        )
+
+    monkeypatch.setattr(child, "stream", crash_on_gguf)
+    a, b = build(tiny, tmp_path, {"a": F16, "b": F32}, validate=True)["targets"].values()
+    assert "died of SIGABRT" in failed_checks(a)["engine"]
+    assert (a["passed"], b["passed"]) == (False, True)
+
+
+def test_a_failed_exporter_leaves_no_artifact(tiny, tmp_path, monkeypatch):
+    stream = child.stream
+    monkeypatch.setattr(child, "stream", lambda *_: stream("signal:raise_signal", signal.SIGKILL))
+    records = build(tiny, tmp_path, {"a": FLOAT_TARGETS["openvino"], "b": F16})["targets"]
+    assert "memory runs out" in failed_checks(records["a"])["build"]
+    assert visible(tmp_path) == ["b", "manifest.json"]
+
+
+def test_children_report_no_usage_and_import_nothing_from_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "planted.py").write_text("def run(): pass")
+    with pytest.raises(child.ChildError, match="No module named 'planted'"):
+        child.call("planted:run")
+    switches = (
+        "HF_HUB_DISABLE_TELEMETRY",
+        "NNCF_CI",
+        "OPENVINO_TELEMETRY_OPTOUT",
+        "ORT_DISABLE_TELEMETRY",
+    )
+    assert [os.environ[name] for name in switches] == ["1"] * 4

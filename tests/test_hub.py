@@ -1,0 +1,105 @@
+"""Downloads, by the real client from a Hub of the test's own on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.checkpoints import TEXTS
+from tests.command import quantkiln
+
+COMMIT, TOKEN = "c0" * 20, "hf_a_token_for_tests"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        files, name = self.server.files, self.path.split("/resolve/")[-1].partition("/")[2]
+        status, error, body = 200, "", b""
+        if "/me/model" not in self.path:
+            status, error = 404, "RepoNotFound"
+        elif self.path.startswith("/api/"):
+            siblings = [{"rfilename": file} for file in files]
+            body = json.dumps({"id": "me/model", "sha": COMMIT, "siblings": siblings}).encode()
+        elif self.headers["Authorization"] != f"Bearer {TOKEN}":
+            status, error = 401, "GatedRepo"
+        else:
+            self.server.fetched.add(name)
+            body = files[name]
+        self.send_response(status)
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        for key, value in (headers | {"X-Error-Code": error, "Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tiny):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {path.name: path.read_bytes() for path in tiny.iterdir()}
+        server.needed, server.fetched = set(server.files), set()
+        server.files |= dict.fromkeys(
+            ["original/model.pth", "pytorch_model.bin", "modeling.py"], b""
+        )
+        server.files["a.txt"] = (TEXTS / "prose.txt").read_bytes()
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def build_from(hub, folder, source="me/model", token=TOKEN, more=""):
+    (folder / "r.yaml").write_text(
+        f"source: {source}\ntargets: {{t: {{format: gguf, type: f16}}}}\n{more}"
+    )
+    address = f"http://127.0.0.1:{hub.server_port}"
+    flags = [] if more else ["--no-validate"]
+    return quantkiln(
+        "build",
+        "r.yaml",
+        *flags,
+        cwd=folder,
+        HF_ENDPOINT=address,
+        HF_HOME=folder / "hf",
+        HF_TOKEN=token,
+    )
+
+
+def test_only_what_is_needed_is_fetched_and_then_the_hub_may_go(hub, tmp_path):
+    result = build_from(
+        hub, tmp_path, more="validation: {text: 'hf://datasets/me/model/a.txt', samples: 1}"
+    )
+    manifest = (tmp_path / "artifacts" / "r" / "manifest.json").read_text()
+    assert result.returncode == 0, result.stderr
+    assert hub.fetched == hub.needed | {"a.txt"}
+    assert json.loads(manifest)["source"]["revision"] == COMMIT
+    assert TOKEN not in manifest + result.stdout + result.stderr
+
+    hub.shutdown()
+    hub.server_close()
+    assert build_from(hub, tmp_path).returncode == 0
+    unreachable = build_from(hub, tmp_path, source="me/another")
+    assert unreachable.returncode == 2
+    assert "set HF_ENDPOINT to a mirror" in unreachable.stderr
+
+
+def test_an_unsupported_model_is_refused_before_its_weights(hub, tmp_path):
+    hub.files["config.json"] = b'{"model_type": "gpt2"}'
+    assert build_from(hub, tmp_path).returncode == 2
+    assert hub.fetched == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"), [("me/model", "Accept its licence"), ("me/typo", "Check the spelling")]
+)
+def test_a_gated_or_missing_model_says_what_to_do(hub, tmp_path, source, advice):
+    result = build_from(hub, tmp_path, source, token="")
+    assert result.returncode == 2
+    assert advice in result.stderr

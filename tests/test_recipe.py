@@ -1,0 +1,92 @@
+"""Reading recipes."""
+
+import pytest
+
+from pipelines import InputError
+from pipelines.recipe import Recipe
+from pipelines.recipe_file import load_recipe, parse_override, shipped_recipes
+
+GOOD = "source: me/model\ntargets:\n  q: {format: gguf, type: Q4_0}\n"
+
+
+def load(tmp_path, text, source=None, **overrides):
+    path = tmp_path / "recipe.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_recipe(path, source, overrides)[1]
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipes_load_and_survive_the_manifest(name):
+    recipe = load_recipe(name, None, {})[1]
+    assert Recipe.model_validate(recipe.model_dump(mode="json")).targets == recipe.targets
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        GOOD.encode("utf-8-sig"),
+        GOOD.encode("utf-16"),
+        GOOD.replace("\n", "\r\n"),
+        GOOD.replace("Q4_0", "q4_0"),
+        GOOD.replace("me/model", "https://huggingface.co/me/model"),
+        GOOD + "calibration:\n",
+    ],
+)
+def test_other_spellings_give_the_same_recipe(tmp_path, saved):
+    assert load(tmp_path, saved) == load(tmp_path, GOOD)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (GOOD + "calibraton: {}", "line 4: calibraton: unknown key. Did you mean calibration?"),
+        (
+            GOOD + "  o: {format: onnx, type: int4, groupsize: 32}",
+            "targets.o.groupsize: unknown key. Did you mean group_size?",
+        ),
+        (GOOD + "  o: {format: gguf, type: Q4_0, ratio: 0.5}", "Valid keys: format, type, method"),
+        (GOOD + "  q: {format: gguf, type: f16}", "line 4: q is given twice"),
+        (GOOD + "  o: {format: mlx}", "format must be gguf, onnx or openvino"),
+        (GOOD + "  o: {format: gguf, type: Q9}", "'Q9' is not a GGUF type"),
+        (
+            GOOD + "  o: {format: onnx, type: int4, group_size: 48}",
+            "16, 32, 64, 128 or 256, not 48",
+        ),
+        (GOOD + "  o: {format: onnx, type: int4, method: nncf}", "'gptq', 'awq' or 'rtn'"),
+        (GOOD + "  o: {format: onnx, type: fp32, provider: dml}", "use type: fp16"),
+        (GOOD + "  o: {format: openvino, type: int8, ratio: 0.5}", "need type: int4"),
+        (GOOD + "  o: {format: openvino, type: int4, awq: true}", "set method: nncf"),
+        (GOOD + "  ../o: {format: gguf, type: f16}", "cannot name a folder"),
+        (GOOD + "  Q: {format: gguf, type: f16}", "differ only in case"),
+        (GOOD + "validation: {samples: 0}", "validation.samples: should be greater"),
+        ("source: me/model", "targets: this key is required"),
+        (GOOD.replace("  q", "\tq"), "line 3: not valid YAML"),
+        ("", "needs the keys source and targets"),
+        ("a: &a [*a]", "too deeply nested"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    with pytest.raises(InputError) as refusal:
+        load(tmp_path, text)
+    assert message in str(refusal.value)
+
+
+def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
+    (tmp_path / "me" / "model").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "me")
+    text = GOOD + "calibration: {text: a.txt}"
+    recipe = load(tmp_path, text, **{"validation.text": "b.txt"})
+    assert recipe.source.path == str(tmp_path / "me" / "model")
+    assert recipe.calibration.text == str(tmp_path / "a.txt")
+    assert recipe.validation.text == str(tmp_path / "me" / "b.txt")
+    assert (
+        load(tmp_path, GOOD.replace("me/model", "x/y"), "model").source.path == recipe.source.path
+    )
+
+
+def test_set_changes_one_key(tmp_path):
+    text = "source: me/model\ntargets:\n  v1.5: &t {format: onnx, type: int4}\n  b: *t\n"
+    changes = dict(map(parse_override, ["targets.v1.5.symmetric=false", "calibration.samples=8"]))
+    recipe = load(tmp_path, text, **changes)
+    assert [target.symmetric for target in recipe.targets.values()] == [False, True]
+    assert recipe.calibration.samples == 8

@@ -1,0 +1,78 @@
+"""Calibration and validation texts."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+
+from converters.checkpoint.source import open_source
+from pipelines import InputError, calibration
+from pipelines.model import open_model
+from pipelines.recipe import Source
+from pipelines.texts import text_windows
+
+DOCUMENTS = [f"Paragraph {n} is about the café.\nIt has two lines." for n in range(9)]
+TEXT = "\n\n".join(DOCUMENTS)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return open_source(tiny, "tiny").tokenizer
+
+
+def windows_of(path, content, tokenizer):
+    if content is not None:
+        path.write_bytes(content)
+    return text_windows(str(path), tokenizer, 2, 32).flatten().tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", TEXT.encode()),
+        ("a.TXT", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
+        (
+            "a.jsonl",
+            "".join(json.dumps({"text": d}) + "\r\n\r\n" for d in DOCUMENTS).encode("utf-8-sig"),
+        ),
+        ("a.parquet", None),
+    ],
+)
+def test_every_form_gives_the_same_windows(tmp_path, tokenizer, name, content):
+    pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS}), tmp_path / "a.parquet")
+    assert windows_of(tmp_path / name, content, tokenizer) == tokenizer.encode(TEXT)[:64]
+
+
+def test_messages_go_through_the_template(tmp_path, tokenizer):
+    line = json.dumps({"messages": [{"role": "user", "content": TEXT}]})
+    expected = tokenizer.encode(f"<|im_start|>user\n{TEXT}")[:64]
+    assert windows_of(tmp_path / "a.jsonl", line.encode(), tokenizer) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"Short.", "2 samples of 32 need 64"),
+        ("a.txt", TEXT.encode("cp1252"), "Save it as UTF-8"),
+        ("a.txt", TEXT.encode("utf-16"), "Save it as UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
+        ("a.jsonl", b'{"body": "a"}', "line 1 is neither"),
+        ("a.parquet", b"text", "not a Parquet file"),
+    ],
+)
+def test_bad_texts(tmp_path, tokenizer, name, content, message):
+    with pytest.raises(InputError, match=message):
+        windows_of(tmp_path / name, content, tokenizer)
+
+
+def test_the_models_own_text_is_seeded_varied_and_cached(tiny, tmp_path, monkeypatch):
+    model = open_model(Source(path=str(tiny)))
+    first = calibration.own_windows(model, 8, 48, tmp_path / "a")
+    assert torch.equal(calibration.own_windows(model, 8, 48, tmp_path / "b"), first)
+    assert len(first.unique(dim=0)) == 8
+    assert first.max() < model.source.tokenizer.size
+    assert first[1, 0] == model.source.tokenizer.codec.token_to_id("<|im_start|>")
+    monkeypatch.delattr(calibration, "sample")
+    assert torch.equal(calibration.own_windows(model, 8, 48, tmp_path / "a"), first)
