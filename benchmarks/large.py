@@ -68,6 +68,8 @@ def main(texts: str, samples: str = "64") -> None:
     )
 
     runs |= {("rtn", kind): built(f"rtn-{kind}", "rtn", [kind], 1) for kind in TYPES}
+    # These differ from the first build only in their writers and engines, so little text will do.
+    recipe["calibration"] = {"text": str(calibration), "samples": 2}
     runs["gptq", "onnx, openvino"] = built("gptq", "gptq", ["onnx", "openvino"], 1)
     print_table(
         ("Method", "Format", "Peak GB"),

@@ -16,7 +16,7 @@ from pipelines import output as folders
 from pipelines.artifacts import Artifact
 from pipelines.cache import cache_folder, digest, file_hash, writable_folder
 from pipelines.calibration import own_windows
-from pipelines.child import ChildError
+from pipelines.child import ChildError, summary
 from pipelines.model import Model, open_model
 from pipelines.output import Manifest
 from pipelines.progress import say, step
@@ -47,11 +47,8 @@ def run_build(
     validate: bool,
     cache_path: str | PathLike[str] | None,
 ) -> Manifest:
-    names = _chosen(recipe, only)
+    names = check_request(recipe, output_path, only)
     output, cache = writable_folder(output_path, "--output"), cache_folder(cache_path)
-    folders.check_free(output, names, folders.own_files(folders.earlier_manifest(output)))
-    check_text_exists(recipe.calibration.text)
-    check_text_exists(recipe.validation.text)
     model = open_model(recipe.source)
     jobs = _jobs(model, recipe, names, cache)
     text = scoring_text(model.source, recipe.validation) if validate else None
@@ -85,13 +82,21 @@ def run_build(
     return manifest
 
 
-def _chosen(recipe: Recipe, only: Sequence[str]) -> list[str]:
+def check_request(
+    recipe: Recipe, output_path: str | PathLike[str], only: Sequence[str]
+) -> list[str]:
+    """Refuse what can be refused without the model. Returns the targets to build."""
     wanted = [only] if isinstance(only, str) else only
     if unknown := [name for name in wanted if name not in recipe.targets]:
         raise InputError(
             f"The recipe has no target {unknown[0]}. Its targets are: {', '.join(recipe.targets)}."
         )
-    return [name for name in recipe.targets if not wanted or name in wanted]
+    names = [name for name in recipe.targets if not wanted or name in wanted]
+    output = writable_folder(output_path, "--output")
+    folders.check_free(output, names, folders.own_files(folders.earlier_manifest(output)))
+    check_text_exists(recipe.calibration.text)
+    check_text_exists(recipe.validation.text)
+    return names
 
 
 def _jobs(model: Model, recipe: Recipe, names: list[str], cache: Path) -> list[Job]:
@@ -139,7 +144,11 @@ def _heading(model: Model, recipe: Recipe, reference: Reference | None) -> Manif
 
 def _still_true(earlier: Manifest, manifest: Manifest, output: Path) -> dict[str, Any]:
     """Earlier records of the same source, for targets that the recipe still has as they were."""
-    if earlier.get("source", {}).get("fingerprint") != manifest["source"]["fingerprint"]:
+
+    def source_of(of: Manifest) -> tuple[str, str | None]:
+        return of["source"]["fingerprint"], of["recipe"]["source"]["chat_template"]
+
+    if not earlier or source_of(earlier) != source_of(manifest):
         return {}
     wanted = manifest["recipe"]["targets"]
     return {
@@ -157,8 +166,9 @@ def _build_target(
     staged.mkdir()
     try:
         content = write_target(model, job, staged, cache)
-    except (ChildError, FloatingPointError) as error:
-        failed = {"passed": False, "checks": [check("build", False, str(error))]}
+    except (ChildError, FloatingPointError, MemoryError, RuntimeError) as error:
+        # torch and OpenVINO report a lack of memory or disk as a RuntimeError.
+        failed = {"passed": False, "checks": [check("build", False, summary(error))]}
         return record | {"path": None, "weight_bytes": None} | UNMEASURED | failed
 
     artifact = Artifact(target.format, artifact_path(target, staged))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -81,4 +82,7 @@ def cached_tensors(
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
+    try:
+        save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
+    except SafetensorError as error:
+        raise OSError(f"{path} cannot be written ({error}). Free space, or move --cache.") from None

@@ -75,7 +75,7 @@ def openers(tokenizer: Tokenizer, count: int) -> list[list[int]]:
 
     prose, code, languages = plain(PROSE), plain(CODE), plain(LANGUAGES)
     chat = prose
-    if tokenizer.template:
+    if tokenizer.chats:
         prompts = (tokenizer.chat([{"role": "user", "content": text}]) for text in REQUESTS)
         chat = cycle(map(tokenizer.encode, prompts))
     first, second = (

@@ -26,12 +26,10 @@ cache_option = click.option(
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except (InputError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
+    except (InputError, OSError, MemoryError, RuntimeError) as error:
+        # torch and OpenVINO report a lack of memory or disk as a RuntimeError.
+        click.echo(f"Error: {str(error) or 'out of memory.'}", err=True)
         sys.exit(REFUSED if isinstance(error, InputError) else FAILED)
-    except MemoryError:
-        click.echo("Error: out of memory. Lower calibration.samples, or use method: rtn.", err=True)
-        sys.exit(FAILED)
 
 
 def _any_failed(targets: dict[str, Any]) -> bool:
@@ -78,16 +76,20 @@ def build(
     loaded = dict(load_recipe(recipe, source, overrides) for recipe in recipes)
     if len(loaded) < len(recipes):
         raise InputError("Two of the recipes have one name, and so one folder. Build them apart.")
-    from pipelines.builder import run_build
+    from pipelines.builder import check_request, run_build
 
+    def folder_of(name: str) -> str | Path:
+        return output if output and len(loaded) == 1 else Path(output or "artifacts", name)
+
+    for name, recipe in loaded.items():
+        check_request(recipe, folder_of(name), only)
     failed = False
     for name, recipe in loaded.items():
-        folder = output if output and len(loaded) == 1 else Path(output or "artifacts", name)
-        manifest = run_build(recipe, folder, only, not no_validate, cache)
+        manifest = run_build(recipe, folder_of(name), only, not no_validate, cache)
         built = {
             key: record for key, record in manifest["targets"].items() if key in only or not only
         }
-        click.echo(f"\n{name}, in {folder}\n\n{scorecard(manifest['source'], built)}")
+        click.echo(f"\n{name}, in {folder_of(name)}\n\n{scorecard(manifest['source'], built)}")
         failed |= _any_failed(built)
     sys.exit(FAILED if failed else 0)
 
@@ -96,6 +98,11 @@ def build(
 @click.argument("artifacts", metavar="ARTIFACT...", nargs=-1, required=True)
 @click.option("--source", metavar="ID_OR_DIR", required=True, help="The model they were made from.")
 @click.option("--text", metavar="FILE", help="The text to score on.  [default: the built-in one]")
+@click.option(
+    "--chat-template",
+    metavar="FILE_OR_NAME",
+    help="As a recipe's source.chat_template.  [default: the one in their build's manifest]",
+)
 @click.option("--samples", type=int, help="How many windows to score.  [default: 16]")
 @click.option("--context", type=int, help="Tokens in a window.  [default: 512]")
 @click.option("--max-kld", type=float, help="Fail above this KLD.  [default: by the file's bits]")
@@ -111,7 +118,12 @@ def build(
 @cache_option
 @_plain_errors()
 def validate(
-    artifacts: tuple[str, ...], source: str, as_json: bool, cache: str | None, **keys: Any
+    artifacts: tuple[str, ...],
+    source: str,
+    chat_template: str | None,
+    as_json: bool,
+    cache: str | None,
+    **keys: Any,
 ) -> None:
     """Score each ARTIFACT, a target's folder or a .gguf file made by any tool, on its engine."""
     from pipelines.recipe import Source, Validation
@@ -123,7 +135,9 @@ def validate(
     wanted = checked(Validation, given, "validate", {})
     from pipelines.validation.command import run_validation
 
-    results = run_validation(artifacts, Source(path=locate(source, Path())), wanted, cache)
+    results = run_validation(
+        artifacts, Source(path=locate(source, Path()), chat_template=chat_template), wanted, cache
+    )
     click.echo(
         json.dumps(results, indent=2)
         if as_json

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from converters.checkpoint.config import read_text
 from converters.checkpoint.source import Source, open_source
 from converters.errors import InputError
 from converters.families import FAMILIES
 from pipelines import recipe
 from pipelines.cache import digest, file_hash
 from pipelines.hub import fetch_model
-from pipelines.texts import read_text
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from filelock import FileLock, Timeout
 
 from converters.checkpoint.config import read_json
 from converters.errors import InputError
+from pipelines.progress import say
 
 SCHEMA = 1
+SECTIONS = {"source", "recipe", "targets"}
 MANIFEST = "manifest.json"
 STAGING = ".staging"
 LOCK = ".lock"
@@ -22,9 +25,7 @@ Manifest = dict[str, Any]
 
 def earlier_manifest(output: Path) -> Manifest:
     manifest = read_json(output / MANIFEST)
-    if manifest and (
-        manifest.get("schema") != SCHEMA or not isinstance(manifest.get("targets"), dict)
-    ):
+    if manifest and (manifest.get("schema") != SCHEMA or not manifest.keys() >= SECTIONS):
         raise InputError(
             f"{output / MANIFEST} is not a manifest of this version of Quantkiln. "
             "Choose another --output."
@@ -80,11 +81,21 @@ def write_manifest(output: Path, manifest: Manifest) -> None:
 
 def move_into_place(staged: Path, output: Path, replaced: Sequence[str]) -> None:
     """Replace a target's folder. Whatever else the user put there is kept."""
-    final, old = output / staged.name, staged.with_name(".old")
-    if final.exists():
-        for path in final.iterdir():
-            if path.name not in replaced and not (staged / path.name).exists():
-                path.rename(staged / path.name)
-        final.rename(old)
+    final = output / staged.name
+    if not final.exists():
+        staged.rename(final)
+        return
+    # Not in the staging folder, which is cleared whatever happens.
+    old = Path(tempfile.mkdtemp(prefix=f"{staged.name}.old-", dir=output))
+    final.rename(old / final.name)
     staged.rename(final)
-    shutil.rmtree(old, ignore_errors=True)
+    for path in (old / final.name).iterdir():
+        if path.name in replaced:
+            path.unlink()
+        elif not (final / path.name).exists():
+            path.rename(final / path.name)
+        else:
+            say(f"Warning: a new file has the name of one of yours, which is now {path}.")
+    with suppress(OSError):
+        (old / final.name).rmdir()
+        old.rmdir()

@@ -48,13 +48,13 @@ def load_recipe(
     else:
         path = _find(os.fspath(recipe))
         values, lines = _parse(path)
-    _anchor_paths(values, path.parent)
+    values = {key: _anchored(key, value, path.parent) for key, value in values.items()}
     if source is not None:
         # A revision belongs to the repository that is being replaced.
         overrides = {"source.path": os.fspath(source), "source.revision": None, **overrides}
     for key, value in overrides.items():
-        _assign(values, "source.path" if key == "source" and isinstance(value, str) else key, value)
-    _anchor_paths(values, Path())
+        key = "source.path" if key == "source" and isinstance(value, str) else key
+        _assign(values, key, _anchored(key, value, Path()))
     return path.stem, checked(schema.Recipe, values, str(path), lines)
 
 
@@ -142,25 +142,25 @@ def _key_lines(path: Path, root: yaml.Node | None) -> Lines:
     return lines
 
 
-def _anchor_paths(values: dict[str, Any], base: Path) -> None:
-    if isinstance(values.get("source"), str | PathLike):
-        values["source"] = {"path": values["source"]}
-    for section in ("calibration", "validation"):
-        if values.get(section, {}) is None:
-            del values[section]
-    for section, key in (
-        *(("source", "path"), ("source", "chat_template")),
-        *(("calibration", "text"), ("validation", "text")),
-    ):
-        holder = values.get(section)
-        if not isinstance(holder, dict) or not isinstance(holder.get(key), str | PathLike):
-            continue
-        value = os.fspath(holder[key])
-        path = os.path.abspath(base / os.path.expanduser(value))
-        if key == "path" and value:
-            holder[key] = locate(value, base)
-        elif (key == "text" and not value.startswith("hf://")) or os.path.isfile(path):
-            holder[key] = path
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    """The value of a dotted key, with every path in it made absolute."""
+    if key in ("source", "calibration", "validation") and isinstance(value, dict):
+        return {inner: _anchored(f"{key}.{inner}", item, base) for inner, item in value.items()}
+    if key in ("calibration", "validation") and value is None:
+        return {}
+    if not isinstance(value, str | PathLike) or not (text := os.fspath(value)):
+        return value
+    path = os.path.abspath(base / os.path.expanduser(text))
+    match key:
+        case "source":
+            return {"path": locate(text, base)}
+        case "source.path":
+            return locate(text, base)
+        case "calibration.text" | "validation.text" if not text.startswith("hf://"):
+            return path
+        case "source.chat_template" if os.path.isfile(path):
+            return path
+    return value
 
 
 def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:

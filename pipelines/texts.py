@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from converters.checkpoint.config import read_text
 from converters.checkpoint.tokenizer import Tokenizer
 from converters.errors import InputError
 from pipelines.hub import fetch_text
@@ -15,17 +16,6 @@ from pipelines.recipe import Calibration, Validation
 
 # Far more than a token ever spans on average, so that a huge file is not tokenized whole.
 CHARACTERS_PER_TOKEN = 16
-
-
-def read_text(path: Path, characters: int = -1) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(characters)
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
 
 
 def check_text_exists(address: str | None) -> None:

@@ -190,13 +190,14 @@ def run_block(decoder: Decoder, block: Block, stream: Tensor) -> Tensor:
 
 @torch.no_grad()
 def final_states(decoder: Decoder, weights: Weights, windows: Tensor, tick: Tick) -> Tensor:
-    """The head's float32 inputs for `windows` of ids. Ticks once a block."""
+    """The head's float32 inputs for `windows` of ids. Ticks for each window in each block."""
     stream = embed(weights, windows)
     for index in range(decoder.blocks):
         block = load_block(decoder, weights, index, torch.float32)
         for batch in batches(windows):
             stream[batch] = run_block(decoder, block, stream[batch])
-        tick()
+            for _ in windows[batch]:
+                tick()
     return rms_norm(decoder, stream, weights("final_norm").float())
 
 

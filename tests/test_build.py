@@ -1,8 +1,8 @@
 """A build as a whole: its manifest, its folder, and what happens when a step fails."""
 
 import hashlib
-import os
 import signal
+import sys
 
 import pytest
 
@@ -11,6 +11,7 @@ from converters.gguf import writer
 from pipelines import InputError, child
 from quantizers import gptq
 from tests.checkpoints import TEXTS, read
+from tests.command import quantkiln
 from tests.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks
 
 F16, F32 = FLOAT_TARGETS["gguf"], FLOAT_TARGETS["onnx"]
@@ -124,15 +125,27 @@ def test_a_failed_exporter_leaves_no_artifact(tiny, tmp_path, monkeypatch):
     assert visible(tmp_path) == ["b", "manifest.json"]
 
 
-def test_children_report_no_usage_and_import_nothing_from_the_current_folder(tmp_path, monkeypatch):
+def test_children_import_nothing_from_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "planted.py").write_text("def run(): pass")
     with pytest.raises(child.ChildError, match="No module named 'planted'"):
         child.call("planted:run")
+
+
+def test_usage_reporting_is_off_whatever_the_user_has_set():
     switches = (
         "HF_HUB_DISABLE_TELEMETRY",
         "NNCF_CI",
         "OPENVINO_TELEMETRY_OPTOUT",
         "ORT_DISABLE_TELEMETRY",
     )
-    assert [os.environ[name] for name in switches] == ["1"] * 4
+    code = f"import os, pipelines; print(*map(os.getenv, {switches}))"
+    result = quantkiln("-c", code, program=[sys.executable], **dict.fromkeys(switches, 0))
+    assert result.stdout.split() == ["1"] * 4
+
+
+def test_a_users_file_with_a_new_artifacts_name_is_moved_aside(tiny, tmp_path):
+    build(tiny, tmp_path, {"a": F16})
+    (tmp_path / "a" / "model-Q4_0.gguf").write_text("mine")
+    build(tiny, tmp_path, {"a": Q4_0})
+    assert [path.read_text() for path in tmp_path.glob("a.old-*/a/*")] == ["mine"]

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from converters.gguf import blocks, writer
+from converters.onnx import graph
 from converters.tensors import pack_bits
 from tests.engines import build, failed_checks
 from tests.stock import CHAT
@@ -51,20 +52,28 @@ def leave_rows_unpermuted(monkeypatch):
     monkeypatch.setattr(writer, "interleave_halves", lambda rows, head_size: rows)
 
 
+def default_base(decoder):
+    return dataclasses.replace(decoder, rope=dataclasses.replace(decoder.rope, base=1e4))
+
+
 def use_the_default_rope_base(monkeypatch):
     add_rope = writer._add_rope
-
-    def wrong(file, decoder):
-        add_rope(
-            file, dataclasses.replace(decoder, rope=dataclasses.replace(decoder.rope, base=1e4))
-        )
-
-    monkeypatch.setattr(writer, "_add_rope", wrong)
+    monkeypatch.setattr(writer, "_add_rope", lambda file, d: add_rope(file, default_base(d)))
 
 
-@pytest.mark.parametrize("fault", [swap_nibbles, leave_rows_unpermuted, use_the_default_rope_base])
-def test_default_limits_catch_a_broken_file(tmp_path, monkeypatch, fault):
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [(swap_nibbles, "kld"), (leave_rows_unpermuted, "kld"), (use_the_default_rope_base, "rope")],
+)
+def test_default_checks_catch_a_broken_file(tmp_path, monkeypatch, fault, check):
     fault(monkeypatch)
     record = validated(tmp_path, {"t": Q4_0})["t"]
     assert record["passed"] is False
-    assert "kld" in failed_checks(record), record["kld"]
+    assert check in failed_checks(record)
+
+
+def test_a_wrong_rope_base_shows_where_the_file_does_not_state_it(tmp_path, monkeypatch):
+    rotation = graph._rotation
+    monkeypatch.setattr(graph, "_rotation", lambda g, d, *rest: rotation(g, default_base(d), *rest))
+    record = validated(tmp_path, {"t": TARGETS["onnx"] | {"group_size": 32}})["t"]
+    assert "with the RoPE base 10000" in failed_checks(record)["rope"]

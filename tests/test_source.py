@@ -143,3 +143,16 @@ def test_sentencepiece_as_transformers_saves_it(tmp_path):
     )
     text = " one<s>two"
     assert open_source(tmp_path, "tiny").tokenizer.encode(text) == original.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("template", "warning"),
+    [
+        ("{{ raise_exception('Start with a system turn') }}", "refuses a plain user turn"),
+        ("{{ messages | tojson(ensure_ascii=False) }}", "does not start with the ids [1]"),
+    ],
+)
+def test_unusual_templates_get_a_warning(tmp_path, template, warning):
+    make_checkpoint(tmp_path, "llama2")
+    (found,) = open_source(tmp_path, "tiny", template).warnings
+    assert warning in found

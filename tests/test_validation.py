@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import pipelines
 from converters.checkpoint.source import open_source
 from converters.onnx.engine import OnnxRuntimeGenAI
 from pipelines.recipe import Source, Validation
@@ -120,3 +121,25 @@ def test_a_printed_stop_token_fails(folder):
 def test_an_engine_that_loses_its_cache_fails(folder, monkeypatch):
     monkeypatch.setattr(OnnxRuntimeGenAI, "step", lambda self, token: self.start([token])[0])
     assert list(failures(folder, "onnx")) == ["stepwise"]
+
+
+MANY_LINES = """{{ bos_token }}{% for message in messages %}
+  {% generation %}
+{{ '<|im_start|>' + message['role'] }} {{ message['content'] + eos_token }}
+  {% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt %}
+assistant:
+{% endif %}
+"""
+
+
+def test_a_fine_tunes_template_and_added_token_work_everywhere(folder):
+    added = {"500": {"content": "<|im_start|>", "normalized": True, "special": False}}
+    edit(folder / "source" / "tokenizer_config.json", added_tokens_decoder=added)
+    (folder / "chat.jinja").write_text(MANY_LINES)
+    recipe = {"source": {"path": folder / "source", "chat_template": folder / "chat.jinja"}}
+    pipelines.build(recipe | {"targets": FLOAT_TARGETS}, folder, validate=False)
+    assert [failures(folder, kind) for kind in FLOAT_TARGETS] == [{}] * 3
+    prompt = engine_for(folder / "onnx").encode_chat([{"role": "user", "content": "Hi"}])
+    assert prompt[:2] == [1, 500]

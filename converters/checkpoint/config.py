@@ -1,4 +1,4 @@
-"""A checkpoint's JSON files, read with their types checked."""
+"""A checkpoint's small files, read with their types checked."""
 
 import json
 import math
@@ -8,6 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import InputError
+
+
+def read_text(path: Path, characters: int = -1) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(characters)
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:

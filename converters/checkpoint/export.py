@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.source import Source
+from converters.checkpoint.template import trimmed
 
 
 def write_json(path: Path, value: object) -> None:
@@ -41,7 +42,7 @@ def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
     if tokenizer.unknown is not None:
         settings["unk_token"] = tokenizer.spelling(tokenizer.unknown)
     if tokenizer.template:
-        settings["chat_template"] = tokenizer.template
-        (folder / "chat_template.jinja").write_bytes(tokenizer.template.encode())
+        settings["chat_template"] = template = trimmed(tokenizer.template)
+        (folder / "chat_template.jinja").write_bytes(template.encode())
     write_json(folder / "tokenizer_config.json", settings)
     (folder / "tokenizer.json").write_bytes(json.dumps(spec, ensure_ascii=False).encode())

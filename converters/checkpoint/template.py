@@ -1,8 +1,9 @@
 """Chat templates. They come from checkpoints, so they run in jinja's sandbox."""
 
 import json
+import re
 from datetime import date
-from functools import cache
+from functools import cache, partial
 from typing import NoReturn
 
 from jinja2 import Template, TemplateError
@@ -11,20 +12,41 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from converters.engine import Messages
 from converters.errors import InputError
 
+# As transformers sets it up.
+_JINJA = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+)
+_JINJA.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
 
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+
+class MessagesRefusedError(InputError):
+    """The template is sound, but by its own rule does not take these messages."""
+
+
+def _refuse(message: str) -> NoReturn:
+    raise MessagesRefusedError(f"The chat template refuses the messages: {message}")
 
 
 @cache
 def _compile(template: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    return _JINJA.from_string(template, {"raise_exception": _refuse})
+
+
+def without_training_marks(template: str) -> str:
+    """Only transformers knows `{% generation %}`, which marks the text to train on."""
+    return re.sub(
+        r"(\{%-?)\s*(end)?generation\s*(-?%\})",
+        lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}",
+        template,
     )
-    environment.filters["tojson"] = lambda value, **how: json.dumps(
-        value, ensure_ascii=False, **how
+
+
+def trimmed(template: str) -> str:
+    """The same template for an engine that keeps the whitespace around block tags."""
+    ends = ("block_end", "comment_end")
+    return "".join(
+        text.rstrip() if kind in ends else text for _, kind, text in _JINJA.lex(template)
     )
-    return environment.from_string(template, {"raise_exception": _raise})
 
 
 def render_chat(
@@ -40,6 +62,5 @@ def render_chat(
         )
     except (TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
         raise InputError(
-            f"The chat template fails ({error}). Correct the messages, or name another template "
-            "in source.chat_template."
+            f"The chat template fails ({error}). Name another in source.chat_template."
         ) from None

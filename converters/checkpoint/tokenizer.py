@@ -3,15 +3,16 @@
 import json
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, processors
 
-from converters.checkpoint.config import Config, read_json
-from converters.checkpoint.template import render_chat
-from converters.checkpoint.vocabulary import read_vocabulary
+from converters.checkpoint.config import Config, read_json, read_text
+from converters.checkpoint.template import MessagesRefusedError, render_chat, without_training_marks
+from converters.checkpoint.vocabulary import SPACE, match_engines_spacing, read_vocabulary
 from converters.engine import Messages
 from converters.errors import InputError
 from converters.families.family import Family
@@ -25,6 +26,7 @@ SETTINGS_FILES = (
 )
 # Some templates print the date. Texts that shape a model must not depend on the day of the build.
 FIXED_DAY = date(2025, 1, 1)
+GREETING = [{"role": "user", "content": "Hello"}]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ class Tokenizer:
     unknown: int | None
     padding: int | None
     template: str | None
+    as_saved: tokenizers.Tokenizer | None = None  # where tokenizer.json puts spaces otherwise
+
+    @cached_property
+    def chats(self) -> bool:
+        """Whether there is a template, and it takes a user's turn with no system turn."""
+        try:
+            return bool(self.template and self.chat(GREETING))
+        except MessagesRefusedError:
+            return False
 
     @property
     def size(self) -> int:
@@ -51,6 +62,11 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Without the prefix."""
         return list(self.codec.encode(text, add_special_tokens=False).ids)
+
+    def readings(self, text: str) -> list[list[int]]:
+        """Every right way to encode a text; ours comes first."""
+        codecs = filter(None, (self.codec, self.as_saved))
+        return [list(codec.encode(text, add_special_tokens=False).ids) for codec in codecs]
 
     def chat(self, messages: Messages, prompt: bool = True, today: date = FIXED_DAY) -> str:
         if self.template is None:
@@ -105,10 +121,29 @@ def read_tokenizer(
         bos = next((i for i in _ids(config.values.get("bos_token_id")) if i in added), None)
     prefix = _prefix(codec, folder, settings, family, bos)
     template = _template(folder, settings, family, chat_template, warnings)
-    tokenizer = Tokenizer(codec, prefix, stops, bos, roles["unk"], roles["pad"], template)
-    if template:
-        tokenizer.chat([{"role": "user", "content": "Hello"}])
-    return tokenizer, warnings
+    template = template and without_training_marks(template)
+    as_saved = match_engines_spacing(codec)
+    tokenizer = Tokenizer(codec, prefix, stops, bos, roles["unk"], roles["pad"], template, as_saved)
+    return tokenizer, warnings + _doubts(tokenizer, settings)
+
+
+def _doubts(tokenizer: Tokenizer, settings: dict[str, Any]) -> list[str]:
+    doubts = []
+    spaced = tokenizer.codec.encode("a").tokens[-1].startswith(SPACE)
+    if tokenizer.as_saved or (spaced and settings.get("add_prefix_space") is False):
+        doubts.append(
+            "The artifacts put a space before each stretch of text, as SentencePiece does; the "
+            "tokenizer's files ask for it less often."
+        )
+    if tokenizer.template and not tokenizer.chats:
+        doubts.append("The chat template refuses a plain user turn, so chat is not checked.")
+    prefix = list(tokenizer.prefix)
+    if tokenizer.chats and tokenizer.encode(tokenizer.chat(GREETING))[: len(prefix)] != prefix:
+        doubts.append(
+            f"The chat template does not start with the ids {prefix}, which plain text does. Some "
+            "engines add them and some do not; source.chat_template can settle it."
+        )
+    return doubts
 
 
 def _ids(value: object) -> list[int]:
@@ -181,7 +216,7 @@ def _template(
     if isinstance(own, list):
         own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
     if (file := folder / "chat_template.jinja").is_file():
-        own = file.read_text(encoding="utf-8-sig")
+        own = read_text(file)
     if isinstance(own, str) and not family.replaces_template:
         return own
     if not family.templates:

@@ -32,16 +32,37 @@ def read_vocabulary(folder: Path) -> Tokenizer:
             codec = Tokenizer(models.BPE.from_file(str(path), str(folder / names[1])))
             codec.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
             codec.decoder = decoders.ByteLevel()
+    except InputError:
+        raise
     except Exception as error:  # tokenizers raises no narrower type
         raise InputError(f"{path} cannot be read ({error}). Download it again.") from None
-    # transformers saves a SentencePiece model in this form, which drops some leading spaces.
-    splitter = codec.pre_tokenizer
-    if isinstance(splitter, pre_tokenizers.Metaspace) and splitter.prepend_scheme != "never":
-        _space_like_sentencepiece(codec)
     # Trainers leave these set.
     codec.no_truncation()
     codec.no_padding()
     return codec
+
+
+def match_engines_spacing(codec: Tokenizer) -> Tokenizer | None:
+    """Make a SentencePiece vocabulary treat spaces as the engines do. Returns it as it was, if
+    that changed anything: transformers saves one in a form that drops some leading spaces."""
+    if not getattr(codec.model, "byte_fallback", False):
+        return None
+    before, splitter = Tokenizer.from_str(codec.to_str()), codec.pre_tokenizer
+    adds_space = (
+        isinstance(splitter, pre_tokenizers.Metaspace) and splitter.prepend_scheme != "never"
+    )
+    changed = adds_space and not codec.normalizer
+    if changed:
+        _space_like_sentencepiece(codec)
+    # A normalized token would be looked for with a space before it.
+    for token in codec.get_added_tokens_decoder().values():
+        if token.normalized:
+            changed, kept = (
+                True,
+                {key: getattr(token, key) for key in ("lstrip", "rstrip", "special")},
+            )
+            codec.add_tokens([AddedToken(token.content, normalized=False, **kept)])
+    return before if changed else None
 
 
 def _space_like_sentencepiece(codec: Tokenizer) -> None:
@@ -74,6 +95,9 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
     _space_like_sentencepiece(codec)
     sample = "Check  that 12 pieces, 你好 and\ttabs\ncome out alike."
     if codec.encode(sample).ids != model.encode(sample):
-        raise ValueError("it is not a BPE model with byte fallback and a leading space")
+        raise InputError(
+            f"{path} is not a BPE model with byte fallback and a leading space. Put the model's "
+            "tokenizer.json beside it."
+        )
     codec.add_special_tokens([AddedToken(pieces[i], normalized=False) for i in control])
     return codec

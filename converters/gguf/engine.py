@@ -42,6 +42,10 @@ class LlamaCpp:
         digits = re.search(r"\d+", name)
         return int(digits[0]) if digits else 4
 
+    def rope_base(self) -> float | None:
+        keys = self.llama.metadata
+        return float(keys.get(f"{keys['general.architecture']}.rope.freq_base", 10000))
+
     def start(self, ids: Sequence[int]) -> Logits:
         self.llama.reset()
         self.llama.eval(ids)

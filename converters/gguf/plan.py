@@ -76,6 +76,16 @@ def plan(source: Source, preset: str) -> Plan:
             f"llama.cpp ignores the sliding window: past {decoder.window} tokens it attends "
             "further back than the source."
         )
+    if decoder.rope.long_divisors:
+        warnings.append(
+            "llama.cpp takes longrope's long factors whenever more than "
+            f"{decoder.rope.short_context} tokens are allocated, even for a short prompt."
+        )
+    if len(prefix := source.tokenizer.prefix) > 1:
+        spelled = "".join(map(source.tokenizer.spelling, prefix))
+        warnings.append(
+            f"llama.cpp cannot add {spelled} itself: outside chat, start prompts with it."
+        )
     grids = {name: GRIDS[stored] for name, (_, _, stored) in types.items() if stored in GRIDS}
     return Plan(grids, tuple(warnings))
 

@@ -12,6 +12,11 @@ import onnxruntime_genai as genai
 
 from converters.engine import EngineSettings, Logits, Messages, tokens_per_second
 
+INTEGER_BITS: dict[int, int] = {
+    **dict.fromkeys((onnx.TensorProto.INT4, onnx.TensorProto.UINT4), 4),
+    **dict.fromkeys((onnx.TensorProto.INT8, onnx.TensorProto.UINT8), 8),
+}
+
 
 class OnnxRuntimeGenAI:
     def __init__(self, folder: Path, settings: EngineSettings) -> None:
@@ -44,8 +49,13 @@ class OnnxRuntimeGenAI:
 
     def narrowest_bits(self) -> int:
         path = self.folder / self.described["decoder"]["filename"]
-        nodes = onnx.load(path, load_external_data=False).graph.node
-        return min((a.i for node in nodes for a in node.attribute if a.name == "bits"), default=16)
+        graph = onnx.load(path, load_external_data=False).graph
+        stated = [a.i for node in graph.node for a in node.attribute if a.name == "bits"]
+        stored = [INTEGER_BITS.get(t.data_type, 16) for t in graph.initializer if len(t.dims) > 1]
+        return min(stated + stored, default=16)
+
+    def rope_base(self) -> float | None:
+        return None
 
     def _begin(self, ids: Sequence[int], **search: Any) -> None:
         self.generator = None  # free its cache first

@@ -60,6 +60,9 @@ class OpenVINO:
         constants = matrix_constants(ov.Core().read_model(self.folder / MODEL_FILE))
         return min(constant.get_element_type().bitwidth for constant in constants)
 
+    def rope_base(self) -> float | None:
+        return None
+
     def _infer(self, ids: Sequence[int]) -> Logits:
         wanted = {name for port in self.request.model_inputs for name in port.get_names()}
         inputs = model_inputs(ids, self.past)

@@ -14,7 +14,7 @@ from pipelines.progress import step
 from pipelines.recipe import Validation
 from pipelines.validation import checks
 from pipelines.validation.probe import Questions
-from pipelines.validation.reference import Reference, log_probabilities
+from pipelines.validation.reference import Reference, source_logits
 from pipelines.validation.scores import summarize, token_scores
 
 UNMEASURED: dict[str, Any] = {
@@ -50,8 +50,15 @@ def validate_artifact(
 
     figures = summarize(torch.stack(seen["scores"]), text.kinds)
     ratio = figures["perplexity"] / reference.perplexity
+    rivals = [
+        token_scores(source_logits(source, states), seen["first_logits"], text.answers(0))[1]
+        for states in reference.wrong_base_states
+    ]
     results = [
         *checks.quality_checks(figures["kld"], ratio, seen["bits"], wanted),
+        checks.rope_check(
+            source.decoder.rope.base, seen["rope_base"], seen["scores"][0][1], rivals
+        ),
         checks.stepwise_check(*seen["stepwise"]),
         checks.tokenizer_check(tokenizer, seen["tokenizer"]),
         *([checks.chat_check(tokenizer, seen["chat"])] if "chat" in seen else []),
@@ -74,7 +81,7 @@ def _observe(
         windows=text.windows.tolist(),
         first_scored=text.scored.start,
         texts=checks.probe_texts(tokenizer),
-        chat=checks.CHAT if tokenizer.template else None,
+        chat=checks.CHAT if tokenizer.chats else None,
         stops=tokenizer.stops,
     )
     seen: dict[str, Any] = {"scores": []}
@@ -82,6 +89,7 @@ def _observe(
     with step(f"Validating {name}", len(text.windows) + 1) as tick, closing(answers):
         for kind, value in answers:
             if kind == "logits":
+                seen.setdefault("first_logits", torch.from_numpy(value))
                 seen["scores"].append(_score(source, reference, len(seen["scores"]), value))
                 tick()
             else:
@@ -96,7 +104,7 @@ def _score(source: Source, reference: Reference, window: int, value: Any) -> tor
             f"{logits.shape[1]} logits a token where the source has {source.decoder.vocab}: "
             "it was made from another model"
         )
-    expected = log_probabilities(source, reference.states[window])
+    expected = source_logits(source, reference.states[window])
     scores = token_scores(expected, logits, reference.text.answers(window))
     if not scores.isfinite().all():
         raise BadLogitsError(f"NaN or infinite logits in window {window + 1}")

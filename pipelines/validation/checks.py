@@ -6,11 +6,13 @@ from datetime import date
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from converters.checkpoint.tokenizer import Tokenizer
 from converters.engine import Logits, Messages
 from pipelines.recipe import Validation
 from pipelines.validation.probe import Failure
+from pipelines.validation.reference import WRONG_BASES
 from pipelines.validation.scores import divergence
 
 Check = dict[str, Any]
@@ -54,6 +56,20 @@ def quality_checks(kld: float, ratio: float, bits: int, limits: Validation) -> l
     ]
 
 
+def rope_check(base: float, declared: float | None, kld: Tensor, rivals: Sequence[Tensor]) -> Check:
+    """`kld` and `rivals` are one window's KLDs, from the source and from it with WRONG_BASES."""
+    if declared is not None and not math.isclose(declared, base, rel_tol=1e-4):
+        return check("rope", False, f"the file's RoPE base is {declared:g}, the source's {base:g}")
+    for (factor, share), rival in zip(WRONG_BASES.items(), rivals, strict=True):
+        gain = kld - rival
+        if gain.mean() > max(
+            share * float(kld.mean()), 3 * float(gain.std()) / len(gain) ** 0.5, 0.005
+        ):
+            detail = f"KLD {kld.mean():.4f} falls to {rival.mean():.4f} against a source"
+            return check("rope", False, f"{detail} with the RoPE base {factor * base:g}")
+    return check("rope", True, "no nearer to the source with another RoPE base")
+
+
 def probe_texts(tokenizer: Tokenizer) -> list[str]:
     return [*TEXTS, *(f"one{tokenizer.spelling(stop)}two" for stop in tokenizer.stops)]
 
@@ -63,17 +79,17 @@ def tokenizer_check(tokenizer: Tokenizer, found: Sequence[list[int]] | Failure) 
         return check("tokenizer", False, found.reason)
     texts = probe_texts(tokenizer)
     for text, ids in zip(texts, found, strict=True):
-        if ids != (expected := tokenizer.encode(text)):
-            return check("tokenizer", False, f"{text!r}: {_difference(ids, expected)}")
+        if ids not in (expected := tokenizer.readings(text)):
+            return check("tokenizer", False, f"{text!r}: {_difference(ids, expected[0])}")
     return check("tokenizer", True, f"the source's ids for all {len(texts)} texts")
 
 
 def chat_check(tokenizer: Tokenizer, found: list[int] | Failure) -> Check:
     if isinstance(found, Failure):
         return check("chat", False, found.reason)
-    expected = tokenizer.encode(tokenizer.chat(CHAT, today=date.today()))
-    if found != expected:
-        return check("chat", False, _difference(found, expected))
+    expected = tokenizer.readings(tokenizer.chat(CHAT, today=date.today()))
+    if found not in expected:
+        return check("chat", False, _difference(found, expected[0]))
     prefix = list(tokenizer.prefix)
     if prefix and found[: 2 * len(prefix)] == 2 * prefix:
         return check("chat", False, f"the prompt starts with the prefix {prefix} twice")

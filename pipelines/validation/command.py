@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipelines.artifacts import find_artifact
+from converters.checkpoint.config import read_json
+from pipelines.artifacts import Artifact, find_artifact
 from pipelines.cache import cache_folder
 from pipelines.model import open_model
+from pipelines.output import MANIFEST
 from pipelines.recipe import Source, Validation
 from pipelines.texts import check_text_exists
 from pipelines.validation.artifact import validate_artifact
@@ -20,6 +22,9 @@ def run_validation(
     artifacts = {path: find_artifact(Path(path)) for path in paths}
     cache = cache_folder(cache_path)
     check_text_exists(wanted.text)
+    built_with = {_template_of_build(artifact) for artifact in artifacts.values()}
+    if source.chat_template is None and len(built_with) == 1:
+        source = source.model_copy(update={"chat_template": built_with.pop()})
     model = open_model(source)
     reference = source_reference(model, scoring_text(model.source, wanted), cache)
     return {
@@ -39,3 +44,11 @@ def run_validation(
             for name, artifact in artifacts.items()
         },
     }
+
+
+def _template_of_build(artifact: Artifact) -> str | None:
+    folder = artifact.path.parent if artifact.format == "gguf" else artifact.path
+    match read_json(folder.absolute().parent / MANIFEST):
+        case {"recipe": {"source": {"chat_template": str(template)}}}:
+            return template
+    return None

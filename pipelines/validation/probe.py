@@ -44,6 +44,7 @@ def observe(
     engine = load_engine(artifact, settings)
     yield "engine", engine.about()
     yield "bits", engine.narrowest_bits()
+    yield "rope_base", engine.rope_base()
     for window in asked.windows:
         # The last id is only ever an answer.
         yield "logits", engine.start(window[:-1])[asked.first_scored :]

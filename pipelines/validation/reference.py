@@ -1,23 +1,29 @@
 """The text that artifacts are scored on, and what the float32 source makes of it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
+from converters.checkpoint.config import read_text
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from pipelines.cache import cached_tensors
 from pipelines.model import Model
 from pipelines.progress import step
 from pipelines.recipe import Validation
-from pipelines.texts import cut_windows, read_text, text_windows, window_length
+from pipelines.texts import cut_windows, text_windows, window_length
 from quantizers.decoder import final_states, logits
 
 SHIPPED = Path(__file__).parent / "texts"
 KINDS = ("prose", "code", "dialogue", "chinese")
+# A wrong RoPE base can cost less KLD than sound 4-bit rounding, so no limit on KLD catches it.
+# Here are factors on the base, each with the share of its KLD that a sound file never sheds when
+# measured against such a source. Rounding blurs positions somewhat as a larger base does.
+WRONG_BASES = {0.1: 0.1, 10.0: 0.4}
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Reference:
     text: ScoringText
     states: Tensor  # [windows, scored positions, hidden]
     perplexity: float
+    wrong_base_states: Tensor  # of the first window, for each of WRONG_BASES
 
 
 def scoring_text(source: Source, wanted: Validation) -> ScoringText:
@@ -64,25 +71,35 @@ def scoring_text(source: Source, wanted: Validation) -> ScoringText:
     return ScoringText("built-in (model-written)", torch.cat(parts), kinds)
 
 
-def log_probabilities(source: Source, states: Tensor) -> Tensor:
-    return logits(source.decoder, source.weight, states).log_softmax(-1)
+def source_logits(source: Source, states: Tensor) -> Tensor:
+    return logits(source.decoder, source.weight, states)
 
 
 def source_reference(model: Model, text: ScoringText, cache: Path) -> Reference:
-    source = model.source
+    source, decoder = model.source, model.source.decoder
 
     def compute() -> dict[str, Tensor]:
-        with step("Scoring the source", source.decoder.blocks) as tick:
-            states = final_states(source.decoder, source.weight, text.windows, tick)[:, text.scored]
+        with step(
+            "Scoring the source", decoder.blocks * (len(text.windows) + len(WRONG_BASES))
+        ) as tick:
+
+            def scored_states(factor: float, windows: Tensor) -> Tensor:
+                changed = replace(
+                    decoder, rope=replace(decoder.rope, base=factor * decoder.rope.base)
+                )
+                return final_states(changed, source.weight, windows, tick)[:, text.scored]
+
+            states = scored_states(1.0, text.windows)
+            wrong = torch.cat([scored_states(factor, text.windows[:1]) for factor in WRONG_BASES])
             losses = [
-                -log_probabilities(source, window).gather(1, text.answers(index)[:, None])
+                cross_entropy(source_logits(source, window), text.answers(index))
                 for index, window in enumerate(states)
             ]
-        return {"states": states, "loss": torch.cat(losses).double().mean()}
+        return {"states": states, "wrong": wrong, "loss": torch.stack(losses).double().mean()}
 
     stored = cached_tensors(cache, "reference", (model.fingerprint, text.windows), compute)
     if not stored["loss"] < 700:
         raise InputError(
             f"{model.path} computes values that are not finite. Its weights are damaged."
         )
-    return Reference(text, stored["states"], math.exp(stored["loss"]))
+    return Reference(text, stored["states"], math.exp(stored["loss"]), stored["wrong"])

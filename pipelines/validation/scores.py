@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantizers.products import slabs
+
+SLAB_ELEMENTS = 1 << 19
+
 
 def divergence(expected: Tensor, found: Tensor) -> Tensor:
     """KL(expected ‖ found) for each row of log-probabilities."""
@@ -13,11 +17,14 @@ def divergence(expected: Tensor, found: Tensor) -> Tensor:
 
 
 def token_scores(expected: Tensor, logits: Tensor, answers: Tensor) -> Tensor:
-    """[3, positions]: the loss, the KLD from `expected`, and whether the top ids agree."""
-    found = logits.log_softmax(-1)
-    loss = -found.gather(1, answers[:, None])[:, 0]
-    agrees = found.argmax(-1) == expected.argmax(-1)
-    return torch.stack([loss, divergence(expected, found), agrees]).double()
+    """[3, positions]: the loss, the KLD from the `expected` logits, and top-1 agreement."""
+    parts = []
+    for rows in slabs(len(logits), logits.shape[1], SLAB_ELEMENTS):
+        source, found = expected[rows].log_softmax(-1), logits[rows].log_softmax(-1)
+        loss = -found.gather(1, answers[rows, None])[:, 0]
+        agrees = found.max(-1).indices == source.max(-1).indices
+        parts.append(torch.stack([loss, divergence(source, found), agrees]))
+    return torch.cat(parts, dim=1).double()
 
 
 def summarize(scores: Tensor, kinds: tuple[str, ...]) -> dict[str, Any]:
