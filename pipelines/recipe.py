@@ -123,6 +123,21 @@ class Recipe(Section):
     targets: dict[str, Annotated[Target, Field(discriminator="format")]] = Field(min_length=1)
     validation: Validation = Validation()
 
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _any_case(cls, targets: Any) -> Any:
+        """People write GGUF and AWQ."""
+
+        def lowered(target: Any) -> Any:
+            if not isinstance(target, dict):
+                return target
+            words = (
+                key for key in ("format", "method", "provider") if isinstance(target.get(key), str)
+            )
+            return target | {key: target[key].lower() for key in words}
+
+        return {n: lowered(t) for n, t in targets.items()} if isinstance(targets, dict) else targets
+
     @field_validator("targets")
     @classmethod
     def _names_are_folders(cls, targets: dict[str, Target]) -> dict[str, Target]:

@@ -28,6 +28,7 @@ def test_shipped_recipes_load_and_survive_the_manifest(name):
         GOOD.encode("utf-16"),
         GOOD.replace("\n", "\r\n"),
         GOOD.replace("Q4_0", "q4_0"),
+        GOOD.replace("gguf", "GGUF, method: GPTQ"),
         GOOD.replace("me/model", "https://huggingface.co/me/model"),
         GOOD + "calibration:\n",
     ],
