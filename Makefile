@@ -16,8 +16,9 @@ build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_
 
 install: .venv/.installed ## Install into .venv
 
+# Tiny models gain nothing from threads, so each core gets a process.
 test: install ## Run the tests
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -32,6 +33,7 @@ bench-large: .venv/.bench $(LLAMA_CPP) ## The other families, SmolLM2-1.7B, and 
 	$(BIN)/python -m benchmarks.layouts "$$texts"
 	$(BIN)/python -m benchmarks.large "$$texts"
 	$(BIN)/python -m benchmarks.full_size "$$texts/../families"
+	$(BIN)/python -m benchmarks.one_block "$$texts/../families"
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 20

@@ -1,7 +1,7 @@
 """The shipped recipes on random weights at the real size: memory, file size and tensor count.
 
 python -m benchmarks.full_size FAMILIES [RECIPE...], FAMILIES holding each model's published config
-and tokenizer. Whole models are rounded by rtn (or NNCF); the recipe's own method runs on one block.
+and tokenizer. rtn stands in for the calibrated methods, which `one_block` measures.
 """
 
 import json
@@ -10,20 +10,10 @@ import struct
 import sys
 from pathlib import Path
 
-import torch
-
-from benchmarks.running import WORK, conclude, print_table, quantkiln, run
-from benchmarks.stand_ins import write_weights
-from converters.checkpoint.config import read_config
-from converters.checkpoint.source import describe
+from benchmarks.running import WORK, conclude, print_table, quantkiln
+from benchmarks.stand_ins import FOLDERS, random_checkpoint
 from pipelines.recipe_file import load_recipe
 
-FOLDERS = {
-    "chatglm3-int4": "chatglm3",
-    "phi3-int4-awq": "phi3",
-    "aquila-q4": "aquila",
-    "llama3.1-q4": "llama3",
-}
 MIB, GIB = 2**20, 2**30
 KNOWN_BYTES = {
     ("chatglm3-int4", "int4"): 4e9,
@@ -34,28 +24,6 @@ KNOWN_BYTES = {
 }
 KNOWN_TENSORS = {"aquila-q4": 291, "llama3.1-q4": 292}
 FREE_BYTES = 45e9
-
-
-def random_checkpoint(folder: Path, published: Path) -> None:
-    folder.mkdir(parents=True)
-    for path in published.iterdir():
-        if not path.name.endswith(".index.json"):
-            (folder / path.name).symlink_to(path.resolve())
-    config = read_config(folder)
-    shapes, dtype = describe(config)[1].shapes(), getattr(torch, config.values["torch_dtype"])
-    torch.manual_seed(0)
-    # Drawing billions of numbers takes minutes; runs of one pool serve as well.
-    pool = (torch.randn(1 << 26) * 0.01).to(dtype)
-
-    def weight(name: str) -> torch.Tensor:
-        if name.endswith("_norm"):
-            return torch.ones(shapes[name], dtype=dtype)
-        rows, *columns = shapes[name]
-        width = columns[0] if columns else 1
-        runs = pool.unfold(0, width, 1)
-        return runs[torch.randint(len(runs), (rows,))].view(shapes[name])
-
-    write_weights(folder, weight, pickled=dtype == torch.float16)
 
 
 def tensor_count(path: Path) -> int:
@@ -82,23 +50,11 @@ def measure(name: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
         record = json.loads((work / "built" / "manifest.json").read_bytes())["targets"][key]
         count = tensor_count(work / "built" / record["path"]) if target.format == "gguf" else ""
         shutil.rmtree(work / "built")
-        block = (
-            run(sys.executable, "-m", "benchmarks.one_block", name, source, key)
-            if calibrated
-            else None
-        )
-        rows.append(
-            (
-                *(name, key, f"{record['weight_bytes'] / MIB:.0f}", count),
-                *(f"{record['build_seconds']:.0f}", f"{result.peak_bytes / 1e9:.2f}"),
-                f"{record['tokens_per_second'] or 0:.1f}",
-                f"{block.output.strip()} s, {block.peak_bytes / 1e9:.2f} GB" if block else "",
-            )
-        )
+        peak, most = result.peak_bytes, 12e9 if target.method == "nncf" else 8e9
+        size = f"{record['weight_bytes'] / MIB:.0f}"
+        rows.append((name, key, size, count, f"{record['build_seconds']:.0f}", f"{peak / 1e9:.2f}"))
         print(*rows[-1], flush=True)
 
-        most = 12e9 if target.method == "nncf" else 8e9
-        peak = max(result.peak_bytes, block.peak_bytes if block else 0)
         goals[f"{name} {key}: generates and passes"] = record["passed"]
         goals[f"{name} {key}: under {most / 1e9:.0f} GB"] = peak < most
         if known := KNOWN_BYTES.get((name, key)):
@@ -112,9 +68,7 @@ def measure(name: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
 def main(families: str, *names: str) -> None:
     goals: dict[str, bool] = {}
     rows = [row for name in names or FOLDERS for row in measure(name, Path(families), goals)]
-    print_table(
-        ("Recipe", "Target", "MiB", "Tensors", "Build s", "Peak GB", "Tokens/s", "One block"), rows
-    )
+    print_table(("Recipe", "Target", "MiB", "Tensors", "Build s", "Peak GB"), rows)
     conclude(goals)
 
 

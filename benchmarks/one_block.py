@@ -1,30 +1,58 @@
-"""Seconds to round a model's first block: python -m benchmarks.one_block RECIPE SOURCE TARGET"""
+"""The shipped recipes' calibrated methods on one block of the real size: time and memory.
 
+python -m benchmarks.one_block FAMILIES [RECIPE...], as for `full_size`
+"""
+
+import shutil
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from benchmarks.running import WORK, conclude, print_table, run
+from benchmarks.stand_ins import FOLDERS, random_checkpoint
 from converters.checkpoint.source import open_source
 from pipelines.recipe_file import load_recipe
+from pipelines.scratch import scratch_tensor
 from pipelines.targets import plan_target
 from quantizers import awq, gptq
 from quantizers.products import fast_dtype
 
+SOURCE = WORK / "one-block"
+TARGETS = {"phi3-int4-awq": "int4-awq", "aquila-q4": "q4_0", "llama3.1-q4": "q4_k_m"}
+MOST_BYTES = 8e9
 
-def main(name: str, folder: str, target_name: str) -> None:
+
+def round_block(name: str) -> None:
+    """Runs in a process of its own, whose memory is watched. Prints the seconds."""
     _, recipe = load_recipe(name, None, {})
-    source, target = open_source(Path(folder), name), recipe.targets[target_name]
+    source, target = open_source(SOURCE, name), recipe.targets[TARGETS[name]]
     shape = (recipe.calibration.samples, recipe.calibration.context)
-    windows = torch.randint(
-        source.tokenizer.size, shape, generator=torch.Generator().manual_seed(0)
-    )
+    torch.manual_seed(0)
+    windows = torch.randint(source.tokenizer.size, shape)
     grids = plan_target(source, target).grids
     method = {"awq": awq, "gptq": gptq}[target.method]
+    how = (windows, fast_dtype(), partial(scratch_tensor, SOURCE))
     started = time.monotonic()
-    next(method.round_blocks(source.decoder, source.weight, grids, windows, fast_dtype()))
+    next(method.round_blocks(source.decoder, source.weight, grids, *how))
     print(f"{time.monotonic() - started:.0f}")
+
+
+def main(families: str, *names: str) -> None:
+    runs = {}
+    for name in names or TARGETS:
+        shutil.rmtree(SOURCE, ignore_errors=True)
+        random_checkpoint(SOURCE, Path(families, FOLDERS[name]), num_hidden_layers=1)
+        code = f"from benchmarks.one_block import round_block; round_block({name!r})"
+        runs[name] = run(sys.executable, "-c", code)
+    shutil.rmtree(SOURCE)
+    print_table(
+        ("Recipe", "Seconds", "Peak GB"),
+        [(name, r.output.strip(), f"{r.peak_bytes / 1e9:.2f}") for name, r in runs.items()],
+    )
+    conclude({f"{name}: under 8 GB": r.peak_bytes < MOST_BYTES for name, r in runs.items()})
 
 
 if __name__ == "__main__":

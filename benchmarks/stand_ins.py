@@ -1,6 +1,7 @@
 """Checkpoints in a family's published layout, for families whose weights are not at hand."""
 
 import json
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,13 @@ from converters.checkpoint.config import read_config
 from converters.checkpoint.source import describe
 
 SHARD_BYTES = 2e9
+# For each shipped recipe, the folder with its model's published config and tokenizer.
+FOLDERS = {
+    "chatglm3-int4": "chatglm3",
+    "phi3-int4-awq": "phi3",
+    "aquila-q4": "aquila",
+    "llama3.1-q4": "llama3",
+}
 
 
 def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) -> None:
@@ -37,3 +45,26 @@ def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) 
                 shard[pattern.format(block)] = torch.cat([weight(name) for name in names])
     flush()
     (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": index}))
+
+
+def random_checkpoint(folder: Path, published: Path, **changes: int) -> None:
+    folder.mkdir(parents=True)
+    for path in published.iterdir():
+        if not path.name.endswith(".index.json"):
+            shutil.copyfile(path, folder / path.name)
+    (folder / "config.json").write_text(json.dumps(dict(read_config(folder).values) | changes))
+    config = read_config(folder)
+    shapes, dtype = describe(config)[1].shapes(), getattr(torch, config.values["torch_dtype"])
+    torch.manual_seed(0)
+    # Drawing billions of numbers takes minutes; runs of one pool serve as well.
+    pool = (torch.randn(1 << 26) * 0.01).to(dtype)
+
+    def weight(name: str) -> torch.Tensor:
+        if name.endswith("_norm"):
+            return torch.ones(shapes[name], dtype=dtype)
+        rows, *columns = shapes[name]
+        width = columns[0] if columns else 1
+        runs = pool.unfold(0, width, 1)
+        return runs[torch.randint(len(runs), (rows,))].view(shapes[name])
+
+    write_weights(folder, weight, pickled=dtype == torch.float16)

@@ -1,6 +1,7 @@
 """Running a method on a model. Results are stored by their grids, so targets can share one."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from converters.tensors import Stored, Tensors
 from pipelines.cache import cached_folder, cached_tensors, save_tensors
 from pipelines.model import Model
 from pipelines.progress import step
+from pipelines.scratch import scratch_tensor
 from quantizers import awq, gptq
 from quantizers.allocation import cheapest_share, rounding_cost
 from quantizers.candidates import search_trials
@@ -43,7 +45,10 @@ def rounded_tensors(
     inputs = (model.fingerprint, method, block_grids, windows, dtype)
 
     def round_blocks(folder: Path) -> None:
-        results = algorithm.round_blocks(decoder, source.weight, block_grids, windows, dtype)
+        allocate = partial(scratch_tensor, folder)
+        results = algorithm.round_blocks(
+            decoder, source.weight, block_grids, windows, dtype, allocate
+        )
         with step(f"Rounding blocks by {method}", decoder.blocks + 1) as tick:
             for index, result in enumerate(results):
                 save_tensors(folder / f"{index}.safetensors", _flatten(result))

@@ -14,11 +14,13 @@ from torch import Tensor
 from quantizers.candidates import clip_trials
 from quantizers.decoder import (
     SUBLAYERS,
+    Allocate,
     Block,
     Decoder,
     Weights,
     batches,
-    embed,
+    first_stream,
+    in_memory,
     load_block,
     rms_norm,
 )
@@ -63,9 +65,10 @@ def round_blocks(
     grids: Mapping[str, Grid],
     windows: Tensor,
     dtype: torch.dtype,
+    allocate: Allocate = in_memory,
 ) -> Iterator[Mapping[str, Tensor | Quantized]]:
     """Yield each block, folded and rounded, and last the Hessian that `round_head` needs."""
-    stream = embed(weights, windows)
+    stream = first_stream(decoder, weights, windows, allocate)
     for index in range(decoder.blocks):
         inputs = _observe(decoder, load_block(decoder, weights, index, dtype), stream)
         block = load_block(decoder, weights, index, torch.float32)

@@ -4,7 +4,7 @@ Tensors are named `embedding`, `final_norm`, `head` and `<block>.<part>`. Matric
 [outputs, inputs]. The residual stream is float32; products run in the type of the block.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -18,6 +18,8 @@ Weights = Callable[[str], Tensor]
 Block = dict[str, Tensor]
 Rotation = tuple[Tensor, Tensor]
 Tick = Callable[[], None]
+# Makes an empty tensor for values that grow with the text, and so may not fit in memory.
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 BATCH_TOKENS = 2048
 
@@ -116,6 +118,17 @@ def batches(windows: Tensor) -> list[slice]:
 
 def embed(weights: Weights, ids: Tensor) -> Tensor:
     return weights("embedding")[ids].float()
+
+
+def in_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype)
+
+
+def first_stream(decoder: Decoder, weights: Weights, windows: Tensor, allocate: Allocate) -> Tensor:
+    stream, table = allocate((*windows.shape, decoder.hidden), torch.float32), weights("embedding")
+    for batch in batches(windows):
+        stream[batch] = table[windows[batch]]
+    return stream
 
 
 def rms_norm(decoder: Decoder, stream: Tensor, gain: Tensor) -> Tensor:

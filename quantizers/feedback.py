@@ -35,23 +35,24 @@ class Factor:
     diagonal: Tensor
 
 
-def damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
+def damped_cholesky(hessian: Tensor, damping: float, order: Tensor | None = None) -> Tensor:
     """The lower factor of H + damping·m·I, where m is the median of H's diagonal.
 
     The usual mean is swamped by a few huge channels. Damping rises until the factor exists.
     """
-    diagonal = hessian.diagonal().clone()
+    diagonal = hessian.diagonal()
     live = diagonal[diagonal > 0]
     extra = damping * (live.median() if len(live) else 1.0)
-    try:
-        for _ in range(16):
-            hessian.diagonal().copy_(diagonal + extra)
-            factor, failed = torch.linalg.cholesky_ex(hessian)
-            if not failed:
-                return factor
-            extra *= 4
-    finally:
-        hessian.diagonal().copy_(diagonal)
+    factor, failed = torch.empty_like(hessian), torch.empty((), dtype=torch.int32)
+    for _ in range(16):
+        for rows in slabs(*hessian.shape):
+            factor[rows] = hessian[rows] if order is None else hessian[order[rows]][:, order]
+        factor.diagonal().add_(extra)
+        # Transposed, it has LAPACK's layout and is factored in place.
+        torch.linalg.cholesky_ex(factor.T, out=(factor.T, failed))
+        if not failed:
+            return factor.T
+        extra *= 4
     raise FloatingPointError("the model's activations are not finite")
 
 
@@ -73,9 +74,7 @@ def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
             start += len(part)
     order = torch.cat(visits)
 
-    backwards = order.flip(0)
-    lower = damped_cholesky(hessian[backwards[:, None], backwards], damping)
-    coupling = lower.T.flip(0, 1).contiguous()
+    coupling = damped_cholesky(hessian, damping, order.flip(0)).T.flip(0, 1)
     pivots = coupling.diagonal().clone()
     costs = (pivots / pivots.max()) ** 2
     return Factor(order, spans, coupling.div_(pivots[:, None]), costs, diagonal)

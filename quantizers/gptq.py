@@ -10,18 +10,22 @@ so each layer also repairs the error that it inherits (as in GPTAQ, arXiv 2504.0
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from quantizers.decoder import (
     SUBLAYERS,
+    Allocate,
     Block,
     Decoder,
     Sublayer,
     Weights,
     batches,
-    embed,
+    first_stream,
+    in_memory,
     load_block,
     rms_norm,
     run_sublayer,
@@ -38,6 +42,13 @@ RIDGE = 3.0
 HEAD_DAMPING = 0.3
 
 
+@dataclass(frozen=True)
+class Streams:
+    exact: Tensor
+    rounded: Tensor
+    inputs: Tensor  # flat room for a writer's Y, kept until the writer is rounded
+
+
 @torch.no_grad()
 def round_blocks(
     decoder: Decoder,
@@ -45,18 +56,20 @@ def round_blocks(
     grids: Mapping[str, Grid],
     windows: Tensor,
     dtype: torch.dtype,
+    allocate: Allocate = in_memory,
 ) -> Iterator[Mapping[str, Tensor | Quantized]]:
     """Yield each block's rounded matrices, and last the Hessian that `round_head` needs."""
-    exact = embed(weights, windows)
-    rounded = exact.clone()
+    exact, rounded = (first_stream(decoder, weights, windows, allocate) for _ in range(2))
+    widest = max(decoder.ffn, decoder.heads * decoder.head_size)
+    streams = Streams(exact, rounded, allocate((windows.numel() * widest,), dtype))
     for index in range(decoder.blocks):
         block = load_block(decoder, weights, index, dtype)
         results: dict[str, Quantized] = {}
         for sublayer in SUBLAYERS:
             names = {part: f"{index}.{part}" for part in (*sublayer.readers, sublayer.writer)}
             wanted = {p: (weights(name), grids[name]) for p, name in names.items() if name in grids}
-            readers = _round_readers(decoder, block, sublayer, wanted, exact, rounded)
-            writer = _round_writer(decoder, block, sublayer, wanted, readers, exact, rounded)
+            readers = _round_readers(decoder, block, sublayer, wanted, streams)
+            writer = _round_writer(decoder, block, sublayer, wanted, readers, streams)
             results |= {names[part]: matrix for part, matrix in (readers | writer).items()}
         yield results
     yield {HEAD_HESSIAN: head_hessian(decoder, weights, rounded, dtype)}
@@ -73,11 +86,10 @@ def _round_readers(
     block: Block,
     sublayer: Sublayer,
     wanted: Mapping[str, tuple[Tensor, Grid]],
-    exact: Tensor,
-    rounded: Tensor,
+    streams: Streams,
 ) -> dict[str, Quantized]:
     """Round the matrices that read the normalised stream. They share X and Y, and have no D."""
-    gain = block[sublayer.norm]
+    exact, rounded, gain = streams.exact, streams.rounded, block[sublayer.norm]
     hessian, drift = torch.zeros(2, decoder.hidden, decoder.hidden)
     for batch in batches(exact):
         x, y = (rms_norm(decoder, s[batch], gain).flatten(0, 1) for s in (exact, rounded))
@@ -104,14 +116,13 @@ def _round_writer(
     sublayer: Sublayer,
     wanted: Mapping[str, tuple[Tensor, Grid]],
     readers: Mapping[str, Quantized],
-    exact: Tensor,
-    rounded: Tensor,
+    streams: Streams,
 ) -> dict[str, Quantized]:
     """Round the matrix that adds to the stream, and move both streams past the sublayer."""
-    writer = block[sublayer.writer]
+    exact, rounded, writer = streams.exact, streams.rounded, block[sublayer.writer]
     columns = writer.shape[1]
     rounded_block = block | {part: _values(q, writer.dtype) for part, q in readers.items()}
-    inputs = torch.empty(*exact.shape[:2], columns, dtype=writer.dtype)
+    inputs = streams.inputs[: exact[..., 0].numel() * columns].view(*exact.shape[:2], columns)
     hessian, drift = torch.zeros(columns, columns), torch.zeros(writer.shape)
     for batch in batches(exact):
         exact[batch] = run_sublayer(decoder, block, sublayer, exact[batch])
@@ -138,7 +149,8 @@ def _round_writer(
 
 def _solve(drift: Tensor, hessian: Tensor) -> Tensor:
     """drift · (H + ridge·m·I)⁻¹"""
-    return torch.cholesky_solve(drift.T, damped_cholesky(hessian, RIDGE)).T
+    lower = damped_cholesky(hessian, RIDGE)
+    return solve_triangular(lower.T, solve_triangular(lower, drift.T, upper=False), upper=True).T
 
 
 def _values(matrix: Quantized, dtype: torch.dtype) -> Tensor:
