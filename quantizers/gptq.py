@@ -32,7 +32,7 @@ from quantizers.decoder import (
 )
 from quantizers.feedback import damped_cholesky, factorize, round_with_feedback
 from quantizers.grids import Grid, Quantized
-from quantizers.products import add_gram, cross, linear, mirrored, slabs
+from quantizers.products import add_cross, add_gram, linear, mirrored, slabs
 from quantizers.statistics import HEAD_HESSIAN, head_hessian
 
 # Multiples of the median diag(H). Both are heavy on purpose: lighter ones fit the calibration
@@ -94,7 +94,7 @@ def _round_readers(
     for batch in batches(exact):
         x, y = (rms_norm(decoder, s[batch], gain).flatten(0, 1) for s in (exact, rounded))
         add_gram(hessian, y)
-        drift += cross(x - y, y)
+        add_cross(drift, x - y, y)
     correction = _solve(drift, mirrored(hessian)).to(gain.dtype)
 
     readers = {part: wanted[part] for part in sublayer.readers if part in wanted}
@@ -131,7 +131,7 @@ def _round_writer(
         # (X − Y)Wᵀ + D is what the float stream holds beyond that which W would give this one.
         missing = (exact[batch] - rounded[batch]).sub_(linear(y, writer)).to(y.dtype)
         add_gram(hessian, y.flatten(0, 1))
-        drift += cross(missing.flatten(0, 1), y.flatten(0, 1))
+        add_cross(drift, missing.flatten(0, 1), y.flatten(0, 1))
     del rounded_block
 
     result = {}

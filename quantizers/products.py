@@ -1,6 +1,7 @@
 """Matrix products, in the fastest precision that the CPU has."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -23,18 +24,27 @@ def slabs(rows: int, width: int, elements: int = SLAB_ELEMENTS) -> Iterator[slic
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+@cache
+def _avoids_mkl() -> bool:
+    """torch sends float32 products to MKL: the fastest on Intel, half of oneDNN's speed on AMD."""
+    intel = "intel" in str(torch.cpu.get_capabilities().get("cpu_name")).lower()
+    return torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and not intel
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x · weightᵀ + bias."""
-    onednn = x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if onednn and not torch.is_grad_enabled() and x.numel() >= 1 << 14:
-        # torch sends dense float32 to MKL, which runs at half of oneDNN's speed on AMD.
+    large = x.dtype == torch.float32 and x.numel() >= 1 << 14
+    if large and _avoids_mkl() and not torch.is_grad_enabled():
         return torch.nn.functional.linear(x.to_mkldnn(), weight.contiguous(), bias).to_dense()
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def cross(a: Tensor, b: Tensor) -> Tensor:
-    """aᵀb, summing over tokens."""
-    return linear(a.T, b.T)
+def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add aᵀb, a sum over tokens, to a float32 `total`."""
+    if a.dtype == torch.float32 and not _avoids_mkl():
+        total.addmm_(a.T, b)
+    else:
+        total += linear(a.T, b.T)
 
 
 def add_gram(total: Tensor, tokens: Tensor) -> None:
@@ -49,7 +59,7 @@ def add_gram(total: Tensor, tokens: Tensor) -> None:
             total.addmm_(exact.T, exact)
             tokens = tokens[~heavy]
     for panel in slabs(len(total), 1, GRAM_PANEL):
-        total[panel, : panel.stop] += cross(tokens[:, panel], tokens[:, : panel.stop])
+        add_cross(total[panel, : panel.stop], tokens[:, panel], tokens[:, : panel.stop])
 
 
 def mirrored(lower: Tensor) -> Tensor:
