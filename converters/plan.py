@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 
+from quantizers.decoder import Decoder
 from quantizers.grids import Grid
 
 
@@ -11,6 +13,34 @@ from quantizers.grids import Grid
 class Plan:
     grids: Mapping[str, Grid]  # the matrices to round; the others stay float
     warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """What a format could store of a model, and at most how many bytes each choice would take."""
+
+    # For matrices that must share a grid: their bytes on each grid, and under None as float16.
+    rungs: Mapping[tuple[str, ...], Mapping[Grid | None, int]]
+    fixed_bytes: int
+
+    @property
+    def least_bytes(self) -> int:
+        return self.fixed_bytes + sum(min(sizes.values()) for sizes in self.rungs.values())
+
+    @property
+    def most_bytes(self) -> int:
+        return self.fixed_bytes + sum(max(sizes.values()) for sizes in self.rungs.values())
+
+
+def integer_rungs(group: int | None, symmetric: bool | None) -> list[tuple[int, bool]]:
+    """The group sizes and symmetries to choose from, where the recipe leaves them open."""
+    # Groups of 16 buy little for their bytes.
+    groups = (32, 64, 128, 256) if group is None else (group,)
+    return list(product(groups, (True, False) if symmetric is None else (symmetric,)))
+
+
+def vector_elements(decoder: Decoder) -> int:
+    return sum(shape[0] for shape in decoder.shapes().values() if len(shape) == 1)
 
 
 def grid_name(grid: Grid) -> str:

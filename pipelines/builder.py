@@ -21,11 +21,21 @@ from pipelines.model import Model, open_model
 from pipelines.output import Manifest
 from pipelines.progress import say, step
 from pipelines.recipe import Calibration, Recipe
-from pipelines.targets import Job, artifact_path, needs_text, plan_target, write_target
+from pipelines.search import search_text, searched_grids
+from pipelines.sizes import size_bytes
+from pipelines.targets import (
+    Job,
+    artifact_path,
+    chosen_grids,
+    needs_text,
+    plan_target,
+    target_ladder,
+    write_target,
+)
 from pipelines.texts import check_text_exists, text_windows, window_length
 from pipelines.validation.artifact import UNMEASURED, validate_artifact
 from pipelines.validation.checks import check
-from pipelines.validation.reference import Reference, scoring_text, source_reference
+from pipelines.validation.reference import Reference, ScoringText, scoring_text, source_reference
 
 PACKAGES = (
     *("quantkiln", "torch", "numba", "tokenizers", "gguf", "llama-cpp-python", "onnx"),
@@ -52,6 +62,8 @@ def run_build(
     model = open_model(recipe.source)
     jobs = _jobs(model, recipe, names, cache)
     text = scoring_text(model.source, recipe.validation) if validate else None
+    searching = any(job.target.max_kld for job in jobs)
+    trial_text = search_text(model.source, recipe) if searching else None
     for warning in model.source.warnings:
         say(f"Warning: {warning}")
     for job in jobs:
@@ -68,7 +80,7 @@ def run_build(
         manifest["targets"] = _still_true(earlier, manifest, output)
         for job in jobs:
             staged = staging / job.name
-            record = _build_target(model, job, staged, recipe, reference, cache)
+            record = _build_target(model, job, staged, recipe, reference, trial_text, cache)
             manifest["targets"][job.name] = record
             current = folders.own_files({"targets": manifest["targets"]})
             manifest["outdated"] = {
@@ -109,6 +121,7 @@ def _jobs(model: Model, recipe: Recipe, names: list[str], cache: Path) -> list[J
             name,
             target,
             plan_target(model.source, target),
+            target_ladder(model.source, name, target),
             calibration if name in calibrated else None,
         )
         for name, target in targets.items()
@@ -158,14 +171,43 @@ def _still_true(earlier: Manifest, manifest: Manifest, output: Path) -> dict[str
     }
 
 
+def _write(
+    model: Model,
+    job: Job,
+    staged: Path,
+    recipe: Recipe,
+    trial_text: ScoringText | None,
+    cache: Path,
+) -> dict[str, Any]:
+    target = job.target
+    if trial_text and target.max_kld:
+        grids, search = searched_grids(model, job, trial_text, recipe.validation, staged, cache)
+    else:
+        grids, search = chosen_grids(model, job, cache), None
+    staged.mkdir()
+    content = write_target(model, job, grids, staged, cache)
+    written = Artifact(target.format, artifact_path(target, staged)).weight_bytes()
+    if target.size and written > size_bytes(target.size, model.source.decoder.parameters):
+        raise RuntimeError(
+            f"it came to {written:,} bytes, more than its size. This is a fault in Quantkiln; "
+            "a slightly lower size works around it."
+        )
+    return content | ({"search": search} if search else {})
+
+
 def _build_target(
-    model: Model, job: Job, staged: Path, recipe: Recipe, reference: Reference | None, cache: Path
+    model: Model,
+    job: Job,
+    staged: Path,
+    recipe: Recipe,
+    reference: Reference | None,
+    trial_text: ScoringText | None,
+    cache: Path,
 ) -> dict[str, Any]:
     target, started = job.target, time.monotonic()
     record: dict[str, Any] = {"format": target.format, "settings": target.model_dump(mode="json")}
-    staged.mkdir()
     try:
-        content = write_target(model, job, staged, cache)
+        content = _write(model, job, staged, recipe, trial_text, cache)
     except (ChildError, FloatingPointError, MemoryError, RuntimeError) as error:
         # torch and OpenVINO report a lack of memory or disk as a RuntimeError.
         failed = {"passed": False, "checks": [check("build", False, summary(error))]}
@@ -179,7 +221,9 @@ def _build_target(
         **UNMEASURED,
     }
     if reference:
-        record |= validate_artifact(job.name, artifact, model.source, reference, recipe.validation)
+        limit = min(filter(None, (target.max_kld, recipe.validation.max_kld)), default=None)
+        wanted = recipe.validation.model_copy(update={"max_kld": limit})
+        record |= validate_artifact(job.name, artifact, model.source, reference, wanted)
     if job.calibration:
         windows = job.calibration()
         record["calibration"] = {

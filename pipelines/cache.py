@@ -22,7 +22,8 @@ from pipelines.child import ROOT
 # The code whose changes can change a stored result.
 COMPUTING_CODE = (
     *("quantizers/*.py", "converters/families/*.py", "converters/checkpoint/*.py"),
-    *("pipelines/calibration.py", "pipelines/rounding.py", "pipelines/validation/reference.py"),
+    *("pipelines/calibration.py", "pipelines/mixing.py", "pipelines/rounding.py"),
+    "pipelines/validation/reference.py",
 )
 
 

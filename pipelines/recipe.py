@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from converters.gguf.presets import ALIASES, FLOAT_PRESETS, PRESETS
+from pipelines.sizes import Size, parse_size
 
 Method = Literal["gptq", "awq", "rtn"]
 Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20)]
 Context = Annotated[int, Field(strict=True, ge=8, le=1 << 20)]
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+DEFAULT_GROUP = 32
 
 
 def _plain_type(name: Any) -> Any:
@@ -45,30 +47,48 @@ class Validation(Section):
     engine_precision: Literal["default", "f32"] = "default"
 
 
-class GgufTarget(Section):
+class _Target(Section):
+    format: str
+    type: str | None = None
+    size: Annotated[Size | None, BeforeValidator(parse_size)] = None
+    max_kld: Limit | None = None
+
+    @model_validator(mode="after")
+    def _one_goal(self) -> Self:
+        given = [key for key in ("type", "size", "max_kld") if getattr(self, key) is not None]
+        if len(given) != 1:
+            found = f", not {' and '.join(given)}" if given else ""
+            raise ValueError(f"give one of type, size and max_kld{found}")
+        return self
+
+    @property
+    def quantized(self) -> bool:
+        return self.type not in (*FLOAT_PRESETS, "fp32", "fp16")
+
+
+class GgufTarget(_Target):
     format: Literal["gguf"]
-    type: str
     method: Method = "gptq"
 
     @field_validator("type")
     @classmethod
-    def _known_preset(cls, name: str) -> str:
+    def _known_preset(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
         known = {key.lower(): ALIASES.get(key, key) for key in (*PRESETS, *ALIASES)}
         if name.lower() not in known:
             raise ValueError(f"{name!r} is not a GGUF type; choose from {', '.join(PRESETS)}")
         return known[name.lower()]
 
-    @property
-    def quantized(self) -> bool:
-        return self.type not in FLOAT_PRESETS
 
-
-class OnnxTarget(Section):
+class OnnxTarget(_Target):
     format: Literal["onnx"]
-    type: Annotated[Literal["fp32", "fp16", "int8", "int4"], BeforeValidator(_plain_type)]
+    type: Annotated[
+        Literal["fp32", "fp16", "int8", "int4"] | None, BeforeValidator(_plain_type)
+    ] = None
     method: Method = "gptq"
-    group_size: Literal[16, 32, 64, 128, 256] = 32
-    symmetric: bool = True
+    group_size: Literal[16, 32, 64, 128, 256] | None = None
+    symmetric: bool | None = None
     provider: Literal["cpu", "cuda", "dml"] = "cpu"
 
     @model_validator(mode="after")
@@ -77,17 +97,13 @@ class OnnxTarget(Section):
             raise ValueError(f"{self.provider} computes in fp16; use type: fp16 or provider: cpu")
         return self
 
-    @property
-    def quantized(self) -> bool:
-        return self.type.startswith("int")
 
-
-class OpenVinoTarget(Section):
+class OpenVinoTarget(_Target):
     format: Literal["openvino"]
-    type: Annotated[Literal["fp16", "int8", "int4"], BeforeValidator(_plain_type)]
+    type: Annotated[Literal["fp16", "int8", "int4"] | None, BeforeValidator(_plain_type)] = None
     method: Literal["gptq", "awq", "rtn", "nncf"] = "gptq"
     group_size: Literal[-1, 16, 32, 64, 128, 256] | None = None
-    symmetric: bool = True
+    symmetric: bool | None = None
     ratio: float = Field(default=1.0, gt=0, le=1)
     all_layers: bool = False
     awq: bool = False
@@ -98,6 +114,8 @@ class OpenVinoTarget(Section):
         searching = self.awq or self.scale_estimation
         if searching and self.method != "nncf":
             raise ValueError("awq and scale_estimation are NNCF's options; set method: nncf")
+        if self.type is None and self.method == "nncf":
+            raise ValueError("NNCF needs a type; give one, or remove method")
         if self.type != "int4" and (self.ratio < 1 or self.all_layers or searching):
             raise ValueError("ratio, all_layers, awq and scale_estimation need type: int4")
         if self.type == "int8" and self.group_size not in (None, -1):
@@ -105,13 +123,13 @@ class OpenVinoTarget(Section):
         return self
 
     @property
-    def quantized(self) -> bool:
-        return self.type.startswith("int")
-
-    @property
     def group(self) -> int | None:
         """None: one scale for each row."""
-        return None if self.group_size == -1 or self.type != "int4" else self.group_size or 32
+        return (
+            None
+            if self.group_size == -1 or self.type != "int4"
+            else self.group_size or DEFAULT_GROUP
+        )
 
 
 Target = GgufTarget | OnnxTarget | OpenVinoTarget

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from converters.checkpoint.shards import map_shard
@@ -14,15 +13,12 @@ from pipelines.model import Model
 from pipelines.progress import step
 from pipelines.scratch import scratch_tensor
 from quantizers import awq, gptq
-from quantizers.allocation import cheapest_share, rounding_cost
 from quantizers.candidates import search_trials
 from quantizers.decoder import in_block
 from quantizers.grids import Grid, Quantized
 from quantizers.nearest import round_nearest, rtn
 from quantizers.products import fast_dtype
-from quantizers.statistics import HEAD_HESSIAN, sensitivities
-
-SENSITIVITY_TOKENS = 4096
+from quantizers.statistics import HEAD_HESSIAN
 
 
 def rounded_tensors(
@@ -86,29 +82,3 @@ def _flatten(result: Mapping[str, Stored]) -> dict[str, Tensor]:
         else:
             flat[name] = value
     return flat
-
-
-def least_harmed(
-    model: Model, grids: Mapping[str, Grid], ratio: float, windows: Tensor | None, cache: Path
-) -> set[str]:
-    """The matrices, `ratio` of the weights at most, that lose least on their `grids`."""
-    source = model.source
-    rows = {} if windows is None else _sensitivities(model, windows, cache)
-    costs = {}
-    with step("Choosing the 4-bit matrices", len(grids)) as tick:
-        for name, grid in grids.items():
-            costs[name] = rounding_cost(source.weight(name), grid, rows.get(name))
-            tick()
-    return cheapest_share(costs, {name: source.weight(name).numel() for name in grids}, ratio)
-
-
-def _sensitivities(model: Model, windows: Tensor, cache: Path) -> dict[str, Tensor]:
-    source, dtype = model.source, fast_dtype()
-    count = min(len(windows), max(1, SENSITIVITY_TOKENS // windows.shape[1]))
-    few = windows[torch.linspace(0, len(windows) - 1, count).long()]
-
-    def measure() -> dict[str, Tensor]:
-        with step("Measuring sensitivities", 2 * source.decoder.blocks) as tick:
-            return sensitivities(source.decoder, source.weight, few, dtype, tick)
-
-    return cached_tensors(cache, "sensitivities", (model.fingerprint, few, dtype), measure)

@@ -9,20 +9,26 @@ from typing import Any
 from torch import Tensor
 
 from converters.checkpoint.source import Source
+from converters.errors import InputError
+from converters.gguf import ladder as gguf_ladder
 from converters.gguf import plan as gguf_plan
 from converters.gguf import writer as gguf_writer
+from converters.onnx import ladder as onnx_ladder
 from converters.onnx import plan as onnx_plan
 from converters.onnx import writer as onnx_writer
+from converters.openvino import ladder as openvino_ladder
 from converters.openvino import plan as openvino_plan
 from converters.openvino import reader as openvino_reader
 from converters.openvino import writer as openvino_writer
-from converters.plan import Plan
+from converters.plan import Ladder, Plan
 from converters.tensors import Stored, Tensors
 from pipelines import child
+from pipelines.mixing import best_mixes, harm_estimate, least_harmed
 from pipelines.model import Model
 from pipelines.progress import step
-from pipelines.recipe import GgufTarget, OnnxTarget, OpenVinoTarget, Target
-from pipelines.rounding import least_harmed, rounded_tensors
+from pipelines.recipe import DEFAULT_GROUP, GgufTarget, OnnxTarget, OpenVinoTarget, Target
+from pipelines.rounding import rounded_tensors
+from pipelines.sizes import rounded_up, size_bytes
 from quantizers.grids import Grid
 
 
@@ -31,49 +37,88 @@ class Job:
     name: str
     target: Target
     plan: Plan
+    ladder: Ladder | None  # None where the target has a type
     calibration: Callable[[], Tensor] | None  # None where the target needs no text
 
 
 def plan_target(source: Source, target: Target) -> Plan:
+    """A target with no type is planned as float16: its grids depend on the weights."""
+    decoder = source.decoder
+    if isinstance(target, GgufTarget):
+        return gguf_plan.plan(source, target.type or "f16")
+    kind, symmetric = target.type or "fp16", target.symmetric is not False
+    if isinstance(target, OnnxTarget):
+        group = target.group_size or DEFAULT_GROUP
+        return onnx_plan.plan(decoder, kind, group, symmetric, target.provider)
+    return openvino_plan.plan(decoder, kind, target.group, symmetric, target.all_layers)
+
+
+def target_ladder(source: Source, name: str, target: Target) -> Ladder | None:
+    """Refuses a size that cannot be met."""
+    if target.type:
+        return None
     decoder = source.decoder
     match target:
         case GgufTarget():
-            return gguf_plan.plan(source, target.type)
+            ladder = gguf_ladder.ladder(source)
         case OnnxTarget():
             options = (target.group_size, target.symmetric, target.provider)
-            return onnx_plan.plan(decoder, target.type, *options)
+            ladder = onnx_ladder.ladder(decoder, *options)
         case OpenVinoTarget():
-            return openvino_plan.plan(
-                decoder, target.type, target.group, target.symmetric, target.all_layers
-            )
+            ladder = openvino_ladder.ladder(decoder, target.group_size, target.symmetric)
+    if target.size and (most := size_bytes(target.size, decoder.parameters)) < ladder.least_bytes:
+        raise InputError(
+            f"targets.{name}.size: {source.name} does not fit in {most:,} bytes. "
+            f"The smallest possible size is {rounded_up(ladder.least_bytes, decoder.parameters)}."
+        )
+    return ladder
 
 
 def needs_text(target: Target, text_given: bool) -> bool:
     if isinstance(target, OpenVinoTarget) and target.method == "nncf":
         return target.awq or target.scale_estimation or (text_given and target.ratio < 1)
-    return target.quantized and target.method != "rtn"
+    return target.type is None or (target.quantized and target.method != "rtn")
 
 
 def artifact_path(target: Target, folder: Path) -> Path:
-    return folder / f"model-{target.type}.gguf" if target.format == "gguf" else folder
+    return folder / f"model-{target.type or 'mixed'}.gguf" if target.format == "gguf" else folder
 
 
-def write_target(model: Model, job: Job, folder: Path, cache: Path) -> dict[str, Any]:
+def write_target(
+    model: Model, job: Job, grids: Mapping[str, Grid], folder: Path, cache: Path
+) -> dict[str, Any]:
     """Fill `folder`, and return what the manifest says of its content."""
     source, target = model.source, job.target
+    calibration = None if target.method == "rtn" else job.calibration
+    tensors = rounded_tensors(model, target.method, grids, calibration, cache)
     if isinstance(target, OpenVinoTarget):
-        return _write_openvino(model, job, target, folder, cache)
-    grids = job.plan.grids
-    tensors = rounded_tensors(model, target.method, grids, job.calibration, cache)
+        return _write_openvino(source, job, target, tensors, folder)
     with step(f"Writing {job.name}", len(source.tensors)) as tick:
         counted = _counted(tensors, tick)
         if isinstance(target, GgufTarget):
-            types = gguf_writer.write(
-                artifact_path(target, folder), source, target.type, grids, counted
-            )
+            preset = target.type or gguf_ladder.nearest_preset(source.decoder, grids)
+            types = gguf_writer.write(artifact_path(target, folder), source, preset, grids, counted)
         else:
-            types = onnx_writer.write(folder, source, target.type, target.provider, grids, counted)
+            kind = target.type or "fp16"
+            types = onnx_writer.write(folder, source, kind, target.provider, grids, counted)
     return {"tensors": types}
+
+
+def chosen_grids(model: Model, job: Job, cache: Path) -> Mapping[str, Grid]:
+    """For a target with a type or a size."""
+    target, grids = job.target, job.plan.grids
+    ratio = target.ratio if isinstance(target, OpenVinoTarget) else 1
+    if target.method == "nncf":
+        return {}
+    if target.type and ratio == 1:
+        return grids
+    harm = harm_estimate(model, target.method, job.calibration, cache)
+    if job.ladder and target.size:
+        budget = size_bytes(target.size, model.source.decoder.parameters)
+        return best_mixes(job.ladder, harm)(budget).grids
+    narrow = {name: grid for name, grid in grids.items() if grid.bits == 4}
+    kept = least_harmed(model, narrow, ratio, harm)
+    return {name: grid if name in kept else openvino_plan.BACKUP for name, grid in grids.items()}
 
 
 def _counted(tensors: Tensors, tick: Callable[[], None]) -> Tensors:
@@ -85,12 +130,10 @@ def _counted(tensors: Tensors, tick: Callable[[], None]) -> Tensors:
 
 
 def _write_openvino(
-    model: Model, job: Job, target: OpenVinoTarget, folder: Path, cache: Path
+    source: Source, job: Job, target: OpenVinoTarget, tensors: Tensors, folder: Path
 ) -> dict[str, Any]:
-    source, path = model.source, folder / openvino_reader.MODEL_FILE
+    path = folder / openvino_reader.MODEL_FILE
     by_nncf = target.method == "nncf" and target.quantized
-    grids = {} if by_nncf else _mixed_grids(model, job, target, cache)
-    tensors = rounded_tensors(model, target.method, grids, job.calibration, cache)
     first_path = folder / "float" / path.name if by_nncf else path
     first_path.parent.mkdir(exist_ok=True)
     with step(f"Writing {job.name}", len(source.tensors)) as tick:
@@ -105,22 +148,12 @@ def _write_openvino(
 
     stored = openvino_reader.matrix_types(path)
     types = {name: stored[name] for name in source.decoder.matrices()}
-    shares = openvino_plan.shares(source.decoder, types, target.all_layers)
+    shares = openvino_plan.shares(source.decoder, types, target.all_layers or not target.type)
     return {"tensors": types} | ({"shares": shares} if target.quantized else {})
 
 
-def _mixed_grids(model: Model, job: Job, target: OpenVinoTarget, cache: Path) -> Mapping[str, Grid]:
-    grids = job.plan.grids
-    if target.ratio == 1:
-        return grids
-    narrow = {name: grid for name, grid in grids.items() if grid.bits == 4}
-    windows = job.calibration() if job.calibration else None
-    kept = least_harmed(model, narrow, target.ratio, windows, cache)
-    return {name: grid if name in kept else openvino_plan.BACKUP for name, grid in grids.items()}
-
-
 def _compress_with_nncf(job: Job, target: OpenVinoTarget, float_path: Path, path: Path) -> None:
-    mode = f"{target.type}_{'sym' if target.symmetric else 'asym'}"
+    mode = f"{target.type}_{'asym' if target.symmetric is False else 'sym'}"
     options = {}
     if target.type == "int4":
         options = target.model_dump(include={"ratio", "all_layers", "awq", "scale_estimation"})

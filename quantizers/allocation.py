@@ -1,25 +1,55 @@
-"""Which matrices get the narrow grid when only a share of the weights may."""
+"""Spending bytes where they buy the most: which grid each matrix gets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from quantizers.candidates import search_trials
 from quantizers.grids import Grid
-from quantizers.nearest import rtn
+from quantizers.nearest import round_nearest, rtn
 from quantizers.products import slabs
+from quantizers.sensitivity import FEEDBACK, NEAREST, Sensitivity
+
+SAMPLED_ROWS = 64
+# Sizes are rounded up to whole cells, which wastes about one part in a thousand.
+CELLS = 1 << 17
 
 
-def rounding_cost(weight: Tensor, grid: Grid, sensitivity: Tensor | None) -> float:
-    """The estimated harm of putting a matrix on a grid; with no text, its relative error."""
-    noise, energy = torch.empty(2, len(weight))
+def relative_error(weight: Tensor, grid: Grid) -> float:
+    """All that can be said of a grid's harm with no text."""
+    noise = energy = 0.0
     for rows in slabs(*weight.shape):
         slab = weight[rows].float()
-        noise[rows] = (rtn(slab, grid).dequantize() - slab).square_().mean(1)
-        energy[rows] = slab.square().mean(1)
-    if sensitivity is None:
-        return float(noise.sum() / energy.sum().clamp(min=1e-30))
-    return float(noise @ sensitivity)
+        noise += float((rtn(slab, grid).dequantize() - slab).square_().sum())
+        energy += float(slab.square().sum())
+    return noise / max(energy, 1e-30)
+
+
+def estimated_klds(
+    weight: Tensor, grids: Sequence[Grid], sensitivity: Sensitivity, method: str
+) -> list[float]:
+    """Of the matrix on each grid, from a sample of rows drawn in proportion to what is at stake."""
+    kind = FEEDBACK if method == "gptq" else NEAREST
+    rows, columns = sensitivity.rows[kind], sensitivity.columns[kind]
+    energies = torch.cat([weight[s].float().square() @ columns for s in slabs(*weight.shape)])
+    stakes = (rows * energies).double().cumsum(0)
+    if not stakes[-1] > 0:
+        return [0.0] * len(grids)
+    marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * stakes[-1]
+    drawn = torch.searchsorted(stakes, marks)
+    sample = weight[drawn].float()
+
+    def kld(grid: Grid) -> float:
+        if method == "rtn":
+            rounded = rtn(sample, grid)
+        else:
+            rounded = round_nearest(sample, grid, search_trials(grid), columns)
+        noise = (rounded.dequantize() - sample).square_() @ columns
+        return float(stakes[-1] * (noise / energies[drawn]).mean())
+
+    return [kld(grid) for grid in grids]
 
 
 def cheapest_share(costs: Mapping[str, float], sizes: Mapping[str, int], ratio: float) -> set[str]:
@@ -31,3 +61,32 @@ def cheapest_share(costs: Mapping[str, float], sizes: Mapping[str, int], ratio: 
             chosen.add(name)
             room -= sizes[name]
     return chosen
+
+
+def cheapest_within(
+    costs: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], budget: int
+) -> list[int]:
+    """One option of each item, for the least total cost within a budget that the smallest meet.
+
+    This is the multiple-choice knapsack problem, solved by dynamic programming.
+    """
+    if budget >= sum(map(max, sizes)):
+        return [int(np.argmin(options)) for options in costs]
+    room = budget - sum(map(min, sizes))
+    cell = max(1, -(-room // CELLS))
+    widths = [[-(-(size - min(options)) // cell) for size in options] for options in sizes]
+
+    least = np.zeros(room // cell + 1)  # for the items so far, in at most so many cells
+    picks = []
+    for item_costs, item_widths in zip(costs, widths, strict=True):
+        totals = np.full((len(item_costs), len(least)), np.inf)
+        for total, cost, width in zip(totals, item_costs, item_widths, strict=True):
+            total[width:] = least[: max(0, len(least) - width)] + cost
+        least = totals.min(0)
+        picks.append(totals.argmin(0).astype(np.uint8))
+
+    chosen, cells = [], len(least) - 1
+    for pick, item_widths in zip(picks[::-1], widths[::-1], strict=True):
+        chosen.append(int(pick[cells]))
+        cells -= item_widths[chosen[-1]]
+    return chosen[::-1]

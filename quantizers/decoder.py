@@ -172,7 +172,8 @@ def attend(decoder: Decoder, block: Block, x: Tensor) -> Tensor:
 
 
 def gate(decoder: Decoder, block: Block, x: Tensor) -> Tensor:
-    return silu(linear(x, block["gate"])) * linear(x, block["up"])
+    gates, ups = (linear(x, block[part], block.get(f"{part}_bias")) for part in ("gate", "up"))
+    return silu(gates) * ups
 
 
 @dataclass(frozen=True)

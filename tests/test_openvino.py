@@ -64,6 +64,13 @@ def test_the_runtime_recognises_the_graph(tmp_path, family):
     assert replies[0] == replies[1]
 
 
+def test_a_model_written_twice_has_the_same_bytes(tiny, tmp_path):
+    target = {"format": "openvino", "type": "int4", "method": "rtn"}
+    a, b = build(tiny, tmp_path, {"a": target, "b": target})["targets"].values()
+    for name in ("openvino_model.xml", "openvino_model.bin"):
+        assert a["files"][name] == b["files"][name]
+
+
 def test_padding_is_masked_in_a_batch(tiny, tmp_path):
     build(tiny, tmp_path, {"t": {"format": "openvino", "type": "fp16"}})
     engine, ids = engine_for(tmp_path / "t"), random_ids(12).tolist()

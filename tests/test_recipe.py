@@ -45,7 +45,15 @@ def test_other_spellings_give_the_same_recipe(tmp_path, saved):
             GOOD + "  o: {format: onnx, type: int4, groupsize: 32}",
             "targets.o.groupsize: unknown key. Did you mean group_size?",
         ),
-        (GOOD + "  o: {format: gguf, type: Q4_0, ratio: 0.5}", "Valid keys: format, type, method"),
+        (GOOD + "  o: {format: gguf, type: Q4_0, ratio: 0.5}", "Valid keys: format, type, size"),
+        (GOOD + "  o: {format: gguf}", "give one of type, size and max_kld."),
+        (GOOD + "  o: {format: onnx, type: int4, size: 1GB}", "not type and size"),
+        (GOOD + "  o: {format: openvino, size: 1GB, method: nncf}", "NNCF needs a type"),
+        (GOOD + "  o: {format: openvino, size: 1GB, ratio: 0.5}", "need type: int4"),
+        *(
+            (GOOD + f"  o: {{format: gguf, size: {size}}}", "is not a size; write")
+            for size in ("4G", "4.5", "'4,5GB'", "0MB", "-1", "true", "[1]", "1e9", "4 bits")
+        ),
         (GOOD + "  q: {format: gguf, type: f16}", "line 4: q is given twice"),
         (GOOD + "  o: {format: mlx}", "format must be gguf, onnx or openvino"),
         (GOOD + "  o: {format: gguf, type: Q9}", "'Q9' is not a GGUF type"),
@@ -72,6 +80,21 @@ def test_mistakes_are_named(tmp_path, text, message):
     assert message in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [
+        *((typed, 4_500_000_000) for typed in ("4.5GB", "4.5 GB", "4.5gb", "4500 MB")),
+        *((typed, 92_000_000) for typed in ("92000000", "92_000_000", "'92000000'")),
+        ("4GiB", 4 << 30),
+        ("4.10 BPW", "4.1bpw"),
+    ],
+)
+def test_sizes_as_people_type_them(tmp_path, typed, size):
+    recipe = load(tmp_path, GOOD.replace("type: Q4_0", f"size: {typed}"))
+    assert recipe.targets["q"].size == size
+    assert Recipe.model_validate(recipe.model_dump(mode="json")).targets == recipe.targets
+
+
 def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
     (tmp_path / "me" / "model").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "me")
@@ -89,5 +112,5 @@ def test_set_changes_one_key(tmp_path):
     text = "source: me/model\ntargets:\n  v1.5: &t {format: onnx, type: int4}\n  b: *t\n"
     changes = dict(map(parse_override, ["targets.v1.5.symmetric=false", "calibration.samples=8"]))
     recipe = load(tmp_path, text, **changes)
-    assert [target.symmetric for target in recipe.targets.values()] == [False, True]
+    assert [target.symmetric for target in recipe.targets.values()] == [False, None]
     assert recipe.calibration.samples == 8

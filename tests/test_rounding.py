@@ -5,8 +5,7 @@ import torch
 
 from converters.checkpoint.source import open_source
 from converters.gguf.blocks import GRIDS
-from quantizers import awq, gptq
-from quantizers.allocation import cheapest_share
+from quantizers import awq, gptq, products
 from quantizers.candidates import candidates, search_trials
 from quantizers.decoder import final_states, in_block, load_block, logits, run_block
 from quantizers.feedback import factorize, round_with_feedback
@@ -14,7 +13,6 @@ from quantizers.grids import Quantized, integer_grid
 from quantizers.nearest import round_nearest, rtn
 from quantizers.products import add_gram, mirrored
 from quantizers.sampling import sample
-from quantizers.statistics import sensitivities
 from tests.checkpoints import make_checkpoint
 from tests.engines import kld, oracle_logits, random_ids
 
@@ -108,6 +106,16 @@ def test_nearest_rounding_picks_the_nearest_level():
     torch.testing.assert_close((matrix.dequantize() - weight).abs(), least)
 
 
+@pytest.mark.parametrize("avoids_mkl", [False, True])
+def test_products_are_the_same_by_either_library(monkeypatch, avoids_mkl):
+    monkeypatch.setattr(products, "_avoids_mkl", lambda: avoids_mkl)
+    torch.manual_seed(0)
+    tokens, total = torch.randn(100, 600), torch.zeros(600, 600)
+    with torch.no_grad():
+        add_gram(total, tokens)
+    torch.testing.assert_close(mirrored(total), tokens.T @ tokens, atol=1e-3, rtol=1e-4)
+
+
 def test_bfloat16_hessian_survives_a_huge_token():
     torch.manual_seed(0)
     tokens = torch.randn(1024, 600).bfloat16()
@@ -167,25 +175,3 @@ def test_cold_sampling_is_transformers_greedy_text(model):
         assert torch.equal(
             oracle_logits(oracle, ids).argmax(-1)[len(opener) - 1 : -1], ids[len(opener) :]
         )
-
-
-def test_sensitivities_predict_the_kld_of_noise(model):
-    source, decoder, windows = model[0], model[0].decoder, random_ids(32 * 32).view(32, 32)
-    rows = sensitivities(decoder, source.weight, windows, torch.float32, lambda: None)
-
-    def predictions(changed):
-        weights = (source.tensors | changed).get
-        return logits(decoder, weights, final_states(decoder, weights, windows, lambda: None))
-
-    torch.manual_seed(0)
-    for name in {"embedding", "0.q", "0.v", "1.down", decoder.head}:
-        noisy = source.weight(name) + 0.003 * torch.randn(source.weight(name).shape)
-        estimate = 0.5 * 0.003**2 * float(rows[name].sum()) / windows.numel()
-        assert kld(predictions({}), predictions({name: noisy})) == pytest.approx(estimate, rel=0.35)
-
-
-def test_the_cheapest_matrices_fill_the_ratio():
-    costs, sizes = {"a": 9.0, "b": 1.0, "c": 8.0, "d": 3.0}, {"a": 10, "b": 40, "c": 40, "d": 10}
-    assert cheapest_share(costs, sizes, 0.8) == {"b", "c"}
-    assert cheapest_share(costs, sizes, 0.6) == {"a", "b", "d"}
-    assert cheapest_share(costs, sizes, 0.9) == {"b", "c", "d"}

@@ -1,5 +1,6 @@
 """Writing a GGUF file, one tensor at a time."""
 
+import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from math import prod
@@ -24,12 +25,11 @@ def write(
     path: Path, source: Source, preset: str, grids: Mapping[str, Grid], tensors: Tensors
 ) -> dict[str, str]:
     """Returns the type of each matrix."""
-    decoder, shapes = source.decoder, source.decoder.shapes()
+    decoder = source.decoder
     unrounded = PRESETS[preset] if preset in FLOAT_PRESETS else "F16"
     types = {
         name: TYPE_NAMES[grids[name]] if name in grids else unrounded for name in decoder.matrices()
     }
-    contents, tables = file_tensors(source), _rope_tables(decoder.rope)
 
     def data(name: str) -> Bytes:
         rows = _encode(name, tensors(name), types.get(name, "F32"))
@@ -37,22 +37,44 @@ def write(
         return interleave_halves(rows, decoder.head_size) if rotated else rows
 
     with closing(gguf.GGUFWriter(path, source.family.architecture)) as writer:
-        _add_description(writer, source, preset)
-        add_vocabulary(writer, source.tokenizer, decoder.vocab)
-        for name, table in tables.items():
-            _declare(writer, name, table.shape, "F32")
-        for name, parts in contents.items():
-            shape = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
-            _declare(writer, name, shape, types.get(parts[0], "F32"))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for table in tables.values():
-            writer.write_tensor_data(table.numpy())
-        for parts in contents.values():
+        _write_header(writer, source, preset, types)
+        for parts in file_tensors(source).values():
             pieces = [data(part) for part in parts]
             writer.write_tensor_data(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
     return types
+
+
+def header_bytes(source: Source) -> int:
+    """Of all that comes before the model's tensors. Their types do not change it."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "header.gguf")
+        with closing(gguf.GGUFWriter(path, source.family.architecture)) as writer:
+            _write_header(writer, source, "f32", {})
+        size = path.stat().st_size
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
+
+
+def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
+    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return prod(shape) // block * block_bytes
+
+
+def _write_header(
+    writer: gguf.GGUFWriter, source: Source, preset: str, types: Mapping[str, str]
+) -> None:
+    shapes, tables = source.decoder.shapes(), _rope_tables(source.decoder.rope)
+    _add_description(writer, source, preset)
+    add_vocabulary(writer, source.tokenizer, source.decoder.vocab)
+    for name, table in tables.items():
+        _declare(writer, name, table.shape, "F32")
+    for name, parts in file_tensors(source).items():
+        shape = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
+        _declare(writer, name, shape, types.get(parts[0], "F32"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for table in tables.values():
+        writer.write_tensor_data(table.numpy())
 
 
 def interleave_halves(rows: Bytes, head_size: int) -> Bytes:
@@ -68,9 +90,7 @@ def _encode(name: str, tensor: Stored, kind: str) -> Bytes:
 
 def _declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: str) -> None:
     raw = gguf.GGMLQuantizationType[kind]
-    block, block_bytes = gguf.GGML_QUANT_SIZES[raw]
-    size = prod(shape) // block * block_bytes
-    writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw)
+    writer.add_tensor_info(name, shape, np.dtype(np.float32), tensor_bytes(shape, kind), raw)
 
 
 def _rope_tables(rope: Rope) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ def plan(decoder: Decoder, kind: str, group: int, symmetric: bool, provider: str
         # At 4 bits a head would cause about as much error as all the blocks together.
         bits = 8 if kind == "int8" or name == decoder.head else 4
         wanted = integer_grid(bits, group, symmetric)
-        stored = _for_directml(wanted, columns) if provider == "dml" else wanted
+        stored = for_directml(wanted, columns) if provider == "dml" else wanted
         changes[name] = (columns, grid_name(wanted), grid_name(stored) if stored else "fp16")
         if stored:
             grids[name] = stored
@@ -41,7 +41,7 @@ def plan(decoder: Decoder, kind: str, group: int, symmetric: bool, provider: str
     return Plan(grids, (*substitutions(changes), *warnings))
 
 
-def _for_directml(grid: Grid, columns: int) -> Grid | None:
+def for_directml(grid: Grid, columns: int) -> Grid | None:
     """It allows no padding, neither of the last group nor of a row's 4-bit zero points."""
     group = grid.width(columns)
     while columns % (group * 8 // grid.bits):

@@ -35,13 +35,17 @@ def plan(decoder: Decoder, kind: str, group: int | None, symmetric: bool, all_la
     wanted = integer_grid(4, group, symmetric)
     for name in ratio_defining(decoder, all_layers):
         columns = matrices[name][1]
-        # Groups are an axis of the stored tensor, so they must divide the row.
-        sizes = [group >> halvings for halvings in range(group.bit_length())] if group else []
-        fitting = [size for size in sizes if size >= SMALLEST_GROUP and columns % size == 0]
+        fitting = dividing_group(group, columns) if group else None
         if fitting or not group:
-            grids[name] = integer_grid(4, fitting[0] if group else None, symmetric)
+            grids[name] = integer_grid(4, fitting, symmetric)
         changes[name] = (columns, grid_name(wanted), grid_name(grids[name]))
     return Plan(grids, (*substitutions(changes), *warnings))
+
+
+def dividing_group(group: int, columns: int) -> int | None:
+    """Groups are an axis of the stored tensor, so they must divide the row."""
+    sizes = (group >> halvings for halvings in range(group.bit_length()))
+    return next((size for size in sizes if size >= SMALLEST_GROUP and columns % size == 0), None)
 
 
 def shares(

@@ -20,12 +20,20 @@ def write_model(path: Path, decoder: Decoder, tensors: Tensors, compressed: bool
 
     with spilling(path.parent, capacity=2 * decoder.parameters + (1 << 20)) as keep:
         model = decoder_model(decoder, stored, keep)
+        _number_nodes(model)
         # GPUs compute in float16, which the largest activations would overflow.
         model.set_rt_info("8.0", ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
         if not compressed:
             model.set_rt_info("f16", ["runtime_options", "KV_CACHE_PRECISION"])
         ov.save_model(model, path, compress_to_fp16=False)
     mark_decompression(path)
+
+
+def _number_nodes(model: ov.Model) -> None:
+    """OpenVINO counts nodes through the whole process, so one model would get different bytes."""
+    for index, node in enumerate(model.get_ordered_ops()):
+        if node.get_friendly_name() == node.get_name():
+            node.set_friendly_name(f"{node.get_type_name()}_{index}")
 
 
 def pair_by_halves(decoder: Decoder, name: str, tensor: Stored) -> Stored:

@@ -51,7 +51,7 @@ class Reference:
     wrong_base_states: Tensor  # of the first window, for each of WRONG_BASES
 
 
-def scoring_text(source: Source, wanted: Validation) -> ScoringText:
+def scoring_text(source: Source, wanted: Validation, shipped: Path = SHIPPED) -> ScoringText:
     tokenizer, context = source.tokenizer, window_length(wanted, source.decoder.context)
     if wanted.text is not None:
         return ScoringText(
@@ -61,7 +61,7 @@ def scoring_text(source: Source, wanted: Validation) -> ScoringText:
     kinds = tuple(sorted((KINDS[i % len(KINDS)] for i in range(wanted.samples)), key=KINDS.index))
     parts = []
     for kind in dict.fromkeys(kinds):
-        ids = [*tokenizer.prefix, *tokenizer.encode(read_text(SHIPPED / f"{kind}.txt"))]
+        ids = [*tokenizer.prefix, *tokenizer.encode(read_text(shipped / f"{kind}.txt"))]
         if len(ids) < kinds.count(kind) * context:
             raise InputError(
                 f"The built-in validation text is too short for {wanted.samples} samples of "

@@ -1,0 +1,157 @@
+"""How much the model's predictions suffer from noise in each matrix.
+
+An error Δ in a matrix costs a KLD of about ½ Σₜ (gₜ·Δxₜ)², where x is its input and g the gradient
+at its output for labels sampled from the model. That is factored as Σᵣⱼ rowsᵣ · columnsⱼ · Δᵣⱼ².
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantizers.decoder import (
+    SUBLAYERS,
+    Allocate,
+    Block,
+    Decoder,
+    Sublayer,
+    Tick,
+    Weights,
+    embed,
+    in_memory,
+    load_block,
+    logits,
+    rms_norm,
+    run_sublayer,
+)
+from quantizers.feedback import damped_cholesky
+from quantizers.products import HEAVY_TOKEN, add_gram, mirrored, slabs
+from quantizers.statistics import draw
+
+# Less than gptq's own damping, part of which only guards against overfitting.
+DAMPING = 0.2
+NEAREST, FEEDBACK = 0, 1
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """Each has a row for NEAREST rounding and one for rounding with FEEDBACK.
+
+    Feedback leaves of a column's error only what later columns cannot make up for, and fits the
+    few tokens that stand far out from the rest almost exactly.
+    """
+
+    rows: Tensor  # [2, N]
+    columns: Tensor  # [2, K]
+
+
+class _Sums:
+    """Over the tokens, for the matrices that share one input."""
+
+    def __init__(self, columns: int) -> None:
+        self.hessian, self.energy, self.tokens = torch.zeros(columns, columns), torch.zeros(2, 1), 0
+        self.rows: dict[str, Tensor] = {}
+
+    def add(self, inputs: Tensor, squared_gradients: dict[str, Tensor]) -> None:
+        add_gram(self.hessian, inputs)
+        energy = inputs.float().square().sum(1)
+        ordinary = energy <= HEAVY_TOKEN**2 * energy.median()
+        ordinary[0] = False
+        shares = torch.stack([energy, energy * ordinary])
+        self.energy += shares.sum(1, keepdim=True)
+        self.tokens += len(inputs)
+        for name, squares in squared_gradients.items():
+            self.rows[name] = shares @ squares + self.rows.get(name, 0)
+
+    def sensitivities(self) -> dict[str, Sensitivity]:
+        diagonal = self.hessian.diagonal()
+        order, pivots = diagonal.argsort(stable=True), torch.empty_like(diagonal)
+        pivots[order] = damped_cholesky(mirrored(self.hessian), DAMPING, order).diagonal()
+        columns = torch.stack([diagonal, pivots**2]) / (2 * self.tokens)
+        energy = self.energy.clamp(min=1e-30)
+        return {name: Sensitivity(rows / energy, columns) for name, rows in self.rows.items()}
+
+
+@torch.no_grad()
+def sensitivities(
+    decoder: Decoder,
+    weights: Weights,
+    windows: Tensor,
+    dtype: torch.dtype,
+    tick: Tick,
+    allocate: Allocate = in_memory,
+) -> dict[str, Sensitivity]:
+    """By a backward pass that holds one block. Ticks twice a block.
+
+    `embedding` is for looking up and `head` for the logits, also where they are one matrix.
+    """
+    shape = (decoder.blocks, len(SUBLAYERS), *windows.shape, decoder.hidden)
+    entering, streams = allocate(shape, torch.float32), embed(weights, windows)
+    for index in range(decoder.blocks):
+        block = load_block(decoder, weights, index, dtype)
+        for sublayer, kept in zip(SUBLAYERS, entering[index], strict=True):
+            kept.copy_(streams)
+            for stream in streams.split(1):
+                stream.copy_(run_sublayer(decoder, block, sublayer, stream))
+        tick()
+
+    gradients, found = _through_head(decoder, weights, streams, dtype)
+    for index in reversed(range(decoder.blocks)):
+        block = load_block(decoder, weights, index, dtype)
+        for sublayer, kept in zip(SUBLAYERS[::-1], entering[index].unbind()[::-1], strict=True):
+            for part, sensitivity in _through_sublayer(decoder, block, sublayer, kept, gradients):
+                found[f"{index}.{part}"] = sensitivity
+        tick()
+
+    squares = gradients.flatten(0, 1).square()
+    rows = torch.zeros(decoder.vocab).index_add_(0, windows.flatten(), squares.sum(1))
+    columns = squares.sum(0) / (2 * len(squares) * squares.sum().clamp(min=1e-30))
+    return found | {"embedding": Sensitivity(rows.expand(2, -1), columns.expand(2, -1))}
+
+
+def _through_head(
+    decoder: Decoder, weights: Weights, streams: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, dict[str, Sensitivity]]:
+    """The loss's gradients at the last stream, and the head's sensitivity."""
+    head, sums = weights(decoder.head), _Sums(decoder.hidden)
+    random, gradients = torch.Generator().manual_seed(0), []
+    for stream in streams:
+        with torch.enable_grad():
+            stream = stream.detach().requires_grad_()
+            states = rms_norm(decoder, stream, weights("final_norm").to(dtype))
+        chances = logits(decoder, weights, states).softmax(-1)
+        sums.add(states, {"head": chances * (1 - chances)})
+        chances[torch.arange(len(chances)), draw(chances, random)] -= 1
+        pull = torch.zeros(states.shape)
+        for part in slabs(*head.shape):
+            pull += chances[:, part].to(dtype) @ head[part].to(dtype)
+        gradients += torch.autograd.grad(states, stream, pull.to(dtype))
+    return torch.stack(gradients), sums.sensitivities()
+
+
+def _through_sublayer(
+    decoder: Decoder, block: Block, sublayer: Sublayer, streams: Tensor, gradients: Tensor
+) -> Iterator[tuple[str, Sensitivity]]:
+    """Move `gradients` from the sublayer's output to its input."""
+    writer = block[sublayer.writer]
+    reading, writing = _Sums(decoder.hidden), _Sums(writer.shape[1])
+    for stream, gradient in zip(streams, gradients, strict=True):
+        # With a bias of its own for each token, a matrix shows the gradient at its output.
+        taps = {
+            f"{part}_bias": torch.zeros(len(stream), len(block[part]), dtype=writer.dtype)
+            .add_(block.get(f"{part}_bias", 0))
+            .requires_grad_()
+            for part in sublayer.readers
+        }
+        with torch.enable_grad():
+            stream = stream.detach().requires_grad_()
+            normed = rms_norm(decoder, stream, block[sublayer.norm])
+            inner = sublayer.inner(decoder, block | taps, normed[None])[0]
+        pull = gradient.to(writer.dtype) @ writer
+        at_stream, *at_taps = torch.autograd.grad(inner, [stream, *taps.values()], pull)
+        squares = (at_tap.float().square() for at_tap in at_taps)
+        reading.add(normed, dict(zip(sublayer.readers, squares, strict=True)))
+        writing.add(inner, {sublayer.writer: gradient.square()})
+        gradient += at_stream
+    yield from (reading.sensitivities() | writing.sensitivities()).items()

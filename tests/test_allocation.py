@@ -1,0 +1,74 @@
+"""Estimating what each matrix costs, and choosing by it."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from converters.checkpoint.source import open_source
+from quantizers import allocation
+from quantizers.allocation import cheapest_share, cheapest_within, estimated_klds
+from quantizers.decoder import final_states, logits
+from quantizers.feedback import factorize, round_with_feedback
+from quantizers.grids import integer_grid
+from quantizers.nearest import rtn
+from quantizers.sensitivity import DAMPING, _Sums, sensitivities
+from tests.checkpoints import make_checkpoint
+from tests.engines import kld, random_ids
+
+
+@pytest.mark.parametrize("family", ["llama2", "chatglm3"])
+def test_estimates_predict_the_kld_of_rounding_one_matrix(tmp_path, family):
+    make_checkpoint(tmp_path, family, heads=4, kv_heads=2)
+    source, windows = open_source(tmp_path, "tiny"), random_ids(32 * 32).view(32, 32)
+    decoder, grid = source.decoder, integer_grid(6, 32)
+    found = sensitivities(decoder, source.weight, windows, torch.float32, lambda: None)
+
+    def predictions(changed):
+        weights = (source.tensors | changed).get
+        return logits(decoder, weights, final_states(decoder, weights, windows, lambda: None))
+
+    for name in ("embedding", "0.q", "0.v", "0.o", "0.gate", "1.up", "1.down", "head"):
+        weight = source.weight(name)
+        (estimate,) = estimated_klds(weight, [grid], found[name], "rtn")
+        measured = kld(predictions({}), predictions({name: rtn(weight, grid).dequantize()}))
+        assert measured == pytest.approx(estimate, rel=0.35), name
+
+
+def test_the_estimate_for_gptq_knows_what_feedback_repairs():
+    torch.manual_seed(0)
+    inputs = torch.randn(2000, 32) @ torch.randn(32, 256) + 2 * torch.randn(2000, 256)
+    weight, grid, sums = torch.randn(64, 256), integer_grid(5, 32), _Sums(256)
+    sums.add(inputs, {"w": torch.ones(2000, 64)})
+    sensitivity = sums.sensitivities()["w"]
+    rounded = round_with_feedback(weight, grid, factorize(inputs.T @ inputs, 32, DAMPING))
+    measured = float((inputs @ (rounded.dequantize() - weight).T).square().sum()) / (2 * 2000)
+    (with_feedback,), (without,) = (
+        estimated_klds(weight, [grid], sensitivity, method) for method in ("gptq", "awq")
+    )
+    assert measured < with_feedback < 0.5 * without
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_knapsack_finds_the_best_mix_and_never_overflows(seed, monkeypatch):
+    draw = random.Random(seed)
+    sizes = [[draw.randint(10, 99) for _ in range(draw.randint(1, 4))] for _ in range(5)]
+    costs = [[draw.random() / size for size in options] for options in sizes]
+    budget = draw.randint(sum(map(min, sizes)), sum(map(max, sizes)) + 5)
+
+    def total(values, picks):
+        return sum(options[pick] for options, pick in zip(values, picks, strict=True))
+
+    mixes = itertools.product(*(range(len(options)) for options in sizes))
+    best = min((m for m in mixes if total(sizes, m) <= budget), key=lambda m: total(costs, m))
+    assert cheapest_within(costs, sizes, budget) == list(best)
+    monkeypatch.setattr(allocation, "CELLS", 8)
+    assert total(sizes, cheapest_within(costs, sizes, budget)) <= budget
+
+
+def test_the_cheapest_matrices_fill_the_ratio():
+    costs, sizes = {"a": 9.0, "b": 1.0, "c": 8.0, "d": 3.0}, {"a": 10, "b": 40, "c": 40, "d": 10}
+    assert cheapest_share(costs, sizes, 0.8) == {"b", "c"}
+    assert cheapest_share(costs, sizes, 0.6) == {"a", "b", "d"}
+    assert cheapest_share(costs, sizes, 0.9) == {"b", "c", "d"}
