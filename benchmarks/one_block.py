@@ -34,7 +34,7 @@ def round_block(name: str) -> None:
     windows = torch.randint(source.tokenizer.size, shape)
     grids = plan_target(source, target).grids
     method = {"awq": awq, "gptq": gptq}[target.method]
-    how = (windows, fast_dtype(), partial(scratch_tensor, SOURCE))
+    how = (windows, fast_dtype(windows.device), partial(scratch_tensor, SOURCE))
     started = time.monotonic()
     next(method.round_blocks(source.decoder, source.weight, grids, *how))
     print(f"{time.monotonic() - started:.0f}")

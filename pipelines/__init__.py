@@ -18,6 +18,7 @@ def build(
     overrides: Mapping[str, Any] | None = None,
     validate: bool = True,
     cache: str | PathLike[str] | None = None,
+    device: str = "cpu",
 ) -> dict[str, Any]:
     """Build a recipe and return its manifest, in which a target that failed has `passed: False`.
 
@@ -30,4 +31,4 @@ def build(
     name, loaded = load_recipe(recipe, source, overrides or {})
     from pipelines.builder import run_build
 
-    return run_build(loaded, output or f"artifacts/{name}", only, validate, cache)
+    return run_build(loaded, output or f"artifacts/{name}", only, validate, cache, device)

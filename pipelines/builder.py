@@ -56,10 +56,11 @@ def run_build(
     only: Sequence[str],
     validate: bool,
     cache_path: str | PathLike[str] | None,
+    device: str,
 ) -> Manifest:
     names = check_request(recipe, output_path, only)
     output, cache = writable_folder(output_path, "--output"), cache_folder(cache_path)
-    model = open_model(recipe.source)
+    model = open_model(recipe.source, device)
     jobs = _jobs(model, recipe, names, cache)
     text = scoring_text(model.source, recipe.validation) if validate else None
     searching = any(job.target.max_kld for job in jobs)
@@ -231,6 +232,7 @@ def _build_target(
             "samples": len(windows),
             "context": windows.shape[1],
             "ids_sha256": digest(windows),
+            "device": model.device.type,
         }
     files = {path.name: file_hash(path) for path in sorted(staged.iterdir())}
     return record | {"warnings": list(job.plan.warnings), "files": files} | content

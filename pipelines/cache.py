@@ -84,6 +84,8 @@ def cached_tensors(
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     try:
-        save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
+        save_file(
+            {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}, path
+        )
     except SafetensorError as error:
         raise OSError(f"{path} cannot be written ({error}). Free space, or move --cache.") from None

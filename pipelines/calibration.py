@@ -17,7 +17,6 @@ from pipelines.cache import cached_tensors
 from pipelines.model import Model
 from pipelines.progress import step
 from pipelines.texts import cut_windows
-from quantizers.products import fast_dtype
 from quantizers.sampling import sample, sampling_batches
 
 SEED = 0
@@ -85,7 +84,7 @@ def openers(tokenizer: Tokenizer, count: int) -> list[list[int]]:
 
 
 def own_windows(model: Model, samples: int, context: int, cache: Path) -> Tensor:
-    source, dtype = model.source, fast_dtype()
+    source, dtype = model.source, model.dtype
     length = min(context, SAMPLE_TOKENS)
     starts = openers(source.tokenizer, ceil(samples * context / length))
 
@@ -94,10 +93,8 @@ def own_windows(model: Model, samples: int, context: int, cache: Path) -> Tensor
         batches = sampling_batches(source.decoder, len(starts), length, dtype)
         how = (length, source.tokenizer.size, TEMPERATURE, random, dtype)
         with step("Writing calibration text", len(batches) * (length - 1)) as tick:
-            ids = [sample(source.decoder, source.weight, starts[b], *how, tick) for b in batches]
+            ids = [sample(source.decoder, model.on_device, starts[b], *how, tick) for b in batches]
         return {"ids": torch.cat(ids).flatten()}
 
-    ids = cached_tensors(cache, "calibration", (model.fingerprint, starts, length, dtype), write)[
-        "ids"
-    ]
+    ids = cached_tensors(cache, "calibration", (model.cache_key, starts, length), write)["ids"]
     return cut_windows(ids.tolist(), source.tokenizer.prefix, samples, context)

@@ -58,6 +58,13 @@ def main() -> None:
     help="Change a key of the recipe, such as calibration.samples=32; repeatable.",
 )
 @click.option("--no-validate", is_flag=True, help="Do not run the artifacts on their engines.")
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"], case_sensitive=False),
+    default="cpu",
+    show_default=True,
+    help="Where statistics, sampling and calibrated rounding run.",
+)
 @cache_option
 @_plain_errors()
 def build(
@@ -67,6 +74,7 @@ def build(
     only: tuple[str, ...],
     changes: tuple[str, ...],
     no_validate: bool,
+    device: str,
     cache: str | None,
 ) -> None:
     """Build and validate the targets of each RECIPE, a path or a shipped recipe's name."""
@@ -85,7 +93,7 @@ def build(
         check_request(recipe, folder_of(name), only)
     failed = False
     for name, recipe in loaded.items():
-        manifest = run_build(recipe, folder_of(name), only, not no_validate, cache)
+        manifest = run_build(recipe, folder_of(name), only, not no_validate, cache, device)
         built = {
             key: record for key, record in manifest["targets"].items() if key in only or not only
         }

@@ -16,7 +16,6 @@ from pipelines.progress import step
 from pipelines.scratch import scratch_tensor
 from quantizers.allocation import cheapest_share, cheapest_within, estimated_klds, relative_error
 from quantizers.grids import Grid
-from quantizers.products import fast_dtype
 from quantizers.sensitivity import Sensitivity, sensitivities
 
 SENSITIVITY_TOKENS = 4096
@@ -86,7 +85,7 @@ def least_harmed(model: Model, grids: Mapping[str, Grid], ratio: float, harm: Ha
 
 
 def _sensitivities(model: Model, windows: Tensor, cache: Path) -> dict[str, Tensor]:
-    source, dtype = model.source, fast_dtype()
+    decoder = model.source.decoder
     count = min(len(windows), max(1, SENSITIVITY_TOKENS // windows.shape[1]))
     # Drawn at random, since the model's own text cycles through its kinds.
     drawn = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))
@@ -94,8 +93,8 @@ def _sensitivities(model: Model, windows: Tensor, cache: Path) -> dict[str, Tens
 
     def measure() -> dict[str, Tensor]:
         allocate = partial(scratch_tensor, cache)
-        with step("Measuring sensitivities", 2 * source.decoder.blocks) as tick:
-            found = sensitivities(source.decoder, source.weight, few, dtype, tick, allocate)
+        with step("Measuring sensitivities", 2 * decoder.blocks) as tick:
+            found = sensitivities(decoder, model.on_device, few, model.dtype, tick, allocate)
         return {f"{name}:{key}": t for name, each in found.items() for key, t in vars(each).items()}
 
-    return cached_tensors(cache, "sensitivities", (model.fingerprint, few, dtype), measure)
+    return cached_tensors(cache, "sensitivities", (model.cache_key, few), measure)

@@ -17,7 +17,6 @@ from quantizers.candidates import search_trials
 from quantizers.decoder import in_block
 from quantizers.grids import Grid, Quantized
 from quantizers.nearest import round_nearest, rtn
-from quantizers.products import fast_dtype
 from quantizers.statistics import HEAD_HESSIAN
 
 
@@ -35,15 +34,15 @@ def rounded_tensors(
             rtn(source.weight(name), grids[name]) if name in grids else source.weight(name)
         )
 
-    decoder, windows, dtype = source.decoder, calibration(), fast_dtype()
+    decoder, windows = source.decoder, calibration()
     algorithm = awq if method == "awq" else gptq
     block_grids = {name: grid for name, grid in grids.items() if in_block(name)}
-    inputs = (model.fingerprint, method, block_grids, windows, dtype)
+    inputs = (model.cache_key, method, block_grids, windows)
 
     def round_blocks(folder: Path) -> None:
         allocate = partial(scratch_tensor, folder)
         results = algorithm.round_blocks(
-            decoder, source.weight, block_grids, windows, dtype, allocate
+            decoder, model.on_device, block_grids, windows, model.dtype, allocate
         )
         with step(f"Rounding blocks by {method}", decoder.blocks + 1) as tick:
             for index, result in enumerate(results):
@@ -55,8 +54,9 @@ def rounded_tensors(
 
     def round_head() -> dict[str, Tensor]:
         with step(f"Rounding the head by {method}"):
-            head = source.weight(decoder.head)
-            result = algorithm.round_head(head, grids[decoder.head], stored[HEAD_HESSIAN].clone())
+            hessian = stored[HEAD_HESSIAN].to(model.device, copy=True)
+            head = model.on_device(decoder.head)
+            result = algorithm.round_head(head, grids[decoder.head], hessian)
             return _flatten({decoder.head: result})
 
     if decoder.head in grids:

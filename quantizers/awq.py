@@ -142,12 +142,16 @@ def _clip(weight: Tensor, grid: Grid, importance: Tensor) -> Quantized:
 def _observe(decoder: Decoder, block: Block, stream: Tensor) -> dict[str, Inputs]:
     """Move the stream past the block; return the inputs of each site, by its first user."""
     widths = {site.users[0]: block[site.users[0]].shape[1] for site in SITES}
-    sums = {user: Inputs(torch.zeros(k, k), torch.zeros(k)) for user, k in widths.items()}
+    device = block["q"].device
+    sums = {
+        user: Inputs(torch.zeros(k, k, device=device), torch.zeros(k, device=device))
+        for user, k in widths.items()
+    }
     for batch in batches(stream):
         for sublayer in SUBLAYERS:
-            normed = rms_norm(decoder, stream[batch], block[sublayer.norm])
+            normed = rms_norm(decoder, stream[batch].to(device), block[sublayer.norm])
             inner = sublayer.inner(decoder, block, normed)
-            stream[batch] += linear(inner, block[sublayer.writer])
+            stream[batch] += linear(inner, block[sublayer.writer]).cpu()
             for user, x in ((sublayer.readers[0], normed), (sublayer.writer, inner)):
                 # A window's first token is so large that it would decide every scale alone.
                 tokens = x[:, 1:].flatten(0, 1)

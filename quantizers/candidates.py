@@ -100,7 +100,7 @@ class Candidates:
 def candidates(grid: Grid, groups: Tensor, units: Tensor | None, trials: Trials) -> Candidates:
     """Candidates [..., trials] for groups [..., width], whose units are [..., 2]."""
     step, middle = (fit[..., None] for fit in _plain_fit(grid, groups))
-    steps = step * torch.tensor(trials.stretches)
+    steps = step * step.new_tensor(trials.stretches)
     if units is None:
         steps = scales = _float16(steps)
     else:
@@ -111,7 +111,7 @@ def candidates(grid: Grid, groups: Tensor, units: Tensor | None, trials: Trials)
     if grid.offset is None:
         offsets = torch.zeros_like(scales)
     else:
-        bases = middle + steps * (torch.tensor(trials.shifts) - grid.levels[-1] / 2)
+        bases = middle + steps * (step.new_tensor(trials.shifts) - grid.levels[-1] / 2)
         if grid.offset == "zero_point":
             offsets = _ratio(-bases, steps).round_().clamp_(0, grid.levels[-1])
         elif units is None:

@@ -2,6 +2,8 @@
 
 Tensors are named `embedding`, `final_norm`, `head` and `<block>.<part>`. Matrices are
 [outputs, inputs]. The residual stream is float32; products run in the type of the block.
+All work runs on the device where `Weights` puts its tensors. What grows with the text stays on the
+host, and visits that device a batch at a time.
 """
 
 from collections.abc import Callable, Sequence
@@ -127,7 +129,7 @@ def in_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def first_stream(decoder: Decoder, weights: Weights, windows: Tensor, allocate: Allocate) -> Tensor:
     stream, table = allocate((*windows.shape, decoder.hidden), torch.float32), weights("embedding")
     for batch in batches(windows):
-        stream[batch] = table[windows[batch]]
+        stream[batch].copy_(table[windows[batch]])
     return stream
 
 
@@ -137,7 +139,7 @@ def rms_norm(decoder: Decoder, stream: Tensor, gain: Tensor) -> Tensor:
 
 
 def rotate(rope: Rope, x: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = (table.to(x.dtype) for table in rotation)
+    cos, sin = (table.to(x) for table in rotation)
     turning, rest = x[..., : rope.size], x[..., rope.size :]
     if rope.interleaved:
         a, b = turning[..., 0::2], turning[..., 1::2]
@@ -166,7 +168,7 @@ def attend(decoder: Decoder, block: Block, x: Tensor) -> Tensor:
     q, k, v = project(decoder, block, x, decoder.rope.rotation(length))
     mask = None
     if decoder.window and decoder.window < length:
-        mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - decoder.window)
+        mask = x.new_ones(length, length, dtype=torch.bool).tril().triu(1 - decoder.window)
     mixed = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
     return mixed.transpose(1, 2).flatten(2)
 
@@ -218,7 +220,7 @@ def final_states(decoder: Decoder, weights: Weights, windows: Tensor, tick: Tick
 @torch.no_grad()
 def logits(decoder: Decoder, weights: Weights, states: Tensor) -> Tensor:
     head = weights(decoder.head)
-    scores = torch.empty(*states.shape[:-1], decoder.vocab)
+    scores = states.new_empty(*states.shape[:-1], decoder.vocab, dtype=torch.float32)
     for rows in slabs(*head.shape):
         scores[..., rows] = linear(states, head[rows].to(states.dtype))
     return scores

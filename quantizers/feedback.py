@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from quantizers import kernels
+from quantizers import loops
 from quantizers.candidates import UNIT_HEADROOM, candidates, choose_units, search_trials
 from quantizers.grids import Grid, Quantized, affine, group_units, grouped, stack_rows
 from quantizers.nearest import round_nearest
@@ -43,7 +43,7 @@ def damped_cholesky(hessian: Tensor, damping: float, order: Tensor | None = None
     diagonal = hessian.diagonal()
     live = diagonal[diagonal > 0]
     extra = damping * (live.median() if len(live) else 1.0)
-    factor, failed = torch.empty_like(hessian), torch.empty((), dtype=torch.int32)
+    factor, failed = torch.empty_like(hessian), hessian.new_empty((), dtype=torch.int32)
     for _ in range(16):
         for rows in slabs(*hessian.shape):
             factor[rows] = hessian[rows] if order is None else hessian[order[rows]][:, order]
@@ -61,7 +61,7 @@ def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
 
     A group's columns stay together, so the stored layout needs no `g_idx`.
     """
-    diagonal = hessian.diagonal().clone()
+    diagonal = hessian.diagonal().cpu()
     members = torch.arange(len(diagonal)).split(width)
     peaks = torch.stack([diagonal[columns].max() for columns in members])
     visits, spans, start = [], [], 0
@@ -72,12 +72,12 @@ def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
             visits.append(part)
             spans.append((group, slice(start, start + len(part))))
             start += len(part)
-    order = torch.cat(visits)
+    order = torch.cat(visits).to(hessian.device)
 
     coupling = damped_cholesky(hessian, damping, order.flip(0)).T.flip(0, 1)
     pivots = coupling.diagonal().clone()
     costs = (pivots / pivots.max()) ** 2
-    return Factor(order, spans, coupling.div_(pivots[:, None]), costs, diagonal)
+    return Factor(order, spans, coupling.div_(pivots[:, None]), costs, hessian.diagonal().clone())
 
 
 def round_with_feedback(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
@@ -90,7 +90,7 @@ def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
     trials = search_trials(grid)
     units = choose_units(grid, groups, UNIT_HEADROOM)
     each_unit = group_units(grid, units)
-    scales, offsets = torch.zeros(2, *groups.shape[:2])
+    scales, offsets = weight.new_zeros(2, *groups.shape[:2])
     searching = groups.shape[2] <= WIDEST_SEARCH
     if not searching:
         fixed = round_nearest(weight, grid, trials, factor.diagonal)
@@ -98,7 +98,7 @@ def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
         offsets = offsets if fixed.offsets is None else fixed.offsets.float()
 
     visited = weight[:, factor.order]
-    codes = torch.empty(weight.shape, dtype=torch.uint8)
+    codes = weight.new_empty(weight.shape, dtype=torch.uint8)
     carried = torch.zeros_like(visited)
     errors = torch.empty_like(visited)
     spans_per_run = max(1, RUN_COLUMNS // factor.spans[0][1].stop)
@@ -118,12 +118,9 @@ def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
             else:
                 steps, bases = affine(grid, scales[:, [group]], offsets[:, [group]], None)
             inputs = (visited[:, span], carry, within, factor.costs[span])
-            results = kernels.round_with_feedback(
-                *(t.contiguous().numpy() for t in (*inputs, steps, bases)),
-                *kernels.level_tables(grid),
-                grid.uniform,
+            codes[:, span], errors[:, span], choices = loops.with_feedback(
+                grid, *inputs, steps, bases
             )
-            codes[:, span], errors[:, span], choices = map(torch.from_numpy, results)
             if searching:
                 scales[:, group] = tried.scales.gather(1, choices[:, None])[:, 0]
                 offsets[:, group] = tried.offsets.gather(1, choices[:, None])[:, 0]

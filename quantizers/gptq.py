@@ -90,9 +90,12 @@ def _round_readers(
 ) -> dict[str, Quantized]:
     """Round the matrices that read the normalised stream. They share X and Y, and have no D."""
     exact, rounded, gain = streams.exact, streams.rounded, block[sublayer.norm]
-    hessian, drift = torch.zeros(2, decoder.hidden, decoder.hidden)
+    hessian, drift = torch.zeros(2, decoder.hidden, decoder.hidden, device=gain.device)
     for batch in batches(exact):
-        x, y = (rms_norm(decoder, s[batch], gain).flatten(0, 1) for s in (exact, rounded))
+        x, y = (
+            rms_norm(decoder, stream[batch].to(gain.device), gain).flatten(0, 1)
+            for stream in (exact, rounded)
+        )
         add_gram(hessian, y)
         add_cross(drift, x - y, y)
     correction = _solve(drift, mirrored(hessian)).to(gain.dtype)
@@ -120,16 +123,18 @@ def _round_writer(
 ) -> dict[str, Quantized]:
     """Round the matrix that adds to the stream, and move both streams past the sublayer."""
     exact, rounded, writer = streams.exact, streams.rounded, block[sublayer.writer]
-    columns = writer.shape[1]
+    columns, device = writer.shape[1], writer.device
     rounded_block = block | {part: _values(q, writer.dtype) for part, q in readers.items()}
     inputs = streams.inputs[: exact[..., 0].numel() * columns].view(*exact.shape[:2], columns)
-    hessian, drift = torch.zeros(columns, columns), torch.zeros(writer.shape)
+    hessian, drift = (torch.zeros(rows, columns, device=device) for rows in (columns, len(writer)))
     for batch in batches(exact):
-        exact[batch] = run_sublayer(decoder, block, sublayer, exact[batch])
-        normed = rms_norm(decoder, rounded[batch], block[sublayer.norm])
-        inputs[batch] = y = sublayer.inner(decoder, rounded_block, normed)
+        aim = run_sublayer(decoder, block, sublayer, exact[batch].to(device))
+        stream = rounded[batch].to(device)
+        y = sublayer.inner(decoder, rounded_block, rms_norm(decoder, stream, block[sublayer.norm]))
+        exact[batch].copy_(aim)
+        inputs[batch].copy_(y)
         # (X − Y)Wᵀ + D is what the float stream holds beyond that which W would give this one.
-        missing = (exact[batch] - rounded[batch]).sub_(linear(y, writer)).to(y.dtype)
+        missing = aim.sub_(stream).sub_(linear(y, writer)).to(y.dtype)
         add_gram(hessian, y.flatten(0, 1))
         add_cross(drift, missing.flatten(0, 1), y.flatten(0, 1))
     del rounded_block
@@ -143,7 +148,7 @@ def _round_writer(
         result[sublayer.writer] = round_with_feedback(target, grid, factor)
         writer = _values(result[sublayer.writer], writer.dtype)
     for batch in batches(exact):
-        rounded[batch] += linear(inputs[batch], writer)
+        rounded[batch] += linear(inputs[batch].to(device), writer).cpu()
     return result
 
 

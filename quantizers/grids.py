@@ -63,7 +63,7 @@ class Quantized:
         offsets = torch.zeros_like(self.scales) if self.offsets is None else self.offsets
         units = group_units(self.grid, self.units)
         steps, bases = affine(self.grid, self.scales.float(), offsets.float(), units)
-        levels = torch.tensor(self.grid.levels).float()[self.codes.int()]
+        levels = steps.new_tensor(self.grid.levels)[self.codes.int()]
         values = grouped(levels, self.grid).mul_(steps[..., None]).add_(bases[..., None])
         return values.flatten(1)[:, :columns]
 

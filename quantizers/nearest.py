@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantizers import kernels
+from quantizers import loops
 from quantizers.candidates import PLAIN, Trials, candidates, choose_units, search_trials
 from quantizers.grids import Grid, Quantized, group_units, grouped, stack_rows
 from quantizers.products import slabs
@@ -16,20 +16,18 @@ def round_nearest(
 ) -> Quantized:
     """Keep, for each group, the trial with the least squared error weighted by `importance` [K]."""
     count, columns = weight.shape
-    importance = grouped(torch.ones(columns) if importance is None else importance, grid)
+    if importance is None:
+        importance = torch.ones(columns, device=weight.device)
+    importance = grouped(importance, grid)
 
     def round_slab(slab: Tensor) -> Quantized:
         groups = grouped(slab.float(), grid).contiguous()
         units = choose_units(grid, groups, headroom=1.0)
         tried = candidates(grid, groups, group_units(grid, units), trials)
-        codes, choices = kernels.round_nearest(
-            *(t.contiguous().numpy() for t in (groups, importance, tried.steps, tried.bases)),
-            *kernels.level_tables(grid),
-            grid.uniform,
-        )
-        best = torch.from_numpy(choices)[..., None]
+        codes, choices = loops.nearest(grid, groups, importance, tried.steps, tried.bases)
+        best = choices[..., None]
         scales, offsets = (t.gather(-1, best)[..., 0].half() for t in (tried.scales, tried.offsets))
-        flat = torch.from_numpy(codes).flatten(1)[:, :columns]
+        flat = codes.flatten(1)[:, :columns]
         return Quantized(grid, flat, scales, offsets if grid.offset else None, units)
 
     return stack_rows([round_slab(weight[rows]) for rows in slabs(count, columns, SLAB_ELEMENTS)])

@@ -1,4 +1,4 @@
-"""Matrix products, in the fastest precision that the CPU has."""
+"""Matrix products, in the fastest precision that the device has."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -11,10 +11,13 @@ GRAM_PANEL = 512
 HEAVY_TOKEN = 4.0
 
 
-def fast_dtype() -> torch.dtype:
-    """bfloat16 where the CPU multiplies it natively; emulated, it is slower than float32."""
-    features = torch.cpu.get_capabilities()
-    native = features.get("avx512_bf16") or features.get("amx_bf16")
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the device multiplies it natively; emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities()
+        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     return torch.bfloat16 if native else torch.float32
 
 
@@ -34,14 +37,14 @@ def _avoids_mkl() -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x · weightᵀ + bias."""
     large = x.dtype == torch.float32 and x.numel() >= 1 << 14
-    if large and _avoids_mkl() and not torch.is_grad_enabled():
+    if large and x.is_cpu and _avoids_mkl() and not torch.is_grad_enabled():
         return torch.nn.functional.linear(x.to_mkldnn(), weight.contiguous(), bias).to_dense()
     return torch.nn.functional.linear(x, weight, bias)
 
 
 def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add aᵀb, a sum over tokens, to a float32 `total`."""
-    if a.dtype == torch.float32 and not _avoids_mkl():
+    if a.dtype == torch.float32 and not (a.is_cpu and _avoids_mkl()):
         total.addmm_(a.T, b)
     else:
         total += linear(a.T, b.T)

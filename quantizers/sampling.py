@@ -12,6 +12,7 @@ from quantizers.decoder import (
     Tick,
     Weights,
     embed,
+    in_block,
     load_block,
     logits,
     project,
@@ -47,11 +48,14 @@ def sample(
     for row, opener in zip(ids, openers, strict=True):
         row[: len(opener)] = torch.tensor(opener[:length])
     shape = (decoder.blocks, len(openers), decoder.kv_heads, length, decoder.head_size)
-    keys, values = torch.empty(2, *shape, dtype=dtype)
-    cos, sin = decoder.rope.rotation(length)
+    # Only the blocks come and go.
+    kept = {name: weights(name) for name in decoder.shapes() if not in_block(name)}
+    gain = kept["final_norm"].to(dtype)
+    keys, values = gain.new_empty(2, *shape)
+    cos, sin = (table.to(gain) for table in decoder.rope.rotation(length))
 
     for now in range(length - 1):
-        stream = embed(weights, ids[:, now, None])
+        stream = embed(kept.__getitem__, ids[:, now, None])
         seen = slice(max(0, now + 1 - (decoder.window or length)), now + 1)
         for index in range(decoder.blocks):
             block = load_block(decoder, weights, index, dtype)
@@ -65,9 +69,9 @@ def sample(
             )
             stream += linear(mixed.reshape(len(openers), 1, -1), block["o"])
             stream = run_sublayer(decoder, block, FEED_FORWARD, stream)
-        states = rms_norm(decoder, stream[:, 0], weights("final_norm").to(dtype))
-        scores = logits(decoder, weights, states)[:, :vocabulary].div_(temperature)
+        states = rms_norm(decoder, stream[:, 0], gain)
+        scores = logits(decoder, kept.__getitem__, states)[:, :vocabulary].div_(temperature)
         given = ids[:, now + 1]
-        ids[:, now + 1] = torch.where(given < 0, draw(scores.softmax(-1), random), given)
+        ids[:, now + 1] = torch.where(given < 0, draw(scores.softmax(-1), random).cpu(), given)
         tick()
     return ids

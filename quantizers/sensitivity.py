@@ -49,8 +49,9 @@ class Sensitivity:
 class _Sums:
     """Over the tokens, for the matrices that share one input."""
 
-    def __init__(self, columns: int) -> None:
-        self.hessian, self.energy, self.tokens = torch.zeros(columns, columns), torch.zeros(2, 1), 0
+    def __init__(self, columns: int, device: torch.device) -> None:
+        self.hessian = torch.zeros(columns, columns, device=device)
+        self.energy, self.tokens = torch.zeros(2, 1, device=device), 0
         self.rows: dict[str, Tensor] = {}
 
     def add(self, inputs: Tensor, squared_gradients: dict[str, Tensor]) -> None:
@@ -100,12 +101,12 @@ def sensitivities(
     for index in reversed(range(decoder.blocks)):
         block = load_block(decoder, weights, index, dtype)
         for sublayer, kept in zip(SUBLAYERS[::-1], entering[index].unbind()[::-1], strict=True):
-            for part, sensitivity in _through_sublayer(decoder, block, sublayer, kept, gradients):
-                found[f"{index}.{part}"] = sensitivity
+            parts = _through_sublayer(decoder, block, sublayer, kept.to(gradients), gradients)
+            found |= {f"{index}.{part}": sensitivity for part, sensitivity in parts}
         tick()
 
     squares = gradients.flatten(0, 1).square()
-    rows = torch.zeros(decoder.vocab).index_add_(0, windows.flatten(), squares.sum(1))
+    rows = torch.zeros(decoder.vocab).index_add_(0, windows.flatten(), squares.sum(1).cpu())
     columns = squares.sum(0) / (2 * len(squares) * squares.sum().clamp(min=1e-30))
     return found | {"embedding": Sensitivity(rows.expand(2, -1), columns.expand(2, -1))}
 
@@ -114,16 +115,16 @@ def _through_head(
     decoder: Decoder, weights: Weights, streams: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, dict[str, Sensitivity]]:
     """The loss's gradients at the last stream, and the head's sensitivity."""
-    head, sums = weights(decoder.head), _Sums(decoder.hidden)
+    head, sums = weights(decoder.head), _Sums(decoder.hidden, streams.device)
     random, gradients = torch.Generator().manual_seed(0), []
     for stream in streams:
         with torch.enable_grad():
             stream = stream.detach().requires_grad_()
             states = rms_norm(decoder, stream, weights("final_norm").to(dtype))
-        chances = logits(decoder, weights, states).softmax(-1)
+        chances = logits(decoder, lambda _: head, states).softmax(-1)
         sums.add(states, {"head": chances * (1 - chances)})
         chances[torch.arange(len(chances)), draw(chances, random)] -= 1
-        pull = torch.zeros(states.shape)
+        pull = torch.zeros_like(stream)
         for part in slabs(*head.shape):
             pull += chances[:, part].to(dtype) @ head[part].to(dtype)
         gradients += torch.autograd.grad(states, stream, pull.to(dtype))
@@ -135,11 +136,11 @@ def _through_sublayer(
 ) -> Iterator[tuple[str, Sensitivity]]:
     """Move `gradients` from the sublayer's output to its input."""
     writer = block[sublayer.writer]
-    reading, writing = _Sums(decoder.hidden), _Sums(writer.shape[1])
+    reading, writing = (_Sums(size, writer.device) for size in writer.shape)
     for stream, gradient in zip(streams, gradients, strict=True):
         # With a bias of its own for each token, a matrix shows the gradient at its output.
         taps = {
-            f"{part}_bias": torch.zeros(len(stream), len(block[part]), dtype=writer.dtype)
+            f"{part}_bias": writer.new_zeros(len(stream), len(block[part]))
             .add_(block.get(f"{part}_bias", 0))
             .requires_grad_()
             for part in sublayer.readers

@@ -39,7 +39,7 @@ def test_estimates_predict_the_kld_of_rounding_one_matrix(tmp_path, family):
 def test_the_estimate_for_gptq_knows_what_feedback_repairs():
     torch.manual_seed(0)
     inputs = torch.randn(2000, 32) @ torch.randn(32, 256) + 2 * torch.randn(2000, 256)
-    weight, grid, sums = torch.randn(64, 256), integer_grid(5, 32), _Sums(256)
+    weight, grid, sums = torch.randn(64, 256), integer_grid(5, 32), _Sums(256, torch.device("cpu"))
     sums.add(inputs, {"w": torch.ones(2000, 64)})
     sensitivity = sums.sensitivities()["w"]
     rounded = round_with_feedback(weight, grid, factorize(inputs.T @ inputs, 32, DAMPING))

@@ -1,0 +1,50 @@
+"""A pretended NVIDIA card: it computes on the CPU, and refuses to mix its tensors with others."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+CUDA = torch.device("cuda")
+
+
+class OnCard(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    device, is_cpu = CUDA, False
+
+    def numpy(self):
+        raise TypeError("a tensor on the card has no numpy view")
+
+
+def on_card(value):
+    return isinstance(value, OnCard) or (isinstance(value, torch.device) and value.type == "cuda")
+
+
+def moved(tensor, card):
+    return tensor.as_subclass(OnCard if card else torch.Tensor)
+
+
+class Card(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, leaves = function.__name__, tree_leaves((args, kwargs))
+        if not any(map(on_card, leaves)):
+            return function(*args, **kwargs or {})
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
+        if name in ("to", "cpu"):
+            places = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | torch.device)]
+            card = name == "to" and on_card(places[-1])
+            result = function(*args, **kwargs or {})
+            return moved(result.clone(), card) if card != on_card(args[0]) else mark(result)
+        if name == "copy_":
+            return function(*args)
+        # A card's tensor may be indexed by the host's, and combined with its scalars.
+        indexed = name in ("__getitem__", "__setitem__")
+        operands = [args[0], *args[2:]] if indexed else leaves
+        if any(isinstance(t, torch.Tensor) and t.ndim and not on_card(t) for t in operands):
+            raise RuntimeError(f"{name} was given tensors of both the host and the card")
+        return tree_map_only(torch.Tensor, mark, function(*args, **kwargs or {}))
+
+
+def mark(tensor):
+    """In place, so that autograd still knows the tensor."""
+    tensor.__class__ = OnCard
+    return tensor
