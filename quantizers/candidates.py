@@ -46,6 +46,16 @@ def search_trials(grid: Grid) -> Trials:
     return Trials(positive + tuple(-stretch for stretch in positive), (0.0,) * 24)
 
 
+@cache
+def feedback_trials(grid: Grid) -> Trials:
+    """Under feedback each candidate takes a path of its own, so a free minimum repays more."""
+    if grid.offset != "minimum":
+        return search_trials(grid)
+    reach = 0.6 ** (grid.bits - 4)
+    shifts = tuple(torch.linspace(-0.55, 0.55, 8).tolist())
+    return _trials(1 - 0.14 * reach, 1 + 0.06 * reach, 12, shifts)
+
+
 def clip_trials(grid: Grid) -> Trials:
     """The plain fit, and ranges clipped by up to a third."""
     if not grid.uniform or grid.nest:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 
 from quantizers import loops
-from quantizers.candidates import UNIT_HEADROOM, candidates, choose_units, search_trials
+from quantizers.candidates import UNIT_HEADROOM, candidates, choose_units, feedback_trials
 from quantizers.grids import Grid, Quantized, affine, group_units, grouped, stack_rows
 from quantizers.nearest import round_nearest
 from quantizers.products import linear, slabs
@@ -87,7 +87,7 @@ def round_with_feedback(weight: Tensor, grid: Grid, factor: Factor) -> Quantized
 
 def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
     groups = grouped(weight, grid)
-    trials = search_trials(grid)
+    trials = feedback_trials(grid)
     units = choose_units(grid, groups, UNIT_HEADROOM)
     each_unit = group_units(grid, units)
     scales, offsets = weight.new_zeros(2, *groups.shape[:2])

@@ -7,6 +7,10 @@ what gets rounded is
     T = W + [W(X − Y)ᵀY + DᵀY] (YᵀY + ridge·m·I)⁻¹
 
 so each layer also repairs the error that it inherits (as in GPTAQ, arXiv 2504.02692).
+
+The engines round a layer's inputs to 8 bits, in blocks whose largest value sets the step. So each
+norm's loudest channels are turned down, and the columns that read them up, before rounding (as in
+SmoothQuant, arXiv 2211.10438).
 """
 
 from collections.abc import Iterator, Mapping
@@ -40,6 +44,8 @@ from quantizers.statistics import HEAD_HESSIAN, head_hessian
 DAMPING = 0.5
 RIDGE = 3.0
 HEAD_DAMPING = 0.3
+# The power of a channel's excess that moves into the weights. More costs them precision.
+SMOOTHING = 0.3
 
 
 @dataclass(frozen=True)
@@ -64,13 +70,16 @@ def round_blocks(
     streams = Streams(exact, rounded, allocate((windows.numel() * widest,), dtype))
     for index in range(decoder.blocks):
         block = load_block(decoder, weights, index, dtype)
-        results: dict[str, Quantized] = {}
+        results: dict[str, Tensor | Quantized] = {}
         for sublayer in SUBLAYERS:
             names = {part: f"{index}.{part}" for part in (*sublayer.readers, sublayer.writer)}
             wanted = {p: (weights(name), grids[name]) for p, name in names.items() if name in grids}
-            readers = _round_readers(decoder, block, sublayer, wanted, streams)
-            writer = _round_writer(decoder, block, sublayer, wanted, readers, streams)
+            readers, scales = _round_readers(decoder, block, sublayer, wanted, streams)
+            writer = _round_writer(decoder, block, sublayer, wanted, readers, scales, streams)
             results |= {names[part]: matrix for part, matrix in (readers | writer).items()}
+            norm, unrounded = f"{index}.{sublayer.norm}", set(sublayer.readers) - set(readers)
+            results[norm] = weights(norm).float() / scales
+            results |= {names[part]: weights(names[part]).float() * scales for part in unrounded}
         yield results
     yield {HEAD_HESSIAN: head_hessian(decoder, weights, rounded, dtype)}
 
@@ -81,14 +90,23 @@ def round_head(weight: Tensor, grid: Grid, hessian: Tensor) -> Quantized:
     return round_with_feedback(weight, grid, factor)
 
 
+def smoothing_scales(energies: Tensor) -> Tensor:
+    """What to divide each channel by, from diag(H): 1 for all but those above the median."""
+    excess = (energies / energies.median()).nan_to_num_(1.0, 1.0).clamp_(min=1).sqrt_()
+    return excess**SMOOTHING
+
+
 def _round_readers(
     decoder: Decoder,
     block: Block,
     sublayer: Sublayer,
     wanted: Mapping[str, tuple[Tensor, Grid]],
     streams: Streams,
-) -> dict[str, Quantized]:
-    """Round the matrices that read the normalised stream. They share X and Y, and have no D."""
+) -> tuple[dict[str, Quantized], Tensor]:
+    """Round the matrices that read the normalised stream. They share X and Y, and have no D.
+
+    Also returns the scales that their columns were multiplied by.
+    """
     exact, rounded, gain = streams.exact, streams.rounded, block[sublayer.norm]
     hessian, drift = torch.zeros(2, decoder.hidden, decoder.hidden, device=gain.device)
     for batch in batches(exact):
@@ -99,18 +117,20 @@ def _round_readers(
         add_gram(hessian, y)
         add_cross(drift, x - y, y)
     correction = _solve(drift, mirrored(hessian)).to(gain.dtype)
+    scales = smoothing_scales(hessian.diagonal())
+    hessian.div_(scales).div_(scales[:, None])
 
     readers = {part: wanted[part] for part in sublayer.readers if part in wanted}
     widths = {grid.width(decoder.hidden) for _, grid in readers.values()}
     factors = {width: factorize(hessian, width, DAMPING) for width in widths}
     return {
         part: round_with_feedback(
-            weight.float() + linear(block[part], correction.T),
+            (weight.float() + linear(block[part], correction.T)).mul_(scales),
             grid,
             factors[grid.width(decoder.hidden)],
         )
         for part, (weight, grid) in readers.items()
-    }
+    }, scales
 
 
 def _round_writer(
@@ -119,12 +139,13 @@ def _round_writer(
     sublayer: Sublayer,
     wanted: Mapping[str, tuple[Tensor, Grid]],
     readers: Mapping[str, Quantized],
+    scales: Tensor,
     streams: Streams,
 ) -> dict[str, Quantized]:
     """Round the matrix that adds to the stream, and move both streams past the sublayer."""
     exact, rounded, writer = streams.exact, streams.rounded, block[sublayer.writer]
     columns, device = writer.shape[1], writer.device
-    rounded_block = block | {part: _values(q, writer.dtype) for part, q in readers.items()}
+    rounded_block = block | {part: _values(q, writer.dtype, scales) for part, q in readers.items()}
     inputs = streams.inputs[: exact[..., 0].numel() * columns].view(*exact.shape[:2], columns)
     hessian, drift = (torch.zeros(rows, columns, device=device) for rows in (columns, len(writer)))
     for batch in batches(exact):
@@ -158,5 +179,6 @@ def _solve(drift: Tensor, hessian: Tensor) -> Tensor:
     return solve_triangular(lower.T, solve_triangular(lower, drift.T, upper=False), upper=True).T
 
 
-def _values(matrix: Quantized, dtype: torch.dtype) -> Tensor:
-    return torch.cat([matrix.rows(r).dequantize().to(dtype) for r in slabs(*matrix.codes.shape)])
+def _values(matrix: Quantized, dtype: torch.dtype, scales: Tensor | float = 1.0) -> Tensor:
+    parts = slabs(*matrix.codes.shape)
+    return torch.cat([(matrix.rows(rows).dequantize() / scales).to(dtype) for rows in parts])

@@ -6,7 +6,7 @@ import torch
 from converters.checkpoint.source import open_source
 from converters.gguf.blocks import GRIDS
 from quantizers import awq, gptq, products
-from quantizers.candidates import candidates, search_trials
+from quantizers.candidates import candidates, feedback_trials
 from quantizers.decoder import final_states, in_block, load_block, logits, run_block
 from quantizers.feedback import factorize, round_with_feedback
 from quantizers.grids import Quantized, integer_grid
@@ -51,7 +51,7 @@ def test_feedback_beats_nearest_rounding(name):
     )
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "IQ4_NL", "int4-asym"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "IQ4_NL", "int4-asym"])
 def test_compiled_loop_is_textbook_gptq(name):
     """The paper's form, with the inverse Hessian, one row and one candidate at a time."""
     grid, (weight, hessian) = ALL_GRIDS[name], layer(rows=5, columns=96)
@@ -72,7 +72,7 @@ def test_compiled_loop_is_textbook_gptq(name):
     expected = torch.empty_like(weight)
     for index, row in enumerate(weight[:, order].double()):
         for start in range(0, 96, 32):
-            tried = candidates(grid, row[start : start + 32].float(), None, search_trials(grid))
+            tried = candidates(grid, row[start : start + 32].float(), None, feedback_trials(grid))
             attempts = [attempt(row, start, *c) for c in zip(tried.steps, tried.bases, strict=True)]
             row = min(attempts, key=lambda result: result[0])[1]
         expected[index, order] = row.float()
@@ -162,6 +162,23 @@ def test_calibrated_methods_beat_rtn_on_unseen_ids(model, method, dtype):
     ours = predictions({name: tensor for block in blocks for name, tensor in block.items()})
     nearest = predictions({name: rtn(floats[name], grid) for name in grids})
     assert kld(predictions({}), ours) < 0.8 * kld(predictions({}), nearest)
+
+
+def test_gptq_turns_loud_channels_down_and_leaves_the_float_model_unchanged(model):
+    source, decoder = model[0], model[0].decoder
+    loud = torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
+    floats = {n: t * loud if n.endswith("_norm") else t for n, t in source.tensors.items()}
+    windows = random_ids(4 * 64).view(4, 64)
+    blocks = gptq.round_blocks(decoder, floats.get, {}, windows, torch.float32)
+    smoothed = floats | {name: tensor for block in blocks for name, tensor in block.items()}
+    for name in filter(in_block, floats):
+        if name.endswith("_norm"):
+            factors = smoothed[name] / floats[name]
+            assert factors[7] < 0.5 < factors[torch.arange(64) != 7].min()
+    before, after = (
+        final_states(decoder, w.get, windows, lambda: None) for w in (floats, smoothed)
+    )
+    torch.testing.assert_close(after, before, atol=1e-3, rtol=1e-3)
 
 
 def test_cold_sampling_is_transformers_greedy_text(model):
