@@ -29,12 +29,17 @@ def _trials(low: float, high: float, count: int, shifts: tuple[float, ...] = (0.
     return Trials(*zip(*pairs, strict=True))
 
 
+def _reach(grid: Grid) -> float:
+    """The finer the grid, the closer its candidates stay to the plain fit."""
+    return 0.6 ** (grid.bits - 4)
+
+
 @cache
 def search_trials(grid: Grid) -> Trials:
-    """About 24 candidates; the finer the grid, the closer they stay to the plain fit."""
+    """About 24 candidates."""
     if grid.bits == 8:
         return PLAIN
-    reach = 0.6 ** (grid.bits - 4)
+    reach = _reach(grid)
     if grid.offset == "zero_point":
         return _trials(1 - 0.16 * reach, 1 + 0.12 * reach, 12, (-0.5, 0.5))
     if grid.offset == "minimum":
@@ -51,7 +56,7 @@ def feedback_trials(grid: Grid) -> Trials:
     """Under feedback each candidate takes a path of its own, so a free minimum repays more."""
     if grid.offset != "minimum":
         return search_trials(grid)
-    reach = 0.6 ** (grid.bits - 4)
+    reach = _reach(grid)
     shifts = tuple(torch.linspace(-0.55, 0.55, 8).tolist())
     return _trials(1 - 0.14 * reach, 1 + 0.06 * reach, 12, shifts)
 
