@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from converters.errors import InputError
+from pipelines.allocator import reuse_pages
 from pipelines.scorecard import scorecard
 
 FAILED, REFUSED = 1, 2
@@ -43,6 +44,7 @@ def main() -> None:
 
     Exit status: 0 done, 1 a target or a step failed, 2 the input was refused.
     """
+    reuse_pages()
 
 
 @main.command()

@@ -24,6 +24,7 @@ Tick = Callable[[], None]
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 BATCH_TOKENS = 2048
+QUERY_RUN = 128
 
 
 @dataclass(frozen=True)
@@ -166,11 +167,25 @@ def project(
 def attend(decoder: Decoder, block: Block, x: Tensor) -> Tensor:
     length = x.shape[1]
     q, k, v = project(decoder, block, x, decoder.rope.rotation(length))
-    mask = None
-    if decoder.window and decoder.window < length:
-        mask = x.new_ones(length, length, dtype=torch.bool).tril().triu(1 - decoder.window)
-    mixed = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    reach = min(length, decoder.window or length)
+    visible = x.new_ones(length, length, dtype=torch.bool).tril().triu(1 - reach)
+    if x.is_cpu and x.dtype == torch.bfloat16:
+        mixed = _attention_by_products(q, k, v, visible)
+    else:
+        mask = visible if reach < length else None
+        mixed = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
     return mixed.transpose(1, 2).flatten(2)
+
+
+def _attention_by_products(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """On a CPU, torch's fused attention gains nothing from bfloat16."""
+    queries, parts = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)), []
+    for run in slabs(len(visible), 1, QUERY_RUN):
+        some, seen = queries[..., run, :], slice(run.stop)
+        scores = (some.flatten(2, 3) @ k[:, :, seen].mT).unflatten(2, some.shape[2:4])
+        shares = scores.add_(visible[run, seen].to(q.dtype).log_()).softmax(-1)
+        parts.append((shares.flatten(2, 3) @ v[:, :, seen]).view(some.shape))
+    return torch.cat(parts, dim=3).flatten(1, 2)
 
 
 def gate(decoder: Decoder, block: Block, x: Tensor) -> Tensor:

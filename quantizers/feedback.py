@@ -15,7 +15,8 @@ from quantizers import loops
 from quantizers.candidates import UNIT_HEADROOM, candidates, choose_units, feedback_trials
 from quantizers.grids import Grid, Quantized, affine, group_units, grouped, stack_rows
 from quantizers.nearest import round_nearest
-from quantizers.products import linear, slabs
+from quantizers.products import fast_dtype, linear, slabs
+from quantizers.triangles import damped_cholesky
 
 # The search under feedback is quadratic in a group's width. Wider groups get their scales first.
 WIDEST_SEARCH = 256
@@ -33,27 +34,6 @@ class Factor:
     coupling: Tensor  # [j, i] = Rᵢⱼ / Rⱼⱼ
     costs: Tensor
     diagonal: Tensor
-
-
-def damped_cholesky(hessian: Tensor, damping: float, order: Tensor | None = None) -> Tensor:
-    """The lower factor of H + damping·m·I, where m is the median of H's diagonal.
-
-    The usual mean is swamped by a few huge channels. Damping rises until the factor exists.
-    """
-    diagonal = hessian.diagonal()
-    live = diagonal[diagonal > 0]
-    extra = damping * (live.median() if len(live) else 1.0)
-    factor, failed = torch.empty_like(hessian), hessian.new_empty((), dtype=torch.int32)
-    for _ in range(16):
-        for rows in slabs(*hessian.shape):
-            factor[rows] = hessian[rows] if order is None else hessian[order[rows]][:, order]
-        factor.diagonal().add_(extra)
-        # Transposed, it has LAPACK's layout and is factored in place.
-        torch.linalg.cholesky_ex(factor.T, out=(factor.T, failed))
-        if not failed:
-            return factor.T
-        extra *= 4
-    raise FloatingPointError("the model's activations are not finite")
 
 
 def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
@@ -74,7 +54,7 @@ def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
             start += len(part)
     order = torch.cat(visits).to(hessian.device)
 
-    coupling = damped_cholesky(hessian, damping, order.flip(0)).T.flip(0, 1)
+    coupling = damped_cholesky(hessian, damping, order.flip(0)).flip(0, 1).T
     pivots = coupling.diagonal().clone()
     costs = (pivots / pivots.max()) ** 2
     return Factor(order, spans, coupling.div_(pivots[:, None]), costs, hessian.diagonal().clone())
@@ -97,35 +77,36 @@ def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
         scales = fixed.scales.float()
         offsets = offsets if fixed.offsets is None else fixed.offsets.float()
 
-    visited = weight[:, factor.order]
     codes = weight.new_empty(weight.shape, dtype=torch.uint8)
-    carried = torch.zeros_like(visited)
-    errors = torch.empty_like(visited)
+    history = weight.new_empty(weight.shape, dtype=fast_dtype(weight.device))
     spans_per_run = max(1, RUN_COLUMNS // factor.spans[0][1].stop)
     for run in slabs(len(factor.spans), 1, spans_per_run):
         spans = factor.spans[run]
         first, last = spans[0][1].start, spans[-1][1].stop
+        carried = linear(history[:, :first], factor.coupling[first:last, :first].to(history))
+        errors = weight.new_empty(carried.shape)
         for group, span in spans:
-            earlier = slice(first, span.start)
-            carry = carried[:, span].addmm(errors[:, earlier], factor.coupling[span, earlier].T)
+            columns, here = factor.order[span], slice(span.start - first, span.stop - first)
+            visited = weight.gather(1, columns.expand(len(weight), -1))
+            earlier = factor.coupling[span, first : span.start]
+            carry = carried[:, here].float().addmm(errors[:, : here.start], earlier.T)
             within = factor.coupling[span, span].T
             if searching:
                 # Where the group's weights would best lie, given all that is rounded so far.
-                ideal = visited[:, span] + solve_triangular(within, carry, upper=True, left=False)
+                ideal = visited + solve_triangular(within, carry, upper=True, left=False)
                 unit = None if each_unit is None else each_unit[:, group]
                 tried = candidates(grid, ideal, unit, trials)
                 steps, bases = tried.steps, tried.bases
             else:
                 steps, bases = affine(grid, scales[:, [group]], offsets[:, [group]], None)
-            inputs = (visited[:, span], carry, within, factor.costs[span])
-            codes[:, span], errors[:, span], choices = loops.with_feedback(
+            inputs = (visited, carry, within, factor.costs[span])
+            codes[:, span], errors[:, here], choices = loops.with_feedback(
                 grid, *inputs, steps, bases
             )
             if searching:
                 scales[:, group] = tried.scales.gather(1, choices[:, None])[:, 0]
                 offsets[:, group] = tried.offsets.gather(1, choices[:, None])[:, 0]
-        if last < weight.shape[1]:
-            carried[:, last:] += linear(errors[:, first:last], factor.coupling[last:, first:last])
+        history[:, first:last] = errors
 
-    stored = codes[:, factor.order.argsort()]
+    stored = codes.gather(1, factor.order.argsort().expand_as(codes))
     return Quantized(grid, stored, scales.half(), offsets.half() if grid.offset else None, units)

@@ -18,7 +18,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.linalg import solve_triangular
 
 from quantizers.decoder import (
     SUBLAYERS,
@@ -34,10 +33,11 @@ from quantizers.decoder import (
     rms_norm,
     run_sublayer,
 )
-from quantizers.feedback import damped_cholesky, factorize, round_with_feedback
+from quantizers.feedback import factorize, round_with_feedback
 from quantizers.grids import Grid, Quantized
 from quantizers.products import add_cross, add_gram, linear, mirrored, slabs
 from quantizers.statistics import HEAD_HESSIAN, head_hessian
+from quantizers.triangles import damped_cholesky, solve_in_place
 
 # Multiples of the median diag(H). Both are heavy on purpose: lighter ones fit the calibration
 # text better and every other kind of text worse.
@@ -175,8 +175,7 @@ def _round_writer(
 
 def _solve(drift: Tensor, hessian: Tensor) -> Tensor:
     """drift · (H + ridge·m·I)⁻¹"""
-    lower = damped_cholesky(hessian, RIDGE)
-    return solve_triangular(lower.T, solve_triangular(lower, drift.T, upper=False), upper=True).T
+    return solve_in_place(drift, damped_cholesky(hessian, RIDGE))
 
 
 def _values(matrix: Quantized, dtype: torch.dtype, scales: Tensor | float = 1.0) -> Tensor:

@@ -1,12 +1,14 @@
 """The two inner loops of rounding, compiled by numba and threaded over rows."""
 
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from quantizers.grids import Grid
+from quantizers.lanes import LANES, if_less, load, rint, spread, store
 
 # torch's threads are OpenMP's. A second pool would spin against them on the same cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
@@ -14,9 +16,6 @@ numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Indices = NDArray[np.int64]
-
-LANES = 96
-ROWS_PER_TASK = 16
 
 # Not all of fastmath: with it, a NaN in the weights could index outside the table.
 _FLAGS = {"contract", "reassoc", "nsz", "arcp"}
@@ -91,6 +90,37 @@ def round_nearest(
     return codes, choices
 
 
+@_inline
+def _table(rows: int) -> Floats:
+    """[rows, LANES], starting on a cache line: a load across two takes twice as long."""
+    room = np.empty(rows * LANES + 16, np.float32)
+    skip = -np.int64(room.ctypes.data) % 64 // 4
+    return room[skip : skip + rows * LANES].reshape(rows, LANES)
+
+
+@_inline
+def _by_lane(matrix: Floats, first: int) -> Floats:
+    """LANES rows from `first` on, transposed. Past the end, the last row repeats."""
+    table = _table(matrix.shape[1])
+    for lane in range(LANES):
+        row = min(first + lane, len(matrix) - 1)
+        for j in range(len(table)):
+            table[j, lane] = matrix[row, j]
+    return table
+
+
+@_inline
+def _nearest_level(x: Any, levels: Floats) -> Any:
+    level, high = spread(levels[0]), spread(levels[-1])
+    if levels[-1] - levels[0] == len(levels) - 1:
+        above = if_less(level, x, x, level)
+        return rint(if_less(above, high, above, high))
+    for k in range(1, len(levels)):
+        middle = spread((levels[k - 1] + levels[k]) / 2)
+        level = if_less(middle, x, spread(levels[k]), level)
+    return level
+
+
 @_kernel
 def round_with_feedback(
     weights: Floats,  # [N, width], in the order of visiting
@@ -99,75 +129,49 @@ def round_with_feedback(
     costs: Floats,  # [width]: the loss for each squared unit by which a column misses
     steps: Floats,  # [N, trials]
     bases: Floats,
-    table: Floats,
+    levels: Floats,
     code_table: Bytes,
-    uniform: bool,
 ) -> tuple[Bytes, Floats, Indices]:
     """Run GPTQ's column loop through one group under every candidate, and keep each row's best.
 
-    A vector lane is one candidate of one row. Returns the codes, weight − value, and the choices.
+    A vector lane is one row. Returns the codes, weight − value, and the choices.
     """
     rows, width = weights.shape
     trials = steps.shape[1]
-    low, high = table[0], table[-1]
     codes = np.empty((rows, width), np.uint8)
     errors = np.empty((rows, width), np.float32)
     choices = np.empty(rows, np.int64)
-    tile = max(1, LANES // trials)
-    task = max(tile, ROWS_PER_TASK // tile * tile)
-    for index in numba.prange((rows + task - 1) // task):
-        lane_errors = np.empty((width, tile * trials), np.float32)
-        lane_levels = np.empty((width, tile * trials), np.float32)
-        weight, aim = np.empty(tile * trials, np.float32), np.empty(tile * trials, np.float32)
-        inverse, loss = np.empty(tile * trials, np.float32), np.empty(tile * trials, np.float32)
-        end = min(rows, (index + 1) * task)
-        for first in range(index * task, end, tile):
-            count = min(tile, end - first)
-            lanes = count * trials
-            step, base = steps[first : first + count].ravel(), bases[first : first + count].ravel()
-            for lane in range(lanes):
-                inverse[lane], loss[lane] = _reciprocal(step[lane]), 0
-
+    for tile in numba.prange((rows + LANES - 1) // LANES):
+        first = tile * LANES
+        weight, carry = _by_lane(weights, first), _by_lane(carried, first)
+        all_steps, all_bases = _by_lane(steps, first), _by_lane(bases, first)
+        error, chosen = _table(width), _table(width)
+        kept_error, kept = _table(width), _table(width)
+        zero = spread(0)
+        best, least = zero, spread(np.inf)
+        for trial in range(trials):
+            step, base = load(all_steps, trial), load(all_bases, trial)
+            inverse, loss = if_less(zero, step * step, spread(1) / step, zero), zero
             for j in range(width):
-                for row in range(count):
-                    start = row * trials
-                    weight[start : start + trials] = weights[first + row, j]
-                    aim[start : start + trials] = weights[first + row, j] + carried[first + row, j]
-                # Four earlier columns at a time, to load and store `aim` less often.
-                for i in range(0, j - 3, 4):
-                    c0, c1 = coupling[i, j], coupling[i + 1, j]
-                    c2, c3 = coupling[i + 2, j], coupling[i + 3, j]
-                    for lane in range(lanes):
-                        aim[lane] += (
-                            c0 * lane_errors[i, lane]
-                            + c1 * lane_errors[i + 1, lane]
-                            + c2 * lane_errors[i + 2, lane]
-                            + c3 * lane_errors[i + 3, lane]
-                        )
-                for i in range(j - j % 4, j):
-                    c0 = coupling[i, j]
-                    for lane in range(lanes):
-                        aim[lane] += c0 * lane_errors[i, lane]
+                original = load(weight, j) - base
+                aim = original + load(carry, j)
+                for i in range(j):
+                    aim = aim + spread(coupling[i, j]) * load(error, i)
+                level = _nearest_level(aim * inverse, levels)
+                miss = aim - step * level
+                loss = loss + spread(costs[j]) * miss * miss
+                store(error, j, original - step * level)
+                store(chosen, j, level)
+            for j in range(width):
+                store(kept, j, if_less(least, loss, load(kept, j), load(chosen, j)))
+                store(kept_error, j, if_less(least, loss, load(kept_error, j), load(error, j)))
+            best = if_less(least, loss, best, spread(trial))
+            least = if_less(least, loss, least, loss)
 
-                if uniform:
-                    for lane in range(lanes):
-                        x = (aim[lane] - base[lane]) * inverse[lane]
-                        lane_levels[j, lane] = np.rint(_clamp(x, low, high))
-                else:
-                    for lane in range(lanes):
-                        x = (aim[lane] - base[lane]) * inverse[lane]
-                        lane_levels[j, lane] = table[_slot(x, low, high)]
-                cost = costs[j]
-                for lane in range(lanes):
-                    value = step[lane] * lane_levels[j, lane] + base[lane]
-                    lane_errors[j, lane] = weight[lane] - value
-                    loss[lane] += cost * (aim[lane] - value) * (aim[lane] - value)
-
-            for row in range(count):
-                choice = np.argmin(loss[row * trials : (row + 1) * trials])
-                lane = row * trials + int(choice)
-                choices[first + row] = choice
-                for j in range(width):
-                    codes[first + row, j] = code_table[_slot(lane_levels[j, lane], low, high)]
-                    errors[first + row, j] = lane_errors[j, lane]
+        store(chosen, 0, best)
+        for lane in range(min(LANES, rows - first)):
+            choices[first + lane] = chosen[0, lane]
+            for j in range(width):
+                codes[first + lane, j] = code_table[_slot(kept[j, lane], levels[0], levels[-1])]
+                errors[first + lane, j] = kept_error[j, lane]
     return codes, errors, choices

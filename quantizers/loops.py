@@ -7,6 +7,7 @@ torch operations, on all rows and candidates at once.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,21 +17,22 @@ from quantizers.grids import Grid
 
 def nearest(grid: Grid, *inputs: Tensor) -> tuple[Tensor, ...]:
     if inputs[0].is_cpu:
-        return _compiled(kernels.round_nearest, grid, inputs)
+        return _compiled(kernels.round_nearest, inputs, *kernels.level_tables(grid), grid.uniform)
     return _batched_nearest(grid, *inputs)
 
 
 def with_feedback(grid: Grid, *inputs: Tensor) -> tuple[Tensor, ...]:
     if inputs[0].is_cpu:
-        return _compiled(kernels.round_with_feedback, grid, inputs)
+        levels, (_, codes) = np.array(grid.levels, np.float32), kernels.level_tables(grid)
+        return _compiled(kernels.round_with_feedback, inputs, levels, codes)
     return _batched_feedback(grid, *inputs)
 
 
 def _compiled(
-    kernel: Callable[..., Any], grid: Grid, inputs: tuple[Tensor, ...]
+    kernel: Callable[..., Any], inputs: tuple[Tensor, ...], *tables: object
 ) -> tuple[Tensor, ...]:
     arrays = (tensor.contiguous().numpy() for tensor in inputs)
-    return tuple(map(torch.from_numpy, kernel(*arrays, *kernels.level_tables(grid), grid.uniform)))
+    return tuple(map(torch.from_numpy, kernel(*arrays, *tables)))
 
 
 def _tables(grid: Grid, device: torch.device) -> list[Tensor]:

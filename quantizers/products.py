@@ -67,8 +67,7 @@ def add_gram(total: Tensor, tokens: Tensor) -> None:
 
 def mirrored(lower: Tensor) -> Tensor:
     """Make a matrix symmetric, in place, from its lower triangle."""
-    lower.tril_()
     for panel in slabs(len(lower), 1, GRAM_PANEL):
-        lower[panel, panel] += lower[panel, panel].tril(-1).T
+        lower[panel, panel] = lower[panel, panel].tril() + lower[panel, panel].tril(-1).T
         lower[: panel.start, panel] = lower[panel, : panel.start].T
     return lower

@@ -25,9 +25,9 @@ from quantizers.decoder import (
     rms_norm,
     run_sublayer,
 )
-from quantizers.feedback import damped_cholesky
 from quantizers.products import HEAVY_TOKEN, add_gram, mirrored, slabs
 from quantizers.statistics import draw
+from quantizers.triangles import damped_cholesky
 
 # Less than gptq's own damping, part of which only guards against overfitting.
 DAMPING = 0.2

@@ -22,7 +22,8 @@ def test_the_pretended_card_refuses_what_a_real_one_would():
 
 
 @pytest.mark.parametrize("name", ALL_GRIDS)
-def test_the_cards_loops_round_as_the_compiled_ones(name):
+def test_the_cards_loops_round_as_the_compiled_ones(name, monkeypatch):
+    monkeypatch.setattr("quantizers.feedback.fast_dtype", lambda _: torch.float32)
     grid, (weight, hessian) = ALL_GRIDS[name], layer()
     weight[0] = 0
 

@@ -1,13 +1,15 @@
 """The quantizers alone, on tensors."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from converters.checkpoint.source import open_source
 from converters.gguf.blocks import GRIDS
-from quantizers import awq, gptq, products
+from quantizers import awq, feedback, gptq, products, triangles
 from quantizers.candidates import candidates, feedback_trials
-from quantizers.decoder import final_states, in_block, load_block, logits, run_block
+from quantizers.decoder import attend, final_states, in_block, load_block, logits, run_block
 from quantizers.feedback import factorize, round_with_feedback
 from quantizers.grids import Quantized, integer_grid
 from quantizers.nearest import round_nearest, rtn
@@ -77,6 +79,36 @@ def test_compiled_loop_is_textbook_gptq(name):
             row = min(attempts, key=lambda result: result[0])[1]
         expected[index, order] = row.float()
     torch.testing.assert_close(with_feedback(weight, grid, hessian, 0.5).dequantize(), expected)
+
+
+def test_feedback_reaches_past_a_run_of_columns(monkeypatch):
+    grid, (weight, hessian) = GRIDS["Q4_0"], layer(rows=130)
+    monkeypatch.setattr(feedback, "fast_dtype", lambda _: torch.float32)
+    in_runs = with_feedback(weight, grid, hessian, 0.5)
+    monkeypatch.setattr(feedback, "RUN_COLUMNS", 512)
+    at_once = with_feedback(weight, grid, hessian, 0.5)
+    assert (in_runs.codes == at_once.codes).all(1).float().mean() > 0.9
+
+
+def test_factoring_and_solving_by_panels_agree_with_lapack(monkeypatch):
+    monkeypatch.setattr(triangles, "PANEL", 96)
+    (rows, hessian), order = layer(), torch.randperm(512)
+    damped = hessian[order][:, order].double() + hessian.diagonal().median() * torch.eye(512)
+    with torch.no_grad():
+        lower = triangles.damped_cholesky(hessian, 1.0, order)
+        solved = triangles.solve_in_place(rows.clone(), lower)
+    torch.testing.assert_close(lower, torch.linalg.cholesky(damped).float(), atol=1e-2, rtol=1e-3)
+    torch.testing.assert_close(solved.double() @ damped, rows.double(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_bfloat16_attention_is_the_float32_one(model, window):
+    decoder, x = replace(model[0].decoder, window=window), torch.randn(2, 300, 64)
+    exact, fast = (
+        attend(decoder, load_block(decoder, model[0].weight, 0, dtype), x.to(dtype))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (fast - exact).norm() < 0.03 * exact.norm()
 
 
 def test_columns_are_visited_group_by_group():
