@@ -1,7 +1,7 @@
 """What a format will store of a model, known before any weight is read."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -16,12 +16,21 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """Time for decoding a token, in any one unit, where a format's kernels differ in speed."""
+
+    times: Mapping[tuple[str, ...], Mapping[Grid | None, float]]  # of each rung
+    most_time: Callable[[int], float]  # that the rungs of a file of so many bytes may add up to
+
+
+@dataclass(frozen=True)
 class Ladder:
     """What a format could store of a model, and at most how many bytes each choice would take."""
 
     # For matrices that must share a grid: their bytes on each grid, and under None as float16.
     rungs: Mapping[tuple[str, ...], Mapping[Grid | None, int]]
     fixed_bytes: int
+    pace: Pace | None = None
 
     @property
     def least_bytes(self) -> int:

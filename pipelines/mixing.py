@@ -1,7 +1,7 @@
 """Choosing a grid for each matrix: to fit a size, or to meet OpenVINO's ratio."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from operator import getitem
 from pathlib import Path
@@ -14,7 +14,13 @@ from pipelines.cache import cached_tensors
 from pipelines.model import Model
 from pipelines.progress import step
 from pipelines.scratch import scratch_tensor
-from quantizers.allocation import cheapest_share, cheapest_within, estimated_klds, relative_error
+from quantizers.allocation import (
+    cheapest_share,
+    cheapest_within,
+    estimated_klds,
+    price_of_time,
+    relative_error,
+)
 from quantizers.grids import Grid
 from quantizers.sensitivity import Sensitivity, sensitivities
 
@@ -34,7 +40,8 @@ def harm_estimate(
 
     def harm(name: str, grids: Sequence[Grid]) -> list[float]:
         uses = {name, "head"} if name == source.decoder.head else {name}
-        each = [Sensitivity(measured[f"{use}:rows"], measured[f"{use}:columns"]) for use in uses]
+        keys = [field.name for field in fields(Sensitivity)]
+        each = [Sensitivity(*(measured[f"{use}:{key}"] for key in keys)) for use in uses]
         klds = [estimated_klds(source.weight(name), grids, use, method) for use in each]
         return [sum(parts) for parts in zip(*klds, strict=True)]
 
@@ -61,7 +68,15 @@ def best_mixes(ladder: Ladder, harm: Harm) -> Callable[[int], Mix]:
     sizes = [list(rungs.values()) for rungs in ladder.rungs.values()]
 
     def within(budget: int) -> Mix:
-        picks = cheapest_within(costs, sizes, budget - ladder.fixed_bytes)
+        room, priced = budget - ladder.fixed_bytes, costs
+        if ladder.pace:
+            times = [list(rungs.values()) for rungs in ladder.pace.times.values()]
+            price = price_of_time(costs, sizes, times, room, ladder.pace.most_time(budget))
+            priced = [
+                [cost + price * time for cost, time in zip(*options, strict=True)]
+                for options in zip(costs, times, strict=True)
+            ]
+        picks = cheapest_within(priced, sizes, room)
         grids = {
             name: grid
             for (names, rungs), pick in zip(ladder.rungs.items(), picks, strict=True)

@@ -55,9 +55,8 @@ def rounded_tensors(
     def round_head() -> dict[str, Tensor]:
         with step(f"Rounding the head by {method}"):
             hessian = stored[HEAD_HESSIAN].to(model.device, copy=True)
-            head = model.on_device(decoder.head)
-            result = algorithm.round_head(head, grids[decoder.head], hessian)
-            return _flatten({decoder.head: result})
+            grid = grids[decoder.head]
+            return _flatten(algorithm.round_head(decoder, model.on_device, grid, hessian))
 
     if decoder.head in grids:
         stored |= cached_tensors(cache, "head", (inputs, grids[decoder.head]), round_head)

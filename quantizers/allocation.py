@@ -1,20 +1,24 @@
 """Spending bytes where they buy the most: which grid each matrix gets."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from quantizers.candidates import search_trials
 from quantizers.grids import Grid
 from quantizers.nearest import round_nearest, rtn
 from quantizers.products import slabs
-from quantizers.sensitivity import FEEDBACK, NEAREST, Sensitivity
+from quantizers.sensitivity import FEEDBACK, INPUT_BLOCKS, NEAREST, Sensitivity
 
 SAMPLED_ROWS = 64
 # Sizes are rounded up to whole cells, which wastes about one part in a thousand.
 CELLS = 1 << 17
+PRICES: list[float] = np.geomspace(1e-24, 1e6, 1 << 14).tolist()
 
 
 def relative_error(weight: Tensor, grid: Grid) -> float:
@@ -32,14 +36,16 @@ def estimated_klds(
 ) -> list[float]:
     """Of the matrix on each grid, from a sample of rows drawn in proportion to what is at stake."""
     kind = FEEDBACK if method == "gptq" else NEAREST
-    rows, columns = sensitivity.rows[kind], sensitivity.columns[kind]
-    energies = torch.cat([weight[s].float().square() @ columns for s in slabs(*weight.shape)])
+    rows, scales = sensitivity.rows[kind], sensitivity.scales[kind]
+    weighings = torch.cat([sensitivity.columns[kind, None], sensitivity.noise[kind]]).T
+    sums = torch.cat([weight[s].float().square() @ weighings for s in slabs(*weight.shape)])
+    energies, input_klds = sums[:, 0], sensitivity.rows[FEEDBACK] @ sums[:, 1:]
     stakes = (rows * energies).double().cumsum(0)
     if not stakes[-1] > 0:
         return [0.0] * len(grids)
     marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * stakes[-1]
     drawn = torch.searchsorted(stakes, marks)
-    sample = weight[drawn].float()
+    sample, columns = weight[drawn] * scales, sensitivity.columns[kind] / scales**2
 
     def kld(grid: Grid) -> float:
         if method == "rtn":
@@ -47,7 +53,9 @@ def estimated_klds(
         else:
             rounded = round_nearest(sample, grid, search_trials(grid), columns)
         noise = (rounded.dequantize() - sample).square_() @ columns
-        return float(stakes[-1] * (noise / energies[drawn]).mean())
+        # An engine rounds inputs in the widest blocks that the weights have.
+        block = bisect_left(INPUT_BLOCKS[:-1], grid.nest or grid.group or 0)
+        return float(stakes[-1] * (noise / energies[drawn]).mean() + input_klds[block])
 
     return [kld(grid) for grid in grids]
 
@@ -90,3 +98,35 @@ def cheapest_within(
         chosen.append(int(pick[cells]))
         cells -= item_widths[chosen[-1]]
     return chosen[::-1]
+
+
+def price_of_time(
+    costs: Sequence[Sequence[float]],
+    sizes: Sequence[Sequence[int]],
+    times: Sequence[Sequence[float]],
+    budget: int,
+    most_time: float,
+) -> float:
+    """The least cost for a unit of time at which the cheapest mix in the budget is fast enough.
+
+    Bytes get a price too, so that each item chooses by itself. That is close, and quick.
+    """
+    longest = max(map(len, costs))
+    cost, size, time = (
+        np.array([np.pad(options, (0, longest - len(options)), "edge") for options in table])
+        for table in (costs, sizes, times)
+    )
+
+    def spent(table: NDArray[Any], for_time: float, for_bytes: float) -> float:
+        picks = (cost + for_time * time + for_bytes * size).argmin(1)
+        return float(table[np.arange(len(table)), picks].sum())
+
+    def fast_enough(for_time: float) -> bool:
+        for_bytes = _least_price(lambda price: spent(size, for_time, price) <= budget)
+        return spent(time, for_time, for_bytes) <= most_time
+
+    return _least_price(fast_enough)
+
+
+def _least_price(enough: Callable[[float], bool]) -> float:
+    return 0.0 if enough(0.0) else PRICES[bisect_left(PRICES[:-1], True, key=enough)]

@@ -87,8 +87,10 @@ def round_blocks(
     yield {HEAD_HESSIAN: head_hessian(decoder, weights, stream, dtype)}
 
 
-def round_head(weight: Tensor, grid: Grid, hessian: Tensor) -> Quantized:
-    return _clip(weight, grid, hessian.diagonal())
+def round_head(
+    decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor
+) -> Mapping[str, Tensor | Quantized]:
+    return {decoder.head: _clip(weights(decoder.head), grid, hessian.diagonal())}
 
 
 def fold(decoder: Decoder, block: Block, site: Site, scales: Tensor) -> Block:

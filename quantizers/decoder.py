@@ -201,10 +201,15 @@ class Sublayer:
     readers: tuple[str, ...]
     inner: Callable[[Decoder, Block, Tensor], Tensor]
     writer: str
+    maker: str | None = None  # the reader whose rows are the writer's inputs, one for one
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.norm, *self.readers, self.writer
 
 
 ATTENTION = Sublayer("attn_norm", ("q", "k", "v"), attend, "o")
-FEED_FORWARD = Sublayer("ffn_norm", ("gate", "up"), gate, "down")
+FEED_FORWARD = Sublayer("ffn_norm", ("gate", "up"), gate, "down", maker="up")
 SUBLAYERS = (ATTENTION, FEED_FORWARD)
 
 

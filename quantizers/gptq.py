@@ -8,9 +8,7 @@ what gets rounded is
 
 so each layer also repairs the error that it inherits (as in GPTAQ, arXiv 2504.02692).
 
-The engines round a layer's inputs to 8 bits, in blocks whose largest value sets the step. So each
-norm's loudest channels are turned down, and the columns that read them up, before rounding (as in
-SmoothQuant, arXiv 2211.10438).
+Wherever the file has a place for them, `balancing` scales are folded in before rounding.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,6 +17,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quantizers.balancing import balancing_scales, column_sizes
 from quantizers.decoder import (
     SUBLAYERS,
     Allocate,
@@ -31,10 +30,9 @@ from quantizers.decoder import (
     in_memory,
     load_block,
     rms_norm,
-    run_sublayer,
 )
-from quantizers.feedback import factorize, round_with_feedback
-from quantizers.grids import Grid, Quantized
+from quantizers.feedback import SLAB_ELEMENTS, factorize, round_with_feedback
+from quantizers.grids import Grid, Quantized, stack_rows
 from quantizers.products import add_cross, add_gram, linear, mirrored, slabs
 from quantizers.statistics import HEAD_HESSIAN, head_hessian
 from quantizers.triangles import damped_cholesky, solve_in_place
@@ -44,8 +42,6 @@ from quantizers.triangles import damped_cholesky, solve_in_place
 DAMPING = 0.5
 RIDGE = 3.0
 HEAD_DAMPING = 0.3
-# The power of a channel's excess that moves into the weights. More costs them precision.
-SMOOTHING = 0.3
 
 
 @dataclass(frozen=True)
@@ -72,105 +68,113 @@ def round_blocks(
         block = load_block(decoder, weights, index, dtype)
         results: dict[str, Tensor | Quantized] = {}
         for sublayer in SUBLAYERS:
-            names = {part: f"{index}.{part}" for part in (*sublayer.readers, sublayer.writer)}
-            wanted = {p: (weights(name), grids[name]) for p, name in names.items() if name in grids}
-            readers, scales = _round_readers(decoder, block, sublayer, wanted, streams)
-            writer = _round_writer(decoder, block, sublayer, wanted, readers, scales, streams)
-            results |= {names[part]: matrix for part, matrix in (readers | writer).items()}
-            norm, unrounded = f"{index}.{sublayer.norm}", set(sublayer.readers) - set(readers)
-            results[norm] = weights(norm).float() / scales
-            results |= {names[part]: weights(names[part]).float() * scales for part in unrounded}
+            names = {part: f"{index}.{part}" for part in sublayer.parts}
+            originals = {part: weights(name) for part, name in names.items()}
+            own = {part: grids[name] for part, name in names.items() if name in grids}
+            done = _round_sublayer(decoder, block, sublayer, originals, own, streams)
+            results |= {names[part]: tensor for part, tensor in done.items()}
         yield results
     yield {HEAD_HESSIAN: head_hessian(decoder, weights, rounded, dtype)}
 
 
 @torch.no_grad()
-def round_head(weight: Tensor, grid: Grid, hessian: Tensor) -> Quantized:
-    factor = factorize(hessian, grid.width(len(hessian)), HEAD_DAMPING)
-    return round_with_feedback(weight, grid, factor)
+def round_head(
+    decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor
+) -> Mapping[str, Tensor | Quantized]:
+    """A tied head is not balanced, since that would change the embedding."""
+    head, scales = weights(decoder.head), torch.ones_like(hessian.diagonal())
+    if not decoder.tied:
+        scales = balancing_scales(hessian.diagonal(), column_sizes([head]))
+    factor = factorize(_balance(hessian, scales), grid.width(len(hessian)), HEAD_DAMPING)
+    parts = slabs(len(head), decoder.hidden, SLAB_ELEMENTS)
+    rounded = stack_rows([round_with_feedback(head[s] * scales, grid, factor) for s in parts])
+    return {decoder.head: rounded, "final_norm": weights("final_norm") / scales}
 
 
-def smoothing_scales(energies: Tensor) -> Tensor:
-    """What to divide each channel by, from diag(H): 1 for all but those above the median."""
-    excess = (energies / energies.median()).nan_to_num_(1.0, 1.0).clamp_(min=1).sqrt_()
-    return excess**SMOOTHING
-
-
-def _round_readers(
+def _round_sublayer(
     decoder: Decoder,
     block: Block,
     sublayer: Sublayer,
-    wanted: Mapping[str, tuple[Tensor, Grid]],
+    originals: Block,
+    grids: Mapping[str, Grid],
     streams: Streams,
-) -> tuple[dict[str, Quantized], Tensor]:
-    """Round the matrices that read the normalised stream. They share X and Y, and have no D.
-
-    Also returns the scales that their columns were multiplied by.
-    """
-    exact, rounded, gain = streams.exact, streams.rounded, block[sublayer.norm]
-    hessian, drift = torch.zeros(2, decoder.hidden, decoder.hidden, device=gain.device)
-    for batch in batches(exact):
-        x, y = (
-            rms_norm(decoder, stream[batch].to(gain.device), gain).flatten(0, 1)
-            for stream in (exact, rounded)
-        )
-        add_gram(hessian, y)
-        add_cross(drift, x - y, y)
-    correction = _solve(drift, mirrored(hessian)).to(gain.dtype)
-    scales = smoothing_scales(hessian.diagonal())
-    hessian.div_(scales).div_(scales[:, None])
-
-    readers = {part: wanted[part] for part in sublayer.readers if part in wanted}
-    widths = {grid.width(decoder.hidden) for _, grid in readers.values()}
+) -> dict[str, Tensor | Quantized]:
+    """Move both streams past the sublayer. `block` computes on, unbalanced, for both."""
+    hessian, drift, inner_energies = _observe_readers(decoder, block, sublayer, streams)
+    correction = _solve(drift, hessian).to(block[sublayer.norm].dtype)
+    readers = {part: originals[part] for part in sublayer.readers}
+    scales = balancing_scales(hessian.diagonal(), column_sizes(readers.values()))
+    inner_scales = torch.ones_like(inner_energies)
+    if sublayer.maker:
+        inner_scales = balancing_scales(inner_energies, column_sizes([originals[sublayer.writer]]))
+    _balance(hessian, scales)
+    widths = {grids[part].width(decoder.hidden) for part in readers if part in grids}
     factors = {width: factorize(hessian, width, DAMPING) for width in widths}
-    return {
-        part: round_with_feedback(
-            (weight.float() + linear(block[part], correction.T)).mul_(scales),
-            grid,
-            factors[grid.width(decoder.hidden)],
-        )
-        for part, (weight, grid) in readers.items()
-    }, scales
+
+    results: dict[str, Tensor | Quantized] = {sublayer.norm: originals[sublayer.norm] / scales}
+    rounded_block = dict(block)
+    for part, weight in readers.items():
+        divisors = inner_scales if part == sublayer.maker else scales.new_ones(len(weight))
+        target = weight.to(torch.float32, copy=True)
+        if part in grids:
+            target += linear(block[part], correction.T)
+        results[part] = target.mul_(scales).div_(divisors[:, None])
+        if grid := grids.get(part):
+            results[part] = q = round_with_feedback(target, grid, factors[grid.width(len(scales))])
+            rounded_block[part] = _unbalanced(q, scales, divisors, correction.dtype)
+    del hessian, drift, correction, factors, target
+
+    writer = block[sublayer.writer]
+    hessian, drift, inputs = _observe_writer(decoder, rounded_block, sublayer, streams)
+    del rounded_block
+    if grid := grids.get(sublayer.writer):
+        target = _solve(drift, hessian).add_(originals[sublayer.writer]).mul_(inner_scales)
+        factor = factorize(_balance(hessian, inner_scales), grid.width(len(hessian)), DAMPING)
+        del hessian
+        results[sublayer.writer] = q = round_with_feedback(target, grid, factor)
+        writer = _unbalanced(q, inner_scales, scales.new_ones(len(writer)), writer.dtype)
+    else:
+        results[sublayer.writer] = originals[sublayer.writer] * inner_scales
+    for batch in batches(inputs):
+        streams.rounded[batch] += linear(inputs[batch].to(writer.device), writer).cpu()
+    return results
 
 
-def _round_writer(
-    decoder: Decoder,
-    block: Block,
-    sublayer: Sublayer,
-    wanted: Mapping[str, tuple[Tensor, Grid]],
-    readers: Mapping[str, Quantized],
-    scales: Tensor,
-    streams: Streams,
-) -> dict[str, Quantized]:
-    """Round the matrix that adds to the stream, and move both streams past the sublayer."""
-    exact, rounded, writer = streams.exact, streams.rounded, block[sublayer.writer]
+def _observe_readers(
+    decoder: Decoder, block: Block, sublayer: Sublayer, streams: Streams
+) -> tuple[Tensor, Tensor, Tensor]:
+    """YᵀY, (X − Y)ᵀY and the energy of the writer's inputs. Moves the float stream on."""
+    gain, writer = block[sublayer.norm], block[sublayer.writer]
+    hessian, drift = torch.zeros(2, decoder.hidden, decoder.hidden, device=gain.device)
+    energies = hessian.new_zeros(writer.shape[1])
+    for batch in batches(streams.exact):
+        exact, rounded = (s[batch].to(gain.device) for s in (streams.exact, streams.rounded))
+        x, y = (rms_norm(decoder, stream, gain) for stream in (exact, rounded))
+        add_gram(hessian, y.flatten(0, 1))
+        add_cross(drift, (x - y).flatten(0, 1), y.flatten(0, 1))
+        inner = sublayer.inner(decoder, block, x)
+        streams.exact[batch].copy_(exact.add_(linear(inner, writer)))
+        energies += inner.square_().sum((0, 1))
+    return mirrored(hessian), drift, energies
+
+
+def _observe_writer(
+    decoder: Decoder, block: Block, sublayer: Sublayer, streams: Streams
+) -> tuple[Tensor, Tensor, Tensor]:
+    """YᵀY, W(X − Y)ᵀY + DᵀY, and Y, for a block whose readers are rounded."""
+    exact, writer = streams.exact, block[sublayer.writer]
     columns, device = writer.shape[1], writer.device
-    rounded_block = block | {part: _values(q, writer.dtype, scales) for part, q in readers.items()}
     inputs = streams.inputs[: exact[..., 0].numel() * columns].view(*exact.shape[:2], columns)
     hessian, drift = (torch.zeros(rows, columns, device=device) for rows in (columns, len(writer)))
     for batch in batches(exact):
-        aim = run_sublayer(decoder, block, sublayer, exact[batch].to(device))
-        stream = rounded[batch].to(device)
-        y = sublayer.inner(decoder, rounded_block, rms_norm(decoder, stream, block[sublayer.norm]))
-        exact[batch].copy_(aim)
+        stream = streams.rounded[batch].to(device)
+        y = sublayer.inner(decoder, block, rms_norm(decoder, stream, block[sublayer.norm]))
         inputs[batch].copy_(y)
         # (X − Y)Wᵀ + D is what the float stream holds beyond that which W would give this one.
-        missing = aim.sub_(stream).sub_(linear(y, writer)).to(y.dtype)
+        missing = (exact[batch].to(device) - stream).sub_(linear(y, writer)).to(y.dtype)
         add_gram(hessian, y.flatten(0, 1))
         add_cross(drift, missing.flatten(0, 1), y.flatten(0, 1))
-    del rounded_block
-
-    result = {}
-    if sublayer.writer in wanted:
-        weight, grid = wanted[sublayer.writer]
-        target = _solve(drift, mirrored(hessian)).add_(weight)
-        factor = factorize(hessian, grid.width(columns), DAMPING)
-        del hessian, drift
-        result[sublayer.writer] = round_with_feedback(target, grid, factor)
-        writer = _values(result[sublayer.writer], writer.dtype)
-    for batch in batches(exact):
-        rounded[batch] += linear(inputs[batch].to(device), writer).cpu()
-    return result
+    return mirrored(hessian), drift, inputs
 
 
 def _solve(drift: Tensor, hessian: Tensor) -> Tensor:
@@ -178,6 +182,12 @@ def _solve(drift: Tensor, hessian: Tensor) -> Tensor:
     return solve_in_place(drift, damped_cholesky(hessian, RIDGE))
 
 
-def _values(matrix: Quantized, dtype: torch.dtype, scales: Tensor | float = 1.0) -> Tensor:
-    parts = slabs(*matrix.codes.shape)
-    return torch.cat([(matrix.rows(rows).dequantize() / scales).to(dtype) for rows in parts])
+def _balance(hessian: Tensor, scales: Tensor) -> Tensor:
+    return hessian.div_(scales).div_(scales[:, None])
+
+
+def _unbalanced(matrix: Quantized, scales: Tensor, divisors: Tensor, dtype: torch.dtype) -> Tensor:
+    values = scales.new_empty(matrix.codes.shape, dtype=dtype)
+    for rows in slabs(*values.shape):
+        values[rows] = matrix.rows(rows).dequantize().div_(scales).mul_(divisors[rows, None])
+    return values

@@ -2,14 +2,17 @@
 
 An error Δ in a matrix costs a KLD of about ½ Σₜ (gₜ·Δxₜ)², where x is its input and g the gradient
 at its output for labels sampled from the model. That is factored as Σᵣⱼ rowsᵣ · columnsⱼ · Δᵣⱼ².
+The engine's rounding of x to 8 bits, with variance noiseⱼ, costs Σᵣⱼ rowsᵣ · noiseⱼ · Wᵣⱼ² more.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from quantizers.balancing import balancing_scales, column_sizes
 from quantizers.decoder import (
     SUBLAYERS,
     Allocate,
@@ -32,6 +35,8 @@ from quantizers.triangles import damped_cholesky
 # Less than gptq's own damping, part of which only guards against overfitting.
 DAMPING = 0.2
 NEAREST, FEEDBACK = 0, 1
+# The widths of the blocks in which engines round inputs.
+INPUT_BLOCKS = (32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,18 @@ class Sensitivity:
 
     rows: Tensor  # [2, N]
     columns: Tensor  # [2, K]
+    scales: Tensor  # [2, K]: what the columns are multiplied by before rounding
+    noise: Tensor  # [2, INPUT_BLOCKS, K]
 
 
 class _Sums:
     """Over the tokens, for the matrices that share one input."""
 
-    def __init__(self, columns: int, device: torch.device) -> None:
+    def __init__(self, matrices: Sequence[Tensor], balanced: bool) -> None:
+        columns, device = matrices[0].shape[1], matrices[0].device
+        self.sizes = column_sizes(matrices) if balanced else None
         self.hessian = torch.zeros(columns, columns, device=device)
+        self.noise = torch.zeros(2, len(INPUT_BLOCKS), columns, device=device)
         self.energy, self.tokens = torch.zeros(2, 1, device=device), 0
         self.rows: dict[str, Tensor] = {}
 
@@ -64,6 +74,15 @@ class _Sums:
         self.tokens += len(inputs)
         for name, squares in squared_gradients.items():
             self.rows[name] = shares @ squares + self.rows.get(name, 0)
+        for noise, scales in zip(self.noise, self._scales(), strict=True):
+            noise += _input_noise(inputs[ordinary] / scales) * scales**2
+
+    def _scales(self) -> Tensor:
+        energies = self.hessian.diagonal()
+        scales = energies.new_ones(2, len(energies))
+        if self.sizes is not None:
+            scales[FEEDBACK] = balancing_scales(energies, self.sizes)
+        return scales
 
     def sensitivities(self) -> dict[str, Sensitivity]:
         diagonal = self.hessian.diagonal()
@@ -71,7 +90,19 @@ class _Sums:
         pivots[order] = damped_cholesky(mirrored(self.hessian), DAMPING, order).diagonal()
         columns = torch.stack([diagonal, pivots**2]) / (2 * self.tokens)
         energy = self.energy.clamp(min=1e-30)
-        return {name: Sensitivity(rows / energy, columns) for name, rows in self.rows.items()}
+        shared = (columns, self._scales(), self.noise / (2 * self.tokens))
+        return {name: Sensitivity(rows / energy, *shared) for name, rows in self.rows.items()}
+
+
+def _input_noise(inputs: Tensor) -> Tensor:
+    """[INPUT_BLOCKS, K], summed over the tokens: a uniform error has a variance of step² / 12."""
+    columns, narrowest = inputs.shape[1], INPUT_BLOCKS[0]
+    peaks = pad(inputs.abs(), (0, -columns % INPUT_BLOCKS[-1]))
+    peaks, noise = peaks.unflatten(1, (-1, narrowest)).amax(2), []
+    for width in INPUT_BLOCKS:
+        steps = peaks.unflatten(1, (-1, width // narrowest)).amax(2) / 127
+        noise.append((steps.square().sum(0) / 12).repeat_interleave(width)[:columns])
+    return torch.stack(noise)
 
 
 @torch.no_grad()
@@ -108,14 +139,17 @@ def sensitivities(
     squares = gradients.flatten(0, 1).square()
     rows = torch.zeros(decoder.vocab).index_add_(0, windows.flatten(), squares.sum(1).cpu())
     columns = squares.sum(0) / (2 * len(squares) * squares.sum().clamp(min=1e-30))
-    return found | {"embedding": Sensitivity(rows.expand(2, -1), columns.expand(2, -1))}
+    rows, columns = rows.expand(2, -1), columns.expand(2, -1)
+    no_noise = torch.zeros_like(found["head"].noise)
+    return found | {"embedding": Sensitivity(rows, columns, torch.ones_like(columns), no_noise)}
 
 
 def _through_head(
     decoder: Decoder, weights: Weights, streams: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, dict[str, Sensitivity]]:
     """The loss's gradients at the last stream, and the head's sensitivity."""
-    head, sums = weights(decoder.head), _Sums(decoder.hidden, streams.device)
+    head = weights(decoder.head)
+    sums = _Sums([head], balanced=not decoder.tied)
     random, gradients = torch.Generator().manual_seed(0), []
     for stream in streams:
         with torch.enable_grad():
@@ -136,7 +170,8 @@ def _through_sublayer(
 ) -> Iterator[tuple[str, Sensitivity]]:
     """Move `gradients` from the sublayer's output to its input."""
     writer = block[sublayer.writer]
-    reading, writing = (_Sums(size, writer.device) for size in writer.shape)
+    reading = _Sums([block[part] for part in sublayer.readers], balanced=True)
+    writing = _Sums([writer], balanced=sublayer.maker is not None)
     for stream, gradient in zip(streams, gradients, strict=True):
         # With a bias of its own for each token, a matrix shows the gradient at its output.
         taps = {

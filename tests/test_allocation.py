@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from converters.checkpoint.source import open_source
+from converters.gguf.blocks import GRIDS
 from quantizers import allocation
-from quantizers.allocation import cheapest_share, cheapest_within, estimated_klds
+from quantizers.allocation import cheapest_share, cheapest_within, estimated_klds, price_of_time
 from quantizers.decoder import final_states, logits
 from quantizers.feedback import factorize, round_with_feedback
 from quantizers.grids import integer_grid
@@ -39,7 +40,8 @@ def test_estimates_predict_the_kld_of_rounding_one_matrix(tmp_path, family):
 def test_the_estimate_for_gptq_knows_what_feedback_repairs():
     torch.manual_seed(0)
     inputs = torch.randn(2000, 32) @ torch.randn(32, 256) + 2 * torch.randn(2000, 256)
-    weight, grid, sums = torch.randn(64, 256), integer_grid(5, 32), _Sums(256, torch.device("cpu"))
+    weight, grid = torch.randn(64, 256), integer_grid(5, 32)
+    sums = _Sums([weight], balanced=False)
     sums.add(inputs, {"w": torch.ones(2000, 64)})
     sensitivity = sums.sensitivities()["w"]
     rounded = round_with_feedback(weight, grid, factorize(inputs.T @ inputs, 32, DAMPING))
@@ -48,6 +50,37 @@ def test_the_estimate_for_gptq_knows_what_feedback_repairs():
         estimated_klds(weight, [grid], sensitivity, method) for method in ("gptq", "awq")
     )
     assert measured < with_feedback < 0.5 * without
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q6_K"])
+def test_the_estimate_includes_the_engines_rounding_of_inputs(name):
+    torch.manual_seed(0)
+    inputs, weight, grid = torch.randn(500, 512), torch.randn(64, 512), GRIDS[name]
+    inputs[:, 3] *= 200
+    weight[:, 3] = 0
+    sums = _Sums([weight], balanced=False)
+    sums.add(inputs, {"w": torch.ones(500, 64)})
+    (estimate,) = estimated_klds(weight, [grid], sums.sensitivities()["w"], "rtn")
+    rounded_inputs = rtn(inputs, integer_grid(8, grid.nest or 32)).dequantize()
+    errors = rounded_inputs @ rtn(weight, grid).dequantize().T - inputs @ weight.T
+    assert estimate == pytest.approx(float(errors.square().sum()) / (2 * 500), rel=0.2)
+
+
+def test_a_price_on_time_trades_slow_options_for_fast_ones():
+    # Small and fast, a good buy but slow, and large and fast.
+    costs = [
+        [16.0 * stake, 4.0 * stake, 1.0 * stake] for stake in torch.linspace(1, 3, 40).tolist()
+    ]
+    sizes, times = [[4, 5, 6]] * 40, [[2.0, 5.0, 3.0]] * 40
+
+    def time_within(most_time):
+        price = price_of_time(costs, sizes, times, 190, most_time)
+        priced = torch.tensor(costs) + price * torch.tensor(times)
+        return sum(times[0][pick] for pick in cheapest_within(priced.tolist(), sizes, 190))
+
+    assert price_of_time(costs, sizes, times, 190, 200) == 0
+    assert time_within(200) > 150
+    assert time_within(120) == pytest.approx(120, abs=6)
 
 
 @pytest.mark.parametrize("seed", range(20))

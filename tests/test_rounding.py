@@ -8,6 +8,7 @@ import torch
 from converters.checkpoint.source import open_source
 from converters.gguf.blocks import GRIDS
 from quantizers import awq, feedback, gptq, products, triangles
+from quantizers.balancing import balancing_scales, column_sizes
 from quantizers.candidates import candidates, feedback_trials
 from quantizers.decoder import attend, final_states, in_block, load_block, logits, run_block
 from quantizers.feedback import factorize, round_with_feedback
@@ -206,11 +207,30 @@ def test_gptq_turns_loud_channels_down_and_leaves_the_float_model_unchanged(mode
     for name in filter(in_block, floats):
         if name.endswith("_norm"):
             factors = smoothed[name] / floats[name]
-            assert factors[7] < 0.5 < factors[torch.arange(64) != 7].min()
+            assert factors[7] < 0.6 < factors[torch.arange(64) != 7].min()
     before, after = (
         final_states(decoder, w.get, windows, lambda: None) for w in (floats, smoothed)
     )
     torch.testing.assert_close(after, before, atol=1e-3, rtol=1e-3)
+
+
+def test_balancing_grows_small_columns_but_not_without_bound():
+    weight = torch.randn(500, 8) * torch.tensor([1, 1, 1, 1, 1, 3, 0.3, 0])
+    scales = balancing_scales(torch.ones(8), column_sizes([weight]))
+    assert scales[:5].tolist() == pytest.approx([1] * 5, abs=0.1)
+    assert scales[5] < 0.7 < 1.8 < scales[6] < scales[7] < 3
+    assert balancing_scales(torch.zeros(8), column_sizes([0 * weight])).tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_only_a_head_of_its_own_is_balanced(model, tied):
+    decoder, states = replace(model[0].decoder, tied=tied), torch.randn(300, 64)
+    head, gain = torch.randn(100, 64), torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
+    weights, inputs = {decoder.head: head, "final_norm": gain}.get, states * gain
+    found = gptq.round_head(decoder, weights, GRIDS["Q8_0"], inputs.T @ inputs)
+    assert torch.equal(found["final_norm"], gain) == tied
+    scores = (states * found["final_norm"]) @ found[decoder.head].dequantize().T
+    assert (scores - inputs @ head.T).norm() < 0.01 * scores.norm()
 
 
 def test_cold_sampling_is_transformers_greedy_text(model):

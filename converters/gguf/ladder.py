@@ -7,6 +7,7 @@ import gguf
 
 from converters.checkpoint.source import Source
 from converters.gguf.blocks import GRIDS, TYPE_NAMES
+from converters.gguf.pace import pace
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import PRESETS
 from converters.gguf.writer import header_bytes, tensor_bytes
@@ -33,7 +34,7 @@ def ladder(source: Source) -> Ladder:
                 }
             case _:
                 fixed += stored(parts, "F32")
-    return Ladder(rungs, fixed)
+    return Ladder(rungs, fixed, pace(source, rungs, fixed))
 
 
 def nearest_preset(decoder: Decoder, grids: Mapping[str, Grid]) -> str:

@@ -64,12 +64,7 @@ def plan(source: Source, preset: str) -> Plan:
     if source.family.architecture == "phi3" and decoder.hidden != decoder.heads * decoder.head_size:
         raise InputError("llama.cpp cannot load a Phi-3 with this head_dim. Choose another format.")
 
-    matrices = decoder.matrices()
-    types: dict[str, tuple[int, str, str]] = {}
-    for parts in file_tensors(source).values():
-        if parts[0] in matrices:
-            columns, wanted = matrices[parts[0]][1], _wanted(decoder, preset, parts[-1])
-            types |= dict.fromkeys(parts, (columns, wanted, _fitting(wanted, columns)))
+    types = preset_types(source, preset)
     warnings = [*substitutions(types), *stop_warnings(source.tokenizer)]
     if decoder.window:
         warnings.append(
@@ -88,6 +83,17 @@ def plan(source: Source, preset: str) -> Plan:
         )
     grids = {name: GRIDS[stored] for name, (_, _, stored) in types.items() if stored in GRIDS}
     return Plan(grids, tuple(warnings))
+
+
+def preset_types(source: Source, preset: str) -> dict[str, tuple[int, str, str]]:
+    """For each matrix: its row length, the type that the preset wants, and the one that fits."""
+    matrices = source.decoder.matrices()
+    types: dict[str, tuple[int, str, str]] = {}
+    for parts in file_tensors(source).values():
+        if parts[0] in matrices:
+            columns, wanted = matrices[parts[0]][1], _wanted(source.decoder, preset, parts[-1])
+            types |= dict.fromkeys(parts, (columns, wanted, _fitting(wanted, columns)))
+    return types
 
 
 def _wanted(decoder: Decoder, preset: str, name: str) -> str:
