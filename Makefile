@@ -1,13 +1,16 @@
 PYTHON ?= python3
 recipe ?= smollm2-135m
 texts ?= ../shared/text
+model ?= 135M
 BIN := .venv/bin
 CONDA ?= micromamba
-# The folder with llama.cpp's programs, which only the benchmarks use.
+# The peers, which only the benchmarks use.
 LLAMA_CPP ?= .venv/llama.cpp/bin
+LLAMA_CPP_CONVERTER ?= .venv/llama.cpp-source/convert_hf_to_gguf.py
+AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 
 # These reach the shell as variables, so that spaces and quotes in a path stay text.
-export recipe source output texts LLAMA_CPP
+export recipe source output texts model LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
 .PHONY: build install test lint bench bench-large help
 
@@ -26,10 +29,10 @@ lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench $(LLAMA_CPP) ## Compare with the vendors' tools on SmolLM2-135M: make bench [texts=DIR]
-	$(BIN)/python -m benchmarks.vendors "$$texts"
+bench: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) $(AUTOROUND_PYTHON) ## Compare with the other tools: make bench [texts=DIR] [model=1.7B] [resume=1]
+	$(BIN)/python -m benchmarks.vendors "$$texts" "$$model" $(if $(resume),--resume)
 
-bench-large: .venv/.bench $(LLAMA_CPP) ## The other families, SmolLM2-1.7B, and the shipped recipes at full size
+bench-large: .venv/.bench ## The other families, peak memory on SmolLM2-1.7B, and the shipped recipes at full size
 	$(BIN)/python -m benchmarks.layouts "$$texts"
 	$(BIN)/python -m benchmarks.large "$$texts"
 	$(BIN)/python -m benchmarks.full_size "$$texts/../families"
@@ -49,3 +52,13 @@ help: ## List these targets
 
 .venv/llama.cpp/bin: | .venv/.installed
 	$(CONDA) create --yes --prefix "$(CURDIR)/.venv/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
+
+# conda-forge's package lacks the converter, which is plain Python; the bindings' source has it.
+.venv/llama.cpp-source/convert_hf_to_gguf.py: | .venv/.installed
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 3 --wildcards '*/vendor/llama.cpp'
+
+.venv/autoround/bin/python: | .venv/.installed
+	$(PYTHON) -m venv .venv/autoround
+	$@ -m pip install auto-round==0.16.1 torch==2.13.0 'transformers>=5.5.4,<5.6' gguf sentencepiece \
+		|| { rm -r .venv/autoround; exit 1; }

@@ -1,37 +1,75 @@
-"""NNCF's best settings on optimum-intel's export: python -m benchmarks.peers SOURCE TEXT OUTPUT"""
+"""The other tools. Each function makes one artifact, and returns its path and the seconds taken."""
 
+import json
+import os
+import re
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import nncf
-import openvino as ov
-from optimum.exporters.openvino import main_export
-from optimum.intel import OVConfig
+import gguf
+from tokenizers import Tokenizer
 
-from converters.checkpoint.source import open_source
-from converters.openvino.engine import model_inputs
-from converters.openvino.tokenizer import write_tokenizer_models
-from pipelines.texts import text_windows
+from benchmarks.running import llama_cpp, run
+from converters.checkpoint.config import read_text
+from converters.gguf.writer import tensor_bytes
 
-
-def main(source: str, text: str, output: str) -> None:
-    main_export(source, output, task="text-generation-with-past", ov_config=OVConfig(dtype="fp16"))
-    write_tokenizer_models(Path(output))
-    windows = text_windows(text, open_source(Path(source), "peer").tokenizer, 64, 512).tolist()
-    core, path = ov.Core(), Path(output, "openvino_model.xml")
-    core.set_property({"ENABLE_MMAP": False})
-    model = nncf.compress_weights(
-        core.read_model(path),
-        mode=nncf.CompressWeightsMode.INT4_SYM,
-        ratio=0.8,
-        group_size=64,
-        awq=True,
-        scale_estimation=True,
-        dataset=nncf.Dataset([model_inputs(window, 0) for window in windows]),
-        subset_size=len(windows),
-    )
-    ov.save_model(model, path, compress_to_fp16=False)
+CONTEXT = 512
+Made = tuple[Path, float]
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def importance_matrix(float_file: Path, text: Path, samples: int, path: Path) -> Made:
+    windows = ("-f", text, "-c", CONTEXT, "--chunks", samples, "--no-ppl")
+    return path, llama_cpp("imatrix", "-m", float_file, *windows, "-o", path).seconds
+
+
+def llama_quantize(float_file: Path, preset: str, path: Path, *flags: object) -> Made:
+    return path, llama_cpp("quantize", *flags, float_file, path, preset).seconds
+
+
+def mix_flags(
+    float_file: Path, types: Mapping[str, str], savings: Sequence[tuple[str, str]], most_bytes: int
+) -> list[str]:
+    """A mix as people make one by hand: a type for each kind of tensor (`*`: the others), and then
+    narrower ones for the kinds in `savings`, from the first block on until the file fits."""
+    tensors = gguf.GGUFReader(float_file).tensors
+    shapes = {t.name: tuple(map(int, t.shape)) for t in tensors if len(t.shape) == 2}
+    rest = float_file.stat().st_size - sum(t.n_bytes for t in tensors if t.name in shapes)
+    chosen = {name: types.get(name.split(".")[-2], types["*"]) for name in shapes}
+    steps = [(name, to) for kind, to in savings for name in shapes if f".{kind}." in name]
+    # llama-quantize adds a few keys about the importance matrix.
+    while rest + sum(tensor_bytes(shapes[n], chosen[n]) for n in shapes) > most_bytes - 1024:
+        chosen.update([steps.pop(0)])
+    embedding = chosen.pop("token_embd.weight")
+    rules = [("--tensor-type", f"^{re.escape(name)}={kind}") for name, kind in chosen.items()]
+    return ["--token-embedding-type", embedding, *(word for rule in rules for word in rule)]
+
+
+def llama_convert(source: Path, path: Path) -> Made:
+    script = os.environ["LLAMA_CPP_CONVERTER"]
+    return path, run(sys.executable, script, source, "--outfile", path).seconds
+
+
+def genai_builder(source: Path, folder: Path, *options: str) -> Made:
+    places = ("-i", source, "-o", folder, "-c", folder / "cache")
+    how = ("-p", "int4", "-e", "cpu", *(("--extra_options", *options) if options else ()))
+    return folder, run(
+        sys.executable, "-m", "onnxruntime_genai.models.builder", *places, *how
+    ).seconds
+
+
+def nncf(source: Path, text: Path, samples: int, folder: Path, *options: str) -> Made:
+    arguments = (source, text, samples, folder, *options)
+    return folder, run(sys.executable, "-m", "benchmarks.with_nncf", *arguments).seconds
+
+
+def autoround(source: Path, text: Path, samples: int, folder: Path, *options: object) -> Made:
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    ids, path = tokenizer.encode(read_text(text)).ids, folder / "samples.json"
+    # It takes texts, and drops any that comes to less than a whole window.
+    texts = [tokenizer.decode(ids[i * CONTEXT : (i + 1) * CONTEXT + 8]) for i in range(samples)]
+    path.write_text(json.dumps(texts))
+    script = Path(__file__).with_name("with_autoround.py")
+    seconds = run(os.environ["AUTOROUND_PYTHON"], script, source, path, folder, *options).seconds
+    (made,) = folder.rglob("*.gguf")
+    return made, seconds

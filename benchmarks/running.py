@@ -81,17 +81,6 @@ def score(work: Path, source: str, artifacts: dict[str, Path], *flags: object) -
     return {name: records[str(path)] for name, path in artifacts.items()}
 
 
-def with_imatrix(float_file: Path, preset: str, text: Path, samples: int, path: Path) -> float:
-    """llama.cpp's calibrated way to a file. Returns the seconds that it took."""
-    matrix = path.with_name("imatrix.gguf")
-    windows = ("-f", text, "-c", 512, "--chunks", samples, "--no-ppl")
-    observed = llama_cpp("imatrix", "-m", float_file, *windows, "-o", matrix)
-    return (
-        observed.seconds
-        + llama_cpp("quantize", "--imatrix", matrix, float_file, path, preset).seconds
-    )
-
-
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print()
     for row in (headings, ["---"] * len(headings), *rows):

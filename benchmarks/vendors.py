@@ -1,148 +1,211 @@
-"""Our files and the vendors' on SmolLM2-135M, built in one run and scored alike.
+"""Our files and the other tools' on SmolLM2, at equal bytes, built in one run and scored alike.
 
-python -m benchmarks.vendors TEXTS, a folder with wikitext-calibration.txt and wikitext-eval.txt
+python -m benchmarks.vendors TEXTS MODEL [--samples N] [--resume]
 """
 
+import argparse
 import re
 import shutil
-import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from benchmarks.running import (
-    WORK,
-    build,
-    conclude,
-    llama_cpp,
-    print_table,
-    run,
-    score,
-    with_imatrix,
+from benchmarks import peers
+from benchmarks.contest import (
+    OURS,
+    Contest,
+    Entry,
+    built,
+    by_llama_cpp,
+    decoding_speeds,
+    made,
+    once,
+    scored,
 )
-from pipelines.hub import fetch_model
-from pipelines.validation.reference import KINDS
+from benchmarks.report import Match, plot, print_files, print_matches
+from benchmarks.running import WORK, conclude, llama_cpp
 
-SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OURS = {
-    "gguf": {"format": "gguf", "type": "Q4_0"},
-    "onnx": {"format": "onnx", "type": "int4", "group_size": 32, "symmetric": True},
-    "openvino": {"format": "openvino", "type": "int4", "group_size": 32, "symmetric": True},
-}
-OTHER_METHODS = {method: OURS["onnx"] | {"method": method} for method in ("awq", "rtn")}
-FLOATS = {
-    "gguf": {"format": "gguf", "type": "f16"},
-    "onnx": {"format": "onnx", "type": "fp32"},
-    "openvino": {"format": "openvino", "type": "fp16"},
-}
-PEERS = {
-    "gguf": "llama-quantize Q4_0, imatrix",
-    "onnx": "onnxruntime-genai builder, k_quant_last",
-    "openvino": "NNCF, ratio 0.8, group 64, AWQ, scale estimation",
-}
-MOST_BYTES = {"gguf": 91.9e6, "onnx": 103.2e6, "openvino": 98.0e6}
-MOST_KLD = 0.072
+INT4 = {"type": "int4", "group_size": 32, "symmetric": True}
+TUNING_STEPS = 50
+# AutoRound counts bits in its own way. This many make a file of 91.9 MB.
+AUTOROUND_BITS = 5.48
+Results = tuple[list[Entry], list[Match], dict[str, bool]]
 
 
-def build_peers(
-    work: Path, float_gguf: Path, text: Path
-) -> tuple[dict[str, Path], dict[str, float]]:
-    work.mkdir()
-    paths = {"gguf": work / "Q4_0.gguf", "onnx": work / "onnx", "openvino": work / "openvino"}
-    folder, _ = fetch_model(SOURCE, None)
-    builder = (
-        "onnxruntime_genai.models.builder",
-        "-i",
-        folder,
-        "-o",
-        paths["onnx"],
-        "-c",
-        work / "tmp",
+def match(
+    contest: Contest, vendors: list[Entry], size: object, most_shares: tuple[float, float]
+) -> Match:
+    """Our decoding is timed against the vendor's first file, its usual one, and its best."""
+    kind = vendors[0]["format"]
+    name, target = f"{kind}-{size}", {"format": kind, "size": size}
+    same = scored(contest, built(contest, name, target, cold=kind == "gguf"), every_kind=False)
+    own = scored(contest, built(contest, f"{name}-own", target, "own"))
+    rivals = {e["name"]: e for e in (vendors[0], min(vendors, key=lambda e: e["kld"]))}
+    speeds = decoding_speeds(contest, [same, own, *rivals.values()])
+    return Match(same, own, vendors, speeds, most_shares)
+
+
+def time_goal(what: str, seconds: float, theirs: float, most: float) -> dict[str, bool]:
+    ratio = seconds / theirs
+    return {f"{what}: {seconds:.1f} s / {theirs:.1f} s = {ratio:.2f} ≤ {most}": ratio <= most}
+
+
+def rtn_goal(contest: Contest) -> dict[str, bool]:
+    """The best of three runs each, since these take seconds."""
+
+    def convert_and_quantize(folder: Path) -> peers.Made:
+        floats, first = peers.llama_convert(contest.checkpoint, folder / "float.gguf")
+        path, second = peers.llama_quantize(floats, "Q4_0", folder / "Q4_0.gguf")
+        floats.unlink()
+        return path, first + second
+
+    target = {"format": "gguf", "type": "Q4_0", "method": "rtn"}
+    runs = [
+        (
+            built(contest, f"rtn-{i}", target, cold=True)["seconds"],
+            made(contest, f"plain-{i}", ("gguf", "llama.cpp", ""), convert_and_quantize)["seconds"],
+        )
+        for i in range(3)
+    ]
+    return time_goal("rtn to Q4_0", *map(min, zip(*runs, strict=True)), 1)
+
+
+def scaling_goal(contest: Contest) -> dict[str, bool]:
+    target = {"format": "gguf", "type": "Q4_0"}
+    few, many = (
+        built(replace(contest, samples=count), f"tokens-{count}", target, cold=True)
+        for count in (16, 160)
     )
-    options = ("-p", "int4", "-e", "cpu", "--extra_options", "algo_config=k_quant_last")
-    return paths, {
-        "gguf": with_imatrix(float_gguf, "Q4_0", text, 64, paths["gguf"]),
-        "onnx": run(sys.executable, "-m", *builder, *options).seconds,
-        "openvino": run(
-            sys.executable, "-m", "benchmarks.peers", folder, text, paths["openvino"]
-        ).seconds,
+    peaks = f"{few['peak_bytes'] / 1e9:.2f} to {many['peak_bytes'] / 1e9:.2f} GB"
+    return time_goal(f"16 to 160 windows, {peaks}", many["seconds"], few["seconds"], 10)
+
+
+def measurement_goals(contest: Contest, entry: Entry) -> dict[str, bool]:
+    """Checks on the scoring itself."""
+
+    def their_perplexity(_: Path) -> Entry:
+        windows = ("-f", contest.scoring_text, "-c", peers.CONTEXT, "--chunks", 16)
+        printed = llama_cpp("perplexity", "-m", entry["path"], *windows)
+        (found,) = re.findall(r"PPL = ([\d.]+)", printed.output + printed.log)
+        return {"perplexity": float(found)}
+
+    ours, theirs = entry["perplexity"], once(contest, "perplexity", their_perplexity)["perplexity"]
+    goals = {f"perplexity {ours:.3f}, llama.cpp's {theirs:.3f}": abs(ours / theirs - 1) < 0.01}
+    for kind, floats in {"gguf": "f16", "onnx": "fp32", "openvino": "fp16"}.items():
+        exact = built(contest, f"{kind}-float", {"format": kind, "type": floats})
+        kld = scored(contest, exact, "--engine-precision", "f32", every_kind=False)["kld"]
+        goals[f"{kind}, unquantized: KLD {kld:.0e} < 0.002"] = kld < 0.002
+    return goals
+
+
+def small_model(contest: Contest) -> Results:
+    """Rows of 576 take no K-quants, so its presets are made of the older types."""
+    source, quantized = contest.checkpoint, by_llama_cpp(contest)
+    text = (source, contest.calibration_text, contest.samples)
+    on_wikipedia = partial(scored, contest, every_kind=False)
+
+    savings = [("attn_q", "IQ4_NL"), ("ffn_gate", "IQ4_NL"), ("ffn_up", "IQ4_NL")]
+    mixes = [{"*": "Q5_0"}, {"*": "Q5_0", "ffn_down": "Q5_K", "token_embd": "Q5_1"}]
+    ggufs = [
+        *(quantized(preset, preset) for preset in ("Q4_0", "IQ4_NL")),
+        *(quantized(f"mix-{i}", "Q5_0", mix, savings, 91_900_000) for i, mix in enumerate(mixes)),
+    ]
+    matches = [match(contest, [scored(contest, e) for e in ggufs], "91.9MB", (0.33, 0.45))]
+    fixed = on_wikipedia(built(contest, "fixed", {"format": "gguf", "type": "Q4_0"}, cold=True))
+    goals = time_goal("size", matches[0].same_text["seconds"], ggufs[0]["seconds"], 2)
+    goals |= time_goal("fixed type", fixed["seconds"], ggufs[0]["seconds"], 1.25)
+    goals |= rtn_goal(contest) | scaling_goal(contest)
+
+    def builder(name: str, *options: str) -> Entry:
+        about = ("onnx", "genai builder", name)
+        return made(contest, name, about, lambda f: peers.genai_builder(source, f, *options))
+
+    def nncf(name: str, settings: str, *options: str) -> Entry:
+        about = ("openvino", "NNCF", f"ratio 0.8, group 64, {settings}")
+        return scored(contest, made(contest, name, about, lambda f: peers.nncf(*text, f, *options)))
+
+    def autoround(name: str, *bits: float) -> Entry:
+        about, how = ("gguf", "AutoRound", f"{name}, {TUNING_STEPS} steps"), (TUNING_STEPS, *bits)
+        entry = made(contest, f"autoround-{name}", about, lambda f: peers.autoround(*text, f, *how))
+        return scored(contest, entry)
+
+    onnx = scored(contest, builder("k_quant_last", "algo_config=k_quant_last"))
+    matches.append(match(contest, [onnx], "103.2MB", (0.25, 0.33)))
+    irs = [nncf("nncf", "AWQ, scale estimation"), nncf("nncf-gptq", "the same and GPTQ", "gptq")]
+    matches.append(match(contest, irs, "98.0MB", (0.33, 0.45)))
+
+    tuned = [autoround("Q4_0"), autoround("AutoScheme", AUTOROUND_BITS)]
+    goals["ahead of AutoRound on every kind of text"] = all(
+        kld < entry["klds"][kind]
+        for entry in tuned
+        for kind, kld in matches[0].own_text["klds"].items()
+    )
+
+    sizes = [("gguf", "82MB"), ("gguf", "105.4MB"), ("onnx", "86.4MB")]
+    others = [
+        *(built(contest, f"{kind}-{size}", {"format": kind, "size": size}) for kind, size in sizes),
+        *(quantized(preset, preset) for preset in ("Q2_K", "Q4_K_S", "Q4_K_M")),
+        builder("defaults"),
+        *(built(contest, m, {"format": "onnx", **INT4, "method": m}) for m in ("awq", "rtn")),
+    ]
+    goals |= measurement_goals(contest, fixed)
+    return [fixed, *tuned, *map(on_wikipedia, others)], matches, goals
+
+
+def large_model(contest: Contest) -> Results:
+    quantized, matches, goals = by_llama_cpp(contest), [], {}
+    mixes = {
+        "Q4_K_M": (
+            {"*": "Q5_K", "token_embd": "Q6_K"},
+            [(kind, "IQ4_XS") for kind in ("attn_q", "attn_k", "ffn_gate", "ffn_up", "ffn_down")],
+        ),
+        "Q3_K_M": (
+            {"*": "IQ4_XS", "token_embd": "Q5_K"},
+            [(kind, "Q3_K") for kind in ("attn_q", "attn_k", "ffn_gate", "ffn_up", "ffn_down")],
+        ),
     }
+    for preset, mix in mixes.items():
+        usual = scored(contest, quantized(preset, preset))
+        size = usual["weight_bytes"]
+        by_hand = scored(contest, quantized(f"mix-{preset}", preset, *mix, size))
+        matches.append(match(contest, [usual, by_hand], size, (0.5, 0.6)))
+        goals |= time_goal(
+            f"{preset}'s size", matches[-1].same_text["seconds"], usual["seconds"], 2
+        )
+
+    usual, target = matches[0].vendors[0], {"format": "gguf", "type": "Q4_K_M"}
+    fixed = scored(contest, built(contest, "fixed", target, cold=True), every_kind=False)
+    goals |= time_goal("fixed type", fixed["seconds"], usual["seconds"], 1.25) | rtn_goal(contest)
+    share = fixed["kld"] / usual["kld"]
+    goals[f"Q4_K_M against Q4_K_M: {share:.3f} ≤ 0.7"] = share <= 0.7
+    return [fixed], matches, goals
 
 
-def row(kind: str, made_by: str, record: dict[str, Any], seconds: float | None) -> list[str]:
-    return [
-        kind,
-        made_by,
-        f"{record['weight_bytes'] / 1e6:.2f}",
-        f"{record['kld']:.4f} ± {record['kld_stderr']:.4f}",
-        f"{record['perplexity']:.2f}",
-        f"{record['top1']:.1%}",
-        f"{record['tokens_per_second']:.0f}",
-        f"{seconds:.0f}" if seconds else "",
-    ]
+MODELS = {"135M": small_model, "1.7B": large_model}
 
 
-def main(texts: str) -> None:
-    work = WORK / "vendors"
-    shutil.rmtree(work, ignore_errors=True)
-    calibration, scoring = (
-        Path(texts, f"wikitext-{use}.txt").resolve() for use in ("calibration", "eval")
-    )
-    wiki = {"source": SOURCE, "calibration": {"text": str(calibration)}}
-    wiki["validation"] = {"text": str(scoring)}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("texts", type=Path, help="has wikitext-calibration.txt, wikitext-eval.txt")
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--samples", type=int, default=64, help="calibration windows, for all")
+    parser.add_argument("--resume", action="store_true", help="keep the steps that have finished")
+    wanted = parser.parse_args()
+    name, work = f"SmolLM2-{wanted.model}-Instruct", WORK / f"{wanted.model}-{wanted.samples}"
+    if not wanted.resume:
+        shutil.rmtree(work, ignore_errors=True)
+    contest = Contest(f"HuggingFaceTB/{name}", wanted.texts.resolve(), wanted.samples, work)
 
-    exact = {"validation": {"text": str(scoring), "engine_precision": "f32"}, "targets": FLOATS}
-    floats, _ = build(work / "floats", wiki | exact)
-    ours, _ = build(work / "ours", wiki | {"targets": OURS | OTHER_METHODS})
-    default, _ = build(work / "default", {"source": SOURCE, "targets": OURS})
-    paths, seconds = build_peers(
-        work / "peers", work / "floats" / floats["gguf"]["path"], calibration
-    )
-    peers = score(work, SOURCE, paths, "--text", scoring)
-    peers_by_kind = score(work, SOURCE, paths)
-    windows = ("-f", scoring, "-c", 512, "--chunks", 16)
-    printed = llama_cpp("perplexity", "-m", work / "ours" / ours["gguf"]["path"], *windows)
-    (theirs,) = map(float, re.findall(r"PPL = ([\d.]+)", printed.output + printed.log))
-
-    rows = []
-    for kind, peer in PEERS.items():
-        rows.append(row(kind, "Quantkiln, gptq", ours[kind], ours[kind]["build_seconds"]))
-        rows.append(row(kind, peer, peers[kind], seconds[kind]))
-    rows += [
-        row("onnx", f"Quantkiln, {m}", ours[m], ours[m]["build_seconds"]) for m in OTHER_METHODS
-    ]
-    print_table(
-        ("Format", "Made by", "MB", "KLD", "Perplexity", "Top-1", "Tokens/s", "Build s"), rows
-    )
-    print_table(
-        ("Format", "Made by", *KINDS),
-        [
-            (kind, name, *(f"{records[kind]['kld_by_kind'][text]:.4f}" for text in KINDS))
-            for kind in OURS
-            for name, records in (("Quantkiln", default), ("vendor", peers_by_kind))
-        ],
-    )
-    print_table(("Unquantized", "KLD"), [(kind, f"{r['kld']:.1e}") for kind, r in floats.items()])
-    print(f"\nSource perplexity {ours['gguf']['validation']['source_perplexity']:.3f}.")
-    print(
-        f"Our GGUF: perplexity {ours['gguf']['perplexity']:.3f}; by llama-perplexity {theirs:.3f}."
-    )
-
-    goals = {}
-    for kind, most in MOST_BYTES.items():
-        mine, vendor = default[kind]["kld_by_kind"], peers_by_kind[kind]["kld_by_kind"]
-        goals |= {
-            f"{kind}: at most {most / 1e6} MB": ours[kind]["weight_bytes"] <= most,
-            f"{kind}: KLD at most {MOST_KLD}": ours[kind]["kld"] <= MOST_KLD,
-            f"{kind}: ahead on every kind of text": all(mine[k] < vendor[k] for k in KINDS),
-            f"{kind}: unquantized KLD under 0.002": floats[kind]["kld"] < 0.002,
-        }
-    goals["awq beats rtn"] = ours["awq"]["kld"] < ours["rtn"]["kld"]
-    goals["within 1% of llama-perplexity"] = abs(ours["gguf"]["perplexity"] / theirs - 1) < 0.01
-    goals["all of ours pass"] = all(
-        r["passed"] for b in (floats, ours, default) for r in b.values()
-    )
+    others, matches, goals = MODELS[wanted.model](contest)
+    entries = [e for m in matches for e in (m.same_text, m.own_text, *m.vendors)] + others
+    print_files(entries)
+    goals = print_matches(matches) | goals
+    goals["all of ours pass"] = all(e["passed"] for e in entries if e["maker"] == OURS)
+    drawn = [e for e in entries if e["maker"] != OURS or e["settings"].startswith("size")]
+    plot(drawn, name, work / "kld.png")
+    print(f"\nThe plot is {work / 'kld.png'}.")
     conclude(goals)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -17,10 +17,11 @@ from pipelines.cache import cached_tensors
 from pipelines.model import Model
 from pipelines.progress import step
 from pipelines.texts import cut_windows
-from quantizers.sampling import sample, sampling_batches
+from quantizers.sampling import Opener, sample, sampling_batches
 
 SEED = 0
-TEMPERATURE = 0.9
+# Heat varies the words of prose, but makes code and answers fall apart.
+COOL, HOT = 0.9, 1.05
 SAMPLE_TOKENS = 256
 
 PROSE = (
@@ -66,17 +67,18 @@ REQUESTS = (
 )
 
 
-def openers(tokenizer: Tokenizer, count: int) -> list[list[int]]:
+def openers(tokenizer: Tokenizer, count: int) -> list[Opener]:
     """Of every eight: three prose, two chat, one or two code, one or two in other languages."""
 
-    def plain(texts: tuple[str, ...]) -> Iterator[list[int]]:
-        return cycle([*tokenizer.prefix, *tokenizer.encode(text.rstrip(" "))] for text in texts)
+    def plain(texts: tuple[str, ...], temperature: float) -> Iterator[Opener]:
+        ids = ([*tokenizer.prefix, *tokenizer.encode(text.rstrip(" "))] for text in texts)
+        return cycle((start, temperature) for start in ids)
 
-    prose, code, languages = plain(PROSE), plain(CODE), plain(LANGUAGES)
+    prose, code, languages = plain(PROSE, HOT), plain(CODE, COOL), plain(LANGUAGES, HOT)
     chat = prose
     if tokenizer.chats:
         prompts = (tokenizer.chat([{"role": "user", "content": text}]) for text in REQUESTS)
-        chat = cycle(map(tokenizer.encode, prompts))
+        chat = cycle((tokenizer.encode(prompt), COOL) for prompt in prompts)
     first, second = (
         [prose, chat, code, languages, prose, chat, last, prose] for last in (code, languages)
     )
@@ -91,7 +93,7 @@ def own_windows(model: Model, samples: int, context: int, cache: Path) -> Tensor
     def write() -> dict[str, Tensor]:
         random = torch.Generator().manual_seed(SEED)
         batches = sampling_batches(source.decoder, len(starts), length, dtype)
-        how = (length, source.tokenizer.size, TEMPERATURE, random, dtype)
+        how = (length, source.tokenizer.size, random, dtype)
         with step("Writing calibration text", len(batches) * (length - 1)) as tick:
             ids = [sample(source.decoder, model.on_device, starts[b], *how, tick) for b in batches]
         return {"ids": torch.cat(ids).flatten()}

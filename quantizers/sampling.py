@@ -24,6 +24,9 @@ from quantizers.statistics import draw
 
 CACHE_BYTES = 2 << 30
 
+# The first ids of a sample, and the temperature at which it goes on.
+Opener = tuple[Sequence[int], float]
+
 
 def sampling_batches(decoder: Decoder, count: int, length: int, dtype: torch.dtype) -> list[slice]:
     """Runs of sequences whose keys and values fit in CACHE_BYTES."""
@@ -35,22 +38,22 @@ def sampling_batches(decoder: Decoder, count: int, length: int, dtype: torch.dty
 def sample(
     decoder: Decoder,
     weights: Weights,
-    openers: Sequence[Sequence[int]],
+    openers: Sequence[Opener],
     length: int,
     vocabulary: int,
-    temperature: float,
     random: torch.Generator,
     dtype: torch.dtype,
     tick: Tick,
 ) -> Tensor:
     """Continue each opener to `length` ids, all below `vocabulary`. Ticks `length` − 1 times."""
     ids = torch.full((len(openers), length), -1)
-    for row, opener in zip(ids, openers, strict=True):
+    for row, (opener, _) in zip(ids, openers, strict=True):
         row[: len(opener)] = torch.tensor(opener[:length])
     shape = (decoder.blocks, len(openers), decoder.kv_heads, length, decoder.head_size)
     # Only the blocks come and go.
     kept = {name: weights(name) for name in decoder.shapes() if not in_block(name)}
     gain = kept["final_norm"].to(dtype)
+    heat = torch.tensor([temperature for _, temperature in openers], device=gain.device)[:, None]
     keys, values = gain.new_empty(2, *shape)
     cos, sin = (table.to(gain) for table in decoder.rope.rotation(length))
 
@@ -70,7 +73,7 @@ def sample(
             stream += linear(mixed.reshape(len(openers), 1, -1), block["o"])
             stream = run_sublayer(decoder, block, FEED_FORWARD, stream)
         states = rms_norm(decoder, stream[:, 0], gain)
-        scores = logits(decoder, kept.__getitem__, states)[:, :vocabulary].div_(temperature)
+        scores = logits(decoder, kept.__getitem__, states)[:, :vocabulary].div_(heat)
         given = ids[:, now + 1]
         ids[:, now + 1] = torch.where(given < 0, draw(scores.softmax(-1), random).cpu(), given)
         tick()

@@ -236,9 +236,11 @@ def test_only_a_head_of_its_own_is_balanced(model, tied):
 def test_cold_sampling_is_transformers_greedy_text(model):
     source, oracle = model
     openers, random = [[5], [7, 8, 9]], torch.Generator().manual_seed(0)
-    how = (24, 520, 1e-5, random, torch.float32, lambda: None)
+    how = (24, 520, random, torch.float32, lambda: None)
     for opener, ids in zip(
-        openers, sample(source.decoder, source.weight, openers, *how), strict=True
+        openers,
+        sample(source.decoder, source.weight, [(o, 1e-5) for o in openers], *how),
+        strict=True,
     ):
         assert ids[: len(opener)].tolist() == opener
         assert torch.equal(

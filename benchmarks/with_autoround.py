@@ -1,0 +1,26 @@
+"""AutoRound to GGUF. It runs in an environment of its own, and imports nothing of ours.
+
+python with_autoround.py SOURCE SAMPLES.json OUTPUT STEPS [BITS], where BITS asks for its own mix
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from auto_round import AutoRound, AutoScheme
+
+
+def main(source: str, samples: str, output: str, steps: str, bits: str = "") -> None:
+    shared = {"dataset": samples, "nsamples": len(json.loads(Path(samples).read_bytes()))}
+    # With torch.compile its backward pass fails.
+    shared |= {"seqlen": 512, "batch_size": 4, "enable_torch_compile": False}
+    scheme = "GGUF:Q4_0"
+    if bits:
+        options = ["GGUF:Q4_0", "GGUF:Q5_0", "GGUF:Q8_0"]
+        scheme = AutoScheme(float(bits), options, low_gpu_mem_usage=False, **shared)
+    tuner = AutoRound(source, scheme=scheme, iters=int(steps), device_map="cpu", **shared)
+    tuner.quantize_and_save(output, format="gguf:q4_0")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,40 @@
+"""NNCF on optimum-intel's export: python -m benchmarks.with_nncf SOURCE TEXT SAMPLES OUTPUT [gptq]"""
+
+import sys
+from pathlib import Path
+
+import nncf
+import openvino as ov
+from optimum.exporters.openvino import main_export
+from optimum.intel import OVConfig
+
+from converters.checkpoint.source import open_source
+from converters.openvino.engine import model_inputs
+from converters.openvino.tokenizer import write_tokenizer_models
+from pipelines.texts import text_windows
+
+
+def main(source: str, text: str, samples: str, output: str, gptq: str = "") -> None:
+    main_export(source, output, task="text-generation-with-past", ov_config=OVConfig(dtype="fp16"))
+    write_tokenizer_models(Path(output))
+    windows = text_windows(
+        text, open_source(Path(source), "peer").tokenizer, int(samples), 512
+    ).tolist()
+    core, path = ov.Core(), Path(output, "openvino_model.xml")
+    core.set_property({"ENABLE_MMAP": False})
+    model = nncf.compress_weights(
+        core.read_model(path),
+        mode=nncf.CompressWeightsMode.INT4_SYM,
+        ratio=0.8,
+        group_size=64,
+        awq=True,
+        scale_estimation=True,
+        gptq=bool(gptq),
+        dataset=nncf.Dataset([model_inputs(window, 0) for window in windows]),
+        subset_size=len(windows),
+    )
+    ov.save_model(model, path, compress_to_fp16=False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
