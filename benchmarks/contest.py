@@ -67,7 +67,10 @@ def built(
         records, result = build(output, recipe, "--no-validate")
         shutil.rmtree(folder / "cache", ignore_errors=True)
         return {
-            "name": name, "maker": OURS, "format": target["format"], "text": text,
+            "name": name,
+            "maker": OURS,
+            "format": target["format"],
+            "text": text,
             "settings": ", ".join(f"{k}: {v}" for k, v in target.items() if k != "format"),
             "path": str(output / records["t"]["path"]),
             "seconds": result.seconds if cold else None,

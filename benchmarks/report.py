@@ -36,6 +36,10 @@ class Match:
         return ours["klds"][kind] / min(entry["klds"][kind] for entry in self.vendors)
 
 
+def best(entries: Sequence[Entry]) -> Entry:
+    return min(entries, key=lambda entry: entry["kld"])
+
+
 def print_files(entries: Sequence[Entry]) -> None:
     def row(e: Entry) -> list[str]:
         klds = [f"{e['klds'][kind]:.4f}" if kind in e["klds"] else "" for kind in KINDS]
@@ -57,15 +61,16 @@ def print_matches(matches: Sequence[Match]) -> dict[str, bool]:
         name = f"{FORMATS[ours['format']]}, {ours['weight_bytes'] / 1e6:.1f} MB"
         same, own = match.share(ours, "wikipedia"), [match.share(match.own_text, k) for k in KINDS]
         mine = min(match.speeds[entry["name"]] for entry in (ours, match.own_text))
-        theirs = max(match.speeds.get(entry["name"], 0) for entry in match.vendors)
+        theirs, usual = (match.speeds[e["name"]] for e in (best(match.vendors), match.vendors[0]))
         shares = (f"{share:.2f}" for share in (same, *own))
-        rows.append([name, *shares, f"{mine:.0f} / {theirs:.0f} = {mine / theirs:.2f}"])
+        rows.append([name, *shares, f"{mine / theirs:.2f}", f"{mine / usual:.2f}"])
         goals |= {
             f"{name}: same text, {same:.3f} ≤ {most_same}": same <= most_same,
             f"{name}: own text, {max(own):.3f} ≤ {most_own}": max(own) <= most_own,
             f"{name}: decoding, {mine / theirs:.2f} ≥ {LEAST_SPEED}": mine >= LEAST_SPEED * theirs,
         }
-    print_table(("Size", "Same text", *(f"Own text: {kind}" for kind in KINDS), "Tokens/s"), rows)
+    kinds = (f"Own text: {kind}" for kind in KINDS)
+    print_table(("Size", "Same text", *kinds, "Speed to the best", "Speed to the usual"), rows)
     return goals
 
 

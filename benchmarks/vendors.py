@@ -22,7 +22,7 @@ from benchmarks.contest import (
     once,
     scored,
 )
-from benchmarks.report import Match, plot, print_files, print_matches
+from benchmarks.report import Match, best, plot, print_files, print_matches
 from benchmarks.running import WORK, conclude, llama_cpp
 
 INT4 = {"type": "int4", "group_size": 32, "symmetric": True}
@@ -40,7 +40,7 @@ def match(
     name, target = f"{kind}-{size}", {"format": kind, "size": size}
     same = scored(contest, built(contest, name, target, cold=kind == "gguf"), every_kind=False)
     own = scored(contest, built(contest, f"{name}-own", target, "own"))
-    rivals = {e["name"]: e for e in (vendors[0], min(vendors, key=lambda e: e["kld"]))}
+    rivals = {e["name"]: e for e in (vendors[0], best(vendors))}
     speeds = decoding_speeds(contest, [same, own, *rivals.values()])
     return Match(same, own, vendors, speeds, most_shares)
 

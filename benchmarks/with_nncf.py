@@ -1,4 +1,4 @@
-"""NNCF on optimum-intel's export: python -m benchmarks.with_nncf SOURCE TEXT SAMPLES OUTPUT [gptq]"""
+"""NNCF on optimum-intel's export. Arguments: SOURCE TEXT SAMPLES OUTPUT [gptq]"""
 
 import sys
 from pathlib import Path

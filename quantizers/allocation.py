@@ -109,6 +109,7 @@ def price_of_time(
 ) -> float:
     """The least cost for a unit of time at which the cheapest mix in the budget is fast enough.
 
+    Cost comes first, so it stops short where 1% less time would cost 1% more.
     Bytes get a price too, so that each item chooses by itself. That is close, and quick.
     """
     longest = max(map(len, costs))
@@ -121,11 +122,12 @@ def price_of_time(
         picks = (cost + for_time * time + for_bytes * size).argmin(1)
         return float(table[np.arange(len(table)), picks].sum())
 
-    def fast_enough(for_time: float) -> bool:
+    def high_enough(for_time: float) -> bool:
         for_bytes = _least_price(lambda price: spent(size, for_time, price) <= budget)
-        return spent(time, for_time, for_bytes) <= most_time
+        taken, lost = (spent(table, for_time, for_bytes) for table in (time, cost))
+        return taken <= most_time or for_time * taken >= lost
 
-    return _least_price(fast_enough)
+    return _least_price(high_enough)
 
 
 def _least_price(enough: Callable[[float], bool]) -> float:

@@ -66,21 +66,18 @@ def test_the_estimate_includes_the_engines_rounding_of_inputs(name):
     assert estimate == pytest.approx(float(errors.square().sum()) / (2 * 500), rel=0.2)
 
 
-def test_a_price_on_time_trades_slow_options_for_fast_ones():
-    # Small and fast, a good buy but slow, and large and fast.
-    costs = [
-        [16.0 * stake, 4.0 * stake, 1.0 * stake] for stake in torch.linspace(1, 3, 40).tolist()
-    ]
-    sizes, times = [[4, 5, 6]] * 40, [[2.0, 5.0, 3.0]] * 40
+def test_a_price_on_time_buys_speed_only_while_it_is_cheap():
+    # The slow option is 1% to 5 times better. Either fits.
+    costs = [[fast, 1.0] for fast in torch.logspace(0.005, 0.7, 40).tolist()]
+    sizes, times = [[4, 5]] * 40, [[1.0, 2.0]] * 40
 
     def time_within(most_time):
-        price = price_of_time(costs, sizes, times, 190, most_time)
+        price = price_of_time(costs, sizes, times, 200, most_time)
         priced = torch.tensor(costs) + price * torch.tensor(times)
-        return sum(times[0][pick] for pick in cheapest_within(priced.tolist(), sizes, 190))
+        return sum(times[0][pick] for pick in cheapest_within(priced.tolist(), sizes, 200))
 
-    assert price_of_time(costs, sizes, times, 190, 200) == 0
-    assert time_within(200) > 150
-    assert time_within(120) == pytest.approx(120, abs=6)
+    assert [time_within(most) for most in (80, 75, 70)] == [80, 75, 70]
+    assert 65 <= time_within(40) < 70
 
 
 @pytest.mark.parametrize("seed", range(20))

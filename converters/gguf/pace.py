@@ -12,22 +12,12 @@ from converters.plan import Pace
 from quantizers.grids import Grid
 
 # Measured on two cores with AVX-512. The first four are repacked at load; the others are not.
-PICOSECONDS_A_WEIGHT = {
-    "Q2_K": 18,
-    "Q4_K": 19,
-    "Q4_0": 19,
-    "IQ4_NL": 19,
-    "IQ4_XS": 29,
-    "Q6_K": 29,
-    "Q3_K": 30,
-    "Q5_K": 33,
-    "Q5_0": 36,
-    "Q4_1": 37,
-    "Q5_1": 37,
-    "Q8_0": 41,
-    "F16": 61,
-}
-PICOSECONDS_A_BLOCK = 1e8
+PICOSECONDS_A_WEIGHT = (
+    {"Q2_K": 17, "Q4_K": 19, "IQ4_NL": 19, "Q4_0": 20}
+    | {"Q3_K": 25, "Q6_K": 28, "IQ4_XS": 29, "Q5_K": 30, "Q4_1": 30}
+    | {"Q5_0": 33, "Q8_0": 33, "Q5_1": 34, "F16": 59}
+)
+PICOSECONDS_A_BLOCK = 45_000_000  # for all but its matrices
 USUAL_PRESETS = ("Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "f16")
 MOST_SLOWDOWN = 1.08
 
@@ -40,10 +30,12 @@ def pace(
     multiplied = {name: prod(shape) for name, shape in decoder.matrices().items()}
     if not decoder.tied:
         multiplied["embedding"] = 0
+    overhead = decoder.blocks * PICOSECONDS_A_BLOCK // len(rungs)
     times = {
         parts: {
             grid: PICOSECONDS_A_WEIGHT[TYPE_NAMES[grid] if grid else "F16"]
             * sum(multiplied[part] for part in parts)
+            + overhead
             for grid in grids
         }
         for parts, grids in rungs.items()
@@ -56,7 +48,4 @@ def pace(
         return fixed_bytes + size, time
 
     sizes, usual = zip(*sorted(map(size_and_time, USUAL_PRESETS)), strict=True)
-    rest = decoder.blocks * PICOSECONDS_A_BLOCK
-    return Pace(
-        times, lambda size: MOST_SLOWDOWN * (float(np.interp(size, sizes, usual)) + rest) - rest
-    )
+    return Pace(times, lambda size: MOST_SLOWDOWN * float(np.interp(size, sizes, usual)))
