@@ -1,10 +1,17 @@
 """Targets with a `size`."""
 
 import re
+from dataclasses import replace
+from math import prod
 
 import pytest
 
+from converters.checkpoint.source import open_source
+from converters.gguf.blocks import GRIDS, TYPE_NAMES
+from converters.gguf.ladder import ladder
 from pipelines import InputError, builder
+from pipelines.mixing import best_mixes
+from quantizers.decoder import in_block
 from tests.checkpoints import make_checkpoint
 from tests.engines import build, engine_for, failed_checks, kld, oracle_logits, random_ids
 
@@ -70,6 +77,26 @@ def test_spare_bytes_go_to_float_matrices(tiny, tmp_path, kind):
     mix, every = build(tiny, tmp_path, wanted, validate=True)["targets"].values()
     assert set(every["tensors"].values()) < set(mix["tensors"].values())
     assert every["kld"] < mix["kld"] < 0.01
+
+
+def test_a_slightly_better_but_slow_type_is_used_sparingly(model):
+    source = open_source(model[0], "tiny")
+    # So wide that the matrices take most of the time.
+    source = replace(source, decoder=replace(source.decoder, hidden=2048, ffn=8192, blocks=8))
+    steps, sizes = ladder(source), {n: prod(s) for n, s in source.decoder.matrices().items()}
+    harms = {"Q4_K": 1.0, "IQ4_XS": 1.0, "Q6_K": 0.7}
+
+    def harm(name, grids):
+        stake = sizes[name] * 1e-9
+        return [stake * harms.get(TYPE_NAMES[grid], 9) for grid in grids]
+
+    def slow_share(steps):
+        budget = steps.fixed_bytes + sum(sizes.values()) * 4.6 / 8
+        grids = best_mixes(steps, harm)(int(budget)).grids
+        slow = [name for name in sizes if in_block(name) and grids.get(name) != GRIDS["Q4_K"]]
+        return sum(map(sizes.get, slow)) / sum(sizes.values())
+
+    assert slow_share(steps) < 0.3 < 0.9 < slow_share(replace(steps, pace=None))
 
 
 def test_pinned_options_hold_for_every_matrix(tiny, tmp_path):

@@ -40,6 +40,11 @@ class OpenVINO:
         return compiled.create_infer_request()
 
     @cached_property
+    def pipeline(self) -> Any:
+        self.__dict__.pop("request", None)  # one copy of the model in memory at a time
+        return genai.LLMPipeline(self.folder, "CPU", **self.hints)
+
+    @cached_property
     def tokenizer(self) -> Any:
         return genai.Tokenizer(self.folder)
 
@@ -94,9 +99,9 @@ class OpenVINO:
         return token in config.stop_token_ids or token == config.eos_token_id
 
     def decode_speed(self, ids: Sequence[int], count: int) -> float:
-        self.__dict__.pop("request", None)  # one copy of the model in memory at a time
-        pipeline = genai.LLMPipeline(self.folder, "CPU", **self.hints)
         prompt = ov.Tensor(np.array([ids], np.int64))
-        result = pipeline.generate(prompt, max_new_tokens=count, ignore_eos=True, do_sample=False)
+        result = self.pipeline.generate(
+            prompt, max_new_tokens=count, ignore_eos=True, do_sample=False
+        )
         microseconds = np.median(result.perf_metrics.raw_metrics.m_durations[1:])
         return 1e6 / float(microseconds)
