@@ -17,7 +17,8 @@ def main(source: str, samples: str, output: str, steps: str, bits: str = "") -> 
     scheme = "GGUF:Q4_0"
     if bits:
         options = ["GGUF:Q4_0", "GGUF:Q5_0", "GGUF:Q8_0"]
-        scheme = AutoScheme(float(bits), options, low_gpu_mem_usage=False, **shared)
+        few = shared | {"nsamples": 16}  # its default for choosing types
+        scheme = AutoScheme(float(bits), options, low_gpu_mem_usage=False, **few)
     tuner = AutoRound(source, scheme=scheme, iters=int(steps), device_map="cpu", **shared)
     tuner.quantize_and_save(output, format="gguf:q4_0")
 

@@ -21,6 +21,7 @@ class Pace:
 
     times: Mapping[tuple[str, ...], Mapping[Grid | None, float]]  # of each rung
     most_time: Callable[[int], float]  # that the rungs of a file of so many bytes may add up to
+    dearest: float  # the most percent of KLD that a percent of time is worth
 
 
 @dataclass(frozen=True)

@@ -69,9 +69,9 @@ def best_mixes(ladder: Ladder, harm: Harm) -> Callable[[int], Mix]:
 
     def within(budget: int) -> Mix:
         room, priced = budget - ladder.fixed_bytes, costs
-        if ladder.pace:
-            times = [list(rungs.values()) for rungs in ladder.pace.times.values()]
-            price = price_of_time(costs, sizes, times, room, ladder.pace.most_time(budget))
+        if pace := ladder.pace:
+            times = [list(rungs.values()) for rungs in pace.times.values()]
+            price = price_of_time(costs, sizes, times, room, pace.most_time(budget), pace.dearest)
             priced = [
                 [cost + price * time for cost, time in zip(*options, strict=True)]
                 for options in zip(costs, times, strict=True)

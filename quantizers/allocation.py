@@ -106,10 +106,11 @@ def price_of_time(
     times: Sequence[Sequence[float]],
     budget: int,
     most_time: float,
+    dearest: float,
 ) -> float:
     """The least cost for a unit of time at which the cheapest mix in the budget is fast enough.
 
-    Cost comes first, so it stops short where 1% less time would cost 1% more.
+    Cost comes first, so it stops short where 1% less time would cost `dearest`% more.
     Bytes get a price too, so that each item chooses by itself. That is close, and quick.
     """
     longest = max(map(len, costs))
@@ -125,7 +126,7 @@ def price_of_time(
     def high_enough(for_time: float) -> bool:
         for_bytes = _least_price(lambda price: spent(size, for_time, price) <= budget)
         taken, lost = (spent(table, for_time, for_bytes) for table in (time, cost))
-        return taken <= most_time or for_time * taken >= lost
+        return taken <= most_time or for_time * taken >= dearest * lost
 
     return _least_price(high_enough)
 

@@ -72,7 +72,7 @@ def test_a_price_on_time_buys_speed_only_while_it_is_cheap():
     sizes, times = [[4, 5]] * 40, [[1.0, 2.0]] * 40
 
     def time_within(most_time):
-        price = price_of_time(costs, sizes, times, 200, most_time)
+        price = price_of_time(costs, sizes, times, 200, most_time, 1.0)
         priced = torch.tensor(costs) + price * torch.tensor(times)
         return sum(times[0][pick] for pick in cheapest_within(priced.tolist(), sizes, 200))
 

@@ -1,4 +1,4 @@
-"""The size of a GGUF file under every choice of types."""
+"""The size and speed of a GGUF file under every choice of types."""
 
 from collections.abc import Mapping
 from math import prod
@@ -7,13 +7,22 @@ import gguf
 
 from converters.checkpoint.source import Source
 from converters.gguf.blocks import GRIDS, TYPE_NAMES
-from converters.gguf.pace import pace
-from converters.gguf.plan import file_tensors
+from converters.gguf.plan import file_tensors, preset_types
 from converters.gguf.presets import PRESETS
 from converters.gguf.writer import header_bytes, tensor_bytes
+from converters.pace import Grids, pace
 from converters.plan import Ladder
 from quantizers.decoder import Decoder
 from quantizers.grids import Grid
+
+# Measured on two cores with AVX-512. The first four are repacked at load; the others are not.
+PICOSECONDS_A_WEIGHT = (
+    {"Q2_K": 17, "Q4_K": 19, "IQ4_NL": 19, "Q4_0": 20}
+    | {"Q3_K": 25, "Q6_K": 28, "IQ4_XS": 29, "Q5_K": 30, "Q4_1": 30}
+    | {"Q5_0": 33, "Q8_0": 33, "Q5_1": 34, "F16": 59}
+)
+USUAL_PRESETS = ("Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "f16")
+MOST_SLOWDOWN, DEAREST = 1.08, 1.0
 
 
 def ladder(source: Source) -> Ladder:
@@ -34,7 +43,18 @@ def ladder(source: Source) -> Ladder:
                 }
             case _:
                 fixed += stored(parts, "F32")
-    return Ladder(rungs, fixed, pace(source, rungs, fixed))
+
+    def preset_file(preset: str) -> tuple[int, Grids]:
+        grids = {name: GRIDS.get(fits) for name, (*_, fits) in preset_types(source, preset).items()}
+        return fixed + sum(sizes[grids[parts[0]]] for parts, sizes in rungs.items()), grids
+
+    usual = map(preset_file, USUAL_PRESETS)
+    speed = pace(source.decoder, rungs, _picoseconds, usual, MOST_SLOWDOWN, DEAREST)
+    return Ladder(rungs, fixed, speed)
+
+
+def _picoseconds(grid: Grid | None) -> int:
+    return PICOSECONDS_A_WEIGHT[TYPE_NAMES[grid] if grid else "F16"]
 
 
 def nearest_preset(decoder: Decoder, grids: Mapping[str, Grid]) -> str:

@@ -1,9 +1,12 @@
-"""The size of an ONNX model under every choice of grids."""
+"""The size and speed of an ONNX model under every choice of grids."""
+
+from math import prod
 
 from converters.onnx.graph import rotates_apart
 from converters.onnx.plan import for_directml
+from converters.pace import Grids, pace
 from converters.plan import Ladder, integer_rungs, vector_elements
-from quantizers.decoder import Decoder
+from quantizers.decoder import Decoder, in_block
 from quantizers.grids import Grid, integer_grid
 
 # Upper bounds on the graph's own bytes, padding included.
@@ -11,6 +14,10 @@ MODEL_BYTES = 4000
 BLOCK_BYTES = 1500
 ROTATION_BYTES = 500
 TENSOR_BYTES = 260
+# On two cores with AVX-512, by bits, for groups of at most 32, of 64, and wider.
+PICOSECONDS_A_WEIGHT = {4: (34, 31, 26), 8: (60, 57, 44), 16: (140,) * 3}
+# Mixes run up to a tenth slower than these times predict.
+MOST_SLOWDOWN, DEAREST = 0.95, 4.0
 
 
 def ladder(decoder: Decoder, group: int | None, symmetric: bool | None, provider: str) -> Ladder:
@@ -33,7 +40,29 @@ def ladder(decoder: Decoder, group: int | None, symmetric: bool | None, provider
     block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder, provider)
     block += 3 * TENSOR_BYTES * decoder.qkv_bias
     vectors = vector_elements(decoder) * (4 if provider == "cpu" else 2)
-    return Ladder(rungs, MODEL_BYTES + decoder.blocks * block + vectors)
+    fixed = MODEL_BYTES + decoder.blocks * block + vectors
+    if provider != "cpu":
+        return Ladder(rungs, fixed)
+    # On one grid, q, k and v are one product, which decodes faster than three.
+    for index in range(decoder.blocks):
+        names = tuple(f"{index}.{part}" for part in "qkv")
+        each = [rungs.pop((name,)) for name in names]
+        rungs[names] = {grid: sum(sizes[grid] for sizes in each) for grid in each[0]}
+    usual = (_builders_file(decoder, *bits) for bits in ((4, 4), (4, 8), (8, 8), (16, 16)))
+    return Ladder(rungs, fixed, pace(decoder, rungs, _picoseconds, usual, MOST_SLOWDOWN, DEAREST))
+
+
+def _builders_file(decoder: Decoder, block_bits: int, table_bits: int) -> tuple[int, Grids]:
+    """As onnxruntime-genai's builder makes them: groups of 32, whose scales take a bit a weight."""
+    matrices = decoder.matrices()
+    bits = {name: block_bits if in_block(name) else table_bits for name in matrices}
+    size = sum(prod(shape) * (bits[name] + 1) // 8 for name, shape in matrices.items())
+    return size, {name: integer_grid(b, 32) for name, b in bits.items() if b < 16}
+
+
+def _picoseconds(grid: Grid | None) -> int:
+    group = (grid and grid.group) or 0
+    return PICOSECONDS_A_WEIGHT[grid.bits if grid else 16][(group > 32) + (group > 64)]
 
 
 def _matrix_bytes(rows: int, columns: int, grid: Grid, provider: str) -> int:
