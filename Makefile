@@ -12,7 +12,7 @@ AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 # These reach the shell as variables, so that spaces and quotes in a path stay text.
 export recipe source output texts model LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build install test lint bench bench-large help
+.PHONY: build install test lint bench bench-large bench-robustness help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output")
@@ -38,8 +38,11 @@ bench-large: .venv/.bench ## The other families, peak memory on SmolLM2-1.7B, an
 	$(BIN)/python -m benchmarks.full_size "$$texts/../families"
 	$(BIN)/python -m benchmarks.one_block "$$texts/../families"
 
+bench-robustness: install ## Killed builds, a warm rerun, and the time to a refusal
+	$(BIN)/python -m benchmarks.robustness
+
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 20
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 24
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

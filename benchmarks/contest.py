@@ -31,7 +31,7 @@ class Contest:
 
     @property
     def checkpoint(self) -> Path:
-        return fetch_model(self.source, None)[0]
+        return fetch_model(self.source)
 
     @property
     def calibration_text(self) -> Path:

@@ -18,7 +18,7 @@ from pipelines.hub import fetch_model
 def main(texts: str) -> None:
     work = WORK / "layouts"
     shutil.rmtree(work, ignore_errors=True)
-    original, _ = fetch_model(SOURCE, None)
+    original = fetch_model(SOURCE)
     sources = {"llama": original}
     for family in ("phi3", "aquila"):
         sources[family] = folder = (work / f"{family}-source").resolve()

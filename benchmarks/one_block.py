@@ -18,6 +18,7 @@ from pipelines.recipe_file import load_recipe
 from pipelines.scratch import scratch_tensor
 from pipelines.targets import plan_target
 from quantizers import awq, gptq
+from quantizers.decoder import first_stream
 from quantizers.products import fast_dtype
 
 SOURCE = WORK / "one-block"
@@ -34,9 +35,10 @@ def round_block(name: str) -> None:
     windows = torch.randint(source.tokenizer.size, shape)
     grids = plan_target(source, target).grids
     method = {"awq": awq, "gptq": gptq}[target.method]
-    how = (windows, fast_dtype(windows.device), partial(scratch_tensor, SOURCE))
+    model, allocate = (source.decoder, source.weight), partial(scratch_tensor, SOURCE)
     started = time.monotonic()
-    next(method.round_blocks(source.decoder, source.weight, grids, *how))
+    streams = [first_stream(*model, windows, allocate) for _ in range(method.STREAMS)]
+    next(method.round_blocks(*model, grids, streams, fast_dtype(windows.device), allocate))
     print(f"{time.monotonic() - started:.0f}")
 
 

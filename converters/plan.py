@@ -59,6 +59,12 @@ def grid_name(grid: Grid) -> str:
     return f"int{grid.bits}_{'asym' if grid.offset else 'sym'}{group}"
 
 
+def type_names(decoder: Decoder, kind: str, grids: Mapping[str, Grid]) -> dict[str, str]:
+    unrounded = "fp32" if kind == "fp32" else "fp16"
+    matrices = decoder.matrices()
+    return {name: grid_name(grids[name]) if name in grids else unrounded for name in matrices}
+
+
 def substitutions(changes: Mapping[str, tuple[int, str, str]]) -> tuple[str, ...]:
     """One warning for each (row length, wanted, stored) among the matrices named."""
     counts: dict[tuple[int, str, str], int] = defaultdict(int)

@@ -30,5 +30,7 @@ def build(
 
     name, loaded = load_recipe(recipe, source, overrides or {})
     from pipelines.builder import run_build
+    from pipelines.preflight import Request, preflight
 
-    return run_build(loaded, output or f"artifacts/{name}", only, validate, cache, device)
+    request = Request(loaded, output or f"artifacts/{name}", only, validate, cache, device)
+    return run_build(request, preflight(request))

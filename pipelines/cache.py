@@ -1,38 +1,39 @@
-"""Results of long steps, stored under a hash of their inputs and of the code that made them."""
+"""Results of long steps, stored under a hash of their inputs and of the code that made them.
 
-import hashlib
+An entry is a folder of parts. A part's name ends in its checksum, so one rename makes it both
+whole and checkable.
+"""
+
 import json
 import os
+import re
 import shutil
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from hashlib import file_digest
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-import torch
-from filelock import FileLock
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
+from filelock import FileLock, Timeout
+from xxhash import xxh3_128
 
-from converters.checkpoint.shards import map_shard
-from converters.errors import InputError
-from pipelines.child import ROOT
+from pipelines.hashes import computing_version, digest, file_hash
+from pipelines.paths import writable_folder
+from pipelines.progress import say
 
-# The code whose changes can change a stored result.
-COMPUTING_CODE = (
-    *("quantizers/*.py", "converters/families/*.py", "converters/checkpoint/*.py"),
-    *("pipelines/calibration.py", "pipelines/mixing.py", "pipelines/rounding.py"),
-    "pipelines/validation/reference.py",
-)
-
-
-def writable_folder(path: str | PathLike[str], flag: str) -> Path:
-    folder = Path(os.path.expanduser(path))
-    nearest = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"{nearest} is not a folder that can be written. Choose another {flag}.")
-    return folder
+KINDS = {
+    "calibration": "text written by a model",
+    "sensitivities": "what each matrix's errors cost",
+    "mix": "types chosen for a size, ratio or max_kld",
+    "blocks": "rounded blocks",
+    "head": "rounded heads",
+    "reference": "the source's scores",
+    "validation": "artifacts' scores",
+    "checks": "hashes and ranges of files",
+}
+DRAFT = "draft"
 
 
 def cache_folder(chosen: str | PathLike[str] | None) -> Path:
@@ -40,52 +41,103 @@ def cache_folder(chosen: str | PathLike[str] | None) -> Path:
     return writable_folder(chosen or default, "--cache")
 
 
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def digest(*inputs: object) -> str:
-    """Of JSON values, tensors, and dataclasses, whose `repr` holds all their fields."""
-
-    def plain(value: object) -> object:
-        return value.tolist() if isinstance(value, Tensor) else repr(value)
-
-    return hashlib.sha256(json.dumps(inputs, default=plain, sort_keys=True).encode()).hexdigest()
-
-
-@cache
-def _code_version() -> str:
-    files = sorted(path for pattern in COMPUTING_CODE for path in ROOT.glob(pattern))
-    return digest(torch.__version__, [file_hash(path) for path in files])
-
-
-def cached_folder(root: Path, kind: str, inputs: object, fill: Callable[[Path], None]) -> Path:
-    """The folder that `fill` writes for these inputs. It exists only once it is whole."""
-    entry = root / kind / digest(inputs, _code_version())[:32]
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(entry.with_suffix(".lock")):
-        if not entry.is_dir():
-            partial = entry.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            fill(partial)
-            partial.rename(entry)
-    return entry
-
-
-def cached_tensors(
-    root: Path, kind: str, inputs: object, compute: Callable[[], dict[str, Tensor]]
-) -> dict[str, Tensor]:
-    name = "tensors.safetensors"
-    folder = cached_folder(root, kind, inputs, lambda into: save_tensors(into / name, compute()))
-    return map_shard(folder / name)
-
-
-def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+@contextmanager
+def entry(root: Path, kind: str, inputs: object) -> Iterator[Path]:
+    """Its folder, held against other builds, which wait and then find the work done."""
+    assert kind in KINDS
+    folder = root / kind / digest(inputs, computing_version())[:32]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = _lock(folder)
     try:
-        save_file(
-            {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}, path
-        )
-    except SafetensorError as error:
-        raise OSError(f"{path} cannot be written ({error}). Free space, or move --cache.") from None
+        held = lock.acquire(timeout=2)
+    except Timeout:
+        say(f"Waiting for another build that is computing the same {kind}.")
+        held = lock.acquire()
+    with held:
+        folder.mkdir(exist_ok=True)
+        os.utime(folder)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder / DRAFT, ignore_errors=True)
+
+
+def find_part(folder: Path, name: str) -> Path | None:
+    for path in folder.glob(f"{name}.*"):
+        if path.suffix == f".{_checksum(path)}":
+            return path
+        say(f"Warning: {path} is damaged, and is computed again.")
+        path.unlink()
+    return None
+
+
+def store_part(folder: Path, name: str, write: Callable[[Path], object]) -> Path:
+    draft = folder / DRAFT / name
+    draft.parent.mkdir(exist_ok=True)
+    write(draft)
+    drop_parts(folder, name)
+    return draft.replace(folder / f"{name}.{_checksum(draft)}")
+
+
+def drop_parts(folder: Path, pattern: str) -> None:
+    for path in folder.glob(f"{pattern}.*"):
+        path.unlink()
+
+
+def cached_json(
+    root: Path,
+    kind: str,
+    inputs: object,
+    compute: Callable[[], Any],
+    worth_keeping: Callable[[Any], bool] = lambda _: True,
+) -> Any:
+    with entry(root, kind, inputs) as folder:
+        if found := find_part(folder, "json"):
+            return json.loads(found.read_bytes())
+        text = json.dumps(value := compute())
+        if worth_keeping(value):
+            store_part(folder, "json", lambda path: path.write_bytes(text.encode()))
+        return json.loads(text)
+
+
+def remembered_hash(root: Path, path: Path) -> str:
+    """No write to a file leaves its ctime as it was, whatever is done to the other times."""
+    seen = path.stat()
+    identity = (seen.st_dev, seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns)
+    return str(cached_json(root, "checks", identity, lambda: file_hash(path)))
+
+
+@dataclass(frozen=True)
+class Stored:
+    folder: Path
+    size: int
+    last_used: float
+
+
+def entries(root: Path) -> list[Stored]:
+    """The latest first. Nothing else that lies in `root` counts."""
+    found = []
+    for folder in (path for kind in KINDS for path in root.glob(f"{kind}/*/")):
+        if re.fullmatch("[0-9a-f]{32}", folder.name) and not folder.is_symlink():
+            with suppress(FileNotFoundError):  # a running build has just replaced a part
+                size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+                found.append(Stored(folder, size, folder.stat().st_mtime))
+    return sorted(found, key=lambda stored: -stored.last_used)
+
+
+def prune(root: Path, most_bytes: int) -> None:
+    """Keep the latest entries that fit, and those that a build holds."""
+    for stored in entries(root):
+        most_bytes -= stored.size
+        if most_bytes <= 0:
+            with suppress(Timeout, FileNotFoundError), _lock(stored.folder).acquire(timeout=0):
+                shutil.rmtree(stored.folder)
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder.with_suffix(".lock"))
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, xxh3_128).hexdigest()

@@ -5,7 +5,7 @@ samples are opened in many ways. The openers are model-written.
 """
 
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 from math import ceil
 from pathlib import Path
 
@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.tokenizer import Tokenizer
-from pipelines.cache import cached_tensors
+from pipelines.cache import entry
+from pipelines.cached_tensors import find_tensors, store_tensors
 from pipelines.model import Model
 from pipelines.progress import step
+from pipelines.scratch import scratch_tensor
 from pipelines.texts import cut_windows
+from quantizers.decoder import Weights
 from quantizers.sampling import Opener, sample, sampling_batches
 
 SEED = 0
@@ -90,13 +93,32 @@ def own_windows(model: Model, samples: int, context: int, cache: Path) -> Tensor
     length = min(context, SAMPLE_TOKENS)
     starts = openers(source.tokenizer, ceil(samples * context / length))
 
-    def write() -> dict[str, Tensor]:
-        random = torch.Generator().manual_seed(SEED)
-        batches = sampling_batches(source.decoder, len(starts), length, dtype)
-        how = (length, source.tokenizer.size, random, dtype)
-        with step("Writing calibration text", len(batches) * (length - 1)) as tick:
-            ids = [sample(source.decoder, model.on_device, starts[b], *how, tick) for b in batches]
-        return {"ids": torch.cat(ids).flatten()}
-
-    ids = cached_tensors(cache, "calibration", (model.cache_key, starts, length), write)["ids"]
+    batches = sampling_batches(source.decoder, len(starts), length, dtype)
+    inputs = (model.cache_key, starts, length, source.tokenizer.size)
+    with entry(cache, "calibration", inputs) as folder:
+        found = (find_tensors(folder, f"batch-{index}") for index in range(len(batches)))
+        done = list(filter(None, takewhile(bool, found)))
+        if left := batches[len(done) :]:
+            random, weights = torch.Generator().manual_seed(SEED), _merged_once(model, folder)
+            if done:
+                random.set_state(done[-1]["random"].clone())
+            how = (length, source.tokenizer.size, random, dtype)
+            with step("Writing calibration text", len(left) * (length - 1)) as tick:
+                for batch in left:
+                    ids = sample(source.decoder, weights, starts[batch], *how, tick)
+                    result = {"ids": ids, "random": random.get_state()}
+                    done.append(store_tensors(folder, f"batch-{len(done)}", result))
+    ids = torch.cat([batch["ids"] for batch in done]).flatten()
     return cut_windows(ids.tolist(), source.tokenizer.prefix, samples, context)
+
+
+def _merged_once(model: Model, folder: Path) -> Weights:
+    """Sampling reads every matrix for every token, too often to merge an adapter each time."""
+    source = model.source
+    sizes = [source.tensors[name].numel() for name in source.updates]
+    room = scratch_tensor(folder, [sum(sizes)], torch.bfloat16).split(sizes)
+    merged = {
+        name: part.view_as(source.tensors[name]).copy_(source.weight(name))
+        for name, part in zip(source.updates, room, strict=True)
+    }
+    return lambda name: merged[name].to(model.device) if name in merged else model.on_device(name)

@@ -1,5 +1,6 @@
 """Running a function in a child process: engines and exporters may crash, and hoard memory."""
 
+import ctypes
 import importlib
 import os
 import pickle
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 ROOT = Path(__file__).resolve().parent.parent
 # -P keeps the user's folder, which may be a checkpoint with code in it, off the import path.
 _START = "import sys; sys.path.append(sys.argv[1]); from pipelines.child import serve; serve()"
+_PR_SET_PDEATHSIG = 1
 
 
 class ChildError(Exception):
@@ -25,7 +27,7 @@ def stream(function: str, *arguments: Any) -> Generator[Any, None, None]:
 
     The two take turns: thread pools that share cores slow each other more than overlap gains.
     """
-    command = [sys.executable, "-P", "-c", _START, str(ROOT)]
+    command = [sys.executable, "-P", "-c", _START, str(ROOT), str(os.getpid())]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
@@ -77,7 +79,16 @@ def results(function: str, arguments: tuple[Any, ...]) -> Iterator[Any]:
     return result if isinstance(result, Iterator) else iter(())
 
 
+def _end_with(parent: int) -> None:
+    """Even if that is killed outright. On other systems a child ends at its next reply."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            sys.exit()
+
+
 def serve() -> None:
+    _end_with(int(sys.argv[2]))
     # Libraries print to standard output, so the replies take another descriptor.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

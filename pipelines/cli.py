@@ -3,73 +3,58 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from converters.errors import InputError
+from converters.errors import InputError, gathering
 from pipelines.allocator import reuse_pages
+from pipelines.process import FAILED, plain_errors, use_utf8
+from pipelines.progress import say, table
 from pipelines.scorecard import scorecard
+from pipelines.sizes import parse_size, spelled
 
-FAILED, REFUSED = 1, 2
+if TYPE_CHECKING:
+    from pipelines.preflight import Checked, Request
 
 cache_option = click.option(
     "--cache",
     metavar="DIR",
     help="Where to keep intermediate results.  [default: ~/.cache/quantkiln]",
 )
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, OSError, MemoryError, RuntimeError) as error:
-        # torch and OpenVINO report a lack of memory or disk as a RuntimeError.
-        click.echo(f"Error: {str(error) or 'out of memory.'}", err=True)
-        sys.exit(REFUSED if isinstance(error, InputError) else FAILED)
-
-
-def _any_failed(targets: dict[str, Any]) -> bool:
-    return any(record["passed"] is False for record in targets.values())
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="quantkiln")
-def main() -> None:
-    """Turn a Hugging Face model into GGUF, ONNX and OpenVINO files, each measured on its engine.
-
-    Exit status: 0 done, 1 a target or a step failed, 2 the input was refused.
-    """
-    reuse_pages()
-
-
-@main.command()
-@click.argument("recipes", metavar="RECIPE...", nargs=-1, required=True)
-@click.option("--output", metavar="DIR", help="Where to build.  [default: artifacts/<recipe>]")
-@click.option("--source", metavar="ID_OR_DIR", help="Use this model in place of the recipe's.")
-@click.option("--only", metavar="TARGET", multiple=True, help="Build just this target; repeatable.")
-@click.option(
-    "--set",
-    "changes",
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="Change a key of the recipe, such as calibration.samples=32; repeatable.",
+BUILD_OPTIONS = (
+    click.argument("recipes", metavar="RECIPE...", nargs=-1, required=True),
+    click.option("--output", metavar="DIR", help="Where to build.  [default: artifacts/<recipe>]"),
+    click.option("--source", metavar="ID_OR_DIR", help="Use this model in place of the recipe's."),
+    click.option("--only", metavar="TARGET", multiple=True, help="Just this target; repeatable."),
+    click.option(
+        "--set",
+        "changes",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="Change a key of the recipe, such as calibration.samples=32; repeatable.",
+    ),
+    click.option("--no-validate", is_flag=True, help="Do not run the artifacts on their engines."),
+    click.option(
+        "--device",
+        type=click.Choice(["cpu", "cuda"], case_sensitive=False),
+        default="cpu",
+        show_default=True,
+        help="Where statistics, sampling and calibrated rounding run.",
+    ),
+    cache_option,
 )
-@click.option("--no-validate", is_flag=True, help="Do not run the artifacts on their engines.")
-@click.option(
-    "--device",
-    type=click.Choice(["cpu", "cuda"], case_sensitive=False),
-    default="cpu",
-    show_default=True,
-    help="Where statistics, sampling and calibrated rounding run.",
-)
-@cache_option
-@_plain_errors()
-def build(
+
+
+def build_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(BUILD_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _checked_recipes(
     recipes: tuple[str, ...],
     output: str | None,
     source: str | None,
@@ -78,35 +63,96 @@ def build(
     no_validate: bool,
     device: str,
     cache: str | None,
-) -> None:
-    """Build and validate the targets of each RECIPE, a path or a shipped recipe's name."""
+) -> dict[str, tuple["Request", "Checked"]]:
+    """All of them before any work, so that the last one's mistake does not wait for the first."""
     from pipelines.recipe_file import load_recipe, parse_override
 
-    overrides = dict(map(parse_override, changes))
-    loaded = dict(load_recipe(recipe, source, overrides) for recipe in recipes)
-    if len(loaded) < len(recipes):
-        raise InputError("Two of the recipes have one name, and so one folder. Build them apart.")
-    from pipelines.builder import check_request, run_build
+    overrides, found = dict(map(parse_override, changes)), {}
+    with gathering() as noting:
+        for given in recipes:
+            with noting():
+                name, recipe = load_recipe(given, source, overrides)
+                if name in found:
+                    raise InputError(
+                        f"Two recipes are called {name}, one folder. Build them apart."
+                    )
+                from pipelines.preflight import Request, preflight
 
-    def folder_of(name: str) -> str | Path:
-        return output if output and len(loaded) == 1 else Path(output or "artifacts", name)
+                alone = output and len(recipes) == 1
+                folder = Path(output or "artifacts", "" if alone else name)
+                request = Request(recipe, folder, only, not no_validate, cache, device)
+                found[name] = request, preflight(request)
+    return found
 
-    for name, recipe in loaded.items():
-        check_request(recipe, folder_of(name), only)
-    failed = False
-    for name, recipe in loaded.items():
-        manifest = run_build(recipe, folder_of(name), only, not no_validate, cache, device)
-        built = {
-            key: record for key, record in manifest["targets"].items() if key in only or not only
-        }
-        click.echo(f"\n{name}, in {folder_of(name)}\n\n{scorecard(manifest['source'], built)}")
+
+def _any_failed(targets: dict[str, Any]) -> bool:
+    return any(record["passed"] is False for record in targets.values())
+
+
+def main() -> None:
+    use_utf8()
+    reuse_pages()
+    commands(prog_name="quantkiln")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="quantkiln")
+def commands() -> None:
+    """Turn a Hugging Face model into GGUF, ONNX and OpenVINO files, each measured on its engine.
+
+    Exit status: 0 done, 1 a target or a step failed, 2 the input was refused, 130 interrupted.
+    """
+
+
+@commands.command()
+@click.argument("source")
+@click.option("--output", metavar="FILE", help="Where to write it.  [default: <model>.yaml]")
+@plain_errors()
+def init(source: str, output: str | None) -> None:
+    """Write a commented recipe for SOURCE, the Hub id or folder of a model or LoRA adapter."""
+    from pipelines.addresses import locate
+    from pipelines.recipe import Source
+    from pipelines.recipe_file import checked
+    from pipelines.starter import write_starter
+
+    path = write_starter(checked(Source, {"path": locate(source, Path())}, "init", {}), output)
+    click.echo(path.read_bytes(), nl=False)
+    say(f"Wrote {path}. Edit it, then give it to `quantkiln plan` and `quantkiln build`.")
+
+
+@commands.command()
+@build_options
+@click.option("--json", "as_json", is_flag=True, help="Print each plan as JSON, on one line.")
+@plain_errors()
+def plan(as_json: bool, **options: Any) -> None:
+    """Check each RECIPE, and show what it would make and take. Downloads no weights."""
+    found = _checked_recipes(**options)
+    from pipelines.plan import plan_text, planned
+
+    plans = [planned(checked) for _, checked in found.values()]
+    click.echo("\n".join(map(json.dumps, plans)) if as_json else "\n\n".join(map(plan_text, plans)))
+
+
+@commands.command()
+@build_options
+@plain_errors()
+def build(**options: Any) -> None:
+    """Build and validate the targets of each RECIPE, a path or a shipped recipe's name."""
+    found, failed = _checked_recipes(**options), False
+    from pipelines.builder import run_build
+
+    for name, (request, checked) in found.items():
+        manifest = run_build(request, checked)
+        built = {job.name: manifest["targets"][job.name] for job in checked.jobs}
+        click.echo(f"\n{name}, in {request.output}\n\n{scorecard(manifest['source'], built)}")
         failed |= _any_failed(built)
     sys.exit(FAILED if failed else 0)
 
 
-@main.command()
+@commands.command()
 @click.argument("artifacts", metavar="ARTIFACT...", nargs=-1, required=True)
 @click.option("--source", metavar="ID_OR_DIR", required=True, help="The model they were made from.")
+@click.option("--adapter", metavar="ID_OR_DIR", help="The LoRA adapter that was merged into it.")
 @click.option("--text", metavar="FILE", help="The text to score on.  [default: the built-in one]")
 @click.option(
     "--chat-template",
@@ -126,18 +172,20 @@ def build(
 )
 @click.option("--json", "as_json", is_flag=True, help="Print every figure and check as JSON.")
 @cache_option
-@_plain_errors()
+@plain_errors()
 def validate(
     artifacts: tuple[str, ...],
     source: str,
+    adapter: str | None,
     chat_template: str | None,
     as_json: bool,
     cache: str | None,
     **keys: Any,
 ) -> None:
     """Score each ARTIFACT, a target's folder or a .gguf file made by any tool, on its engine."""
+    from pipelines.addresses import locate
     from pipelines.recipe import Source, Validation
-    from pipelines.recipe_file import checked, locate
+    from pipelines.recipe_file import checked
 
     given = {key: value for key, value in keys.items() if value is not None}
     if "text" in given:
@@ -145,9 +193,9 @@ def validate(
     wanted = checked(Validation, given, "validate", {})
     from pipelines.validation.command import run_validation
 
-    results = run_validation(
-        artifacts, Source(path=locate(source, Path()), chat_template=chat_template), wanted, cache
-    )
+    places = {"path": locate(source, Path()), "adapter": adapter and locate(adapter, Path())}
+    model = checked(Source, places | {"chat_template": chat_template}, "validate", {})
+    results = run_validation(artifacts, model, wanted, cache)
     click.echo(
         json.dumps(results, indent=2)
         if as_json
@@ -156,7 +204,7 @@ def validate(
     sys.exit(FAILED if _any_failed(results["targets"]) else 0)
 
 
-@main.command()
+@commands.command()
 def recipes() -> None:
     """List the shipped recipes."""
     from pipelines.recipe_file import load_recipe, shipped_recipes
@@ -165,3 +213,36 @@ def recipes() -> None:
         _, recipe = load_recipe(path, None, {})
         targets = ", ".join(f"{t.format} {t.type or 'mixed'}" for t in recipe.targets.values())
         click.echo(f"{name:<16}{recipe.source.path:<38}{targets}")
+
+
+@commands.command()
+def schema() -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    from pipelines.json_schema import recipe_schema
+
+    click.echo(json.dumps(recipe_schema(), indent=2))
+
+
+@commands.command("cache")
+@click.option("--prune", is_flag=True, help="Delete all entries that no build is computing.")
+@click.option("--keep", metavar="SIZE", help="Prune, but keep this much of the latest, as 20GB.")
+@cache_option
+@plain_errors()
+def show_cache(prune: bool, keep: str | None, cache: str | None) -> None:
+    """Show what the cache holds, or prune it."""
+    from pipelines import cache as stored
+
+    try:
+        most = parse_size(keep) or 0
+    except ValueError:
+        most = ""
+    if isinstance(most, str):
+        raise InputError(f"--keep: {keep!r:.60} is not a size. Write it as 20GB or 500MB.")
+    root = stored.cache_folder(cache)
+    if prune or keep:
+        stored.prune(root, most)
+    entries, rows = stored.entries(root), [("kind", "entries", "size", "")]
+    for kind, about in (stored.KINDS | {"total": str(root)}).items():
+        sizes = [entry.size for entry in entries if kind in (entry.folder.parent.name, "total")]
+        rows.append((kind, str(len(sizes)), spelled(sum(sizes)), about))
+    click.echo(table(rows, "<>><"))

@@ -1,22 +1,29 @@
 """Downloads from the Hugging Face Hub: only the files needed, and the weights last."""
 
 import os
+import struct
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
+import torch
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 
+from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from converters.checkpoint.config import read_config
-from converters.checkpoint.shards import shard_names, weights_entry
+from converters.checkpoint.settings import SETTINGS_FILES
+from converters.checkpoint.shards import WEIGHT_FILES, Folder, shard_names, weights_entry
 from converters.checkpoint.source import describe
-from converters.checkpoint.tokenizer import SETTINGS_FILES
 from converters.checkpoint.vocabulary import vocabulary_files
 from converters.errors import InputError
 
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32}
 
 
 @contextmanager
@@ -50,33 +57,79 @@ def _explained(repo: str) -> Iterator[None]:
         ) from None
 
 
-def fetch_model(repo: str, revision: str | None) -> tuple[Path, str]:
-    """The folder with the model's files, and its commit."""
+def fetch_outline(repo: str, revision: str | None) -> Folder:
+    """A model's or adapter's small files, and its weights' headers. The folder is named by the
+    commit."""
     with _explained(repo):
         try:
             info = HfApi().model_info(
                 repo, revision=revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT
             )
         except UNREACHABLE:
-            earlier = Path(snapshot_download(repo, revision=revision, local_files_only=True))
-            return earlier, earlier.name
+            return Folder(Path(snapshot_download(repo, revision=revision, local_files_only=True)))
         files = {sibling.rfilename for sibling in info.siblings or ()}
-        if "config.json" not in files:
+        adapts = ADAPTER_CONFIG in files
+        whole = not adapts or not files.isdisjoint(WEIGHT_FILES)
+        first = "config.json" if whole else ADAPTER_CONFIG
+        if first not in files:
             raise InputError(f"{repo} has no config.json. Name a model in Hugging Face's layout.")
 
-        def fetch(name: str, at: str | None) -> Path:
-            return Path(hf_hub_download(repo, name, revision=at))
-
         # By the revision's name, which the cache then remembers for when the Hub is out of reach.
-        folder = fetch("config.json", revision).parent
-        describe(read_config(folder))
-        small = [*vocabulary_files(files, repo), *files.intersection(SETTINGS_FILES)]
-        entry = weights_entry(files, repo)
-        for name in small:
-            fetch(name, folder.name)
-        for name in shard_names(fetch(entry, folder.name)):
-            fetch(name, folder.name)
-        return folder, folder.name
+        folder = Path(hf_hub_download(repo, first, revision=revision)).parent
+
+        def fetch(name: str) -> Path:
+            return Path(hf_hub_download(repo, name, revision=folder.name))
+
+        if whole:
+            describe(read_config(folder))
+        for name in (*vocabulary_files(files), *files & {*SETTINGS_FILES, ADAPTER_CONFIG}):
+            fetch(name)
+        shards = [name for name in ADAPTER_WEIGHTS if adapts and name in files][:1]
+        if shards and shards[0].endswith(".bin"):
+            fetch(shards[0])  # it may add tokens, which the config does not tell
+        if whole:
+            entry = weights_entry(files, repo)
+            shards += shard_names(fetch(entry) if entry.endswith(".json") else folder / entry)
+        absent = [name for name in shards if name in files and not (folder / name).is_file()]
+        with ThreadPoolExecutor(8) as pool:
+            headers = pool.map(partial(_header, repo, folder.name), absent)
+            return Folder(folder, dict(zip(absent, headers, strict=True)))
+
+
+def _header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None:
+    if not name.endswith(".safetensors"):
+        return None
+    try:
+        listed = HfApi().parse_safetensors_file_metadata(repo, name, revision=commit).tensors
+        return {
+            key: torch.empty(about.shape, dtype=TYPES.get(about.dtype, torch.uint8), device="meta")
+            for key, about in listed.items()
+        }
+    except (errors.SafetensorsParsingError, struct.error, RecursionError, RuntimeError, TypeError):
+        raise InputError(
+            f"{name} in {repo} is not a file of weights. Try another revision."
+        ) from None
+
+
+def fetch_weights(repo: str, folder: Folder) -> None:
+    with _explained(repo):
+        for name in folder.headers:
+            try:
+                hf_hub_download(repo, name, revision=folder.path.name)
+            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
+                raise
+            except (httpx.HTTPError, OSError, RuntimeError) as error:
+                cause = getattr(error, "strerror", None) or type(error).__name__
+                raise OSError(
+                    f"The download of {name} from {repo} broke off ({cause}). Check the connection "
+                    f"and the space in {constants.HF_HUB_CACHE}, and run the command again."
+                ) from None
+
+
+def fetch_model(repo: str) -> Path:
+    folder = fetch_outline(repo, None)
+    fetch_weights(repo, folder)
+    return folder.path
 
 
 def fetch_text(address: str) -> Path:

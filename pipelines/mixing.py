@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from converters.plan import Ladder
-from pipelines.cache import cached_tensors
+from pipelines.cached_tensors import cached_tensors
 from pipelines.model import Model
 from pipelines.progress import step
 from pipelines.scratch import scratch_tensor

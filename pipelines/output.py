@@ -1,46 +1,72 @@
-"""A build's folder: its manifest, and targets that appear under their names only when whole."""
+"""A build's folder: its manifest, and targets that appear under their names only when whole.
+
+Replacing a target takes several renames. They start only once the new manifest lies whole in the
+staging folder, and whoever next finds it there completes them.
+"""
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from converters.checkpoint.config import read_json
+from converters.checkpoint.files import read_json
 from converters.errors import InputError
+from pipelines.cache import remembered_hash
 from pipelines.progress import say
 
 SCHEMA = 1
-SECTIONS = {"source", "recipe", "targets"}
 MANIFEST = "manifest.json"
-STAGING = ".staging"
-LOCK = ".lock"
+STAGING = ".quantkiln-staging"
+LOCK = ".quantkiln-lock"
+# In the staging folder. A target's name cannot start with a dot.
+DECIDED, JOURNAL, REPLACED = ".decided", ".journal", ".replaced"
 
 Manifest = dict[str, Any]
+Hashes = Mapping[str, str]
 
 
 def earlier_manifest(output: Path) -> Manifest:
-    manifest = read_json(output / MANIFEST)
-    if manifest and (manifest.get("schema") != SCHEMA or not manifest.keys() >= SECTIONS):
-        raise InputError(
-            f"{output / MANIFEST} is not a manifest of this version of Quantkiln. "
-            "Choose another --output."
-        )
+    paths = [path for path in (output / STAGING / DECIDED, output / MANIFEST) if path.exists()]
+    if not paths:
+        return {}
+    refusal = InputError(
+        f"{paths[0]} is not a manifest of this version of Quantkiln. Move it, or choose another "
+        "--output."
+    )
+    try:
+        manifest = read_json(paths[0])
+        if manifest["schema"] != SCHEMA or not manifest["source"]["fingerprint"]:
+            raise refusal
+        own_files(manifest)
+    except (InputError, AttributeError, KeyError, TypeError, ValueError):
+        raise refusal from None
     return manifest
 
 
-def own_files(manifest: Manifest) -> dict[str, list[str]]:
+def own_files(manifest: Manifest) -> dict[str, Hashes]:
     """For each target's folder, the files that earlier builds wrote there."""
-    records = manifest.get("targets", {}).items()
-    written = {name: list(record["files"]) for name, record in records if "files" in record}
-    return {**manifest.get("outdated", {}), **written}
+    if not manifest:
+        return {}
+    written = {name: r["files"] for name, r in manifest["targets"].items() if "files" in r}
+    return {name: dict(files) for name, files in (manifest["outdated"] | written).items()}
 
 
-def check_free(output: Path, names: Sequence[str], owned: Mapping[str, list[str]]) -> None:
+def intact(folder: Path, files: Hashes, cache: Path) -> list[str]:
+    """Those of the files that are still as they were written."""
+    return [
+        name
+        for name, written in files.items()
+        if (folder / name).is_file() and remembered_hash(cache, folder / name) == written
+    ]
+
+
+def check_free(output: Path, names: Sequence[str]) -> None:
+    owned = own_files(earlier_manifest(output))
     for name in names:
         folder = output / name
         taken = folder.is_file() or (
@@ -63,39 +89,57 @@ def staging(output: Path) -> Iterator[Path]:
         raise InputError(
             f"Another build is writing {output}. Wait, or choose another --output."
         ) from None
-    with lock:
+
+    def clear() -> None:
+        _complete(output)
         shutil.rmtree(folder, ignore_errors=True)
+
+    with lock:
+        clear()
         folder.mkdir()
         try:
             yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            clear()
 
 
-def write_manifest(output: Path, manifest: Manifest) -> None:
-    draft = output / STAGING / MANIFEST
-    text = json.dumps(manifest, indent=2, allow_nan=False)
-    draft.write_text(text + "\n", encoding="utf-8")
-    draft.replace(output / MANIFEST)
+def commit(output: Path, manifest: Manifest, name: str, replaced: Sequence[str]) -> None:
+    """Write the manifest, and give the target `name` its place if it is staged.
+
+    Of the files already there, `replaced` are ours. All others are the user's, and are kept.
+    """
+    folder = output / STAGING
+    (folder / JOURNAL).write_bytes(json.dumps({"name": name, "replaced": replaced}).encode())
+    draft = folder / f"{DECIDED}.draft"
+    draft.write_bytes(json.dumps(manifest, indent=2, allow_nan=False).encode() + b"\n")
+    draft.replace(folder / DECIDED)
+    _complete(output)
 
 
-def move_into_place(staged: Path, output: Path, replaced: Sequence[str]) -> None:
-    """Replace a target's folder. Whatever else the user put there is kept."""
-    final = output / staged.name
-    if not final.exists():
-        staged.rename(final)
+def _complete(output: Path) -> None:
+    """Can be cut short anywhere, and run again."""
+    folder = output / STAGING
+    if not (folder / DECIDED).exists():
         return
-    # Not in the staging folder, which is cleared whatever happens.
-    old = Path(tempfile.mkdtemp(prefix=f"{staged.name}.old-", dir=output))
-    final.rename(old / final.name)
-    staged.rename(final)
-    for path in (old / final.name).iterdir():
-        if path.name in replaced:
-            path.unlink()
-        elif not (final / path.name).exists():
-            path.rename(final / path.name)
-        else:
-            say(f"Warning: a new file has the name of one of yours, which is now {path}.")
-    with suppress(OSError):
-        (old / final.name).rmdir()
-        old.rmdir()
+    journal = read_json(folder / JOURNAL)
+    name = Path(journal["name"]).name
+    staged, final = folder / name, output / name
+    if name and staged.is_dir():
+        if final.is_dir():
+            for path in sorted(final.iterdir()):
+                if path.name not in journal["replaced"]:
+                    _keep(path, staged)
+            final.rename(folder / REPLACED)
+        staged.rename(final)
+    (folder / DECIDED).replace(output / MANIFEST)
+    shutil.rmtree(folder / REPLACED, ignore_errors=True)
+
+
+def _keep(path: Path, staged: Path) -> None:
+    place = staged / path.name
+    if place.exists():
+        places = (Path(f"{path.parent}.old-{number}", path.name) for number in count(1))
+        place = next(place for place in places if not place.exists())
+        place.parent.mkdir(exist_ok=True)
+        say(f"Warning: no build wrote {path} as it is now, so it is kept as {place}.")
+    path.rename(place)

@@ -1,8 +1,8 @@
-"""Progress on standard error: a bar on a terminal, plain lines anywhere else."""
+"""The terminal. Progress goes to standard error: a bar on a terminal, plain lines elsewhere."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -13,6 +13,13 @@ SECONDS_BETWEEN_LINES = 15
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def table(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """`sides` has a < or a > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (zip(row, sides, widths, strict=True) for row in rows)
+    return "\n".join("  ".join(f"{c:{s}{w}}" for c, s, w in row).rstrip() for row in cells)
 
 
 def duration(seconds: float) -> str:

@@ -6,11 +6,16 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from converters.gguf.presets import ALIASES, FLOAT_PRESETS, PRESETS
+from pipelines.addresses import hub_address
 from pipelines.sizes import Size, parse_size
 
 Method = Literal["gptq", "awq", "rtn"]
-Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20)]
-Context = Annotated[int, Field(strict=True, ge=8, le=1 << 20)]
+Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20, description="How many windows.")]
+Context = Annotated[int, Field(strict=True, ge=8, le=1 << 20, description="Tokens in a window.")]
+Text = Annotated[
+    str | None,
+    Field(description="A .txt, .jsonl or .parquet file, or hf://datasets/OWNER/NAME/FILE."),
+]
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 DEFAULT_GROUP = 32
 
@@ -27,31 +32,52 @@ AnySection = TypeVar("AnySection", bound=Section)
 
 
 class Source(Section):
-    path: str = Field(min_length=1)
-    revision: str | None = None
-    chat_template: str | None = None
+    path: str = Field(min_length=1, description="A Hub id or a folder: a model or a PEFT adapter.")
+    revision: str | None = Field(default=None, description="A branch, tag or commit on the Hub.")
+    adapter: str | None = Field(default=None, description="A LoRA adapter's Hub id or folder.")
+    chat_template: str | None = Field(
+        default=None, description="Replaces the model's: a file, Jinja text or a built-in name."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _revision_in_address(cls, values: Any) -> Any:
+        match values:
+            case {"path": str(path)} if (found := hub_address(path)) and found[1]:
+                if values.get("revision") not in (None, found[1]):
+                    raise ValueError(f"the path names the revision {found[1]}; remove one of them")
+                return values | {"path": found[0], "revision": found[1]}
+        return values
 
 
 class Calibration(Section):
-    text: str | None = None
+    text: Text = None
     samples: Count = 64
     context: Context = 512
 
 
 class Validation(Section):
-    text: str | None = None
+    text: Text = None
     samples: Count = 16
     context: Context = 512
-    max_kld: Limit | None = None
-    max_perplexity_ratio: Limit | None = None
-    engine_precision: Literal["default", "f32"] = "default"
+    max_kld: Limit | None = Field(default=None, description="A target fails above this KLD.")
+    max_perplexity_ratio: Limit | None = Field(
+        default=None, description="A target fails above this multiple of the source's perplexity."
+    )
+    engine_precision: Literal["default", "f32"] = Field(
+        default="default", description="f32 turns off OpenVINO's reduced precision."
+    )
 
 
 class _Target(Section):
     format: str
     type: str | None = None
-    size: Annotated[Size | None, BeforeValidator(parse_size)] = None
-    max_kld: Limit | None = None
+    size: Annotated[Size | None, BeforeValidator(parse_size)] = Field(
+        default=None, description="The best mix of types that fits: 92MB, 4.5GB, 4GiB or 4.5bpw."
+    )
+    max_kld: Limit | None = Field(
+        default=None, description="The smallest mix of types with at most this KLD."
+    )
 
     @model_validator(mode="after")
     def _one_goal(self) -> Self:
@@ -154,7 +180,10 @@ class Recipe(Section):
             )
             return target | {key: target[key].lower() for key in words}
 
-        return {n: lowered(t) for n, t in targets.items()} if isinstance(targets, dict) else targets
+        if not isinstance(targets, dict):
+            return targets
+        # To YAML, a target called 4 is a number.
+        return {str(n) if type(n) is int else n: lowered(t) for n, t in targets.items()}
 
     @field_validator("targets")
     @classmethod

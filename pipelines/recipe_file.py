@@ -3,7 +3,6 @@
 import copy
 import difflib
 import os
-import re
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -15,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from converters.errors import InputError
 from pipelines import recipe as schema
+from pipelines.addresses import locate
 
 SHIPPED = Path(__file__).resolve().parent.parent / "recipes"
 LARGEST_RECIPE = 1 << 18
@@ -53,7 +53,7 @@ def load_recipe(
         # A revision belongs to the repository that is being replaced.
         overrides = {"source.path": os.fspath(source), "source.revision": None, **overrides}
     for key, value in overrides.items():
-        key = "source.path" if key == "source" and isinstance(value, str) else key
+        key = "source.path" if key == "source" and isinstance(value, str | PathLike) else key
         _assign(values, key, _anchored(key, value, Path()))
     return path.stem, checked(schema.Recipe, values, str(path), lines)
 
@@ -72,19 +72,12 @@ def parse_override(assignment: str) -> tuple[str, Any]:
     key, equals, value = assignment.partition("=")
     try:
         if key and equals:
-            return key.strip(), yaml.safe_load(value)
-    except yaml.YAMLError:
+            _key_lines("--set", yaml.compose(value, yaml.SafeLoader))
+            # To YAML a lone ~ is nothing.
+            return key.strip(), value if value == "~" else yaml.safe_load(value)
+    except (yaml.YAMLError, ValueError, RecursionError):
         pass
-    raise InputError(f"--set {assignment}: expected KEY=VALUE, such as calibration.samples=32.")
-
-
-def locate(value: str, base: Path) -> str:
-    """A model's folder as an absolute path, or its Hub id."""
-    if (folder := base / os.path.expanduser(value)).exists():
-        return os.path.abspath(folder)
-    if hub := re.fullmatch(r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", value):
-        return hub[1]
-    return os.path.abspath(folder)
+    raise InputError(f"--set {assignment:.80}: expected KEY=VALUE, such as calibration.samples=32.")
 
 
 def _find(recipe: str) -> Path:
@@ -101,7 +94,7 @@ def _find(recipe: str) -> Path:
 
 def _parse(path: Path) -> tuple[dict[str, Any], Lines]:
     if path.stat().st_size > LARGEST_RECIPE:
-        raise InputError(f"{path} is over {LARGEST_RECIPE >> 10} KiB, too large to be a recipe.")
+        raise InputError(f"{path} is over {LARGEST_RECIPE >> 10} KiB. Check that it is a recipe.")
     content = path.read_bytes()
     try:
         lines = _key_lines(path, yaml.compose(content, yaml.SafeLoader))
@@ -112,7 +105,9 @@ def _parse(path: Path) -> tuple[dict[str, Any], Lines]:
             f"{path}, line {line}: not valid YAML ({error.problem}). "
             "Indent with spaces, and put a space after each colon."
         ) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_large(path) from None
+    except (yaml.YAMLError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"{path} is not valid YAML ({reason}). Save it as UTF-8.") from None
     if not isinstance(values, dict):
@@ -120,13 +115,20 @@ def _parse(path: Path) -> tuple[dict[str, Any], Lines]:
     return values, lines
 
 
-def _key_lines(path: Path, root: yaml.Node | None) -> Lines:
+def _too_large(origin: object) -> InputError:
+    return InputError(
+        f"{origin} is too large or too deeply nested: a recipe may have {MOST_VALUES:,} values "
+        f"once its aliases are expanded, in {DEEPEST} levels. Write it out plainly."
+    )
+
+
+def _key_lines(origin: object, root: yaml.Node | None) -> Lines:
     """The line of each key. Refuses repeated keys, of which YAML would silently keep the last."""
     lines: Lines = {}
     pending: list[tuple[tuple[str, ...], yaml.Node | None]] = [((), root)]
-    for visited, (keys, node) in enumerate(pending):
-        if visited > MOST_VALUES or len(keys) > DEEPEST:
-            raise InputError(f"{path} is too large or too deeply nested to be a recipe.")
+    for keys, node in pending:
+        if len(pending) > MOST_VALUES or len(keys) > DEEPEST:
+            raise _too_large(origin)
         if isinstance(node, yaml.SequenceNode):
             pending += [((*keys, str(index)), item) for index, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
@@ -136,7 +138,7 @@ def _key_lines(path: Path, root: yaml.Node | None) -> Lines:
                     key.start_mark.line + 1,
                 )
                 if (*keys, name) in lines:
-                    raise InputError(f"{path}, line {line}: {name} is given twice. Keep one.")
+                    raise InputError(f"{origin}, line {line}: {name} is given twice. Keep one.")
                 lines[*keys, name] = line
                 pending.append(((*keys, name), value))
     return lines
@@ -154,7 +156,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     match key:
         case "source":
             return {"path": locate(text, base)}
-        case "source.path":
+        case "source.path" | "source.adapter":
             return locate(text, base)
         case "calibration.text" | "validation.text" if not text.startswith("hf://"):
             return path

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from pipelines.progress import table
+
 HEADINGS = ("target", "format", "MB", "perplexity", "KLD", "top-1", "tokens/s", "verdict")
 VERDICTS = {True: "passed", False: "FAILED", None: "not validated"}
 
@@ -12,16 +14,8 @@ def scorecard(source: Mapping[str, Any], targets: Mapping[str, Mapping[str, Any]
     if source["perplexity"]:
         rows.append(("(source)", "float32", "", f"{source['perplexity']:.3f}", "", "", "", ""))
     rows += [_row(name, record) for name, record in targets.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = [
-        "  ".join(
-            f"{cell:{side}{width}}"
-            for cell, side, width in zip(row, "<<>>>>><", widths, strict=True)
-        )
-        for row in rows
-    ]
     notes = [f"{name}: {note}" for name, record in targets.items() for note in _notes(record)]
-    return "\n".join([*map(str.rstrip, table), *([""] if notes else []), *notes])
+    return "\n".join([table(rows, "<<>>>>><"), *([""] if notes else []), *notes])
 
 
 def _row(name: str, record: Mapping[str, Any]) -> list[str]:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from converters.checkpoint.source import Source
-from converters.errors import InputError
 from converters.plan import Ladder
 from pipelines.artifacts import Artifact
 from pipelines.mixing import Mix, best_mixes, harm_estimate
@@ -15,7 +16,7 @@ from pipelines.model import Model
 from pipelines.progress import say
 from pipelines.recipe import Recipe, Validation
 from pipelines.targets import Job, artifact_path, write_target
-from pipelines.texts import text_windows, window_length
+from pipelines.texts import window_length
 from pipelines.validation.artifact import validate_artifact
 from pipelines.validation.reference import SHIPPED, ScoringText, scoring_text, source_reference
 from quantizers.grids import Grid
@@ -28,21 +29,19 @@ ACCEPTED, AIMED_AT, NEAR_ENOUGH = 0.87, 0.83, 0.78
 RESOLUTION = 0.003
 
 
-def search_text(source: Source, recipe: Recipe) -> ScoringText:
-    """As like the validation text as can be had, yet neither scored nor calibrated on."""
-    calibration, validation = recipe.calibration, recipe.validation
-    samples, longest = min(SAMPLES, validation.samples), source.decoder.context
-    if calibration.text is None or validation.text is None:
-        context = min(CONTEXT, window_length(validation, longest))
-        return scoring_text(
-            source, Validation(samples=samples, context=context), SHIPPED / "search"
-        )
-    total, context = calibration.samples + samples, window_length(calibration, longest)
-    try:
-        windows = text_windows(calibration.text, source.tokenizer, total, context)
-    except InputError as error:
-        raise InputError(f"{error} ({samples} of the samples are for max_kld's trials.)") from None
-    return ScoringText(calibration.text, windows[calibration.samples :])
+def trial_samples(recipe: Recipe) -> int:
+    """How many windows of the calibration text the trials take. They are scored on text as like
+    the validation text as can be had, yet neither scored nor calibrated on."""
+    both_given = recipe.calibration.text and recipe.validation.text
+    return min(SAMPLES, recipe.validation.samples) if both_given else 0
+
+
+def search_text(source: Source, recipe: Recipe, spare: Tensor | None) -> ScoringText:
+    if spare is not None and len(spare):
+        return ScoringText(str(recipe.calibration.text), spare)
+    context = min(CONTEXT, window_length(recipe.validation, source.decoder.context))
+    wanted = Validation(samples=min(SAMPLES, recipe.validation.samples), context=context)
+    return scoring_text(source, wanted, SHIPPED / "search")
 
 
 def searched_grids(

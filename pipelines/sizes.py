@@ -34,6 +34,11 @@ def size_bytes(size: Size, parameters: int) -> int:
     return int(Decimal(size.removesuffix("bpw")) * parameters / 8)
 
 
+def spelled(size: int) -> str:
+    unit = next((unit for unit in ("GB", "MB") if size >= UNITS[unit.lower()]), "kB")
+    return f"{size / UNITS[unit.lower()]:.{2 if unit == 'GB' else 1}f} {unit}"
+
+
 def rounded_up(size: int, parameters: int) -> str:
     """In both spellings, neither less than `size`, so that either can be copied into a recipe."""
     unit = next((unit for unit in ("GB", "MB") if size >= 10 * UNITS[unit.lower()]), "kB")

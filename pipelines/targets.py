@@ -1,4 +1,7 @@
-"""From a recipe's target to its files: the one place that knows every format's writer."""
+"""From a recipe's target to its files: the one place that knows every format's writer.
+
+ONNX's and OpenVINO's libraries are imported only to write, so that a refusal comes sooner.
+"""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -15,12 +18,9 @@ from converters.gguf import plan as gguf_plan
 from converters.gguf import writer as gguf_writer
 from converters.onnx import ladder as onnx_ladder
 from converters.onnx import plan as onnx_plan
-from converters.onnx import writer as onnx_writer
 from converters.openvino import ladder as openvino_ladder
 from converters.openvino import plan as openvino_plan
-from converters.openvino import reader as openvino_reader
-from converters.openvino import writer as openvino_writer
-from converters.plan import Ladder, Plan
+from converters.plan import Ladder, Plan, type_names
 from converters.tensors import Stored, Tensors
 from pipelines import child
 from pipelines.mixing import best_mixes, harm_estimate, least_harmed
@@ -74,6 +74,21 @@ def target_ladder(source: Source, name: str, target: Target) -> Ladder | None:
     return ladder
 
 
+def planned_file(source: Source, job: Job) -> tuple[dict[str, str], int]:
+    """For a target with a type: the type of each matrix, before any ratio, and the bytes."""
+    decoder, target, grids = source.decoder, job.target, job.plan.grids
+    assert target.type
+    if isinstance(target, GgufTarget):
+        types = gguf_writer.matrix_types(decoder, target.type, grids)
+        return types, gguf_ladder.file_bytes(source, types)
+    types = type_names(decoder, target.type, grids)
+    if isinstance(target, OnnxTarget):
+        return types, onnx_ladder.file_bytes(decoder, target.type, target.provider, grids)
+    backup = {name: openvino_plan.BACKUP if g.bits == 4 else g for name, g in grids.items()}
+    narrow, wide = (openvino_ladder.file_bytes(decoder, each) for each in (grids, backup))
+    return types, round(target.ratio * narrow + (1 - target.ratio) * wide)
+
+
 def needs_text(target: Target, text_given: bool) -> bool:
     if isinstance(target, OpenVinoTarget) and target.method == "nncf":
         return target.awq or target.scale_estimation or (text_given and target.ratio < 1)
@@ -99,6 +114,8 @@ def write_target(
             preset = target.type or gguf_ladder.nearest_preset(source.decoder, grids)
             types = gguf_writer.write(artifact_path(target, folder), source, preset, grids, counted)
         else:
+            from converters.onnx import writer as onnx_writer
+
             kind = target.type or "fp16"
             types = onnx_writer.write(folder, source, kind, target.provider, grids, counted)
     return {"tensors": types}
@@ -132,6 +149,9 @@ def _counted(tensors: Tensors, tick: Callable[[], None]) -> Tensors:
 def _write_openvino(
     source: Source, job: Job, target: OpenVinoTarget, tensors: Tensors, folder: Path
 ) -> dict[str, Any]:
+    from converters.openvino import reader as openvino_reader
+    from converters.openvino import writer as openvino_writer
+
     path = folder / openvino_reader.MODEL_FILE
     by_nncf = target.method == "nncf" and target.quantized
     first_path = folder / "float" / path.name if by_nncf else path

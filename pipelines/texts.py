@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converters.checkpoint.config import read_text
+from converters.checkpoint.files import open_text, read_text
 from converters.checkpoint.tokenizer import Tokenizer
 from converters.errors import InputError
 from pipelines.hub import fetch_text
@@ -33,11 +33,13 @@ def window_length(wanted: Calibration | Validation, longest: int) -> int:
     return min(wanted.context, longest)
 
 
-def text_windows(address: str, tokenizer: Tokenizer, samples: int, context: int) -> Tensor:
-    """The text tokenized once and cut from its start: [samples, context]."""
+def text_windows(
+    address: str, tokenizer: Tokenizer, samples: int, context: int, most: int = 0
+) -> Tensor:
+    """The text tokenized once and cut from its start: `samples` windows, or up to `most`."""
     path = fetch_text(address) if address.startswith("hf://") else Path(address)
-    wanted = samples * context
-    text = _leading_text(path, tokenizer, wanted * CHARACTERS_PER_TOKEN)
+    wanted, most = samples * context, max(samples, most)
+    text = _leading_text(path, tokenizer, most * context * CHARACTERS_PER_TOKEN)
     ids = tokenizer.encode(text)
     if len(ids) < wanted:
         raise InputError(
@@ -45,7 +47,8 @@ def text_windows(address: str, tokenizer: Tokenizer, samples: int, context: int)
             "Use a longer text, or lower samples or context."
         )
     # The prefix counts as the start of the text, as in llama-perplexity.
-    return cut_windows([*tokenizer.prefix, *ids], tokenizer.prefix, samples, context)
+    count = min(most, len(ids) // context)
+    return cut_windows([*tokenizer.prefix, *ids], tokenizer.prefix, count, context)
 
 
 def cut_windows(ids: Sequence[int], prefix: Sequence[int], samples: int, context: int) -> Tensor:
@@ -74,15 +77,14 @@ def _leading_text(path: Path, tokenizer: Tokenizer, characters: int) -> str:
 
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    with path.open("rb") as file:
+    with open_text(path) as file:
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
                     yield f"line {number}", json.loads(line)
             except (ValueError, RecursionError) as error:
                 raise InputError(
-                    f"{path}, line {number} is not JSON ({error}). "
-                    "Write one object a line, in UTF-8."
+                    f"{path}, line {number} is not JSON ({error}). Write one object a line."
                 ) from None
 
 

@@ -5,7 +5,7 @@ divided by the same, so the float model is unchanged. α is searched by the erro
 output; then each group's range is clipped where that lowers its activation-weighted error.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +19,6 @@ from quantizers.decoder import (
     Decoder,
     Weights,
     batches,
-    first_stream,
     in_memory,
     load_block,
     rms_norm,
@@ -32,6 +31,7 @@ from quantizers.statistics import HEAD_HESSIAN, head_hessian
 ALPHAS = tuple(step / 20 for step in range(20))
 # α is one number for a whole site, so a sample of each matrix's rows is enough to find it.
 SEARCH_ROWS = 192
+STREAMS = 1
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,14 @@ def round_blocks(
     decoder: Decoder,
     weights: Weights,
     grids: Mapping[str, Grid],
-    windows: Tensor,
+    residuals: Sequence[Tensor],
     dtype: torch.dtype,
     allocate: Allocate = in_memory,
+    first: int = 0,
 ) -> Iterator[Mapping[str, Tensor | Quantized]]:
-    """Yield each block, folded and rounded, and last the Hessian that `round_head` needs."""
-    stream = first_stream(decoder, weights, windows, allocate)
-    for index in range(decoder.blocks):
+    """As gptq's, with blocks that are folded and rounded."""
+    (stream,) = residuals
+    for index in range(first, decoder.blocks):
         inputs = _observe(decoder, load_block(decoder, weights, index, dtype), stream)
         block = load_block(decoder, weights, index, torch.float32)
         own = {part: grids[f"{index}.{part}"] for part in block if f"{index}.{part}" in grids}

@@ -11,7 +11,7 @@ so each layer also repairs the error that it inherits (as in GPTAQ, arXiv 2504.0
 Wherever the file has a place for them, `balancing` scales are folded in before rounding.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,7 +26,6 @@ from quantizers.decoder import (
     Sublayer,
     Weights,
     batches,
-    first_stream,
     in_memory,
     load_block,
     rms_norm,
@@ -42,6 +41,7 @@ from quantizers.triangles import damped_cholesky, solve_in_place
 DAMPING = 0.5
 RIDGE = 3.0
 HEAD_DAMPING = 0.3
+STREAMS = 2
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,20 @@ def round_blocks(
     decoder: Decoder,
     weights: Weights,
     grids: Mapping[str, Grid],
-    windows: Tensor,
+    residuals: Sequence[Tensor],
     dtype: torch.dtype,
     allocate: Allocate = in_memory,
+    first: int = 0,
 ) -> Iterator[Mapping[str, Tensor | Quantized]]:
-    """Yield each block's rounded matrices, and last the Hessian that `round_head` needs."""
-    exact, rounded = (first_stream(decoder, weights, windows, allocate) for _ in range(2))
+    """Yield each block's rounded matrices, and last the Hessian that `round_head` needs.
+
+    `residuals` are the STREAMS as they enter block `first`. They move on in place, and are all
+    that one block hands to the next.
+    """
+    exact, rounded = residuals
     widest = max(decoder.ffn, decoder.heads * decoder.head_size)
-    streams = Streams(exact, rounded, allocate((windows.numel() * widest,), dtype))
-    for index in range(decoder.blocks):
+    streams = Streams(exact, rounded, allocate((exact[..., 0].numel() * widest,), dtype))
+    for index in range(first, decoder.blocks):
         block = load_block(decoder, weights, index, dtype)
         results: dict[str, Tensor | Quantized] = {}
         for sublayer in SUBLAYERS:

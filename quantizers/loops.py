@@ -1,7 +1,8 @@
 """The two inner loops of rounding, on any device.
 
 A CPU runs the compiled `kernels`, which document the arguments. A card runs the same steps as
-torch operations, on all rows and candidates at once.
+torch operations, on all rows and candidates at once. numba is imported on first use, since it
+would delay every refusal.
 """
 
 from collections.abc import Callable
@@ -11,17 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantizers import kernels
 from quantizers.grids import Grid
 
 
 def nearest(grid: Grid, *inputs: Tensor) -> tuple[Tensor, ...]:
+    from quantizers import kernels
+
     if inputs[0].is_cpu:
         return _compiled(kernels.round_nearest, inputs, *kernels.level_tables(grid), grid.uniform)
     return _batched_nearest(grid, *inputs)
 
 
 def with_feedback(grid: Grid, *inputs: Tensor) -> tuple[Tensor, ...]:
+    from quantizers import kernels
+
     if inputs[0].is_cpu:
         levels, (_, codes) = np.array(grid.levels, np.float32), kernels.level_tables(grid)
         return _compiled(kernels.round_with_feedback, inputs, levels, codes)
@@ -36,6 +40,8 @@ def _compiled(
 
 
 def _tables(grid: Grid, device: torch.device) -> list[Tensor]:
+    from quantizers import kernels
+
     return [torch.from_numpy(table).to(device) for table in kernels.level_tables(grid)]
 
 

@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "families"
@@ -195,6 +195,17 @@ def save_weights(folder, oracle, pickled):
         part = {name: state[name] for name in state if shards[name] == file}
         (torch.save if pickled else save_file)(part, folder / file)
     write(folder / f"{stem}.{suffix}.index.json", {"weight_map": shards})
+
+
+def resave(folder, change):
+    """Replace a checkpoint's safetensors by one file, with `change` applied to all its tensors."""
+    tensors = {}
+    for path in folder.glob("model*.safetensors"):
+        tensors |= {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for path in folder.glob("model*.safetensors*"):
+        path.unlink()
+    changed = {name: tensor.clone() for name, tensor in change(tensors).items()}
+    save_file(changed, folder / "model.safetensors")
 
 
 def make_checkpoint(folder, family="llama3", published=False, config=None, **sizes):

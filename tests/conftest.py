@@ -1,9 +1,11 @@
 import os
+import shutil
 
 import pytest
 
 import converters  # noqa: F401  (switches usage reporting off before any engine is imported)
 from pipelines import child
+from pipelines.cache import cache_folder
 from tests.checkpoints import make_checkpoint
 
 
@@ -27,6 +29,13 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty one, for tests that patch or watch what would otherwise be found there."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
+    return cache_folder(None)
+
+
 @pytest.fixture(scope="module")
 def no_children():
     """Run exporters and engines in this process: each child takes seconds to import them."""
@@ -45,3 +54,9 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     make_checkpoint(folder)
     return folder
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of it."""
+    return shutil.copytree(tiny, tmp_path / "a model é")

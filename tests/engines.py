@@ -10,6 +10,7 @@ from pipelines.artifacts import find_artifact
 from pipelines.cache import cache_folder
 from pipelines.calibration import own_windows
 from pipelines.model import open_model
+from pipelines.output import LOCK
 from pipelines.recipe import Recipe
 from pipelines.rounding import rounded_tensors
 from pipelines.targets import needs_text, plan_target
@@ -25,9 +26,13 @@ FLOAT_TARGETS = {
 LITTLE_TEXT = {"samples": 4, "context": 64}
 
 
-def build(source, output, targets, validate=False, **sections):
+def build(source, /, output, targets, validate=False, **sections):
     recipe = {"source": str(source), "calibration": LITTLE_TEXT, "validation": LITTLE_TEXT}
     return pipelines.build(recipe | {"targets": targets} | sections, output, validate=validate)
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != LOCK)
 
 
 def engine_for(folder, context=256):

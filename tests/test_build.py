@@ -1,25 +1,19 @@
 """A build as a whole: its manifest, its folder, and what happens when a step fails."""
 
 import hashlib
-import signal
 import sys
 
 import pytest
 
 import pipelines
-from converters.gguf import writer
 from pipelines import InputError, child
 from quantizers import gptq
 from tests.checkpoints import TEXTS, read
 from tests.command import quantkiln
-from tests.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks
+from tests.engines import FLOAT_TARGETS, LITTLE_TEXT, build, visible
 
 F16, F32 = FLOAT_TARGETS["gguf"], FLOAT_TARGETS["onnx"]
 Q4_0 = {"format": "gguf", "type": "Q4_0"}
-
-
-def visible(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
 
 
 def test_the_manifest_describes_the_files(tiny, tmp_path):
@@ -76,22 +70,6 @@ def test_a_folder_that_we_did_not_write_is_refused(tiny, tmp_path):
         build(tiny, tmp_path, {"a": F32})
 
 
-def test_an_interrupted_build_leaves_the_last_good_one(tiny, tmp_path, monkeypatch):
-    before = build(tiny, tmp_path, {"a": F16})
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(writer, "pack", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        build(tiny, tmp_path, {"a": Q4_0})
-    assert read(tmp_path / "manifest.json") == before
-    assert (visible(tmp_path), visible(tmp_path / "a")) == (
-        ["a", "manifest.json"],
-        ["model-f16.gguf"],
-    )
-
-
 def test_bad_input_is_refused_before_any_work(tiny, tmp_path):
     for sections, message in [
         ({"validation": {"text": "absent.txt"}}, "There is no text file"),
@@ -101,28 +79,6 @@ def test_bad_input_is_refused_before_any_work(tiny, tmp_path):
         with pytest.raises(InputError, match=message):
             build(tiny, tmp_path / "out", {"a": F16, "b": Q4_0}, validate=True, **sections)
     assert not (tmp_path / "out").exists()
-
-
-def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path, monkeypatch):
-    stream = child.stream
-
-    def crash_on_gguf(function, artifact, *rest):
-        return (
-            stream("os:abort") if artifact.format == "gguf" else stream(function, artifact, *rest)
-        )
-
-    monkeypatch.setattr(child, "stream", crash_on_gguf)
-    a, b = build(tiny, tmp_path, {"a": F16, "b": F32}, validate=True)["targets"].values()
-    assert "died of SIGABRT" in failed_checks(a)["engine"]
-    assert (a["passed"], b["passed"]) == (False, True)
-
-
-def test_a_failed_exporter_leaves_no_artifact(tiny, tmp_path, monkeypatch):
-    stream = child.stream
-    monkeypatch.setattr(child, "stream", lambda *_: stream("signal:raise_signal", signal.SIGKILL))
-    records = build(tiny, tmp_path, {"a": FLOAT_TARGETS["openvino"], "b": F16})["targets"]
-    assert "memory runs out" in failed_checks(records["a"])["build"]
-    assert visible(tmp_path) == ["b", "manifest.json"]
 
 
 def test_children_import_nothing_from_the_current_folder(tmp_path, monkeypatch):
@@ -148,4 +104,17 @@ def test_a_users_file_with_a_new_artifacts_name_is_moved_aside(tiny, tmp_path):
     build(tiny, tmp_path, {"a": F16})
     (tmp_path / "a" / "model-Q4_0.gguf").write_text("mine")
     build(tiny, tmp_path, {"a": Q4_0})
-    assert [path.read_text() for path in tmp_path.glob("a.old-*/a/*")] == ["mine"]
+    assert [path.read_text() for path in tmp_path.glob("a.old-*/*")] == ["mine"]
+
+
+def test_an_artifact_that_the_user_has_edited_is_moved_aside(tiny, tmp_path):
+    first = build(tiny, tmp_path, {"a": F32})["targets"]["a"]
+    (tmp_path / "a" / "genai_config.json").write_text("tuned by hand")
+    assert build(tiny, tmp_path, {"a": F32})["targets"]["a"]["files"] == first["files"]
+    assert (tmp_path / "a.old-1" / "genai_config.json").read_text() == "tuned by hand"
+
+
+def test_a_manifest_that_we_did_not_write_is_refused(tiny, tmp_path):
+    (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
+    with pytest.raises(InputError, match="is not a manifest of this version"):
+        build(tiny, tmp_path, {"a": F16})

@@ -11,12 +11,23 @@ from tests.checkpoints import ROOT, read
 from tests.command import LITTLE, quantkiln
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["build", "--help"], ["recipes"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["build", "--help"], ["recipes"], ["schema"], ["cache"]]
+)
 def test_quick_commands_do_not_import_torch(arguments):
     result = quantkiln(*arguments, PYTHONPROFILEIMPORTTIME=1)
     assert result.returncode == 0
     assert "click" in result.stderr
     assert "torch" not in result.stderr
+
+
+def test_a_plan_imports_no_engine_or_compiler(tiny, tmp_path):
+    result = quantkiln(
+        "plan", "smollm2-135m", "--source", tiny, cwd=tmp_path, PYTHONPROFILEIMPORTTIME=1
+    )
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    heavy = {"torch", "llama_cpp", "numba", "onnx", "openvino", "transformers"}
+    assert (result.returncode, imported & heavy) == (0, {"torch"})
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +71,8 @@ def test_a_truncated_file_fails_and_the_next_is_scored(tiny, default_build, tmp_
         (["build", "absent"], "There is no recipe absent"),
         (["build", "smollm2-135m", "--set", "calibration.sample=1"], "Did you mean samples?"),
         (["build", "smollm2-135m", "--source", "./absent"], "is not a folder"),
+        (["cache", "--keep", "lots"], "is not a size"),
+        (["init", "./absent"], "is not a folder"),
         (["validate", "absent.gguf", "--source", "."], "There is no absent.gguf"),
     ],
 )
@@ -68,6 +81,15 @@ def test_refusals_exit_with_2(tmp_path, arguments, message):
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
     assert message in result.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_locale_that_is_not_utf8(folder, tmp_path):
+    text = f"source: {folder.name}\ntargets: {{模型: {{format: onnx, type: fp32}}}}  # é\n"
+    (tmp_path / "r.yaml").write_bytes(text.encode())
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": 0, "PYTHONUTF8": 0}
+    result = quantkiln("build", "r.yaml", "--output", "ü ö", *LITTLE, cwd=tmp_path, **ascii_only)
+    assert result.returncode == 0, result.stderr
+    assert read(tmp_path / "ü ö" / "manifest.json")["targets"]["模型"]["passed"]
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

@@ -64,6 +64,6 @@ def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch,
 @pytest.mark.parametrize(("device", "cure"), [("cuda", "--device cpu"), ("tpu", "cpu or cuda")])
 def test_an_absent_device_is_refused_before_any_download(tmp_path, monkeypatch, device, cure):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.delattr("pipelines.model.fetch_model")
+    monkeypatch.delattr("pipelines.model.fetch_outline")
     with pytest.raises(pipelines.InputError, match=cure):
         pipelines.build("smollm2-135m", tmp_path, device=device)

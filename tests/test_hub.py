@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,7 +16,11 @@ COMMIT, TOKEN = "c0" * 20, "hf_a_token_for_tests"
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        if self.path.endswith(".safetensors") and "Range" not in self.headers:
+            self.server.weights_sent += 1
+        broken = self.server.breaks and self.path.endswith(".safetensors")
+        self.wfile.write(b"" if broken and "Range" not in self.headers else body)
 
     def do_HEAD(self):
         files, name = self.server.files, self.path.split("/resolve/")[-1].partition("/")[2]
@@ -30,6 +35,8 @@ class Hub(BaseHTTPRequestHandler):
         else:
             self.server.fetched.add(name)
             body = files[name]
+            if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+                status, body = 206, body[int(wanted[1]) : int(wanted[2]) + 1]
         self.send_response(status)
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
         for key, value in (headers | {"X-Error-Code": error, "Content-Length": len(body)}).items():
@@ -46,6 +53,7 @@ def hub(tiny):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in tiny.iterdir()}
         server.needed, server.fetched = set(server.files), set()
+        server.weights_sent, server.breaks = 0, False
         server.files |= dict.fromkeys(
             ["original/model.pth", "pytorch_model.bin", "modeling.py"], b""
         )
@@ -55,14 +63,14 @@ def hub(tiny):
         server.shutdown()
 
 
-def build_from(hub, folder, source="me/model", token=TOKEN, more=""):
+def build_from(hub, folder, source="me/model", token=TOKEN, more="", command="build"):
     (folder / "r.yaml").write_text(
         f"source: {source}\ntargets: {{t: {{format: gguf, type: f16}}}}\n{more}"
     )
     address = f"http://127.0.0.1:{hub.server_port}"
     flags = [] if more else ["--no-validate"]
     return quantkiln(
-        "build",
+        command,
         "r.yaml",
         *flags,
         cwd=folder,
@@ -94,6 +102,31 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, tmp_path):
     hub.files["config.json"] = b'{"model_type": "gpt2"}'
     assert build_from(hub, tmp_path).returncode == 2
     assert hub.fetched == {"config.json"}
+
+
+def test_plan_reads_the_headers_and_fetches_no_weights(hub, tmp_path):
+    result = build_from(hub, tmp_path, "https://huggingface.co/me/model/tree/main", command="plan")
+    assert (result.returncode, hub.weights_sent) == (0, 0)
+    assert "15 F16" in result.stdout
+    assert "download 429.3 kB" in result.stdout
+
+
+def test_a_wrong_shape_is_refused_before_the_weights(hub, tmp_path):
+    config = json.loads(hub.files["config.json"]) | {"intermediate_size": 96}
+    hub.files["config.json"] = json.dumps(config).encode()
+    result = build_from(hub, tmp_path)
+    assert (result.returncode, hub.weights_sent) == (2, 0)
+    assert "has shape [64, 128]" in result.stderr
+
+
+def test_a_broken_download_is_explained_and_can_be_repeated(hub, tmp_path):
+    hub.breaks = True
+    result = build_from(hub, tmp_path)
+    assert result.returncode == 1
+    assert "broke off" in result.stderr
+    assert not (tmp_path / "artifacts").exists()
+    hub.breaks = False
+    assert build_from(hub, tmp_path).returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,9 @@ from pipelines.recipe import Recipe
 from pipelines.recipe_file import load_recipe, parse_override, shipped_recipes
 
 GOOD = "source: me/model\ntargets:\n  q: {format: gguf, type: Q4_0}\n"
+ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)
+)
 
 
 def load(tmp_path, text, source=None, **overrides):
@@ -30,6 +33,8 @@ def test_shipped_recipes_load_and_survive_the_manifest(name):
         GOOD.replace("Q4_0", "q4_0"),
         GOOD.replace("gguf", "GGUF, method: GPTQ"),
         GOOD.replace("me/model", "https://huggingface.co/me/model"),
+        GOOD.replace("me/model", "hf.co/me/model/tree/main"),
+        GOOD.replace("me/model", "https://huggingface.co/me/model/blob/main/config.json?x=1"),
         GOOD + "calibration:\n",
     ],
 )
@@ -72,6 +77,9 @@ def test_other_spellings_give_the_same_recipe(tmp_path, saved):
         (GOOD.replace("  q", "\tq"), "line 3: not valid YAML"),
         ("", "needs the keys source and targets"),
         ("a: &a [*a]", "too deeply nested"),
+        pytest.param(ALIAS_BOMB, "once its aliases are expanded", id="aliases"),
+        pytest.param("a: " + "[" * 5000, "too deeply nested", id="brackets"),
+        pytest.param(GOOD + "#" * 300_000, "is over 256 KiB", id="length"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):
@@ -106,6 +114,19 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
     assert (
         load(tmp_path, GOOD.replace("me/model", "x/y"), "model").source.path == recipe.source.path
     )
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    text = GOOD.replace("me/model", "{path: ~/m, adapter: ~/a}") + "calibration: {text: ~/t.txt}"
+    recipe = load(tmp_path, text)
+    paths = [recipe.source.path, recipe.source.adapter, recipe.calibration.text]
+    assert paths == [str(tmp_path / "home" / name) for name in ("m", "a", "t.txt")]
+
+
+def test_an_address_may_name_a_revision(tmp_path):
+    source = load(tmp_path, GOOD, "https://huggingface.co/me/model/tree/v2").source
+    assert (source.path, source.revision) == ("me/model", "v2")
 
 
 def test_set_changes_one_key(tmp_path):

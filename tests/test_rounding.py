@@ -10,7 +10,16 @@ from converters.gguf.blocks import GRIDS
 from quantizers import awq, feedback, gptq, products, triangles
 from quantizers.balancing import balancing_scales, column_sizes
 from quantizers.candidates import candidates, feedback_trials
-from quantizers.decoder import attend, final_states, in_block, load_block, logits, run_block
+from quantizers.decoder import (
+    attend,
+    final_states,
+    first_stream,
+    in_block,
+    in_memory,
+    load_block,
+    logits,
+    run_block,
+)
 from quantizers.feedback import factorize, round_with_feedback
 from quantizers.grids import Quantized, integer_grid
 from quantizers.nearest import round_nearest, rtn
@@ -38,6 +47,12 @@ def layer(rows=40, columns=512):
 def loss(weight, matrix, hessian):
     error = matrix.dequantize() - weight
     return float((error @ hessian * error).sum())
+
+
+def round_all(method, decoder, floats, grids, windows, dtype):
+    streams = [first_stream(decoder, floats.get, windows, in_memory) for _ in range(method.STREAMS)]
+    blocks = method.round_blocks(decoder, floats.get, grids, streams, dtype)
+    return {name: tensor for block in blocks for name, tensor in block.items()}
 
 
 def with_feedback(weight, grid, hessian, damping=0.01):
@@ -191,8 +206,7 @@ def test_calibrated_methods_beat_rtn_on_unseen_ids(model, method, dtype):
         weights = (floats | values).get
         return logits(decoder, weights, final_states(decoder, weights, unseen, lambda: None))
 
-    blocks = method.round_blocks(decoder, floats.get, grids, calibration, dtype)
-    ours = predictions({name: tensor for block in blocks for name, tensor in block.items()})
+    ours = predictions(round_all(method, decoder, floats, grids, calibration, dtype))
     nearest = predictions({name: rtn(floats[name], grid) for name in grids})
     assert kld(predictions({}), ours) < 0.8 * kld(predictions({}), nearest)
 
@@ -202,8 +216,7 @@ def test_gptq_turns_loud_channels_down_and_leaves_the_float_model_unchanged(mode
     loud = torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
     floats = {n: t * loud if n.endswith("_norm") else t for n, t in source.tensors.items()}
     windows = random_ids(4 * 64).view(4, 64)
-    blocks = gptq.round_blocks(decoder, floats.get, {}, windows, torch.float32)
-    smoothed = floats | {name: tensor for block in blocks for name, tensor in block.items()}
+    smoothed = floats | round_all(gptq, decoder, floats, {}, windows, torch.float32)
     for name in filter(in_block, floats):
         if name.endswith("_norm"):
             factors = smoothed[name] / floats[name]

@@ -6,6 +6,7 @@ from converters.checkpoint.source import open_source
 from converters.plan import Ladder
 from pipelines import InputError, search
 from pipelines.mixing import Mix
+from pipelines.preflight import Request, preflight
 from pipelines.recipe import Recipe
 from pipelines.texts import text_windows
 from tests.checkpoints import TEXTS, make_checkpoint
@@ -43,6 +44,7 @@ def test_the_file_meets_its_limit_on_the_engine(tiny, tmp_path, kind):
     assert sorted(path.name for path in (tmp_path / "t").iterdir()) == sorted(record["files"])
 
 
+@pytest.mark.usefixtures("cache")
 def test_a_file_that_misses_its_limit_on_the_validation_text_fails(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
         search, "smallest_meeting", lambda _, ladder, within, __: within(ladder.least_bytes)
@@ -52,22 +54,30 @@ def test_a_file_that_misses_its_limit_on_the_validation_text_fails(tiny, tmp_pat
     assert "the limit is 0.001" in failed_checks(record)["kld"]
 
 
-def recipe(**sections):
+def recipe(source="a/b", **sections):
     targets = {"t": {"format": "gguf", "max_kld": 1}}
-    return Recipe.model_validate({"source": {"path": "a/b"}, "targets": targets} | sections)
+    return Recipe.model_validate({"source": {"path": str(source)}, "targets": targets} | sections)
 
 
-def test_trials_use_what_calibration_leaves_of_its_text(tiny):
+def test_trials_use_what_calibration_leaves_of_its_text(tiny, tmp_path):
     source, text = open_source(tiny, "tiny"), str(TEXTS / "prose.txt")
-    sections = {"calibration": {"text": text, "samples": 4}, "validation": {"text": "other.txt"}}
-    found = search.search_text(source, recipe(**sections)).windows
+    sections = {"calibration": {"text": text, "samples": 4}}
+    sections["validation"] = {"text": str(TEXTS / "code.txt"), "samples": 8}
+
+    def trial_windows():
+        return preflight(Request(recipe(tiny, **sections), tmp_path)).trial_text.windows
+
+    found = trial_windows()
     assert found.equal(text_windows(text, source.tokenizer, 12, 512)[4:])
     sections["calibration"]["samples"] = 14
     with pytest.raises(InputError, match="8 of the samples are for max_kld's trials"):
-        search.search_text(source, recipe(**sections))
+        trial_windows()
 
 
 @pytest.mark.parametrize("family", ["llama3", "aquila", "chatglm3"])
 def test_the_shipped_search_text_is_long_enough_for_the_largest_vocabularies(tmp_path, family):
     make_checkpoint(tmp_path, family, published=True)
-    assert search.search_text(open_source(tmp_path, "tiny"), recipe()).windows.shape == (8, 512)
+    assert search.search_text(open_source(tmp_path, "tiny"), recipe(), None).windows.shape == (
+        8,
+        512,
+    )

@@ -9,7 +9,7 @@ import pytest
 from converters.checkpoint.source import open_source
 from converters.gguf.blocks import GRIDS, TYPE_NAMES
 from converters.gguf.ladder import ladder
-from pipelines import InputError, builder
+from pipelines import InputError
 from pipelines.mixing import best_mixes
 from quantizers.decoder import in_block
 from tests.checkpoints import make_checkpoint
@@ -105,8 +105,9 @@ def test_pinned_options_hold_for_every_matrix(tiny, tmp_path):
     assert set(record["tensors"].values()) == {"int4_sym_g16", "int8_sym_g16"}
 
 
+@pytest.mark.usefixtures("cache")
 def test_a_file_over_its_size_is_never_delivered(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "chosen_grids", lambda *_: {})
+    monkeypatch.setattr("pipelines.records.chosen_grids", lambda *_: {})
     record = build(tiny, tmp_path, {"t": {"format": "gguf", "size": "8bpw"}})["targets"]["t"]
     assert "more than its size" in failed_checks(record)["build"]
     assert not (tmp_path / "t").exists()

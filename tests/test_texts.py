@@ -10,8 +10,11 @@ import torch
 from converters.checkpoint.source import open_source
 from pipelines import InputError, calibration
 from pipelines.model import open_model
+from pipelines.preflight import Request, preflight
 from pipelines.recipe import Source
+from pipelines.recipe_file import load_recipe
 from pipelines.texts import text_windows
+from tests.checkpoints import TEXTS
 
 DOCUMENTS = [f"Paragraph {n} is about the café.\nIt has two lines." for n in range(9)]
 TEXT = "\n\n".join(DOCUMENTS)
@@ -32,6 +35,8 @@ def windows_of(path, content, tokenizer):
     ("name", "content"),
     [
         ("a.txt", TEXT.encode()),
+        ("a.txt", TEXT.encode("utf-16")),
+        ("a.txt", TEXT.replace("\n", "\r").encode()),
         ("a.TXT", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
         (
             "a.jsonl",
@@ -56,7 +61,6 @@ def test_messages_go_through_the_template(tmp_path, tokenizer):
     [
         ("a.txt", b"Short.", "2 samples of 32 need 64"),
         ("a.txt", TEXT.encode("cp1252"), "Save it as UTF-8"),
-        ("a.txt", TEXT.encode("utf-16"), "Save it as UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1 is neither"),
         ("a.parquet", b"text", "not a Parquet file"),
@@ -76,3 +80,23 @@ def test_the_models_own_text_is_seeded_varied_and_cached(tiny, tmp_path, monkeyp
     assert first[1, 0] == model.source.tokenizer.codec.token_to_id("<|im_start|>")
     monkeypatch.delattr(calibration, "sample")
     assert torch.equal(calibration.own_windows(model, 8, 48, tmp_path / "a"), first)
+
+
+def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):
+    path = TEXTS / "prose.txt"
+    (tmp_path / "part.txt").write_bytes(path.read_bytes()[400:2000])
+
+    def checked(samples):
+        calibration = {"text": str(path), "samples": samples, "context": 64}
+        validation = {"text": str(tmp_path / "part.txt"), "samples": 4, "context": 64}
+        recipe = {"source": str(tiny), "targets": {"t": {"format": "gguf", "type": "Q4_0"}}}
+        recipe |= {"calibration": calibration, "validation": validation}
+        return preflight(Request(load_recipe(recipe, None, {})[1], tmp_path))
+
+    found = checked(16)
+    codec = found.model.source.tokenizer.codec
+    scored = codec.decode(found.scoring_text.windows.flatten().tolist())
+    assert len(found.given_windows) == 16
+    assert scored[200:260] not in codec.decode(found.given_windows.flatten().tolist())
+    assert "overlaps the calibration text" in found.warnings[0]
+    assert checked(2).warnings == []

@@ -1,41 +1,19 @@
-"""A checkpoint's small files, read with their types checked."""
+"""A checkpoint's settings, read with their types checked."""
 
 import json
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from converters.checkpoint.files import read_json
 from converters.errors import InputError
 
-
-def read_text(path: Path, characters: int = -1) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(characters)
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file; empty if there is no such file."""
-    if not path.is_file():
-        return {}
-    try:
-        values = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path} does not hold a JSON object. Download it again.")
-    return values
+LARGEST_COUNT = 1 << 24
 
 
 def _positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < math.inf
+    return type(value) in (int, float) and 0 < value < 1e30
 
 
 @dataclass(frozen=True)
@@ -54,9 +32,9 @@ class Config:
             raise self.refuse(f"{key} must be {kind}, not {value!r:.60}")
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None) -> int:
-        kind = "a positive whole number"
-        return int(self._get(key, default, kind, lambda v: _positive(v) and v == int(v)))
+    def count(self, key: str, default: int | None = None, most: int = LARGEST_COUNT) -> int:
+        kind = f"a positive whole number up to {most:,}"
+        return int(self._get(key, default, kind, lambda v: _positive(v) and v == int(v) <= most))
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._get(key, default, "a positive number", _positive))
@@ -82,7 +60,7 @@ class Config:
         for key, wanted in expected.items():
             if (found := self.values.get(key)) not in (None, wanted):
                 raise self.refuse(
-                    f"{key}: {json.dumps(found)} is not supported",
+                    f"{key}: {json.dumps(found):.60} is not supported",
                     f"Use a model with {key}: {json.dumps(wanted)}",
                 )
 

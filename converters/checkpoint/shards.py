@@ -3,15 +3,15 @@
 import pickle
 import zipfile
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from converters.checkpoint.config import read_json
-from converters.errors import InputError
-from quantizers.decoder import Decoder
+from converters.checkpoint.files import check_size, read_json, refuse_pointer
+from converters.errors import InputError, gathering
 
 # In order of preference.
 WEIGHT_FILES = (
@@ -20,93 +20,115 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-def weights_entry(files: Collection[str], origin: object) -> str:
+@dataclass(frozen=True)
+class Folder:
+    """A checkpoint's files. Those with weights may still be on the Hub."""
+
+    path: Path
+    # For each of those: tensors that have only a type and shape, or None if it is pickled.
+    headers: Mapping[str, dict[str, Tensor] | None] = field(default_factory=dict)
+
+    def names(self) -> set[str]:
+        return {path.name for path in self.path.iterdir()}.union(self.headers)
+
+    def entry(self, choices: tuple[str, ...] = WEIGHT_FILES) -> Path:
+        return self.path / weights_entry(self.names(), self.path, choices)
+
+    def shard(self, name: str) -> dict[str, Tensor] | None:
+        return self.headers[name] if name in self.headers else map_shard(self.path / name)
+
+
+def weights_entry(
+    files: Collection[str], origin: object, choices: tuple[str, ...] = WEIGHT_FILES
+) -> str:
     """The file among `files` that holds the weights, or lists the shards that do."""
-    for name in WEIGHT_FILES:
+    for name in choices:
         if name in files:
             return name
-    raise InputError(f"{origin} has no weights. It needs one of: {', '.join(WEIGHT_FILES)}.")
+    raise InputError(f"{origin} has no weights. It needs one of: {', '.join(choices)}.")
 
 
 def shard_names(entry: Path) -> list[str]:
-    if entry.suffix != ".json":
-        return [entry.name]
-    shards = read_json(entry).get("weight_map")
+    return sorted(set(_index(entry).values())) if entry.suffix == ".json" else [entry.name]
+
+
+def _index(path: Path) -> dict[str, str]:
+    shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise InputError(f"{entry} has no weight_map. Download it again.")
+        raise InputError(f"{path} has no weight_map. Download it again.")
     for name in shards.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise InputError(f"{entry} names {name!r}. Shards must lie beside their index.")
-    return sorted(set(shards.values()))
+        if not isinstance(name, str) or Path(name).name != name or name in ("", ".."):
+            raise InputError(f"{path} names {name!r:.80}. Shards must lie beside their index.")
+    return shards
 
 
-def weight_files(folder: Path) -> list[Path]:
-    entry = folder / weights_entry({path.name for path in folder.iterdir()}, folder)
-    return [folder / name for name in shard_names(entry)]
+def stored_tensors(folder: Folder) -> dict[str, Tensor] | None:
+    entry = folder.entry()
+    if entry.suffix != ".json":
+        return folder.shard(entry.name)
+    shards = {}
+    with gathering() as noting:
+        for name in shard_names(entry):
+            with noting():
+                shards[name] = folder.shard(name)
+    index = _index(entry)
+    stored: dict[str, Tensor] = {}
+    for name, tensors in shards.items():
+        if tensors is None:
+            return None
+        listed = {key for key, shard in index.items() if shard == name}
+        if odd := sorted(listed ^ tensors.keys()):
+            fault = "lists {} in {}, which lacks it" if odd[0] in listed else "omits {} of {}"
+            raise InputError(
+                f"{entry} {fault.format(odd[0], name)}. The index and the shards are not from "
+                "one save: download or save the model again."
+            )
+        stored |= tensors
+    return stored
 
 
 def map_shard(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"{path} is missing. Download the whole checkpoint.")
     try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, framework="pt") as shard:
-                return {name: shard.get_tensor(name) for name in shard.keys()}  # noqa: SIM118
-        if not zipfile.is_zipfile(path):
-            raise ValueError("not a whole PyTorch archive")
+        refuse_pointer(path)
+        return _map_safetensors(path) if path.suffix == ".safetensors" else _map_pickle(path)
+    except PermissionError:
+        raise InputError(f"{path} may not be read. Change its permissions.") from None
+    except (SafetensorError, zipfile.BadZipFile, RuntimeError, ValueError, EOFError) as error:
+        raise InputError(
+            f"{path} is cut short, or is not a file of weights ({error!s:.200}). Download it again."
+        ) from None
+
+
+def _map_safetensors(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        header = int.from_bytes(file.read(8), "little")
+    if header <= path.stat().st_size:
+        check_size(f"The header of {path}", header)
+    with safe_open(path, framework="pt") as shard:
+        return {name: shard.get_tensor(name) for name in shard.keys()}  # noqa: SIM118
+
+
+def _map_pickle(path: Path) -> dict[str, Tensor]:
+    unsafe = InputError(
+        f"{path} holds more than tensors, and loading it could run code. "
+        "Save the model as safetensors."
+    )
+    with path.open("rb") as file:
+        if file.read(1) == pickle.PROTO:  # a bare pickle, not PyTorch's archive
+            raise unsafe
+    with zipfile.ZipFile(path) as archive:
+        sizes = (part.file_size for part in archive.infolist() if part.filename.endswith(".pkl"))
+        check_size(f"The header of {path}", sum(sizes))
+    try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        tensors = None
-    except (SafetensorError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"{path} cannot be read as weights ({error}). It may be cut short, or a Git LFS "
-            "pointer: download it again, or run `git lfs pull`."
-        ) from None
-    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
-        raise InputError(
-            f"{path} holds more than tensors, and loading it could run code. "
-            "Save the model as safetensors."
-        )
+        raise unsafe from None
+    if not isinstance(tensors, dict) or not all(
+        isinstance(name, str) and isinstance(t, Tensor) for name, t in tensors.items()
+    ):
+        raise unsafe
     return {name: tensor.detach() for name, tensor in tensors.items()}
-
-
-def decoder_tensors(
-    stored: Mapping[str, Tensor],
-    names: Mapping[str, tuple[str, ...]],
-    decoder: Decoder,
-    origin: Path,
-) -> dict[str, Tensor]:
-    """Views of the stored tensors under the decoder's names. Every stored tensor must be used."""
-    shapes = decoder.shapes()
-    expected = {
-        pattern.format(index): [f"{index}.{part}" if "{}" in pattern else part for part in parts]
-        for pattern, parts in names.items()
-        for index in range(decoder.blocks if "{}" in pattern else 1)
-    }
-    views: dict[str, Tensor] = {}
-    for name, parts in expected.items():
-        if parts[0] not in shapes:
-            continue
-        if name not in stored:
-            raise InputError(f"{origin} lacks the tensor {name}. Download the whole checkpoint.")
-        tensor, rows = stored[name], [shapes[part][0] for part in parts]
-        shape = (sum(rows), *shapes[parts[0]][1:])
-        if tensor.dtype not in FLOAT_TYPES:
-            raise InputError(
-                f"{origin}: {name} is {tensor.dtype}. Start from the float checkpoint."
-            )
-        if tensor.shape != shape:
-            raise InputError(
-                f"{origin}: {name} has shape {list(tensor.shape)}, but config.json implies "
-                f"{list(shape)}. Use the config.json that was saved with these weights."
-            )
-        views.update(zip(parts, tensor.split(rows), strict=True))
-    if surplus := [name for name in stored if name not in expected and "inv_freq" not in name]:
-        raise InputError(
-            f"{origin} has {len(surplus)} tensor(s) that config.json has no place for, such as "
-            f"{surplus[0]}. Use the config.json that was saved with these weights."
-        )
-    return views

@@ -1,21 +1,25 @@
 """The one checked value that the rest of the pipeline knows a checkpoint by."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from converters.checkpoint.adapter import Update
 from converters.checkpoint.config import Config, read_config
-from converters.checkpoint.shards import decoder_tensors, map_shard, weight_files
+from converters.checkpoint.shards import Folder
 from converters.checkpoint.tokenizer import Tokenizer, read_tokenizer
-from converters.errors import InputError
+from converters.checkpoint.weights import Weights, read_weights
+from converters.errors import InputError, Noting
 from converters.families import family_of
 from converters.families.family import Family
-from converters.tensors import all_finite
-from quantizers.decoder import Decoder, Tick
+from quantizers.decoder import Decoder
 
 MOST_BLOCKS = 1024
+MOST_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -25,22 +29,15 @@ class Source:
     decoder: Decoder
     tokenizer: Tokenizer
     tensors: Mapping[str, Tensor]  # views of mapped files: never write to them
-    files: tuple[Path, ...]  # that hold the weights
+    updates: Mapping[str, Update]  # an adapter's
+    files: tuple[Path, ...]  # that decide the weights
     warnings: tuple[str, ...]
 
     def weight(self, name: str) -> Tensor:
-        return self.tensors[name]
-
-
-def check_values(source: Source, tick: Tick) -> None:
-    """Rounding would turn a NaN into an ordinary code, and the file would look sound."""
-    for name, tensor in source.tensors.items():
-        if not all_finite(tensor):
-            raise InputError(
-                f"{source.name}: {name} has values that are not finite. The checkpoint is "
-                "damaged: download or save it again."
-            )
-        tick()
+        tensor = self.tensors[name]
+        if name in self.updates:
+            return self.updates[name].merged(tensor)
+        return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
 def describe(config: Config) -> tuple[Family, Decoder]:
@@ -51,29 +48,36 @@ def describe(config: Config) -> tuple[Family, Decoder]:
         raise config.refuse("the attention heads do not divide among the key/value heads")
     if not 0 < decoder.rope.size <= decoder.head_size or decoder.rope.size % 2:
         raise config.refuse(f"{decoder.rope.size} channels of a head cannot be rotated in pairs")
-    if decoder.blocks > MOST_BLOCKS:
-        raise config.refuse(f"it has more than {MOST_BLOCKS} layers")
+    if decoder.blocks > MOST_BLOCKS or decoder.vocab > MOST_TOKENS:
+        raise config.refuse(f"it has more than {MOST_BLOCKS} layers or {MOST_TOKENS:,} tokens")
     return family, decoder
 
 
 def open_source(folder: Path, name: str, chat_template: str | None = None) -> Source:
-    config = read_config(folder)
-    family, decoder = describe(config)
-    tokenizer, warnings = read_tokenizer(folder, config, family, decoder.vocab, chat_template)
-    if tokenizer.size > decoder.vocab:
-        raise InputError(
-            f"{folder}: the tokenizer has {tokenizer.size} tokens but the embedding only "
-            f"{decoder.vocab} rows. Use the tokenizer that the model was trained with."
-        )
+    """A local folder with no adapter."""
+    return read_source(Folder(folder), None, name, chat_template)
 
-    files = weight_files(folder)
-    stored = {key: tensor for path in files for key, tensor in map_shard(path).items()}
-    stored_as = {parts: key for key, parts in family.tensors.items()}
-    head, embedding = stored.get(stored_as["head",]), stored.get(stored_as["embedding",])
-    if decoder.tied and head is not None and embedding is not None and not head.equal(embedding):
-        decoder = replace(decoder, tied=False)
-        warnings.append(
-            "config.json ties the head to the embedding, but they differ; both are kept."
+
+def read_source(
+    base: Folder,
+    adapter: Folder | None,
+    name: str,
+    chat_template: str | None,
+    noting: Noting = nullcontext,
+) -> Source:
+    """Where `noting` lets faulty weights pass, the source has none, and serves for other checks."""
+    config = read_config(base.path)
+    family, decoder = describe(config)
+    weights = Weights(decoder)
+    with noting():
+        weights = read_weights(base, adapter, family, decoder)
+    decoder, folders = weights.decoder, [folder.path for folder in (base, adapter) if folder]
+    tokenizer, warnings = read_tokenizer(folders, config, family, decoder.vocab, chat_template)
+    if tokenizer.size > decoder.vocab and (weights.tensors or not adapter):
+        cure = ", and save the adapter with save_embedding_layers=True" if adapter else ""
+        raise InputError(
+            f"{folders[-1]}: the tokenizer has {tokenizer.size} tokens but the embedding only "
+            f"{decoder.vocab} rows. Use the tokenizer that the model was trained with{cure}."
         )
-    tensors = decoder_tensors(stored, family.tensors, decoder, folder)
-    return Source(name, family, decoder, tokenizer, tensors, tuple(files), tuple(warnings))
+    held = (weights.tensors, weights.updates, weights.files)
+    return Source(name, family, decoder, tokenizer, *held, (*warnings, *weights.warnings))

@@ -10,20 +10,19 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, processors
 
-from converters.checkpoint.config import Config, read_json, read_text
+from converters.checkpoint.config import Config
+from converters.checkpoint.settings import listed_tokens, read_settings, special_spellings, spelled
 from converters.checkpoint.template import MessagesRefusedError, render_chat, without_training_marks
-from converters.checkpoint.vocabulary import SPACE, match_engines_spacing, read_vocabulary
+from converters.checkpoint.vocabulary import (
+    SPACE,
+    match_engines_spacing,
+    read_vocabulary,
+    vocabulary_path,
+)
 from converters.engine import Messages
 from converters.errors import InputError
 from converters.families.family import Family
 
-SETTINGS_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "generation_config.json",
-    "chat_template.jinja",
-)
 # Some templates print the date. Texts that shape a model must not depend on the day of the build.
 FIXED_DAY = date(2025, 1, 1)
 GREETING = [{"role": "user", "content": "Hello"}]
@@ -76,32 +75,30 @@ class Tokenizer:
 
 
 def read_tokenizer(
-    folder: Path, config: Config, family: Family, rows: int, chat_template: str | None
+    folders: list[Path], config: Config, family: Family, rows: int, chat_template: str | None
 ) -> tuple[Tokenizer, list[str]]:
-    """The tokenizer, and warnings. `chat_template` replaces the checkpoint's."""
-    settings = read_json(folder / "special_tokens_map.json")
-    settings |= {
-        k: v for k, v in read_json(folder / "tokenizer_config.json").items() if v is not None
-    }
-    codec = read_vocabulary(folder)
+    """The tokenizer, and warnings. An adapter's folder comes last, and overrides the base's."""
+    path = vocabulary_path(folders)
+    folder, codec = path.parent, read_vocabulary(path)
+    settings = {key: value for each in folders for key, value in read_settings(each).items()}
     # Only tokenizer.json can list the family's own tokens; the other forms leave rows for them.
     room = codec.get_vocab_size() + len(family.extra_tokens) <= rows
-    unlisted = room and not (folder / "tokenizer.json").is_file()
+    unlisted = room and path.name != "tokenizer.json"
     _mark_special(codec, [t for t in family.extra_tokens if unlisted or codec.token_to_id(t)])
     _add_listed_tokens(codec, folder, settings)
 
     def named(role: str) -> int | None:
-        token = settings.get(f"{role}_token")
-        spelling = token.get("content") if isinstance(token, dict) else token
-        return codec.token_to_id(spelling) if isinstance(spelling, str) else None
+        spelling = spelled(settings.get(f"{role}_token"))
+        return codec.token_to_id(spelling) if spelling else None
 
     roles = {role: named(role) for role in ("bos", "eos", "unk", "pad")}
     _mark_special(
         codec, [codec.id_to_token(roles[r]) for r in ("bos", "eos") if roles[r] is not None]
     )
     added = codec.get_added_tokens_decoder()
-    generation = read_json(folder / "generation_config.json")
-    configured = _ids(generation.get("eos_token_id")) + _ids(config.values.get("eos_token_id"))
+    plain = {token.content for token in added.values() if not token.special}
+    _mark_special(codec, sorted(plain & special_spellings(settings)))
+    configured = _ids(settings.get("eos_token_id")) + _ids(config.values.get("eos_token_id"))
     by_family = [i for i in map(codec.token_to_id, family.stop_tokens) if i in added]
     stops = tuple(
         dict.fromkeys(_ids(roles["eos"]) + [i for i in configured if i in added] + by_family)
@@ -116,11 +113,14 @@ def read_tokenizer(
         for ordinary in sorted(set(configured) - set(added))
     ]
 
-    bos = roles["bos"]
-    if bos is None:
-        bos = next((i for i in _ids(config.values.get("bos_token_id")) if i in added), None)
-    prefix = _prefix(codec, folder, settings, family, bos)
-    template = _template(folder, settings, family, chat_template, warnings)
+    probe = codec.encode("a")
+    starts = (
+        _ids(config.values.get("bos_token_id")) + probe.ids[: sum(probe.special_tokens_mask[:1])]
+    )
+    starts += _ids(codec.token_to_id("<s>")) * (family.prefix is None)
+    bos = next((i for i in (roles["bos"], *starts) if i in added), None)
+    prefix = _prefix(codec, path, settings, family, bos)
+    template = _template(settings, family, chat_template, warnings)
     template = template and without_training_marks(template)
     as_saved = match_engines_spacing(codec)
     tokenizer = Tokenizer(codec, prefix, stops, bos, roles["unk"], roles["pad"], template, as_saved)
@@ -152,16 +152,8 @@ def _ids(value: object) -> list[int]:
 
 def _add_listed_tokens(codec: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]) -> None:
     """Tokens beyond the base vocabulary, which tokenizer.json has and the other forms lack."""
-    try:
-        plain = read_json(folder / "added_tokens.json")
-        listed = {int(i): AddedToken(text, normalized=False) for text, i in plain.items()}
-        listed |= {
-            int(i): AddedToken(**t) for i, t in settings.get("added_tokens_decoder", {}).items()
-        }
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"{folder}: the added tokens are malformed ({error}).") from None
     known = codec.get_added_tokens_decoder()
-    for index, token in sorted(listed.items()):
+    for index, token in sorted(listed_tokens(settings, folder).items()):
         if index in known:
             continue
         codec.add_tokens([token])
@@ -183,7 +175,7 @@ def _mark_special(codec: tokenizers.Tokenizer, spellings: list[str]) -> None:
 
 def _prefix(
     codec: tokenizers.Tokenizer,
-    folder: Path,
+    vocabulary: Path,
     settings: dict[str, Any],
     family: Family,
     bos: int | None,
@@ -193,13 +185,11 @@ def _prefix(
         prefix = [codec.token_to_id(spelling) for spelling in family.prefix]
         if None in prefix:
             raise InputError(
-                f"{folder}: the tokenizer lacks {' or '.join(family.prefix)}, which start every "
+                f"{vocabulary} lacks {' or '.join(family.prefix)}, which start every "
                 "input. Use the original tokenizer.model, with no tokenizer.json beside it."
             )
     else:
-        adds_bos = bos in codec.encode("").ids
-        if not (folder / "tokenizer.json").is_file():
-            adds_bos = (folder / "tokenizer.model").is_file()
+        adds_bos = bos in codec.encode("").ids or vocabulary.name == "tokenizer.model"
         prefix = _ids(bos) if settings.get("add_bos_token", adds_bos) else []
     tokens = [(codec.id_to_token(index), index) for index in prefix]
     single = [*(spelling for spelling, _ in tokens), "$A"]
@@ -208,15 +198,11 @@ def _prefix(
 
 
 def _template(
-    folder: Path, settings: dict[str, Any], family: Family, chosen: str | None, warnings: list[str]
+    settings: dict[str, Any], family: Family, chosen: str | None, warnings: list[str]
 ) -> str | None:
     if chosen:
         return chosen
     own = settings.get("chat_template")
-    if isinstance(own, list):
-        own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
-    if (file := folder / "chat_template.jinja").is_file():
-        own = read_text(file)
     if isinstance(own, str) and not family.replaces_template:
         return own
     if not family.templates:

@@ -1,35 +1,44 @@
 """A checkpoint's vocabulary, whichever files hold it, as one `tokenizers.Tokenizer`."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import sentencepiece
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from converters.checkpoint.files import check_size, read_json, read_small, refuse_pointer
 from converters.errors import InputError
 
 SPACE = "▁"
+FORMS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+LARGEST_VOCABULARY = 64 << 20
 
 
-def vocabulary_files(files: set[str], origin: object) -> tuple[str, ...]:
-    for names in (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt")):
-        if files.issuperset(names):
-            return names
+def vocabulary_files(files: Collection[str]) -> tuple[str, ...]:
+    return next((names for names in FORMS if set(names) <= set(files)), ())
+
+
+def vocabulary_path(folders: list[Path]) -> Path:
+    """In the last of the folders that has one."""
+    for folder in reversed(folders):
+        if names := vocabulary_files([path.name for path in folder.iterdir()]):
+            return folder / names[0]
     raise InputError(
-        f"{origin} has no tokenizer. Copy tokenizer.json, tokenizer.model, or vocab.json and "
+        f"{folders[0]} has no tokenizer. Copy tokenizer.json, tokenizer.model, or vocab.json and "
         "merges.txt, from the original model."
     )
 
 
-def read_vocabulary(folder: Path) -> Tokenizer:
-    names = vocabulary_files({path.name for path in folder.iterdir()}, folder)
-    path = folder / names[0]
+def read_vocabulary(path: Path) -> Tokenizer:
     try:
         if path.name == "tokenizer.json":
-            codec = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+            codec = Tokenizer.from_str(read_small(path, LARGEST_VOCABULARY))
         elif path.name == "tokenizer.model":
             codec = _from_sentencepiece(path)
         else:
-            codec = Tokenizer(models.BPE.from_file(str(path), str(folder / names[1])))
+            lines = read_small(path.with_name("merges.txt")).split("\n")
+            merges = [tuple(line.split()) for line in lines if line and line[:8] != "#version"]
+            codec = Tokenizer(models.BPE(read_json(path), merges))
             codec.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
             codec.decoder = decoders.ByteLevel()
     except InputError:
@@ -76,6 +85,8 @@ def _space_like_sentencepiece(codec: Tokenizer) -> None:
 
 
 def _from_sentencepiece(path: Path) -> Tokenizer:
+    check_size(path, path.stat().st_size)
+    refuse_pointer(path)
     model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
     pieces = [model.id_to_piece(index) for index in range(model.vocab_size())]
     ids = {piece: index for index, piece in enumerate(pieces)}

@@ -5,11 +5,14 @@ from converters.families.family import Family
 from converters.families.rope import read_rope
 from quantizers.decoder import Decoder
 
+WIDEST = 1 << 17
+
 
 def describe(config: Config) -> Decoder:
     config.require(hidden_act="silu", attention_bias=False, mlp_bias=False)
-    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    head_size = config.count("head_dim", hidden // heads)
+    hidden = config.count("hidden_size", most=WIDEST)
+    heads = config.count("num_attention_heads")
+    head_size = config.count("head_dim", hidden // heads, WIDEST)
     context = config.count("max_position_embeddings")
     return Decoder(
         vocab=config.count("vocab_size"),
@@ -49,5 +52,5 @@ LLAMA = Family(
         "model.layers.{}.mlp.up_proj.weight": ("up",),
     },
     architecture="llama",
-    stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
+    stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "</s>"),
 )

@@ -10,11 +10,16 @@ from quantizers.decoder import Rope
 
 
 def read_rope(config: Config, head_size: int, context: int) -> Rope:
-    scaling = config.section("rope_parameters") or config.section("rope_scaling")
-    merged = Config(config.origin, {**config.values, **(scaling.values if scaling else {})})
-    size = int(head_size * merged.number("partial_rotary_factor", 1.0))
+    # As in transformers, the older key wins: people add it by hand to a newer config.
+    sections = list(filter(None, map(config.section, ("rope_parameters", "rope_scaling"))))
+    merged = Config(config.origin, {k: v for c in (config, *sections) for k, v in c.values.items()})
+    size = int(head_size * min(1.0, merged.number("partial_rotary_factor", 1.0)))
     rope = Rope(merged.number("rope_theta", 10000.0), size)
-    kind = merged.text("rope_type", merged.text("type", "default")) if scaling else "default"
+    kind = (
+        sections[-1].text("rope_type", sections[-1].text("type", "default"))
+        if sections
+        else "default"
+    )
     match kind:
         case "default":
             return rope

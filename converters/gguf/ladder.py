@@ -1,6 +1,7 @@
 """The size and speed of a GGUF file under every choice of types."""
 
 from collections.abc import Mapping
+from functools import partial
 from math import prod
 
 import gguf
@@ -27,11 +28,7 @@ MOST_SLOWDOWN, DEAREST = 1.08, 1.0
 
 def ladder(source: Source) -> Ladder:
     shapes, fixed = source.decoder.shapes(), header_bytes(source)
-
-    def stored(parts: list[str], kind: str) -> int:
-        size = sum(tensor_bytes(shapes[part], kind) for part in parts)
-        return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
-
+    stored = partial(_stored_bytes, shapes)
     rungs: dict[tuple[str, ...], dict[Grid | None, int]] = {}
     for parts in file_tensors(source).values():
         match shapes[parts[0]]:
@@ -51,6 +48,17 @@ def ladder(source: Source) -> Ladder:
     usual = map(preset_file, USUAL_PRESETS)
     speed = pace(source.decoder, rungs, _picoseconds, usual, MOST_SLOWDOWN, DEAREST)
     return Ladder(rungs, fixed, speed)
+
+
+def file_bytes(source: Source, types: Mapping[str, str]) -> int:
+    shapes, stacks = source.decoder.shapes(), file_tensors(source).values()
+    sizes = (_stored_bytes(shapes, parts, types.get(parts[0], "F32")) for parts in stacks)
+    return header_bytes(source) + sum(sizes)
+
+
+def _stored_bytes(shapes: Mapping[str, tuple[int, ...]], parts: list[str], kind: str) -> int:
+    size = sum(tensor_bytes(shapes[part], kind) for part in parts)
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 def _picoseconds(grid: Grid | None) -> int:

@@ -1,6 +1,6 @@
 """Writing a GGUF file, one tensor at a time."""
 
-import tempfile
+import io
 from collections.abc import Mapping
 from contextlib import closing
 from math import prod
@@ -26,10 +26,7 @@ def write(
 ) -> dict[str, str]:
     """Returns the type of each matrix."""
     decoder = source.decoder
-    unrounded = PRESETS[preset] if preset in FLOAT_PRESETS else "F16"
-    types = {
-        name: TYPE_NAMES[grids[name]] if name in grids else unrounded for name in decoder.matrices()
-    }
+    types = matrix_types(decoder, preset, grids)
 
     def data(name: str) -> Bytes:
         rows = _encode(name, tensors(name), types.get(name, "F32"))
@@ -37,21 +34,30 @@ def write(
         return interleave_halves(rows, decoder.head_size) if rotated else rows
 
     with closing(gguf.GGUFWriter(path, source.family.architecture)) as writer:
-        _write_header(writer, source, preset, types)
+        _describe(writer, source, preset, types)
+        _write_header(writer)
+        for table in _rope_tables(decoder.rope).values():
+            writer.write_tensor_data(table.numpy())
         for parts in file_tensors(source).values():
             pieces = [data(part) for part in parts]
             writer.write_tensor_data(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
     return types
 
 
+def matrix_types(decoder: Decoder, preset: str, grids: Mapping[str, Grid]) -> dict[str, str]:
+    unrounded = PRESETS[preset] if preset in FLOAT_PRESETS else "F16"
+    matrices = decoder.matrices()
+    return {name: TYPE_NAMES[grids[name]] if name in grids else unrounded for name in matrices}
+
+
 def header_bytes(source: Source) -> int:
     """Of all that comes before the model's tensors. Their types do not change it."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "header.gguf")
-        with closing(gguf.GGUFWriter(path, source.family.architecture)) as writer:
-            _write_header(writer, source, "f32", {})
-        size = path.stat().st_size
-    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
+    writer, header = gguf.GGUFWriter(None, source.family.architecture), io.BytesIO()
+    _describe(writer, source, "f32", {})
+    writer.fout, writer.state = [header], gguf.WriterState.EMPTY  # type: ignore[list-item]
+    _write_header(writer)
+    sizes = [header.tell(), *(table.nbytes for table in _rope_tables(source.decoder.rope).values())]
+    return sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes)
 
 
 def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
@@ -59,7 +65,7 @@ def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
     return prod(shape) // block * block_bytes
 
 
-def _write_header(
+def _describe(
     writer: gguf.GGUFWriter, source: Source, preset: str, types: Mapping[str, str]
 ) -> None:
     shapes, tables = source.decoder.shapes(), _rope_tables(source.decoder.rope)
@@ -70,11 +76,12 @@ def _write_header(
     for name, parts in file_tensors(source).items():
         shape = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
         _declare(writer, name, shape, types.get(parts[0], "F32"))
+
+
+def _write_header(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for table in tables.values():
-        writer.write_tensor_data(table.numpy())
 
 
 def interleave_halves(rows: Bytes, head_size: int) -> Bytes:

@@ -4,6 +4,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from converters.onnx.builder import Builder
+from converters.onnx.plan import rotates_apart
 from converters.onnx.weights import Precision, look_up, multiply, store
 from converters.tensors import Stored, Tensors, as_float, join_rows
 from quantizers.decoder import Decoder
@@ -11,11 +12,6 @@ from quantizers.grids import Quantized
 
 OPSET = 21
 IR_VERSION = 10
-
-
-def rotates_apart(decoder: Decoder, provider: str) -> bool:
-    """Whether RoPE needs nodes of its own, and so `position_ids`, as attention cannot do it."""
-    return provider == "dml" or bool(decoder.rope.size % 16 or decoder.head_size % 16)
 
 
 def decoder_model(

@@ -1,9 +1,9 @@
 """The size and speed of an ONNX model under every choice of grids."""
 
+from collections.abc import Mapping
 from math import prod
 
-from converters.onnx.graph import rotates_apart
-from converters.onnx.plan import for_directml
+from converters.onnx.plan import for_directml, rotates_apart
 from converters.pace import Grids, pace
 from converters.plan import Ladder, integer_rungs, vector_elements
 from quantizers.decoder import Decoder, in_block
@@ -14,6 +14,7 @@ MODEL_BYTES = 4000
 BLOCK_BYTES = 1500
 ROTATION_BYTES = 500
 TENSOR_BYTES = 260
+FLOAT_BYTES = 2 * TENSOR_BYTES
 # On two cores with AVX-512, by bits, for groups of at most 32, of 64, and wider.
 PICOSECONDS_A_WEIGHT = {4: (34, 31, 26), 8: (60, 57, 44), 16: (140,) * 3}
 # Mixes run up to a tenth slower than these times predict.
@@ -26,7 +27,7 @@ def ladder(decoder: Decoder, group: int | None, symmetric: bool | None, provider
     ]
     rungs: dict[tuple[str, ...], dict[Grid | None, int]] = {}
     for name, (rows, columns) in decoder.matrices().items():
-        floats = 2 * rows * columns + 2 * TENSOR_BYTES
+        floats = 2 * rows * columns + FLOAT_BYTES
         fitting, copy = grids, 0
         if provider == "dml":
             fitting = list(filter(None, (for_directml(grid, columns) for grid in grids)))
@@ -37,10 +38,7 @@ def ladder(decoder: Decoder, group: int | None, symmetric: bool | None, provider
             for grid in fitting
             if not copy or decoder.tied
         }
-    block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder, provider)
-    block += 3 * TENSOR_BYTES * decoder.qkv_bias
-    vectors = vector_elements(decoder) * (4 if provider == "cpu" else 2)
-    fixed = MODEL_BYTES + decoder.blocks * block + vectors
+    fixed = _fixed_bytes(decoder, provider)
     if provider != "cpu":
         return Ladder(rungs, fixed)
     # On one grid, q, k and v are one product, which decodes faster than three.
@@ -50,6 +48,23 @@ def ladder(decoder: Decoder, group: int | None, symmetric: bool | None, provider
         rungs[names] = {grid: sum(sizes[grid] for sizes in each) for grid in each[0]}
     usual = (_builders_file(decoder, *bits) for bits in ((4, 4), (4, 8), (8, 8), (16, 16)))
     return Ladder(rungs, fixed, pace(decoder, rungs, _picoseconds, usual, MOST_SLOWDOWN, DEAREST))
+
+
+def file_bytes(decoder: Decoder, kind: str, provider: str, grids: Mapping[str, Grid]) -> int:
+    size, width = _fixed_bytes(decoder, provider), 4 if kind == "fp32" else 2
+    for name, (rows, columns) in decoder.matrices().items():
+        if name in grids:
+            size += _matrix_bytes(rows, columns, grids[name], provider)
+        if name not in grids or (provider, name) == ("dml", "embedding"):
+            size += width * rows * columns + FLOAT_BYTES
+    return size
+
+
+def _fixed_bytes(decoder: Decoder, provider: str) -> int:
+    block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder, provider)
+    block += 3 * TENSOR_BYTES * decoder.qkv_bias
+    vectors = vector_elements(decoder) * (4 if provider == "cpu" else 2)
+    return MODEL_BYTES + decoder.blocks * block + vectors
 
 
 def _builders_file(decoder: Decoder, block_bits: int, table_bits: int) -> tuple[int, Grids]:

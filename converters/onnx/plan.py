@@ -41,6 +41,11 @@ def plan(decoder: Decoder, kind: str, group: int, symmetric: bool, provider: str
     return Plan(grids, (*substitutions(changes), *warnings))
 
 
+def rotates_apart(decoder: Decoder, provider: str) -> bool:
+    """Whether RoPE needs nodes of its own, and so `position_ids`, as attention cannot do it."""
+    return provider == "dml" or bool(decoder.rope.size % 16 or decoder.head_size % 16)
+
+
 def for_directml(grid: Grid, columns: int) -> Grid | None:
     """It allows no padding, neither of the last group nor of a row's 4-bit zero points."""
     group = grid.width(columns)

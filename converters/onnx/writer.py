@@ -9,9 +9,10 @@ import torch
 from converters.checkpoint.export import special_ids, write_json, write_tokenizer
 from converters.checkpoint.source import Source
 from converters.onnx.builder import DATA_FILE, Builder
-from converters.onnx.graph import decoder_model, rotates_apart
+from converters.onnx.graph import decoder_model
+from converters.onnx.plan import rotates_apart
 from converters.onnx.weights import Precision
-from converters.plan import grid_name
+from converters.plan import type_names
 from converters.tensors import Tensors
 from quantizers.grids import Grid
 
@@ -44,9 +45,7 @@ def write(
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
     write_json(folder / "genai_config.json", _genai_config(source, provider))
     write_tokenizer(folder, source, _tokenizer_spec(source))
-    unrounded = "fp32" if kind == "fp32" else "fp16"
-    matrices = source.decoder.matrices()
-    return {name: grid_name(grids[name]) if name in grids else unrounded for name in matrices}
+    return type_names(source.decoder, kind, grids)
 
 
 def _tokenizer_spec(source: Source) -> dict[str, Any]:

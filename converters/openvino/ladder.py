@@ -1,5 +1,7 @@
 """The size of an OpenVINO model under every choice of grids."""
 
+from collections.abc import Mapping
+
 from converters.openvino.plan import dividing_group
 from converters.plan import Ladder, integer_rungs, vector_elements
 from quantizers.decoder import Decoder
@@ -15,6 +17,7 @@ FLOAT_BYTES = 1200
 SCALE_BYTES = 1250
 GROUP_BYTES = 1000
 ZERO_POINT_BYTES = 1400
+USUAL_SHARE = 0.925  # of those bounds
 
 
 def ladder(decoder: Decoder, group: int | None, symmetric: bool | None) -> Ladder:
@@ -28,20 +31,38 @@ def ladder(decoder: Decoder, group: int | None, symmetric: bool | None) -> Ladde
                 grids.append(integer_grid(4, None, is_symmetric))
             elif fitting := dividing_group(wanted, columns):
                 grids.append(integer_grid(4, fitting, is_symmetric))
-        rungs[name,] = {None: 2 * rows * columns + FLOAT_BYTES} | {
-            grid: _matrix_bytes(rows, columns, grid) for grid in grids
-        }
+        rungs[name,] = {g: _data_bytes(rows, columns, g) + _xml_bytes(g) for g in (None, *grids)}
+    return Ladder(rungs, _graph_bytes(decoder) + 4 * vector_elements(decoder))
+
+
+def file_bytes(decoder: Decoder, grids: Mapping[str, Grid]) -> int:
+    """As expected, where the ladder has a bound."""
+    matrices = decoder.matrices().items()
+    xml = _graph_bytes(decoder) + sum(_xml_bytes(grids.get(name)) for name, _ in matrices)
+    data = sum(_data_bytes(rows, columns, grids.get(name)) for name, (rows, columns) in matrices)
+    return int(USUAL_SHARE * xml) + data + 4 * vector_elements(decoder)
+
+
+def _graph_bytes(decoder: Decoder) -> int:
     block = (
         BLOCK_BYTES
         + SHARING_BYTES * (decoder.kv_heads < decoder.heads)
         + PARTIAL_ROTATION_BYTES * (decoder.rope.size < decoder.head_size)
         + BIAS_BYTES * decoder.qkv_bias
     )
-    return Ladder(rungs, MODEL_BYTES + decoder.blocks * block + 4 * vector_elements(decoder))
+    return MODEL_BYTES + decoder.blocks * block
 
 
-def _matrix_bytes(rows: int, columns: int, grid: Grid) -> int:
+def _xml_bytes(grid: Grid | None) -> int:
+    if not grid:
+        return FLOAT_BYTES
+    optional = GROUP_BYTES * bool(grid.group) + ZERO_POINT_BYTES * bool(grid.offset)
+    return FLOAT_BYTES + SCALE_BYTES + optional
+
+
+def _data_bytes(rows: int, columns: int, grid: Grid | None) -> int:
+    if not grid:
+        return 2 * rows * columns
     groups = rows * columns // grid.width(columns)
-    size = rows * columns * grid.bits // 8 + FLOAT_BYTES + 2 * groups + SCALE_BYTES
-    size += GROUP_BYTES if grid.group else 0
-    return size + (groups * grid.bits // 8 + ZERO_POINT_BYTES if grid.offset else 0)
+    zero_points = groups * grid.bits // 8 if grid.offset else 0
+    return rows * columns * grid.bits // 8 + 2 * groups + zero_points

@@ -25,7 +25,10 @@ def write_model(path: Path, decoder: Decoder, tensors: Tensors, compressed: bool
         model.set_rt_info("8.0", ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
         if not compressed:
             model.set_rt_info("f16", ["runtime_options", "KV_CACHE_PRECISION"])
-        ov.save_model(model, path, compress_to_fp16=False)
+        try:
+            ov.save_model(model, path, compress_to_fp16=False)
+        except RuntimeError as error:
+            raise OSError(f"{path}: {str(error).strip().splitlines()[-1]}") from None
     mark_decompression(path)
 
 

@@ -9,7 +9,7 @@ from converters.checkpoint.source import Source
 from converters.engine import EngineSettings
 from pipelines import child
 from pipelines.artifacts import Artifact
-from pipelines.cache import digest
+from pipelines.hashes import digest
 from pipelines.progress import step
 from pipelines.recipe import Validation
 from pipelines.validation import checks

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint.config import read_json
+from converters.checkpoint.files import read_json
 from pipelines.artifacts import Artifact, find_artifact
 from pipelines.cache import cache_folder
-from pipelines.model import open_model
+from pipelines.model import download_weights, open_model
 from pipelines.output import MANIFEST
 from pipelines.recipe import Source, Validation
 from pipelines.texts import check_text_exists
@@ -19,21 +19,17 @@ def run_validation(
     paths: Sequence[str], source: Source, wanted: Validation, cache_path: str | None
 ) -> dict[str, Any]:
     """Results in the manifest's shape, under the paths as given."""
-    artifacts = {path: find_artifact(Path(path)) for path in paths}
+    artifacts = {path: find_artifact(Path(path).expanduser()) for path in paths}
     cache = cache_folder(cache_path)
     check_text_exists(wanted.text)
     built_with = {_template_of_build(artifact) for artifact in artifacts.values()}
     if source.chat_template is None and len(built_with) == 1:
         source = source.model_copy(update={"chat_template": built_with.pop()})
-    model = open_model(source)
+    while download_weights(model := open_model(source, cache=cache)):
+        pass
     reference = source_reference(model, scoring_text(model.source, wanted), cache)
     return {
-        "source": {
-            "path": model.path,
-            "revision": model.revision,
-            "family": model.source.family.name,
-            "perplexity": reference.perplexity,
-        },
+        "source": model.origin | {"perplexity": reference.perplexity},
         "targets": {
             name: {
                 "format": artifact.format,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from converters.checkpoint.config import read_text
+from converters.checkpoint.files import read_text
 from converters.checkpoint.source import Source
 from converters.errors import InputError
-from pipelines.cache import cached_tensors
+from pipelines.cached_tensors import cached_tensors
 from pipelines.model import Model
 from pipelines.progress import step
 from pipelines.recipe import Validation
@@ -100,6 +100,6 @@ def source_reference(model: Model, text: ScoringText, cache: Path) -> Reference:
     stored = cached_tensors(cache, "reference", (model.fingerprint, text.windows), compute)
     if not stored["loss"] < 700:
         raise InputError(
-            f"{model.path} computes values that are not finite. Its weights are damaged."
+            f"{model.source.name} computes values that are not finite. Its weights are damaged."
         )
     return Reference(text, stored["states"], math.exp(stored["loss"]), stored["wrong"])

@@ -1,0 +1,160 @@
+"""A LoRA adapter as PEFT saves it (Hu et al., arXiv 2106.09685), merged a matrix at a time."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from converters.checkpoint.config import Config
+from converters.checkpoint.files import read_json
+from converters.checkpoint.layout import Layout, check_floats, published_names
+from converters.errors import InputError
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MERGE_IT = "Merge it with peft's merge_and_unload, and convert the result"
+# With these the model computes something other than the base plus a product.
+VARIANTS = (
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
+    *("lora_bias", "target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
+)
+# Other ways to start an adapter, such as PiSSA, also change the base, and that is not saved.
+PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_KEY = re.compile(
+    r"(?P<module>.+?)(?:\.(?P<role>lora_\w+|base_layer|original_module|modules_to_save))?"
+    r"(?:\.default)?(?:\.(?P<kind>weight|bias))?",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Update:
+    """W + scale · up · down. With `lengths`, each row is then given its own (DoRA)."""
+
+    up: Tensor
+    down: Tensor
+    scale: float
+    lengths: Tensor | None
+
+    def rows(self, index: slice) -> "Update":
+        lengths = None if self.lengths is None else self.lengths[index]
+        return Update(self.up[index], self.down, self.scale, lengths)
+
+    def merged(self, weight: Tensor) -> Tensor:
+        """In float32, since a small update would vanish in the base's 16 bits."""
+        total = weight.to(torch.float32, copy=True)
+        total.addmm_(self.up.to(total), self.down.to(total), alpha=self.scale)
+        if self.lengths is not None:
+            total *= (self.lengths.to(total) / total.norm(dim=1).clamp_(min=1e-30))[:, None]
+        return total
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Under the base's published names."""
+
+    bases: dict[str, Tensor]  # the base's own tensors, saved along when they were resized
+    trained: dict[str, Tensor]  # whole tensors that replace the base's
+    updates: dict[str, Update]
+
+
+def adapter_config(folder: Path) -> Config:
+    path = folder / ADAPTER_CONFIG
+    if not path.is_file():
+        raise InputError(f"{folder} has no {ADAPTER_CONFIG}. Give a folder that PEFT saved.")
+    config = Config(str(path), read_json(path))
+    if (kind := config.text("peft_type", "LORA")) != "LORA":
+        raise config.refuse(f"only LoRA adapters can be merged, not {kind:.40}", MERGE_IT)
+    unsupported = [key for key in VARIANTS if config.values.get(key)]
+    unsupported += ["init_lora_weights"] * (
+        config.values.get("init_lora_weights") not in PLAIN_STARTS
+    )
+    if unsupported:
+        value = config.values[unsupported[0]]
+        raise config.refuse(f"{unsupported[0]}: {value!r:.60} is not supported", MERGE_IT)
+    return config
+
+
+def read_adapter(
+    config: Config, stored: Mapping[str, Tensor], layout: Layout, origin: Path
+) -> Adapter:
+    """Every stored tensor is used, or the adapter is refused."""
+    if not stored:
+        raise InputError(f"{origin} holds no tensors. Save the adapter again.")
+    check_floats(stored, origin)
+    keys = {key: _KEY.fullmatch(key) for key in stored}
+    owners = {
+        key: f"{m['module']}.{m['kind'] or 'weight'}" if m else key for key, m in keys.items()
+    }
+    names = published_names(owners.values(), layout)
+    by_name: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, found in keys.items():
+        by_name[names[owners[key]]].setdefault((found and found["role"]) or "whole", key)
+
+    unused, adapter = dict(stored), Adapter({}, {}, {})
+    for name in filter(layout.__contains__, by_name):
+        roles = by_name[name]
+        for into, kinds in (
+            (adapter.bases, ("base_layer", "original_module")),
+            (adapter.trained, ("modules_to_save", "whole")),
+        ):
+            for kind in filter(roles.__contains__, kinds):
+                into[name] = unused.pop(roles[kind])
+        lookup = layout[name] == ["embedding"]
+        needed = ["lora_embedding_A", "lora_embedding_B"] if lookup else ["lora_A", "lora_B"]
+        needed += ["lora_magnitude_vector"] * config.flag("use_dora", False)
+        if all(role in roles for role in needed) and not (lookup and needed[2:]):
+            factors = [unused.pop(roles[role]) for role in needed]
+            adapter.updates[name] = _update(config, name, lookup, *factors)
+    if unused:
+        raise InputError(
+            f"{origin} has {len(unused)} tensor(s) that cannot be merged into this base, such as "
+            f"{next(iter(unused)):.200}. Use the whole adapter, and its own base."
+        )
+    return adapter
+
+
+def _update(
+    config: Config, name: str, lookup: bool, a: Tensor, b: Tensor, lengths: Tensor | None = None
+) -> Update:
+    module = name.removesuffix(".weight")
+    rank, alpha = (
+        _setting(config, module, *keys) for keys in (("r", "rank"), ("lora_alpha", "alpha"))
+    )
+    if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank):
+        raise config.refuse(
+            f"it gives {module} a rank of {rank:g}, but its factors have shapes {list(a.shape)} "
+            f"and {list(b.shape)}",
+            f"Use the {ADAPTER_CONFIG} that was saved with them",
+        )
+    scale = alpha / (rank**0.5 if config.flag("use_rslora", False) else rank)
+    return Update(*((a.T, b.T) if lookup else (b, a)), scale, lengths)
+
+
+def _setting(config: Config, module: str, key: str, word: str) -> float:
+    """As in PEFT, the first pattern that matches the end of the module's name decides."""
+    if patterns := config.section(f"{word}_pattern"):
+        for pattern in patterns.values:
+            try:
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return patterns.number(pattern)
+            except re.error:
+                raise config.refuse(f"{pattern!r:.60} is not a regular expression") from None
+    return config.number(key)
+
+
+def check_fit(adapter: Adapter, tensors: Mapping[str, Tensor], origin: Path) -> None:
+    """`tensors` are the base's, with as many rows for tokens as the adapter has."""
+    for name, update in adapter.updates.items():
+        shape, lengths = [len(update.up), update.down.shape[1]], update.lengths
+        if shape != list(tensors[name].shape) or (
+            lengths is not None and lengths.shape != (shape[0],)
+        ):
+            raise InputError(
+                f"{origin} updates {name} as {shape}, but the base has "
+                f"{list(tensors[name].shape)}. Use the base that it was trained on."
+            )

@@ -1,0 +1,117 @@
+"""A checkpoint's weights and its adapter's, checked against the config and put in their places."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from converters.checkpoint.adapter import (
+    ADAPTER_WEIGHTS,
+    Adapter,
+    Update,
+    adapter_config,
+    check_fit,
+    read_adapter,
+)
+from converters.checkpoint.layout import (
+    Layout,
+    check_shapes,
+    published_layout,
+    published_shapes,
+    published_tensors,
+    unstacked,
+)
+from converters.checkpoint.shards import Folder, shard_names, stored_tensors
+from converters.errors import InputError
+from converters.families.family import Family
+from quantizers.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Weights:
+    decoder: Decoder  # an adapter may add tokens, and a head may turn out not to be tied
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # views of mapped files
+    updates: Mapping[str, Update] = field(default_factory=dict)
+    files: tuple[Path, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def read_weights(
+    base: Folder, adapter_folder: Folder | None, family: Family, decoder: Decoder
+) -> Weights:
+    layout, warnings = published_layout(family, decoder), []
+    tables = [name for name, parts in layout.items() if parts in (["embedding"], ["head"])]
+    files = [base.path / name for name in shard_names(base.entry())]
+    if (stored := stored_tensors(base)) is None:
+        tensors = _as_configured(layout, decoder)
+        warnings.append("The weights are pickled, so they are checked only once downloaded.")
+    else:
+        tensors = published_tensors(stored, layout, base.path)
+    if decoder.tied:
+        tensors = _shared(tensors, tables)
+    check_shapes(tensors, layout, decoder, base.path)
+
+    adapter = Adapter({}, {}, {})
+    if adapter_folder:
+        config, path = adapter_config(adapter_folder.path), adapter_folder.entry(ADAPTER_WEIGHTS)
+        adapter = read_adapter(config, adapter_folder.shard(path.name) or {}, layout, path)
+        tensors |= _shared(adapter.bases, tables) if decoder.tied else adapter.bases
+        tensors |= adapter.trained
+        decoder = _with_new_tokens(decoder, {name: tensors[name] for name in tables}, path)
+        check_shapes(tensors, layout, decoder, path)
+        check_fit(adapter, tensors, path)
+        files += [path, Path(config.origin)]
+
+    if decoder.tied and not _alike(tensors, adapter.updates, *tables):
+        decoder = replace(decoder, tied=False)
+        warnings.append(
+            "config.json ties the head to the embedding, but they differ; both are kept."
+        )
+    places = unstacked(layout, decoder).items()
+    views = {part: tensors[name][rows] for part, (name, rows) in places}
+    updates = {
+        part: adapter.updates[name].rows(rows)
+        for part, (name, rows) in places
+        if name in adapter.updates
+    }
+    return Weights(decoder, views, updates, tuple(files), tuple(warnings))
+
+
+def _as_configured(layout: Layout, decoder: Decoder) -> dict[str, Tensor]:
+    shapes = published_shapes(layout, decoder).items()
+    return {name: torch.empty(shape, dtype=torch.float16, device="meta") for name, shape in shapes}
+
+
+def _shared(tensors: Mapping[str, Tensor], tables: list[str]) -> dict[str, Tensor]:
+    """Trainers save a tied matrix under either of its names, or both."""
+    saved = [tensors[name] for name in tables if name in tensors]
+    return {**(dict.fromkeys(tables, saved[0]) if saved else {}), **tensors}
+
+
+def _with_new_tokens(decoder: Decoder, tables: Mapping[str, Tensor], origin: Path) -> Decoder:
+    rows = {name: table.shape[:1].numel() for name, table in tables.items()}
+    if len(set(rows.values())) > 1:
+        found = " and ".join(f"{name} {count}" for name, count in rows.items())
+        raise InputError(
+            f"{origin} gives {found} rows. Save the adapter with save_embedding_layers=True."
+        )
+    return replace(decoder, vocab=max(rows.values()))
+
+
+def _alike(
+    tensors: Mapping[str, Tensor], updates: Mapping[str, Update], one: str, other: str
+) -> bool:
+    """Values that are still on the Hub are taken to be as the config says."""
+
+    def equal(a: Tensor, b: Tensor) -> bool:
+        return a is b or a.is_meta or b.is_meta or a.equal(b.to(a.dtype))
+
+    first, second = updates.get(one), updates.get(other)
+    if first and second:
+        same = first.scale == second.scale and second.lengths is None
+        same = same and equal(first.up, second.up) and equal(first.down, second.down)
+    else:
+        same = not first and not second
+    return same and equal(tensors[one], tensors[other])

@@ -1,0 +1,38 @@
+"""The recipe's JSON Schema, for editors. It allows the spellings that `recipe_file` takes."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from converters.gguf.presets import ALIASES, PRESETS
+from pipelines.recipe import Recipe
+
+Schema = dict[str, Any]
+
+
+def recipe_schema() -> Schema:
+    schema = Recipe.model_json_schema()
+    sections, parts = schema["properties"], schema["$defs"]
+    sections["source"] = {"anyOf": [{"type": "string", "minLength": 1}, sections["source"]]}
+    for name in ("calibration", "validation"):
+        sections[name] = {"anyOf": [{"$ref": sections[name]["$ref"]}, {"type": "null"}]}
+    del sections["targets"]["additionalProperties"]["discriminator"]
+    for name in ("GgufTarget", "OnnxTarget", "OpenVinoTarget"):
+        keys = parts[name]["properties"]
+        parts[name]["oneOf"] = [
+            {"required": [key], "properties": {key: {"not": {"type": "null"}}}}
+            for key in ("type", "size", "max_kld")
+        ]
+        types = keys["type"]["anyOf"][0].get("enum") or [*PRESETS, *ALIASES]
+        short = (kind.replace("fp", "f") for kind in types)
+        keys["type"]["anyOf"][0] = _any_case(dict.fromkeys([*types, *short]))
+        for key in keys.keys() & {"format", "method", "provider"}:
+            keys[key].update(_any_case(keys[key].pop("enum", None) or [keys[key].pop("const")]))
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _any_case(words: Iterable[str]) -> Schema:
+    """The list is for completion. JSON Schema's patterns have no flag for case."""
+    listed = list(words)
+    pattern = re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", "|".join(listed).lower())
+    return {"type": "string", "anyOf": [{"enum": listed}, {"pattern": f"^({pattern})$"}]}

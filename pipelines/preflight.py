@@ -1,0 +1,113 @@
+"""All that can be checked from headers and small files. Every problem is listed at once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from torch import Tensor
+
+from converters.errors import InputError, Noting, gathering
+from pipelines.cache import cache_folder
+from pipelines.calibration import own_windows
+from pipelines.model import Model, open_model
+from pipelines.output import check_free
+from pipelines.overlap import unscored_windows
+from pipelines.paths import writable_folder
+from pipelines.recipe import Recipe
+from pipelines.search import search_text, trial_samples
+from pipelines.targets import Job, needs_text, plan_target, target_ladder
+from pipelines.texts import check_text_exists, window_length
+from pipelines.validation.reference import ScoringText, scoring_text
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    output: str | PathLike[str]
+    only: Sequence[str] = ()
+    validate: bool = True
+    cache: str | PathLike[str] | None = None
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Checked:
+    recipe: Recipe
+    output: Path
+    cache: Path
+    model: Model
+    jobs: list[Job]
+    given_windows: Tensor | None  # for calibration, where the recipe names a text
+    scoring_text: ScoringText | None
+    trial_text: ScoringText | None  # for max_kld's search
+    warnings: list[str]
+
+
+def preflight(request: Request) -> Checked:
+    recipe = request.recipe
+    with gathering() as noting:
+        names = _wanted(request, noting)
+        with noting():
+            output = writable_folder(request.output, "--output")
+            check_free(output, names)
+        for text in (recipe.calibration.text, recipe.validation.text):
+            with noting():
+                check_text_exists(text)
+        cache = cache_folder(request.cache)
+        model = open_model(recipe.source, request.device, cache, noting)
+        source, warnings = model.source, list(model.source.warnings)
+
+        # Read even if it is not scored now, so that --no-validate changes no artifact.
+        scored = None
+        with noting() if request.validate else suppress(InputError):
+            scored = scoring_text(source, recipe.validation)
+
+        targets = {name: recipe.targets[name] for name in names}
+        text_given = recipe.calibration.text is not None
+        calibrated = {name for name, target in targets.items() if needs_text(target, text_given)}
+        searching = any(target.max_kld for target in targets.values())
+        given = trial_text = calibration = None
+        with noting():
+            spare = None
+            if calibrated and text_given:
+                extra = trial_samples(recipe) * searching
+                given, spare = unscored_windows(source, recipe.calibration, extra, scored, warnings)
+            if calibrated:
+                calibration = _calibration(model, recipe, given, cache)
+            if searching:
+                trial_text = search_text(source, recipe, spare)
+
+        jobs = []
+        for name, target in targets.items():
+            with noting():
+                plan, ladder = plan_target(source, target), target_ladder(source, name, target)
+                jobs.append(
+                    Job(name, target, plan, ladder, calibration if name in calibrated else None)
+                )
+    texts = (given, scored if request.validate else None, trial_text)
+    return Checked(recipe, output, cache, model, jobs, *texts, warnings)
+
+
+def _wanted(request: Request, noting: Noting) -> list[str]:
+    names = request.recipe.targets
+    only = [request.only] if isinstance(request.only, str) else request.only
+    for name in only:
+        with noting():
+            if name not in names:
+                raise InputError(
+                    f"The recipe has no target {name}. Its targets are: {', '.join(names)}."
+                )
+    return [name for name in names if name in only or not only]
+
+
+def _calibration(
+    model: Model, recipe: Recipe, given: Tensor | None, cache: Path
+) -> Callable[[], Tensor]:
+    """The model's own text is written when it is first needed."""
+    if given is not None:
+        return lambda: given
+    context = window_length(recipe.calibration, model.source.decoder.context)
+    return functools.cache(lambda: own_windows(model, recipe.calibration.samples, context, cache))

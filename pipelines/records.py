@@ -1,0 +1,131 @@
+"""One target's record: making its files, scoring them, and knowing when either is done already."""
+
+import platform
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipelines.artifacts import Artifact
+from pipelines.cache import cached_json, remembered_hash
+from pipelines.hashes import digest, whole_version
+from pipelines.preflight import Checked
+from pipelines.search import searched_grids
+from pipelines.sizes import size_bytes
+from pipelines.targets import Job, artifact_path, chosen_grids, write_target
+from pipelines.validation.artifact import validate_artifact
+from pipelines.validation.reference import Reference
+from quantizers.grids import Grid
+
+Record = dict[str, Any]
+# The keys that say what was made, as against how it scored.
+MADE = (
+    *("path", "weight_bytes", "build_seconds", "inputs_sha256", "calibration", "warnings"),
+    *("files", "tensors", "shares", "search"),
+)
+
+
+def reusable(
+    checked: Checked, job: Job, earlier: Mapping[str, Record], intact: Sequence[str]
+) -> Record | None:
+    record = earlier.get(job.name, {})
+    if record.get("inputs_sha256") != _inputs(checked, job) or set(record["files"]) != set(intact):
+        return None
+    return {key: record[key] for key in MADE if key in record} | _calibration_name(checked, record)
+
+
+def made(checked: Checked, job: Job, staged: Path) -> Record:
+    model, target, cache, started = checked.model, job.target, checked.cache, time.monotonic()
+    inputs = _inputs(checked, job)
+    choice = cached_json(cache, "mix", inputs, lambda: _choose(checked, job, staged))
+    grids = {name: _grid(**fields) for name, fields in choice.pop("grids").items()}
+    staged.mkdir()
+    content = write_target(model, job, grids, staged, cache)
+    artifact = Artifact(target.format, artifact_path(target, staged))
+    written = artifact.weight_bytes()
+    if target.size and written > size_bytes(target.size, model.source.decoder.parameters):
+        raise RuntimeError(
+            f"it came to {written:,} bytes, more than its size. This is a fault in Quantkiln; "
+            "a slightly lower size works around it."
+        )
+    record: Record = {
+        "path": artifact.path.relative_to(staged.parent).as_posix(),
+        "weight_bytes": written,
+        "build_seconds": round(time.monotonic() - started, 1),
+        "inputs_sha256": inputs,
+    }
+    if job.calibration:
+        windows = job.calibration()
+        record["calibration"] = {
+            "samples": len(windows),
+            "context": windows.shape[1],
+            "ids_sha256": digest(windows),
+            "device": model.device.type,
+        }
+    record |= _calibration_name(checked, record)
+    files = {path.name: remembered_hash(cache, path) for path in sorted(staged.iterdir())}
+    return record | {"warnings": list(job.plan.warnings), "files": files} | content | choice
+
+
+def validated(
+    checked: Checked, job: Job, folder: Path, files: Mapping[str, str], reference: Reference
+) -> Record:
+    model, target, wanted = checked.model, job.target, checked.recipe.validation
+    limit = min(filter(None, (target.max_kld, wanted.max_kld)), default=None)
+    wanted = wanted.model_copy(update={"max_kld": limit})
+    artifact = Artifact(target.format, artifact_path(target, folder))
+    # Speed and the engine's kernels belong to the machine, and a cache may serve several.
+    machine = (platform.node(), torch.get_num_threads())
+    source = (model.fingerprint, model.tokenizer_digest, reference.text.windows)
+    scores: Record = cached_json(
+        checked.cache,
+        "validation",
+        (files, source, wanted, machine, whole_version()),
+        lambda: validate_artifact(job.name, artifact, model.source, reference, wanted),
+        worth_keeping=lambda scores: not engine_failed(scores),
+    )
+    return scores
+
+
+def engine_failed(record: Record) -> bool:
+    """It may have been killed, which says nothing of the artifact."""
+    return any(check["name"] == "engine" for check in record["checks"])
+
+
+def _inputs(checked: Checked, job: Job) -> str:
+    """A hash of all that decides the target's bytes."""
+    model, recipe, trials = checked.model, checked.recipe, checked.trial_text
+    text: object = None
+    if job.calibration:
+        own = (recipe.calibration.samples, recipe.calibration.context)
+        text = (own if checked.given_windows is None else checked.given_windows, model.cache_key)
+    if trials and job.target.max_kld:
+        text = (text, trials.windows, recipe.validation.engine_precision)
+    source = (model.fingerprint, model.tokenizer_digest, model.source.name)
+    return digest(source, job.target, text, whole_version())
+
+
+def _calibration_name(checked: Checked, record: Record) -> Record:
+    """The same windows may come from a file of another name."""
+    name = checked.recipe.calibration.text or "written by the source"
+    return (
+        {"calibration": record["calibration"] | {"text": name}} if "calibration" in record else {}
+    )
+
+
+def _choose(checked: Checked, job: Job, staged: Path) -> Record:
+    model, cache, found = checked.model, checked.cache, {}
+    if checked.trial_text and job.target.max_kld:
+        trials = (checked.trial_text, checked.recipe.validation, staged)
+        grids, found["search"] = searched_grids(model, job, *trials, cache)
+    else:
+        grids = chosen_grids(model, job, cache)
+    return {"grids": {name: asdict(grid) for name, grid in grids.items()}, **found}
+
+
+def _grid(levels: list[int], scale_range: tuple[int, int], **rest: Any) -> Grid:
+    low, high = scale_range
+    return Grid(tuple(levels), scale_range=(low, high), **rest)
