@@ -3,7 +3,9 @@
 from math import prod
 
 from pipelines.calibration import SAMPLE_TOKENS
+from pipelines.mixing import SENSITIVITY_TOKENS
 from pipelines.preflight import Checked
+from pipelines.recipe import OpenVinoTarget
 from pipelines.rounding import ALGORITHMS
 from pipelines.scratch import MOST_IN_MEMORY
 from pipelines.search import MOST_TRIALS
@@ -36,6 +38,8 @@ def building_memory(checked: Checked, job: Job, size: int) -> int:
             HESSIAN_COPIES * 4 * decoder.ffn**2 * (target.method == "gptq" or not target.type)
         )
         steps.append(int(held + hessians) + ROUNDING * block)
+        if job.ladder or (isinstance(target, OpenVinoTarget) and target.ratio < 1):
+            steps.append(_sensitivities(checked) + ROUNDING * block)
         if checked.given_windows is None:
             each = 2 * decoder.blocks * decoder.kv_heads * decoder.head_size
             each *= checked.model.dtype.itemsize
@@ -74,6 +78,14 @@ def cache_disk(checked: Checked, job: Job) -> tuple[int, int]:
 def _tokens(checked: Checked) -> int:
     wanted = checked.recipe.calibration
     return wanted.samples * window_length(wanted, checked.model.source.decoder.context)
+
+
+def _sensitivities(checked: Checked) -> int:
+    """What enters each sublayer, and one window's logits as they become chances."""
+    decoder = checked.model.source.decoder
+    entering = 4 * 2 * decoder.blocks * min(SENSITIVITY_TOKENS, _tokens(checked)) * decoder.hidden
+    logits = 4 * window_length(checked.recipe.calibration, decoder.context) * decoder.vocab
+    return entering * (entering <= MOST_IN_MEMORY) + 3 * logits
 
 
 def _activations(checked: Checked, job: Job) -> list[int]:

@@ -39,6 +39,10 @@ def start(source, folder, target, **how):
     return psutil.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, **how)
 
 
+def has_engine(process):
+    return any("libllama" in mapped.path for mapped in process.memory_maps())
+
+
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_build_leaves_the_last_one_and_no_child(tiny, tmp_path, sent):
     build(tiny, tmp_path / "out", {"a": F16})
@@ -46,7 +50,7 @@ def test_a_stopped_build_leaves_the_last_one_and_no_child(tiny, tmp_path, sent):
     # A background job inherits SIGINT as ignored.
     running = start(tiny, tmp_path, Q8_0, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
     next(line for line in running.stderr if line.startswith("Validating"))
-    while not (children := running.children()):
+    while not (children := list(filter(has_engine, running.children()))):
         assert running.poll() is None
     children[0].suspend()  # so that it cannot just finish
     running.send_signal(sent)
