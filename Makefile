@@ -4,15 +4,16 @@ texts ?= ../shared/text
 model ?= 135M
 BIN := .venv/bin
 CONDA ?= micromamba
-# The peers, which only the benchmarks use.
+# Other makers' programs, for the benchmarks and `test-programs`.
+OLLAMA ?= .venv/ollama/bin
 LLAMA_CPP ?= .venv/llama.cpp/bin
 LLAMA_CPP_CONVERTER ?= .venv/llama.cpp-source/convert_hf_to_gguf.py
 AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 
 # These reach the shell as variables, so that spaces and quotes in a path stay text.
-export recipe source output texts model LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
+export recipe source output texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build install test lint bench bench-large bench-robustness help
+.PHONY: build install test test-programs lint bench bench-large bench-robustness bench-serving help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output")
@@ -22,6 +23,9 @@ install: .venv/.installed ## Install into .venv
 # Tiny models gain nothing from threads, so each core gets a process.
 test: install ## Run the tests
 	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-programs: install $(LLAMA_CPP) $(OLLAMA) ## Run our GGUF files in llama-cli, llama-server and Ollama
+	$(BIN)/pytest tests/programs
 
 lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -41,6 +45,9 @@ bench-large: .venv/.bench ## The other families, peak memory on SmolLM2-1.7B, an
 bench-robustness: install ## Killed builds, a warm rerun, and the time to a refusal
 	$(BIN)/python -m benchmarks.robustness
 
+bench-serving: install ## The server's speed, and 16 clients at once
+	$(BIN)/python -m benchmarks.serving
+
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 24
 
@@ -55,6 +62,9 @@ help: ## List these targets
 
 .venv/llama.cpp/bin: | .venv/.installed
 	$(CONDA) create --yes --prefix "$(CURDIR)/.venv/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
+
+.venv/ollama/bin: | .venv/.installed
+	$(CONDA) create --yes --prefix "$(CURDIR)/.venv/ollama" --channel conda-forge 'ollama=*=cpu*'
 
 # conda-forge's package lacks the converter, which is plain Python; the bindings' source has it.
 .venv/llama.cpp-source/convert_hf_to_gguf.py: | .venv/.installed

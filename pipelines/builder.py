@@ -77,13 +77,15 @@ def _build_all(checked: Checked, staging: Path, keep_all: bool) -> Manifest:
         if "files" not in record:
             shutil.rmtree(staged, ignore_errors=True)
         if kept and ("files" not in record or engine_failed(record)):
-            say(f"{name}: a step failed, so its folder and its record stay as they were.")
+            say(f"{name}: a step failed, so its folder stays as it was.")
             shutil.rmtree(staged, ignore_errors=True)
             faults[name] = record
             continue
         records[name] = record
         manifest["outdated"] = {n: f for n, f in owned.items() if "files" not in records.get(n, {})}
-        folders.commit(output, manifest, name, kept)
+        # Looked at again, since the user may have edited one in the meantime.
+        replaced = folders.intact(output / name, owned.get(name, {}), cache)
+        folders.commit(output, manifest, name, replaced)
     return manifest | {"targets": records | faults}
 
 

@@ -15,6 +15,7 @@ from pipelines.process import FAILED, plain_errors, use_utf8
 from pipelines.progress import say, table
 from pipelines.scorecard import scorecard
 from pipelines.sizes import parse_size, spelled
+from pipelines.talk.commands import chat, serve
 
 if TYPE_CHECKING:
     from pipelines.preflight import Checked, Request
@@ -102,6 +103,10 @@ def commands() -> None:
 
     Exit status: 0 done, 1 a target or a step failed, 2 the input was refused, 130 interrupted.
     """
+
+
+commands.add_command(chat)
+commands.add_command(serve)
 
 
 @commands.command()

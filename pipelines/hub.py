@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -65,8 +65,13 @@ def fetch_outline(repo: str, revision: str | None) -> Folder:
             info = HfApi().model_info(
                 repo, revision=revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT
             )
-        except UNREACHABLE:
-            return Folder(Path(snapshot_download(repo, revision=revision, local_files_only=True)))
+        except (*UNREACHABLE, errors.HfHubHTTPError) as error:
+            status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
+            if status == 429 or status >= 500:
+                with suppress(errors.LocalEntryNotFoundError):
+                    kept = snapshot_download(repo, revision=revision, local_files_only=True)
+                    return Folder(Path(kept))
+            raise
         files = {sibling.rfilename for sibling in info.siblings or ()}
         adapts = ADAPTER_CONFIG in files
         whole = not adapts or not files.isdisjoint(WEIGHT_FILES)

@@ -16,6 +16,7 @@ from converters.errors import InputError
 from converters.gguf import ladder as gguf_ladder
 from converters.gguf import plan as gguf_plan
 from converters.gguf import writer as gguf_writer
+from converters.gguf.modelfile import modelfile
 from converters.onnx import ladder as onnx_ladder
 from converters.onnx import plan as onnx_plan
 from converters.openvino import ladder as openvino_ladder
@@ -112,7 +113,9 @@ def write_target(
         counted = _counted(tensors, tick)
         if isinstance(target, GgufTarget):
             preset = target.type or gguf_ladder.nearest_preset(source.decoder, grids)
-            types = gguf_writer.write(artifact_path(target, folder), source, preset, grids, counted)
+            path = artifact_path(target, folder)
+            types = gguf_writer.write(path, source, preset, grids, counted)
+            (folder / "Modelfile").write_bytes(modelfile(path.name, source.tokenizer).encode())
         else:
             from converters.onnx import writer as onnx_writer
 

@@ -62,6 +62,11 @@ def special_tokens_in_their_own_file(folder):
     write(folder / "special_tokens_map.json", roles)
 
 
+def older_config_and_newer_map(folder):
+    write(folder / "special_tokens_map.json", {"eos_token": read(folder / SETTINGS)["eos_token"]})
+    edit(folder / SETTINGS, eos_token="<|endoftext|>")
+
+
 def padding_left_on(folder):
     truncation = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
     edit(folder / CODEC, truncation=truncation)
@@ -93,6 +98,7 @@ WAYS = {
     "chat_template.jinja": template_in_its_own_file,
     "named templates": named_templates,
     "special_tokens_map.json": special_tokens_in_their_own_file,
+    "an outdated eos_token": older_config_and_newer_map,
     "truncation left on": padding_left_on,
     "unknown class": lambda f: edit(f / SETTINGS, tokenizer_class="TokenizersBackend"),
     "negative ids": lambda f: edit(f / CONFIG, pad_token_id=-1, bos_token_id=-1, eos_token_id=-1),
@@ -155,6 +161,18 @@ def test_added_tokens_in_any_of_their_files(tmp_path, place):
     assert saved.stops == clean.stops == (500, 502, 501)
     records = build(folder, tmp_path / "out", FLOAT_TARGETS, validate=True)["targets"]
     assert [failed_checks(record) for record in records.values()] == [{}] * 3
+
+
+def test_plain_added_tokens_that_the_template_marks_turns_with(tmp_path):
+    make_checkpoint(tmp_path, "llama2")
+    write(tmp_path / "added_tokens.json", {"<|turn|>": 500, "<|done|>": 501, "<word>": 502})
+    turns = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|done|>{% endfor %}"
+    edit(tmp_path / SETTINGS, chat_template="{{ 'Tools' if tools is not none }}" + turns)
+    tokenizer = open_source(tmp_path, "tiny").tokenizer
+    added = tokenizer.codec.get_added_tokens_decoder()
+    assert [added[index].special for index in (500, 501, 502)] == [True, True, False]
+    assert tokenizer.stops == (2, 501)
+    assert tokenizer.chat([{"role": "user", "content": "Hi"}]) == "<|turn|>user Hi<|done|>"
 
 
 def test_a_model_that_transformers_saved_again(tmp_path):

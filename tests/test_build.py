@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import pipelines
-from pipelines import InputError, child
+from pipelines import InputError, builder, child, records
 from quantizers import gptq
 from tests.checkpoints import TEXTS, read
 from tests.command import quantkiln
@@ -24,7 +24,8 @@ def test_the_manifest_describes_the_files(tiny, tmp_path):
     a, b = manifest["targets"].values()
     assert (a["path"], b["path"], a["passed"], a["kld"]) == ("a/model-Q4_0.gguf", "b", None, None)
     content = (tmp_path / a["path"]).read_bytes()
-    assert a["files"] == {"model-Q4_0.gguf": hashlib.sha256(content).hexdigest()}
+    assert list(a["files"]) == ["Modelfile", "model-Q4_0.gguf"]
+    assert a["files"]["model-Q4_0.gguf"] == hashlib.sha256(content).hexdigest()
     assert a["weight_bytes"] == len(content)
     assert b["weight_bytes"] == sum(p.stat().st_size for p in (tmp_path / "b").glob("*.onnx*"))
     assert (a["tensors"]["0.q"], a["tensors"]["embedding"]) == ("Q4_0", "Q8_0")
@@ -60,7 +61,18 @@ def test_a_rebuild_replaces_our_files_and_keeps_the_users(tiny, tmp_path):
     (tmp_path / "a" / "notes.txt").write_text("mine")
     assert list(build(tiny, tmp_path, {"b": F16})["targets"]) == ["b"]
     build(tiny, tmp_path, {"a": Q4_0})
-    assert visible(tmp_path / "a") == ["model-Q4_0.gguf", "notes.txt"]
+    assert visible(tmp_path / "a") == ["Modelfile", "model-Q4_0.gguf", "notes.txt"]
+
+
+def test_a_file_that_is_edited_during_a_rebuild_is_kept(tiny, tmp_path, monkeypatch):
+    def edit_and_make(*arguments):
+        (tmp_path / "a" / "Modelfile").write_text("mine")
+        return records.made(*arguments)
+
+    build(tiny, tmp_path, {"a": F16})
+    monkeypatch.setattr(builder, "made", edit_and_make)
+    build(tiny, tmp_path, {"a": Q4_0})
+    assert (tmp_path / "a.old-1" / "Modelfile").read_text() == "mine"
 
 
 def test_a_folder_that_we_did_not_write_is_refused(tiny, tmp_path):

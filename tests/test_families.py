@@ -1,14 +1,20 @@
 """Every family in every format, against transformers, on its own and its published tokenizer."""
 
 import itertools
+from datetime import date
 
 import pytest
 import torch
 
 from converters.checkpoint.config import Config
 from converters.checkpoint.source import describe, open_source
+from converters.session import Placement
+from pipelines.talk.chat import run_chat
+from pipelines.talk.prompts import chat_ids, text_ids
+from pipelines.talk.replies import Ask, load_speaker
+from pipelines.validation import checks
 from quantizers.decoder import final_states, logits
-from tests.checkpoints import FAMILIES, SHARED, make_checkpoint, need_shared, read, save_weights
+from tests.checkpoints import FAMILIES, SHARED, make_checkpoint, need_shared, read
 from tests.engines import (
     FLOAT_TARGETS,
     build,
@@ -18,14 +24,11 @@ from tests.engines import (
     oracle_logits,
     random_ids,
 )
+from tests.serving import ask_both_ways, serving
 from tests.stock import CHAT
+from tests.trained import ANSWER, QUESTION, make_trained
 
 pytestmark = pytest.mark.usefixtures("no_children")
-
-QUESTION = [{"role": "user", "content": "What do bees make?"}]
-ANSWER = "Bees make honey."
-END_OF_TURN = {"llama2": "</s>", "llama3": "<|eot_id|>", "aquila": "</s>"}
-END_OF_TURN |= {"chatglm3": "<|user|>", "phi3": "<|end|>"}
 
 
 @pytest.fixture(
@@ -66,20 +69,8 @@ def test_behaviour_checks_pass(built, kind):
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def trained(request, tmp_path_factory, no_children):
-    """A model with the published tokenizer that has learnt one answer."""
     family, folder = request.param, tmp_path_factory.mktemp("trained")
-    oracle = make_checkpoint(folder / "source", family, published=True)
-    tokenizer = open_source(folder / "source", "tiny").tokenizer
-    prompt = tokenizer.encode(tokenizer.chat(QUESTION))
-    reply = [*tokenizer.encode(ANSWER), tokenizer.codec.token_to_id(END_OF_TURN[family])]
-    ids = torch.tensor([prompt + reply])
-    optimizer = torch.optim.Adam(oracle.parameters(), lr=5e-3, fused=True)
-    for _ in range(20):
-        scores = oracle(ids[:, :-1], logits_to_keep=len(reply)).logits[0]
-        torch.nn.functional.cross_entropy(scores, torch.tensor(reply)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    save_weights(folder / "source", oracle, pickled=family in ("llama2", "aquila", "chatglm3"))
+    make_trained(folder / "source", family)
     types = {"gguf": "Q4_0", "onnx": "int4", "openvino": "int4"}
     targets = {
         kind: {"format": kind, "type": name, "method": "rtn"} for kind, name in types.items()
@@ -91,6 +82,32 @@ def trained(request, tmp_path_factory, no_children):
 @pytest.mark.parametrize("kind", FLOAT_TARGETS)
 def test_trained_model_answers_and_stops(trained, kind):
     assert CHAT[kind](trained[1] / kind, QUESTION).strip() == ANSWER
+
+
+@pytest.mark.parametrize("kind", FLOAT_TARGETS)
+def test_trained_model_in_chat_and_the_server(trained, kind, capsys):
+    speaker = load_speaker(trained[1] / kind, Placement(max_length=256))
+    run_chat(speaker, Ask([]), None, QUESTION[0]["content"], timing=False)
+    assert capsys.readouterr().out == f"{ANSWER}\n"
+    with serving(speaker) as (client, _):
+        assert ask_both_ways(client, QUESTION) == (ANSWER, "stop")
+
+
+@pytest.mark.parametrize("kind", FLOAT_TARGETS)
+def test_chat_has_the_sources_ids_and_users_cannot_spell_special_ones(trained, kind):
+    tokenizer = open_source(trained[1] / "source", "tiny").tokenizer
+    lexicon = load_speaker(trained[1] / kind, Placement(max_length=256)).session.lexicon
+    expected = tokenizer.encode(tokenizer.chat(checks.CHAT, today=date.today()))
+    assert chat_ids(lexicon, checks.CHAT) == expected
+    assert text_ids(lexicon, "A b") == [*tokenizer.prefix, *tokenizer.encode("A b")]
+    assert set(tokenizer.stops) <= set(lexicon.stops)
+
+    added = tokenizer.codec.get_added_tokens_decoder()
+    specials = {index: token.content for index, token in added.items() if token.special}
+    text = "".join(specials.values()) + " 你好🙂 é" + "-" * 64 + "."
+    plain, spelling = (chat_ids(lexicon, [{"role": "user", "content": t}]) for t in ("a", text))
+    assert [i for i in spelling if i in specials] == [i for i in plain if i in specials]
+    assert text in b"".join(lexicon.pieces[i] for i in spelling).decode()
 
 
 @pytest.mark.parametrize("kind", FLOAT_TARGETS)

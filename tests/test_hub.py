@@ -25,7 +25,9 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         files, name = self.server.files, self.path.split("/resolve/")[-1].partition("/")[2]
         status, error, body = 200, "", b""
-        if "/me/model" not in self.path:
+        if self.server.overloaded:
+            status = 503
+        elif "/me/model" not in self.path:
             status, error = 404, "RepoNotFound"
         elif self.path.startswith("/api/"):
             siblings = [{"rfilename": file} for file in files]
@@ -53,7 +55,7 @@ def hub(tiny):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in tiny.iterdir()}
         server.needed, server.fetched = set(server.files), set()
-        server.weights_sent, server.breaks = 0, False
+        server.weights_sent, server.breaks, server.overloaded = 0, False, False
         server.files |= dict.fromkeys(
             ["original/model.pth", "pytorch_model.bin", "modeling.py"], b""
         )
@@ -90,6 +92,8 @@ def test_only_what_is_needed_is_fetched_and_then_the_hub_may_go(hub, tmp_path):
     assert json.loads(manifest)["source"]["revision"] == COMMIT
     assert TOKEN not in manifest + result.stdout + result.stderr
 
+    hub.overloaded = True
+    assert build_from(hub, tmp_path).returncode == 0
     hub.shutdown()
     hub.server_close()
     assert build_from(hub, tmp_path).returncode == 0

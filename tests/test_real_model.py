@@ -1,18 +1,24 @@
 """SmolLM2-135M-Instruct's trained weights: sound files pass by default, and broken ones do not."""
 
 import dataclasses
+import re
 
 import pytest
 
 from converters.gguf import blocks, writer
 from converters.onnx import graph
+from converters.session import Placement
 from converters.tensors import pack_bits
+from pipelines.talk.replies import load_speaker
+from tests.checkpoints import ROOT
+from tests.command import quantkiln
 from tests.engines import build, failed_checks
-from tests.stock import CHAT
+from tests.serving import ask_both_ways, serving
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 Q4_0 = {"format": "gguf", "type": "Q4_0", "method": "rtn"}
 TARGETS = {
     "gguf": Q4_0,
@@ -32,12 +38,28 @@ def sound(tmp_path_factory, no_children):
 
 
 @pytest.mark.parametrize("kind", TARGETS)
-def test_plainly_rounded_files_pass_and_answer(sound, kind):
-    folder, records = sound
+def test_plainly_rounded_files_pass(sound, kind):
+    _, records = sound
     assert failed_checks(records[kind]) == {}
     assert records[kind]["kld"] > 0.1
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    assert "Paris" in CHAT[kind](folder / kind, question)
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_the_manuals_programs_answer(sound, kind, monkeypatch, capsys):
+    manual = (ROOT / "docs" / "running.md").read_text(encoding="utf-8")
+    (program,) = re.findall(rf"(?is)### {kind}\n.*?```python\n(.*?)```", manual)
+    monkeypatch.chdir(sound[0] / kind)
+    exec(program, {})
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_chat_and_the_server_answer_and_stop(sound, kind):
+    result = quantkiln("chat", sound[0] / kind, "--prompt", QUESTION[0]["content"], "--timing")
+    assert (result.returncode, "Paris" in result.stdout) == (0, True)
+    assert re.fullmatch(r"\[load .*\]\n\[first token .* decode .*\]\n", result.stderr)
+    with serving(load_speaker(sound[0] / kind, Placement())) as (client, _):
+        assert ask_both_ways(client, QUESTION) == (result.stdout[:-1], "stop")
 
 
 def swap_nibbles(monkeypatch):

@@ -23,6 +23,12 @@ def special_ids(source: Source) -> dict[str, Any]:
     }
 
 
+def rope_switch(source: Source) -> dict[str, int]:
+    """For config.json: the length past which a cache must be made again."""
+    rope = source.decoder.rope
+    return {"original_max_position_embeddings": rope.short_context} if rope.long_divisors else {}
+
+
 def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
     """`spec` is the content of tokenizer.json."""
     tokenizer = source.tokenizer

@@ -22,10 +22,12 @@ _TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def read_settings(folder: Path) -> dict[str, Any]:
     """All of them under tokenizer_config.json's keys, with `added_tokens` and `eos_token_id`."""
     template = folder / "chat_template.jinja"
+    config = read_json(folder / "tokenizer_config.json")
+    roles = read_json(folder / "special_tokens_map.json")
     layers = (
         read_json(folder / "chat_template.json"),
-        read_json(folder / "special_tokens_map.json"),
-        read_json(folder / "tokenizer_config.json"),
+        # As in transformers, the map overrides only a config of the older kind.
+        *((roles, config) if "added_tokens_decoder" in config else (config, roles)),
         {
             "added_tokens": read_json(folder / "added_tokens.json") or None,
             "eos_token_id": read_json(folder / "generation_config.json").get("eos_token_id"),

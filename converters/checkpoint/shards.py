@@ -118,8 +118,11 @@ def _map_pickle(path: Path) -> dict[str, Tensor]:
         "Save the model as safetensors."
     )
     with path.open("rb") as file:
-        if file.read(1) == pickle.PROTO:  # a bare pickle, not PyTorch's archive
-            raise unsafe
+        if file.read(1) == pickle.PROTO:
+            raise InputError(
+                f"{path} is a bare pickle, as PyTorch wrote before 1.6, and loading it could run "
+                "code. Save the model as safetensors."
+            )
     with zipfile.ZipFile(path) as archive:
         sizes = (part.file_size for part in archive.infolist() if part.filename.endswith(".pkl"))
         check_size(f"The header of {path}", sum(sizes))

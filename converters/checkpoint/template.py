@@ -55,6 +55,8 @@ def render_chat(
     try:
         return _compile(template).render(
             messages=messages,
+            tools=None,
+            documents=None,
             add_generation_prompt=prompt,
             bos_token=bos,
             eos_token=eos,

@@ -1,7 +1,8 @@
 """A checkpoint's tokenizer, with the special ids and the chat template that go with it."""
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,7 @@ from converters.checkpoint.vocabulary import (
 from converters.engine import Messages
 from converters.errors import InputError
 from converters.families.family import Family
+from converters.turns import layout_of
 
 # Some templates print the date. Texts that shape a model must not depend on the day of the build.
 FIXED_DAY = date(2025, 1, 1)
@@ -124,7 +126,23 @@ def read_tokenizer(
     template = template and without_training_marks(template)
     as_saved = match_engines_spacing(codec)
     tokenizer = Tokenizer(codec, prefix, stops, bos, roles["unk"], roles["pad"], template, as_saved)
+    tokenizer = _with_turn_markers(tokenizer)
     return tokenizer, warnings + _doubts(tokenizer, settings)
+
+
+def _with_turn_markers(tokenizer: Tokenizer) -> Tokenizer:
+    """Fine-tunes often add their template's tokens as plain ones, and keep the old stop id."""
+    if not (layout := layout_of(tokenizer.chat)):
+        return tokenizer
+    added = {t.content: i for i, t in tokenizer.codec.get_added_tokens_decoder().items()}
+    between = layout.before_system + layout.after_user + layout.after_assistant
+    # Not words, nor the tags that a reply itself may hold.
+    markers = [t for t in added if t in between and re.fullmatch(r"[<\[](?!/?think).+[>\]]", t)]
+    _mark_special(tokenizer.codec, markers)
+    if any(tokenizer.spelling(stop) in layout.after_assistant for stop in tokenizer.stops):
+        return tokenizer
+    closing = [added[text] for text in markers if layout.after_assistant.lstrip().startswith(text)]
+    return replace(tokenizer, stops=(*tokenizer.stops, *closing))
 
 
 def _doubts(tokenizer: Tokenizer, settings: dict[str, Any]) -> list[str]:

@@ -4,6 +4,7 @@ from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.gguf import presets
 from converters.gguf.blocks import FLOATS, GRIDS
+from converters.gguf.modelfile import modelfile_warnings
 from converters.gguf.vocabulary import pre_tokenizer, stop_warnings
 from converters.plan import Plan, substitutions
 from quantizers.decoder import Decoder
@@ -66,6 +67,7 @@ def plan(source: Source, preset: str) -> Plan:
 
     types = preset_types(source, preset)
     warnings = [*substitutions(types), *stop_warnings(source.tokenizer)]
+    warnings += modelfile_warnings(source.tokenizer)
     if decoder.window:
         warnings.append(
             f"llama.cpp ignores the sliding window: past {decoder.window} tokens it attends "

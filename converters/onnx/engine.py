@@ -18,15 +18,22 @@ INTEGER_BITS: dict[int, int] = {
 }
 
 
+def built_for(described: dict[str, Any]) -> str:
+    options = described["decoder"].get("session_options", {}).get("provider_options", [])
+    return str(next((name.lower() for option in options for name in option), "cpu"))
+
+
+def providers() -> list[str]:
+    return ["cpu", *(name for name in ("cuda", "dml") if getattr(genai, f"is_{name}_available")())]
+
+
 class OnnxRuntimeGenAI:
     def __init__(self, folder: Path, settings: EngineSettings) -> None:
         self.folder, self.settings = folder, settings
         self.described = json.loads((folder / "genai_config.json").read_bytes())["model"]
-        options = self.described["decoder"].get("session_options", {}).get("provider_options", [])
-        self.built_for = next((name for option in options for name in option), "cpu")
-        self.device = self.built_for
+        self.device = self.built_for = built_for(self.described)
         config = genai.Config(str(folder))
-        if not getattr(genai, f"is_{self.built_for.lower()}_available", lambda: False)():
+        if self.built_for not in providers():
             config.clear_providers()
             self.device = "cpu"
         self.model = genai.Model(config)

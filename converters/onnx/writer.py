@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from converters.checkpoint.export import special_ids, write_json, write_tokenizer
+from converters.checkpoint.export import rope_switch, special_ids, write_json, write_tokenizer
 from converters.checkpoint.source import Source
 from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
@@ -44,6 +44,8 @@ def write(
         model = decoder_model(Builder(data), source.decoder, tensors, precision)
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
     write_json(folder / "genai_config.json", _genai_config(source, provider))
+    if switch := rope_switch(source):
+        write_json(folder / "config.json", switch)
     write_tokenizer(folder, source, _tokenizer_spec(source))
     return type_names(source.decoder, kind, grids)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import openvino as ov
 import torch
 
-from converters.checkpoint.export import special_ids, write_json, write_tokenizer
+from converters.checkpoint.export import rope_switch, special_ids, write_json, write_tokenizer
 from converters.checkpoint.source import Source
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
@@ -63,6 +63,6 @@ def write_configs(folder: Path, source: Source) -> None:
         "max_position_embeddings": decoder.context,
         "tie_word_embeddings": decoder.tied,
     }
-    write_json(folder / "config.json", config | special_ids(source))
+    write_json(folder / "config.json", config | rope_switch(source) | special_ids(source))
     write_json(folder / "generation_config.json", special_ids(source))
     write_tokenizer(folder, source, source.tokenizer.spec())

@@ -1,0 +1,57 @@
+"""A conversation's sequence on OpenVINO's runtime."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+
+from converters.checkpoint.files import read_json
+from converters.engine import Logits
+from converters.lexicon import folder_lexicon
+from converters.openvino.engine import model_inputs
+from converters.openvino.reader import MODEL_FILE
+from converters.session import Placement, chosen_context, chosen_device, short_context
+
+
+class OpenVinoSession:
+    def __init__(self, folder: Path, wanted: Placement) -> None:
+        config, core = read_json(folder / "config.json"), ov.Core()
+        trained = config.get("max_position_embeddings") or config["seq_length"]
+        self.context = chosen_context(wanted, trained)
+        self.device = chosen_device(wanted.device or "CPU", core.available_devices, "OpenVINO")
+        self.short_context = short_context(folder, self.context)
+        self.continues = not self.device.startswith("NPU")
+        self.lexicon = folder_lexicon(folder)
+        hints = {} if self.continues else _static_shapes(self.context)
+        compiled = core.compile_model(folder / MODEL_FILE, self.device, hints)
+        self.request = compiled.create_infer_request()
+        self.names = {name for port in compiled.inputs for name in port.get_names()}
+        self.length = 0
+
+    def rewind(self, length: int) -> None:
+        if not length:
+            self.request.reset_state()
+        elif length < self.length:
+            for cache in self.request.query_state():  # [batch, heads, sequence, channels]
+                cache.state = ov.Tensor(cache.state.data[:, :, :length].copy())
+        self.length = length
+
+    def read(self, ids: Sequence[int]) -> Logits:
+        inputs = model_inputs(ids, self.length)
+        given = {name: inputs[name] for name in self.names}
+        outputs = self.request.infer(given, share_outputs=True)
+        self.length += len(ids)
+        return np.asarray(outputs["logits"][0, -1], np.float32)
+
+
+def _static_shapes(context: int) -> dict[str, str]:
+    """What openvino-genai tells an NPU."""
+    return {
+        "NPU_USE_NPUW": "YES",
+        "NPUW_LLM": "YES",
+        "NPUW_LLM_BATCH_DIM": "0",
+        "NPUW_LLM_SEQ_LEN_DIM": "2",
+        "NPUW_LLM_MAX_PROMPT_LEN": str(context),
+        "NPUW_LLM_MIN_RESPONSE_LEN": "1",
+    }

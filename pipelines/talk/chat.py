@@ -1,0 +1,133 @@
+"""`quantkiln chat`. Replies go to standard output, all else to standard error."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TextIO
+
+from converters.engine import Messages
+from converters.errors import InputError
+from converters.session import Session
+from pipelines.progress import say
+from pipelines.talk.prompts import chat_ids, chat_stop_words
+from pipelines.talk.replies import Ask, Reply, Speaker, generate
+
+# Of the context. Older turns go so that a reply has this much room.
+REPLY_SHARE = 0.25
+# A terminal would obey these.
+_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+
+
+def run_chat(
+    speaker: Speaker, options: Ask, system: str | None, prompt: str | None, timing: bool
+) -> None:
+    """`options` holds all but the prompt."""
+    session, typed = speaker.session, prompt is None and sys.stdin.isatty()
+    opening = [{"role": "system", "content": _text(system)}] if system else []
+    # A missing template, or a system message that leaves no room, is refused before any typing.
+    _fitted(session, opening, [{"role": "user", "content": "?"}], 0)
+    options = replace(options, stop_words=[*options.stop_words, *chat_stop_words(session.lexicon)])
+    room = min(options.most_tokens or session.context, int(REPLY_SHARE * session.context))
+    turns: Messages = []
+    for question in _typed_lines() if typed else _given(prompt):
+        try:
+            asked = [*turns, {"role": "user", "content": _text(question)}]
+            turns, ids = _fitted(session, opening, asked, room)
+        except InputError as error:
+            if not typed:
+                raise
+            say(str(error))
+            continue
+        if dropped := (len(asked) - len(turns)) // 2:
+            which = "turn is" if dropped == 1 else f"{dropped} turns are"
+            say(f"[The context of {session.context} tokens is full: the oldest {which} dropped.]")
+        with _noting_ctrl_c() as pressed:
+            reply = generate(speaker, replace(options, prompt=ids), _show, pressed)
+        print(flush=True)
+        if reply.finish == "cancelled" and not typed:
+            raise KeyboardInterrupt
+        turns.append({"role": "assistant", "content": reply.text})
+        if reply.finish == "length":
+            limit = "--max-tokens" if reply.tokens == options.most_tokens else "--max-length"
+            say(f"[The reply was cut at {limit}.]")
+        if timing and reply.tokens:
+            say(_timing(reply, len(ids)))
+
+
+def _fitted(
+    session: Session, opening: Messages, turns: Messages, room: int
+) -> tuple[Messages, list[int]]:
+    """The latest turns that leave `room`, or else the last question alone, and their ids."""
+    ids = chat_ids(session.lexicon, opening + turns)
+    while len(turns) > 1 and len(ids) + max(room, 1) > session.context:
+        turns = turns[2:]
+        ids = chat_ids(session.lexicon, opening + turns)
+    if len(ids) >= session.context:
+        raise InputError(
+            f"The prompt has {len(ids)} tokens, and the context room for {session.context}. "
+            "Shorten it, or raise --max-length."
+        )
+    return turns, ids
+
+
+def _given(prompt: str | None) -> Iterator[str]:
+    if prompt is None:
+        yield from filter(None, map(str.strip, _piped()))
+    elif (whole := _piped().read().strip() if prompt == "-" else prompt).strip():
+        yield whole
+    else:
+        raise InputError("--prompt is empty. Give it a question.")
+
+
+def _piped() -> TextIO:
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
+    return sys.stdin
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` editing and a history)
+    say("Ctrl-C stops a reply, and Ctrl-D ends the chat.")
+    while True:
+        try:
+            if line := input("> ").strip():
+                yield line
+        except KeyboardInterrupt:
+            say("\nCtrl-D ends the chat.")
+        except EOFError:
+            say("")
+            return
+
+
+def _text(given: str) -> str:
+    if "\0" in given or given != given.encode(errors="replace").decode():
+        raise InputError("The input is not UTF-8 text. Save or send it as UTF-8.")
+    return given
+
+
+@contextmanager
+def _noting_ctrl_c() -> Iterator[Callable[[], bool]]:
+    """An exception in the middle of an engine's step would leave its cache unknown."""
+    pressed = threading.Event()
+    before = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield pressed.is_set
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _show(text: str) -> None:
+    print(text.translate(_CONTROLS) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _timing(reply: Reply, prompt_tokens: int) -> str:
+    read, decoded = prompt_tokens - reply.reused_tokens, reply.tokens - 1
+    speed = f" at {decoded / reply.decode_seconds:.1f} tokens/s" if decoded else ""
+    return (
+        f"[first token {reply.first_token_seconds:.2f} s; prompt {read} tokens at "
+        f"{read / reply.first_token_seconds:.1f} tokens/s, {reply.reused_tokens} reused; "
+        f"decode {decoded} tokens{speed}]"
+    )

@@ -1,0 +1,131 @@
+"""The `chat` and `serve` commands."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from converters.errors import InputError
+from pipelines.process import plain_errors
+from pipelines.progress import say
+
+if TYPE_CHECKING:
+    from pipelines.talk.replies import Speaker
+
+ENGINE_OPTIONS = (
+    click.argument("artifact"),
+    click.option(
+        "--max-length",
+        type=click.IntRange(8),
+        help="Tokens in the context, replies included.  [default: the model's, up to 4096]",
+    ),
+    click.option("--device", metavar="NAME", help="CPU, GPU, NPU, cuda or dml, as the engine has."),
+    click.option(
+        "--gpu-layers", type=click.IntRange(-1), help="GGUF: blocks to put on the GPU; -1 for all."
+    ),
+)
+
+
+def engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(ENGINE_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _number(name: str, least: float, most: float, default: float, about: str) -> Any:
+    def a_number(_: click.Context, __: click.Parameter, value: float) -> float:
+        if math.isnan(value):
+            raise click.BadParameter("nan is not a number.")
+        return value
+
+    kind = click.FloatRange(least, most)
+    return click.option(name, type=kind, default=default, callback=a_number, help=about)
+
+
+def _loaded(artifact: str, *placement: Any) -> tuple["Speaker", str]:
+    started = time.perf_counter()
+    from converters.session import Placement
+    from pipelines.talk.replies import load_speaker
+
+    speaker = load_speaker(artifact, Placement(*placement))
+    seconds, session = time.perf_counter() - started, speaker.session
+    return speaker, f"[load {seconds:.2f} s; on {session.device}; context {session.context} tokens]"
+
+
+@click.command(context_settings={"show_default": True})
+@engine_options
+@click.option("--prompt", metavar="TEXT", help="Answer this and exit; - reads all of the input.")
+@click.option("--system", metavar="TEXT", help="The system message.")
+@click.option("--max-tokens", type=click.IntRange(1), help="The most tokens in a reply.")
+@click.option("--stop", metavar="TEXT", multiple=True, help="End a reply before this; repeatable.")
+@_number("--temperature", 0, 2, 0, "0 always takes the likeliest token.")
+@click.option("--top-k", type=click.IntRange(0), default=0, help="Only this many; 0 for all.")
+@_number("--top-p", 0, 1, 1, "Only the likeliest tokens that add up to this.")
+@_number("--min-p", 0, 1, 0, "Only tokens with this share of the best one's chance.")
+@_number("--presence-penalty", -2, 2, 0, "Off the logit of a token that the reply has.")
+@_number("--frequency-penalty", -2, 2, 0, "The same, for each time that it has it.")
+@click.option("--seed", type=int, help="Makes sampling repeatable.")
+@click.option("--timing", is_flag=True, help="Show the load time and each reply's speeds.")
+@plain_errors()
+def chat(
+    artifact: str,
+    max_length: int | None,
+    device: str | None,
+    gpu_layers: int | None,
+    prompt: str | None,
+    system: str | None,
+    max_tokens: int | None,
+    stop: tuple[str, ...],
+    timing: bool,
+    **sampling: Any,
+) -> None:
+    """Talk to ARTIFACT, a target's folder or a .gguf file. Each line of the input is a turn."""
+    speaker, loaded = _loaded(artifact, max_length, device, gpu_layers)
+    from pipelines.talk.chat import run_chat
+    from pipelines.talk.replies import Ask
+    from pipelines.talk.sampling import Sampling
+
+    if timing:
+        say(loaded)
+    options = Ask([], Sampling(**sampling), max_tokens, list(filter(None, stop)))
+    run_chat(speaker, options, system, prompt, timing)
+
+
+@click.command(context_settings={"show_default": True})
+@engine_options
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option("--api-key", metavar="KEY", help="Require it.  [default: $QUANTKILN_API_KEY]")
+@click.option("--name", metavar="ID", help="The model's id.  [default: from the artifact's path]")
+@click.option("--queue", type=click.IntRange(0), default=16, help="Requests that may wait.")
+@plain_errors()
+def serve(
+    artifact: str,
+    max_length: int | None,
+    device: str | None,
+    gpu_layers: int | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    name: str | None,
+    queue: int,
+) -> None:
+    """Serve ARTIFACT, a target's folder or a .gguf file, over the OpenAI API."""
+    from pipelines.talk.server import Service, reserve, run_server
+
+    api_key = os.environ.get("QUANTKILN_API_KEY") if api_key is None else api_key
+    # An unset variable in a script must not open the server.
+    if api_key is not None and not api_key.strip():
+        raise InputError("The API key is empty. Give one, or leave it out to require none.")
+    if not host.strip():
+        raise InputError("--host is empty. Give an address, or 0.0.0.0 for all of them.")
+    with reserve(host, port) as listener:
+        speaker, loaded = _loaded(artifact, max_length, device, gpu_layers)
+        say(loaded)
+        path = Path(os.path.abspath(artifact))
+        name = name or (path.stem if path.is_file() else f"{path.parent.name}-{path.name}")
+        run_server(Service(speaker, name, api_key and api_key.strip(), queue), listener)

@@ -1,0 +1,158 @@
+"""`quantkiln serve`: HTTP in front of one engine, which answers requests in turn."""
+
+import asyncio
+import hashlib
+import hmac
+import socket
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import fastapi
+import uvicorn
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from converters.errors import InputError
+from pipelines.progress import say
+from pipelines.talk import responses
+from pipelines.talk.replies import Ask, Reply, Speaker
+from pipelines.talk.requests import ApiError, ChatRequest, Request, TextRequest, parsed
+from pipelines.talk.worker import attend
+
+LARGEST_BODY = 2 << 20
+CLIENT_GONE = 499
+
+
+@dataclass
+class Service:
+    speaker: Speaker
+    name: str
+    api_key: str | None
+    most_waiting: int
+    engine: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    admitted: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port is refused at once."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port} ({error}). Choose another --host or --port."
+        ) from None
+
+
+def run_server(service: Service, listener: socket.socket) -> None:
+    host, port, *_ = listener.getsockname()
+    # Connections inherit it. Without it, a small write can wait 40 ms for the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not service.api_key and not host.startswith(("127.", "::1")):
+        say("Warning: anyone who can reach this address can use the model. Set --api-key.")
+    say(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    config = uvicorn.Config(application(service), log_level="critical", timeout_graceful_shutdown=1)
+    uvicorn.Server(config).run([listener])
+
+
+def application(service: Service) -> fastapi.FastAPI:
+    async def check_key(http: fastapi.Request) -> None:
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        if service.api_key and not (scheme.lower() == "bearer" and _same(key, service.api_key)):
+            message = "Send the server's key as `Authorization: Bearer KEY`."
+            raise ApiError(401, message, code="invalid_api_key")
+
+    app = fastapi.FastAPI(openapi_url=None)
+    api = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(check_key)])
+    model = {
+        "id": service.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "local",
+    }
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @api.get("/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @api.get("/models/{name:path}")
+    async def one_model(name: str) -> dict[str, Any]:
+        if name != service.name:
+            raise ApiError(404, f"The only model is {service.name}.", "model", "model_not_found")
+        return model
+
+    @api.post("/chat/completions")
+    async def chat(http: fastapi.Request) -> Response:
+        return await _answer(service, http, parsed(ChatRequest, await _body(http)))
+
+    @api.post("/completions")
+    async def complete(http: fastapi.Request) -> Response:
+        return await _answer(service, http, parsed(TextRequest, await _body(http)))
+
+    app.include_router(api)
+    for kind in (ApiError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _refusal)
+    return app
+
+
+def _same(given: str, key: str) -> bool:
+    """Hashed first, so that not even the length shows in the time."""
+    spellings = (given.strip().encode("latin-1"), key.encode())
+    return hmac.compare_digest(*(hashlib.sha256(each).digest() for each in spellings))
+
+
+async def _refusal(http: fastapi.Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
+    if not isinstance(error, ApiError):
+        return Response(status_code=CLIENT_GONE)
+    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(error.status)
+    return JSONResponse(error.body, error.status, headers)
+
+
+async def _body(http: fastapi.Request) -> bytes:
+    body, promised = bytearray(), int(http.headers.get("content-length", 0))
+    if promised <= LARGEST_BODY:
+        async for piece in http.stream():
+            body += piece
+            if len(body) > LARGEST_BODY:
+                break
+    if max(promised, len(body)) > LARGEST_BODY:
+        message = f"The body is over the limit of {LARGEST_BODY >> 20} MiB."
+        raise ApiError(413, message, code="request_too_large")
+    return bytes(body)
+
+
+async def _answer(service: Service, http: fastapi.Request, request: Request) -> Response:
+    if len(service.admitted) > service.most_waiting:
+        raise ApiError(429, "The queue is full. Try again soon.", code="queue_full")
+    reports: asyncio.Queue[Any] = asyncio.Queue()
+    # With the body read, the only message left to receive is that of a disconnection.
+    task = asyncio.create_task(
+        attend(service.engine, service.speaker, request, reports, http.receive)
+    )
+    service.admitted.add(task)
+    task.add_done_callback(service.admitted.discard)
+
+    async def events() -> AsyncIterator[Any]:
+        while (report := await reports.get()) is not None:
+            yield report
+
+    # The status line waits until the engine has accepted the prompt.
+    ask = await anext(rest := events(), None)
+    if isinstance(ask, Ask) and request.stream:
+        chunks = responses.chunks(request, service.name, ask, rest)
+        headers = {"Cache-Control": "no-cache"}
+        return StreamingResponse(chunks, headers=headers, media_type="text/event-stream")
+    last = [ask, *[report async for report in rest]][-1]
+    if isinstance(ask, Ask) and isinstance(last, Reply):
+        return JSONResponse(responses.whole(request, service.name, ask, last))
+    raise last if isinstance(last, ApiError) else ClientDisconnect()

@@ -1,0 +1,103 @@
+"""Our GGUF files, unchanged, in llama.cpp's programs and in Ollama: `make test-programs`."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+from converters.checkpoint.source import open_source
+from pipelines.hub import fetch_model
+from pipelines.validation.checks import CHAT
+from tests.checkpoints import FAMILIES
+from tests.engines import build
+from tests.trained import ANSWER, QUESTION, make_trained
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM = {"role": "system", "content": "Be kind."}
+
+
+def program(name):
+    return Path(os.environ.get("OLLAMA" if name == "ollama" else "LLAMA_CPP", ""), name).absolute()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def running(command, ready_url, environment=None):
+    with subprocess.Popen(list(map(str, command)), env=environment) as process:
+        try:
+            while process.poll() is None:
+                with suppress(httpx.TransportError):
+                    if httpx.get(ready_url).is_success:
+                        break
+                time.sleep(0.1)
+            yield
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, SMOLLM])
+def built(request, tmp_path_factory):
+    """The target's folder, its tokenizer, a question, and what the answer must hold."""
+    folder = tmp_path_factory.mktemp("programs")
+    if request.param == SMOLLM:
+        source, answer = fetch_model(SMOLLM), "Paris"
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+    else:
+        source, question, answer = folder / "source", QUESTION, ANSWER
+        make_trained(source, request.param)
+    build(source, folder, {"t": {"format": "gguf", "type": "Q4_0", "method": "rtn"}})
+    return folder / "t", open_source(source, "tiny").tokenizer, question, answer
+
+
+def check_chat(url, built):
+    _, tokenizer, question, answer = built
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    reply = client.chat.completions.create(
+        model="t", messages=question, temperature=0, max_tokens=99
+    )
+    assert answer in reply.choices[0].message.content
+    assert reply.choices[0].finish_reason == "stop"
+    for messages in (CHAT, [SYSTEM, *CHAT]):
+        usage = client.chat.completions.create(model="t", messages=messages, max_tokens=1).usage
+        assert usage.prompt_tokens == len(tokenizer.encode(tokenizer.chat(messages)))
+
+
+def test_llama_cli(built):
+    folder, _, question, answer = built
+    command = [program("llama-cli"), "-m", folder / "model-Q4_0.gguf", "-c", "512", "--temp", "0"]
+    command += ["--single-turn", "--simple-io", "-p", question[0]["content"]]
+    result = subprocess.run(command, capture_output=True, text=True, input="", timeout=120)
+    assert (result.returncode, answer in result.stdout) == (0, True)
+
+
+def test_llama_server(built):
+    port = free_port()
+    command = [program("llama-server"), "-m", built[0] / "model-Q4_0.gguf", "-c", 512]
+    url = f"http://127.0.0.1:{port}"
+    with running([*command, "--host", "127.0.0.1", "--port", port], f"{url}/health"):
+        check_chat(url, built)
+
+
+def test_ollama(built, tmp_path):
+    url = f"http://127.0.0.1:{free_port()}"
+    settings = {"HOME": tmp_path, "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
+    with running([program("ollama"), "serve"], url, settings):
+        create = [program("ollama"), "create", "t", "-f", built[0] / "Modelfile"]
+        subprocess.run(create, env=settings, check=True)
+        check_chat(url, built)
+        tokenizer = built[1]
+        added = tokenizer.spelling(tokenizer.bos) * (tokenizer.prefix == (tokenizer.bos,))
+        for messages in (CHAT, [SYSTEM, *CHAT]):
+            body = {"model": "t", "messages": messages, "stream": False, "_debug_render_only": True}
+            shown = httpx.post(f"{url}/api/chat", json=body).json()["_debug_info"]
+            assert added + shown["rendered_template"] == tokenizer.chat(messages)
