@@ -76,7 +76,7 @@ def print_matches(matches: Sequence[Match]) -> dict[str, bool]:
 
 def plot(entries: Sequence[Entry], title: str, path: Path) -> None:
     kinds = [kind for kind in FORMATS if any(entry["format"] == kind for entry in entries)]
-    size = (1.5 + 2.9 * len(kinds), 3.6)
+    size = (3 + 2.6 * len(kinds), 3.6)
     figure, axes = pyplot.subplots(
         1, len(kinds), figsize=size, sharex=True, sharey=True, squeeze=False, layout="constrained"
     )
@@ -95,7 +95,8 @@ def plot(entries: Sequence[Entry], title: str, path: Path) -> None:
         panel.yaxis.set_major_formatter("{x:g}")
         panel.yaxis.set_minor_locator(ticker.NullLocator())
         panel.grid(alpha=0.25)
-        panel.legend(fontsize="x-small")
     axes[0, 0].set_ylabel("KLD on Wikipedia (lower is better)")
+    marks = {line.get_label(): line for panel in axes[0] for line in panel.get_lines()}
+    figure.legend(marks.values(), marks, loc="outside right center", fontsize="small")
     figure.suptitle(title)
     figure.savefig(path, dpi=130)

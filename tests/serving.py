@@ -1,5 +1,6 @@
-"""Our server on a free loopback port, in a thread of the test's process."""
+"""Our server on a free loopback port, and its engine, in threads of the test's process."""
 
+import multiprocessing
 import threading
 from contextlib import contextmanager
 
@@ -7,12 +8,15 @@ import openai
 import uvicorn
 
 from pipelines.talk.server import Service, application, reserve
+from pipelines.talk.worker import answer_requests
 
 
 @contextmanager
 def serving(speaker, api_key=None, most_waiting=16):
     """Yields the real client, and the service."""
-    service, listener = Service(speaker, "tiny", api_key, most_waiting), reserve("127.0.0.1", 0)
+    ours, theirs = multiprocessing.Pipe()
+    threading.Thread(target=answer_requests, args=(speaker, theirs), daemon=True).start()
+    service, listener = Service(ours, "tiny", api_key, most_waiting), reserve("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     server = uvicorn.Server(uvicorn.Config(application(service), log_level="error"))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -23,6 +27,7 @@ def serving(speaker, api_key=None, most_waiting=16):
     finally:
         server.should_exit = True
         thread.join(10)
+        ours.close()
 
 
 def ask_both_ways(client, messages, **options):

@@ -1,6 +1,7 @@
 """The server, through the real openai client. Its model says the last message back."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from pipelines.talk.server import LARGEST_BODY
@@ -166,8 +168,9 @@ def test_a_full_queue_and_clients_that_leave(stream):
             with pytest.raises(openai.RateLimitError):
                 client.chat.completions.create(model="", messages=HELLO)
         until(lambda: not service.admitted)
+        time.sleep(1)  # for the word to reach the engine
         go.set()
-        service.engine.submit(int).result()
+        service.turns.submit(int).result()
         assert speaker.session.steps <= 1
         assert ask_both_ways(client, HELLO) == ("Hello 世界", "stop")
 
@@ -210,24 +213,53 @@ def test_many_clients_each_get_their_own_answer():
         until(lambda: not service.admitted)
 
 
-def test_the_command(tiny, tmp_path, no_children):
+@pytest.fixture
+def command(tiny, tmp_path, no_children):
+    """A running `quantkiln serve`, and a client of it."""
     build(tiny, tmp_path, {"a": FLOAT_TARGETS["gguf"]})
-    command = [sys.executable, "-m", "pipelines", "serve", tmp_path / "a", "--port", "0"]
-    with subprocess.Popen(
-        [*command, "--api-key", "k3y"], stderr=subprocess.PIPE, text=True
-    ) as server:
+    words = [
+        sys.executable,
+        "-m",
+        "pipelines",
+        "serve",
+        tmp_path / "a",
+        "--port=0",
+        "--api-key=k3y",
+    ]
+    with psutil.Popen(words, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
-            client = openai.OpenAI(base_url=url, api_key="k3y")
-            texts = [
-                ask_both_ways(client, HELLO, temperature=1, seed=s, max_tokens=9) for s in (1, 2)
-            ]
-            taken = quantkiln("serve", tmp_path / "a", "--port", client.base_url.port)
+            yield server, openai.OpenAI(base_url=url, api_key="k3y", max_retries=0)
         finally:
-            server.terminate()
-        log = server.stderr.read()
-    assert url.startswith("http://127.0.0.1:")
-    assert texts[0] != texts[1]
-    assert (taken.returncode, "another --host or --port" in taken.stderr) == (2, True)
+            if server.poll() is None:
+                server.kill()
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
+def test_the_command(command, sent):
+    server, client = command
+    texts = [ask_both_ways(client, HELLO, temperature=1, seed=s, max_tokens=9) for s in (1, 2)]
+    assert (client.base_url.host, texts[0] != texts[1]) == ("127.0.0.1", True)
+    server.send_signal(sent)
+    log = server.communicate(timeout=60)[1]  # its children hold the pipe while they live
     assert "Traceback" not in log and "k3y" not in log
-    assert quantkiln("serve", tmp_path / "a", "--api-key", "").returncode == 2
+
+
+def test_the_server_ends_with_its_engine(command):
+    server, client = command
+    for child in server.children():
+        child.kill()
+    with pytest.raises(openai.InternalServerError):
+        client.chat.completions.create(model="", messages=HELLO)
+    assert "engine's process died" in server.communicate(timeout=60)[1]
+    assert server.returncode == 1
+
+
+def test_refused_commands(client, tmp_path):
+    for flags, cure in {
+        (f"--port={client.base_url.port}",): "another --host or --port",
+        ("--api-key=",): "The API key is empty",
+        ("--port=0",): "is not an artifact",
+    }.items():
+        result = quantkiln("serve", tmp_path, *flags)
+        assert (result.returncode, cure in result.stderr) == (2, True)

@@ -45,11 +45,13 @@ class OnnxSession:
     def read(self, ids: Sequence[int]) -> Logits:
         if self.continues or not self.length:
             self.generator.append_tokens(np.array(ids, np.int32))
+            logits = self.generator.get_output("logits")  # a millisecond sooner than get_logits
         else:
             # DirectML takes a further id only as the engine's own choice.
             (token,), forced = ids, np.zeros_like(self.generator.get_logits())
             forced[..., token] = 100
             self.generator.set_logits(forced)
             self.generator.generate_next_token()
+            logits = self.generator.get_logits()
         self.length += len(ids)
-        return np.asarray(self.generator.get_logits(), np.float32).ravel()
+        return np.asarray(logits[0, -1], np.float32)

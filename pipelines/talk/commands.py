@@ -2,19 +2,14 @@
 
 import math
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from converters.errors import InputError
 from pipelines.process import plain_errors
-from pipelines.progress import say
-
-if TYPE_CHECKING:
-    from pipelines.talk.replies import Speaker
 
 ENGINE_OPTIONS = (
     click.argument("artifact"),
@@ -46,16 +41,6 @@ def _number(name: str, least: float, most: float, default: float, about: str) ->
     return click.option(name, type=kind, default=default, callback=a_number, help=about)
 
 
-def _loaded(artifact: str, *placement: Any) -> tuple["Speaker", str]:
-    started = time.perf_counter()
-    from converters.session import Placement
-    from pipelines.talk.replies import load_speaker
-
-    speaker = load_speaker(artifact, Placement(*placement))
-    seconds, session = time.perf_counter() - started, speaker.session
-    return speaker, f"[load {seconds:.2f} s; on {session.device}; context {session.context} tokens]"
-
-
 @click.command(context_settings={"show_default": True})
 @engine_options
 @click.option("--prompt", metavar="TEXT", help="Answer this and exit; - reads all of the input.")
@@ -84,13 +69,12 @@ def chat(
     **sampling: Any,
 ) -> None:
     """Talk to ARTIFACT, a target's folder or a .gguf file. Each line of the input is a turn."""
-    speaker, loaded = _loaded(artifact, max_length, device, gpu_layers)
+    from converters.session import Placement
     from pipelines.talk.chat import run_chat
-    from pipelines.talk.replies import Ask
+    from pipelines.talk.replies import Ask, load_speaker
     from pipelines.talk.sampling import Sampling
 
-    if timing:
-        say(loaded)
+    speaker = load_speaker(artifact, Placement(max_length, device, gpu_layers), timing)
     options = Ask([], Sampling(**sampling), max_tokens, list(filter(None, stop)))
     run_chat(speaker, options, system, prompt, timing)
 
@@ -115,7 +99,9 @@ def serve(
     queue: int,
 ) -> None:
     """Serve ARTIFACT, a target's folder or a .gguf file, over the OpenAI API."""
+    from converters.session import Placement
     from pipelines.talk.server import Service, reserve, run_server
+    from pipelines.talk.worker import engine_process
 
     api_key = os.environ.get("QUANTKILN_API_KEY") if api_key is None else api_key
     # An unset variable in a script must not open the server.
@@ -123,9 +109,8 @@ def serve(
         raise InputError("The API key is empty. Give one, or leave it out to require none.")
     if not host.strip():
         raise InputError("--host is empty. Give an address, or 0.0.0.0 for all of them.")
-    with reserve(host, port) as listener:
-        speaker, loaded = _loaded(artifact, max_length, device, gpu_layers)
-        say(loaded)
+    wanted = Placement(max_length, device, gpu_layers)
+    with reserve(host, port) as listener, engine_process(artifact, wanted) as engine:
         path = Path(os.path.abspath(artifact))
         name = name or (path.stem if path.is_file() else f"{path.parent.name}-{path.name}")
-        run_server(Service(speaker, name, api_key and api_key.strip(), queue), listener)
+        run_server(Service(engine, name, api_key and api_key.strip(), queue), listener)

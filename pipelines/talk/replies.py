@@ -14,6 +14,7 @@ from converters.errors import InputError
 from converters.session import Placement, Session
 from pipelines.artifacts import find_artifact
 from pipelines.child import summary
+from pipelines.progress import say
 from pipelines.talk.sampling import Sampling, sampler
 
 SESSIONS = {"gguf": "LlamaCppSession", "onnx": "OnnxSession", "openvino": "OpenVinoSession"}
@@ -47,19 +48,24 @@ class Reply:
     decode_seconds: float = 0
 
 
-def load_speaker(path: str, wanted: Placement) -> Speaker:
+def load_speaker(path: str, wanted: Placement, timing: bool = False) -> Speaker:
+    started = time.perf_counter()
     artifact = find_artifact(Path(os.path.expanduser(path)))
     if wanted.gpu_layers is not None and artifact.format != "gguf":
         raise InputError("--gpu-layers is for GGUF files. Use --device to move the whole model.")
     module = importlib.import_module(f"converters.{artifact.format}.session")
     try:
-        return Speaker(getattr(module, SESSIONS[artifact.format])(artifact.path, wanted))
+        session: Session = getattr(module, SESSIONS[artifact.format])(artifact.path, wanted)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each engine has its own types
         raise InputError(
             f"{artifact.path} does not load ({summary(error)}). Build or download it again."
         ) from None
+    if timing:
+        seconds = time.perf_counter() - started
+        say(f"[load {seconds:.2f} s; on {session.device}; context {session.context} tokens]")
+    return Speaker(session)
 
 
 def generate(

@@ -37,6 +37,7 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         kind = {429: "rate_limit_error", 500: "server_error"}.get(status, "invalid_request_error")
+        super().__init__(status, message, param, code)  # what pickle makes it again from
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

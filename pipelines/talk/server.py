@@ -4,10 +4,12 @@ import asyncio
 import hashlib
 import hmac
 import socket
+import threading
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from typing import Any
 
 import fastapi
@@ -19,9 +21,9 @@ from starlette.requests import ClientDisconnect
 from converters.errors import InputError
 from pipelines.progress import say
 from pipelines.talk import responses
-from pipelines.talk.replies import Ask, Reply, Speaker
+from pipelines.talk.replies import Ask, Reply
 from pipelines.talk.requests import ApiError, ChatRequest, Request, TextRequest, parsed
-from pipelines.talk.worker import attend
+from pipelines.talk.worker import ENGINE_DIED, relay
 
 LARGEST_BODY = 2 << 20
 CLIENT_GONE = 499
@@ -29,11 +31,12 @@ CLIENT_GONE = 499
 
 @dataclass
 class Service:
-    speaker: Speaker
+    engine: Connection
     name: str
     api_key: str | None
     most_waiting: int
-    engine: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    engine_died: threading.Event = field(default_factory=threading.Event)
+    turns: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     admitted: set[asyncio.Task[None]] = field(default_factory=set)
 
 
@@ -56,7 +59,16 @@ def run_server(service: Service, listener: socket.socket) -> None:
         say("Warning: anyone who can reach this address can use the model. Set --api-key.")
     say(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
     config = uvicorn.Config(application(service), log_level="critical", timeout_graceful_shutdown=1)
-    uvicorn.Server(config).run([listener])
+    server = uvicorn.Server(config)
+
+    def end_with_the_engine() -> None:
+        """So that whatever watches the server can start it again."""
+        server.should_exit = service.engine_died.wait()
+
+    threading.Thread(target=end_with_the_engine, daemon=True).start()
+    server.run([listener])
+    if service.engine_died.is_set():
+        raise RuntimeError(ENGINE_DIED)
 
 
 def application(service: Service) -> fastapi.FastAPI:
@@ -135,10 +147,7 @@ async def _answer(service: Service, http: fastapi.Request, request: Request) -> 
     if len(service.admitted) > service.most_waiting:
         raise ApiError(429, "The queue is full. Try again soon.", code="queue_full")
     reports: asyncio.Queue[Any] = asyncio.Queue()
-    # With the body read, the only message left to receive is that of a disconnection.
-    task = asyncio.create_task(
-        attend(service.engine, service.speaker, request, reports, http.receive)
-    )
+    task = asyncio.create_task(_attend(service, http, request, reports))
     service.admitted.add(task)
     task.add_done_callback(service.admitted.discard)
 
@@ -156,3 +165,32 @@ async def _answer(service: Service, http: fastapi.Request, request: Request) -> 
     if isinstance(ask, Ask) and isinstance(last, Reply):
         return JSONResponse(responses.whole(request, service.name, ask, last))
     raise last if isinstance(last, ApiError) else ClientDisconnect()
+
+
+async def _attend(
+    service: Service, http: fastapi.Request, request: Request, reports: asyncio.Queue[Any]
+) -> None:
+    """Hold a place in the queue until the work ends or the client leaves. None ends `reports`."""
+    loop, over = asyncio.get_running_loop(), threading.Event()
+
+    def report(value: object) -> None:
+        if not over.is_set():
+            loop.call_soon_threadsafe(reports.put_nowait, value)
+
+    def work() -> None:
+        try:
+            relay(service.engine, request, report, over.is_set)
+        except (EOFError, OSError):
+            report(ApiError(500, ENGINE_DIED))
+            service.engine_died.set()
+
+    # With the body read, the only message left to receive is that of a disconnection.
+    ends: list[asyncio.Future[Any]] = [asyncio.ensure_future(http.receive())]
+    ends.append(loop.run_in_executor(service.turns, work))
+    try:
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        over.set()
+        for end in ends:
+            end.cancel()
+        reports.put_nowait(None)

@@ -1,79 +1,108 @@
-"""One request's way through the engine's thread, and its reports to the event loop."""
+"""The server's engine, in a process of its own: onnxruntime-genai never lets another thread run.
 
-import asyncio
-import threading
+Over the pipe goes a Request, and perhaps None to cancel it. Back come the Ask, the text and the
+Reply, or at any point an ApiError; and last None.
+"""
+
+import multiprocessing
+import signal
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor, wait
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 
+from converters.errors import InputError
+from converters.session import Placement
 from pipelines.child import summary
 from pipelines.progress import say
-from pipelines.talk.replies import Speaker, generate
+from pipelines.talk.replies import Speaker, generate, load_speaker
 from pipelines.talk.requests import ApiError, Request, to_ask
 
 # Each write wakes the client, which takes a core from the engine if they share a machine.
-SECONDS_BETWEEN_WRITES = 0.05
+SECONDS_BETWEEN_WRITES = 0.1
+ENGINE_DIED = "The engine's process died, as when memory runs out. Try a lower --max-length."
 
 
-async def attend(
-    engine: Executor,
-    speaker: Speaker,
-    request: Request,
-    reports: asyncio.Queue[Any],
-    client_leaves: Callable[[], Awaitable[object]],
-) -> None:
-    """Until the work ends or the client leaves.
-
-    `reports` gets the Ask, the text and the Reply, or at any point an ApiError; and last None.
-    """
-    loop, over = asyncio.get_running_loop(), threading.Event()
-
-    async def put(value: object) -> None:
-        if value:
-            reports.put_nowait(value)
-        await asyncio.sleep(0)
-
-    def report(value: object) -> None:
-        """It waits for the loop, which cannot run while onnxruntime-genai does."""
-        if not over.is_set():
-            wait([asyncio.run_coroutine_threadsafe(put(value), loop)], timeout=1)
-
-    work = loop.run_in_executor(engine, _work, speaker, request, report, over.is_set)
-    ends: list[asyncio.Future[Any]] = [work, asyncio.ensure_future(client_leaves())]
+@contextmanager
+def engine_process(artifact: str, wanted: Placement) -> Iterator[Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_load_and_answer, args=(artifact, wanted, theirs))
+    process.start()
+    theirs.close()
     try:
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        if refusal := ours.recv():
+            raise refusal
+        yield ours
+    except EOFError:
+        raise RuntimeError(ENGINE_DIED) from None
     finally:
-        over.set()
-        for end in ends:
-            end.cancel()
-        reports.put_nowait(None)
+        process.kill()
+        process.join()
 
 
-def _work(
-    speaker: Speaker,
+def relay(
+    engine: Connection,
     request: Request,
     report: Callable[[object], None],
     cancelled: Callable[[], bool],
 ) -> None:
+    """The server's side of one request."""
+    engine.send(request)
+    told = False
+    while True:
+        if cancelled() and not told:
+            engine.send(None)
+            told = True
+        if engine.poll(2 * SECONDS_BETWEEN_WRITES):
+            if (value := engine.recv()) is None:
+                return
+            report(value)
+
+
+def answer_requests(speaker: Speaker, server: Connection) -> None:
+    """The engine's side, until the server is gone."""
+    with suppress(EOFError, OSError):
+        while True:
+            if request := server.recv():
+                server.send(_answer(speaker, request, server))
+                server.send(None)
+
+
+def _load_and_answer(artifact: str, wanted: Placement, server: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server ends us
+    try:
+        speaker = load_speaker(artifact, wanted, timing=True)
+    except (InputError, OSError, MemoryError) as error:
+        server.send(error)
+    else:
+        server.send(None)
+        answer_requests(speaker, server)
+
+
+def _answer(speaker: Speaker, request: Request, server: Connection) -> object:
     pieces: list[str] = []
     due = 0.0
 
-    def between_steps() -> bool:
+    def write() -> None:
         nonlocal due
-        if (now := time.monotonic()) >= due:
-            due = now + SECONDS_BETWEEN_WRITES * bool(pieces)
-            report("".join(pieces))
+        if pieces:
+            server.send("".join(pieces))
             pieces.clear()
-        return cancelled()
+            due = time.monotonic() + SECONDS_BETWEEN_WRITES
+
+    def between_steps() -> bool:
+        if time.monotonic() >= due:
+            write()
+        return server.poll()
 
     try:
-        report(ask := to_ask(request, speaker.session))
+        server.send(ask := to_ask(request, speaker.session))
         reply = generate(speaker, ask, pieces.append, between_steps)
-        report("".join(pieces))
-        report(reply)
+        write()
+        return reply
     except ApiError as error:
-        report(error)
+        return error
     except Exception as error:  # each engine has its own types
         say(f"Error: {summary(error)}")
-        report(ApiError(500, "The engine failed. The server's log has the cause."))
+        return ApiError(500, "The engine failed. The server's log has the cause.")
