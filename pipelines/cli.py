@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import click
 
 from converters.errors import InputError, gathering
 from pipelines.allocator import reuse_pages
+from pipelines.options import with_options
 from pipelines.process import FAILED, plain_errors, use_utf8
 from pipelines.progress import say, table
 from pipelines.scorecard import scorecard
@@ -47,12 +47,6 @@ BUILD_OPTIONS = (
     ),
     cache_option,
 )
-
-
-def build_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(BUILD_OPTIONS):
-        command = option(command)
-    return command
 
 
 def _checked_recipes(
@@ -126,7 +120,7 @@ def init(source: str, output: str | None) -> None:
 
 
 @commands.command()
-@build_options
+@with_options(BUILD_OPTIONS)
 @click.option("--json", "as_json", is_flag=True, help="Print each plan as JSON, on one line.")
 @plain_errors()
 def plan(as_json: bool, **options: Any) -> None:
@@ -139,7 +133,7 @@ def plan(as_json: bool, **options: Any) -> None:
 
 
 @commands.command()
-@build_options
+@with_options(BUILD_OPTIONS)
 @plain_errors()
 def build(**options: Any) -> None:
     """Build and validate the targets of each RECIPE, a path or a shipped recipe's name."""

@@ -7,7 +7,7 @@ from converters.turns import Layout, layout_of, stop_words
 
 
 def modelfile(file_name: str, tokenizer: Tokenizer) -> str:
-    layout, lines = _layout(tokenizer), [f"FROM ./{file_name}"]
+    layout, lines = layout_of(tokenizer.chat), [f"FROM ./{file_name}"]
     if layout:
         # Ollama adds this one itself.
         bos = tokenizer.spelling(tokenizer.bos) if tokenizer.prefix == (tokenizer.bos,) else ""
@@ -23,15 +23,11 @@ def modelfile(file_name: str, tokenizer: Tokenizer) -> str:
 
 
 def modelfile_warnings(tokenizer: Tokenizer) -> list[str]:
-    if tokenizer.template and not _layout(tokenizer):
+    if tokenizer.template and not layout_of(tokenizer.chat):
         return [
             "The chat template treats like turns differently, so the Modelfile has no TEMPLATE."
         ]
     return []
-
-
-def _layout(tokenizer: Tokenizer) -> Layout | None:
-    return layout_of(tokenizer.chat) if tokenizer.template else None
 
 
 def _go_template(layout: Layout, bos: str) -> str:

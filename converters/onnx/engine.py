@@ -23,8 +23,16 @@ def built_for(described: dict[str, Any]) -> str:
     return str(next((name.lower() for option in options for name in option), "cpu"))
 
 
-def providers() -> list[str]:
-    return ["cpu", *(name for name in ("cuda", "dml") if getattr(genai, f"is_{name}_available")())]
+def has_provider(name: str) -> bool:
+    return name == "cpu" or bool(getattr(genai, f"is_{name}_available", lambda: False)())
+
+
+def force_token(generator: Any, token: int) -> None:
+    """Make it the engine's own next choice."""
+    forced = np.zeros_like(generator.get_logits())
+    forced[..., token] = 100
+    generator.set_logits(forced)
+    generator.generate_next_token()
 
 
 class OnnxRuntimeGenAI:
@@ -33,7 +41,7 @@ class OnnxRuntimeGenAI:
         self.described = json.loads((folder / "genai_config.json").read_bytes())["model"]
         self.device = self.built_for = built_for(self.described)
         config = genai.Config(str(folder))
-        if self.built_for not in providers():
+        if not has_provider(self.built_for):
             config.clear_providers()
             self.device = "cpu"
         self.model = genai.Model(config)
@@ -101,10 +109,7 @@ class OnnxRuntimeGenAI:
 
     def stops_on(self, token: int) -> bool:
         self._begin([token])
-        forced = np.zeros_like(self.generator.get_logits())
-        forced[..., token] = 100
-        self.generator.set_logits(forced)
-        self.generator.generate_next_token()
+        force_token(self.generator, token)
         return bool(self.generator.is_done())
 
     def decode_speed(self, ids: Sequence[int], count: int) -> float:

@@ -9,7 +9,7 @@ import onnxruntime_genai as genai
 from converters.checkpoint.files import read_json
 from converters.engine import Logits
 from converters.lexicon import folder_lexicon
-from converters.onnx.engine import built_for, providers
+from converters.onnx.engine import built_for, force_token, has_provider
 from converters.session import Placement, chosen_context, chosen_device, short_context
 
 
@@ -17,7 +17,7 @@ class OnnxSession:
     def __init__(self, folder: Path, wanted: Placement) -> None:
         described = read_json(folder / "genai_config.json")["model"]
         self.context = chosen_context(wanted, described["context_length"])
-        own, present = built_for(described), providers()
+        own, present = built_for(described), list(filter(has_provider, ("cpu", "cuda", "dml")))
         usual = own if own in present else "cpu"
         self.device = chosen_device(wanted.device or usual, present, "onnxruntime-genai")
         self.short_context = short_context(folder, self.context)
@@ -48,10 +48,8 @@ class OnnxSession:
             logits = self.generator.get_output("logits")  # a millisecond sooner than get_logits
         else:
             # DirectML takes a further id only as the engine's own choice.
-            (token,), forced = ids, np.zeros_like(self.generator.get_logits())
-            forced[..., token] = 100
-            self.generator.set_logits(forced)
-            self.generator.generate_next_token()
+            (token,) = ids
+            force_token(self.generator, token)
             logits = self.generator.get_logits()
         self.length += len(ids)
         return np.asarray(logits[0, -1], np.float32)

@@ -2,13 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from converters.errors import InputError
+from pipelines.options import with_options
 from pipelines.process import plain_errors
 
 ENGINE_OPTIONS = (
@@ -25,12 +25,6 @@ ENGINE_OPTIONS = (
 )
 
 
-def engine_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(ENGINE_OPTIONS):
-        command = option(command)
-    return command
-
-
 def _number(name: str, least: float, most: float, default: float, about: str) -> Any:
     def a_number(_: click.Context, __: click.Parameter, value: float) -> float:
         if math.isnan(value):
@@ -42,7 +36,7 @@ def _number(name: str, least: float, most: float, default: float, about: str) ->
 
 
 @click.command(context_settings={"show_default": True})
-@engine_options
+@with_options(ENGINE_OPTIONS)
 @click.option("--prompt", metavar="TEXT", help="Answer this and exit; - reads all of the input.")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("--max-tokens", type=click.IntRange(1), help="The most tokens in a reply.")
@@ -80,7 +74,7 @@ def chat(
 
 
 @click.command(context_settings={"show_default": True})
-@engine_options
+@with_options(ENGINE_OPTIONS)
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
 @click.option("--api-key", metavar="KEY", help="Require it.  [default: $QUANTKILN_API_KEY]")
