@@ -4,19 +4,25 @@ texts ?= ../shared/text
 model ?= 135M
 BIN := .venv/bin
 CONDA ?= micromamba
-# Other makers' programs, for the benchmarks and `test-programs`.
+# Other makers' programs, for `lint-workflow`, `test-programs` and the benchmarks.
+ACTIONLINT ?= .venv/actionlint/bin/actionlint
 OLLAMA ?= .venv/ollama/bin
 LLAMA_CPP ?= .venv/llama.cpp/bin
 LLAMA_CPP_CONVERTER ?= .venv/llama.cpp-source/convert_hf_to_gguf.py
 AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 
 # These reach the shell as variables, so that spaces and quotes in a path stay text.
-export recipe source output texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
+export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build install test test-programs lint bench bench-large bench-robustness bench-serving help
+.PHONY: build publish install test test-programs lint lint-workflow bench bench-large bench-robustness bench-serving help
 
-build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR]
-	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output")
+build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR] [baseline=MANIFEST] [summary=FILE]
+	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output") \
+		$(if $(baseline),--baseline "$$baseline") $(if $(summary),--summary "$$summary")
+
+publish: install ## Publish a build on the Hub: make publish [recipe=NAME | output=DIR] [repo=OWNER/NAME] [dry_run=1]
+	@$(BIN)/quantkiln publish "$${output:-artifacts/$$(basename "$${recipe%.y*ml}")}" \
+		$(if $(repo),--repo "$$repo") $(if $(dry_run),--dry-run)
 
 install: .venv/.installed ## Install into .venv
 
@@ -32,6 +38,9 @@ lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-workflow: $(ACTIONLINT) ## Check the GitHub workflow with actionlint
+	$(ACTIONLINT) .github/workflows/*.yml
 
 bench: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) $(AUTOROUND_PYTHON) ## Compare with the other tools: make bench [texts=DIR] [model=1.7B] [resume=1]
 	$(BIN)/python -m benchmarks.vendors "$$texts" "$$model" $(if $(resume),--resume)
@@ -62,6 +71,9 @@ help: ## List these targets
 
 .venv/llama.cpp/bin: | .venv/.installed
 	$(CONDA) create --yes --prefix "$(CURDIR)/.venv/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
+
+.venv/actionlint/bin/actionlint: | .venv/.installed
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.venv/actionlint" --channel conda-forge actionlint
 
 .venv/ollama/bin: | .venv/.installed
 	$(CONDA) create --yes --prefix "$(CURDIR)/.venv/ollama" --channel conda-forge 'ollama=*=cpu*'

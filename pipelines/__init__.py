@@ -19,6 +19,8 @@ def build(
     validate: bool = True,
     cache: str | PathLike[str] | None = None,
     device: str = "cpu",
+    baseline: str | PathLike[str] | None = None,
+    ray: str | None = None,
 ) -> dict[str, Any]:
     """Build a recipe and return its manifest, in which a target that failed has `passed: False`.
 
@@ -29,8 +31,9 @@ def build(
     from pipelines.recipe_file import load_recipe
 
     name, loaded = load_recipe(recipe, source, overrides or {})
-    from pipelines.builder import run_build
+    from pipelines.builder import run_builds
     from pipelines.preflight import Request, preflight
 
-    request = Request(loaded, output or f"artifacts/{name}", only, validate, cache, device)
-    return run_build(request, preflight(request))
+    folder = output or f"artifacts/{name}"
+    request = Request(loaded, folder, only, validate, cache, device, baseline, ray)
+    return dict(run_builds({name: (request, preflight(request))}))[name]

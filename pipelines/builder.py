@@ -1,39 +1,71 @@
 """A build, in order: check everything, then make, validate and record each target."""
 
-import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from converters.errors import gathering
 from pipelines import output as folders
 from pipelines.cache import cached_json
 from pipelines.child import ChildError, summary
 from pipelines.hashes import versions
+from pipelines.ledger import enter, open_ledger, whole_record
+from pipelines.licence import licence_terms
 from pipelines.model import download_weights
 from pipelines.output import Manifest
 from pipelines.plan import all_warnings, planned
 from pipelines.preflight import Checked, Request, preflight
+from pipelines.process import RESUME
 from pipelines.progress import say, step
 from pipelines.ranges import check_finite, check_range, largest_values
-from pipelines.records import Record, engine_failed, made, reusable, validated
+from pipelines.records import Record, failed, made, reusable, validated
 from pipelines.targets import Job
-from pipelines.validation.artifact import UNMEASURED
-from pipelines.validation.checks import check
+from pipelines.validation.artifact import UNMEASURED, prompts_for
 from pipelines.validation.reference import Reference, source_reference
+from pipelines.validation.samples import source_replies
 
-RESUME = "Finished work is kept, and the same command resumes."
+# torch and OpenVINO report a lack of memory or disk as a RuntimeError.
+TARGET_FAULTS = (ChildError, FloatingPointError, MemoryError, RuntimeError)
 
 
-def run_build(request: Request, checked: Checked) -> Manifest:
+def run_builds(found: Mapping[str, tuple[Request, Checked]]) -> Iterator[tuple[str, Manifest]]:
+    """The manifests also have the faults that left an earlier target in place."""
+    (address,) = {request.ray for request, _ in found.values()}
+    if address is None:
+        return ((name, _run_here(*each)) for name, each in found.items())
+    from pipelines.cluster.driver import run_on_cluster
+
+    return iter(run_on_cluster(address, found).items())
+
+
+def _run_here(request: Request, checked: Checked) -> Manifest:
+    checked, warnings = with_weights(request, checked)
+    for warning in warnings:
+        say(f"Warning: {warning}")
+    with explained_disk(checked):
+        check_values(checked)
+        with folders.staging(checked.output) as staging:
+            reference = reference_of(checked)
+            ledger = open_ledger(checked, heading(checked, reference), bool(request.only))
+            for job in checked.jobs:
+                staged, earlier = staging / job.name, whole_record(ledger, job.name)
+                record = build_target(checked, job, earlier, staged, reference)
+                enter(ledger, job.name, record, staged)
+    return ledger.outcome
+
+
+def with_weights(request: Request, checked: Checked) -> tuple[Checked, list[str]]:
+    """Downloads them, if the plan finds room. Also returns the plan's warnings."""
     plan = planned(checked)
     while download_weights(checked.model):
         plan = planned(checked := preflight(request))
-    for warning in all_warnings(plan):
-        say(f"Warning: {warning}")
+    return checked, all_warnings(plan)
+
+
+@contextmanager
+def explained_disk(checked: Checked) -> Iterator[None]:
     try:
-        _check_values(checked)
-        with folders.staging(checked.output) as staging:
-            return _build_all(checked, staging, keep_all=bool(request.only))
+        yield
     except OSError as error:
         raise OSError(
             f"A file cannot be written or read ({error}). If a disk is full, free space for "
@@ -41,7 +73,7 @@ def run_build(request: Request, checked: Checked) -> Manifest:
         ) from error
 
 
-def _check_values(checked: Checked) -> None:
+def check_values(checked: Checked) -> None:
     model = checked.model
 
     def scan() -> dict[str, float]:
@@ -56,75 +88,46 @@ def _check_values(checked: Checked) -> None:
                 check_range(model.source, job, largest)
 
 
-def _build_all(checked: Checked, staging: Path, keep_all: bool) -> Manifest:
-    """The manifest that is returned also has the faults that left an earlier target in place."""
-    output, cache, text = checked.output, checked.cache, checked.scoring_text
-    reference = source_reference(checked.model, text, cache) if text else None
-    earlier = folders.earlier_manifest(output)
-    owned = {name: f for name, f in folders.own_files(earlier).items() if (output / name).is_dir()}
-    manifest, faults = _heading(checked, reference), {}
-    records = manifest["targets"] = {
-        name: record
-        for name, record in _of_the_same_source(earlier, manifest).items()
-        if name in owned and (keep_all or name in checked.recipe.targets)
-    }
-    for job in checked.jobs:
-        name, staged = job.name, staging / job.name
-        kept = folders.intact(output / name, owned.get(name, {}), cache)
-        record = _build_target(
-            checked, job, reusable(checked, job, records, kept), staged, reference
-        )
-        if "files" not in record:
-            shutil.rmtree(staged, ignore_errors=True)
-        if kept and ("files" not in record or engine_failed(record)):
-            say(f"{name}: a step failed, so its folder stays as it was.")
-            shutil.rmtree(staged, ignore_errors=True)
-            faults[name] = record
-            continue
-        records[name] = record
-        manifest["outdated"] = {n: f for n, f in owned.items() if "files" not in records.get(n, {})}
-        # Looked at again, since the user may have edited one in the meantime.
-        replaced = folders.intact(output / name, owned.get(name, {}), cache)
-        folders.commit(output, manifest, name, replaced)
-    return manifest | {"targets": records | faults}
+def reference_of(checked: Checked) -> Reference | None:
+    text = checked.scoring_text
+    return source_reference(checked.model, text, checked.cache) if text else None
 
 
-def _build_target(
-    checked: Checked, job: Job, earlier: Record | None, staged: Path, reference: Reference | None
-) -> Record:
-    record: Record = {"format": job.target.format, "settings": job.target.model_dump(mode="json")}
-    if earlier:
-        say(f"{job.name} is up to date.")
-    try:
-        record |= earlier or made(checked, job, staged)
-    except (ChildError, FloatingPointError, MemoryError, RuntimeError) as error:
-        # torch and OpenVINO report a lack of memory or disk as a RuntimeError.
-        failed = {"passed": False, "checks": [check("build", False, summary(error))]}
-        return record | {"path": None, "weight_bytes": None} | UNMEASURED | failed
-    folder = checked.output / job.name if earlier else staged
-    scores = (
-        validated(checked, job, folder, record["files"], reference) if reference else UNMEASURED
-    )
-    return record | scores
-
-
-def _heading(checked: Checked, reference: Reference | None) -> Manifest:
+def heading(checked: Checked, reference: Reference | None) -> Manifest:
+    """All of the manifest but its targets."""
     model, source = checked.model, checked.model.source
+    prompts = prompts_for(source, reference) if reference else []
     return {
         "schema": folders.SCHEMA,
         "source": {
             **model.origin,
+            "name": source.name,
             "parameters": source.decoder.parameters,
             "fingerprint": model.fingerprint,
+            "chats": source.tokenizer.chats,
+            "licence": licence_terms(model.folders),
             "perplexity": reference.perplexity if reference else None,
+            "replies": source_replies(model, prompts, checked.cache),
             "warnings": checked.warnings,
         },
         "recipe": checked.recipe.model_dump(mode="json"),
         "versions": versions(),
-        "outdated": {},
     }
 
 
-def _of_the_same_source(earlier: Manifest, manifest: Manifest) -> dict[str, Any]:
-    same = earlier and earlier["source"]["fingerprint"] == manifest["source"]["fingerprint"]
-    return dict(earlier["targets"]) if same else {}
+def build_target(
+    checked: Checked, job: Job, earlier: Record | None, staged: Path, reference: Reference | None
+) -> Record:
+    """Its files go in `staged`, unless those of the `earlier` record will do."""
+    if record := earlier and reusable(checked, job, earlier):
+        say(f"{job.name} is up to date.")
+        folder = checked.output / job.name
+    else:
+        try:
+            record, folder = made(checked, job, staged), staged
+        except TARGET_FAULTS as error:
+            return failed(job, summary(error))
+    scores = (
+        validated(checked, job, folder, record["files"], reference) if reference else UNMEASURED
+    )
+    return record | scores

@@ -99,7 +99,7 @@ def own_windows(model: Model, samples: int, context: int, cache: Path) -> Tensor
         found = (find_tensors(folder, f"batch-{index}") for index in range(len(batches)))
         done = list(filter(None, takewhile(bool, found)))
         if left := batches[len(done) :]:
-            random, weights = torch.Generator().manual_seed(SEED), _merged_once(model, folder)
+            random, weights = torch.Generator().manual_seed(SEED), merged_once(model, folder)
             if done:
                 random.set_state(done[-1]["random"].clone())
             how = (length, source.tokenizer.size, random, dtype)
@@ -112,7 +112,7 @@ def own_windows(model: Model, samples: int, context: int, cache: Path) -> Tensor
     return cut_windows(ids.tolist(), source.tokenizer.prefix, samples, context)
 
 
-def _merged_once(model: Model, folder: Path) -> Weights:
+def merged_once(model: Model, folder: Path) -> Weights:
     """Sampling reads every matrix for every token, too often to merge an adapter each time."""
     source = model.source
     sizes = [source.tensors[name].numel() for name in source.updates]

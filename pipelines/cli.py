@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -13,8 +13,8 @@ from pipelines.allocator import reuse_pages
 from pipelines.options import with_options
 from pipelines.process import FAILED, plain_errors, use_utf8
 from pipelines.progress import say, table
-from pipelines.scorecard import scorecard
-from pipelines.sizes import parse_size, spelled
+from pipelines.report.scorecard import as_markdown, markdown_scorecard, scorecard
+from pipelines.sizes import parse_bytes, spelled
 from pipelines.talk.commands import chat, serve
 
 if TYPE_CHECKING:
@@ -46,6 +46,12 @@ BUILD_OPTIONS = (
         help="Where statistics, sampling and calibrated rounding run.",
     ),
     cache_option,
+    click.option(
+        "--baseline",
+        metavar="MANIFEST",
+        help="Fail a target whose KLD is above that in this earlier manifest by more than its error.",
+    ),
+    click.option("--ray", metavar="ADDRESS", help="Build on this Ray cluster."),
 )
 
 
@@ -58,6 +64,8 @@ def _checked_recipes(
     no_validate: bool,
     device: str,
     cache: str | None,
+    baseline: str | None,
+    ray: str | None,
 ) -> dict[str, tuple["Request", "Checked"]]:
     """All of them before any work, so that the last one's mistake does not wait for the first."""
     from pipelines.recipe_file import load_recipe, parse_override
@@ -75,7 +83,9 @@ def _checked_recipes(
 
                 alone = output and len(recipes) == 1
                 folder = Path(output or "artifacts", "" if alone else name)
-                request = Request(recipe, folder, only, not no_validate, cache, device)
+                earlier = baseline and Path(baseline, "" if len(recipes) == 1 else name)
+                how = (not no_validate, cache, device, earlier, ray)
+                request = Request(recipe, folder, only, *how)
                 found[name] = request, preflight(request)
     return found
 
@@ -134,16 +144,24 @@ def plan(as_json: bool, **options: Any) -> None:
 
 @commands.command()
 @with_options(BUILD_OPTIONS)
+@click.option(
+    "--summary",
+    metavar="FILE",
+    type=click.File("a", encoding="utf-8", lazy=False),
+    help="Append the scorecard to this file, as Markdown.",
+)
 @plain_errors()
-def build(**options: Any) -> None:
+def build(summary: TextIO | None, **options: Any) -> None:
     """Build and validate the targets of each RECIPE, a path or a shipped recipe's name."""
     found, failed = _checked_recipes(**options), False
-    from pipelines.builder import run_build
+    from pipelines.builder import run_builds
 
-    for name, (request, checked) in found.items():
-        manifest = run_build(request, checked)
+    for name, manifest in run_builds(found):
+        (request, checked), source = found[name], manifest["source"]
         built = {job.name: manifest["targets"][job.name] for job in checked.jobs}
-        click.echo(f"\n{name}, in {request.output}\n\n{scorecard(manifest['source'], built)}")
+        click.echo(f"\n{name}, in {request.output}\n\n{scorecard(source, built)}")
+        if summary:
+            print(f"## {as_markdown(name)}\n\n{markdown_scorecard(source, built)}\n", file=summary)
         failed |= _any_failed(built)
     sys.exit(FAILED if failed else 0)
 
@@ -204,6 +222,26 @@ def validate(
 
 
 @commands.command()
+@click.argument("build_dir")
+@click.option(
+    "--repo",
+    metavar="OWNER/NAME",
+    help="It may have {model}, {format} and {target} in it.  [default: the recipe's]",
+)
+@click.option("--only", metavar="TARGET", multiple=True, help="Just this target; repeatable.")
+@click.option("--private", is_flag=True, help="Make a new repository private; refuse a public one.")
+@click.option("--split-size", metavar="SIZE", help="Cut larger GGUF files.  [default: 48GB]")
+@click.option("--dry-run", is_flag=True, help="Show the files and the card, with no network.")
+@plain_errors()
+def publish(build_dir: str, only: tuple[str, ...], dry_run: bool, **keys: Any) -> None:
+    """Put the targets of BUILD_DIR on the Hugging Face Hub, if they passed and are unchanged."""
+    from pipelines.publish.command import run_publish
+
+    given = {key: value for key, value in keys.items() if value not in (None, False)}
+    run_publish(Path(os.path.expanduser(build_dir)), only, given, dry_run, click.echo)
+
+
+@commands.command()
 def recipes() -> None:
     """List the shipped recipes."""
     from pipelines.recipe_file import load_recipe, shipped_recipes
@@ -232,11 +270,9 @@ def show_cache(prune: bool, keep: str | None, cache: str | None) -> None:
     from pipelines import cache as stored
 
     try:
-        most = parse_size(keep) or 0
-    except ValueError:
-        most = ""
-    if isinstance(most, str):
-        raise InputError(f"--keep: {keep!r:.60} is not a size. Write it as 20GB or 500MB.")
+        most = 0 if keep is None else parse_bytes(keep)
+    except ValueError as error:
+        raise InputError(f"--keep: {error}.") from None
     root = stored.cache_folder(cache)
     if prune or keep:
         stored.prune(root, most)

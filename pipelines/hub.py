@@ -14,6 +14,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_
 
 from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from converters.checkpoint.config import read_config
+from converters.checkpoint.licence import CARD, licence_names
 from converters.checkpoint.settings import SETTINGS_FILES
 from converters.checkpoint.shards import WEIGHT_FILES, Folder, shard_names, weights_entry
 from converters.checkpoint.source import describe
@@ -87,7 +88,8 @@ def fetch_outline(repo: str, revision: str | None) -> Folder:
 
         if whole:
             describe(read_config(folder))
-        for name in (*vocabulary_files(files), *files & {*SETTINGS_FILES, ADAPTER_CONFIG}):
+        small = files & {*SETTINGS_FILES, ADAPTER_CONFIG, CARD}
+        for name in (*vocabulary_files(files), *small, *licence_names(files)):
             fetch(name)
         shards = [name for name in ADAPTER_WEIGHTS if adapts and name in files][:1]
         if shards and shards[0].endswith(".bin"):

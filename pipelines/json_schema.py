@@ -14,8 +14,9 @@ def recipe_schema() -> Schema:
     schema = Recipe.model_json_schema()
     sections, parts = schema["properties"], schema["$defs"]
     sections["source"] = {"anyOf": [{"type": "string", "minLength": 1}, sections["source"]]}
-    for name in ("calibration", "validation"):
+    for name in ("calibration", "validation", "publish"):
         sections[name] = {"anyOf": [{"$ref": sections[name]["$ref"]}, {"type": "null"}]}
+    parts["Publish"]["properties"]["split_size"]["type"] = ["integer", "string"]
     del sections["targets"]["additionalProperties"]["discriminator"]
     for name in ("GgufTarget", "OnnxTarget", "OpenVinoTarget"):
         keys = parts[name]["properties"]

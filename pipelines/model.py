@@ -49,6 +49,10 @@ class Model:
         return fast_dtype(self.device)
 
     @property
+    def folders(self) -> list[Path]:
+        return [place.folder.path for place in (self.base, self.adapter) if place]
+
+    @property
     def origin(self) -> dict[str, Any]:
         """As the manifest has it."""
         adapter = self.adapter and {"path": self.adapter.path, "revision": self.adapter.revision}

@@ -56,6 +56,14 @@ def engine_memory(checked: Checked, job: Job, size: int) -> int:
     return PROCESS_BYTES + ENGINE_BYTES + int(weights) + decoder.vocab * decoder.hidden
 
 
+def reference_memory(checked: Checked) -> int:
+    """To score the source: a block in float32, and every window's stream."""
+    decoder, text = checked.model.source.decoder, checked.scoring_text
+    block = sum(map(prod, decoder.block_shapes().values()))
+    tokens, window = (text.windows.numel(), text.windows.shape[1]) if text else (0, 0)
+    return PROCESS_BYTES + 8 * (block + tokens * decoder.hidden + window * decoder.vocab)
+
+
 def staging_disk(checked: Checked, job: Job, size: int) -> int:
     """Beside the output, and only while the target is written."""
     if job.target.format != "openvino":

@@ -21,6 +21,9 @@ from pipelines.progress import say
 
 SCHEMA = 1
 MANIFEST = "manifest.json"
+REPORT = "report.html"
+# Every report of ours has this near its start.
+SIGNATURE = b'<meta name="generator" content="Quantkiln">'
 STAGING = ".quantkiln-staging"
 LOCK = ".quantkiln-lock"
 # In the staging folder. A target's name cannot start with a dot.
@@ -66,16 +69,20 @@ def intact(folder: Path, files: Hashes, cache: Path) -> list[str]:
 
 
 def check_free(output: Path, names: Sequence[str]) -> None:
-    owned = own_files(earlier_manifest(output))
+    owned, report = own_files(earlier_manifest(output)), output / REPORT
+    if report.is_dir() or (report.is_file() and SIGNATURE not in report.read_bytes()):
+        raise _in_the_way(report)
     for name in names:
         folder = output / name
         taken = folder.is_file() or (
             name not in owned and folder.is_dir() and any(folder.iterdir())
         )
         if taken or folder.is_symlink():
-            raise InputError(
-                f"{folder} exists, and no build wrote it. Move it, or choose another --output."
-            )
+            raise _in_the_way(folder)
+
+
+def _in_the_way(path: Path) -> InputError:
+    return InputError(f"{path} exists, and no build wrote it. Move it, or choose another --output.")
 
 
 @contextmanager
@@ -103,13 +110,16 @@ def staging(output: Path) -> Iterator[Path]:
             clear()
 
 
-def commit(output: Path, manifest: Manifest, name: str, replaced: Sequence[str]) -> None:
-    """Write the manifest, and give the target `name` its place if it is staged.
+def commit(
+    output: Path, manifest: Manifest, report: str, name: str, replaced: Sequence[str]
+) -> None:
+    """Write the manifest and report, and give the target `name` its place if it is staged.
 
     Of the files already there, `replaced` are ours. All others are the user's, and are kept.
     """
     folder = output / STAGING
     (folder / JOURNAL).write_bytes(json.dumps({"name": name, "replaced": replaced}).encode())
+    (folder / REPORT).write_bytes(report.encode(errors="replace"))
     draft = folder / f"{DECIDED}.draft"
     draft.write_bytes(json.dumps(manifest, indent=2, allow_nan=False).encode() + b"\n")
     draft.replace(folder / DECIDED)
@@ -131,6 +141,8 @@ def _complete(output: Path) -> None:
                     _keep(path, staged)
             final.rename(folder / REPLACED)
         staged.rename(final)
+    if (folder / REPORT).exists():
+        (folder / REPORT).replace(output / REPORT)
     (folder / DECIDED).replace(output / MANIFEST)
     shutil.rmtree(folder / REPLACED, ignore_errors=True)
 

@@ -23,7 +23,7 @@ Plan = dict[str, Any]
 
 def planned(checked: Checked) -> Plan:
     model, jobs = checked.model, checked.jobs
-    targets = {job.name: _target(checked, job) for job in jobs}
+    targets = {job.name: planned_target(checked, job) for job in jobs}
     sizes = {name: target["weight_bytes"] for name, target in targets.items()}
     staging = max(needs.staging_disk(checked, job, sizes[job.name]) for job in jobs)
     kept, passing = zip(*(needs.cache_disk(checked, job) for job in jobs), strict=True)
@@ -44,7 +44,7 @@ def all_warnings(plan: Plan) -> list[str]:
     return plan["warnings"] + [f"{name}: {text}" for name, t in targets for text in t["warnings"]]
 
 
-def _target(checked: Checked, job: Job) -> Plan:
+def planned_target(checked: Checked, job: Job) -> Plan:
     source, target, types = checked.model.source, job.target, None
     if not job.ladder:
         types, size = planned_file(source, job)

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 
 from torch import Tensor
 
 from converters.errors import InputError, Noting, gathering
+from pipelines.baseline import read_baseline
 from pipelines.cache import cache_folder
 from pipelines.calibration import own_windows
 from pipelines.model import Model, open_model
@@ -31,6 +33,8 @@ class Request:
     validate: bool = True
     cache: str | PathLike[str] | None = None
     device: str = "cpu"
+    baseline: str | PathLike[str] | None = None
+    ray: str | None = None  # a cluster's address
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Checked:
     given_windows: Tensor | None  # for calibration, where the recipe names a text
     scoring_text: ScoringText | None
     trial_text: ScoringText | None  # for max_kld's search
+    baseline: dict[str, float]  # the KLD that a target is held to
     warnings: list[str]
 
 
@@ -57,13 +62,25 @@ def preflight(request: Request) -> Checked:
             with noting():
                 check_text_exists(text)
         cache = cache_folder(request.cache)
-        model = open_model(recipe.source, request.device, cache, noting)
+        with noting():
+            if request.ray is not None and not find_spec("ray"):
+                raise InputError("--ray needs Ray. Run `pip install '.[ray]'` in a clone.")
+        # A cluster's cards are on its nodes.
+        device = "cpu" if request.ray is not None and request.device == "cuda" else request.device
+        model = open_model(recipe.source, device, cache, noting)
         source, warnings = model.source, list(model.source.warnings)
 
         # Read even if it is not scored now, so that --no-validate changes no artifact.
         scored = None
         with noting() if request.validate else suppress(InputError):
             scored = scoring_text(source, recipe.validation)
+
+        baseline: dict[str, float] = {}
+        with noting():
+            if request.baseline and not request.validate:
+                raise InputError("--baseline compares scores. Leave out --no-validate.")
+            if request.baseline and scored:
+                baseline = read_baseline(request.baseline, names, scored, warnings)
 
         targets = {name: recipe.targets[name] for name in names}
         text_given = recipe.calibration.text is not None
@@ -88,7 +105,7 @@ def preflight(request: Request) -> Checked:
                     Job(name, target, plan, ladder, calibration if name in calibrated else None)
                 )
     texts = (given, scored if request.validate else None, trial_text)
-    return Checked(recipe, output, cache, model, jobs, *texts, warnings)
+    return Checked(recipe, output, cache, model, jobs, *texts, baseline, warnings)
 
 
 def _wanted(request: Request, noting: Noting) -> list[str]:

@@ -10,6 +10,7 @@ from converters.errors import InputError
 from pipelines.progress import say
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+RESUME = "Finished work is kept, and the same command resumes."
 
 
 def use_utf8() -> None:
@@ -21,12 +22,12 @@ def use_utf8() -> None:
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(after_interrupt: str = RESUME) -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
-        say("Interrupted. Finished work is kept, and the same command resumes.")
+        say(f"Interrupted. {after_interrupt}".strip())
         sys.exit(INTERRUPTED)
     except InputError as error:
         say("\n".join(f"Error: {line}" for line in str(error).splitlines()))

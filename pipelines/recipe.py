@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from converters.gguf.presets import ALIASES, FLOAT_PRESETS, PRESETS
 from pipelines.addresses import hub_address
-from pipelines.sizes import Size, parse_size
+from pipelines.sizes import Size, parse_bytes, parse_size
 
 Method = Literal["gptq", "awq", "rtn"]
 Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20, description="How many windows.")]
@@ -18,6 +18,7 @@ Text = Annotated[
 ]
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 DEFAULT_GROUP = 32
+FOLDER_NAME = r"\w[\w.+-]{0,99}"
 
 
 def _plain_type(name: Any) -> Any:
@@ -67,6 +68,30 @@ class Validation(Section):
     engine_precision: Literal["default", "f32"] = Field(
         default="default", description="f32 turns off OpenVINO's reduced precision."
     )
+
+
+class Publish(Section):
+    repo: str | None = Field(
+        default=None, description="OWNER/NAME, which may have {model}, {format} and {target} in it."
+    )
+    private: bool = False
+    split_size: Annotated[int, BeforeValidator(parse_bytes)] = Field(
+        default=48 * 10**9, description="A larger GGUF file is published in parts of this size."
+    )
+
+    @field_validator("repo")
+    @classmethod
+    def _names_a_repository(cls, repo: str | None) -> str | None:
+        if repo is None:
+            return None
+        # Stand-ins that are valid in a name, so that an address from a browser is read as well.
+        found = hub_address(re.sub(r"\{(model|format|target)\}", r"_0\1_0", repo.strip()))
+        if not found or found[1]:
+            raise ValueError(
+                f"{repo!r:.100} is not a repository; write OWNER/NAME, which may have {{model}}, "
+                "{format} and {target} in it"
+            )
+        return re.sub(r"_0(model|format|target)_0", r"{\1}", found[0])
 
 
 class _Target(Section):
@@ -166,6 +191,7 @@ class Recipe(Section):
     calibration: Calibration = Calibration()
     targets: dict[str, Annotated[Target, Field(discriminator="format")]] = Field(min_length=1)
     validation: Validation = Validation()
+    publish: Publish = Publish()
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -189,10 +215,7 @@ class Recipe(Section):
     @classmethod
     def _names_are_folders(cls, targets: dict[str, Target]) -> dict[str, Target]:
         for name in targets:
-            if not re.fullmatch(r"\w[\w.+-]{0,99}", name) or name in (
-                "manifest.json",
-                "report.html",
-            ):
+            if not re.fullmatch(FOLDER_NAME, name) or name in ("manifest.json", "report.html"):
                 raise ValueError(f"{name!r} cannot name a folder; use letters, digits, _ . + and -")
         if len({name.casefold() for name in targets}) < len(targets):
             raise ValueError("two names differ only in case, which is one folder on many systems")

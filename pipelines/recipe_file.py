@@ -26,6 +26,7 @@ _SECTIONS: dict[str, type[schema.Section]] = {
     "source": schema.Source,
     "calibration": schema.Calibration,
     "validation": schema.Validation,
+    "publish": schema.Publish,
     "gguf": schema.GgufTarget,
     "onnx": schema.OnnxTarget,
     "openvino": schema.OpenVinoTarget,
@@ -148,7 +149,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     """The value of a dotted key, with every path in it made absolute."""
     if key in ("source", "calibration", "validation") and isinstance(value, dict):
         return {inner: _anchored(f"{key}.{inner}", item, base) for inner, item in value.items()}
-    if key in ("calibration", "validation") and value is None:
+    if key in ("calibration", "validation", "publish") and value is None:
         return {}
     if not isinstance(value, str | PathLike) or not (text := os.fspath(value)):
         return value

@@ -1,22 +1,25 @@
 """One target's record: making its files, scoring them, and knowing when either is done already."""
 
 import platform
+import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from converters.checkpoint.licence import licence_files
 from pipelines.artifacts import Artifact
 from pipelines.cache import cached_json, remembered_hash
-from pipelines.hashes import digest, whole_version
+from pipelines.hashes import digest, file_hash, whole_version
 from pipelines.preflight import Checked
 from pipelines.search import searched_grids
 from pipelines.sizes import size_bytes
 from pipelines.targets import Job, artifact_path, chosen_grids, write_target
-from pipelines.validation.artifact import validate_artifact
+from pipelines.validation.artifact import UNMEASURED, prompts_for, validate_artifact
+from pipelines.validation.checks import check
 from pipelines.validation.reference import Reference
 from quantizers.grids import Grid
 
@@ -24,17 +27,20 @@ Record = dict[str, Any]
 # The keys that say what was made, as against how it scored.
 MADE = (
     *("path", "weight_bytes", "build_seconds", "inputs_sha256", "calibration", "warnings"),
-    *("files", "tensors", "shares", "search"),
+    *("files", "tensors", "preset", "shares", "search"),
 )
 
 
-def reusable(
-    checked: Checked, job: Job, earlier: Mapping[str, Record], intact: Sequence[str]
-) -> Record | None:
-    record = earlier.get(job.name, {})
-    if record.get("inputs_sha256") != _inputs(checked, job) or set(record["files"]) != set(intact):
+def reusable(checked: Checked, job: Job, earlier: Record) -> Record | None:
+    if earlier.get("inputs_sha256") != _inputs(checked, job):
         return None
-    return {key: record[key] for key in MADE if key in record} | _calibration_name(checked, record)
+    kept = {key: earlier[key] for key in MADE if key in earlier}
+    return _as_asked(job) | kept | _calibration_name(checked, earlier)
+
+
+def failed(job: Job, reason: str) -> Record:
+    verdict = {"passed": False, "checks": [check("build", False, reason)]}
+    return _as_asked(job) | {"path": None, "weight_bytes": None} | UNMEASURED | verdict
 
 
 def made(checked: Checked, job: Job, staged: Path) -> Record:
@@ -51,7 +57,9 @@ def made(checked: Checked, job: Job, staged: Path) -> Record:
             f"it came to {written:,} bytes, more than its size. This is a fault in Quantkiln; "
             "a slightly lower size works around it."
         )
-    record: Record = {
+    for name, path in licence_files(model.folders).items():
+        shutil.copyfile(path, staged / name)
+    record = _as_asked(job) | {
         "path": artifact.path.relative_to(staged.parent).as_posix(),
         "weight_bytes": written,
         "build_seconds": round(time.monotonic() - started, 1),
@@ -80,11 +88,12 @@ def validated(
     # Speed and the engine's kernels belong to the machine, and a cache may serve several.
     machine = (platform.node(), torch.get_num_threads())
     source = (model.fingerprint, model.tokenizer_digest, reference.text.windows)
+    prompts = prompts_for(model.source, reference)
     scores: Record = cached_json(
         checked.cache,
         "validation",
         (files, source, wanted, machine, whole_version()),
-        lambda: validate_artifact(job.name, artifact, model.source, reference, wanted),
+        lambda: validate_artifact(job.name, artifact, model.source, reference, wanted, prompts),
         worth_keeping=lambda scores: not engine_failed(scores),
     )
     return scores
@@ -93,6 +102,10 @@ def validated(
 def engine_failed(record: Record) -> bool:
     """It may have been killed, which says nothing of the artifact."""
     return any(check["name"] == "engine" for check in record["checks"])
+
+
+def _as_asked(job: Job) -> Record:
+    return {"format": job.target.format, "settings": job.target.model_dump(mode="json")}
 
 
 def _inputs(checked: Checked, job: Job) -> str:
@@ -104,7 +117,8 @@ def _inputs(checked: Checked, job: Job) -> str:
         text = (own if checked.given_windows is None else checked.given_windows, model.cache_key)
     if trials and job.target.max_kld:
         text = (text, trials.windows, recipe.validation.engine_precision)
-    source = (model.fingerprint, model.tokenizer_digest, model.source.name)
+    licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
+    source = (model.fingerprint, model.tokenizer_digest, model.source.name, licences)
     return digest(source, job.target, text, whole_version())
 
 

@@ -1,6 +1,7 @@
 """A target's `size`, as people write it."""
 
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -26,6 +27,14 @@ def parse_size(value: Any) -> Size | None:
         f"{value!r:.60} is not a size; write a positive number and its unit in full, as in 92MB, "
         "4.5GB, 4GiB or 4.5bpw"
     )
+
+
+def parse_bytes(value: Any) -> int:
+    """A size that belongs to no model."""
+    with suppress(ValueError):
+        if isinstance(size := parse_size(value), int):
+            return size
+    raise ValueError(f"{value!r:.60} is not a size; write it as 20GB or 500MB")
 
 
 def size_bytes(size: Size, parameters: int) -> int:

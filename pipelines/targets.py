@@ -16,7 +16,7 @@ from converters.errors import InputError
 from converters.gguf import ladder as gguf_ladder
 from converters.gguf import plan as gguf_plan
 from converters.gguf import writer as gguf_writer
-from converters.gguf.modelfile import modelfile
+from converters.gguf.modelfile import MODELFILE, modelfile
 from converters.onnx import ladder as onnx_ladder
 from converters.onnx import plan as onnx_plan
 from converters.openvino import ladder as openvino_ladder
@@ -115,30 +115,42 @@ def write_target(
             preset = target.type or gguf_ladder.nearest_preset(source.decoder, grids)
             path = artifact_path(target, folder)
             types = gguf_writer.write(path, source, preset, grids, counted)
-            (folder / "Modelfile").write_bytes(modelfile(path.name, source.tokenizer).encode())
-        else:
-            from converters.onnx import writer as onnx_writer
+            (folder / MODELFILE).write_bytes(modelfile(path.name, source.tokenizer).encode())
+            return {"tensors": types, "preset": preset}
+        from converters.onnx import writer as onnx_writer
 
-            kind = target.type or "fp16"
-            types = onnx_writer.write(folder, source, kind, target.provider, grids, counted)
+        kind = target.type or "fp16"
+        types = onnx_writer.write(folder, source, kind, target.provider, grids, counted)
     return {"tensors": types}
 
 
 def chosen_grids(model: Model, job: Job, cache: Path) -> Mapping[str, Grid]:
     """For a target with a type or a size."""
     target, grids = job.target, job.plan.grids
-    ratio = target.ratio if isinstance(target, OpenVinoTarget) else 1
-    if target.method == "nncf":
-        return {}
-    if target.type and ratio == 1:
-        return grids
+    if not _is_mixed(target):
+        return {} if target.method == "nncf" else grids
     harm = harm_estimate(model, target.method, job.calibration, cache)
     if job.ladder and target.size:
         budget = size_bytes(target.size, model.source.decoder.parameters)
         return best_mixes(job.ladder, harm)(budget).grids
+    assert isinstance(target, OpenVinoTarget)
     narrow = {name: grid for name, grid in grids.items() if grid.bits == 4}
-    kept = least_harmed(model, narrow, ratio, harm)
+    kept = least_harmed(model, narrow, target.ratio, harm)
     return {name: grid if name in kept else openvino_plan.BACKUP for name, grid in grids.items()}
+
+
+def prepare_statistics(model: Model, job: Job, cache: Path) -> None:
+    """Put in the cache what this target has in common with others."""
+    if job.calibration:
+        job.calibration()
+        if _is_mixed(job.target):
+            harm_estimate(model, job.target.method, job.calibration, cache)
+
+
+def _is_mixed(target: Target) -> bool:
+    """Whether we choose the matrices' types from the weights."""
+    by_ratio = isinstance(target, OpenVinoTarget) and target.ratio < 1
+    return target.method != "nncf" and (by_ratio or not target.type)
 
 
 def _counted(tensors: Tensors, tick: Callable[[], None]) -> Tensors:

@@ -19,7 +19,7 @@ Q4_0 = {"format": "gguf", "type": "Q4_0"}
 def test_the_manifest_describes_the_files(tiny, tmp_path):
     manifest = build(tiny, tmp_path, {"a": Q4_0, "b": F32})
     assert manifest == read(tmp_path / "manifest.json")
-    assert visible(tmp_path) == ["a", "b", "manifest.json"]
+    assert visible(tmp_path) == ["a", "b", "manifest.json", "report.html"]
     assert (manifest["schema"], manifest["source"]["family"]) == (1, "llama")
     a, b = manifest["targets"].values()
     assert (a["path"], b["path"], a["passed"], a["kld"]) == ("a/model-Q4_0.gguf", "b", None, None)

@@ -1,9 +1,15 @@
 """The Modelfile that gives Ollama a GGUF with its template and stop words."""
 
 import json
+import re
+from typing import Any
 
 from converters.checkpoint.tokenizer import Tokenizer
 from converters.turns import Layout, layout_of, stop_words
+
+MODELFILE = "Modelfile"
+# Ollama's own default penalises the prompt's words, which spoils small models' answers.
+REPEAT_PENALTY = 1
 
 
 def modelfile(file_name: str, tokenizer: Tokenizer) -> str:
@@ -18,8 +24,18 @@ def modelfile(file_name: str, tokenizer: Tokenizer) -> str:
     lines += [
         f'PARAMETER stop "{word}"' for word in words if word.isprintable() and '"' not in word
     ]
-    # Ollama's own default penalises the prompt's words, which spoils small models' answers.
-    return "\n".join([*lines, "PARAMETER repeat_penalty 1", ""])
+    return "\n".join([*lines, f"PARAMETER repeat_penalty {REPEAT_PENALTY}", ""])
+
+
+def with_file(text: str, file_name: str) -> str:
+    return "\n".join([f"FROM ./{file_name}", *text.split("\n")[1:]])
+
+
+def hub_settings(text: str) -> tuple[str | None, dict[str, Any]]:
+    """Our Modelfile's template and parameters, which the Hub hands to Ollama from two files."""
+    template = re.search(r'^TEMPLATE """(.*?)"""$', text, re.DOTALL | re.MULTILINE)
+    stops = re.findall(r'^PARAMETER stop "(.*)"$', text, re.MULTILINE)
+    return template[1] if template else None, {"stop": stops, "repeat_penalty": REPEAT_PENALTY}
 
 
 def modelfile_warnings(tokenizer: Tokenizer) -> list[str]:

@@ -49,7 +49,7 @@ def _number(name: str, least: float, most: float, default: float, about: str) ->
 @_number("--frequency-penalty", -2, 2, 0, "The same, for each time that it has it.")
 @click.option("--seed", type=int, help="Makes sampling repeatable.")
 @click.option("--timing", is_flag=True, help="Show the load time and each reply's speeds.")
-@plain_errors()
+@plain_errors(after_interrupt="")
 def chat(
     artifact: str,
     max_length: int | None,
@@ -80,7 +80,7 @@ def chat(
 @click.option("--api-key", metavar="KEY", help="Require it.  [default: $QUANTKILN_API_KEY]")
 @click.option("--name", metavar="ID", help="The model's id.  [default: from the artifact's path]")
 @click.option("--queue", type=click.IntRange(0), default=16, help="Requests that may wait.")
-@plain_errors()
+@plain_errors(after_interrupt="")
 def serve(
     artifact: str,
     max_length: int | None,

@@ -1,5 +1,6 @@
 """Validating one artifact."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -15,6 +16,7 @@ from pipelines.recipe import Validation
 from pipelines.validation import checks
 from pipelines.validation.probe import Questions
 from pipelines.validation.reference import Reference, source_logits
+from pipelines.validation.samples import Prompt, as_text, sample_prompts
 from pipelines.validation.scores import summarize, token_scores
 
 UNMEASURED: dict[str, Any] = {
@@ -28,8 +30,18 @@ class BadLogitsError(Exception):
     """The engine ran, but what it gave cannot be scored."""
 
 
+def prompts_for(source: Source, reference: Reference) -> list[Prompt]:
+    window = reference.text.windows.shape[1]
+    return sample_prompts(source.tokenizer, window, _engine_context(source, reference))
+
+
 def validate_artifact(
-    name: str, artifact: Artifact, source: Source, reference: Reference, wanted: Validation
+    name: str,
+    artifact: Artifact,
+    source: Source,
+    reference: Reference,
+    wanted: Validation,
+    prompts: Sequence[Prompt] = (),
 ) -> dict[str, Any]:
     """Its figures, checks and verdict, as the manifest holds them."""
     text, tokenizer = reference.text, source.tokenizer
@@ -43,7 +55,7 @@ def validate_artifact(
         }
     }
     try:
-        seen = _observe(name, artifact, source, reference, wanted)
+        seen = _observe(name, artifact, source, reference, wanted, prompts)
     except (child.ChildError, BadLogitsError) as error:
         failed = "logits" if isinstance(error, BadLogitsError) else "engine"
         return record | {"passed": False, "checks": [checks.check(failed, False, str(error))]}
@@ -65,17 +77,27 @@ def validate_artifact(
         checks.stops_check(tokenizer, seen["stops"]),
     ]
     verdict = {"passed": all(result["passed"] for result in results), "checks": results}
-    return (
-        record | figures | verdict | {"tokens_per_second": seen["speed"], "engine": seen["engine"]}
-    )
+    replies = {"replies": as_text(tokenizer, prompts, seen["replies"])} if prompts else {}
+    engine = {"tokens_per_second": seen["speed"], "engine": seen["engine"]}
+    return record | figures | verdict | engine | replies
+
+
+def _engine_context(source: Source, reference: Reference) -> int:
+    window = reference.text.windows.shape[1]
+    return min(source.decoder.context, max(window, SHORTEST_ENGINE_CONTEXT))
 
 
 def _observe(
-    name: str, artifact: Artifact, source: Source, reference: Reference, wanted: Validation
+    name: str,
+    artifact: Artifact,
+    source: Source,
+    reference: Reference,
+    wanted: Validation,
+    prompts: Sequence[Prompt],
 ) -> dict[str, Any]:
     """What the engine answered, with each window's logits reduced to scores as they arrive."""
     text, tokenizer = reference.text, source.tokenizer
-    context = min(source.decoder.context, max(text.windows.shape[1], SHORTEST_ENGINE_CONTEXT))
+    context = _engine_context(source, reference)
     settings = EngineSettings(context, torch.get_num_threads(), wanted.engine_precision == "f32")
     asked = Questions(
         windows=text.windows.tolist(),
@@ -83,6 +105,7 @@ def _observe(
         texts=checks.probe_texts(tokenizer),
         chat=checks.CHAT if tokenizer.chats else None,
         stops=tokenizer.stops,
+        prompts=[(prompt.ids, prompt.most_tokens) for prompt in prompts],
     )
     seen: dict[str, Any] = {"scores": []}
     answers = child.stream("pipelines.validation.probe:observe", artifact, settings, asked)

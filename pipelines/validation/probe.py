@@ -23,6 +23,7 @@ class Questions:
     texts: list[str]
     chat: Messages | None
     stops: tuple[int, ...]
+    prompts: list[tuple[list[int], int]]  # ids, and the most tokens in their reply
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,20 @@ def observe(
     engine.start(ids[:start])
     yield "stepwise", (at_once, np.stack([engine.step(token) for token in ids[start:]]))
 
+    yield "replies", [_greedy(engine, *prompt, asked.stops) for prompt in asked.prompts]
     yield "tokenizer", _attempt(lambda: [engine.encode(text) for text in asked.texts])
     if chat := asked.chat:
         yield "chat", _attempt(lambda: engine.encode_chat(chat))
     yield "stops", _attempt(lambda: [(engine.stops_on(i), engine.printed(i)) for i in asked.stops])
     prompt = ids[: min(8, settings.context // 4)]
     yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, settings.context // 2))
+
+
+def _greedy(engine: Engine, prompt: list[int], most: int, stops: tuple[int, ...]) -> list[int]:
+    reply = [int(engine.start(prompt)[-1].argmax())]
+    while len(reply) < most and reply[-1] not in stops:
+        reply.append(int(engine.step(reply[-1]).argmax()))
+    return reply
 
 
 def _attempt(ask: Callable[[], Any]) -> Any:

@@ -1,0 +1,97 @@
+# Every push is tested and built. A tag also publishes, which takes the secret HF_TOKEN and the
+# variable HF_OWNER. See docs/publishing.md.
+name: CI
+
+on:
+  push:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.ref_type != 'tag' }}
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: "3.11", cache: pip}
+      - run: make install
+      - run: make lint
+      # A plain clone lacks the published tokenizers, and with CI set their tests would fail.
+      - run: make test CI=
+
+  build:
+    needs: test
+    runs-on: ubuntu-latest
+    timeout-minutes: 360
+    strategy:
+      fail-fast: false
+      matrix:
+        # The same list as under `publish`.
+        recipe: [smollm2-135m, phi3-int4-awq]
+    env:
+      recipe: ${{ matrix.recipe }}
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: "3.11", cache: pip}
+      - name: Cache the downloads
+        uses: actions/cache@v4
+        with:
+          path: ~/.cache/huggingface/hub
+          key: models-${{ matrix.recipe }}-${{ hashFiles(format('recipes/{0}.yaml', matrix.recipe)) }}
+          restore-keys: models-${{ matrix.recipe }}-
+      # The first manifest that passed since the recipe last changed, so that small losses add up.
+      - name: Cache the baseline
+        id: baseline
+        uses: actions/cache@v4
+        with:
+          path: artifacts/${{ matrix.recipe }}/manifest.json
+          key: baseline-${{ matrix.recipe }}-${{ hashFiles(format('recipes/{0}.yaml', matrix.recipe)) }}
+      - run: make install
+      - run: make build summary="$GITHUB_STEP_SUMMARY"
+        env:
+          baseline: ${{ steps.baseline.outputs.cache-hit == 'true' && format('artifacts/{0}/manifest.json', matrix.recipe) || '' }}
+          # For gated sources only.
+          HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: ${{ matrix.recipe }}
+          path: artifacts/${{ matrix.recipe }}
+          compression-level: 0
+          retention-days: 7
+
+  publish:
+    if: github.ref_type == 'tag'
+    needs: build
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        recipe: [smollm2-135m, phi3-int4-awq]
+    env:
+      recipe: ${{ matrix.recipe }}
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: "3.11", cache: pip}
+      - uses: actions/download-artifact@v5
+        with:
+          name: ${{ matrix.recipe }}
+          path: artifacts/${{ matrix.recipe }}
+      - run: make install
+      - run: make publish
+        env:
+          repo: ${{ vars.HF_OWNER }}/{model}-{format}
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}

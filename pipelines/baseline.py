@@ -1,0 +1,72 @@
+"""`--baseline`: failing a target that scores worse than in an earlier manifest."""
+
+import os
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, FiniteFloat, ValidationError
+
+from converters.checkpoint.files import read_json
+from converters.errors import InputError
+from pipelines.hashes import digest
+from pipelines.output import MANIFEST
+from pipelines.validation.checks import check
+from pipelines.validation.reference import ScoringText
+
+# A float artifact's KLD has next to no error, yet moves by this much from one CPU to another.
+LEAST_ERROR = 1e-4
+
+
+class _Scores(BaseModel):
+    kld: FiniteFloat | None = None
+    baseline_kld: FiniteFloat | None = None
+    passed: bool | None = None
+    validation: dict[str, Any] = {}
+
+
+class _Manifest(BaseModel):
+    targets: dict[str, _Scores]
+
+
+def read_baseline(
+    given: str | PathLike[str], names: list[str], text: ScoringText, warnings: list[str]
+) -> dict[str, float]:
+    """The KLD that each of the targets is held to."""
+    path = Path(os.path.expanduser(given))
+    path = path / MANIFEST if path.is_dir() else path
+    try:
+        earlier = _Manifest.model_validate(read_json(path)).targets
+    except ValidationError:
+        raise InputError(f"--baseline: {path} is not a build's {MANIFEST}. Name one.") from None
+    klds, scored = {}, digest(text.windows)
+    for name in names:
+        scores = earlier.get(name, _Scores())
+        # A failed build must not lower the bar for the next one.
+        kld = (scores.passed is False and scores.baseline_kld) or scores.kld
+        if kld is None:
+            warnings.append(f"The baseline has no score for {name}, which is not compared.")
+        elif scores.validation.get("ids_sha256", scored) != scored:
+            raise InputError(
+                f"--baseline: {name} was scored on other tokens in {path}. Use the same validation "
+                "text, samples and context, or leave out --baseline."
+            )
+        else:
+            klds[name] = kld
+    return klds
+
+
+def compared(record: Mapping[str, Any], before: float | None) -> dict[str, Any]:
+    """The record, with the baseline's check."""
+    if before is None or record["kld"] is None:
+        return dict(record)
+    error = max(record["kld_stderr"], LEAST_ERROR)
+    held = record["kld"] - before <= error
+    detail = f"KLD {record['kld']:.4f} ± {error:.4f}; it was {before:.4f}"
+    return {
+        **record,
+        "passed": record["passed"] and held,
+        "checks": [*record["checks"], check("baseline", held, detail)],
+        "baseline_kld": before,
+    }

@@ -1,0 +1,1 @@
+"""Builds on a Ray cluster: `driver.py` hands out the `tasks.py`."""

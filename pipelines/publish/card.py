@@ -1,0 +1,95 @@
+"""A repository's README.md."""
+
+import re
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pipelines.output import Manifest
+from pipelines.publish.layout import RECORD, Repository, model_name
+from pipelines.report import advice, method
+from pipelines.report.scorecard import as_markdown, markdown_scorecard
+
+TEMPLATES = Environment(
+    loader=PackageLoader("pipelines.publish", "."),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+LIBRARIES = {"gguf": "gguf", "onnx": "onnxruntime-genai", "openvino": "openvino"}
+METRICS = {"kld": "KL divergence from the source", "perplexity": "Perplexity", "top1": "Top-1"}
+
+
+def model_card(repository: Repository) -> str:
+    manifest = repository.manifest
+    source, targets = manifest["source"], manifest["targets"]
+    recipe = method.recipe_text(manifest)
+    return TEMPLATES.get_template("card.md").render(
+        manifest,
+        repo=repository.id,
+        name=model_name(manifest),
+        front_matter=yaml.safe_dump(_front_matter(manifest), sort_keys=False),
+        scorecard=markdown_scorecard(source, targets),
+        choices=advice.choices_by_format(targets),
+        tags={name: _tag(name, targets) for name in targets if targets[name]["format"] == "gguf"},
+        recipe=recipe,
+        fence="`" * (1 + max(map(len, ["``", *re.findall("`+", recipe)]))),
+        conditions=method.conditions(manifest),
+        record_file=RECORD,
+        method=method,
+        text=as_markdown,
+    )
+
+
+def _tag(name: str, targets: Manifest) -> str | None:
+    """What picks this file and no other in `llama-cli -hf`, which searches the names for it."""
+    preset = targets[name]["preset"].upper()
+    paths = [record["path"].upper() for record in targets.values() if record["format"] == "gguf"]
+    alone = sum(f"{preset}." in path or f"{preset}-" in path for path in paths) == 1
+    return preset if alone else None
+
+
+def _front_matter(manifest: Manifest) -> dict[str, Any]:
+    source, targets = manifest["source"], manifest["targets"]
+    formats = list(dict.fromkeys(record["format"] for record in targets.values()))
+    return {
+        **_lineage(source),
+        **_licence(source["licence"]),
+        "pipeline_tag": "text-generation",
+        **({"library_name": LIBRARIES[formats[0]]} if len(formats) == 1 else {}),
+        "tags": ["quantkiln", *formats, *["conversational"] * source["chats"]],
+        "model-index": [
+            {"name": model_name(manifest), "results": [_result(*each) for each in targets.items()]}
+        ],
+    }
+
+
+def _lineage(source: Manifest) -> dict[str, str]:
+    """Only what came from the Hub has a revision."""
+    nearest = source["adapter"] or source
+    if nearest["revision"]:
+        return {"base_model": nearest["path"], "base_model_relation": "quantized"}
+    if source["revision"]:
+        return {"base_model": source["path"], "base_model_relation": "finetune"}
+    return {}
+
+
+def _licence(terms: dict[str, str]) -> dict[str, str]:
+    """The Hub takes a link only as an address or as a file beside the card."""
+    linked = re.fullmatch(r"https://\S+|\w[\w. -]*", terms.get("license_link", ""))
+    kept = {key: value for key, value in terms.items() if linked or key != "license_link"}
+    return kept | ({"license": kept["license"].lower()} if "license" in kept else {})
+
+
+def _result(name: str, record: Manifest) -> dict[str, Any]:
+    text = record["validation"]["text"]
+    on_hub = re.match(r"hf://datasets/([^/]+/[^/@]+)", text)
+    return {
+        "task": {"type": "text-generation"},
+        "dataset": {"name": text, "type": on_hub[1] if on_hub else "custom"},
+        "metrics": [
+            {"type": key, "name": f"{title} ({name})", "value": round(record[key], 6)}
+            for key, title in METRICS.items()
+        ],
+    }

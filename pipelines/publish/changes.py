@@ -1,0 +1,78 @@
+"""What a commit must add and delete, leaving alone all that we did not publish."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from converters.checkpoint.licence import CARD
+from converters.errors import InputError
+from pipelines.hashes import file_hash
+from pipelines.publish.card import model_card
+from pipelines.publish.layout import RECORD, Content, Files, Repository, size_of
+
+# Where the repository has a README.md of its owner's.
+SECOND_CARD = "README.quantkiln.md"
+# The Hub names a file in Git LFS by its SHA-256, and any other as Git does. Those are small.
+LARGEST_IN_GIT = 64 << 20
+
+
+@dataclass(frozen=True)
+class Remote:
+    commit: str | None
+    ids: Mapping[str, str | None]  # of each file's content
+    record: bytes | None
+
+
+@dataclass(frozen=True)
+class Changes:
+    added: Files
+    deleted: list[str]
+
+
+def changes(repository: Repository, remote: Remote) -> Changes:
+    published, earlier_targets = _read_record(repository.id, remote.record)
+    if dropped := [name for name in earlier_targets if name in repository.left_out]:
+        raise InputError(
+            f"{repository.id} also holds {', '.join(dropped)}, which would be deleted. Name that "
+            "with --only too, take it out of the recipe, or choose another --repo."
+        )
+    ours = {path for path, ids in published.items() if remote.ids.get(path) in ids}
+    theirs = remote.ids.keys() - ours - {RECORD}
+    card = SECOND_CARD if CARD in theirs else CARD
+    files = repository.files | {card: model_card(repository).encode()}
+    differing = [path for path in files if remote.ids.get(path) not in content_ids(files[path])]
+    if in_the_way := theirs.intersection(differing):
+        raise InputError(
+            f"{repository.id} has {', '.join(sorted(in_the_way))}, which we did not publish as it "
+            "is now. Delete or rename that there, or choose another --repo."
+        )
+    listed = {path: content_ids(content) for path, content in files.items() if path not in theirs}
+    record = json.dumps(repository.manifest | {"published": listed}, indent=2).encode() + b"\n"
+    added = {path: files[path] for path in differing}
+    added |= {RECORD: record} if record != remote.record else {}
+    return Changes(added, sorted(ours - files.keys()))
+
+
+@cache
+def content_ids(content: Content) -> tuple[str, ...]:
+    if not isinstance(content, bytes) and size_of(content) > LARGEST_IN_GIT:
+        return (file_hash(content),)
+    data = content if isinstance(content, bytes) else content.read_bytes()
+    in_git = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False)
+    return hashlib.sha256(data).hexdigest(), in_git.hexdigest()
+
+
+def _read_record(repo: str, record: bytes | None) -> tuple[dict[str, list[str]], list[str]]:
+    """The files that we published, and their targets."""
+    if record is None:
+        return {}, []
+    try:
+        values = json.loads(record)
+        published = {path: list(ids) for path, ids in values["published"].items()}
+        return published, list(values["targets"])
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise InputError(
+            f"{repo} has a {RECORD} that we did not write. Delete it, or choose another --repo."
+        ) from None

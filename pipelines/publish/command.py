@@ -1,0 +1,48 @@
+"""`quantkiln publish`, in order: check the build, lay it out, check access, upload, commit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from converters.checkpoint.licence import CARD
+from converters.errors import InputError
+from pipelines import output as folders
+from pipelines.progress import say, table
+from pipelines.publish.card import model_card
+from pipelines.publish.eligible import check_targets, read_build
+from pipelines.publish.layout import RECORD, Repository, repositories, size_of
+from pipelines.publish.upload import upload
+from pipelines.recipe import Publish
+from pipelines.recipe_file import checked
+from pipelines.sizes import spelled
+
+
+def run_publish(
+    folder: Path,
+    only: Sequence[str],
+    options: Mapping[str, Any],
+    dry_run: bool,
+    show: Callable[[str], object],
+) -> None:
+    """`options` replace the keys of the recipe's `publish`."""
+    read_build(folder)  # a folder that is no build is not written to
+    # Keeps builds out, and has room for the parts of a large file.
+    with folders.staging(folder) as staging:
+        manifest = read_build(folder)
+        wanted = checked(Publish, manifest["recipe"]["publish"] | dict(options), "publish", {})
+        if not wanted.repo:
+            raise InputError("No repository is named. Give --repo OWNER/NAME.")
+        names = check_targets(folder, manifest, only)
+        found = repositories(folder, manifest, names, wanted, staging)
+        if not manifest["source"]["licence"]:
+            say("Warning: the source's README.md declares no licence, so the card has none.")
+        if dry_run:
+            show("\n\n".join(map(_preview, found)))
+        else:
+            upload(found, wanted.private, show)
+
+
+def _preview(repository: Repository) -> str:
+    rows = [(f"  {path}", spelled(size_of(content))) for path, content in repository.files.items()]
+    rows += [(f"  {CARD}", "below"), (f"  {RECORD}", "the manifest")]
+    return f"{repository.id} would get:\n{table(rows, '<>')}\n\n{model_card(repository)}"

@@ -1,0 +1,119 @@
+"""Talking to the Hub. Nothing shows in a repository until its one commit."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import huggingface_hub as hub
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
+
+from converters.errors import InputError
+from pipelines.progress import say
+from pipelines.publish.changes import SECOND_CARD, Remote, changes
+from pipelines.publish.layout import RECORD, Content, Repository, size_of
+from pipelines.publish.retries import explained, retried
+from pipelines.sizes import spelled
+
+# The library would wait for ever.
+LONGEST_SILENCE = 600
+
+# An operation remembers that its file was uploaded.
+Additions = dict[tuple[str, Content], hub.CommitOperationAdd]
+
+
+def upload(
+    repositories: Sequence[Repository], private: bool, show: Callable[[str], object]
+) -> None:
+    """Each step is done for all of them before the next, so that one fault stops the most."""
+    api = _client()
+    absent, sent = [], {}
+    for repository in repositories:
+        with explained(repository.id):
+            if not retried(partial(_exists, api, repository.id)):
+                absent.append(repository.id)
+            else:
+                changes(repository, retried(partial(_read, api, repository.id, private)))
+    for repo in absent:
+        with explained(repo):
+            retried(partial(api.create_repo, repo, private=private or None, exist_ok=True))
+            retried(partial(api.auth_check, repo, write=True))
+    for repository in repositories:
+        with explained(repository.id):
+            sent[repository.id] = _send_files(api, repository, private)
+    for repository in repositories:
+        with explained(repository.id):
+            additions = sent[repository.id]
+            deleted = retried(partial(_commit, api, repository, private, additions))
+        state = "Published" if additions else "Up to date:"
+        gone = f"; deleted {', '.join(deleted)}" if deleted else ""
+        show(f"{state} {api.endpoint}/{repository.id}{gone}")
+
+
+def _client() -> hub.HfApi:
+    token = hub.get_token()
+    if not token or not (token.isascii() and token.isprintable()):
+        raise InputError("Publishing needs a token. Log in with `hf auth login`, or set HF_TOKEN.")
+    hub.logging.set_verbosity_error()  # its warnings quote signed addresses
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    hub.get_session().timeout = LONGEST_SILENCE  # type: ignore[assignment]
+    return hub.HfApi(token=token)
+
+
+def _exists(api: hub.HfApi, repo: str) -> bool:
+    """Raises if it may not be written."""
+    try:
+        api.auth_check(repo, write=True)
+    except GatedRepoError:
+        raise
+    except RepositoryNotFoundError:
+        return False  # or the token is bad, which creating it will show
+    return True
+
+
+def _read(api: hub.HfApi, repo: str, private: bool) -> Remote:
+    try:
+        info = api.model_info(repo, revision="main", files_metadata=True)
+    except RevisionNotFoundError:
+        return Remote(None, {}, None)
+    if private and info.private is False:
+        raise InputError(f"{repo} is public already. Make it private, or choose another --repo.")
+    ids = {f.rfilename: f.lfs.sha256 if f.lfs else f.blob_id for f in info.siblings or ()}
+    if RECORD not in ids:
+        return Remote(info.sha, ids, None)
+    address = hub.hf_hub_url(repo, RECORD, revision=info.sha)
+    answer = hub.get_session().get(address, headers=build_hf_headers(token=api.token))
+    hf_raise_for_status(answer)
+    return Remote(info.sha, ids, answer.content)
+
+
+def _send_files(api: hub.HfApi, repository: Repository, private: bool) -> Additions:
+    repo = repository.id
+    added = changes(repository, retried(partial(_read, api, repo, private))).added
+    additions = {file: hub.CommitOperationAdd(*file) for file in added.items()}
+    if SECOND_CARD in added:
+        say(f"Warning: we did not write the README.md of {repo}, so the card is {SECOND_CARD}.")
+    if added:
+        say(f"Uploading {len(added)} files to {repo}, {spelled(sum(map(size_of, added.values())))}")
+        # The repository's own .gitignore would drop files without a word.
+        api.preupload_lfs_files(repo, additions.values(), free_memory=False, gitignore_content="")
+    return additions
+
+
+def _commit(
+    api: hub.HfApi, repository: Repository, private: bool, additions: Additions
+) -> list[str]:
+    """Looks first, since a commit that got no answer may have landed. Returns what it deleted."""
+    remote = _read(api, repository.id, private)
+    wanted = changes(repository, remote)
+    operations: list[hub.CommitOperation] = [
+        *(additions.get(file) or hub.CommitOperationAdd(*file) for file in wanted.added.items()),
+        *map(hub.CommitOperationDelete, wanted.deleted),
+    ]
+    if operations:
+        message = f"Publish {', '.join(repository.manifest['targets'])}"
+        api.create_commit(
+            repository.id, operations, commit_message=message, parent_commit=remote.commit
+        )
+    return wanted.deleted

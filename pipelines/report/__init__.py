@@ -1,0 +1,1 @@
+"""What people read of a build: its scorecard, and report.html."""

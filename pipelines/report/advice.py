@@ -1,0 +1,35 @@
+"""Which file to take."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Records = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Choice:
+    worthwhile: list[str]  # the best first; each is smaller than the one before it
+    outdone: dict[str, str]  # the others, each with a file that is no larger and no worse
+
+
+def choice(targets: Records) -> Choice:
+    """Among those that passed. A larger file must gain more than its standard error."""
+    passed = [name for name, record in targets.items() if record["passed"]]
+    worthwhile: list[str] = []
+    outdone = {}
+    for name in sorted(passed, key=lambda n: (targets[n]["weight_bytes"], targets[n]["kld"])):
+        worst = targets[name]["kld"] + targets[name]["kld_stderr"]
+        if worthwhile and worst >= targets[worthwhile[0]]["kld"]:
+            outdone[name] = worthwhile[0]
+        else:
+            worthwhile.insert(0, name)
+    return Choice(worthwhile, outdone)
+
+
+def choices_by_format(targets: Records) -> dict[str, Choice]:
+    formats = dict.fromkeys(record["format"] for record in targets.values() if record["passed"])
+    return {
+        kind: choice({name: record for name, record in targets.items() if record["format"] == kind})
+        for kind in formats
+    }

@@ -1,0 +1,34 @@
+"""report.html: one page, with no script and nothing to fetch."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pipelines.output import Manifest
+from pipelines.report import advice, method, pictures, scorecard
+from pipelines.sizes import spelled
+
+TEMPLATES = Environment(
+    loader=PackageLoader("pipelines.report", "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def report_page(manifest: Manifest) -> str:
+    source, targets = manifest["source"], manifest["targets"]
+    replies = [source["replies"], *(record.get("replies", {}) for record in targets.values())]
+    return TEMPLATES.get_template("page.html").render(
+        manifest,
+        overall=advice.choice(targets),
+        choices=advice.choices_by_format(targets),
+        rows=scorecard.rows(source, targets, errors=True),
+        plot=pictures.kld_against_size(targets),
+        prompts=dict.fromkeys(prompt for each in replies for prompt in each),
+        recipe_text=method.recipe_text(manifest),
+        conditions=method.conditions(manifest),
+        method=method,
+        pictures=pictures,
+        scorecard=scorecard,
+        spelled=spelled,
+    )
