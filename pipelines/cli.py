@@ -49,7 +49,7 @@ BUILD_OPTIONS = (
     click.option(
         "--baseline",
         metavar="MANIFEST",
-        help="Fail a target whose KLD is above that in this earlier manifest by more than its error.",
+        help="Fail a target whose KLD exceeds this earlier manifest's by more than its error.",
     ),
     click.option("--ray", metavar="ADDRESS", help="Build on this Ray cluster."),
 )

@@ -105,7 +105,7 @@ def test_a_target_is_replaced_whole_wherever_the_renames_stop(tiny, tmp_path, mo
         assert contents(folder / "a") == files | {
             "notes.txt": file_hash(folder / "a" / "notes.txt")
         }
-        assert visible(folder) == ["a", "manifest.json"]
+        assert visible(folder) == ["a", "manifest.json", "report.html"]
     assert allowed == 5
 
 
@@ -139,7 +139,7 @@ def test_a_failed_exporter_leaves_no_artifact(tiny, tmp_path, monkeypatch):
     stream = child.stream
     monkeypatch.setattr(child, "stream", lambda *_: stream("signal:raise_signal", signal.SIGKILL))
     build(tiny, tmp_path, {"a": IR, "b": F16})
-    assert visible(tmp_path) == ["b", "manifest.json"]
+    assert visible(tmp_path) == ["b", "manifest.json", "report.html"]
     assert read(tmp_path / "manifest.json")["targets"]["a"]["passed"] is False
 
 

@@ -290,6 +290,8 @@ STEPS = ("access", "create", "info", "preupload", "batch", "put", "validate", "c
 @pytest.mark.parametrize("step", STEPS)
 def test_passing_faults_are_retried_and_make_one_commit(built, hub, step):
     hub.faults[step] = [429, 503, DROP, DROP_AFTER]
+    if step == "access":
+        hub.repos["me/x"] = Repo()
     assert "Published" in publish(built, "--repo", "me/x", "--only", "q8")
     assert len(hub.waits) == 4
     assert len(hub.repos["me/x"].commits) == 2

@@ -81,11 +81,9 @@ def _open(name: str, request: Request, checked: Checked, held: ExitStack) -> Bui
     with explained_disk(checked):
         staging = held.enter_context(folders.staging(output))
         cache.mkdir(parents=True, exist_ok=True)
-        marks = [held.enter_context(tempfile.NamedTemporaryFile(dir=d)) for d in (staging, cache)]
+        mark = held.enter_context(tempfile.TemporaryDirectory(prefix=".seen-", dir=cache))
     shared = replace(request, output=output, cache=cache)
-    order = tasks.Order(
-        shared, staging, tuple(Path(m.name) for m in marks), whole_version(), threads
-    )
+    order = tasks.Order(shared, staging, (staging, Path(mark)), whole_version(), threads)
     return Build(name, checked, order, preparing, targets)
 
 

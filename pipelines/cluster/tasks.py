@@ -60,7 +60,7 @@ def _opened(order: Order, fingerprint: str = "") -> Iterator[tuple[Checked, list
             )
     if whole_version() != order.version:
         raise InputError(
-            "--ray: a node has another version of Quantkiln or of an engine. Install the same on all."
+            "--ray: a node has another version of Quantkiln or an engine. Install the same on all."
         )
     torch.set_num_threads(order.threads)
     own = Path(tempfile.mkdtemp(dir=order.staging))

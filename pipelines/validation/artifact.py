@@ -106,6 +106,7 @@ def _observe(
         chat=checks.CHAT if tokenizer.chats else None,
         stops=tokenizer.stops,
         prompts=[(prompt.ids, prompt.most_tokens) for prompt in prompts],
+        vocabulary=tokenizer.size,
     )
     seen: dict[str, Any] = {"scores": []}
     answers = child.stream("pipelines.validation.probe:observe", artifact, settings, asked)

@@ -24,6 +24,7 @@ class Questions:
     chat: Messages | None
     stops: tuple[int, ...]
     prompts: list[tuple[list[int], int]]  # ids, and the most tokens in their reply
+    vocabulary: int  # logits beyond it are padding
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def observe(
     engine.start(ids[:start])
     yield "stepwise", (at_once, np.stack([engine.step(token) for token in ids[start:]]))
 
-    yield "replies", [_greedy(engine, *prompt, asked.stops) for prompt in asked.prompts]
+    yield "replies", [_greedy(engine, *prompt, asked) for prompt in asked.prompts]
     yield "tokenizer", _attempt(lambda: [engine.encode(text) for text in asked.texts])
     if chat := asked.chat:
         yield "chat", _attempt(lambda: engine.encode_chat(chat))
@@ -65,10 +66,10 @@ def observe(
     yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, settings.context // 2))
 
 
-def _greedy(engine: Engine, prompt: list[int], most: int, stops: tuple[int, ...]) -> list[int]:
-    reply = [int(engine.start(prompt)[-1].argmax())]
-    while len(reply) < most and reply[-1] not in stops:
-        reply.append(int(engine.step(reply[-1]).argmax()))
+def _greedy(engine: Engine, prompt: list[int], most: int, asked: Questions) -> list[int]:
+    reply = [int(engine.start(prompt)[-1, : asked.vocabulary].argmax())]
+    while len(reply) < most and reply[-1] not in asked.stops:
+        reply.append(int(engine.step(reply[-1])[: asked.vocabulary].argmax()))
     return reply
 
 
