@@ -55,7 +55,8 @@ def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tin
     assert used == {0, 1}
     for shared in ("Writing calibration text", "Measuring sensitivities", "Scoring the source"):
         assert result.stderr.count(f"{shared}: done") == 1, result.stderr
-    assert "\x1b" not in result.stdout + result.stderr
+    assert "\x1b" not in result.stderr
+    assert result.stdout.startswith("\none, in spread")
 
     assert build("local", "--no-validate").returncode == 0
     for name, targets in RECIPES.items():

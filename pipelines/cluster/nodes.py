@@ -1,10 +1,10 @@
 """Reaching a cluster, and what a task asks of a node."""
 
 import logging
-import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,7 +22,6 @@ def connected(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield  # the caller's own connection
         return
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     address = address.strip()
     try:
         if address != "auto":
@@ -35,12 +34,13 @@ def connected(address: str) -> Iterator[None]:
     except (OSError, ValueError):
         raise InputError(
             f"--ray: no cluster answers at {address!r:.100}. On one of its nodes, give its head's "
-            "HOST:PORT, or auto."
+            "HOST:PORT, or auto. If it has a token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
         ) from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with redirect_stdout(sys.stderr):  # where Ray prints its own notices
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def resources(what: str, memory: int, threads: int, gpu: bool) -> Resources:

@@ -57,7 +57,7 @@ def _client() -> hub.HfApi:
     hub.logging.set_verbosity_error()  # its warnings quote signed addresses
     if not sys.stderr.isatty():
         disable_progress_bars()
-    hub.get_session().timeout = LONGEST_SILENCE  # type: ignore[assignment]
+    hub.get_session().timeout = LONGEST_SILENCE
     return hub.HfApi(token=token)
 
 
