@@ -14,7 +14,7 @@ AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 # These reach the shell as variables, so that spaces and quotes in a path stay text.
 export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build publish install test test-programs lint lint-workflow bench bench-large bench-robustness bench-serving help
+.PHONY: build publish install test test-programs lint lint-workflow bench bench-large bench-robustness bench-serving bench-sparse help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR] [baseline=MANIFEST] [summary=FILE]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output") \
@@ -56,6 +56,9 @@ bench-robustness: install ## Killed builds, a warm rerun, and the time to a refu
 
 bench-serving: install ## The server's speed, and 16 clients at once
 	$(BIN)/python -m benchmarks.serving
+
+bench-sparse: install ## PowerInfer on a small ReLU model; QUANTKILN_POWERINFER names its build
+	$(BIN)/python -m benchmarks.sparse "$$texts"
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 24

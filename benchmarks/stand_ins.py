@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -20,6 +20,9 @@ FOLDERS = {
     "aquila-q4": "aquila",
     "llama3.1-q4": "llama3",
 }
+# What turns Llama 2 7B's config into that of ReluLLaMA-70B.
+RELU_70B = {"hidden_act": "relu", "hidden_size": 8192, "intermediate_size": 28672}
+RELU_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
 
 
 def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) -> None:
@@ -47,12 +50,17 @@ def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) 
     (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": index}))
 
 
-def random_checkpoint(folder: Path, published: Path, **changes: int) -> None:
+def published_outline(folder: Path, published: Path, changes: Mapping[str, object]) -> None:
+    """All but the weights."""
     folder.mkdir(parents=True)
     for path in published.iterdir():
         if not path.name.endswith(".index.json"):
             shutil.copyfile(path, folder / path.name)
-    (folder / "config.json").write_text(json.dumps(dict(read_config(folder).values) | changes))
+    (folder / "config.json").write_text(json.dumps({**read_config(folder).values, **changes}))
+
+
+def random_checkpoint(folder: Path, published: Path, **changes: object) -> None:
+    published_outline(folder, published, changes)
     config = read_config(folder)
     shapes, dtype = describe(config)[1].shapes(), getattr(torch, config.values["torch_dtype"])
     torch.manual_seed(0)

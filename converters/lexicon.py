@@ -1,6 +1,7 @@
-"""The lexicon of a folder that keeps its tokenizer in Hugging Face's files."""
+"""Lexicons: reading one from Hugging Face's tokenizer files, and encoding text with any."""
 
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from converters.checkpoint.settings import read_settings, spelled
@@ -40,3 +41,21 @@ def folder_lexicon(folder: Path, configured_stops: int | list[int] | None = None
         bos=bos,
         eos=eos,
     )
+
+
+def spelled_ids(lexicon: Lexicon, text: str, unmasked: Callable[[str], str] = str) -> list[int]:
+    """Special tokens are recognised by their spellings, and no prefix is added."""
+    parts = any_of(lexicon.specials).split(text)
+    specials = [None, *(lexicon.specials[spelling] for spelling in parts[1::2]), None]
+    ids: list[int] = []
+    for before, stretch, after in zip(specials, parts[::2], specials[1:], strict=False):
+        stretch = stretch.lstrip() if before and before.rstrip else stretch
+        stretch = stretch.rstrip() if after and after.lstrip else stretch
+        ids += lexicon.encode_plain(unmasked(stretch)) if stretch else []
+        ids += [after.id] if after else []
+    return ids
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

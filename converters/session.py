@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import psutil
+
 from converters.checkpoint.files import read_json
 from converters.engine import Logits
 from converters.errors import InputError
@@ -63,6 +65,10 @@ def chosen_context(wanted: Placement, trained: int) -> int:
     if wanted.max_length and wanted.max_length > trained:
         raise InputError(f"--max-length: this model takes {trained} tokens at most.")
     return wanted.max_length or min(trained, USUAL_CONTEXT)
+
+
+def usual_threads() -> int:
+    return int(min(psutil.cpu_count(logical=False) or 1, psutil.cpu_count()))
 
 
 def short_context(folder: Path, context: int) -> int:

@@ -14,6 +14,7 @@ from pipelines.licence import licence_terms
 from pipelines.model import download_weights
 from pipelines.output import Manifest
 from pipelines.plan import all_warnings, planned
+from pipelines.predictor_files import download_predictors
 from pipelines.preflight import Checked, Request, preflight
 from pipelines.process import RESUME
 from pipelines.progress import say, step
@@ -57,7 +58,9 @@ def _run_here(request: Request, checked: Checked) -> Manifest:
 def with_weights(request: Request, checked: Checked) -> tuple[Checked, list[str]]:
     """Downloads them, if the plan finds room. Also returns the plan's warnings."""
     plan = planned(checked)
-    while download_weights(checked.model):
+    while download_weights(checked.model) or any(
+        download_predictors(job.predictors) for job in checked.jobs
+    ):
         plan = planned(checked := preflight(request))
     return checked, all_warnings(plan)
 

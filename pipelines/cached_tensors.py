@@ -7,7 +7,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from converters.tensors import Stored
 from pipelines.cache import entry, find_part, store_part
+from quantizers.grids import Grid, Quantized
 
 
 def cached_tensors(
@@ -28,6 +30,21 @@ def store_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> dic
         return _mapped(store_part(folder, name, lambda path: save_file(copies, path)))
     except SafetensorError as error:
         raise OSError(str(error)) from None
+
+
+def flattened(result: Mapping[str, Stored]) -> dict[str, Tensor]:
+    flat: dict[str, Tensor] = {}
+    for name, value in result.items():
+        if isinstance(value, Quantized):
+            flat |= {f"{name}:{field}": tensor for field, tensor in value.tensors().items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def unflattened(flat: Mapping[str, Tensor], name: str, grid: Grid) -> Quantized:
+    fields = {key.split(":")[1]: t for key, t in flat.items() if key.startswith(f"{name}:")}
+    return Quantized(grid, **fields)
 
 
 def _mapped(path: Path) -> dict[str, Tensor]:

@@ -103,7 +103,7 @@ def main() -> None:
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="quantkiln")
 def commands() -> None:
-    """Turn a Hugging Face model into GGUF, ONNX and OpenVINO files, each measured on its engine.
+    """Turn a Hugging Face model into measured GGUF, ONNX, OpenVINO and PowerInfer files.
 
     Exit status: 0 done, 1 a target or a step failed, 2 the input was refused, 130 interrupted.
     """

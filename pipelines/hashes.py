@@ -17,6 +17,7 @@ PACKAGES = (
 COMPUTING_CODE = (
     *("quantizers/*.py", "converters/families/*.py", "converters/checkpoint/*.py"),
     *("pipelines/calibration.py", "pipelines/mixing.py", "pipelines/rounding.py"),
+    *("pipelines/sparse.py", "converters/powerinfer/plan.py"),
     *("pipelines/validation/reference.py", "pipelines/validation/samples.py"),
 )
 ALL_CODE = ("quantizers/*.py", "converters/**/*.py", "pipelines/**/*.py")

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -58,22 +58,38 @@ def _explained(repo: str) -> Iterator[None]:
         ) from None
 
 
+def _listing(repo: str, revision: str | None) -> set[str] | Path:
+    """The files' names; or, with the Hub out of reach, an earlier download."""
+    try:
+        info = HfApi().model_info(
+            repo, revision=revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT
+        )
+    except (*UNREACHABLE, errors.HfHubHTTPError) as error:
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
+        if status == 429 or status >= 500:
+            with suppress(errors.LocalEntryNotFoundError):
+                return Path(snapshot_download(repo, revision=revision, local_files_only=True))
+        raise
+    return {sibling.rfilename for sibling in info.siblings or ()}
+
+
+def list_files(repo: str, revision: str | None) -> tuple[Path, set[str]]:
+    """Where they lie once they are fetched, in a folder named by the commit, and their names."""
+    with _explained(repo):
+        listed = _listing(repo, revision)
+        if isinstance(listed, Path):
+            return listed, {path.name for path in listed.iterdir()}
+        # Fetches nothing, but the cache remembers the revision's commit.
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=[])), listed
+
+
 def fetch_outline(repo: str, revision: str | None) -> Folder:
     """A model's or adapter's small files, and its weights' headers. The folder is named by the
     commit."""
     with _explained(repo):
-        try:
-            info = HfApi().model_info(
-                repo, revision=revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT
-            )
-        except (*UNREACHABLE, errors.HfHubHTTPError) as error:
-            status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
-            if status == 429 or status >= 500:
-                with suppress(errors.LocalEntryNotFoundError):
-                    kept = snapshot_download(repo, revision=revision, local_files_only=True)
-                    return Folder(Path(kept))
-            raise
-        files = {sibling.rfilename for sibling in info.siblings or ()}
+        files = _listing(repo, revision)
+        if isinstance(files, Path):
+            return Folder(files)
         adapts = ADAPTER_CONFIG in files
         whole = not adapts or not files.isdisjoint(WEIGHT_FILES)
         first = "config.json" if whole else ADAPTER_CONFIG
@@ -118,11 +134,11 @@ def _header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None
         ) from None
 
 
-def fetch_weights(repo: str, folder: Folder) -> None:
+def fetch_files(repo: str, commit: str, names: Iterable[str]) -> None:
     with _explained(repo):
-        for name in folder.headers:
+        for name in names:
             try:
-                hf_hub_download(repo, name, revision=folder.path.name)
+                hf_hub_download(repo, name, revision=commit)
             except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
                 raise
             except (httpx.HTTPError, OSError, RuntimeError) as error:
@@ -135,7 +151,7 @@ def fetch_weights(repo: str, folder: Folder) -> None:
 
 def fetch_model(repo: str) -> Path:
     folder = fetch_outline(repo, None)
-    fetch_weights(repo, folder)
+    fetch_files(repo, folder.path.name, folder.headers)
     return folder.path
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from converters.gguf.presets import ALIASES, PRESETS
-from pipelines.recipe import Recipe
+from pipelines.recipe import TARGETS, Recipe
 
 Schema = dict[str, Any]
 
@@ -18,15 +18,16 @@ def recipe_schema() -> Schema:
         sections[name] = {"anyOf": [{"$ref": sections[name]["$ref"]}, {"type": "null"}]}
     parts["Publish"]["properties"]["split_size"]["type"] = ["integer", "string"]
     del sections["targets"]["additionalProperties"]["discriminator"]
-    for name in ("GgufTarget", "OnnxTarget", "OpenVinoTarget"):
+    for name in (target.__name__ for target in TARGETS.values()):
         keys = parts[name]["properties"]
         parts[name]["oneOf"] = [
             {"required": [key], "properties": {key: {"not": {"type": "null"}}}}
             for key in ("type", "size", "max_kld")
         ]
-        types = keys["type"]["anyOf"][0].get("enum") or [*PRESETS, *ALIASES]
-        short = (kind.replace("fp", "f") for kind in types)
-        keys["type"]["anyOf"][0] = _any_case(dict.fromkeys([*types, *short]))
+        kind = keys["type"].get("anyOf", [keys["type"]])[0]
+        types = kind.pop("enum", None) or [*PRESETS, *ALIASES]
+        floats = (re.sub("^fp?", start, each) for each in types for start in ("f", "fp"))
+        kind.update(_any_case(dict.fromkeys([*types, *floats])))
         for key in keys.keys() & {"format", "method", "provider"}:
             keys[key].update(_any_case(keys[key].pop("enum", None) or [keys[key].pop("const")]))
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -21,7 +21,7 @@ from pipelines.addresses import hub_address, locate
 from pipelines.cache import cache_folder, remembered_hash
 from pipelines.devices import checked_device
 from pipelines.hashes import digest
-from pipelines.hub import fetch_outline, fetch_weights
+from pipelines.hub import fetch_files, fetch_outline
 from pipelines.paths import checked_spelling
 from quantizers.products import fast_dtype
 
@@ -102,7 +102,7 @@ def download_weights(model: Model) -> bool:
     """Whether there were any."""
     places = [place for place in (model.base, model.adapter) if place and place.folder.headers]
     for place in places:
-        fetch_weights(place.path, place.folder)
+        fetch_files(place.path, place.folder.path.name, place.folder.headers)
     return bool(places)
 
 

@@ -19,6 +19,8 @@ ENGINE_BYTES = 900_000_000
 # and of a rounding in the cache.
 PACKING, ROUNDING, CACHED = 4, 8, 1.15
 HESSIAN_COPIES = 2.5
+# For each weight of a gate, while its predictor is trained at the highest rank.
+PREDICTING = 48
 
 
 def building_memory(checked: Checked, job: Job, size: int) -> int:
@@ -34,10 +36,11 @@ def building_memory(checked: Checked, job: Job, size: int) -> int:
     if job.calibration:
         block = sum(map(prod, decoder.block_shapes().values()))
         held = sum(each for each in _activations(checked, job) if each <= MOST_IN_MEMORY)
-        hessians = (
-            HESSIAN_COPIES * 4 * decoder.ffn**2 * (target.method == "gptq" or not target.type)
-        )
+        feeds_back = (target.method == "gptq" and target.quantized) or not target.type
+        hessians = HESSIAN_COPIES * 4 * decoder.ffn**2 * feeds_back
         steps.append(int(held + hessians) + ROUNDING * block)
+        if target.format == "powerinfer":
+            steps.append(int(held) + PREDICTING * decoder.ffn * decoder.hidden)
         if job.ladder or (isinstance(target, OpenVinoTarget) and target.ratio < 1):
             steps.append(_sensitivities(checked) + ROUNDING * block)
         if checked.given_windows is None:
@@ -51,6 +54,8 @@ def building_memory(checked: Checked, job: Job, size: int) -> int:
 def engine_memory(checked: Checked, job: Job, size: int) -> int:
     """Engines lay quantized weights out anew. onnxruntime also widens float16 ones."""
     target, decoder = job.target, checked.model.source.decoder
+    if target.format == "powerinfer":  # its engine maps the file, and our own pass takes more
+        return PROCESS_BYTES + reference_memory(checked)
     copies = {"gguf": 1.2 * target.quantized, "onnx": 1.3, "openvino": 1.6}[target.format]
     weights = 3 * size if (target.format, target.type) == ("onnx", "fp16") else copies * size
     return PROCESS_BYTES + ENGINE_BYTES + int(weights) + decoder.vocab * decoder.hidden
@@ -74,13 +79,17 @@ def staging_disk(checked: Checked, job: Job, size: int) -> int:
 
 def cache_disk(checked: Checked, job: Job) -> tuple[int, int]:
     """What stays there, and what is there only while the blocks are rounded."""
-    if not job.calibration or job.target.method not in ALGORITHMS:
-        return 0, 0
+    decoder, kept, passing = checked.model.source.decoder, 0, 0
+    if job.target.format == "powerinfer":
+        kept = 2 * decoder.blocks * decoder.hidden * (decoder.hidden + decoder.ffn)
+        passing = 4 * _tokens(checked) * decoder.hidden
+    if not job.calibration or not job.target.quantized or job.target.method not in ALGORITHMS:
+        return kept, passing
     roundings = MOST_TRIALS if job.target.max_kld else 1
     activations = _activations(checked, job)
     streams = activations[: ALGORITHMS[job.target.method].STREAMS]
     passing = 2 * sum(streams) + sum(each for each in activations if each > MOST_IN_MEMORY)
-    return int(roundings * CACHED * checked.model.source.decoder.parameters), passing
+    return kept + int(roundings * CACHED * decoder.parameters), passing
 
 
 def _tokens(checked: Checked) -> int:

@@ -136,9 +136,8 @@ def _complete(output: Path) -> None:
     staged, final = folder / name, output / name
     if name and staged.is_dir():
         if final.is_dir():
-            for path in sorted(final.iterdir()):
-                if path.name not in journal["replaced"]:
-                    _keep(path, staged)
+            for path in _users_files(final, {final / file for file in journal["replaced"]}):
+                _keep(path, final, staged)
             final.rename(folder / REPLACED)
         staged.rename(final)
     if (folder / REPORT).exists():
@@ -147,11 +146,20 @@ def _complete(output: Path) -> None:
     shutil.rmtree(folder / REPLACED, ignore_errors=True)
 
 
-def _keep(path: Path, staged: Path) -> None:
-    place = staged / path.name
+def _users_files(folder: Path, ours: set[Path]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if any(file.parent == path for file in ours) and not path.is_symlink():
+            yield from _users_files(path, ours)
+        elif path not in ours:
+            yield path
+
+
+def _keep(path: Path, final: Path, staged: Path) -> None:
+    name = path.relative_to(final)
+    place = staged / name
     if place.exists():
-        places = (Path(f"{path.parent}.old-{number}", path.name) for number in count(1))
+        places = (Path(f"{final}.old-{number}", name) for number in count(1))
         place = next(place for place in places if not place.exists())
-        place.parent.mkdir(exist_ok=True)
         say(f"Warning: no build wrote {path} as it is now, so it is kept as {place}.")
+    place.parent.mkdir(parents=True, exist_ok=True)
     path.rename(place)

@@ -15,7 +15,7 @@ from pipelines.model import Model
 from pipelines.paths import nearest_existing
 from pipelines.preflight import Checked
 from pipelines.progress import table
-from pipelines.sizes import size_bytes, spelled
+from pipelines.sizes import spelled
 from pipelines.targets import Job, planned_file
 
 Plan = dict[str, Any]
@@ -45,23 +45,15 @@ def all_warnings(plan: Plan) -> list[str]:
 
 
 def planned_target(checked: Checked, job: Job) -> Plan:
-    source, target, types = checked.model.source, job.target, None
-    if not job.ladder:
-        types, size = planned_file(source, job)
-        least = size
-    elif target.size:
-        least = size = min(
-            size_bytes(target.size, source.decoder.parameters), job.ladder.most_bytes
-        )
-    else:
-        least, size = job.ladder.least_bytes, job.ladder.most_bytes
-    runs = checked.scoring_text or target.max_kld
+    target, file = job.target, planned_file(checked.model.source, job)
+    size, runs = file.most_bytes, checked.scoring_text or target.max_kld
     return {
         "format": target.format,
         "settings": target.model_dump(mode="json"),
-        "tensors": types,
+        "tensors": file.types,
+        "tensor_count": file.tensor_count,
         "weight_bytes": size,
-        "least_bytes": least,
+        "least_bytes": file.least_bytes,
         "building_memory_bytes": needs.building_memory(checked, job, size),
         "engine_memory_bytes": needs.engine_memory(checked, job, size) if runs else None,
         "warnings": list(job.plan.warnings),
@@ -128,4 +120,5 @@ def _types(target: Mapping[str, Any]) -> str:
     counts = Counter(target["tensors"].values()).most_common()
     ratio = target["settings"].get("ratio", 1)
     moved = f"; then {1 - ratio:.0%} of the int4 weights go to int8" * (ratio < 1)
-    return ", ".join(f"{count} {kind}" for kind, count in counts) + moved
+    listed = f"; {target['tensor_count']} tensors in all" * bool(target["tensor_count"])
+    return ", ".join(f"{count} {kind}" for kind, count in counts) + moved + listed

@@ -11,6 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from converters.errors import InputError, Noting, gathering
+from pipelines.artifacts import engine_inputs
 from pipelines.baseline import read_baseline
 from pipelines.cache import cache_folder
 from pipelines.calibration import own_windows
@@ -18,7 +19,8 @@ from pipelines.model import Model, open_model
 from pipelines.output import check_free
 from pipelines.overlap import unscored_windows
 from pipelines.paths import writable_folder
-from pipelines.recipe import Recipe
+from pipelines.predictor_files import Imported, open_predictors
+from pipelines.recipe import PowerInferTarget, Recipe, Target
 from pipelines.search import search_text, trial_samples
 from pipelines.targets import Job, needs_text, plan_target, target_ladder
 from pipelines.texts import check_text_exists, window_length
@@ -58,9 +60,9 @@ def preflight(request: Request) -> Checked:
         with noting():
             output = writable_folder(request.output, "--output")
             check_free(output, names)
-        for text in (recipe.calibration.text, recipe.validation.text):
+        for address in (recipe.calibration.text, recipe.validation.text):
             with noting():
-                check_text_exists(text)
+                check_text_exists(address)
         cache = cache_folder(request.cache)
         with noting():
             if request.ray is not None and not find_spec("ray"):
@@ -101,9 +103,9 @@ def preflight(request: Request) -> Checked:
         for name, target in targets.items():
             with noting():
                 plan, ladder = plan_target(source, target), target_ladder(source, name, target)
-                jobs.append(
-                    Job(name, target, plan, ladder, calibration if name in calibrated else None)
-                )
+                text = calibration if name in calibrated else None
+                imported = _predictors(request, model, target)
+                jobs.append(Job(name, target, plan, ladder, text, imported))
     texts = (given, scored if request.validate else None, trial_text)
     return Checked(recipe, output, cache, model, jobs, *texts, baseline, warnings)
 
@@ -118,6 +120,14 @@ def _wanted(request: Request, noting: Noting) -> list[str]:
                     f"The recipe has no target {name}. Its targets are: {', '.join(names)}."
                 )
     return [name for name in names if name in only or not only]
+
+
+def _predictors(request: Request, model: Model, target: Target) -> Imported | None:
+    if not isinstance(target, PowerInferTarget):
+        return None
+    if request.validate:
+        engine_inputs(target.format)
+    return open_predictors(target.predictors, model.source.decoder) if target.predictors else None
 
 
 def _calibration(

@@ -7,6 +7,7 @@ import torch
 
 from converters.checkpoint.source import Source
 from converters.errors import InputError
+from converters.powerinfer import published
 from pipelines.targets import Job
 from quantizers.decoder import Tick
 
@@ -33,6 +34,8 @@ def check_finite(source: Source, largest: Mapping[str, float]) -> None:
 
 def check_range(source: Source, job: Job, largest: Mapping[str, float]) -> None:
     """Quantized types keep their scales in float16, and engines expand them to it."""
+    if job.predictors and job.predictors.published:
+        published.check_range(job.predictors.published)
     if job.target.type in WIDE_TYPES:
         return
     in_float16 = getattr(job.target, "provider", "cpu") != "cpu"

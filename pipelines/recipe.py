@@ -18,6 +18,7 @@ Text = Annotated[
 ]
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 DEFAULT_GROUP = 32
+USUAL_RECALL = 0.98
 FOLDER_NAME = r"\w[\w.+-]{0,99}"
 
 
@@ -183,7 +184,47 @@ class OpenVinoTarget(_Target):
         )
 
 
-Target = GgufTarget | OnnxTarget | OpenVinoTarget
+def _sparse_type(name: Any) -> Any:
+    return {"f16": "f16", "fp16": "f16", "q4_0": "Q4_0"}.get(str(name).lower(), name)
+
+
+class PowerInferTarget(_Target):
+    format: Literal["powerinfer"]
+    type: Annotated[Literal["f16", "Q4_0"], BeforeValidator(_sparse_type)]
+    method: Method = "gptq"
+    predictors: str | None = Field(
+        default=None, min_length=1, description="A Hub id or folder. Without it they are trained."
+    )
+    recall: float = Field(
+        default=USUAL_RECALL, ge=0.5, lt=1, description="The share of firing neurons to predict."
+    )
+    predictor_rank: int | None = Field(
+        default=None, strict=True, gt=0, multiple_of=32, description="By default, for each block."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_mixes(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (values.get("size") or values.get("max_kld")):
+            raise ValueError("PowerInfer has no mixes of types; give type: f16 or Q4_0")
+        return values
+
+    @model_validator(mode="after")
+    def _trains(self) -> Self:
+        if self.predictors and (self.predictor_rank or self.recall != USUAL_RECALL):
+            raise ValueError(
+                "recall and predictor_rank are for training; remove them or predictors"
+            )
+        return self
+
+
+Target = GgufTarget | OnnxTarget | OpenVinoTarget | PowerInferTarget
+TARGETS: dict[str, type[Section]] = {
+    "gguf": GgufTarget,
+    "onnx": OnnxTarget,
+    "openvino": OpenVinoTarget,
+    "powerinfer": PowerInferTarget,
+}
 
 
 class Recipe(Section):

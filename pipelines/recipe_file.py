@@ -27,9 +27,7 @@ _SECTIONS: dict[str, type[schema.Section]] = {
     "calibration": schema.Calibration,
     "validation": schema.Validation,
     "publish": schema.Publish,
-    "gguf": schema.GgufTarget,
-    "onnx": schema.OnnxTarget,
-    "openvino": schema.OpenVinoTarget,
+    **schema.TARGETS,
 }
 
 
@@ -147,7 +145,8 @@ def _key_lines(origin: object, root: yaml.Node | None) -> Lines:
 
 def _anchored(key: str, value: Any, base: Path) -> Any:
     """The value of a dotted key, with every path in it made absolute."""
-    if key in ("source", "calibration", "validation") and isinstance(value, dict):
+    nested = key.partition(".")[0] in ("source", "calibration", "validation", "targets")
+    if nested and isinstance(value, dict) and key.count(".") < DEEPEST:
         return {inner: _anchored(f"{key}.{inner}", item, base) for inner, item in value.items()}
     if key in ("calibration", "validation", "publish") and value is None:
         return {}
@@ -158,6 +157,8 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         case "source":
             return {"path": locate(text, base)}
         case "source.path" | "source.adapter":
+            return locate(text, base)
+        case _ if key.startswith("targets.") and key.endswith(".predictors"):
             return locate(text, base)
         case "calibration.text" | "validation.text" if not text.startswith("hf://"):
             return path
@@ -194,7 +195,7 @@ def _explain(problem: ErrorDetails, origin: str, lines: Lines) -> str:
         case "missing":
             message = "this key is required."
         case "union_tag_invalid" | "union_tag_not_found":
-            message = "format must be gguf, onnx or openvino."
+            message = f"format must be one of: {', '.join(schema.TARGETS)}."
         case "value_error":
             message = problem["msg"].removeprefix("Value error, ") + "."
         case "model_type" | "model_attributes_type" | "dict_type":

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from converters.checkpoint.licence import licence_files
-from pipelines.artifacts import Artifact
+from pipelines.artifacts import Artifact, engine_inputs
 from pipelines.cache import cached_json, remembered_hash
 from pipelines.hashes import digest, file_hash, whole_version
 from pipelines.preflight import Checked
 from pipelines.search import searched_grids
 from pipelines.sizes import size_bytes
+from pipelines.sparse import predictor_inputs
 from pipelines.targets import Job, artifact_path, chosen_grids, write_target
 from pipelines.validation.artifact import UNMEASURED, prompts_for, validate_artifact
 from pipelines.validation.checks import check
@@ -27,7 +28,7 @@ Record = dict[str, Any]
 # The keys that say what was made, as against how it scored.
 MADE = (
     *("path", "weight_bytes", "build_seconds", "inputs_sha256", "calibration", "warnings"),
-    *("files", "tensors", "preset", "shares", "search"),
+    *("files", "tensors", "preset", "shares", "search", "predictors"),
 )
 
 
@@ -74,7 +75,8 @@ def made(checked: Checked, job: Job, staged: Path) -> Record:
             "device": model.device.type,
         }
     record |= _calibration_name(checked, record)
-    files = {path.name: remembered_hash(cache, path) for path in sorted(staged.iterdir())}
+    paths = filter(Path.is_file, sorted(staged.rglob("*")))
+    files = {path.relative_to(staged).as_posix(): remembered_hash(cache, path) for path in paths}
     return record | {"warnings": list(job.plan.warnings), "files": files} | content | choice
 
 
@@ -86,7 +88,7 @@ def validated(
     wanted = wanted.model_copy(update={"max_kld": limit})
     artifact = Artifact(target.format, artifact_path(target, folder))
     # Speed and the engine's kernels belong to the machine, and a cache may serve several.
-    machine = (platform.node(), torch.get_num_threads())
+    machine = (platform.node(), torch.get_num_threads(), engine_inputs(target.format))
     source = (model.fingerprint, model.tokenizer_digest, reference.text.windows)
     prompts = prompts_for(model.source, reference)
     scores: Record = cached_json(
@@ -119,7 +121,8 @@ def _inputs(checked: Checked, job: Job) -> str:
         text = (text, trials.windows, recipe.validation.engine_precision)
     licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
     source = (model.fingerprint, model.tokenizer_digest, model.source.name, licences)
-    return digest(source, job.target, text, whole_version())
+    predictors = predictor_inputs(job.predictors, checked.cache)
+    return digest(source, job.target, text, predictors, whole_version())
 
 
 def _calibration_name(checked: Checked, record: Record) -> Record:

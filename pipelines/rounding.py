@@ -9,14 +9,20 @@ from torch import Tensor
 
 from converters.tensors import Stored, Tensors
 from pipelines.cache import drop_parts, entry, find_part, store_part
-from pipelines.cached_tensors import cached_tensors, find_tensors, store_tensors
+from pipelines.cached_tensors import (
+    cached_tensors,
+    find_tensors,
+    flattened,
+    store_tensors,
+    unflattened,
+)
 from pipelines.model import Model
 from pipelines.progress import say, step
 from pipelines.scratch import scratch_tensor
 from quantizers import awq, gptq
 from quantizers.candidates import search_trials
 from quantizers.decoder import first_stream, in_block
-from quantizers.grids import Grid, Quantized
+from quantizers.grids import Grid
 from quantizers.nearest import round_nearest, rtn
 from quantizers.statistics import HEAD_HESSIAN
 
@@ -47,7 +53,7 @@ def rounded_tensors(
         with step(f"Rounding the head by {method}"):
             hessian = stored[HEAD_HESSIAN].to(model.device, copy=True)
             grid = grids[decoder.head]
-            return _flatten(algorithm.round_head(decoder, model.on_device, grid, hessian))
+            return flattened(algorithm.round_head(decoder, model.on_device, grid, hessian))
 
     if decoder.head in grids:
         stored |= cached_tensors(cache, "head", (inputs, grids[decoder.head]), round_head)
@@ -55,9 +61,8 @@ def rounded_tensors(
     def tensor(name: str) -> Stored:
         if name not in grids:
             return stored[name] if name in stored else source.weight(name)
-        fields = {key.split(":")[1]: t for key, t in stored.items() if key.startswith(f"{name}:")}
-        if fields:
-            return Quantized(grids[name], **fields)
+        if in_block(name) or name == decoder.head:
+            return unflattened(stored, name, grids[name])
         # An embedding that is only looked up has no inputs to calibrate on.
         return round_nearest(source.weight(name), grids[name], search_trials(grids[name]))
 
@@ -84,7 +89,7 @@ def _rounded_blocks(
         how = (streams, model.dtype, allocate, len(done))
         with step(f"Rounding blocks by {method}", parts - len(done)) as tick:
             for result in algorithm.round_blocks(decoder, model.on_device, grids, *how):
-                done.append(store_tensors(folder, f"block-{len(done)}", _flatten(result)))
+                done.append(store_tensors(folder, f"block-{len(done)}", flattened(result)))
                 if len(done) < parts:
                     store_part(folder, f"streams-{len(done)}", partial(_save, streams))
                     drop_parts(folder, f"streams-{len(done) - 1}")
@@ -108,13 +113,3 @@ def _restore(streams: Sequence[Tensor], folder: Path, latest: int) -> int:
                     file.readinto(stream.numpy().data)
             return index
     return 0
-
-
-def _flatten(result: Mapping[str, Stored]) -> dict[str, Tensor]:
-    flat: dict[str, Tensor] = {}
-    for name, value in result.items():
-        if isinstance(value, Quantized):
-            flat |= {f"{name}:{field}": tensor for field, tensor in value.tensors().items()}
-        else:
-            flat[name] = value
-    return flat

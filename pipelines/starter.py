@@ -3,9 +3,11 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from converters.errors import InputError
+from converters.powerinfer import plan as powerinfer_plan
 from pipelines.addresses import hub_address
 from pipelines.model import Model, open_model
 from pipelines.recipe import Recipe, Source
@@ -97,6 +99,9 @@ def _targets(model: Model, source: Source) -> str:
         size = max(USUAL_BITS * model.source.decoder.parameters / 8, 1.1 * ladder.least_bytes)
         size_text = spelled(int(size)).replace(" ", "")
         lines.append(f"  {kind}: {{format: {kind}, size: {size_text}}}  # for {ENGINES[kind]}\n")
-    if len(refusals) == len(ENGINES):
+    with suppress(InputError):
+        powerinfer_plan.plan(model.source, "Q4_0")
+        lines.append("  sparse: {format: powerinfer, type: Q4_0}  # for PowerInfer\n")
+    if len(refusals) == len(lines):
         raise InputError("\n".join(refusals))
     return "".join(lines)

@@ -22,14 +22,25 @@ from converters.onnx import plan as onnx_plan
 from converters.openvino import ladder as openvino_ladder
 from converters.openvino import plan as openvino_plan
 from converters.plan import Ladder, Plan, type_names
+from converters.powerinfer import plan as powerinfer_plan
+from converters.powerinfer import writer as powerinfer_writer
 from converters.tensors import Stored, Tensors
 from pipelines import child
 from pipelines.mixing import best_mixes, harm_estimate, least_harmed
 from pipelines.model import Model
+from pipelines.predictor_files import Imported
 from pipelines.progress import step
-from pipelines.recipe import DEFAULT_GROUP, GgufTarget, OnnxTarget, OpenVinoTarget, Target
+from pipelines.recipe import (
+    DEFAULT_GROUP,
+    GgufTarget,
+    OnnxTarget,
+    OpenVinoTarget,
+    PowerInferTarget,
+    Target,
+)
 from pipelines.rounding import rounded_tensors
 from pipelines.sizes import rounded_up, size_bytes
+from pipelines.sparse import possible_ranks, write_sparse
 from quantizers.grids import Grid
 
 
@@ -40,6 +51,15 @@ class Job:
     plan: Plan
     ladder: Ladder | None  # None where the target has a type
     calibration: Callable[[], Tensor] | None  # None where the target needs no text
+    predictors: Imported | None = None
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    types: dict[str, str] | None  # of each matrix, before any ratio
+    least_bytes: int
+    most_bytes: int
+    tensor_count: int | None = None  # where the format lists its tensors
 
 
 def plan_target(source: Source, target: Target) -> Plan:
@@ -47,6 +67,10 @@ def plan_target(source: Source, target: Target) -> Plan:
     decoder = source.decoder
     if isinstance(target, GgufTarget):
         return gguf_plan.plan(source, target.type or "f16")
+    if isinstance(target, PowerInferTarget):
+        if (target.predictor_rank or 0) > decoder.hidden:
+            raise InputError(f"predictor_rank is over the hidden size, {decoder.hidden}. Lower it.")
+        return powerinfer_plan.plan(source, target.type)
     kind, symmetric = target.type or "fp16", target.symmetric is not False
     if isinstance(target, OnnxTarget):
         group = target.group_size or DEFAULT_GROUP
@@ -56,7 +80,7 @@ def plan_target(source: Source, target: Target) -> Plan:
 
 def target_ladder(source: Source, name: str, target: Target) -> Ladder | None:
     """Refuses a size that cannot be met."""
-    if target.type:
+    if target.type or isinstance(target, PowerInferTarget):
         return None
     decoder = source.decoder
     match target:
@@ -75,29 +99,51 @@ def target_ladder(source: Source, name: str, target: Target) -> Ladder | None:
     return ladder
 
 
-def planned_file(source: Source, job: Job) -> tuple[dict[str, str], int]:
-    """For a target with a type: the type of each matrix, before any ratio, and the bytes."""
+def planned_file(source: Source, job: Job) -> PlannedFile:
     decoder, target, grids = source.decoder, job.target, job.plan.grids
+    if job.ladder and target.size:
+        size = min(size_bytes(target.size, decoder.parameters), job.ladder.most_bytes)
+        return PlannedFile(None, size, size)
+    if job.ladder:
+        return PlannedFile(None, job.ladder.least_bytes, job.ladder.most_bytes)
     assert target.type
+    if isinstance(target, PowerInferTarget):
+        return _planned_sparse(source, job, target)
     if isinstance(target, GgufTarget):
         types = gguf_writer.matrix_types(decoder, target.type, grids)
-        return types, gguf_ladder.file_bytes(source, types)
+        size = gguf_ladder.file_bytes(source, types)
+        return PlannedFile(types, size, size, gguf_writer.tensor_count(source))
     types = type_names(decoder, target.type, grids)
     if isinstance(target, OnnxTarget):
-        return types, onnx_ladder.file_bytes(decoder, target.type, target.provider, grids)
+        size = onnx_ladder.file_bytes(decoder, target.type, target.provider, grids)
+        return PlannedFile(types, size, size)
     backup = {name: openvino_plan.BACKUP if g.bits == 4 else g for name, g in grids.items()}
     narrow, wide = (openvino_ladder.file_bytes(decoder, each) for each in (grids, backup))
-    return types, round(target.ratio * narrow + (1 - target.ratio) * wide)
+    size = round(target.ratio * narrow + (1 - target.ratio) * wide)
+    return PlannedFile(types, size, size)
+
+
+def _planned_sparse(source: Source, job: Job, target: PowerInferTarget) -> PlannedFile:
+    """Ranks that are still to be chosen, or downloaded, give a range."""
+    blocks, published = source.decoder.blocks, job.predictors and job.predictors.published
+    possible, sizes = possible_ranks(source.decoder, target), []
+    for rank in (possible[0], possible[-1]):
+        ranks = published.ranks if published else (rank,) * blocks
+        types = powerinfer_writer.matrix_types(source, target.type, job.plan.grids, ranks)
+        sizes.append(powerinfer_writer.file_bytes(source, target.type, types, ranks))
+    return PlannedFile(types, sizes[0], sizes[1], len(powerinfer_plan.file_tensors(blocks)))
 
 
 def needs_text(target: Target, text_given: bool) -> bool:
     if isinstance(target, OpenVinoTarget) and target.method == "nncf":
         return target.awq or target.scale_estimation or (text_given and target.ratio < 1)
-    return target.type is None or (target.quantized and target.method != "rtn")
+    always = target.type is None or isinstance(target, PowerInferTarget)
+    return always or (target.quantized and target.method != "rtn")
 
 
 def artifact_path(target: Target, folder: Path) -> Path:
-    return folder / f"model-{target.type or 'mixed'}.gguf" if target.format == "gguf" else folder
+    suffix = {"gguf": ".gguf", "powerinfer": powerinfer_plan.SUFFIX}.get(target.format)
+    return folder / f"model-{target.type or 'mixed'}{suffix}" if suffix else folder
 
 
 def write_target(
@@ -109,6 +155,10 @@ def write_target(
     tensors = rounded_tensors(model, target.method, grids, calibration, cache)
     if isinstance(target, OpenVinoTarget):
         return _write_openvino(source, job, target, tensors, folder)
+    if isinstance(target, PowerInferTarget):
+        assert job.calibration
+        path, windows = artifact_path(target, folder), job.calibration()
+        return write_sparse(path, model, target, grids, tensors, windows, job.predictors)
     with step(f"Writing {job.name}", len(source.tensors)) as tick:
         counted = _counted(tensors, tick)
         if isinstance(target, GgufTarget):

@@ -12,7 +12,7 @@ from math import prod
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import relu, scaled_dot_product_attention, silu
 
 from quantizers.products import linear, slabs
 
@@ -38,6 +38,12 @@ class Rope:
     long_divisors: tuple[float, ...] | None = None  # for sequences past `short_context`
     short_context: int = 0
     amplitude: float = 1.0
+
+    @property
+    def linear_factor(self) -> float | None:
+        """The divisor, where all frequencies have the same."""
+        even = self.divisors and not self.long_divisors and len(set(self.divisors)) == 1
+        return self.divisors[0] if self.divisors and even else None
 
     def frequencies(self, length: int) -> Tensor:
         plain = self.base ** -(torch.arange(0, self.size, 2, dtype=torch.float64) / self.size)
@@ -65,6 +71,7 @@ class Decoder:
     rope: Rope
     tied: bool = False
     qkv_bias: bool = False
+    relu: bool = False  # gates by ReLU, not SiLU
     window: int | None = None  # a token sees this many positions, its own included
 
     @property
@@ -190,7 +197,7 @@ def _attention_by_products(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> 
 
 def gate(decoder: Decoder, block: Block, x: Tensor) -> Tensor:
     gates, ups = (linear(x, block[part], block.get(f"{part}_bias")) for part in ("gate", "up"))
-    return silu(gates) * ups
+    return (relu if decoder.relu else silu)(gates) * ups
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Cholesky factor of H and no inverse. With H = RRᵀ and R upper triangular, colu
 towards wⱼ + Σ_{i<j} (wᵢ − qᵢ) Rᵢⱼ / Rⱼⱼ, and each unit by which it misses costs Rⱼⱼ².
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -61,8 +61,24 @@ def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
 
 
 def round_with_feedback(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+    if grid.transposed:
+        return _round_columns(weight, grid, factor)
     parts = slabs(len(weight), weight.shape[1], SLAB_ELEMENTS)
     return stack_rows([_round_rows(weight[rows].float(), grid, factor) for rows in parts])
+
+
+def _round_columns(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+    """A column has its own groups here, so their scales are searched once its aim is known."""
+    # Each column gives way to its error.
+    columns, trials, done = weight.T[factor.order].float(), feedback_trials(grid), []
+    for run in slabs(len(columns), 1, RUN_COLUMNS):
+        aims = columns[run].addmm(factor.coupling[run, : run.start], columns[: run.start])
+        for place, aim in enumerate(aims, run.start):
+            near = slice(run.start, place)
+            aim += factor.coupling[place, near] @ columns[near]
+            done.append(round_nearest(aim[None], grid.stored, trials))
+            columns[place] -= done[-1].dequantize()[0]
+    return replace(stack_rows(done).rows(factor.order.argsort()), grid=grid)
 
 
 def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:

@@ -12,7 +12,7 @@ Wherever the file has a place for them, `balancing` scales are folded in before 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -192,6 +192,9 @@ def _balance(hessian: Tensor, scales: Tensor) -> Tensor:
 
 
 def _unbalanced(matrix: Quantized, scales: Tensor, divisors: Tensor, dtype: torch.dtype) -> Tensor:
+    if matrix.grid.transposed:
+        stored = replace(matrix, grid=matrix.grid.stored)
+        return _unbalanced(stored, 1 / divisors, 1 / scales, dtype).T
     values = scales.new_empty(matrix.codes.shape, dtype=dtype)
     for rows in slabs(*values.shape):
         values[rows] = matrix.rows(rows).dequantize().div_(scales).mul_(divisors[rows, None])

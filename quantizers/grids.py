@@ -1,10 +1,12 @@
 """Grids, which say what a format can store, and tensors quantized onto them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from quantizers.products import slabs
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,12 @@ class Grid:
     offset: Literal["zero_point", "minimum"] | None = None
     nest: int | None = None
     scale_range: tuple[int, int] = (0, 0)  # of a nested grid's integers
+    transposed: bool = False  # the matrix is stored as its transpose, with groups down its columns
+
+    @property
+    def stored(self) -> "Grid":
+        """As it lies on the stored rows."""
+        return replace(self, transposed=False)
 
     @property
     def bits(self) -> int:
@@ -31,7 +39,7 @@ class Grid:
         return self.levels[-1] - self.levels[0] == len(self.levels) - 1
 
     def width(self, columns: int) -> int:
-        return self.group or columns
+        return columns if self.transposed else self.group or columns
 
 
 def integer_grid(bits: int, group: int | None, symmetric: bool = True) -> Grid:
@@ -44,7 +52,7 @@ def integer_grid(bits: int, group: int | None, symmetric: bool = True) -> Grid:
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix [N, K] on a grid, in G groups a row; the last group may be short."""
+    """A matrix on a grid, stored as [N, K] in G groups a row; the last group may be short."""
 
     grid: Grid
     codes: Tensor  # uint8 [N, K]: indices into the grid's levels
@@ -59,6 +67,8 @@ class Quantized:
         return Quantized(self.grid, **{name: t[index] for name, t in self.tensors().items()})
 
     def dequantize(self) -> Tensor:
+        if self.grid.transposed:
+            return replace(self, grid=self.grid.stored).dequantize().T
         columns = self.codes.shape[1]
         offsets = torch.zeros_like(self.scales) if self.offsets is None else self.offsets
         units = group_units(self.grid, self.units)
@@ -66,6 +76,16 @@ class Quantized:
         levels = steps.new_tensor(self.grid.levels)[self.codes.int()]
         values = grouped(levels, self.grid).mul_(steps[..., None]).add_(bases[..., None])
         return values.flatten(1)[:, :columns]
+
+
+def as_values(matrix: Tensor | Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return matrix.to(dtype)
+    flipped, shape = matrix.grid.transposed, matrix.codes.shape
+    values = matrix.scales.new_empty(shape[::-1] if flipped else shape, dtype=dtype)
+    for rows in slabs(*shape):
+        values[(slice(None), rows) if flipped else rows] = matrix.rows(rows).dequantize()
+    return values
 
 
 def stack_rows(parts: list[Quantized]) -> Quantized:

@@ -1,5 +1,7 @@
 """Rounding to the nearest level, with or without a search for each group's scale."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,8 @@ def round_nearest(
     weight: Tensor, grid: Grid, trials: Trials = PLAIN, importance: Tensor | None = None
 ) -> Quantized:
     """Keep, for each group, the trial with the least squared error weighted by `importance` [K]."""
+    if grid.transposed:  # a group then lies within one column, and is all equally important
+        return replace(round_nearest(weight.T, grid.stored, trials), grid=grid)
     count, columns = weight.shape
     if importance is None:
         importance = torch.ones(columns, device=weight.device)

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import converters  # noqa: F401  (switches usage reporting off before any engine is imported)
+from converters.powerinfer.library import SETTING
 from pipelines import child
 from pipelines.cache import cache_folder
 from tests.checkpoints import make_checkpoint
@@ -11,9 +12,9 @@ from tests.checkpoints import make_checkpoint
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """CI has everything that the tests need, so a skip there would hide a gap."""
+    """CI has all that the tests need but PowerInfer, so any other skip there would hide a gap."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and SETTING not in report.longrepr[2]:
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
     return report
 

@@ -1,14 +1,16 @@
 """Downloads, by the real client from a Hub of the test's own on loopback."""
 
 import hashlib
+import io
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 
-from tests.checkpoints import TEXTS
+from tests.checkpoints import TEXTS, make_checkpoint
 from tests.command import quantkiln
 
 COMMIT, TOKEN = "c0" * 20, "hf_a_token_for_tests"
@@ -140,3 +142,22 @@ def test_a_gated_or_missing_model_says_what_to_do(hub, tmp_path, source, advice)
     result = build_from(hub, tmp_path, source, token="")
     assert result.returncode == 2
     assert advice in result.stderr
+
+
+def test_predictors_are_fetched_for_a_build_and_not_for_a_plan(hub, tmp_path):
+    make_checkpoint(tmp_path / "relu", "llama2", config={"hidden_act": "relu"}, ffn=1024)
+    state = io.BytesIO()
+    torch.save({"fc1.weight": torch.ones(40, 64), "fc2.weight": torch.ones(1024, 40)}, state)
+    hub.files = dict.fromkeys(["model_0.pt", "model_1.pt", "train.py"], state.getvalue())
+    target = {"format": "powerinfer", "type": "Q4_0", "predictors": "https://hf.co/me/model"}
+    recipe = {"source": "relu", "targets": {"t": target}, "calibration": {"samples": 1}}
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe))
+    variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": tmp_path / "hf"}
+    for command, fetched in (("plan", set()), ("build", {"model_0.pt", "model_1.pt"})):
+        flags = ("r.yaml", "--no-validate")
+        result = quantkiln(command, *flags, cwd=tmp_path, HF_TOKEN=TOKEN, **variables)
+        assert (result.returncode, hub.fetched) == (0, fetched), result.stderr
+    record = json.loads((tmp_path / "artifacts/r/manifest.json").read_bytes())["targets"]["t"]
+    assert (record["predictors"]["revision"], record["tensors"]["0.fc2"]) == (COMMIT, "F16")
+    hub.overloaded = True
+    assert "t is up to date" in quantkiln("build", *flags, cwd=tmp_path, **variables).stderr

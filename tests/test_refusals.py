@@ -26,7 +26,7 @@ def refusal(folder, tmp_path, target=FLOAT_TARGETS["gguf"]):
     ("config", "message"),
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
-        ({"hidden_act": "relu"}, 'hidden_act: "relu" is not supported'),
+        ({"hidden_act": "gelu"}, 'hidden_act: "gelu" is not supported'),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "RoPE scaling 'yarn'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling 'dynamic'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),

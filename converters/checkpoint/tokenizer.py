@@ -53,6 +53,11 @@ class Tokenizer:
     def size(self) -> int:
         return int(self.codec.get_vocab_size())
 
+    @property
+    def adds_space(self) -> bool:
+        """Before each stretch of text, as SentencePiece does."""
+        return bool(self.codec.encode("a").tokens[-1].startswith(SPACE))
+
     def spec(self) -> dict[str, Any]:
         """The content of a tokenizer.json."""
         return dict(json.loads(self.codec.to_str()))
@@ -147,8 +152,7 @@ def _with_turn_markers(tokenizer: Tokenizer) -> Tokenizer:
 
 def _doubts(tokenizer: Tokenizer, settings: dict[str, Any]) -> list[str]:
     doubts = []
-    spaced = tokenizer.codec.encode("a").tokens[-1].startswith(SPACE)
-    if tokenizer.as_saved or (spaced and settings.get("add_prefix_space") is False):
+    if tokenizer.as_saved or (tokenizer.adds_space and settings.get("add_prefix_space") is False):
         doubts.append(
             "The artifacts put a space before each stretch of text, as SentencePiece does; the "
             "tokenizer's files ask for it less often."

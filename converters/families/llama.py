@@ -9,7 +9,8 @@ WIDEST = 1 << 17
 
 
 def describe(config: Config) -> Decoder:
-    config.require(hidden_act="silu", attention_bias=False, mlp_bias=False)
+    relu = config.values.get("hidden_act") == "relu"
+    config.require(hidden_act="relu" if relu else "silu", attention_bias=False, mlp_bias=False)
     hidden = config.count("hidden_size", most=WIDEST)
     heads = config.count("num_attention_heads")
     head_size = config.count("head_dim", hidden // heads, WIDEST)
@@ -26,6 +27,7 @@ def describe(config: Config) -> Decoder:
         epsilon=config.number("rms_norm_eps"),
         rope=read_rope(config, head_size, context),
         tied=config.flag("tie_word_embeddings", False),
+        relu=relu,
     )
 
 

@@ -58,6 +58,10 @@ def file_tensors(source: Source) -> dict[str, list[str]]:
 def plan(source: Source, preset: str) -> Plan:
     decoder = source.decoder
     pre_tokenizer(source.tokenizer)
+    if decoder.relu:
+        raise InputError(
+            "llama.cpp would compute SiLU for this ReLU model. Choose powerinfer or another format."
+        )
     if source.family.architecture == "llama" and decoder.rope.size != decoder.head_size:
         raise InputError("llama.cpp rotates the whole of a Llama head. Choose another format.")
     if source.family.architecture == "llama" and decoder.rope.long_divisors:

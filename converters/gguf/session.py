@@ -8,11 +8,17 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
-import psutil
 
 from converters.engine import Logits
 from converters.errors import InputError
-from converters.session import Lexicon, Placement, Special, chosen_context, chosen_device
+from converters.session import (
+    Lexicon,
+    Placement,
+    Special,
+    chosen_context,
+    chosen_device,
+    usual_threads,
+)
 
 # GGUF has no key for a prefix of several tokens.
 LONG_PREFIXES = {"chatglm": ("[gMASK]", "<sop>", "sop")}
@@ -37,7 +43,7 @@ class LlamaCppSession:
         if wanted.gpu_layers and self.device == "cpu":
             raise InputError("--gpu-layers needs a GPU. Leave out either it or --device cpu.")
         layers = -1 if wanted.gpu_layers is None else wanted.gpu_layers
-        threads = min(psutil.cpu_count(logical=False) or 1, psutil.cpu_count())
+        threads = usual_threads()
         self.llama = llama_cpp.Llama(
             str(path),
             n_ctx=self.context,

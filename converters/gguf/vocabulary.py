@@ -98,7 +98,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
         # llama.cpp joins the pair that makes the best-scoring piece: the earliest merge.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in spellings])
-        writer.add_add_space_prefix(tokenizer.codec.encode("a").tokens[-1].startswith("▁"))
+        writer.add_add_space_prefix(tokenizer.adds_space)
     else:
         writer.add_token_merges([f"{left} {right}" for left, right in merges])
 

@@ -27,19 +27,13 @@ def write(
     """Returns the type of each matrix."""
     decoder = source.decoder
     types = matrix_types(decoder, preset, grids)
-
-    def data(name: str) -> Bytes:
-        rows = _encode(name, tensors(name), types.get(name, "F32"))
-        rotated = source.family.architecture == "llama" and name.endswith((".q", ".k"))
-        return interleave_halves(rows, decoder.head_size) if rotated else rows
-
     with closing(gguf.GGUFWriter(path, source.family.architecture)) as writer:
         _describe(writer, source, preset, types)
-        _write_header(writer)
+        write_header(writer)
         for table in _rope_tables(decoder.rope).values():
             writer.write_tensor_data(table.numpy())
         for parts in file_tensors(source).values():
-            pieces = [data(part) for part in parts]
+            pieces = [tensor_data(source, part, tensors(part), types) for part in parts]
             writer.write_tensor_data(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
     return types
 
@@ -50,14 +44,27 @@ def matrix_types(decoder: Decoder, preset: str, grids: Mapping[str, Grid]) -> di
     return {name: TYPE_NAMES[grids[name]] if name in grids else unrounded for name in matrices}
 
 
+def tensor_count(source: Source) -> int:
+    return len(file_tensors(source)) + len(_rope_tables(source.decoder.rope))
+
+
 def header_bytes(source: Source) -> int:
     """Of all that comes before the model's tensors. Their types do not change it."""
-    writer, header = gguf.GGUFWriter(None, source.family.architecture), io.BytesIO()
+    writer = gguf.GGUFWriter(None, source.family.architecture)
     _describe(writer, source, "f32", {})
+    tables = _rope_tables(source.decoder.rope).values()
+    return written_header_bytes(writer) + sum(aligned(table.nbytes) for table in tables)
+
+
+def written_header_bytes(writer: gguf.GGUFWriter) -> int:
+    header = io.BytesIO()
     writer.fout, writer.state = [header], gguf.WriterState.EMPTY  # type: ignore[list-item]
-    _write_header(writer)
-    sizes = [header.tell(), *(table.nbytes for table in _rope_tables(source.decoder.rope).values())]
-    return sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes)
+    write_header(writer)
+    return aligned(header.tell())
+
+
+def aligned(size: int) -> int:
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
@@ -69,16 +76,15 @@ def _describe(
     writer: gguf.GGUFWriter, source: Source, preset: str, types: Mapping[str, str]
 ) -> None:
     shapes, tables = source.decoder.shapes(), _rope_tables(source.decoder.rope)
-    _add_description(writer, source, preset)
-    add_vocabulary(writer, source.tokenizer, source.decoder.vocab)
+    add_keys(writer, source, preset)
     for name, table in tables.items():
-        _declare(writer, name, table.shape, "F32")
+        declare(writer, name, table.shape, "F32")
     for name, parts in file_tensors(source).items():
         shape = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
-        _declare(writer, name, shape, types.get(parts[0], "F32"))
+        declare(writer, name, shape, types.get(parts[0], "F32"))
 
 
-def _write_header(writer: gguf.GGUFWriter) -> None:
+def write_header(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -89,13 +95,16 @@ def interleave_halves(rows: Bytes, head_size: int) -> Bytes:
     return rows.reshape(-1, 2, head_size // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
 
-def _encode(name: str, tensor: Stored, kind: str) -> Bytes:
+def tensor_data(source: Source, name: str, tensor: Stored, types: Mapping[str, str]) -> Bytes:
     if isinstance(tensor, Quantized):
-        return pack(tensor)
-    return raw_bytes(as_float(name, tensor, FLOATS[kind]))
+        rows = pack(tensor)
+    else:
+        rows = raw_bytes(as_float(name, tensor, FLOATS[types.get(name, "F32")]))
+    rotated = source.family.architecture == "llama" and name.endswith((".q", ".k"))
+    return interleave_halves(rows, source.decoder.head_size) if rotated else rows
 
 
-def _declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: str) -> None:
+def declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: str) -> None:
     raw = gguf.GGMLQuantizationType[kind]
     writer.add_tensor_info(name, shape, np.dtype(np.float32), tensor_bytes(shape, kind), raw)
 
@@ -106,16 +115,11 @@ def _rope_tables(rope: Rope) -> dict[str, Tensor]:
             "rope_factors_long.weight": torch.tensor(rope.long_divisors),
             "rope_factors_short.weight": torch.tensor(rope.divisors),
         }
-    uneven = rope.divisors and not _linear_factor(rope)
+    uneven = rope.divisors and not rope.linear_factor
     return {"rope_freqs.weight": torch.tensor(rope.divisors)} if uneven else {}
 
 
-def _linear_factor(rope: Rope) -> float | None:
-    even = rope.divisors and not rope.long_divisors and len(set(rope.divisors)) == 1
-    return rope.divisors[0] if rope.divisors and even else None
-
-
-def _add_description(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
+def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
     decoder = source.decoder
     writer.add_name(model_name(source.name, source.tokenizer))
     writer.add_file_type(
@@ -135,13 +139,14 @@ def _add_description(writer: gguf.GGUFWriter, source: Source, preset: str) -> No
     if source.family.architecture == "phi3":
         writer.add_sliding_window(decoder.window or 0)
     _add_rope(writer, decoder)
+    add_vocabulary(writer, source.tokenizer, decoder.vocab)
 
 
 def _add_rope(writer: gguf.GGUFWriter, decoder: Decoder) -> None:
     rope = decoder.rope
     writer.add_rope_dimension_count(rope.size)
     writer.add_rope_freq_base(rope.base)
-    if factor := _linear_factor(rope):
+    if factor := rope.linear_factor:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(factor)
     if rope.long_divisors:

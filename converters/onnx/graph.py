@@ -83,7 +83,10 @@ def decoder_model(
 
     def feed_forward(x: str, index: int) -> str:
         (gate,), (up,) = linear(x, f"{index}.gate"), linear(x, f"{index}.up")
-        activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
+        if decoder.relu:
+            activated = graph.op("Relu", gate)
+        else:
+            activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
         return linear(graph.op("Mul", activated, up), f"{index}.down")[0]
 
     head = table = tensors("embedding")

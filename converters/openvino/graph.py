@@ -80,7 +80,7 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
         return linear(joined, f"{index}.o")
 
     def feed_forward(x: ov.Node, index: int) -> ov.Node:
-        gate = ops.swish(linear(x, f"{index}.gate"))
+        gate = (ops.relu if decoder.relu else ops.swish)(linear(x, f"{index}.gate"))
         return linear(ops.multiply(gate, linear(x, f"{index}.up")), f"{index}.down")
 
     table = matrix_node("embedding", tensors("embedding"), keep)

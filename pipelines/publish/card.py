@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pipelines.output import Manifest
 from pipelines.publish.layout import RECORD, Repository, model_name
 from pipelines.report import advice, method
-from pipelines.report.scorecard import as_markdown, markdown_scorecard
+from pipelines.report.scorecard import as_markdown, engine_ran, markdown_scorecard
 
 TEMPLATES = Environment(
     loader=PackageLoader("pipelines.publish", "."),
@@ -17,7 +17,12 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-LIBRARIES = {"gguf": "gguf", "onnx": "onnxruntime-genai", "openvino": "openvino"}
+LIBRARIES = {
+    "gguf": "gguf",
+    "onnx": "onnxruntime-genai",
+    "openvino": "openvino",
+    "powerinfer": "powerinfer",
+}
 METRICS = {"kld": "KL divergence from the source", "perplexity": "Perplexity", "top1": "Top-1"}
 
 
@@ -37,6 +42,7 @@ def model_card(repository: Repository) -> str:
         fence="`" * (1 + max(map(len, ["``", *re.findall("`+", recipe)]))),
         conditions=method.conditions(manifest),
         record_file=RECORD,
+        not_run=[name for name, record in targets.items() if not engine_ran(record)],
         method=method,
         text=as_markdown,
     )

@@ -15,6 +15,7 @@ from pipelines.recipe import FOLDER_NAME, Recipe, Target
 
 # A manifest may come from elsewhere, and must not name a file outside its folder.
 FileName = Annotated[str, Field(pattern=r"^\w[\w .+-]*$")]
+FilePath = Annotated[str, Field(pattern=r"^(\w+/)?\w[\w .+-]*$")]
 
 
 class _Check(BaseModel):
@@ -24,12 +25,12 @@ class _Check(BaseModel):
 
 
 class _Record(BaseModel):
-    format: Literal["gguf", "onnx", "openvino"]
+    format: Literal["gguf", "onnx", "openvino", "powerinfer"]
     settings: Target
     passed: bool | None
     checks: list[_Check]
     preset: FileName | None = None
-    files: dict[FileName, str] = {}
+    files: dict[FilePath, str] = {}
 
 
 class _Source(BaseModel):

@@ -90,7 +90,8 @@ def _folder(
     """Alone in its repository, it is the repository."""
     start = "" if len(records) == 1 else f"{name}/"
     hashes = {start + file: written for file, written in records[name]["files"].items()}
-    moved = {"path": start.rstrip("/") or ".", "files": hashes}
+    file = records[name]["path"].partition("/")[2]
+    moved = {"path": (start + file).rstrip("/") or ".", "files": hashes}
     return {start + file: path for file, path in own.items()}, moved
 
 

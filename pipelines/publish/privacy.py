@@ -6,7 +6,7 @@ from typing import Any
 from pipelines.output import Manifest
 
 # Under these keys a manifest has a place, which may be on this machine.
-PLACES = ("path", "adapter", "chat_template", "text")
+PLACES = ("path", "adapter", "chat_template", "text", "predictors")
 LOCAL = re.compile(r"(?:/|[A-Za-z]:[\\/]|\\\\)(?:.*[\\/])?")
 
 

@@ -12,6 +12,7 @@ ENGINES = {
     "gguf": "llama.cpp and Ollama",
     "onnx": "onnxruntime-genai",
     "openvino": "OpenVINO",
+    "powerinfer": "PowerInfer",
 }
 FIGURES = (
     "KLD is the mean KL divergence of the file's next-token probabilities from those of the source "
@@ -30,10 +31,16 @@ def recipe_text(manifest: Manifest) -> str:
         "revision": source["revision"],
         "adapter": "@".join(filter(None, map(adapter.get, ("path", "revision")))) or None,
     }
-    targets = {name: record["settings"] for name, record in manifest["targets"].items()}
+    targets = {name: _pinned(record) for name, record in manifest["targets"].items()}
     recipe = Recipe.model_validate(given | {"source": pinned, "targets": targets})
     values = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"publish"})
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=100)
+
+
+def _pinned(record: Manifest) -> Manifest:
+    origin = record.get("predictors", {})
+    held = {"predictors": "{path}@{revision}".format(**origin)} if origin.get("revision") else {}
+    return dict(record["settings"]) | held
 
 
 def conditions(manifest: Manifest) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from pipelines.progress import table
@@ -10,6 +11,7 @@ HEADINGS = ("target", "format", "MB", "perplexity", "KLD", "top-1", "tokens/s", 
 SIDES = "<<>>>>><"
 VERDICTS = {True: "passed", False: "FAILED", None: "not validated"}
 FORMS = {"perplexity": ".3f", "kld": ".4f", "top1": ".1%", "tokens_per_second": ".1f"}
+SPARSITIES = ("sparsity", "predicted_sparsity")
 
 Values = Mapping[str, Any]
 
@@ -41,8 +43,16 @@ def rows(source: Values, targets: Mapping[str, Values], errors: bool) -> list[Se
     for name, record in targets.items():
         size = f"{record['weight_bytes'] / 1e6:.1f}" if record["weight_bytes"] else "-"
         figures = (figure(record, key, errors) for key in FORMS)
-        found.append((name, record["format"], size, *figures, VERDICTS[record["passed"]]))
+        found.append((name, record["format"], size, *figures, verdict(record)))
     return found
+
+
+def engine_ran(record: Values) -> bool:
+    return bool(record.get("engine", {}).get("ran", True))
+
+
+def verdict(record: Values) -> str:
+    return VERDICTS[record["passed"]] + " (engine not run)" * (not engine_ran(record))
 
 
 def figure(record: Values, key: str, error: bool = True) -> str:
@@ -62,6 +72,10 @@ def _notes(record: Values) -> Iterator[str]:
             for of in ("all", "ratio_defining")
         )
         yield f"{every} of all parameters; {defining} of the ratio-defining ones"
+    if layers := record.get("sparsity"):
+        firing, picked = (1 - fmean(layer[key] for layer in layers) for key in SPARSITIES)
+        least = min(layer["recall"] for layer in layers)
+        yield f"{firing:.1%} of neurons fire, {picked:.1%} are computed; least recall {least:.1%}"
     if note := record.get("engine", {}).get("note"):
         yield note
     for check in record["checks"]:

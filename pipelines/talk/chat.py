@@ -12,7 +12,7 @@ from converters.engine import Messages
 from converters.errors import InputError
 from converters.session import Session
 from pipelines.progress import say
-from pipelines.talk.prompts import chat_ids, chat_stop_words
+from pipelines.talk.prompts import chat_ids, chat_stop_words, text_ids
 from pipelines.talk.replies import Ask, Reply, Speaker, generate
 
 # Of the context. Older turns go so that a reply has this much room.
@@ -26,6 +26,8 @@ def run_chat(
 ) -> None:
     """`options` holds all but the prompt."""
     session, typed = speaker.session, prompt is None and sys.stdin.isatty()
+    if prompt is not None and not system and not session.lexicon.template:
+        return _continue_text(speaker, options, prompt, timing)
     opening = [{"role": "system", "content": _text(system)}] if system else []
     # A missing template, or a system message that leaves no room, is refused before any typing.
     _fitted(session, opening, [{"role": "user", "content": "?"}], 0)
@@ -44,17 +46,30 @@ def run_chat(
         if dropped := (len(asked) - len(turns)) // 2:
             which = "turn is" if dropped == 1 else f"{dropped} turns are"
             say(f"[The context of {session.context} tokens is full: the oldest {which} dropped.]")
-        with _noting_ctrl_c() as pressed:
-            reply = generate(speaker, replace(options, prompt=ids), _show, pressed)
-        print(flush=True)
-        if reply.finish == "cancelled" and not typed:
-            raise KeyboardInterrupt
+        reply = _answer(speaker, replace(options, prompt=ids), typed, timing)
         turns.append({"role": "assistant", "content": reply.text})
-        if reply.finish == "length":
-            limit = "--max-tokens" if reply.tokens == options.most_tokens else "--max-length"
-            say(f"[The reply was cut at {limit}.]")
-        if timing and reply.tokens:
-            say(_timing(reply, len(ids)))
+
+
+def _continue_text(speaker: Speaker, options: Ask, prompt: str, timing: bool) -> None:
+    (text,) = _given(prompt)
+    ids = text_ids(speaker.session.lexicon, _text(text))
+    _check_room(speaker.session, ids)
+    say("[The model has no chat template, so it continues the text.]")
+    _answer(speaker, replace(options, prompt=ids, trim=False), typed=False, timing=timing)
+
+
+def _answer(speaker: Speaker, ask: Ask, typed: bool, timing: bool) -> Reply:
+    with _noting_ctrl_c() as pressed:
+        reply = generate(speaker, ask, _show, pressed)
+    print(flush=True)
+    if reply.finish == "cancelled" and not typed:
+        raise KeyboardInterrupt
+    if reply.finish == "length":
+        limit = "--max-tokens" if reply.tokens == ask.most_tokens else "--max-length"
+        say(f"[The reply was cut at {limit}.]")
+    if timing and reply.tokens:
+        say(_timing(reply, len(ask.prompt)))
+    return reply
 
 
 def _fitted(
@@ -65,12 +80,16 @@ def _fitted(
     while len(turns) > 1 and len(ids) + max(room, 1) > session.context:
         turns = turns[2:]
         ids = chat_ids(session.lexicon, opening + turns)
+    _check_room(session, ids)
+    return turns, ids
+
+
+def _check_room(session: Session, ids: list[int]) -> None:
     if len(ids) >= session.context:
         raise InputError(
             f"The prompt has {len(ids)} tokens, and the context room for {session.context}. "
             "Shorten it, or raise --max-length."
         )
-    return turns, ids
 
 
 def _given(prompt: str | None) -> Iterator[str]:

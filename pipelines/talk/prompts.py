@@ -2,20 +2,20 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
 from datetime import date
 from functools import partial
 
 from converters.checkpoint.template import render_chat, without_training_marks
 from converters.engine import Messages
 from converters.errors import InputError
+from converters.lexicon import any_of, spelled_ids
 from converters.session import Lexicon
 from converters.turns import SYSTEM_BREAK, layout_of, stop_words, takes_system
 
 
 def text_ids(lexicon: Lexicon, text: str) -> list[int]:
     """A raw prompt, whose writer spells the special tokens."""
-    ids, prefix = _encode(lexicon, text, lambda stretch: stretch), list(lexicon.prefix)
+    ids, prefix = spelled_ids(lexicon, text), list(lexicon.prefix)
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
@@ -28,11 +28,11 @@ def chat_ids(lexicon: Lexicon, messages: Messages) -> list[int]:
 
     def unmasked(stretch: str) -> str:
         spellings = {mask: spelling for spelling, mask in masks.items()}
-        return _any_of(spellings).sub(lambda found: spellings[found[0]], stretch)
+        return any_of(spellings).sub(lambda found: spellings[found[0]], stretch)
 
-    special = _any_of(lexicon.specials)
+    special = any_of(lexicon.specials)
     safe = [message | {"content": special.sub(masked, message["content"])} for message in messages]
-    return _encode(lexicon, _render(lexicon, _with_one_system(lexicon, safe)), unmasked)
+    return spelled_ids(lexicon, _render(lexicon, _with_one_system(lexicon, safe)), unmasked)
 
 
 def chat_stop_words(lexicon: Lexicon) -> list[str]:
@@ -57,20 +57,3 @@ def _with_one_system(lexicon: Lexicon, messages: Messages) -> Messages:
         return [{"role": "system", "content": SYSTEM_BREAK.join(orders)}, *turns]
     first, *rest = turns or [{"role": "user", "content": ""}]
     return [first | {"content": SYSTEM_BREAK.join([*orders, first["content"]])}, *rest]
-
-
-def _encode(lexicon: Lexicon, text: str, unmasked: Callable[[str], str]) -> list[int]:
-    parts = _any_of(lexicon.specials).split(text)
-    specials = [None, *(lexicon.specials[spelling] for spelling in parts[1::2]), None]
-    ids: list[int] = []
-    for before, stretch, after in zip(specials, parts[::2], specials[1:], strict=False):
-        stretch = stretch.lstrip() if before and before.rstrip else stretch
-        stretch = stretch.rstrip() if after and after.lstrip else stretch
-        ids += lexicon.encode_plain(unmasked(stretch)) if stretch else []
-        ids += [after.id] if after else []
-    return ids
-
-
-def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -17,7 +17,12 @@ from pipelines.child import summary
 from pipelines.progress import say
 from pipelines.talk.sampling import Sampling, sampler
 
-SESSIONS = {"gguf": "LlamaCppSession", "onnx": "OnnxSession", "openvino": "OpenVinoSession"}
+SESSIONS = {
+    "gguf": "LlamaCppSession",
+    "onnx": "OnnxSession",
+    "openvino": "OpenVinoSession",
+    "powerinfer": "PowerInferSession",
+}
 # A prompt is read in pieces, which bounds the logits' memory and the wait for a cancellation.
 PIECE_TOKENS = 256
 

@@ -71,15 +71,22 @@ def validate_artifact(
         checks.rope_check(
             source.decoder.rope.base, seen["rope_base"], seen["scores"][0][1], rivals
         ),
-        checks.stepwise_check(*seen["stepwise"]),
-        checks.tokenizer_check(tokenizer, seen["tokenizer"]),
-        *([checks.chat_check(tokenizer, seen["chat"])] if "chat" in seen else []),
-        checks.stops_check(tokenizer, seen["stops"]),
     ]
-    verdict = {"passed": all(result["passed"] for result in results), "checks": results}
-    replies = {"replies": as_text(tokenizer, prompts, seen["replies"])} if prompts else {}
-    engine = {"tokens_per_second": seen["speed"], "engine": seen["engine"]}
-    return record | figures | verdict | engine | replies
+    record |= figures | {key: seen[key] for key in ("engine", "sparsity") if key in seen}
+    if seen["own_scores"]:
+        own = summarize(torch.stack(seen["own_scores"]), ())
+        record["sparse_pass_perplexity"] = own["perplexity"]
+    if seen["engine"].get("ran", True):
+        results += [
+            checks.stepwise_check(*seen["stepwise"]),
+            checks.tokenizer_check(tokenizer, seen["tokenizer"]),
+            *([checks.chat_check(tokenizer, seen["chat"])] if "chat" in seen else []),
+            checks.stops_check(tokenizer, seen["stops"]),
+        ]
+        record["tokens_per_second"] = seen["speed"]
+        if prompts:
+            record["replies"] = as_text(tokenizer, prompts, seen["replies"])
+    return record | {"passed": all(result["passed"] for result in results), "checks": results}
 
 
 def _engine_context(source: Source, reference: Reference) -> int:
@@ -108,14 +115,17 @@ def _observe(
         prompts=[(prompt.ids, prompt.most_tokens) for prompt in prompts],
         vocabulary=tokenizer.size,
     )
-    seen: dict[str, Any] = {"scores": []}
-    answers = child.stream("pipelines.validation.probe:observe", artifact, settings, asked)
+    seen: dict[str, Any] = {"scores": [], "own_scores": []}
+    probe = "sparse_probe" if artifact.format == "powerinfer" else "probe"
+    answers = child.stream(f"pipelines.validation.{probe}:observe", artifact, settings, asked)
     with step(f"Validating {name}", len(text.windows) + 1) as tick, closing(answers):
         for kind, value in answers:
             if kind == "logits":
                 seen.setdefault("first_logits", torch.from_numpy(value))
                 seen["scores"].append(_score(source, reference, len(seen["scores"]), value))
                 tick()
+            elif kind == "own_logits":
+                seen["own_scores"].append(_score(source, reference, len(seen["own_scores"]), value))
             else:
                 seen[kind] = value
     return seen

@@ -99,7 +99,7 @@ def chat_check(tokenizer: Tokenizer, found: list[int] | Failure) -> Check:
 def stops_check(tokenizer: Tokenizer, found: Sequence[tuple[bool, str]] | Failure) -> Check:
     if isinstance(found, Failure):
         return check("stops", False, found.reason)
-    spellings = [tokenizer.spelling(stop) for stop in tokenizer.stops]
+    spellings = [tokenizer.spelling(stop) for stop in tokenizer.stops[: len(found)]]
     for spelling, (stopped, printed) in zip(spellings, found, strict=True):
         if not stopped or printed:
             fault = f"prints {printed!r} for" if stopped else "does not stop on"

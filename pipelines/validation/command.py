@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.files import read_json
-from pipelines.artifacts import Artifact, find_artifact
+from pipelines.artifacts import Artifact, engine_inputs, find_artifact
 from pipelines.cache import cache_folder
 from pipelines.model import download_weights, open_model
 from pipelines.output import MANIFEST
@@ -22,6 +22,8 @@ def run_validation(
     artifacts = {path: find_artifact(Path(path).expanduser()) for path in paths}
     cache = cache_folder(cache_path)
     check_text_exists(wanted.text)
+    for artifact in artifacts.values():
+        engine_inputs(artifact.format)
     built_with = {_template_of_build(artifact) for artifact in artifacts.values()}
     if source.chat_template is None and len(built_with) == 1:
         source = source.model_copy(update={"chat_template": built_with.pop()})
@@ -43,8 +45,7 @@ def run_validation(
 
 
 def _template_of_build(artifact: Artifact) -> str | None:
-    folder = artifact.path.parent if artifact.format == "gguf" else artifact.path
-    match read_json(folder.absolute().parent / MANIFEST):
+    match read_json(artifact.folder.absolute().parent / MANIFEST):
         case {"recipe": {"source": {"chat_template": str(template)}}}:
             return template
     return None

@@ -11,7 +11,12 @@ from converters.engine import Engine, EngineSettings, Messages
 from pipelines.artifacts import Artifact
 from pipelines.child import summary
 
-ENGINES = {"gguf": "LlamaCpp", "onnx": "OnnxRuntimeGenAI", "openvino": "OpenVINO"}
+ENGINES = {
+    "gguf": "LlamaCpp",
+    "onnx": "OnnxRuntimeGenAI",
+    "openvino": "OpenVINO",
+    "powerinfer": "PowerInfer",
+}
 STEPWISE_TOKENS = 16
 SPEED_TOKENS = 48
 

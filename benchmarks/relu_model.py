@@ -1,0 +1,80 @@
+"""A small ReLU Llama, trained until few of its neurons fire."""
+
+import json
+import math
+from pathlib import Path
+
+import sentencepiece
+import torch
+from torch.nn.functional import cross_entropy, linear
+
+from benchmarks.stand_ins import write_weights
+from converters.checkpoint.config import read_config
+from converters.checkpoint.source import describe
+from quantizers.decoder import ATTENTION, load_block, rms_norm, run_sublayer
+from quantizers.products import fast_dtype
+
+CONFIG = {
+    "model_type": "llama",
+    "hidden_act": "relu",
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    "rms_norm_eps": 1e-5,
+}
+STEPS, BATCH, RATE = 800, 16, 2e-3
+# On the mean of the gates, as in ProSparse (Song et al., arXiv 2402.13516).
+PENALTY = 3.0
+
+
+def train(folder: Path, text: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(text.splitlines()),
+            model_writer=file,
+            vocab_size=CONFIG["vocab_size"],
+            model_type="bpe",
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    codec = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    _, decoder = describe(read_config(folder))
+    runs = torch.tensor(codec.encode(text)).unfold(0, decoder.context + 1, 1)
+
+    torch.manual_seed(0)
+    weights = {
+        name: (0.02 * torch.randn(shape) if len(shape) == 2 else torch.ones(shape)).requires_grad_()
+        for name, shape in decoder.shapes().items()
+    }
+    optimizer = torch.optim.AdamW(weights.values(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    dtype = fast_dtype(torch.device("cpu"))
+    for step in range(STEPS):
+        ids = runs[torch.randint(len(runs), (BATCH,))]
+        ids[:, 0] = codec.bos_id()
+        stream, firing = weights["embedding"][ids[:, :-1]], 0
+        for index in range(decoder.blocks):
+            block = load_block(decoder, weights.__getitem__, index, dtype)
+            stream = run_sublayer(decoder, block, ATTENTION, stream)
+            x = rms_norm(decoder, stream, block["ffn_norm"])
+            gates = linear(x, block["gate"]).relu()
+            stream = stream + linear(gates * linear(x, block["up"]), block["down"])
+            firing += gates.mean() / decoder.blocks
+        states = rms_norm(decoder, stream, weights["final_norm"].to(dtype))
+        scores = linear(states, weights["head"].to(dtype)).float()
+        loss = cross_entropy(scores.flatten(0, 1), ids[:, 1:].flatten())
+        (loss + PENALTY * step / STEPS * firing).backward()
+        torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+        rate = RATE * min((step + 1) / 40, (1 + math.cos(math.pi * step / STEPS)) / 2)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+    write_weights(folder, lambda name: weights[name].detach().half(), pickled=False)

@@ -1,0 +1,147 @@
+"""PowerInfer on a small ReLU model that is trained here, and the plan for the 70B.
+
+QUANTKILN_POWERINFER=BUILD python -m benchmarks.sparse TEXTS
+"""
+
+import json
+import os
+import re
+import shutil
+import statistics
+import sys
+from math import prod
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks import relu_model
+from benchmarks.running import WORK, build, conclude, print_table, quantkiln, run, score
+from benchmarks.stand_ins import RELU_70B, published_outline
+from converters.checkpoint.config import read_config
+from converters.checkpoint.source import describe
+from converters.powerinfer.library import HOW, THRESHOLD_VARIABLE, library_path
+
+WINDOWS = {"samples": 256, "context": 128}
+ROUNDS = 9
+WIDE_OPEN = {THRESHOLD_VARIABLE: "-1e30"}
+TARGETS = {
+    "f16": {"format": "powerinfer", "type": "f16"},
+    "Q4_0": {"format": "powerinfer", "type": "Q4_0"},
+    "Q4_0-rtn": {"format": "powerinfer", "type": "Q4_0", "method": "rtn"},
+}
+
+
+def speed(program: Path, path: Path, variables: dict[str, str]) -> float:
+    flags = ("-p", "The", "-n", 120, "-c", 128, "-t", os.cpu_count(), "--temp", 0, "--ignore-eos")
+    with mock.patch.dict(os.environ, variables):
+        log = run(program, "-m", path, *flags, "--log-file", path.parent.parent / "main").log
+    return float(re.findall(r"([\d.]+) tokens per second", log)[-1])
+
+
+def dense_twins(work: Path, source: Path) -> dict[str, Path]:
+    """The engine's dense graph computes SiLU, which takes the same time. For speed only."""
+    twin = shutil.copytree(source, work / "silu", dirs_exist_ok=True)
+    (twin / "config.json").write_text(json.dumps(relu_model.CONFIG | {"hidden_act": "silu"}))
+    targets = {kind: {"format": "gguf", "type": kind, "method": "rtn"} for kind in ("f16", "Q4_0")}
+    records, _ = build(work / "dense", {"source": str(twin), "targets": targets}, "--no-validate")
+    return {kind: work / "dense" / record["path"] for kind, record in records.items()}
+
+
+def plan_of_70b(work: Path, families: Path) -> dict[str, Any]:
+    """The checkpoint has true headers, and holes for its weights."""
+    folder = work / "70b"
+    published_outline(folder, families / "llama2", RELU_70B)
+    family, decoder = describe(read_config(folder))
+    header, end, shapes = {}, 0, decoder.shapes()
+    for pattern, (part,) in family.tensors.items():
+        for block in range(decoder.blocks if "{}" in pattern else 1):
+            shape = shapes[f"{block}.{part}" if "{}" in pattern else part]
+            span = [end, end := end + 2 * prod(shape)]
+            header[pattern.format(block)] = {"dtype": "F16", "shape": shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    flags = ("--source", folder, "--output", work / "70b-out", "--json")
+    planned = quantkiln("plan", "relullama-70b", *flags, cache=work / "cache").output
+    shutil.rmtree(folder)
+    return dict(json.loads(planned)["targets"]["q4_0"])
+
+
+def main(texts: Path) -> None:
+    program = (library_path() or sys.exit(HOW)).parent / "bin" / "main"
+    work = (WORK / "sparse").absolute()
+    shutil.rmtree(work, ignore_errors=True)
+    source, seen, unseen = (
+        work / "relu",
+        *(texts / f"wikitext-{n}.txt" for n in ("calibration", "eval")),
+    )
+    relu_model.train(source, seen.read_text(encoding="utf-8"))
+    recipe = {"source": str(source), "targets": TARGETS}
+    recipe |= {"calibration": {"text": str(seen), **WINDOWS}}
+    records, _ = build(work / "built", recipe | {"validation": {"text": str(unseen), **WINDOWS}})
+    paths = {name: work / "built" / record["path"] for name, record in records.items()}
+    with mock.patch.dict(os.environ, WIDE_OPEN):
+        flags = [f"--{key}={value}" for key, value in WINDOWS.items()]
+        opened = score(work, str(source), paths, "--text", unseen, *flags)
+
+    dense = records["f16"]["validation"]["source_perplexity"]
+    print_table(
+        ("File", "MB", "Perplexity", "By our pass", "KLD", "KLD, wide open"),
+        [("source", "", f"{dense:.2f}", "", "", "")]
+        + [
+            (
+                name,
+                f"{r['weight_bytes'] / 1e6:.2f}",
+                *(f"{r[key]:.2f}" for key in ("perplexity", "sparse_pass_perplexity")),
+                *(f"{each['kld']:.6f}" for each in (r, opened[name])),
+            )
+            for name, r in records.items()
+        ],
+    )
+    layers = [
+        (name, index, rank, 1 - layer["sparsity"], 1 - layer["predicted_sparsity"], layer["recall"])
+        for name, r in records.items()
+        for index, (rank, layer) in enumerate(
+            zip(r["predictors"]["ranks"], r["sparsity"], strict=True)
+        )
+    ]
+    print_table(
+        ("File", "Block", "Rank", "Fire", "Predicted", "Recall"),
+        [(*row[:3], *(f"{share:.1%}" for share in row[3:])) for row in layers],
+    )
+
+    rows = []
+    for kind, twin in dense_twins(work, source).items():
+        ways = ((paths[kind], {}), (paths[kind], WIDE_OPEN), (twin, {}))
+        rounds = [[speed(program, *way) for way in ways] for _ in range(ROUNDS)]
+        rows.append((kind, *(round(statistics.median(each)) for each in zip(*rounds, strict=True))))
+    print_table(("Tokens/s", "Sparse", "Wide open", "Dense"), rows)
+
+    plan = plan_of_70b(work, texts.parent / "families")
+    keys = ("least_bytes", "weight_bytes", "building_memory_bytes", "engine_memory_bytes")
+    sizes = [f"{plan[key] / 1e9:.1f}" for key in keys]
+    print_table(
+        ("70B: tensors", *(f"{key} / 1e9" for key in keys)), [(plan["tensor_count"], *sizes)]
+    )
+    conclude(
+        {
+            "Every file passes on the engine": all(r["passed"] for r in records.values()),
+            "Wide open, f16 is the dense model": opened["f16"]["kld"] < 1e-4,
+            "The engine's perplexity is within 2% of our pass's": all(
+                abs(r["perplexity"] / r["sparse_pass_perplexity"] - 1) <= 0.02
+                for r in records.values()
+            ),
+            "Perplexity is within 3% of dense": all(
+                records[name]["perplexity"] <= 1.03 * dense for name in ("f16", "Q4_0")
+            ),
+            "Every block's recall is 95% or more": all(row[5] >= 0.95 for row in layers),
+            "No block predicts over twice what fires": all(row[4] <= 2 * row[3] for row in layers),
+            "The 70B has 883 tensors": plan["tensor_count"] == 883,
+            "Its plan's peak is under 16 GB": max(plan[key] for key in keys[2:]) < 16e9,
+        }
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute())

@@ -1,0 +1,85 @@
+"""PowerInfer, from the user's own build."""
+
+from collections.abc import Iterator, Sequence
+from datetime import date
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from converters.checkpoint.template import render_chat
+from converters.engine import EngineSettings, Logits, Messages, tokens_per_second
+from converters.lexicon import spelled_ids
+from converters.powerinfer.library import Loaded
+from converters.powerinfer.reader import File, read_file
+from converters.powerinfer.session import lexicon
+
+# Skipped neurons lose quality too, so float16 is held to the limits of this many bits.
+MOST_BITS = 5
+
+
+def counted_bits(file: File) -> int:
+    kind, _ = file.tensors["0.gate"]
+    return 4 if kind.name.startswith("Q4") else MOST_BITS
+
+
+class PowerInfer:
+    def __init__(self, path: Path, settings: EngineSettings) -> None:
+        self.file, self.settings = read_file(path), settings
+        # Its threads add into one output without a lock, so only one gives repeatable logits.
+        self.loaded = Loaded(path, settings.context, threads=1, all_logits=True)
+        self.lexicon = lexicon(self.loaded, self.file.keys)
+
+    def about(self) -> dict[str, Any]:
+        return {
+            "name": "PowerInfer",
+            "version": "(own build)",
+            "device": self.loaded.device,
+            "settings": {
+                "threads": self.loaded.threads,
+                "threads for speed": self.settings.threads,
+                "context": self.settings.context,
+                "threshold": self.file.threshold,
+            },
+        }
+
+    def narrowest_bits(self) -> int:
+        return counted_bits(self.file)
+
+    def rope_base(self) -> float | None:
+        return self.file.decoder.rope.base
+
+    def start(self, ids: Sequence[int]) -> Logits:
+        self.loaded.length = 0
+        return self.loaded.read(ids)
+
+    def step(self, token: int) -> Logits:
+        return self.loaded.read([token])[0]
+
+    def encode(self, text: str) -> list[int]:
+        return spelled_ids(self.lexicon, text)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The engine has no chat path; this is that of `quantkiln chat`."""
+        known = self.lexicon
+        template = known.template or ""
+        return self.encode(
+            render_chat(template, messages, True, known.bos, known.eos, date.today())
+        )
+
+    def printed(self, token: int) -> str:
+        return self.loaded.piece(token).decode(errors="replace")
+
+    def stops_on(self, token: int) -> bool:
+        return token == self.loaded.eos
+
+    def decode_speed(self, ids: Sequence[int], count: int) -> float:
+        def steps() -> Iterator[None]:
+            logits = self.start(ids)[-1]
+            while True:
+                yield None
+                logits = self.step(int(logits.argmax()))
+
+        self.loaded.use_threads(self.settings.threads)
+        speed = tokens_per_second(islice(steps(), count))
+        self.loaded.use_threads(1)
+        return speed

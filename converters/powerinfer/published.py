@@ -1,0 +1,67 @@
+"""Predictors in the form that PowerInfer's authors publish: a `model_N.pt` for each block."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from converters.checkpoint.files import read_json
+from converters.checkpoint.shards import map_shard
+from converters.errors import InputError
+from converters.tensors import as_float
+from quantizers.decoder import Decoder
+from quantizers.sparse import PREDICTOR_PARTS
+
+CONFIG = "config.json"
+CURE = "Name the predictors of this model, or leave out predictors to train them."
+
+
+@dataclass(frozen=True)
+class Published:
+    tensors: Mapping[str, Tensor]  # views of mapped files, as `<block>.fc1` and `<block>.fc2`
+    ranks: tuple[int, ...]
+    threshold: float
+    files: tuple[Path, ...]
+
+
+def predictor_files(present: Collection[str], blocks: int, origin: object) -> list[str]:
+    wanted = [f"model_{index}.pt" for index in range(blocks)]
+    found = {name for name in present if re.fullmatch(r"model_\d+\.pt", name)}
+    if found != set(wanted):
+        raise InputError(
+            f"{origin} has {len(found)} files model_N.pt, and the model needs {wanted[0]} to "
+            f"{wanted[-1]}. {CURE}"
+        )
+    return wanted
+
+
+def read_published(folder: Path, decoder: Decoder) -> Published:
+    names = predictor_files([path.name for path in folder.iterdir()], decoder.blocks, folder)
+    tensors: dict[str, Tensor] = {}
+    ranks = []
+    for index, name in enumerate(names):
+        state = map_shard(folder / name)
+        match {key: tuple(t.shape) for key, t in state.items() if t.is_floating_point()}:
+            case {"fc1.weight": (rank, decoder.hidden), "fc2.weight": (decoder.ffn, inner)} if (
+                rank == inner > 0 and len(state) == 2
+            ):
+                ranks.append(rank)
+            case shapes:
+                raise InputError(
+                    f"{folder / name} must hold just fc1.weight (R, {decoder.hidden}) and "
+                    f"fc2.weight ({decoder.ffn}, R), not {shapes!s:.200}. {CURE}"
+                )
+        tensors |= {f"{index}.{part}": state[f"{part}.weight"] for part in PREDICTOR_PARTS}
+    threshold = read_json(folder / CONFIG).get("sparse_threshold") or 0
+    if type(threshold) not in (int, float) or not math.isfinite(threshold):
+        raise InputError(f"{folder / CONFIG}: sparse_threshold is not a number. Correct it.")
+    return Published(tensors, tuple(ranks), float(threshold), tuple(folder / n for n in names))
+
+
+def check_range(published: Published) -> None:
+    for name, tensor in published.tensors.items():
+        as_float(f"{name} of the predictors", tensor, torch.float16)
