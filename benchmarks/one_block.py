@@ -12,25 +12,30 @@ from pathlib import Path
 import torch
 
 from benchmarks.running import WORK, conclude, print_table, run
-from benchmarks.stand_ins import FOLDERS, random_checkpoint
+from benchmarks.stand_ins import FOLDERS, RELU_70B, random_checkpoint
 from converters.checkpoint.source import open_source
 from pipelines.recipe_file import load_recipe
 from pipelines.scratch import scratch_tensor
 from pipelines.targets import plan_target
-from quantizers import awq, gptq
+from quantizers import awq, gptq, predictors
 from quantizers.decoder import first_stream
+from quantizers.grids import as_values
 from quantizers.products import fast_dtype
 
 SOURCE = WORK / "one-block"
 TARGETS = {"phi3-int4-awq": "int4-awq", "aquila-q4": "q4_0", "llama3.1-q4": "q4_k_m"}
-MOST_BYTES = 8e9
+MOST_BYTES = dict.fromkeys(TARGETS, 8e9) | {"relullama-70b": 16e9}
+TARGETS["relullama-70b"] = "q4_0"
+# The 70B's text would take an hour, and what grows with it is in mapped files.
+FEW_WINDOWS = 4
 
 
 def round_block(name: str) -> None:
     """Runs in a process of its own, whose memory is watched. Prints the seconds."""
     _, recipe = load_recipe(name, None, {})
     source, target = open_source(SOURCE, name), recipe.targets[TARGETS[name]]
-    shape = (recipe.calibration.samples, recipe.calibration.context)
+    samples = FEW_WINDOWS if source.decoder.relu else recipe.calibration.samples
+    shape = (samples, recipe.calibration.context)
     torch.manual_seed(0)
     windows = torch.randint(source.tokenizer.size, shape)
     grids = plan_target(source, target).grids
@@ -38,7 +43,12 @@ def round_block(name: str) -> None:
     model, allocate = (source.decoder, source.weight), partial(scratch_tensor, SOURCE)
     started = time.monotonic()
     streams = [first_stream(*model, windows, allocate) for _ in range(method.STREAMS)]
-    next(method.round_blocks(*model, grids, streams, fast_dtype(windows.device), allocate))
+    dtype = fast_dtype(windows.device)
+    rounded = next(method.round_blocks(*model, grids, streams, dtype, allocate))
+    if target.format == "powerinfer":
+        block = {key[2:]: as_values(rounded.pop(key), dtype) for key in list(rounded)}
+        ranks = predictors.usual_ranks(source.decoder.hidden)[-1:]
+        predictors.train(block, streams[0], target.recall, ranks, grids["0.gate"])
     print(f"{time.monotonic() - started:.0f}")
 
 
@@ -46,7 +56,8 @@ def main(families: str, *names: str) -> None:
     runs = {}
     for name in names or TARGETS:
         shutil.rmtree(SOURCE, ignore_errors=True)
-        random_checkpoint(SOURCE, Path(families, FOLDERS[name]), num_hidden_layers=1)
+        folder, changes = (FOLDERS[name], {}) if name in FOLDERS else ("llama2", RELU_70B)
+        random_checkpoint(SOURCE, Path(families, folder), **changes | {"num_hidden_layers": 1})
         code = f"from benchmarks.one_block import round_block; round_block({name!r})"
         runs[name] = run(sys.executable, "-c", code)
     shutil.rmtree(SOURCE)
@@ -54,7 +65,12 @@ def main(families: str, *names: str) -> None:
         ("Recipe", "Seconds", "Peak GB"),
         [(name, r.output.strip(), f"{r.peak_bytes / 1e9:.2f}") for name, r in runs.items()],
     )
-    conclude({f"{name}: under 8 GB": r.peak_bytes < MOST_BYTES for name, r in runs.items()})
+    conclude(
+        {
+            f"{n}: under {MOST_BYTES[n] / 1e9:g} GB": r.peak_bytes < MOST_BYTES[n]
+            for n, r in runs.items()
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -9,16 +9,14 @@ import re
 import shutil
 import statistics
 import sys
-from math import prod
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from benchmarks import relu_model
 from benchmarks.running import WORK, build, conclude, print_table, quantkiln, run, score
-from benchmarks.stand_ins import RELU_70B, published_outline
-from converters.checkpoint.config import read_config
-from converters.checkpoint.source import describe
+from benchmarks.stand_ins import RELU_70B, published_outline, write_hollow_weights
 from converters.powerinfer.library import HOW, THRESHOLD_VARIABLE, library_path
 
 WINDOWS = {"samples": 256, "context": 128}
@@ -31,10 +29,10 @@ TARGETS = {
 }
 
 
-def speed(program: Path, path: Path, variables: dict[str, str]) -> float:
-    flags = ("-p", "The", "-n", 120, "-c", 128, "-t", os.cpu_count(), "--temp", 0, "--ignore-eos")
+def speed(program: Path, path: Path, variables: dict[str, str], threads: int) -> float:
+    flags = ("-p", "The", "-n", 120, "-c", 128, "-t", threads, "--temp", 0, "--ignore-eos")
     with mock.patch.dict(os.environ, variables):
-        log = run(program, "-m", path, *flags, "--log-file", path.parent.parent / "main").log
+        log = run(program, "-m", path, *flags, "--log-disable").log
     return float(re.findall(r"([\d.]+) tokens per second", log)[-1])
 
 
@@ -48,20 +46,9 @@ def dense_twins(work: Path, source: Path) -> dict[str, Path]:
 
 
 def plan_of_70b(work: Path, families: Path) -> dict[str, Any]:
-    """The checkpoint has true headers, and holes for its weights."""
     folder = work / "70b"
     published_outline(folder, families / "llama2", RELU_70B)
-    family, decoder = describe(read_config(folder))
-    header, end, shapes = {}, 0, decoder.shapes()
-    for pattern, (part,) in family.tensors.items():
-        for block in range(decoder.blocks if "{}" in pattern else 1):
-            shape = shapes[f"{block}.{part}" if "{}" in pattern else part]
-            span = [end, end := end + 2 * prod(shape)]
-            header[pattern.format(block)] = {"dtype": "F16", "shape": shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+    write_hollow_weights(folder)
     flags = ("--source", folder, "--output", work / "70b-out", "--json")
     planned = quantkiln("plan", "relullama-70b", *flags, cache=work / "cache").output
     shutil.rmtree(folder)
@@ -112,11 +99,13 @@ def main(texts: Path) -> None:
     )
 
     rows = []
-    for kind, twin in dense_twins(work, source).items():
+    for (kind, twin), threads in product(dense_twins(work, source).items(), (1, 2)):
         ways = ((paths[kind], {}), (paths[kind], WIDE_OPEN), (twin, {}))
-        rounds = [[speed(program, *way) for way in ways] for _ in range(ROUNDS)]
-        rows.append((kind, *(round(statistics.median(each)) for each in zip(*rounds, strict=True))))
-    print_table(("Tokens/s", "Sparse", "Wide open", "Dense"), rows)
+        rounds = [[speed(program, *way, threads) for way in ways] for _ in range(ROUNDS)]
+        rows.append(
+            (kind, threads, *(round(statistics.median(each)) for each in zip(*rounds, strict=True)))
+        )
+    print_table(("Tokens/s", "Threads", "Sparse", "Wide open", "Dense"), rows)
 
     plan = plan_of_70b(work, texts.parent / "families")
     keys = ("least_bytes", "weight_bytes", "building_memory_bytes", "engine_memory_bytes")

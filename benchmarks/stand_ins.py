@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Mapping
+from math import prod
 from pathlib import Path
 
 import torch
@@ -48,6 +49,21 @@ def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) 
                 shard[pattern.format(block)] = torch.cat([weight(name) for name in names])
     flush()
     (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": index}))
+
+
+def write_hollow_weights(folder: Path) -> None:
+    """A true header, and a hole where the values would be."""
+    family, decoder = describe(read_config(folder))
+    header, end, shapes = {}, 0, decoder.shapes()
+    for pattern, (part,) in family.tensors.items():
+        for block in range(decoder.blocks if "{}" in pattern else 1):
+            shape = shapes[f"{block}.{part}" if "{}" in pattern else part]
+            span = [end, end := end + 2 * prod(shape)]
+            header[pattern.format(block)] = {"dtype": "F16", "shape": shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
 
 
 def published_outline(folder: Path, published: Path, changes: Mapping[str, object]) -> None:

@@ -16,15 +16,19 @@ from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from converters.checkpoint.config import read_config
 from converters.checkpoint.licence import CARD, licence_names
 from converters.checkpoint.settings import SETTINGS_FILES
-from converters.checkpoint.shards import WEIGHT_FILES, Folder, shard_names, weights_entry
+from converters.checkpoint.shards import (
+    STORED_TYPES,
+    WEIGHT_FILES,
+    Folder,
+    shard_names,
+    weights_entry,
+)
 from converters.checkpoint.source import describe
 from converters.checkpoint.vocabulary import vocabulary_files
 from converters.errors import InputError
 
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
-TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32}
 
 
 @contextmanager
@@ -125,7 +129,9 @@ def _header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None
     try:
         listed = HfApi().parse_safetensors_file_metadata(repo, name, revision=commit).tensors
         return {
-            key: torch.empty(about.shape, dtype=TYPES.get(about.dtype, torch.uint8), device="meta")
+            key: torch.empty(
+                about.shape, dtype=STORED_TYPES.get(about.dtype, torch.uint8), device="meta"
+            )
             for key, about in listed.items()
         }
     except (errors.SafetensorsParsingError, struct.error, RecursionError, RuntimeError, TypeError):

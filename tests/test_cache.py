@@ -36,7 +36,7 @@ def hashes(manifest):
 
 def test_an_unchanged_rerun_does_nothing_even_from_a_moved_source(folder, tmp_path, steps):
     first = build(folder, tmp_path / "out", {"a": MIX}, validate=True)
-    assert len(steps()) == 9
+    assert len(steps()) == 10
     moved = shutil.copytree(folder, tmp_path / "moved" / folder.name)
     for source in (folder, moved):
         again = build(source, tmp_path / "out", {"a": MIX}, validate=True)
@@ -128,7 +128,7 @@ def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeyp
 def test_damaged_entries_are_computed_again(tiny, tmp_path, cache, damage):
     first = build(tiny, tmp_path / "first", {"a": MIX}, validate=True)
     parts = list(cache.glob("*/*/*"))
-    assert {path.parent.parent.name for path in parts} == set(stored.KINDS)
+    assert {path.parent.parent.name for path in parts} == stored.KINDS.keys() - {"predictors"}
     for path in parts:
         (tmp_path / "damaged").write_bytes(damage(path.read_bytes()))
         (tmp_path / "damaged").replace(path)

@@ -242,3 +242,10 @@ def test_at_a_terminal_ctrl_c_stops_the_reply_and_not_the_chat():
     os.write(ours, b"next\n\x04")
     cut, following, _ = chat.communicate(timeout=60)[0].split(b"\n")
     assert (len(cut) < 99, following, chat.returncode) == (True, b"> next", 0)
+
+
+def test_a_model_with_no_template_continues_the_prompt(monkeypatch, capsys):
+    speaker = parrot(context=8, template=None)
+    printed = chatted(monkeypatch, capsys, speaker, b"", "abc")
+    assert (printed.out, bytes(speaker.session.ids[:3])) == ("xxxxx\n", b"abc")
+    assert "continues the text" in printed.err

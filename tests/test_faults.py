@@ -106,7 +106,7 @@ def test_a_target_is_replaced_whole_wherever_the_renames_stop(tiny, tmp_path, mo
             "notes.txt": file_hash(folder / "a" / "notes.txt")
         }
         assert visible(folder) == ["a", "manifest.json", "report.html"]
-    assert allowed == 5
+    assert allowed == 6
 
 
 def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path, monkeypatch):

@@ -10,12 +10,16 @@ import pytest
 import torch
 
 import pipelines
+from benchmarks.stand_ins import RELU_70B, write_hollow_weights
 from converters.checkpoint.source import open_source
 from converters.errors import InputError
 from converters.powerinfer.library import SETTING, THRESHOLD_VARIABLE, library_path
 from converters.powerinfer.own_pass import sparse_states
 from converters.powerinfer.reader import read_file
 from converters.session import Placement
+from pipelines.plan import planned_target
+from pipelines.preflight import Request, preflight
+from pipelines.recipe_file import load_recipe
 from pipelines.report.scorecard import scorecard
 from pipelines.talk.replies import load_speaker
 from quantizers.decoder import logits
@@ -330,3 +334,17 @@ def test_init_offers_powerinfer_for_a_relu_model(relu, tmp_path):
     recipe = quantkiln("init", relu[0], cwd=tmp_path).stdout
     assert "{format: powerinfer, type: Q4_0}" in recipe
     assert "# No gguf" in recipe
+
+
+def test_the_70b_is_planned_from_one_file_larger_than_memory(relu, tmp_path):
+    folder = tmp_path / "70b"
+    folder.mkdir()
+    for name in ("config.json", "tokenizer.model", "tokenizer_config.json"):
+        shutil.copy(relu[0] / name, folder)
+    edit(folder / "config.json", **RELU_70B, vocab_size=32000, max_position_embeddings=4096)
+    write_hollow_weights(folder)
+    checked = preflight(Request(load_recipe("relullama-70b", folder, {})[1], tmp_path / "out"))
+    plan = planned_target(checked, checked.jobs[0])
+    (folder / "model.safetensors").unlink()
+    assert plan["tensor_count"] == 883
+    assert max(plan["building_memory_bytes"], plan["engine_memory_bytes"]) < 16e9

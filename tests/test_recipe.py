@@ -60,7 +60,7 @@ def test_other_spellings_give_the_same_recipe(tmp_path, saved):
             for size in ("4G", "4.5", "'4,5GB'", "0MB", "-1", "true", "[1]", "1e9", "4 bits")
         ),
         (GOOD + "  q: {format: gguf, type: f16}", "line 4: q is given twice"),
-        (GOOD + "  o: {format: mlx}", "format must be gguf, onnx or openvino"),
+        (GOOD + "  o: {format: mlx}", "format must be one of: gguf, onnx"),
         (GOOD + "  o: {format: gguf, type: Q9}", "'Q9' is not a GGUF type"),
         (
             GOOD + "  o: {format: onnx, type: int4, group_size: 48}",

@@ -1,10 +1,15 @@
 """Weight files, mapped into memory: a tensor is read from disk when its values are used."""
 
+import json
+import mmap
 import pickle
+import sys
 import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,6 +24,19 @@ WEIGHT_FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+)
+STORED_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16}
+STORED_TYPES |= {
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+STORED_TYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+# Without MAP_NORESERVE, which safetensors does not pass, Linux maps no file larger than its memory.
+_UNRESERVED: dict[str, Any] = (
+    {"flags": mmap.MAP_PRIVATE | 0x4000}
+    if sys.platform == "linux"
+    else {"access": mmap.ACCESS_COPY}
 )
 
 
@@ -98,6 +116,10 @@ def map_shard(path: Path) -> dict[str, Tensor]:
     except PermissionError:
         raise InputError(f"{path} may not be read. Change its permissions.") from None
     except (SafetensorError, zipfile.BadZipFile, RuntimeError, ValueError, EOFError) as error:
+        if "unable to mmap" in str(error):
+            raise InputError(
+                f"{path} is larger than this machine's memory. Save the model as safetensors."
+            ) from None
         raise InputError(
             f"{path} is cut short, or is not a file of weights ({error!s:.200}). Download it again."
         ) from None
@@ -105,11 +127,23 @@ def map_shard(path: Path) -> dict[str, Tensor]:
 
 def _map_safetensors(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
-        header = int.from_bytes(file.read(8), "little")
-    if header <= path.stat().st_size:
-        check_size(f"The header of {path}", header)
-    with safe_open(path, framework="pt") as shard:
-        return {name: shard.get_tensor(name) for name in shard.keys()}  # noqa: SIM118
+        length = int.from_bytes(file.read(8), "little")
+        if length <= path.stat().st_size:
+            check_size(f"The header of {path}", length)
+        with safe_open(path, framework="np"):  # checks the header
+            header = json.loads(file.read(length))
+        data = mmap.mmap(file.fileno(), 0, **_UNRESERVED)
+
+    def tensor(dtype: str, shape: list[int], data_offsets: list[int], **_: object) -> Tensor:
+        (start, end), kind = data_offsets, STORED_TYPES.get(dtype, torch.uint8)
+        if start == end:
+            return torch.empty(shape, dtype=kind)
+        values = torch.frombuffer(
+            memoryview(data)[8 + length + start : 8 + length + end], dtype=kind
+        )
+        return values[: prod(shape)].view(shape)
+
+    return {name: tensor(**about) for name, about in header.items() if name != "__metadata__"}
 
 
 def _map_pickle(path: Path) -> dict[str, Tensor]:
