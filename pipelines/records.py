@@ -18,10 +18,11 @@ from pipelines.preflight import Checked
 from pipelines.search import searched_grids
 from pipelines.sizes import size_bytes
 from pipelines.sparse import predictor_inputs
-from pipelines.targets import Job, artifact_path, chosen_grids, write_target
+from pipelines.targets import Job
 from pipelines.validation.artifact import UNMEASURED, prompts_for, validate_artifact
 from pipelines.validation.checks import check
 from pipelines.validation.reference import Reference
+from pipelines.writing import artifact_path, chosen_grids, write_target
 from quantizers.grids import Grid
 
 Record = dict[str, Any]

@@ -15,10 +15,11 @@ from pipelines.mixing import Mix, best_mixes, harm_estimate
 from pipelines.model import Model
 from pipelines.progress import say
 from pipelines.recipe import Recipe, Validation
-from pipelines.targets import Job, artifact_path, write_target
+from pipelines.targets import Job
 from pipelines.texts import window_length
 from pipelines.validation.artifact import validate_artifact
 from pipelines.validation.reference import SHIPPED, ScoringText, scoring_text, source_reference
+from pipelines.writing import artifact_path, write_target
 from quantizers.grids import Grid
 
 SAMPLES, CONTEXT = 8, 512

@@ -1,13 +1,7 @@
-"""From a recipe's target to its files: the one place that knows every format's writer.
+"""What each format would make of a recipe's target, known before any weight is read."""
 
-ONNX's and OpenVINO's libraries are imported only to write, so that a refusal comes sooner.
-"""
-
-import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +10,6 @@ from converters.errors import InputError
 from converters.gguf import ladder as gguf_ladder
 from converters.gguf import plan as gguf_plan
 from converters.gguf import writer as gguf_writer
-from converters.gguf.modelfile import MODELFILE, modelfile
 from converters.onnx import ladder as onnx_ladder
 from converters.onnx import plan as onnx_plan
 from converters.openvino import ladder as openvino_ladder
@@ -24,12 +17,7 @@ from converters.openvino import plan as openvino_plan
 from converters.plan import Ladder, Plan, type_names
 from converters.powerinfer import plan as powerinfer_plan
 from converters.powerinfer import writer as powerinfer_writer
-from converters.tensors import Stored, Tensors
-from pipelines import child
-from pipelines.mixing import best_mixes, harm_estimate, least_harmed
-from pipelines.model import Model
 from pipelines.predictor_files import Imported
-from pipelines.progress import step
 from pipelines.recipe import (
     DEFAULT_GROUP,
     GgufTarget,
@@ -38,10 +26,8 @@ from pipelines.recipe import (
     PowerInferTarget,
     Target,
 )
-from pipelines.rounding import rounded_tensors
 from pipelines.sizes import rounded_up, size_bytes
-from pipelines.sparse import possible_ranks, write_sparse
-from quantizers.grids import Grid
+from pipelines.sparse import possible_ranks
 
 
 @dataclass(frozen=True)
@@ -139,112 +125,3 @@ def needs_text(target: Target, text_given: bool) -> bool:
         return target.awq or target.scale_estimation or (text_given and target.ratio < 1)
     always = target.type is None or isinstance(target, PowerInferTarget)
     return always or (target.quantized and target.method != "rtn")
-
-
-def artifact_path(target: Target, folder: Path) -> Path:
-    suffix = {"gguf": ".gguf", "powerinfer": powerinfer_plan.SUFFIX}.get(target.format)
-    return folder / f"model-{target.type or 'mixed'}{suffix}" if suffix else folder
-
-
-def write_target(
-    model: Model, job: Job, grids: Mapping[str, Grid], folder: Path, cache: Path
-) -> dict[str, Any]:
-    """Fill `folder`, and return what the manifest says of its content."""
-    source, target = model.source, job.target
-    calibration = None if target.method == "rtn" else job.calibration
-    tensors = rounded_tensors(model, target.method, grids, calibration, cache)
-    if isinstance(target, OpenVinoTarget):
-        return _write_openvino(source, job, target, tensors, folder)
-    if isinstance(target, PowerInferTarget):
-        assert job.calibration
-        path, windows = artifact_path(target, folder), job.calibration()
-        return write_sparse(path, model, target, grids, tensors, windows, job.predictors)
-    with step(f"Writing {job.name}", len(source.tensors)) as tick:
-        counted = _counted(tensors, tick)
-        if isinstance(target, GgufTarget):
-            preset = target.type or gguf_ladder.nearest_preset(source.decoder, grids)
-            path = artifact_path(target, folder)
-            types = gguf_writer.write(path, source, preset, grids, counted)
-            (folder / MODELFILE).write_bytes(modelfile(path.name, source.tokenizer).encode())
-            return {"tensors": types, "preset": preset}
-        from converters.onnx import writer as onnx_writer
-
-        kind = target.type or "fp16"
-        types = onnx_writer.write(folder, source, kind, target.provider, grids, counted)
-    return {"tensors": types}
-
-
-def chosen_grids(model: Model, job: Job, cache: Path) -> Mapping[str, Grid]:
-    """For a target with a type or a size."""
-    target, grids = job.target, job.plan.grids
-    if not _is_mixed(target):
-        return {} if target.method == "nncf" else grids
-    harm = harm_estimate(model, target.method, job.calibration, cache)
-    if job.ladder and target.size:
-        budget = size_bytes(target.size, model.source.decoder.parameters)
-        return best_mixes(job.ladder, harm)(budget).grids
-    assert isinstance(target, OpenVinoTarget)
-    narrow = {name: grid for name, grid in grids.items() if grid.bits == 4}
-    kept = least_harmed(model, narrow, target.ratio, harm)
-    return {name: grid if name in kept else openvino_plan.BACKUP for name, grid in grids.items()}
-
-
-def prepare_statistics(model: Model, job: Job, cache: Path) -> None:
-    """Put in the cache what this target has in common with others."""
-    if job.calibration:
-        job.calibration()
-        if _is_mixed(job.target):
-            harm_estimate(model, job.target.method, job.calibration, cache)
-
-
-def _is_mixed(target: Target) -> bool:
-    """Whether we choose the matrices' types from the weights."""
-    by_ratio = isinstance(target, OpenVinoTarget) and target.ratio < 1
-    return target.method != "nncf" and (by_ratio or not target.type)
-
-
-def _counted(tensors: Tensors, tick: Callable[[], None]) -> Tensors:
-    def tensor(name: str) -> Stored:
-        tick()
-        return tensors(name)
-
-    return tensor
-
-
-def _write_openvino(
-    source: Source, job: Job, target: OpenVinoTarget, tensors: Tensors, folder: Path
-) -> dict[str, Any]:
-    from converters.openvino import reader as openvino_reader
-    from converters.openvino import writer as openvino_writer
-
-    path = folder / openvino_reader.MODEL_FILE
-    by_nncf = target.method == "nncf" and target.quantized
-    first_path = folder / "float" / path.name if by_nncf else path
-    first_path.parent.mkdir(exist_ok=True)
-    with step(f"Writing {job.name}", len(source.tensors)) as tick:
-        openvino_writer.write_model(
-            first_path, source.decoder, _counted(tensors, tick), target.quantized
-        )
-        openvino_writer.write_configs(folder, source)
-        child.call("converters.openvino.tokenizer:write_tokenizer_models", folder)
-    if by_nncf:
-        _compress_with_nncf(job, target, first_path, path)
-        shutil.rmtree(first_path.parent)
-
-    stored = openvino_reader.matrix_types(path)
-    types = {name: stored[name] for name in source.decoder.matrices()}
-    shares = openvino_plan.shares(source.decoder, types, target.all_layers or not target.type)
-    return {"tensors": types} | ({"shares": shares} if target.quantized else {})
-
-
-def _compress_with_nncf(job: Job, target: OpenVinoTarget, float_path: Path, path: Path) -> None:
-    mode = f"{target.type}_{'asym' if target.symmetric is False else 'sym'}"
-    options = {}
-    if target.type == "int4":
-        options = target.model_dump(include={"ratio", "all_layers", "awq", "scale_estimation"})
-        options["group_size"] = target.group or -1
-    windows = job.calibration().tolist() if job.calibration else []
-    with step(f"Compressing {job.name} with NNCF"):
-        child.call(
-            "converters.openvino.compress:compress", float_path, path, mode, windows, options
-        )

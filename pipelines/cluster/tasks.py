@@ -14,7 +14,7 @@ from pipelines.hashes import whole_version
 from pipelines.output import Manifest
 from pipelines.preflight import Checked, Request, preflight
 from pipelines.records import Record
-from pipelines.targets import prepare_statistics
+from pipelines.writing import prepare_statistics
 
 
 @dataclass(frozen=True)
