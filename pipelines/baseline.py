@@ -36,6 +36,8 @@ def read_baseline(
     """The KLD that each of the targets is held to."""
     path = Path(os.path.expanduser(given))
     path = path / MANIFEST if path.is_dir() else path
+    if not path.is_file():
+        raise InputError(f"--baseline: there is no {path}. Correct the path.")
     try:
         earlier = _Manifest.model_validate(read_json(path)).targets
     except ValidationError:
@@ -44,7 +46,8 @@ def read_baseline(
     for name in names:
         scores = earlier.get(name, _Scores())
         # A failed build must not lower the bar for the next one.
-        kld = (scores.passed is False and scores.baseline_kld) or scores.kld
+        inherited = scores.passed is False and scores.baseline_kld is not None
+        kld = scores.baseline_kld if inherited else scores.kld
         if kld is None:
             warnings.append(f"The baseline has no score for {name}, which is not compared.")
         elif scores.validation.get("ids_sha256", scored) != scored:
@@ -59,8 +62,10 @@ def read_baseline(
 
 def compared(record: Mapping[str, Any], before: float | None) -> dict[str, Any]:
     """The record, with the baseline's check."""
-    if before is None or record["kld"] is None:
+    if before is None:
         return dict(record)
+    if record["kld"] is None:
+        return {**record, "baseline_kld": before}
     error = max(record["kld_stderr"], LEAST_ERROR)
     held = record["kld"] - before <= error
     detail = f"KLD {record['kld']:.4f} ± {error:.4f}; it was {before:.4f}"

@@ -231,14 +231,17 @@ def validate(
 @click.option("--only", metavar="TARGET", multiple=True, help="Just this target; repeatable.")
 @click.option("--private", is_flag=True, help="Make a new repository private; refuse a public one.")
 @click.option("--split-size", metavar="SIZE", help="Cut larger GGUF files.  [default: 48GB]")
+@click.option("--replace", is_flag=True, help="Delete other targets that we published there.")
 @click.option("--dry-run", is_flag=True, help="Show the files and the card, with no network.")
 @plain_errors()
-def publish(build_dir: str, only: tuple[str, ...], dry_run: bool, **keys: Any) -> None:
+def publish(
+    build_dir: str, only: tuple[str, ...], replace: bool, dry_run: bool, **keys: Any
+) -> None:
     """Put the targets of BUILD_DIR on the Hugging Face Hub, if they passed and are unchanged."""
     from pipelines.publish.command import run_publish
 
     given = {key: value for key, value in keys.items() if value not in (None, False)}
-    run_publish(Path(os.path.expanduser(build_dir)), only, given, dry_run, click.echo)
+    run_publish(Path(os.path.expanduser(build_dir)), only, given, replace, dry_run, click.echo)
 
 
 @commands.command()

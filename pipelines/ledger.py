@@ -35,11 +35,18 @@ def open_ledger(checked: Checked, heading: Manifest, keep_all: bool) -> Ledger:
     owned = {name: f for name, f in folders.own_files(earlier).items() if (output / name).is_dir()}
     same = earlier and earlier["source"]["fingerprint"] == heading["source"]["fingerprint"]
     records = {
-        name: record
+        name: record | _mark(record, earlier, heading)
         for name, record in (earlier["targets"] if same else {}).items()
         if name in owned and (keep_all or name in checked.recipe.targets)
     }
     return Ledger(checked, heading | {"outdated": {}, "targets": records}, owned)
+
+
+def _mark(record: Record, earlier: Manifest, heading: Manifest) -> Record:
+    """For a record that the new recipe did not make or judge. Building its target clears it."""
+    sections = ("source", "validation", *record.keys() & {"calibration"})
+    changed = any(earlier.get("recipe", {}).get(key) != heading["recipe"][key] for key in sections)
+    return {"earlier_recipe": True} if changed else {}
 
 
 def whole_record(ledger: Ledger, name: str) -> Record | None:

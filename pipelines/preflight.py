@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from converters.errors import InputError, Noting, gathering
-from pipelines.artifacts import engine_inputs
+from converters.powerinfer.library import THRESHOLD_VARIABLE, library_path, threshold_override
 from pipelines.baseline import read_baseline
 from pipelines.cache import cache_folder
 from pipelines.calibration import own_windows
@@ -25,6 +25,7 @@ from pipelines.search import search_text, trial_samples
 from pipelines.targets import Job, needs_text, plan_target, target_ladder
 from pipelines.texts import check_text_exists, window_length
 from pipelines.validation.reference import ScoringText, scoring_text
+from quantizers.predictors import LEAST_TOKENS_A_CHANNEL
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def preflight(request: Request) -> Checked:
             with noting():
                 plan, ladder = plan_target(source, target), target_ladder(source, name, target)
                 text = calibration if name in calibrated else None
-                imported = _predictors(request, model, target)
+                imported = _predictors(request, model, target, warnings)
                 jobs.append(Job(name, target, plan, ladder, text, imported))
     texts = (given, scored if request.validate else None, trial_text)
     return Checked(recipe, output, cache, model, jobs, *texts, baseline, warnings)
@@ -122,12 +123,26 @@ def _wanted(request: Request, noting: Noting) -> list[str]:
     return [name for name in names if name in only or not only]
 
 
-def _predictors(request: Request, model: Model, target: Target) -> Imported | None:
+def _predictors(
+    request: Request, model: Model, target: Target, warnings: list[str]
+) -> Imported | None:
     if not isinstance(target, PowerInferTarget):
         return None
     if request.validate:
-        engine_inputs(target.format)
-    return open_predictors(target.predictors, model.source.decoder) if target.predictors else None
+        library_path()
+        if threshold_override() is not None:
+            raise InputError(
+                f"{THRESHOLD_VARIABLE} is set, and a build is judged by its files' own threshold. "
+                "Unset it; `quantkiln validate` takes it."
+            )
+    decoder, wanted = model.source.decoder, request.recipe.calibration
+    if target.predictors:
+        return open_predictors(target.predictors, decoder)
+    least = LEAST_TOKENS_A_CHANNEL * decoder.hidden
+    few = f"Predictors fitted to under {least:,} tokens may miss the recall. Raise calibration.samples."
+    if wanted.samples * window_length(wanted, decoder.context) < least and few not in warnings:
+        warnings.append(few)
+    return None
 
 
 def _calibration(

@@ -11,15 +11,11 @@ from converters.powerinfer import plan as powerinfer_plan
 from pipelines.addresses import hub_address
 from pipelines.model import Model, open_model
 from pipelines.recipe import Recipe, Source
+from pipelines.report.method import ENGINES
 from pipelines.sizes import spelled
 from pipelines.targets import plan_target, target_ladder
 
 USUAL_BITS = 4.8
-ENGINES = {
-    "gguf": "llama.cpp, Ollama and LM Studio",
-    "onnx": "onnxruntime-genai",
-    "openvino": "openvino-genai",
-}
 TEMPLATE = """\
 # A recipe for a {family} model of {parameters:,} parameters.
 # `quantkiln plan` shows what it will make, and `quantkiln build` makes it.
@@ -85,7 +81,7 @@ def _source_keys(model: Model) -> str:
 
 def _targets(model: Model, source: Source) -> str:
     """One for each format that can hold the model, at a size that it can meet."""
-    wanted = {kind: {"format": kind, "max_kld": 1} for kind in ENGINES}
+    wanted = {kind: {"format": kind, "max_kld": 1} for kind in ENGINES if kind != "powerinfer"}
     recipe, lines, refusals = Recipe.model_validate({"source": source, "targets": wanted}), [], []
     for kind, target in recipe.targets.items():
         try:

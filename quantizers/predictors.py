@@ -31,6 +31,7 @@ MOST_PICKED = 1.75
 LIFT = 4.0  # standard deviations
 DAMPING, RIDGE = 0.01, 1e-4
 MOST_HELD_OUT = 4096
+LEAST_TOKENS_A_CHANNEL = 4
 
 Predictor = dict[str, Tensor | Quantized]
 

@@ -79,12 +79,14 @@ def test_an_address_with_no_cluster_is_refused(tiny, tmp_path, address):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_node_with_other_storage_code_or_weights_is_refused(tiny, tmp_path):
+def test_a_node_with_other_storage_code_or_weights_is_refused(tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("QUANTKILN_POWERINFER", raising=False)
     _, recipe = load_recipe({"source": tiny, "targets": RECIPES["two"]}, None, {})
     order = tasks.Order(Request(recipe, tmp_path), tmp_path, (tmp_path,), whole_version(), 1)
     for changes, message in [
         ({"marks": (tmp_path / "unseen",)}, "does not see"),
         ({"version": "another"}, "another version"),
+        ({"on_powerinfer": True}, "before `ray start`"),
         ({}, "different weights"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -294,7 +294,7 @@ def with_state(**changes):
         (with_state(fc1_bias=torch.zeros(128)), "must hold just"),
         (with_state(fc2_weight=torch.zeros(512, 128)), r"fc2.weight \(1024, R\)"),
         (with_state(fc1_weight=torch.full((128, 64), torch.nan)), "not finite"),
-        (with_state(fc1_weight=Path()), "could run code"),
+        (with_state(fc1_weight=Path()), "could run code.*state_dict"),
     ],
 )
 def test_faulty_predictors_are_refused(relu, tmp_path, change, message):
@@ -303,6 +303,13 @@ def test_faulty_predictors_are_refused(relu, tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         build(relu[0], tmp_path / "out", {"t": F16 | {"predictors": given}})
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("value", "message"), [("-1e30", "own threshold"), ("-inf", "a number")])
+def test_a_build_is_not_judged_by_another_threshold(relu, tmp_path, monkeypatch, value, message):
+    monkeypatch.setenv(THRESHOLD_VARIABLE, value)
+    with pytest.raises(InputError, match=message):
+        build(relu[0], tmp_path, {"t": F16}, validate=True)
 
 
 def test_a_wrong_setting_is_refused_before_any_work(relu, tmp_path, monkeypatch):

@@ -147,7 +147,11 @@ def test_a_target_fails_when_it_is_worse_than_the_baseline_by_more_than_its_erro
     with pytest.raises(InputError, match="scored on other tokens"):
         rebuilt(tiny, tmp_path / "out", path, validation={"samples": 8, "context": 64})
     with pytest.raises(InputError, match="is not a build's manifest"):
+        rebuilt(tiny, tmp_path / "out", tiny / "config.json")
+    with pytest.raises(InputError, match="there is no"):
         rebuilt(tiny, tmp_path / "out", tmp_path / "absent.json")
+    write(path, {"targets": {"q4": {"kld": 9, "baseline_kld": 0.0, "passed": False}}})
+    assert not rebuilt(tiny, tmp_path / "out", path)["targets"]["q4"]["passed"]
     with pytest.raises(InputError, match="Leave out --no-validate"):
         pipelines.build(
             {"source": tiny, "targets": TARGETS}, tmp_path, validate=False, baseline=path

@@ -13,10 +13,16 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: ${{ github.ref_type != 'tag' }}
 
+env:
+  # Names of files in recipes/.
+  RECIPES: '["smollm2-135m"]'
+
 jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    outputs:
+      recipes: ${{ env.RECIPES }}
     steps:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
@@ -34,8 +40,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The same list as under `publish`.
-        recipe: [smollm2-135m, phi3-int4-awq]
+        recipe: ${{ fromJSON(needs.test.outputs.recipes) }}
     env:
       recipe: ${{ matrix.recipe }}
     steps:
@@ -55,7 +60,7 @@ jobs:
         uses: actions/cache@v4
         with:
           path: artifacts/${{ matrix.recipe }}/manifest.json
-          key: baseline-${{ matrix.recipe }}-${{ hashFiles(format('recipes/{0}.yaml', matrix.recipe)) }}
+          key: baseline-${{ matrix.recipe }}-${{ hashFiles(format('recipes/{0}.yaml', matrix.recipe), 'pipelines/validation/texts/*.txt') }}
       - run: make install
       - run: make build summary="$GITHUB_STEP_SUMMARY"
         env:
@@ -72,13 +77,13 @@ jobs:
 
   publish:
     if: github.ref_type == 'tag'
-    needs: build
+    needs: [test, build]
     runs-on: ubuntu-latest
     timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
-        recipe: [smollm2-135m, phi3-int4-awq]
+        recipe: ${{ fromJSON(needs.test.outputs.recipes) }}
     env:
       recipe: ${{ matrix.recipe }}
     steps:

@@ -107,19 +107,19 @@ def stored_tensors(folder: Folder) -> dict[str, Tensor] | None:
     return stored
 
 
-def map_shard(path: Path) -> dict[str, Tensor]:
+def map_shard(path: Path, resave: str = "Save the model as safetensors") -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"{path} is missing. Download the whole checkpoint.")
     try:
         refuse_pointer(path)
-        return _map_safetensors(path) if path.suffix == ".safetensors" else _map_pickle(path)
+        return (
+            _map_safetensors(path) if path.suffix == ".safetensors" else _map_pickle(path, resave)
+        )
     except PermissionError:
         raise InputError(f"{path} may not be read. Change its permissions.") from None
     except (SafetensorError, zipfile.BadZipFile, RuntimeError, ValueError, EOFError) as error:
         if "unable to mmap" in str(error):
-            raise InputError(
-                f"{path} is larger than this machine's memory. Save the model as safetensors."
-            ) from None
+            raise InputError(f"{path} is larger than this machine's memory. {resave}.") from None
         raise InputError(
             f"{path} is cut short, or is not a file of weights ({error!s:.200}). Download it again."
         ) from None
@@ -146,16 +146,13 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
     return {name: tensor(**about) for name, about in header.items() if name != "__metadata__"}
 
 
-def _map_pickle(path: Path) -> dict[str, Tensor]:
-    unsafe = InputError(
-        f"{path} holds more than tensors, and loading it could run code. "
-        "Save the model as safetensors."
-    )
+def _map_pickle(path: Path, resave: str) -> dict[str, Tensor]:
+    unsafe = InputError(f"{path} holds more than tensors, and loading it could run code. {resave}.")
     with path.open("rb") as file:
         if file.read(1) == pickle.PROTO:
             raise InputError(
                 f"{path} is a bare pickle, as PyTorch wrote before 1.6, and loading it could run "
-                "code. Save the model as safetensors."
+                f"code. {resave}."
             )
     with zipfile.ZipFile(path) as archive:
         sizes = (part.file_size for part in archive.infolist() if part.filename.endswith(".pkl"))

@@ -1,8 +1,10 @@
 """PowerInfer's shared library, from the build that the user names."""
 
 import ctypes
+import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int8, c_int32, c_void_p
 from functools import cache
 from pathlib import Path
@@ -68,12 +70,12 @@ _SILENCE = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)(lambda *_: None)
 def threshold_override() -> float | None:
     """The engine's own variable."""
     text = os.environ.get(THRESHOLD_VARIABLE)
-    try:
-        return None if text is None else float(text)
-    except ValueError:
-        raise InputError(
-            f"{THRESHOLD_VARIABLE} is {text!r:.40}. Set a number, or unset it."
-        ) from None
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if math.isfinite(value := float(text)):
+            return value
+    raise InputError(f"{THRESHOLD_VARIABLE} is {text!r:.40}. Set a number such as -1e30, or none.")
 
 
 def library_path() -> Path | None:

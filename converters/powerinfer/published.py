@@ -44,7 +44,7 @@ def read_published(folder: Path, decoder: Decoder) -> Published:
     tensors: dict[str, Tensor] = {}
     ranks = []
     for index, name in enumerate(names):
-        state = map_shard(folder / name)
+        state = map_shard(folder / name, "Save its state_dict() with torch.save")
         match {key: tuple(t.shape) for key, t in state.items() if t.is_floating_point()}:
             case {"fc1.weight": (rank, decoder.hidden), "fc2.weight": (decoder.ffn, inner)} if (
                 rank == inner > 0 and len(state) == 2

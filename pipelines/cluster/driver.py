@@ -15,6 +15,7 @@ import torch
 from ray.exceptions import RayError, RayTaskError
 
 from converters.errors import InputError
+from converters.powerinfer.library import library_path
 from pipelines import needs
 from pipelines import output as folders
 from pipelines.builder import TARGET_FAULTS, explained_disk
@@ -83,7 +84,9 @@ def _open(name: str, request: Request, checked: Checked, held: ExitStack) -> Bui
         cache.mkdir(parents=True, exist_ok=True)
         mark = held.enter_context(tempfile.TemporaryDirectory(prefix=".seen-", dir=cache))
     shared = replace(request, output=output, cache=cache)
-    order = tasks.Order(shared, staging, (staging, Path(mark)), whole_version(), threads)
+    sparse = request.validate and any(job.target.format == "powerinfer" for job in checked.jobs)
+    alike = (whole_version(), threads, sparse and library_path() is not None)
+    order = tasks.Order(shared, staging, (staging, Path(mark)), *alike)
     return Build(name, checked, order, preparing, targets)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from converters.errors import InputError
+from converters.powerinfer.library import SETTING, library_path
 from pipelines import builder
 from pipelines.hashes import whole_version
 from pipelines.output import Manifest
@@ -24,6 +25,7 @@ class Order:
     marks: tuple[Path, ...]  # exist only where the driver's storage is shared
     version: str
     threads: int  # sums are split by thread, so their number can change the last bits
+    on_powerinfer: bool = False  # the driver names a build of it, which a target needs
 
 
 def prepare(order: Order) -> tuple[Manifest, list[str]]:
@@ -62,6 +64,8 @@ def _opened(order: Order, fingerprint: str = "") -> Iterator[tuple[Checked, list
         raise InputError(
             "--ray: a node has another version of Quantkiln or an engine. Install the same on all."
         )
+    if order.on_powerinfer and not library_path():
+        raise InputError(f"--ray: a node has no {SETTING}. Set it before `ray start`.")
     torch.set_num_threads(order.threads)
     own = Path(tempfile.mkdtemp(dir=order.staging))
     own.chmod(order.staging.stat().st_mode)

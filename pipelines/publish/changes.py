@@ -33,10 +33,11 @@ class Changes:
 
 def changes(repository: Repository, remote: Remote) -> Changes:
     published, earlier_targets = _read_record(repository.id, remote.record)
-    if dropped := [name for name in earlier_targets if name in repository.left_out]:
+    dropped = [name for name in earlier_targets if name not in repository.manifest["targets"]]
+    if dropped and not repository.replaces:
         raise InputError(
-            f"{repository.id} also holds {', '.join(dropped)}, which would be deleted. Name that "
-            "with --only too, take it out of the recipe, or choose another --repo."
+            f"{repository.id} also holds {', '.join(dropped)}, which would be deleted. Publish "
+            "all together, choose another --repo, or give --replace."
         )
     ours = {path for path, ids in published.items() if remote.ids.get(path) in ids}
     theirs = remote.ids.keys() - ours - {RECORD}

@@ -21,6 +21,7 @@ def run_publish(
     folder: Path,
     only: Sequence[str],
     options: Mapping[str, Any],
+    replace: bool,
     dry_run: bool,
     show: Callable[[str], object],
 ) -> None:
@@ -33,7 +34,7 @@ def run_publish(
         if not wanted.repo:
             raise InputError("No repository is named. Give --repo OWNER/NAME.")
         names = check_targets(folder, manifest, only)
-        found = repositories(folder, manifest, names, wanted, staging)
+        found = repositories(folder, manifest, names, wanted, staging, replace)
         if not manifest["source"]["licence"]:
             say("Warning: the source's README.md declares no licence, so the card has none.")
         if dry_run:

@@ -95,6 +95,8 @@ def _check_verdict(name: str, record: Manifest | None) -> None:
     others = "or name the other targets with --only"
     if not record:
         raise InputError(f"{name} has not been built. Build it, {others}.")
+    if record.get("earlier_recipe"):
+        raise InputError(f"{name} was built before the recipe changed. Build it again, {others}.")
     if record["passed"] is None:
         raise InputError(f"{name} was not validated. Build it without --no-validate, {others}.")
     failures = [check["name"] for check in record["checks"] if not check["passed"]]

@@ -31,7 +31,7 @@ class Repository:
     id: str
     manifest: Manifest  # public; its targets' paths are those in the repository
     files: Files  # all but CARD and RECORD
-    left_out: list[str]  # the build's other targets
+    replaces: bool  # targets that were published earlier, and are not among these, may go
 
 
 def size_of(content: Content) -> int:
@@ -45,7 +45,12 @@ def model_name(manifest: Manifest) -> str:
 
 
 def repositories(
-    folder: Path, manifest: Manifest, names: Sequence[str], wanted: Publish, staging: Path
+    folder: Path,
+    manifest: Manifest,
+    names: Sequence[str],
+    wanted: Publish,
+    staging: Path,
+    replace: bool,
 ) -> list[Repository]:
     """A target's place goes by all of the build's targets, so that `--only` moves no file."""
     public, model = public_manifest(manifest), model_name(manifest)
@@ -67,10 +72,9 @@ def repositories(
             files |= {file: own[file] for file in licence_names(own)} | placed
             targets[name] = records[name] | moved
         if targets:
-            left_out = [name for name in manifest["recipe"]["targets"] if name not in names]
             asked = {name: record["settings"] for name, record in targets.items()}
             shown = public | {"recipe": public["recipe"] | {"targets": asked}, "targets": targets}
-            found.append(Repository(repo, shown, files, left_out))
+            found.append(Repository(repo, shown, files, replace))
     return found
 
 

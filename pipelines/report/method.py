@@ -53,6 +53,8 @@ def conditions(manifest: Manifest) -> list[str]:
 
 
 def _conditions(record: Manifest) -> Iterator[str]:
+    if record.get("earlier_recipe"):
+        yield "built before the recipe changed, which may not reproduce it."
     for key, verb in (("calibration", "calibrated"), ("validation", "scored")):
         if text := record.get(key):
             windows = f"{text['samples']} windows of {text['context']} tokens"
