@@ -139,7 +139,7 @@ def _predictors(
     if target.predictors:
         return open_predictors(target.predictors, decoder)
     least = LEAST_TOKENS_A_CHANNEL * decoder.hidden
-    few = f"Predictors fitted to under {least:,} tokens may miss the recall. Raise calibration.samples."
+    few = f"Under {least:,} tokens, predictors may miss the recall. Raise calibration.samples."
     if wanted.samples * window_length(wanted, decoder.context) < least and few not in warnings:
         warnings.append(few)
     return None
