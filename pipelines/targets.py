@@ -113,11 +113,11 @@ def _planned_sparse(source: Source, job: Job, target: PowerInferTarget) -> Plann
     """Ranks that are still to be chosen, or downloaded, give a range."""
     blocks, published = source.decoder.blocks, job.predictors and job.predictors.published
     possible, sizes = possible_ranks(source.decoder, target), []
-    for rank in (possible[0], possible[-1]):
-        ranks = published.ranks if published else (rank,) * blocks
+    extremes = [(rank,) * blocks for rank in sorted({possible[0], possible[-1]})]
+    for ranks in [published.ranks] if published else extremes:
         types = powerinfer_writer.matrix_types(source, target.type, job.plan.grids, ranks)
         sizes.append(powerinfer_writer.file_bytes(source, target.type, types, ranks))
-    return PlannedFile(types, sizes[0], sizes[1], len(powerinfer_plan.file_tensors(blocks)))
+    return PlannedFile(types, sizes[0], sizes[-1], len(powerinfer_plan.file_tensors(blocks)))
 
 
 def needs_text(target: Target, text_given: bool) -> bool:

@@ -10,7 +10,7 @@ r's length does not matter, and inputs are scaled to one.
 3. All scores are raised alike, until tokens that the fit has not seen reach the recall.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -73,9 +73,9 @@ def train(
 def round_predictor(block: Block, stream: Tensor, grid: Grid) -> Predictor:
     """One that was trained elsewhere, and is in the block."""
     layer = _layer(block, stream)
-    fc1 = _rounded(block["fc1"], grid, layer.hessian)
+    fc1 = _rounding(grid, layer.hessian)(block["fc1"])
     gram, _, _ = _hidden_moments(layer, as_values(fc1))
-    return {"fc1": fc1, "fc2": _rounded(block["fc2"], grid, gram)}
+    return {"fc1": fc1, "fc2": _rounding(grid, gram)(block["fc2"])}
 
 
 def _layer(block: Block, stream: Tensor) -> Layer:
@@ -110,7 +110,7 @@ def _directions(layer: Layer) -> Tensor:
 
 def _fit(layer: Layer, rows: Tensor, recall: float, grid: Grid | None) -> tuple[Predictor, float]:
     """Also returns the share of the neurons that it picks."""
-    fc1 = _rounded(rows, grid, layer.hessian)
+    fc1 = _rounding(grid, layer.hessian)(rows)
     gram, cross, mean = _hidden_moments(layer, as_values(fc1))
     fits = solve_in_place(torch.cat([cross, mean[None]]), damped_cholesky(gram, RIDGE))
     to_input, to_one = fits[:-1], fits[-1]
@@ -122,11 +122,12 @@ def _fit(layer: Layer, rows: Tensor, recall: float, grid: Grid | None) -> tuple[
 
     hidden = linear(layer.held_out, as_values(fc1)).relu_()
     ones = (hidden @ to_one).clamp_(min=1e-3)[:, None]
+    round_scores = _rounding(grid, gram)
     fc2: Tensor | Quantized = scores
     # Rounding blurs the scores, so they are raised again after it.
     for _ in range(1 if grid is None else 3):
         scores -= _cut(linear(hidden, as_values(fc2)).div_(ones)[layer.fired], recall) * to_one
-        fc2 = _rounded(scores, grid, gram)
+        fc2 = round_scores(scores)
     picked = linear(hidden, as_values(fc2)) >= 0
     return {"fc1": fc1, "fc2": fc2}, int(picked.count_nonzero()) / picked.numel()
 
@@ -150,7 +151,8 @@ def _cut(scores: Tensor, recall: float) -> float:
     return float(scores.kthvalue(missed + 1).values) if len(scores) else 0.0
 
 
-def _rounded(matrix: Tensor, grid: Grid | None, hessian: Tensor) -> Tensor | Quantized:
+def _rounding(grid: Grid | None, hessian: Tensor) -> Callable[[Tensor], Tensor | Quantized]:
     if grid is None:
-        return matrix.half()
-    return round_with_feedback(matrix, grid, factorize(hessian, grid.width(len(hessian)), RIDGE))
+        return Tensor.half
+    factor = factorize(hessian, grid.width(len(hessian)), RIDGE)
+    return lambda matrix: round_with_feedback(matrix, grid, factor)

@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 
 from converters.errors import InputError
+from converters.gguf.writer import write_header
 
 # For the three keys that number a part.
 NUMBERING_BYTES = 256
@@ -32,9 +33,7 @@ def split(path: Path, whole: Path, most_bytes: int) -> list[Path]:
             writer.add_tensor_info(
                 tensor.name, data.shape, data.dtype, data.nbytes, tensor.tensor_type
             )
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
+        write_header(writer)
         for tensor in reader.tensors:
             writer.write_tensor_data(tensor.data)
         return writer.format_shard_names(whole)

@@ -11,6 +11,7 @@ from converters.gguf.vocabulary import pre_tokenizer
 from converters.plan import Plan
 from quantizers.decoder import Decoder
 from quantizers.grids import Grid
+from quantizers.sparse import PREDICTOR_PARTS
 
 SUFFIX = ".powerinfer.gguf"
 BLOCK_TENSORS = {
@@ -61,7 +62,7 @@ def with_predictors(grids: Mapping[str, Grid], kind: str, ranks: Sequence[int]) 
     return dict(grids) | {
         f"{index}.{part}": grid
         for index, rank in enumerate(ranks)
-        for part in ("fc1", "fc2")
+        for part in PREDICTOR_PARTS
         if (grid := predictor_grid(kind, rank))
     }
 

@@ -81,12 +81,18 @@ def validate_artifact(
             checks.stepwise_check(*seen["stepwise"]),
             checks.tokenizer_check(tokenizer, seen["tokenizer"]),
             *([checks.chat_check(tokenizer, seen["chat"])] if "chat" in seen else []),
-            checks.stops_check(tokenizer, seen["stops"]),
+            checks.stops_check(tokenizer, _engine_stops(artifact, source), seen["stops"]),
         ]
         record["tokens_per_second"] = seen["speed"]
         if prompts:
             record["replies"] = as_text(tokenizer, prompts, seen["replies"])
     return record | {"passed": all(result["passed"] for result in results), "checks": results}
+
+
+def _engine_stops(artifact: Artifact, source: Source) -> tuple[int, ...]:
+    """PowerInfer knows one stop id, of which its plan warns."""
+    stops = source.tokenizer.stops
+    return stops[:1] if artifact.format == "powerinfer" else stops
 
 
 def _engine_context(source: Source, reference: Reference) -> int:
@@ -112,6 +118,7 @@ def _observe(
         texts=checks.probe_texts(tokenizer),
         chat=checks.CHAT if tokenizer.chats else None,
         stops=tokenizer.stops,
+        engine_stops=_engine_stops(artifact, source),
         prompts=[(prompt.ids, prompt.most_tokens) for prompt in prompts],
         vocabulary=tokenizer.size,
     )

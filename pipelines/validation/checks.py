@@ -96,10 +96,12 @@ def chat_check(tokenizer: Tokenizer, found: list[int] | Failure) -> Check:
     return check("chat", True, f"the source's {len(found)} ids for a three-turn prompt")
 
 
-def stops_check(tokenizer: Tokenizer, found: Sequence[tuple[bool, str]] | Failure) -> Check:
+def stops_check(
+    tokenizer: Tokenizer, stops: Sequence[int], found: Sequence[tuple[bool, str]] | Failure
+) -> Check:
     if isinstance(found, Failure):
         return check("stops", False, found.reason)
-    spellings = [tokenizer.spelling(stop) for stop in tokenizer.stops[: len(found)]]
+    spellings = [tokenizer.spelling(stop) for stop in stops]
     for spelling, (stopped, printed) in zip(spellings, found, strict=True):
         if not stopped or printed:
             fault = f"prints {printed!r} for" if stopped else "does not stop on"

@@ -27,7 +27,8 @@ class Questions:
     first_scored: int
     texts: list[str]
     chat: Messages | None
-    stops: tuple[int, ...]
+    stops: tuple[int, ...]  # end a sample reply
+    engine_stops: tuple[int, ...]  # those of them that the engine must know
     prompts: list[tuple[list[int], int]]  # ids, and the most tokens in their reply
     vocabulary: int  # logits beyond it are padding
 
@@ -66,7 +67,10 @@ def observe(
     yield "tokenizer", _attempt(lambda: [engine.encode(text) for text in asked.texts])
     if chat := asked.chat:
         yield "chat", _attempt(lambda: engine.encode_chat(chat))
-    yield "stops", _attempt(lambda: [(engine.stops_on(i), engine.printed(i)) for i in asked.stops])
+    yield (
+        "stops",
+        _attempt(lambda: [(engine.stops_on(i), engine.printed(i)) for i in asked.engine_stops]),
+    )
     prompt = ids[: min(8, settings.context // 4)]
     yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, settings.context // 2))
 

@@ -26,9 +26,7 @@ def observe(
     on_engine = library_path() is not None
     yield from _own_pass(artifact, asked, "own_logits" if on_engine else "logits")
     if on_engine:
-        for kind, value in probe.observe(artifact, settings, asked):
-            # The plan warns that the engine knows one stop id.
-            yield kind, value[:1] if kind == "stops" and isinstance(value, list) else value
+        yield from probe.observe(artifact, settings, asked)
 
 
 def _own_pass(artifact: Artifact, asked: probe.Questions, kind: str) -> Iterator[tuple[str, Any]]:
