@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks import peers
 from benchmarks.peers import Made
 from benchmarks.running import build, run, score
-from pipelines.hub import fetch_model
+from benchmarks.sources import fetch_model
 
 OURS = "Quantkiln"
 # The built-in text has prose too, but that is not what the peers calibrate on.

@@ -9,10 +9,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.running import WORK, build, conclude, print_table
+from benchmarks.sources import fetch_model, open_source
 from benchmarks.stand_ins import write_weights
 from benchmarks.vendors import OURS, SOURCE
-from converters.checkpoint.source import open_source
-from pipelines.hub import fetch_model
 
 
 def main(texts: str) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.running import WORK, conclude, print_table, run
+from benchmarks.sources import open_source
 from benchmarks.stand_ins import FOLDERS, RELU_70B, random_checkpoint
-from converters.checkpoint.source import open_source
 from pipelines.recipe_file import load_recipe
 from pipelines.scratch import scratch_tensor
 from pipelines.targets import plan_target

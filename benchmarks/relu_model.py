@@ -8,7 +8,7 @@ import sentencepiece
 import torch
 from torch.nn.functional import cross_entropy, linear
 
-from benchmarks.stand_ins import write_weights
+from benchmarks.stand_ins import sentencepiece_model, write_weights
 from converters.checkpoint.config import read_config
 from converters.checkpoint.source import describe
 from quantizers.decoder import ATTENTION, load_block, rms_norm, run_sublayer
@@ -35,18 +35,9 @@ def train(folder: Path, text: str) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIG))
     tokens = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
-    with (folder / "tokenizer.model").open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(text.splitlines()),
-            model_writer=file,
-            vocab_size=CONFIG["vocab_size"],
-            model_type="bpe",
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            remove_extra_whitespaces=False,
-            minloglevel=2,
-        )
-    codec = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    pieces = sentencepiece_model(text.splitlines(), CONFIG["vocab_size"])
+    (folder / "tokenizer.model").write_bytes(pieces)
+    codec = sentencepiece.SentencePieceProcessor(model_proto=pieces)
     _, decoder = describe(read_config(folder))
     runs = torch.tensor(codec.encode(text)).unfold(0, decoder.context + 1, 1)
 

@@ -18,8 +18,8 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from benchmarks.running import WORK, conclude, print_table, quantkiln, run
+from benchmarks.sources import fetch_model
 from pipelines.hashes import file_hash
-from pipelines.hub import fetch_model
 
 SOURCE, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", WORK / "robustness"
 KILLS, BLOCKS = 20, 4

@@ -1,11 +1,13 @@
 """Checkpoints in a family's published layout, for families whose weights are not at hand."""
 
+import io
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from pathlib import Path
 
+import sentencepiece
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -24,6 +26,22 @@ FOLDERS = {
 # What turns Llama 2 7B's config into that of ReluLLaMA-70B.
 RELU_70B = {"hidden_act": "relu", "hidden_size": 8192, "intermediate_size": 28672}
 RELU_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+
+
+def sentencepiece_model(lines: Iterable[str], size: int) -> bytes:
+    """With the settings of Llama 2's."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=model,
+        vocab_size=size,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    return model.getvalue()
 
 
 def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) -> None:

@@ -8,7 +8,7 @@ import openvino as ov
 from optimum.exporters.openvino import main_export
 from optimum.intel import OVConfig
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from converters.openvino.engine import model_inputs
 from converters.openvino.tokenizer import write_tokenizer_models
 from pipelines.texts import text_windows

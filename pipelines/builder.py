@@ -72,7 +72,7 @@ def explained_disk(checked: Checked) -> Iterator[None]:
     except OSError as error:
         raise OSError(
             f"A file cannot be written or read ({error}). If a disk is full, free space for "
-            f"{checked.output} and {checked.cache}, or move --output or --cache. {RESUME}"
+            f"{checked.output} and {checked.model.cache}, or move --output or --cache. {RESUME}"
         ) from error
 
 
@@ -83,7 +83,7 @@ def check_values(checked: Checked) -> None:
         with step("Checking the weights", len(model.source.tensors)) as tick:
             return largest_values(model.source, tick)
 
-    largest = cached_json(checked.cache, "checks", model.fingerprint, scan)
+    largest = cached_json(model.cache, "checks", model.fingerprint, scan)
     check_finite(model.source, largest)
     with gathering() as noting:
         for job in checked.jobs:
@@ -93,7 +93,7 @@ def check_values(checked: Checked) -> None:
 
 def reference_of(checked: Checked) -> Reference | None:
     text = checked.scoring_text
-    return source_reference(checked.model, text, checked.cache) if text else None
+    return source_reference(checked.model, text) if text else None
 
 
 def heading(checked: Checked, reference: Reference | None) -> Manifest:
@@ -110,7 +110,7 @@ def heading(checked: Checked, reference: Reference | None) -> Manifest:
             "chats": source.tokenizer.chats,
             "licence": licence_terms(model.folders),
             "perplexity": reference.perplexity if reference else None,
-            "replies": source_replies(model, prompts, checked.cache),
+            "replies": source_replies(model, prompts),
             "warnings": checked.warnings,
         },
         "recipe": checked.recipe.model_dump(mode="json"),

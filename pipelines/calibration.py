@@ -88,14 +88,14 @@ def openers(tokenizer: Tokenizer, count: int) -> list[Opener]:
     return [next(kind) for kind in islice(cycle(first + second), count)]
 
 
-def own_windows(model: Model, samples: int, context: int, cache: Path) -> Tensor:
+def own_windows(model: Model, samples: int, context: int) -> Tensor:
     source, dtype = model.source, model.dtype
     length = min(context, SAMPLE_TOKENS)
     starts = openers(source.tokenizer, ceil(samples * context / length))
 
     batches = sampling_batches(source.decoder, len(starts), length, dtype)
     inputs = (model.cache_key, starts, length, source.tokenizer.size)
-    with entry(cache, "calibration", inputs) as folder:
+    with entry(model.cache, "calibration", inputs) as folder:
         found = (find_tensors(folder, f"batch-{index}") for index in range(len(batches)))
         done = list(filter(None, takewhile(bool, found)))
         if left := batches[len(done) :]:

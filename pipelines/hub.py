@@ -155,12 +155,6 @@ def fetch_files(repo: str, commit: str, names: Iterable[str]) -> None:
                 ) from None
 
 
-def fetch_model(repo: str) -> Path:
-    folder = fetch_outline(repo, None)
-    fetch_files(repo, folder.path.name, folder.headers)
-    return folder.path
-
-
 def fetch_text(address: str) -> Path:
     """hf://datasets/OWNER/NAME[@REVISION]/FILE"""
     match address.removeprefix("hf://").split("/", 3):

@@ -26,7 +26,7 @@ class Ledger:
 
     def intact(self, name: str) -> list[str]:
         checked = self.checked
-        return folders.intact(checked.output / name, self.owned.get(name, {}), checked.cache)
+        return folders.intact(checked.output / name, self.owned.get(name, {}), checked.model.cache)
 
 
 def open_ledger(checked: Checked, heading: Manifest, keep_all: bool) -> Ledger:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from operator import getitem
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -30,13 +29,11 @@ SENSITIVITY_TOKENS = 4096
 Harm = Callable[[str, Sequence[Grid]], list[float]]
 
 
-def harm_estimate(
-    model: Model, method: str, calibration: Callable[[], Tensor] | None, cache: Path
-) -> Harm:
+def harm_estimate(model: Model, method: str, calibration: Callable[[], Tensor] | None) -> Harm:
     source = model.source
     if calibration is None:
         return lambda name, grids: [relative_error(source.weight(name), grid) for grid in grids]
-    measured = _sensitivities(model, calibration(), cache)
+    measured = _sensitivities(model, calibration())
 
     def harm(name: str, grids: Sequence[Grid]) -> list[float]:
         uses = {name, "head"} if name == source.decoder.head else {name}
@@ -99,7 +96,7 @@ def least_harmed(model: Model, grids: Mapping[str, Grid], ratio: float, harm: Ha
     return cheapest_share(costs, {name: model.source.weight(name).numel() for name in grids}, ratio)
 
 
-def _sensitivities(model: Model, windows: Tensor, cache: Path) -> dict[str, Tensor]:
+def _sensitivities(model: Model, windows: Tensor) -> dict[str, Tensor]:
     decoder = model.source.decoder
     count = min(len(windows), max(1, SENSITIVITY_TOKENS // windows.shape[1]))
     # Drawn at random, since the model's own text cycles through its kinds.
@@ -107,9 +104,9 @@ def _sensitivities(model: Model, windows: Tensor, cache: Path) -> dict[str, Tens
     few = windows[drawn[:count]]
 
     def measure() -> dict[str, Tensor]:
-        allocate = partial(scratch_tensor, cache)
+        allocate = partial(scratch_tensor, model.cache)
         with step("Measuring sensitivities", 2 * decoder.blocks) as tick:
             found = sensitivities(decoder, model.on_device, few, model.dtype, tick, allocate)
         return {f"{name}:{key}": t for name, each in found.items() for key, t in vars(each).items()}
 
-    return cached_tensors(cache, "sensitivities", (model.cache_key, few), measure)
+    return cached_tensors(model.cache, "sensitivities", (model.cache_key, few), measure)

@@ -74,7 +74,7 @@ def _lack_of_room(checked: Checked, plan: Plan) -> Iterator[str]:
     new = (t["least_bytes"] for name, t in plan["targets"].items() if not (output / name).exists())
     places = {
         output: (sum(new), disk["output"], "choose another --output"),
-        checked.cache: (0, disk["cache"], "choose another --cache"),
+        checked.model.cache: (0, disk["cache"], "choose another --cache"),
         Path(HF_HUB_CACHE): (disk["download"], disk["download"], "set HF_HOME"),
     }
     certain: Counter[int] = Counter()

@@ -44,7 +44,6 @@ class Request:
 class Checked:
     recipe: Recipe
     output: Path
-    cache: Path
     model: Model
     jobs: list[Job]
     given_windows: Tensor | None  # for calibration, where the recipe names a text
@@ -96,7 +95,7 @@ def preflight(request: Request) -> Checked:
                 extra = trial_samples(recipe) * searching
                 given, spare = unscored_windows(source, recipe.calibration, extra, scored, warnings)
             if calibrated:
-                calibration = _calibration(model, recipe, given, cache)
+                calibration = _calibration(model, recipe, given)
             if searching:
                 trial_text = search_text(source, recipe, spare)
 
@@ -108,7 +107,7 @@ def preflight(request: Request) -> Checked:
                 imported = _predictors(request, model, target, warnings)
                 jobs.append(Job(name, target, plan, ladder, text, imported))
     texts = (given, scored if request.validate else None, trial_text)
-    return Checked(recipe, output, cache, model, jobs, *texts, baseline, warnings)
+    return Checked(recipe, output, model, jobs, *texts, baseline, warnings)
 
 
 def _wanted(request: Request, noting: Noting) -> list[str]:
@@ -145,11 +144,9 @@ def _predictors(
     return None
 
 
-def _calibration(
-    model: Model, recipe: Recipe, given: Tensor | None, cache: Path
-) -> Callable[[], Tensor]:
+def _calibration(model: Model, recipe: Recipe, given: Tensor | None) -> Callable[[], Tensor]:
     """The model's own text is written when it is first needed."""
     if given is not None:
         return lambda: given
     context = window_length(recipe.calibration, model.source.decoder.context)
-    return functools.cache(lambda: own_windows(model, recipe.calibration.samples, context, cache))
+    return functools.cache(lambda: own_windows(model, recipe.calibration.samples, context))

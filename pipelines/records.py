@@ -46,12 +46,12 @@ def failed(job: Job, reason: str) -> Record:
 
 
 def made(checked: Checked, job: Job, staged: Path) -> Record:
-    model, target, cache, started = checked.model, job.target, checked.cache, time.monotonic()
+    model, target, started = checked.model, job.target, time.monotonic()
     inputs = _inputs(checked, job)
-    choice = cached_json(cache, "mix", inputs, lambda: _choose(checked, job, staged))
+    choice = cached_json(model.cache, "mix", inputs, lambda: _choose(checked, job, staged))
     grids = {name: _grid(**fields) for name, fields in choice.pop("grids").items()}
     staged.mkdir()
-    content = write_target(model, job, grids, staged, cache)
+    content = write_target(model, job, grids, staged)
     artifact = Artifact(target.format, artifact_path(target, staged))
     written = artifact.weight_bytes()
     if target.size and written > size_bytes(target.size, model.source.decoder.parameters):
@@ -77,7 +77,7 @@ def made(checked: Checked, job: Job, staged: Path) -> Record:
         }
     record |= _calibration_name(checked, record)
     paths = filter(Path.is_file, sorted(staged.rglob("*")))
-    files = {path.relative_to(staged).as_posix(): remembered_hash(cache, path) for path in paths}
+    files = {p.relative_to(staged).as_posix(): remembered_hash(model.cache, p) for p in paths}
     return record | {"warnings": list(job.plan.warnings), "files": files} | content | choice
 
 
@@ -93,7 +93,7 @@ def validated(
     source = (model.fingerprint, model.tokenizer_digest, reference.text.windows)
     prompts = prompts_for(model.source, reference)
     scores: Record = cached_json(
-        checked.cache,
+        model.cache,
         "validation",
         (files, source, wanted, machine, whole_version()),
         lambda: validate_artifact(job.name, artifact, model.source, reference, wanted, prompts),
@@ -122,7 +122,7 @@ def _inputs(checked: Checked, job: Job) -> str:
         text = (text, trials.windows, recipe.validation.engine_precision)
     licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
     source = (model.fingerprint, model.tokenizer_digest, model.source.name, licences)
-    predictors = predictor_inputs(job.predictors, checked.cache)
+    predictors = predictor_inputs(job.predictors, model.cache)
     return digest(source, job.target, text, predictors, whole_version())
 
 
@@ -135,12 +135,12 @@ def _calibration_name(checked: Checked, record: Record) -> Record:
 
 
 def _choose(checked: Checked, job: Job, staged: Path) -> Record:
-    model, cache, found = checked.model, checked.cache, {}
+    model, found = checked.model, {}
     if checked.trial_text and job.target.max_kld:
         trials = (checked.trial_text, checked.recipe.validation, staged)
-        grids, found["search"] = searched_grids(model, job, *trials, cache)
+        grids, found["search"] = searched_grids(model, job, *trials)
     else:
-        grids = chosen_grids(model, job, cache)
+        grids = chosen_grids(model, job)
     return {"grids": {name: asdict(grid) for name, grid in grids.items()}, **found}
 
 

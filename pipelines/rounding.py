@@ -30,11 +30,7 @@ ALGORITHMS = {"gptq": gptq, "awq": awq}
 
 
 def rounded_tensors(
-    model: Model,
-    method: str,
-    grids: Mapping[str, Grid],
-    calibration: Callable[[], Tensor] | None,
-    cache: Path,
+    model: Model, method: str, grids: Mapping[str, Grid], calibration: Callable[[], Tensor] | None
 ) -> Tensors:
     """The model's tensors by name: on their grids where they have one, else float."""
     source = model.source
@@ -46,7 +42,7 @@ def rounded_tensors(
     decoder, windows, algorithm = source.decoder, calibration(), ALGORITHMS[method]
     block_grids = {name: grid for name, grid in grids.items() if in_block(name)}
     inputs = (model.cache_key, method, block_grids, windows)
-    with entry(cache, "blocks", inputs) as folder:
+    with entry(model.cache, "blocks", inputs) as folder:
         stored = _rounded_blocks(model, method, block_grids, windows, folder)
 
     def round_head() -> dict[str, Tensor]:
@@ -56,7 +52,7 @@ def rounded_tensors(
             return flattened(algorithm.round_head(decoder, model.on_device, grid, hessian))
 
     if decoder.head in grids:
-        stored |= cached_tensors(cache, "head", (inputs, grids[decoder.head]), round_head)
+        stored |= cached_tensors(model.cache, "head", (inputs, grids[decoder.head]), round_head)
 
     def tensor(name: str) -> Stored:
         if name not in grids:

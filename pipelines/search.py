@@ -46,19 +46,19 @@ def search_text(source: Source, recipe: Recipe, spare: Tensor | None) -> Scoring
 
 
 def searched_grids(
-    model: Model, job: Job, text: ScoringText, wanted: Validation, folder: Path, cache: Path
+    model: Model, job: Job, text: ScoringText, wanted: Validation, folder: Path
 ) -> tuple[Mapping[str, Grid], dict[str, Any]]:
     """The grids, and the manifest's account of the search. Trials come and go in `folder`."""
     target, trials = job.target, []
     assert job.ladder and target.max_kld
-    reference = source_reference(model, text, cache)
-    within = best_mixes(job.ladder, harm_estimate(model, target.method, job.calibration, cache))
+    reference = source_reference(model, text)
+    within = best_mixes(job.ladder, harm_estimate(model, target.method, job.calibration))
 
     def measure(mix: Mix) -> float:
         artifact = Artifact(target.format, artifact_path(target, folder))
         folder.mkdir()
         try:
-            write_target(model, job, mix.grids, folder, cache)
+            write_target(model, job, mix.grids, folder)
             record = validate_artifact("a trial", artifact, model.source, reference, wanted)
             size, kld = artifact.weight_bytes(), record["kld"]
         finally:

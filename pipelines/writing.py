@@ -37,13 +37,11 @@ def artifact_path(target: Target, folder: Path) -> Path:
     return folder / f"model-{target.type or 'mixed'}{suffix}" if suffix else folder
 
 
-def write_target(
-    model: Model, job: Job, grids: Mapping[str, Grid], folder: Path, cache: Path
-) -> dict[str, Any]:
+def write_target(model: Model, job: Job, grids: Mapping[str, Grid], folder: Path) -> dict[str, Any]:
     """Fill `folder`, and return what the manifest says of its content."""
     source, target = model.source, job.target
     calibration = None if target.method == "rtn" else job.calibration
-    tensors = rounded_tensors(model, target.method, grids, calibration, cache)
+    tensors = rounded_tensors(model, target.method, grids, calibration)
     if isinstance(target, OpenVinoTarget):
         return _write_openvino(source, job, target, tensors, folder)
     if isinstance(target, PowerInferTarget):
@@ -65,12 +63,12 @@ def write_target(
     return {"tensors": types}
 
 
-def chosen_grids(model: Model, job: Job, cache: Path) -> Mapping[str, Grid]:
+def chosen_grids(model: Model, job: Job) -> Mapping[str, Grid]:
     """For a target with a type or a size."""
     target, grids = job.target, job.plan.grids
     if not _is_mixed(target):
         return {} if target.method == "nncf" else grids
-    harm = harm_estimate(model, target.method, job.calibration, cache)
+    harm = harm_estimate(model, target.method, job.calibration)
     if job.ladder and target.size:
         budget = size_bytes(target.size, model.source.decoder.parameters)
         return best_mixes(job.ladder, harm)(budget).grids
@@ -80,12 +78,12 @@ def chosen_grids(model: Model, job: Job, cache: Path) -> Mapping[str, Grid]:
     return {name: grid if name in kept else openvino_plan.BACKUP for name, grid in grids.items()}
 
 
-def prepare_statistics(model: Model, job: Job, cache: Path) -> None:
+def prepare_statistics(model: Model, job: Job) -> None:
     """Put in the cache what this target has in common with others."""
     if job.calibration:
         job.calibration()
         if _is_mixed(job.target):
-            harm_estimate(model, job.target.method, job.calibration, cache)
+            harm_estimate(model, job.target.method, job.calibration)
 
 
 def _is_mixed(target: Target) -> bool:

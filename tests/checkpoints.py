@@ -1,16 +1,16 @@
 """Tiny checkpoints in each family's published layout, with transformers as their oracle."""
 
-import io
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-import sentencepiece
 import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+from benchmarks.stand_ins import sentencepiece_model
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "families"
@@ -60,21 +60,6 @@ def byte_level_tokenizer(specials, size=500):
     return codec
 
 
-def sentencepiece_model(size=500):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(corpus()),
-        model_writer=model,
-        vocab_size=size,
-        model_type="bpe",
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    return model.getvalue()
-
-
 def own_files(folder, family):
     """A tokenizer of 500 tokens in the form that the family publishes, and a config to match."""
     config = {"model_type": "llama", "vocab_size": 520, "max_position_embeddings": 512}
@@ -90,7 +75,7 @@ def own_files(folder, family):
         settings = {"bos_token": "[CLS]", "eos_token": "</s>", "unk_token": "<|endoftext|>"}
         config |= {"model_type": "aquila"}
     else:
-        (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+        (folder / "tokenizer.model").write_bytes(sentencepiece_model(corpus(), 500))
     if family == "llama2":
         settings["chat_template"] = (
             "{% for m in messages %}{% if m['role'] == 'user' %}"

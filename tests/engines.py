@@ -7,7 +7,6 @@ import torch
 import pipelines
 from converters.engine import EngineSettings
 from pipelines.artifacts import find_artifact
-from pipelines.cache import cache_folder
 from pipelines.calibration import own_windows
 from pipelines.model import open_model
 from pipelines.output import LOCK
@@ -51,16 +50,16 @@ def oracle_logits(oracle, ids):
 def rounded_logits(folder, target, ids):
     """Our own decoder's logits with the values that a target's codes stand for."""
     recipe = Recipe.model_validate({"source": {"path": str(folder)}, "targets": {"t": target}})
-    model, target, cache = open_model(recipe.source), recipe.targets["t"], cache_folder(None)
+    model, target = open_model(recipe.source), recipe.targets["t"]
 
     def windows():
-        return own_windows(model, **LITTLE_TEXT, cache=cache)
+        return own_windows(model, **LITTLE_TEXT)
 
     grids, calibration = (
         plan_target(model.source, target).grids,
         needs_text(target, False) and windows,
     )
-    tensors = rounded_tensors(model, target.method, grids, calibration or None, cache)
+    tensors = rounded_tensors(model, target.method, grids, calibration or None)
 
     def weights(name):
         tensor = tensors(name)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from pipelines import InputError
 from pipelines.model import open_model
 from pipelines.recipe import Source

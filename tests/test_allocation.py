@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from converters.gguf.blocks import GRIDS
 from quantizers import allocation
 from quantizers.allocation import cheapest_share, cheapest_within, estimated_klds, price_of_time

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from tests.checkpoints import edit, make_checkpoint, read, resave, write
 from tests.engines import (
     FLOAT_TARGETS,

@@ -6,8 +6,9 @@ from datetime import date
 import pytest
 import torch
 
+from benchmarks.sources import open_source
 from converters.checkpoint.config import Config
-from converters.checkpoint.source import describe, open_source
+from converters.checkpoint.source import describe
 from converters.session import Placement
 from pipelines.talk.chat import run_chat
 from pipelines.talk.prompts import chat_ids, text_ids

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from converters.gguf.blocks import GRIDS, TYPE_NAMES, pack
 from converters.gguf.plan import file_tensors, plan
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS

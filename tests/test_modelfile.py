@@ -2,7 +2,7 @@
 
 import pytest
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from converters.families.aquila import AQUILA
 from converters.gguf.modelfile import modelfile
 from converters.turns import Layout, layout_of

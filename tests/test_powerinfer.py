@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import pipelines
+from benchmarks.sources import open_source
 from benchmarks.stand_ins import RELU_70B, write_hollow_weights
-from converters.checkpoint.source import open_source
 from converters.errors import InputError
 from converters.powerinfer.library import SETTING, THRESHOLD_VARIABLE, library_path
 from converters.powerinfer.own_pass import sparse_states

@@ -1,5 +1,6 @@
 """Publishing, by the real client to a Hub of the test's own on loopback."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -16,14 +17,14 @@ from huggingface_hub import ModelCard, constants
 
 import pipelines
 from pipelines import cli
-from pipelines.publish import retries
+from pipelines.publish import changes, retries
 from pipelines.publish.card import model_card
 from pipelines.publish.layout import Repository
 from pipelines.publish.privacy import public_manifest
 from tests.checkpoints import TEXTS, make_checkpoint, read, write
 from tests.command import quantkiln
 from tests.engines import LITTLE_TEXT, engine_for
-from tests.writable_hub import DROP, DROP_AFTER, SIGNATURE, TOKEN, Repo, writable_hub
+from tests.writable_hub import DROP, DROP_AFTER, LEAST_IN_LFS, SIGNATURE, TOKEN, Repo, writable_hub
 
 TARGETS = {
     "q8": {"format": "gguf", "type": "Q8_0", "method": "rtn"},
@@ -142,6 +143,19 @@ def test_one_repository_takes_them_all(built, hub, capsys):
     assert repo.files["Tiny-1.0-F16.Modelfile"].startswith(b"FROM ./Tiny-1.0-F16.gguf\nTEMPLATE")
     assert "<|im_end|>" in json.loads(repo.files["params"])["stop"]
     assert repo.files["template"] in repo.files["Tiny-1.0-F16.Modelfile"]
+
+
+def test_large_files_are_known_by_the_manifests_hashes(built, hub, monkeypatch):
+    monkeypatch.setattr(changes, "LARGEST_IN_GIT", LEAST_IN_LFS)
+    flags = ("--repo", "me/all", "--split-size", "110kB")
+    publish(built, *flags)
+    files = hub.repos["me/all"].files
+    listed = json.loads(files["quantkiln.json"])["published"]
+    large = [path for path in listed if len(files[path]) > LEAST_IN_LFS]
+    assert {"ort", "ov"} < {path.split("/")[0] for path in large}
+    assert any("-00001-of-" in path for path in large)
+    assert all(listed[path] == [hashlib.sha256(files[path]).hexdigest()] for path in large)
+    assert "Up to date" in publish(built, *flags)
 
 
 def test_the_card_has_the_figures_the_licence_and_the_recipe(built, hub):

@@ -8,8 +8,8 @@ import torch
 import yaml
 
 import pipelines
+from benchmarks.sources import open_source
 from converters.checkpoint.licence import licence_names
-from converters.checkpoint.source import open_source
 from pipelines import InputError
 from pipelines.licence import licence_terms
 from pipelines.report.advice import choice

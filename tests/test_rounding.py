@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from converters.gguf.blocks import GRIDS
 from quantizers import awq, feedback, gptq, products, triangles
 from quantizers.balancing import balancing_scales, column_sizes

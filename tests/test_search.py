@@ -2,7 +2,7 @@
 
 import pytest
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from converters.plan import Ladder
 from pipelines import InputError, search
 from pipelines.mixing import Mix

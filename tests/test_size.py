@@ -6,7 +6,7 @@ from math import prod
 
 import pytest
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from converters.gguf.blocks import GRIDS, TYPE_NAMES
 from converters.gguf.ladder import ladder
 from pipelines import InputError

@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from pipelines import InputError, calibration
 from pipelines.model import open_model
 from pipelines.preflight import Request, preflight
@@ -72,14 +72,14 @@ def test_bad_texts(tmp_path, tokenizer, name, content, message):
 
 
 def test_the_models_own_text_is_seeded_varied_and_cached(tiny, tmp_path, monkeypatch):
-    model = open_model(Source(path=str(tiny)))
-    first = calibration.own_windows(model, 8, 48, tmp_path / "a")
-    assert torch.equal(calibration.own_windows(model, 8, 48, tmp_path / "b"), first)
+    model, again = (open_model(Source(path=str(tiny)), cache=tmp_path / name) for name in "ab")
+    first = calibration.own_windows(model, 8, 48)
+    assert torch.equal(calibration.own_windows(again, 8, 48), first)
     assert len(first.unique(dim=0)) == 8
     assert first.max() < model.source.tokenizer.size
     assert first[1, 0] == model.source.tokenizer.codec.token_to_id("<|im_start|>")
     monkeypatch.delattr(calibration, "sample")
-    assert torch.equal(calibration.own_windows(model, 8, 48, tmp_path / "a"), first)
+    assert torch.equal(calibration.own_windows(model, 8, 48), first)
 
 
 def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pipelines
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from converters.onnx.engine import OnnxRuntimeGenAI
 from pipelines.recipe import Source, Validation
 from pipelines.validation.command import run_validation

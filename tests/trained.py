@@ -2,7 +2,7 @@
 
 import torch
 
-from converters.checkpoint.source import open_source
+from benchmarks.sources import open_source
 from tests.checkpoints import make_checkpoint, save_weights
 
 QUESTION = [{"role": "user", "content": "What do bees make?"}]

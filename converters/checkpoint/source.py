@@ -53,11 +53,6 @@ def describe(config: Config) -> tuple[Family, Decoder]:
     return family, decoder
 
 
-def open_source(folder: Path, name: str, chat_template: str | None = None) -> Source:
-    """A local folder with no adapter."""
-    return read_source(Folder(folder), None, name, chat_template)
-
-
 def read_source(
     base: Folder,
     adapter: Folder | None,

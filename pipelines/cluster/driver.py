@@ -78,7 +78,7 @@ def _open(name: str, request: Request, checked: Checked, held: ExitStack) -> Bui
         targets[job.name] = resources(job.name, memory, threads, gpu)
     preparing = resources(name, needs.reference_memory(checked), threads, gpu=False)
 
-    output, cache = checked.output.absolute(), checked.cache.absolute()
+    output, cache = checked.output.absolute(), checked.model.cache.absolute()
     with explained_disk(checked):
         staging = held.enter_context(folders.staging(output))
         cache.mkdir(parents=True, exist_ok=True)

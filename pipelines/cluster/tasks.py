@@ -38,7 +38,7 @@ def prepare(order: Order) -> tuple[Manifest, list[str]]:
 def statistics(order: Order, fingerprint: str) -> None:
     with _opened(order, fingerprint) as (checked, _, _):
         for job in checked.jobs:
-            prepare_statistics(checked.model, job, checked.cache)
+            prepare_statistics(checked.model, job)
 
 
 def target(

@@ -4,11 +4,9 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 
 from converters.checkpoint.licence import CARD
 from converters.errors import InputError
-from pipelines.hashes import file_hash
 from pipelines.publish.card import model_card
 from pipelines.publish.layout import RECORD, Content, Files, Repository, size_of
 
@@ -43,23 +41,25 @@ def changes(repository: Repository, remote: Remote) -> Changes:
     theirs = remote.ids.keys() - ours - {RECORD}
     card = SECOND_CARD if CARD in theirs else CARD
     files = repository.files | {card: model_card(repository).encode()}
-    differing = [path for path in files if remote.ids.get(path) not in content_ids(files[path])]
+    records = repository.manifest["targets"].values()
+    checked = {path: sha256 for record in records for path, sha256 in record["files"].items()}
+    local = {path: _content_ids(content, checked.get(path)) for path, content in files.items()}
+    differing = [path for path in files if remote.ids.get(path) not in local[path]]
     if in_the_way := theirs.intersection(differing):
         raise InputError(
             f"{repository.id} has {', '.join(sorted(in_the_way))}, which we did not publish as it "
             "is now. Delete or rename that there, or choose another --repo."
         )
-    listed = {path: content_ids(content) for path, content in files.items() if path not in theirs}
+    listed = {path: ids for path, ids in local.items() if path not in theirs}
     record = json.dumps(repository.manifest | {"published": listed}, indent=2).encode() + b"\n"
     added = {path: files[path] for path in differing}
     added |= {RECORD: record} if record != remote.record else {}
     return Changes(added, sorted(ours - files.keys()))
 
 
-@cache
-def content_ids(content: Content) -> tuple[str, ...]:
-    if not isinstance(content, bytes) and size_of(content) > LARGEST_IN_GIT:
-        return (file_hash(content),)
+def _content_ids(content: Content, sha256: str | None) -> tuple[str, ...]:
+    if sha256 and size_of(content) > LARGEST_IN_GIT:
+        return (sha256,)
     data = content if isinstance(content, bytes) else content.read_bytes()
     in_git = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False)
     return hashlib.sha256(data).hexdigest(), in_git.hexdigest()

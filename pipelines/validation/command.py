@@ -29,7 +29,7 @@ def run_validation(
         source = source.model_copy(update={"chat_template": built_with.pop()})
     while download_weights(model := open_model(source, cache=cache)):
         pass
-    reference = source_reference(model, scoring_text(model.source, wanted), cache)
+    reference = source_reference(model, scoring_text(model.source, wanted))
     return {
         "source": model.origin | {"perplexity": reference.perplexity},
         "targets": {

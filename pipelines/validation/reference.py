@@ -75,7 +75,7 @@ def source_logits(source: Source, states: Tensor) -> Tensor:
     return logits(source.decoder, source.weight, states)
 
 
-def source_reference(model: Model, text: ScoringText, cache: Path) -> Reference:
+def source_reference(model: Model, text: ScoringText) -> Reference:
     source, decoder = model.source, model.source.decoder
 
     def compute() -> dict[str, Tensor]:
@@ -97,7 +97,7 @@ def source_reference(model: Model, text: ScoringText, cache: Path) -> Reference:
             ]
         return {"states": states, "wrong": wrong, "loss": torch.stack(losses).double().mean()}
 
-    stored = cached_tensors(cache, "reference", (model.fingerprint, text.windows), compute)
+    stored = cached_tensors(model.cache, "reference", (model.fingerprint, text.windows), compute)
     if not stored["loss"] < 700:
         raise InputError(
             f"{model.source.name} computes values that are not finite. Its weights are damaged."

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
 
 import psutil
 import torch
@@ -55,7 +54,7 @@ def as_text(
     return texts
 
 
-def source_replies(model: Model, prompts: Sequence[Prompt], cache: Path) -> dict[str, str]:
+def source_replies(model: Model, prompts: Sequence[Prompt]) -> dict[str, str]:
     """None for a source that would be read from disk again for every token."""
     source = model.source
     if not prompts or 2 * source.decoder.parameters > psutil.virtual_memory().total:
@@ -66,8 +65,10 @@ def source_replies(model: Model, prompts: Sequence[Prompt], cache: Path) -> dict
         openers = [(prompt.ids, GREEDY) for prompt in prompts]
         how = (length, source.tokenizer.size, torch.Generator().manual_seed(0), torch.float32)
         with step("Asking the source", length - 1) as tick:
-            rows = sample(source.decoder, merged_once(model, cache), openers, *how, tick).tolist()
+            rows = sample(
+                source.decoder, merged_once(model, model.cache), openers, *how, tick
+            ).tolist()
         return [row[len(p.ids) :][: p.most_tokens] for p, row in zip(prompts, rows, strict=True)]
 
-    replies = cached_json(cache, "reference", (model.fingerprint, prompts), compute)
+    replies = cached_json(model.cache, "reference", (model.fingerprint, prompts), compute)
     return as_text(source.tokenizer, prompts, replies)

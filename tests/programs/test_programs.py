@@ -11,8 +11,7 @@ import httpx
 import openai
 import pytest
 
-from converters.checkpoint.source import open_source
-from pipelines.hub import fetch_model
+from benchmarks.sources import fetch_model, open_source
 from pipelines.validation.checks import CHAT
 from tests.checkpoints import FAMILIES
 from tests.engines import build
