@@ -35,7 +35,12 @@ def _avoids_mkl() -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x · weightᵀ + bias."""
+    """x · weightᵀ + bias, in the type of x."""
+    if weight.dtype != x.dtype:
+        # A slab is converted and used while it is still in the processor's cache.
+        parts = [linear(x, weight[rows].to(x.dtype)) for rows in slabs(*weight.shape)]
+        product = torch.cat(parts, dim=-1)
+        return product if bias is None else product.add_(bias)
     large = x.dtype == torch.float32 and x.numel() >= 1 << 14
     if large and x.is_cpu and _avoids_mkl() and not torch.is_grad_enabled():
         return torch.nn.functional.linear(x.to_mkldnn(), weight.contiguous(), bias).to_dense()

@@ -13,7 +13,6 @@ from quantizers.decoder import (
     Weights,
     embed,
     in_block,
-    load_block,
     logits,
     project,
     rms_norm,
@@ -61,7 +60,9 @@ def sample(
         stream = embed(kept.__getitem__, ids[:, now, None])
         seen = slice(max(0, now + 1 - (decoder.window or length)), now + 1)
         for index in range(decoder.blocks):
-            block = load_block(decoder, weights, index, dtype)
+            # Matrices stay as stored: converting one whole takes longer than these thin products.
+            stored = {part: weights(f"{index}.{part}") for part in decoder.block_shapes()}
+            block = {part: t if t.ndim == 2 else t.to(dtype) for part, t in stored.items()}
             x = rms_norm(decoder, stream, block["attn_norm"])
             q, k, v = project(decoder, block, x, (cos[now], sin[now]))
             keys[index, :, :, now], values[index, :, :, now] = k[:, :, 0], v[:, :, 0]

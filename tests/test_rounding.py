@@ -246,6 +246,16 @@ def test_only_a_head_of_its_own_is_balanced(model, tied):
     assert (scores - inputs @ head.T).norm() < 0.01 * scores.norm()
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_a_product_widens_a_matrix_of_several_slabs(stored):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(9, 1, 2048), torch.randn(2100, 2048).to(stored), torch.randn(2100)
+    assert weight.numel() > products.SLAB_ELEMENTS
+    with torch.no_grad():
+        found = products.linear(x, weight, bias)
+    assert torch.allclose(found.double(), x.double() @ weight.double().T + bias, atol=1e-3)
+
+
 def test_cold_sampling_is_transformers_greedy_text(model):
     source, oracle = model
     openers, random = [[5], [7, 8, 9]], torch.Generator().manual_seed(0)

@@ -65,9 +65,8 @@ def source_replies(model: Model, prompts: Sequence[Prompt]) -> dict[str, str]:
         openers = [(prompt.ids, GREEDY) for prompt in prompts]
         how = (length, source.tokenizer.size, torch.Generator().manual_seed(0), torch.float32)
         with step("Asking the source", length - 1) as tick:
-            rows = sample(
-                source.decoder, merged_once(model, model.cache), openers, *how, tick
-            ).tolist()
+            weights = merged_once(model, model.cache)
+            rows = sample(source.decoder, weights, openers, *how, tick).tolist()
         return [row[len(p.ids) :][: p.most_tokens] for p, row in zip(prompts, rows, strict=True)]
 
     replies = cached_json(model.cache, "reference", (model.fingerprint, prompts), compute)
