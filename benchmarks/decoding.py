@@ -23,7 +23,8 @@ def main(kind: str, *paths: str) -> None:
     settings = EngineSettings(512, torch.get_num_threads())
     engines = [load_engine(Artifact(kind, Path(path)), settings) for path in paths]
     prompt = engines[0].encode("Here is a long story about a lighthouse keeper.")
-    ratios, random = [[] for _ in engines], Random(0)
+    ratios: list[list[float]] = [[] for _ in engines]
+    random = Random(0)
     for _ in range(ROUNDS):
         order = random.sample(range(len(engines)), len(engines))
         speeds = {index: engines[index].decode_speed(prompt, TOKENS) for index in order}

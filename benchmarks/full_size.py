@@ -39,7 +39,7 @@ def measure(name: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
     source, targets = work / "source", load_recipe(name, None, {})[1].targets
     random_checkpoint(source, families / FOLDERS[name])
 
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for key, target in targets.items():
         calibrated = target.quantized and target.method != "nncf"
         changes = ["validation.samples=1", "validation.context=32"]

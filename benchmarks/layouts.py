@@ -9,15 +9,17 @@ import sys
 from pathlib import Path
 
 from benchmarks.running import WORK, build, conclude, print_table
-from benchmarks.sources import fetch_model, open_source
+from benchmarks.sources import SMALL_MODEL, fetch_model, open_source
 from benchmarks.stand_ins import write_weights
-from benchmarks.vendors import OURS, SOURCE
+
+TYPES = {"gguf": "Q4_0", "onnx": "int4", "openvino": "int4"}
+TARGETS = {kind: {"format": kind, "type": name} for kind, name in TYPES.items()}
 
 
 def main(texts: str) -> None:
     work = WORK / "layouts"
     shutil.rmtree(work, ignore_errors=True)
-    original = fetch_model(SOURCE)
+    original = fetch_model(SMALL_MODEL)
     sources = {"llama": original}
     for family in ("phi3", "aquila"):
         sources[family] = folder = (work / f"{family}-source").resolve()
@@ -31,14 +33,14 @@ def main(texts: str) -> None:
         for section, use in (("calibration", "calibration"), ("validation", "eval"))
     }
     results = {
-        family: build(work / family, recipe | {"source": str(folder), "targets": OURS})[0]
+        family: build(work / family, recipe | {"source": str(folder), "targets": TARGETS})[0]
         for family, folder in sources.items()
     }
     rows = [
         (family, *(f"{r['kld']:.4f}" for r in records.values()))
         for family, records in results.items()
     ]
-    print_table(("Layout", *OURS), rows)
+    print_table(("Layout", *TARGETS), rows)
     conclude(
         {
             f"{family} to {kind} passes, within 5% of Llama's KLD": record["passed"]

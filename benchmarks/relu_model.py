@@ -14,10 +14,11 @@ from converters.checkpoint.source import describe
 from quantizers.decoder import ATTENTION, load_block, rms_norm, run_sublayer
 from quantizers.products import fast_dtype
 
+VOCABULARY = 1024
 CONFIG = {
     "model_type": "llama",
     "hidden_act": "relu",
-    "vocab_size": 1024,
+    "vocab_size": VOCABULARY,
     "hidden_size": 256,
     "intermediate_size": 1024,
     "num_hidden_layers": 4,
@@ -35,7 +36,7 @@ def train(folder: Path, text: str) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIG))
     tokens = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
-    pieces = sentencepiece_model(text.splitlines(), CONFIG["vocab_size"])
+    pieces = sentencepiece_model(text.splitlines(), VOCABULARY)
     (folder / "tokenizer.model").write_bytes(pieces)
     codec = sentencepiece.SentencePieceProcessor(model_proto=pieces)
     _, decoder = describe(read_config(folder))
@@ -51,7 +52,7 @@ def train(folder: Path, text: str) -> None:
     for step in range(STEPS):
         ids = runs[torch.randint(len(runs), (BATCH,))]
         ids[:, 0] = codec.bos_id()
-        stream, firing = weights["embedding"][ids[:, :-1]], 0
+        stream, firing = weights["embedding"][ids[:, :-1]], torch.zeros(())
         for index in range(decoder.blocks):
             block = load_block(decoder, weights.__getitem__, index, dtype)
             stream = run_sublayer(decoder, block, ATTENTION, stream)

@@ -55,7 +55,8 @@ def print_files(entries: Sequence[Entry]) -> None:
 
 def print_matches(matches: Sequence[Match]) -> dict[str, bool]:
     """Returns the goals."""
-    rows, goals = [], {}
+    rows = []
+    goals: dict[str, bool] = {}
     for match in matches:
         ours, (most_same, most_own) = match.same_text, match.most_shares
         name = f"{FORMATS[ours['format']]}, {ours['weight_bytes'] / 1e6:.1f} MB"

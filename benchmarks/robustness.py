@@ -18,10 +18,10 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from benchmarks.running import WORK, conclude, print_table, quantkiln, run
-from benchmarks.sources import fetch_model
+from benchmarks.sources import SMALL_MODEL, fetch_model
 from pipelines.hashes import file_hash
 
-SOURCE, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", WORK / "robustness"
+FOLDER = WORK / "robustness"
 KILLS, BLOCKS = 20, 4
 TARGETS = {
     "gguf": {"format": "gguf", "size": "6bpw"},
@@ -31,7 +31,7 @@ TARGETS = {
 
 
 def shortened_model(folder: Path) -> Path:
-    shutil.copytree(fetch_model(SOURCE), folder)
+    shutil.copytree(fetch_model(SMALL_MODEL), folder)
     kept = {
         name: tensor.clone()
         for name, tensor in load_file(folder / "model.safetensors").items()
@@ -62,7 +62,8 @@ def killed_builds(source: Path) -> dict[str, bool]:
     places = ("--output", work / "out", "--cache", work / "cache")
     command = (sys.executable, "-m", "pipelines", "build", recipe, "--no-validate", *places)
     seconds, expected = run(*command).seconds, artifacts(work / "out")
-    draw, rows = random.Random(0), []
+    draw = random.Random(0)
+    rows: list[tuple[object, ...]] = []
     while len(rows) < KILLS:
         shutil.rmtree(work, ignore_errors=True)
         build = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)

@@ -20,11 +20,12 @@ import httpx
 import psutil
 
 from benchmarks.running import WORK, build, conclude, print_table, private_bytes
+from benchmarks.sources import SMALL_MODEL
 from converters.engine import EngineSettings
 from pipelines.artifacts import find_artifact
 from pipelines.validation.probe import load_engine
 
-SOURCE, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", WORK / "serving" / "built"
+FOLDER = WORK / "serving" / "built"
 TYPES = {"gguf": "Q4_0", "onnx": "int4", "openvino": "int4"}
 ROUNDS, TOKENS, LEAST_SPEED = 21, 48, 0.9
 STORY = "Once upon a time there was a lighthouse keeper who"
@@ -68,7 +69,7 @@ def speeds(client: httpx.Client, path: Path) -> list[float]:
         return (TOKENS - 1) / (times[2] - 2 * times[1] + times[0])
 
     prompt = engine.encode(STORY)
-    ways, rounds, draw = [bare, partial(streamed, 0), partial(streamed, 1)], [], random.Random(0)
+    ways, rounds, draw = (bare, partial(streamed, 0), partial(streamed, 1)), [], random.Random(0)
     for _ in range(ROUNDS):
         found = {}
         for index in draw.sample(range(len(ways)), len(ways)):
@@ -113,7 +114,7 @@ def under_load(client: httpx.Client, server: psutil.Process) -> tuple[Counter, l
             return "429"
         return "own answer" if found == expected[index % CLIENTS] else "WRONG"
 
-    outcomes, memory = Counter(), []
+    outcomes, memory = Counter[str](), []
     for _ in range(2):
         with ThreadPoolExecutor(CLIENTS) as pool:
             outcomes.update(pool.map(one, range(REQUESTS)))
@@ -123,7 +124,7 @@ def under_load(client: httpx.Client, server: psutil.Process) -> tuple[Counter, l
 
 def main() -> None:
     targets = {kind: {"format": kind, "type": t, "method": "rtn"} for kind, t in TYPES.items()}
-    build(FOLDER, {"source": SOURCE, "targets": targets}, "--no-validate")
+    build(FOLDER, {"source": SMALL_MODEL, "targets": targets}, "--no-validate")
     rows, goals = [], {}
     for kind in TYPES:
         with served(FOLDER / kind) as (client, server):

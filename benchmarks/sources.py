@@ -6,6 +6,8 @@ from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import Source, read_source
 from pipelines.hub import fetch_files, fetch_outline
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def fetch_model(repo: str) -> Path:
     folder = fetch_outline(repo, None)

@@ -100,8 +100,8 @@ def main(texts: Path) -> None:
 
     rows = []
     for (kind, twin), threads in product(dense_twins(work, source).items(), (1, 2)):
-        ways = ((paths[kind], {}), (paths[kind], WIDE_OPEN), (twin, {}))
-        rounds = [[speed(program, *way, threads) for way in ways] for _ in range(ROUNDS)]
+        ways = [(paths[kind], {}), (paths[kind], WIDE_OPEN), (twin, {})]
+        rounds = [[speed(program, path, how, threads) for path, how in ways] for _ in range(ROUNDS)]
         rows.append(
             (kind, threads, *(round(statistics.median(each)) for each in zip(*rounds, strict=True)))
         )

@@ -67,7 +67,8 @@ def rtn_goal(contest: Contest) -> dict[str, bool]:
         )
         for i in range(3)
     ]
-    return time_goal("rtn to Q4_0", *map(min, zip(*runs, strict=True)), 1)
+    ours, theirs = map(min, zip(*runs, strict=True))
+    return time_goal("rtn to Q4_0", ours, theirs, 1)
 
 
 def scaling_goal(contest: Contest) -> dict[str, bool]:
@@ -153,7 +154,8 @@ def small_model(contest: Contest) -> Results:
 
 
 def large_model(contest: Contest) -> Results:
-    quantized, matches, goals = by_llama_cpp(contest), [], {}
+    quantized, matches = by_llama_cpp(contest), []
+    goals: dict[str, bool] = {}
     mixes = {
         "Q4_K_M": (
             {"*": "Q5_K", "token_embd": "Q6_K"},
