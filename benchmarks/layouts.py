@@ -8,12 +8,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.running import WORK, build, conclude, print_table
+from benchmarks.running import FOUR_BIT_TYPES, WORK, build, conclude, print_table
 from benchmarks.sources import SMALL_MODEL, fetch_model, open_source
 from benchmarks.stand_ins import write_weights
 
-TYPES = {"gguf": "Q4_0", "onnx": "int4", "openvino": "int4"}
-TARGETS = {kind: {"format": kind, "type": name} for kind, name in TYPES.items()}
+TARGETS = {kind: {"format": kind, "type": name} for kind, name in FOUR_BIT_TYPES.items()}
 
 
 def main(texts: str) -> None:

@@ -19,14 +19,13 @@ from statistics import median
 import httpx
 import psutil
 
-from benchmarks.running import WORK, build, conclude, print_table, private_bytes
+from benchmarks.running import FOUR_BIT_TYPES, WORK, build, conclude, print_table, private_bytes
 from benchmarks.sources import SMALL_MODEL
 from converters.engine import EngineSettings
 from pipelines.artifacts import find_artifact
 from pipelines.validation.probe import load_engine
 
 FOLDER = WORK / "serving" / "built"
-TYPES = {"gguf": "Q4_0", "onnx": "int4", "openvino": "int4"}
 ROUNDS, TOKENS, LEAST_SPEED = 21, 48, 0.9
 STORY = "Once upon a time there was a lighthouse keeper who"
 REQUESTS, CLIENTS, QUEUE, MOST_GROWTH = 200, 16, 12, 1.02
@@ -123,10 +122,12 @@ def under_load(client: httpx.Client, server: psutil.Process) -> tuple[Counter, l
 
 
 def main() -> None:
-    targets = {kind: {"format": kind, "type": t, "method": "rtn"} for kind, t in TYPES.items()}
+    targets = {
+        kind: {"format": kind, "type": t, "method": "rtn"} for kind, t in FOUR_BIT_TYPES.items()
+    }
     build(FOLDER, {"source": SMALL_MODEL, "targets": targets}, "--no-validate")
     rows, goals = [], {}
-    for kind in TYPES:
+    for kind in FOUR_BIT_TYPES:
         with served(FOLDER / kind) as (client, server):
             bare, *shares = speeds(client, FOLDER / kind)
             outcomes, (first, second) = under_load(client, server)

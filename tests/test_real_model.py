@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from benchmarks.sources import SMALL_MODEL
 from converters.gguf import blocks, writer
 from converters.onnx import graph
 from converters.session import Placement
@@ -17,7 +18,6 @@ from tests.serving import ask_both_ways, serving
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
-SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 Q4_0 = {"format": "gguf", "type": "Q4_0", "method": "rtn"}
 TARGETS = {
@@ -28,7 +28,7 @@ TARGETS = {
 
 
 def validated(folder, targets):
-    return build(SOURCE, folder, targets, validate=True, validation={"samples": 2})["targets"]
+    return build(SMALL_MODEL, folder, targets, validate=True, validation={"samples": 2})["targets"]
 
 
 @pytest.fixture(scope="module")

@@ -11,13 +11,12 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.sources import fetch_model, open_source
+from benchmarks.sources import SMALL_MODEL, fetch_model, open_source
 from pipelines.validation.checks import CHAT
 from tests.checkpoints import FAMILIES
 from tests.engines import build
 from tests.trained import ANSWER, QUESTION, make_trained
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = {"role": "system", "content": "Be kind."}
 
 
@@ -44,12 +43,12 @@ def running(command, ready_url, environment=None):
             process.terminate()
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, SMOLLM])
+@pytest.fixture(scope="module", params=[*FAMILIES, SMALL_MODEL])
 def built(request, tmp_path_factory):
     """The target's folder, its tokenizer, a question, and what the answer must hold."""
     folder = tmp_path_factory.mktemp("programs")
-    if request.param == SMOLLM:
-        source, answer = fetch_model(SMOLLM), "Paris"
+    if request.param == SMALL_MODEL:
+        source, answer = fetch_model(SMALL_MODEL), "Paris"
         question = [{"role": "user", "content": "What is the capital of France?"}]
     else:
         source, question, answer = folder / "source", QUESTION, ANSWER
