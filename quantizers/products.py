@@ -1,7 +1,6 @@
 """Matrix products, in the fastest precision that the device has."""
 
 from collections.abc import Iterator
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 SLAB_ELEMENTS = 1 << 22
 GRAM_PANEL = 512
 HEAVY_TOKEN = 4.0
+THIN_TOKENS = 512
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -27,11 +27,16 @@ def slabs(rows: int, width: int, elements: int = SLAB_ELEMENTS) -> Iterator[slic
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-@cache
-def _avoids_mkl() -> bool:
-    """torch sends float32 products to MKL: the fastest on Intel, half of oneDNN's speed on AMD."""
-    intel = "intel" in str(torch.cpu.get_capabilities().get("cpu_name")).lower()
-    return torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and not intel
+def _avoids_mkl(tokens: int) -> bool:
+    """torch sends float32 products to MKL, which is the fastest on Intel.
+
+    On AMD, oneDNN is twice as fast with AVX-512. With only AVX2 it wins just the thin products.
+    """
+    features = torch.cpu.get_capabilities()
+    both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if not both or "intel" in str(features.get("cpu_name")).lower():
+        return False
+    return bool(features.get("avx512_f")) or tokens < THIN_TOKENS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,14 +47,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         product = torch.cat(parts, dim=-1)
         return product if bias is None else product.add_(bias)
     large = x.dtype == torch.float32 and x.numel() >= 1 << 14
-    if large and x.is_cpu and _avoids_mkl() and not torch.is_grad_enabled():
+    if large and x.is_cpu and _avoids_mkl(x[..., 0].numel()) and not torch.is_grad_enabled():
         return torch.nn.functional.linear(x.to_mkldnn(), weight.contiguous(), bias).to_dense()
     return torch.nn.functional.linear(x, weight, bias)
 
 
 def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add aᵀb, a sum over tokens, to a float32 `total`."""
-    if a.dtype == torch.float32 and not (a.is_cpu and _avoids_mkl()):
+    if a.dtype == torch.float32 and not (a.is_cpu and _avoids_mkl(len(a))):
         total.addmm_(a.T, b)
     else:
         total += linear(a.T, b.T)

@@ -156,7 +156,7 @@ def test_nearest_rounding_picks_the_nearest_level():
 
 @pytest.mark.parametrize("avoids_mkl", [False, True])
 def test_products_are_the_same_by_either_library(monkeypatch, avoids_mkl):
-    monkeypatch.setattr(products, "_avoids_mkl", lambda: avoids_mkl)
+    monkeypatch.setattr(products, "_avoids_mkl", lambda _: avoids_mkl)
     torch.manual_seed(0)
     tokens, total = torch.randn(100, 600), torch.zeros(600, 600)
     with torch.no_grad():
