@@ -249,5 +249,5 @@ def logits(decoder: Decoder, weights: Weights, states: Tensor) -> Tensor:
     head = weights(decoder.head)
     scores = states.new_empty(*states.shape[:-1], decoder.vocab, dtype=torch.float32)
     for rows in slabs(*head.shape):
-        scores[..., rows] = linear(states, head[rows].to(states.dtype))
+        scores[..., rows] = linear(states, head[rows])
     return scores

@@ -20,7 +20,7 @@ Indices = NDArray[np.int64]
 # Not all of fastmath: with it, a NaN in the weights could index outside the table.
 _FLAGS = {"contract", "reassoc", "nsz", "arcp"}
 _inline = numba.njit(inline="always", fastmath=_FLAGS, error_model="numpy")
-_kernel = numba.njit(parallel=True, fastmath=_FLAGS, error_model="numpy", cache=True)
+kernel = numba.njit(parallel=True, fastmath=_FLAGS, error_model="numpy", cache=True)
 
 
 @cache
@@ -48,7 +48,7 @@ def _reciprocal(step: np.float32) -> np.float32:
     return np.float32(1) / step if step != 0 else np.float32(0)
 
 
-@_kernel
+@kernel
 def round_nearest(
     groups: Floats,  # [N, G, width]
     importance: Floats,  # [G, width]
@@ -121,7 +121,7 @@ def _nearest_level(x: Any, levels: Floats) -> Any:
     return level
 
 
-@_kernel
+@kernel
 def round_with_feedback(
     weights: Floats,  # [N, width], in the order of visiting
     carried: Floats,  # [N, width]: what the errors of earlier groups add to each weight

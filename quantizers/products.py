@@ -9,6 +9,7 @@ SLAB_ELEMENTS = 1 << 22
 GRAM_PANEL = 512
 HEAVY_TOKEN = 4.0
 THIN_TOKENS = 512
+WIDENING_TOKENS = 32
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -42,14 +43,24 @@ def _avoids_mkl(tokens: int) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x · weightᵀ + bias, in the type of x."""
     if weight.dtype != x.dtype:
-        # A slab is converted and used while it is still in the processor's cache.
-        parts = [linear(x, weight[rows].to(x.dtype)) for rows in slabs(*weight.shape)]
-        product = torch.cat(parts, dim=-1)
+        product = _mixed_product(x, weight)
         return product if bias is None else product.add_(bias)
     large = x.dtype == torch.float32 and x.numel() >= 1 << 14
     if large and x.is_cpu and _avoids_mkl(x[..., 0].numel()) and not torch.is_grad_enabled():
         return torch.nn.functional.linear(x.to_mkldnn(), weight.contiguous(), bias).to_dense()
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def _mixed_product(x: Tensor, weight: Tensor) -> Tensor:
+    few = x.dtype == torch.float32 and x[..., 0].numel() <= WIDENING_TOKENS
+    compiled = x.is_cpu and torch.cpu.get_capabilities().get("avx2") and not x.requires_grad
+    if few and compiled and weight.dtype in (torch.bfloat16, torch.float16):
+        # Imported on first use, since numba would delay every refusal.
+        from quantizers.widening import widening_product
+
+        return widening_product(x, weight)
+    # A slab is converted and used while it is still in the processor's cache.
+    return torch.cat([linear(x, weight[rows].to(x.dtype)) for rows in slabs(*weight.shape)], dim=-1)
 
 
 def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -164,6 +164,19 @@ def test_products_are_the_same_by_either_library(monkeypatch, avoids_mkl):
     torch.testing.assert_close(mirrored(total), tokens.T @ tokens, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("tokens", [1, 5, 6, products.WIDENING_TOKENS + 1])
+def test_a_product_takes_the_weights_as_they_are_stored(stored, tokens):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(tokens, 1, 77), torch.randn(77, 10).to(stored).T, torch.randn(10)
+    weight[9] *= 1e-6  # subnormal in float16
+    exact = x.double() @ weight.double().T
+    torch.testing.assert_close(products.linear(x, weight, bias), exact.float() + bias)
+    torch.testing.assert_close(
+        products.linear(x, weight)[..., 9] * 1e6, exact[..., 9].float() * 1e6
+    )
+
+
 def test_bfloat16_hessian_survives_a_huge_token():
     torch.manual_seed(0)
     tokens = torch.randn(1024, 600).bfloat16()
