@@ -47,7 +47,7 @@ def _product(tokens: Floats, bits: NDArray[np.uint16 | np.int16]) -> Floats:
     product = np.empty((len(tokens), len(bits)), np.float32)
     last_token, last_row = len(tokens) - 1, len(bits) - 1
     for tile in numba.prange((len(bits) + 3) // 4):
-        a = 4 * np.int64(tile)
+        a = 4 * tile
         b, c, d = min(a + 1, last_row), min(a + 2, last_row), min(a + 3, last_row)
         for i in range(0, len(tokens), 3):
             j, k = min(i + 1, last_token), min(i + 2, last_token)

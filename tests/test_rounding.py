@@ -165,8 +165,8 @@ def test_products_are_the_same_by_either_library(monkeypatch, avoids_mkl):
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("tokens", [1, 5, 6, products.WIDENING_TOKENS + 1])
-def test_a_product_takes_the_weights_as_they_are_stored(stored, tokens):
+@pytest.mark.parametrize("tokens", [1, 5, 6])
+def test_a_few_tokens_take_the_weights_as_they_are_stored(stored, tokens):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(tokens, 1, 77), torch.randn(77, 10).to(stored).T, torch.randn(10)
     weight[9] *= 1e-6  # subnormal in float16
@@ -262,7 +262,8 @@ def test_only_a_head_of_its_own_is_balanced(model, tied):
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_a_product_widens_a_matrix_of_several_slabs(stored):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(9, 1, 2048), torch.randn(2100, 2048).to(stored), torch.randn(2100)
+    x = torch.randn(products.WIDENING_TOKENS + 1, 1, 2048)
+    weight, bias = torch.randn(2100, 2048).to(stored), torch.randn(2100)
     assert weight.numel() > products.SLAB_ELEMENTS
     with torch.no_grad():
         found = products.linear(x, weight, bias)
