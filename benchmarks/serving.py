@@ -62,7 +62,7 @@ def speeds(client: httpx.Client, path: Path) -> list[float]:
     def bare() -> float:
         """A mean, as the server's is, and without the prompt's time."""
         times = [time.perf_counter()]
-        for count in (2, TOKENS + 1):
+        for count in (3, TOKENS + 2):
             engine.decode_speed(prompt, count)
             times.append(time.perf_counter())
         return (TOKENS - 1) / (times[2] - 2 * times[1] + times[0])
