@@ -22,7 +22,7 @@ ROUNDS, TOKENS = 31, 24
 def main(kind: str, *paths: str) -> None:
     settings = EngineSettings(512, torch.get_num_threads())
     engines = [load_engine(Artifact(kind, Path(path)), settings) for path in paths]
-    prompt = engines[0].encode("Here is a long story about a lighthouse keeper.")
+    prompt = engines[0].text.encode("Here is a long story about a lighthouse keeper.")
     ratios: list[list[float]] = [[] for _ in engines]
     random = Random(0)
     for _ in range(ROUNDS):

@@ -67,7 +67,7 @@ def speeds(client: httpx.Client, path: Path) -> list[float]:
             times.append(time.perf_counter())
         return (TOKENS - 1) / (times[2] - 2 * times[1] + times[0])
 
-    prompt = engine.encode(STORY)
+    prompt = engine.text.encode(STORY)
     ways, rounds, draw = (bare, partial(streamed, 0), partial(streamed, 1)), [], random.Random(0)
     for _ in range(ROUNDS):
         found = {}

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from converters.engine_text import EngineText
+
 Logits = NDArray[np.float32]
-Messages = list[dict[str, str]]
 LONGEST_TIMING = 10  # seconds
 
 
@@ -21,6 +22,9 @@ class EngineSettings:
 
 
 class Engine(Protocol):
+    @property
+    def text(self) -> EngineText: ...
+
     def about(self) -> dict[str, Any]:
         """Its name, version, device and settings."""
 
@@ -35,15 +39,6 @@ class Engine(Protocol):
 
     def step(self, token: int) -> Logits:
         """Add one id to the sequence; logits [vocabulary]."""
-
-    def encode(self, text: str) -> list[int]:
-        """Ids from the engine's own tokenizer, special tokens recognised, no prefix added."""
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The ids that the engine's own chat path makes of a prompt."""
-
-    def printed(self, token: int) -> str:
-        """What a user would see of this id."""
 
     def stops_on(self, token: int) -> bool: ...
 

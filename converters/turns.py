@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from os.path import commonprefix
 
-from converters.engine import Messages
+from converters.engine_text import Messages
 from converters.errors import InputError
 
 Render = Callable[[Messages], str]

@@ -49,6 +49,7 @@ class Checked:
     given_windows: Tensor | None  # for calibration, where the recipe names a text
     scoring_text: ScoringText | None
     trial_text: ScoringText | None  # for max_kld's search
+    limit_text: ScoringText | None  # on which max_kld must hold, validated or not
     baseline: dict[str, float]  # the KLD that a target is held to
     warnings: list[str]
 
@@ -106,7 +107,7 @@ def preflight(request: Request) -> Checked:
                 text = calibration if name in calibrated else None
                 imported = _predictors(request, model, target, warnings)
                 jobs.append(Job(name, target, plan, ladder, text, imported))
-    texts = (given, scored if request.validate else None, trial_text)
+    texts = (given, scored if request.validate else None, trial_text, scored)
     return Checked(recipe, output, model, jobs, *texts, baseline, warnings)
 
 

@@ -123,7 +123,7 @@ def _inputs(checked: Checked, job: Job) -> str:
     licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
     source = (model.fingerprint, model.tokenizer_digest, model.source.name, licences)
     predictors = predictor_inputs(job.predictors, model.cache)
-    return digest(source, job.target, text, predictors, whole_version())
+    return digest(source, model.source.sampling, job.target, text, predictors, whole_version())
 
 
 def _calibration_name(checked: Checked, record: Record) -> Record:

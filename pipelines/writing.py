@@ -54,7 +54,7 @@ def write_target(model: Model, job: Job, grids: Mapping[str, Grid], folder: Path
             preset = target.type or gguf_ladder.nearest_preset(source.decoder, grids)
             path = artifact_path(target, folder)
             types = gguf_writer.write(path, source, preset, grids, counted)
-            (folder / MODELFILE).write_bytes(modelfile(path.name, source.tokenizer).encode())
+            (folder / MODELFILE).write_bytes(modelfile(path.name, source).encode())
             return {"tensors": types, "preset": preset}
         from converters.onnx import writer as onnx_writer
 

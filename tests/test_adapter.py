@@ -91,7 +91,7 @@ def test_new_tokens_reach_every_engine(tmp_path):
     for kind, record in manifest["targets"].items():
         assert failed_checks(record) == {}
         assert distance(oracle, tmp_path / kind, 530) < 1e-4
-        assert engine_for(tmp_path / kind).encode("<tool29>")[-1] == 529
+        assert engine_for(tmp_path / kind).text.encode("<tool29>")[-1] == 529
 
 
 def test_calibrated_rounding_sees_the_merged_weights(tmp_path):

@@ -29,15 +29,15 @@ def test_the_layout_of_chatml(tiny):
 )
 def test_stop_words(tmp_path, family, template, words):
     make_checkpoint(tmp_path, family)
-    tokenizer = open_source(tmp_path, "tiny", AQUILA.templates.get(template)).tokenizer
-    lines = modelfile("m.gguf", tokenizer).splitlines()
+    source = open_source(tmp_path, "tiny", AQUILA.templates.get(template))
+    lines = modelfile("m.gguf", source).splitlines()
     assert lines[0] == "FROM ./m.gguf"
     assert [line.split('"')[1] for line in lines if line.startswith("PARAMETER stop")] == words
 
 
 def test_a_templates_text_stays_text(tiny):
     template = '{% raw %}"""\nADAPTER x {{ .Prompt }}{% endraw %}' + CHATML
-    text = modelfile("m.gguf", open_source(tiny, "tiny", template).tokenizer)
+    text = modelfile("m.gguf", open_source(tiny, "tiny", template))
     assert text.count('"""') == 2
     assert r'{{ "\"\"\"\nADAPTER x {{ .Prompt }}<|im_start|>user\n" }}' in text
 

@@ -141,5 +141,5 @@ def test_a_fine_tunes_template_and_added_token_work_everywhere(folder):
     recipe = {"source": {"path": folder / "source", "chat_template": folder / "chat.jinja"}}
     pipelines.build(recipe | {"targets": FLOAT_TARGETS}, folder, validate=False)
     assert [failures(folder, kind) for kind in FLOAT_TARGETS] == [{}] * 3
-    prompt = engine_for(folder / "onnx").encode_chat([{"role": "user", "content": "Hi"}])
+    prompt = engine_for(folder / "onnx").text.encode_chat([{"role": "user", "content": "Hi"}])
     assert prompt[:2] == [1, 500]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from converters.checkpoint.adapter import Update
 from converters.checkpoint.config import Config, read_config
+from converters.checkpoint.sampling import Sampling, read_sampling
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.tokenizer import Tokenizer, read_tokenizer
 from converters.checkpoint.weights import Weights, read_weights
@@ -32,6 +33,7 @@ class Source:
     updates: Mapping[str, Update]  # an adapter's
     files: tuple[Path, ...]  # that decide the weights
     warnings: tuple[str, ...]
+    sampling: Sampling
 
     def weight(self, name: str) -> Tensor:
         tensor = self.tensors[name]
@@ -75,4 +77,5 @@ def read_source(
             f"{decoder.vocab} rows. Use the tokenizer that the model was trained with{cure}."
         )
     held = (weights.tensors, weights.updates, weights.files)
-    return Source(name, family, decoder, tokenizer, *held, (*warnings, *weights.warnings))
+    notes = (*warnings, *weights.warnings)
+    return Source(name, family, decoder, tokenizer, *held, notes, read_sampling(folders))

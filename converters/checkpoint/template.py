@@ -9,7 +9,7 @@ from typing import NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from converters.engine import Messages
+from converters.engine_text import Messages
 from converters.errors import InputError
 
 # As transformers sets it up.

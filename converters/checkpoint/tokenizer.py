@@ -20,7 +20,7 @@ from converters.checkpoint.vocabulary import (
     read_vocabulary,
     vocabulary_path,
 )
-from converters.engine import Messages
+from converters.engine_text import Messages
 from converters.errors import InputError
 from converters.families.family import Family
 from converters.turns import layout_of

@@ -9,9 +9,9 @@ from typing import Any
 
 import llama_cpp
 from gguf import LlamaFileType
-from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from converters.engine import EngineSettings, Logits, Messages, tokens_per_second
+from converters.engine import EngineSettings, Logits, tokens_per_second
+from converters.gguf.text import LlamaCppText
 
 
 class LlamaCpp:
@@ -26,6 +26,7 @@ class LlamaCpp:
             verbose=False,
         )
         self.vocabulary = llama_cpp.llama_model_get_vocab(self.llama.model)
+        self.text = LlamaCppText(self.llama)
 
     def about(self) -> dict[str, Any]:
         return {
@@ -54,21 +55,6 @@ class LlamaCpp:
     def step(self, token: int) -> Logits:
         self.llama.eval([token])
         return self.llama.scores[self.llama.n_tokens - 1].copy()
-
-    def encode(self, text: str) -> list[int]:
-        return self.llama.tokenize(text.encode(), add_bos=False, special=True)
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        bos, eos = (
-            self.llama.detokenize([token], special=True).decode()
-            for token in (self.llama.token_bos(), self.llama.token_eos())
-        )
-        formatter = Jinja2ChatFormatter(self.llama.metadata["tokenizer.chat_template"], eos, bos)
-        chat = formatter(messages=messages)  # type: ignore[arg-type]
-        return self.llama.tokenize(chat.prompt.encode(), not chat.added_special, special=True)
-
-    def printed(self, token: int) -> str:
-        return self.llama.detokenize([token]).decode(errors="replace")
 
     def stops_on(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self.vocabulary, token))

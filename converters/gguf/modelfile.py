@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from converters.checkpoint.source import Source
 from converters.checkpoint.tokenizer import Tokenizer
 from converters.turns import Layout, layout_of, stop_words
 
@@ -12,7 +13,8 @@ MODELFILE = "Modelfile"
 REPEAT_PENALTY = 1
 
 
-def modelfile(file_name: str, tokenizer: Tokenizer) -> str:
+def modelfile(file_name: str, source: Source) -> str:
+    tokenizer = source.tokenizer
     layout, lines = layout_of(tokenizer.chat), [f"FROM ./{file_name}"]
     if layout:
         # Ollama adds this one itself.

@@ -15,6 +15,7 @@ from converters.checkpoint.source import Source
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
+from converters.gguf.sampling import add_sampling
 from converters.gguf.vocabulary import add_vocabulary, model_name
 from converters.tensors import Bytes, Stored, Tensors, as_float, raw_bytes
 from quantizers.decoder import Decoder, Rope
@@ -139,6 +140,7 @@ def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
     if source.family.architecture == "phi3":
         writer.add_sliding_window(decoder.window or 0)
     _add_rope(writer, decoder)
+    add_sampling(writer, source.sampling)
     add_vocabulary(writer, source.tokenizer, decoder.vocab)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import onnxruntime_genai as genai
 
-from converters.engine import EngineSettings, Logits, Messages, tokens_per_second
+from converters.engine import EngineSettings, Logits, tokens_per_second
+from converters.onnx.text import OnnxText
 
 INTEGER_BITS: dict[int, int] = {
     **dict.fromkeys((onnx.TensorProto.INT4, onnx.TensorProto.UINT4), 4),
@@ -48,8 +49,8 @@ class OnnxRuntimeGenAI:
         self.generator: Any = None
 
     @cached_property
-    def tokenizer(self) -> Any:
-        return genai.Tokenizer(self.model)
+    def text(self) -> OnnxText:
+        return OnnxText(self.model)
 
     def about(self) -> dict[str, Any]:
         about = {
@@ -94,18 +95,6 @@ class OnnxRuntimeGenAI:
     def step(self, token: int) -> Logits:
         self.generator.append_tokens(np.array([token], np.int32))
         return np.asarray(self._logits()[-1])
-
-    def encode(self, text: str) -> list[int]:
-        return [int(token) for token in self.tokenizer.encode(text)]
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        prompt = self.tokenizer.apply_chat_template(
-            json.dumps(messages), add_generation_prompt=True
-        )
-        return self.encode(prompt)
-
-    def printed(self, token: int) -> str:
-        return str(self.tokenizer.create_stream().decode(token))
 
     def stops_on(self, token: int) -> bool:
         self._begin([token])

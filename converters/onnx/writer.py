@@ -11,6 +11,7 @@ from converters.checkpoint.source import Source
 from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
 from converters.onnx.plan import rotates_apart
+from converters.onnx.sampling import search_keys
 from converters.onnx.weights import Precision
 from converters.plan import type_names
 from converters.tensors import Tensors
@@ -89,7 +90,7 @@ def _genai_config(source: Source, provider: str) -> dict[str, Any]:
             },
         },
         "search": {
-            "do_sample": False,
+            **search_keys(source.sampling),
             "max_length": min(decoder.context, DEFAULT_MAX_LENGTH),
             "past_present_share_buffer": True,
         },

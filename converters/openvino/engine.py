@@ -9,8 +9,9 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from converters.engine import EngineSettings, Logits, Messages
+from converters.engine import EngineSettings, Logits
 from converters.openvino.reader import MODEL_FILE, matrix_constants
+from converters.openvino.text import OpenVinoText
 
 FLOAT32_HINTS = {
     "INFERENCE_PRECISION_HINT": "f32",
@@ -45,8 +46,8 @@ class OpenVINO:
         return genai.LLMPipeline(self.folder, "CPU", **self.hints)
 
     @cached_property
-    def tokenizer(self) -> Any:
-        return genai.Tokenizer(self.folder)
+    def text(self) -> OpenVinoText:
+        return OpenVinoText(self.folder)
 
     def about(self) -> dict[str, Any]:
         compiled = self.request.get_compiled_model()
@@ -82,17 +83,6 @@ class OpenVINO:
 
     def step(self, token: int) -> Logits:
         return np.asarray(self._infer([token])[0])
-
-    def encode(self, text: str) -> list[int]:
-        return list(
-            self.tokenizer.encode(text, add_special_tokens=False).input_ids.data[0].tolist()
-        )
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self.encode(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True))
-
-    def printed(self, token: int) -> str:
-        return str(self.tokenizer.decode([token]))
 
     def stops_on(self, token: int) -> bool:
         config = genai.GenerationConfig(self.folder / "generation_config.json")

@@ -6,6 +6,7 @@ import openvino as ov
 import torch
 
 from converters.checkpoint.export import rope_switch, special_ids, write_json, write_tokenizer
+from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
@@ -64,5 +65,6 @@ def write_configs(folder: Path, source: Source) -> None:
         "tie_word_embeddings": decoder.tied,
     }
     write_json(folder / "config.json", config | rope_switch(source) | special_ids(source))
-    write_json(folder / "generation_config.json", special_ids(source))
+    generation = special_ids(source) | generation_keys(source.sampling)
+    write_json(folder / "generation_config.json", generation)
     write_tokenizer(folder, source, source.tokenizer.spec())

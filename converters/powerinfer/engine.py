@@ -1,17 +1,14 @@
 """PowerInfer, from the user's own build."""
 
 from collections.abc import Iterator, Sequence
-from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint.template import render_chat
-from converters.engine import EngineSettings, Logits, Messages, tokens_per_second
-from converters.lexicon import spelled_ids
+from converters.engine import EngineSettings, Logits, tokens_per_second
 from converters.powerinfer.library import Loaded
 from converters.powerinfer.reader import File, read_file
-from converters.powerinfer.session import lexicon
+from converters.powerinfer.text import PowerInferText
 
 # Skipped neurons lose quality too, so float16 is held to the limits of this many bits.
 MOST_BITS = 5
@@ -27,7 +24,7 @@ class PowerInfer:
         self.file, self.settings = read_file(path), settings
         # Its threads add into one output without a lock, so only one gives repeatable logits.
         self.loaded = Loaded(path, settings.context, threads=1, all_logits=True)
-        self.lexicon = lexicon(self.loaded, self.file.keys)
+        self.text = PowerInferText(self.loaded, self.file.keys)
 
     def about(self) -> dict[str, Any]:
         return {
@@ -54,20 +51,6 @@ class PowerInfer:
 
     def step(self, token: int) -> Logits:
         return self.loaded.read([token])[0]
-
-    def encode(self, text: str) -> list[int]:
-        return spelled_ids(self.lexicon, text)
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The engine has no chat path; this is that of `quantkiln chat`."""
-        known = self.lexicon
-        template = known.template or ""
-        return self.encode(
-            render_chat(template, messages, True, known.bos, known.eos, date.today())
-        )
-
-    def printed(self, token: int) -> str:
-        return self.loaded.piece(token).decode(errors="replace")
 
     def stops_on(self, token: int) -> bool:
         return token == self.loaded.eos

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TextIO
 
-from converters.engine import Messages
+from converters.engine_text import Messages
 from converters.errors import InputError
 from converters.session import Session
 from pipelines.progress import say

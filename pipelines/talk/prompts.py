@@ -6,7 +6,7 @@ from datetime import date
 from functools import partial
 
 from converters.checkpoint.template import render_chat, without_training_marks
-from converters.engine import Messages
+from converters.engine_text import Messages
 from converters.errors import InputError
 from converters.lexicon import any_of, spelled_ids
 from converters.session import Lexicon

@@ -18,6 +18,7 @@ from pipelines.validation.probe import Questions
 from pipelines.validation.reference import Reference, source_logits
 from pipelines.validation.samples import Prompt, as_text, sample_prompts
 from pipelines.validation.scores import summarize, token_scores
+from pipelines.validation.text_checks import text_checks, text_questions
 
 UNMEASURED: dict[str, Any] = {
     **dict.fromkeys(("perplexity", "kld", "top1", "tokens_per_second", "passed")),
@@ -79,20 +80,12 @@ def validate_artifact(
     if seen["engine"].get("ran", True):
         results += [
             checks.stepwise_check(*seen["stepwise"]),
-            checks.tokenizer_check(tokenizer, seen["tokenizer"]),
-            *([checks.chat_check(tokenizer, seen["chat"])] if "chat" in seen else []),
-            checks.stops_check(tokenizer, _engine_stops(artifact, source), seen["stops"]),
+            *text_checks(tokenizer, text_questions(tokenizer, artifact.format), seen["text"]),
         ]
         record["tokens_per_second"] = seen["speed"]
         if prompts:
             record["replies"] = as_text(tokenizer, prompts, seen["replies"])
     return record | {"passed": all(result["passed"] for result in results), "checks": results}
-
-
-def _engine_stops(artifact: Artifact, source: Source) -> tuple[int, ...]:
-    """PowerInfer knows one stop id, of which its plan warns."""
-    stops = source.tokenizer.stops
-    return stops[:1] if artifact.format == "powerinfer" else stops
 
 
 def _engine_context(source: Source, reference: Reference) -> int:
@@ -115,10 +108,8 @@ def _observe(
     asked = Questions(
         windows=text.windows.tolist(),
         first_scored=text.scored.start,
-        texts=checks.probe_texts(tokenizer),
-        chat=checks.CHAT if tokenizer.chats else None,
         stops=tokenizer.stops,
-        engine_stops=_engine_stops(artifact, source),
+        text=text_questions(tokenizer, artifact.format),
         prompts=[(prompt.ids, prompt.most_tokens) for prompt in prompts],
         vocabulary=tokenizer.size,
     )

@@ -1,15 +1,15 @@
 """The part of validation that runs in the child process, beside the engine. It only observes."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from converters.engine import Engine, EngineSettings, Messages
+from converters.engine import Engine, EngineSettings
 from pipelines.artifacts import Artifact
-from pipelines.child import summary
+from pipelines.validation.text_probe import TextQuestions, observe_text
 
 ENGINES = {
     "gguf": "LlamaCpp",
@@ -25,19 +25,10 @@ SPEED_TOKENS = 48
 class Questions:
     windows: list[list[int]]
     first_scored: int
-    texts: list[str]
-    chat: Messages | None
+    text: TextQuestions
     stops: tuple[int, ...]  # end a sample reply
-    engine_stops: tuple[int, ...]  # those of them that the engine must know
     prompts: list[tuple[list[int], int]]  # ids, and the most tokens in their reply
     vocabulary: int  # logits beyond it are padding
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Stands for an answer that the engine could not give."""
-
-    reason: str
 
 
 def load_engine(artifact: Artifact, settings: EngineSettings) -> Engine:
@@ -64,13 +55,7 @@ def observe(
     yield "stepwise", (at_once, np.stack([engine.step(token) for token in ids[start:]]))
 
     yield "replies", [_greedy(engine, *prompt, asked) for prompt in asked.prompts]
-    yield "tokenizer", _attempt(lambda: [engine.encode(text) for text in asked.texts])
-    if chat := asked.chat:
-        yield "chat", _attempt(lambda: engine.encode_chat(chat))
-    yield (
-        "stops",
-        _attempt(lambda: [(engine.stops_on(i), engine.printed(i)) for i in asked.engine_stops]),
-    )
+    yield "text", observe_text(engine, asked.text)
     prompt = ids[: min(8, settings.context // 4)]
     yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, settings.context // 2))
 
@@ -80,10 +65,3 @@ def _greedy(engine: Engine, prompt: list[int], most: int, asked: Questions) -> l
     while len(reply) < most and reply[-1] not in asked.stops:
         reply.append(int(engine.step(reply[-1])[: asked.vocabulary].argmax()))
     return reply
-
-
-def _attempt(ask: Callable[[], Any]) -> Any:
-    try:
-        return ask()
-    except Exception as error:
-        return Failure(summary(error))
