@@ -12,6 +12,7 @@ from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
 from converters.onnx.plan import rotates_apart
 from converters.onnx.sampling import search_keys
+from converters.onnx.tokenizer import tokenizer_spec
 from converters.onnx.weights import Precision
 from converters.plan import type_names
 from converters.tensors import Tensors
@@ -20,15 +21,6 @@ from quantizers.grids import Grid
 MODEL_FILE = "model.onnx"
 # The engine allocates its cache for this many tokens unless the caller asks otherwise.
 DEFAULT_MAX_LENGTH = 4096
-# Given no rule, the engine cuts SentencePiece text by Llama 2's, which ChatGLM3's pieces cross.
-# This one cuts only before spaces. Its repeats are bounded because std::regex recurses on each
-# byte, and end on a whole UTF-8 character. For `tokenizers`, Contiguous makes it do nothing.
-SPLIT_BEFORE_SPACES = {
-    "type": "Split",
-    "pattern": {"Regex": r" {0,1000}[^ ]{1,1000}[\u0080-\u00bf]{0,3}| {1,1000}"},
-    "behavior": "Contiguous",
-    "invert": False,
-}
 
 
 def write(
@@ -47,15 +39,8 @@ def write(
     write_json(folder / "genai_config.json", _genai_config(source, provider))
     if switch := rope_switch(source):
         write_json(folder / "config.json", switch)
-    write_tokenizer(folder, source, _tokenizer_spec(source))
+    write_tokenizer(folder, source, tokenizer_spec(source))
     return type_names(source.decoder, kind, grids)
-
-
-def _tokenizer_spec(source: Source) -> dict[str, Any]:
-    spec = source.tokenizer.spec()
-    if spec["model"].get("byte_fallback") and not spec["pre_tokenizer"]:
-        spec["pre_tokenizer"] = SPLIT_BEFORE_SPACES
-    return spec
 
 
 def _genai_config(source: Source, provider: str) -> dict[str, Any]:
