@@ -35,6 +35,7 @@ KINDS = {
     "checks": "hashes and ranges of files",
 }
 DRAFT = "draft"
+HASH = "[0-9a-f]{32}"
 
 
 def cache_folder(chosen: str | PathLike[str] | None) -> Path:
@@ -65,7 +66,7 @@ def entry(root: Path, kind: str, inputs: object) -> Iterator[Path]:
 
 def find_part(folder: Path, name: str) -> Path | None:
     for path in folder.glob(f"{name}.*"):
-        if path.suffix == f".{_checksum(path)}":
+        if _is_whole(path):
             return path
         say(f"Warning: {path} is damaged, and is computed again.")
         path.unlink()
@@ -119,9 +120,9 @@ def entries(root: Path) -> list[Stored]:
     """The latest first. Nothing else that lies in `root` counts."""
     found = []
     for folder in (path for kind in KINDS for path in root.glob(f"{kind}/*/")):
-        if re.fullmatch("[0-9a-f]{32}", folder.name) and not folder.is_symlink():
-            with suppress(FileNotFoundError):  # a running build has just replaced a part
-                size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        with suppress(FileNotFoundError):  # a running build has just replaced a part
+            if _is_entry(folder):
+                size = sum(path.stat().st_size for path in (*_parts(folder), *_drafts(folder)))
                 found.append(Stored(folder, size, folder.stat().st_mtime))
     return sorted(found, key=lambda stored: -stored.last_used)
 
@@ -130,9 +131,36 @@ def prune(root: Path, most_bytes: int) -> None:
     """Keep the latest entries that fit, and those that a build holds."""
     for stored in entries(root):
         most_bytes -= stored.size
+        folder = stored.folder
         if most_bytes <= 0:
-            with suppress(Timeout, FileNotFoundError), _lock(stored.folder).acquire(timeout=0):
-                shutil.rmtree(stored.folder)
+            with suppress(Timeout, FileNotFoundError), _lock(folder).acquire(timeout=0):
+                shutil.rmtree(folder / DRAFT, ignore_errors=True)
+                for path in _parts(folder):
+                    path.unlink()
+                if not any(folder.iterdir()):
+                    folder.rmdir()
+
+
+def _is_entry(folder: Path) -> bool:
+    """Others name folders by hashes too, but only we name a file by its own checksum."""
+    if not re.fullmatch(HASH, folder.name) or folder.is_symlink():
+        return False
+    if parts := _parts(folder):
+        return any(map(_is_whole, sorted(parts, key=os.path.getsize)))
+    # Its first part is being written, or was when the build was killed.
+    return folder.with_suffix(".lock").is_file() and set(os.listdir(folder)) <= {DRAFT}
+
+
+def _parts(folder: Path) -> list[Path]:
+    return [p for p in folder.iterdir() if re.fullmatch(rf"\.{HASH}", p.suffix) and p.is_file()]
+
+
+def _drafts(folder: Path) -> Iterator[Path]:
+    return folder.glob(f"{DRAFT}/*")
+
+
+def _is_whole(part: Path) -> bool:
+    return part.suffix == f".{_checksum(part)}"
 
 
 def _lock(folder: Path) -> FileLock:

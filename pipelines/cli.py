@@ -231,7 +231,7 @@ def validate(
 @click.option("--only", metavar="TARGET", multiple=True, help="Just this target; repeatable.")
 @click.option("--private", is_flag=True, help="Make a new repository private; refuse a public one.")
 @click.option("--split-size", metavar="SIZE", help="Cut larger GGUF files.  [default: 48GB]")
-@click.option("--replace", is_flag=True, help="Delete other targets that we published there.")
+@click.option("--replace", is_flag=True, help="Delete other targets or models of ours there.")
 @click.option("--dry-run", is_flag=True, help="Show the files and the card, with no network.")
 @plain_errors()
 def publish(

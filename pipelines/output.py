@@ -5,6 +5,7 @@ staging folder, and whoever next finds it there completes them.
 """
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,12 @@ def own_files(manifest: Manifest) -> dict[str, Hashes]:
     return {name: dict(files) for name, files in (manifest["outdated"] | written).items()}
 
 
+def flattered(manifest: Manifest, record: Manifest) -> bool:
+    """Whether it was calibrated on the scored text, of which earlier versions only warned."""
+    warnings = manifest["source"].get("warnings", ())
+    return "calibration" in record and any("the scores are too good" in text for text in warnings)
+
+
 def intact(folder: Path, files: Hashes, cache: Path) -> list[str]:
     """Those of the files that are still as they were written."""
     return [
@@ -111,14 +118,25 @@ def staging(output: Path) -> Iterator[Path]:
 
 
 def commit(
-    output: Path, manifest: Manifest, report: str, name: str, replaced: Sequence[str]
+    output: Path,
+    manifest: Manifest,
+    report: str,
+    name: str,
+    replaced: Sequence[str],
+    set_aside: bool,
 ) -> None:
     """Write the manifest and report, and give the target `name` its place if it is staged.
 
-    Of the files already there, `replaced` are ours. All others are the user's, and are kept.
+    Of the files already there, `replaced` are ours, and are deleted unless they are `set_aside`.
+    All others are the user's, and are kept.
     """
     folder = output / STAGING
-    (folder / JOURNAL).write_bytes(json.dumps({"name": name, "replaced": replaced}).encode())
+    journal = {"name": name, "replaced": replaced}
+    if set_aside:
+        aside = _free_place(output / name, Path())
+        journal["aside"] = aside.name
+        say(f"{name}: its earlier files are kept in {aside}.")
+    (folder / JOURNAL).write_bytes(json.dumps(journal).encode())
     (folder / REPORT).write_bytes(report.encode(errors="replace"))
     draft = folder / f"{DECIDED}.draft"
     draft.write_bytes(json.dumps(manifest, indent=2, allow_nan=False).encode() + b"\n")
@@ -136,9 +154,12 @@ def _complete(output: Path) -> None:
     staged, final = folder / name, output / name
     if name and staged.is_dir():
         if final.is_dir():
+            aside = output / Path(journal["aside"]).name if "aside" in journal else None
             for path in _users_files(final, {final / file for file in journal["replaced"]}):
-                _keep(path, final, staged)
-            final.rename(folder / REPLACED)
+                # One that is in the way goes aside with the rest.
+                if not (aside and os.path.lexists(staged / path.relative_to(final))):
+                    _keep(path, final, staged)
+            final.rename(aside or folder / REPLACED)
         staged.rename(final)
     if (folder / REPORT).exists():
         (folder / REPORT).replace(output / REPORT)
@@ -158,8 +179,12 @@ def _keep(path: Path, final: Path, staged: Path) -> None:
     name = path.relative_to(final)
     place = staged / name
     if place.exists():
-        places = (Path(f"{final}.old-{number}", name) for number in count(1))
-        place = next(place for place in places if not place.exists())
+        place = _free_place(final, name)
         say(f"Warning: no build wrote {path} as it is now, so it is kept as {place}.")
     place.parent.mkdir(parents=True, exist_ok=True)
     path.rename(place)
+
+
+def _free_place(final: Path, name: Path) -> Path:
+    places = (Path(f"{final}.old-{number}", name) for number in count(1))
+    return next(place for place in places if not os.path.lexists(place))

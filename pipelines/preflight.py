@@ -15,6 +15,7 @@ from converters.powerinfer.library import THRESHOLD_VARIABLE, library_path, thre
 from pipelines.baseline import read_baseline
 from pipelines.cache import cache_folder
 from pipelines.calibration import own_windows
+from pipelines.identity import check_same_model
 from pipelines.model import Model, open_model
 from pipelines.output import check_free
 from pipelines.overlap import unscored_windows
@@ -72,6 +73,8 @@ def preflight(request: Request) -> Checked:
         device = "cpu" if request.ray is not None and request.device == "cuda" else request.device
         model = open_model(recipe.source, device, cache, noting)
         source, warnings = model.source, list(model.source.warnings)
+        with noting():
+            _check_model(request, model)
 
         # Read even if it is not scored now, so that --no-validate changes no artifact.
         scored = None
@@ -121,6 +124,15 @@ def _wanted(request: Request, noting: Noting) -> list[str]:
                     f"The recipe has no target {name}. Its targets are: {', '.join(names)}."
                 )
     return [name for name in names if name in only or not only]
+
+
+def _check_model(request: Request, model: Model) -> None:
+    """Weights that are still on the Hub, or faulty, cannot show that a model has only moved."""
+    places = filter(None, (model.base, model.adapter))
+    readable = model.source.files and not any(place.folder.headers for place in places)
+    source = model.origin | {"parameters": model.source.decoder.parameters}
+    output = writable_folder(request.output, "--output")
+    check_same_model(output, source, lambda: model.fingerprint if readable else None)
 
 
 def _predictors(

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from converters.checkpoint.licence import CARD
 from converters.errors import InputError
+from pipelines.identity import described, same_model
+from pipelines.output import Manifest
 from pipelines.publish.card import model_card
 from pipelines.publish.layout import RECORD, Content, Files, Repository, size_of
 
@@ -30,7 +32,14 @@ class Changes:
 
 
 def changes(repository: Repository, remote: Remote) -> Changes:
-    published, earlier_targets = _read_record(repository.id, remote.record)
+    published, earlier_targets, earlier = _read_record(repository.id, remote.record)
+    source = repository.manifest["source"]
+    other = earlier and not same_model(earlier, source, lambda: source["fingerprint"])
+    if other and not repository.replaces:
+        raise InputError(
+            f"{repository.id} holds another model, {described(earlier)}, which would be deleted. "
+            "Choose another --repo, or give --replace."
+        )
     dropped = [name for name in earlier_targets if name not in repository.manifest["targets"]]
     if dropped and not repository.replaces:
         raise InputError(
@@ -65,14 +74,17 @@ def _content_ids(content: Content, sha256: str | None) -> tuple[str, ...]:
     return hashlib.sha256(data).hexdigest(), in_git.hexdigest()
 
 
-def _read_record(repo: str, record: bytes | None) -> tuple[dict[str, list[str]], list[str]]:
-    """The files that we published, and their targets."""
+def _read_record(
+    repo: str, record: bytes | None
+) -> tuple[dict[str, list[str]], list[str], Manifest]:
+    """The files that we published, their targets and their source."""
     if record is None:
-        return {}, []
+        return {}, [], {}
     try:
         values = json.loads(record)
         published = {path: list(ids) for path, ids in values["published"].items()}
-        return published, list(values["targets"])
+        described(values["source"])
+        return published, list(values["targets"]), values["source"]
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise InputError(
             f"{repo} has a {RECORD} that we did not write. Delete it, or choose another --repo."

@@ -38,6 +38,9 @@ class _Source(BaseModel):
     revision: str | None
     adapter: dict[str, str | None] | None
     name: str
+    parameters: int
+    fingerprint: str
+    warnings: list[str]
     chats: bool
     licence: dict[str, str]
     perplexity: float | None

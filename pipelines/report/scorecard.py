@@ -78,6 +78,10 @@ def _notes(record: Values) -> Iterator[str]:
         yield f"{firing:.1%} of neurons fire, {picked:.1%} are computed; least recall {least:.1%}"
     if note := record.get("engine", {}).get("note"):
         yield note
+    if record.get("earlier_recipe"):
+        yield "built or judged before the recipe changed"
+    if record["passed"] is False and record.get("path", "") is None and record["weight_bytes"]:
+        yield "these files were not kept, and its folder has the earlier ones"
     for check in record["checks"]:
         if not check["passed"]:
             yield f"failed the {check['name']} check: {check['detail']}"
