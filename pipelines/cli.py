@@ -155,13 +155,15 @@ def build(summary: TextIO | None, **options: Any) -> None:
     """Build and validate the targets of each RECIPE, a path or a shipped recipe's name."""
     found, failed = _checked_recipes(**options), False
     from pipelines.builder import run_builds
+    from pipelines.report.privacy import without_paths
 
     for name, manifest in run_builds(found):
         (request, checked), source = found[name], manifest["source"]
         built = {job.name: manifest["targets"][job.name] for job in checked.jobs}
         click.echo(f"\n{name}, in {request.output}\n\n{scorecard(source, built)}")
         if summary:
-            print(f"## {as_markdown(name)}\n\n{markdown_scorecard(source, built)}\n", file=summary)
+            public = without_paths(manifest | {"targets": built})["targets"]
+            print(f"## {as_markdown(name)}\n\n{markdown_scorecard(source, public)}\n", file=summary)
         failed |= _any_failed(built)
     sys.exit(FAILED if failed else 0)
 

@@ -10,7 +10,14 @@ from pathlib import Path
 
 import httpx
 import torch
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from converters.checkpoint.config import read_config
@@ -85,6 +92,14 @@ def list_files(repo: str, revision: str | None) -> tuple[Path, set[str]]:
             return listed, {path.name for path in listed.iterdir()}
         # Fetches nothing, but the cache remembers the revision's commit.
         return Path(snapshot_download(repo, revision=revision, allow_patterns=[])), listed
+
+
+def downloaded_folder(repo: str, commit: str, name: str) -> Path | None:
+    """Where an earlier download of this file lies, with no request."""
+    with suppress(errors.HFValidationError):
+        if isinstance(path := try_to_load_from_cache(repo, name, revision=commit), str):
+            return Path(path).parent
+    return None
 
 
 def fetch_outline(repo: str, revision: str | None) -> Folder:

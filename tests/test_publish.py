@@ -20,7 +20,7 @@ from pipelines import cli
 from pipelines.publish import changes, retries
 from pipelines.publish.card import model_card
 from pipelines.publish.layout import Repository
-from pipelines.publish.privacy import public_manifest
+from pipelines.report.privacy import public_manifest
 from tests.checkpoints import TEXTS, make_checkpoint, read, write
 from tests.command import quantkiln
 from tests.engines import LITTLE_TEXT, engine_for

@@ -76,7 +76,8 @@ def test_the_sources_replies_are_those_of_transformers_and_of_a_float_artifact(b
     assert manifest["targets"]["exact"]["replies"] == manifest["source"]["replies"]
 
 
-def test_its_recipe_builds_the_same_files(built, tmp_path):
+def test_its_recipe_builds_the_same_files(built, tmp_path, monkeypatch):
+    monkeypatch.chdir(built[0].parent)
     recipe = Page(re.search("<pre>(.*?)</pre>", (built[0] / "report.html").read_text(), re.S)[1])
     again = pipelines.build(yaml.safe_load(recipe.text), tmp_path, validate=False)["targets"]
     first = read(built[0] / "manifest.json")["targets"]
@@ -183,7 +184,10 @@ def test_licence_files_are_told_from_others():
 @pytest.mark.parametrize(
     ("card", "terms"),
     [
-        ("---\nlicense: [mit, gpl]\ntags: [a]\n---\nlicense: other", {"license": "mit"}),
+        (
+            "---\nlicense: [mit, gpl]\ntags: [a]\n---\nlicense: other",
+            {"license": "gpl", "model_license": "mit and gpl"},
+        ),
         ("---\nlicense: other\nlicense_name: x\n---", {"license": "other", "license_name": "x"}),
         ("---\nlicense:\n---\n", {}),
         ("---\nlicense: [\n---\n", {}),
@@ -192,4 +196,4 @@ def test_licence_files_are_told_from_others():
 )
 def test_the_licence_comes_from_the_front_matter(tmp_path, card, terms):
     (tmp_path / "README.md").write_text(card)
-    assert licence_terms([tmp_path, tmp_path / "an adapter with no card"]) == terms
+    assert licence_terms([tmp_path]) == terms

@@ -6,8 +6,10 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from converters.checkpoint.licence import licence_names
+from pipelines.licence import KEYS
 from pipelines.output import Manifest
-from pipelines.publish.layout import RECORD, Repository, model_name
+from pipelines.publish.layout import RECORD, Files, Repository, model_name
 from pipelines.report import advice, method
 from pipelines.report.scorecard import as_markdown, engine_ran, markdown_scorecard
 
@@ -29,12 +31,12 @@ METRICS = {"kld": "KL divergence from the source", "perplexity": "Perplexity", "
 def model_card(repository: Repository) -> str:
     manifest = repository.manifest
     source, targets = manifest["source"], manifest["targets"]
-    recipe = method.recipe_text(manifest)
+    recipe, terms = method.recipe_text(manifest), source["licence"]
     return TEMPLATES.get_template("card.md").render(
         manifest,
         repo=repository.id,
         name=model_name(manifest),
-        front_matter=yaml.safe_dump(_front_matter(manifest), sort_keys=False),
+        front_matter=yaml.safe_dump(_front_matter(repository), sort_keys=False),
         scorecard=markdown_scorecard(source, targets),
         choices=advice.choices_by_format(targets),
         tags={name: _tag(name, targets) for name in targets if targets[name]["format"] == "gguf"},
@@ -42,6 +44,10 @@ def model_card(repository: Repository) -> str:
         fence="`" * (1 + max(map(len, ["``", *re.findall("`+", recipe)]))),
         conditions=method.conditions(manifest),
         record_file=RECORD,
+        credits=dict.fromkeys(each.credit for each in repository.duties if each.credit),
+        duties=repository.duties,
+        licence_files=licence_names(repository.files),
+        model_licence=terms.get("model_license", terms.get("license_name", terms.get("license"))),
         not_run=[name for name, record in targets.items() if not engine_ran(record)],
         method=method,
         text=as_markdown,
@@ -56,12 +62,13 @@ def _tag(name: str, targets: Manifest) -> str | None:
     return preset if alone else None
 
 
-def _front_matter(manifest: Manifest) -> dict[str, Any]:
+def _front_matter(repository: Repository) -> dict[str, Any]:
+    manifest = repository.manifest
     source, targets = manifest["source"], manifest["targets"]
     formats = list(dict.fromkeys(record["format"] for record in targets.values()))
     return {
         **_lineage(source),
-        **_licence(source["licence"]),
+        **_licence(source["licence"], repository.files),
         "pipeline_tag": "text-generation",
         **({"library_name": LIBRARIES[formats[0]]} if len(formats) == 1 else {}),
         "tags": ["quantkiln", *formats, *["conversational"] * source["chats"]],
@@ -81,10 +88,11 @@ def _lineage(source: Manifest) -> dict[str, str]:
     return {}
 
 
-def _licence(terms: dict[str, str]) -> dict[str, str]:
+def _licence(terms: dict[str, str], files: Files) -> dict[str, str]:
     """The Hub takes a link only as an address or as a file beside the card."""
-    linked = re.fullmatch(r"https://\S+|\w[\w. -]*", terms.get("license_link", ""))
-    kept = {key: value for key, value in terms.items() if linked or key != "license_link"}
+    link = terms.get("license_link", "")
+    linked = re.fullmatch(r"https://\S+", link) or link in files
+    kept = {key: terms[key] for key in KEYS if key in terms and (linked or key != "license_link")}
     return kept | ({"license": kept["license"].lower()} if "license" in kept else {})
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint.licence import CARD
+from converters.checkpoint.licence import CARD, licence_names
 from converters.errors import InputError
 from pipelines import output as folders
 from pipelines.progress import say, table
 from pipelines.publish.card import model_card
-from pipelines.publish.eligible import check_targets, read_build
+from pipelines.publish.eligible import check_targets, drop_private_files, read_build
 from pipelines.publish.layout import RECORD, Repository, repositories, size_of
+from pipelines.publish.terms import unmet, whole_terms
 from pipelines.publish.upload import upload
 from pipelines.recipe import Publish
 from pipelines.recipe_file import checked
@@ -33,10 +34,16 @@ def run_publish(
         wanted = checked(Publish, manifest["recipe"]["publish"] | dict(options), "publish", {})
         if not wanted.repo:
             raise InputError("No repository is named. Give --repo OWNER/NAME.")
+        for file in drop_private_files(manifest):
+            say(f"{file} is left out, since that is not the name of a licence file.")
         names = check_targets(folder, manifest, only)
+        terms = manifest["source"]["licence"] = whole_terms(manifest["source"])
         found = repositories(folder, manifest, names, wanted, staging, replace)
-        if not manifest["source"]["licence"]:
-            say("Warning: the source's README.md declares no licence, so the card has none.")
+        if "license" not in terms:
+            say("Warning: the model's README.md declares no licence, and the card says so.")
+        for repository in found:
+            for warning in unmet(repository.id, repository.duties, licence_names(repository.files)):
+                say(f"Warning: {warning}")
         if dry_run:
             show("\n\n".join(map(_preview, found)))
         else:

@@ -1,5 +1,6 @@
 """Which of a build's targets may be published: those that passed, and are still as they were."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,9 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from converters.checkpoint.files import read_json
+from converters.checkpoint.licence import licence_names
 from converters.errors import InputError, gathering
 from pipelines.hashes import file_hash
-from pipelines.output import MANIFEST, Manifest
+from pipelines.output import MANIFEST, Manifest, flattered
 from pipelines.progress import step
 from pipelines.recipe import FOLDER_NAME, Recipe, Target
 
@@ -33,10 +35,13 @@ class _Record(BaseModel):
     files: dict[FilePath, str] = {}
 
 
-class _Source(BaseModel):
+class _Place(BaseModel):
     path: str
     revision: str | None
-    adapter: dict[str, str | None] | None
+
+
+class _Source(_Place):
+    adapter: _Place | None
     name: str
     parameters: int
     fingerprint: str
@@ -69,6 +74,18 @@ def read_build(folder: Path) -> Manifest:
     return manifest
 
 
+def drop_private_files(manifest: Manifest) -> list[str]:
+    """Earlier versions took any file with such a word in its name for a licence. Returns those."""
+    dropped = []
+    for name, record in manifest["targets"].items():
+        files = record.get("files", {})
+        for file in sorted(files.keys() - licence_names(files)):
+            if re.search("licen[cs]e|notice|use[_ -]policy|copying", file, re.IGNORECASE):
+                del files[file]
+                dropped.append(f"{name}/{file}")
+    return dropped
+
+
 def check_targets(folder: Path, manifest: Manifest, only: Sequence[str]) -> list[str]:
     """Returns the names of those to publish. A build that was stopped lacks some of its own."""
     records = manifest["targets"]
@@ -79,7 +96,7 @@ def check_targets(folder: Path, manifest: Manifest, only: Sequence[str]) -> list
             with noting():
                 if name not in known:
                     raise InputError(f"There is no target {name}. Choose from: {', '.join(known)}.")
-                _check_verdict(name, records.get(name))
+                _check_verdict(name, manifest)
     with gathering() as noting, step("Checking the files' hashes", len(names)) as tick:
         for name in names:
             for file, written in records[name]["files"].items():
@@ -94,12 +111,17 @@ def check_targets(folder: Path, manifest: Manifest, only: Sequence[str]) -> list
     return names
 
 
-def _check_verdict(name: str, record: Manifest | None) -> None:
-    others = "or name the other targets with --only"
+def _check_verdict(name: str, manifest: Manifest) -> None:
+    record, others = manifest["targets"].get(name), "or name the other targets with --only"
     if not record:
         raise InputError(f"{name} has not been built. Build it, {others}.")
     if record.get("earlier_recipe"):
         raise InputError(f"{name} was built before the recipe changed. Build it again, {others}.")
+    if flattered(manifest, record):
+        raise InputError(
+            f"{name} was calibrated on the text that it was scored on, so its scores are too good. "
+            f"Build it with another validation.text, {others}."
+        )
     if record["passed"] is None:
         raise InputError(f"{name} was not validated. Build it without --no-validate, {others}.")
     failures = [check["name"] for check in record["checks"] if not check["passed"]]

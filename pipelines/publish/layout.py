@@ -17,8 +17,9 @@ from converters.gguf.split import split
 from pipelines.hashes import file_hash
 from pipelines.output import Manifest
 from pipelines.progress import step
-from pipelines.publish.privacy import public_manifest
+from pipelines.publish.terms import Duties, duties_of, notice_file
 from pipelines.recipe import Publish
+from pipelines.report.privacy import public_manifest
 
 RECORD = "quantkiln.json"
 
@@ -32,6 +33,7 @@ class Repository:
     manifest: Manifest  # public; its targets' paths are those in the repository
     files: Files  # all but CARD and RECORD
     replaces: bool  # targets that were published earlier, and are not among these, may go
+    duties: Sequence[Duties] = ()
 
 
 def size_of(content: Content) -> int:
@@ -61,6 +63,7 @@ def repositories(
     found = []
     for repo, records in neighbours.items():
         files: Files = {}
+        licences: dict[str, Path] = {}
         targets = {}
         for name in filter(names.__contains__, records):
             _check_id(repo)
@@ -69,12 +72,15 @@ def repositories(
                 placed, moved = _gguf(name, records, own, model, wanted.split_size, staging)
             else:
                 placed, moved = _folder(name, records, own)
-            files |= {file: own[file] for file in licence_names(own)} | placed
+            licences |= {file: own[file] for file in licence_names(own)}
+            files |= placed
             targets[name] = records[name] | moved
         if targets:
             asked = {name: record["settings"] for name, record in targets.items()}
             shown = public | {"recipe": public["recipe"] | {"targets": asked}, "targets": targets}
-            found.append(Repository(repo, shown, files, replace))
+            duties = duties_of(public["source"]["licence"], licences)
+            files = {**licences, **notice_file(duties, licences), **files}
+            found.append(Repository(repo, shown, files, replace, duties))
     return found
 
 

@@ -17,8 +17,8 @@ ENGINES = {
 FIGURES = (
     "KLD is the mean KL divergence of the file's next-token probabilities from those of the source "
     "in float32: lower is better, and 0 is no loss. Top-1 is how often both have the same "
-    "likeliest token. The second half of each window is scored, and ± is one standard error. "
-    "Speeds are a guide, from the machine that built the files."
+    "likeliest token. The second half of each window is scored, and ± is one standard error, "
+    "taken over the windows. Speeds are a guide, from the machine that built the files."
 )
 
 

@@ -4,6 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pipelines.output import Manifest
 from pipelines.report import advice, method, pictures, scorecard
+from pipelines.report.privacy import without_paths
 from pipelines.sizes import spelled
 
 TEMPLATES = Environment(
@@ -16,6 +17,7 @@ TEMPLATES = Environment(
 
 
 def report_page(manifest: Manifest) -> str:
+    manifest = without_paths(manifest)
     source, targets = manifest["source"], manifest["targets"]
     replies = [source["replies"], *(record.get("replies", {}) for record in targets.values())]
     return TEMPLATES.get_template("page.html").render(

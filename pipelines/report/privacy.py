@@ -1,0 +1,64 @@
+"""A manifest that strangers may read: in a report, a job's summary or a repository."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from pipelines.output import Manifest
+
+# Under these keys a manifest has a place, which may be on this machine.
+PLACES = ("path", "adapter", "chat_template", "text", "predictors")
+LOCAL = re.compile(r"/|[A-Za-z]:[\\/]|\\\\")
+# In a message nothing marks a path's end, so a folder may have spaces, though not at its ends.
+_FOLDER = r"""[^\\/\s](?:[^\\/\n:]*[^\\/\s:'"(\[=])?[\\/]+"""
+IN_MESSAGE = re.compile(
+    rf"""(?P<address>\b(?:https?|hf)://\S+)
+    | (?: \b[A-Za-z]:[\\/]+ | (?<![\w.<\\])(?:/+|\\\\(?=[\w.-]+\\[\w$]{{2}})) ) (?:{_FOLDER})+
+    | (?<![\w./-])\w[\w.-]*/(?:[\w.-]{{2,}}/){{2,}}  # an engine's message, cut within a path
+    """,
+    re.VERBOSE,
+)
+
+
+def without_paths(manifest: Manifest) -> Manifest:
+    """Local paths are cut to their last names, wherever they stand."""
+    known = {path: f"./{PureWindowsPath(path).name}" for path in _local_places(manifest)}
+    home = re.escape(str(Path.home())) if Path.home().name else "(?!)"
+
+    def message(text: str) -> str:
+        # The manifest's own places may be spelled in ways that no pattern would find.
+        for path in sorted(known, key=len, reverse=True):
+            text = re.sub(rf"(?<![\w./]){re.escape(path)}(?![\w-])", lambda m: known[m[0]], text)
+        text = re.sub(rf"(?<![\w.]){home}(?![\w\\/-])", "~", text)
+        return IN_MESSAGE.sub(lambda found: found["address"] or "./", text)
+
+    def public(value: Any, key: str) -> Any:
+        if key in PLACES and isinstance(value, str):
+            return known.get(value, value)
+        if key == "replies" and "checks" not in value:  # the model's words, not a target's name
+            return value
+        if isinstance(value, dict):
+            return {name: public(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [public(item, "") for item in value]
+        return message(value) if isinstance(value, str) else value
+
+    return dict(public(manifest, ""))
+
+
+def public_manifest(manifest: Manifest) -> Manifest:
+    """Also without what only concerns the build's own folder and run."""
+    public = without_paths(manifest)
+    public["source"]["warnings"] = []
+    public["recipe"].pop("publish")
+    public.pop("outdated", None)
+    return public
+
+
+def _local_places(values: Manifest) -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _local_places(value)
+        elif key in PLACES and isinstance(value, str) and LOCAL.match(value) and "{{" not in value:
+            yield value
