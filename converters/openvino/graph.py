@@ -5,6 +5,8 @@ so an equivalent arrangement of the same operations can be much slower. Tests ch
 of them is found.
 """
 
+from functools import partial, reduce
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -25,7 +27,8 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
     )
     beam_idx = _input("beam_idx", 1, ov.Type.i32)
     batch = ops.gather(ops.shape_of(input_ids), _ints(0), 0)
-    mask = _mask(decoder, input_ids, attention_mask)
+    masking = partial(_window_mask, decoder.window) if decoder.window else _mask
+    mask = masking(input_ids, attention_mask)
     rotation = _rotation(decoder, position_ids)
     sinks = []
 
@@ -109,18 +112,43 @@ def _scalar(value: float, rank: int = 0) -> ov.Node:
     return ops.constant(np.full([1] * rank, value, np.float32))
 
 
-def _mask(decoder: Decoder, input_ids: ov.Node, attention_mask: ov.Node) -> ov.Node:
+def _mask(input_ids: ov.Node, attention_mask: ov.Node) -> ov.Node:
     """[batch, 1, new tokens, all tokens], to add to the scores."""
     zero, one = ops.constant(np.int64(0)), ops.constant(np.int64(1))
     new, total = (ops.gather(ops.shape_of(ids), one, 0) for ids in (input_ids, attention_mask))
     queries = ops.unsqueeze(ops.range(ops.subtract(total, new), total, one, "i64"), _ints(0, 1, 3))
     keys = ops.unsqueeze(ops.range(zero, total, one, "i64"), _ints(0, 1, 2))
-    visible = ops.less_equal(keys, queries)
-    if decoder.window:
-        near = ops.less(ops.subtract(queries, keys), ops.constant(np.int64(decoder.window)))
-        visible = ops.logical_and(visible, near)
-    real = ops.convert(ops.unsqueeze(attention_mask, _ints(1, 2)), ov.Type.boolean)
-    return ops.select(ops.logical_and(visible, real), _scalar(0), _scalar(MASKED))
+    visible = ops.logical_and(ops.less_equal(keys, queries), _real_tokens(attention_mask))
+    return ops.select(visible, _scalar(0), _scalar(MASKED))
+
+
+def _window_mask(window: int, input_ids: ov.Node, attention_mask: ov.Node) -> ov.Node:
+    """The same with a sliding window, in the steps that transformers' export leaves.
+
+    Even the idle steps are needed. Paged attention drops the mask, and keeps the window only if it
+    finds this chain; the NPU plugin pads the cache, and mends the window only if it finds it.
+    """
+    zero, one, true = (ops.constant(value) for value in (np.int64(0), np.int64(1), np.True_))
+
+    def along(axes: tuple[int, ...], start: ov.Node, stop: ov.Node) -> ov.Node:
+        return reduce(ops.unsqueeze, axes, ops.range(start, stop, one, "i64"))
+
+    ids_shape, mask_shape = ops.shape_of(input_ids), ops.shape_of(attention_mask)
+    # Of the two lengths only `past` may be a Gather, or the NPU plugin can mistake them.
+    new = ops.squeeze(ops.gather(ids_shape, _ints(1), 0), _ints(0))
+    past = ops.gather(ops.subtract(mask_shape, ids_shape), one, 0)
+    queries = along((0, 1, 3), past, ops.add(past, new))
+    keys = along((0, 1, 2), zero, ops.add(new, past))
+    near = ops.greater(keys, ops.add(queries, ops.constant(np.int64(-window))))
+    visible = ops.bitwise_and(ops.bitwise_and(true, near), ops.less_equal(keys, queries))
+    visible = ops.bitwise_and(ops.bitwise_and(true, visible), _real_tokens(attention_mask))
+    visible = ops.broadcast(visible, _ints(1, 1, 1, 1), broadcast_spec="BIDIRECTIONAL")
+    scores = ops.select(visible, _scalar(0), _scalar(MASKED))
+    return ops.slice(scores, _ints(0), ops.gather(mask_shape, _ints(1), 0), _ints(1), _ints(3))
+
+
+def _real_tokens(attention_mask: ov.Node) -> ov.Node:
+    return ops.convert(ops.unsqueeze(attention_mask, _ints(1, 2)), ov.Type.boolean)
 
 
 def _rotation(decoder: Decoder, position_ids: ov.Node) -> list[ov.Node]:
@@ -130,7 +158,7 @@ def _rotation(decoder: Decoder, position_ids: ov.Node) -> list[ov.Node]:
     if rope.long_divisors:
         last = ops.reduce_max(position_ids, _ints(0, 1), keep_dims=False)
         is_long = ops.greater_equal(last, ops.constant(np.int64(rope.short_context)))
-        frequencies = ops.select(is_long, _frequencies(rope, decoder.context), frequencies)
+        frequencies = ops.select(is_long, _frequencies(rope, rope.short_context + 1), frequencies)
     positions = ops.convert(ops.unsqueeze(position_ids, 1), ov.Type.f32)
     angles = ops.transpose(ops.matmul(frequencies, positions, False, False), _ints(0, 2, 1))
     angles = ops.concat([angles, angles], -1)
