@@ -13,6 +13,7 @@ from quantizers.grids import Grid
 class Plan:
     grids: Mapping[str, Grid]  # the matrices to round; the others stay float
     warnings: tuple[str, ...] = ()
+    context: int | None = None  # that the artifact declares; None: the model's
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from converters.gguf.presets import ALIASES, PRESETS
-from pipelines.recipe import TARGETS, Recipe
+from pipelines.recipe import CASELESS_KEYS, TARGETS, Recipe
 
 Schema = dict[str, Any]
 
@@ -28,7 +28,7 @@ def recipe_schema() -> Schema:
         types = kind.pop("enum", None) or [*PRESETS, *ALIASES]
         floats = (re.sub("^fp?", start, each) for each in types for start in ("f", "fp"))
         kind.update(_any_case(dict.fromkeys([*types, *floats])))
-        for key in keys.keys() & {"format", "method", "provider"}:
+        for key in keys.keys() & CASELESS_KEYS:
             keys[key].update(_any_case(keys[key].pop("enum", None) or [keys[key].pop("const")]))
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 

@@ -17,8 +17,13 @@ Text = Annotated[
     Field(description="A .txt, .jsonl or .parquet file, or hf://datasets/OWNER/NAME/FILE."),
 ]
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+LongContext = Annotated[
+    bool, Field(description="Declare all of a longrope model's context, past its factors' switch.")
+]
 DEFAULT_GROUP = 32
+NPU_GROUP = 128
 USUAL_RECALL = 0.98
+CASELESS_KEYS = ("format", "method", "provider", "device")
 FOLDER_NAME = r"\w[\w.+-]{0,99}"
 
 
@@ -121,6 +126,7 @@ class _Target(Section):
 class GgufTarget(_Target):
     format: Literal["gguf"]
     method: Method = "gptq"
+    long_context: LongContext = False
 
     @field_validator("type")
     @classmethod
@@ -142,6 +148,7 @@ class OnnxTarget(_Target):
     group_size: Literal[16, 32, 64, 128, 256] | None = None
     symmetric: bool | None = None
     provider: Literal["cpu", "cuda", "dml"] = "cpu"
+    long_context: LongContext = False
 
     @model_validator(mode="after")
     def _runs_on_provider(self) -> Self:
@@ -160,6 +167,10 @@ class OpenVinoTarget(_Target):
     all_layers: bool = False
     awq: bool = False
     scale_estimation: bool = False
+    device: Literal["cpu", "npu"] = Field(
+        default="cpu", description="npu keeps to what the NPU plugin compiles. cpu also suits GPUs."
+    )
+    long_context: LongContext = False
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
@@ -172,16 +183,16 @@ class OpenVinoTarget(_Target):
             raise ValueError("ratio, all_layers, awq and scale_estimation need type: int4")
         if self.type == "int8" and self.group_size not in (None, -1):
             raise ValueError("OpenVINO's int8 has one scale for each row; remove group_size")
+        if self.device == "npu" and self.group_size in (16, 32):
+            raise ValueError("the NPU plugin compiles no groups under 64; remove group_size")
         return self
 
     @property
     def group(self) -> int | None:
         """None: one scale for each row."""
-        return (
-            None
-            if self.group_size == -1 or self.type != "int4"
-            else self.group_size or DEFAULT_GROUP
-        )
+        if self.group_size == -1 or self.type != "int4":
+            return None
+        return self.group_size or (NPU_GROUP if self.device == "npu" else DEFAULT_GROUP)
 
 
 def _sparse_type(name: Any) -> Any:
@@ -242,9 +253,7 @@ class Recipe(Section):
         def lowered(target: Any) -> Any:
             if not isinstance(target, dict):
                 return target
-            words = (
-                key for key in ("format", "method", "provider") if isinstance(target.get(key), str)
-            )
+            words = (key for key in CASELESS_KEYS if isinstance(target.get(key), str))
             return target | {key: target[key].lower() for key in words}
 
         if not isinstance(targets, dict):

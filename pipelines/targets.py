@@ -52,7 +52,7 @@ def plan_target(source: Source, target: Target) -> Plan:
     """A target with no type is planned as float16: its grids depend on the weights."""
     decoder = source.decoder
     if isinstance(target, GgufTarget):
-        return gguf_plan.plan(source, target.type or "f16")
+        return gguf_plan.plan(source, target.type or "f16", target.long_context)
     if isinstance(target, PowerInferTarget):
         if (target.predictor_rank or 0) > decoder.hidden:
             raise InputError(f"predictor_rank is over the hidden size, {decoder.hidden}. Lower it.")
@@ -60,8 +60,9 @@ def plan_target(source: Source, target: Target) -> Plan:
     kind, symmetric = target.type or "fp16", target.symmetric is not False
     if isinstance(target, OnnxTarget):
         group = target.group_size or DEFAULT_GROUP
-        return onnx_plan.plan(decoder, kind, group, symmetric, target.provider)
-    return openvino_plan.plan(decoder, kind, target.group, symmetric, target.all_layers)
+        return onnx_plan.plan(decoder, kind, group, symmetric, target.provider, target.long_context)
+    options = (target.all_layers, target.device, target.long_context)
+    return openvino_plan.plan(decoder, kind, target.group, symmetric, *options)
 
 
 def target_ladder(source: Source, name: str, target: Target) -> Ladder | None:
@@ -76,7 +77,9 @@ def target_ladder(source: Source, name: str, target: Target) -> Ladder | None:
             options = (target.group_size, target.symmetric, target.provider)
             ladder = onnx_ladder.ladder(decoder, *options)
         case OpenVinoTarget():
-            ladder = openvino_ladder.ladder(decoder, target.group_size, target.symmetric)
+            ladder = openvino_ladder.ladder(
+                decoder, target.group_size, target.symmetric, target.device
+            )
     if target.size and (most := size_bytes(target.size, decoder.parameters)) < ladder.least_bytes:
         raise InputError(
             f"targets.{name}.size: {source.name} does not fit in {most:,} bytes. "

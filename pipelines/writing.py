@@ -8,7 +8,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from converters.checkpoint.config import read_config
+from converters.checkpoint.export import write_json
+from converters.checkpoint.model_config import model_config
 from converters.checkpoint.source import Source
+from converters.context import as_declared
 from converters.gguf import ladder as gguf_ladder
 from converters.gguf import writer as gguf_writer
 from converters.gguf.modelfile import MODELFILE, modelfile
@@ -39,9 +43,12 @@ def artifact_path(target: Target, folder: Path) -> Path:
 
 def write_target(model: Model, job: Job, grids: Mapping[str, Grid], folder: Path) -> dict[str, Any]:
     """Fill `folder`, and return what the manifest says of its content."""
-    source, target = model.source, job.target
+    source, target = as_declared(model.source, job.plan), job.target
     calibration = None if target.method == "rtn" else job.calibration
     tensors = rounded_tensors(model, target.method, grids, calibration)
+    if target.format in ("onnx", "openvino"):
+        published = read_config(model.base.folder.path)
+        write_json(folder / "config.json", model_config(source, published))
     if isinstance(target, OpenVinoTarget):
         return _write_openvino(source, job, target, tensors, folder)
     if isinstance(target, PowerInferTarget):
@@ -133,7 +140,14 @@ def _compress_with_nncf(job: Job, target: OpenVinoTarget, float_path: Path, path
         options = target.model_dump(include={"ratio", "all_layers", "awq", "scale_estimation"})
         options["group_size"] = target.group or -1
     windows = job.calibration().tolist() if job.calibration else []
+    smallest = openvino_plan.SMALLEST_GROUP[target.device]
     with step(f"Compressing {job.name} with NNCF"):
         child.call(
-            "converters.openvino.compress:compress", float_path, path, mode, windows, options
+            "converters.openvino.compress:compress",
+            float_path,
+            path,
+            mode,
+            windows,
+            smallest,
+            options,
         )

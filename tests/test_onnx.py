@@ -1,6 +1,8 @@
 """ONNX models, on onnxruntime-genai."""
 
+import numpy as np
 import onnx
+import onnxruntime_genai as genai
 import pytest
 
 from converters.onnx import weights
@@ -63,8 +65,43 @@ def test_gpu_graphs_are_scored_on_the_cpu_and_say_so(tmp_path, family, provider)
     assert record["engine"]["device"] == "cpu"
     assert provider in record["engine"]["note"]
     decoder = read(tmp_path / "t" / "genai_config.json")["model"]["decoder"]
-    assert decoder["session_options"]["provider_options"] == [{provider: {}}]
+    assert [list(each) for each in decoder["session_options"]["provider_options"]] == [[provider]]
     ids = random_ids(64)
+    found = engine_for(tmp_path / "t").start(ids.tolist())
+    assert kld(rounded_logits(tmp_path / "source", target, ids), found) < 1e-3
+
+
+def test_validation_steps_as_directml_requires(tiny, tmp_path):
+    build(tiny, tmp_path, {"t": {"format": "onnx", "type": "fp32"}})
+    engine, ids = engine_for(tmp_path / "t", context=12), random_ids(12).tolist()
+    ids[6] = engine.described["eos_token_id"][0]
+    expected, appended = engine.start(ids), []
+    append = genai.Generator.append_tokens
+
+    def append_once(generator, tokens):
+        assert not len(generator.get_sequence(0)), "DirectML refuses continuous decoding"
+        appended.append(len(tokens))
+        append(generator, tokens)
+
+    engine.continues = False
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(genai.Generator, "append_tokens", append_once)
+        engine.start(ids[:4])
+        found = np.stack([engine.step(token) for token in ids[4:]])
+    assert kld(expected[4:], found) < 1e-8
+    assert appended == [4, 7]
+
+
+def test_cudas_lookup_has_zero_points_without_padding(tmp_path):
+    make_checkpoint(tmp_path / "source", "llama2", hidden=96, heads=3)
+    target = {"format": "onnx", "type": "int4", "method": "rtn", "provider": "cuda"}
+    record = build(tmp_path / "source", tmp_path, {"t": target})["targets"]["t"]
+    assert record["tensors"]["embedding"] == "int4_sym_g16"
+    graph = onnx.load(tmp_path / "t" / "model.onnx").graph
+    (lookup,) = (node for node in graph.node if node.op_type == "GatherBlockQuantized")
+    (zeros,) = (tensor for tensor in graph.initializer if tensor.name == lookup.input[3])
+    assert zeros.raw_data == b"\x88" * (520 * 96 // 16 // 2)
+    ids = random_ids(32)
     found = engine_for(tmp_path / "t").start(ids.tolist())
     assert kld(rounded_logits(tmp_path / "source", target, ids), found) < 1e-3
 

@@ -1,6 +1,7 @@
 """Which tensors a GGUF file holds, and the type of each."""
 
 from converters.checkpoint.source import Source
+from converters.context import with_right_context
 from converters.errors import InputError
 from converters.gguf import presets
 from converters.gguf.blocks import FLOATS, GRIDS
@@ -17,6 +18,10 @@ NARROWER_BLOCKS = {
     "Q6_K": "Q8_0",
     "IQ4_XS": "IQ4_NL",
 }
+CONTEXT_STEP = 256  # llama.cpp rounds the context that it allocates up to this
+AT_SWITCH = (
+    "takes longrope's long factors even for short prompts once its context passes the switch"
+)
 
 _SEPARATE = {
     "attn_q.weight": ("q",),
@@ -55,7 +60,7 @@ def file_tensors(source: Source) -> dict[str, list[str]]:
     }
 
 
-def plan(source: Source, preset: str) -> Plan:
+def plan(source: Source, preset: str, long_context: bool) -> Plan:
     decoder = source.decoder
     pre_tokenizer(source.tokenizer)
     if decoder.relu:
@@ -68,27 +73,23 @@ def plan(source: Source, preset: str) -> Plan:
         raise InputError("GGUF has no longrope for a Llama model. Choose another format.")
     if source.family.architecture == "phi3" and decoder.hidden != decoder.heads * decoder.head_size:
         raise InputError("llama.cpp cannot load a Phi-3 with this head_dim. Choose another format.")
+    if decoder.rope.long_divisors and decoder.rope.short_context % CONTEXT_STEP:
+        raise InputError(
+            f"llama.cpp allocates contexts in steps of {CONTEXT_STEP} tokens, so it cannot change "
+            f"longrope's factors at {decoder.rope.short_context}. Choose another format."
+        )
 
     types = preset_types(source, preset)
     warnings = [*substitutions(types), *stop_warnings(source.tokenizer)]
     warnings += modelfile_warnings(source.tokenizer)
-    if decoder.window:
-        warnings.append(
-            f"llama.cpp ignores the sliding window: past {decoder.window} tokens it attends "
-            "further back than the source."
-        )
-    if decoder.rope.long_divisors:
-        warnings.append(
-            "llama.cpp takes longrope's long factors whenever more than "
-            f"{decoder.rope.short_context} tokens are allocated, even for a short prompt."
-        )
     if len(prefix := source.tokenizer.prefix) > 1:
         spelled = "".join(map(source.tokenizer.spelling, prefix))
         warnings.append(
             f"llama.cpp cannot add {spelled} itself: outside chat, start prompts with it."
         )
     grids = {name: GRIDS[stored] for name, (_, _, stored) in types.items() if stored in GRIDS}
-    return Plan(grids, tuple(warnings))
+    stored = Plan(grids, tuple(warnings))
+    return with_right_context(stored, decoder, "llama.cpp", False, AT_SWITCH, long_context)
 
 
 def preset_types(source: Source, preset: str) -> dict[str, tuple[int, str, str]]:

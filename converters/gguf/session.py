@@ -2,7 +2,7 @@
 
 import ctypes
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, redirect_stderr
 from pathlib import Path
 
@@ -36,7 +36,7 @@ class LlamaCppSession:
         ):
             keys = header.metadata
         architecture = keys["general.architecture"]
-        self.context = chosen_context(wanted, int(keys[f"{architecture}.context_length"]))
+        self.context = _context(wanted, keys, architecture)
         self.short_context = self.context  # llama.cpp picks its factors by the context alone
         usual = "gpu" if wanted.gpu_layers else "cpu"
         self.device = chosen_device(wanted.device or usual, _devices(), "llama.cpp")
@@ -61,6 +61,16 @@ class LlamaCppSession:
         self.llama.eval(ids)
         logits = llama_cpp.llama_get_logits_ith(self.llama.ctx, -1)
         return np.ctypeslib.as_array(logits, (len(self.lexicon.pieces),))
+
+
+def _context(wanted: Placement, keys: Mapping[str, str], architecture: str) -> int:
+    """Within what llama.cpp computes rightly, whatever the file declares."""
+    most = int(keys[f"{architecture}.context_length"])
+    if architecture != "phi3":
+        return chosen_context(wanted, most)
+    most = min(most, int(keys.get("phi3.attention.sliding_window", 0)) or most)
+    short = int(keys.get("phi3.rope.scaling.original_context_length", most))
+    return chosen_context(wanted, most if wanted.max_length else min(most, short))
 
 
 def _devices() -> list[str]:

@@ -47,6 +47,8 @@ class OnnxRuntimeGenAI:
             self.device = "cpu"
         self.model = genai.Model(config)
         self.generator: Any = None
+        self.continues = self.device != "dml"  # whether a generator takes ids a second time
+        self.ids: list[int] = []
 
     @cached_property
     def text(self) -> OnnxText:
@@ -74,7 +76,7 @@ class OnnxRuntimeGenAI:
         return None
 
     def _begin(self, ids: Sequence[int], **search: Any) -> None:
-        self.generator = None  # free its cache first
+        self.generator, self.ids = None, list(ids)  # free its cache first
         parameters = genai.GeneratorParams(self.model)
         parameters.set_search_options(max_length=self.settings.context, do_sample=False, **search)
         self.generator = genai.Generator(self.model, parameters)
@@ -93,7 +95,14 @@ class OnnxRuntimeGenAI:
         return np.stack([self._logits()[-1], *map(self.step, ids[1:])])
 
     def step(self, token: int) -> Logits:
-        self.generator.append_tokens(np.array([token], np.int32))
+        self.ids.append(token)
+        if self.continues:
+            self.generator.append_tokens(np.array([token], np.int32))
+        elif token in np.ravel(self.described["eos_token_id"]):
+            self._begin(self.ids)  # as the engine's own choice it would end the sequence
+        else:
+            force_token(self.generator, token)
+            return np.array(self.generator.get_logits()[0, -1], np.float32)
         return np.asarray(self._logits()[-1])
 
     def stops_on(self, token: int) -> bool:

@@ -1,6 +1,7 @@
 """The decoder in the operators, and with the inputs, that onnxruntime-genai expects."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from converters.onnx.builder import Builder
@@ -19,7 +20,7 @@ def decoder_model(
 ) -> ModelProto:
     apart = rotates_apart(decoder, precision.provider)
     last_positions, total_length = _lengths(graph)
-    rotation = _rotation(graph, decoder, total_length, precision)
+    rotation = _rotation(graph, decoder, last_positions, precision)
 
     def vector(*names: str) -> str:
         joined = join_rows([tensors(name) for name in names])
@@ -54,12 +55,12 @@ def decoder_model(
         return outputs[0], outputs[3]
 
     def rotate(x: str, heads: int) -> str:
+        part = {"num_heads": heads, "rotary_embedding_dim": decoder.rope.size}
         return graph.op(
             "RotaryEmbedding",
             *(x, "position_ids", *rotation),
             interleaved=int(decoder.rope.interleaved),
-            num_heads=heads,
-            rotary_embedding_dim=decoder.rope.size,
+            **(part if decoder.rope.size < decoder.head_size else {}),
         )
 
     def attention(x: str, index: int) -> str:
@@ -116,33 +117,48 @@ def decoder_model(
 
 
 def _lengths(graph: Builder) -> tuple[str, str]:
-    """From the attention mask: each sequence's last position, and the longest length."""
-    one = graph.constant(1, np.int32)
-    mask = graph.op("Cast", "attention_mask", to=TensorProto.INT32)
-    lengths = graph.op("ReduceSum", mask, graph.constant([1]), keepdims=0)
-    return graph.op("Sub", lengths, one), graph.op("ReduceMax", lengths, keepdims=0)
+    """From the attention mask: each sequence's last position, and the mask's width.
+
+    DirectML and CUDA read the width on the CPU, where only what comes from a shape already is.
+    """
+    one = graph.constant([1])
+    last = graph.op("Sub", graph.op("ReduceSum", "attention_mask", one, keepdims=0), one)
+    last = graph.op("Cast", last, to=TensorProto.INT32)
+    width = graph.op("Gather", graph.op("Shape", "attention_mask"), graph.constant(1))
+    return last, graph.op("Cast", width, to=TensorProto.INT32)
 
 
 def _rotation(
-    graph: Builder, decoder: Decoder, total_length: str, precision: Precision
+    graph: Builder, decoder: Decoder, last_positions: str, precision: Precision
 ) -> list[str]:
     """The cosine and sine tables. They are computed when the model loads, not stored."""
     rope = decoder.rope
-    frequencies = graph.constant(rope.frequencies(0).numpy(), np.float32)
-    length = graph.constant(decoder.context, np.float32)
-    if rope.long_divisors:
-        long = graph.constant(rope.frequencies(decoder.context).numpy(), np.float32)
-        is_long = graph.op("Greater", total_length, graph.constant(rope.short_context, np.int32))
-        frequencies = graph.op("Where", is_long, long, frequencies)
-        if precision.provider == "cpu":
-            # These tables are made anew at each step, so only as far as they are needed.
-            length = graph.op("Cast", total_length, to=TensorProto.FLOAT)
-    zero, one = graph.constant(0, np.float32), graph.constant(1, np.float32)
-    positions = graph.op("Unsqueeze", graph.op("Range", zero, length, one), graph.constant([1]))
-    angles = graph.op("Mul", positions, frequencies)
-    amplitude = graph.constant(rope.amplitude, np.float32)
-    tables = [graph.op("Mul", graph.op(wave, angles), amplitude) for wave in ("Cos", "Sin")]
-    return [graph.op("Cast", table, to=precision.element) for table in tables]
+
+    def number(value: ArrayLike) -> str:
+        return graph.constant(value, np.float32)
+
+    def tables(frequencies: str, length: str) -> list[str]:
+        positions = graph.op("Range", number(0), length, number(1))
+        angles = graph.op("Mul", graph.op("Unsqueeze", positions, graph.constant([1])), frequencies)
+        amplitude = number(rope.amplitude)
+        waves = [graph.op("Mul", graph.op(wave, angles), amplitude) for wave in ("Cos", "Sin")]
+        return [graph.op("Cast", wave, to=precision.element) for wave in waves]
+
+    short = number(rope.frequencies(0).numpy())
+    if not rope.long_divisors or decoder.context <= rope.short_context:
+        return tables(short, number(decoder.context))
+    long = number(rope.frequencies(decoder.context).numpy())
+    # Not the mask's width: under graph capture that is the whole context from the start.
+    last = graph.op("ReduceMax", last_positions, keepdims=0)
+    is_long = graph.op("Greater", last, graph.constant(rope.short_context - 1, np.int32))
+    if precision.provider == "cpu":
+        # These tables are made anew at each step, so only as far as they are needed.
+        length = graph.op("Add", graph.op("Cast", last, to=TensorProto.FLOAT), number(1))
+        return tables(graph.op("Where", is_long, long, short), length)
+    # A GPU only chooses between tables that were made at load.
+    length = number(decoder.context)
+    pairs = zip(tables(long, length), tables(short, length), strict=True)
+    return [graph.op("Where", is_long, *pair) for pair in pairs]
 
 
 def _interface(

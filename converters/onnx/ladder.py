@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import prod
 
-from converters.onnx.plan import for_directml, rotates_apart
+from converters.onnx.plan import fitted, rotates_apart, states_zero_points
 from converters.pace import Grids, pace
 from converters.plan import Ladder, integer_rungs, vector_elements
 from quantizers.decoder import Decoder, in_block
@@ -28,13 +28,11 @@ def ladder(decoder: Decoder, group: int | None, symmetric: bool | None, provider
     rungs: dict[tuple[str, ...], dict[Grid | None, int]] = {}
     for name, (rows, columns) in decoder.matrices().items():
         floats = 2 * rows * columns + FLOAT_BYTES
-        fitting, copy = grids, 0
-        if provider == "dml":
-            fitting = list(filter(None, (for_directml(grid, columns) for grid in grids)))
-            # It looks tokens up in a float16 table, whatever the head is.
-            copy = floats if name == "embedding" else 0
+        fitting = filter(None, (fitted(grid, name, columns, provider) for grid in grids))
+        # DirectML looks tokens up in a float16 table, whatever the head is.
+        copy = floats if (provider, name) == ("dml", "embedding") else 0
         rungs[name,] = {None: floats} | {
-            grid: copy + _matrix_bytes(rows, columns, grid, provider)
+            grid: copy + _matrix_bytes(name, rows, columns, grid, provider)
             for grid in fitting
             if not copy or decoder.tied
         }
@@ -54,7 +52,7 @@ def file_bytes(decoder: Decoder, kind: str, provider: str, grids: Mapping[str, G
     size, width = _fixed_bytes(decoder, provider), 4 if kind == "fp32" else 2
     for name, (rows, columns) in decoder.matrices().items():
         if name in grids:
-            size += _matrix_bytes(rows, columns, grids[name], provider)
+            size += _matrix_bytes(name, rows, columns, grids[name], provider)
         if name not in grids or (provider, name) == ("dml", "embedding"):
             size += width * rows * columns + FLOAT_BYTES
     return size
@@ -80,10 +78,10 @@ def _picoseconds(grid: Grid | None) -> int:
     return PICOSECONDS_A_WEIGHT[grid.bits if grid else 16][(group > 32) + (group > 64)]
 
 
-def _matrix_bytes(rows: int, columns: int, grid: Grid, provider: str) -> int:
+def _matrix_bytes(name: str, rows: int, columns: int, grid: Grid, provider: str) -> int:
     width = grid.width(columns)
     groups = -(-columns // width)
     row = [groups * width * grid.bits // 8, 2 * groups]
-    if grid.offset or provider == "dml":
+    if grid.offset or states_zero_points(name, provider):
         row.append(-(-groups * grid.bits // 8))
     return rows * sum(row) + TENSOR_BYTES * len(row)

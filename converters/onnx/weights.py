@@ -7,6 +7,7 @@ import torch
 from onnx import TensorProto
 
 from converters.onnx.builder import Builder
+from converters.onnx.plan import states_zero_points
 from converters.tensors import Bytes, Stored, as_float, pack_bits
 from quantizers.grids import Quantized, grouped
 
@@ -54,7 +55,7 @@ def store(graph: Builder, name: str, matrix: Stored, precision: Precision) -> li
     if precision.compute != torch.float16:
         # Folded when the model loads; float32 in the file would cost half a bit a weight.
         scales = graph.op("Cast", scales, to=precision.element)
-    if matrix.offsets is None and precision.provider != "dml":
+    if matrix.offsets is None and not states_zero_points(name, precision.provider):
         return [codes, scales]
     return [codes, scales, graph.weight(f"{name}.zero_points", pack_zero_points(matrix))]
 

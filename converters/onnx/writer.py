@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from converters.checkpoint.export import rope_switch, special_ids, write_json, write_tokenizer
+from converters.checkpoint.export import special_ids, write_json, write_tokenizer
 from converters.checkpoint.source import Source
 from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
@@ -21,6 +21,8 @@ from quantizers.grids import Grid
 MODEL_FILE = "model.onnx"
 # The engine allocates its cache for this many tokens unless the caller asks otherwise.
 DEFAULT_MAX_LENGTH = 4096
+# As the engine's own builder sets them.
+PROVIDER_OPTIONS = {"cuda": {"enable_cuda_graph": "0"}, "dml": {"enable_graph_capture": "1"}}
 
 
 def write(
@@ -37,8 +39,6 @@ def write(
         model = decoder_model(Builder(data), source.decoder, tensors, precision)
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
     write_json(folder / "genai_config.json", _genai_config(source, provider))
-    if switch := rope_switch(source):
-        write_json(folder / "config.json", switch)
     write_tokenizer(folder, source, tokenizer_spec(source))
     return type_names(source.decoder, kind, grids)
 
@@ -55,7 +55,9 @@ def _genai_config(source: Source, provider: str) -> dict[str, Any]:
             "decoder": {
                 "filename": MODEL_FILE,
                 "session_options": {
-                    "provider_options": [] if provider == "cpu" else [{provider: {}}]
+                    "provider_options": []
+                    if provider == "cpu"
+                    else [{provider: PROVIDER_OPTIONS[provider]}]
                 },
                 "hidden_size": decoder.hidden,
                 "head_size": decoder.head_size,

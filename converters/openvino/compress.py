@@ -15,6 +15,7 @@ def compress(
     path: Path,
     mode: str,
     windows: Sequence[Sequence[int]],
+    smallest_group: int,
     options: dict[str, Any],
 ) -> None:
     """`options` are arguments of `nncf.compress_weights`; `windows` may be empty."""
@@ -23,7 +24,8 @@ def compress(
         options = options | {"dataset": dataset, "subset_size": len(windows)}
     # As for our own methods, a group that does not divide a row gives way to a smaller one.
     advanced = nncf.AdvancedCompressionParameters(
-        group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST, min_adjusted_group_size=16
+        group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
+        min_adjusted_group_size=smallest_group,
     )
     model = nncf.compress_weights(
         ov.Core().read_model(float_path),

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
-from converters.openvino.plan import dividing_group
+from converters.openvino.plan import fitted
 from converters.plan import Ladder, integer_rungs, vector_elements
 from quantizers.decoder import Decoder
 from quantizers.grids import Grid, integer_grid
 
 # Upper bounds on the bytes of the XML.
 MODEL_BYTES = 32000
+WINDOW_BYTES = 12000
 BLOCK_BYTES = 47500
 SHARING_BYTES = 5300
 PARTIAL_ROTATION_BYTES = 9400
@@ -20,17 +21,18 @@ ZERO_POINT_BYTES = 1400
 USUAL_SHARE = 0.925  # of those bounds
 
 
-def ladder(decoder: Decoder, group: int | None, symmetric: bool | None) -> Ladder:
+def ladder(decoder: Decoder, group: int | None, symmetric: bool | None, device: str) -> Ladder:
     """A `group` of -1 is the whole row."""
+    if device == "npu" and symmetric is None:
+        symmetric = True  # Intel's guide asks for that
     rungs: dict[tuple[str, ...], dict[Grid | None, int]] = {}
     for name, (rows, columns) in decoder.matrices().items():
         grids = []
         for wanted, is_symmetric in integer_rungs(group, symmetric):
             grids.append(integer_grid(8, None, is_symmetric))
-            if wanted == -1:
-                grids.append(integer_grid(4, None, is_symmetric))
-            elif fitting := dividing_group(wanted, columns):
-                grids.append(integer_grid(4, fitting, is_symmetric))
+            narrow = integer_grid(4, None if wanted == -1 else wanted, is_symmetric)
+            if fitting := fitted(narrow, columns, device):
+                grids.append(fitting)
         rungs[name,] = {g: _data_bytes(rows, columns, g) + _xml_bytes(g) for g in (None, *grids)}
     return Ladder(rungs, _graph_bytes(decoder) + 4 * vector_elements(decoder))
 
@@ -50,7 +52,7 @@ def _graph_bytes(decoder: Decoder) -> int:
         + PARTIAL_ROTATION_BYTES * (decoder.rope.size < decoder.head_size)
         + BIAS_BYTES * decoder.qkv_bias
     )
-    return MODEL_BYTES + decoder.blocks * block
+    return MODEL_BYTES + WINDOW_BYTES * bool(decoder.window) + decoder.blocks * block
 
 
 def _xml_bytes(grid: Grid | None) -> int:

@@ -1,15 +1,21 @@
 """The grid of each matrix in an OpenVINO model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
 
+from converters.context import STALE_CACHE, with_right_context
+from converters.errors import InputError
 from converters.plan import Plan, grid_name, substitutions
 from quantizers.decoder import Decoder, in_block
-from quantizers.grids import integer_grid
+from quantizers.grids import Grid, integer_grid
 
 # What NNCF, too, gives the matrices that do not get 4 bits.
 BACKUP = integer_grid(8, None, symmetric=False)
-SMALLEST_GROUP = 16
+# The NPU plugin unpacks 4-bit codes 64 at a time.
+SMALLEST_GROUP = {"cpu": 16, "npu": 64}
+# With fewer it does not fold the blocks into one function, and then fails to compile them.
+FEWEST_NPU_BLOCKS = 5
 
 
 def ratio_defining(decoder: Decoder, all_layers: bool) -> dict[str, int]:
@@ -18,34 +24,53 @@ def ratio_defining(decoder: Decoder, all_layers: bool) -> dict[str, int]:
     return {name: prod(matrices[name]) for name in matrices if all_layers or in_block(name)}
 
 
-def plan(decoder: Decoder, kind: str, group: int | None, symmetric: bool, all_layers: bool) -> Plan:
+def plan(
+    decoder: Decoder,
+    kind: str,
+    group: int | None,
+    symmetric: bool,
+    all_layers: bool,
+    device: str,
+    long_context: bool,
+) -> Plan:
     """With 4 bits for every matrix that may take them; a ratio moves some to BACKUP afterwards."""
-    warnings = []
-    if decoder.window:
-        warnings.append(
-            f"openvino-genai's paged attention ignores the sliding window: past {decoder.window} "
-            "tokens it attends further back than the source, unless ATTENTION_BACKEND is SDPA."
+    if device == "npu" and decoder.blocks < FEWEST_NPU_BLOCKS:
+        raise InputError(
+            f"OpenVINO's NPU plugin compiles models of at least {FEWEST_NPU_BLOCKS} blocks, and "
+            f"this one has {decoder.blocks}. Remove device: npu."
         )
-    matrices = decoder.matrices()
-    if kind != "int4":
-        grids = dict.fromkeys(matrices, integer_grid(8, None, symmetric)) if kind == "int8" else {}
-        return Plan(grids, tuple(warnings))
+    stored = Plan({})
+    if kind == "int8":
+        stored = Plan(dict.fromkeys(decoder.matrices(), integer_grid(8, None, symmetric)))
+    elif kind == "int4":
+        stored = _narrow_grids(decoder, integer_grid(4, group, symmetric), all_layers, device)
+    return with_right_context(stored, decoder, "openvino-genai", True, STALE_CACHE, long_context)
 
+
+def _narrow_grids(decoder: Decoder, wanted: Grid, all_layers: bool, device: str) -> Plan:
+    matrices = decoder.matrices()
     grids, changes = dict.fromkeys(matrices, BACKUP), {}
-    wanted = integer_grid(4, group, symmetric)
     for name in ratio_defining(decoder, all_layers):
         columns = matrices[name][1]
-        fitting = dividing_group(group, columns) if group else None
-        if fitting or not group:
-            grids[name] = integer_grid(4, fitting, symmetric)
+        stored = fitted(wanted, columns, device)
+        if not stored and not wanted.group:
+            raise InputError(
+                f"OpenVINO's NPU plugin needs 4-bit rows that are multiples of "
+                f"{SMALLEST_GROUP[device]}, not {columns}. Remove group_size, or set type: int8."
+            )
+        grids[name] = stored or BACKUP
         changes[name] = (columns, grid_name(wanted), grid_name(grids[name]))
-    return Plan(grids, (*substitutions(changes), *warnings))
+    return Plan(grids, substitutions(changes))
 
 
-def dividing_group(group: int, columns: int) -> int | None:
-    """Groups are an axis of the stored tensor, so they must divide the row."""
-    sizes = (group >> halvings for halvings in range(group.bit_length()))
-    return next((size for size in sizes if size >= SMALLEST_GROUP and columns % size == 0), None)
+def fitted(grid: Grid, columns: int, device: str) -> Grid | None:
+    """For 4 bits. Groups are an axis of the stored tensor, so they must divide the row."""
+    smallest = SMALLEST_GROUP[device]
+    if not grid.group:
+        return None if device == "npu" and columns % smallest else grid
+    sizes = (grid.group >> halvings for halvings in range(grid.group.bit_length()))
+    dividing = (size for size in sizes if size >= smallest and columns % size == 0)
+    return next((replace(grid, group=size) for size in dividing), None)
 
 
 def shares(

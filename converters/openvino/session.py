@@ -8,9 +8,11 @@ import openvino as ov
 
 from converters.checkpoint.files import read_json
 from converters.engine import Logits
+from converters.errors import InputError
 from converters.lexicon import folder_lexicon
 from converters.openvino.engine import model_inputs
-from converters.openvino.reader import MODEL_FILE
+from converters.openvino.plan import SMALLEST_GROUP
+from converters.openvino.reader import MODEL_FILE, matrix_constants
 from converters.session import Placement, chosen_context, chosen_device, short_context
 
 
@@ -23,6 +25,8 @@ class OpenVinoSession:
         self.short_context = short_context(folder, self.context)
         self.continues = not self.device.startswith("NPU")
         self.lexicon = folder_lexicon(folder)
+        if not self.continues:
+            _check_for_npu(folder)
         hints = {} if self.continues else _static_shapes(self.context)
         compiled = core.compile_model(folder / MODEL_FILE, self.device, hints)
         self.request = compiled.create_infer_request()
@@ -43,6 +47,16 @@ class OpenVinoSession:
         outputs = self.request.infer(given, share_outputs=True)
         self.length += len(ids)
         return np.asarray(outputs["logits"][0, -1], np.float32)
+
+
+def _check_for_npu(folder: Path) -> None:
+    constants = matrix_constants(ov.Core().read_model(folder / MODEL_FILE))
+    widths = [each.shape[-1] for each in constants if each.get_element_type().bitwidth == 4]
+    if unfit := [width for width in widths if width % SMALLEST_GROUP["npu"]]:
+        raise InputError(
+            f"{folder} has 4-bit groups of {unfit[0]}, which the NPU plugin does not compile. "
+            "Build a target with device: npu, or choose another --device."
+        )
 
 
 def _static_shapes(context: int) -> dict[str, str]:

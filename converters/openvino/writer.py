@@ -5,7 +5,7 @@ from pathlib import Path
 import openvino as ov
 import torch
 
-from converters.checkpoint.export import rope_switch, special_ids, write_json, write_tokenizer
+from converters.checkpoint.export import special_ids, write_json, write_tokenizer
 from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
 from converters.openvino.graph import decoder_model
@@ -51,20 +51,6 @@ def pair_by_halves(decoder: Decoder, name: str, tensor: Stored) -> Stored:
 
 
 def write_configs(folder: Path, source: Source) -> None:
-    decoder = source.decoder
-    config = {
-        "model_type": source.family.model_type,
-        "vocab_size": decoder.vocab,
-        "hidden_size": decoder.hidden,
-        "intermediate_size": decoder.ffn,
-        "num_hidden_layers": decoder.blocks,
-        "num_attention_heads": decoder.heads,
-        "num_key_value_heads": decoder.kv_heads,
-        "head_dim": decoder.head_size,
-        "max_position_embeddings": decoder.context,
-        "tie_word_embeddings": decoder.tied,
-    }
-    write_json(folder / "config.json", config | rope_switch(source) | special_ids(source))
     generation = special_ids(source) | generation_keys(source.sampling)
     write_json(folder / "generation_config.json", generation)
     write_tokenizer(folder, source, source.tokenizer.spec())

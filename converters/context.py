@@ -1,0 +1,34 @@
+"""The context that an artifact declares: only as much as its engine computes rightly."""
+
+from dataclasses import replace
+
+from converters.checkpoint.source import Source
+from converters.plan import Plan
+from quantizers.decoder import Decoder
+
+STALE_CACHE = "keeps the cache of longrope's short factors when a chat grows past the switch"
+
+
+def with_right_context(
+    plan: Plan, decoder: Decoder, engine: str, has_window: bool, at_switch: str, long_context: bool
+) -> Plan:
+    """`at_switch` is what the engine does wrong where longrope changes its factors."""
+    short, full = decoder.rope.short_context, decoder.context
+    switches = bool(decoder.rope.long_divisors) and short < full
+    limits, notes = {}, []
+    if switches and not long_context:
+        limits[short] = f"{engine} {at_switch}. long_context: true declares them all."
+    if decoder.window and not has_window:
+        limits[decoder.window] = f"{engine} does not apply this model's sliding window."
+    context = min(limits, default=full)
+    if limits:
+        notes.append(f"It declares {context:,} tokens of the model's {full:,}: {limits[context]}")
+    if switches and context > short:
+        notes.append(f"With long_context, {engine} {at_switch} (at {short:,} tokens).")
+    return replace(plan, context=context, warnings=(*notes, *plan.warnings))
+
+
+def as_declared(source: Source, plan: Plan) -> Source:
+    """What the writers describe."""
+    context = plan.context or source.decoder.context
+    return replace(source, decoder=replace(source.decoder, context=context))
