@@ -185,6 +185,10 @@ class OpenVinoTarget(_Target):
             raise ValueError("OpenVINO's int8 has one scale for each row; remove group_size")
         if self.device == "npu" and self.group_size in (16, 32):
             raise ValueError("the NPU plugin compiles no groups under 64; remove group_size")
+        if self.device == "npu" and self.long_context:
+            raise ValueError(
+                "the NPU plugin goes wrong past longrope's switch; remove long_context"
+            )
         return self
 
     @property

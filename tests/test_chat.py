@@ -180,7 +180,7 @@ def test_longrope_on_both_sides_of_its_switch(tmp_path, kind, no_children):
     scaling = {"type": "longrope", "short_factor": [1] * 16, "long_factor": [4] * 16}
     config = {"original_max_position_embeddings": 300, "rope_scaling": scaling}
     oracle = make_checkpoint(tmp_path / "source", "phi3", config=config)
-    build(tmp_path / "source", tmp_path, {"t": FLOAT_TARGETS[kind]})
+    build(tmp_path / "source", tmp_path, {"t": FLOAT_TARGETS[kind] | {"long_context": True}})
     speaker, seen = load_speaker(tmp_path / "t", Placement()), []
     read = speaker.session.read
     speaker.session.read = lambda ids: seen.append(read(ids).copy()) or seen[-1]

@@ -107,6 +107,12 @@ def test_llama_cpps_own_context_takes_the_short_factors(switching):
     assert scores["gguf"] < 1e-4 < 0.1 < scores["gguf-long"]
 
 
+def test_openvino_genai_stops_at_the_switch(switching):
+    pipeline = openvino_genai.LLMPipeline(switching[0] / "openvino", "CPU")
+    result = pipeline.generate(ov.Tensor(random_ids(SWITCH - 5)[None].numpy()), ignore_eos=True)
+    assert len(result.tokens[0]) == 5
+
+
 def test_chat_passes_the_switch_on_llama_cpp_only_when_asked(switching):
     wanted = (Placement(), Placement(max_length=FULL))
     speakers = (load_speaker(switching[0] / "gguf-long", each) for each in wanted)

@@ -10,6 +10,7 @@ from converters.openvino import session as openvino_session
 from converters.session import Placement
 from tests.checkpoints import make_checkpoint
 from tests.engines import build, engine_for, kld, random_ids
+from tests.test_families import LONGROPE
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
@@ -23,7 +24,7 @@ def on_npu(monkeypatch):
     static_shapes = openvino_session._static_shapes
     monkeypatch.setattr(openvino_session, "chosen_device", lambda *_: "NPU")
     monkeypatch.setattr(openvino_session, "_static_shapes", lambda n: static_shapes(n) | ON_THE_CPU)
-    return lambda folder: openvino_session.OpenVinoSession(folder, Placement())
+    return lambda folder, most=None: openvino_session.OpenVinoSession(folder, Placement(most))
 
 
 def assert_as_on_the_cpu(session, folder, length):
@@ -67,13 +68,14 @@ def test_mixes_and_rows_that_no_group_divides_compile(tmp_path, on_npu, family, 
     types = build(tmp_path / "source", tmp_path, {"t": INT4 | options})["targets"]["t"]["tensors"]
     narrow = {kind for kind in types.values() if kind.startswith("int4")}
     assert narrow and narrow <= {"int4_sym_g64", "int4_sym_g128"}
-    assert_as_on_the_cpu(on_npu(tmp_path / "t"), tmp_path / "t", 40)
+    assert_as_on_the_cpu(on_npu(tmp_path / "t", 64), tmp_path / "t", 40)
 
 
 @pytest.mark.parametrize(
     ("sizes", "options", "cause"),
     [
         ({}, {"group_size": 32}, "no groups under 64"),
+        ({}, {"long_context": True}, "remove long_context"),
         ({"blocks": 4}, {}, "at least 5 blocks"),
         ({"ffn": 160}, {"group_size": -1}, "multiples of 64, not 160"),
     ],
@@ -82,6 +84,13 @@ def test_what_the_plugin_does_not_compile_is_refused(tmp_path, sizes, options, c
     make_checkpoint(tmp_path / "source", **SIZES | sizes)
     with pytest.raises(InputError, match=cause):
         build(tmp_path / "source", tmp_path, {"t": INT4 | options})
+
+
+def test_chat_keeps_to_longropes_short_context(tmp_path, on_npu):
+    make_checkpoint(tmp_path / "source", "phi3", config=LONGROPE)
+    build(tmp_path / "source", tmp_path, {"t": INT4 | {"device": "cpu", "long_context": True}})
+    with pytest.raises(InputError, match="256 tokens at most"):
+        on_npu(tmp_path / "t", 512)
 
 
 def test_chat_names_the_cure_for_small_groups(tiny, tmp_path, on_npu):

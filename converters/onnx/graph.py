@@ -55,12 +55,13 @@ def decoder_model(
         return outputs[0], outputs[3]
 
     def rotate(x: str, heads: int) -> str:
-        part = {"num_heads": heads, "rotary_embedding_dim": decoder.rope.size}
+        partly = decoder.rope.size < decoder.head_size  # 0 stands for the whole head
         return graph.op(
             "RotaryEmbedding",
             *(x, "position_ids", *rotation),
             interleaved=int(decoder.rope.interleaved),
-            **(part if decoder.rope.size < decoder.head_size else {}),
+            num_heads=heads * partly,
+            rotary_embedding_dim=decoder.rope.size * partly,
         )
 
     def attention(x: str, index: int) -> str:

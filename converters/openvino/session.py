@@ -20,10 +20,12 @@ class OpenVinoSession:
     def __init__(self, folder: Path, wanted: Placement) -> None:
         config, core = read_json(folder / "config.json"), ov.Core()
         trained = config.get("max_position_embeddings") or config["seq_length"]
-        self.context = chosen_context(wanted, trained)
         self.device = chosen_device(wanted.device or "CPU", core.available_devices, "OpenVINO")
-        self.short_context = short_context(folder, self.context)
         self.continues = not self.device.startswith("NPU")
+        # The NPU plugin reads a prompt in chunks, and turns the first by longrope's short factors.
+        most = trained if self.continues else min(trained, short_context(folder, trained))
+        self.context = chosen_context(wanted, most)
+        self.short_context = short_context(folder, self.context)
         self.lexicon = folder_lexicon(folder)
         if not self.continues:
             _check_for_npu(folder)

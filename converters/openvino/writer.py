@@ -52,5 +52,7 @@ def pair_by_halves(decoder: Decoder, name: str, tensor: Stored) -> Stored:
 
 def write_configs(folder: Path, source: Source) -> None:
     generation = special_ids(source) | generation_keys(source.sampling)
+    if source.decoder.context == source.decoder.rope.short_context:
+        generation["max_length"] = source.decoder.context  # openvino-genai reads no other limit
     write_json(folder / "generation_config.json", generation)
     write_tokenizer(folder, source, source.tokenizer.spec())
