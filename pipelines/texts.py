@@ -1,21 +1,23 @@
 """Users' texts, read and cut into windows of ids."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from converters.checkpoint.files import open_text, read_text
 from converters.checkpoint.tokenizer import Tokenizer
 from converters.errors import InputError
 from pipelines.hub import fetch_text
 from pipelines.recipe import Calibration, Validation
+from pipelines.text_files import kind_of, prose, records
+from pipelines.text_records import document
 
-# Far more than a token ever spans on average, so that a huge file is not tokenized whole.
-CHARACTERS_PER_TOKEN = 16
+MOST_TOKENS = 1 << 24
+# A tokenizer takes over 100 bytes for each character, so it gets a piece at a time, with a margin
+# on both sides. The ids are those of the whole text, unless one word is longer than the margin.
+PIECE, MARGIN = 1 << 14, 1 << 11
 
 
 def check_text_exists(address: str | None) -> None:
@@ -37,10 +39,15 @@ def text_windows(
     address: str, tokenizer: Tokenizer, samples: int, context: int, most: int = 0
 ) -> Tensor:
     """The text tokenized once and cut from its start: `samples` windows, or up to `most`."""
-    path = fetch_text(address) if address.startswith("hf://") else Path(address)
     wanted, most = samples * context, max(samples, most)
-    text = _leading_text(path, tokenizer, most * context * CHARACTERS_PER_TOKEN)
-    ids = tokenizer.encode(text)
+    if wanted > MOST_TOKENS:
+        raise InputError(
+            f"{samples} samples of {context} are over the limit of {MOST_TOKENS:,} tokens for a "
+            "text. Lower samples or context."
+        )
+    path = fetch_text(address) if address.startswith("hf://") else Path(address)
+    with closing(_stretches(path, tokenizer)) as stretches:
+        ids = _leading_ids(stretches, tokenizer, most * context)
     if len(ids) < wanted:
         raise InputError(
             f"{address} has {len(ids)} tokens, but {samples} samples of {context} need {wanted}. "
@@ -57,64 +64,34 @@ def cut_windows(ids: Sequence[int], prefix: Sequence[int], samples: int, context
     return windows
 
 
-def _leading_text(path: Path, tokenizer: Tokenizer, characters: int) -> str:
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson":
-            records = _json_records(path)
-        case ".parquet":
-            records = _parquet_records(path)
-        case ".json" | ".csv" | ".gz" | ".zip" | ".pdf" | ".docx":
-            raise InputError(f"{path} cannot be read as a text. Use .txt, .jsonl or .parquet.")
-        case _:
-            return read_text(path, characters)
-    documents = []
-    for place, record in records:
-        documents.append(_document(record, tokenizer, f"{path}, {place}"))
-        characters -= len(documents[-1])
-        if characters <= 0:
+def _stretches(path: Path, tokenizer: Tokenizer) -> Generator[str, None, None]:
+    """Joined, they are the file's text."""
+    if (kind := kind_of(path)) == "prose":
+        yield from prose(path)
+        return
+    gap = ""
+    for place, record in records(path, kind):
+        try:
+            text = document(record, tokenizer)
+        except InputError as error:
+            raise InputError(f"{path}, {place}: {error}") from None
+        if text:
+            yield gap
+            yield from (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+            gap = "\n\n"
+
+
+def _leading_ids(stretches: Iterator[str], tokenizer: Tokenizer, count: int) -> list[int]:
+    """At least `count`, if the text has as many."""
+    ids: list[int] = []
+    text, start = "", 0
+    while len(ids) < count:
+        end = start + PIECE
+        while len(text) < end + MARGIN and (more := next(stretches, None)) is not None:
+            text += more
+        if len(text) <= start:
             break
-    return "\n\n".join(filter(None, documents))
-
-
-def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    yield f"line {number}", json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(
-                    f"{path}, line {number} is not JSON ({error}). Write one object a line."
-                ) from None
-
-
-def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(256)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a Parquet file ({error}). Download it again.") from None
-
-
-def _document(record: Any, tokenizer: Tokenizer, place: str) -> str:
-    match record:
-        case str(text) | {"text": str(text)}:
-            # JSON can spell half of a surrogate pair, which no tokenizer takes.
-            return text.encode(errors="replace").decode()
-        case {"messages": [_, *_] as messages} | ([_, *_] as messages) if all(
-            map(_is_message, messages)
-        ):
-            return _document(tokenizer.chat(list(messages), prompt=False), tokenizer, place)
-    raise InputError(
-        f'{place} is neither {{"text": "..."}} nor '
-        '{"messages": [{"role": "...", "content": "..."}]}. Write it as one of them.'
-    )
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(k), str) for k in ("role", "content")
-    )
+        found = tokenizer.codec.encode(text[: end + MARGIN], add_special_tokens=False)
+        ids += [i for i, (at, _) in zip(found.ids, found.offsets, strict=True) if start <= at < end]
+        text, start = text[end - MARGIN :], MARGIN
+    return ids

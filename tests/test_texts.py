@@ -62,7 +62,7 @@ def test_messages_go_through_the_template(tmp_path, tokenizer):
         ("a.txt", b"Short.", "2 samples of 32 need 64"),
         ("a.txt", TEXT.encode("cp1252"), "Save it as UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
-        ("a.jsonl", b'{"body": "a"}', "line 1 is neither"),
+        ("a.jsonl", b'{"body": "a"}', "line 1: It has no text"),
         ("a.parquet", b"text", "not a Parquet file"),
     ],
 )
