@@ -123,7 +123,9 @@ def _table_records(path: Path) -> Records:
     csv.field_size_limit(LONGEST_RECORD)
     with _opened(path) as file:
         above, names, delimiter = _header(path, _lines(path, file))
-        rows = csv.reader(_lines(path, file), delimiter=delimiter, strict=True)
+        rows = csv.reader(
+            _lines(path, file), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
         place = f"line {above + 1}"
         try:
             for row in rows:
@@ -152,9 +154,8 @@ def _header(path: Path, lines: Iterator[str]) -> tuple[int, list[str], str]:
     """Its line's number, its names, and the delimiter under which those name a text."""
     for number, line in enumerate(islice(lines, LINES_ABOVE_HEADER + 1), 1):
         for delimiter in DELIMITERS:
-            names = list(
-                map(column_name, next(csv.reader([line[:BLOCK]], delimiter=delimiter), []))
-            )
+            row = csv.reader([line[:BLOCK]], delimiter=delimiter, skipinitialspace=True)
+            names = list(map(column_name, next(row, [])))
             if has_text(names):
                 return number, names, delimiter if len(names) > 1 else DELIMITERS[-1]
     raise InputError(f"{path} has no header that names a text. Give it the columns {FORMS}.")

@@ -67,6 +67,7 @@ FILES = {
     "a.csv": table([("id", "text"), *enumerate(DOCUMENTS)]),
     "a.csv.txt": table([["My texts"], [], ("id", " Text"), *enumerate(DOCUMENTS)], delimiter=";"),
     "a.tsv.bz2": bz2.compress(table([("id", "content"), *enumerate(DOCUMENTS)], delimiter="\t")),
+    "spaced.csv": table([("id", "text"), *enumerate(DOCUMENTS)]).replace(b',"', b', "'),
     "one column.csv": table([[text] for text in ("text", *DOCUMENTS)]),
     "a.parquet": parquet([{"content": text, "image": b"\xff"} for text in (*DOCUMENTS, None)]),
 }
