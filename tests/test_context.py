@@ -72,6 +72,13 @@ def test_an_engine_without_the_window_gets_only_the_windows_tokens(windowed, nam
     assert kld(oracle_logits(oracle, ids)[-1], found) < 1e-2
 
 
+def test_validation_allocates_no_more_than_is_declared(windowed):
+    folder, oracle, _ = windowed
+    ids = random_ids(WINDOW)
+    found = engine_for(folder / "dml", context=FULL).start(ids.tolist())
+    assert kld(oracle_logits(oracle, ids), found) < 1e-3
+
+
 @pytest.mark.parametrize("backend", [{}, {"ATTENTION_BACKEND": "SDPA"}], ids=["paged", "sdpa"])
 def test_openvino_genai_applies_the_window(windowed, backend):
     folder, oracle, _ = windowed

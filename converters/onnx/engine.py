@@ -38,8 +38,9 @@ def force_token(generator: Any, token: int) -> None:
 
 class OnnxRuntimeGenAI:
     def __init__(self, folder: Path, settings: EngineSettings) -> None:
-        self.folder, self.settings = folder, settings
+        self.folder = folder
         self.described = json.loads((folder / "genai_config.json").read_bytes())["model"]
+        self.context = min(settings.context, self.described["context_length"])
         self.device = self.built_for = built_for(self.described)
         config = genai.Config(str(folder))
         if not has_provider(self.built_for):
@@ -59,7 +60,7 @@ class OnnxRuntimeGenAI:
             "name": "onnxruntime-genai",
             "version": genai.__version__,
             "device": self.device,
-            "settings": {"max_length": self.settings.context},
+            "settings": {"max_length": self.context},
         }
         if self.device != self.built_for:
             about["note"] = f"Built for {self.built_for}, which is absent here: scored on the CPU."
@@ -78,7 +79,7 @@ class OnnxRuntimeGenAI:
     def _begin(self, ids: Sequence[int], **search: Any) -> None:
         self.generator, self.ids = None, list(ids)  # free its cache first
         parameters = genai.GeneratorParams(self.model)
-        parameters.set_search_options(max_length=self.settings.context, do_sample=False, **search)
+        parameters.set_search_options(max_length=self.context, do_sample=False, **search)
         self.generator = genai.Generator(self.model, parameters)
         self.generator.append_tokens(np.array(ids, np.int32))
 
