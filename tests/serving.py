@@ -7,16 +7,19 @@ from contextlib import contextmanager
 import openai
 import uvicorn
 
+from pipelines.talk.callers import allowed_callers
 from pipelines.talk.server import Service, application, reserve
 from pipelines.talk.worker import answer_requests
 
 
 @contextmanager
-def serving(speaker, api_key=None, most_waiting=16):
+def serving(speaker, api_key=None, most_waiting=16, hosts=(), origins=()):
     """Yields the real client, and the service."""
     ours, theirs = multiprocessing.Pipe()
     threading.Thread(target=answer_requests, args=(speaker, theirs), daemon=True).start()
-    service, listener = Service(ours, "tiny", api_key, most_waiting), reserve("127.0.0.1", 0)
+    callers = allowed_callers("127.0.0.1", "127.0.0.1", bool(api_key), hosts, origins)
+    service = Service(ours, "tiny", api_key, most_waiting, callers)
+    listener = reserve("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     server = uvicorn.Server(uvicorn.Config(application(service), log_level="error"))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -15,6 +15,7 @@ import openai
 import psutil
 import pytest
 
+from pipelines.talk.callers import allowed_callers, refusal
 from pipelines.talk.server import LARGEST_BODY
 from tests.command import quantkiln
 from tests.engines import FLOAT_TARGETS, build
@@ -46,9 +47,8 @@ def until(condition):
 def abandoned(client, body):
     """A request whose client leaves at the end of the block."""
     content = json.dumps(body).encode()
-    head = (
-        f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(content)}\r\n\r\n"
-    )
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n"
+    head += f"Content-Length: {len(content)}\r\n\r\n"
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         connection.sendall(head.encode() + content)
         yield
@@ -158,6 +158,68 @@ def test_the_key():
                 client.with_options(api_key=wrong).models.list()
 
 
+def statuses(client, **headers):
+    """Of every kind of route. A page may post plain text without asking first."""
+    with httpx.Client(base_url=str(client.base_url.join("/")), headers=headers) as http:
+        answers = [http.get("/health"), http.get("/v1/models")]
+        answers.append(http.post("/v1/chat/completions", content=json.dumps({"messages": HELLO})))
+    return {answer.status_code for answer in answers}
+
+
+def test_a_foreign_host_or_origin_is_refused_before_any_work():
+    speaker = parrot()
+    with serving(speaker) as (client, _):
+        for host in ("other.test", "localhost.other.test", "127.0.0.1.test:80", "192.0.2.1", ""):
+            assert statuses(client, Host=host) == {403}
+        assert statuses(client, Host="other.test", Origin="http://other.test") == {403}
+        for origin in ("https://other.test", "null", "http://localhost:3000", "http://127.0.0.1"):
+            assert statuses(client, Origin=origin) == {403}
+        assert speaker.session.steps == 0
+        for host in ("localhost", "LocalHost.:9", "127.0.0.2:8000", "[::1]:8000"):
+            assert statuses(client, Host=host) == {200}
+        assert statuses(client, Host="localhost:9", Origin="http://localhost:9") == {200}
+
+
+@pytest.mark.parametrize(("given", "other"), [("https://App.test:443/", 403), ("*", 200)])
+def test_an_allowed_origin_gets_cors_answers(given, other):
+    page = {"Origin": "https://app.test"}
+    asking = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization,x-stainless-os",
+    }
+    with serving(parrot(), api_key="secret", origins=[given]) as (client, _):
+        url, body = f"{client.base_url}chat/completions", {"messages": HELLO, "stream": True}
+        answers = [
+            httpx.options(url, headers=page | asking),
+            httpx.post(url, headers=page, json=body),
+            httpx.post(url, headers=page | {"Authorization": "Bearer secret"}, json=body),
+        ]
+        assert [answer.status_code for answer in answers] == [200, 401, 200]
+        assert "authorization" in answers[0].headers["access-control-allow-headers"]
+        for answer in answers:
+            assert answer.headers["access-control-allow-origin"] in ("https://app.test", given)
+        assert httpx.options(url, headers={"Origin": "null"} | asking).status_code == other
+        assert statuses(client, Host="app.test") == {403}
+
+
+@pytest.mark.parametrize(
+    ("address", "has_key", "more", "answered"),
+    [
+        ("::1", True, [], []),
+        ("127.0.0.1", False, ["Other.test:80"], ["other.test"]),
+        ("127.0.0.1", False, ["*"], ["192.0.2.1", "[2001:db8::1]:80", "machine", "other.test"]),
+        ("0.0.0.0", False, [], ["192.0.2.1", "[2001:db8::1]:80", "machine"]),
+        ("::", True, [], ["192.0.2.1", "[2001:db8::1]:80", "machine", "other.test"]),
+    ],
+)
+def test_the_hosts_of_each_address(monkeypatch, address, has_key, more, answered):
+    monkeypatch.setattr(socket, "gethostname", lambda: "Machine")
+    callers = allowed_callers(address, address, has_key, more, [])
+    hosts = ["localhost", "192.0.2.1", "[2001:db8::1]:80", "machine", "other.test"]
+    assert [host for host in hosts if not refusal(callers, host, None)] == ["localhost", *answered]
+    assert refusal(callers, "localhost", "https://other.test")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_and_clients_that_leave(stream):
     go, body = threading.Event(), {"messages": HELLO, "stream": stream}
@@ -225,6 +287,8 @@ def command(tiny, tmp_path, no_children):
         tmp_path / "a",
         "--port=0",
         "--api-key=k3y",
+        "--allow-host=models.test",
+        "--allow-origin=https://app.test",
     ]
     with psutil.Popen(words, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -240,6 +304,9 @@ def test_the_command(command, sent):
     server, client = command
     texts = [ask_both_ways(client, HELLO, temperature=1, seed=s, max_tokens=9) for s in (1, 2)]
     assert (client.base_url.host, texts[0] != texts[1]) == ("127.0.0.1", True)
+    assert client.models.list(extra_headers={"Host": "models.test", "Origin": "https://app.test"})
+    with pytest.raises(openai.PermissionDeniedError, match="--allow-host"):
+        client.models.list(extra_headers={"Host": "other.test"})
     server.send_signal(sent)
     log = server.communicate(timeout=60)[1]  # its children hold the pipe while they live
     assert "Traceback" not in log and "k3y" not in log
@@ -259,6 +326,8 @@ def test_refused_commands(client, tmp_path):
     for flags, cure in {
         (f"--port={client.base_url.port}",): "another --host or --port",
         ("--api-key=",): "The API key is empty",
+        ("--port=0", "--allow-host=http://a.test"): "is no host name",
+        ("--port=0", "--allow-origin=null"): "is no site's origin",
         ("--port=0",): "is not an artifact",
     }.items():
         result = quantkiln("serve", tmp_path, *flags)

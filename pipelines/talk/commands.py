@@ -78,6 +78,12 @@ def chat(
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
 @click.option("--api-key", metavar="KEY", help="Require it.  [default: $QUANTKILN_API_KEY]")
+@click.option(
+    "--allow-host", metavar="NAME", multiple=True, help="Also answer under it; repeatable."
+)
+@click.option(
+    "--allow-origin", metavar="URL", multiple=True, help="Let this site's pages call; repeatable."
+)
 @click.option("--name", metavar="ID", help="The model's id.  [default: from the artifact's path]")
 @click.option("--queue", type=click.IntRange(0), default=16, help="Requests that may wait.")
 @plain_errors(after_interrupt="")
@@ -89,11 +95,14 @@ def serve(
     host: str,
     port: int,
     api_key: str | None,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
     name: str | None,
     queue: int,
 ) -> None:
     """Serve ARTIFACT, a target's folder or a .gguf file, over the OpenAI API."""
     from converters.session import Placement
+    from pipelines.talk.callers import allowed_callers
     from pipelines.talk.server import Service, reserve, run_server
     from pipelines.talk.worker import engine_process
 
@@ -104,7 +113,10 @@ def serve(
     if not host.strip():
         raise InputError("--host is empty. Give an address, or 0.0.0.0 for all of them.")
     wanted = Placement(max_length, device, gpu_layers)
-    with reserve(host, port) as listener, engine_process(artifact, wanted) as engine:
-        path = Path(os.path.abspath(artifact))
-        name = name or (path.stem if path.is_file() else f"{path.parent.name}-{path.name}")
-        run_server(Service(engine, name, api_key and api_key.strip(), queue), listener)
+    path = Path(os.path.abspath(artifact))
+    name = name or (path.stem if path.is_file() else f"{path.parent.name}-{path.name}")
+    with reserve(host, port) as listener:
+        address = listener.getsockname()[0]
+        callers = allowed_callers(host, address, bool(api_key), allow_host, allow_origin)
+        with engine_process(artifact, wanted) as engine:
+            run_server(Service(engine, name, api_key and api_key.strip(), queue, callers), listener)

@@ -9,18 +9,23 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 from multiprocessing.connection import Connection
 from typing import Any
 
 import fastapi
 import uvicorn
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from converters.errors import InputError
 from pipelines.progress import say
 from pipelines.talk import responses
+from pipelines.talk.callers import Callers, refusal
 from pipelines.talk.replies import Ask, Reply
 from pipelines.talk.requests import ApiError, ChatRequest, Request, TextRequest, parsed
 from pipelines.talk.worker import ENGINE_DIED, relay
@@ -35,6 +40,7 @@ class Service:
     name: str
     api_key: str | None
     most_waiting: int
+    callers: Callers = field(default_factory=Callers)
     engine_died: threading.Event = field(default_factory=threading.Event)
     turns: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     admitted: set[asyncio.Task[None]] = field(default_factory=set)
@@ -55,7 +61,7 @@ def run_server(service: Service, listener: socket.socket) -> None:
     host, port, *_ = listener.getsockname()
     # Connections inherit it. Without it, a small write can wait 40 ms for the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if not service.api_key and not host.startswith(("127.", "::1")):
+    if not service.api_key and not ip_address(host).is_loopback:
         say("Warning: anyone who can reach this address can use the model. Set --api-key.")
     say(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
     config = uvicorn.Config(application(service), log_level="critical", timeout_graceful_shutdown=1)
@@ -112,7 +118,31 @@ def application(service: Service) -> fastapi.FastAPI:
     app.include_router(api)
     for kind in (ApiError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=list(service.callers.origins),
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["Retry-After"],
+    )
+    app.add_middleware(_only_for, service.callers)  # the last one added sees a request first
     return app
+
+
+def _only_for(app: ASGIApp, callers: Callers) -> ASGIApp:
+    """CORS alone only hides the answer from a foreign page, after the work is done."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        answer = app
+        if scope["type"] == "http":
+            headers = Headers(scope=scope)
+            # No browser leaves Host out, but some health checks do.
+            if error := refusal(callers, headers.get("host", "localhost"), headers.get("origin")):
+                answer = JSONResponse(error.body, error.status)
+        await answer(scope, receive, send)
+
+    return guarded
 
 
 def _same(given: str, key: str) -> bool:
