@@ -3,6 +3,9 @@ recipe ?= smollm2-135m
 texts ?= ../shared/text
 model ?= 135M
 BIN := .venv/bin
+# On Linux, pip's usual torch brings gigabytes of CUDA. With torch=cpu it also sees the CPU build,
+# whose version sorts higher.
+PIP_FLAGS := $(if $(filter cpu,$(torch)),--find-links https://download.pytorch.org/whl/cpu/torch/)
 CONDA ?= micromamba
 # Other makers' programs, for `lint-workflow`, `test-programs` and the benchmarks.
 ACTIONLINT ?= .venv/actionlint/bin/actionlint
@@ -14,7 +17,7 @@ AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 # These reach the shell as variables, so that spaces and quotes in a path stay text.
 export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build publish install test test-programs lint lint-workflow bench bench-large bench-robustness bench-serving bench-sparse help
+.PHONY: build publish install test test-programs lint lint-workflow bench bench-faults bench-large bench-robustness bench-serving bench-sparse help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR] [baseline=MANIFEST] [summary=FILE]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output") \
@@ -24,7 +27,7 @@ publish: install ## Publish a build on the Hub: make publish [recipe=NAME | outp
 	@$(BIN)/quantkiln publish "$${output:-artifacts/$$(basename "$${recipe%.y*ml}")}" \
 		$(if $(repo),--repo "$$repo") $(if $(dry_run),--dry-run)
 
-install: .venv/.installed ## Install into .venv
+install: .venv/.installed ## Install into .venv: make install [torch=cpu]
 
 # Tiny models gain nothing from threads, so each core gets a process.
 test: install ## Run the tests
@@ -44,6 +47,9 @@ lint-workflow: $(ACTIONLINT) ## Check the GitHub workflow with actionlint
 
 bench: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) $(AUTOROUND_PYTHON) ## Compare with the other tools: make bench [texts=DIR] [model=1.7B] [resume=1]
 	$(BIN)/python -m benchmarks.vendors "$$texts" "$$model" $(if $(resume),--resume)
+
+bench-faults: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) ## Planted faults and sound files: which of them validation passes
+	$(BIN)/python -m benchmarks.faults "$$texts"
 
 bench-large: .venv/.bench ## The other families, peak memory on SmolLM2-1.7B, and the shipped recipes at full size
 	$(BIN)/python -m benchmarks.layouts "$$texts"
@@ -65,11 +71,11 @@ help: ## List these targets
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install $(PIP_FLAGS) --editable '.[dev]'
 	@touch $@
 
 .venv/.bench: .venv/.installed
-	$(BIN)/pip install --editable '.[bench]'
+	$(BIN)/pip install $(PIP_FLAGS) --editable '.[bench]'
 	@touch $@
 
 .venv/llama.cpp/bin: | .venv/.installed
@@ -88,5 +94,5 @@ help: ## List these targets
 
 .venv/autoround/bin/python: | .venv/.installed
 	$(PYTHON) -m venv .venv/autoround
-	$@ -m pip install auto-round==0.16.1 torch==2.13.0 'transformers>=5.5.4,<5.6' gguf sentencepiece \
-		|| { rm -r .venv/autoround; exit 1; }
+	$@ -m pip install $(PIP_FLAGS) auto-round==0.16.1 torch==2.13.0 'transformers>=5.5.4,<5.6' \
+		gguf sentencepiece || { rm -r .venv/autoround; exit 1; }

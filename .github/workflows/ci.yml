@@ -16,6 +16,13 @@ concurrency:
 env:
   # Names of files in recipes/.
   RECIPES: '["smollm2-135m"]'
+  # For `make install`: runners have no GPU.
+  torch: cpu
+  # pip's cache hands the compiled llama.cpp to runners with other CPUs, so it is built for AVX2,
+  # which they all have. pip ignores these flags when it looks a wheel up: if you change them,
+  # rename the folder, which starts a new cache.
+  CMAKE_ARGS: -DGGML_NATIVE=OFF
+  PIP_CACHE_DIR: /home/runner/.cache/pip-avx2
 
 jobs:
   test:
