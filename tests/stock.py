@@ -21,7 +21,7 @@ def chat_onnx(folder, messages):
     tokenizer = onnxruntime_genai.Tokenizer(model)
     prompt = tokenizer.encode(tokenizer.apply_chat_template(json.dumps(messages)))
     parameters = onnxruntime_genai.GeneratorParams(model)
-    parameters.set_search_options(max_length=len(prompt) + MOST_TOKENS)
+    parameters.set_search_options(max_length=len(prompt) + MOST_TOKENS, do_sample=False)
     generator = onnxruntime_genai.Generator(model, parameters)
     generator.append_tokens(prompt)
     while not generator.is_done():
@@ -33,7 +33,9 @@ def chat_onnx(folder, messages):
 
 def chat_openvino(folder, messages):
     pipeline = openvino_genai.LLMPipeline(folder, "CPU")
-    reply = pipeline.generate(openvino_genai.ChatHistory(messages), max_new_tokens=MOST_TOKENS)
+    reply = pipeline.generate(
+        openvino_genai.ChatHistory(messages), max_new_tokens=MOST_TOKENS, do_sample=False
+    )
     assert reply.perf_metrics.get_num_generated_tokens() < MOST_TOKENS
     return reply.texts[0]
 

@@ -1,4 +1,4 @@
-"""The Modelfile that gives Ollama a GGUF with its template and stop words."""
+"""The Modelfile that gives Ollama a GGUF with its template, stop words and sampling settings."""
 
 import json
 import re
@@ -6,27 +6,36 @@ from typing import Any
 
 from converters.checkpoint.source import Source
 from converters.checkpoint.tokenizer import Tokenizer
-from converters.turns import Layout, layout_of, stop_words
+from converters.gguf.go_template import go_template, refusal
+from converters.gguf.prompt_parts import parts_of
+from converters.turns import layout_of, stop_words
 
 MODELFILE = "Modelfile"
-# Ollama's own default penalises the prompt's words, which spoils small models' answers.
-REPEAT_PENALTY = 1
+# With no TEMPLATE, Ollama takes a built-in one that is spelled much like the file's, or none.
+NO_FORM = (
+    "This chat template has no form in a Modelfile. Use llama-server, or start Ollama 0.30 or "
+    "later with OLLAMA_GO_TEMPLATE=0"
+)
 
 
 def modelfile(file_name: str, source: Source) -> str:
-    tokenizer = source.tokenizer
-    layout, lines = layout_of(tokenizer.chat), [f"FROM ./{file_name}"]
-    if layout:
-        # Ollama adds this one itself.
+    tokenizer, lines = source.tokenizer, [f"FROM ./{file_name}"]
+    if tokenizer.template:
+        parts = parts_of(tokenizer)
         bos = tokenizer.spelling(tokenizer.bos) if tokenizer.prefix == (tokenizer.bos,) else ""
-        lines.append(f'TEMPLATE """{_go_template(layout, bos)}"""')
+        lines.append(f'TEMPLATE """{go_template(parts, bos) if parts else refusal(NO_FORM)}"""')
     spellings = [tokenizer.spelling(stop) for stop in tokenizer.stops]
-    words = spellings + stop_words(layout, spellings)
-    # A Modelfile has no escapes.
-    lines += [
-        f'PARAMETER stop "{word}"' for word in words if word.isprintable() and '"' not in word
-    ]
-    return "\n".join([*lines, f"PARAMETER repeat_penalty {REPEAT_PENALTY}", ""])
+    words = spellings + stop_words(layout_of(tokenizer.chat), spellings)
+    lines += [f'PARAMETER stop "{word}"' for word in words if _can_be_quoted(word)]
+    numbers = dict(source.sampling)
+    # Ollama's own default penalises the prompt's words, which spoils small models' answers.
+    numbers["repeat_penalty"] = numbers.pop("repetition_penalty", 1)
+    return "\n".join([*lines, *(f"PARAMETER {k} {value}" for k, value in numbers.items()), ""])
+
+
+def _can_be_quoted(word: str) -> bool:
+    """A Modelfile has no escapes, but a quoted value may run over lines."""
+    return '"' not in word and re.sub(r"[\n\t]", "", word).isprintable()
 
 
 def with_file(text: str, file_name: str) -> str:
@@ -36,39 +45,13 @@ def with_file(text: str, file_name: str) -> str:
 def hub_settings(text: str) -> tuple[str | None, dict[str, Any]]:
     """Our Modelfile's template and parameters, which the Hub hands to Ollama from two files."""
     template = re.search(r'^TEMPLATE """(.*?)"""$', text, re.DOTALL | re.MULTILINE)
-    stops = re.findall(r'^PARAMETER stop "(.*)"$', text, re.MULTILINE)
-    return template[1] if template else None, {"stop": stops, "repeat_penalty": REPEAT_PENALTY}
+    found = re.findall(r'^PARAMETER (\w+) ("[^"]*"|.*)$', text, re.MULTILINE)
+    stops = [value[1:-1] for name, value in found if name == "stop"]
+    numbers = {name: json.loads(value) for name, value in found if name != "stop"}
+    return template[1] if template else None, {"stop": stops} | numbers
 
 
 def modelfile_warnings(tokenizer: Tokenizer) -> list[str]:
-    if tokenizer.template and not layout_of(tokenizer.chat):
-        return [
-            "The chat template treats like turns differently, so the Modelfile has no TEMPLATE."
-        ]
+    if tokenizer.template and not parts_of(tokenizer):
+        return [f"Ollama will refuse to chat. {NO_FORM}."]
     return []
-
-
-def _go_template(layout: Layout, bos: str) -> str:
-    def text(literal: str) -> str:
-        """Quoted, so that nothing in it is an action or ends the Modelfile's string."""
-        return f"{{{{ {json.dumps(literal, ensure_ascii=False)} }}}}"
-
-    opening, before_system = (t.removeprefix(bos) for t in (layout.opening, layout.before_system))
-    lines = (
-        "{{- if .System }}" + text(before_system) + "{{ .System }}" + text(layout.after_system),
-        "{{- else }}" + text(opening) + "{{ end }}",
-        # When the context is full, Ollama may start the messages with a reply.
-        "{{- $asked := false }}",
-        "{{- range $i, $_ := .Messages }}",
-        "{{- $last := eq (len (slice $.Messages $i)) 1 }}",
-        '{{- if eq .Role "user" }}{{ $asked = true }}{{ .Content }}',
-        "{{- if $last }}"
-        + text(layout.ending)
-        + "{{ else }}"
-        + text(layout.after_user)
-        + "{{ end }}",
-        '{{- else if and $asked (eq .Role "assistant") }}{{ .Content }}',
-        "{{- if not $last }}" + text(layout.after_assistant) + "{{ end }}",
-        "{{- end }}{{ end }}",
-    )
-    return "\n".join(lines)

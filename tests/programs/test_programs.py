@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from benchmarks.sources import SMALL_MODEL, fetch_model, open_source
-from pipelines.validation.checks import CHAT
+from pipelines.validation.text_checks import CHAT
 from tests.checkpoints import FAMILIES
 from tests.engines import build
 from tests.trained import ANSWER, QUESTION, make_trained
@@ -41,6 +41,29 @@ def running(command, ready_url, environment=None):
             yield
         finally:
             process.terminate()
+
+
+@contextmanager
+def ollama(home):
+    """Its URL, and a function that makes the model `t` from a Modelfile."""
+    url = f"http://127.0.0.1:{free_port()}"
+    settings = {"HOME": home, "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
+
+    def create(modelfile):
+        command = [program("ollama"), "create", "t", "-f", modelfile]
+        subprocess.run(command, env=settings, check=True, capture_output=True)
+
+    with running([program("ollama"), "serve"], url, settings):
+        yield url, create
+
+
+@contextmanager
+def llama_server(path):
+    port = free_port()
+    command = [program("llama-server"), "-m", path, "-c", 512]
+    url = f"http://127.0.0.1:{port}"
+    with running([*command, "--host", "127.0.0.1", "--port", port], f"{url}/health"):
+        yield url
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES, SMALL_MODEL])
@@ -79,19 +102,13 @@ def test_llama_cli(built):
 
 
 def test_llama_server(built):
-    port = free_port()
-    command = [program("llama-server"), "-m", built[0] / "model-Q4_0.gguf", "-c", 512]
-    url = f"http://127.0.0.1:{port}"
-    with running([*command, "--host", "127.0.0.1", "--port", port], f"{url}/health"):
+    with llama_server(built[0] / "model-Q4_0.gguf") as url:
         check_chat(url, built)
 
 
 def test_ollama(built, tmp_path):
-    url = f"http://127.0.0.1:{free_port()}"
-    settings = {"HOME": tmp_path, "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
-    with running([program("ollama"), "serve"], url, settings):
-        create = [program("ollama"), "create", "t", "-f", built[0] / "Modelfile"]
-        subprocess.run(create, env=settings, check=True)
+    with ollama(tmp_path) as (url, create):
+        create(built[0] / "Modelfile")
         check_chat(url, built)
         tokenizer = built[1]
         added = tokenizer.spelling(tokenizer.bos) * (tokenizer.prefix == (tokenizer.bos,))
