@@ -78,8 +78,8 @@ def test_the_engine_computes_what_peft_does(tmp_path, case):
     build(tmp_path / "adapter", tmp_path, ONNX)
     assert distance(oracle, tmp_path / "t", CASES[case].get("rows", 500)) < 1e-6
     if "rows" not in CASES[case]:
-        build(tmp_path / "base", tmp_path, ONNX)
-        assert distance(oracle, tmp_path / "t") > 1e-3
+        build(tmp_path / "base", tmp_path / "plain", ONNX)
+        assert distance(oracle, tmp_path / "plain" / "t") > 1e-3
 
 
 def test_new_tokens_reach_every_engine(tmp_path):
