@@ -28,12 +28,6 @@ class Engine(Protocol):
     def about(self) -> dict[str, Any]:
         """Its name, version, device and settings."""
 
-    def narrowest_bits(self) -> int:
-        """Bits for each weight of the most coarsely stored matrix, scales not counted."""
-
-    def rope_base(self) -> float | None:
-        """None where the format has no field for it."""
-
     def start(self, ids: Sequence[int]) -> Logits:
         """Begin a new sequence; logits [len(ids), vocabulary]."""
 

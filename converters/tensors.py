@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -42,6 +43,12 @@ def join_rows(parts: list[Stored]) -> Stored:
     if quantized := [part for part in parts if isinstance(part, Quantized)]:
         return stack_rows(quantized)
     return torch.cat([part for part in parts if isinstance(part, Tensor)])
+
+
+def unpack_bits(packed: Bytes, bits: int) -> Bytes:
+    """The inverse of `pack_bits` with a stride of one."""
+    places = [packed >> shift & np.uint8(2**bits - 1) for shift in range(0, 8, bits)]
+    return np.stack(places, -1).reshape(*packed.shape[:-1], -1)
 
 
 def pack_bits(values: Bytes, bits: int, stride: int = 1) -> Bytes:

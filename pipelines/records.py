@@ -15,7 +15,7 @@ from pipelines.artifacts import Artifact, engine_inputs
 from pipelines.cache import cached_json, remembered_hash
 from pipelines.hashes import digest, file_hash, whole_version
 from pipelines.preflight import Checked
-from pipelines.search import searched_grids
+from pipelines.search import kld_limit, searched_grids
 from pipelines.sizes import size_bytes
 from pipelines.sparse import predictor_inputs
 from pipelines.targets import Job
@@ -85,8 +85,7 @@ def validated(
     checked: Checked, job: Job, folder: Path, files: Mapping[str, str], reference: Reference
 ) -> Record:
     model, target, wanted = checked.model, job.target, checked.recipe.validation
-    limit = min(filter(None, (target.max_kld, wanted.max_kld)), default=None)
-    wanted = wanted.model_copy(update={"max_kld": limit})
+    wanted = wanted.model_copy(update={"max_kld": kld_limit(target, wanted)})
     artifact = Artifact(target.format, artifact_path(target, folder))
     # Speed and the engine's kernels belong to the machine, and a cache may serve several.
     machine = (platform.node(), torch.get_num_threads(), engine_inputs(target.format))
@@ -119,7 +118,9 @@ def _inputs(checked: Checked, job: Job) -> str:
         own = (recipe.calibration.samples, recipe.calibration.context)
         text = (own if checked.given_windows is None else checked.given_windows, model.cache_key)
     if trials and job.target.max_kld:
-        text = (text, trials.windows, recipe.validation.engine_precision)
+        held_on = checked.limit_text and checked.limit_text.windows
+        limit = kld_limit(job.target, recipe.validation)
+        text = (text, trials.windows, held_on, limit, recipe.validation.engine_precision)
     licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
     source = (model.fingerprint, model.tokenizer_digest, model.source.name, licences)
     predictors = predictor_inputs(job.predictors, model.cache)
@@ -137,7 +138,7 @@ def _calibration_name(checked: Checked, record: Record) -> Record:
 def _choose(checked: Checked, job: Job, staged: Path) -> Record:
     model, found = checked.model, {}
     if checked.trial_text and job.target.max_kld:
-        trials = (checked.trial_text, checked.recipe.validation, staged)
+        trials = (checked.trial_text, checked.limit_text, checked.recipe.validation, staged)
         grids, found["search"] = searched_grids(model, job, *trials)
     else:
         grids = chosen_grids(model, job)

@@ -85,7 +85,11 @@ def use_the_default_rope_base(monkeypatch):
 
 @pytest.mark.parametrize(
     ("fault", "check"),
-    [(swap_nibbles, "kld"), (leave_rows_unpermuted, "kld"), (use_the_default_rope_base, "rope")],
+    [
+        (swap_nibbles, "tensors"),
+        (leave_rows_unpermuted, "tensors"),
+        (use_the_default_rope_base, "header"),
+    ],
 )
 def test_default_checks_catch_a_broken_file(tmp_path, monkeypatch, fault, check):
     fault(monkeypatch)
@@ -98,4 +102,4 @@ def test_a_wrong_rope_base_shows_where_the_file_does_not_state_it(tmp_path, monk
     rotation = graph._rotation
     monkeypatch.setattr(graph, "_rotation", lambda g, d, *rest: rotation(g, default_base(d), *rest))
     record = validated(tmp_path, {"t": TARGETS["onnx"] | {"group_size": 32}})["t"]
-    assert "with the RoPE base 10000" in failed_checks(record)["rope"]
+    assert "RoPE's frequencies" in failed_checks(record)["header"]

@@ -44,14 +44,30 @@ def test_the_file_meets_its_limit_on_the_engine(tiny, tmp_path, kind):
     assert sorted(path.name for path in (tmp_path / "t").iterdir()) == sorted(record["files"])
 
 
+@pytest.mark.parametrize("floor", [0, 0.03, 0.049, 0.06])
+def test_steps_go_up_until_the_limit_is_met(floor):
+    measured = []
+
+    def measure(mix):
+        measured.append(floor + mix.harm)
+        return measured[-1]
+
+    found = search.stepped_up(0.05, LADDER, within, measure, within(4000))
+    assert measured[0] > 0.05 and len(measured) < 12
+    assert found.most_bytes == 16000 if floor > 0.05 else 0.045 < floor + found.harm <= 0.05
+
+
 @pytest.mark.usefixtures("cache")
-def test_a_file_that_misses_its_limit_on_the_validation_text_fails(tiny, tmp_path, monkeypatch):
+def test_a_mix_that_misses_its_limit_on_the_validation_text_grows(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
         search, "smallest_meeting", lambda _, ladder, within, __: within(ladder.least_bytes)
     )
-    target = {"format": "gguf", "max_kld": 0.001, "method": "rtn"}
-    record = build(tiny, tmp_path, {"t": target}, validate=True)["targets"]["t"]
-    assert "the limit is 0.001" in failed_checks(record)["kld"]
+    targets = {"t": {"format": "gguf", "max_kld": 0.005, "method": "rtn"}}
+    record = build(tiny, tmp_path / "a", targets, validate=True)["targets"]["t"]
+    first, *_, last = record["search"]["steps"]
+    assert failed_checks(record) == {}
+    assert first["kld"] > 0.005 >= record["kld"] == last["kld"]
+    assert build(tiny, tmp_path / "b", targets)["targets"]["t"]["files"] == record["files"]
 
 
 def recipe(source="a/b", **sections):

@@ -1,6 +1,5 @@
 """llama.cpp, through llama-cpp-python."""
 
-import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import islice
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
-from gguf import LlamaFileType
 
 from converters.engine import EngineSettings, Logits, tokens_per_second
 from converters.gguf.text import LlamaCppText
@@ -35,17 +33,6 @@ class LlamaCpp:
             "device": "cpu",
             "settings": {"threads": self.settings.threads, "context": self.llama.n_ctx()},
         }
-
-    def narrowest_bits(self) -> int:
-        """From the preset's name. A file with no such label counts as a 4-bit one."""
-        names = {str(kind.value): kind.name for kind in LlamaFileType}
-        name = names.get(self.llama.metadata.get("general.file_type", ""), "")
-        digits = re.search(r"\d+", name)
-        return int(digits[0]) if digits else 4
-
-    def rope_base(self) -> float | None:
-        keys = self.llama.metadata
-        return float(keys.get(f"{keys['general.architecture']}.rope.freq_base", 10000))
 
     def start(self, ids: Sequence[int]) -> Logits:
         self.llama.reset()

@@ -7,16 +7,8 @@ from typing import Any
 
 from converters.engine import EngineSettings, Logits, tokens_per_second
 from converters.powerinfer.library import Loaded
-from converters.powerinfer.reader import File, read_file
+from converters.powerinfer.reader import read_file
 from converters.powerinfer.text import PowerInferText
-
-# Skipped neurons lose quality too, so float16 is held to the limits of this many bits.
-MOST_BITS = 5
-
-
-def counted_bits(file: File) -> int:
-    kind, _ = file.tensors["0.gate"]
-    return 4 if kind.name.startswith("Q4") else MOST_BITS
 
 
 class PowerInfer:
@@ -38,12 +30,6 @@ class PowerInfer:
                 "threshold": self.file.threshold,
             },
         }
-
-    def narrowest_bits(self) -> int:
-        return counted_bits(self.file)
-
-    def rope_base(self) -> float | None:
-        return self.file.decoder.rope.base
 
     def start(self, ids: Sequence[int]) -> Logits:
         self.loaded.length = 0

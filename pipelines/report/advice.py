@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pipelines.validation.uncertainty import difference_error
+
 Records = Mapping[str, Mapping[str, Any]]
 
 
@@ -14,13 +16,13 @@ class Choice:
 
 
 def choice(targets: Records) -> Choice:
-    """Among those that passed. A larger file must gain more than its standard error."""
+    """Among those that passed. A larger file must gain more than the gain's standard error."""
     passed = [name for name, record in targets.items() if record["passed"]]
     worthwhile: list[str] = []
     outdone = {}
     for name in sorted(passed, key=lambda n: (targets[n]["weight_bytes"], targets[n]["kld"])):
-        worst = targets[name]["kld"] + targets[name]["kld_stderr"]
-        if worthwhile and worst >= targets[worthwhile[0]]["kld"]:
+        record, best = targets[name], targets[worthwhile[0]] if worthwhile else None
+        if best and best["kld"] - record["kld"] <= difference_error(best, record):
             outdone[name] = worthwhile[0]
         else:
             worthwhile.insert(0, name)

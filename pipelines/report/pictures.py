@@ -46,7 +46,7 @@ def kld_against_size(targets: Mapping[str, Mapping[str, Any]]) -> Plot | None:
 
     points: list[Point] = []
     for kld, size, name in sorted(zip(klds, sizes, scored, strict=True), reverse=True):
-        error = scored[name]["kld_stderr"]
+        error = scored[name]["kld_stderr"] or 0
         label_y = max([y(kld), *(point.label_y + LINE_HEIGHT for point in points)])
         points.append(Point(name, x(size), y(kld), (y(kld + error), y(kld - error)), label_y))
 

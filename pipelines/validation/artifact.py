@@ -1,10 +1,11 @@
 """Validating one artifact."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from converters.checkpoint.source import Source
 from converters.engine import EngineSettings
@@ -13,7 +14,10 @@ from pipelines.artifacts import Artifact
 from pipelines.hashes import digest
 from pipelines.progress import step
 from pipelines.recipe import Validation
-from pipelines.validation import checks
+from pipelines.validation import checks, fidelity
+from pipelines.validation.checks import Check
+from pipelines.validation.inspection import Replay, inspect, misfits
+from pipelines.validation.long_window import long_length, long_replay
 from pipelines.validation.probe import Questions
 from pipelines.validation.reference import Reference, source_logits
 from pipelines.validation.samples import Prompt, as_text, sample_prompts
@@ -25,6 +29,8 @@ UNMEASURED: dict[str, Any] = {
     "checks": [],
 }
 SHORTEST_ENGINE_CONTEXT = 128
+# Skipped neurons lose quality too, so PowerInfer's float16 is held to the limits of this many bits.
+MOST_SPARSE_BITS = 5
 
 
 class BadLogitsError(Exception):
@@ -57,22 +63,14 @@ def validate_artifact(
     }
     try:
         seen = _observe(name, artifact, source, reference, wanted, prompts)
+        faithful, limit = _fidelity(name, artifact, source, text.windows[0], seen)
     except (child.ChildError, BadLogitsError) as error:
         failed = "logits" if isinstance(error, BadLogitsError) else "engine"
         return record | {"passed": False, "checks": [checks.check(failed, False, str(error))]}
 
     figures = summarize(torch.stack(seen["scores"]), text.kinds)
     ratio = figures["perplexity"] / reference.perplexity
-    rivals = [
-        token_scores(source_logits(source, states), seen["first_logits"], text.answers(0))[1]
-        for states in reference.wrong_base_states
-    ]
-    results = [
-        *checks.quality_checks(figures["kld"], ratio, seen["bits"], wanted),
-        checks.rope_check(
-            source.decoder.rope.base, seen["rope_base"], seen["scores"][0][1], rivals
-        ),
-    ]
+    results = [*faithful, *checks.quality_checks(figures["kld"], ratio, limit, wanted)]
     record |= figures | {key: seen[key] for key in ("engine", "sparsity") if key in seen}
     if seen["own_scores"]:
         own = summarize(torch.stack(seen["own_scores"]), ())
@@ -86,6 +84,54 @@ def validate_artifact(
         if prompts:
             record["replies"] = as_text(tokenizer, prompts, seen["replies"])
     return record | {"passed": all(result["passed"] for result in results), "checks": results}
+
+
+def measured_kld(
+    artifact: Artifact, source: Source, reference: Reference, wanted: Validation
+) -> float:
+    """That figure alone, with no check. Raises ChildError or BadLogitsError."""
+    text, settings = reference.text, _engine_settings(source, reference, wanted)
+    asked = (artifact, settings, text.windows.tolist(), text.scored.start)
+    with closing(child.stream("pipelines.validation.probe:read_windows", *asked)) as answers:
+        scores = [_score(source, reference, *answer) for answer in enumerate(answers)]
+    return float(summarize(torch.stack(scores), ())["kld"])
+
+
+def _fidelity(
+    name: str, artifact: Artifact, source: Source, first_window: Tensor, seen: Mapping[str, Any]
+) -> tuple[list[Check], float]:
+    """The checks that take reading the file, and the default limit for the bits found there."""
+    sparse = artifact.format == "powerinfer"
+    try:
+        contents = fidelity.read_back(artifact, source)
+    except fidelity.UnreadableError as error:
+        return [checks.check("tensors", False, str(error))], checks.LOOSEST_KLD
+    results = [fidelity.header_check(contents.claims)]
+    if faults := list(misfits(source.decoder, contents)):
+        return [
+            *results,
+            checks.check("tensors", False, fidelity.listed(faults)),
+        ], checks.LOOSEST_KLD
+
+    replays = []
+    if "opening" in seen:
+        logits = torch.from_numpy(seen["opening"])[: contents.context]
+        replays.append(Replay(first_window[: len(logits)], logits))
+    with step(f"Comparing {name} with the source", source.decoder.blocks) as tick:
+        if length := long_length(source, contents.context):
+            replays.append(long_replay(artifact, source, length))
+        inspection = inspect(source, contents, [] if sparse else replays, tick)
+    results += [fidelity.tensors_check(contents, inspection)]
+    results += fidelity.replay_checks(replays, inspection)
+    if sparse and replays:
+        own = torch.from_numpy(seen["own_opening"])
+        results.append(fidelity.replay_check("replay", replays[0], own, noise=0))
+    return results, checks.default_limit(contents, MOST_SPARSE_BITS if sparse else 32)
+
+
+def _engine_settings(source: Source, reference: Reference, wanted: Validation) -> EngineSettings:
+    context = _engine_context(source, reference)
+    return EngineSettings(context, torch.get_num_threads(), wanted.engine_precision == "f32")
 
 
 def _engine_context(source: Source, reference: Reference) -> int:
@@ -103,8 +149,7 @@ def _observe(
 ) -> dict[str, Any]:
     """What the engine answered, with each window's logits reduced to scores as they arrive."""
     text, tokenizer = reference.text, source.tokenizer
-    context = _engine_context(source, reference)
-    settings = EngineSettings(context, torch.get_num_threads(), wanted.engine_precision == "f32")
+    settings = _engine_settings(source, reference, wanted)
     asked = Questions(
         windows=text.windows.tolist(),
         first_scored=text.scored.start,
@@ -119,7 +164,6 @@ def _observe(
     with step(f"Validating {name}", len(text.windows) + 1) as tick, closing(answers):
         for kind, value in answers:
             if kind == "logits":
-                seen.setdefault("first_logits", torch.from_numpy(value))
                 seen["scores"].append(_score(source, reference, len(seen["scores"]), value))
                 tick()
             elif kind == "own_logits":

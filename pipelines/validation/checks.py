@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from converters.contents import Contents
 from converters.engine import Logits
 from pipelines.recipe import Validation
-from pipelines.validation.reference import WRONG_BASES
-from pipelines.validation.scores import divergence
+from pipelines.validation.scores import mean_kld
+from quantizers.decoder import in_block
 
 Check = dict[str, Any]
 
-# For a file whose coarsest matrix has at least so many bits: the most KLD that passes by default.
-DEFAULT_KLD = ((16, 0.05), (8, 0.15), (5, 0.5), (4, 1.0), (0, 2.5))
+# For matrices of at least so many bits: the most KLD that passes by default. Plain rounding of a
+# small model comes near it.
+DEFAULT_KLD = ((16, 0.02), (8, 0.05), (6, 0.1), (5, 0.2), (4, 0.5), (3, 0.75), (0, 0.9))
+LOOSEST_KLD = DEFAULT_KLD[-1][1]
 STEPWISE_KLD = 0.1
 
 
@@ -23,8 +26,18 @@ def check(name: str, passed: bool, detail: str) -> Check:
     return {"name": name, "passed": bool(passed), "detail": detail}
 
 
-def quality_checks(kld: float, ratio: float, bits: int, limits: Validation) -> list[Check]:
-    default = next(limit for least, limit in DEFAULT_KLD if bits >= least)
+def default_limit(contents: Contents, most_bits: int) -> float:
+    """A mix's is the mean over its blocks' weights."""
+    matrices = [t for name, t in contents.tensors.items() if in_block(name) and len(t.shape) == 2]
+    limits = [for_bits(DEFAULT_KLD, min(matrix.bits, most_bits)) for matrix in matrices]
+    return round(fmean(limits, [math.prod(matrix.shape) for matrix in matrices]), 3)
+
+
+def for_bits(limits: Sequence[tuple[int, float]], bits: int) -> float:
+    return next(limit for least, limit in limits if bits >= least)
+
+
+def quality_checks(kld: float, ratio: float, default: float, limits: Validation) -> list[Check]:
     max_kld = limits.max_kld or default
     # Where the source models the text well, the logarithm of the ratio is about the KLD.
     max_ratio = limits.max_perplexity_ratio or round(
@@ -40,23 +53,8 @@ def quality_checks(kld: float, ratio: float, bits: int, limits: Validation) -> l
     ]
 
 
-def rope_check(base: float, declared: float | None, kld: Tensor, rivals: Sequence[Tensor]) -> Check:
-    """`kld` and `rivals` are one window's KLDs, from the source and from it with WRONG_BASES."""
-    if declared is not None and not math.isclose(declared, base, rel_tol=1e-4):
-        return check("rope", False, f"the file's RoPE base is {declared:g}, the source's {base:g}")
-    for (factor, share), rival in zip(WRONG_BASES.items(), rivals, strict=True):
-        gain = kld - rival
-        if gain.mean() > max(
-            share * float(kld.mean()), 3 * float(gain.std()) / len(gain) ** 0.5, 0.005
-        ):
-            detail = f"KLD {kld.mean():.4f} falls to {rival.mean():.4f} against a source"
-            return check("rope", False, f"{detail} with the RoPE base {factor * base:g}")
-    return check("rope", True, "no nearer to the source with another RoPE base")
-
-
 def stepwise_check(at_once: Logits, one_by_one: Logits) -> Check:
     """Single tokens take other kernels, and the cache, which perplexity never runs."""
-    expected, found = (torch.tensor(logits).log_softmax(-1) for logits in (at_once, one_by_one))
-    kld = float(divergence(expected, found).mean().clamp(min=0))
+    kld = mean_kld(torch.tensor(at_once), torch.tensor(one_by_one))
     detail = f"KLD {kld:.4f} between token-by-token and prefill logits; the limit is {STEPWISE_KLD}"
     return check("stepwise", kld <= STEPWISE_KLD, detail)

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from converters.engine import Engine, EngineSettings
+from converters.engine import Engine, EngineSettings, Logits
+from converters.session import Placement
 from pipelines.artifacts import Artifact
+from pipelines.talk.replies import load_speaker
 from pipelines.validation.text_probe import TextQuestions, observe_text
 
 ENGINES = {
@@ -17,6 +19,7 @@ ENGINES = {
     "openvino": "OpenVINO",
     "powerinfer": "PowerInfer",
 }
+REPLAYED_TOKENS = 192
 STEPWISE_TOKENS = 16
 SPEED_TOKENS = 48
 
@@ -42,11 +45,11 @@ def observe(
 ) -> Iterator[tuple[str, Any]]:
     engine = load_engine(artifact, settings)
     yield "engine", engine.about()
-    yield "bits", engine.narrowest_bits()
-    yield "rope_base", engine.rope_base()
-    for window in asked.windows:
-        # The last id is only ever an answer.
-        yield "logits", engine.start(window[:-1])[asked.first_scored :]
+    for index, window in enumerate(asked.windows):
+        logits = engine.start(window[:-1])  # the last id is only ever an answer
+        yield "logits", logits[asked.first_scored :]
+        if not index:
+            yield "opening", logits[:REPLAYED_TOKENS]
 
     ids = asked.windows[0][:-1][: 3 * STEPWISE_TOKENS]
     start = max(1, len(ids) - STEPWISE_TOKENS)
@@ -58,6 +61,21 @@ def observe(
     yield "text", observe_text(engine, asked.text)
     prompt = ids[: min(8, settings.context // 4)]
     yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, settings.context // 2))
+
+
+def read_windows(
+    artifact: Artifact, settings: EngineSettings, windows: list[list[int]], first_scored: int
+) -> Iterator[Logits]:
+    engine = load_engine(artifact, settings)
+    return (engine.start(window[:-1])[first_scored:] for window in windows)
+
+
+def read_long(artifact: Artifact, ids: list[int], steps: int) -> Iterator[Logits]:
+    """As chat does: a prompt, whose other logits could fill the memory, and then id by id."""
+    session = load_speaker(str(artifact.path), Placement(max_length=len(ids))).session
+    prompt = len(ids) - steps
+    pieces = [ids[:prompt], *([token] for token in ids[prompt:])]
+    yield np.stack([session.read(piece).copy() for piece in pieces])
 
 
 def _greedy(engine: Engine, prompt: list[int], most: int, asked: Questions) -> list[int]:

@@ -1,7 +1,7 @@
 """The text that artifacts are scored on, and what the float32 source makes of it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,10 +20,6 @@ from quantizers.decoder import final_states, logits
 
 SHIPPED = Path(__file__).parent / "texts"
 KINDS = ("prose", "code", "dialogue", "chinese")
-# A wrong RoPE base can cost less KLD than sound 4-bit rounding, so no limit on KLD catches it.
-# Here are factors on the base, each with the share of its KLD that a sound file never sheds when
-# measured against such a source. Rounding blurs positions somewhat as a larger base does.
-WRONG_BASES = {0.1: 0.1, 10.0: 0.4}
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,6 @@ class Reference:
     text: ScoringText
     states: Tensor  # [windows, scored positions, hidden]
     perplexity: float
-    wrong_base_states: Tensor  # of the first window, for each of WRONG_BASES
 
 
 def scoring_text(source: Source, wanted: Validation, shipped: Path = SHIPPED) -> ScoringText:
@@ -79,27 +74,17 @@ def source_reference(model: Model, text: ScoringText) -> Reference:
     source, decoder = model.source, model.source.decoder
 
     def compute() -> dict[str, Tensor]:
-        with step(
-            "Scoring the source", decoder.blocks * (len(text.windows) + len(WRONG_BASES))
-        ) as tick:
-
-            def scored_states(factor: float, windows: Tensor) -> Tensor:
-                changed = replace(
-                    decoder, rope=replace(decoder.rope, base=factor * decoder.rope.base)
-                )
-                return final_states(changed, source.weight, windows, tick)[:, text.scored]
-
-            states = scored_states(1.0, text.windows)
-            wrong = torch.cat([scored_states(factor, text.windows[:1]) for factor in WRONG_BASES])
+        with step("Scoring the source", decoder.blocks * len(text.windows)) as tick:
+            states = final_states(decoder, source.weight, text.windows, tick)[:, text.scored]
             losses = [
                 cross_entropy(source_logits(source, window), text.answers(index))
                 for index, window in enumerate(states)
             ]
-        return {"states": states, "wrong": wrong, "loss": torch.stack(losses).double().mean()}
+        return {"states": states, "loss": torch.stack(losses).double().mean()}
 
     stored = cached_tensors(model.cache, "reference", (model.fingerprint, text.windows), compute)
     if not stored["loss"] < 700:
         raise InputError(
             f"{model.source.name} computes values that are not finite. Its weights are damaged."
         )
-    return Reference(text, stored["states"], math.exp(stored["loss"]), stored["wrong"])
+    return Reference(text, stored["states"], math.exp(stored["loss"]))

@@ -1,11 +1,13 @@
 """Perplexity, KL divergence and top-1 agreement."""
 
 import math
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pipelines.validation.uncertainty import standard_error
 from quantizers.products import slabs
 
 SLAB_ELEMENTS = 1 << 19
@@ -14,6 +16,11 @@ SLAB_ELEMENTS = 1 << 19
 def divergence(expected: Tensor, found: Tensor) -> Tensor:
     """KL(expected ‖ found) for each row of log-probabilities."""
     return torch.linalg.vecdot(expected.exp(), expected - found)
+
+
+def mean_kld(expected: Tensor, found: Tensor) -> float:
+    """Of logits. It is NaN if they are, and so under no limit."""
+    return float(divergence(expected.log_softmax(-1), found.log_softmax(-1)).mean().clamp(min=0))
 
 
 def token_scores(expected: Tensor, logits: Tensor, answers: Tensor) -> Tensor:
@@ -28,18 +35,17 @@ def token_scores(expected: Tensor, logits: Tensor, answers: Tensor) -> Tensor:
 
 
 def summarize(scores: Tensor, kinds: tuple[str, ...]) -> dict[str, Any]:
-    """From [windows, 3, positions]. Standard errors are over tokens, as llama-perplexity's are."""
-    tokens = scores.transpose(0, 1).flatten(1)
-    loss, kld, top1 = tokens.mean(1).tolist()
-    loss_error, kld_error, top1_error = (tokens.std(1) / tokens.shape[1] ** 0.5).tolist()
-    perplexity = math.exp(min(loss, 600))
+    """From [windows, 3, positions]."""
+    losses, klds, agreements = scores.mean(2).T.tolist()
+    perplexity = math.exp(min(fmean(losses), 600))
     figures = {
         "perplexity": perplexity,
-        "perplexity_stderr": perplexity * loss_error,
-        "kld": max(kld, 0.0),
-        "kld_stderr": kld_error,
-        "top1": top1,
-        "top1_stderr": top1_error,
+        "perplexity_stderr": standard_error([perplexity * loss for loss in losses]),
+        "kld": max(fmean(klds), 0.0),
+        "kld_stderr": standard_error(klds),
+        "top1": fmean(agreements),
+        "top1_stderr": standard_error(agreements),
+        "kld_by_window": klds,
     }
     by_kind = {
         kind: float(scores[[k == kind for k in kinds], 1].mean()) for kind in dict.fromkeys(kinds)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from converters.engine import EngineSettings
-from converters.powerinfer.engine import counted_bits
 from converters.powerinfer.library import SETTING, library_path
 from converters.powerinfer.own_pass import sparse_states
 from converters.powerinfer.reader import read_file
@@ -33,13 +32,12 @@ def _own_pass(artifact: Artifact, asked: probe.Questions, kind: str) -> Iterator
     file = read_file(artifact.path)
     about = {"name": "Quantkiln's sparse pass", "version": "in float32", "device": "cpu"}
     yield "engine", about | {"settings": {"threshold": file.threshold}, "ran": False, "note": NOTE}
-    yield "bits", counted_bits(file)
-    yield "rope_base", file.decoder.rope.base
     windows = torch.tensor(asked.windows)[:, :-1]
     if windows.max() >= file.decoder.vocab:
         raise ValueError("the text has ids that it lacks: it was made from another model")
     states, tallies = sparse_states(file, windows)
     yield "sparsity", [tally.shares() for tally in tallies]
     head = file.weight("head")
+    yield "own_opening", linear(states[0, : probe.REPLAYED_TOKENS], head).numpy()
     for window in states:
         yield kind, linear(window[asked.first_scored :], head).numpy()

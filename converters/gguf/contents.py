@@ -1,0 +1,124 @@
+"""Reading back a GGUF file, as llama.cpp understands it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from converters import header
+from converters.checkpoint.source import Source
+from converters.contents import Contents, FileTensor, in_source_order, plain_tensor, split_rows
+from converters.gguf import sampling
+from converters.gguf.plan import file_tensors
+from converters.gguf.reader import RawTensor, read_gguf
+from converters.header import Claim
+from quantizers.decoder import Decoder
+
+ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+ID_KEYS = {"bos": "bos", "eos": "eos", "eot": "eos", "eom": "eos"}
+ID_KEYS |= {"unknown": "unk", "padding": "pad"}
+
+
+def read_contents(path: Path, source: Source) -> Contents:
+    keys, stored = read_gguf(path)
+    decoder, tensors = source.decoder, dict[str, FileTensor]()
+    names = {"output.weight": ["head"]} | file_tensors(source)
+    for name, raw in stored.items():
+        if name not in ROPE_TABLES:
+            tensors |= split_rows(decoder, names.get(name, [name]), file_tensor(raw))
+    tensors.setdefault("head", tensors["embedding"])
+    tables = {
+        name: file_tensor(stored[name]).values().numpy() for name in stored.keys() & ROPE_TABLES
+    }
+    return described(keys, tables, tensors, source)
+
+
+def described(
+    keys: Mapping[str, Any],
+    rope_tables: Mapping[str, np.ndarray],
+    tensors: Mapping[str, FileTensor],
+    source: Source,
+) -> Contents:
+    decoder, architecture = source.decoder, keys["general.architecture"]
+    own = {key.removeprefix(f"{architecture}."): value for key, value in keys.items()}
+    context = own["context_length"]
+    claims = [
+        Claim("general.architecture", architecture, (source.family.architecture,)),
+        Claim("context_length", context, header.allowed_contexts(decoder)),
+        # It applies no window in any of these architectures.
+        header.reach_claim("llama.cpp", None, context, decoder),
+        *_size_claims(own, decoder),
+        *_rope_claims(own, rope_tables, decoder),
+        *_text_claims(keys, source),
+    ]
+    interleaved = architecture == "llama" or decoder.rope.interleaved
+    return Contents(in_source_order(decoder, tensors, interleaved), claims, context)
+
+
+def file_tensor(raw: RawTensor) -> FileTensor:
+    if len(raw.shape) == 1:
+        return plain_tensor(gguf.dequantize(raw.rows, raw.kind)[0])
+    bits = int(re.findall(r"\d+", raw.kind.name)[0])
+    run = max(FileTensor.run, gguf.GGML_QUANT_SIZES[raw.kind][0])
+    return FileTensor(raw.shape, bits, lambda rows: gguf.dequantize(raw.rows[rows], raw.kind), run)
+
+
+def _claims(own: Mapping[str, Any], values: Mapping[str, tuple[Any, Any]]) -> Iterator[Claim]:
+    """`values` has llama.cpp's default for each key, and then the source's value."""
+    return (Claim(key, own.get(key, usual), (right,)) for key, (usual, right) in values.items())
+
+
+def _size_claims(own: Mapping[str, Any], decoder: Decoder) -> Iterator[Claim]:
+    head_size, scale = decoder.hidden // decoder.heads, decoder.head_size**-0.5
+    values = {
+        "vocab_size": (decoder.vocab, decoder.vocab),
+        "embedding_length": (None, decoder.hidden),
+        "feed_forward_length": (None, decoder.ffn),
+        "block_count": (None, decoder.blocks),
+        "expert_count": (0, 0),
+        "attention.head_count": (None, decoder.heads),
+        "attention.head_count_kv": (decoder.heads, decoder.kv_heads),
+        "attention.key_length": (head_size, decoder.head_size),
+        "attention.value_length": (head_size, decoder.head_size),
+        "attention.layer_norm_rms_epsilon": (None, decoder.epsilon),
+        "attention.scale": (scale, scale),
+        "attention.causal": (True, True),
+    }
+    yield from _claims(own, values)
+    if "attention.sliding_window" in own:
+        window = own["attention.sliding_window"]
+        yield header.reach_claim("attention.sliding_window", window, decoder.context, decoder)
+
+
+def _rope_claims(
+    own: Mapping[str, Any], tables: Mapping[str, np.ndarray], decoder: Decoder
+) -> Iterator[Claim]:
+    rope, ones = decoder.rope, np.ones(decoder.rope.size // 2)
+    values: dict[str, tuple[Any, Any]] = {
+        "rope.dimension_count": (decoder.head_size, rope.size),
+        "rope.freq_base": (10000.0, rope.base),
+        "rope.scaling.attn_factor": (1.0, rope.amplitude),
+    }
+    if rope.long_divisors:
+        values["rope.scaling.original_context_length"] = (None, rope.short_context)
+    yield from _claims(own, values)
+    kind = own.get("rope.scaling.type", "linear")
+    yield Claim("rope.scaling.type", kind, ("linear", "none", "longrope"))
+    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) or 1.0
+    for which, divisors in (
+        ("short", rope.divisors),
+        ("long", rope.long_divisors or rope.divisors),
+    ):
+        table = tables.get("rope_freqs.weight", tables.get(f"rope_factors_{which}.weight", ones))
+        found = table * (1.0 if kind == "none" else factor)
+        yield Claim(f"RoPE's scaling of {which} texts", found, (ones * (divisors or 1),))
+
+
+def _text_claims(keys: Mapping[str, Any], source: Source) -> Iterator[Claim]:
+    ids, settings = header.allowed_ids(source), header.allowed_sampling(source)
+    allowed = {f"tokenizer.ggml.{key}_token_id": ids[f"{r}_token_id"] for key, r in ID_KEYS.items()}
+    allowed |= {key: settings.get(name, ()) for name, key in sampling.KEYS.items()}
+    return header.stated_claims("", keys, allowed)

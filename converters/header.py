@@ -1,0 +1,113 @@
+"""The values that an artifact states, each beside what the source says of it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from converters.checkpoint.files import read_json
+from converters.checkpoint.source import Source
+from quantizers.decoder import Decoder
+
+# Exporters store some constants as float16.
+RELATIVE, ABSOLUTE = 2e-3, 6e-8
+
+Allowed = Mapping[str, tuple[Any, ...]]  # no values: any will do
+
+
+@dataclass(frozen=True)
+class Claim:
+    name: str
+    found: Any
+    allowed: tuple[Any, ...]  # the source's own value first
+
+    @property
+    def holds(self) -> bool:
+        return any(_same(self.found, value) for value in self.allowed)
+
+
+def _same(found: Any, value: Any) -> bool:
+    if not isinstance(value, float | np.ndarray) or found is None or isinstance(found, str):
+        return bool(found == value)
+    return np.shape(found) == np.shape(value) and np.allclose(found, value, RELATIVE, ABSOLUTE)
+
+
+def stated_claims(origin: str, values: Mapping[str, Any], allowed: Allowed) -> Iterator[Claim]:
+    """For keys that a file may leave out. Only ids come as lists, and each must hold."""
+    for key, right in allowed.items():
+        if right and (found := values.get(key)) is not None:
+            for each in found if isinstance(found, list) else [found]:
+                yield Claim(f"{origin}{key}", each, right)
+
+
+def allowed_contexts(decoder: Decoder) -> tuple[int, ...]:
+    """A file may stop where its engine would go wrong."""
+    return tuple(filter(None, (decoder.context, decoder.window, decoder.rope.short_context)))
+
+
+def reach_claim(name: str, window: int | None, context: int, decoder: Decoder) -> Claim:
+    """`window` is the one that the engine applies, within the `context` that the file declares."""
+    found, right = (min(each or context, context) for each in (window, decoder.window))
+    return Claim(f"{name}: the tokens that attention reaches", found, (right,))
+
+
+def rotation_claims(
+    decoder: Decoder, context: int, second_position: Callable[[int], list[NDArray[Any]]]
+) -> Iterator[Claim]:
+    """`second_position` gives the cosines and sines at position 1 of a sequence of some length.
+
+    Their angles are the frequencies.
+    """
+    rope = decoder.rope
+    switches = rope.long_divisors and context > rope.short_context
+    for length in (2, rope.short_context, rope.short_context + 1) if switches else (2,):
+        cos, sin = (np.asarray(wave, np.float64) for wave in second_position(length))
+        which = f" at {length} tokens" * (length > 2)
+        frequencies = rope.frequencies(length).numpy()
+        yield Claim(f"RoPE's frequencies{which}", np.arctan2(sin, cos), (frequencies,))
+        yield Claim(f"RoPE's amplitude{which}", np.hypot(cos, sin).mean(), (rope.amplitude,))
+
+
+def allowed_ids(source: Source) -> Allowed:
+    """Under transformers' keys. Exporters fill in a role that the source leaves open."""
+    tokenizer = source.tokenizer
+    fillers = (*tokenizer.stops, tokenizer.unknown)
+    return {
+        "bos_token_id": () if tokenizer.bos is None else (tokenizer.bos,),
+        "eos_token_id": tokenizer.stops,
+        "unk_token_id": () if tokenizer.unknown is None else (tokenizer.unknown,),
+        "pad_token_id": () if tokenizer.padding is None else (tokenizer.padding, *fillers),
+    }
+
+
+def allowed_sampling(source: Source) -> Allowed:
+    return {key: (value,) for key, value in source.sampling.items()}
+
+
+def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
+    """Of config.json and generation_config.json, by which libraries run a graph."""
+    decoder, config = source.decoder, read_json(folder / "config.json")
+    values = {
+        "vocab_size": decoder.vocab,
+        "hidden_size": decoder.hidden,
+        "intermediate_size": decoder.ffn,
+        "num_hidden_layers": decoder.blocks,
+        "num_attention_heads": decoder.heads,
+        "num_key_value_heads": decoder.kv_heads,
+        "head_dim": decoder.head_size,
+        "rms_norm_eps": decoder.epsilon,
+        "rope_theta": decoder.rope.base,
+        "hidden_act": "relu" if decoder.relu else "silu",
+    }
+    if decoder.rope.long_divisors:
+        values["original_max_position_embeddings"] = decoder.rope.short_context
+    allowed = {key: (value,) for key, value in values.items()}
+    allowed |= {"max_position_embeddings": allowed_contexts(decoder), **allowed_ids(source)}
+    for section in (config, config.get("rope_parameters") or {}):
+        yield from stated_claims("config.json: ", section, allowed)
+    generation = read_json(folder / "generation_config.json")
+    allowed = {**allowed_ids(source), **allowed_sampling(source)}
+    yield from stated_claims("generation_config.json: ", generation, allowed)

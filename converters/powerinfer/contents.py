@@ -1,0 +1,24 @@
+"""Reading back a PowerInfer file. Its predictors have no counterpart in the source."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from converters.checkpoint.source import Source
+from converters.contents import Contents, FileTensor
+from converters.gguf.contents import described, file_tensor
+from converters.powerinfer.reader import read_file
+from quantizers.sparse import PREDICTOR_PARTS
+
+
+def read_contents(path: Path, source: Source) -> Contents:
+    file = read_file(path)
+    tensors = {
+        name: _transposed(file_tensor(raw)) if name.endswith(".down") else file_tensor(raw)
+        for name, raw in file.tensors.items()
+        if not name.endswith(PREDICTOR_PARTS)
+    }
+    return described(file.keys, {}, tensors, source)
+
+
+def _transposed(stored: FileTensor) -> FileTensor:
+    return replace(stored, shape=stored.shape[::-1], transposed=True)
