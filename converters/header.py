@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from converters.checkpoint.config import Config
 from converters.checkpoint.files import read_json
+from converters.checkpoint.model_config import MODEL_TYPES
 from converters.checkpoint.source import Source
+from converters.families.rope import read_rope
 from quantizers.decoder import Decoder
 
 # Exporters store some constants as float16.
@@ -55,7 +58,10 @@ def reach_claim(name: str, window: int | None, context: int, decoder: Decoder) -
 
 
 def rotation_claims(
-    decoder: Decoder, context: int, second_position: Callable[[int], list[NDArray[Any]]]
+    origin: str,
+    decoder: Decoder,
+    context: int,
+    second_position: Callable[[int], list[NDArray[Any]]],
 ) -> Iterator[Claim]:
     """`second_position` gives the cosines and sines at position 1 of a sequence of some length.
 
@@ -67,8 +73,10 @@ def rotation_claims(
         cos, sin = (np.asarray(wave, np.float64) for wave in second_position(length))
         which = f" at {length} tokens" * (length > 2)
         frequencies = rope.frequencies(length).numpy()
-        yield Claim(f"RoPE's frequencies{which}", np.arctan2(sin, cos), (frequencies,))
-        yield Claim(f"RoPE's amplitude{which}", np.hypot(cos, sin).mean(), (rope.amplitude,))
+        yield Claim(f"{origin}RoPE's frequencies{which}", np.arctan2(sin, cos), (frequencies,))
+        yield Claim(
+            f"{origin}RoPE's amplitude{which}", np.hypot(cos, sin).mean(), (rope.amplitude,)
+        )
 
 
 def allowed_ids(source: Source) -> Allowed:
@@ -99,15 +107,25 @@ def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
         "num_key_value_heads": decoder.kv_heads,
         "head_dim": decoder.head_size,
         "rms_norm_eps": decoder.epsilon,
-        "rope_theta": decoder.rope.base,
+        "attention_bias": decoder.qkv_bias,
         "hidden_act": "relu" if decoder.relu else "silu",
     }
     if decoder.rope.long_divisors:
         values["original_max_position_embeddings"] = decoder.rope.short_context
     allowed = {key: (value,) for key, value in values.items()}
     allowed |= {"max_position_embeddings": allowed_contexts(decoder), **allowed_ids(source)}
-    for section in (config, config.get("rope_parameters") or {}):
-        yield from stated_claims("config.json: ", section, allowed)
+    allowed["model_type"] = MODEL_TYPES[source.family.architecture], source.family.model_type
+    yield from stated_claims("config.json: ", config, allowed)
+    context = config.get("max_position_embeddings") or decoder.context
+    if "sliding_window" in config:
+        yield reach_claim("config.json: sliding_window", config["sliding_window"], context, decoder)
+    if config.keys() & {"rope_parameters", "rope_theta"}:
+        rope = read_rope(Config("config.json", config), decoder.head_size, context)
+
+        def second_position(length: int) -> list[NDArray[Any]]:
+            return [wave[1].numpy() for wave in rope.rotation(length)]
+
+        yield from rotation_claims("config.json: ", decoder, context, second_position)
     generation = read_json(folder / "generation_config.json")
     allowed = {**allowed_ids(source), **allowed_sampling(source)}
     yield from stated_claims("generation_config.json: ", generation, allowed)

@@ -20,11 +20,13 @@ from converters.openvino import plan as openvino_plan
 from converters.powerinfer import plan as powerinfer_plan
 from converters.tensors import Stored, Tensors
 from pipelines import child
+from pipelines.artifacts import Artifact
 from pipelines.mixing import best_mixes, harm_estimate, least_harmed
 from pipelines.model import Model
 from pipelines.progress import step
 from pipelines.recipe import (
     GgufTarget,
+    OnnxTarget,
     OpenVinoTarget,
     PowerInferTarget,
     Target,
@@ -33,6 +35,7 @@ from pipelines.rounding import rounded_tensors
 from pipelines.sizes import size_bytes
 from pipelines.sparse import write_sparse
 from pipelines.targets import Job
+from pipelines.validation.read_back import read_back
 from quantizers.grids import Grid
 
 
@@ -46,15 +49,25 @@ def write_target(model: Model, job: Job, grids: Mapping[str, Grid], folder: Path
     source, target = as_declared(model.source, job.plan), job.target
     calibration = None if target.method == "rtn" else job.calibration
     tensors = rounded_tensors(model, target.method, grids, calibration)
+    path = artifact_path(target, folder)
+    if isinstance(target, PowerInferTarget):
+        assert job.calibration
+        return write_sparse(path, model, target, grids, tensors, job.calibration(), job.predictors)
     if target.format in ("onnx", "openvino"):
         published = read_config(model.base.folder.path)
         write_json(folder / "config.json", model_config(source, published))
+    if target.method == "nncf":  # it does its own rounding
+        return _write_dense(source, job, grids, tensors, folder)
+    with read_back(Artifact(target.format, path), source, tensors) as watched:
+        return _write_dense(source, job, grids, watched, folder)
+
+
+def _write_dense(
+    source: Source, job: Job, grids: Mapping[str, Grid], tensors: Tensors, folder: Path
+) -> dict[str, Any]:
+    target = job.target
     if isinstance(target, OpenVinoTarget):
         return _write_openvino(source, job, target, tensors, folder)
-    if isinstance(target, PowerInferTarget):
-        assert job.calibration
-        path, windows = artifact_path(target, folder), job.calibration()
-        return write_sparse(path, model, target, grids, tensors, windows, job.predictors)
     with step(f"Writing {job.name}", len(source.tensors)) as tick:
         counted = _counted(tensors, tick)
         if isinstance(target, GgufTarget):
@@ -63,6 +76,7 @@ def write_target(model: Model, job: Job, grids: Mapping[str, Grid], folder: Path
             types = gguf_writer.write(path, source, preset, grids, counted)
             (folder / MODELFILE).write_bytes(modelfile(path.name, source).encode())
             return {"tensors": types, "preset": preset}
+        assert isinstance(target, OnnxTarget)
         from converters.onnx import writer as onnx_writer
 
         kind = target.type or "fp16"

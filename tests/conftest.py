@@ -42,7 +42,10 @@ def no_children():
     """Run exporters and engines in this process: each child takes seconds to import them."""
 
     def stream(function, *arguments):
-        yield from child.results(function, arguments)
+        try:
+            yield from child.results(function, arguments)
+        except Exception as error:
+            raise child.ChildError(child.summary(error)) from error
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(child, "stream", stream)

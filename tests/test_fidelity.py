@@ -9,7 +9,10 @@ import torch
 from benchmarks.planting import header_faults, tensor_faults
 from benchmarks.running import FOUR_BIT_TYPES
 from benchmarks.sources import open_source
+from converters import header
+from converters.gguf import blocks
 from converters.gguf.split import split
+from converters.openvino.engine import OpenVINO
 from pipelines.recipe import Source, Validation
 from pipelines.validation.command import run_validation
 from tests.checkpoints import edit, make_checkpoint, resave
@@ -28,6 +31,12 @@ def sound(tiny, tmp_path_factory, no_children):
     folder = tmp_path_factory.mktemp("sound")
     build(tiny, folder, FOUR_BITS)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_timing(monkeypatch):
+    """Loading OpenVINO's pipeline for it would take most of these tests' time."""
+    monkeypatch.setattr(OpenVINO, "decode_speed", lambda *_: 1.0)
 
 
 def record_of(path, source):
@@ -71,6 +80,20 @@ def test_a_graph_that_skips_a_step_fails_the_replay(tiny, sound, tmp_path):
     product.op_type = "Add"
     path.write_bytes(model.SerializeToString())
     assert list(failed_checks(record_of(path.parent, tiny))) == ["replay"]
+
+
+def test_a_slight_fault_of_layout_fails_the_build(tiny, tmp_path, monkeypatch):
+    """One weight in 32 has its last bit wrong, which no score and no tolerance would notice."""
+    pack = blocks._flat_fields
+
+    def slipping(matrix):
+        *floats, codes = pack(matrix)
+        codes[:, 5] ^= 1
+        return [*floats, codes]
+
+    monkeypatch.setattr(blocks, "_flat_fields", slipping)
+    record = build(tiny, tmp_path, {"t": FOUR_BITS["gguf"] | {"type": "Q8_0"}})["targets"]["t"]
+    assert "does not hold what was rounded" in failed_checks(record)["build"]
 
 
 def rescaled(tensors, compensated):
@@ -121,19 +144,23 @@ def test_settings_that_short_windows_hide_fail_the_header(tmp_path, family, conf
         assert "header" in failed_checks(record_of(tmp_path / kind, source)), kind
 
 
-def test_a_file_that_declares_more_than_its_engine_gets_right_fails_past_the_window(tmp_path):
+def test_a_file_that_declares_more_than_its_engine_gets_right_fails(tmp_path, monkeypatch):
     make_checkpoint(source := tmp_path / "source", "phi3")
     build(source, tmp_path, {"t": FLOAT_TARGETS["gguf"]})
     edit(source / "config.json", sliding_window=100)
     record = record_of(tmp_path / "t", source)
     assert record["kld"] < 1e-4
-    assert list(failed_checks(record)) == ["header", "long"]
+    assert list(failed_checks(record)) == ["header"]
+    # Also if we did not know that of the engine.
+    monkeypatch.setattr(header, "reach_claim", lambda *_: header.Claim("", 0, (0,)))
+    assert list(failed_checks(record_of(tmp_path / "t", source))) == ["long"]
 
 
 @pytest.mark.parametrize(("config", "length"), [({"sliding_window": 140}, 242), (LONGROPE, 288)])
 def test_sound_files_pass_past_the_window_and_the_switch(tmp_path, config, length):
     make_checkpoint(tmp_path / "source", "phi3", config=config)
-    records = build(tmp_path / "source", tmp_path, FLOAT_TARGETS, validate=True)["targets"]
+    targets = {kind: target | {"long_context": True} for kind, target in FLOAT_TARGETS.items()}
+    records = build(tmp_path / "source", tmp_path, targets, validate=True)["targets"]
     assert [failed_checks(record) for record in records.values()] == [{}] * 3
     details = {check["name"]: check["detail"] for check in records["onnx"]["checks"]}
     assert f"at {length} tokens" in details["long"]

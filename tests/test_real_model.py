@@ -86,8 +86,8 @@ def use_the_default_rope_base(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "check"),
     [
-        (swap_nibbles, "tensors"),
-        (leave_rows_unpermuted, "tensors"),
+        (swap_nibbles, "build"),
+        (leave_rows_unpermuted, "build"),
         (use_the_default_rope_base, "header"),
     ],
 )

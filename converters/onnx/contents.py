@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime  # type: ignore[import-untyped]
+import onnxruntime
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
@@ -43,7 +43,7 @@ def read_contents(folder: Path, source: Source) -> Contents:
     ]
     rotations = list(filter(None, map(_rotation, nodes)))
     for tables in dict.fromkeys(tables for tables, _ in rotations):
-        claims += header.rotation_claims(decoder, context, partial(_second_rows, graph, tables))
+        claims += header.rotation_claims("", decoder, context, partial(_second_rows, graph, tables))
     if len(pairings := {interleaved for _, interleaved in rotations}) != 1:
         raise ValueError("its blocks do not all rotate their queries and keys alike")
     return Contents(in_source_order(decoder, tensors, pairings.pop()), claims, context)

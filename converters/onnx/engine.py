@@ -7,16 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime_genai as genai
 
 from converters.engine import EngineSettings, Logits, tokens_per_second
 from converters.onnx.text import OnnxText
-
-INTEGER_BITS: dict[int, int] = {
-    **dict.fromkeys((onnx.TensorProto.INT4, onnx.TensorProto.UINT4), 4),
-    **dict.fromkeys((onnx.TensorProto.INT8, onnx.TensorProto.UINT8), 8),
-}
 
 
 def built_for(described: dict[str, Any]) -> str:
@@ -65,16 +59,6 @@ class OnnxRuntimeGenAI:
         if self.device != self.built_for:
             about["note"] = f"Built for {self.built_for}, which is absent here: scored on the CPU."
         return about
-
-    def narrowest_bits(self) -> int:
-        path = self.folder / self.described["decoder"]["filename"]
-        graph = onnx.load(path, load_external_data=False).graph
-        stated = [a.i for node in graph.node for a in node.attribute if a.name == "bits"]
-        stored = [INTEGER_BITS.get(t.data_type, 16) for t in graph.initializer if len(t.dims) > 1]
-        return min(stated + stored, default=16)
-
-    def rope_base(self) -> float | None:
-        return None
 
     def _begin(self, ids: Sequence[int], **search: Any) -> None:
         self.generator, self.ids = None, list(ids)  # free its cache first

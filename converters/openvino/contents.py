@@ -35,7 +35,7 @@ def read_contents(folder: Path, source: Source) -> Contents:
     claims = [
         *header.config_claims(folder, source),
         *(claim for node in nodes for claim in _node_claims(node, decoder)),
-        *header.rotation_claims(decoder, context, partial(_second_position, model, decoder)),
+        *header.rotation_claims("", decoder, context, partial(_second_position, model, decoder)),
     ]
     if decoder.window:
         claims += _paged_windows(model, decoder, context)

@@ -10,7 +10,7 @@ import openvino as ov
 import openvino_genai as genai
 
 from converters.engine import EngineSettings, Logits
-from converters.openvino.reader import MODEL_FILE, matrix_constants
+from converters.openvino.reader import MODEL_FILE
 from converters.openvino.text import OpenVinoText
 
 FLOAT32_HINTS = {
@@ -61,13 +61,6 @@ class OpenVINO:
                 for hint, value in values.items()
             },
         }
-
-    def narrowest_bits(self) -> int:
-        constants = matrix_constants(ov.Core().read_model(self.folder / MODEL_FILE))
-        return min(constant.get_element_type().bitwidth for constant in constants)
-
-    def rope_base(self) -> float | None:
-        return None
 
     def _infer(self, ids: Sequence[int]) -> Logits:
         wanted = {name for port in self.request.model_inputs for name in port.get_names()}

@@ -103,7 +103,7 @@ def _fidelity(
     """The checks that take reading the file, and the default limit for the bits found there."""
     sparse = artifact.format == "powerinfer"
     try:
-        contents = fidelity.read_back(artifact, source)
+        contents = fidelity.read_contents(artifact, source)
     except fidelity.UnreadableError as error:
         return [checks.check("tensors", False, str(error))], checks.LOOSEST_KLD
     results = [fidelity.header_check(contents.claims)]
@@ -118,7 +118,7 @@ def _fidelity(
         logits = torch.from_numpy(seen["opening"])[: contents.context]
         replays.append(Replay(first_window[: len(logits)], logits))
     with step(f"Comparing {name} with the source", source.decoder.blocks) as tick:
-        if length := long_length(source, contents.context):
+        if results[0]["passed"] and (length := long_length(source, contents.context)):
             replays.append(long_replay(artifact, source, length))
         inspection = inspect(source, contents, [] if sparse else replays, tick)
     results += [fidelity.tensors_check(contents, inspection)]

@@ -33,7 +33,7 @@ class UnreadableError(Exception):
     """An engine may load it, but it cannot be held against the source."""
 
 
-def read_back(artifact: Artifact, source: Source) -> Contents:
+def read_contents(artifact: Artifact, source: Source) -> Contents:
     module = importlib.import_module(f"converters.{artifact.format}.contents")
     try:
         contents: Contents = module.read_contents(artifact.path, source)
