@@ -21,6 +21,7 @@ from pipelines.progress import say, step
 from pipelines.ranges import check_finite, check_range, largest_values
 from pipelines.records import Record, failed, made, reusable, validated
 from pipelines.targets import Job
+from pipelines.tokenizer_trial import try_tokenizer
 from pipelines.validation.artifact import UNMEASURED, prompts_for
 from pipelines.validation.reference import Reference, source_reference
 from pipelines.validation.samples import source_replies
@@ -56,8 +57,12 @@ def _run_here(request: Request, checked: Checked) -> Manifest:
 
 
 def with_weights(request: Request, checked: Checked) -> tuple[Checked, list[str]]:
-    """Downloads them, if the plan finds room. Also returns the plan's warnings."""
+    """Downloads them, if there is room and the tokenizer fits. Also returns the plan's warnings."""
     plan = planned(checked)
+    with explained_disk(checked), gathering() as noting:
+        for kind in dict.fromkeys(job.target.format for job in checked.jobs):
+            with noting():
+                try_tokenizer(checked.model, kind)
     while download_weights(checked.model) or any(
         download_predictors(job.predictors) for job in checked.jobs
     ):

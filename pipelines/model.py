@@ -78,7 +78,8 @@ class Model:
     def tokenizer_digest(self) -> str:
         t = self.source.tokenizer
         codecs = [codec.to_str() for codec in (t.codec, t.as_saved) if codec]
-        return digest(codecs, t.prefix, t.stops, t.bos, t.unknown, t.padding, t.template)
+        ids = (t.prefix, t.stops, t.bos, t.unknown, t.padding)
+        return digest(codecs, *ids, t.template, t.saved_template, t.tidies)
 
 
 def open_model(

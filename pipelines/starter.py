@@ -14,6 +14,7 @@ from pipelines.recipe import Recipe, Source
 from pipelines.report.method import ENGINES
 from pipelines.sizes import spelled
 from pipelines.targets import plan_target, target_ladder
+from pipelines.tokenizer_trial import try_tokenizer
 
 USUAL_BITS = 4.8
 TEMPLATE = """\
@@ -72,7 +73,7 @@ def _source_keys(model: Model) -> str:
         lines.append(f"adapter: {_quoted(address)}")
     else:
         lines.append("# adapter: my-lora  # a LoRA adapter to merge")
-    names = list(family.templates) if len(family.templates) > 1 else ["template.jinja"]
+    names = list(family.templates) or ["template.jinja"]
     lines.append(
         f"# chat_template: {names[0]}" + f"  # or {', '.join(names[1:])}" * bool(names[1:])
     )
@@ -87,6 +88,7 @@ def _targets(model: Model, source: Source) -> str:
         try:
             plan_target(model.source, target)
             ladder = target_ladder(model.source, kind, target)
+            try_tokenizer(model, kind)
         except InputError as refusal:
             refusals.append(str(refusal))
             lines.append(f"  # No {kind}: {' '.join(str(refusal).split())}\n")

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from benchmarks.stand_ins import sentencepiece_model
+from converters.families.aquila import AQUILA
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "families"
@@ -23,6 +24,10 @@ CHATML = (
 PHI_TEMPLATE = (
     "{% for m in messages %}{{ '<|' + m['role'] + '|>\n' + m['content'] + '<|end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
+)
+CHATGLM_TEMPLATE = (
+    "[gMASK]sop{% for m in messages %}{{ '<|' + m['role'] + '|>\n ' + m['content'] }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 SMALL = {"hidden": 64, "ffn": 128, "blocks": 2, "heads": 2, "kv_heads": 1}
 
@@ -92,7 +97,7 @@ def own_files(folder, family):
         settings |= {"add_bos_token": False, "chat_template": PHI_TEMPLATE}
         config |= {"model_type": "phi3", "pad_token_id": 500, "eos_token_id": 500}
     elif family == "chatglm3":
-        settings = {"tokenizer_class": "ChatGLMTokenizer"}
+        settings = {"tokenizer_class": "ChatGLMTokenizer", "chat_template": CHATGLM_TEMPLATE}
         config = {"model_type": "chatglm", "padded_vocab_size": 520, "seq_length": 512}
         config |= {"add_qkv_bias": True, "multi_query_attention": True, "eos_token_id": 2}
         config |= {"layernorm_epsilon": 1e-5}
@@ -199,6 +204,8 @@ def make_checkpoint(folder, family="llama3", published=False, config=None, **siz
     base = (published_files if published else own_files)(folder, family)
     values = resized(base, **(SMALL | sizes)) | (config or {})
     write(folder / "config.json", values)
+    if family == "aquila":  # it is published with none
+        edit(folder / "tokenizer_config.json", chat_template=AQUILA.templates["aquila-chat"])
     torch.manual_seed(0)
     oracle = oracle_for(values).eval()
     with torch.no_grad():

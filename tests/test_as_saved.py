@@ -172,7 +172,7 @@ def test_plain_added_tokens_that_the_template_marks_turns_with(tmp_path):
     added = tokenizer.codec.get_added_tokens_decoder()
     assert [added[index].special for index in (500, 501, 502)] == [True, True, False]
     assert tokenizer.stops == (2, 501)
-    assert tokenizer.chat([{"role": "user", "content": "Hi"}]) == "<|turn|>user Hi<|done|>"
+    assert tokenizer.chat([{"role": "user", "content": "Hi"}]) == "<s><|turn|>user Hi<|done|>"
 
 
 def test_a_model_that_transformers_saved_again(tmp_path):
@@ -241,36 +241,6 @@ def test_new_and_old_rope_keys_agree(folder):
     assert (old.rope.base, old.rope.divisors[0]) == (100000, 2)
 
 
-def test_aquila_gets_a_template_and_ignores_its_config_class_default_ids(tmp_path):
+def test_aquila_ignores_its_config_class_default_ids(tmp_path):
     make_checkpoint(tmp_path, "aquila", config={"bos_token_id": 1, "eos_token_id": 2})
-    source = open_source(tmp_path, "tiny")
-    assert source.tokenizer.stops == (507,)
-    assert source.tokenizer.chat([{"role": "user", "content": "Hi"}]).endswith(
-        ".###Human: Hi###Assistant:"
-    )
-    assert ["aquila-chat" in warning for warning in source.warnings] == [False, True]
-
-
-def test_sentencepiece_as_transformers_saves_it(tmp_path):
-    make_checkpoint(tmp_path, "llama2")
-    original = open_source(tmp_path, "tiny").tokenizer
-    splitter = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
-    write(
-        tmp_path / "tokenizer.json",
-        original.spec() | {"normalizer": None, "pre_tokenizer": splitter},
-    )
-    text = " one<s>two"
-    assert open_source(tmp_path, "tiny").tokenizer.encode(text) == original.encode(text)
-
-
-@pytest.mark.parametrize(
-    ("template", "warning"),
-    [
-        ("{{ raise_exception('Start with a system turn') }}", "refuses a plain user turn"),
-        ("{{ messages | tojson(ensure_ascii=False) }}", "does not start with the ids [1]"),
-    ],
-)
-def test_unusual_templates_get_a_warning(tmp_path, template, warning):
-    make_checkpoint(tmp_path, "llama2")
-    (found,) = open_source(tmp_path, "tiny", template).warnings
-    assert warning in found
+    assert open_source(tmp_path, "tiny").tokenizer.stops == (507,)

@@ -9,11 +9,11 @@ import torch
 from benchmarks.sources import open_source
 from converters.checkpoint.config import Config
 from converters.checkpoint.source import describe
+from converters.checkpoint.tokenizer import CHAT as THREE_TURNS
 from converters.session import Placement
 from pipelines.talk.chat import run_chat
 from pipelines.talk.prompts import chat_ids, text_ids
 from pipelines.talk.replies import Ask, load_speaker
-from pipelines.validation import text_checks
 from quantizers.decoder import final_states, logits
 from tests.checkpoints import FAMILIES, SHARED, make_checkpoint, need_shared, read
 from tests.engines import (
@@ -98,8 +98,8 @@ def test_trained_model_in_chat_and_the_server(trained, kind, capsys):
 def test_chat_has_the_sources_ids_and_users_cannot_spell_special_ones(trained, kind):
     tokenizer = open_source(trained[1] / "source", "tiny").tokenizer
     lexicon = load_speaker(trained[1] / kind, Placement(max_length=256)).session.lexicon
-    expected = tokenizer.encode(tokenizer.chat(text_checks.CHAT, today=date.today()))
-    assert chat_ids(lexicon, text_checks.CHAT) == expected
+    expected = tokenizer.encode(tokenizer.chat(THREE_TURNS, today=date.today()))
+    assert chat_ids(lexicon, THREE_TURNS) == expected
     assert text_ids(lexicon, "A b") == [*tokenizer.prefix, *tokenizer.encode("A b")]
     assert set(tokenizer.stops) <= set(lexicon.stops)
 
@@ -124,8 +124,7 @@ def test_awkward_strings_tokenize_as_published(trained, kind):
         if engine.text.encode(text) != list(map(int, line.split()))
     ]
     assert len(texts) == 46
-    # openvino-tokenizers lacks Llama 3's rule that a whole word in the vocabulary is not merged.
-    assert wrong == (["Cửa Việt"] if (family, kind) == ("llama3", "openvino") else [])
+    assert wrong == []
 
 
 @pytest.mark.parametrize(

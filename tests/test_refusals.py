@@ -29,7 +29,7 @@ def refusal(folder, tmp_path, target=FLOAT_TARGETS["gguf"]):
         ({"hidden_act": "gelu"}, 'hidden_act: "gelu" is not supported'),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "RoPE scaling 'yarn'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling 'dynamic'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, "already quantized"),
         ({"hidden_size": "64"}, "hidden_size must be a positive whole number"),
         ({"rms_norm_eps": None}, "rms_norm_eps is missing"),
         ({"intermediate_size": 96}, "has shape [64, 128], but config.json implies [64, 96]"),
@@ -130,7 +130,8 @@ def test_a_wide_type_takes_a_large_value(folder, tmp_path):
 
 
 def test_an_unknown_way_of_splitting_text(folder, tmp_path):
-    edit(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
+    steps = [{"type": "Punctuation"}, read(folder / "tokenizer.json")["pre_tokenizer"]]
+    edit(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
     assert "no known name in llama.cpp" in refusal(folder, tmp_path)
 
 

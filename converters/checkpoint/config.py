@@ -10,6 +10,11 @@ from converters.checkpoint.files import read_json
 from converters.errors import InputError
 
 LARGEST_COUNT = 1 << 24
+# Methods that show in the tensors. Merging an adapter leaves their settings above float weights.
+STORED_QUANTIZATION = (
+    *("aqlm", "awq", "bitsandbytes", "compressed-tensors", "eetq", "fbgemm_fp8", "fp8"),
+    *("gptq", "hqq", "quanto", "torchao"),
+)
 
 
 def _positive(value: Any) -> bool:
@@ -72,6 +77,10 @@ def read_config(folder: Path) -> Config:
             f"{folder} has no config.json. Give a model's folder in Hugging Face's layout."
         )
     config = Config(str(path), read_json(path))
-    if config.values.get("quantization_config"):
-        raise config.refuse("the weights are already quantized", "Start from the float checkpoint")
+    method = (config.section("quantization_config") or config).text("quant_method", "bitsandbytes")
+    if method not in STORED_QUANTIZATION:
+        raise config.refuse(
+            f"the model is already quantized by {method!r:.40}, which may change what it computes",
+            "Start from the float checkpoint",
+        )
     return config

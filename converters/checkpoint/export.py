@@ -33,10 +33,9 @@ def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
     """`spec` is the content of tokenizer.json."""
     tokenizer = source.tokenizer
     ids = special_ids(source)
-    sentencepiece = spec["model"].get("byte_fallback")
     settings = {
-        # A class that every engine knows; the checkpoint's own may be remote code.
-        "tokenizer_class": "LlamaTokenizer" if sentencepiece else "PreTrainedTokenizerFast",
+        # Any other class makes transformers rebuild tokenizer.json by its own rules.
+        "tokenizer_class": "PreTrainedTokenizerFast",
         "add_bos_token": tokenizer.prefix == (tokenizer.bos,),
         "add_eos_token": False,
         "bos_token": tokenizer.spelling(ids["bos_token_id"]),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,10 @@ from torch import Tensor
 from converters.checkpoint.adapter import Update
 from converters.checkpoint.config import Config, read_config
 from converters.checkpoint.sampling import Sampling, read_sampling
+from converters.checkpoint.settings import read_settings
 from converters.checkpoint.shards import Folder
-from converters.checkpoint.tokenizer import Tokenizer, read_tokenizer
+from converters.checkpoint.tokenizer import Tokenizer
+from converters.checkpoint.tokenizer_files import read_tokenizer
 from converters.checkpoint.weights import Weights, read_weights
 from converters.errors import InputError, Noting
 from converters.families import family_of
@@ -42,9 +45,9 @@ class Source:
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def describe(config: Config) -> tuple[Family, Decoder]:
-    """Refuse, from the config alone, a model that cannot be converted."""
-    family = family_of(config)
+def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple[Family, Decoder]:
+    """Refuse a model that cannot be converted. The tokenizer's settings may tell a family apart."""
+    family = family_of(config, settings)
     decoder = family.describe(config)
     if decoder.heads % decoder.kv_heads:
         raise config.refuse("the attention heads do not divide among the key/value heads")
@@ -64,12 +67,16 @@ def read_source(
 ) -> Source:
     """Where `noting` lets faulty weights pass, the source has none, and serves for other checks."""
     config = read_config(base.path)
-    family, decoder = describe(config)
+    folders = [folder.path for folder in (base, adapter) if folder]
+    settings = {key: value for folder in folders for key, value in read_settings(folder).items()}
+    family, decoder = describe(config, settings)
     weights = Weights(decoder)
     with noting():
         weights = read_weights(base, adapter, family, decoder)
-    decoder, folders = weights.decoder, [folder.path for folder in (base, adapter) if folder]
-    tokenizer, warnings = read_tokenizer(folders, config, family, decoder.vocab, chat_template)
+    decoder = weights.decoder
+    tokenizer, warnings = read_tokenizer(
+        folders, settings, config, family, decoder.vocab, chat_template
+    )
     if tokenizer.size > decoder.vocab and (weights.tensors or not adapter):
         cure = ", and save the adapter with save_embedding_layers=True" if adapter else ""
         raise InputError(

@@ -42,11 +42,14 @@ def without_training_marks(template: str) -> str:
 
 
 def trimmed(template: str) -> str:
-    """The same template for an engine that keeps the whitespace around block tags."""
-    ends = ("block_end", "comment_end")
-    return "".join(
-        text.rstrip() if kind in ends else text for _, kind, text in _JINJA.lex(template)
-    )
+    """The same template for engines that keep the whitespace around block tags, or that drop the
+    indent before an expression."""
+    parts: list[str] = []
+    for _, kind, text in _JINJA.lex(template):
+        if text == "{{" and kind == "variable_begin" and parts:
+            parts[-1] = re.sub(r"(?<=\n)[ \t]+\Z", r"{{ '\g<0>' }}", parts[-1])
+        parts.append(text.rstrip() if kind in ("block_end", "comment_end") else text)
+    return "".join(parts)
 
 
 def render_chat(

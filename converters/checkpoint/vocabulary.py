@@ -1,17 +1,24 @@
 """A checkpoint's vocabulary, whichever files hold it, as one `tokenizers.Tokenizer`."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
-import sentencepiece
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from converters.checkpoint.files import check_size, read_json, read_small, refuse_pointer
+from converters.checkpoint.files import read_json, read_small
+from converters.checkpoint.sentencepiece_model import (
+    SPACE,
+    from_sentencepiece,
+    space_like_sentencepiece,
+)
 from converters.errors import InputError
 
-SPACE = "▁"
 FORMS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 LARGEST_VOCABULARY = 64 << 20
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = dict(enumerate((byte for byte in range(256) if byte not in _VISIBLE), start=0x100))
 
 
 def vocabulary_files(files: Collection[str]) -> tuple[str, ...]:
@@ -34,7 +41,7 @@ def read_vocabulary(path: Path) -> Tokenizer:
         if path.name == "tokenizer.json":
             codec = Tokenizer.from_str(read_small(path, LARGEST_VOCABULARY))
         elif path.name == "tokenizer.model":
-            codec = _from_sentencepiece(path)
+            codec = from_sentencepiece(path)
         else:
             lines = read_small(path.with_name("merges.txt")).split("\n")
             merges = [tuple(line.split()) for line in lines if line and line[:8] != "#version"]
@@ -48,67 +55,64 @@ def read_vocabulary(path: Path) -> Tokenizer:
     # Trainers leave these set.
     codec.no_truncation()
     codec.no_padding()
+    if isinstance(codec.model, models.BPE):
+        codec.model.dropout = None
+    if isinstance(codec.normalizer, normalizers.Sequence) and not len(codec.normalizer):
+        codec.normalizer = None
+    if "one two" not in codec.decode(codec.encode("one two").ids):
+        raise InputError(
+            f"{path} loses the spaces between words, as when transformers 5 saves a byte-level "
+            "vocabulary, such as DeepSeek-Coder's, as a LlamaTokenizer. Replace it with the "
+            "tokenizer.json of the model that this one was made from."
+        )
     return codec
 
 
-def match_engines_spacing(codec: Tokenizer) -> Tokenizer | None:
-    """Make a SentencePiece vocabulary treat spaces as the engines do. Returns it as it was, if
-    that changed anything: transformers saves one in a form that drops some leading spaces."""
+def is_byte_level(codec: Tokenizer) -> bool:
+    return "ByteLevel" in str(codec.decoder)
+
+
+def pieces_of(codec: Tokenizer) -> list[bytes]:
+    """What each id prints."""
+    added, byte_level = codec.get_added_tokens_decoder(), is_byte_level(codec)
+
+    def piece(index: int) -> bytes:
+        if index in added:
+            return b"" if added[index].special else added[index].content.encode()
+        spelling = codec.id_to_token(index) or ""
+        if byte_level:
+            return spelling.translate(_BYTES).encode("latin-1", errors="replace")
+        byte = re.fullmatch("<0x([0-9A-F]{2})>", spelling)
+        return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()
+
+    return [piece(index) for index in range(codec.get_vocab_size())]
+
+
+def unmerged_ids(codec: Tokenizer) -> list[int]:
+    """The words of a BPE vocabulary that its merges do not build. Only for these does it matter
+    whether a word is first looked up whole, which is `ignore_merges`."""
+    model, added = Tokenizer.from_str(codec.to_str()).model, codec.get_added_tokens_decoder()
+    model.ignore_merges = False
+    words = codec.get_vocab(with_added_tokens=False).items()
+    return sorted(i for word, i in words if i not in added and len(model.tokenize(word)) > 1)
+
+
+def match_engines_spacing(codec: Tokenizer, leading: bool) -> Tokenizer | None:
+    """Make a SentencePiece vocabulary treat spaces in one of the engines' two ways. Returns it as
+    its files have it, where that is neither."""
     if not getattr(codec.model, "byte_fallback", False):
         return None
-    before, splitter = Tokenizer.from_str(codec.to_str()), codec.pre_tokenizer
-    adds_space = (
-        isinstance(splitter, pre_tokenizers.Metaspace) and splitter.prepend_scheme != "never"
-    )
-    changed = adds_space and not codec.normalizer
-    if changed:
-        _space_like_sentencepiece(codec)
+    splitter = codec.pre_tokenizer
+    by_splitter = isinstance(splitter, pre_tokenizers.Metaspace) and not codec.normalizer
+    if not leading or (by_splitter and splitter.prepend_scheme == "never"):
+        space_like_sentencepiece(codec, leading=False)
+        by_splitter = False
     # A normalized token would be looked for with a space before it.
-    for token in codec.get_added_tokens_decoder().values():
-        if token.normalized:
-            changed, kept = (
-                True,
-                {key: getattr(token, key) for key in ("lstrip", "rstrip", "special")},
-            )
-            codec.add_tokens([AddedToken(token.content, normalized=False, **kept)])
-    return before if changed else None
-
-
-def _space_like_sentencepiece(codec: Tokenizer) -> None:
-    """A leading space for every stretch of text between special tokens, as the engines add."""
-    codec.pre_tokenizer = None
-    codec.normalizer = normalizers.Sequence(
-        [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
-    )
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    codec.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
-
-
-def _from_sentencepiece(path: Path) -> Tokenizer:
-    check_size(path, path.stat().st_size)
-    refuse_pointer(path)
-    model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
-    pieces = [model.id_to_piece(index) for index in range(model.vocab_size())]
-    ids = {piece: index for index, piece in enumerate(pieces)}
-    control = [i for i in ids.values() if model.is_control(i) or model.is_unknown(i)]
-
-    # SentencePiece joins the neighbours that make the best-scoring piece, so each way of cutting
-    # a piece in two is a merge of that piece's rank.
-    mergeable = [i for i in ids.values() if i not in control and not model.is_byte(i)]
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in (pieces[i] for i in sorted(mergeable, key=lambda i: -model.get_score(i)))
-        for cut in range(1, len(piece))
-        if piece[:cut] in ids and piece[cut:] in ids
-    ]
-    unknown = pieces[model.unk_id()]
-    codec = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    _space_like_sentencepiece(codec)
-    sample = "Check  that 12 pieces, 你好 and\ttabs\ncome out alike."
-    if codec.encode(sample).ids != model.encode(sample):
-        raise InputError(
-            f"{path} is not a BPE model with byte fallback and a leading space. Put the model's "
-            "tokenizer.json beside it."
-        )
-    codec.add_special_tokens([AddedToken(pieces[i], normalized=False) for i in control])
-    return codec
+    normalized = [token for token in codec.get_added_tokens_decoder().values() if token.normalized]
+    before = Tokenizer.from_str(codec.to_str()) if by_splitter or normalized else None
+    if by_splitter:
+        space_like_sentencepiece(codec, leading=True)
+    for token in normalized:
+        kept = {key: getattr(token, key) for key in ("lstrip", "rstrip", "special")}
+        codec.add_tokens([AddedToken(token.content, normalized=False, **kept)])
+    return before

@@ -18,7 +18,5 @@ class Family:
     stop_tokens: tuple[str, ...] = ()  # those in the vocabulary end a reply, whatever configs say
     extra_tokens: tuple[str, ...] = ()  # special tokens that follow the base vocabulary
     prefix: tuple[str, ...] | None = None  # starts every input; None: as the tokenizer's files say
-    # Chat templates that `source.chat_template` can name. The first serves where a checkpoint
-    # has none, or always if `replaces_template`.
-    templates: Mapping[str, str] = field(default_factory=dict)
-    replaces_template: bool = False
+    templates: Mapping[str, str] = field(default_factory=dict)  # that a recipe can name
+    respelled: Callable[[str], str] = str  # a chat template, in our spelling of the tokens

@@ -29,9 +29,14 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
             return replace(rope, divisors=_llama3_divisors(rope, merged))
         case "longrope" | "su":
             return _longrope(rope, merged, context)
+    cure = (
+        f"It acts only past {context} tokens, so without it the model is the same up to there"
+        if kind == "dynamic"
+        else "Keep it, since it acts at every position, and convert the model with a tool that "
+        "has it, such as llama.cpp's convert_hf_to_gguf.py"
+    )
     raise config.refuse(
-        f"RoPE scaling {kind!r} is not supported, only linear, llama3 and longrope",
-        "Remove the scaling to convert the model with its original context length",
+        f"RoPE scaling {kind!r} is not supported, only linear, llama3 and longrope", cure
     )
 
 

@@ -6,7 +6,7 @@ from converters.errors import InputError
 from converters.gguf import presets
 from converters.gguf.blocks import FLOATS, GRIDS
 from converters.gguf.modelfile import modelfile_warnings
-from converters.gguf.vocabulary import pre_tokenizer, stop_warnings
+from converters.gguf.vocabulary import pre_tokenizer, stop_keys
 from converters.plan import Plan, substitutions
 from quantizers.decoder import Decoder
 
@@ -63,6 +63,7 @@ def file_tensors(source: Source) -> dict[str, list[str]]:
 def plan(source: Source, preset: str, long_context: bool) -> Plan:
     decoder = source.decoder
     pre_tokenizer(source.tokenizer)
+    stop_keys(source.tokenizer)
     if decoder.relu:
         raise InputError(
             "llama.cpp would compute SiLU for this ReLU model. Choose powerinfer or another format."
@@ -80,8 +81,7 @@ def plan(source: Source, preset: str, long_context: bool) -> Plan:
         )
 
     types = preset_types(source, preset)
-    warnings = [*substitutions(types), *stop_warnings(source.tokenizer)]
-    warnings += modelfile_warnings(source.tokenizer)
+    warnings = [*substitutions(types), *modelfile_warnings(source.tokenizer)]
     if len(prefix := source.tokenizer.prefix) > 1:
         spelled = "".join(map(source.tokenizer.spelling, prefix))
         warnings.append(

@@ -1,77 +1,70 @@
 """The tokenizer, as llama.cpp's keys describe it."""
 
 import re
-from typing import Any
 
 from gguf import GGUFWriter, TokenType
+from tokenizers import models, normalizers
 
 from converters.checkpoint.tokenizer import Tokenizer
+from converters.checkpoint.vocabulary import unmerged_ids
 from converters.errors import InputError
 
-LLAMA3_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# llama.cpp has its splitting rules built in, and knows them by name.
+# llama.cpp has its splitting rules built in. A name also says whether words are looked up whole.
 PRE_TOKENIZERS = {
-    ("gpt-2 words",): "gpt-2",
-    ("single digits", "gpt-2 words"): "smollm",
-    (LLAMA3_SPLIT, "bytes"): "llama-bpe",
+    "GPT-2": {False: "gpt-2"},
+    "SmolLM": {False: "smollm"},
+    "Llama 3": {True: "llama-bpe", False: "dbrx"},
+    "Qwen2": {False: "qwen2"},
+    "GPT-4o": {False: "gpt-4o"},
+    "Tekken": {True: "tekken"},
+    "DeepSeek-Coder": {False: "deepseek-coder"},
 }
-# llama.cpp stops on these whatever the keys say. Any other stop id needs one of three keys.
+# llama.cpp stops on these whatever the keys say. Any other stop id needs a key.
 BUILT_IN_STOPS = (
     *("</s>", "<|endoftext|>", "<|end|>", "<|im_end|>"),
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<end_of_turn>"),
 )
-
-
-def _rule(step: dict[str, Any]) -> str:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": words}:
-            return "gpt-2 words" if words else "bytes"
-        case {"type": "Digits", "individual_digits": True}:
-            return "single digits"
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
-            return pattern
-    return str(step)
+# The last three are meant for filling in code, but end a reply as well.
+STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
 def pre_tokenizer(tokenizer: Tokenizer) -> str:
     """llama.cpp's name for how text is split; `default` is SentencePiece's way."""
-    spec = tokenizer.spec()
-    if spec["model"]["type"] == "BPE":
-        if spec["model"]["byte_fallback"]:
+    codec = tokenizer.codec
+    if isinstance(codec.model, models.BPE):
+        if codec.model.byte_fallback:
             return "default"
-        splitter = spec["pre_tokenizer"] or {}
-        rules = tuple(map(_rule, splitter.get("pretokenizers", [splitter])))
-        if rules in PRE_TOKENIZERS and not spec["normalizer"]:
-            return PRE_TOKENIZERS[rules]
+        composes = isinstance(codec.normalizer, normalizers.NFC | None)
+        if composes and (names := PRE_TOKENIZERS.get(tokenizer.rule or "")):
+            if codec.model.ignore_merges in names:
+                return names[codec.model.ignore_merges]
+            if not unmerged_ids(codec):
+                return names[not codec.model.ignore_merges]
     raise InputError(
         "tokenizer.json splits text in a way that has no known name in llama.cpp, so a GGUF would "
-        "tokenize differently. Known: SentencePiece BPE, GPT-2, SmolLM and Llama 3. "
+        f"tokenize differently. Known: SentencePiece BPE, {', '.join(PRE_TOKENIZERS)}. "
         "Choose another format."
     )
 
 
 def model_name(name: str, tokenizer: Tokenizer) -> str:
     """In llama.cpp special tokens swallow the whitespace after them only in a model named Phi-3."""
-    added = tokenizer.codec.get_added_tokens_decoder().values()
-    if any(token.rstrip and token.content == "<|end|>" for token in added):
+    if tokenizer.swallows_like_phi3:
         return name if re.search("phi-?3", name, re.IGNORECASE) else f"{name} (Phi-3)"
     return re.sub("(phi)-?3", r"\1 3", name, flags=re.IGNORECASE)
 
 
-def _further_stops(tokenizer: Tokenizer) -> list[int]:
-    """The stop ids after the first; those that need a key come first."""
-    return sorted(tokenizer.stops[1:], key=lambda stop: tokenizer.spelling(stop) in BUILT_IN_STOPS)
-
-
-def stop_warnings(tokenizer: Tokenizer) -> list[str]:
-    return [
-        f"GGUF has room for three stop ids, so llama.cpp will not stop on {spelling}."
-        for spelling in map(tokenizer.spelling, _further_stops(tokenizer)[2:])
-        if spelling not in BUILT_IN_STOPS
-    ]
+def stop_keys(tokenizer: Tokenizer) -> dict[str, int]:
+    """For the stop ids after the first."""
+    further = tokenizer.stops[1:]
+    built_in = [stop for stop in further if tokenizer.spelling(stop) in BUILT_IN_STOPS]
+    needing = [stop for stop in further if stop not in built_in]
+    if len(needing) > len(STOP_KEYS):
+        raise InputError(
+            f"GGUF has room for {len(STOP_KEYS) + 1} stop ids, so llama.cpp would not stop on "
+            f"{tokenizer.spelling(needing[-1])}. Choose another format."
+        )
+    return dict(zip(STOP_KEYS, needing + built_in[: max(0, 2 - len(needing))], strict=False))
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
@@ -101,14 +94,15 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
         writer.add_add_space_prefix(tokenizer.adds_space)
     else:
         writer.add_token_merges([f"{left} {right}" for left, right in merges])
+        # Or `llama_detokenize` would take the space out of " ." and " 's".
+        writer.add_bool("tokenizer.ggml.clean_spaces", False)
 
     eos = tokenizer.stops[0]
     writer.add_eos_token_id(eos)
     # Without the key llama.cpp would take an ordinary token for BOS.
     writer.add_bos_token_id(eos if tokenizer.bos is None else tokenizer.bos)
-    further = _further_stops(tokenizer)
-    for add, stop in zip((writer.add_eot_token_id, writer.add_eom_token_id), further, strict=False):
-        add(stop)
+    for role, stop in stop_keys(tokenizer).items():
+        writer.add_uint32(f"tokenizer.ggml.{role}_token_id", stop)
     if tokenizer.unknown is not None:
         writer.add_unk_token_id(tokenizer.unknown)
     if tokenizer.padding is not None:

@@ -1,6 +1,8 @@
 """onnxruntime-genai's tokenizer."""
 
 import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import onnxruntime_genai as genai
@@ -21,5 +23,15 @@ class OnnxText:
         )
         return self.encode(prompt)
 
-    def printed(self, token: int) -> str:
-        return str(self.tokenizer.create_stream().decode(token))
+    def prefix(self) -> list[int]:
+        self.tokenizer.update_options(add_special_tokens="true")
+        whole = self.encode("a")
+        self.tokenizer.update_options(add_special_tokens="false")
+        return whole[: len(whole) - len(self.encode("a"))]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(map(self.tokenizer.create_stream().decode, ids))
+
+
+def without_weights(folder: Path) -> OnnxText:
+    return OnnxText(str(folder))

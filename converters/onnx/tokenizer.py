@@ -1,8 +1,10 @@
 """The tokenizer as onnxruntime-genai reads it."""
 
+import json
 from typing import Any
 
 from converters.checkpoint.source import Source
+from converters.checkpoint.splitting import splitter_for
 
 # Given no rule, the engine cuts SentencePiece text by Llama 2's, which ChatGLM3's pieces cross.
 # This one cuts only before spaces. Its repeats are bounded because std::regex recurses on each
@@ -16,7 +18,11 @@ SPLIT_BEFORE_SPACES = {
 
 
 def tokenizer_spec(source: Source) -> dict[str, Any]:
-    spec = source.tokenizer.spec()
+    tokenizer = source.tokenizer
+    spec = tokenizer.spec()
     if spec["model"].get("byte_fallback") and not spec["pre_tokenizer"]:
         spec["pre_tokenizer"] = SPLIT_BEFORE_SPACES
+    elif tokenizer.rule:
+        # The engine passes over every step but Split, and knows patterns by their spelling.
+        spec["pre_tokenizer"] = json.loads(splitter_for(tokenizer.rule).__getstate__())
     return spec

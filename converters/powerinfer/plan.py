@@ -108,8 +108,11 @@ def _beyond_the_engine(source: Source, kind: str) -> str | None:
     if rope.divisors and not rope.linear_factor:
         return "it has no RoPE scaling of this kind"
     splitting = pre_tokenizer(source.tokenizer)
-    if splitting == "llama-bpe":
-        return "it cannot split text as Llama 3's tokenizer does"
+    if splitting not in ("default", "gpt-2", "smollm"):
+        return f"it cannot split text as {source.tokenizer.rule}'s tokenizer does"
+    added = source.tokenizer.codec.get_added_tokens_decoder().values()
+    if word := next((token.content for token in added if not token.special), None):
+        return f"it prints nothing for an added token such as {word!r}"
     if splitting == "default" and not source.tokenizer.adds_space:
         return "it puts a space before the text, and this tokenizer does not"
     return None

@@ -1,6 +1,6 @@
 """PowerInfer's tokenizer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
@@ -26,5 +26,8 @@ class PowerInferText:
             render_chat(template, messages, True, known.bos, known.eos, date.today())
         )
 
-    def printed(self, token: int) -> str:
-        return self.loaded.piece(token).decode(errors="replace")
+    def prefix(self) -> list[int]:
+        return list(self.lexicon.prefix)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self.lexicon.pieces[token] for token in ids).decode(errors="replace")

@@ -1,12 +1,14 @@
 """Judging an engine's tokenizer, chat template and stop ids against the source's."""
 
+import itertools
+import re
 from collections.abc import Sequence
 from datetime import date
+from os.path import commonprefix
 
 from converters.checkpoint.tokenizer import Tokenizer
-from converters.engine_text import Messages
 from pipelines.validation.checks import Check, check
-from pipelines.validation.text_probe import Failure, TextAnswers, TextQuestions
+from pipelines.validation.text_probe import Failure, Plain, TextAnswers, TextQuestions
 
 TEXTS = (
     "Hello, world! It's a test.",
@@ -14,52 +16,154 @@ TEXTS = (
     "Pi is 3.14159; 1234567890 is more than 42.",
     "你好，世界。今日は晴れです。",
     "Emoji: 🙂 🚀 ✅ and naïve café",
+    "I'M sure they'll say 'The end' , won't they ? WE'VE don't . O'Reilly",
+    "def parseHTTPReply(self):\r\n    return {'a_b': x[0]+=1}  # $5.00 (approx.)\n\n\t\tpass;\n",
+    "XMLHttpRequest iPhone in 2024, 1000000 km, v2.10 at https://example.org/a?b=c",
+    "Привет, Мир! Größe für München. 안녕하세요 مرحبا नमस्ते ภาษาไทย",
+    " leading, and trailing  ",
 )
-CHAT: Messages = [
-    {"role": "user", "content": "Hello, who are you?"},
-    {"role": "assistant", "content": "I am a model."},
-    {"role": "user", "content": "你好! What is 12 + 30?"},
-]
+RUN = 1024
+# llama.cpp and its converter take a token that is spelled so for a special one.
+HIDDEN = re.compile(
+    r"<[|｜].*[|｜]>|<fim[-_].*>|▁?<(PRE|SUF|MID|PAD|EOT|REPO|pad|eos|reponame|/s|end_of_turn)>"
+    r"|\[(PAD|EOT|EOS)\]"
+)
 
 
 def text_questions(tokenizer: Tokenizer, kind: str) -> TextQuestions:
-    """PowerInfer knows one stop id."""
-    stops = tokenizer.stops[:1] if kind == "powerinfer" else tokenizer.stops
-    return TextQuestions(probe_texts(tokenizer), CHAT if tokenizer.chats else None, stops)
+    hides = kind == "gguf"
+    return TextQuestions(
+        texts=[*TEXTS, *_added_texts(tokenizer, kind)],
+        runs=[*map(tokenizer.encode, TEXTS), *_vocabulary_runs(tokenizer, hides)],
+        chats=tokenizer.sample_chats,
+        stops=tokenizer.stops[:1] if kind == "powerinfer" else tokenizer.stops,
+        most_prefix=len(tokenizer.prefix) if kind == "openvino" else 1,
+        hides=hides,
+    )
 
 
 def text_checks(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> list[Check]:
     return [
-        tokenizer_check(tokenizer, seen["tokenizer"]),
-        *([chat_check(tokenizer, seen["chat"])] if asked.chat else []),
+        *tokenizer_checks(tokenizer, asked, seen),
         stops_check(tokenizer, asked.stops, seen["stops"]),
     ]
 
 
-def probe_texts(tokenizer: Tokenizer) -> list[str]:
-    return [*TEXTS, *(f"one{tokenizer.spelling(stop)}two" for stop in tokenizer.stops)]
+def tokenizer_checks(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> list[Check]:
+    return [
+        tokenizer_check(tokenizer, asked, seen["tokenizer"]),
+        *([chat_check(tokenizer, asked, seen["chat"])] if asked.chats else []),
+    ]
 
 
-def tokenizer_check(tokenizer: Tokenizer, found: Sequence[list[int]] | Failure) -> Check:
+def _added_texts(tokenizer: Tokenizer, kind: str) -> list[str]:
+    """Every added token, and whitespace on each side of a marker. Where the engine has no way to
+    swallow it the template leaves it out, which the chat check sees."""
+    added = [token for _, token in sorted(tokenizer.codec.get_added_tokens_decoder().items())]
+    texts = [
+        "one" + "two".join(token.content for token in added[start : start + 32]) + "three"
+        for start in range(0, len(added), 32)
+    ]
+    before = kind == "openvino"
+    after = kind in ("onnx", "openvino") or (kind == "gguf" and tokenizer.swallows_like_phi3)
+    for marker in tokenizer.markers:
+        texts += [f"one \n{marker.content}two {marker.content}"] * (before or not marker.lstrip)
+        texts += [f"{marker.content} one{marker.content}\n two"] * (after or not marker.rstrip)
+    return texts
+
+
+def _vocabulary_runs(tokenizer: Tokenizer, hides: bool) -> list[list[int]]:
+    """Every id, in runs that are whole UTF-8 text. Each starts with a letter, since engines drop
+    a space at the start, and some after a special token."""
+    pieces, letter = tokenizer.pieces, tokenizer.encode("a")
+    by_byte = {piece[0]: index for index, piece in enumerate(pieces) if len(piece) == 1}
+    runs, silent, doubtful = [[*letter]], [*letter], []
+    for index, piece in enumerate(pieces):
+        if len(runs[-1]) > RUN:
+            runs.append([*letter])
+        if index == tokenizer.unknown or 0 in piece:  # engines hand over C strings
+            continue
+        if not piece:
+            silent.append(index)
+        elif hides and piece[-1] in b">]" and HIDDEN.fullmatch(tokenizer.spelling(index)):
+            doubtful.append([*letter, index])
+        elif piece.isascii() or _is_text(piece):
+            runs[-1].append(index)
+        elif (ends := _completion(piece)) and all(byte in by_byte for byte in b"".join(ends)):
+            head, tail = ([by_byte[byte] for byte in end] for end in ends)
+            runs[-1] += [*head, index, *tail]
+    return [*runs, silent, *doubtful]
+
+
+def _is_text(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
+
+
+def _completion(piece: bytes) -> tuple[bytes, bytes] | None:
+    """The bytes before and after a piece that make whole characters of it."""
+    tails = (b"", b"\x80", b"\x80\x80", b"\xa0\x80", b"\x80\x80\x80", b"\x90\x80\x80")
+    ends = itertools.product((b"", b"\xc3", b"\xe4", b"\xf1"), tails)
+    return next(((head, tail) for head, tail in ends if _is_text(head + piece + tail)), None)
+
+
+def tokenizer_check(tokenizer: Tokenizer, asked: TextQuestions, found: Plain | Failure) -> Check:
     if isinstance(found, Failure):
         return check("tokenizer", False, found.reason)
-    texts = probe_texts(tokenizer)
-    for text, ids in zip(texts, found, strict=True):
+    encoded, decoded, prefix = found
+    for text, ids in zip(asked.texts, encoded, strict=True):
         if ids not in (expected := tokenizer.readings(text)):
-            return check("tokenizer", False, f"{text!r}: {_difference(ids, expected[0])}")
-    return check("tokenizer", True, f"the source's ids for all {len(texts)} texts")
+            return check("tokenizer", False, f"{text!r:.80}: {_difference(ids, expected[0])}")
+    for run, text in zip(asked.runs, decoded, strict=True):
+        if fault := _misprint(tokenizer, run, text, asked.hides):
+            return check("tokenizer", False, fault)
+    detail = f"the source's ids for {len(asked.texts)} texts, and its text for every id"
+    spelled = "".join(map(tokenizer.spelling, tokenizer.prefix))
+    if len(tokenizer.prefix) > asked.most_prefix and not prefix:
+        fault = f"the engine cannot put {spelled} before a plain prompt"
+        if not asked.chats:
+            cure = "no chat template writes it (source.chat_template can name one)"
+            return check("tokenizer", False, f"{fault}, and {cure}")
+        return check("tokenizer", True, f"{detail}; for chat, since {fault}")
+    if prefix != list(tokenizer.prefix):
+        fault = f"the engine starts a plain prompt with {prefix}, the source with"
+        return check("tokenizer", False, f"{fault} {list(tokenizer.prefix)}")
+    return check("tokenizer", True, detail)
 
 
-def chat_check(tokenizer: Tokenizer, found: list[int] | Failure) -> Check:
+def _misprint(tokenizer: Tokenizer, run: list[int], found: str, hides: bool) -> str | None:
+    pieces = [*map(tokenizer.pieces.__getitem__, run)]
+    if hides and HIDDEN.fullmatch(tokenizer.spelling(run[-1])) and found.strip() == "a":
+        return None
+    expected, printed = b"".join(pieces), found.encode()
+    spaces = [len(text) - len(text.lstrip(b" ")) for text in (expected, printed)]
+    if spaces[0] > spaces[1] and (tokenizer.as_saved or tokenizer.adds_space):
+        printed = b" " + printed  # the one that encoding adds
+    if printed == expected or (tokenizer.tidies and _tidied(printed) == _tidied(expected)):
+        return None
+    at = len(commonprefix([printed, expected]))  # noqa: RUF071  (these are no paths)
+    ends = itertools.accumulate(map(len, pieces))
+    index = next((i for i, end in zip(run, ends, strict=True) if end > at), run[-1])
+    ours, theirs = (text[at : at + 24].decode(errors="replace") for text in (expected, printed))
+    return f"near id {index} the engine prints {theirs!r}, the source {ours!r}"
+
+
+def _tidied(text: bytes) -> bytes:
+    """Without the spaces that engines move for `clean_up_tokenization_spaces`."""
+    return re.sub(rb" +(?=[.?!,']|n't|\Z)|(?<=') +", b"", text)
+
+
+def chat_check(
+    tokenizer: Tokenizer, asked: TextQuestions, found: list[list[int]] | Failure
+) -> Check:
     if isinstance(found, Failure):
         return check("chat", False, found.reason)
-    expected = tokenizer.readings(tokenizer.chat(CHAT, today=date.today()))
-    if found not in expected:
-        return check("chat", False, _difference(found, expected[0]))
     prefix = list(tokenizer.prefix)
-    if prefix and found[: 2 * len(prefix)] == 2 * prefix:
-        return check("chat", False, f"the prompt starts with the prefix {prefix} twice")
-    return check("chat", True, f"the source's {len(found)} ids for a three-turn prompt")
+    for chat, ids in zip(asked.chats, found, strict=True):
+        if ids not in (expected := tokenizer.chat_readings(chat, date.today())):
+            return check("chat", False, _difference(ids, expected[0]))
+        if prefix and ids[: 2 * len(prefix)] == 2 * prefix:
+            return check("chat", False, f"the prompt starts with the prefix {prefix} twice")
+    return check("chat", True, f"the source's {len(found[0])} ids for a three-turn prompt")
 
 
 def stops_check(

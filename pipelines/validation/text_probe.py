@@ -1,21 +1,27 @@
 """What an engine makes of text. It runs in the child process, and only observes."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from converters.engine import Engine
-from converters.engine_text import Messages
+from converters.engine_text import EngineText, Messages
 from pipelines.child import summary
 
 TextAnswers = dict[str, Any]
+Plain = tuple[list[list[int]], list[str], list[int]]  # the texts' ids, the runs' text, the prefix
 
 
 @dataclass(frozen=True)
 class TextQuestions:
     texts: list[str]
-    chat: Messages | None
+    runs: list[list[int]]  # to decode
+    chats: list[Messages]
     stops: tuple[int, ...]  # that the engine must know
+    most_prefix: int  # how many ids it can put before a plain prompt
+    hides: bool  # whether it takes some spellings for special tokens, whatever the file says
 
 
 @dataclass(frozen=True)
@@ -26,13 +32,26 @@ class Failure:
 
 
 def observe_text(engine: Engine, asked: TextQuestions) -> TextAnswers:
-    seen = {"tokenizer": _attempt(lambda: [engine.text.encode(text) for text in asked.texts])}
-    if chat := asked.chat:
-        seen["chat"] = _attempt(lambda: engine.text.encode_chat(chat))
-    seen["stops"] = _attempt(
-        lambda: [(engine.stops_on(i), engine.text.printed(i)) for i in asked.stops]
-    )
-    return seen
+    try:
+        text = engine.text
+    except Exception as error:
+        return dict.fromkeys(("tokenizer", "chat", "stops"), Failure(summary(error)))
+    stops = _attempt(lambda: [(engine.stops_on(i), text.decode([i])) for i in asked.stops])
+    return observe_tokenizer(text, asked) | {"stops": stops}
+
+
+def observe_tokenizer(text: EngineText, asked: TextQuestions) -> TextAnswers:
+    def plain() -> Plain:
+        return [*map(text.encode, asked.texts)], [*map(text.decode, asked.runs)], text.prefix()
+
+    chats = _attempt(lambda: [*map(text.encode_chat, asked.chats)])
+    return {"tokenizer": _attempt(plain), "chat": chats}
+
+
+def observe_files(kind: str, folder: Path, asked: TextQuestions) -> Iterator[TextAnswers | Failure]:
+    """Of a folder that has a format's tokenizer, and no weights."""
+    module = importlib.import_module(f"converters.{kind}.text")
+    yield _attempt(lambda: observe_tokenizer(module.without_weights(folder), asked))
 
 
 def _attempt(ask: Callable[[], Any]) -> Any:

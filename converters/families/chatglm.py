@@ -1,0 +1,130 @@
+"""ChatGLM2 and 3: a QKV bias, half of each head rotated, and special tokens that only their code
+names. They share a model_type and a vocabulary, but not the prompt or the meaning of rope_ratio."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from converters.checkpoint.config import Config
+from converters.families.family import Family
+from quantizers.decoder import Decoder, Rope
+
+# The prompts that the models' own code builds.
+TEMPLATE = (
+    "[gMASK]<sop>{% for message in messages %}"
+    "{{ '<|' + message['role'] + '|>\n ' + message['content'] }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+ROUNDS = (
+    "[gMASK]<sop>{% for message in messages %}"
+    "{% if message['role'] != ('user' if loop.index0 % 2 == 0 else 'assistant') %}"
+    "{{ raise_exception('ChatGLM2 takes user and assistant turns in alternation') }}"
+    "{% elif message['role'] == 'user' %}"
+    "{{ '[Round ' ~ (loop.index0 // 2 + 1) ~ ']\n\n问：' ~ message['content'] ~ '\n\n答：' }}"
+    "{% else %}{{ message['content'] + '\n\n' }}{% endif %}{% endfor %}"
+)
+
+
+def respelled(template: str) -> str:
+    # ChatGLM3's first published template has a space that its code does not put.
+    if "[gMASK]sop<|{{ message['role'] }}|> \n " in template:
+        template = template.replace("|> \n ", "|>\n ")
+    return re.sub(r"""(?<=\[gMASK\])sop|(?<=['"])sop(?=['"])""", "<sop>", template)
+
+
+def describe(config: Config) -> Decoder:
+    if "position_encoding_2d" in config.values:
+        raise config.refuse(
+            "this is the first ChatGLM-6B, another network than ChatGLM2 and 3",
+            "Convert it with a tool that has it, such as chatglm.cpp",
+        )
+    config.require(
+        rmsnorm=True,
+        post_layer_norm=True,
+        add_bias_linear=False,
+        apply_residual_connection_post_layernorm=False,
+        pre_seq_len=None,
+    )
+    heads, head_size = config.count("num_attention_heads"), config.count("kv_channels")
+    grouped = config.flag("multi_query_attention", False)
+    return Decoder(
+        vocab=config.count("padded_vocab_size"),
+        hidden=config.count("hidden_size"),
+        ffn=config.count("ffn_hidden_size"),
+        blocks=config.count("num_layers"),
+        heads=heads,
+        kv_heads=config.count("multi_query_group_num") if grouped else heads,
+        head_size=head_size,
+        context=config.count("seq_length"),
+        epsilon=config.number("layernorm_epsilon"),
+        rope=Rope(10000 * config.number("rope_ratio", 1.0), head_size // 2, interleaved=True),
+        qkv_bias=config.flag("add_qkv_bias", False),
+    )
+
+
+def describe_second(config: Config) -> Decoder:
+    """Here rope_ratio divides the positions, and leaves the base alone."""
+    decoder, ratio = describe(config), config.number("rope_ratio", 1.0)
+    divisors = (ratio,) * (decoder.rope.size // 2) if ratio != 1 else None
+    return replace(decoder, rope=replace(decoder.rope, base=10000.0, divisors=divisors))
+
+
+_LAYER = "transformer.encoder.layers.{}."
+
+CHATGLM3 = Family(
+    name="chatglm3",
+    model_type="chatglm",
+    describe=describe,
+    tensors={
+        "transformer.embedding.word_embeddings.weight": ("embedding",),
+        _LAYER + "input_layernorm.weight": ("attn_norm",),
+        _LAYER + "self_attention.query_key_value.weight": ("q", "k", "v"),
+        _LAYER + "self_attention.query_key_value.bias": ("q_bias", "k_bias", "v_bias"),
+        _LAYER + "self_attention.dense.weight": ("o",),
+        _LAYER + "post_attention_layernorm.weight": ("ffn_norm",),
+        _LAYER + "mlp.dense_h_to_4h.weight": ("gate", "up"),
+        _LAYER + "mlp.dense_4h_to_h.weight": ("down",),
+        "transformer.encoder.final_layernorm.weight": ("final_norm",),
+        "transformer.output_layer.weight": ("head",),
+    },
+    architecture="chatglm",
+    stop_tokens=("</s>", "<|user|>", "<|observation|>"),
+    # The model's own spellings are `sop` and `eop`, which would match inside words.
+    extra_tokens=(
+        *("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"),
+        *("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
+    ),
+    prefix=("[gMASK]", "<sop>"),
+    templates={"chatglm3": TEMPLATE},
+    respelled=respelled,
+)
+CHATGLM2 = replace(
+    CHATGLM3,
+    name="chatglm2",
+    describe=describe_second,
+    stop_tokens=("</s>",),
+    extra_tokens=CHATGLM3.extra_tokens[:5],
+    templates={"chatglm2": ROUNDS},
+)
+
+
+def generation_of(config: Config, settings: Mapping[str, Any] | None) -> Family:
+    """By the names of the original that the files keep, or else by ChatGLM3's role tokens.
+    Without the tokenizer's settings the answer serves only to check the config."""
+    files = [config.values, settings or {}]
+    names = [
+        str(f.get(key)) for key in ("auto_map", "name_or_path", "_name_or_path") for f in files
+    ]
+    for name in names:
+        second = re.search("chatglm2|codegeex2", name, re.IGNORECASE)
+        later = re.search("chatglm3|glm-?4|codegeex4", name, re.IGNORECASE)
+        if bool(second) != bool(later):
+            return CHATGLM2 if second else CHATGLM3
+    has_roles = "<|assistant|>" in str(settings)
+    if settings is not None and not has_roles and config.number("rope_ratio", 1.0) != 1:
+        raise config.refuse(
+            "ChatGLM2 and ChatGLM3 apply rope_ratio differently, and no file says which this is",
+            "Set _name_or_path to the model that it was made from, such as THUDM/chatglm2-6b-32k",
+        )
+    return CHATGLM3
