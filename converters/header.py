@@ -87,12 +87,13 @@ def allowed_ids(source: Source) -> Allowed:
         "bos_token_id": () if tokenizer.bos is None else (tokenizer.bos,),
         "eos_token_id": tokenizer.stops,
         "unk_token_id": () if tokenizer.unknown is None else (tokenizer.unknown,),
-        "pad_token_id": () if tokenizer.padding is None else (tokenizer.padding, *fillers),
+        "pad_token_id": tuple(index for index in (tokenizer.padding, *fillers) if index is not None),
     }
 
 
 def allowed_sampling(source: Source) -> Allowed:
-    return {key: (value,) for key, value in source.sampling.items()}
+    """Exporters have other ways than 0 to say that a setting is not in use."""
+    return {key: (value,) for key, value in source.sampling.items() if value}
 
 
 def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
@@ -112,7 +113,7 @@ def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
     }
     if decoder.rope.long_divisors:
         values["original_max_position_embeddings"] = decoder.rope.short_context
-    allowed = {key: (value,) for key, value in values.items()}
+    allowed: dict[str, tuple[Any, ...]] = {key: (value,) for key, value in values.items()}
     allowed |= {"max_position_embeddings": allowed_contexts(decoder), **allowed_ids(source)}
     allowed["model_type"] = MODEL_TYPES[source.family.architecture], source.family.model_type
     yield from stated_claims("config.json: ", config, allowed)
@@ -121,6 +122,8 @@ def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
         yield reach_claim("config.json: sliding_window", config["sliding_window"], context, decoder)
     if config.keys() & {"rope_parameters", "rope_theta"}:
         rope = read_rope(Config("config.json", config), decoder.head_size, context)
+        share = {"partial_rotary_factor": (decoder.rope.size / decoder.head_size,)}
+        yield from stated_claims("config.json: ", config.get("rope_parameters") or config, share)
 
         def second_position(length: int) -> list[NDArray[Any]]:
             return [wave[1].numpy() for wave in rope.rotation(length)]

@@ -14,14 +14,22 @@ from pipelines.hashes import digest
 from pipelines.output import MANIFEST
 from pipelines.validation.checks import check
 from pipelines.validation.reference import ScoringText
+from pipelines.validation.uncertainty import difference_error
 
 # A float artifact's KLD has next to no error, yet moves by this much from one CPU to another.
 LEAST_ERROR = 1e-4
+KEYS = ("kld", "kld_stderr", "kld_by_window")
+
+Bar = dict[str, Any]  # what a target is held to, under KEYS
 
 
 class _Scores(BaseModel):
     kld: FiniteFloat | None = None
+    kld_stderr: FiniteFloat | None = None
+    kld_by_window: list[FiniteFloat] | None = None
     baseline_kld: FiniteFloat | None = None
+    baseline_kld_stderr: FiniteFloat | None = None
+    baseline_kld_by_window: list[FiniteFloat] | None = None
     passed: bool | None = None
     validation: dict[str, Any] = {}
 
@@ -32,8 +40,7 @@ class _Manifest(BaseModel):
 
 def read_baseline(
     given: str | PathLike[str], names: list[str], text: ScoringText, warnings: list[str]
-) -> dict[str, float]:
-    """The KLD that each of the targets is held to."""
+) -> dict[str, Bar]:
     path = Path(os.path.expanduser(given))
     path = path / MANIFEST if path.is_dir() else path
     if not path.is_file():
@@ -42,13 +49,13 @@ def read_baseline(
         earlier = _Manifest.model_validate(read_json(path)).targets
     except ValidationError:
         raise InputError(f"--baseline: {path} is not a build's {MANIFEST}. Name one.") from None
-    klds, scored = {}, digest(text.windows)
+    bars, scored = {}, digest(text.windows)
     for name in names:
         scores = earlier.get(name, _Scores())
         # A failed build must not lower the bar for the next one.
         inherited = scores.passed is False and scores.baseline_kld is not None
-        kld = scores.baseline_kld if inherited else scores.kld
-        if kld is None:
+        bar = {key: getattr(scores, "baseline_" * inherited + key) for key in KEYS}
+        if bar["kld"] is None:
             warnings.append(f"The baseline has no score for {name}, which is not compared.")
         elif scores.validation.get("ids_sha256", scored) != scored:
             raise InputError(
@@ -56,22 +63,23 @@ def read_baseline(
                 "text, samples and context, or leave out --baseline."
             )
         else:
-            klds[name] = kld
-    return klds
+            bars[name] = bar
+    return bars
 
 
-def compared(record: Mapping[str, Any], before: float | None) -> dict[str, Any]:
+def compared(record: Mapping[str, Any], before: Bar | None) -> dict[str, Any]:
     """The record, with the baseline's check."""
     if before is None:
         return dict(record)
+    kept = {f"baseline_{key}": value for key, value in before.items()}
     if record["kld"] is None:
-        return {**record, "baseline_kld": before}
-    error = max(record["kld_stderr"], LEAST_ERROR)
-    held = record["kld"] - before <= error
-    detail = f"KLD {record['kld']:.4f} ± {error:.4f}; it was {before:.4f}"
+        return {**record, **kept}
+    error = max(difference_error(record, before), LEAST_ERROR)
+    held = record["kld"] - before["kld"] <= error
+    detail = f"KLD {record['kld']:.4f}; it was {before['kld']:.4f}, and may rise by {error:.4f}"
     return {
         **record,
         "passed": record["passed"] and held,
         "checks": [*record["checks"], check("baseline", held, detail)],
-        "baseline_kld": before,
+        **kept,
     }

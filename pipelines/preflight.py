@@ -11,8 +11,9 @@ from pathlib import Path
 from torch import Tensor
 
 from converters.errors import InputError, Noting, gathering
+from converters.plan import Plan
 from converters.powerinfer.library import THRESHOLD_VARIABLE, library_path, threshold_override
-from pipelines.baseline import read_baseline
+from pipelines.baseline import Bar, read_baseline
 from pipelines.cache import cache_folder
 from pipelines.calibration import own_windows
 from pipelines.identity import check_same_model
@@ -51,7 +52,7 @@ class Checked:
     scoring_text: ScoringText | None
     trial_text: ScoringText | None  # for max_kld's search
     limit_text: ScoringText | None  # on which max_kld must hold, validated or not
-    baseline: dict[str, float]  # the KLD that a target is held to
+    baseline: dict[str, Bar]
     warnings: list[str]
 
 
@@ -81,7 +82,7 @@ def preflight(request: Request) -> Checked:
         with noting() if request.validate else suppress(InputError):
             scored = scoring_text(source, recipe.validation)
 
-        baseline: dict[str, float] = {}
+        baseline: dict[str, Bar] = {}
         with noting():
             if request.baseline and not request.validate:
                 raise InputError("--baseline compares scores. Leave out --no-validate.")
@@ -107,6 +108,8 @@ def preflight(request: Request) -> Checked:
         for name, target in targets.items():
             with noting():
                 plan, ladder = plan_target(source, target), target_ladder(source, name, target)
+                if request.validate or target.max_kld:
+                    _check_window(name, plan, scored)
                 text = calibration if name in calibrated else None
                 imported = _predictors(request, model, target, warnings)
                 jobs.append(Job(name, target, plan, ladder, text, imported))
@@ -133,6 +136,14 @@ def _check_model(request: Request, model: Model) -> None:
     source = model.origin | {"parameters": model.source.decoder.parameters}
     output = writable_folder(request.output, "--output")
     check_same_model(output, source, lambda: model.fingerprint if readable else None)
+
+
+def _check_window(name: str, plan: Plan, scored: ScoringText | None) -> None:
+    if scored and plan.context and scored.windows.shape[1] > plan.context:
+        raise InputError(
+            f"{name} declares {plan.context:,} tokens, which is all that its engine gets right. "
+            f"Set validation.context to at most {plan.context}."
+        )
 
 
 def _predictors(

@@ -14,7 +14,10 @@ Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20, description="How man
 Context = Annotated[int, Field(strict=True, ge=8, le=1 << 20, description="Tokens in a window.")]
 Text = Annotated[
     str | None,
-    Field(description="A .txt, .jsonl or .parquet file, or hf://datasets/OWNER/NAME/FILE."),
+    Field(
+        description="A text or data set (.txt, .jsonl, .json, .csv, .parquet, or packed as .gz), "
+        "or hf://datasets/OWNER/NAME/FILE."
+    ),
 ]
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 LongContext = Annotated[

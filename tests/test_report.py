@@ -2,6 +2,7 @@
 
 import re
 from html.parser import HTMLParser
+from statistics import fmean
 
 import pytest
 import torch
@@ -135,8 +136,11 @@ def rebuilt(tiny, output, baseline, **sections):
 def test_a_target_fails_when_it_is_worse_than_the_baseline_by_more_than_its_error(tiny, tmp_path):
     earlier, path = rebuilt(tiny, tmp_path / "out", None), tmp_path / "before.json"
     record = dict(earlier["targets"]["q4"])
+    windows, error = record["kld_by_window"], 1e-3
+    noise = [(-1) ** index * error * (len(windows) - 1) ** 0.5 for index in range(len(windows))]
     for errors, failures in ((-5, []), (0.9, []), (1.1, ["baseline"])):
-        earlier["targets"]["q4"]["kld"] = record["kld"] - errors * record["kld_stderr"]
+        before = [kld - errors * error + off for kld, off in zip(windows, noise, strict=True)]
+        earlier["targets"]["q4"] |= {"kld": fmean(before), "kld_by_window": before}
         write(path, earlier)
         found = rebuilt(tiny, tmp_path / "out", path)["targets"]["q4"]
         assert (list(failed_checks(found)), found["passed"]) == (failures, not failures)

@@ -59,6 +59,8 @@ def _conditions(record: Manifest) -> Iterator[str]:
         if text := record.get(key):
             windows = f"{text['samples']} windows of {text['context']} tokens"
             yield f"{verb} on {windows}; text: {text['text']}."
+    if len(record.get("search", {}).get("steps", ())) > 1:
+        yield "its size was raised until it met max_kld on the scored text."
     if engine := record.get("engine"):
         settings = "".join(f", {key} {value}" for key, value in engine["settings"].items())
         yield f"run by {engine['name']} {engine['version']} on {engine['device']}{settings}."

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from math import ceil, floor, log10
 from typing import Any
 
+from pipelines.validation.uncertainty import stated_error
+
 # A logarithmic axis has no zero.
 LEAST_KLD = 1e-4
 LINE_HEIGHT = 5.5
@@ -46,7 +48,7 @@ def kld_against_size(targets: Mapping[str, Mapping[str, Any]]) -> Plot | None:
 
     points: list[Point] = []
     for kld, size, name in sorted(zip(klds, sizes, scored, strict=True), reverse=True):
-        error = scored[name]["kld_stderr"] or 0
+        error = stated_error(scored[name], "kld") or 0
         label_y = max([y(kld), *(point.label_y + LINE_HEIGHT for point in points)])
         points.append(Point(name, x(size), y(kld), (y(kld + error), y(kld - error)), label_y))
 

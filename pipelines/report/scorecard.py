@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from pipelines.progress import table
+from pipelines.validation.uncertainty import stated_error
 
 HEADINGS = ("target", "format", "MB", "perplexity", "KLD", "top-1", "tokens/s", "verdict")
 SIDES = "<<>>>>><"
@@ -56,7 +57,7 @@ def verdict(record: Values) -> str:
 
 
 def figure(record: Values, key: str, error: bool = True) -> str:
-    values = (record[key], record.get(f"{key}_stderr") if error else None)
+    values = (record[key], stated_error(record, key) if error else None)
     shown = (format(v, ".3g" if v > 1e6 else FORMS[key]) for v in values if v is not None)
     return " ± ".join(shown) or "-"
 

@@ -1,7 +1,7 @@
 """Whether a file that we have just written holds exactly what was rounded.
 
-The engine is later held to what the file holds, so a fault of layout shows at any bit width, however
-little it costs.
+The engine is later held to what the file holds, so a fault of layout shows at any bit width,
+however little it costs.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from converters.checkpoint.source import Source
+from converters.contents import Rows
 from converters.tensors import Stored, Tensors
 from pipelines.artifacts import Artifact
 from pipelines.validation.fidelity import UnreadableError, listed, read_contents
@@ -23,7 +24,7 @@ MOST_CHANGE, LEAST_STEP = 2**-7, 2**-24
 @contextmanager
 def read_back(artifact: Artifact, source: Source, tensors: Tensors) -> Iterator[Tensors]:
     """Write the artifact inside, from the tensors that this gives."""
-    shapes, samples = source.decoder.shapes(), {}
+    shapes, samples = source.decoder.shapes(), dict[str, tuple[Rows, torch.Tensor]]()
 
     def sampled(name: str) -> Stored:
         tensor, random = tensors(name), torch.Generator().manual_seed(len(samples))
@@ -46,5 +47,6 @@ def read_back(artifact: Artifact, source: Source, tensors: Tensors) -> Iterator[
 
     if faults := [name for name in shapes if not holds(name)]:
         raise RuntimeError(
-            f"the file does not hold what was rounded ({listed(faults)}). This is a fault in Quantkiln."
+            f"the file does not hold what was rounded ({listed(faults)}). "
+            "This is a fault in Quantkiln."
         )

@@ -9,6 +9,11 @@ def standard_error(by_window: Sequence[float]) -> float | None:
     return stdev(by_window) / len(by_window) ** 0.5 if len(by_window) > 1 else None
 
 
+def stated_error(record: Mapping[str, Any], key: str) -> float | None:
+    """A stored record that lists no windows has its errors over tokens, which are not shown."""
+    return record.get(f"{key}_stderr") if "kld_by_window" in record else None
+
+
 def difference_error(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
     """Of the difference between two records' KLDs on one text.
 
