@@ -87,7 +87,9 @@ def allowed_ids(source: Source) -> Allowed:
         "bos_token_id": () if tokenizer.bos is None else (tokenizer.bos,),
         "eos_token_id": tokenizer.stops,
         "unk_token_id": () if tokenizer.unknown is None else (tokenizer.unknown,),
-        "pad_token_id": tuple(index for index in (tokenizer.padding, *fillers) if index is not None),
+        "pad_token_id": tuple(
+            index for index in (tokenizer.padding, *fillers) if index is not None
+        ),
     }
 
 

@@ -22,6 +22,10 @@ class ChildError(Exception):
     """The child failed; the message says how."""
 
 
+class KilledError(ChildError):
+    """From outside, which says nothing of what it was doing."""
+
+
 def stream(function: str, *arguments: Any) -> Generator[Any, None, None]:
     """Call `module:name` in a child, and yield whatever it yields.
 
@@ -48,7 +52,7 @@ def stream(function: str, *arguments: Any) -> Generator[Any, None, None]:
                 child.stdin.write(b".")
                 child.stdin.flush()
         except (EOFError, pickle.UnpicklingError, BrokenPipeError):
-            raise ChildError(_death(child.wait(), log)) from None
+            raise _death(child.wait(), log) from None
         finally:
             child.kill()
 
@@ -63,14 +67,14 @@ def summary(error: BaseException) -> str:
     return " ".join(str(error).split())[-400:] or type(error).__name__
 
 
-def _death(status: int, log: BinaryIO) -> str:
+def _death(status: int, log: BinaryIO) -> ChildError:
     log.seek(0)
     last_words = " | ".join(log.read().decode(errors="replace").strip().splitlines()[-3:])[-400:]
     how = (
         f"exited with status {status}" if status >= 0 else f"died of {signal.Signals(-status).name}"
     )
-    hint = ", as when memory runs out" if status == -9 else ""
-    return f"the child process {how}{hint}. {last_words}".strip()
+    kind, hint = (KilledError, ", as when memory runs out") if status == -9 else (ChildError, "")
+    return kind(f"the child process {how}{hint}. {last_words}".strip())
 
 
 def results(function: str, arguments: tuple[Any, ...]) -> Iterator[Any]:

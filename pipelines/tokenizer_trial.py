@@ -35,8 +35,10 @@ def try_tokenizer(model: Model, kind: str) -> None:
     inputs = ("tokenizer", kind, model.tokenizer_digest, whole_version())
     try:
         faults = cached_json(model.cache, "checks", inputs, lambda: _faults(model.source, kind))
+    except child.KilledError:
+        return  # validation asks again
     except child.ChildError as error:
-        faults = [str(error)]
+        faults = [str(error).rstrip(".")]
     if faults:
         raise InputError(
             f"{ENGINES[kind]} would get the text of {model.source.name} wrong: {faults[0]}. "

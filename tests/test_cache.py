@@ -30,13 +30,17 @@ def steps(capsys):
     return done
 
 
+def validating(name):
+    return {f"Validating {name}", f"Comparing {name} with the source"}
+
+
 def hashes(manifest):
     return {name: record["files"] for name, record in manifest["targets"].items()}
 
 
 def test_an_unchanged_rerun_does_nothing_even_from_a_moved_source(folder, tmp_path, steps):
     first = build(folder, tmp_path / "out", {"a": MIX}, validate=True)
-    assert len(steps()) == 10
+    assert len(steps()) == 12
     moved = shutil.copytree(folder, tmp_path / "moved" / folder.name)
     for source in (folder, moved):
         again = build(source, tmp_path / "out", {"a": MIX}, validate=True)
@@ -47,7 +51,8 @@ def test_a_new_target_reuses_the_statistics(tiny, tmp_path, steps):
     build(tiny, tmp_path, {"a": MIX}, validate=True)
     steps()
     build(tiny, tmp_path, {"a": MIX, "b": {"format": "onnx", "size": "7bpw"}}, validate=True)
-    assert steps() == {"Weighing the types", *ROUNDING, "Writing b", "Validating b"}
+    new = {"Trying the tokenizer for onnx", "Weighing the types", "Writing b"}
+    assert steps() == {*new, *ROUNDING, *validating("b")}
 
 
 def test_a_changed_text_redoes_only_what_depends_on_it(tiny, tmp_path, steps):
@@ -62,8 +67,12 @@ def test_a_changed_text_redoes_only_what_depends_on_it(tiny, tmp_path, steps):
         return steps()
 
     steps_with(calibration="prose", validation="code")
-    assert steps_with(calibration="dialogue") == {*ROUNDING, "Writing a", "Validating a"}
-    assert steps_with(validation="prose") == {"Scoring the source", "Validating a", "Validating b"}
+    assert steps_with(calibration="dialogue") == {*ROUNDING, "Writing a", *validating("a")}
+    assert steps_with(validation="prose") == {
+        "Scoring the source",
+        *validating("a"),
+        *validating("b"),
+    }
 
 
 def test_changed_weights_settings_or_code_are_never_missed(folder, tmp_path, monkeypatch, steps):

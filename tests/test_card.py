@@ -111,8 +111,10 @@ def test_paths_in_messages_are_cut(message, shown):
 
 
 def test_the_report_and_the_summary_have_no_path(tiny, tmp_path, monkeypatch, cache):
-    def fail(function, artifact, *rest):
-        raise child.ChildError(f"cannot open {artifact.path}")
+    def fail(function, first, *rest):
+        if function.endswith(":observe"):
+            raise child.ChildError(f"cannot open {first.path}")
+        return child.results(function, (first, *rest))
 
     home = tmp_path / "home of alice"
     source, text = shutil.copytree(tiny, home / "m"), shutil.copy(TEXTS / "prose.txt", home)

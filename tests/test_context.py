@@ -148,3 +148,9 @@ def test_a_switch_between_llama_cpps_contexts_is_refused(tmp_path):
     make_checkpoint(tmp_path / "source", "phi3", config=config)
     with pytest.raises(InputError, match="steps of 256"):
         build(tmp_path / "source", tmp_path, {"t": FLOAT_TARGETS["gguf"]})
+
+
+def test_validation_windows_past_what_is_declared_are_refused(windowed, tmp_path):
+    targets, text = {"t": TARGETS["gguf"]}, {"samples": 1, "context": WINDOW + 1}
+    with pytest.raises(InputError, match=r"Set validation\.context to at most 100"):
+        build(windowed[0] / "source", tmp_path, targets, validate=True, validation=text)

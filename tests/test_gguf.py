@@ -64,7 +64,7 @@ def test_presets_choose_the_types_that_llama_quantize_does(tmp_path, family, siz
             llama_cpp.llama_model_quantize(bytes(ours), bytes(theirs), ctypes.byref(options)) == 0
         )
         expected = {name: kind for name, kind in tensor_types(theirs).items() if kind != "F32"}
-        grids, matrices = plan(source, preset).grids, source.decoder.matrices()
+        grids, matrices = plan(source, preset, long_context=False).grids, source.decoder.matrices()
         found = {
             name: TYPE_NAMES.get(grids.get(parts[0]), "F16")
             for name, parts in file_tensors(source).items()

@@ -209,7 +209,7 @@ def test_a_dry_run_shows_the_files_and_the_card_with_no_network(built, hub, monk
     ("edit", "message"),
     [
         (lambda m: m["targets"]["ort"].update(passed=False), "ort failed its checks"),
-        (lambda m: m["targets"]["ort"]["checks"][0].update(passed=False), r"checks \(kld\)"),
+        (lambda m: m["targets"]["ort"]["checks"][0].update(passed=False), r"checks \(header\)"),
         (lambda m: m["targets"]["ort"].update(passed=None), "ort was not validated"),
         (lambda m: m["targets"].pop("ort"), "ort has not been built"),
         (

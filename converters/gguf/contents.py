@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 
 from converters import header
 from converters.checkpoint.source import Source
+from converters.checkpoint.tokenizer import Tokenizer
 from converters.contents import Contents, FileTensor, in_source_order, plain_tensor, split_rows
 from converters.gguf import sampling
 from converters.gguf.plan import file_tensors
 from converters.gguf.reader import RawTensor, read_gguf
+from converters.gguf.vocabulary import PRE_TOKENIZERS
 from converters.header import Claim
 from quantizers.decoder import Decoder
 
@@ -53,6 +56,7 @@ def described(
         *_size_claims(own, decoder),
         *_rope_claims(own, rope_tables, decoder),
         *_text_claims(keys, source),
+        *_vocabulary_claims(keys, source.tokenizer),
     ]
     interleaved = architecture == "llama" or decoder.rope.interleaved
     return Contents(in_source_order(decoder, tensors, interleaved), claims, context)
@@ -122,3 +126,21 @@ def _text_claims(keys: Mapping[str, Any], source: Source) -> Iterator[Claim]:
     allowed = {f"tokenizer.ggml.{key}_token_id": ids[f"{r}_token_id"] for key, r in ID_KEYS.items()}
     allowed |= {key: settings.get(name, ()) for name, key in sampling.KEYS.items()}
     return header.stated_claims("", keys, allowed)
+
+
+def _vocabulary_claims(keys: Mapping[str, Any], tokenizer: Tokenizer) -> Iterator[Claim]:
+    """What running the engine's tokenizer on a few texts could miss."""
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
+    yield from header.stated_claims("", own, {"clean_spaces": (False, tokenizer.tidies)})
+    kinds = dict(enumerate(own.get("token_type", ())))
+    for index, token in tokenizer.codec.get_added_tokens_decoder().items():
+        if token.special:
+            ordinary = kinds.get(index) == gguf.TokenType.NORMAL
+            yield Claim(f"the type of {token.content} is an ordinary token's", ordinary, (False,))
+    for rule, names in PRE_TOKENIZERS.items():
+        if own.get("pre") in names.values():
+            yield Claim("the rule for splitting text", rule, (tokenizer.rule,))
+    if tokenizer.rule:
+        merges = map(" ".join, tokenizer.spec()["model"]["merges"])
+        wrong = sum(a != b for a, b in zip_longest(own.get("merges", ()), merges))
+        yield Claim("the number of merges out of place", wrong, (0,))

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from benchmarks.sources import SMALL_MODEL, fetch_model, open_source
-from pipelines.validation.text_checks import CHAT
+from converters.checkpoint.tokenizer import CHAT
 from tests.checkpoints import FAMILIES
 from tests.engines import build
 from tests.trained import ANSWER, QUESTION, make_trained
