@@ -6,21 +6,15 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from pipelines.child import ROOT
+import converters
+import pipelines
+import quantizers
 
 PACKAGES = (
     *("quantkiln", "torch", "numba", "tokenizers", "gguf", "llama-cpp-python", "onnx"),
     *("onnxruntime", "onnxruntime-genai", "openvino", "openvino-genai", "openvino-tokenizers"),
     "nncf",
 )
-# The code whose changes can change a long computation. An upgraded engine redoes none of those.
-COMPUTING_CODE = (
-    *("quantizers/*.py", "converters/families/*.py", "converters/checkpoint/*.py"),
-    *("pipelines/calibration.py", "pipelines/mixing.py", "pipelines/rounding.py"),
-    *("pipelines/sparse.py", "converters/powerinfer/plan.py"),
-    *("pipelines/validation/reference.py", "pipelines/validation/samples.py"),
-)
-ALL_CODE = ("quantizers/*.py", "converters/**/*.py", "pipelines/**/*.py")
 
 
 def file_hash(path: Path) -> str:
@@ -43,14 +37,18 @@ def versions() -> dict[str, str]:
 
 @cache
 def computing_version() -> str:
-    return digest(_code_hashes(COMPUTING_CODE), version("torch"), version("numba"))
+    """An upgraded engine redoes no long computation."""
+    return digest(_code_hash(), version("torch"), version("numba"))
 
 
 @cache
 def whole_version() -> str:
     """For what also depends on the formats and their engines."""
-    return digest(_code_hashes(ALL_CODE), versions())
+    return digest(_code_hash(), versions())
 
 
-def _code_hashes(patterns: tuple[str, ...]) -> list[str]:
-    return [file_hash(path) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+@cache
+def _code_hash() -> str:
+    """Of every module, wherever it lies: a list of those that compute would go stale unseen."""
+    folders = (Path(*package.__path__) for package in (quantizers, converters, pipelines))
+    return digest([file_hash(path) for folder in folders for path in sorted(folder.rglob("*.py"))])

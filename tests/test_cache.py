@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +11,8 @@ import yaml
 
 from pipelines import cache as stored
 from pipelines import calibration, rounding
-from tests.checkpoints import TEXTS, edit, make_checkpoint, read, resave
+from pipelines.hashes import computing_version
+from tests.checkpoints import ROOT, TEXTS, edit, make_checkpoint, read, resave
 from tests.command import LITTLE, quantkiln
 from tests.engines import LITTLE_TEXT, build
 
@@ -175,3 +178,16 @@ def test_pruning_keeps_the_latest_the_busy_and_what_is_not_ours(cache):
         quantkiln("cache", "--prune")
         assert [entry.folder for entry in stored.entries(cache)] == [busy]
     assert (cache / "blocks" / "mine").is_dir()
+
+
+def test_code_in_any_folder_is_part_of_the_key(tmp_path):
+    packages = ("pipelines", "converters", "quantizers")
+    for name in packages:
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    show = f"from {computing_version.__module__} import *; print(computing_version())"
+    keys = set()
+    for name in (*packages, *packages[:1]):
+        (tmp_path / name / "new" / str(len(keys))).mkdir(parents=True)
+        (tmp_path / name / "new" / str(len(keys)) / "step.py").write_text("")
+        keys.add(subprocess.check_output([sys.executable, "-c", show], cwd=tmp_path))
+    assert len(keys) == 4
