@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks import peers
 from benchmarks.peers import Made
 from benchmarks.running import build, run, score
-from benchmarks.sources import fetch_model
+from stand_ins.sources import fetch_model
 
 OURS = "Quantkiln"
 # The built-in text has prose too, but that is not what the peers calibrate on.
@@ -136,7 +136,7 @@ def by_llama_cpp(contest: Contest) -> Callable[..., Entry]:
 
 def decoding_speeds(contest: Contest, entries: Sequence[Entry]) -> dict[str, float]:
     def step(_: Path) -> Entry:
-        arguments = (entries[0]["format"], *(entry["path"] for entry in entries))
+        arguments = [entry["path"] for entry in entries]
         printed = run(sys.executable, "-m", "benchmarks.decoding", *arguments).output
         speeds = json.loads(printed.splitlines()[-1])
         return {entry["name"]: speed for entry, speed in zip(entries, speeds, strict=True)}

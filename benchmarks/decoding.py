@@ -1,4 +1,4 @@
-"""Relative speeds of artifacts of one format: python -m benchmarks.decoding FORMAT PATH...
+"""Relative speeds of artifacts of one format: python -m benchmarks.decoding PATH...
 
 A shared machine's speed changes by the second, so they take many short turns, in a shuffled order,
 and are compared within each round.
@@ -6,28 +6,45 @@ and are compared within each round.
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from random import Random
 from statistics import geometric_mean, median
 
-import torch
+import numpy as np
+import openvino as ov
+import openvino_genai
 
-from converters.engine import EngineSettings
-from pipelines.artifacts import Artifact
-from pipelines.validation.probe import load_engine
+from converters.registry import find_artifact
+from converters.running.engine import EngineOptions, EngineText
 
 ROUNDS, TOKENS = 31, 24
 
 
-def main(kind: str, *paths: str) -> None:
-    settings = EngineSettings(512, torch.get_num_threads())
-    engines = [load_engine(Artifact(kind, Path(path)), settings) for path in paths]
-    prompt = engines[0].text.encode("Here is a long story about a lighthouse keeper.")
+def vendors_loop(path: Path, context: int) -> tuple[EngineText, Callable[[list[int], int], float]]:
+    """An artifact's tokenizer, and the speed of its vendor's own greedy loop."""
+    artifact = find_artifact(path)
+    if artifact.format_name != "openvino":
+        engine = artifact.format.engine(artifact.path, EngineOptions(context, scoring=True))
+        return engine.text(), engine.decode_speed
+    pipeline = openvino_genai.LLMPipeline(path, "CPU")
+
+    def speed(ids: list[int], count: int) -> float:
+        prompt = ov.Tensor(np.array([ids], np.int64))
+        result = pipeline.generate(prompt, max_new_tokens=count, ignore_eos=True, do_sample=False)
+        return 1e6 / float(median(result.perf_metrics.raw_metrics.m_durations[1:]))
+
+    return artifact.format.engine.text_alone(path), speed
+
+
+def main(*paths: str) -> None:
+    texts, engines = zip(*(vendors_loop(Path(path), 512) for path in paths), strict=True)
+    prompt = texts[0].encode("Here is a long story about a lighthouse keeper.")
     ratios: list[list[float]] = [[] for _ in engines]
     random = Random(0)
     for _ in range(ROUNDS):
         order = random.sample(range(len(engines)), len(engines))
-        speeds = {index: engines[index].decode_speed(prompt, TOKENS) for index in order}
+        speeds = {index: engines[index](prompt, TOKENS) for index in order}
         for index, speed in speeds.items():
             ratios[index].append(speed / geometric_mean(speeds.values()))
     print(json.dumps(list(map(median, ratios))))

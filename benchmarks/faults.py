@@ -12,14 +12,14 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.contest import Contest, Entry, built, made, once
-from benchmarks.planting import Plant, header_faults, tensor_faults
-from benchmarks.running import FOUR_BIT_TYPES, WORK, conclude, print_table
-from benchmarks.sources import SMALL_MODEL
-from pipelines.artifacts import find_artifact
-from pipelines.model import open_model
-from pipelines.recipe import Source, Validation
+from benchmarks.running import WORK, conclude, print_table
+from converters.registry import find_artifact
+from pipelines.inputs.model import open_model
+from pipelines.recipe.sections import SourceSettings, Validation
 from pipelines.validation.artifact import validate_artifact
 from pipelines.validation.reference import scoring_text, source_reference
+from stand_ins.planting import FOUR_BIT_TYPES, Plant, header_faults, tensor_faults
+from stand_ins.sources import SMALL_MODEL
 
 CALIBRATION_WINDOWS = 8
 DAMAGED_BLOCKS = (0, 15, 29)
@@ -45,10 +45,10 @@ OURS: dict[str, list[Entry]] = {
 
 
 def validated(contest: Contest, path: Path, wanted: Validation) -> Entry:
-    model = open_model(Source(path=str(contest.checkpoint)), cache=contest.work / "cache")
+    model = open_model(SourceSettings(path=str(contest.checkpoint)), cache=contest.work / "cache")
     reference = source_reference(model, scoring_text(model.source, wanted))
-    record = validate_artifact(path.name, find_artifact(path), model.source, reference, wanted)
-    return record | {"failed": [c["name"] for c in record["checks"] if not c["passed"]]}
+    record = validate_artifact(path.name, find_artifact(path), reference, wanted)
+    return record.plain() | {"failed": [c.name for c in record.checks if not c.passed]}
 
 
 def ours(contest: Contest, kind: str, target: Entry) -> Entry:
@@ -81,7 +81,7 @@ def planted(contest: Contest, kind: str) -> dict[str, list[str]]:
     """The checks that each fault fails."""
     entry = ours(contest, kind, {"type": FOUR_BIT_TYPES[kind]} | RTN)
     sound = find_artifact(Path(entry["path"])).folder
-    source = open_model(Source(path=str(contest.checkpoint))).source
+    source = open_model(SourceSettings(path=str(contest.checkpoint))).source
 
     def attempt(plant: Plant, folder: Path) -> Entry:
         plant(copy := shutil.copytree(sound, folder / "copy"))

@@ -8,9 +8,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.running import FOUR_BIT_TYPES, WORK, build, conclude, print_table
-from benchmarks.sources import SMALL_MODEL, fetch_model, open_source
-from benchmarks.stand_ins import write_weights
+from benchmarks.running import WORK, build, conclude, print_table
+from stand_ins.layouts import write_weights
+from stand_ins.planting import FOUR_BIT_TYPES
+from stand_ins.sources import SMALL_MODEL, fetch_model, open_source
 
 TARGETS = {kind: {"format": kind, "type": name} for kind, name in FOUR_BIT_TYPES.items()}
 

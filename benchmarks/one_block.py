@@ -12,15 +12,17 @@ from pathlib import Path
 import torch
 
 from benchmarks.running import WORK, conclude, print_table, run
-from benchmarks.sources import open_source
-from benchmarks.stand_ins import FOLDERS, RELU_70B, random_checkpoint
-from pipelines.recipe_file import load_recipe
-from pipelines.scratch import scratch_tensor
-from pipelines.targets import plan_target
-from quantizers import awq, gptq, predictors
-from quantizers.decoder import first_stream
-from quantizers.grids import as_values
-from quantizers.products import fast_dtype
+from converters.powerinfer import PowerInferTarget
+from pipelines.planning.jobs import plan_job
+from pipelines.recipe.reading import load_recipe
+from pipelines.store.scratch import scratch_tensor
+from quantizers.grids.grid import as_values
+from quantizers.kernels.products import fast_dtype
+from quantizers.methods.method import round_blocks
+from quantizers.model.forward import first_stream
+from quantizers.sparse import predictors
+from stand_ins.layouts import FOLDERS, RELU_70B, random_checkpoint
+from stand_ins.sources import open_source
 
 SOURCE = WORK / "one-block"
 TARGETS = {"phi3-int4-awq": "int4-awq", "aquila-q4": "q4_0", "llama3.1-q4": "q4_k_m"}
@@ -34,18 +36,24 @@ def round_block(name: str) -> None:
     """Runs in a process of its own, whose memory is watched. Prints the seconds."""
     _, recipe = load_recipe(name, None, {})
     source, target = open_source(SOURCE, name), recipe.targets[TARGETS[name]]
-    samples = FEW_WINDOWS if source.decoder.relu else recipe.calibration.samples
+    sparse = isinstance(target, PowerInferTarget)
+    samples = FEW_WINDOWS if sparse else recipe.calibration.samples
     shape = (samples, recipe.calibration.context)
     torch.manual_seed(0)
     windows = torch.randint(source.tokenizer.size, shape)
-    grids = plan_target(source, target).grids
-    method = {"awq": awq, "gptq": gptq}[target.method]
-    model, allocate = (source.decoder, source.weight), partial(scratch_tensor, SOURCE)
+    job = plan_job(source, name, target, text_given=True)
+    method = job.method and job.method.calibrated
+    assert method
+    decoder, grids, allocate = source.decoder, job.file.grids, partial(scratch_tensor, SOURCE)
     started = time.monotonic()
-    streams = [first_stream(*model, windows, allocate) for _ in range(method.STREAMS)]
+    streams = [
+        first_stream(decoder, source.weight, windows, allocate) for _ in range(method.streams)
+    ]
     dtype = fast_dtype(windows.device)
-    rounded = next(method.round_blocks(*model, grids, streams, dtype, allocate))
-    if target.format == "powerinfer":
+    rounded = dict(
+        next(round_blocks(method, decoder, source.weight, grids, streams, dtype, allocate))
+    )
+    if isinstance(target, PowerInferTarget):
         block = {key[2:]: as_values(rounded.pop(key), dtype) for key in list(rounded)}
         ranks = predictors.usual_ranks(source.decoder.hidden)[-1:]
         predictors.train(block, streams[0], target.recall, ranks, grids["0.gate"])

@@ -11,7 +11,7 @@ import gguf
 from tokenizers import Tokenizer
 
 from benchmarks.running import llama_cpp, run
-from converters.checkpoint.files import read_text
+from converters.files import read_text
 from converters.gguf.writer import tensor_bytes
 
 CONTEXT = 512

@@ -8,11 +8,11 @@ import sentencepiece
 import torch
 from torch.nn.functional import cross_entropy, linear
 
-from benchmarks.stand_ins import sentencepiece_model, write_weights
-from converters.checkpoint.config import read_config
 from converters.checkpoint.source import describe
-from quantizers.decoder import ATTENTION, load_block, rms_norm, run_sublayer
-from quantizers.products import fast_dtype
+from converters.config import read_config
+from quantizers.kernels.products import fast_dtype
+from quantizers.model.forward import ATTENTION, load_block, rms_norm
+from stand_ins.layouts import sentencepiece_model, write_weights
 
 VOCABULARY = 1024
 CONFIG = {
@@ -53,14 +53,14 @@ def train(folder: Path, text: str) -> None:
         ids = runs[torch.randint(len(runs), (BATCH,))]
         ids[:, 0] = codec.bos_id()
         stream, firing = weights["embedding"][ids[:, :-1]], torch.zeros(())
-        for index in range(decoder.blocks):
+        for index, spec in enumerate(decoder.blocks):
             block = load_block(decoder, weights.__getitem__, index, dtype)
-            stream = run_sublayer(decoder, block, ATTENTION, stream)
-            x = rms_norm(decoder, stream, block["ffn_norm"])
+            stream = ATTENTION.run(spec, block, stream)
+            x = rms_norm(stream, block["ffn_norm"], spec.epsilon)
             gates = linear(x, block["gate"]).relu()
             stream = stream + linear(gates * linear(x, block["up"]), block["down"])
-            firing += gates.mean() / decoder.blocks
-        states = rms_norm(decoder, stream, weights["final_norm"].to(dtype))
+            firing += gates.mean() / len(decoder.blocks)
+        states = rms_norm(stream, weights["final_norm"].to(dtype), decoder.epsilon)
         scores = linear(states, weights["head"].to(dtype)).float()
         loss = cross_entropy(scores.flatten(0, 1), ids[:, 1:].flatten())
         (loss + PENALTY * step / STEPS * firing).backward()

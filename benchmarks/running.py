@@ -18,8 +18,6 @@ import yaml
 import converters  # noqa: F401  (the peers inherit its settings against usage reporting)
 
 WORK = Path("artifacts/bench")
-# One grid, as each format names it.
-FOUR_BIT_TYPES = {"gguf": "Q4_0", "onnx": "int4", "openvino": "int4"}
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,10 @@ from statistics import median
 import httpx
 import psutil
 
-from benchmarks.running import FOUR_BIT_TYPES, WORK, build, conclude, print_table, private_bytes
-from benchmarks.sources import SMALL_MODEL
-from converters.engine import EngineSettings
-from pipelines.artifacts import find_artifact
-from pipelines.validation.probe import load_engine
+from benchmarks.decoding import vendors_loop
+from benchmarks.running import WORK, build, conclude, print_table, private_bytes
+from stand_ins.planting import FOUR_BIT_TYPES
+from stand_ins.sources import SMALL_MODEL
 
 FOLDER = WORK / "serving" / "built"
 ROUNDS, TOKENS, LEAST_SPEED = 21, 48, 0.9
@@ -49,7 +48,7 @@ def events(response: httpx.Response) -> Iterator[dict]:
 
 def speeds(client: httpx.Client, path: Path) -> list[float]:
     """The bare engine's greedy tokens per second, and the server's shares: greedy and sampling."""
-    engine = load_engine(find_artifact(path), EngineSettings(4096, psutil.cpu_count(logical=False)))
+    text, decode_speed = vendors_loop(path, 4096)
 
     def streamed(temperature: float) -> float:
         body = {"prompt": STORY, "max_tokens": TOKENS, "temperature": temperature, "stream": True}
@@ -63,11 +62,11 @@ def speeds(client: httpx.Client, path: Path) -> list[float]:
         """A mean, as the server's is, and without the prompt's time."""
         times = [time.perf_counter()]
         for count in (3, TOKENS + 2):
-            engine.decode_speed(prompt, count)
+            decode_speed(prompt, count)
             times.append(time.perf_counter())
         return (TOKENS - 1) / (times[2] - 2 * times[1] + times[0])
 
-    prompt = engine.text.encode(STORY)
+    prompt = text.encode(STORY)
     ways, rounds, draw = (bare, partial(streamed, 0), partial(streamed, 1)), [], random.Random(0)
     for _ in range(ROUNDS):
         found = {}
@@ -142,7 +141,7 @@ def main() -> None:
             "malformed, 400",
         }
         goals[f"{kind}: flat memory"] = second <= MOST_GROWTH * first
-    print_table(("Format", "Bare tokens/s", "Greedy", "Sampling", "Requests", "MB"), rows)
+    print_table(("Format", "Bare tokens/s", "Greedy", "SamplerOptions", "Requests", "MB"), rows)
     conclude(goals)
 
 

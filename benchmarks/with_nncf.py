@@ -8,10 +8,10 @@ import openvino as ov
 from optimum.exporters.openvino import main_export
 from optimum.intel import OVConfig
 
-from benchmarks.sources import open_source
 from converters.openvino.engine import model_inputs
 from converters.openvino.tokenizer import write_tokenizer_models
-from pipelines.texts import text_windows
+from pipelines.inputs.texts import text_windows
+from stand_ins.sources import open_source
 
 
 def main(source: str, text: str, samples: str, output: str, gptq: str = "") -> None:

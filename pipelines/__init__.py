@@ -28,12 +28,12 @@ def build(
     dotted keys, such as `calibration.samples`, to values. Raises `InputError` on refused input.
     """
     # Imported here so that importing this package, as `--help` does, costs nothing.
-    from pipelines.recipe_file import load_recipe
+    from pipelines.recipe.reading import load_recipe
 
     name, loaded = load_recipe(recipe, source, overrides or {})
-    from pipelines.builder import run_builds
-    from pipelines.preflight import Request, preflight
+    from pipelines.planning.preflight import BuildRequest, preflight
+    from pipelines.run import run_builds
 
     folder = output or f"artifacts/{name}"
-    request = Request(loaded, folder, only, validate, cache, device, baseline, ray)
-    return dict(run_builds({name: (request, preflight(request))}))[name]
+    request = BuildRequest(loaded, folder, only, validate, cache, device, baseline, ray)
+    return dict(run_builds({name: preflight(request)}, ray))[name].plain()

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 SECONDS_BETWEEN_LINES = 15
+RESUME = "Finished work is kept, and the same command resumes."
 
 
 def say(message: str) -> None:

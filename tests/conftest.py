@@ -1,13 +1,20 @@
 import os
 import shutil
+import signal
+import time
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 import converters  # noqa: F401  (switches usage reporting off before any engine is imported)
+from converters import child
 from converters.powerinfer.library import SETTING
-from pipelines import child
-from pipelines.cache import cache_folder
-from tests.checkpoints import make_checkpoint
+from pipelines.publish import retries
+from pipelines.store.cache import cache_folder
+from tests.support.checkpoints import make_checkpoint
+from tests.support.writable_hub import TOKEN, writable_hub
 
 
 @pytest.hookimpl(wrapper=True)
@@ -22,8 +29,6 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Our cache starts empty; downloads stay where they are."""
-    from huggingface_hub import constants
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
@@ -64,3 +69,26 @@ def tiny(tmp_path_factory):
 def folder(tiny, tmp_path):
     """A copy of it."""
     return shutil.copytree(tiny, tmp_path / "a model é")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Waits are noted, and not waited."""
+    with writable_hub() as hub:
+        hub.waits = []
+        clock = SimpleNamespace(sleep=hub.waits.append, time=time.time)
+        monkeypatch.setattr(retries, "time", clock)
+        monkeypatch.setattr(huggingface_hub.utils._http, "time", clock)
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.address)
+        for name, value in {
+            "ENDPOINT": hub.address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_CACHE": str(tmp_path / "downloads"),
+            "HF_TOKEN_PATH": str(tmp_path / "no token"),
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield hub

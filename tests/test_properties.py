@@ -10,15 +10,15 @@ import pytest
 import torch
 import yaml
 
+from converters.export.tensors import pack_bits
 from converters.gguf.blocks import GRIDS, pack
-from converters.tensors import pack_bits
+from converters.sizes import UNITS, parse_size
 from pipelines import InputError
-from pipelines.recipe import Recipe
-from pipelines.recipe_file import load_recipe
-from pipelines.sizes import UNITS, parse_size
-from quantizers.nearest import rtn
-from tests.checkpoints import FAMILIES, make_checkpoint
-from tests.engines import build
+from pipelines.recipe.reading import load_recipe
+from pipelines.recipe.sections import Recipe
+from quantizers.methods.rtn import rtn
+from tests.support.checkpoints import FAMILIES, make_checkpoint
+from tests.support.engines import build
 
 
 @pytest.mark.parametrize("seed", range(5))

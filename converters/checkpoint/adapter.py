@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from converters.checkpoint.config import Config
-from converters.checkpoint.files import read_json
-from converters.checkpoint.layout import Layout, check_floats, published_names
+from converters.checkpoint.layout import PublishedLayout, check_floats, published_names
+from converters.config import Config
 from converters.errors import InputError
+from converters.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -70,9 +70,8 @@ def adapter_config(folder: Path) -> Config:
     if (kind := config.text("peft_type", "LORA")) != "LORA":
         raise config.refuse(f"only LoRA adapters can be merged, not {kind:.40}", MERGE_IT)
     unsupported = [key for key in VARIANTS if config.values.get(key)]
-    unsupported += ["init_lora_weights"] * (
-        config.values.get("init_lora_weights") not in PLAIN_STARTS
-    )
+    if config.values.get("init_lora_weights") not in PLAIN_STARTS:
+        unsupported.append("init_lora_weights")
     if unsupported:
         value = config.values[unsupported[0]]
         raise config.refuse(f"{unsupported[0]}: {value!r:.60} is not supported", MERGE_IT)
@@ -80,7 +79,7 @@ def adapter_config(folder: Path) -> Config:
 
 
 def read_adapter(
-    config: Config, stored: Mapping[str, Tensor], layout: Layout, origin: Path
+    config: Config, stored: Mapping[str, Tensor], layout: PublishedLayout, origin: Path
 ) -> Adapter:
     """Every stored tensor is used, or the adapter is refused."""
     if not stored:
@@ -122,9 +121,8 @@ def _update(
     config: Config, name: str, lookup: bool, a: Tensor, b: Tensor, lengths: Tensor | None = None
 ) -> Update:
     module = name.removesuffix(".weight")
-    rank, alpha = (
-        _setting(config, module, *keys) for keys in (("r", "rank"), ("lora_alpha", "alpha"))
-    )
+    rank = _setting(config, module, "r", "rank_pattern")
+    alpha = _setting(config, module, "lora_alpha", "alpha_pattern")
     if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank):
         raise config.refuse(
             f"it gives {module} a rank of {rank:g}, but its factors have shapes {list(a.shape)} "
@@ -132,12 +130,12 @@ def _update(
             f"Use the {ADAPTER_CONFIG} that was saved with them",
         )
     scale = alpha / (rank**0.5 if config.flag("use_rslora", False) else rank)
-    return Update(*((a.T, b.T) if lookup else (b, a)), scale, lengths)
+    return Update(a.T, b.T, scale, lengths) if lookup else Update(b, a, scale, lengths)
 
 
-def _setting(config: Config, module: str, key: str, word: str) -> float:
+def _setting(config: Config, module: str, key: str, patterns_key: str) -> float:
     """As in PEFT, the first pattern that matches the end of the module's name decides."""
-    if patterns := config.section(f"{word}_pattern"):
+    if patterns := config.section(patterns_key):
         for pattern in patterns.values:
             try:
                 if re.fullmatch(rf"(.*\.)?({pattern})", module):

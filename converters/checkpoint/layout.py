@@ -10,7 +10,7 @@ from torch import Tensor
 
 from converters.errors import InputError, gathering
 from converters.families.family import Family
-from quantizers.decoder import Decoder
+from quantizers.model.description import Decoder
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 SAME_SAVE = "Use the config.json that was saved with these weights"
@@ -18,20 +18,20 @@ SAME_SAVE = "Use the config.json that was saved with these weights"
 _WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 # Published names, and the decoder's tensors that are stacked in each.
-Layout = Mapping[str, list[str]]
+PublishedLayout = Mapping[str, list[str]]
 
 
-def published_layout(family: Family, decoder: Decoder) -> Layout:
+def published_layout(family: Family, decoder: Decoder) -> PublishedLayout:
     """It has a head even where that is tied."""
     return {
         pattern.format(index): [f"{index}.{part}" if "{}" in pattern else part for part in parts]
         for pattern, parts in family.tensors.items()
-        if "{}" not in pattern or parts[0] in decoder.block_shapes()
-        for index in range(decoder.blocks if "{}" in pattern else 1)
+        for index, spec in enumerate(decoder.blocks)
+        if "{}" not in pattern or parts[0] in spec.shapes()
     }
 
 
-def published_shapes(layout: Layout, decoder: Decoder) -> dict[str, list[int]]:
+def published_shapes(layout: PublishedLayout, decoder: Decoder) -> dict[str, list[int]]:
     shapes = replace(decoder, tied=False).shapes()
     return {
         name: [sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:]]
@@ -39,7 +39,7 @@ def published_shapes(layout: Layout, decoder: Decoder) -> dict[str, list[int]]:
     }
 
 
-def published_names(names: Collection[str], layout: Layout) -> dict[str, str]:
+def published_names(names: Collection[str], layout: PublishedLayout) -> dict[str, str]:
     """Whatever stands before a name is a wrapper's. Names that fit no place stay as they are."""
     by_ending = {re.sub(r"^(model|transformer)\.", "", name): name for name in layout}
     found: dict[str, str] = {}
@@ -60,7 +60,7 @@ def check_floats(stored: Mapping[str, Tensor], origin: Path) -> None:
 
 
 def published_tensors(
-    stored: Mapping[str, Tensor], layout: Layout, origin: Path
+    stored: Mapping[str, Tensor], layout: PublishedLayout, origin: Path
 ) -> dict[str, Tensor]:
     """Every stored tensor must have a place of its own."""
     check_floats(stored, origin)
@@ -82,7 +82,7 @@ def published_tensors(
 
 
 def check_shapes(
-    tensors: Mapping[str, Tensor], layout: Layout, decoder: Decoder, origin: Path
+    tensors: Mapping[str, Tensor], layout: PublishedLayout, decoder: Decoder, origin: Path
 ) -> None:
     with gathering() as noting:
         with noting():
@@ -101,7 +101,7 @@ def check_shapes(
                 )
 
 
-def unstacked(layout: Layout, decoder: Decoder) -> dict[str, tuple[str, slice]]:
+def unstacked(layout: PublishedLayout, decoder: Decoder) -> dict[str, tuple[str, slice]]:
     """For each of the decoder's tensors: the published one that holds it, and in which rows."""
     shapes, places = decoder.shapes(), {}
     for name, parts in layout.items():

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from converters.checkpoint.files import LARGEST_JSON
+from converters.files import LARGEST_JSON
 
 CARD = "README.md"
 ADAPTERS = "adapter-"

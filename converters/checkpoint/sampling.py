@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from converters.checkpoint.config import Config
-from converters.checkpoint.files import read_json
+from converters.config import Config
+from converters.files import read_json
 
 # Under transformers' names. A temperature of 0 takes the likeliest token, and a top_k of 0 all.
 # Where the source says nothing it is empty, and each engine does as it usually does.

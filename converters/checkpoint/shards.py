@@ -15,8 +15,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from converters.checkpoint.files import check_size, read_json, refuse_pointer
 from converters.errors import InputError, gathering
+from converters.files import check_size, read_json, refuse_pointer
 
 # In order of preference.
 WEIGHT_FILES = (

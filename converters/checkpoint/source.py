@@ -3,45 +3,42 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from converters.checkpoint.adapter import Update
-from converters.checkpoint.config import Config, read_config
 from converters.checkpoint.sampling import Sampling, read_sampling
-from converters.checkpoint.settings import read_settings
 from converters.checkpoint.shards import Folder
-from converters.checkpoint.tokenizer import Tokenizer
 from converters.checkpoint.tokenizer_files import read_tokenizer
-from converters.checkpoint.weights import Weights, read_weights
+from converters.checkpoint.weights import SavedWeights, read_weights
+from converters.config import Config, read_config
 from converters.errors import InputError, Noting
 from converters.families import family_of
 from converters.families.family import Family
-from quantizers.decoder import Decoder
+from converters.tokenizer.settings import read_settings
+from converters.tokenizer.tokenizer import Tokenizer
+from quantizers.model.description import Decoder
 
-MOST_BLOCKS = 1024
 MOST_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
+    config: Config
     family: Family
     decoder: Decoder
     tokenizer: Tokenizer
-    tensors: Mapping[str, Tensor]  # views of mapped files: never write to them
-    updates: Mapping[str, Update]  # an adapter's
-    files: tuple[Path, ...]  # that decide the weights
+    saved: SavedWeights
     warnings: tuple[str, ...]
     sampling: Sampling
 
     def weight(self, name: str) -> Tensor:
-        tensor = self.tensors[name]
-        if name in self.updates:
-            return self.updates[name].merged(tensor)
+        """It may be a view of a mapped file: never write to it."""
+        tensor = self.saved.tensors[name]
+        if name in self.saved.updates:
+            return self.saved.updates[name].merged(tensor)
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
@@ -49,12 +46,13 @@ def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple
     """Refuse a model that cannot be converted. The tokenizer's settings may tell a family apart."""
     family = family_of(config, settings)
     decoder = family.describe(config)
-    if decoder.heads % decoder.kv_heads:
-        raise config.refuse("the attention heads do not divide among the key/value heads")
-    if not 0 < decoder.rope.size <= decoder.head_size or decoder.rope.size % 2:
-        raise config.refuse(f"{decoder.rope.size} channels of a head cannot be rotated in pairs")
-    if decoder.blocks > MOST_BLOCKS or decoder.vocab > MOST_TOKENS:
-        raise config.refuse(f"it has more than {MOST_BLOCKS} layers or {MOST_TOKENS:,} tokens")
+    for spec in decoder.blocks:
+        if spec.heads % spec.kv_heads:
+            raise config.refuse("the attention heads do not divide among the key/value heads")
+        if not 0 < spec.rope.size <= spec.head_size or spec.rope.size % 2:
+            raise config.refuse(f"{spec.rope.size} channels of a head cannot be rotated in pairs")
+    if decoder.vocab > MOST_TOKENS:
+        raise config.refuse(f"it has more than {MOST_TOKENS:,} tokens")
     return family, decoder
 
 
@@ -70,7 +68,7 @@ def read_source(
     folders = [folder.path for folder in (base, adapter) if folder]
     settings = {key: value for folder in folders for key, value in read_settings(folder).items()}
     family, decoder = describe(config, settings)
-    weights = Weights(decoder)
+    weights = SavedWeights(decoder)
     with noting():
         weights = read_weights(base, adapter, family, decoder)
     decoder = weights.decoder
@@ -83,6 +81,5 @@ def read_source(
             f"{folders[-1]}: the tokenizer has {tokenizer.size} tokens but the embedding only "
             f"{decoder.vocab} rows. Use the tokenizer that the model was trained with{cure}."
         )
-    held = (weights.tensors, weights.updates, weights.files)
-    notes = (*warnings, *weights.warnings)
-    return Source(name, family, decoder, tokenizer, *held, notes, read_sampling(folders))
+    notes, sampling = (*warnings, *weights.warnings), read_sampling(folders)
+    return Source(name, config, family, decoder, tokenizer, weights, notes, sampling)

@@ -8,16 +8,16 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, processors
 
-from converters.checkpoint.config import Config
-from converters.checkpoint.fitting import fitted, has_saved_ids
-from converters.checkpoint.sentencepiece_model import own_roles
-from converters.checkpoint.settings import listed_tokens, special_spellings, spelled
-from converters.checkpoint.template import without_training_marks
-from converters.checkpoint.tokenizer import Tokenizer
-from converters.checkpoint.vocabulary import match_engines_spacing, read_vocabulary, vocabulary_path
+from converters.config import Config
 from converters.errors import InputError
 from converters.families.family import Family
-from converters.turns import layout_of
+from converters.tokenizer.fitting import fitted, has_saved_ids
+from converters.tokenizer.sentencepiece_model import own_roles
+from converters.tokenizer.settings import listed_tokens, special_spellings, spelled
+from converters.tokenizer.template import without_training_marks
+from converters.tokenizer.tokenizer import Tokenizer
+from converters.tokenizer.turns import layout_of
+from converters.tokenizer.vocabulary import match_engines_spacing, read_vocabulary, vocabulary_path
 
 
 def read_tokenizer(
@@ -73,9 +73,11 @@ def read_tokenizer(
     prefix = _prefix(codec, path, settings, family, bos)
     template = _template(settings, family, chat_template, warnings)
     as_saved = match_engines_spacing(codec, settings.get("add_prefix_space") is not False)
-    ids = (prefix, stops, bos, roles["unk"], roles["pad"])
-    saved = (as_saved, template, settings.get("clean_up_tokenization_spaces") is True)
-    tokenizer = fitted(_with_turn_markers(Tokenizer(codec, *ids, template, *saved)))
+    tidies = settings.get("clean_up_tokenization_spaces") is True
+    tokenizer = Tokenizer(
+        codec, prefix, stops, bos, roles["unk"], roles["pad"], template, as_saved, template, tidies
+    )
+    tokenizer = fitted(_with_turn_markers(tokenizer))
     return tokenizer, warnings + _doubts(tokenizer)
 
 

@@ -16,7 +16,7 @@ from converters.checkpoint.adapter import (
     read_adapter,
 )
 from converters.checkpoint.layout import (
-    Layout,
+    PublishedLayout,
     check_shapes,
     published_layout,
     published_shapes,
@@ -26,11 +26,11 @@ from converters.checkpoint.layout import (
 from converters.checkpoint.shards import Folder, shard_names, stored_tensors
 from converters.errors import InputError
 from converters.families.family import Family
-from quantizers.decoder import Decoder
+from quantizers.model.description import Decoder
 
 
 @dataclass(frozen=True)
-class Weights:
+class SavedWeights:
     decoder: Decoder  # an adapter may add tokens, and a head may turn out not to be tied
     tensors: Mapping[str, Tensor] = field(default_factory=dict)  # views of mapped files
     updates: Mapping[str, Update] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Weights:
 
 def read_weights(
     base: Folder, adapter_folder: Folder | None, family: Family, decoder: Decoder
-) -> Weights:
+) -> SavedWeights:
     layout, warnings = published_layout(family, decoder), []
     tables = [name for name, parts in layout.items() if parts in (["embedding"], ["head"])]
     files = [base.path / name for name in shard_names(base.entry())]
@@ -76,10 +76,10 @@ def read_weights(
         for part, (name, rows) in places
         if name in adapter.updates
     }
-    return Weights(decoder, views, updates, tuple(files), tuple(warnings))
+    return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings))
 
 
-def _as_configured(layout: Layout, decoder: Decoder) -> dict[str, Tensor]:
+def _as_configured(layout: PublishedLayout, decoder: Decoder) -> dict[str, Tensor]:
     shapes = published_shapes(layout, decoder).items()
     return {name: torch.empty(shape, dtype=torch.float16, device="meta") for name, shape in shapes}
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from converters.checkpoint.config import Config
+from converters.config import Config
 from converters.errors import InputError
 from converters.families.aquila import AQUILA
 from converters.families.chatglm import CHATGLM2, CHATGLM3, generation_of

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from converters.checkpoint.config import Config
-from converters.families.family import Family
-from quantizers.decoder import Decoder, Rope
+from converters.config import Config
+from converters.families.family import MOST_BLOCKS, Family
+from quantizers.model.description import BlockSpec, Decoder, Rope, with_blocks
 
 # The prompts that the models' own code builds.
 TEMPLATE = (
@@ -48,26 +48,25 @@ def describe(config: Config) -> Decoder:
     )
     heads, head_size = config.count("num_attention_heads"), config.count("kv_channels")
     grouped = config.flag("multi_query_attention", False)
-    return Decoder(
-        vocab=config.count("padded_vocab_size"),
+    spec = BlockSpec(
         hidden=config.count("hidden_size"),
-        ffn=config.count("ffn_hidden_size"),
-        blocks=config.count("num_layers"),
+        epsilon=config.number("layernorm_epsilon"),
         heads=heads,
         kv_heads=config.count("multi_query_group_num") if grouped else heads,
         head_size=head_size,
-        context=config.count("seq_length"),
-        epsilon=config.number("layernorm_epsilon"),
         rope=Rope(10000 * config.number("rope_ratio", 1.0), head_size // 2, interleaved=True),
+        ffn=config.count("ffn_hidden_size"),
         qkv_bias=config.flag("add_qkv_bias", False),
     )
+    blocks = (spec,) * config.count("num_layers", most=MOST_BLOCKS)
+    return Decoder(config.count("padded_vocab_size"), config.count("seq_length"), blocks)
 
 
 def describe_second(config: Config) -> Decoder:
     """Here rope_ratio divides the positions, and leaves the base alone."""
     decoder, ratio = describe(config), config.number("rope_ratio", 1.0)
-    divisors = (ratio,) * (decoder.rope.size // 2) if ratio != 1 else None
-    return replace(decoder, rope=replace(decoder.rope, base=10000.0, divisors=divisors))
+    divisors = (ratio,) * (decoder.uniform.rope.size // 2) if ratio != 1 else None
+    return with_blocks(decoder, rope=replace(decoder.uniform.rope, base=10000.0, divisors=divisors))
 
 
 _LAYER = "transformer.encoder.layers.{}."
@@ -89,6 +88,7 @@ CHATGLM3 = Family(
         "transformer.output_layer.weight": ("head",),
     },
     architecture="chatglm",
+    plain_type="glm",
     stop_tokens=("</s>", "<|user|>", "<|observation|>"),
     # The model's own spellings are `sop` and `eop`, which would match inside words.
     extra_tokens=(

@@ -1,34 +1,33 @@
 """Llama 2 and 3, and the models laid out like them."""
 
-from converters.checkpoint.config import Config
-from converters.families.family import Family
+from converters.config import Config
+from converters.families.family import MOST_BLOCKS, Family
 from converters.families.rope import read_rope
-from quantizers.decoder import Decoder
+from quantizers.model.description import BlockSpec, Decoder
 
 WIDEST = 1 << 17
 
 
 def describe(config: Config) -> Decoder:
-    relu = config.values.get("hidden_act") == "relu"
-    config.require(hidden_act="relu" if relu else "silu", attention_bias=False, mlp_bias=False)
+    activation = "relu" if config.values.get("hidden_act") == "relu" else "silu"
+    config.require(hidden_act=activation, attention_bias=False, mlp_bias=False)
     hidden = config.count("hidden_size", most=WIDEST)
     heads = config.count("num_attention_heads")
     head_size = config.count("head_dim", hidden // heads, WIDEST)
     context = config.count("max_position_embeddings")
-    return Decoder(
-        vocab=config.count("vocab_size"),
+    spec = BlockSpec(
         hidden=hidden,
-        ffn=config.count("intermediate_size"),
-        blocks=config.count("num_hidden_layers"),
+        epsilon=config.number("rms_norm_eps"),
         heads=heads,
         kv_heads=config.count("num_key_value_heads", heads),
         head_size=head_size,
-        context=context,
-        epsilon=config.number("rms_norm_eps"),
         rope=read_rope(config, head_size, context),
-        tied=config.flag("tie_word_embeddings", False),
-        relu=relu,
+        ffn=config.count("intermediate_size"),
+        activation=activation,
     )
+    blocks = (spec,) * config.count("num_hidden_layers", most=MOST_BLOCKS)
+    tied = config.flag("tie_word_embeddings", False)
+    return Decoder(config.count("vocab_size"), context, blocks, tied)
 
 
 SHARED_TENSORS = {

@@ -1,17 +1,15 @@
 """Phi-3 and Phi-3.5 mini and medium: Llama with fused tensors and a sliding window."""
 
-from dataclasses import replace
-
-from converters.checkpoint.config import Config
+from converters.config import Config
 from converters.families import llama
 from converters.families.family import Family
-from quantizers.decoder import Decoder
+from quantizers.model.description import Decoder, with_blocks
 
 
 def describe(config: Config) -> Decoder:
     decoder = llama.describe(config)
     window = config.count("sliding_window", decoder.context)
-    return replace(decoder, window=window if window < decoder.context else None)
+    return with_blocks(decoder, window=window if window < decoder.context else None)
 
 
 PHI3 = Family(

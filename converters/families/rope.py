@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from converters.checkpoint.config import Config
-from quantizers.decoder import Rope
+from converters.config import Config
+from quantizers.model.description import Rope
 
 
 def read_rope(config: Config, head_size: int, context: int) -> Rope:
@@ -15,11 +15,8 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
     merged = Config(config.origin, {k: v for c in (config, *sections) for k, v in c.values.items()})
     size = int(head_size * min(1.0, merged.number("partial_rotary_factor", 1.0)))
     rope = Rope(merged.number("rope_theta", 10000.0), size)
-    kind = (
-        sections[-1].text("rope_type", sections[-1].text("type", "default"))
-        if sections
-        else "default"
-    )
+    scaling = sections[-1] if sections else Config(config.origin, {})
+    kind = scaling.text("rope_type", scaling.text("type", "default"))
     match kind:
         case "default":
             return rope

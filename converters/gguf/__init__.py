@@ -1,1 +1,40 @@
 """GGUF, for llama.cpp."""
+
+from pathlib import Path
+
+from converters.format import Format
+from converters.gguf.presets import ALIASES, PRESETS
+from converters.target import LongContext, Target
+
+
+class GgufTarget(Target):
+    types = tuple(PRESETS)
+    aliases = ALIASES
+
+    long_context: LongContext = False
+
+
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and path.is_file()
+
+
+def split_parts(path: Path) -> list[Path]:
+    """The first part of a split file stands for them all."""
+    first, is_split, _ = path.name.partition("-00001-of-")
+    parts = (each for each in path.parent.iterdir() if each.name.startswith(f"{first}-0"))
+    return list(parts) if is_split else [path]
+
+
+GGUF = Format(
+    GgufTarget,
+    "converters.gguf.converter:GgufConverter",
+    "converters.gguf.engine:LlamaCpp",
+    runs_on="llama.cpp and Ollama",
+    sign="a .gguf file",
+    recognises=is_gguf,
+    weight_files=split_parts,
+    file_name="model-{}.gguf",
+    library="gguf",
+    card=Path(__file__).with_name("card.md").read_text("utf-8"),
+    colours=("#c2410c", "#fb923c"),
+)

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from converters.tensors import Bytes, pack_bits, raw_bytes
-from quantizers.grids import Grid, Quantized, integer_grid
+from converters.export.tensors import Bytes, pack_bits, raw_bytes
+from quantizers.grids.grid import Grid, Quantized, integer_grid
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 

@@ -9,16 +9,22 @@ from typing import Any
 import gguf
 import numpy as np
 
-from converters import header
 from converters.checkpoint.source import Source
-from converters.checkpoint.tokenizer import Tokenizer
-from converters.contents import Contents, FileTensor, in_source_order, plain_tensor, split_rows
-from converters.gguf import sampling
 from converters.gguf.plan import file_tensors
 from converters.gguf.reader import RawTensor, read_gguf
 from converters.gguf.vocabulary import PRE_TOKENIZERS
-from converters.header import Claim
-from quantizers.decoder import Decoder
+from converters.gguf.writer import SAMPLING_KEYS
+from converters.readback import header
+from converters.readback.contents import (
+    Contents,
+    FileTensor,
+    in_source_order,
+    plain_tensor,
+    split_rows,
+)
+from converters.readback.header import Claim
+from converters.tokenizer.tokenizer import Tokenizer
+from quantizers.model.description import BlockSpec, Decoder
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 ID_KEYS = {"bos": "bos", "eos": "eos", "eot": "eos", "eom": "eos"}
@@ -54,11 +60,11 @@ def described(
         # It applies no window in any of these architectures.
         header.reach_claim("llama.cpp", None, context, decoder),
         *_size_claims(own, decoder),
-        *_rope_claims(own, rope_tables, decoder),
+        *_rope_claims(own, rope_tables, decoder.uniform),
         *_text_claims(keys, source),
         *_vocabulary_claims(keys, source.tokenizer),
     ]
-    interleaved = architecture == "llama" or decoder.rope.interleaved
+    interleaved = architecture == "llama" or decoder.uniform.rope.interleaved
     return Contents(in_source_order(decoder, tensors, interleaved), claims, context)
 
 
@@ -76,17 +82,18 @@ def _claims(own: Mapping[str, Any], values: Mapping[str, tuple[Any, Any]]) -> It
 
 
 def _size_claims(own: Mapping[str, Any], decoder: Decoder) -> Iterator[Claim]:
-    head_size, scale = decoder.hidden // decoder.heads, decoder.head_size**-0.5
+    spec = decoder.uniform
+    head_size, scale = decoder.hidden // spec.heads, spec.head_size**-0.5
     values = {
         "vocab_size": (decoder.vocab, decoder.vocab),
         "embedding_length": (None, decoder.hidden),
-        "feed_forward_length": (None, decoder.ffn),
-        "block_count": (None, decoder.blocks),
+        "feed_forward_length": (None, spec.ffn),
+        "block_count": (None, len(decoder.blocks)),
         "expert_count": (0, 0),
-        "attention.head_count": (None, decoder.heads),
-        "attention.head_count_kv": (decoder.heads, decoder.kv_heads),
-        "attention.key_length": (head_size, decoder.head_size),
-        "attention.value_length": (head_size, decoder.head_size),
+        "attention.head_count": (None, spec.heads),
+        "attention.head_count_kv": (spec.heads, spec.kv_heads),
+        "attention.key_length": (head_size, spec.head_size),
+        "attention.value_length": (head_size, spec.head_size),
         "attention.layer_norm_rms_epsilon": (None, decoder.epsilon),
         "attention.scale": (scale, scale),
         "attention.causal": (True, True),
@@ -98,11 +105,11 @@ def _size_claims(own: Mapping[str, Any], decoder: Decoder) -> Iterator[Claim]:
 
 
 def _rope_claims(
-    own: Mapping[str, Any], tables: Mapping[str, np.ndarray], decoder: Decoder
+    own: Mapping[str, Any], tables: Mapping[str, np.ndarray], spec: BlockSpec
 ) -> Iterator[Claim]:
-    rope, ones = decoder.rope, np.ones(decoder.rope.size // 2)
+    rope, ones = spec.rope, np.ones(spec.rope.size // 2)
     values: dict[str, tuple[Any, Any]] = {
-        "rope.dimension_count": (decoder.head_size, rope.size),
+        "rope.dimension_count": (spec.head_size, rope.size),
         "rope.freq_base": (10000.0, rope.base),
         "rope.scaling.attn_factor": (1.0, rope.amplitude),
     }
@@ -112,10 +119,8 @@ def _rope_claims(
     kind = own.get("rope.scaling.type", "linear")
     yield Claim("rope.scaling.type", kind, ("linear", "none", "longrope"))
     factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) or 1.0
-    for which, divisors in (
-        ("short", rope.divisors),
-        ("long", rope.long_divisors or rope.divisors),
-    ):
+    scalings = {"short": rope.divisors, "long": rope.long_divisors or rope.divisors}
+    for which, divisors in scalings.items():
         table = tables.get("rope_freqs.weight", tables.get(f"rope_factors_{which}.weight", ones))
         found = table * (1.0 if kind == "none" else factor)
         yield Claim(f"RoPE's scaling of {which} texts", found, (ones * (divisors or 1),))
@@ -124,7 +129,7 @@ def _rope_claims(
 def _text_claims(keys: Mapping[str, Any], source: Source) -> Iterator[Claim]:
     ids, settings = header.allowed_ids(source), header.allowed_sampling(source)
     allowed = {f"tokenizer.ggml.{key}_token_id": ids[f"{r}_token_id"] for key, r in ID_KEYS.items()}
-    allowed |= {key: settings.get(name, ()) for name, key in sampling.KEYS.items()}
+    allowed |= {key: settings.get(name, ()) for name, key in SAMPLING_KEYS.items()}
     return header.stated_claims("", keys, allowed)
 
 

@@ -1,47 +1,121 @@
 """llama.cpp, through llama-cpp-python."""
 
-from collections.abc import Sequence
+import ctypes
+import io
+from collections.abc import Mapping, Sequence
+from contextlib import closing, redirect_stderr
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
+import numpy as np
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from converters.engine import EngineSettings, Logits, tokens_per_second
-from converters.gguf.text import LlamaCppText
+from converters.errors import InputError
+from converters.running.codec import Special, TextCodec
+from converters.running.engine import (
+    Engine,
+    EngineOptions,
+    EngineText,
+    Logits,
+    chosen_device,
+    tokens_per_second,
+)
+from converters.tokenizer.template import Messages
+
+# GGUF has no key for a prefix of several tokens.
+LONG_PREFIXES = {"chatglm": ("[gMASK]", "<sop>", "sop")}
+LONGEST_PIECE = 4096
 
 
-class LlamaCpp:
-    def __init__(self, path: Path, settings: EngineSettings) -> None:
-        self.settings = settings
+class LlamaCpp(Engine):
+    takes_gpu_layers = True
+
+    def __init__(self, path: Path, options: EngineOptions) -> None:
+        self.path, self.options = path, options
+        usual = "gpu" if options.gpu_layers else "cpu"
+        self.device = chosen_device(options.device or usual, _devices(), "llama.cpp")
+        if options.gpu_layers and self.device == "cpu":
+            raise InputError("--gpu-layers needs a GPU. Leave out either it or --device cpu.")
+        if options.scoring and options.max_length:
+            self._load(options.max_length, all_logits=True)
+            return
+        # Without its weights, it warns that the model has no context.
+        with redirect_stderr(io.StringIO()), closing(_header(path)) as header:
+            keys = header.metadata
+        self._load(_context(options, keys, keys["general.architecture"]), all_logits=False)
+
+    def _load(self, context: int, all_logits: bool) -> None:
+        self.context = self.short_context = context  # it picks RoPE's factors by the context alone
+        layers = -1 if self.options.gpu_layers is None else self.options.gpu_layers
         self.llama = llama_cpp.Llama(
-            str(path),
-            n_ctx=settings.context,
-            n_threads=settings.threads,
-            n_threads_batch=settings.threads,
-            logits_all=True,
+            str(self.path),
+            n_ctx=context,
+            n_gpu_layers=0 if self.device == "cpu" else layers,
+            n_threads=self.options.threads,
+            n_threads_batch=self.options.threads,
+            logits_all=all_logits,
             verbose=False,
         )
         self.vocabulary = llama_cpp.llama_model_get_vocab(self.llama.model)
-        self.text = LlamaCppText(self.llama)
+        self.rows = self.llama.n_vocab()
+
+    @staticmethod
+    def text_alone(folder: Path) -> EngineText:
+        return LlamaCppText(_header(next(folder.glob("*.gguf"))))
+
+    def text(self) -> "LlamaCppText":
+        return LlamaCppText(self.llama)
+
+    def codec(self) -> TextCodec:
+        llama, text, ids = self.llama, self.text(), range(self.rows)
+        assert self.vocabulary
+        hidden = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        strips = (llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP, llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP)
+        specials = {
+            text.spelling(token): Special(token, *(bool(marks & strip) for strip in strips))
+            for token in ids
+            if (marks := llama_cpp.llama_vocab_get_attr(self.vocabulary, token)) & hidden
+        }
+        long_prefix = LONG_PREFIXES.get(llama.metadata["general.architecture"], ())
+        return TextCodec(
+            encode_plain=lambda plain: llama.tokenize(plain.encode(), add_bos=False, special=False),
+            pieces=list(map(text.piece, ids)),
+            specials=specials,
+            prefix=[specials[each].id for each in long_prefix if each in specials] or text.prefix(),
+            stops=set(filter(self.stops_on, ids)),
+            template=llama.metadata.get("tokenizer.chat_template"),
+            bos=text.spelling(llama.token_bos()),
+            eos=text.spelling(llama.token_eos()),
+        )
 
     def about(self) -> dict[str, Any]:
         return {
             "name": "llama-cpp-python",
             "version": version("llama-cpp-python"),
-            "device": "cpu",
-            "settings": {"threads": self.settings.threads, "context": self.llama.n_ctx()},
+            "device": self.device,
+            "settings": {"threads": self.options.threads, "context": self.llama.n_ctx()},
         }
+
+    def reserve(self, context: int) -> None:
+        """The bindings size a context only as they load."""
+        self.llama.close()
+        self._load(context, all_logits=False)
+
+    def rewind(self, length: int) -> None:
+        self.llama.n_tokens = length  # `eval` drops the cache beyond it
+
+    def read(self, ids: Sequence[int]) -> Logits:
+        self.llama.eval(ids)
+        logits = llama_cpp.llama_get_logits_ith(self.llama.ctx, -1)
+        return np.ctypeslib.as_array(logits, (self.rows,))
 
     def start(self, ids: Sequence[int]) -> Logits:
         self.llama.reset()
         self.llama.eval(ids)
         return self.llama.scores[: len(ids)].copy()
-
-    def step(self, token: int) -> Logits:
-        self.llama.eval([token])
-        return self.llama.scores[self.llama.n_tokens - 1].copy()
 
     def stops_on(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self.vocabulary, token))
@@ -49,3 +123,54 @@ class LlamaCpp:
     def decode_speed(self, ids: Sequence[int], count: int) -> float:
         self.llama.reset()
         return tokens_per_second(islice(self.llama.generate(ids, temp=0), count))
+
+
+class LlamaCppText:
+    def __init__(self, llama: llama_cpp.Llama) -> None:
+        self.llama = llama
+        self.vocabulary = llama_cpp.llama_model_get_vocab(llama.model)
+        self.room = ctypes.create_string_buffer(LONGEST_PIECE)
+
+    def encode(self, text: str) -> list[int]:
+        return self.llama.tokenize(text.encode(), add_bos=False, special=True)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        bos, eos = map(self.spelling, (self.llama.token_bos(), self.llama.token_eos()))
+        formatter = Jinja2ChatFormatter(self.llama.metadata["tokenizer.chat_template"], eos, bos)
+        chat = formatter(messages=messages)  # type: ignore[arg-type]
+        return self.llama.tokenize(chat.prompt.encode(), not chat.added_special, special=True)
+
+    def prefix(self) -> list[int]:
+        return self.llama.tokenize(b"")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self.piece, ids)).decode(errors="replace")
+
+    def spelling(self, token: int) -> str:
+        return self.piece(token, special=True).decode(errors="replace") if token >= 0 else ""
+
+    def piece(self, token: int, special: bool = False) -> bytes:
+        """`Llama.detokenize` garbles a piece of over 32 bytes."""
+        room = self.room
+        size = llama_cpp.llama_token_to_piece(self.vocabulary, token, room, len(room), 0, special)
+        return ctypes.string_at(room, max(size, 0))
+
+
+def _header(path: Path) -> llama_cpp.Llama:
+    return llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+
+
+def _context(options: EngineOptions, keys: Mapping[str, str], architecture: str) -> int:
+    """Within what llama.cpp computes rightly, whatever the file declares."""
+    most = int(keys[f"{architecture}.context_length"])
+    if architecture != "phi3":
+        return options.context(most)
+    most = min(most, int(keys.get("phi3.attention.sliding_window", 0)) or most)
+    short = int(keys.get("phi3.rope.scaling.original_context_length", most))
+    return options.context(most if options.max_length else min(most, short))
+
+
+def _devices() -> list[str]:
+    if not llama_cpp.llama_supports_gpu_offload():
+        return ["cpu"]
+    return ["cpu", "gpu"] + ["cuda"] * (b"CUDA" in llama_cpp.llama_print_system_info())

@@ -22,7 +22,7 @@ PRESETS = {
     "Q3_K_S": "Q3_K",
     "Q2_K": "Q2_K",
 }
-ALIASES = {"fp32": "f32", "fp16": "f16", "Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
+ALIASES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
 FLOAT_PRESETS = ("f32", "f16", "bf16")
 
 

@@ -5,9 +5,9 @@ import re
 from gguf import GGUFWriter, TokenType
 from tokenizers import models, normalizers
 
-from converters.checkpoint.tokenizer import Tokenizer
-from converters.checkpoint.vocabulary import unmerged_ids
 from converters.errors import InputError
+from converters.tokenizer.tokenizer import Tokenizer
+from converters.tokenizer.vocabulary import unmerged_ids
 
 # llama.cpp has its splitting rules built in. A name also says whether words are looked up whole.
 PRE_TOKENIZERS = {

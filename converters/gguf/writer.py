@@ -11,15 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from converters.checkpoint.sampling import Sampling
 from converters.checkpoint.source import Source
+from converters.export.tensors import Bytes, Tensors, as_float, raw_bytes
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
-from converters.gguf.sampling import add_sampling
 from converters.gguf.vocabulary import add_vocabulary, model_name
-from converters.tensors import Bytes, Stored, Tensors, as_float, raw_bytes
-from quantizers.decoder import Decoder, Rope
-from quantizers.grids import Grid, Quantized
+from quantizers.grids.grid import Grid, Quantized, Stored
+from quantizers.model.description import Decoder
+
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+# llama.cpp's usual order, but for the temperature: it has that last, and transformers before the
+# cuts, which then keep other tokens.
+SAMPLER_ORDER = "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;xtc"
 
 
 def write(
@@ -31,7 +42,7 @@ def write(
     with closing(gguf.GGUFWriter(path, source.family.architecture)) as writer:
         _describe(writer, source, preset, types)
         write_header(writer)
-        for table in _rope_tables(decoder.rope).values():
+        for table in _rope_tables(decoder).values():
             writer.write_tensor_data(table.numpy())
         for parts in file_tensors(source).values():
             pieces = [tensor_data(source, part, tensors(part), types) for part in parts]
@@ -46,22 +57,21 @@ def matrix_types(decoder: Decoder, preset: str, grids: Mapping[str, Grid]) -> di
 
 
 def tensor_count(source: Source) -> int:
-    return len(file_tensors(source)) + len(_rope_tables(source.decoder.rope))
+    return len(file_tensors(source)) + len(_rope_tables(source.decoder))
 
 
-def header_bytes(source: Source) -> int:
-    """Of all that comes before the model's tensors. Their types do not change it."""
+def file_bytes(source: Source, types: Mapping[str, str]) -> int:
     writer = gguf.GGUFWriter(None, source.family.architecture)
-    _describe(writer, source, "f32", {})
-    tables = _rope_tables(source.decoder.rope).values()
-    return written_header_bytes(writer) + sum(aligned(table.nbytes) for table in tables)
+    _describe(writer, source, "f32", types)  # the preset changes no size
+    return described_bytes(writer)
 
 
-def written_header_bytes(writer: gguf.GGUFWriter) -> int:
+def described_bytes(writer: gguf.GGUFWriter) -> int:
+    """Of the file that it would write, from its keys and its declared tensors."""
     header = io.BytesIO()
     writer.fout, writer.state = [header], gguf.WriterState.EMPTY  # type: ignore[list-item]
     write_header(writer)
-    return aligned(header.tell())
+    return aligned(header.tell()) + sum(aligned(each.nbytes) for each in writer.tensors[0].values())
 
 
 def aligned(size: int) -> int:
@@ -76,7 +86,7 @@ def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
 def _describe(
     writer: gguf.GGUFWriter, source: Source, preset: str, types: Mapping[str, str]
 ) -> None:
-    shapes, tables = source.decoder.shapes(), _rope_tables(source.decoder.rope)
+    shapes, tables = source.decoder.shapes(), _rope_tables(source.decoder)
     add_keys(writer, source, preset)
     for name, table in tables.items():
         declare(writer, name, table.shape, "F32")
@@ -101,8 +111,10 @@ def tensor_data(source: Source, name: str, tensor: Stored, types: Mapping[str, s
         rows = pack(tensor)
     else:
         rows = raw_bytes(as_float(name, tensor, FLOATS[types.get(name, "F32")]))
-    rotated = source.family.architecture == "llama" and name.endswith((".q", ".k"))
-    return interleave_halves(rows, source.decoder.head_size) if rotated else rows
+    spec = source.decoder.uniform
+    reordered = source.family.architecture == "llama" and not spec.rope.interleaved
+    turns = name.endswith((".q", ".k"))
+    return interleave_halves(rows, spec.head_size) if reordered and turns else rows
 
 
 def declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: str) -> None:
@@ -110,7 +122,8 @@ def declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: st
     writer.add_tensor_info(name, shape, np.dtype(np.float32), tensor_bytes(shape, kind), raw)
 
 
-def _rope_tables(rope: Rope) -> dict[str, Tensor]:
+def _rope_tables(decoder: Decoder) -> dict[str, Tensor]:
+    rope = decoder.uniform.rope
     if rope.long_divisors:
         return {
             "rope_factors_long.weight": torch.tensor(rope.long_divisors),
@@ -121,7 +134,7 @@ def _rope_tables(rope: Rope) -> dict[str, Tensor]:
 
 
 def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
-    decoder = source.decoder
+    decoder, spec = source.decoder, source.decoder.uniform
     writer.add_name(model_name(source.name, source.tokenizer))
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"]
@@ -130,22 +143,22 @@ def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
     writer.add_vocab_size(decoder.vocab)
     writer.add_context_length(decoder.context)
     writer.add_embedding_length(decoder.hidden)
-    writer.add_feed_forward_length(decoder.ffn)
-    writer.add_block_count(decoder.blocks)
-    writer.add_head_count(decoder.heads)
-    writer.add_head_count_kv(decoder.kv_heads)
-    writer.add_key_length(decoder.head_size)
-    writer.add_value_length(decoder.head_size)
+    writer.add_feed_forward_length(spec.ffn)
+    writer.add_block_count(len(decoder.blocks))
+    writer.add_head_count(spec.heads)
+    writer.add_head_count_kv(spec.kv_heads)
+    writer.add_key_length(spec.head_size)
+    writer.add_value_length(spec.head_size)
     writer.add_layer_norm_rms_eps(decoder.epsilon)
     if source.family.architecture == "phi3":
-        writer.add_sliding_window(decoder.window or 0)
+        writer.add_sliding_window(spec.window or 0)
     _add_rope(writer, decoder)
-    add_sampling(writer, source.sampling)
+    _add_sampling(writer, source.sampling)
     add_vocabulary(writer, source.tokenizer, decoder.vocab)
 
 
 def _add_rope(writer: gguf.GGUFWriter, decoder: Decoder) -> None:
-    rope = decoder.rope
+    rope = decoder.uniform.rope
     writer.add_rope_dimension_count(rope.size)
     writer.add_rope_freq_base(rope.base)
     if factor := rope.linear_factor:
@@ -154,3 +167,13 @@ def _add_rope(writer: gguf.GGUFWriter, decoder: Decoder) -> None:
     if rope.long_divisors:
         writer.add_rope_scaling_orig_ctx_len(rope.short_context)
         writer.add_rope_scaling_attn_factors(rope.amplitude)
+
+
+def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling) -> None:
+    if sampling.get("temperature"):
+        writer.add_string("general.sampling.sequence", SAMPLER_ORDER)
+    for name, value in sampling.items():
+        if name == "top_k":
+            writer.add_int32(SAMPLING_KEYS[name], int(value))
+        else:
+            writer.add_float32(SAMPLING_KEYS[name], value)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 DATA_FILE = "model.onnx.data"
@@ -16,8 +17,12 @@ MICROSOFT_OPS = (
 
 
 class Builder:
-    def __init__(self, data: BinaryIO) -> None:
-        self.data = data
+    def __init__(self, data: BinaryIO, provider: str, storage: torch.dtype) -> None:
+        self.data, self.provider = data, provider
+        self.storage = storage  # of float matrices
+        # CPUs have few float16 kernels, so there float16 is only a way to store weights.
+        self.compute = torch.float32 if provider == "cpu" else torch.float16
+        self.element = TensorProto.FLOAT if provider == "cpu" else TensorProto.FLOAT16
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
         self.counts: Counter[str] = Counter()

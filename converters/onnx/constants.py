@@ -9,8 +9,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from converters.contents import FileTensor, Rows, plain_tensor
-from converters.tensors import unpack_bits
+from converters.export.tensors import unpack_bits
+from converters.readback.contents import FileTensor, Rows, plain_tensor
 
 NIBBLES = (TensorProto.INT4, TensorProto.UINT4)
 

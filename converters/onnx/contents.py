@@ -11,14 +11,15 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from converters import header
-from converters.checkpoint.files import read_json
 from converters.checkpoint.source import Source
-from converters.contents import Contents, FileTensor, in_source_order, plain_tensor
-from converters.header import Claim
+from converters.files import read_json
+from converters.onnx import GENAI_CONFIG
 from converters.onnx.constants import SavedGraph, attributes
-from converters.roles import Step, named_tensors
-from quantizers.decoder import Decoder
+from converters.readback import header
+from converters.readback.contents import Contents, FileTensor, in_source_order, plain_tensor
+from converters.readback.header import Claim
+from converters.readback.roles import Step, named_tensors
+from quantizers.model.description import Decoder
 
 # Where the gain is among each norm's inputs.
 NORMS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}
@@ -27,12 +28,9 @@ ACTIVATIONS = ("Sigmoid", "QuickGelu", "Relu")
 
 
 def read_contents(folder: Path, source: Source) -> Contents:
-    decoder, config = source.decoder, read_json(folder / "genai_config.json")
-    described = config["model"]
-    graph, context = (
-        SavedGraph(folder / described["decoder"]["filename"]),
-        described["context_length"],
-    )
+    decoder, config = source.decoder, read_json(folder / GENAI_CONFIG)
+    graph = SavedGraph(folder / config["model"]["decoder"]["filename"])
+    context = config["model"]["context_length"]
     tensors = named_tensors(decoder, list(_steps(graph)))
     tensors["embedding"] = _without_padding(tensors["embedding"], decoder.hidden)
     nodes = graph.model.graph.node
@@ -73,9 +71,8 @@ def _step(graph: SavedGraph, node: NodeProto, inputs: Sequence[frozenset[Step]])
     if kind in ("Add", "Mul") and (fed := inputs[0] | inputs[1]):
         for vector in map(graph.constant, node.input):
             if vector is not None and vector.size > 1:
-                return Step(
-                    "bias" if kind == "Add" else "scale", [fed], plain_tensor(vector.ravel())
-                )
+                values = plain_tensor(vector.ravel())
+                return Step("bias" if kind == "Add" else "scale", [fed], values)
     return None
 
 
@@ -92,10 +89,10 @@ def _config_claims(config: Mapping[str, Any], source: Source) -> Iterator[Claim]
         "vocab_size": (decoder.vocab,),
         "context_length": header.allowed_contexts(decoder),
         "hidden_size": (decoder.hidden,),
-        "head_size": (decoder.head_size,),
-        "num_attention_heads": (decoder.heads,),
-        "num_key_value_heads": (decoder.kv_heads,),
-        "num_hidden_layers": (decoder.blocks,),
+        "head_size": (decoder.uniform.head_size,),
+        "num_attention_heads": (decoder.uniform.heads,),
+        "num_key_value_heads": (decoder.uniform.kv_heads,),
+        "num_hidden_layers": (len(decoder.blocks),),
         **header.allowed_ids(source),
     }
     yield from header.stated_claims(origin, described | described["decoder"], allowed)
@@ -106,16 +103,16 @@ def _config_claims(config: Mapping[str, Any], source: Source) -> Iterator[Claim]
 
 
 def _node_claims(node: NodeProto, decoder: Decoder, context: int) -> Iterator[Claim]:
-    settings, origin = attributes(node), f"{node.name}: "
+    spec, settings, origin = decoder.uniform, attributes(node), f"{node.name}: "
     if node.op_type in NORMS:
         yield Claim(f"{origin}epsilon", settings.get("epsilon"), (decoder.epsilon,))
     if node.op_type in ACTIVATIONS:
-        yield Claim(f"{origin}is a ReLU", node.op_type == "Relu", (decoder.relu,))
+        yield Claim(f"{origin}is a ReLU", node.op_type == "Relu", (spec.activation == "relu",))
     if node.op_type in ATTENTIONS:
         allowed = {
-            "num_heads": (decoder.heads,),
-            "kv_num_heads": (decoder.kv_heads,),
-            "scale": (decoder.head_size**-0.5, 0.0),
+            "num_heads": (spec.heads,),
+            "kv_num_heads": (spec.kv_heads,),
+            "scale": (spec.head_size**-0.5, 0.0),
             "softcap": (0.0,),
         }
         yield from header.stated_claims(origin, settings, allowed)

@@ -1,16 +1,26 @@
 """onnxruntime-genai."""
 
 import json
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime_genai as genai
 
-from converters.engine import EngineSettings, Logits, tokens_per_second
-from converters.onnx.text import OnnxText
+from converters.files import read_json
+from converters.onnx import GENAI_CONFIG
+from converters.running.codec import TextCodec, folder_codec
+from converters.running.engine import (
+    Engine,
+    EngineOptions,
+    EngineText,
+    Logits,
+    chosen_device,
+    short_context,
+    tokens_per_second,
+)
+from converters.tokenizer.template import Messages
 
 
 def built_for(described: dict[str, Any]) -> str:
@@ -30,24 +40,33 @@ def force_token(generator: Any, token: int) -> None:
     generator.generate_next_token()
 
 
-class OnnxRuntimeGenAI:
-    def __init__(self, folder: Path, settings: EngineSettings) -> None:
-        self.folder = folder
-        self.described = json.loads((folder / "genai_config.json").read_bytes())["model"]
-        self.context = min(settings.context, self.described["context_length"])
-        self.device = self.built_for = built_for(self.described)
-        config = genai.Config(str(folder))
-        if not has_provider(self.built_for):
-            config.clear_providers()
-            self.device = "cpu"
-        self.model = genai.Model(config)
-        self.generator: Any = None
+class OnnxRuntimeGenAI(Engine):
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        self.folder, self.described = folder, read_json(folder / GENAI_CONFIG)["model"]
+        self.context = options.context(self.described["context_length"])
+        self.short_context = short_context(folder, self.context)
+        self.built_for = own = built_for(self.described)
+        present = list(filter(has_provider, dict.fromkeys(("cpu", "cuda", "dml", own))))
+        usual = own if own in present else "cpu"
+        self.device = chosen_device(options.device or usual, present, "onnxruntime-genai")
         self.continues = self.device != "dml"  # whether a generator takes ids a second time
-        self.ids: list[int] = []
+        config = genai.Config(str(folder))
+        if self.device != own:
+            config.clear_providers()
+            if self.device != "cpu":
+                config.append_provider(self.device)
+        self.model = genai.Model(config)
+        self._begin()
 
-    @cached_property
-    def text(self) -> OnnxText:
+    @staticmethod
+    def text_alone(folder: Path) -> EngineText:
+        return OnnxText(str(folder))
+
+    def text(self) -> EngineText:
         return OnnxText(self.model)
+
+    def codec(self) -> TextCodec:
+        return folder_codec(self.folder, self.described.get("eos_token_id"))
 
     def about(self) -> dict[str, Any]:
         about = {
@@ -60,35 +79,47 @@ class OnnxRuntimeGenAI:
             about["note"] = f"Built for {self.built_for}, which is absent here: scored on the CPU."
         return about
 
-    def _begin(self, ids: Sequence[int], **search: Any) -> None:
-        self.generator, self.ids = None, list(ids)  # free its cache first
+    def _begin(self, ids: Sequence[int] = (), **search: Any) -> None:
+        self.generator: Any = None  # free its cache first
         parameters = genai.GeneratorParams(self.model)
         parameters.set_search_options(max_length=self.context, do_sample=False, **search)
-        self.generator = genai.Generator(self.model, parameters)
-        self.generator.append_tokens(np.array(ids, np.int32))
+        self.generator, self.ids = genai.Generator(self.model, parameters), list(ids)
+        if ids:
+            self.generator.append_tokens(np.array(ids, np.int32))
 
-    def _logits(self) -> Logits:
-        return np.array(self.generator.get_output("logits")[0], np.float32)
+    def reserve(self, context: int) -> None:
+        self.context = context
+        self._begin()
+
+    def rewind(self, length: int) -> None:
+        if self.continues and length < len(self.ids):
+            self.generator.rewind_to(length)
+            del self.ids[length:]
+        elif length < len(self.ids):
+            self._begin()
+
+    def read(self, ids: Sequence[int]) -> Logits:
+        first = not self.ids
+        self.ids += ids
+        if self.continues or first:
+            self.generator.append_tokens(np.array(ids, np.int32))
+        elif ids[0] in np.ravel(self.described["eos_token_id"]):
+            self._begin(self.ids)  # as the engine's own choice it would end the sequence
+        else:
+            (token,) = ids  # DirectML takes a further id only as the engine's own choice
+            force_token(self.generator, token)
+            return np.asarray(self.generator.get_logits()[0, -1], np.float32)
+        # A millisecond sooner than get_logits.
+        return np.asarray(self.generator.get_output("logits")[0, -1], np.float32)
 
     def start(self, ids: Sequence[int]) -> Logits:
         self._begin(ids)
-        logits = self._logits()
+        logits = np.array(self.generator.get_output("logits")[0], np.float32)
         if len(logits) == len(ids):
             return logits
         # Some exporters keep only the last position's logits.
-        self._begin(ids[:1])
-        return np.stack([self._logits()[-1], *map(self.step, ids[1:])])
-
-    def step(self, token: int) -> Logits:
-        self.ids.append(token)
-        if self.continues:
-            self.generator.append_tokens(np.array([token], np.int32))
-        elif token in np.ravel(self.described["eos_token_id"]):
-            self._begin(self.ids)  # as the engine's own choice it would end the sequence
-        else:
-            force_token(self.generator, token)
-            return np.array(self.generator.get_logits()[0, -1], np.float32)
-        return np.asarray(self._logits()[-1])
+        self._begin()
+        return np.stack(list(map(self.step, ids)))
 
     def stops_on(self, token: int) -> bool:
         self._begin([token])
@@ -96,9 +127,28 @@ class OnnxRuntimeGenAI:
         return bool(self.generator.is_done())
 
     def decode_speed(self, ids: Sequence[int], count: int) -> float:
-        def steps() -> Iterator[None]:
-            self._begin(ids, min_length=len(ids) + count)
-            for _ in range(count):
-                yield self.generator.generate_next_token()
+        self._begin(ids, min_length=len(ids) + count)
+        return tokens_per_second(self.generator.generate_next_token() for _ in range(count))
 
-        return tokens_per_second(steps())
+
+class OnnxText:
+    def __init__(self, model: Any) -> None:
+        self.tokenizer = genai.Tokenizer(model)
+
+    def encode(self, text: str) -> list[int]:
+        return [int(token) for token in self.tokenizer.encode(text)]
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        prompt = self.tokenizer.apply_chat_template(
+            json.dumps(messages), add_generation_prompt=True
+        )
+        return self.encode(prompt)
+
+    def prefix(self) -> list[int]:
+        self.tokenizer.update_options(add_special_tokens="true")
+        whole = self.encode("a")
+        self.tokenizer.update_options(add_special_tokens="false")
+        return whole[: len(whole) - len(self.encode("a"))]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(map(self.tokenizer.create_stream().decode, ids))

@@ -4,27 +4,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
+from converters.export.tensors import Tensors, as_float, join_rows
 from converters.onnx.builder import Builder
 from converters.onnx.plan import rotates_apart
-from converters.onnx.weights import Precision, look_up, multiply, store
-from converters.tensors import Stored, Tensors, as_float, join_rows
-from quantizers.decoder import Decoder
-from quantizers.grids import Quantized
+from converters.onnx.weights import look_up, multiply, store
+from quantizers.grids.grid import Quantized, Stored
+from quantizers.model.description import BlockSpec, Decoder
 
 OPSET = 21
 IR_VERSION = 10
 
 
-def decoder_model(
-    graph: Builder, decoder: Decoder, tensors: Tensors, precision: Precision
-) -> ModelProto:
-    apart = rotates_apart(decoder, precision.provider)
+def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelProto:
+    apart = rotates_apart(decoder.uniform, graph.provider)
+    shapes = decoder.shapes()
     last_positions, total_length = _lengths(graph)
-    rotation = _rotation(graph, decoder, last_positions, precision)
+    rotation = _rotation(graph, decoder, last_positions)
 
     def vector(*names: str) -> str:
         joined = join_rows([tensors(name) for name in names])
-        return graph.weight("+".join(names), as_float(names[0], joined, precision.compute).numpy())
+        return graph.weight("+".join(names), as_float(names[0], joined, graph.compute).numpy())
 
     def linear(x: str, *names: str) -> list[str]:
         """One product for each name, or one for all where they can be stacked."""
@@ -37,9 +36,9 @@ def decoder_model(
             stacks = [((name,), part) for name, part in zip(names, parts, strict=True)]
         products = []
         for stacked, matrix in stacks:
-            values = store(graph, "+".join(stacked), matrix, precision)
-            product = multiply(graph, x, matrix, values, precision)
-            if decoder.qkv_bias and len(names) == 3:
+            values = store(graph, "+".join(stacked), matrix)
+            product = multiply(graph, x, matrix, values)
+            if f"{stacked[0]}_bias" in shapes:
                 product = graph.op("Add", product, vector(*(f"{name}_bias" for name in stacked)))
             products.append(product)
         return products
@@ -54,38 +53,38 @@ def decoder_model(
         graph.op(kind, stream, update, vector(gain), outputs=outputs, epsilon=decoder.epsilon)
         return outputs[0], outputs[3]
 
-    def rotate(x: str, heads: int) -> str:
-        partly = decoder.rope.size < decoder.head_size  # 0 stands for the whole head
+    def rotate(x: str, spec: BlockSpec, heads: int) -> str:
+        partly = spec.rope.size < spec.head_size  # 0 stands for the whole head
         return graph.op(
             "RotaryEmbedding",
             *(x, "position_ids", *rotation),
-            interleaved=int(decoder.rope.interleaved),
+            interleaved=int(spec.rope.interleaved),
             num_heads=heads * partly,
-            rotary_embedding_dim=decoder.rope.size * partly,
+            rotary_embedding_dim=spec.rope.size * partly,
         )
 
-    def attention(x: str, index: int) -> str:
+    def attention(x: str, spec: BlockSpec, index: int) -> str:
         q, k, v = (*linear(x, *(f"{index}.{part}" for part in "qkv")), "", "")[:3]
         if apart:
-            q, k = rotate(q, decoder.heads), rotate(k, decoder.kv_heads)
-        windowed = decoder.window and precision.provider != "dml"
+            q, k = rotate(q, spec, spec.heads), rotate(k, spec, spec.kv_heads)
+        windowed = spec.window and graph.provider != "dml"
         mixed = graph.op(
             "GroupQueryAttention",
             *(q, k, v, f"past_key_values.{index}.key", f"past_key_values.{index}.value"),
             *(last_positions, total_length, *(() if apart else rotation)),
             outputs=[f"{index}.mixed", f"present.{index}.key", f"present.{index}.value"],
-            num_heads=decoder.heads,
-            kv_num_heads=decoder.kv_heads,
-            scale=decoder.head_size**-0.5,
-            local_window_size=decoder.window if windowed else -1,
+            num_heads=spec.heads,
+            kv_num_heads=spec.kv_heads,
+            scale=spec.head_size**-0.5,
+            local_window_size=spec.window if windowed else -1,
             do_rotary=int(not apart),
-            rotary_interleaved=int(decoder.rope.interleaved and not apart),
+            rotary_interleaved=int(spec.rope.interleaved and not apart),
         )
         return linear(mixed, f"{index}.o")[0]
 
-    def feed_forward(x: str, index: int) -> str:
+    def feed_forward(x: str, spec: BlockSpec, index: int) -> str:
         (gate,), (up,) = linear(x, f"{index}.gate"), linear(x, f"{index}.up")
-        if decoder.relu:
+        if spec.activation == "relu":
             activated = graph.op("Relu", gate)
         else:
             activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
@@ -93,22 +92,22 @@ def decoder_model(
 
     head = table = tensors("embedding")
     shared = decoder.tied
-    if precision.provider == "dml" and isinstance(table, Quantized):
+    if graph.provider == "dml" and isinstance(table, Quantized):
         table, shared = table.dequantize(), False
-    values = store(graph, "embedding", table, precision)
-    stream, update = look_up(graph, "input_ids", table, values, precision), None
-    for index in range(decoder.blocks):
+    values = store(graph, "embedding", table)
+    stream, update = look_up(graph, "input_ids", table, values), None
+    for index, spec in enumerate(decoder.blocks):
         x, stream = add_and_norm(stream, update, f"{index}.attn_norm")
-        x, stream = add_and_norm(stream, attention(x, index), f"{index}.ffn_norm")
-        update = feed_forward(x, index)
+        x, stream = add_and_norm(stream, attention(x, spec, index), f"{index}.ffn_norm")
+        update = feed_forward(x, spec, index)
     x, _ = add_and_norm(stream, update, "final_norm")
     if not shared:
         head = head if decoder.tied else tensors("head")
-        values = store(graph, "head", head, precision)
-    multiply(graph, x, head, values, precision)
+        values = store(graph, "head", head)
+    multiply(graph, x, head, values)
     graph.nodes[-1].output[0] = "logits"
 
-    inputs, outputs = _interface(decoder, precision.element, apart)
+    inputs, outputs = _interface(decoder, graph.element, apart)
     return helper.make_model(
         helper.make_graph(graph.nodes, "decoder", inputs, outputs, graph.initializers),
         opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)],
@@ -129,11 +128,9 @@ def _lengths(graph: Builder) -> tuple[str, str]:
     return last, graph.op("Cast", width, to=TensorProto.INT32)
 
 
-def _rotation(
-    graph: Builder, decoder: Decoder, last_positions: str, precision: Precision
-) -> list[str]:
+def _rotation(graph: Builder, decoder: Decoder, last_positions: str) -> list[str]:
     """The cosine and sine tables. They are computed when the model loads, not stored."""
-    rope = decoder.rope
+    rope = decoder.uniform.rope
 
     def number(value: ArrayLike) -> str:
         return graph.constant(value, np.float32)
@@ -143,7 +140,7 @@ def _rotation(
         angles = graph.op("Mul", graph.op("Unsqueeze", positions, graph.constant([1])), frequencies)
         amplitude = number(rope.amplitude)
         waves = [graph.op("Mul", graph.op(wave, angles), amplitude) for wave in ("Cos", "Sin")]
-        return [graph.op("Cast", wave, to=precision.element) for wave in waves]
+        return [graph.op("Cast", wave, to=graph.element) for wave in waves]
 
     short = number(rope.frequencies(0).numpy())
     if not rope.long_divisors or decoder.context <= rope.short_context:
@@ -152,7 +149,7 @@ def _rotation(
     # Not the mask's width: under graph capture that is the whole context from the start.
     last = graph.op("ReduceMax", last_positions, keepdims=0)
     is_long = graph.op("Greater", last, graph.constant(rope.short_context - 1, np.int32))
-    if precision.provider == "cpu":
+    if graph.provider == "cpu":
         # These tables are made anew at each step, so only as far as they are needed.
         length = graph.op("Add", graph.op("Cast", last, to=TensorProto.FLOAT), number(1))
         return tables(graph.op("Where", is_long, long, short), length)
@@ -165,11 +162,13 @@ def _rotation(
 def _interface(
     decoder: Decoder, element: int, positions: bool
 ) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
+    spec = decoder.uniform
+
     def caches(prefix: str, length: str) -> list[ValueInfoProto]:
-        shape: list[str | int] = ["batch_size", decoder.kv_heads, length, decoder.head_size]
+        shape: list[str | int] = ["batch_size", spec.kv_heads, length, spec.head_size]
         return [
             helper.make_tensor_value_info(f"{prefix}.{index}.{part}", element, shape)
-            for index in range(decoder.blocks)
+            for index in range(len(decoder.blocks))
             for part in ("key", "value")
         ]
 

@@ -1,34 +1,22 @@
 """The grid of each matrix in an ONNX model."""
 
-from converters.context import STALE_CACHE, with_right_context
-from converters.errors import InputError
-from converters.plan import Plan, grid_name, substitutions
-from quantizers.decoder import Decoder
-from quantizers.grids import Grid, integer_grid
+from converters.export.plan import FilePlan, grid_name, substitutions
+from converters.onnx import OnnxTarget
+from converters.target import DEFAULT_GROUP
+from quantizers.grids.grid import Grid, integer_grid
+from quantizers.model.description import BlockSpec, Decoder
 
 SMALLEST_GROUP = 16
 
 
-def plan(
-    decoder: Decoder, kind: str, group: int, symmetric: bool, provider: str, long_context: bool
-) -> Plan:
-    if decoder.head_size % 8:
-        raise InputError(
-            f"onnxruntime's attention needs a head size that is a multiple of 8, not "
-            f"{decoder.head_size}. Choose another format."
-        )
-    stored = _grids(decoder, kind, group, symmetric, provider) if "int" in kind else Plan({})
-    engine = "DirectML" if provider == "dml" else "onnxruntime-genai"
-    return with_right_context(stored, decoder, engine, provider != "dml", STALE_CACHE, long_context)
-
-
-def _grids(decoder: Decoder, kind: str, group: int, symmetric: bool, provider: str) -> Plan:
-    grids, changes = {}, {}
+def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
+    grids, changes, provider = {}, {}, target.provider
+    group, symmetric = target.group_size or DEFAULT_GROUP, target.symmetric is not False
     for name, (_, columns) in decoder.matrices().items():
         if provider == "dml" and name == "embedding" and not decoder.tied:
             continue
         # At 4 bits a head would cause about as much error as all the blocks together.
-        bits = 8 if kind == "int8" or name == decoder.head else 4
+        bits = 8 if target.type == "int8" or name == decoder.head else 4
         wanted = integer_grid(bits, group, symmetric)
         stored = fitted(wanted, name, columns, provider)
         changes[name] = (columns, grid_name(wanted), grid_name(stored) if stored else "fp16")
@@ -39,12 +27,12 @@ def _grids(decoder: Decoder, kind: str, group: int, symmetric: bool, provider: s
         warnings.append(
             "DirectML cannot look up quantized rows: the embedding is also kept in fp16."
         )
-    return Plan(grids, tuple(warnings))
+    return FilePlan(grids, tuple(warnings))
 
 
-def rotates_apart(decoder: Decoder, provider: str) -> bool:
+def rotates_apart(spec: BlockSpec, provider: str) -> bool:
     """Whether RoPE needs nodes of its own, and so `position_ids`, as attention cannot do it."""
-    return provider == "dml" or bool(decoder.rope.size % 16 or decoder.head_size % 16)
+    return provider == "dml" or bool(spec.rope.size % 16 or spec.head_size % 16)
 
 
 def states_zero_points(name: str, provider: str) -> bool:

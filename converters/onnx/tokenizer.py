@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from converters.checkpoint.source import Source
-from converters.checkpoint.splitting import splitter_for
+from converters.tokenizer.splitting import splitter_for
 
 # Given no rule, the engine cuts SentencePiece text by Llama 2's, which ChatGLM3's pieces cross.
 # This one cuts only before spaces. Its repeats are bounded because std::regex recurses on each

@@ -1,32 +1,14 @@
 """Matrices in an ONNX graph: MatMulNBits for ours, plain MatMul for float ones."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
-from onnx import TensorProto
 
+from converters.export.tensors import Bytes, as_float, pack_bits
 from converters.onnx.builder import Builder
 from converters.onnx.plan import states_zero_points
-from converters.tensors import Bytes, Stored, as_float, pack_bits
-from quantizers.grids import Quantized, grouped
+from quantizers.grids.grid import Quantized, Stored, grouped
 
 INT8_ACTIVATIONS = 4
-
-
-@dataclass(frozen=True)
-class Precision:
-    provider: str
-    storage: torch.dtype  # of float matrices
-
-    @property
-    def compute(self) -> torch.dtype:
-        """CPUs have few float16 kernels, so there float16 is only a way to store weights."""
-        return torch.float32 if self.provider == "cpu" else torch.float16
-
-    @property
-    def element(self) -> int:
-        return TensorProto.FLOAT if self.compute == torch.float32 else TensorProto.FLOAT16
 
 
 def pack_codes(matrix: Quantized) -> Bytes:
@@ -46,25 +28,23 @@ def pack_zero_points(matrix: Quantized) -> Bytes:
     return pack_bits(np.pad(zeros, [(0, 0), (0, -zeros.shape[1] % (8 // bits))]), bits)
 
 
-def store(graph: Builder, name: str, matrix: Stored, precision: Precision) -> list[str]:
+def store(graph: Builder, name: str, matrix: Stored) -> list[str]:
     """Write a matrix. Returns the names of its codes, scales and zero points, or of its floats."""
     if not isinstance(matrix, Quantized):
-        return [graph.weight(name, as_float(name, matrix, precision.storage).numpy())]
+        return [graph.weight(name, as_float(name, matrix, graph.storage).numpy())]
     codes = graph.weight(f"{name}.codes", pack_codes(matrix))
     scales = graph.weight(f"{name}.scales", matrix.scales.numpy())
-    if precision.compute != torch.float16:
+    if graph.compute != torch.float16:
         # Folded when the model loads; float32 in the file would cost half a bit a weight.
-        scales = graph.op("Cast", scales, to=precision.element)
-    if matrix.offsets is None and not states_zero_points(name, precision.provider):
+        scales = graph.op("Cast", scales, to=graph.element)
+    if matrix.offsets is None and not states_zero_points(name, graph.provider):
         return [codes, scales]
     return [codes, scales, graph.weight(f"{name}.zero_points", pack_zero_points(matrix))]
 
 
-def multiply(
-    graph: Builder, x: str, matrix: Stored, values: list[str], precision: Precision
-) -> str:
+def multiply(graph: Builder, x: str, matrix: Stored, values: list[str]) -> str:
     if not isinstance(matrix, Quantized):
-        weight = graph.op("Transpose", _widen(graph, values[0], precision), perm=[1, 0])
+        weight = graph.op("Transpose", _widen(graph, values[0]), perm=[1, 0])
         return graph.op("MatMul", x, weight)
     rows, columns = matrix.codes.shape
     return graph.op(
@@ -75,15 +55,13 @@ def multiply(
         N=rows,
         bits=matrix.grid.bits,
         block_size=matrix.grid.group,
-        accuracy_level=INT8_ACTIVATIONS if precision.provider == "cpu" else 0,
+        accuracy_level=INT8_ACTIVATIONS if graph.provider == "cpu" else 0,
     )
 
 
-def look_up(
-    graph: Builder, ids: str, matrix: Stored, values: list[str], precision: Precision
-) -> str:
+def look_up(graph: Builder, ids: str, matrix: Stored, values: list[str]) -> str:
     if not isinstance(matrix, Quantized):
-        return _widen(graph, graph.op("Gather", values[0], ids), precision)
+        return _widen(graph, graph.op("Gather", values[0], ids))
     rows, columns = matrix.codes.shape
     table = graph.op("Reshape", values[0], graph.constant([rows, -1]))
     found = graph.op(
@@ -101,6 +79,5 @@ def look_up(
     return graph.op("Slice", found, *(graph.constant([bound]) for bound in (0, columns, -1)))
 
 
-def _widen(graph: Builder, value: str, precision: Precision) -> str:
-    same = precision.storage == precision.compute
-    return value if same else graph.op("Cast", value, to=precision.element)
+def _widen(graph: Builder, value: str) -> str:
+    return value if graph.storage == graph.compute else graph.op("Cast", value, to=graph.element)

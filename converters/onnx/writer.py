@@ -1,22 +1,19 @@
 """Writing the folder that onnxruntime-genai loads."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from converters.checkpoint.export import special_ids, write_json, write_tokenizer
+from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
+from converters.export.model_config import model_config
+from converters.export.tensors import Tensors
+from converters.export.tokenizer_files import special_ids, write_json
+from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
 from converters.onnx.plan import rotates_apart
-from converters.onnx.sampling import search_keys
-from converters.onnx.tokenizer import tokenizer_spec
-from converters.onnx.weights import Precision
-from converters.plan import type_names
-from converters.tensors import Tensors
-from quantizers.grids import Grid
 
 MODEL_FILE = "model.onnx"
 # The engine allocates its cache for this many tokens unless the caller asks otherwise.
@@ -25,27 +22,19 @@ DEFAULT_MAX_LENGTH = 4096
 PROVIDER_OPTIONS = {"cuda": {"enable_cuda_graph": "0"}, "dml": {"enable_graph_capture": "1"}}
 
 
-def write(
-    folder: Path,
-    source: Source,
-    kind: str,
-    provider: str,
-    grids: Mapping[str, Grid],
-    tensors: Tensors,
-) -> dict[str, str]:
-    """Returns the type of each matrix."""
-    precision = Precision(provider, torch.float32 if kind == "fp32" else torch.float16)
+def write(folder: Path, source: Source, target: OnnxTarget, tensors: Tensors) -> None:
+    storage = torch.float32 if target.type == "fp32" else torch.float16
     with (folder / DATA_FILE).open("wb") as data:
-        model = decoder_model(Builder(data), source.decoder, tensors, precision)
+        model = decoder_model(Builder(data, target.provider, storage), source.decoder, tensors)
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
-    write_json(folder / "genai_config.json", _genai_config(source, provider))
-    write_tokenizer(folder, source, tokenizer_spec(source))
-    return type_names(source.decoder, kind, grids)
+    write_json(folder / "config.json", model_config(source))
+    write_json(folder / GENAI_CONFIG, _genai_config(source, target.provider))
 
 
 def _genai_config(source: Source, provider: str) -> dict[str, Any]:
-    decoder = source.decoder
-    inputs = ["input_ids", "attention_mask"] + ["position_ids"] * rotates_apart(decoder, provider)
+    decoder, spec = source.decoder, source.decoder.uniform
+    inputs = ["input_ids", "attention_mask"] + ["position_ids"] * rotates_apart(spec, provider)
+    options = [] if provider == "cpu" else [{provider: PROVIDER_OPTIONS[provider]}]
     return {
         "model": {
             "type": source.family.architecture,
@@ -54,16 +43,12 @@ def _genai_config(source: Source, provider: str) -> dict[str, Any]:
             **special_ids(source),
             "decoder": {
                 "filename": MODEL_FILE,
-                "session_options": {
-                    "provider_options": []
-                    if provider == "cpu"
-                    else [{provider: PROVIDER_OPTIONS[provider]}]
-                },
+                "session_options": {"provider_options": options},
                 "hidden_size": decoder.hidden,
-                "head_size": decoder.head_size,
-                "num_attention_heads": decoder.heads,
-                "num_key_value_heads": decoder.kv_heads,
-                "num_hidden_layers": decoder.blocks,
+                "head_size": spec.head_size,
+                "num_attention_heads": spec.heads,
+                "num_key_value_heads": spec.kv_heads,
+                "num_hidden_layers": len(decoder.blocks),
                 "inputs": {
                     **{name: name for name in inputs},
                     "past_key_names": "past_key_values.%d.key",
@@ -77,7 +62,8 @@ def _genai_config(source: Source, provider: str) -> dict[str, Any]:
             },
         },
         "search": {
-            **search_keys(source.sampling),
+            # The engine has no min_p.
+            **{k: v for k, v in generation_keys(source.sampling).items() if k != "min_p"},
             "max_length": min(decoder.context, DEFAULT_MAX_LENGTH),
             "past_present_share_buffer": True,
         },

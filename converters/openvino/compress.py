@@ -2,35 +2,34 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import nncf
 import openvino as ov
 
+from converters.openvino import OpenVinoTarget
 from converters.openvino.engine import model_inputs
+from converters.openvino.plan import SMALLEST_GROUP
 
 
 def compress(
-    float_path: Path,
-    path: Path,
-    mode: str,
-    windows: Sequence[Sequence[int]],
-    smallest_group: int,
-    options: dict[str, Any],
+    float_path: Path, path: Path, target: OpenVinoTarget, windows: Sequence[Sequence[int]]
 ) -> None:
-    """`options` are arguments of `nncf.compress_weights`; `windows` may be empty."""
+    """`windows` may be empty."""
+    options = {}
+    if target.type == "int4":
+        options = target.model_dump(include={"ratio", "all_layers", "awq", "scale_estimation"})
+        options["group_size"] = target.group or -1
     if windows:
         dataset = nncf.Dataset([model_inputs(window, 0) for window in windows])
-        options = options | {"dataset": dataset, "subset_size": len(windows)}
+        options |= {"dataset": dataset, "subset_size": len(windows)}
     # As for our own methods, a group that does not divide a row gives way to a smaller one.
     advanced = nncf.AdvancedCompressionParameters(
         group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
-        min_adjusted_group_size=smallest_group,
+        min_adjusted_group_size=SMALLEST_GROUP[target.device],
     )
-    model = nncf.compress_weights(
-        ov.Core().read_model(float_path),
-        mode=nncf.CompressWeightsMode(mode),
-        advanced_parameters=advanced,
-        **options,
+    mode = nncf.CompressWeightsMode(
+        f"{target.type}_{'asym' if target.symmetric is False else 'sym'}"
     )
+    model = ov.Core().read_model(float_path)
+    model = nncf.compress_weights(model, mode=mode, advanced_parameters=advanced, **options)
     ov.save_model(model, path, compress_to_fp16=False)

@@ -1,16 +1,18 @@
 """The constants of a saved OpenVINO graph, decoded row by row."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
-from converters.contents import FileTensor, Rows
-from converters.tensors import unpack_bits
+from converters.export.tensors import unpack_bits
+from converters.readback.contents import FileTensor, Rows
 
 ARITHMETIC = {"Multiply": np.multiply, "Subtract": np.subtract}
+PORTS = {"MatMul": 1, "Gather": 0}  # that take a matrix
 
 
 def inputs_of(node: ov.Node) -> list[ov.Node]:
@@ -26,10 +28,7 @@ def small_constant(node: ov.Node) -> NDArray[np.float32] | None:
 
 def matrix(node: ov.Node) -> FileTensor | None:
     """What a decompression pattern gives. None if it is none."""
-    origin = node
-    while origin.get_type_name() in ("Convert", "Reshape", *ARITHMETIC):
-        origin = inputs_of(origin)[0]
-    shape = node.get_output_partial_shape(0)
+    origin, shape = _origin(node), node.get_output_partial_shape(0)
     if origin.get_type_name() != "Constant" or shape.is_dynamic or len(shape) != 2:
         return None
     decode, (count, columns) = _decoder(node), shape.to_shape()
@@ -75,3 +74,30 @@ def _levels(kind: ov.Type) -> NDArray[np.float32]:
 
 def _floats(constant: ov.Node) -> NDArray[np.float32]:
     return np.asarray(constant.get_data(dtype=np.float32, copy=True), np.float32)
+
+
+def matrix_constants(model: ov.Model) -> list[ov.Node]:
+    """The constant behind each product and each lookup of token ids."""
+    ports = ((node, PORTS.get(node.get_type_name())) for node in model.get_ordered_ops())
+    origins = (_origin(inputs_of(node)[port]) for node, port in ports if port is not None)
+    return [each for each in origins if each.get_type_name() == "Constant" and len(each.shape) > 1]
+
+
+def _origin(node: ov.Node) -> ov.Node:
+    while node.get_type_name() in ("Convert", "Reshape", *ARITHMETIC):
+        node = inputs_of(node)[0]
+    return node
+
+
+def matrix_types(path: Path) -> dict[str, str]:
+    """Such as `int4_sym_g32`, by the constants' names."""
+
+    def type_name(constant: ov.Node) -> str:
+        kind = constant.get_element_type()
+        if kind.is_real():
+            return f"fp{kind.bitwidth}"
+        group = f"_g{constant.shape[2]}" if len(constant.shape) == 3 else ""
+        return f"int{kind.bitwidth}_{'sym' if kind.is_signed() else 'asym'}{group}"
+
+    constants = matrix_constants(ov.Core().read_model(path))
+    return {constant.get_friendly_name(): type_name(constant) for constant in constants}

@@ -10,16 +10,16 @@ import openvino as ov
 from numpy.typing import NDArray
 from openvino._offline_transformations import paged_attention_transformation
 
-from converters import header
-from converters.checkpoint.files import read_json
 from converters.checkpoint.source import Source
-from converters.contents import Contents, in_source_order, plain_tensor
-from converters.header import Claim
+from converters.files import read_json
+from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix, small_constant
 from converters.openvino.engine import model_inputs
-from converters.openvino.reader import MODEL_FILE
-from converters.roles import Step, named_tensors
-from quantizers.decoder import Decoder
+from converters.readback import header
+from converters.readback.contents import Contents, in_source_order, plain_tensor
+from converters.readback.header import Claim
+from converters.readback.roles import Step, named_tensors
+from quantizers.model.description import BlockSpec, Decoder
 
 ACTIVATIONS = ("Swish", "Sigmoid", "Relu")
 # Among the inputs of paged attention.
@@ -30,14 +30,14 @@ def read_contents(folder: Path, source: Source) -> Contents:
     decoder, config = source.decoder, read_json(folder / "config.json")
     context = config.get("max_position_embeddings") or config["seq_length"]
     model = ov.Core().read_model(folder / MODEL_FILE)
-    nodes = model.get_ordered_ops()
+    spec, nodes = decoder.uniform, model.get_ordered_ops()
     tensors = named_tensors(decoder, list(_steps(nodes, decoder.hidden)))
     claims = [
         *header.config_claims(folder, source),
-        *(claim for node in nodes for claim in _node_claims(node, decoder)),
-        *header.rotation_claims("", decoder, context, partial(_second_position, model, decoder)),
+        *(claim for node in nodes for claim in _node_claims(node, spec)),
+        *header.rotation_claims("", decoder, context, partial(_second_position, model, spec)),
     ]
-    if decoder.window:
+    if spec.window:
         claims += _paged_windows(model, decoder, context)
     interleaved = not any(map(_swaps_halves, nodes))
     return Contents(in_source_order(decoder, tensors, interleaved), claims, context)
@@ -97,22 +97,21 @@ def _swaps_halves(node: ov.Node) -> bool:
     return bool(np.all(small_constant(inputs_of(first)[1]) == -1))
 
 
-def _node_claims(node: ov.Node, decoder: Decoder) -> Iterator[Claim]:
+def _node_claims(node: ov.Node, spec: BlockSpec) -> Iterator[Claim]:
     kind, origin = node.get_type_name(), f"{node.get_friendly_name()}: "
     if kind == "Sqrt" and inputs_of(node)[0].get_type_name() == "Add":
         epsilon = small_constant(inputs_of(inputs_of(node)[0])[1])
-        yield Claim(
-            f"{origin}epsilon", None if epsilon is None else epsilon.item(), (decoder.epsilon,)
-        )
+        found = None if epsilon is None else epsilon.item()
+        yield Claim(f"{origin}epsilon", found, (spec.epsilon,))
     if kind in ACTIVATIONS:
-        yield Claim(f"{origin}is a ReLU", kind == "Relu", (decoder.relu,))
+        yield Claim(f"{origin}is a ReLU", kind == "Relu", (spec.activation == "relu",))
     if kind == "ScaledDotProductAttention":
         for scale in map(small_constant, inputs_of(node)[4:5]):
             if scale is not None:
-                yield Claim(f"{origin}scale", scale.item(), (decoder.head_size**-0.5,))
+                yield Claim(f"{origin}scale", scale.item(), (spec.head_size**-0.5,))
 
 
-def _second_position(model: ov.Model, decoder: Decoder, length: int) -> list[NDArray[Any]]:
+def _second_position(model: ov.Model, spec: BlockSpec, length: int) -> list[NDArray[Any]]:
     waves = []
     for kind in ("Cos", "Sin"):
         node = next((n for n in model.get_ordered_ops() if n.get_type_name() == kind), None)
@@ -124,7 +123,7 @@ def _second_position(model: ov.Model, decoder: Decoder, length: int) -> list[NDA
     compiled = ov.Core().compile_model(part, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     inputs = model_inputs([0] * length, 0)
     found = compiled({port: inputs[port.get_any_name()] for port in compiled.inputs})
-    return [wave.reshape(length, -1)[1, : decoder.rope.size // 2] for wave in found.values()]
+    return [wave.reshape(length, -1)[1, : spec.rope.size // 2] for wave in found.values()]
 
 
 def _paged_windows(model: ov.Model, decoder: Decoder, context: int) -> Iterator[Claim]:

@@ -1,7 +1,6 @@
-"""OpenVINO on the CPU: the runtime for logits, openvino-genai for text and speed."""
+"""OpenVINO: the runtime for logits, and openvino-genai for text."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,22 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from converters.engine import EngineSettings, Logits
-from converters.openvino.reader import MODEL_FILE
-from converters.openvino.text import OpenVinoText
+from converters.errors import InputError
+from converters.files import read_json
+from converters.openvino import MODEL_FILE
+from converters.openvino.constants import matrix_constants
+from converters.openvino.plan import SMALLEST_GROUP
+from converters.running.codec import TextCodec, folder_codec
+from converters.running.engine import (
+    USUAL_CONTEXT,
+    Engine,
+    EngineOptions,
+    EngineText,
+    Logits,
+    chosen_device,
+    short_context,
+)
+from converters.tokenizer.template import Messages
 
 FLOAT32_HINTS = {
     "INFERENCE_PRECISION_HINT": "f32",
@@ -29,62 +41,111 @@ def model_inputs(ids: Sequence[int], past: int) -> dict[str, np.ndarray]:
     }
 
 
-class OpenVINO:
-    def __init__(self, folder: Path, settings: EngineSettings) -> None:
-        self.folder = folder
-        self.hints = FLOAT32_HINTS if settings.float32 else {}
-        self.past = 0
+class OpenVINO(Engine):
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        config, core = read_json(folder / "config.json"), ov.Core()
+        declared = (
+            config.get("max_position_embeddings") or config.get("seq_length") or USUAL_CONTEXT
+        )
+        self.device = chosen_device(options.device or "CPU", core.available_devices, "OpenVINO")
+        self.folder, self.continues = folder, not self.device.startswith("NPU")
+        # The NPU plugin reads a prompt in chunks, and turns the first by longrope's short factors.
+        most = declared if self.continues else min(declared, short_context(folder, declared))
+        self.context = options.context(most)
+        self.short_context = short_context(folder, self.context)
+        hints = FLOAT32_HINTS if options.float32 else {}
+        if not self.continues:
+            _check_for_npu(folder)
+            hints = _static_shapes(self.context)
+        self.compiled = core.compile_model(folder / MODEL_FILE, self.device, hints)
+        self.request, self.length = self.compiled.create_infer_request(), 0
+        self.names = {name for port in self.compiled.inputs for name in port.get_names()}
 
-    @cached_property
-    def request(self) -> ov.InferRequest:
-        compiled = ov.Core().compile_model(self.folder / MODEL_FILE, "CPU", self.hints)
-        return compiled.create_infer_request()
+    @staticmethod
+    def text_alone(folder: Path) -> EngineText:
+        return OpenVinoText(folder)
 
-    @cached_property
-    def pipeline(self) -> Any:
-        self.__dict__.pop("request", None)  # one copy of the model in memory at a time
-        return genai.LLMPipeline(self.folder, "CPU", **self.hints)
-
-    @cached_property
-    def text(self) -> OpenVinoText:
+    def text(self) -> EngineText:
         return OpenVinoText(self.folder)
 
+    def codec(self) -> TextCodec:
+        return folder_codec(self.folder)
+
     def about(self) -> dict[str, Any]:
-        compiled = self.request.get_compiled_model()
-        values = {hint: compiled.get_property(hint) for hint in FLOAT32_HINTS}
+        values = {hint: self.compiled.get_property(hint) for hint in FLOAT32_HINTS}
         return {
             "name": "openvino",
             "version": ov.get_version().split("-")[0],
-            "device": "cpu",
+            "device": self.device.lower(),
             "settings": {
                 hint: value.get_type_name() if isinstance(value, ov.Type) else value
                 for hint, value in values.items()
             },
         }
 
-    def _infer(self, ids: Sequence[int]) -> Logits:
-        wanted = {name for port in self.request.model_inputs for name in port.get_names()}
-        inputs = model_inputs(ids, self.past)
-        outputs = self.request.infer({name: inputs[name] for name in wanted & inputs.keys()})
-        self.past += len(ids)
-        return np.asarray(outputs["logits"][0], np.float32)
+    def rewind(self, length: int) -> None:
+        if not length:
+            self.request.reset_state()
+        elif length < self.length:
+            for cache in self.request.query_state():  # [batch, heads, sequence, channels]
+                cache.state = ov.Tensor(cache.state.data[:, :, :length].copy())
+        self.length = length
+
+    def _infer(self, ids: Sequence[int]) -> Any:
+        inputs = model_inputs(ids, self.length)
+        given = {name: inputs[name] for name in self.names & inputs.keys()}
+        self.length += len(ids)
+        return self.request.infer(given, share_outputs=True)["logits"][0]
+
+    def read(self, ids: Sequence[int]) -> Logits:
+        return np.asarray(self._infer(ids)[-1], np.float32)
 
     def start(self, ids: Sequence[int]) -> Logits:
-        self.request.reset_state()
-        self.past = 0
-        return self._infer(ids)
-
-    def step(self, token: int) -> Logits:
-        return np.asarray(self._infer([token])[0])
+        self.rewind(0)
+        return np.array(self._infer(ids), np.float32)
 
     def stops_on(self, token: int) -> bool:
         config = genai.GenerationConfig(self.folder / "generation_config.json")
+        config.validate()  # as its pipeline would
         return token in config.stop_token_ids or token == config.eos_token_id
 
-    def decode_speed(self, ids: Sequence[int], count: int) -> float:
-        prompt = ov.Tensor(np.array([ids], np.int64))
-        result = self.pipeline.generate(
-            prompt, max_new_tokens=count, ignore_eos=True, do_sample=False
+
+class OpenVinoText:
+    def __init__(self, folder: Path) -> None:
+        self.tokenizer = genai.Tokenizer(folder)
+
+    def encode(self, text: str, prefixed: bool = False) -> list[int]:
+        encoded = self.tokenizer.encode(text, add_special_tokens=prefixed)
+        return list(encoded.input_ids.data[0].tolist())
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        return self.encode(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+
+    def prefix(self) -> list[int]:
+        whole = self.encode("a", prefixed=True)
+        return whole[: len(whole) - len(self.encode("a"))]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids)))
+
+
+def _check_for_npu(folder: Path) -> None:
+    constants = matrix_constants(ov.Core().read_model(folder / MODEL_FILE))
+    widths = [each.shape[-1] for each in constants if each.get_element_type().bitwidth == 4]
+    if unfit := [width for width in widths if width % SMALLEST_GROUP["npu"]]:
+        raise InputError(
+            f"{folder} has 4-bit groups of {unfit[0]}, which the NPU plugin does not compile. "
+            "Build a target with device: npu, or choose another --device."
         )
-        microseconds = np.median(result.perf_metrics.raw_metrics.m_durations[1:])
-        return 1e6 / float(microseconds)
+
+
+def _static_shapes(context: int) -> dict[str, str]:
+    """What openvino-genai tells an NPU."""
+    return {
+        "NPU_USE_NPUW": "YES",
+        "NPUW_LLM": "YES",
+        "NPUW_LLM_BATCH_DIM": "0",
+        "NPUW_LLM_SEQ_LEN_DIM": "2",
+        "NPUW_LLM_MAX_PROMPT_LEN": str(context),
+        "NPUW_LLM_MIN_RESPONSE_LEN": "1",
+    }

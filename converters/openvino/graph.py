@@ -13,12 +13,13 @@ import openvino.opset13 as ops
 import torch
 from openvino.op.util import Variable, VariableInfo
 
+from converters.export.tensors import Tensors, as_float
 from converters.openvino.weights import Keep, matrix_node
-from converters.tensors import Tensors, as_float
-from quantizers.decoder import Decoder, Rope
+from quantizers.model.description import BlockSpec, Decoder, Rope
 
 MASKED = float(np.finfo(np.float16).min)
 HEADS_FIRST = (0, 2, 1, 3)
+ACTIVATIONS = {"silu": ops.swish, "relu": ops.relu}
 
 
 def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
@@ -27,9 +28,10 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
     )
     beam_idx = _input("beam_idx", 1, ov.Type.i32)
     batch = ops.gather(ops.shape_of(input_ids), _ints(0), 0)
-    masking = partial(_window_mask, decoder.window) if decoder.window else _mask
+    window = decoder.uniform.window
+    masking = partial(_window_mask, window) if window else _mask
     mask = masking(input_ids, attention_mask)
-    rotation = _rotation(decoder, position_ids)
+    rotation = _rotation(decoder.uniform.rope, position_ids)
     sinks = []
 
     def vector(name: str) -> ov.Node:
@@ -45,52 +47,50 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
         root = ops.sqrt(ops.add(mean_square, _scalar(decoder.epsilon, 3)))
         return ops.multiply(vector(gain), ops.multiply(x, ops.divide(_scalar(1, 3), root)))
 
-    def heads(x: ov.Node, name: str, count: int) -> ov.Node:
+    def heads(x: ov.Node, spec: BlockSpec, name: str, count: int) -> ov.Node:
         projected = linear(x, name)
-        if decoder.qkv_bias:
+        if spec.qkv_bias:
             projected = ops.add(projected, vector(f"{name}_bias"))
-        split = ops.reshape(projected, _ints(0, 0, count, decoder.head_size), special_zero=True)
+        split = ops.reshape(projected, _ints(0, 0, count, spec.head_size), special_zero=True)
         return ops.transpose(split, _ints(*HEADS_FIRST))
 
-    def cached(new: ov.Node, index: int, part: str) -> ov.Node:
+    def cached(new: ov.Node, spec: BlockSpec, index: int, part: str) -> ov.Node:
         """Everything so far, with one copy for each query head."""
         info = VariableInfo()
         info.variable_id = f"past_key_values.{index}.{part}present.{index}.{part}"
-        info.data_shape = ov.PartialShape([-1, decoder.kv_heads, -1, decoder.head_size])
+        info.data_shape = ov.PartialShape([-1, spec.kv_heads, -1, spec.head_size])
         info.data_type = ov.Type.f32
         variable = Variable(info)
-        shape = ops.concat([batch, _ints(decoder.kv_heads, 0, decoder.head_size)], 0)
+        shape = ops.concat([batch, _ints(spec.kv_heads, 0, spec.head_size)], 0)
         past = ops.read_value(ops.broadcast(_scalar(0), shape), variable)
         present = ops.concat([ops.gather(past, beam_idx, 0), new], -2)
         sinks.append(ops.assign(present, variable))
-        if decoder.heads == decoder.kv_heads:
+        if spec.heads == spec.kv_heads:
             return present
-        copies = _ints(1, 1, decoder.heads // decoder.kv_heads, 1, 1)
+        copies = _ints(1, 1, spec.heads // spec.kv_heads, 1, 1)
         spread = ops.broadcast(ops.unsqueeze(present, 2), copies, broadcast_spec="BIDIRECTIONAL")
-        return ops.reshape(
-            spread, _ints(0, decoder.heads, -1, decoder.head_size), special_zero=True
-        )
+        return ops.reshape(spread, _ints(0, spec.heads, -1, spec.head_size), special_zero=True)
 
-    def attention(x: ov.Node, index: int) -> ov.Node:
-        q = _rotate(decoder, heads(x, f"{index}.q", decoder.heads), rotation)
-        k = _rotate(decoder, heads(x, f"{index}.k", decoder.kv_heads), rotation)
-        v = heads(x, f"{index}.v", decoder.kv_heads)
-        keys, values = cached(k, index, "key"), cached(v, index, "value")
-        scale = _scalar(decoder.head_size**-0.5)
+    def attention(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
+        q = _rotate(spec, heads(x, spec, f"{index}.q", spec.heads), rotation)
+        k = _rotate(spec, heads(x, spec, f"{index}.k", spec.kv_heads), rotation)
+        v = heads(x, spec, f"{index}.v", spec.kv_heads)
+        keys, values = cached(k, spec, index, "key"), cached(v, spec, index, "value")
+        scale = _scalar(spec.head_size**-0.5)
         mixed = ops.scaled_dot_product_attention(q, keys, values, mask, scale)
-        width = decoder.heads * decoder.head_size
+        width = spec.heads * spec.head_size
         joined = ops.reshape(ops.transpose(mixed, _ints(*HEADS_FIRST)), _ints(0, 0, width), True)
         return linear(joined, f"{index}.o")
 
-    def feed_forward(x: ov.Node, index: int) -> ov.Node:
-        gate = (ops.relu if decoder.relu else ops.swish)(linear(x, f"{index}.gate"))
+    def feed_forward(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
+        gate = ACTIVATIONS[spec.activation](linear(x, f"{index}.gate"))
         return linear(ops.multiply(gate, linear(x, f"{index}.up")), f"{index}.down")
 
     table = matrix_node("embedding", tensors("embedding"), keep)
     stream = ops.gather(table, ops.convert(input_ids, ov.Type.i32), 0)
-    for index in range(decoder.blocks):
-        stream = ops.add(stream, attention(norm(stream, f"{index}.attn_norm"), index))
-        stream = ops.add(stream, feed_forward(norm(stream, f"{index}.ffn_norm"), index))
+    for index, spec in enumerate(decoder.blocks):
+        stream = ops.add(stream, attention(norm(stream, f"{index}.attn_norm"), spec, index))
+        stream = ops.add(stream, feed_forward(norm(stream, f"{index}.ffn_norm"), spec, index))
     x = norm(stream, "final_norm")
     logits = ops.matmul(x, table, False, True) if decoder.tied else linear(x, "head")
     logits.output(0).get_tensor().set_names({"logits"})
@@ -151,9 +151,8 @@ def _real_tokens(attention_mask: ov.Node) -> ov.Node:
     return ops.convert(ops.unsqueeze(attention_mask, _ints(1, 2)), ov.Type.boolean)
 
 
-def _rotation(decoder: Decoder, position_ids: ov.Node) -> list[ov.Node]:
+def _rotation(rope: Rope, position_ids: ov.Node) -> list[ov.Node]:
     """Cosines and sines, each [batch, 1, new tokens, rotated channels]."""
-    rope = decoder.rope
     frequencies = _frequencies(rope, 0)
     if rope.long_divisors:
         last = ops.reduce_max(position_ids, _ints(0, 1), keep_dims=False)
@@ -172,14 +171,14 @@ def _frequencies(rope: Rope, length: int) -> ov.Node:
     return ops.constant(rope.frequencies(length).numpy().reshape(1, -1, 1))
 
 
-def _rotate(decoder: Decoder, x: ov.Node, rotation: list[ov.Node]) -> ov.Node:
+def _rotate(spec: BlockSpec, x: ov.Node, rotation: list[ov.Node]) -> ov.Node:
     """Pairs are always (j, j + size/2) here; see `pair_by_halves`."""
-    size, end = decoder.rope.size, np.iinfo(np.int64).max
+    size, end = spec.rope.size, np.iinfo(np.int64).max
 
     def channels(of: ov.Node, start: int, stop: int) -> ov.Node:
         return ops.slice(of, _ints(start), _ints(stop), _ints(1), _ints(3))
 
-    turning = x if size == decoder.head_size else channels(x, 0, size)
+    turning = x if size == spec.head_size else channels(x, 0, size)
     negated = ops.multiply(channels(turning, size // 2, end), _scalar(-1))
     swapped = ops.concat([negated, channels(turning, 0, size // 2)], -1)
     turned = ops.add(ops.multiply(turning, rotation[0]), ops.multiply(swapped, rotation[1]))

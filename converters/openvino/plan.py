@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
-from converters.context import STALE_CACHE, with_right_context
 from converters.errors import InputError
-from converters.plan import Plan, grid_name, substitutions
-from quantizers.decoder import Decoder, in_block
-from quantizers.grids import Grid, integer_grid
+from converters.export.plan import FilePlan, grid_name, substitutions
+from converters.openvino import OpenVinoTarget
+from quantizers.grids.grid import Grid, integer_grid
+from quantizers.model.description import Decoder, in_block
 
 # What NNCF, too, gives the matrices that do not get 4 bits.
 BACKUP = integer_grid(8, None, symmetric=False)
@@ -24,30 +24,22 @@ def ratio_defining(decoder: Decoder, all_layers: bool) -> dict[str, int]:
     return {name: prod(matrices[name]) for name in matrices if all_layers or in_block(name)}
 
 
-def plan(
-    decoder: Decoder,
-    kind: str,
-    group: int | None,
-    symmetric: bool,
-    all_layers: bool,
-    device: str,
-    long_context: bool,
-) -> Plan:
+def typed_plan(decoder: Decoder, target: OpenVinoTarget) -> FilePlan:
     """With 4 bits for every matrix that may take them; a ratio moves some to BACKUP afterwards."""
-    if device == "npu" and decoder.blocks < FEWEST_NPU_BLOCKS:
+    if target.device == "npu" and len(decoder.blocks) < FEWEST_NPU_BLOCKS:
         raise InputError(
             f"OpenVINO's NPU plugin compiles models of at least {FEWEST_NPU_BLOCKS} blocks, and "
-            f"this one has {decoder.blocks}. Remove device: npu."
+            f"this one has {len(decoder.blocks)}. Remove device: npu."
         )
-    stored = Plan({})
-    if kind == "int8":
-        stored = Plan(dict.fromkeys(decoder.matrices(), integer_grid(8, None, symmetric)))
-    elif kind == "int4":
-        stored = _narrow_grids(decoder, integer_grid(4, group, symmetric), all_layers, device)
-    return with_right_context(stored, decoder, "openvino-genai", True, STALE_CACHE, long_context)
+    symmetric = target.symmetric is not False
+    if target.type == "int4":
+        wanted = integer_grid(4, target.group, symmetric)
+        return _narrow_grids(decoder, wanted, target.all_layers, target.device)
+    wide = decoder.matrices() if target.type == "int8" else ()
+    return FilePlan(dict.fromkeys(wide, integer_grid(8, None, symmetric)))
 
 
-def _narrow_grids(decoder: Decoder, wanted: Grid, all_layers: bool, device: str) -> Plan:
+def _narrow_grids(decoder: Decoder, wanted: Grid, all_layers: bool, device: str) -> FilePlan:
     matrices = decoder.matrices()
     grids, changes = dict.fromkeys(matrices, BACKUP), {}
     for name in ratio_defining(decoder, all_layers):
@@ -60,7 +52,7 @@ def _narrow_grids(decoder: Decoder, wanted: Grid, all_layers: bool, device: str)
             )
         grids[name] = stored or BACKUP
         changes[name] = (columns, grid_name(wanted), grid_name(grids[name]))
-    return Plan(grids, substitutions(changes))
+    return FilePlan(grids, substitutions(changes))
 
 
 def fitted(grid: Grid, columns: int, device: str) -> Grid | None:

@@ -11,8 +11,8 @@ from openvino_tokenizers import _get_factory, convert_tokenizer
 from openvino_tokenizers.utils import create_unpacked_string
 from transformers import PreTrainedTokenizerFast
 
-from converters.checkpoint.splitting import rule_of, splitter_for
-from converters.checkpoint.vocabulary import is_byte_level, pieces_of, unmerged_ids
+from converters.tokenizer.splitting import rule_of, splitter_for
+from converters.tokenizer.vocabulary import is_byte_level, pieces_of, unmerged_ids
 
 
 def write_tokenizer_models(folder: Path) -> None:

@@ -11,8 +11,8 @@ import openvino as ov
 import openvino.opset13 as ops
 import torch
 
-from converters.tensors import Bytes, Stored, as_float, pack_bits, raw_bytes
-from quantizers.grids import Quantized
+from converters.export.tensors import Bytes, as_float, pack_bits, raw_bytes
+from quantizers.grids.grid import Quantized, Stored
 
 Keep = Callable[[Bytes], Bytes]
 ALIGNMENT = 64

@@ -5,14 +5,15 @@ from pathlib import Path
 import openvino as ov
 import torch
 
-from converters.checkpoint.export import special_ids, write_json, write_tokenizer
 from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
+from converters.export.model_config import model_config
+from converters.export.tensors import ROTATED, Tensors, rows_by_halves
+from converters.export.tokenizer_files import special_ids, write_json
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
-from converters.tensors import Stored, Tensors
-from quantizers.decoder import Decoder
-from quantizers.grids import Quantized
+from quantizers.grids.grid import Quantized, Stored
+from quantizers.model.description import Decoder
 
 
 def write_model(path: Path, decoder: Decoder, tensors: Tensors, compressed: bool) -> None:
@@ -42,17 +43,16 @@ def _number_nodes(model: ov.Model) -> None:
 
 def pair_by_halves(decoder: Decoder, name: str, tensor: Stored) -> Stored:
     """Reorder interleaved query and key channels alike, which leaves the scores as they were."""
-    if not (decoder.rope.interleaved and name.endswith((".q", ".k", ".q_bias", ".k_bias"))):
+    spec = decoder.uniform
+    if not (spec.rope.interleaved and name.endswith(ROTATED)):
         return tensor
-    size = decoder.rope.size
-    order = [*range(0, size, 2), *range(1, size, 2), *range(size, decoder.head_size)]
-    rows = torch.arange(decoder.shapes()[name][0]).view(-1, decoder.head_size)[:, order].flatten()
+    rows = torch.from_numpy(rows_by_halves(spec, decoder.shapes()[name][0]))
     return tensor.rows(rows) if isinstance(tensor, Quantized) else tensor[rows]
 
 
 def write_configs(folder: Path, source: Source) -> None:
     generation = special_ids(source) | generation_keys(source.sampling)
-    if source.decoder.context == source.decoder.rope.short_context:
+    if source.decoder.context == source.decoder.uniform.rope.short_context:
         generation["max_length"] = source.decoder.context  # openvino-genai reads no other limit
     write_json(folder / "generation_config.json", generation)
-    write_tokenizer(folder, source, source.tokenizer.spec())
+    write_json(folder / "config.json", model_config(source))

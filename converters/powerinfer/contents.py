@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from converters.checkpoint.source import Source
-from converters.contents import Contents, FileTensor
 from converters.gguf.contents import described, file_tensor
 from converters.powerinfer.reader import read_file
-from quantizers.sparse import PREDICTOR_PARTS
+from converters.readback.contents import Contents, FileTensor
+from quantizers.sparse.feed_forward import PREDICTOR_PARTS
 
 
 def read_contents(path: Path, source: Source) -> Contents:

@@ -1,54 +1,109 @@
 """PowerInfer, from the user's own build."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from converters.engine import EngineSettings, Logits, tokens_per_second
+from gguf import TokenType
+
+from converters.gguf.vocabulary import BUILT_IN_STOPS
 from converters.powerinfer.library import Loaded
 from converters.powerinfer.reader import read_file
-from converters.powerinfer.text import PowerInferText
+from converters.running.codec import Special, TextCodec, spelled_ids
+from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
+from converters.tokenizer.template import Messages, render_chat
 
 
-class PowerInfer:
-    def __init__(self, path: Path, settings: EngineSettings) -> None:
-        self.file, self.settings = read_file(path), settings
+class PowerInfer(Engine):
+    def __init__(self, path: Path, options: EngineOptions) -> None:
+        self.file, self.options = read_file(path), options
+        self.context = self.short_context = options.context(self.file.decoder.context)
         # Its threads add into one output without a lock, so only one gives repeatable logits.
-        self.loaded = Loaded(path, settings.context, threads=1, all_logits=True)
-        self.text = PowerInferText(self.loaded, self.file.keys)
+        threads = 1 if options.scoring else options.threads
+        self.loaded = loaded = Loaded(path, self.context, threads, all_logits=options.scoring)
+        self.device = chosen_device(options.device or loaded.device, [loaded.device], "PowerInfer")
+
+    def text(self) -> EngineText:
+        return PowerInferText(self.codec())
+
+    def codec(self) -> TextCodec:
+        return _codec(self.loaded, self.file.keys)
 
     def about(self) -> dict[str, Any]:
         return {
             "name": "PowerInfer",
             "version": "(own build)",
-            "device": self.loaded.device,
+            "device": self.device,
             "settings": {
                 "threads": self.loaded.threads,
-                "threads for speed": self.settings.threads,
-                "context": self.settings.context,
+                "threads for speed": self.options.threads,
+                "context": self.context,
                 "threshold": self.file.threshold,
             },
         }
 
-    def start(self, ids: Sequence[int]) -> Logits:
-        self.loaded.length = 0
-        return self.loaded.read(ids)
+    def rewind(self, length: int) -> None:
+        self.loaded.length = length
 
-    def step(self, token: int) -> Logits:
-        return self.loaded.read([token])[0]
+    def read(self, ids: Sequence[int]) -> Logits:
+        return self.loaded.read(ids)[-1]
+
+    def start(self, ids: Sequence[int]) -> Logits:
+        self.rewind(0)
+        return self.loaded.read(ids)
 
     def stops_on(self, token: int) -> bool:
         return token == self.loaded.eos
 
     def decode_speed(self, ids: Sequence[int], count: int) -> float:
-        def steps() -> Iterator[None]:
-            logits = self.start(ids)[-1]
-            while True:
-                yield None
-                logits = self.step(int(logits.argmax()))
-
-        self.loaded.use_threads(self.settings.threads)
-        speed = tokens_per_second(islice(steps(), count))
-        self.loaded.use_threads(1)
+        threads = self.loaded.threads
+        self.loaded.use_threads(self.options.threads)
+        speed = super().decode_speed(ids, count)
+        self.loaded.use_threads(threads)
         return speed
+
+
+class PowerInferText:
+    def __init__(self, codec: TextCodec) -> None:
+        self.codec = codec
+
+    def encode(self, text: str) -> list[int]:
+        return spelled_ids(self.codec, text)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The engine has no chat path; this is that of `quantkiln chat`."""
+        known = self.codec
+        template = known.template or ""
+        return self.encode(
+            render_chat(template, messages, True, known.bos, known.eos, date.today())
+        )
+
+    def prefix(self) -> list[int]:
+        return list(self.codec.prefix)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self.codec.pieces[token] for token in ids).decode(errors="replace")
+
+
+def _codec(loaded: Loaded, keys: Mapping[str, Any]) -> TextCodec:
+    """The engine ignores the template and all stop ids but one, so those come from the keys."""
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
+    spellings, bos = own["tokens"], own.get("bos_token_id", 1)
+    specials = {
+        spellings[token]: Special(token, lstrip=False, rstrip=False)
+        for token, kind in enumerate(own.get("token_type", ()))
+        if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    }
+    stops = {specials[spelling].id for spelling in BUILT_IN_STOPS if spelling in specials}
+    stops |= {own.get(f"{role}_token_id", loaded.eos) for role in ("eos", "eot", "eom")}
+    return TextCodec(
+        encode_plain=loaded.encode_plain,
+        pieces=[loaded.piece(token) for token in range(loaded.vocabulary)],
+        specials=specials,
+        prefix=[bos] * own.get("add_bos_token", own["model"] == "llama"),
+        stops=stops,
+        template=keys.get("tokenizer.chat_template"),
+        bos=spellings[bos],
+        eos=spellings[loaded.eos],
+    )

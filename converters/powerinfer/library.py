@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.engine import Logits
 from converters.errors import InputError
+from converters.running.engine import Logits
 
 SETTING = "QUANTKILN_POWERINFER"
 THRESHOLD_VARIABLE = "LLAMA_SPARSE_PRED_THRESHOLD"
@@ -149,8 +149,8 @@ class Loaded:
     def encode_plain(self, text: str) -> list[int]:
         data = text.encode()
         ids = np.empty(3 * len(data) + 4, np.int32)
-        room = (ids.ctypes.data, len(ids))
-        count = self.library.llama_tokenize(self.model, data, len(data), *room, False, False)
+        tokenize = self.library.llama_tokenize
+        count = tokenize(self.model, data, len(data), ids.ctypes.data, len(ids), False, False)
         return list(ids[:count].tolist())
 
     def piece(self, token: int) -> bytes:

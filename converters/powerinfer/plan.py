@@ -1,19 +1,15 @@
 """Which models PowerInfer can run, and the tensors of their files."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from converters.checkpoint.source import Source
 from converters.errors import InputError
+from converters.export.plan import FilePlan
 from converters.gguf.blocks import GRIDS
 from converters.gguf.presets import head_type
 from converters.gguf.vocabulary import pre_tokenizer
-from converters.plan import Plan
-from quantizers.decoder import Decoder
-from quantizers.grids import Grid
-from quantizers.sparse import PREDICTOR_PARTS
+from quantizers.grids.grid import Grid
 
-SUFFIX = ".powerinfer.gguf"
 BLOCK_TENSORS = {
     "attn_norm": "attn_norm",
     "attn_q": "q",
@@ -46,28 +42,11 @@ def file_tensors(blocks: int, head: str = "head") -> dict[str, str]:
     }
 
 
-def stored_shapes(decoder: Decoder, ranks: Sequence[int]) -> dict[str, tuple[int, ...]]:
-    shapes = decoder.shapes()
-    for index, rank in enumerate(ranks):
-        shapes[f"{index}.down"] = decoder.ffn, decoder.hidden
-        shapes[f"{index}.fc1"], shapes[f"{index}.fc2"] = (rank, decoder.hidden), (decoder.ffn, rank)
-    return shapes
-
-
 def predictor_grid(kind: str, rank: int) -> Grid | None:
     return GRIDS[kind] if kind in GRIDS and rank % 32 == 0 else None
 
 
-def with_predictors(grids: Mapping[str, Grid], kind: str, ranks: Sequence[int]) -> dict[str, Grid]:
-    return dict(grids) | {
-        f"{index}.{part}": grid
-        for index, rank in enumerate(ranks)
-        for part in PREDICTOR_PARTS
-        if (grid := predictor_grid(kind, rank))
-    }
-
-
-def plan(source: Source, kind: str) -> Plan:
+def typed_plan(source: Source, kind: str) -> FilePlan:
     decoder, tokenizer = source.decoder, source.tokenizer
     if cause := _beyond_the_engine(source, kind):
         raise InputError(f"PowerInfer cannot run {source.name}: {cause}. Choose another format.")
@@ -75,35 +54,34 @@ def plan(source: Source, kind: str) -> Plan:
     if len(tokenizer.stops) > 1:
         first = tokenizer.spelling(tokenizer.stops[0])
         warnings.append(f"PowerInfer's own programs stop on {first} alone.")
-    if decoder.ffn % SPLIT_BATCH:
+    if decoder.uniform.ffn % SPLIT_BATCH:
         warnings.append(
             f"PowerInfer shares neurons with a GPU in runs of {SPLIT_BATCH}, which do not divide "
-            f"{decoder.ffn}, so it can compute them on the CPU only."
+            f"{decoder.uniform.ffn}, so it can compute them on the CPU only."
         )
     grids = {}
     if kind in GRIDS:
-        grids = {
-            n: replace(GRIDS[kind], transposed=n.endswith(".down")) for n in decoder.matrices()
-        }
+        for name in decoder.matrices():
+            grids[name] = replace(GRIDS[kind], transposed=name.endswith(".down"))
         grids[decoder.head] = GRIDS[head_type(kind, decoder.hidden)]
-    return Plan(grids, tuple(warnings))
+    return FilePlan(grids, tuple(warnings))
 
 
 def _beyond_the_engine(source: Source, kind: str) -> str | None:
-    decoder, rope = source.decoder, source.decoder.rope
+    spec, rope = source.decoder.uniform, source.decoder.uniform.rope
     width, neurons = (32, 32) if kind in GRIDS else (8, 1)
-    if not decoder.relu:
+    if spec.activation != "relu":
         return "it always computes ReLU, and this model's SiLU is another function"
     if source.family.architecture != "llama":
         return f"it has no {source.family.name} architecture"
-    if decoder.ffn <= MOST_HEADS:
-        return f"it needs an intermediate_size over {MOST_HEADS}, not {decoder.ffn}"
-    if decoder.hidden % width or decoder.ffn % neurons:
+    if spec.ffn <= MOST_HEADS:
+        return f"it needs an intermediate_size over {MOST_HEADS}, not {spec.ffn}"
+    if spec.hidden % width or spec.ffn % neurons:
         return (
             f"for {kind} it needs a hidden_size that is a multiple of {width}, and an "
             f"intermediate_size of {neurons}"
         )
-    if not rope.size == decoder.head_size == decoder.hidden / decoder.heads:
+    if not rope.size == spec.head_size == spec.hidden / spec.heads:
         return "it needs heads that fill hidden_size, and that are rotated whole"
     if rope.divisors and not rope.linear_factor:
         return "it has no RoPE scaling of this kind"

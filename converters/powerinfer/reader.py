@@ -8,16 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from converters.errors import InputError
+from converters.families.family import MOST_BLOCKS
 from converters.gguf.contents import file_tensor
 from converters.gguf.reader import MALFORMED, RawTensor, read_gguf
 from converters.powerinfer.library import threshold_override
 from converters.powerinfer.plan import file_tensors
 from converters.powerinfer.writer import THRESHOLD_KEY
-from quantizers.decoder import Decoder, Rope
+from quantizers.model.description import BlockSpec, Decoder, Rope
 
 
 @dataclass(frozen=True)
-class File:
+class SparseFile:
     keys: Mapping[str, Any]
     decoder: Decoder
     tensors: Mapping[str, RawTensor]  # by our names
@@ -33,17 +34,17 @@ class File:
         return values.T if name.endswith(".down") else values
 
 
-def read_file(path: Path) -> File:
+def read_file(path: Path) -> SparseFile:
     try:
         keys, stored = read_gguf(path)
         decoder = _decoder(keys)
-        tensors = {ours: stored[name] for name, ours in file_tensors(decoder.blocks).items()}
+        tensors = {ours: stored[name] for name, ours in file_tensors(len(decoder.blocks)).items()}
     except MALFORMED:
         raise InputError(
             f"{path} is cut short, or is not a Llama model for PowerInfer. Build or download it "
             "again."
         ) from None
-    return File(keys, decoder, tensors)
+    return SparseFile(keys, decoder, tensors)
 
 
 def _decoder(keys: Mapping[str, Any]) -> Decoder:
@@ -51,16 +52,15 @@ def _decoder(keys: Mapping[str, Any]) -> Decoder:
     hidden, heads = own["embedding_length"], own["attention.head_count"]
     factor = own["rope.scaling.factor"] if own.get("rope.scaling.type") == "linear" else 1.0
     size = hidden // heads
-    return Decoder(
-        vocab=len(keys["tokenizer.ggml.tokens"]),
+    spec = BlockSpec(
         hidden=hidden,
-        ffn=own["feed_forward_length"],
-        blocks=own["block_count"],
+        epsilon=own["attention.layer_norm_rms_epsilon"],
         heads=heads,
         kv_heads=own.get("attention.head_count_kv", heads),
         head_size=size,
-        context=own["context_length"],
-        epsilon=own["attention.layer_norm_rms_epsilon"],
         rope=Rope(own.get("rope.freq_base", 10000.0), size, True, (factor,) * (size // 2)),
-        relu=True,
+        ffn=own["feed_forward_length"],
+        activation="relu",
     )
+    blocks = (spec,) * min(own["block_count"], MOST_BLOCKS)
+    return Decoder(len(keys["tokenizer.ggml.tokens"]), own["context_length"], blocks)

@@ -3,6 +3,8 @@
 import io
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import gguf
@@ -10,37 +12,75 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
+from converters.export.tensors import Tensors
 from converters.gguf import writer as plain
 from converters.gguf.blocks import TYPE_NAMES
 from converters.powerinfer import MAGIC
-from converters.powerinfer.plan import file_tensors, stored_shapes, with_predictors
-from converters.tensors import Tensors
-from quantizers.grids import Grid
+from converters.powerinfer.plan import file_tensors, predictor_grid
+from quantizers.grids.grid import Grid
+from quantizers.model.description import Shapes
+from quantizers.sparse.feed_forward import PREDICTOR_PARTS
 
 THRESHOLD_KEY = "powerinfer.sparse_threshold"
 COUNTS = "activation"
 
 
-def write(
-    path: Path,
-    source: Source,
-    kind: str,
-    types: Mapping[str, str],
-    ranks: Sequence[int],
-    threshold: float,
-    tensors: Tensors,
-) -> None:
-    decoder = source.decoder
-    with closing(gguf.GGUFWriter(path, "llama")) as writer:
-        _describe(writer, source, kind, types, ranks, threshold)
-        plain.write_header(writer)
-        for name in file_tensors(decoder.blocks, decoder.head).values():
-            tensor = tensors(name)
-            if name.endswith(".down") and isinstance(tensor, Tensor):
-                tensor = tensor.T
-            writer.write_tensor_data(plain.tensor_data(source, name, tensor, types))
-    with path.open("r+b") as file:
-        file.write(MAGIC)
+@dataclass(frozen=True)
+class SparseWriter:
+    """All that decides a file's header, and so its size."""
+
+    source: Source
+    kind: str
+    grids: Mapping[str, Grid]  # of the model's own matrices
+    ranks: Sequence[int]  # of each block's predictor
+    threshold: float = 0.0
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        return file_tensors(len(self.source.decoder.blocks), self.source.decoder.head)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """As stored."""
+        spec, shapes = self.source.decoder.uniform, self.source.decoder.shapes()
+        for index, rank in enumerate(self.ranks):
+            shapes[f"{index}.down"] = spec.ffn, spec.hidden
+            shapes[f"{index}.fc1"], shapes[f"{index}.fc2"] = (rank, spec.hidden), (spec.ffn, rank)
+        return shapes
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """Of each matrix."""
+        grids = dict(self.grids)
+        for index, rank in enumerate(self.ranks):
+            if grid := predictor_grid(self.kind, rank):
+                grids |= {f"{index}.{part}": grid for part in PREDICTOR_PARTS}
+        matrices = (name for name in self.names.values() if len(self.shapes[name]) == 2)
+        return {
+            name: TYPE_NAMES[grids[name].stored] if name in grids else "F16" for name in matrices
+        }
+
+    def file_bytes(self) -> int:
+        return plain.described_bytes(self._described(None))
+
+    def write(self, path: Path, tensors: Tensors) -> None:
+        with closing(self._described(path)) as writer:
+            plain.write_header(writer)
+            for name in self.names.values():
+                tensor = tensors(name)
+                if name.endswith(".down") and isinstance(tensor, Tensor):
+                    tensor = tensor.T
+                writer.write_tensor_data(plain.tensor_data(self.source, name, tensor, self.types))
+        with path.open("r+b") as file:
+            file.write(MAGIC)
+
+    def _described(self, path: Path | None) -> gguf.GGUFWriter:
+        writer = gguf.GGUFWriter(path, "llama")
+        plain.add_keys(writer, self.source, self.kind)
+        writer.add_float32(THRESHOLD_KEY, self.threshold)
+        for name, ours in self.names.items():
+            plain.declare(writer, name, self.shapes[ours], self.types.get(ours, "F32"))
+        return writer
 
 
 def write_counts(folder: Path, firings: Sequence[Tensor]) -> None:
@@ -50,37 +90,3 @@ def write_counts(folder: Path, firings: Sequence[Tensor]) -> None:
         saved = io.BytesIO()
         torch.save(counts.float(), saved)
         (folder / COUNTS / f"activation_{index}.pt").write_bytes(saved.getvalue())
-
-
-def matrix_types(
-    source: Source, kind: str, grids: Mapping[str, Grid], ranks: Sequence[int]
-) -> dict[str, str]:
-    decoder, grids = source.decoder, with_predictors(grids, kind, ranks)
-    shapes = stored_shapes(decoder, ranks)
-    return {
-        name: TYPE_NAMES[grids[name].stored] if name in grids else "F16"
-        for name in file_tensors(decoder.blocks, decoder.head).values()
-        if len(shapes[name]) == 2
-    }
-
-
-def file_bytes(source: Source, kind: str, types: Mapping[str, str], ranks: Sequence[int]) -> int:
-    writer = gguf.GGUFWriter(None, "llama")
-    _describe(writer, source, kind, types, ranks, 0)
-    sizes = [tensor.nbytes for tensor in writer.tensors[0].values()]
-    return plain.written_header_bytes(writer) + sum(map(plain.aligned, sizes))
-
-
-def _describe(
-    writer: gguf.GGUFWriter,
-    source: Source,
-    kind: str,
-    types: Mapping[str, str],
-    ranks: Sequence[int],
-    threshold: float,
-) -> None:
-    decoder, shapes = source.decoder, stored_shapes(source.decoder, ranks)
-    plain.add_keys(writer, source, kind)
-    writer.add_float32(THRESHOLD_KEY, threshold)
-    for name, ours in file_tensors(decoder.blocks, decoder.head).items():
-        plain.declare(writer, name, shapes[ours], types.get(ours, "F32"))

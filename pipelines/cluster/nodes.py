@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import ray
 
 from converters.errors import InputError
+from converters.sizes import spelled
 from pipelines.progress import say
-from pipelines.sizes import spelled
 
 Resources = dict[str, Any]
 

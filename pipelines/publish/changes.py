@@ -1,25 +1,28 @@
 """What a commit must add and delete, leaving alone all that we did not publish."""
 
 import hashlib
-import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
 from converters.checkpoint.licence import CARD
+from converters.converter import Content
 from converters.errors import InputError
-from pipelines.identity import described, same_model
-from pipelines.output import Manifest
 from pipelines.publish.card import model_card
-from pipelines.publish.layout import RECORD, Content, Files, Repository, size_of
+from pipelines.publish.layout import RECORD, Files, Repository, size_of
+from pipelines.store.manifest import Manifest
 
 # Where the repository has a README.md of its owner's.
 SECOND_CARD = "README.quantkiln.md"
 # The Hub names a file in Git LFS by its SHA-256, and any other as Git does. Those are small.
 LARGEST_IN_GIT = 64 << 20
+OF_THE_FOLDER = {"outdated": True, "recipe": {"publish"}}
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteState:
     commit: str | None
     ids: Mapping[str, str | None]  # of each file's content
     record: bytes | None
@@ -31,16 +34,17 @@ class Changes:
     deleted: list[str]
 
 
-def changes(repository: Repository, remote: Remote) -> Changes:
-    published, earlier_targets, earlier = _read_record(repository.id, remote.record)
-    source = repository.manifest["source"]
-    other = earlier and not same_model(earlier, source, lambda: source["fingerprint"])
-    if other and not repository.replaces:
+def changes(repository: Repository, remote: RemoteState) -> Changes:
+    earlier = _read_record(repository.id, remote.record)
+    published, earlier_targets = (earlier.published or {}, earlier.targets) if earlier else ({}, {})
+    source = repository.manifest.source
+    other = earlier and not earlier.source.is_of(source, lambda: source.fingerprint)
+    if earlier and other and not repository.replaces:
         raise InputError(
-            f"{repository.id} holds another model, {described(earlier)}, which would be deleted. "
-            "Choose another --repo, or give --replace."
+            f"{repository.id} holds another model, {earlier.source.described}, which would be "
+            "deleted. Choose another --repo, or give --replace."
         )
-    dropped = [name for name in earlier_targets if name not in repository.manifest["targets"]]
+    dropped = [name for name in earlier_targets if name not in repository.manifest.targets]
     if dropped and not repository.replaces:
         raise InputError(
             f"{repository.id} also holds {', '.join(dropped)}, which would be deleted. Publish "
@@ -50,17 +54,17 @@ def changes(repository: Repository, remote: Remote) -> Changes:
     theirs = remote.ids.keys() - ours - {RECORD}
     card = SECOND_CARD if CARD in theirs else CARD
     files = repository.files | {card: model_card(repository).encode()}
-    records = repository.manifest["targets"].values()
-    checked = {path: sha256 for record in records for path, sha256 in record["files"].items()}
-    local = {path: _content_ids(content, checked.get(path)) for path, content in files.items()}
+    records = repository.manifest.targets.values()
+    hashes = {path: sha256 for record in records for path, sha256 in record.files.items()}
+    local = {path: _content_ids(content, hashes.get(path)) for path, content in files.items()}
     differing = [path for path in files if remote.ids.get(path) not in local[path]]
     if in_the_way := theirs.intersection(differing):
         raise InputError(
             f"{repository.id} has {', '.join(sorted(in_the_way))}, which we did not publish as it "
             "is now. Delete or rename that there, or choose another --repo."
         )
-    listed = {path: ids for path, ids in local.items() if path not in theirs}
-    record = json.dumps(repository.manifest | {"published": listed}, indent=2).encode() + b"\n"
+    listed = {path: list(ids) for path, ids in local.items() if path not in theirs}
+    record = repository.manifest.changed(published=listed).encoded(exclude=OF_THE_FOLDER)
     added = {path: files[path] for path in differing}
     added |= {RECORD: record} if record != remote.record else {}
     return Changes(added, sorted(ours - files.keys()))
@@ -74,18 +78,12 @@ def _content_ids(content: Content, sha256: str | None) -> tuple[str, ...]:
     return hashlib.sha256(data).hexdigest(), in_git.hexdigest()
 
 
-def _read_record(
-    repo: str, record: bytes | None
-) -> tuple[dict[str, list[str]], list[str], Manifest]:
-    """The files that we published, their targets and their source."""
+def _read_record(repo: str, record: bytes | None) -> Manifest | None:
     if record is None:
-        return {}, [], {}
-    try:
-        values = json.loads(record)
-        published = {path: list(ids) for path, ids in values["published"].items()}
-        described(values["source"])
-        return published, list(values["targets"]), values["source"]
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        raise InputError(
-            f"{repo} has a {RECORD} that we did not write. Delete it, or choose another --repo."
-        ) from None
+        return None
+    with suppress(ValidationError):
+        if (manifest := Manifest.model_validate_json(record)).published is not None:
+            return manifest
+    raise InputError(
+        f"{repo} has a {RECORD} that we did not write. Delete it, or choose another --repo."
+    )

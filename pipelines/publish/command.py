@@ -1,53 +1,51 @@
 """`quantkiln publish`, in order: check the build, lay it out, check access, upload, commit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
+
 from converters.checkpoint.licence import CARD, licence_names
 from converters.errors import InputError
-from pipelines import output as folders
+from converters.sizes import spelled
 from pipelines.progress import say, table
 from pipelines.publish.card import model_card
 from pipelines.publish.eligible import check_targets, drop_private_files, read_build
 from pipelines.publish.layout import RECORD, Repository, repositories, size_of
 from pipelines.publish.terms import unmet, whole_terms
 from pipelines.publish.upload import upload
-from pipelines.recipe import Publish
-from pipelines.recipe_file import checked
-from pipelines.sizes import spelled
+from pipelines.recipe.reading import checked
+from pipelines.recipe.sections import Publish
+from pipelines.store.output import staging
 
 
 def run_publish(
-    folder: Path,
-    only: Sequence[str],
-    options: Mapping[str, Any],
-    replace: bool,
-    dry_run: bool,
-    show: Callable[[str], object],
+    folder: Path, only: Sequence[str], options: Mapping[str, Any], replace: bool, dry_run: bool
 ) -> None:
     """`options` replace the keys of the recipe's `publish`."""
     read_build(folder)  # a folder that is no build is not written to
     # Keeps builds out, and has room for the parts of a large file.
-    with folders.staging(folder) as staging:
+    with staging(folder) as room:
         manifest = read_build(folder)
-        wanted = checked(Publish, manifest["recipe"]["publish"] | dict(options), "publish", {})
+        wanted = checked(Publish, dict(manifest.recipe.publish) | dict(options), "publish", {})
         if not wanted.repo:
             raise InputError("No repository is named. Give --repo OWNER/NAME.")
         for file in drop_private_files(manifest):
             say(f"{file} is left out, since that is not the name of a licence file.")
         names = check_targets(folder, manifest, only)
-        terms = manifest["source"]["licence"] = whole_terms(manifest["source"])
-        found = repositories(folder, manifest, names, wanted, staging, replace)
+        terms = whole_terms(manifest.source)
+        manifest = manifest.changed(source=manifest.source.changed(licence=terms))
+        found = repositories(folder, manifest, names, wanted, room, replace)
         if "license" not in terms:
             say("Warning: the model's README.md declares no licence, and the card says so.")
         for repository in found:
             for warning in unmet(repository.id, repository.duties, licence_names(repository.files)):
                 say(f"Warning: {warning}")
         if dry_run:
-            show("\n\n".join(map(_preview, found)))
+            click.echo("\n\n".join(map(_preview, found)))
         else:
-            upload(found, wanted.private, show)
+            upload(found, wanted.private)
 
 
 def _preview(repository: Repository) -> str:

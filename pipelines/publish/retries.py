@@ -30,11 +30,8 @@ def retried(call: Callable[[], Result]) -> Result:
             return call()
         except (httpx.HTTPError, *BROKEN) as error:
             answer = _answer(error)
-            if (
-                answer is not None
-                and answer.status_code < 500
-                and answer.status_code not in PASSING
-            ):
+            status = None if answer is None else answer.status_code
+            if status and status < 500 and status not in PASSING:
                 raise
             seconds = wait if answer is None else min(LONGEST_WAIT, max(wait, _asked_wait(answer)))
             say(f"The Hub {_what_happened(error)}. Trying again in {seconds} s.")

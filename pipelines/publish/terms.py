@@ -7,9 +7,9 @@ from pathlib import Path
 
 from converters.checkpoint.licence import CARD
 from converters.errors import InputError
-from pipelines.hub import downloaded_folder
-from pipelines.licence import licence_terms
-from pipelines.output import Manifest
+from pipelines.inputs.hub import downloaded_folder
+from pipelines.inputs.licence import licence_terms
+from pipelines.store.manifest import SourceRecord
 
 RESERVED = "Meta Platforms, Inc. All Rights Reserved."
 NOTICE_NAMES = ("NOTICE", "NOTICE.txt", "NOTICE.md", "NOTICE.rst")
@@ -48,15 +48,13 @@ DUTIES = {
 }
 
 
-def whole_terms(source: Manifest) -> dict[str, str]:
-    """Earlier versions recorded one licence for a model and its adapter, so both are read again."""
-    if not source["adapter"] or "adapter_license" in source["licence"]:
-        return dict(source["licence"])
+def whole_terms(source: SourceRecord) -> dict[str, str]:
+    """A stored build may have one licence for a model and its adapter; both are then read again."""
+    if not source.adapter or "adapter_license" in source.licence:
+        return dict(source.licence)
     folders = [
-        downloaded_folder(place["path"], place["revision"], CARD)
-        if place["revision"]
-        else Path(place["path"])
-        for place in (source, source["adapter"])
+        downloaded_folder(place.path, place.revision, CARD) if place.revision else Path(place.path)
+        for place in (source, source.adapter)
     ]
     found = [folder for folder in folders if folder and folder.is_dir()]
     if found != folders:

@@ -1,19 +1,21 @@
 """Talking to the Hub. Nothing shows in a repository until its one commit."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
+import click
 import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
+from converters.converter import Content
 from converters.errors import InputError
+from converters.sizes import spelled
 from pipelines.progress import say
-from pipelines.publish.changes import SECOND_CARD, Remote, changes
-from pipelines.publish.layout import RECORD, Content, Repository, size_of
+from pipelines.publish.changes import SECOND_CARD, RemoteState, changes
+from pipelines.publish.layout import RECORD, Repository, size_of
 from pipelines.publish.retries import explained, retried
-from pipelines.sizes import spelled
 
 # The library would wait for ever.
 LONGEST_SILENCE = 600
@@ -22,9 +24,7 @@ LONGEST_SILENCE = 600
 Additions = dict[tuple[str, Content], hub.CommitOperationAdd]
 
 
-def upload(
-    repositories: Sequence[Repository], private: bool, show: Callable[[str], object]
-) -> None:
+def upload(repositories: Sequence[Repository], private: bool) -> None:
     """Each step is done for all of them before the next, so that one fault stops the most."""
     api = _client()
     absent, sent = [], {}
@@ -47,7 +47,7 @@ def upload(
             deleted = retried(partial(_commit, api, repository, private, additions))
         state = "Published" if additions else "Up to date:"
         gone = f"; deleted {', '.join(deleted)}" if deleted else ""
-        show(f"{state} {api.endpoint}/{repository.id}{gone}")
+        click.echo(f"{state} {api.endpoint}/{repository.id}{gone}")
 
 
 def _client() -> hub.HfApi:
@@ -72,20 +72,20 @@ def _exists(api: hub.HfApi, repo: str) -> bool:
     return True
 
 
-def _read(api: hub.HfApi, repo: str, private: bool) -> Remote:
+def _read(api: hub.HfApi, repo: str, private: bool) -> RemoteState:
     try:
         info = api.model_info(repo, revision="main", files_metadata=True)
     except RevisionNotFoundError:
-        return Remote(None, {}, None)
+        return RemoteState(None, {}, None)
     if private and info.private is False:
         raise InputError(f"{repo} is public already. Make it private, or choose another --repo.")
     ids = {f.rfilename: f.lfs.sha256 if f.lfs else f.blob_id for f in info.siblings or ()}
     if RECORD not in ids:
-        return Remote(info.sha, ids, None)
+        return RemoteState(info.sha, ids, None)
     address = hub.hf_hub_url(repo, RECORD, revision=info.sha)
     answer = hub.get_session().get(address, headers=build_hf_headers(token=api.token))
     hf_raise_for_status(answer)
-    return Remote(info.sha, ids, answer.content)
+    return RemoteState(info.sha, ids, answer.content)
 
 
 def _send_files(api: hub.HfApi, repository: Repository, private: bool) -> Additions:
@@ -112,7 +112,7 @@ def _commit(
         *map(hub.CommitOperationDelete, wanted.deleted),
     ]
     if operations:
-        message = f"Publish {', '.join(repository.manifest['targets'])}"
+        message = f"Publish {', '.join(repository.manifest.targets)}"
         api.create_commit(
             repository.id, operations, commit_message=message, parent_commit=remote.commit
         )

@@ -2,36 +2,36 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from pipelines.store.manifest import Record
 from pipelines.validation.uncertainty import difference_error
 
-Records = Mapping[str, Mapping[str, Any]]
+Targets = Mapping[str, Record]
 
 
 @dataclass(frozen=True)
-class Choice:
+class Advice:
     worthwhile: list[str]  # the best first; each is smaller than the one before it
     outdone: dict[str, str]  # the others, each with a file that is no larger and no worse
 
 
-def choice(targets: Records) -> Choice:
+def choice(targets: Targets) -> Advice:
     """Among those that passed. A larger file must gain more than the gain's standard error."""
-    passed = [name for name, record in targets.items() if record["passed"]]
+    passed = [name for name, record in targets.items() if record.passed]
     worthwhile: list[str] = []
     outdone = {}
-    for name in sorted(passed, key=lambda n: (targets[n]["weight_bytes"], targets[n]["kld"])):
+    for name in sorted(passed, key=lambda n: (targets[n].weight_bytes, targets[n].kld)):
         record, best = targets[name], targets[worthwhile[0]] if worthwhile else None
-        if best and best["kld"] - record["kld"] <= difference_error(best, record):
+        if best and (best.kld or 0) - (record.kld or 0) <= difference_error(best, record):
             outdone[name] = worthwhile[0]
         else:
             worthwhile.insert(0, name)
-    return Choice(worthwhile, outdone)
+    return Advice(worthwhile, outdone)
 
 
-def choices_by_format(targets: Records) -> dict[str, Choice]:
-    formats = dict.fromkeys(record["format"] for record in targets.values() if record["passed"])
+def choices_by_format(targets: Targets) -> dict[str, Advice]:
+    formats = dict.fromkeys(record.format for record in targets.values() if record.passed)
     return {
-        kind: choice({name: record for name, record in targets.items() if record["format"] == kind})
+        kind: choice({name: record for name, record in targets.items() if record.format == kind})
         for kind in formats
     }

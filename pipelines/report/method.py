@@ -5,15 +5,9 @@ from collections.abc import Iterator
 
 import yaml
 
-from pipelines.output import Manifest
-from pipelines.recipe import Recipe
+from converters.target import Target
+from pipelines.store.manifest import Manifest, Record
 
-ENGINES = {
-    "gguf": "llama.cpp and Ollama",
-    "onnx": "onnxruntime-genai",
-    "openvino": "OpenVINO",
-    "powerinfer": "PowerInfer",
-}
 FIGURES = (
     "KLD is the mean KL divergence of the file's next-token probabilities from those of the source "
     "in float32: lower is better, and 0 is no loss. Top-1 is how often both have the same "
@@ -24,43 +18,41 @@ FIGURES = (
 
 def recipe_text(manifest: Manifest) -> str:
     """With the targets as they were built, and the source held to its commit."""
-    source, given = manifest["source"], manifest["recipe"]
-    adapter = source["adapter"] or {}
-    pinned = given["source"] | {
-        "path": source["path"],
-        "revision": source["revision"],
-        "adapter": "@".join(filter(None, map(adapter.get, ("path", "revision")))) or None,
-    }
-    targets = {name: _pinned(record) for name, record in manifest["targets"].items()}
-    recipe = Recipe.model_validate(given | {"source": pinned, "targets": targets})
+    source, recipe = manifest.source, manifest.recipe
+    adapter = source.adapter.pinned if source.adapter else None
+    pinned = {"path": source.path, "revision": source.revision, "adapter": adapter}
+    targets = {name: _pinned(record) for name, record in manifest.targets.items()}
+    recipe = recipe.model_copy(
+        update={"source": recipe.source.model_copy(update=pinned), "targets": targets}
+    )
     values = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"publish"})
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=100)
 
 
-def _pinned(record: Manifest) -> Manifest:
-    origin = record.get("predictors", {})
-    held = {"predictors": "{path}@{revision}".format(**origin)} if origin.get("revision") else {}
-    return dict(record["settings"]) | held
+def _pinned(record: Record) -> Target:
+    key = record.settings.companion_key
+    origin = getattr(record, key, {}) if key else {}
+    held = {key: "{path}@{revision}".format(**origin)} if key and origin.get("revision") else {}
+    return record.settings.model_copy(update=held)
 
 
 def conditions(manifest: Manifest) -> list[str]:
     """A sentence for each way in which some of the targets were calibrated or scored."""
     names = defaultdict(list)
-    for name, record in manifest["targets"].items():
+    for name, record in manifest.targets.items():
         for sentence in _conditions(record):
             names[sentence].append(name)
     return [f"{', '.join(names[sentence])}: {sentence}" for sentence in sorted(names)]
 
 
-def _conditions(record: Manifest) -> Iterator[str]:
-    if record.get("earlier_recipe"):
+def _conditions(record: Record) -> Iterator[str]:
+    if record.earlier_recipe:
         yield "built before the recipe changed, which may not reproduce it."
-    for key, verb in (("calibration", "calibrated"), ("validation", "scored")):
-        if text := record.get(key):
-            windows = f"{text['samples']} windows of {text['context']} tokens"
-            yield f"{verb} on {windows}; text: {text['text']}."
-    if len(record.get("search", {}).get("steps", ())) > 1:
+    for used, verb in ((record.calibration, "calibrated"), (record.validation, "scored")):
+        if used:
+            yield f"{verb} on {used.samples} windows of {used.context} tokens; text: {used.text}."
+    if record.search and len(record.search.steps) > 1:
         yield "its size was raised until it met max_kld on the scored text."
-    if engine := record.get("engine"):
-        settings = "".join(f", {key} {value}" for key, value in engine["settings"].items())
-        yield f"run by {engine['name']} {engine['version']} on {engine['device']}{settings}."
+    if engine := record.engine:
+        settings = "".join(f", {key} {value}" for key, value in engine.settings.items())
+        yield f"run by {engine.name} {engine.version} on {engine.device}{settings}."

@@ -2,10 +2,11 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from pipelines.output import Manifest
+from converters.registry import FORMATS
+from converters.sizes import spelled
 from pipelines.report import advice, method, pictures, scorecard
 from pipelines.report.privacy import without_paths
-from pipelines.sizes import spelled
+from pipelines.store.manifest import Manifest
 
 TEMPLATES = Environment(
     loader=PackageLoader("pipelines.report", "."),
@@ -18,13 +19,14 @@ TEMPLATES = Environment(
 
 def report_page(manifest: Manifest) -> str:
     manifest = without_paths(manifest)
-    source, targets = manifest["source"], manifest["targets"]
-    replies = [source["replies"], *(record.get("replies", {}) for record in targets.values())]
+    source, targets = manifest.source, manifest.targets
+    replies = [source.replies, *(record.replies for record in targets.values())]
     return TEMPLATES.get_template("page.html").render(
-        manifest,
+        dict(manifest),
+        formats=FORMATS,
         overall=advice.choice(targets),
         choices=advice.choices_by_format(targets),
-        rows=scorecard.rows(source, targets, errors=True),
+        rows=scorecard.rows(source.perplexity, targets, errors=True),
         plot=pictures.kld_against_size(targets),
         prompts=dict.fromkeys(prompt for each in replies for prompt in each),
         recipe_text=method.recipe_text(manifest),

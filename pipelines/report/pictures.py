@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil, floor, log10
-from typing import Any
 
+from pipelines.store.manifest import Record
 from pipelines.validation.uncertainty import stated_error
 
 # A logarithmic axis has no zero.
@@ -30,12 +30,12 @@ class Plot:
     y_ticks: dict[str, float]
 
 
-def kld_against_size(targets: Mapping[str, Mapping[str, Any]]) -> Plot | None:
-    scored = {name: record for name, record in targets.items() if record["kld"] is not None}
+def kld_against_size(targets: Mapping[str, Record]) -> Plot | None:
+    scored = {name: record for name, record in targets.items() if record.kld is not None}
     if not scored:
         return None
-    sizes = [record["weight_bytes"] / 1e6 for record in scored.values()]
-    klds = [max(record["kld"], LEAST_KLD) for record in scored.values()]
+    sizes = [(record.weight_bytes or 0) / 1e6 for record in scored.values()]
+    klds = [max(record.kld or 0, LEAST_KLD) for record in scored.values()]
     margin = max(0.15 * (max(sizes) - min(sizes)), 0.03 * max(sizes))
     left, right = max(0, min(sizes) - margin), max(sizes) + margin
     bottom, top = min(klds) / 1.7, max(klds) * 1.7

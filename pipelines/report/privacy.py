@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from pipelines.output import Manifest
+from pipelines.recipe.sections import companion_keys
+from pipelines.store.manifest import Manifest
 
 # Under these keys a manifest has a place, which may be on this machine.
-PLACES = ("path", "adapter", "chat_template", "text", "predictors")
+PLACES = ("path", "adapter", "chat_template", "text", *companion_keys())
 LOCAL = re.compile(r"/|[A-Za-z]:[\\/]|\\\\")
 # In a message nothing marks a path's end, so a folder may have spaces, though not at its ends.
 _FOLDER = r"""[^\\/\s](?:[^\\/\n:]*[^\\/\s:'"(\[=])?[\\/]+"""
@@ -23,7 +24,8 @@ IN_MESSAGE = re.compile(
 
 def without_paths(manifest: Manifest) -> Manifest:
     """Local paths are cut to their last names, wherever they stand."""
-    known = {path: f"./{PureWindowsPath(path).name}" for path in _local_places(manifest)}
+    values = manifest.plain()
+    known = {path: f"./{PureWindowsPath(path).name}" for path in _local_places(values)}
     home = re.escape(str(Path.home())) if Path.home().name else "(?!)"
 
     def message(text: str) -> str:
@@ -44,19 +46,10 @@ def without_paths(manifest: Manifest) -> Manifest:
             return [public(item, "") for item in value]
         return message(value) if isinstance(value, str) else value
 
-    return dict(public(manifest, ""))
+    return Manifest.model_validate(public(values, ""))
 
 
-def public_manifest(manifest: Manifest) -> Manifest:
-    """Also without what only concerns the build's own folder and run."""
-    public = without_paths(manifest)
-    public["source"]["warnings"] = []
-    public["recipe"].pop("publish")
-    public.pop("outdated", None)
-    return public
-
-
-def _local_places(values: Manifest) -> Iterator[str]:
+def _local_places(values: dict[str, Any]) -> Iterator[str]:
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _local_places(value)

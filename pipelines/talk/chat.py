@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TextIO
 
-from converters.engine_text import Messages
 from converters.errors import InputError
-from converters.session import Session
+from converters.tokenizer.template import Messages
 from pipelines.progress import say
 from pipelines.talk.prompts import chat_ids, chat_stop_words, text_ids
 from pipelines.talk.replies import Ask, Reply, Speaker, generate
@@ -25,19 +24,19 @@ def run_chat(
     speaker: Speaker, options: Ask, system: str | None, prompt: str | None, timing: bool
 ) -> None:
     """`options` holds all but the prompt."""
-    session, typed = speaker.session, prompt is None and sys.stdin.isatty()
-    if prompt is not None and not system and not session.lexicon.template:
+    context, typed = speaker.engine.context, prompt is None and sys.stdin.isatty()
+    if prompt is not None and not system and not speaker.codec.template:
         return _continue_text(speaker, options, prompt, timing)
     opening = [{"role": "system", "content": _text(system)}] if system else []
     # A missing template, or a system message that leaves no room, is refused before any typing.
-    _fitted(session, opening, [{"role": "user", "content": "?"}], 0)
-    options = replace(options, stop_words=[*options.stop_words, *chat_stop_words(session.lexicon)])
-    room = min(options.most_tokens or session.context, int(REPLY_SHARE * session.context))
+    _fitted(speaker, opening, [{"role": "user", "content": "?"}], 0)
+    options = replace(options, stop_words=[*options.stop_words, *chat_stop_words(speaker.codec)])
+    room = min(options.most_tokens or context, int(REPLY_SHARE * context))
     turns: Messages = []
     for question in _typed_lines() if typed else _given(prompt):
         try:
             asked = [*turns, {"role": "user", "content": _text(question)}]
-            turns, ids = _fitted(session, opening, asked, room)
+            turns, ids = _fitted(speaker, opening, asked, room)
         except InputError as error:
             if not typed:
                 raise
@@ -45,15 +44,15 @@ def run_chat(
             continue
         if dropped := (len(asked) - len(turns)) // 2:
             which = "turn is" if dropped == 1 else f"{dropped} turns are"
-            say(f"[The context of {session.context} tokens is full: the oldest {which} dropped.]")
+            say(f"[The context of {context} tokens is full: the oldest {which} dropped.]")
         reply = _answer(speaker, replace(options, prompt=ids), typed, timing)
         turns.append({"role": "assistant", "content": reply.text})
 
 
 def _continue_text(speaker: Speaker, options: Ask, prompt: str, timing: bool) -> None:
     (text,) = _given(prompt)
-    ids = text_ids(speaker.session.lexicon, _text(text))
-    _check_room(speaker.session, ids)
+    ids = text_ids(speaker.codec, _text(text))
+    _check_room(speaker, ids)
     say("[The model has no chat template, so it continues the text.]")
     _answer(speaker, replace(options, prompt=ids, trim=False), typed=False, timing=timing)
 
@@ -73,21 +72,21 @@ def _answer(speaker: Speaker, ask: Ask, typed: bool, timing: bool) -> Reply:
 
 
 def _fitted(
-    session: Session, opening: Messages, turns: Messages, room: int
+    speaker: Speaker, opening: Messages, turns: Messages, room: int
 ) -> tuple[Messages, list[int]]:
     """The latest turns that leave `room`, or else the last question alone, and their ids."""
-    ids = chat_ids(session.lexicon, opening + turns)
-    while len(turns) > 1 and len(ids) + max(room, 1) > session.context:
+    ids = chat_ids(speaker.codec, opening + turns)
+    while len(turns) > 1 and len(ids) + max(room, 1) > speaker.engine.context:
         turns = turns[2:]
-        ids = chat_ids(session.lexicon, opening + turns)
-    _check_room(session, ids)
+        ids = chat_ids(speaker.codec, opening + turns)
+    _check_room(speaker, ids)
     return turns, ids
 
 
-def _check_room(session: Session, ids: list[int]) -> None:
-    if len(ids) >= session.context:
+def _check_room(speaker: Speaker, ids: list[int]) -> None:
+    if len(ids) >= speaker.engine.context:
         raise InputError(
-            f"The prompt has {len(ids)} tokens, and the context room for {session.context}. "
+            f"The prompt has {len(ids)} tokens, and the context room for {speaker.engine.context}. "
             "Shorten it, or raise --max-length."
         )
 

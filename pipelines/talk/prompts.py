@@ -5,21 +5,19 @@ import secrets
 from datetime import date
 from functools import partial
 
-from converters.checkpoint.template import render_chat, without_training_marks
-from converters.engine_text import Messages
 from converters.errors import InputError
-from converters.lexicon import any_of, spelled_ids
-from converters.session import Lexicon
-from converters.turns import SYSTEM_BREAK, layout_of, stop_words, takes_system
+from converters.running.codec import TextCodec, any_of, spelled_ids
+from converters.tokenizer.template import Messages, render_chat, without_training_marks
+from converters.tokenizer.turns import SYSTEM_BREAK, layout_of, stop_words, takes_system
 
 
-def text_ids(lexicon: Lexicon, text: str) -> list[int]:
+def text_ids(codec: TextCodec, text: str) -> list[int]:
     """A raw prompt, whose writer spells the special tokens."""
-    ids, prefix = spelled_ids(lexicon, text), list(lexicon.prefix)
+    ids, prefix = spelled_ids(codec, text), list(codec.prefix)
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
-def chat_ids(lexicon: Lexicon, messages: Messages) -> list[int]:
+def chat_ids(codec: TextCodec, messages: Messages) -> list[int]:
     """Only the template's own spellings become special tokens: those in messages wear a mask."""
     masks: dict[str, str] = {}
 
@@ -30,30 +28,30 @@ def chat_ids(lexicon: Lexicon, messages: Messages) -> list[int]:
         spellings = {mask: spelling for spelling, mask in masks.items()}
         return any_of(spellings).sub(lambda found: spellings[found[0]], stretch)
 
-    special = any_of(lexicon.specials)
+    special = any_of(codec.specials)
     safe = [message | {"content": special.sub(masked, message["content"])} for message in messages]
-    return spelled_ids(lexicon, _render(lexicon, _with_one_system(lexicon, safe)), unmasked)
+    return spelled_ids(codec, _render(codec, _with_one_system(codec, safe)), unmasked)
 
 
-def chat_stop_words(lexicon: Lexicon) -> list[str]:
-    spellings = [text for text, special in lexicon.specials.items() if special.id in lexicon.stops]
-    return stop_words(layout_of(partial(_render, lexicon)), spellings)
+def chat_stop_words(codec: TextCodec) -> list[str]:
+    spellings = [text for text, special in codec.specials.items() if special.id in codec.stops]
+    return stop_words(layout_of(partial(_render, codec)), spellings)
 
 
-def _render(lexicon: Lexicon, messages: Messages) -> str:
-    if not lexicon.template:
+def _render(codec: TextCodec, messages: Messages) -> str:
+    if not codec.template:
         raise InputError("The model has no chat template. Build it with source.chat_template.")
-    template = without_training_marks(lexicon.template)
-    return render_chat(template, messages, True, lexicon.bos, lexicon.eos, date.today())
+    template = without_training_marks(codec.template)
+    return render_chat(template, messages, True, codec.bos, codec.eos, date.today())
 
 
-def _with_one_system(lexicon: Lexicon, messages: Messages) -> Messages:
+def _with_one_system(codec: TextCodec, messages: Messages) -> Messages:
     """Templates drop or refuse a system message that is not first, and some drop any."""
     orders = [message["content"] for message in messages if message["role"] == "system"]
     turns = [message for message in messages if message["role"] != "system"]
     if not orders:
         return turns
-    if takes_system(partial(_render, lexicon)):
+    if takes_system(partial(_render, codec)):
         return [{"role": "system", "content": SYSTEM_BREAK.join(orders)}, *turns]
     first, *rest = turns or [{"role": "user", "content": ""}]
     return [first | {"content": SYSTEM_BREAK.join([*orders, first["content"]])}, *rest]

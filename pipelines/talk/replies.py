@@ -1,42 +1,37 @@
-"""Generating a reply, on a session that keeps what it has read."""
+"""Generating a reply, on an engine that keeps what it has read."""
 
 import codecs
-import importlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
 
+from converters.child import summary
 from converters.errors import InputError
-from converters.session import Placement, Session
-from pipelines.artifacts import find_artifact
-from pipelines.child import summary
+from converters.registry import find_artifact
+from converters.running.codec import TextCodec
+from converters.running.engine import Engine, EngineOptions
 from pipelines.progress import say
-from pipelines.talk.sampling import Sampling, sampler
+from pipelines.talk.sampling import SamplerOptions, sampler
 
-SESSIONS = {
-    "gguf": "LlamaCppSession",
-    "onnx": "OnnxSession",
-    "openvino": "OpenVinoSession",
-    "powerinfer": "PowerInferSession",
-}
 # A prompt is read in pieces, which bounds the logits' memory and the wait for a cancellation.
 PIECE_TOKENS = 256
 
 
 @dataclass
 class Speaker:
-    session: Session
-    known: list[int] = field(default_factory=list)  # the ids in the session's cache
+    engine: Engine
+    codec: TextCodec
+    known: list[int] = field(default_factory=list)  # the ids in the engine's cache
 
 
 @dataclass(frozen=True)
 class Ask:
     prompt: Sequence[int]  # shorter than the context
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplerOptions = field(default_factory=SamplerOptions)
     most_tokens: int | None = None
     stop_words: Sequence[str] = ()
     trim: bool = True  # drop the whitespace that opens the reply
@@ -53,14 +48,14 @@ class Reply:
     decode_seconds: float = 0
 
 
-def load_speaker(path: str, wanted: Placement, timing: bool = False) -> Speaker:
+def load_speaker(path: str, wanted: EngineOptions, timing: bool = False) -> Speaker:
     started = time.perf_counter()
     artifact = find_artifact(Path(os.path.expanduser(path)))
-    if wanted.gpu_layers is not None and artifact.format != "gguf":
+    if wanted.gpu_layers is not None and not artifact.format.engine.takes_gpu_layers:
         raise InputError("--gpu-layers is for GGUF files. Use --device to move the whole model.")
-    module = importlib.import_module(f"converters.{artifact.format}.session")
     try:
-        session: Session = getattr(module, SESSIONS[artifact.format])(artifact.path, wanted)
+        engine = artifact.format.engine(artifact.path, wanted)
+        speaker = Speaker(engine, engine.codec())
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each engine has its own types
@@ -69,57 +64,70 @@ def load_speaker(path: str, wanted: Placement, timing: bool = False) -> Speaker:
         ) from None
     if timing:
         seconds = time.perf_counter() - started
-        say(f"[load {seconds:.2f} s; on {session.device}; context {session.context} tokens]")
-    return Speaker(session)
+        say(f"[load {seconds:.2f} s; on {engine.device}; context {engine.context} tokens]")
+    return speaker
 
 
 def generate(
     speaker: Speaker, ask: Ask, show: Callable[[str], object], cancelled: Callable[[], bool]
 ) -> Reply:
-    """`show` gets the text as it becomes certain: whole characters, and no start of a stop word."""
-    session, lexicon, reply = speaker.session, speaker.session.lexicon, Reply()
+    reply = Reply()
+    for text in reply_steps(speaker, ask, reply):
+        if text:
+            show(text)
+        if cancelled():
+            break
+    return reply
+
+
+def reply_steps(speaker: Speaker, ask: Ask, reply: Reply) -> Iterator[str]:
+    """Fills in `reply`, and may be left between any two steps. Each gives the text that has become
+    certain: whole characters, and no start of a stop word."""
+    engine, codec = speaker.engine, speaker.codec
     started, unread = time.perf_counter(), list(ask.prompt)
-    short = session.short_context
-    if ask.reuse and session.continues and not len(unread) <= short < len(speaker.known):
+    short = engine.short_context
+    if ask.reuse and engine.continues and not len(unread) <= short < len(speaker.known):
         # The last id is read again, for its logits.
         reply.reused_tokens = sum(takewhile(bool, map(eq, speaker.known, unread[:-1])))
-    # Until this reply ends well, the cache counts as lost.
+    # Until a step ends well, the cache counts as lost.
     known, unread, speaker.known = unread[: reply.reused_tokens], unread[reply.reused_tokens :], []
-    session.rewind(len(known))
-    most = min(ask.most_tokens or session.context, session.context - len(ask.prompt))
+    engine.rewind(len(known))
+    most = min(ask.most_tokens or engine.context, engine.context - len(ask.prompt))
     choose, held = sampler(ask.sampling), ""
     decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
 
-    while reply.finish == "cancelled" and not cancelled():
-        piece = PIECE_TOKENS if session.continues else session.context
+    certain = ""
+    while True:
+        speaker.known = known
+        yield certain
+        if reply.finish != "cancelled":
+            return
+        speaker.known, certain = [], ""
+        piece = PIECE_TOKENS if engine.continues else engine.context
         if len(known) <= short < len(known) + len(unread):
-            session.rewind(0)
+            engine.rewind(0)
             known, unread, piece = [], known + unread, max(piece, short + 1)
-        logits = session.read(unread[:piece])
+        logits = engine.read(unread[:piece])
         known, unread = known + unread[:piece], unread[piece:]
         if unread:
             continue
         # Rows beyond the vocabulary are padding.
-        unread = [token := choose(logits[: len(lexicon.pieces)])]
+        unread = [token := choose(logits[: len(codec.pieces)])]
         reply.tokens += 1
         seconds = time.perf_counter() - started
         reply.first_token_seconds = reply.first_token_seconds or seconds
         reply.decode_seconds = seconds - reply.first_token_seconds
 
-        held += "" if token in lexicon.stops else decode(lexicon.pieces[token])
+        held += "" if token in codec.stops else decode(codec.pieces[token])
         held = held.lstrip() if ask.trim and not reply.text else held
         if stops := [at for word in ask.stop_words if (at := held.find(word)) >= 0]:
             held, reply.finish = held[: min(stops)], "stop"
-        elif token in lexicon.stops:
+        elif token in codec.stops:
             reply.finish = "stop"
         elif reply.tokens == most:
             reply.finish = "length"
-        certain = _certain(held, ask.stop_words if reply.finish == "cancelled" else ())
-        if certain:
-            show(held[:certain])
-            reply.text, held = reply.text + held[:certain], held[certain:]
-    speaker.known = known
-    return reply
+        certain = held[: _certain(held, ask.stop_words if reply.finish == "cancelled" else ())]
+        reply.text, held = reply.text + certain, held[len(certain) :]
 
 
 def _certain(text: str, stop_words: Sequence[str]) -> int:

@@ -7,10 +7,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from pydantic_core import from_json
 
 from converters.errors import InputError
-from converters.session import Session
 from pipelines.talk.prompts import chat_ids, chat_stop_words, text_ids
-from pipelines.talk.replies import Ask
-from pipelines.talk.sampling import Sampling
+from pipelines.talk.replies import Ask, Speaker
+from pipelines.talk.sampling import SamplerOptions
 
 # These do not change the answer. The last three are Open WebUI's.
 IGNORED = (
@@ -75,7 +74,7 @@ class StreamOptions(BaseModel, strict=True):
     include_usage: bool | None = None
 
 
-class Request(BaseModel, strict=True, extra="forbid"):
+class ApiRequest(BaseModel, strict=True, extra="forbid"):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -93,16 +92,16 @@ class Request(BaseModel, strict=True, extra="forbid"):
     seed: int | None = None
 
 
-class ChatRequest(Request):
+class ChatRequest(ApiRequest):
     messages: list[Message] = Field(min_length=1)
 
 
-class TextRequest(Request):
+class TextRequest(ApiRequest):
     prompt: Annotated[str, BeforeValidator(_only_one)]
     max_tokens: int | None = Field(COMPLETION_TOKENS, ge=1)
 
 
-def parsed(kind: type[Request], body: bytes) -> Request:
+def parsed(kind: type[ApiRequest], body: bytes) -> ApiRequest:
     try:
         values = from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
@@ -120,43 +119,42 @@ def parsed(kind: type[Request], body: bytes) -> Request:
         return kind.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
-        where, unknown = ".".join(map(str, first["loc"]))[:100], first["type"] == "extra_forbidden"
-        if unknown:
-            raise ApiError(
-                400, f"{where} is not supported.", where, "unsupported_parameter"
-            ) from None
+        where = ".".join(map(str, first["loc"]))[:100]
+        if first["type"] == "extra_forbidden":
+            message = f"{where} is not supported."
+            raise ApiError(400, message, where, "unsupported_parameter") from None
         raise ApiError(400, f"{where}: {first['msg']}.", where, "invalid_value") from None
 
 
-def to_ask(request: Request, session: Session) -> Ask:
-    lexicon, words = session.lexicon, list(filter(None, request.stop))
+def to_ask(request: ApiRequest, speaker: Speaker) -> Ask:
+    codec, words = speaker.codec, list(filter(None, request.stop))
     chats = isinstance(request, ChatRequest)
     key = "messages" if chats else "prompt"
     given = request.model_dump(include={key})[key]
     texts = [message["content"] for message in given] if chats else [given]
     too_long = ApiError(
         400,
-        f"The prompt does not fit in the context of {session.context} tokens. Shorten it.",
+        f"The prompt does not fit in the context of {speaker.engine.context} tokens. Shorten it.",
         key,
         "context_length_exceeded",
     )
     # Spares the tokenizer a text that cannot fit.
-    longest = max(map(len, lexicon.pieces))
-    if sum(1 + len(text) // longest for text in texts) > session.context:
+    longest = max(map(len, codec.pieces))
+    if sum(1 + len(text) // longest for text in texts) > speaker.engine.context:
         raise too_long
     try:
         if chats:
-            ids = chat_ids(lexicon, [{"role": m["role"], "content": m["content"]} for m in given])
-            words += chat_stop_words(lexicon)
+            ids = chat_ids(codec, [{"role": m["role"], "content": m["content"]} for m in given])
+            words += chat_stop_words(codec)
         else:
-            ids = text_ids(lexicon, given)
+            ids = text_ids(codec, given)
     except InputError as error:
         raise ApiError(400, str(error), key) from None
-    if len(ids) >= session.context:
+    if len(ids) >= speaker.engine.context:
         raise too_long
     if not ids:
         raise ApiError(400, "The prompt is empty.", key)
-    sampling = Sampling(**request.model_dump(include=set(vars(Sampling()))))
+    sampling = SamplerOptions(**request.model_dump(include=set(vars(SamplerOptions()))))
     most = request.max_completion_tokens or request.max_tokens
     # A cache that another request filled rounds differently, which a seed must not show.
     return Ask(ids, sampling, most, words, trim=chats, reuse=request.seed is None)

@@ -7,20 +7,20 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from pipelines.talk.replies import Ask, Reply
-from pipelines.talk.requests import ApiError, ChatRequest, Request
+from pipelines.talk.requests import ApiError, ApiRequest, ChatRequest
 
 # What the engine reports after the Ask: pieces of text, and then how it ended.
 Events = AsyncIterator[str | Reply | ApiError]
 
 
-def whole(request: Request, model: str, ask: Ask, reply: Reply) -> dict[str, Any]:
+def whole(request: ApiRequest, model: str, ask: Ask, reply: Reply) -> dict[str, Any]:
     chats = isinstance(request, ChatRequest)
     message = {"role": "assistant", "content": reply.text}
     choices = _choices({"message": message} if chats else {"text": reply.text}, reply.finish)
     return _envelope(request, model) | choices | {"usage": _usage(ask, reply)}
 
 
-async def chunks(request: Request, model: str, ask: Ask, events: Events) -> AsyncIterator[str]:
+async def chunks(request: ApiRequest, model: str, ask: Ask, events: Events) -> AsyncIterator[str]:
     chats, counted = isinstance(request, ChatRequest), request.stream_options.include_usage
     envelope = _envelope(request, model) | ({"usage": None} if counted else {})
     if chats:
@@ -40,7 +40,7 @@ async def chunks(request: Request, model: str, ask: Ask, events: Events) -> Asyn
     yield "data: [DONE]\n\n"
 
 
-def _envelope(request: Request, model: str) -> dict[str, Any]:
+def _envelope(request: ApiRequest, model: str) -> dict[str, Any]:
     kind, short = "text_completion", "cmpl"
     if isinstance(request, ChatRequest):
         kind, short = "chat.completion" + ".chunk" * request.stream, "chatcmpl"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.engine import Logits
+from converters.running.engine import Logits
 
 # Sorting a whole vocabulary takes as long as a small model's step.
 LIKELY_FEW = 256
@@ -14,7 +14,7 @@ BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplerOptions:
     temperature: float = 0
     top_k: int = 0  # 0: all
     top_p: float = 1
@@ -24,7 +24,7 @@ class Sampling:
     seed: int | None = None
 
 
-def sampler(how: Sampling) -> Callable[[Logits], int]:
+def sampler(how: SamplerOptions) -> Callable[[Logits], int]:
     """For one reply. The options apply in the order in which they are read here."""
     random = np.random.default_rng(None if how.seed is None else how.seed % 2**64)
     counts: Counter[int] = Counter()
@@ -40,7 +40,7 @@ def sampler(how: Sampling) -> Callable[[Logits], int]:
     return choose
 
 
-def _draw(logits: Logits, how: Sampling, random: np.random.Generator) -> int:
+def _draw(logits: Logits, how: SamplerOptions, random: np.random.Generator) -> int:
     weights = np.exp((logits - logits.max()) / how.temperature)  # the likeliest has 1
     if 0 < how.top_k < len(weights):
         weights *= weights >= np.partition(weights, -how.top_k)[-how.top_k]

@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from ipaddress import ip_address
-from multiprocessing.connection import Connection
 from typing import Any
 
 import fastapi
@@ -22,13 +21,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from converters.child import ChildError
 from converters.errors import InputError
 from pipelines.progress import say
 from pipelines.talk import responses
 from pipelines.talk.callers import Callers, refusal
 from pipelines.talk.replies import Ask, Reply
-from pipelines.talk.requests import ApiError, ChatRequest, Request, TextRequest, parsed
-from pipelines.talk.worker import ENGINE_DIED, relay
+from pipelines.talk.requests import ApiError, ApiRequest, ChatRequest, TextRequest, parsed
+from pipelines.talk.worker import ENGINE_DIED, EngineLine, relay
 
 LARGEST_BODY = 2 << 20
 CLIENT_GONE = 499
@@ -36,7 +36,7 @@ CLIENT_GONE = 499
 
 @dataclass
 class Service:
-    engine: Connection
+    engine: EngineLine
     name: str
     api_key: str | None
     most_waiting: int
@@ -173,7 +173,7 @@ async def _body(http: fastapi.Request) -> bytes:
     return bytes(body)
 
 
-async def _answer(service: Service, http: fastapi.Request, request: Request) -> Response:
+async def _answer(service: Service, http: fastapi.Request, request: ApiRequest) -> Response:
     if len(service.admitted) > service.most_waiting:
         raise ApiError(429, "The queue is full. Try again soon.", code="queue_full")
     reports: asyncio.Queue[Any] = asyncio.Queue()
@@ -198,7 +198,7 @@ async def _answer(service: Service, http: fastapi.Request, request: Request) -> 
 
 
 async def _attend(
-    service: Service, http: fastapi.Request, request: Request, reports: asyncio.Queue[Any]
+    service: Service, http: fastapi.Request, request: ApiRequest, reports: asyncio.Queue[Any]
 ) -> None:
     """Hold a place in the queue until the work ends or the client leaves. None ends `reports`."""
     loop, over = asyncio.get_running_loop(), threading.Event()
@@ -210,7 +210,7 @@ async def _attend(
     def work() -> None:
         try:
             relay(service.engine, request, report, over.is_set)
-        except (EOFError, OSError):
+        except (ChildError, ValueError):  # the latter from a pipe that is closed
             report(ApiError(500, ENGINE_DIED))
             service.engine_died.set()
 

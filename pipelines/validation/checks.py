@@ -3,17 +3,15 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 import torch
 
-from converters.contents import Contents
-from converters.engine import Logits
-from pipelines.recipe import Validation
+from converters.readback.contents import Contents
+from converters.running.engine import Logits
+from pipelines.recipe.sections import Validation
+from pipelines.store.manifest import Check
 from pipelines.validation.scores import mean_kld
-from quantizers.decoder import in_block
-
-Check = dict[str, Any]
+from quantizers.model.description import in_block
 
 # For matrices of at least so many bits: the most KLD that passes by default. Plain rounding of a
 # small model comes near it.
@@ -23,7 +21,7 @@ STEPWISE_KLD = 0.1
 
 
 def check(name: str, passed: bool, detail: str) -> Check:
-    return {"name": name, "passed": bool(passed), "detail": detail}
+    return Check(name=name, passed=bool(passed), detail=detail)
 
 
 def default_limit(contents: Contents, most_bits: int) -> float:
@@ -40,16 +38,12 @@ def for_bits(limits: Sequence[tuple[int, float]], bits: int) -> float:
 def quality_checks(kld: float, ratio: float, default: float, limits: Validation) -> list[Check]:
     max_kld = limits.max_kld or default
     # Where the source models the text well, the logarithm of the ratio is about the KLD.
-    max_ratio = limits.max_perplexity_ratio or round(
-        math.exp(1.25 * min(20, max(default, max_kld))), 2
-    )
+    default_ratio = round(math.exp(1.25 * min(20, max(default, max_kld))), 2)
+    max_ratio = limits.max_perplexity_ratio or default_ratio
+    detail = f"{ratio:.3f} times the source's; the limit is {max_ratio:g}"
     return [
         check("kld", kld <= max_kld, f"{kld:.4f}; the limit is {max_kld:g}"),
-        check(
-            "perplexity",
-            ratio <= max_ratio,
-            f"{ratio:.3f} times the source's; the limit is {max_ratio:g}",
-        ),
+        check("perplexity", ratio <= max_ratio, detail),
     ]
 
 

@@ -1,24 +1,15 @@
 """The part of validation that runs in the child process, beside the engine. It only observes."""
 
-import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from converters.engine import Engine, EngineSettings, Logits
-from converters.session import Placement
-from pipelines.artifacts import Artifact
-from pipelines.talk.replies import load_speaker
+from converters.registry import Artifact
+from converters.running.engine import Engine, EngineOptions, Logits
 from pipelines.validation.text_probe import TextQuestions, observe_text
 
-ENGINES = {
-    "gguf": "LlamaCpp",
-    "onnx": "OnnxRuntimeGenAI",
-    "openvino": "OpenVINO",
-    "powerinfer": "PowerInfer",
-}
 REPLAYED_TOKENS = 192
 STEPWISE_TOKENS = 16
 SPEED_TOKENS = 48
@@ -32,18 +23,13 @@ class Questions:
     stops: tuple[int, ...]  # end a sample reply
     prompts: list[tuple[list[int], int]]  # ids, and the most tokens in their reply
     vocabulary: int  # logits beyond it are padding
-
-
-def load_engine(artifact: Artifact, settings: EngineSettings) -> Engine:
-    module = importlib.import_module(f"converters.{artifact.format}.engine")
-    engine: Engine = getattr(module, ENGINES[artifact.format])(artifact.path, settings)
-    return engine
+    long: list[list[int]]  # one long sequence, in the pieces in which it is read
 
 
 def observe(
-    artifact: Artifact, settings: EngineSettings, asked: Questions
+    artifact: Artifact, options: EngineOptions, asked: Questions
 ) -> Iterator[tuple[str, Any]]:
-    engine = load_engine(artifact, settings)
+    engine = artifact.format.engine(artifact.path, options)
     yield "engine", engine.about()
     for index, window in enumerate(asked.windows):
         logits = engine.start(window[:-1])  # the last id is only ever an answer
@@ -59,23 +45,39 @@ def observe(
 
     yield "replies", [_greedy(engine, *prompt, asked) for prompt in asked.prompts]
     yield "text", observe_text(engine, asked.text)
-    prompt = ids[: min(8, settings.context // 4)]
-    yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, settings.context // 2))
+    prompt = ids[: min(8, engine.context // 4)]
+    yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, engine.context // 2))
+    if asked.long:
+        engine.reserve(sum(map(len, asked.long)))
+        yield "long", np.stack([engine.read(piece).copy() for piece in asked.long])
+
+
+def observe_sparse(
+    artifact: Artifact, options: EngineOptions, asked: Questions
+) -> Iterator[tuple[str, Any]]:
+    """Our own pass first, which stands in for an engine that is not here."""
+    import torch
+
+    from quantizers.kernels.products import linear
+
+    converter = artifact.format.converter
+    on_engine = converter.engine_inputs()[0] is not None
+    own = converter.sparse_pass(artifact.path, torch.tensor(asked.windows)[:, :-1])
+    assert own
+    yield from (("engine", own.about), ("sparsity", own.shares))
+    yield "own_opening", linear(own.states[0, :REPLAYED_TOKENS], own.head).numpy()
+    for window in own.states:
+        logits = linear(window[asked.first_scored :], own.head).numpy()
+        yield "own_logits" if on_engine else "logits", logits
+    del own
+    yield from observe(artifact, options, asked) if on_engine else ()
 
 
 def read_windows(
-    artifact: Artifact, settings: EngineSettings, windows: list[list[int]], first_scored: int
+    artifact: Artifact, options: EngineOptions, windows: list[list[int]], first_scored: int
 ) -> Iterator[Logits]:
-    engine = load_engine(artifact, settings)
+    engine = artifact.format.engine(artifact.path, options)
     return (engine.start(window[:-1])[first_scored:] for window in windows)
-
-
-def read_long(artifact: Artifact, ids: list[int], steps: int) -> Iterator[Logits]:
-    """As chat does: a prompt, whose other logits could fill the memory, and then id by id."""
-    session = load_speaker(str(artifact.path), Placement(max_length=len(ids))).session
-    prompt = len(ids) - steps
-    pieces = [ids[:prompt], *([token] for token in ids[prompt:])]
-    yield np.stack([session.read(piece).copy() for piece in pieces])
 
 
 def _greedy(engine: Engine, prompt: list[int], most: int, asked: Questions) -> list[int]:

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from converters.checkpoint.files import read_text
 from converters.checkpoint.source import Source
 from converters.errors import InputError
-from pipelines.cached_tensors import cached_tensors
-from pipelines.model import Model
+from converters.files import read_text
+from pipelines.inputs.model import Model
+from pipelines.inputs.texts import cut_windows, text_windows, window_length
 from pipelines.progress import step
-from pipelines.recipe import Validation
-from pipelines.texts import cut_windows, text_windows, window_length
-from quantizers.decoder import final_states, logits
+from pipelines.recipe.sections import Validation
+from pipelines.store.cached_tensors import cached_tensors
+from pipelines.store.hashes import digest
+from pipelines.store.manifest import TextUsed
+from quantizers.model.forward import final_states, logits
 
 SHIPPED = Path(__file__).parent / "texts"
 KINDS = ("prose", "code", "dialogue", "chinese")
@@ -41,6 +43,7 @@ class ScoringText:
 class Reference:
     """The head's inputs, not the logits, which would be a hundred times larger."""
 
+    source: Source
     text: ScoringText
     states: Tensor  # [windows, scored positions, hidden]
     perplexity: float
@@ -66,6 +69,11 @@ def scoring_text(source: Source, wanted: Validation, shipped: Path = SHIPPED) ->
     return ScoringText("built-in (model-written)", torch.cat(parts), kinds)
 
 
+def text_used(name: str, windows: Tensor) -> TextUsed:
+    samples, context = windows.shape
+    return TextUsed(text=name, samples=samples, context=context, ids_sha256=digest(windows))
+
+
 def source_logits(source: Source, states: Tensor) -> Tensor:
     return logits(source.decoder, source.weight, states)
 
@@ -74,7 +82,7 @@ def source_reference(model: Model, text: ScoringText) -> Reference:
     source, decoder = model.source, model.source.decoder
 
     def compute() -> dict[str, Tensor]:
-        with step("Scoring the source", decoder.blocks * len(text.windows)) as tick:
+        with step("Scoring the source", len(decoder.blocks) * len(text.windows)) as tick:
             states = final_states(decoder, source.weight, text.windows, tick)[:, text.scored]
             losses = [
                 cross_entropy(source_logits(source, window), text.answers(index))
@@ -87,4 +95,4 @@ def source_reference(model: Model, text: ScoringText) -> Reference:
         raise InputError(
             f"{model.source.name} computes values that are not finite. Its weights are damaged."
         )
-    return Reference(text, stored["states"], math.exp(stored["loss"]))
+    return Reference(source, text, stored["states"], math.exp(stored["loss"]))

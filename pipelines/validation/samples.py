@@ -7,12 +7,11 @@ from itertools import takewhile
 import psutil
 import torch
 
-from converters.checkpoint.tokenizer import Tokenizer
-from pipelines.cache import cached_json
-from pipelines.calibration import merged_once
-from pipelines.model import Model
+from converters.tokenizer.tokenizer import Tokenizer
+from pipelines.inputs.model import Model, merged_once
 from pipelines.progress import step
-from quantizers.sampling import sample
+from pipelines.store.cache import cached_json
+from quantizers.model.sampling import sample
 
 QUESTIONS = (
     "Why is the sky blue?",
@@ -63,11 +62,15 @@ def source_replies(model: Model, prompts: Sequence[Prompt]) -> dict[str, str]:
     def compute() -> list[list[int]]:
         length = max(len(prompt.ids) + prompt.most_tokens for prompt in prompts)
         openers = [(prompt.ids, GREEDY) for prompt in prompts]
-        how = (length, source.tokenizer.size, torch.Generator().manual_seed(0), torch.float32)
+        size, random = source.tokenizer.size, torch.Generator().manual_seed(0)
         with step("Asking the source", length - 1) as tick:
             weights = merged_once(model, model.cache)
-            rows = sample(source.decoder, weights, openers, *how, tick).tolist()
-        return [row[len(p.ids) :][: p.most_tokens] for p, row in zip(prompts, rows, strict=True)]
+            ids = sample(
+                source.decoder, weights, openers, length, size, random, torch.float32, tick
+            )
+        return [
+            row[len(p.ids) :][: p.most_tokens] for p, row in zip(prompts, ids.tolist(), strict=True)
+        ]
 
     replies = cached_json(model.cache, "reference", (model.fingerprint, prompts), compute)
     return as_text(source.tokenizer, prompts, replies)

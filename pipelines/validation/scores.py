@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipelines.validation.uncertainty import standard_error
-from quantizers.products import slabs
+from quantizers.kernels.products import slabs
 
 SLAB_ELEMENTS = 1 << 19
 
@@ -34,11 +34,15 @@ def token_scores(expected: Tensor, logits: Tensor, answers: Tensor) -> Tensor:
     return torch.cat(parts, dim=1).double()
 
 
-def summarize(scores: Tensor, kinds: tuple[str, ...]) -> dict[str, Any]:
-    """From [windows, 3, positions]."""
+def summarize(windows: list[Tensor], kinds: tuple[str, ...] = ()) -> dict[str, Any]:
+    """From the `token_scores` of each window."""
+    scores = torch.stack(windows)
     losses, klds, agreements = scores.mean(2).T.tolist()
     perplexity = math.exp(min(fmean(losses), 600))
-    figures = {
+    by_kind = {
+        kind: float(scores[[k == kind for k in kinds], 1].mean()) for kind in dict.fromkeys(kinds)
+    }
+    return {
         "perplexity": perplexity,
         "perplexity_stderr": standard_error([perplexity * loss for loss in losses]),
         "kld": max(fmean(klds), 0.0),
@@ -46,8 +50,5 @@ def summarize(scores: Tensor, kinds: tuple[str, ...]) -> dict[str, Any]:
         "top1": fmean(agreements),
         "top1_stderr": standard_error(agreements),
         "kld_by_window": klds,
+        "kld_by_kind": by_kind,
     }
-    by_kind = {
-        kind: float(scores[[k == kind for k in kinds], 1].mean()) for kind in dict.fromkeys(kinds)
-    }
-    return figures | ({"kld_by_kind": by_kind} if kinds else {})

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from datetime import date
 from os.path import commonprefix
 
-from converters.checkpoint.tokenizer import Tokenizer
-from pipelines.validation.checks import Check, check
+from converters.converter import TextLimits
+from converters.tokenizer.tokenizer import Tokenizer
+from pipelines.store.manifest import Check
+from pipelines.validation.checks import check
 from pipelines.validation.text_probe import Failure, Plain, TextAnswers, TextQuestions
 
 TEXTS = (
@@ -23,22 +25,16 @@ TEXTS = (
     " leading, and trailing  ",
 )
 RUN = 1024
-# llama.cpp and its converter take a token that is spelled so for a special one.
-HIDDEN = re.compile(
-    r"<[|｜].*[|｜]>|<fim[-_].*>|▁?<(PRE|SUF|MID|PAD|EOT|REPO|pad|eos|reponame|/s|end_of_turn)>"
-    r"|\[(PAD|EOT|EOS)\]"
-)
 
 
-def text_questions(tokenizer: Tokenizer, kind: str) -> TextQuestions:
-    hides = kind == "gguf"
+def text_questions(tokenizer: Tokenizer, limits: TextLimits) -> TextQuestions:
     return TextQuestions(
-        texts=[*TEXTS, *_added_texts(tokenizer, kind)],
-        runs=[*map(tokenizer.encode, TEXTS), *_vocabulary_runs(tokenizer, hides)],
+        texts=[*TEXTS, *_added_texts(tokenizer, limits)],
+        runs=[*map(tokenizer.encode, TEXTS), *_vocabulary_runs(tokenizer, limits.hidden)],
         chats=tokenizer.sample_chats,
-        stops=tokenizer.stops[:1] if kind == "powerinfer" else tokenizer.stops,
-        most_prefix=len(tokenizer.prefix) if kind == "openvino" else 1,
-        hides=hides,
+        stops=tokenizer.stops[: limits.most_stops],
+        most_prefix=limits.most_prefix,
+        hidden=limits.hidden,
     )
 
 
@@ -56,7 +52,7 @@ def tokenizer_checks(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswe
     ]
 
 
-def _added_texts(tokenizer: Tokenizer, kind: str) -> list[str]:
+def _added_texts(tokenizer: Tokenizer, limits: TextLimits) -> list[str]:
     """Every added token, and whitespace on each side of a marker. Where the engine has no way to
     swallow it the template leaves it out, which the chat check sees."""
     added = [token for _, token in sorted(tokenizer.codec.get_added_tokens_decoder().items())]
@@ -64,15 +60,14 @@ def _added_texts(tokenizer: Tokenizer, kind: str) -> list[str]:
         "one" + "two".join(token.content for token in added[start : start + 32]) + "three"
         for start in range(0, len(added), 32)
     ]
-    before = kind == "openvino"
-    after = kind in ("onnx", "openvino") or (kind == "gguf" and tokenizer.swallows_like_phi3)
+    before, after = limits.swallows_before, limits.swallows_after
     for marker in tokenizer.markers:
         texts += [f"one \n{marker.content}two {marker.content}"] * (before or not marker.lstrip)
         texts += [f"{marker.content} one{marker.content}\n two"] * (after or not marker.rstrip)
     return texts
 
 
-def _vocabulary_runs(tokenizer: Tokenizer, hides: bool) -> list[list[int]]:
+def _vocabulary_runs(tokenizer: Tokenizer, hidden: re.Pattern[str] | None) -> list[list[int]]:
     """Every id, in runs that are whole UTF-8 text. Each starts with a letter, since engines drop
     a space at the start, and some after a special token."""
     pieces, letter = tokenizer.pieces, tokenizer.encode("a")
@@ -85,7 +80,7 @@ def _vocabulary_runs(tokenizer: Tokenizer, hides: bool) -> list[list[int]]:
             continue
         if not piece:
             silent.append(index)
-        elif hides and piece[-1] in b">]" and HIDDEN.fullmatch(tokenizer.spelling(index)):
+        elif hidden and piece[-1] in b">]" and hidden.fullmatch(tokenizer.spelling(index)):
             doubtful.append([*letter, index])
         elif piece.isascii() or _is_text(piece):
             runs[-1].append(index)
@@ -114,7 +109,7 @@ def tokenizer_check(tokenizer: Tokenizer, asked: TextQuestions, found: Plain | F
         if ids not in (expected := tokenizer.readings(text)):
             return check("tokenizer", False, f"{text!r:.80}: {_difference(ids, expected[0])}")
     for run, text in zip(asked.runs, decoded, strict=True):
-        if fault := _misprint(tokenizer, run, text, asked.hides):
+        if fault := _misprint(tokenizer, run, text, asked.hidden):
             return check("tokenizer", False, fault)
     detail = f"the source's ids for {len(asked.texts)} texts, and its text for every id"
     spelled = "".join(map(tokenizer.spelling, tokenizer.prefix))
@@ -130,9 +125,11 @@ def tokenizer_check(tokenizer: Tokenizer, asked: TextQuestions, found: Plain | F
     return check("tokenizer", True, detail)
 
 
-def _misprint(tokenizer: Tokenizer, run: list[int], found: str, hides: bool) -> str | None:
+def _misprint(
+    tokenizer: Tokenizer, run: list[int], found: str, hidden: re.Pattern[str] | None
+) -> str | None:
     pieces = [*map(tokenizer.pieces.__getitem__, run)]
-    if hides and HIDDEN.fullmatch(tokenizer.spelling(run[-1])) and found.strip() == "a":
+    if hidden and hidden.fullmatch(tokenizer.spelling(run[-1])) and found.strip() == "a":
         return None
     expected, printed = b"".join(pieces), found.encode()
     spaces = [len(text) - len(text.lstrip(b" ")) for text in (expected, printed)]

@@ -1,14 +1,15 @@
 """What an engine makes of text. It runs in the child process, and only observes."""
 
-import importlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from converters.engine import Engine
-from converters.engine_text import EngineText, Messages
-from pipelines.child import summary
+from converters.child import summary
+from converters.format import Format
+from converters.running.engine import Engine, EngineText
+from converters.tokenizer.template import Messages
 
 TextAnswers = dict[str, Any]
 Plain = tuple[list[list[int]], list[str], list[int]]  # the texts' ids, the runs' text, the prefix
@@ -21,7 +22,7 @@ class TextQuestions:
     chats: list[Messages]
     stops: tuple[int, ...]  # that the engine must know
     most_prefix: int  # how many ids it can put before a plain prompt
-    hides: bool  # whether it takes some spellings for special tokens, whatever the file says
+    hidden: re.Pattern[str] | None  # spellings that it takes for special tokens
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Failure:
 
 def observe_text(engine: Engine, asked: TextQuestions) -> TextAnswers:
     try:
-        text = engine.text
+        text = engine.text()
     except Exception as error:
         return dict.fromkeys(("tokenizer", "chat", "stops"), Failure(summary(error)))
     stops = _attempt(lambda: [(engine.stops_on(i), text.decode([i])) for i in asked.stops])
@@ -48,10 +49,11 @@ def observe_tokenizer(text: EngineText, asked: TextQuestions) -> TextAnswers:
     return {"tokenizer": _attempt(plain), "chat": chats}
 
 
-def observe_files(kind: str, folder: Path, asked: TextQuestions) -> Iterator[TextAnswers | Failure]:
+def observe_files(
+    kind: Format, folder: Path, asked: TextQuestions
+) -> Iterator[TextAnswers | Failure]:
     """Of a folder that has a format's tokenizer, and no weights."""
-    module = importlib.import_module(f"converters.{kind}.text")
-    yield _attempt(lambda: observe_tokenizer(module.without_weights(folder), asked))
+    yield _attempt(lambda: observe_tokenizer(kind.engine.text_alone(folder), asked))
 
 
 def _attempt(ask: Callable[[], Any]) -> Any:

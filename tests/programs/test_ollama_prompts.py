@@ -9,11 +9,11 @@ import httpx
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from benchmarks.sources import SMALL_MODEL, fetch_model, open_source
-from converters.gguf.modelfile import modelfile
-from tests.checkpoints import CHATML, SHARED, need_shared
-from tests.engines import FLOAT_TARGETS, build
+from converters.gguf.ollama.modelfile import modelfile
+from stand_ins.sources import SMALL_MODEL, fetch_model, open_source
 from tests.programs.test_programs import ollama
+from tests.support.checkpoints import CHATML, SHARED, need_shared
+from tests.support.engines import FLOAT_TARGETS, build
 
 HARD = ' \u3000a <b> & "c": {d, [e]} \\ \\u003c 世界\u2028\t\x01🙂\xa0\n'
 PLACE = {"type": "string", "description": HARD, "enum": ["a", "b"]}

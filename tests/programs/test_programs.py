@@ -11,11 +11,11 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.sources import SMALL_MODEL, fetch_model, open_source
-from converters.checkpoint.tokenizer import CHAT
-from tests.checkpoints import FAMILIES
-from tests.engines import build
-from tests.trained import ANSWER, QUESTION, make_trained
+from converters.tokenizer.tokenizer import CHAT
+from stand_ins.sources import SMALL_MODEL, fetch_model, open_source
+from tests.support.checkpoints import FAMILIES
+from tests.support.engines import build
+from tests.support.trained import ANSWER, QUESTION, make_trained
 
 SYSTEM = {"role": "system", "content": "Be kind."}
 

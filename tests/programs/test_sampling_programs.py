@@ -3,10 +3,14 @@
 import httpx
 import pytest
 
-from tests.checkpoints import make_checkpoint
-from tests.engines import FLOAT_TARGETS, build, random_ids
+from tests.converters.checkpoint.test_sampling_settings import (
+    SETTINGS,
+    source_chances,
+    with_settings,
+)
 from tests.programs.test_programs import llama_server, ollama
-from tests.test_sampling_settings import SETTINGS, source_chances, with_settings
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import FLOAT_TARGETS, build, random_ids
 
 
 @pytest.mark.parametrize("settings", SETTINGS)

@@ -1,0 +1,185 @@
+"""What planning, writing, validating and publishing ask of a format."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from converters.checkpoint.source import Source
+from converters.export.plan import FilePlan
+from converters.export.tensors import Tensors
+from converters.readback.contents import Contents
+from converters.target import Target
+from converters.tokenizer.tokenizer import Tokenizer
+from quantizers.grids.grid import Grid, Stored
+from quantizers.model.description import Decoder
+from quantizers.model.forward import Allocate, Tick
+
+AnyTarget = TypeVar("AnyTarget", bound=Target)
+Part = dict[str, Tensor]
+# From room for large tensors, and the parts that an earlier run left: each further one, numbered.
+Resume = Callable[[Allocate, Sequence[Part]], Iterator[tuple[int, Part]]]
+Progress = Callable[[str, int | None], AbstractContextManager[Tick]]
+Content = Path | bytes
+ROPE_FEATURES = (
+    *("rope.interleaved", "rope.divisors"),
+    *("rope.long_divisors", "rope.short_context", "rope.amplitude"),
+)
+
+
+@dataclass(frozen=True)
+class Companion:
+    """The further files that a target names."""
+
+    path: str  # a folder, or a Hub id
+    revision: str | None  # the commit, on the Hub
+    folder: Path
+    files: tuple[str, ...]
+
+    @property
+    def absent(self) -> list[str]:
+        return [name for name in self.files if not (self.folder / name).is_file()]
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In bytes, beyond those of any target."""
+
+    engine_memory: int  # for its weights
+    writing_memory: int = 0
+    staging_disk: int = 0  # beside the output, while it is written
+    cache_disk: int = 0
+    streams: int = 0  # of the calibration text, that its exporter holds
+
+
+@dataclass(frozen=True)
+class Export(Generic[AnyTarget]):
+    """One target to write, and what the build lends for that."""
+
+    name: str
+    target: AnyTarget
+    folder: Path
+    path: Path
+    source: Source  # with the context that the artifact declares
+    grids: Mapping[str, Grid]
+    tensors: Tensors
+    windows: Callable[[], Tensor] | None
+    companion: Companion | None
+    device: torch.device
+    dtype: torch.dtype
+    step: Progress
+    resumed: Callable[[int, Resume], list[Part]]  # so many parts, through the cache
+
+    @contextmanager
+    def writing(self) -> Iterator[Tensors]:
+        """The tensors, each of which moves the progress on."""
+        with self.step(f"Writing {self.name}", len(self.source.saved.tensors)) as tick:
+
+            def counted(name: str) -> Stored:
+                tick()
+                return self.tensors(name)
+
+            yield counted
+
+
+@dataclass(frozen=True)
+class TextLimits:
+    """What an engine cannot do with text, however right the file is."""
+
+    most_prefix: int = 1  # ids before a plain prompt
+    most_stops: int | None = None
+    swallows_before: bool = False  # the whitespace before a marker that asks for that
+    swallows_after: bool = False
+    hidden: re.Pattern[str] | None = None  # spellings that it takes for special tokens
+
+
+@dataclass(frozen=True)
+class SparsePass:
+    """Our own pass over a file whose engine skips neurons."""
+
+    about: dict[str, Any]  # for the record, if it stands in for the engine
+    shares: list[dict[str, float]]  # of each block's neurons
+    states: Tensor  # the head's inputs
+    head: Tensor
+
+
+@dataclass(frozen=True)
+class Publication:
+    """One target on its way into a repository. Records are as the manifest spells them."""
+
+    name: str
+    folder: Path
+    records: Mapping[str, Mapping[str, Any]]  # of all targets that belong there
+    model_name: str
+    split_size: int
+    staging: Path
+    step: Progress
+
+
+@dataclass(frozen=True)
+class Placed:
+    path: str
+    files: dict[str, Path]
+    beside: dict[str, Content] = field(default_factory=dict)  # that its record does not list
+
+
+class Converter(ABC, Generic[AnyTarget]):
+    features: Collection[str] = ()  # of blocks; a model with any other is refused
+    sparse = False
+    engine_setting: str | None = None  # the variable that names a user's own build of the engine
+
+    @abstractmethod
+    def plan(self, source: Source, target: AnyTarget, companion: Companion | None) -> FilePlan:
+        """From headers alone. Refuses what the format cannot hold."""
+
+    @abstractmethod
+    def write(self, export: Export[AnyTarget]) -> dict[str, Any]:
+        """Returns what the record says of the content: `tensors`, and keys of its own."""
+
+    @abstractmethod
+    def contents(self, path: Path, source: Source) -> Contents:
+        """Of any tool's artifact."""
+
+    def costs(self, decoder: Decoder, target: AnyTarget, size: int, calibrated: bool) -> Costs:
+        return Costs(size)
+
+    def companion_files(self, present: Collection[str], decoder: Decoder, origin: str) -> list[str]:
+        return []
+
+    def check_companion(self, companion: Companion, decoder: Decoder) -> None:
+        return
+
+    def write_tokenizer(self, folder: Path, source: Source) -> bool:
+        """Alone, for `Engine.text_alone` to try. False if the engine cannot load it so."""
+        return False
+
+    def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
+        return TextLimits()
+
+    def engine_inputs(self, building: bool = False) -> tuple[Path | None, object]:
+        """A user's own build of the engine, and its settings. Refuses one that is wrong."""
+        return None, None
+
+    def sparse_pass(self, path: Path, windows: Tensor) -> SparsePass | None:
+        return None
+
+    def notes(self, record: Mapping[str, Any]) -> Iterable[str]:
+        """For the scorecard."""
+        return ()
+
+    def place(self, publication: Publication) -> Placed:
+        """Alone in its repository, a folder is the repository."""
+        name, records = publication.name, publication.records
+        start, file = f"{name}/" * (len(records) > 1), records[name]["path"].partition("/")[2]
+        own = {start + each: publication.folder / each for each in records[name]["files"]}
+        return Placed((start + file).rstrip("/") or ".", own)
+
+    def card_values(self, name: str, records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """For its lines in the card, as `own`."""
+        return {}

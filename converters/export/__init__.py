@@ -1,0 +1,1 @@
+"""What the formats share in planning and writing files."""

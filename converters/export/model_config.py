@@ -1,0 +1,69 @@
+"""The config.json beside an exported graph, in the keys of a class that transformers has."""
+
+from typing import Any
+
+from converters.checkpoint.source import Source
+from converters.config import Config
+from converters.export.tokenizer_files import rope_switch, special_ids
+from quantizers.model.description import Decoder
+
+
+def model_config(source: Source) -> dict[str, Any]:
+    decoder, model_type = source.decoder, source.family.plain_type or source.family.architecture
+    spec = decoder.uniform
+    return {
+        "architectures": [f"{model_type.capitalize()}ForCausalLM"],
+        "model_type": model_type,
+        **network_keys(decoder),
+        "max_position_embeddings": decoder.context,
+        "sliding_window": spec.window,
+        "tie_word_embeddings": decoder.tied,
+        "rope_parameters": {
+            **_rope_scaling(decoder, source.config),
+            "rope_theta": spec.rope.base,
+            "partial_rotary_factor": spec.rope.size / spec.head_size,
+        },
+        # Without it Phi-3's class assumes a switch at 4,096, and optimum-intel acts on that.
+        **({"original_max_position_embeddings": decoder.context} if model_type == "phi3" else {}),
+        **rope_switch(source),
+        **special_ids(source),
+    }
+
+
+def network_keys(decoder: Decoder) -> dict[str, Any]:
+    spec = decoder.uniform
+    return {
+        "vocab_size": decoder.vocab,
+        "hidden_size": decoder.hidden,
+        "intermediate_size": spec.ffn,
+        "num_hidden_layers": len(decoder.blocks),
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_size,
+        "hidden_act": spec.activation,
+        "attention_bias": spec.qkv_bias,
+        "rms_norm_eps": decoder.epsilon,
+    }
+
+
+def _rope_scaling(decoder: Decoder, published: Config) -> dict[str, Any]:
+    rope = decoder.uniform.rope
+    if rope.long_divisors:
+        return {
+            "rope_type": "longrope",
+            "original_max_position_embeddings": rope.short_context,
+            "short_factor": rope.divisors,
+            "long_factor": rope.long_divisors,
+            "factor": max(1.0, decoder.context / rope.short_context),
+            # Stated, since its default follows the context, which the folder may have shortened.
+            "attention_factor": rope.amplitude,
+        }
+    if rope.linear_factor and rope.amplitude == 1:
+        return {"rope_type": "linear", "factor": rope.linear_factor}
+    if not rope.divisors:
+        return {"rope_type": "default"}
+    # The other kinds' settings cannot be told from their divisors.
+    sections = filter(None, map(published.section, ("rope_parameters", "rope_scaling")))
+    *earlier, last = (section.values for section in sections)
+    kind = last.get("rope_type") or last["type"]
+    return {**(earlier[0] if earlier else {}), **last, "rope_type": kind}

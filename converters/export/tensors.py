@@ -1,0 +1,64 @@
+"""Between the tensors that quantizers make and the bytes that formats store."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from converters.errors import InputError
+from quantizers.grids.grid import Quantized, Stored, stack_rows
+from quantizers.model.description import BlockSpec
+
+Tensors = Callable[[str], Stored]
+Bytes = NDArray[Any]  # uint8; numpy's types lose that in bit operations
+ROTATED = (".q", ".k", ".q_bias", ".k_bias")
+
+
+def as_float(name: str, tensor: Stored, dtype: torch.dtype) -> Tensor:
+    assert isinstance(tensor, Tensor), f"{name} was planned as a float tensor"
+    converted = tensor.to(dtype)
+    if not all(extreme.isfinite() for extreme in converted.aminmax()):
+        kind = str(dtype).removeprefix("torch.")
+        raise InputError(
+            f"Tensor {name} has values that are not finite as {kind}. "
+            "Choose a wider type, or check the checkpoint."
+        )
+    return converted
+
+
+def raw_bytes(tensor: Tensor) -> Bytes:
+    return tensor.contiguous().view(torch.uint8).numpy()
+
+
+def join_rows(parts: list[Stored]) -> Stored:
+    """Stack matrices that are all float, or all on one grid."""
+    if len(parts) == 1:
+        return parts[0]
+    if quantized := [part for part in parts if isinstance(part, Quantized)]:
+        return stack_rows(quantized)
+    return torch.cat([part for part in parts if isinstance(part, Tensor)])
+
+
+def rows_by_halves(spec: BlockSpec, count: int) -> NDArray[np.int64]:
+    """The order of a ROTATED tensor's rows in which pairs (2j, 2j+1) become (j, j + size/2)."""
+    size = spec.rope.size
+    order = np.r_[0:size:2, 1:size:2, size : spec.head_size]
+    return np.arange(count).reshape(-1, spec.head_size)[:, order].ravel()
+
+
+def unpack_bits(packed: Bytes, bits: int) -> Bytes:
+    """The inverse of `pack_bits` with a stride of one."""
+    places = [packed >> shift & np.uint8(2**bits - 1) for shift in range(0, 8, bits)]
+    return np.stack(places, -1).reshape(*packed.shape[:-1], -1)
+
+
+def pack_bits(values: Bytes, bits: int, stride: int = 1) -> Bytes:
+    """Pack along the last axis. Values `stride` apart share a byte, the earlier in the low bits."""
+    lanes = values.reshape(*values.shape[:-1], -1, 8 // bits, stride)
+    packed = lanes[..., 0, :].copy()
+    for place in range(1, 8 // bits):
+        packed |= lanes[..., place, :] << (bits * place)
+    return packed.reshape(*values.shape[:-1], -1)

@@ -1,0 +1,53 @@
+"""The tokenizer in Hugging Face's files, for the engines that read those."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from converters.checkpoint.source import Source
+from converters.tokenizer.template import trimmed
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def special_ids(source: Source) -> dict[str, Any]:
+    """As transformers' configs spell them. Engines want all three, used or not."""
+    tokenizer = source.tokenizer
+    eos = tokenizer.stops[0]
+    return {
+        "bos_token_id": eos if tokenizer.bos is None else tokenizer.bos,
+        "eos_token_id": list(tokenizer.stops),
+        "pad_token_id": eos if tokenizer.padding is None else tokenizer.padding,
+    }
+
+
+def rope_switch(source: Source) -> dict[str, int]:
+    """For config.json: the length past which a cache must be made again."""
+    rope = source.decoder.uniform.rope
+    return {"original_max_position_embeddings": rope.short_context} if rope.long_divisors else {}
+
+
+def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
+    """`spec` is the content of tokenizer.json."""
+    tokenizer = source.tokenizer
+    ids = special_ids(source)
+    settings = {
+        # Any other class makes transformers rebuild tokenizer.json by its own rules.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "add_bos_token": tokenizer.prefix == (tokenizer.bos,),
+        "add_eos_token": False,
+        "bos_token": tokenizer.spelling(ids["bos_token_id"]),
+        "eos_token": tokenizer.spelling(tokenizer.stops[0]),
+        "pad_token": tokenizer.spelling(ids["pad_token_id"]),
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": source.decoder.context,
+    }
+    if tokenizer.unknown is not None:
+        settings["unk_token"] = tokenizer.spelling(tokenizer.unknown)
+    if tokenizer.template:
+        settings["chat_template"] = template = trimmed(tokenizer.template)
+        (folder / "chat_template.jinja").write_bytes(template.encode())
+    write_json(folder / "tokenizer_config.json", settings)
+    (folder / "tokenizer.json").write_bytes(json.dumps(spec, ensure_ascii=False).encode())

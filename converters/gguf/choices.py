@@ -1,0 +1,67 @@
+"""The size and speed of a GGUF file under every choice of types."""
+
+from collections.abc import Mapping
+from math import prod
+
+from converters.checkpoint.source import Source
+from converters.export.decoding_time import Grids, decoding_time
+from converters.export.plan import Choices
+from converters.gguf.blocks import GRIDS, TYPE_NAMES
+from converters.gguf.plan import file_tensors, preset_types
+from converters.gguf.presets import PRESETS
+from converters.gguf.writer import aligned, file_bytes, matrix_types, tensor_bytes
+from quantizers.grids.grid import Grid
+from quantizers.model.description import Decoder
+
+# Measured on two cores with AVX-512. The first four are repacked at load; the others are not.
+PICOSECONDS_A_WEIGHT = (
+    {"Q2_K": 17, "Q4_K": 19, "IQ4_NL": 19, "Q4_0": 20}
+    | {"Q3_K": 25, "Q6_K": 28, "IQ4_XS": 29, "Q5_K": 30, "Q4_1": 30}
+    | {"Q5_0": 33, "Q8_0": 33, "Q5_1": 34, "F16": 59}
+)
+USUAL_PRESETS = ("Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "f16")
+MOST_SLOWDOWN, TIME_WORTH = 1.08, 1.0
+
+
+def choices(source: Source) -> Choices:
+    matrices = source.decoder.matrices()
+    options = {
+        tuple(parts): _sizes(sum(matrices[part][0] for part in parts), matrices[parts[0]][1])
+        for parts in file_tensors(source).values()
+        if parts[0] in matrices
+    }
+    unrounded = file_bytes(source, dict.fromkeys(matrices, "F16"))
+    fixed = unrounded - sum(sizes[None] for sizes in options.values())
+
+    def preset_file(preset: str) -> tuple[int, Grids]:
+        grids = {name: GRIDS.get(fits) for name, (*_, fits) in preset_types(source, preset).items()}
+        return fixed + sum(sizes[grids[parts[0]]] for parts, sizes in options.items()), grids
+
+    usual = map(preset_file, USUAL_PRESETS)
+    speed = decoding_time(source.decoder, options, _picoseconds, usual, MOST_SLOWDOWN, TIME_WORTH)
+    return Choices(options, fixed, speed)
+
+
+def _sizes(rows: int, columns: int) -> dict[Grid | None, int]:
+    """Of a matrix, in each type that fits its rows."""
+    sizes: dict[Grid | None, int] = {None: aligned(tensor_bytes((rows, columns), "F16"))}
+    for kind, grid in GRIDS.items():
+        if columns % (grid.nest or grid.width(columns)) == 0:
+            sizes[grid] = aligned(tensor_bytes((rows, columns), kind))
+    return sizes
+
+
+def _picoseconds(grid: Grid | None) -> int:
+    return PICOSECONDS_A_WEIGHT[TYPE_NAMES[grid] if grid else "F16"]
+
+
+def nearest_preset(decoder: Decoder, grids: Mapping[str, Grid]) -> str:
+    """A file must name one preset. A mix names that of its median weight's type."""
+    sizes = {name: prod(shape) for name, shape in decoder.matrices().items()}
+    types = matrix_types(decoder, "f16", grids)
+    below = 0
+    for name in sorted(sizes, key=lambda name: tensor_bytes((256,), types[name])):
+        below += sizes[name]
+        if 2 * below >= sum(sizes.values()):
+            break
+    return [preset for preset, kind in PRESETS.items() if kind == types[name]][-1]

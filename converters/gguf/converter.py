@@ -1,0 +1,105 @@
+"""GGUF's answers to the pipelines."""
+
+import re
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from converters.checkpoint.source import Source
+from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
+from converters.errors import InputError
+from converters.export.context import with_right_context
+from converters.export.plan import FilePlan, substitutions
+from converters.gguf import GgufTarget, publishing, writer
+from converters.gguf.blocks import GRIDS
+from converters.gguf.choices import choices, nearest_preset
+from converters.gguf.contents import read_contents
+from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
+from converters.gguf.plan import preset_types
+from converters.gguf.vocabulary import add_vocabulary, model_name, pre_tokenizer, stop_keys
+from converters.tokenizer.tokenizer import Tokenizer
+from quantizers.model.description import Decoder
+
+CONTEXT_STEP = 256  # llama.cpp rounds the context that it allocates up to this
+AT_SWITCH = (
+    "takes longrope's long factors even for short prompts once its context passes the switch"
+)
+# llama.cpp and its converter take a token that is spelled so for a special one.
+HIDDEN = re.compile(
+    r"<[|｜].*[|｜]>|<fim[-_].*>|▁?<(PRE|SUF|MID|PAD|EOT|REPO|pad|eos|reponame|/s|end_of_turn)>"
+    r"|\[(PAD|EOT|EOS)\]"
+)
+
+
+class GgufConverter(Converter[GgufTarget]):
+    features = ("window", "qkv_bias", "activation relu", *ROPE_FEATURES)
+
+    def plan(self, source: Source, target: GgufTarget, companion: Companion | None) -> FilePlan:
+        decoder, tokenizer = source.decoder, source.tokenizer
+        _check_network(source)
+        pre_tokenizer(tokenizer)
+        stop_keys(tokenizer)
+        fitted = preset_types(source, target.type or "f16")
+        grids = {name: GRIDS[stored] for name, (*_, stored) in fitted.items() if stored in GRIDS}
+        warnings = [*substitutions(fitted), *modelfile_warnings(tokenizer)]
+        if len(tokenizer.prefix) > 1:
+            prefix = "".join(map(tokenizer.spelling, tokenizer.prefix))
+            warnings.append(
+                f"llama.cpp cannot add {prefix} itself: outside chat, start prompts with it."
+            )
+        plan = FilePlan(grids, tuple(warnings))
+        plan = with_right_context(plan, decoder, "llama.cpp", False, AT_SWITCH, target.long_context)
+        if not target.type:
+            return replace(plan, choices=choices(source))
+        types = writer.matrix_types(decoder, target.type, grids)
+        size, count = writer.file_bytes(source, types), writer.tensor_count(source)
+        plan = replace(plan, types=types, size_range=(size, size), tensor_count=count)
+        return replace(plan, in_float16=()) if target.type in ("f32", "bf16") else plan
+
+    def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
+        """llama.cpp maps float weights, and lays quantized ones out anew."""
+        return Costs(int(1.2 * size) * target.quantized)
+
+    def write(self, export: Export[GgufTarget]) -> dict[str, Any]:
+        source, path = export.source, export.path
+        preset = export.target.type or nearest_preset(source.decoder, export.grids)
+        with export.writing() as tensors:
+            types = writer.write(path, source, preset, export.grids, tensors)
+            (export.folder / MODELFILE).write_bytes(modelfile(path.name, source).encode())
+        return {"tensors": types, "preset": preset}
+
+    def write_tokenizer(self, folder: Path, source: Source) -> bool:
+        with closing(gguf.GGUFWriter(folder / "text.gguf", source.family.architecture)) as file:
+            file.add_name(model_name(source.name, source.tokenizer))
+            add_vocabulary(file, source.tokenizer, source.decoder.vocab)
+            writer.write_header(file)
+        return True
+
+    def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
+        return TextLimits(swallows_after=tokenizer.swallows_like_phi3, hidden=HIDDEN)
+
+    contents = staticmethod(read_contents)
+    place = staticmethod(publishing.place)
+    card_values = staticmethod(publishing.card_values)
+
+
+def _check_network(source: Source) -> None:
+    spec, architecture = source.decoder.uniform, source.family.architecture
+    if spec.activation == "relu":
+        raise InputError(
+            "llama.cpp would compute SiLU for this ReLU model. Choose powerinfer or another format."
+        )
+    if architecture == "llama" and spec.rope.size != spec.head_size:
+        raise InputError("llama.cpp rotates the whole of a Llama head. Choose another format.")
+    if architecture == "llama" and spec.rope.long_divisors:
+        raise InputError("GGUF has no longrope for a Llama model. Choose another format.")
+    if architecture == "phi3" and spec.hidden != spec.heads * spec.head_size:
+        raise InputError("llama.cpp cannot load a Phi-3 with this head_dim. Choose another format.")
+    if spec.rope.long_divisors and spec.rope.short_context % CONTEXT_STEP:
+        raise InputError(
+            f"llama.cpp allocates contexts in steps of {CONTEXT_STEP} tokens, so it cannot change "
+            f"longrope's factors at {spec.rope.short_context}. Choose another format."
+        )

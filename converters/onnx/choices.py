@@ -1,0 +1,88 @@
+"""The size and speed of an ONNX model under every choice of grids."""
+
+from collections.abc import Mapping
+from math import prod
+
+from converters.export.decoding_time import Grids, decoding_time
+from converters.export.plan import Choices, integer_options, vector_elements
+from converters.onnx import OnnxTarget
+from converters.onnx.plan import fitted, rotates_apart, states_zero_points
+from quantizers.grids.grid import Grid, integer_grid
+from quantizers.model.description import Decoder, in_block
+
+# Upper bounds on the graph's own bytes, padding included.
+MODEL_BYTES = 4000
+BLOCK_BYTES = 1500
+ROTATION_BYTES = 500
+TENSOR_BYTES = 260
+FLOAT_BYTES = 2 * TENSOR_BYTES
+# On two cores with AVX-512, by bits, for groups of at most 32, of 64, and wider.
+PICOSECONDS_A_WEIGHT = {4: (34, 31, 26), 8: (60, 57, 44), 16: (140,) * 3}
+# Mixes run up to a tenth slower than these times predict.
+MOST_SLOWDOWN, TIME_WORTH = 0.95, 4.0
+
+
+def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
+    provider, kinds = target.provider, integer_options(target.group_size, target.symmetric)
+    grids = [integer_grid(bits, group, symmetric) for bits in (4, 8) for group, symmetric in kinds]
+    options: dict[tuple[str, ...], dict[Grid | None, int]] = {}
+    for name, (rows, columns) in decoder.matrices().items():
+        floats = 2 * rows * columns + FLOAT_BYTES
+        fitting = filter(None, (fitted(grid, name, columns, provider) for grid in grids))
+        # DirectML looks tokens up in a float16 table, whatever the head is.
+        copy = floats if (provider, name) == ("dml", "embedding") else 0
+        options[name,] = {None: floats} | {
+            grid: copy + _matrix_bytes(name, rows, columns, grid, provider)
+            for grid in fitting
+            if not copy or decoder.tied
+        }
+    fixed = _fixed_bytes(decoder, provider)
+    if provider != "cpu":
+        return Choices(options, fixed)
+    # On one grid, q, k and v are one product, which decodes faster than three.
+    for index in range(len(decoder.blocks)):
+        names = tuple(f"{index}.{part}" for part in "qkv")
+        each = [options.pop((name,)) for name in names]
+        options[names] = {grid: sum(sizes[grid] for sizes in each) for grid in each[0]}
+    usual = (_builders_file(decoder, *bits) for bits in ((4, 4), (4, 8), (8, 8), (16, 16)))
+    speed = decoding_time(decoder, options, _picoseconds, usual, MOST_SLOWDOWN, TIME_WORTH)
+    return Choices(options, fixed, speed)
+
+
+def file_bytes(decoder: Decoder, kind: str, provider: str, grids: Mapping[str, Grid]) -> int:
+    size, width = _fixed_bytes(decoder, provider), 4 if kind == "fp32" else 2
+    for name, (rows, columns) in decoder.matrices().items():
+        if name in grids:
+            size += _matrix_bytes(name, rows, columns, grids[name], provider)
+        if name not in grids or (provider, name) == ("dml", "embedding"):
+            size += width * rows * columns + FLOAT_BYTES
+    return size
+
+
+def _fixed_bytes(decoder: Decoder, provider: str) -> int:
+    block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder.uniform, provider)
+    block += 3 * TENSOR_BYTES * decoder.uniform.qkv_bias
+    vectors = vector_elements(decoder) * (4 if provider == "cpu" else 2)
+    return MODEL_BYTES + len(decoder.blocks) * block + vectors
+
+
+def _builders_file(decoder: Decoder, block_bits: int, table_bits: int) -> tuple[int, Grids]:
+    """As onnxruntime-genai's builder makes them: groups of 32, whose scales take a bit a weight."""
+    matrices = decoder.matrices()
+    bits = {name: block_bits if in_block(name) else table_bits for name in matrices}
+    size = sum(prod(shape) * (bits[name] + 1) // 8 for name, shape in matrices.items())
+    return size, {name: integer_grid(b, 32) for name, b in bits.items() if b < 16}
+
+
+def _picoseconds(grid: Grid | None) -> int:
+    group = (grid and grid.group) or 0
+    return PICOSECONDS_A_WEIGHT[grid.bits if grid else 16][(group > 32) + (group > 64)]
+
+
+def _matrix_bytes(name: str, rows: int, columns: int, grid: Grid, provider: str) -> int:
+    width = grid.width(columns)
+    groups = -(-columns // width)
+    row = [groups * width * grid.bits // 8, 2 * groups]
+    if grid.offset or states_zero_points(name, provider):
+        row.append(-(-groups * grid.bits // 8))
+    return rows * sum(row) + TENSOR_BYTES * len(row)

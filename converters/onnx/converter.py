@@ -1,0 +1,67 @@
+"""ONNX's answers to the pipelines. Its libraries are imported late, so that refusals come soon."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from converters.checkpoint.source import Source
+from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
+from converters.errors import InputError
+from converters.export.context import STALE_CACHE, with_right_context
+from converters.export.plan import FilePlan, type_names
+from converters.export.tokenizer_files import special_ids, write_json, write_tokenizer
+from converters.onnx import GENAI_CONFIG, OnnxTarget
+from converters.onnx.choices import choices, file_bytes
+from converters.onnx.plan import integer_plan
+from converters.onnx.tokenizer import tokenizer_spec
+from converters.readback.contents import Contents
+from converters.tokenizer.tokenizer import Tokenizer
+from quantizers.model.description import Decoder
+
+
+class OnnxConverter(Converter[OnnxTarget]):
+    features = ("window", "qkv_bias", "activation relu", *ROPE_FEATURES)
+
+    def plan(self, source: Source, target: OnnxTarget, companion: Companion | None) -> FilePlan:
+        decoder, kind, dml = source.decoder, target.type, target.provider == "dml"
+        if (head_size := decoder.uniform.head_size) % 8:
+            raise InputError(
+                f"onnxruntime's attention needs a head size that is a multiple of 8, not "
+                f"{head_size}. Choose another format."
+            )
+        plan = integer_plan(decoder, target) if kind and target.quantized else FilePlan({})
+        engine = "DirectML" if dml else "onnxruntime-genai"
+        plan = with_right_context(plan, decoder, engine, not dml, STALE_CACHE, target.long_context)
+        if kind == "fp32" or target.provider != "cpu":
+            plan = replace(plan, in_float16=() if kind == "fp32" else tuple(decoder.shapes()))
+        if not kind:
+            return replace(plan, choices=choices(decoder, target))
+        size = file_bytes(decoder, kind, target.provider, plan.grids)
+        return replace(plan, types=type_names(decoder, kind, plan.grids), size_range=(size, size))
+
+    def costs(self, decoder: Decoder, target: OnnxTarget, size: int, calibrated: bool) -> Costs:
+        """onnxruntime lays quantized weights out anew, and widens float16 ones."""
+        return Costs(int((3 if target.type == "fp16" else 1.3) * size))
+
+    def write(self, export: Export[OnnxTarget]) -> dict[str, Any]:
+        from converters.onnx.writer import write
+
+        source, target = export.source, export.target
+        with export.writing() as tensors:
+            write(export.folder, source, target, tensors)
+            write_tokenizer(export.folder, source, tokenizer_spec(source))
+        return {"tensors": type_names(source.decoder, target.type or "fp16", export.grids)}
+
+    def write_tokenizer(self, folder: Path, source: Source) -> bool:
+        write_tokenizer(folder, source, tokenizer_spec(source))
+        described = {"type": source.family.architecture, "context_length": source.decoder.context}
+        write_json(folder / GENAI_CONFIG, {"model": described | special_ids(source)})
+        return True
+
+    def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
+        return TextLimits(swallows_after=True)
+
+    def contents(self, path: Path, source: Source) -> Contents:
+        from converters.onnx.contents import read_contents
+
+        return read_contents(path, source)

@@ -1,0 +1,89 @@
+"""OpenVINO's answers to the pipelines. Its libraries are imported late, so refusals come soon."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from converters import child
+from converters.checkpoint.source import Source
+from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
+from converters.export.context import STALE_CACHE, with_right_context
+from converters.export.plan import FilePlan, type_names
+from converters.export.tokenizer_files import write_tokenizer
+from converters.openvino import MODEL_FILE, OpenVinoTarget
+from converters.openvino.choices import choices, file_bytes
+from converters.openvino.plan import BACKUP, shares, typed_plan
+from converters.readback.contents import Contents
+from converters.tokenizer.tokenizer import Tokenizer
+from quantizers.model.description import Decoder
+
+LIBRARY_BYTES = 900_000_000
+
+
+class OpenVinoConverter(Converter[OpenVinoTarget]):
+    features = ("window", "qkv_bias", "activation relu", *ROPE_FEATURES)
+
+    def plan(self, source: Source, target: OpenVinoTarget, companion: Companion | None) -> FilePlan:
+        decoder, engine = source.decoder, "openvino-genai"
+        plan = typed_plan(decoder, target)
+        plan = with_right_context(plan, decoder, engine, True, STALE_CACHE, target.long_context)
+        if not target.type:
+            return replace(plan, choices=choices(decoder, target))
+        backup = {name: BACKUP if grid.bits == 4 else grid for name, grid in plan.grids.items()}
+        narrow, wide = (file_bytes(decoder, grids) for grids in (plan.grids, backup))
+        size = round(target.ratio * narrow + (1 - target.ratio) * wide)
+        types = type_names(decoder, target.type, plan.grids)
+        ratio = (target.ratio, BACKUP) if target.ratio < 1 else None
+        return replace(plan, types=types, size_range=(size, size), ratio=ratio)
+
+    def costs(self, decoder: Decoder, target: OpenVinoTarget, size: int, calibrated: bool) -> Costs:
+        if not target.by_nncf:
+            return Costs(int(1.6 * size), LIBRARY_BYTES, staging_disk=size)
+        memory = LIBRARY_BYTES + size + 4 * decoder.parameters * calibrated
+        return Costs(int(1.6 * size), memory, staging_disk=4 * decoder.parameters - size)
+
+    def write(self, export: Export[OpenVinoTarget]) -> dict[str, Any]:
+        from converters.openvino.constants import matrix_types
+        from converters.openvino.writer import write_configs, write_model
+
+        source, target, path = export.source, export.target, export.folder / MODEL_FILE
+        first_path = export.folder / "float" / MODEL_FILE if target.by_nncf else path
+        first_path.parent.mkdir(exist_ok=True)
+        with export.writing() as tensors:
+            write_model(first_path, source.decoder, tensors, target.quantized)
+            self.write_tokenizer(export.folder, source)
+            write_configs(export.folder, source)
+        if target.by_nncf:
+            windows = export.windows().tolist() if export.windows else []
+            with export.step(f"Compressing {export.name} with NNCF", None):
+                child.call(
+                    "converters.openvino.compress:compress", first_path, path, target, windows
+                )
+            shutil.rmtree(first_path.parent)
+        stored = matrix_types(path)
+        types = {name: stored[name] for name in source.decoder.matrices()}
+        found = shares(source.decoder, types, target.all_layers or not target.type)
+        return {"tensors": types} | ({"shares": found} if target.quantized else {})
+
+    def write_tokenizer(self, folder: Path, source: Source) -> bool:
+        write_tokenizer(folder, source, source.tokenizer.spec())
+        child.call("converters.openvino.tokenizer:write_tokenizer_models", folder)
+        return True
+
+    def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
+        return TextLimits(len(tokenizer.prefix), swallows_before=True, swallows_after=True)
+
+    def contents(self, path: Path, source: Source) -> Contents:
+        from converters.openvino.contents import read_contents
+
+        return read_contents(path, source)
+
+    def notes(self, record: Mapping[str, Any]) -> Iterator[str]:
+        if found := record.get("shares"):
+            every, defining = (
+                f"{found[of]['int4']:.0%} INT4, {found[of]['int8']:.0%} INT8"
+                for of in ("all", "ratio_defining")
+            )
+            yield f"{every} of all parameters; {defining} of the ratio-defining ones"

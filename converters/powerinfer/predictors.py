@@ -1,0 +1,105 @@
+"""Making a PowerInfer target: each block's predictor and firing counts, and then the files."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from converters.converter import Export, Part
+from converters.powerinfer import PowerInferTarget
+from converters.powerinfer.plan import predictor_grid
+from converters.powerinfer.published import Published, read_published
+from converters.powerinfer.writer import SparseWriter, write_counts
+from quantizers.grids.grid import Stored, as_values, flattened, unflattened
+from quantizers.model.forward import Allocate, Block, first_stream, load_block
+from quantizers.sparse import predictors
+from quantizers.sparse.feed_forward import PREDICTOR_PARTS, pass_attention, pass_feed_forward
+
+Found = Mapping[str, Tensor]  # a block's predictor, flattened, and its `rank` and `firings`
+
+
+def possible_ranks(hidden: int, target: PowerInferTarget) -> list[int]:
+    rank = target.predictor_rank
+    return [rank] if rank else predictors.usual_ranks(hidden)
+
+
+def write_sparse(export: Export[PowerInferTarget]) -> dict[str, Any]:
+    source, target, given = export.source, export.target, export.companion
+    published = read_published(given.folder, source.decoder) if given else None
+    found = export.resumed(len(source.decoder.blocks), partial(_blocks, export, published))
+
+    def tensor(name: str) -> Stored:
+        index, _, part = name.rpartition(".")
+        if part in PREDICTOR_PARTS:
+            return _predictor(found[int(index)], target)[part]
+        return export.tensors(name)
+
+    ranks, threshold = [int(each["rank"]) for each in found], _threshold(published)
+    writer = SparseWriter(source, target.type, export.grids, ranks, threshold)
+    with export.step(f"Writing {export.name}", None):
+        writer.write(export.path, tensor)
+        write_counts(export.folder, [each["firings"] for each in found])
+    origin = {"path": given and given.path, "revision": given and given.revision}
+    about = origin | {"ranks": ranks, "threshold": threshold}
+    return {"tensors": writer.types, "predictors": about}
+
+
+def _blocks(
+    export: Export[PowerInferTarget],
+    published: Published | None,
+    allocate: Allocate,
+    done: Sequence[Part],
+) -> Iterator[tuple[int, Part]]:
+    """A predictor sees what it will see in the engine: rounded weights, and skipped neurons."""
+    decoder, target, device = export.source.decoder, export.target, export.device
+    assert export.windows
+
+    def weights(dtype: torch.dtype) -> Callable[[str], Tensor]:
+        return lambda name: as_values(export.tensors(name), dtype).to(device)
+
+    stream = first_stream(decoder, weights(torch.float32), export.windows(), allocate)
+    title = "Counting the neurons' firings" if published else "Training predictors"
+    with export.step(title, len(decoder.blocks)) as tick:
+        for index, spec in enumerate(decoder.blocks):
+            block = load_block(decoder, weights(export.dtype), index, export.dtype)
+            pass_attention(spec, block, stream)
+            new = index >= len(done)
+            made = _make(block, stream, target, published, index) if new else done[index]
+            block |= {p: as_values(t).to(device) for p, t in _predictor(made, target).items()}
+            tally = pass_feed_forward(spec, block, stream, _threshold(published))
+            if new:
+                yield index, {**made, "firings": tally.firings}
+            del block, made
+            tick()
+
+
+def _make(
+    block: Block, stream: Tensor, target: PowerInferTarget, published: Published | None, index: int
+) -> Found:
+    made: predictors.Predictor
+    if published:
+        given = {part: published.tensors[f"{index}.{part}"] for part in PREDICTOR_PARTS}
+        made = {part: matrix.half() for part, matrix in given.items()}
+        if grid := predictor_grid(target.type, published.ranks[index]):
+            given = {part: t.to(block["gate"].device, torch.float32) for part, t in given.items()}
+            made = predictors.round_predictor(block | given, stream, grid)
+    else:
+        ranks = possible_ranks(stream.shape[-1], target)
+        grid = predictor_grid(target.type, ranks[0])
+        made = predictors.train(block, stream, target.recall, ranks, grid)
+    fc1 = made["fc1"]
+    rank = len(fc1 if isinstance(fc1, Tensor) else fc1.codes)
+    return flattened(made) | {"rank": torch.tensor(rank)}
+
+
+def _predictor(found: Found, target: PowerInferTarget) -> dict[str, Stored]:
+    grid = predictor_grid(target.type, int(found["rank"]))
+    return {
+        part: unflattened(found, part, grid) if grid else found[part] for part in PREDICTOR_PARTS
+    }
+
+
+def _threshold(published: Published | None) -> float:
+    return published.threshold if published else 0.0

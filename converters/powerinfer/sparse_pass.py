@@ -1,0 +1,34 @@
+"""Our own sparse pass over a written file. Unlike the engine, it sees which neurons fire."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from converters.converter import SparsePass
+from converters.powerinfer.library import SETTING
+from converters.powerinfer.reader import read_file
+from quantizers.model.forward import embed, load_block, rms_norm
+from quantizers.sparse.feed_forward import PREDICTOR_PARTS, pass_attention, pass_feed_forward
+
+NOTE = (
+    "PowerInfer did not run. The figures are from Quantkiln's own sparse pass over the file, and "
+    f"its tokenizer and speed are unchecked. {SETTING} names a build of the engine."
+)
+
+
+def sparse_pass(path: Path, windows: Tensor) -> SparsePass:
+    file = read_file(path)
+    if windows.max() >= file.decoder.vocab:
+        raise ValueError("the text has ids that it lacks: it was made from another model")
+    decoder, stream, shares = file.decoder, embed(file.weight, windows), []
+    for index, spec in enumerate(decoder.blocks):
+        block = load_block(decoder, file.weight, index, torch.float32)
+        block |= {part: file.weight(f"{index}.{part}") for part in PREDICTOR_PARTS}
+        pass_attention(spec, block, stream)
+        shares.append(pass_feed_forward(spec, block, stream, file.threshold).shares())
+        del block
+    about = {"name": "Quantkiln's sparse pass", "version": "in float32", "device": "cpu"}
+    engine = about | {"settings": {"threshold": file.threshold}, "ran": False, "note": NOTE}
+    states = rms_norm(stream, file.weight("final_norm"), decoder.epsilon)
+    return SparsePass(engine, shares, states, file.weight("head"))

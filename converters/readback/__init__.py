@@ -1,0 +1,1 @@
+"""What the formats share in reading files back, to hold them against the source."""

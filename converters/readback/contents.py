@@ -1,0 +1,86 @@
+"""What an artifact holds, read back from its files, whoever made it.
+
+Each format's `contents` module has a `read_contents(path, source)` that gives one.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from converters.export.tensors import ROTATED, rows_by_halves
+from converters.readback.header import Claim
+from quantizers.kernels.products import slabs
+from quantizers.model.description import Decoder
+
+Rows = NDArray[np.int64]
+SLAB_ELEMENTS = 1 << 19
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    """A matrix [outputs, inputs] or a vector. It is decoded only as its rows are asked for."""
+
+    shape: tuple[int, ...]
+    bits: int  # for each weight, scales not counted
+    decode: Callable[[Rows], NDArray[Any]]
+    run: int = 32  # how many inputs share a step where an engine rounds them to 8 bits
+    transposed: bool = False  # `decode` gives columns
+
+    def taking(self, rows: Rows) -> "FileTensor":
+        shape = (len(rows), *self.shape[1:])
+        return replace(self, shape=shape, decode=lambda index: self.decode(rows[index]))
+
+    def times(self, columns: NDArray[Any]) -> "FileTensor":
+        return replace(self, decode=lambda index: self.decode(index) * columns)
+
+    def values(self) -> Tensor:
+        shape = self.shape[::-1] if self.transposed else self.shape
+        values, rows = np.empty(shape, np.float32), np.arange(shape[0])
+
+        def fill(run: slice) -> None:
+            with np.errstate(all="ignore"):  # a damaged file is judged by its values
+                values[run] = self.decode(rows[run])
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(fill, slabs(len(rows), prod(shape[1:]), SLAB_ELEMENTS)))
+        return torch.from_numpy(values.T if self.transposed else values)
+
+
+@dataclass(frozen=True)
+class Contents:
+    # By the decoder's names, with rows in the source's order. A tied head is here as `head` too.
+    tensors: Mapping[str, FileTensor]
+    claims: Sequence[Claim]
+    context: int  # as declared
+
+
+def plain_tensor(array: NDArray[Any]) -> FileTensor:
+    return FileTensor(array.shape, 8 * array.itemsize, array.__getitem__)
+
+
+def split_rows(decoder: Decoder, names: Sequence[str], stack: FileTensor) -> dict[str, FileTensor]:
+    """The tensors that are stacked in one. Rows that the source does not have go to the last."""
+    counts = [decoder.shapes().get(name, (0,))[0] for name in names[:-1]]
+    runs = np.split(np.arange(stack.shape[0]), np.cumsum(counts, dtype=np.int64))
+    return {name: stack.taking(rows) for name, rows in zip(names, runs, strict=True)}
+
+
+def in_source_order(
+    decoder: Decoder, tensors: Mapping[str, FileTensor], interleaved: bool
+) -> dict[str, FileTensor]:
+    """Undo the reordering of q and k for an engine that pairs rotated channels the other way."""
+    spec, ordered = decoder.uniform, dict(tensors)
+    if interleaved == spec.rope.interleaved:
+        return ordered
+    for name, shape in decoder.shapes().items():
+        if name.endswith(ROTATED) and name in tensors and tensors[name].shape == shape:
+            rows = rows_by_halves(spec, shape[0])
+            ordered[name] = tensors[name].taking(rows if interleaved else rows.argsort())
+    return ordered

@@ -1,0 +1,1 @@
+"""What the formats share in running a file on its stock engine."""

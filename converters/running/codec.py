@@ -1,0 +1,67 @@
+"""An artifact's way from text to ids and back, as chat needs it."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from converters.tokenizer.settings import read_settings, spelled
+from converters.tokenizer.vocabulary import pieces_of, read_vocabulary, vocabulary_path
+
+
+@dataclass(frozen=True)
+class Special:
+    id: int
+    lstrip: bool  # it swallows the whitespace before it
+    rstrip: bool
+
+
+@dataclass(frozen=True)
+class TextCodec:
+    """How an artifact turns text into ids and back."""
+
+    encode_plain: Callable[[str], list[int]]  # takes no spelling for a special token
+    pieces: Sequence[bytes]  # what each id prints
+    specials: Mapping[str, Special]
+    prefix: Sequence[int]
+    stops: Collection[int]
+    template: str | None
+    bos: str
+    eos: str
+
+
+def folder_codec(folder: Path, configured_stops: int | list[int] | None = None) -> TextCodec:
+    codec, settings = read_vocabulary(vocabulary_path([folder])), read_settings(folder)
+    codec.encode_special_tokens = True
+    added = codec.get_added_tokens_decoder()
+    bos, eos = (spelled(settings.get(f"{role}_token")) or "" for role in ("bos", "eos"))
+    stops = configured_stops or settings.get("eos_token_id") or []
+    stops = [*(stops if isinstance(stops, list) else [stops]), codec.token_to_id(eos)]
+    return TextCodec(
+        encode_plain=lambda text: codec.encode(text, add_special_tokens=False).ids,
+        pieces=pieces_of(codec),
+        specials={t.content: Special(i, t.lstrip, t.rstrip) for i, t in added.items() if t.special},
+        prefix=codec.encode("").ids,
+        stops={stop for stop in stops if stop is not None},
+        template=settings.get("chat_template"),
+        bos=bos,
+        eos=eos,
+    )
+
+
+def spelled_ids(codec: TextCodec, text: str, unmasked: Callable[[str], str] = str) -> list[int]:
+    """Special tokens are recognised by their spellings, and no prefix is added."""
+    parts = any_of(codec.specials).split(text)
+    specials = [None, *(codec.specials[spelling] for spelling in parts[1::2]), None]
+    ids: list[int] = []
+    for before, stretch, after in zip(specials, parts[::2], specials[1:], strict=False):
+        stretch = stretch.lstrip() if before and before.rstrip else stretch
+        stretch = stretch.rstrip() if after and after.lstrip else stretch
+        ids += codec.encode_plain(unmasked(stretch)) if stretch else []
+        ids += [after.id] if after else []
+    return ids
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

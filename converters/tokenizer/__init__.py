@@ -1,0 +1,1 @@
+"""A vocabulary, its special ids and its chat template."""

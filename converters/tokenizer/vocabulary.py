@@ -1,0 +1,118 @@
+"""A checkpoint's vocabulary, whichever files hold it, as one `tokenizers.Tokenizer`."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from converters.errors import InputError
+from converters.files import read_json, read_small
+from converters.tokenizer.sentencepiece_model import (
+    SPACE,
+    from_sentencepiece,
+    space_like_sentencepiece,
+)
+
+FORMS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+LARGEST_VOCABULARY = 64 << 20
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = dict(enumerate((byte for byte in range(256) if byte not in _VISIBLE), start=0x100))
+
+
+def vocabulary_files(files: Collection[str]) -> tuple[str, ...]:
+    return next((names for names in FORMS if set(names) <= set(files)), ())
+
+
+def vocabulary_path(folders: list[Path]) -> Path:
+    """In the last of the folders that has one."""
+    for folder in reversed(folders):
+        if names := vocabulary_files([path.name for path in folder.iterdir()]):
+            return folder / names[0]
+    raise InputError(
+        f"{folders[0]} has no tokenizer. Copy tokenizer.json, tokenizer.model, or vocab.json and "
+        "merges.txt, from the original model."
+    )
+
+
+def read_vocabulary(path: Path) -> Tokenizer:
+    try:
+        if path.name == "tokenizer.json":
+            codec = Tokenizer.from_str(read_small(path, LARGEST_VOCABULARY))
+        elif path.name == "tokenizer.model":
+            codec = from_sentencepiece(path)
+        else:
+            lines = read_small(path.with_name("merges.txt")).split("\n")
+            merges = [tuple(line.split()) for line in lines if line and line[:8] != "#version"]
+            codec = Tokenizer(models.BPE(read_json(path), merges))
+            codec.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+            codec.decoder = decoders.ByteLevel()
+    except InputError:
+        raise
+    except Exception as error:  # tokenizers raises no narrower type
+        raise InputError(f"{path} cannot be read ({error}). Download it again.") from None
+    # Trainers leave these set.
+    codec.no_truncation()
+    codec.no_padding()
+    if isinstance(codec.model, models.BPE):
+        codec.model.dropout = None
+    if isinstance(codec.normalizer, normalizers.Sequence) and not len(codec.normalizer):
+        codec.normalizer = None
+    if "one two" not in codec.decode(codec.encode("one two").ids):
+        raise InputError(
+            f"{path} loses the spaces between words, as when transformers 5 saves a byte-level "
+            "vocabulary, such as DeepSeek-Coder's, as a LlamaTokenizer. Replace it with the "
+            "tokenizer.json of the model that this one was made from."
+        )
+    return codec
+
+
+def is_byte_level(codec: Tokenizer) -> bool:
+    return "ByteLevel" in str(codec.decoder)
+
+
+def pieces_of(codec: Tokenizer) -> list[bytes]:
+    """What each id prints."""
+    added, byte_level = codec.get_added_tokens_decoder(), is_byte_level(codec)
+
+    def piece(index: int) -> bytes:
+        if index in added:
+            return b"" if added[index].special else added[index].content.encode()
+        spelling = codec.id_to_token(index) or ""
+        if byte_level:
+            return spelling.translate(_BYTES).encode("latin-1", errors="replace")
+        byte = re.fullmatch("<0x([0-9A-F]{2})>", spelling)
+        return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()
+
+    return [piece(index) for index in range(codec.get_vocab_size())]
+
+
+def unmerged_ids(codec: Tokenizer) -> list[int]:
+    """The words of a BPE vocabulary that its merges do not build. Only for these does it matter
+    whether a word is first looked up whole, which is `ignore_merges`."""
+    model, added = Tokenizer.from_str(codec.to_str()).model, codec.get_added_tokens_decoder()
+    model.ignore_merges = False
+    words = codec.get_vocab(with_added_tokens=False).items()
+    return sorted(i for word, i in words if i not in added and len(model.tokenize(word)) > 1)
+
+
+def match_engines_spacing(codec: Tokenizer, leading: bool) -> Tokenizer | None:
+    """Make a SentencePiece vocabulary treat spaces in one of the engines' two ways. Returns it as
+    its files have it, where that is neither."""
+    if not getattr(codec.model, "byte_fallback", False):
+        return None
+    splitter = codec.pre_tokenizer
+    by_splitter = isinstance(splitter, pre_tokenizers.Metaspace) and not codec.normalizer
+    if not leading or (by_splitter and splitter.prepend_scheme == "never"):
+        space_like_sentencepiece(codec, leading=False)
+        by_splitter = False
+    # A normalized token would be looked for with a space before it.
+    normalized = [token for token in codec.get_added_tokens_decoder().values() if token.normalized]
+    before = Tokenizer.from_str(codec.to_str()) if by_splitter or normalized else None
+    if by_splitter:
+        space_like_sentencepiece(codec, leading=True)
+    for token in normalized:
+        kept = {key: getattr(token, key) for key in ("lstrip", "rstrip", "special")}
+        codec.add_tokens([AddedToken(token.content, normalized=False, **kept)])
+    return before

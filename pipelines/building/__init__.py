@@ -1,0 +1,1 @@
+"""From a Plan to files and their records. Start at `builder.py`."""

@@ -1,0 +1,132 @@
+"""Choosing a grid for each matrix: to fit a size, or to meet a ratio."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from operator import getitem
+
+import torch
+from torch import Tensor
+
+from converters.export.plan import Choices
+from converters.sizes import size_bytes
+from pipelines.building.calibration import calibration_of
+from pipelines.inputs.model import Model
+from pipelines.planning.jobs import Job
+from pipelines.planning.plan import Plan
+from pipelines.progress import step
+from pipelines.store.cached_tensors import cached_tensors
+from pipelines.store.scratch import scratch_tensor
+from quantizers.grids.grid import Grid
+from quantizers.mixing.allocation import (
+    cheapest_share,
+    cheapest_within,
+    estimated_klds,
+    price_of_time,
+    relative_error,
+)
+from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS, Sensitivity, sensitivities
+
+# The harm that a matrix would do on each of some grids.
+Harm = Callable[[str, Sequence[Grid]], list[float]]
+
+
+def harm_estimate(plan: Plan, job: Job) -> Harm:
+    method, calibration = job.method, calibration_of(plan, job)
+    assert method
+    model = plan.model.as_seen_by(method)
+    if calibration is None:
+        return lambda name, grids: [relative_error(model.weight(name), grid) for grid in grids]
+    measured = _sensitivities(model, calibration())
+
+    def harm(name: str, grids: Sequence[Grid]) -> list[float]:
+        uses = {name, "head"} if name == model.source.decoder.head else {name}
+        keys = [field.name for field in fields(Sensitivity)]
+        each = [Sensitivity(*(measured[f"{use}:{key}"] for key in keys)) for use in uses]
+        klds = [estimated_klds(model.weight(name), grids, use, method) for use in each]
+        return [sum(parts) for parts in zip(*klds, strict=True)]
+
+    return harm
+
+
+@dataclass(frozen=True)
+class Mix:
+    grids: Mapping[str, Grid]  # matrices without one stay float
+    most_bytes: int
+    harm: float
+
+
+def best_mixes(choices: Choices, harm: Harm) -> Callable[[int], Mix]:
+    """The function from a number of bytes to the least harmful mix within them."""
+    costs: list[list[float]] = []
+    with step("Weighing the types", len(choices.options)) as tick:
+        for names, options in choices.options.items():
+            grids = list(filter(None, options))
+            totals = map(sum, zip(*(harm(name, grids) for name in names), strict=True))
+            by_grid = dict(zip(grids, totals, strict=True))
+            costs.append([by_grid[grid] if grid else 0.0 for grid in options])
+            tick()
+    sizes = [list(options.values()) for options in choices.options.values()]
+
+    def within(budget: int) -> Mix:
+        room, priced = budget - choices.fixed_bytes, costs
+        if limit := choices.time:
+            times = [list(options.values()) for options in limit.times.values()]
+            price = price_of_time(costs, sizes, times, room, limit.most_time(budget), limit.worth)
+            priced = [
+                [cost + price * time for cost, time in zip(*options, strict=True)]
+                for options in zip(costs, times, strict=True)
+            ]
+        picks = cheapest_within(priced, sizes, room)
+        grids = {
+            name: grid
+            for (names, options), pick in zip(choices.options.items(), picks, strict=True)
+            for name in names
+            if (grid := list(options)[pick])
+        }
+        size = choices.fixed_bytes + sum(map(getitem, sizes, picks))
+        return Mix(grids, size, sum(map(getitem, costs, picks)))
+
+    return within
+
+
+def least_harmed(model: Model, grids: Mapping[str, Grid], ratio: float, harm: Harm) -> set[str]:
+    """The matrices, `ratio` of the weights at most, that lose least on their `grids`."""
+    costs = {}
+    with step("Choosing the 4-bit matrices", len(grids)) as tick:
+        for name, grid in grids.items():
+            (costs[name],) = harm(name, [grid])
+            tick()
+    return cheapest_share(costs, {name: model.weight(name).numel() for name in grids}, ratio)
+
+
+def _sensitivities(model: Model, windows: Tensor) -> dict[str, Tensor]:
+    decoder = model.source.decoder
+    count = min(len(windows), max(1, SENSITIVITY_TOKENS // windows.shape[1]))
+    # Drawn at random, since the model's own text cycles through its kinds.
+    drawn = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))
+    few = windows[drawn[:count]]
+
+    def measure() -> dict[str, Tensor]:
+        allocate = partial(scratch_tensor, model.cache)
+        with step("Measuring sensitivities", 2 * len(decoder.blocks)) as tick:
+            found = sensitivities(decoder, model.on_device, few, model.dtype, tick, allocate)
+        return {f"{name}:{key}": t for name, each in found.items() for key, t in vars(each).items()}
+
+    return cached_tensors(model.cache, "sensitivities", (model.cache_key, few), measure)
+
+
+def chosen_grids(plan: Plan, job: Job) -> Mapping[str, Grid]:
+    """For a target with a type or a size."""
+    model, grids = plan.model, job.file.grids
+    if not job.mixes:
+        return grids if job.method else {}
+    harm = harm_estimate(plan, job)
+    if job.file.choices and job.target.size:
+        budget = size_bytes(job.target.size, model.source.decoder.parameters)
+        return best_mixes(job.file.choices, harm)(budget).grids
+    assert job.file.ratio
+    ratio, wider = job.file.ratio
+    narrow = {name: grid for name, grid in grids.items() if grid.bits < wider.bits}
+    kept = least_harmed(model, narrow, ratio, harm)
+    return {name: grid if name in kept else wider for name, grid in grids.items()}

@@ -1,0 +1,96 @@
+"""Running a method on a model. Results are stored by their grids, so targets can share one."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from converters.converter import Part
+from converters.export.tensors import Tensors
+from pipelines.inputs.model import Model
+from pipelines.progress import say, step
+from pipelines.store.cache import drop_parts, find_part, store_part
+from pipelines.store.cached_tensors import cached_tensors, resumed
+from pipelines.store.scratch import scratch_tensor
+from quantizers.grids.grid import Grid, Stored, flattened, unflattened
+from quantizers.methods import method_named
+from quantizers.methods.method import HEAD_HESSIAN, Calibrated, round_blocks
+from quantizers.model.description import in_block
+from quantizers.model.forward import first_stream
+
+
+def rounded_tensors(
+    model: Model, name: str, grids: Mapping[str, Grid], calibration: Callable[[], Tensor] | None
+) -> Tensors:
+    """The model's tensors, by the method of that `name`: on their grids, or else float."""
+    if not (method := method_named(name)) or not grids:
+        return model.weight
+    model, decoder, stored = model.as_seen_by(method), model.source.decoder, Part()
+    if calibration and (calibrated := method.calibrated):
+        windows, own = calibration(), {key: grid for key, grid in grids.items() if in_block(key)}
+        inputs = (model.cache_key, name, own, windows)
+        compute = partial(_round_blocks, model, name, calibrated, own, windows)
+        for part in resumed(model.cache, "blocks", inputs, len(decoder.blocks) + 1, compute):
+            stored |= part
+
+        def round_head() -> Part:
+            with step(f"Rounding the head by {name}"):
+                hessian = stored[HEAD_HESSIAN].to(model.device, copy=True)
+                grid = grids[decoder.head]
+                return flattened(calibrated.round_head(decoder, model.on_device, grid, hessian))
+
+        if decoder.head in grids:
+            stored |= cached_tensors(model.cache, "head", (inputs, grids[decoder.head]), round_head)
+
+    def tensor(key: str) -> Stored:
+        if key not in grids:
+            return stored[key] if key in stored else model.weight(key)
+        if f"{key}:codes" in stored:
+            return unflattened(stored, key, grids[key])
+        # Also an embedding that is only looked up, which has no inputs to calibrate on.
+        return method.round_matrix(model.weight(key), grids[key], None)
+
+    return tensor
+
+
+def _round_blocks(
+    model: Model,
+    name: str,
+    method: Calibrated,
+    grids: Mapping[str, Grid],
+    windows: Tensor,
+    folder: Path,
+    done: Sequence[Part],
+) -> Iterator[tuple[int, Part]]:
+    """Each block is stored with the streams that leave it, from which a later build goes on."""
+    decoder, weights = model.source.decoder, model.on_device
+    allocate, blocks = partial(scratch_tensor, folder), len(decoder.blocks)
+    streams = [first_stream(decoder, weights, windows, allocate) for _ in range(method.streams)]
+    if first := _restore(streams, folder, len(done)):
+        say(f"Resuming after block {first} of {blocks}.")
+    results = round_blocks(method, decoder, weights, grids, streams, model.dtype, allocate, first)
+    with step(f"Rounding blocks by {name}", blocks + 1 - first) as tick:
+        for index, result in enumerate(results, first):
+            yield index, flattened(result)
+            if index < blocks:
+                store_part(folder, f"state-{index + 1}", partial(_save, streams))
+                drop_parts(folder, f"state-{index}")
+            tick()
+
+
+def _save(streams: Sequence[Tensor], path: Path) -> None:
+    """As they lie, since they may be too large to copy."""
+    with path.open("wb") as file:
+        file.writelines(stream.numpy().data for stream in streams)
+
+
+def _restore(streams: Sequence[Tensor], folder: Path, latest: int) -> int:
+    """Move them on as far as a stored state allows. Returns the block that they then enter."""
+    for index in range(latest, 0, -1):
+        if path := find_part(folder, f"state-{index}"):
+            with path.open("rb") as file:
+                for stream in streams:
+                    file.readinto(stream.numpy().data)
+            return index
+    return 0

@@ -1,0 +1,58 @@
+"""Having a target's format write its files."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from converters.converter import Export, Part, Resume
+from converters.export.context import as_declared
+from converters.registry import artifact_of
+from pipelines.building.calibration import calibration_of
+from pipelines.building.rounding import rounded_tensors
+from pipelines.inputs.companions import companion_hashes
+from pipelines.planning.jobs import Job
+from pipelines.planning.plan import Plan
+from pipelines.progress import step
+from pipelines.store.cached_tensors import resumed
+from pipelines.store.scratch import scratch_tensor
+from pipelines.validation.fidelity.read_back import read_back
+from quantizers.grids.grid import Grid
+
+
+def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) -> dict[str, Any]:
+    """Fill `folder`, and return what the manifest says of its content."""
+    model, target, windows = plan.model, job.target, calibration_of(plan, job)
+    artifact = artifact_of(target, folder)
+
+    def resumed_parts(count: int, compute: Resume) -> list[Part]:
+        given = companion_hashes(job.companion, model.cache)
+        inputs = (model.cache_key, target, windows() if windows else None, given)
+        return resumed(
+            model.cache,
+            "predictors",
+            inputs,
+            count,
+            lambda entry, done: compute(partial(scratch_tensor, entry), done),
+        )
+
+    export = Export(
+        name=job.name,
+        target=target,
+        folder=folder,
+        path=artifact.path,
+        source=as_declared(model.source, job.file),
+        grids=grids,
+        tensors=rounded_tensors(model, target.method, grids, windows),
+        windows=windows,
+        companion=job.companion,
+        device=model.device,
+        dtype=model.dtype,
+        step=step,
+        resumed=resumed_parts,
+    )
+    if job.converter.sparse or not job.method:  # it stores more than we round, or rounds by itself
+        return job.converter.write(export)
+    with read_back(artifact, export.source, export.tensors) as watched:
+        return job.converter.write(replace(export, tensors=watched))

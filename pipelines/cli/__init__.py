@@ -1,0 +1,31 @@
+"""The `quantkiln` command. Heavy imports wait inside the commands, so `--help` is instant."""
+
+import sys
+
+import click
+
+from pipelines.cli.allocator import reuse_pages
+from pipelines.cli.build import build, plan
+from pipelines.cli.cache import show_cache
+from pipelines.cli.chat import chat
+from pipelines.cli.publish import publish
+from pipelines.cli.recipes import init, recipes, schema
+from pipelines.cli.serve import serve
+from pipelines.cli.validate import validate
+
+COMMANDS = [init, recipes, schema, plan, build, validate, publish, chat, serve, show_cache]
+
+
+@click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="quantkiln")
+def commands() -> None:
+    """Turn a Hugging Face model into measured GGUF, ONNX, OpenVINO and PowerInfer files.
+
+    Exit status: 0 done, 1 a target or a step failed, 2 the input was refused, 130 interrupted.
+    """
+
+
+def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    reuse_pages()
+    commands(prog_name="quantkiln")

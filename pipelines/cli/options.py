@@ -1,0 +1,65 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable, Sequence
+
+import click
+
+Command = Callable[..., None]
+
+
+cache_option = click.option(
+    "--cache",
+    metavar="DIR",
+    help="Where to keep intermediate results.  [default: ~/.cache/quantkiln]",
+)
+
+
+BUILD_OPTIONS = (
+    click.argument("recipes", metavar="RECIPE...", nargs=-1, required=True),
+    click.option("--output", metavar="DIR", help="Where to build.  [default: artifacts/<recipe>]"),
+    click.option("--source", metavar="ID_OR_DIR", help="Use this model in place of the recipe's."),
+    click.option("--only", metavar="TARGET", multiple=True, help="Just this target; repeatable."),
+    click.option(
+        "--set",
+        "changes",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="Change a key of the recipe, such as calibration.samples=32; repeatable.",
+    ),
+    click.option("--no-validate", is_flag=True, help="Do not run the artifacts on their engines."),
+    click.option(
+        "--device",
+        type=click.Choice(["cpu", "cuda"], case_sensitive=False),
+        default="cpu",
+        show_default=True,
+        help="Where statistics, sampling and calibrated rounding run.",
+    ),
+    cache_option,
+    click.option(
+        "--baseline",
+        metavar="MANIFEST",
+        help="Fail a target whose KLD exceeds this earlier manifest's by more than its error.",
+    ),
+    click.option("--ray", metavar="ADDRESS", help="Build on this Ray cluster."),
+)
+ENGINE_OPTIONS = (
+    click.argument("artifact"),
+    click.option(
+        "--max-length",
+        type=click.IntRange(8),
+        help="Tokens in the context, replies included.  [default: the model's, up to 4096]",
+    ),
+    click.option("--device", metavar="NAME", help="CPU, GPU, NPU, cuda or dml, as the engine has."),
+    click.option(
+        "--gpu-layers", type=click.IntRange(-1), help="GGUF: blocks to put on the GPU; -1 for all."
+    ),
+)
+
+
+def with_options(options: Sequence[Callable[[Command], Command]]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate

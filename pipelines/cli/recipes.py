@@ -1,0 +1,45 @@
+"""`quantkiln init`, `recipes` and `schema`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from pipelines.cli.process import plain_errors
+from pipelines.progress import say
+
+
+@click.command()
+@click.argument("source")
+@click.option("--output", metavar="FILE", help="Where to write it.  [default: <model>.yaml]")
+@plain_errors()
+def init(source: str, output: str | None) -> None:
+    """Write a commented recipe for SOURCE, the Hub id or folder of a model or LoRA adapter."""
+    from pipelines.planning.starter import write_starter
+    from pipelines.recipe.addresses import locate
+    from pipelines.recipe.reading import checked
+    from pipelines.recipe.sections import SourceSettings
+
+    wanted = checked(SourceSettings, {"path": locate(source, Path())}, "init", {})
+    path = write_starter(wanted, output)
+    click.echo(path.read_bytes(), nl=False)
+    say(f"Wrote {path}. Edit it, then give it to `quantkiln plan` and `quantkiln build`.")
+
+
+@click.command()
+def recipes() -> None:
+    """List the shipped recipes."""
+    from pipelines.recipe.reading import load_recipe, shipped_recipes
+
+    for name, path in shipped_recipes().items():
+        _, recipe = load_recipe(path, None, {})
+        targets = ", ".join(f"{t.format} {t.type or 'mixed'}" for t in recipe.targets.values())
+        click.echo(f"{name:<16}{recipe.source.path:<38}{targets}")
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    from pipelines.recipe.json_schema import recipe_schema
+
+    click.echo(json.dumps(recipe_schema(), indent=2))

@@ -1,0 +1,1 @@
+"""Models and texts, from a folder or the Hub."""

@@ -1,0 +1,179 @@
+"""Downloads from the Hugging Face Hub: only the files needed, and the weights last."""
+
+import struct
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import httpx
+import torch
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+
+from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from converters.checkpoint.licence import CARD, licence_names
+from converters.checkpoint.shards import (
+    STORED_TYPES,
+    WEIGHT_FILES,
+    Folder,
+    shard_names,
+    weights_entry,
+)
+from converters.checkpoint.source import describe
+from converters.config import read_config
+from converters.errors import InputError
+from converters.tokenizer.settings import SETTINGS_FILES
+from converters.tokenizer.vocabulary import vocabulary_files
+from pipelines.recipe.addresses import hub_uri
+
+LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    """The library's own messages may quote headers and signed addresses, so none is passed on."""
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then {LOG_IN}."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{repo} has no such revision. Name a branch, tag or commit.") from None
+    except errors.RemoteEntryNotFoundError:
+        raise InputError(f"{repo} lacks a file that is needed. Check the file's name.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"{repo} is neither a folder here nor a repository on the Hub. "
+            f"Check the spelling; if it is private, {LOG_IN}."
+        ) from None
+    except (errors.HfHubHTTPError, *UNREACHABLE) as error:
+        # A refused download arrives wrapped in the error for an unreachable one.
+        causes = (error, error.__cause__)
+        answers = (cause.response for cause in causes if isinstance(cause, errors.HfHubHTTPError))
+        status = next((answer.status_code for answer in answers), None)
+        cause = f"answered {status} for" if status else "cannot be reached to fetch"
+        access = f"If it is gated, accept its licence and {LOG_IN}. " * (status in (401, 403))
+        raise InputError(
+            f"The Hub {cause} {repo}. {access}Check the connection, set HF_ENDPOINT to a mirror, "
+            "or use a local copy."
+        ) from None
+
+
+def _listing(repo: str, revision: str | None) -> set[str] | Path:
+    """The files' names; or, with the Hub out of reach, an earlier download."""
+    try:
+        info = HfApi().model_info(
+            repo, revision=revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT
+        )
+    except (*UNREACHABLE, errors.HfHubHTTPError) as error:
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
+        if status == 429 or status >= 500:
+            with suppress(errors.LocalEntryNotFoundError):
+                return Path(snapshot_download(repo, revision=revision, local_files_only=True))
+        raise
+    return {sibling.rfilename for sibling in info.siblings or ()}
+
+
+def list_files(repo: str, revision: str | None) -> tuple[Path, set[str]]:
+    """Where they lie once they are fetched, in a folder named by the commit, and their names."""
+    with _explained(repo):
+        listed = _listing(repo, revision)
+        if isinstance(listed, Path):
+            return listed, {path.name for path in listed.iterdir()}
+        # Fetches nothing, but the cache remembers the revision's commit.
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=[])), listed
+
+
+def downloaded_folder(repo: str, commit: str, name: str) -> Path | None:
+    """Where an earlier download of this file lies, with no request."""
+    with suppress(errors.HFValidationError):
+        if isinstance(path := try_to_load_from_cache(repo, name, revision=commit), str):
+            return Path(path).parent
+    return None
+
+
+def fetch_outline(repo: str, revision: str | None) -> Folder:
+    """A model's or adapter's small files, and its weights' headers. The folder is named by the
+    commit."""
+    with _explained(repo):
+        files = _listing(repo, revision)
+        if isinstance(files, Path):
+            return Folder(files)
+        adapts = ADAPTER_CONFIG in files
+        whole = not adapts or not files.isdisjoint(WEIGHT_FILES)
+        first = "config.json" if whole else ADAPTER_CONFIG
+        if first not in files:
+            raise InputError(f"{repo} has no config.json. Name a model in Hugging Face's layout.")
+
+        # By the revision's name, which the cache then remembers for when the Hub is out of reach.
+        folder = Path(hf_hub_download(repo, first, revision=revision)).parent
+
+        def fetch(name: str) -> Path:
+            return Path(hf_hub_download(repo, name, revision=folder.name))
+
+        if whole:
+            describe(read_config(folder))
+        small = files & {*SETTINGS_FILES, ADAPTER_CONFIG, CARD}
+        for name in (*vocabulary_files(files), *small, *licence_names(files)):
+            fetch(name)
+        shards = [name for name in ADAPTER_WEIGHTS if adapts and name in files][:1]
+        if shards and shards[0].endswith(".bin"):
+            fetch(shards[0])  # it may add tokens, which the config does not tell
+        if whole:
+            entry = weights_entry(files, repo)
+            shards += shard_names(fetch(entry) if entry.endswith(".json") else folder / entry)
+        absent = [name for name in shards if name in files and not (folder / name).is_file()]
+        with ThreadPoolExecutor(8) as pool:
+            headers = pool.map(partial(_header, repo, folder.name), absent)
+            return Folder(folder, dict(zip(absent, headers, strict=True)))
+
+
+def _header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None:
+    if not name.endswith(".safetensors"):
+        return None
+    try:
+        listed = HfApi().parse_safetensors_file_metadata(repo, name, revision=commit).tensors
+        return {
+            key: torch.empty(
+                about.shape, dtype=STORED_TYPES.get(about.dtype, torch.uint8), device="meta"
+            )
+            for key, about in listed.items()
+        }
+    except (errors.SafetensorsParsingError, struct.error, RecursionError, RuntimeError, TypeError):
+        raise InputError(
+            f"{name} in {repo} is not a file of weights. Try another revision."
+        ) from None
+
+
+def fetch_files(repo: str, commit: str, names: Iterable[str]) -> None:
+    with _explained(repo):
+        for name in names:
+            try:
+                hf_hub_download(repo, name, revision=commit)
+            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
+                raise
+            except (httpx.HTTPError, OSError, RuntimeError) as error:
+                cause = getattr(error, "strerror", None) or type(error).__name__
+                raise OSError(
+                    f"The download of {name} from {repo} broke off ({cause}). Check the connection "
+                    f"and the space in {constants.HF_HUB_CACHE}, and run the command again."
+                ) from None
+
+
+def fetch_text(address: str) -> Path:
+    uri = hub_uri(address)
+    if not (uri and uri.type == "dataset" and Path(uri.path_in_repo).suffix):
+        raise InputError(f"{address} does not name a file. Write hf://datasets/OWNER/NAME/FILE.")
+    with _explained(f"datasets/{uri.id}"):
+        path = hf_hub_download(uri.id, uri.path_in_repo, repo_type=uri.type, revision=uri.revision)
+    return Path(path)

@@ -1,0 +1,65 @@
+"""The licences that the cards of a model and its adapter declare, and what follows from all."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from converters.checkpoint.licence import ADAPTERS, CARD
+from converters.errors import InputError
+from converters.files import read_text
+
+KEYS = ("license", "license_name", "license_link")
+# Beside those, where there is an adapter or a list of licences: the names in each card.
+DECLARED = ("model_license", "adapter_license")
+# These let a derived work have stricter terms. Each asks no more than the next.
+PERMISSIVE = ("cc0-1.0", "unlicense", "mit", "bsd-2-clause", "bsd-3-clause", "apache-2.0")
+LONGEST_FRONT_MATTER = 1 << 17
+
+Terms = dict[str, str]
+
+
+def licence_terms(folders: Sequence[Path]) -> Terms:
+    """Of a model and its adapter together, under the Hub's keys. None can loosen another."""
+    cards = [_declared(folder) for folder in folders]
+    for terms in (terms for card in cards[1:] for terms in card):
+        if not terms.get("license_link", "https://").startswith("https://"):
+            terms["license_link"] = ADAPTERS + terms["license_link"]
+    licences = {_name(terms): terms for card in reversed(cards) for terms in card}
+    strict = sorted(name for name in licences if name not in PERMISSIVE)
+    if len(strict) > 1:
+        joined = re.sub(r"[^a-z0-9.]+", "-", " and ".join(strict))
+        binding = {"license": "other", "license_name": joined}
+    elif strict:
+        binding = licences[strict[0]]
+    else:
+        # An adapter's permission says nothing of a model whose terms are unknown.
+        binding = licences[max(licences, key=PERMISSIVE.index)] if cards[0] else {}
+    if len(cards) == 1 and len(licences) <= 1:
+        return binding
+    names = (" and ".join(map(_name, card)) for card in cards)
+    return binding | dict(zip(DECLARED, names, strict=False))
+
+
+def _name(terms: Terms) -> str:
+    name = terms["license"].lower()
+    return terms.get("license_name", name) if name == "other" else name
+
+
+def _declared(folder: Path) -> list[Terms]:
+    try:
+        text = read_text(folder / CARD, LONGEST_FRONT_MATTER)
+        front = re.match(r"\s*---[ \t]*\n(.*?)\n---[ \t]*$", text, re.DOTALL | re.MULTILINE)
+        # Nodes, not values: nothing is constructed, and no alias is expanded.
+        root = yaml.compose(front[1] if front else "", yaml.SafeLoader)
+    except (InputError, RecursionError, yaml.YAMLError):
+        return []  # the published card then says that none is declared
+    found = {}
+    for key, node in root.value if isinstance(root, yaml.MappingNode) else ():
+        nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        texts = [n.value for n in nodes if n.tag.endswith(":str") and isinstance(n.value, str)]
+        if key.value in KEYS and texts:
+            found[key.value] = texts
+    first = {key: texts[0] for key, texts in found.items()}
+    return [first | {"license": name} for name in found.get("license", ())]

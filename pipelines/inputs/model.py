@@ -1,0 +1,218 @@
+"""A recipe's source, opened."""
+
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
+from converters.checkpoint.shards import WEIGHT_FILES, Folder
+from converters.checkpoint.source import Source, read_source
+from converters.errors import InputError, Noting
+from converters.families import FAMILIES
+from converters.files import read_small
+from pipelines.inputs.hub import fetch_files, fetch_outline
+from pipelines.recipe.addresses import hub_address, locate
+from pipelines.recipe.sections import SourceSettings
+from pipelines.store.cache import cache_folder, remembered_hash
+from pipelines.store.fingerprint import network_text
+from pipelines.store.hashes import digest
+from pipelines.store.manifest import Address, Origin
+from pipelines.store.paths import checked_spelling
+from pipelines.store.scratch import scratch_tensor
+from quantizers.kernels.products import fast_dtype
+from quantizers.methods.method import Method
+from quantizers.methods.transforms import Transform
+from quantizers.model.forward import Weights
+
+CODECS = ("codec", "as_saved")
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str  # a folder, or a Hub id
+    revision: str | None  # the commit, on the Hub
+    folder: Folder
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Source
+    base: Location
+    adapter: Location | None
+    device: torch.device
+    cache: Path
+    template: str | None  # in place of the checkpoint's
+    transforms: tuple[Transform, ...] = ()
+
+    def as_seen_by(self, method: Method) -> "Model":
+        return replace(self, transforms=method.transforms) if method.transforms else self
+
+    @cached_property
+    def weight(self) -> Weights:
+        weights: Weights = self.source.weight
+        for transform in self.transforms:
+            weights = transform(self.source.decoder, weights)
+        return weights
+
+    def on_device(self, name: str) -> Tensor:
+        return self.weight(name).to(self.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return fast_dtype(self.device)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [place.folder.path for place in (self.base, self.adapter) if place]
+
+    @property
+    def awaited(self) -> list[Mapping[str, Tensor] | None]:
+        """The header, if it has one, of each file of weights that is still on the Hub."""
+        places = filter(None, (self.base, self.adapter))
+        return [header for place in places for header in place.folder.headers.values()]
+
+    @property
+    def origin(self) -> Origin:
+        base, adapter = self.base, self.adapter
+        return Origin(
+            path=base.path,
+            revision=base.revision,
+            adapter=Address(path=adapter.path, revision=adapter.revision) if adapter else None,
+            family=self.source.family.name,
+            parameters=self.source.decoder.parameters,
+        )
+
+    @property
+    def cache_key(self) -> object:
+        """For results that are computed on the device."""
+        return self.fingerprint, self.transforms, self.device, self.dtype
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the network and its weights, wherever they lie."""
+        hashes = [remembered_hash(self.cache, path) for path in self.source.saved.files]
+        return digest(network_text(self.source.decoder), hashes)
+
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        t = self.source.tokenizer
+        codecs = [codec.to_str() for key in CODECS if (codec := getattr(t, key))]
+        return digest(codecs, [getattr(t, key.name) for key in fields(t) if key.name not in CODECS])
+
+
+def open_model(
+    wanted: SourceSettings,
+    device_name: str = "cpu",
+    cache: Path | None = None,
+    noting: Noting = nullcontext,
+) -> Model:
+    """Weights on the Hub stay there. `downloaded` fetches them."""
+    device, template = _device(device_name), _template(wanted.chat_template)
+    base = _place(wanted.path, wanted.revision)
+    adapter = _place(wanted.adapter) if wanted.adapter else None
+    if not adapter and _is_adapter(base):
+        base, adapter = _base_of(base), base
+    name = Path((adapter or base).path).name
+    source = read_source(base.folder, adapter.folder if adapter else None, name, template, noting)
+    return Model(source, base, adapter, device, cache or cache_folder(None), template)
+
+
+def downloaded(model: Model) -> Model:
+    """With all of its weights here."""
+
+    def fetched(place: Location) -> Location:
+        if place.folder.headers:
+            fetch_files(place.path, place.folder.path.name, place.folder.headers)
+        return replace(place, folder=Folder(place.folder.path))
+
+    if not model.awaited:
+        return model
+    base, adapter = fetched(model.base), fetched(model.adapter) if model.adapter else None
+    source = read_source(
+        base.folder, adapter.folder if adapter else None, model.source.name, model.template
+    )
+    return replace(model, source=source, base=base, adapter=adapter)
+
+
+def merged_once(model: Model, folder: Path) -> Weights:
+    """Sampling reads every matrix for every token, too often to merge an adapter each time."""
+    source = model.source
+    sizes = [source.saved.tensors[name].numel() for name in source.saved.updates]
+    room = scratch_tensor(folder, [sum(sizes)], torch.bfloat16).split(sizes)
+    merged = {
+        name: part.view_as(source.saved.tensors[name]).copy_(source.weight(name))
+        for name, part in zip(source.saved.updates, room, strict=True)
+    }
+    return lambda name: merged[name].to(model.device) if name in merged else model.on_device(name)
+
+
+def _place(address: str, revision: str | None = None) -> Location:
+    if on_hub := hub_address(address):
+        folder = fetch_outline(on_hub[0], revision or on_hub[1])
+        return Location(on_hub[0], checked_spelling(folder.path).name, folder)
+    path = checked_spelling(Path(address))
+    if not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
+        raise InputError(
+            f"{path} is not a folder that can be read. Give a model's folder, or a Hub id "
+            "(OWNER/NAME)."
+        )
+    return Location(address, None, Folder(path))
+
+
+def _is_adapter(place: Location) -> bool:
+    names = place.folder.names()
+    whole = not names.isdisjoint(WEIGHT_FILES)
+    if whole and ADAPTER_CONFIG in names and not names.isdisjoint(ADAPTER_WEIGHTS):
+        raise InputError(
+            f"{place.path} holds both a model and an adapter, which may be merged into it already. "
+            f"To apply it, name it in source.adapter too; if not, move {ADAPTER_CONFIG} away."
+        )
+    return ADAPTER_CONFIG in names and not whole
+
+
+def _base_of(adapter: Location) -> Location:
+    config = adapter_config(adapter.folder.path)
+    named = config.text("base_model_name_or_path", "")
+    # A trainer records the path as it was typed, wherever it ran.
+    beside = (adapter.folder.path, adapter.folder.path.parent)
+    address = locate(named, next((f for f in beside if os.path.isdir(f / named)), Path()))
+    if not named or not (hub_address(address) or os.path.isdir(address)):
+        raise config.refuse(
+            f"its base model, {named!r:.200}, is not here",
+            "Name the base in source.path, and this adapter in source.adapter",
+        )
+    return _place(address, config.text("revision", "") or None)
+
+
+def _template(chosen: str | None) -> str | None:
+    """`source.chat_template` is a built-in template's name, a file, or a template itself."""
+    named = {name: text for family in FAMILIES.values() for name, text in family.templates.items()}
+    if chosen is None or "{{" in chosen:
+        return chosen
+    if chosen in named:
+        return named[chosen]
+    if os.path.isfile(chosen):
+        return read_small(Path(chosen))
+    raise InputError(
+        f"source.chat_template: {chosen} is not a file, a Jinja template, or one of: "
+        f"{', '.join(named)}."
+    )
+
+
+def _device(name: str) -> torch.device:
+    if name not in ("cpu", "cuda"):
+        raise InputError(f"The device must be cpu or cuda, not {name!r:.60}.")
+    if name == "cuda" and not torch.cuda.is_available():
+        cause = (
+            "torch finds no NVIDIA card. Check the driver and CUDA_VISIBLE_DEVICES"
+            if torch.backends.cuda.is_built()
+            else f"torch {torch.__version__} was built without CUDA. Install its CUDA build"
+        )
+        raise InputError(f"--device cuda: {cause}, or use --device cpu.")
+    return torch.device(name)

@@ -1,0 +1,104 @@
+"""The memory and disk that a target will take. The factors are fitted to docs/benchmarks.md."""
+
+from math import prod
+
+from converters.converter import Costs
+from pipelines.planning.jobs import Job
+from pipelines.planning.plan import Plan
+from pipelines.planning.trials import MOST_TRIALS
+from pipelines.store.scratch import MOST_IN_MEMORY
+from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
+from quantizers.model.description import Decoder
+from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS, cache_bytes_a_token
+
+PROCESS_BYTES = 600_000_000
+ENGINE_BYTES = 900_000_000
+# Bytes for each weight: of the largest matrix while it is packed, of a block while it is rounded,
+# and of a rounding in the cache.
+PACKING, ROUNDING, CACHED = 4, 8, 1.15
+HESSIAN_COPIES = 2.5
+
+
+def format_costs(plan: Plan, job: Job) -> Costs:
+    size = job.file.size_range[1]
+    return job.converter.costs(plan.model.source.decoder, job.target, size, job.calibrated)
+
+
+def building_memory(plan: Plan, job: Job) -> int:
+    """Private memory. Mapped files do not count, since the system can drop their pages."""
+    decoder, costs = plan.model.source.decoder, format_costs(plan, job)
+    # An adapter's matrix is merged in float32.
+    packing = PACKING + 4 * bool(plan.model.adapter)
+    steps = [packing * max(map(prod, decoder.matrices().values())), costs.writing_memory]
+    if job.calibrated:
+        block, method = ROUNDING * _largest_block(decoder), job.method and job.method.calibrated
+        held = sum(each for each in _activations(plan, job) if each <= MOST_IN_MEMORY)
+        feeds_back = (
+            bool(method and method.feedback and job.target.quantized) or not job.target.type
+        )
+        steps.append(held + int(HESSIAN_COPIES * 4 * _widest(decoder) ** 2 * feeds_back) + block)
+        steps.append(held * bool(costs.streams) + costs.writing_memory)
+        if job.file.choices or job.file.ratio:
+            steps.append(_sensitivities(plan) + block)
+        if plan.given_windows is None:
+            each = cache_bytes_a_token(decoder, plan.model.dtype)
+            steps.append(min(CACHE_BYTES, each * (_tokens(plan) + SAMPLE_TOKENS)) + block)
+    return PROCESS_BYTES + max(steps)
+
+
+def engine_memory(plan: Plan, job: Job) -> int:
+    decoder = plan.model.source.decoder
+    if job.converter.sparse:  # our own pass takes more than its engine
+        return PROCESS_BYTES + reference_memory(plan)
+    weights = format_costs(plan, job).engine_memory
+    return PROCESS_BYTES + ENGINE_BYTES + weights + decoder.vocab * decoder.hidden
+
+
+def reference_memory(plan: Plan) -> int:
+    """To score the source: a block in float32, and every window's stream."""
+    decoder, text = plan.model.source.decoder, plan.scoring_text
+    tokens, window = (text.windows.numel(), text.windows.shape[1]) if text else (0, 0)
+    values = _largest_block(decoder) + tokens * decoder.hidden + window * decoder.vocab
+    return PROCESS_BYTES + 8 * values
+
+
+def cache_disk(plan: Plan, job: Job) -> tuple[int, int]:
+    """What stays there, and what is there only while the blocks are rounded."""
+    decoder, costs = plan.model.source.decoder, format_costs(plan, job)
+    method, stream = job.method and job.method.calibrated, 4 * _tokens(plan) * decoder.hidden
+    if not (job.calibrated and job.target.quantized and method):
+        return costs.cache_disk, costs.streams * stream
+    roundings = MOST_TRIALS if job.target.max_kld else 1
+    mapped = sum(each for each in _activations(plan, job) if each > MOST_IN_MEMORY)
+    kept = costs.cache_disk + int(roundings * CACHED * decoder.parameters)
+    return kept, 2 * method.streams * stream + mapped
+
+
+def _largest_block(decoder: Decoder) -> int:
+    return max(sum(map(prod, spec.shapes().values())) for spec in decoder.blocks)
+
+
+def _widest(decoder: Decoder) -> int:
+    return max(spec.ffn for spec in decoder.blocks)
+
+
+def _tokens(plan: Plan) -> int:
+    wanted = plan.recipe.calibration
+    return wanted.samples * min(wanted.context, plan.model.source.decoder.context)
+
+
+def _sensitivities(plan: Plan) -> int:
+    """What enters each sublayer, and one window's logits as they become chances."""
+    decoder, tokens = plan.model.source.decoder, min(SENSITIVITY_TOKENS, _tokens(plan))
+    entering = 4 * 2 * len(decoder.blocks) * tokens * decoder.hidden
+    logits = 4 * plan.calibration_context * decoder.vocab
+    return entering * (entering <= MOST_IN_MEMORY) + 3 * logits
+
+
+def _activations(plan: Plan, job: Job) -> list[int]:
+    """The bytes of each residual stream, and of a layer's inputs where the method keeps them."""
+    decoder, tokens = plan.model.source.decoder, _tokens(plan)
+    if not (method := job.method and job.method.calibrated):
+        return []
+    inputs = plan.model.dtype.itemsize * tokens * _widest(decoder) * method.keeps_inputs
+    return [*[4 * tokens * decoder.hidden] * method.streams, inputs]

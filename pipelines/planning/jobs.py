@@ -1,0 +1,65 @@
+"""What its format would make of each of a recipe's targets, known before any weight is read."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from converters.checkpoint.source import Source
+from converters.converter import Companion, Converter
+from converters.errors import InputError
+from converters.export.plan import FilePlan
+from converters.registry import FORMATS
+from converters.sizes import rounded_up, size_bytes
+from converters.target import Target
+from pipelines.inputs.companions import open_companion
+from quantizers.methods import method_named
+from quantizers.methods.method import Method
+from quantizers.model.description import features
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    target: Target
+    file: FilePlan
+    calibrated: bool  # whether anything of it goes by the calibration text
+    companion: Companion | None
+
+    @property
+    def converter(self) -> Converter[Any]:
+        return FORMATS[self.target.format].converter
+
+    @property
+    def method(self) -> Method | None:
+        """None where the format's exporter rounds."""
+        return method_named(self.target.method)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether we choose the matrices' types from the weights."""
+        return bool(self.method and (self.file.choices or self.file.ratio))
+
+
+def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job:
+    decoder, converter = source.decoder, FORMATS[target.format].converter
+    if unknown := sorted(features(decoder).difference(converter.features)):
+        raise InputError(
+            f"targets.{name}: {target.format} cannot hold this model's {', '.join(unknown)}. "
+            "Choose another format."
+        )
+    companion = open_companion(target, decoder)
+    file = converter.plan(source, target, companion)
+    if choices := file.choices:
+        least, most = choices.least_bytes, choices.most_bytes
+        if target.size and (allowed := size_bytes(target.size, decoder.parameters)) < least:
+            raise InputError(
+                f"targets.{name}.size: {source.name} does not fit in {allowed:,} bytes. "
+                f"The smallest possible size is {rounded_up(least, decoder.parameters)}."
+            )
+        file = replace(file, size_range=(min(allowed, most),) * 2 if target.size else (least, most))
+    return Job(name, target, file, needs_text(target, text_given), companion)
+
+
+def needs_text(target: Target, text_given: bool) -> bool:
+    method = method_named(target.method)
+    rounds_by_text = target.quantized and bool(method and method.calibrated)
+    return rounds_by_text or not target.type or target.exporter_reads_text(text_given)

@@ -1,0 +1,69 @@
+"""Keeping the scored text out of calibration, where it would flatter the scores."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from math import ceil
+
+from torch import Tensor
+
+from converters.checkpoint.source import Source
+from converters.errors import InputError
+from pipelines.inputs.texts import text_windows, window_length
+from pipelines.recipe.sections import Calibration
+from pipelines.validation.reference import ScoringText
+
+# Unrelated texts share no run of this many ids.
+RUN = 32
+# What the scored text has this often is its records' frame, such as a system prompt.
+FRAME_REPEATS = 3
+
+
+def unscored_windows(
+    source: Source, wanted: Calibration, spare: int, scored: ScoringText | None, warnings: list[str]
+) -> tuple[Tensor, Tensor]:
+    """The calibration text's first windows that are not in the scored text, and `spare` more."""
+    assert wanted.text
+    context = window_length(wanted, source.decoder.context)
+    held_out = scored.windows.flatten().tolist() if scored else []
+    needed = wanted.samples + spare
+    reserve = needed + 2 * ceil(len(held_out) / context) + 2
+    try:
+        windows = text_windows(wanted.text, source.tokenizer, needed, context, needed + reserve)
+    except InputError as error:
+        why = f" ({spare} of the samples are for max_kld's trials.)" * bool(spare)
+        raise InputError(f"{error}{why * ('samples of' in str(error))}") from None
+
+    length = min(RUN, context // 2)
+    seen = _own_runs(held_out, length)
+    clean = [i for i, ids in enumerate(windows.tolist()) if seen.isdisjoint(_runs(ids, length))]
+    if clean[:needed] != list(range(needed)):
+        overlap = f"The validation text overlaps the calibration text, {wanted.text}"
+        if len(clean) < spare + wanted.samples / 2:
+            raise InputError(
+                f"{overlap}, and the rest has under half of the {wanted.samples} samples. Name "
+                "another validation.text or a longer calibration.text, or lower the samples."
+            )
+        windows = windows[clean]
+        count = min(wanted.samples, len(clean) - spare)
+        warnings.append(f"{overlap}. Calibration skips that part, and takes {count} windows.")
+    count = min(wanted.samples, len(windows) - spare)
+    return windows[:count], windows[count : count + spare]
+
+
+def _own_runs(ids: Sequence[int], length: int) -> set[int]:
+    """Those that are not mostly frame, which unrelated records of one data set share."""
+    half = length // 2
+    halves = list(_runs(ids, half))
+    counts, framed = Counter(halves), [False] * len(ids)
+    for start, run in enumerate(halves):
+        if counts[run] >= FRAME_REPEATS:
+            framed[start : start + half] = [True] * half
+    runs = _runs(ids, length)
+    if 2 * sum(framed) > len(ids):  # the scores then rest on what repeats
+        return set(runs)
+    return {run for start, run in enumerate(runs) if sum(framed[start : start + length]) <= half}
+
+
+def _runs(ids: Sequence[int], length: int) -> Iterator[int]:
+    """As hashes, which take less room."""
+    return (hash(tuple(ids[start : start + length])) for start in range(len(ids) - length + 1))

@@ -1,0 +1,46 @@
+"""The one checked value from which a build works."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from pipelines.inputs.model import Model
+from pipelines.inputs.texts import window_length
+from pipelines.planning.jobs import Job, plan_job
+from pipelines.recipe.sections import Recipe
+from pipelines.store.manifest import Scores
+from pipelines.validation.reference import ScoringText
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    output: Path
+    model: Model
+    device: str  # as asked: on a cluster the model here stays on the CPU
+    jobs: list[Job]
+    keeps_others: bool  # the records of targets that the recipe lacks
+    given_windows: Tensor | None  # for calibration, where the recipe names a text
+    scoring_text: ScoringText | None
+    trial_text: ScoringText | None  # for max_kld's search
+    limit_text: ScoringText | None  # on which max_kld must hold, validated or not
+    baseline: dict[str, Scores]
+    own_warnings: list[str]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.model.source.warnings, *self.own_warnings]
+
+    @property
+    def calibration_context(self) -> int:
+        return window_length(self.recipe.calibration, self.model.source.decoder.context)
+
+
+def with_model(plan: Plan, model: Model) -> Plan:
+    """The same model, opened again. Its weights may show what their headers could not: that a
+    head is not tied after all. Only then are the targets planned anew."""
+    jobs, text_given = plan.jobs, plan.recipe.calibration.text is not None
+    if model.source.decoder != plan.model.source.decoder:
+        jobs = [plan_job(model.source, job.name, job.target, text_given) for job in jobs]
+    return replace(plan, model=model, jobs=jobs)

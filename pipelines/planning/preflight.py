@@ -1,0 +1,140 @@
+"""All that can be checked from headers and small files. Every problem is listed at once."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from os import PathLike
+
+from converters.errors import InputError, Noting, gathering
+from pipelines.inputs.model import Model, open_model
+from pipelines.inputs.texts import check_text_exists, window_length
+from pipelines.planning.jobs import Job, needs_text, plan_job
+from pipelines.planning.overlap import unscored_windows
+from pipelines.planning.plan import Plan
+from pipelines.planning.trials import search_text, trial_samples
+from pipelines.recipe.sections import Recipe
+from pipelines.store.cache import cache_folder
+from pipelines.store.manifest import Scores
+from pipelines.store.output import check_free, check_same_model
+from pipelines.store.paths import writable_folder
+from pipelines.validation.baseline import read_baseline
+from pipelines.validation.reference import ScoringText, scoring_text
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    recipe: Recipe
+    output: str | PathLike[str]
+    only: Sequence[str] = ()
+    validate: bool = True
+    cache: str | PathLike[str] | None = None
+    device: str = "cpu"
+    baseline: str | PathLike[str] | None = None
+    ray: str | None = None  # a cluster's address
+
+
+def preflight(request: BuildRequest) -> Plan:
+    recipe = request.recipe
+    with gathering() as noting:
+        names = _wanted(request, noting)
+        with noting():
+            output = writable_folder(request.output, "--output")
+            check_free(output, names)
+        for address in (recipe.calibration.text, recipe.validation.text):
+            with noting():
+                check_text_exists(address)
+        cache = cache_folder(request.cache)
+        with noting():
+            if request.ray is not None and not find_spec("ray"):
+                raise InputError("--ray needs Ray. Run `pip install '.[ray]'` in a clone.")
+        # A cluster's cards are on its nodes.
+        device = "cpu" if request.ray is not None and request.device == "cuda" else request.device
+        model = open_model(recipe.source, device, cache, noting)
+        source, warnings = model.source, list[str]()
+        with noting():
+            _check_model(request, model)
+
+        # Read even if it is not scored now, so that --no-validate changes no artifact.
+        scored = None
+        with noting() if request.validate else suppress(InputError):
+            scored = scoring_text(source, recipe.validation)
+
+        baseline: dict[str, Scores] = {}
+        with noting():
+            if request.baseline and not request.validate:
+                raise InputError("--baseline compares scores. Leave out --no-validate.")
+            if request.baseline and scored:
+                baseline = read_baseline(request.baseline, names, scored, warnings)
+
+        targets = {name: recipe.targets[name] for name in names}
+        text_given = recipe.calibration.text is not None
+        calibrated = any(needs_text(target, text_given) for target in targets.values())
+        searching = any(target.max_kld for target in targets.values())
+        given = trial_text = None
+        tokens = 0
+        with noting():
+            spare = None
+            if calibrated and text_given:
+                extra = trial_samples(recipe) * searching
+                given, spare = unscored_windows(source, recipe.calibration, extra, scored, warnings)
+            if calibrated:
+                context = window_length(recipe.calibration, source.decoder.context)
+                tokens = recipe.calibration.samples * context
+            if searching:
+                trial_text = search_text(source, recipe, spare)
+
+        jobs = []
+        for name, target in targets.items():
+            with noting():
+                jobs.append(job := plan_job(source, name, target, text_given))
+                if request.validate:
+                    job.converter.engine_inputs(building=True)
+                if request.validate or target.max_kld:
+                    _check_window(job, scored)
+                if tokens < (least := job.file.least_tokens):
+                    warnings.append(
+                        f"Under {least:,} tokens, {name} may be poorly fitted. Raise "
+                        "calibration.samples."
+                    )
+    return Plan(
+        recipe=recipe,
+        output=output,
+        model=model,
+        device=request.device,
+        jobs=jobs,
+        keeps_others=bool(request.only),
+        given_windows=given,
+        scoring_text=scored if request.validate else None,
+        trial_text=trial_text,
+        limit_text=scored,
+        baseline=baseline,
+        own_warnings=warnings,
+    )
+
+
+def _wanted(request: BuildRequest, noting: Noting) -> list[str]:
+    names = request.recipe.targets
+    only = [request.only] if isinstance(request.only, str) else request.only
+    for name in only:
+        with noting():
+            if name not in names:
+                raise InputError(
+                    f"The recipe has no target {name}. Its targets are: {', '.join(names)}."
+                )
+    return [name for name in names if name in only or not only]
+
+
+def _check_model(request: BuildRequest, model: Model) -> None:
+    """Weights that are still on the Hub, or faulty, cannot show that a model has only moved."""
+    readable = model.source.saved.files and not model.awaited
+    output = writable_folder(request.output, "--output")
+    check_same_model(output, model.origin, lambda: model.fingerprint if readable else None)
+
+
+def _check_window(job: Job, scored: ScoringText | None) -> None:
+    if scored and (context := job.file.context) and scored.windows.shape[1] > context:
+        raise InputError(
+            f"{job.name} declares {context:,} tokens, which is all that its engine gets right. "
+            f"Set validation.context to at most {context}."
+        )

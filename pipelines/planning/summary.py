@@ -1,0 +1,125 @@
+"""What a build will make and take, as `plan` shows it, and whether this machine has the room."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import psutil
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from converters.errors import InputError
+from converters.export.plan import FilePlan
+from converters.sizes import spelled
+from pipelines.inputs.model import Model
+from pipelines.planning import estimates
+from pipelines.planning.jobs import Job
+from pipelines.planning.plan import Plan
+from pipelines.progress import table
+from pipelines.store.paths import nearest_existing
+
+
+def memory_bytes(plan: Plan, job: Job) -> tuple[int, int | None]:
+    """To build, and for its engine if that runs."""
+    runs = plan.scoring_text or job.target.max_kld
+    engine = estimates.engine_memory(plan, job) if runs else None
+    return estimates.building_memory(plan, job), engine
+
+
+def disk_bytes(plan: Plan) -> dict[str, int]:
+    staging = max(estimates.format_costs(plan, job).staging_disk for job in plan.jobs)
+    kept, passing = zip(*(estimates.cache_disk(plan, job) for job in plan.jobs), strict=True)
+    return {
+        "output": sum(job.file.size_range[1] for job in plan.jobs) + staging,
+        "cache": sum(kept) + max(passing),
+        "download": _download_bytes(plan.model),
+    }
+
+
+def target_warnings(plan: Plan) -> list[str]:
+    return [f"{job.name}: {text}" for job in plan.jobs for text in job.file.warnings]
+
+
+def room_warnings(plan: Plan) -> list[str]:
+    """Refuses what cannot fit. Estimates, and what an earlier build may have made, only warn."""
+    output, disk, memory = plan.output, disk_bytes(plan), psutil.virtual_memory().total
+    new = (job.file.size_range[0] for job in plan.jobs if not (output / job.name).exists())
+    places = {
+        output: (sum(new), disk["output"], "choose another --output"),
+        plan.model.cache: (0, disk["cache"], "choose another --cache"),
+        Path(HF_HUB_CACHE): (disk["download"], disk["download"], "set HF_HOME"),
+    }
+    certain, likely, warnings = Counter[int](), Counter[int](), []
+    for folder, (least, most, cure) in places.items():
+        existing = nearest_existing(folder)
+        device, free = existing.stat().st_dev, shutil.disk_usage(existing).free
+        certain[device] += least
+        likely[device] += most
+        lack = f"The disk of {folder} has {spelled(free)} free, and the build"
+        if least and certain[device] > free:
+            raise InputError(f"{lack} needs {spelled(certain[device])}. Free some, or {cure}.")
+        if most and likely[device] > free:
+            warnings.append(f"{lack} may need {spelled(likely[device])}. Free some, or {cure}.")
+    cures = ("Lower calibration.samples", "--no-validate skips its engine")
+    return warnings + [
+        f"{job.name} may take {spelled(wanted)} of memory, of {spelled(memory)}. {cure}."
+        for job in plan.jobs
+        for wanted, cure in zip(memory_bytes(plan, job), cures, strict=True)
+        if wanted and wanted > memory
+    ]
+
+
+def plan_json(plan: Plan) -> dict[str, Any]:
+    def target(job: Job) -> dict[str, Any]:
+        (least, most), (building, engine) = job.file.size_range, memory_bytes(plan, job)
+        return {
+            "format": job.target.format,
+            "settings": job.target.model_dump(mode="json"),
+            "tensors": job.file.types,
+            "tensor_count": job.file.tensor_count,
+            "weight_bytes": most,
+            "least_bytes": least,
+            "building_memory_bytes": building,
+            "engine_memory_bytes": engine,
+            "warnings": list(job.file.warnings),
+        }
+
+    return {
+        "source": plan.model.origin.plain(),
+        "targets": {job.name: target(job) for job in plan.jobs},
+        "disk_bytes": disk_bytes(plan),
+        "warnings": plan.warnings + room_warnings(plan),
+    }
+
+
+def plan_text(plan: Plan) -> str:
+    source, disk = plan.model.origin, disk_bytes(plan)
+    rows = [["target", "format", "size", "memory to build", "to validate", "types of the matrices"]]
+    for job in plan.jobs:
+        size = " to ".join(map(spelled, sorted(set(job.file.size_range))))
+        memory = (f"{peak / 1e9:.1f} GB" if peak else "-" for peak in memory_bytes(plan, job))
+        rows.append([job.name, job.target.format, size, *memory, _types(job.file)])
+    warnings = plan.warnings + room_warnings(plan) + target_warnings(plan)
+    lines = [
+        f"{source.described}: {source.family}, {source.parameters:,} parameters\n",
+        table(rows, "<<>>><"),
+        "\nDisk: " + ", ".join(f"{use} {spelled(size)}" for use, size in disk.items() if size),
+        *(f"Warning: {warning}" for warning in warnings),
+    ]
+    return "\n".join(lines)
+
+
+def _types(file: FilePlan) -> str:
+    if not file.types:
+        return "chosen from the weights"
+    counts = Counter(file.types.values()).most_common()
+    moved = f"; then {1 - file.ratio[0]:.0%} of the int4 weights go to int8" if file.ratio else ""
+    listed = f"; {file.tensor_count} tensors in all" * bool(file.tensor_count)
+    return ", ".join(f"{count} {kind}" for kind, count in counts) + moved + listed
+
+
+def _download_bytes(model: Model) -> int:
+    headers = model.awaited
+    if None in headers:
+        return 2 * model.source.decoder.parameters
+    return sum(tensor.nbytes for header in headers if header for tensor in header.values())

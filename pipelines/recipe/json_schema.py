@@ -1,0 +1,44 @@
+"""The recipe's JSON Schema, for editors. It allows the spellings that a recipe may have."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from converters.registry import FORMATS
+from converters.target import CASELESS_KEYS, Target
+from pipelines.recipe.sections import Recipe
+from quantizers.methods import METHODS
+
+Schema = dict[str, Any]
+
+
+def recipe_schema() -> Schema:
+    schema = Recipe.model_json_schema()
+    sections, parts = schema["properties"], schema["$defs"]
+    sections["source"] = {"anyOf": [{"type": "string", "minLength": 1}, sections["source"]]}
+    for name in ("calibration", "validation", "publish"):
+        sections[name] = {"anyOf": [{"$ref": sections[name]["$ref"]}, {"type": "null"}]}
+    parts["Publish"]["properties"]["split_size"]["type"] = ["integer", "string"]
+    parts["Target"] = {"oneOf": [_target_schema(name, f.target) for name, f in FORMATS.items()]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _target_schema(name: str, target: type[Target]) -> Schema:
+    schema = target.model_json_schema()
+    keys = schema["properties"]
+    schema["oneOf"] = [
+        {"required": [key], "properties": {key: {"not": {"type": "null"}}}}
+        for key in ("type", "size", "max_kld")
+    ]
+    keys["type"].get("anyOf", [keys["type"]])[0].update(_any_case(target.spellings()))
+    keys["format"]["enum"], keys["method"]["enum"] = [name], [*METHODS, *target.own_methods]
+    for key in keys.keys() & CASELESS_KEYS:
+        keys[key].update(_any_case(keys[key].pop("enum")))
+    return schema
+
+
+def _any_case(words: Iterable[str]) -> Schema:
+    """The list is for completion. JSON Schema's patterns have no flag for case."""
+    listed = list(words)
+    pattern = re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", "|".join(listed).lower())
+    return {"type": "string", "anyOf": [{"enum": listed}, {"pattern": f"^({pattern})$"}]}

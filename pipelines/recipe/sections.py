@@ -1,0 +1,130 @@
+"""What a recipe may say."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from converters.registry import FORMATS
+from converters.sizes import parse_bytes
+from converters.target import CASELESS_KEYS, Limit, Section, Target
+from pipelines.recipe.addresses import hub_address
+
+Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20, description="How many windows.")]
+Context = Annotated[int, Field(strict=True, ge=8, le=1 << 20, description="Tokens in a window.")]
+Text = Annotated[
+    str | None,
+    Field(
+        description="A text or data set (.txt, .jsonl, .json, .csv, .parquet, or packed as .gz), "
+        "or hf://datasets/OWNER/NAME/FILE."
+    ),
+]
+FOLDER_NAME = r"\w[\w.+-]{0,99}"
+
+
+class SourceSettings(Section):
+    path: str = Field(min_length=1, description="A Hub id or a folder: a model or a PEFT adapter.")
+    revision: str | None = Field(default=None, description="A branch, tag or commit on the Hub.")
+    adapter: str | None = Field(default=None, description="A LoRA adapter's Hub id or folder.")
+    chat_template: str | None = Field(
+        default=None, description="Replaces the model's: a file, Jinja text or a built-in name."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _revision_in_address(cls, values: Any) -> Any:
+        match values:
+            case {"path": str(path)} if (found := hub_address(path)) and found[1]:
+                if values.get("revision") not in (None, found[1]):
+                    raise ValueError(f"the path names the revision {found[1]}; remove one of them")
+                return values | {"path": found[0], "revision": found[1]}
+        return values
+
+
+class Calibration(Section):
+    text: Text = None
+    samples: Count = 64
+    context: Context = 512
+
+
+class Validation(Section):
+    text: Text = None
+    samples: Count = 16
+    context: Context = 512
+    max_kld: Limit | None = Field(default=None, description="A target fails above this KLD.")
+    max_perplexity_ratio: Limit | None = Field(
+        default=None, description="A target fails above this multiple of the source's perplexity."
+    )
+    engine_precision: Literal["default", "f32"] = Field(
+        default="default", description="f32 turns off OpenVINO's reduced precision."
+    )
+
+
+class Publish(Section):
+    repo: str | None = Field(
+        default=None, description="OWNER/NAME, which may have {model}, {format} and {target} in it."
+    )
+    private: bool = False
+    split_size: Annotated[int, BeforeValidator(parse_bytes)] = Field(
+        default=48 * 10**9, description="A larger GGUF file is published in parts of this size."
+    )
+
+    @field_validator("repo")
+    @classmethod
+    def _names_a_repository(cls, repo: str | None) -> str | None:
+        if repo is None:
+            return None
+        # Stand-ins that are valid in a name, so that an address from a browser is read as well.
+        found = hub_address(re.sub(r"\{(model|format|target)\}", r"_0\1_0", repo.strip()))
+        if not found or found[1]:
+            raise ValueError(
+                f"{repo!r:.100} is not a repository; write OWNER/NAME, which may have {{model}}, "
+                "{format} and {target} in it"
+            )
+        return re.sub(r"_0(model|format|target)_0", r"{\1}", found[0])
+
+
+def known_format(name: str) -> str:
+    if name not in FORMATS:
+        raise ValueError(f"format must be one of: {', '.join(FORMATS)}")
+    return name
+
+
+def _as_its_format(keys: Any) -> Any:
+    if not isinstance(keys, dict):
+        return keys
+    keys = keys | {k: keys[k].lower() for k in CASELESS_KEYS if isinstance(keys.get(k), str)}
+    return FORMATS[known_format(str(keys.get("format")))].target.model_validate(keys)
+
+
+FormatsTarget = Annotated[SerializeAsAny[Target], BeforeValidator(_as_its_format)]
+
+
+def companion_keys() -> set[str]:
+    return {key for kind in FORMATS.values() if (key := kind.target.companion_key)}
+
+
+class Recipe(Section):
+    source: SourceSettings
+    calibration: Calibration = Calibration()
+    targets: dict[str, FormatsTarget] = Field(min_length=1)
+    validation: Validation = Validation()
+    publish: Publish = Publish()
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _numbers_as_names(cls, targets: Any) -> Any:
+        """To YAML, a target called 4 is a number."""
+        if not isinstance(targets, dict):
+            return targets
+        return {str(name) if type(name) is int else name: keys for name, keys in targets.items()}
+
+    @field_validator("targets")
+    @classmethod
+    def _names_are_folders(cls, targets: dict[str, Target]) -> dict[str, Target]:
+        for name in targets:
+            if not re.fullmatch(FOLDER_NAME, name) or name in ("manifest.json", "report.html"):
+                raise ValueError(f"{name!r} cannot name a folder; use letters, digits, _ . + and -")
+        if len({name.casefold() for name in targets}) < len(targets):
+            raise ValueError("two names differ only in case, which is one folder on many systems")
+        return targets

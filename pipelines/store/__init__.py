@@ -1,0 +1,1 @@
+"""What outlasts a run: the cache, and the output folder with its manifest."""

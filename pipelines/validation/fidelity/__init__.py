@@ -1,0 +1,1 @@
+"""Whether a file is the source's model, whatever it scores."""

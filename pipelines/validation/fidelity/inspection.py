@@ -1,0 +1,102 @@
+"""One pass over a file's tensors: each is held against the source, and our decoder runs on them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from converters.checkpoint.source import Source
+from converters.readback.contents import Contents, FileTensor
+from pipelines.validation.fidelity.likeness import Likeness, block_likeness, table_likeness
+from quantizers.grids.grid import grouped, integer_grid
+from quantizers.kernels.products import SLAB_ELEMENTS, linear
+from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.forward import SUBLAYERS, Block, Sublayer, Tick, rms_norm, run_block
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Ids that an engine has read, and its logits for the last of them."""
+
+    ids: Tensor
+    logits: Tensor
+
+
+@dataclass(frozen=True)
+class Inspection:
+    likenesses: list[tuple[str, Likeness]]  # each with the start of its tensors' names
+    logits: list[Tensor]  # ours, for each replay
+    coarse_logits: Tensor | None  # for the first, with every product's inputs rounded to 8 bits
+
+
+def misfits(decoder: Decoder, contents: Contents) -> Iterator[str]:
+    shapes = replace(decoder, tied=False).shapes()
+    for name in shapes | dict.fromkeys(contents.tensors):
+        if name not in contents.tensors:
+            yield f"{name} is missing"
+        elif name not in shapes:
+            yield f"the source has no {name}"
+        elif (shape := contents.tensors[name].shape) != shapes[name]:
+            yield f"{name} has the shape {list(shape)}, not {list(shapes[name])}"
+
+
+@torch.no_grad()
+def inspect(
+    source: Source, contents: Contents, replays: Sequence[Replay], tick: Tick
+) -> Inspection:
+    """The contents have no `misfits`. Ticks for each block."""
+    decoder, tensors, likenesses = source.decoder, contents.tensors, []
+    streams = [tensors["embedding"].taking(each.ids.numpy()).values()[None] for each in replays]
+    coarse = streams[:1]
+    for index, spec in enumerate(decoder.blocks):
+        stored = {part: tensors[f"{index}.{part}"] for part in spec.shapes()}
+        block = {part: tensor.values() for part, tensor in stored.items()}
+        original = {part: source.weight(f"{index}.{part}") for part in block}
+        likenesses.append((f"{index}.", block_likeness(spec, block, original)))
+        streams = [run_block(spec, block, stream) for stream in streams]
+        coarse = [_run_coarsely(spec, block, stored, stream) for stream in coarse]
+        del block, original
+        tick()
+
+    gain, head = tensors["final_norm"].values(), tensors["head"]
+    ends = [s[0, -len(each.logits) :] for s, each in zip(streams, replays, strict=True)]
+    states = [rms_norm(stream, gain, decoder.epsilon) for stream in ends]
+    states += [
+        _in_8_bits(rms_norm(stream[0], gain, decoder.epsilon), head.run) for stream in coarse
+    ]
+    logits = [torch.empty(len(each), decoder.vocab) for each in states]
+    for name, norms in (("embedding", {}), ("head", {"final_norm": gain})):
+        table = source.weight(decoder.head if norms else name)
+        # Every so-manyth row, since a run of them may be all unused tokens.
+        stride = ceil(table.numel() / SLAB_ELEMENTS)
+        for rows in (slice(start, None, stride) for start in range(stride)):
+            found = tensors[name].taking(np.arange(decoder.vocab)[rows]).values()
+            original = {name: table[rows], "final_norm": source.weight("final_norm")}
+            likenesses.append(("", table_likeness(name, norms | {name: found}, original)))
+            for each, into in zip(states, logits, strict=True) if norms else ():
+                into[:, rows] = linear(each, found)
+    return Inspection(likenesses, logits[: len(replays)], logits[-1] if coarse else None)
+
+
+def _run_coarsely(
+    spec: BlockSpec, block: Block, stored: Mapping[str, FileTensor], stream: Tensor
+) -> Tensor:
+    """As engines do, which tells how far a sound one may be from us on this model."""
+
+    def coarsely(sublayer: Sublayer, spec: BlockSpec, block: Block, x: Tensor) -> Tensor:
+        x = _in_8_bits(x, max(stored[part].run for part in sublayer.readers))
+        return _in_8_bits(sublayer.inner(spec, block, x), stored[sublayer.writer].run)
+
+    for sublayer in SUBLAYERS:
+        stream = replace(sublayer, inner=partial(coarsely, sublayer)).run(spec, block, stream)
+    return stream
+
+
+def _in_8_bits(x: Tensor, run: int) -> Tensor:
+    runs = grouped(x, integer_grid(8, run))
+    steps = runs.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((runs / steps).round() * steps).flatten(-2)[..., : x.shape[-1]]

@@ -1,0 +1,1 @@
+"""What a format can store, and rounding one matrix onto it."""

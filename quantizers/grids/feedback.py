@@ -1,0 +1,127 @@
+"""Rounding one matrix with error feedback: GPTQ (Frantar et al., arXiv 2210.17323).
+
+It is written in the equivalent LDLQ form (Chee et al., arXiv 2307.13304), which needs one
+Cholesky factor of H and no inverse. With H = RRᵀ and R upper triangular, column j is rounded
+towards wⱼ + Σ_{i<j} (wᵢ − qᵢ) Rᵢⱼ / Rⱼⱼ, and each unit by which it misses costs Rⱼⱼ².
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.linalg import solve_triangular
+
+from quantizers.grids.candidates import UNIT_HEADROOM, candidates, choose_units, feedback_trials
+from quantizers.grids.grid import Grid, Quantized, affine, group_units, grouped, stack_rows
+from quantizers.grids.nearest import round_nearest
+from quantizers.kernels import loops
+from quantizers.kernels.products import fast_dtype, linear, slabs
+from quantizers.kernels.triangles import damped_cholesky
+
+# The search under feedback is quadratic in a group's width. Wider groups get their scales first.
+WIDEST_SEARCH = 256
+# Errors reach the columns outside such a run by one large product instead of many thin ones.
+RUN_COLUMNS = 256
+SLAB_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A Hessian, factored in the order in which columns are visited."""
+
+    order: Tensor
+    spans: list[tuple[int, slice]]  # a stored group, and the places in `order` of its columns
+    coupling: Tensor  # [j, i] = Rᵢⱼ / Rⱼⱼ
+    costs: Tensor
+    diagonal: Tensor
+
+
+def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
+    """Order groups by their largest diag(H), and the columns in each by diag(H), both falling.
+
+    A group's columns stay together, so the stored layout needs no `g_idx`.
+    """
+    diagonal = hessian.diagonal().cpu()
+    members = torch.arange(len(diagonal)).split(width)
+    peaks = torch.stack([diagonal[columns].max() for columns in members])
+    visits, spans, start = [], [], 0
+    for group in peaks.argsort(descending=True, stable=True).tolist():
+        columns = members[group]
+        columns = columns[diagonal[columns].argsort(descending=True, stable=True)]
+        for part in columns.split(width if width <= WIDEST_SEARCH else 32):
+            visits.append(part)
+            spans.append((group, slice(start, start + len(part))))
+            start += len(part)
+    order = torch.cat(visits).to(hessian.device)
+
+    coupling = damped_cholesky(hessian, damping, order.flip(0)).flip(0, 1).T
+    pivots = coupling.diagonal().clone()
+    costs = (pivots / pivots.max()) ** 2
+    return Factor(order, spans, coupling.div_(pivots[:, None]), costs, hessian.diagonal().clone())
+
+
+def round_with_feedback(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+    if grid.transposed:
+        return _round_columns(weight, grid, factor)
+    parts = slabs(len(weight), weight.shape[1], SLAB_ELEMENTS)
+    return stack_rows([_round_rows(weight[rows].float(), grid, factor) for rows in parts])
+
+
+def _round_columns(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+    """A column has its own groups here, so their scales are searched once its aim is known."""
+    # Each column gives way to its error.
+    columns, trials, done = weight.T[factor.order].float(), feedback_trials(grid), []
+    for run in slabs(len(columns), 1, RUN_COLUMNS):
+        aims = columns[run].addmm(factor.coupling[run, : run.start], columns[: run.start])
+        for place, aim in enumerate(aims, run.start):
+            near = slice(run.start, place)
+            aim += factor.coupling[place, near] @ columns[near]
+            done.append(round_nearest(aim[None], grid.stored, trials))
+            columns[place] -= done[-1].dequantize()[0]
+    return replace(stack_rows(done).rows(factor.order.argsort()), grid=grid)
+
+
+def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+    groups = grouped(weight, grid)
+    trials = feedback_trials(grid)
+    units = choose_units(grid, groups, UNIT_HEADROOM)
+    each_unit = group_units(grid, units)
+    scales, offsets = weight.new_zeros(2, *groups.shape[:2])
+    searching = groups.shape[2] <= WIDEST_SEARCH
+    if not searching:
+        fixed = round_nearest(weight, grid, trials, factor.diagonal)
+        scales = fixed.scales.float()
+        offsets = offsets if fixed.offsets is None else fixed.offsets.float()
+
+    codes = weight.new_empty(weight.shape, dtype=torch.uint8)
+    history = weight.new_empty(weight.shape, dtype=fast_dtype(weight.device))
+    spans_per_run = max(1, RUN_COLUMNS // factor.spans[0][1].stop)
+    for run in slabs(len(factor.spans), 1, spans_per_run):
+        spans = factor.spans[run]
+        first, last = spans[0][1].start, spans[-1][1].stop
+        carried = linear(history[:, :first], factor.coupling[first:last, :first].to(history))
+        errors = weight.new_empty(carried.shape)
+        for group, span in spans:
+            columns, here = factor.order[span], slice(span.start - first, span.stop - first)
+            visited = weight.gather(1, columns.expand(len(weight), -1))
+            earlier = factor.coupling[span, first : span.start]
+            carry = carried[:, here].float().addmm(errors[:, : here.start], earlier.T)
+            within = factor.coupling[span, span].T
+            if searching:
+                # Where the group's weights would best lie, given all that is rounded so far.
+                ideal = visited + solve_triangular(within, carry, upper=True, left=False)
+                unit = None if each_unit is None else each_unit[:, group]
+                tried = candidates(grid, ideal, unit, trials)
+                steps, bases = tried.steps, tried.bases
+            else:
+                steps, bases = affine(grid, scales[:, [group]], offsets[:, [group]], None)
+            codes[:, span], errors[:, here], choices = loops.with_feedback(
+                grid.levels, visited, carry, within, factor.costs[span], steps, bases
+            )
+            if searching:
+                scales[:, group] = tried.scales.gather(1, choices[:, None])[:, 0]
+                offsets[:, group] = tried.offsets.gather(1, choices[:, None])[:, 0]
+        history[:, first:last] = errors
+
+    stored = codes.gather(1, factor.order.argsort().expand_as(codes))
+    return Quantized(grid, stored, scales.half(), offsets.half() if grid.offset else None, units)

@@ -1,0 +1,137 @@
+"""Grids, which say what a format can store, and tensors quantized onto them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from quantizers.kernels.products import slabs
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A weight is step · level + base, with one step and one base for each group of columns.
+
+    The step is a float16 scale. The base is nothing, −step · an integer zero point, or a float16
+    minimum. On a nested grid scales and minimums are integers instead, in units of float16
+    values that `nest` columns share.
+    """
+
+    levels: tuple[int, ...]  # ascending; where the ends differ, the negative one is longer
+    group: int | None  # None: the whole row
+    offset: Literal["zero_point", "minimum"] | None = None
+    nest: int | None = None
+    scale_range: tuple[int, int] = (0, 0)  # of a nested grid's integers
+    transposed: bool = False  # the matrix is stored as its transpose, with groups down its columns
+
+    @property
+    def stored(self) -> "Grid":
+        """As it lies on the stored rows."""
+        return replace(self, transposed=False)
+
+    @property
+    def bits(self) -> int:
+        return (len(self.levels) - 1).bit_length()
+
+    @property
+    def uniform(self) -> bool:
+        return self.levels[-1] - self.levels[0] == len(self.levels) - 1
+
+    def width(self, columns: int) -> int:
+        return columns if self.transposed else self.group or columns
+
+
+def integer_grid(bits: int, group: int | None, symmetric: bool = True) -> Grid:
+    if not symmetric:
+        return Grid(tuple(range(2**bits)), group, "zero_point")
+    half = 2 ** (bits - 1)
+    # −128 is left out so that one 8-bit grid serves every format: llama.cpp cannot negate it.
+    return Grid(tuple(range(max(-half, -127), half)), group)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A matrix on a grid, stored as [N, K] in G groups a row; the last group may be short."""
+
+    grid: Grid
+    codes: Tensor  # uint8 [N, K]: indices into the grid's levels
+    scales: Tensor  # float16 [N, G]; whole numbers on a nested grid
+    offsets: Tensor | None = None  # float16 [N, G]: zero points or minimums
+    units: Tensor | None = None  # float16 [N, K / nest, 2]: of the scales and of the minimums
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def rows(self, index: Tensor | slice) -> "Quantized":
+        return Quantized(self.grid, **{name: t[index] for name, t in self.tensors().items()})
+
+    def dequantize(self) -> Tensor:
+        if self.grid.transposed:
+            return replace(self, grid=self.grid.stored).dequantize().T
+        columns = self.codes.shape[1]
+        offsets = torch.zeros_like(self.scales) if self.offsets is None else self.offsets
+        units = group_units(self.grid, self.units)
+        steps, bases = affine(self.grid, self.scales.float(), offsets.float(), units)
+        levels = steps.new_tensor(self.grid.levels)[self.codes.int()]
+        values = grouped(levels, self.grid).mul_(steps[..., None]).add_(bases[..., None])
+        return values.flatten(1)[:, :columns]
+
+
+Stored = Tensor | Quantized
+
+
+def as_values(matrix: Stored, dtype: torch.dtype = torch.float32) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return matrix.to(dtype)
+    flipped, shape = matrix.grid.transposed, matrix.codes.shape
+    values = matrix.scales.new_empty(shape[::-1] if flipped else shape, dtype=dtype)
+    for rows in slabs(*shape):
+        values[(slice(None), rows) if flipped else rows] = matrix.rows(rows).dequantize()
+    return values
+
+
+def flattened(result: Mapping[str, Stored]) -> dict[str, Tensor]:
+    flat: dict[str, Tensor] = {}
+    for name, value in result.items():
+        if isinstance(value, Quantized):
+            flat |= {f"{name}:{field}": tensor for field, tensor in value.tensors().items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def unflattened(flat: Mapping[str, Tensor], name: str, grid: Grid) -> Quantized:
+    fields = {key.split(":")[1]: t for key, t in flat.items() if key.startswith(f"{name}:")}
+    return Quantized(grid, **fields)
+
+
+def stack_rows(parts: list[Quantized]) -> Quantized:
+    tensors = [part.tensors() for part in parts]
+    return Quantized(parts[0].grid, **{n: torch.cat([t[n] for t in tensors]) for n in tensors[0]})
+
+
+def grouped(matrix: Tensor, grid: Grid) -> Tensor:
+    """[..., K] as [..., G, width], a short last group padded with zeros."""
+    width = grid.width(matrix.shape[-1])
+    if missing := -matrix.shape[-1] % width:
+        matrix = torch.nn.functional.pad(matrix, (0, missing))
+    return matrix.unflatten(-1, (-1, width))
+
+
+def group_units(grid: Grid, units: Tensor | None) -> Tensor | None:
+    """A nested grid's units, repeated for each group: [N, G, 2]."""
+    if units is None:
+        return None
+    assert grid.nest and grid.group
+    return units.float().repeat_interleave(grid.nest // grid.group, dim=1)
+
+
+def affine(
+    grid: Grid, scales: Tensor, offsets: Tensor, units: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The steps and bases that stored scales and offsets stand for."""
+    if units is not None:
+        return scales * units[..., 0], offsets * units[..., 1]
+    return scales, -offsets * scales if grid.offset == "zero_point" else offsets

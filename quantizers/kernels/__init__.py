@@ -1,0 +1,1 @@
+"""Products and inner loops, behind the same few functions on every device."""

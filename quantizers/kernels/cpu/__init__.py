@@ -1,0 +1,1 @@
+"""Compiled by numba, which is slow to import: callers import these on first use."""

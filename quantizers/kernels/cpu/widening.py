@@ -1,0 +1,68 @@
+"""A few float32 tokens times a 16-bit matrix, which is widened in the registers, by numba.
+
+For so few tokens, making a float32 copy of the matrix takes longer than the product.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+from torch import Tensor
+
+from quantizers.kernels.cpu.rounding import Floats, kernel
+
+# numba has neither 16-bit float, so the sign of the integers tells it which one they hold.
+_BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+
+
+def widening_product(x: Tensor, weight: Tensor) -> Tensor:
+    """x · weightᵀ"""
+    tokens = x.reshape(-1, x.shape[-1]).contiguous()
+    bits = weight.contiguous().view(_BITS[weight.dtype])
+    return torch.from_numpy(_product(tokens.numpy(), bits.numpy())).view(*x.shape[:-1], -1)
+
+
+@intrinsic
+def _widen(_: Any, bits: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        if bits.signed:
+            return builder.fpext(builder.bitcast(values[0], ir.HalfType()), ir.FloatType())
+        word = ir.IntType(32)
+        return builder.bitcast(builder.shl(builder.zext(values[0], word), word(16)), ir.FloatType())
+
+    return types.float32(bits), emit
+
+
+@kernel
+def _product(tokens: Floats, bits: NDArray[np.uint16 | np.int16]) -> Floats:
+    """Tiles of four rows by three tokens, whose twelve sums fit AVX2's registers.
+
+    A tile that reaches past an edge repeats the last row or token.
+    """
+    product = np.empty((len(tokens), len(bits)), np.float32)
+    last_token, last_row = len(tokens) - 1, len(bits) - 1
+    for tile in numba.prange((len(bits) + 3) // 4):
+        a = 4 * tile
+        b, c, d = min(a + 1, last_row), min(a + 2, last_row), min(a + 3, last_row)
+        for i in range(0, len(tokens), 3):
+            j, k = min(i + 1, last_token), min(i + 2, last_token)
+            ia = ib = ic = id_ = ja = jb = jc = jd = ka = kb = kc = kd = np.float32(0)
+            for n in range(tokens.shape[1]):
+                x, y, z = tokens[i, n], tokens[j, n], tokens[k, n]
+                w = _widen(bits[a, n])
+                ia, ja, ka = ia + x * w, ja + y * w, ka + z * w
+                w = _widen(bits[b, n])
+                ib, jb, kb = ib + x * w, jb + y * w, kb + z * w
+                w = _widen(bits[c, n])
+                ic, jc, kc = ic + x * w, jc + y * w, kc + z * w
+                w = _widen(bits[d, n])
+                id_, jd, kd = id_ + x * w, jd + y * w, kd + z * w
+            product[i, a], product[i, b], product[i, c], product[i, d] = ia, ib, ic, id_
+            product[j, a], product[j, b], product[j, c], product[j, d] = ja, jb, jc, jd
+            product[k, a], product[k, b], product[k, c], product[k, d] = ka, kb, kc, kd
+    return product

@@ -1,0 +1,19 @@
+"""The methods, by name. Each is imported on first use, so that reading a recipe needs no torch."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from quantizers.methods.method import Method
+
+METHODS = {
+    "gptq": "quantizers.methods.gptq:GPTQ",
+    "awq": "quantizers.methods.awq:AWQ",
+    "rtn": "quantizers.methods.rtn:RTN",
+}
+DEFAULT_METHOD = "gptq"
+
+
+def method_named(name: str) -> "Method | None":
+    """None for one that a format's own exporter carries out."""
+    return resolve_name(METHODS[name]) if name in METHODS else None

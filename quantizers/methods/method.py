@@ -1,0 +1,75 @@
+"""What a method is, and running one over a model's blocks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantizers.grids.grid import Grid, Quantized, Stored
+from quantizers.kernels.products import add_gram, mirrored
+from quantizers.methods.transforms import Transform
+from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.forward import Allocate, Weights, batches, block_weights, in_memory, rms_norm
+
+HEAD_HESSIAN = "head_hessian"
+
+Rounded = Mapping[str, Stored]
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The calibration text as it enters a block. The method moves it on, in place."""
+
+    streams: Sequence[Tensor]  # all that one block hands to the next; the last is the head's
+    dtype: torch.dtype  # for products
+    room: Tensor  # flat, for a writer's inputs; empty unless the method keeps them
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """What a method needs of a text, and how it rounds with that. Names are a block's parts."""
+
+    round_block: Callable[[BlockSpec, Weights, Mapping[str, Grid], Activations], Rounded]
+    round_head: Callable[[Decoder, Weights, Grid, Tensor], Rounded]  # given its inputs' Hessian
+    streams: int = 1
+    keeps_inputs: bool = False
+    feedback: bool = False  # later columns make up for a column's error
+
+
+@dataclass(frozen=True)
+class Method:
+    # One matrix by itself, with each column's importance if that is known.
+    round_matrix: Callable[[Tensor, Grid, Tensor | None], Quantized]
+    calibrated: Calibrated | None = None
+    transforms: tuple[Transform, ...] = ()  # it sees the weights after these
+
+
+@torch.no_grad()
+def round_blocks(
+    method: Calibrated,
+    decoder: Decoder,
+    weights: Weights,
+    grids: Mapping[str, Grid],
+    streams: Sequence[Tensor],
+    dtype: torch.dtype,
+    allocate: Allocate = in_memory,
+    first: int = 0,
+) -> Iterator[Rounded]:
+    """Yield each block from `first` on, which `streams` enter, and last the head's Hessian."""
+    widest = max(max(spec.ffn, spec.heads * spec.head_size) for spec in decoder.blocks)
+    room = allocate((streams[0][..., 0].numel() * widest * method.keeps_inputs,), dtype)
+    for index, spec in enumerate(decoder.blocks[first:], first):
+        names = {part: f"{index}.{part}" for part in spec.shapes()}
+        own = {part: grids[name] for part, name in names.items() if name in grids}
+        activations = Activations(streams, dtype, room)
+        rounded = method.round_block(spec, block_weights(weights, index), own, activations)
+        yield {names[part]: tensor for part, tensor in rounded.items()}
+        del rounded
+
+    gain = weights("final_norm").to(dtype)
+    hessian = torch.zeros(decoder.hidden, decoder.hidden, device=gain.device)
+    for batch in batches(streams[-1]):
+        states = rms_norm(streams[-1][batch].to(gain.device), gain, decoder.epsilon)
+        add_gram(hessian, states.flatten(0, 1))
+    yield {HEAD_HESSIAN: mirrored(hessian)}

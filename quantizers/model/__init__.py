@@ -1,0 +1,1 @@
+"""The description of a decoder, its forward pass, and sampling from it."""

@@ -1,0 +1,1 @@
+"""Feed-forward layers that compute only the neurons that a predictor picks."""

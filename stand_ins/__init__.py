@@ -1,0 +1,1 @@
+"""Models and damaged files that the tests and the benchmarks share."""

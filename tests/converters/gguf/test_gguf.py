@@ -1,0 +1,118 @@
+"""GGUF's bytes, against the gguf package's decoders and llama.cpp itself."""
+
+import ctypes
+
+import gguf
+import llama_cpp
+import numpy as np
+import pytest
+import torch
+
+from converters.gguf import GgufTarget
+from converters.gguf.blocks import GRIDS, TYPE_NAMES, pack
+from converters.gguf.converter import GgufConverter
+from converters.gguf.plan import file_tensors
+from converters.gguf.presets import FLOAT_PRESETS, PRESETS
+from quantizers.methods.rtn import rtn
+from stand_ins.sources import open_source
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import build, engine_for, kld, random_ids, rounded_logits
+
+
+def awkward_weights():
+    torch.manual_seed(0)
+    weight = torch.randn(8, 512) * torch.logspace(-8, 1, 8)[:, None]
+    weight[0], weight[5, 32:64], weight[6], weight[7, :256] = 0, 0, weight[6].abs() + 1, 0
+    return weight
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_stock_decoders_read_back_our_values(name):
+    matrix, kind = rtn(awkward_weights(), GRIDS[name]), gguf.GGMLQuantizationType[name]
+    packed, expected = pack(matrix), matrix.dequantize().numpy()
+    np.testing.assert_allclose(gguf.dequantize(packed, kind), expected, rtol=1e-6, atol=1e-12)
+
+    symbol = name.lower().replace("_k", "_K")
+    found = np.empty_like(expected)
+    pointers = (array.ctypes.data_as(ctypes.c_void_p) for array in (packed, found))
+    getattr(llama_cpp.llama_cpp._lib, f"dequantize_row_{symbol}")(
+        *pointers, ctypes.c_int64(found.size)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-12)
+
+
+def tensor_types(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama3", {"hidden": 256, "ffn": 256, "blocks": 16, "heads": 4}),
+        ("aquila", {"hidden": 256, "ffn": 288, "blocks": 8, "heads": 4, "kv_heads": 4}),
+        ("chatglm3", {"hidden": 256, "ffn": 144, "blocks": 8, "heads": 4, "kv_heads": 2}),
+        ("llama3", {"hidden": 64, "ffn": 64, "blocks": 80}),
+    ],
+)
+def test_presets_choose_the_types_that_llama_quantize_does(tmp_path, family, sizes):
+    make_checkpoint(tmp_path / "source", family, **sizes)
+    source = open_source(tmp_path / "source", "tiny")
+    build(tmp_path / "source", tmp_path, {"f16": {"format": "gguf", "type": "f16"}})
+    ours, theirs = tmp_path / "f16" / "model-f16.gguf", tmp_path / "theirs.gguf"
+    for preset in PRESETS.keys() - set(FLOAT_PRESETS):
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype = gguf.LlamaFileType[f"MOSTLY_{preset}"]
+        assert (
+            llama_cpp.llama_model_quantize(bytes(ours), bytes(theirs), ctypes.byref(options)) == 0
+        )
+        expected = {name: kind for name, kind in tensor_types(theirs).items() if kind != "F32"}
+        grids = GgufConverter().plan(source, GgufTarget(format="gguf", type=preset), None).grids
+        matrices = source.decoder.matrices()
+        found = {
+            name: TYPE_NAMES.get(grids.get(parts[0]), "F16")
+            for name, parts in file_tensors(source).items()
+            if parts[0] in matrices
+        }
+        assert found == expected, preset
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Rows of 256, which every type fits."""
+    folder = tmp_path_factory.mktemp("wide")
+    make_checkpoint(folder, "aquila", hidden=256, ffn=256, heads=4, kv_heads=2)
+    return folder
+
+
+ONE_OF_EACH = ("Q2_K", "Q3_K_S", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_XS", "IQ4_NL")
+ONE_OF_EACH += ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", "rtn"])
+@pytest.mark.parametrize("preset", ONE_OF_EACH)
+def test_the_engine_computes_with_our_codes(wide, tmp_path, preset, method):
+    target = {"format": "gguf", "type": preset, "method": method}
+    record = build(wide, tmp_path, {"t": target})["targets"]["t"]
+    ids = random_ids(64)
+    # What is left is the engine's rounding of activations to 8 bits.
+    assert (
+        kld(rounded_logits(wide, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        < 0.003
+    )
+    assert (
+        record["tensors"]["1.gate"]
+        == tensor_types(tmp_path / record["path"])["blk.1.ffn_gate.weight"]
+    )
+
+
+@pytest.mark.parametrize("preset", FLOAT_PRESETS)
+def test_float_types(tiny, tmp_path, preset):
+    target = {"format": "gguf", "type": preset}
+    record = build(tiny, tmp_path, {"t": target})["targets"]["t"]
+    ids, types = random_ids(64), tensor_types(tmp_path / record["path"])
+    assert (
+        kld(rounded_logits(tiny, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        < 0.002
+    )
+    assert set(types.values()) == {"F32", preset.upper()}
+    assert "output.weight" not in types

@@ -1,0 +1,105 @@
+"""What goes into a Modelfile. Ollama itself reads them in tests/programs."""
+
+import json
+
+import pytest
+
+from converters.families.aquila import AQUILA
+from converters.gguf.ollama.go_template import go_template, refusal
+from converters.gguf.ollama.modelfile import NO_FORM, hub_settings, modelfile, modelfile_warnings
+from converters.gguf.ollama.prompt_parts import END, START, SYSTEM_START, parts_of, slot
+from converters.tokenizer.turns import TurnLayout, layout_of
+from stand_ins.sources import open_source
+from tests.support.checkpoints import CHATML, SHARED, make_checkpoint, need_shared
+
+
+def test_the_layout_of_chatml(tiny):
+    user, assistant = (f"<|im_end|>\n<|im_start|>{role}\n" for role in ("user", "assistant"))
+    assert layout_of(open_source(tiny, "tiny").tokenizer.chat) == TurnLayout(
+        "<|im_start|>user\n", "<|im_start|>system\n", user, assistant, user, assistant
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "template", "words"),
+    [
+        ("llama2", None, ["</s>"]),
+        ("chatglm3", None, ["</s>", "<|user|>", "<|observation|>"]),
+        ("phi3", None, ["<|endoftext|>", "<|end|>", "<|assistant|>"]),
+        ("aquila", "aquila-chat", ["</s>", "###"]),
+        ("aquila", "aquila-v1", ["</s>"]),
+    ],
+)
+def test_stop_words(tmp_path, family, template, words):
+    make_checkpoint(tmp_path, family)
+    source = open_source(tmp_path, "tiny", AQUILA.templates.get(template))
+    lines = modelfile("m.gguf", source).splitlines()
+    assert lines[0] == "FROM ./m.gguf"
+    assert [line.split('"')[1] for line in lines if line.startswith("PARAMETER stop")] == words
+
+
+def test_a_templates_text_stays_text(tiny):
+    template = '{% raw %}"""\nADAPTER x {{ .Prompt }}{% endraw %}' + CHATML
+    text = modelfile("m.gguf", open_source(tiny, "tiny", template))
+    assert text.count('"""') == 2
+    assert r'{{ "\"\"\"\nADAPTER x {{ .Prompt }}<|im_start|>user\n" }}' in text
+
+
+def test_a_stop_word_of_two_lines(tiny):
+    turn = "{{ 'Q: ' + m.content if m.role == 'user' else 'A: ' + m.content + '[end]' }}"
+    template = "{% for m in messages %}" + turn + "\n{% endfor %}A:"
+    text = modelfile("m.gguf", open_source(tiny, "tiny", template))
+    assert hub_settings(text)[1]["stop"][-1] == "[end]\nQ:"
+
+
+def test_the_hubs_files_from_the_first_releases_modelfile():
+    text = 'FROM ./m\nTEMPLATE """a\nb"""\nPARAMETER stop "</s>"\nPARAMETER repeat_penalty 1\n'
+    assert hub_settings(text) == ("a\nb", {"stop": ["</s>"], "repeat_penalty": 1})
+
+
+def published_parts(tiny, name):
+    need_shared()
+    template = json.loads((SHARED / name / "tokenizer_config.json").read_bytes())["chat_template"]
+    return parts_of(open_source(tiny, "tiny", template).tokenizer)
+
+
+def test_the_date_is_left_to_ollama(tiny):
+    parts = published_parts(tiny, "variants/llama-3.2-3b-instruct")
+    today = " ".join(slot("date", form) for form in ("%d", "%b", "%Y"))
+    for opening in (parts.steps[START, "user"], parts.tool_starts[SYSTEM_START, "user"]):
+        assert f"Today Date: {today}\n" in opening
+    assert "currentDate" in go_template(parts, "")
+    assert "2025" not in go_template(parts, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "tag", "indent", "result", "several"),
+    [("llama3", "{", "    ", "json", False), ("qwen2.5", "<tool_call>", "", "", True)],
+)
+def test_tools_calls_and_results(tiny, name, tag, indent, result, several):
+    parts = published_parts(tiny, name)
+    assert slot("tools", indent) in parts.tool_starts[START, "user"]
+    assert parts.steps["call", "result"].endswith(slot("content", result))
+    assert (parts.calls.tag, parts.calls.between is not None) == (tag, several)
+
+
+def test_what_a_template_has_no_place_for_is_not_made_up(tiny):
+    parts = published_parts(tiny, "phi3")
+    assert (parts.calls, parts.tool_starts) == (None, {})
+    assert {kind for _, kind in parts.steps} == {"system", "user", "assistant", END}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        CHATML.replace("%}{{", "%}{{ loop.index }}{{", 1),
+        CHATML.replace("m['content']", "m['content'] | lower"),
+        CHATML + "{{ messages[-1].content }}{{ messages[0].content }}",
+        "{{ strftime_now('%A') }}" + CHATML,
+        "{{ strftime_now('%Y')[2:] }}" + CHATML,
+    ],
+)
+def test_a_template_with_no_form_makes_ollama_refuse(tiny, template):
+    source = open_source(tiny, "tiny", template)
+    assert "Ollama will refuse" in modelfile_warnings(source.tokenizer)[0]
+    assert hub_settings(modelfile("m.gguf", source))[0] == refusal(NO_FORM)

@@ -1,0 +1,114 @@
+"""Targets with a `size`."""
+
+import re
+from dataclasses import replace
+from math import prod
+
+import pytest
+
+from converters.gguf.blocks import GRIDS, TYPE_NAMES
+from converters.gguf.choices import choices
+from pipelines import InputError
+from pipelines.building.mixing import best_mixes
+from quantizers.model.description import in_block
+from stand_ins.sources import open_source
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import build, engine_for, failed_checks, kld, oracle_logits, random_ids
+
+pytestmark = pytest.mark.usefixtures("no_children")
+
+FORMATS = ("gguf", "onnx", "openvino")
+
+
+@pytest.fixture(scope="module", params=["llama3", "chatglm3"])
+def model(request, tmp_path_factory):
+    """Rows of 256, which every type fits; tied or not, and fused in GGUF or not."""
+    folder = tmp_path_factory.mktemp("model")
+    return folder, make_checkpoint(folder, request.param, hidden=256, ffn=512, heads=4, kv_heads=2)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_mix_fills_its_size_and_beats_one_type_of_that_size(model, tmp_path, kind):
+    source, oracle = model
+    plain = {"format": kind, "type": "Q4_0" if kind == "gguf" else "int4", "method": "rtn"}
+    size = build(source, tmp_path, {"plain": plain})["targets"]["plain"]["weight_bytes"]
+    sizes = {"same": size, "larger": size * 3 // 2}
+    wanted = {name: {"format": kind, "size": s, "method": "rtn"} for name, s in sizes.items()}
+    records = build(source, tmp_path, wanted)["targets"]
+    for name, record in records.items():
+        assert 0.98 * sizes[name] < record["weight_bytes"] <= sizes[name]
+        assert len(set(record["tensors"].values())) > 1
+
+    ids = random_ids(200)
+    plain, same, larger = (
+        kld(oracle_logits(oracle, ids), engine_for(tmp_path / name).start(ids.tolist()))
+        for name in ("plain", "same", "larger")
+    )
+    assert 2 * larger < same < plain
+
+
+@pytest.mark.parametrize("family", ["llama3", "chatglm3"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "gguf"},
+        {"format": "onnx", "method": "awq", "symmetric": False},
+        {"format": "onnx", "provider": "dml"},
+        {"format": "openvino", "symmetric": False},
+    ],
+    ids=str,
+)
+def test_the_smallest_size_that_a_refusal_names_can_be_built(tmp_path, family, options):
+    make_checkpoint(tmp_path / "source", family)
+    with pytest.raises(InputError, match=r"targets\.t\.size: .* 1,000 bytes") as refusal:
+        build(tmp_path / "source", tmp_path / "out", {"t": options | {"size": "1 kB"}})
+    assert not (tmp_path / "out").exists()
+    kilobytes = re.search(r"smallest possible size is ([\d.]+)kB", str(refusal.value))[1]
+    target = options | {"size": f"{kilobytes}kB"}
+    record = build(tmp_path / "source", tmp_path, {"t": target}, validate=True)["targets"]["t"]
+    assert failed_checks(record) == {}
+    assert 0 <= 1000 * float(kilobytes) - record["weight_bytes"] < 30_000
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_spare_bytes_go_to_float_matrices(tiny, tmp_path, kind):
+    size = {"gguf": "12bpw", "onnx": "13bpw", "openvino": "26bpw"}[kind]
+    wanted = {"mix": {"format": kind, "size": size}, "all": {"format": kind, "size": "1GB"}}
+    mix, every = build(tiny, tmp_path, wanted, validate=True)["targets"].values()
+    assert set(every["tensors"].values()) < set(mix["tensors"].values())
+    assert every["kld"] < mix["kld"] < 0.01
+
+
+def test_a_slightly_better_but_slow_type_is_used_sparingly(model):
+    source = open_source(model[0], "tiny")
+    # So wide that the matrices take most of the time.
+    wide = replace(source.decoder.uniform, hidden=2048, ffn=8192)
+    source = replace(source, decoder=replace(source.decoder, blocks=(wide,) * 8))
+    steps, sizes = choices(source), {n: prod(s) for n, s in source.decoder.matrices().items()}
+    harms = {"Q4_K": 1.0, "IQ4_XS": 1.0, "Q6_K": 0.7}
+
+    def harm(name, grids):
+        stake = sizes[name] * 1e-9
+        return [stake * harms.get(TYPE_NAMES[grid], 9) for grid in grids]
+
+    def slow_share(steps):
+        budget = steps.fixed_bytes + sum(sizes.values()) * 4.6 / 8
+        grids = best_mixes(steps, harm)(int(budget)).grids
+        slow = [name for name in sizes if in_block(name) and grids.get(name) != GRIDS["Q4_K"]]
+        return sum(map(sizes.get, slow)) / sum(sizes.values())
+
+    assert slow_share(steps) < 0.3 < 0.9 < slow_share(replace(steps, time=None))
+
+
+def test_pinned_options_hold_for_every_matrix(tiny, tmp_path):
+    target = {"format": "onnx", "size": "7.5bpw", "group_size": 16, "symmetric": True}
+    record = build(tiny, tmp_path, {"t": target})["targets"]["t"]
+    assert set(record["tensors"].values()) == {"int4_sym_g16", "int8_sym_g16"}
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_file_over_its_size_is_never_delivered(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipelines.building.records.chosen_grids", lambda *_: {})
+    record = build(tiny, tmp_path, {"t": {"format": "gguf", "size": "8bpw"}})["targets"]["t"]
+    assert "more than its size" in failed_checks(record)["build"]
+    assert not (tmp_path / "t").exists()

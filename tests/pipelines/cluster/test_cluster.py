@@ -1,0 +1,106 @@
+"""`--ray`, on two nodes that the test starts."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+import pipelines
+from pipelines import InputError
+from pipelines.cluster import nodes, tasks
+from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.recipe.reading import load_recipe
+from pipelines.store.hashes import whole_version
+from tests.support.checkpoints import read, write
+from tests.support.command import quantkiln
+from tests.support.engines import LITTLE_TEXT
+from tests.support.ray_nodes import ENVIRONMENT, two_nodes, workers
+
+RECIPES = {
+    "one": {
+        "fit": {"format": "gguf", "size": "7bpw"},
+        "ov": {"format": "openvino", "type": "int4", "ratio": 0.5},
+    },
+    "two": {"ort": {"format": "onnx", "type": "int4", "method": "awq"}},
+}
+
+
+def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tiny, tmp_path):
+    """Both builds start from nothing, in other processes and folders."""
+    for name, targets in RECIPES.items():
+        texts = dict.fromkeys(("calibration", "validation"), LITTLE_TEXT)
+        write(tmp_path / f"{name}.yaml", {"source": str(tiny), "targets": targets} | texts)
+
+    def build(name, *flags):
+        places = ("--output", name, "--cache", f"{name}-cache")
+        return quantkiln(
+            "build", "one.yaml", "two.yaml", *places, *flags, cwd=tmp_path, **ENVIRONMENT
+        )
+
+    with two_nodes() as (address, processes), ThreadPoolExecutor(1) as pool:
+        running, used, killed = pool.submit(build, "spread", "--ray", address), set(), []
+        while not running.done():
+            busy = [workers(each, "target") for each in processes()]
+            used |= {node for node, found in enumerate(busy) if found}
+            if not killed and any(tmp_path.glob("spread-cache/blocks/*/")):
+                killed = [worker for found in busy for worker in found]
+                for worker in killed:
+                    worker.kill()
+            time.sleep(0.05)
+    result = running.result()
+    assert result.returncode == 0, result.stderr
+    assert killed
+    assert used == {0, 1}
+    for shared in ("Writing calibration text", "Measuring sensitivities", "Scoring the source"):
+        assert result.stderr.count(f"{shared}: done") == 1, result.stderr
+    assert "\x1b" not in result.stderr
+    assert result.stdout.startswith("\none, in spread")
+
+    assert build("local", "--no-validate").returncode == 0
+    for name, targets in RECIPES.items():
+        spread, local = (read(tmp_path / d / name / "manifest.json") for d in ("spread", "local"))
+        assert list(spread["targets"]) == list(targets)
+        for target, record in spread["targets"].items():
+            assert record["passed"]
+            assert record["files"] == local["targets"][target]["files"]
+            assert {p.name for p in (tmp_path / "spread" / name / target).iterdir()} == set(
+                record["files"]
+            )
+
+
+@pytest.mark.parametrize("address", ["", "local", "ray://127.0.0.1", "127.0.0.1:{port}"])
+def test_an_address_with_no_cluster_is_refused(tiny, tmp_path, address):
+    recipe = {"source": tiny, "targets": RECIPES["two"]}
+    with socket.socket() as closed, pytest.raises(InputError, match="no cluster answers"):
+        closed.bind(("127.0.0.1", 0))
+        pipelines.build(recipe, tmp_path / "out", ray=address.format(port=closed.getsockname()[1]))
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_node_with_other_storage_code_or_weights_is_refused(tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("QUANTKILN_POWERINFER", raising=False)
+    _, recipe = load_recipe({"source": tiny, "targets": RECIPES["two"]}, None, {})
+    plan = preflight(BuildRequest(recipe, tmp_path))
+    order = tasks.Order(plan, tmp_path, (tmp_path,), whole_version(), 1, own_engines=[])
+    for changes, message in [
+        ({"marks": (tmp_path / "unseen",)}, "does not see"),
+        ({"version": "another"}, "another version"),
+        ({"own_engines": ["powerinfer"]}, "before `ray start`"),
+        ({}, "different weights"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            tasks.statistics(replace(order, **changes), "another fingerprint")
+
+
+def test_a_task_asks_for_no_more_than_some_node_has(monkeypatch):
+    shapes = [{"CPU": 16, "memory": 8e9}, {"CPU": 4, "memory": 64e9}, {"memory": 99e9}]
+    listed = [{"Alive": True, "Resources": shape} for shape in shapes]
+    monkeypatch.setattr(nodes.ray, "nodes", lambda: listed)
+    assert nodes.resources("t", 10**9, 8, False) == {"num_cpus": 8, "num_gpus": 0, "memory": 1e9}
+    assert nodes.resources("t", 10**11, 8, False) == {"num_cpus": 4, "num_gpus": 0, "memory": 64e9}
+    with pytest.raises(InputError, match="has a GPU"):
+        nodes.resources("t", 10**9, 8, True)
+    shapes[0]["GPU"] = 1
+    assert nodes.resources("t", 10**10, 8, True) == {"num_cpus": 8, "num_gpus": 1, "memory": 8e9}

@@ -1,0 +1,207 @@
+"""report.html, the job summary, and the baseline."""
+
+import re
+from html.parser import HTMLParser
+from statistics import fmean
+
+import pytest
+import torch
+import yaml
+
+import pipelines
+from converters.checkpoint.licence import licence_names
+from pipelines import InputError
+from pipelines.inputs.licence import licence_terms
+from pipelines.report.advice import choice
+from pipelines.report.page import report_page
+from pipelines.report.pictures import kld_against_size
+from pipelines.store.manifest import Manifest, Measured
+from pipelines.validation.samples import sample_prompts
+from stand_ins.sources import open_source
+from tests.support.checkpoints import make_checkpoint, read, write
+from tests.support.command import quantkiln
+from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks
+
+pytestmark = pytest.mark.usefixtures("no_children")
+Q4_0 = {"format": "gguf", "type": "Q4_0", "method": "rtn"}
+TARGETS = {"q4": Q4_0, "exact": FLOAT_TARGETS["onnx"]}
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory, no_children):
+    folder = tmp_path_factory.mktemp("reported")
+    oracle = make_checkpoint(folder / "tiny")
+    build(folder / "tiny", folder / "out", TARGETS, validate=True)
+    return folder / "out", oracle
+
+
+def test_the_page_has_the_figures_checks_types_and_replies(built):
+    manifest, page = read(built[0] / "manifest.json"), Page((built[0] / "report.html").read_text())
+    record = manifest["targets"]["q4"]
+    assert f"{record['kld']:.4f} ± {record['kld_stderr']:.4f}" in page.text
+    assert all(check["detail"] in page.text for check in record["checks"])
+    assert all(reply in page.text for reply in record["replies"].values())
+    titles = {attributes.get("title") for _, attributes in page.tags}
+    assert {"1.down: Q4_0", "embedding: Q8_0", "0.q: fp32"} < titles
+    assert [tag for tag, _ in page.tags].count("circle") == 2
+    assert not [a for tag, a in page.tags if tag in ("script", "link") or {"src", "href"} & set(a)]
+
+
+def test_the_sources_replies_are_those_of_transformers_and_of_a_float_artifact(built):
+    (output, oracle), manifest = built, read(built[0] / "manifest.json")
+    tokenizer = open_source(output.parent / "tiny", "tiny").tokenizer
+    prompts = sample_prompts(tokenizer, 64, 128)
+    assert len(prompts) == 3
+    for prompt in prompts:
+        ids = oracle.generate(
+            torch.tensor([prompt.ids]),
+            max_new_tokens=16,
+            do_sample=False,
+            eos_token_id=list(tokenizer.stops),
+            suppress_tokens=list(range(tokenizer.size, 520)),
+        )
+        expected = tokenizer.codec.decode(ids[0, len(prompt.ids) :].tolist())
+        assert manifest["source"]["replies"][prompt.text].removesuffix("…") == expected
+    assert manifest["targets"]["exact"]["replies"] == manifest["source"]["replies"]
+
+
+def test_its_recipe_builds_the_same_files(built, tmp_path, monkeypatch):
+    monkeypatch.chdir(built[0].parent)
+    recipe = Page(re.search("<pre>(.*?)</pre>", (built[0] / "report.html").read_text(), re.S)[1])
+    again = pipelines.build(yaml.safe_load(recipe.text), tmp_path, validate=False)["targets"]
+    first = read(built[0] / "manifest.json")["targets"]
+    assert [r["files"] for r in again.values()] == [r["files"] for r in first.values()]
+    assert "no target has passed" in (tmp_path / "report.html").read_text()
+
+
+def test_text_from_models_and_recipes_stays_text(built):
+    manifest, markup = read(built[0] / "manifest.json"), '"></pre></title><marquee>'
+    plain = [tag for tag, _ in Page(report_page(Manifest(**manifest))).tags]
+    record = manifest["targets"]["q4"]
+    manifest["source"] |= {"name": markup, "path": markup}
+    manifest["recipe"]["source"]["chat_template"] = record["checks"][0]["detail"] = markup
+    record["replies"] = dict.fromkeys(record["replies"], markup)
+    record["tensors"]["0.q"] += markup
+    page = Page(report_page(Manifest(**manifest)))
+    assert [tag for tag, _ in page.tags] == plain
+    assert page.text.count(markup) >= 9
+
+
+def test_a_report_that_we_did_not_write_is_refused(tiny, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(InputError, match=r"report\.html exists, and no build wrote it"):
+        build(tiny, tmp_path, {"a": Q4_0})
+
+
+def scores(**files):
+    return {
+        name: Measured(
+            format="gguf", weight_bytes=size, kld=kld, kld_stderr=0.002, passed=name != "broken"
+        )
+        for name, (size, kld) in files.items()
+    }
+
+
+def test_a_file_is_advised_only_if_no_smaller_one_is_as_good():
+    found = choice(
+        scores(a=(90, 0.06), b=(100, 0.03), c=(95, 0.1), d=(120, 0.029), broken=(50, 0.0))
+    )
+    assert (found.worthwhile, found.outdone) == (["b", "a"], {"c": "a", "d": "b"})
+
+
+@pytest.mark.parametrize("klds", [(0.0,), (0.05, 0.05), (0.0, 0.07, 40.0)])
+def test_every_point_lies_inside_the_plot(klds):
+    plot = kld_against_size(scores(**{f"t{i}": (10**8 * 3**i, k) for i, k in enumerate(klds)}))
+    assert all(0 < point.x < 100 and 0 < point.y < 100 for point in plot.points)
+    assert len({point.label_y for point in plot.points}) == len(klds)
+    assert len(plot.x_ticks) > 1
+    assert plot.y_ticks
+
+
+def rebuilt(tiny, output, baseline, **sections):
+    recipe = {"source": tiny, "targets": {"q4": Q4_0}, "validation": LITTLE_TEXT} | sections
+    return pipelines.build(recipe, output, baseline=baseline)
+
+
+def test_a_target_fails_when_it_is_worse_than_the_baseline_by_more_than_its_error(tiny, tmp_path):
+    earlier, path = rebuilt(tiny, tmp_path / "out", None), tmp_path / "before.json"
+    record = dict(earlier["targets"]["q4"])
+    windows, error = record["kld_by_window"], 1e-3
+    noise = [(-1) ** index * error * (len(windows) - 1) ** 0.5 for index in range(len(windows))]
+    for errors, failures in ((-5, []), (0.9, []), (1.1, ["baseline"])):
+        before = [kld - errors * error + off for kld, off in zip(windows, noise, strict=True)]
+        earlier["targets"]["q4"] |= {"kld": fmean(before), "kld_by_window": before}
+        write(path, earlier)
+        found = rebuilt(tiny, tmp_path / "out", path)["targets"]["q4"]
+        assert (list(failed_checks(found)), found["passed"]) == (failures, not failures)
+    assert not rebuilt(tiny, tmp_path / "out", tmp_path / "out")["targets"]["q4"]["passed"]
+    assert rebuilt(tiny, tmp_path / "out", None)["targets"]["q4"]["passed"]
+
+    renamed = rebuilt(tiny, tmp_path / "out", path, targets={"new": Q4_0})
+    assert "no score for new" in renamed["source"]["warnings"][-1]
+    with pytest.raises(InputError, match="scored on other tokens"):
+        rebuilt(tiny, tmp_path / "out", path, validation={"samples": 8, "context": 64})
+    with pytest.raises(InputError, match="Name a build's manifest"):
+        rebuilt(tiny, tmp_path / "out", tiny / "config.json")
+    with pytest.raises(InputError, match="there is no"):
+        rebuilt(tiny, tmp_path / "out", tmp_path / "absent.json")
+    earlier["targets"]["q4"] |= {"kld": 9, "baseline_kld": 0.0, "passed": False}
+    write(path, earlier)
+    assert not rebuilt(tiny, tmp_path / "out", path)["targets"]["q4"]["passed"]
+    with pytest.raises(InputError, match="Leave out --no-validate"):
+        pipelines.build(
+            {"source": tiny, "targets": TARGETS}, tmp_path, validate=False, baseline=path
+        )
+
+
+def test_ci_gets_plain_lines_a_summary_and_a_status(tiny, tmp_path):
+    write(
+        tmp_path / "r.yaml",
+        {"source": str(tiny), "targets": {"q4": Q4_0}, "validation": LITTLE_TEXT},
+    )
+    write(tmp_path / "before.json", {"targets": {"q4": {"kld": 0.001}}})
+    (tmp_path / "summary.md").write_text("earlier\n")
+    flags = ("--baseline", "before.json", "--summary", "summary.md")
+    result = quantkiln("build", "r.yaml", *flags, cwd=tmp_path, FORCE_COLOR=1)
+    assert result.returncode == 1
+    assert not re.search("[\r\x1b]", result.stdout + result.stderr)
+    summary = (tmp_path / "summary.md").read_text()
+    assert re.match(r"earlier\n## r\n\n\| target .*\| q4 \| gguf .* ± .*FAILED", summary, re.S)
+    assert "- q4: failed the baseline check" in summary
+
+
+def test_licence_files_are_told_from_others():
+    licences = ["BAAI Aquila Model License Agreement.pdf", "LICENSE-2.0.txt", "MODEL_LICENSE"]
+    others = ["README.md", "license.py", "unnoticed.txt", "original/LICENSE", "notice.safetensors"]
+    assert licence_names([*others, *licences]) == licences
+
+
+@pytest.mark.parametrize(
+    ("card", "terms"),
+    [
+        (
+            "---\nlicense: [mit, gpl]\ntags: [a]\n---\nlicense: other",
+            {"license": "gpl", "model_license": "mit and gpl"},
+        ),
+        ("---\nlicense: other\nlicense_name: x\n---", {"license": "other", "license_name": "x"}),
+        ("---\nlicense:\n---\n", {}),
+        ("---\nlicense: [\n---\n", {}),
+        ("# license: mit", {}),
+    ],
+)
+def test_the_licence_comes_from_the_front_matter(tmp_path, card, terms):
+    (tmp_path / "README.md").write_text(card)
+    assert licence_terms([tmp_path]) == terms

@@ -1,0 +1,193 @@
+"""What a build reuses, and what it does again."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+
+from pipelines.building import calibration, rounding
+from pipelines.store import cache as stored
+from pipelines.store.hashes import computing_version
+from tests.support.checkpoints import ROOT, TEXTS, edit, make_checkpoint, read, resave
+from tests.support.command import LITTLE, quantkiln
+from tests.support.engines import LITTLE_TEXT, build
+
+pytestmark = pytest.mark.usefixtures("no_children", "cache")
+
+Q4_0, MIX = {"format": "gguf", "type": "Q4_0"}, {"format": "gguf", "size": "7bpw"}
+ROUNDING = {"Rounding blocks by gptq", "Rounding the head by gptq"}
+
+
+@pytest.fixture
+def steps(capsys):
+    """Gives the steps that have run since it was last called."""
+
+    def done():
+        lines = capsys.readouterr().err.splitlines()
+        return {line.partition(": done")[0] for line in lines if ": done" in line}
+
+    return done
+
+
+def validating(name):
+    return {f"Validating {name}", f"Comparing {name} with the source"}
+
+
+def hashes(manifest):
+    return {name: record["files"] for name, record in manifest["targets"].items()}
+
+
+def test_an_unchanged_rerun_does_nothing_even_from_a_moved_source(folder, tmp_path, steps):
+    first = build(folder, tmp_path / "out", {"a": MIX}, validate=True)
+    assert len(steps()) == 12
+    moved = shutil.copytree(folder, tmp_path / "moved" / folder.name)
+    for source in (folder, moved):
+        again = build(source, tmp_path / "out", {"a": MIX}, validate=True)
+        assert (steps(), again["targets"]) == (set(), first["targets"])
+
+
+def test_a_new_target_reuses_the_statistics(tiny, tmp_path, steps):
+    build(tiny, tmp_path, {"a": MIX}, validate=True)
+    steps()
+    build(tiny, tmp_path, {"a": MIX, "b": {"format": "onnx", "size": "7bpw"}}, validate=True)
+    new = {"Trying the tokenizer for onnx", "Weighing the types", "Writing b"}
+    assert steps() == {*new, *ROUNDING, *validating("b")}
+
+
+def test_a_changed_text_redoes_only_what_depends_on_it(tiny, tmp_path, steps):
+    texts = {use: tmp_path / f"{use}.txt" for use in ("calibration", "validation")}
+    sections = {use: LITTLE_TEXT | {"text": str(path)} for use, path in texts.items()}
+
+    def steps_with(**kinds):
+        for use, kind in kinds.items():
+            shutil.copy(TEXTS / f"{kind}.txt", texts[use])
+        targets = {"a": Q4_0, "b": Q4_0 | {"method": "rtn"}}
+        build(tiny, tmp_path / "out", targets, validate=True, **sections)
+        return steps()
+
+    steps_with(calibration="prose", validation="code")
+    assert steps_with(calibration="dialogue") == {*ROUNDING, "Writing a", *validating("a")}
+    assert steps_with(validation="prose") == {
+        "Scoring the source",
+        *validating("a"),
+        *validating("b"),
+    }
+
+
+def test_changed_weights_settings_or_code_are_never_missed(folder, tmp_path, monkeypatch, steps):
+    def built(**options):
+        return hashes(build(folder, tmp_path / "out", {"a": Q4_0 | options}))
+
+    resave(folder, dict)
+    seen, times = [built()], (folder / "model.safetensors").stat()
+    resave(folder, lambda tensors: {name: 1.1 * tensor for name, tensor in tensors.items()})
+    os.utime(folder / "model.safetensors", ns=(times.st_atime_ns, times.st_mtime_ns))
+    seen.append(built())
+    edit(folder / "config.json", rope_theta=500)
+    seen.append(built())
+    edit(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+    seen += [built(), built(method="awq")]
+    assert len(set(map(str, seen))) == 5
+
+    steps()
+    monkeypatch.setattr("pipelines.store.cache.computing_version", lambda: "later")
+    monkeypatch.setattr("pipelines.building.records.whole_version", lambda: "later")
+    assert built(method="awq") == seen[-1]
+    assert {"Writing calibration text", "Rounding blocks by awq"} < steps()
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+@pytest.mark.parametrize("last_part", ["part-2", "state-3"])
+def test_a_build_resumes_from_its_last_block(
+    tmp_path, monkeypatch, cache, capsys, method, last_part
+):
+    make_checkpoint(tmp_path / "model", blocks=4)
+    arguments = (tmp_path / "model", tmp_path / "out", {"a": Q4_0 | {"method": method}})
+    unbroken = hashes(build(*arguments))
+    for made in (cache, tmp_path / "out"):
+        shutil.rmtree(made)
+
+    def stop_after(folder, name, write):
+        path = stored.store_part(folder, name, write)
+        if name == last_part and folder.parent.name == "blocks":
+            raise KeyboardInterrupt
+        return path
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rounding, "store_part", stop_after)
+        patch.setattr("pipelines.store.cached_tensors.store_part", stop_after)
+        build(*arguments)
+    assert hashes(build(*arguments)) == unbroken
+    assert f"Resuming after block {last_part[-1]} of 4" in capsys.readouterr().err
+
+
+def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeypatch, cache):
+    monkeypatch.setattr("quantizers.model.sampling.CACHE_BYTES", 1)
+    unbroken = hashes(build(tiny, tmp_path / "first", {"a": Q4_0}))
+    for path in cache.glob("calibration/*/part-[23].*"):
+        path.unlink()
+    calls, sample = [], calibration.sample
+    monkeypatch.setattr(calibration, "sample", lambda *a: calls.append(1) or sample(*a))
+    assert hashes(build(tiny, tmp_path / "second", {"a": Q4_0})) == unbroken
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-2] + bytes([b[-2] ^ 1, b[-1]])])
+def test_damaged_entries_are_computed_again(tiny, tmp_path, cache, damage):
+    first = build(tiny, tmp_path / "first", {"a": MIX}, validate=True)
+    parts = list(cache.glob("*/*/*"))
+    assert {path.parent.parent.name for path in parts} == stored.KINDS.keys() - {"predictors"}
+    for path in parts:
+        (tmp_path / "damaged").write_bytes(damage(path.read_bytes()))
+        (tmp_path / "damaged").replace(path)
+    second = build(tiny, tmp_path / "second", {"a": MIX}, validate=True)
+    assert hashes(second) == hashes(first)
+    assert second["targets"]["a"]["kld"] == first["targets"]["a"]["kld"]
+
+
+def test_two_builds_share_a_cache_and_the_work(tiny, tmp_path):
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump({"source": str(tiny), "targets": {"a": MIX}}))
+
+    def run(output):
+        return quantkiln(
+            "build", "r.yaml", "--output", output, "--no-validate", *LITTLE, cwd=tmp_path
+        )
+
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(run, "12"))
+    assert [result.returncode for result in results] == [0, 0]
+    assert "".join(result.stderr for result in results).count("Rounding blocks by gptq: done") == 1
+    assert hashes(read(tmp_path / "1/manifest.json")) == hashes(read(tmp_path / "2/manifest.json"))
+
+
+def test_pruning_keeps_the_latest_the_busy_and_what_is_not_ours(cache):
+    for age in range(3):
+        with stored.entry(cache, "blocks", age) as folder:
+            stored.store_part(folder, "part", lambda path: path.write_bytes(bytes(1000)))
+        os.utime(folder, (1e9 - age,) * 2)
+    latest = stored.entries(cache)[0]
+    (cache / "blocks" / "mine").mkdir()
+    assert "3.0 kB" in quantkiln("cache").stdout.splitlines()[-1]
+    assert "1.0 kB" in quantkiln("cache", "--keep", "1.5 kB").stdout.splitlines()[-1]
+    assert stored.entries(cache) == [latest]
+    with stored.entry(cache, "head", 0) as busy:
+        quantkiln("cache", "--prune")
+        assert [entry.folder for entry in stored.entries(cache)] == [busy]
+    assert (cache / "blocks" / "mine").is_dir()
+
+
+def test_code_in_any_folder_is_part_of_the_key(tmp_path):
+    packages = ("pipelines", "converters", "quantizers")
+    for name in packages:
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    show = f"from {computing_version.__module__} import *; print(computing_version())"
+    keys = set()
+    for name in (*packages, *packages[:1]):
+        (tmp_path / name / "new" / str(len(keys))).mkdir(parents=True)
+        (tmp_path / name / "new" / str(len(keys)) / "step.py").write_text("")
+        keys.add(subprocess.check_output([sys.executable, "-c", show], cwd=tmp_path))
+    assert len(keys) == 4

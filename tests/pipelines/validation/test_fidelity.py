@@ -1,0 +1,195 @@
+"""A file passes only if it is the source's model, and its engine computes what it holds."""
+
+import shutil
+
+import onnx
+import pytest
+import torch
+
+from converters.gguf import blocks
+from converters.gguf.publishing import split
+from converters.readback import header
+from converters.registry import FORMATS
+from pipelines.recipe.sections import SourceSettings, Validation
+from pipelines.validation.command import run_validation
+from stand_ins.planting import FOUR_BIT_TYPES, header_faults, tensor_faults
+from stand_ins.sources import open_source
+from tests.converters.families.test_families import LLAMA3_SCALING, LONGROPE
+from tests.support.checkpoints import edit, make_checkpoint, resave
+from tests.support.engines import FLOAT_TARGETS, build, failed_checks
+
+pytestmark = pytest.mark.usefixtures("no_children")
+
+# No score can fail a file here.
+BRIEFLY = Validation(samples=1, context=48, max_kld=1e9, max_perplexity_ratio=1e300)
+FOUR_BITS = {k: {"format": k, "type": t, "method": "rtn"} for k, t in FOUR_BIT_TYPES.items()}
+
+
+@pytest.fixture(scope="module")
+def sound(tiny, tmp_path_factory, no_children):
+    folder = tmp_path_factory.mktemp("sound")
+    build(tiny, folder, FOUR_BITS)
+    return folder
+
+
+def record_of(path, source):
+    *_, records = run_validation([str(path)], SourceSettings(path=str(source)), BRIEFLY, None)
+    return records[str(path)].plain()
+
+
+def failures_by_fault(faults, sound, source, folder):
+    found = {}
+    for index, (name, plant) in enumerate(faults.items()):
+        plant(copy := shutil.copytree(sound, folder / str(index)))
+        found[name] = failed_checks(record_of(copy, source))
+    return found
+
+
+@pytest.mark.parametrize("kind", FOUR_BITS)
+def test_damaged_tensors_fail_and_are_named(tiny, sound, tmp_path, kind):
+    assert failed_checks(record_of(sound / kind, tiny)) == {}
+    faults = tensor_faults(kind, open_source(tiny, "tiny"), [1])
+    for name, failed in failures_by_fault(faults, sound / kind, tiny, tmp_path).items():
+        assert name.split()[1].rstrip(",") in failed.get("tensors", ""), (name, failed)
+
+
+@pytest.mark.parametrize("kind", FOUR_BITS)
+def test_every_changed_header_value_fails(tiny, sound, tmp_path, kind):
+    faults = header_faults(kind, sound / kind)
+    # On these llama.cpp ends its process, which is here the test's.
+    fatal = ("head_count", "_length", "architecture", "ggml.model", "dimension_count")
+    faults = {n: f for n, f in faults.items() if kind != "gguf" or not n.endswith(fatal)}
+    found = failures_by_fault(faults, sound / kind, tiny, tmp_path)
+    assert len(found) > 10
+    assert [name for name, failed in found.items() if not failed] == []
+
+
+def test_a_graph_that_skips_a_step_fails_the_replay(tiny, sound, tmp_path):
+    path = shutil.copytree(sound / "onnx", tmp_path / "copy") / "model.onnx"
+    model = onnx.load(path, load_external_data=False)
+    sigmoid = next(node for node in model.graph.node if node.op_type == "Sigmoid")
+    product = next(node for node in model.graph.node if sigmoid.output[0] in node.input)
+    product.op_type = "Add"
+    path.write_bytes(model.SerializeToString())
+    assert list(failed_checks(record_of(path.parent, tiny))) == ["replay"]
+
+
+def test_a_slight_fault_of_layout_fails_the_build(tiny, tmp_path, monkeypatch):
+    """One weight in 32 has its last bit wrong, which no score and no tolerance would notice."""
+    pack = blocks._flat_fields
+
+    def slipping(matrix):
+        *floats, codes = pack(matrix)
+        codes[:, 5] ^= 1
+        return [*floats, codes]
+
+    monkeypatch.setattr(blocks, "_flat_fields", slipping)
+    record = build(tiny, tmp_path, {"t": FOUR_BITS["gguf"] | {"type": "Q8_0"}})["targets"]["t"]
+    assert "does not hold what was rounded" in failed_checks(record)["build"]
+
+
+def rescaled(tensors, compensated):
+    """Size moves from each norm to its readers, from k to q, from v to o and from up to down."""
+    random = torch.Generator().manual_seed(0)
+
+    def move(makers, readers, sharing=1):
+        rows = len(tensors[f"model.layers.1.{makers}.weight"])
+        scales = torch.rand(rows // 2 if "k_" in makers else rows, generator=random).mul(2).exp()
+        scales = scales.repeat(rows // len(scales))  # a rotated pair shares its scale
+        maker = tensors[f"model.layers.1.{makers}.weight"]
+        maker /= scales if maker.ndim == 1 else scales[:, None]
+        for reader in readers if compensated else ():
+            wide = scales.repeat(sharing)
+            tensors[f"model.layers.1.{reader}.weight"] *= wide[:, None] if "k_" in makers else wide
+
+    move("input_layernorm", [f"self_attn.{part}_proj" for part in "qkv"])
+    move("post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"])
+    move("self_attn.k_proj", ["self_attn.q_proj"], sharing=2)
+    move("self_attn.v_proj", ["self_attn.o_proj"], sharing=2)
+    move("mlp.up_proj", ["mlp.down_proj"])
+    return tensors
+
+
+@pytest.mark.parametrize("compensated", [True, False])
+def test_only_exact_rescaling_is_allowed(tiny, folder, tmp_path, compensated):
+    resave(folder, lambda tensors: rescaled(tensors, compensated))
+    build(folder, tmp_path / "out", {"t": FLOAT_TARGETS["gguf"]})
+    record = record_of(tmp_path / "out" / "t", tiny)
+    assert list(failed_checks(record)) == ([] if compensated else ["tensors"])
+    assert (record["kld"] < 1e-4) == compensated
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "wrong"),
+    [
+        ("llama3", {"rope_scaling": LLAMA3_SCALING}, {"rope_scaling": None}),
+        ("llama3", {}, {"rope_scaling": {"type": "linear", "factor": 1.1}}),
+        ("phi3", {}, {"sliding_window": 200}),
+        ("chatglm3", {}, {"layernorm_epsilon": 1e-6}),
+    ],
+)
+def test_settings_that_short_windows_hide_fail_the_header(tmp_path, family, config, wrong):
+    make_checkpoint(source := tmp_path / "source", family, config=config)
+    build(source, tmp_path, FLOAT_TARGETS)
+    edit(source / "config.json", **wrong)
+    for kind in FLOAT_TARGETS:
+        assert "header" in failed_checks(record_of(tmp_path / kind, source)), kind
+
+
+def test_a_file_that_declares_more_than_its_engine_gets_right_fails(tmp_path, monkeypatch):
+    make_checkpoint(source := tmp_path / "source", "phi3")
+    build(source, tmp_path, {"t": FLOAT_TARGETS["gguf"]})
+    edit(source / "config.json", sliding_window=100)
+    record = record_of(tmp_path / "t", source)
+    assert record["kld"] < 1e-4
+    assert list(failed_checks(record)) == ["header"]
+    # Also if we did not know that of the engine.
+    monkeypatch.setattr(header, "reach_claim", lambda *_: header.Claim("", 0, (0,)))
+    assert list(failed_checks(record_of(tmp_path / "t", source))) == ["long"]
+
+
+@pytest.mark.parametrize(("config", "length"), [({"sliding_window": 140}, 242), (LONGROPE, 288)])
+def test_sound_files_pass_past_the_window_and_the_switch(tmp_path, config, length):
+    make_checkpoint(tmp_path / "source", "phi3", config=config)
+    targets = {kind: target | {"long_context": True} for kind, target in FLOAT_TARGETS.items()}
+    records = build(tmp_path / "source", tmp_path, targets, validate=True)["targets"]
+    assert [failed_checks(record) for record in records.values()] == [{}] * 3
+    details = {check["name"]: check["detail"] for check in records["onnx"]["checks"]}
+    assert f"at {length} tokens" in details["long"]
+
+
+def test_a_split_file_is_read_whole(tiny, sound, tmp_path):
+    parts = split(sound / "gguf" / "model-Q4_0.gguf", tmp_path / "m.gguf", 60_000)
+    assert len(parts) > 1
+    assert failed_checks(record_of(parts[0], tiny)) == {}
+
+
+def test_default_limits_go_by_the_bits_that_are_stored(tiny, tmp_path):
+    targets = {t: {"format": "gguf", "type": t, "method": "rtn"} for t in ("f16", "Q8_0", "Q2_K")}
+    records = build(tiny, tmp_path, targets, validate=True)["targets"].values()
+    limits = [c["detail"].split()[-1] for r in records for c in r["checks"] if c["name"] == "kld"]
+    assert limits == ["0.02", "0.05", "0.5"]  # rows this short take Q4_0 for Q2_K
+
+
+@pytest.mark.parametrize("kind", ["onnx", "openvino"])
+def test_an_engine_is_loaded_once_even_for_a_long_window(tmp_path, monkeypatch, kind):
+    make_checkpoint(tmp_path / "source", "phi3", config={"sliding_window": 140})
+    build(tmp_path / "source", tmp_path, {kind: FLOAT_TARGETS[kind]})
+    engine, loads = FORMATS[kind].engine, []
+    load = engine.__init__
+    monkeypatch.setattr(engine, "__init__", lambda *a: loads.append(1) or load(*a))
+    checks = record_of(tmp_path / kind, tmp_path / "source")["checks"]
+    assert (len(loads), "long" in [check["name"] for check in checks]) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
+def test_a_file_that_was_cut_short_fails_with_no_crash(tiny, sound, tmp_path, name):
+    path = shutil.copytree(sound / "onnx", tmp_path / "copy") / name
+    path.write_bytes(path.read_bytes()[:999])
+    assert list(failed_checks(record_of(path.parent, tiny))) == ["engine"]
+
+
+def test_a_folder_with_no_config_is_still_scored(tiny, sound, tmp_path):
+    (shutil.copytree(sound / "openvino", tmp_path / "copy") / "config.json").unlink()
+    record = record_of(tmp_path / "copy", tiny)
+    assert (record["kld"] > 0, list(failed_checks(record))) == (True, ["tensors"])

@@ -1,0 +1,106 @@
+"""SmolLM2-135M-Instruct's trained weights: sound files pass by default, and broken ones do not."""
+
+import dataclasses
+import re
+
+import pytest
+
+from converters.export.tensors import pack_bits
+from converters.gguf import blocks, writer
+from converters.onnx import graph
+from converters.running.engine import EngineOptions
+from pipelines.talk.replies import load_speaker
+from quantizers.model.description import with_blocks
+from stand_ins.sources import SMALL_MODEL
+from tests.support.checkpoints import ROOT
+from tests.support.command import quantkiln
+from tests.support.engines import build, failed_checks
+from tests.support.serving import ask_both_ways, serving
+
+pytestmark = pytest.mark.usefixtures("no_children")
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+Q4_0 = {"format": "gguf", "type": "Q4_0", "method": "rtn"}
+TARGETS = {
+    "gguf": Q4_0,
+    "onnx": {"format": "onnx", "type": "int4", "method": "rtn", "group_size": 256},
+    "openvino": {"format": "openvino", "type": "int4", "method": "rtn"},
+}
+
+
+def validated(folder, targets):
+    return build(SMALL_MODEL, folder, targets, validate=True, validation={"samples": 2})["targets"]
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory, no_children):
+    folder = tmp_path_factory.mktemp("sound")
+    return folder, validated(folder, TARGETS)
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_plainly_rounded_files_pass(sound, kind):
+    _, records = sound
+    assert failed_checks(records[kind]) == {}
+    assert records[kind]["kld"] > 0.1
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_the_manuals_programs_answer(sound, kind, monkeypatch, capsys):
+    manual = (ROOT / "docs" / "running.md").read_text(encoding="utf-8")
+    (program,) = re.findall(rf"(?is)### {kind}\n.*?```python\n(.*?)```", manual)
+    monkeypatch.chdir(sound[0] / kind)
+    exec(program, {})
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_chat_and_the_server_answer_and_stop(sound, kind):
+    result = quantkiln("chat", sound[0] / kind, "--prompt", QUESTION[0]["content"], "--timing")
+    assert (result.returncode, "Paris" in result.stdout) == (0, True)
+    assert re.fullmatch(r"\[load .*\]\n\[first token .* decode .*\]\n", result.stderr)
+    with serving(load_speaker(sound[0] / kind, EngineOptions())) as (client, _):
+        assert ask_both_ways(client, QUESTION) == (result.stdout[:-1], "stop")
+
+
+def swap_nibbles(monkeypatch):
+    def swapped(*arguments):
+        packed = pack_bits(*arguments)
+        return packed << 4 | packed >> 4
+
+    monkeypatch.setattr(blocks, "pack_bits", swapped)
+
+
+def leave_rows_unpermuted(monkeypatch):
+    monkeypatch.setattr(writer, "interleave_halves", lambda rows, head_size: rows)
+
+
+def default_base(decoder):
+    return with_blocks(decoder, rope=dataclasses.replace(decoder.uniform.rope, base=1e4))
+
+
+def use_the_default_rope_base(monkeypatch):
+    add_rope = writer._add_rope
+    monkeypatch.setattr(writer, "_add_rope", lambda file, d: add_rope(file, default_base(d)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (swap_nibbles, "build"),
+        (leave_rows_unpermuted, "build"),
+        (use_the_default_rope_base, "header"),
+    ],
+)
+def test_default_checks_catch_a_broken_file(tmp_path, monkeypatch, fault, check):
+    fault(monkeypatch)
+    record = validated(tmp_path, {"t": Q4_0})["t"]
+    assert record["passed"] is False
+    assert check in failed_checks(record)
+
+
+def test_a_wrong_rope_base_shows_where_the_file_does_not_state_it(tmp_path, monkeypatch):
+    rotation = graph._rotation
+    monkeypatch.setattr(graph, "_rotation", lambda g, d, *rest: rotation(g, default_base(d), *rest))
+    record = validated(tmp_path, {"t": TARGETS["onnx"] | {"group_size": 32}})["t"]
+    assert "RoPE's frequencies" in failed_checks(record)["header"]

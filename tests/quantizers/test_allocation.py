@@ -1,0 +1,111 @@
+"""Estimating what each matrix costs, and choosing by it."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from converters.gguf.blocks import GRIDS
+from quantizers.grids.feedback import factorize, round_with_feedback
+from quantizers.grids.grid import integer_grid
+from quantizers.methods.awq import AWQ
+from quantizers.methods.gptq import GPTQ
+from quantizers.methods.rtn import RTN, rtn
+from quantizers.mixing import allocation
+from quantizers.mixing.allocation import (
+    cheapest_share,
+    cheapest_within,
+    estimated_klds,
+    price_of_time,
+)
+from quantizers.mixing.sensitivity import DAMPING, _Sums, sensitivities
+from quantizers.model.forward import final_states, logits
+from stand_ins.sources import open_source
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import kld, random_ids
+
+
+@pytest.mark.parametrize("family", ["llama2", "chatglm3"])
+def test_estimates_predict_the_kld_of_rounding_one_matrix(tmp_path, family):
+    make_checkpoint(tmp_path, family, heads=4, kv_heads=2)
+    source, windows = open_source(tmp_path, "tiny"), random_ids(32 * 32).view(32, 32)
+    decoder, grid = source.decoder, integer_grid(6, 32)
+    found = sensitivities(decoder, source.weight, windows, torch.float32, lambda: None)
+
+    def predictions(changed):
+        weights = (source.saved.tensors | changed).get
+        return logits(decoder, weights, final_states(decoder, weights, windows, lambda: None))
+
+    for name in ("embedding", "0.q", "0.v", "0.o", "0.gate", "1.up", "1.down", "head"):
+        weight = source.weight(name)
+        (estimate,) = estimated_klds(weight, [grid], found[name], RTN)
+        measured = kld(predictions({}), predictions({name: rtn(weight, grid).dequantize()}))
+        assert measured == pytest.approx(estimate, rel=0.35), name
+
+
+def test_the_estimate_for_gptq_knows_what_feedback_repairs():
+    torch.manual_seed(0)
+    inputs = torch.randn(2000, 32) @ torch.randn(32, 256) + 2 * torch.randn(2000, 256)
+    weight, grid = torch.randn(64, 256), integer_grid(5, 32)
+    sums = _Sums([weight], balanced=False)
+    sums.add(inputs, {"w": torch.ones(2000, 64)})
+    sensitivity = sums.sensitivities()["w"]
+    rounded = round_with_feedback(weight, grid, factorize(inputs.T @ inputs, 32, DAMPING))
+    measured = float((inputs @ (rounded.dequantize() - weight).T).square().sum()) / (2 * 2000)
+    (with_feedback,), (without,) = (
+        estimated_klds(weight, [grid], sensitivity, method) for method in (GPTQ, AWQ)
+    )
+    assert measured < with_feedback < 0.5 * without
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q6_K"])
+def test_the_estimate_includes_the_engines_rounding_of_inputs(name):
+    torch.manual_seed(0)
+    inputs, weight, grid = torch.randn(500, 512), torch.randn(64, 512), GRIDS[name]
+    inputs[:, 3] *= 200
+    weight[:, 3] = 0
+    sums = _Sums([weight], balanced=False)
+    sums.add(inputs, {"w": torch.ones(500, 64)})
+    (estimate,) = estimated_klds(weight, [grid], sums.sensitivities()["w"], RTN)
+    rounded_inputs = rtn(inputs, integer_grid(8, grid.nest or 32)).dequantize()
+    errors = rounded_inputs @ rtn(weight, grid).dequantize().T - inputs @ weight.T
+    assert estimate == pytest.approx(float(errors.square().sum()) / (2 * 500), rel=0.2)
+
+
+def test_a_price_on_time_buys_speed_only_while_it_is_cheap():
+    # The slow option is 1% to 5 times better. Either fits.
+    costs = [[fast, 1.0] for fast in torch.logspace(0.005, 0.7, 40).tolist()]
+    sizes, times = [[4, 5]] * 40, [[1.0, 2.0]] * 40
+
+    def time_within(most_time):
+        price = price_of_time(costs, sizes, times, 200, most_time, 1.0)
+        priced = torch.tensor(costs) + price * torch.tensor(times)
+        return sum(times[0][pick] for pick in cheapest_within(priced.tolist(), sizes, 200))
+
+    assert [time_within(most) for most in (80, 75, 70)] == [80, 75, 70]
+    assert 65 <= time_within(40) < 70
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_knapsack_finds_the_best_mix_and_never_overflows(seed, monkeypatch):
+    draw = random.Random(seed)
+    sizes = [[draw.randint(10, 99) for _ in range(draw.randint(1, 4))] for _ in range(5)]
+    costs = [[draw.random() / size for size in options] for options in sizes]
+    budget = draw.randint(sum(map(min, sizes)), sum(map(max, sizes)) + 5)
+
+    def total(values, picks):
+        return sum(options[pick] for options, pick in zip(values, picks, strict=True))
+
+    mixes = itertools.product(*(range(len(options)) for options in sizes))
+    best = min((m for m in mixes if total(sizes, m) <= budget), key=lambda m: total(costs, m))
+    assert cheapest_within(costs, sizes, budget) == list(best)
+    monkeypatch.setattr(allocation, "CELLS", 8)
+    assert total(sizes, cheapest_within(costs, sizes, budget)) <= budget
+
+
+def test_the_cheapest_matrices_fill_the_ratio():
+    costs, sizes = {"a": 9.0, "b": 1.0, "c": 8.0, "d": 3.0}, {"a": 10, "b": 40, "c": 40, "d": 10}
+    assert cheapest_share(costs, sizes, 0.8) == {"b", "c"}
+    assert cheapest_share(costs, sizes, 0.6) == {"a", "b", "d"}
+    assert cheapest_share(costs, sizes, 0.9) == {"b", "c", "d"}

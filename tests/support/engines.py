@@ -1,0 +1,76 @@
+"""Building an artifact and running it on its stock engine, inside the test's process."""
+
+from pathlib import Path
+
+import torch
+
+import pipelines
+from converters.registry import find_artifact
+from converters.running.engine import EngineOptions
+from pipelines.building.calibration import own_windows
+from pipelines.building.rounding import rounded_tensors
+from pipelines.inputs.model import open_model
+from pipelines.planning.jobs import plan_job
+from pipelines.recipe.sections import Recipe
+from pipelines.store.output import LOCK
+from quantizers.grids.grid import Quantized
+from quantizers.model.forward import final_states, logits
+
+FLOAT_TARGETS = {
+    "gguf": {"format": "gguf", "type": "f16"},
+    "onnx": {"format": "onnx", "type": "fp32"},
+    "openvino": {"format": "openvino", "type": "fp16"},
+}
+LITTLE_TEXT = {"samples": 4, "context": 64}
+
+
+def build(source, /, output, targets, validate=False, **sections):
+    recipe = {"source": str(source), "calibration": LITTLE_TEXT, "validation": LITTLE_TEXT}
+    return pipelines.build(recipe | {"targets": targets} | sections, output, validate=validate)
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != LOCK)
+
+
+def engine_for(folder, context=256):
+    artifact = find_artifact(Path(folder))
+    options = EngineOptions(context, threads=1, scoring=True, float32=True)
+    return artifact.format.engine(artifact.path, options)
+
+
+def random_ids(count, vocabulary=500):
+    return torch.randint(3, vocabulary, (count,), generator=torch.Generator().manual_seed(1))
+
+
+def oracle_logits(oracle, ids):
+    with torch.no_grad():
+        return oracle(ids[None]).logits[0]
+
+
+def rounded_logits(folder, target, ids):
+    """Our own decoder's logits with the values that a target's codes stand for."""
+    recipe = Recipe.model_validate({"source": {"path": str(folder)}, "targets": {"t": target}})
+    model, target = open_model(recipe.source), recipe.targets["t"]
+
+    def windows():
+        return own_windows(model, **LITTLE_TEXT)
+
+    job = plan_job(model.source, "t", target, text_given=False)
+    tensors = rounded_tensors(model, target.method, job.file.grids, windows)
+
+    def weights(name):
+        tensor = tensors(name)
+        return tensor.dequantize() if isinstance(tensor, Quantized) else tensor
+
+    decoder = model.source.decoder
+    return logits(decoder, weights, final_states(decoder, weights, ids[None], lambda: None))[0]
+
+
+def kld(expected, found):
+    expected, found = (torch.as_tensor(x).double().log_softmax(-1) for x in (expected, found))
+    return float((expected.exp() * (expected - found)).sum(-1).mean())
+
+
+def failed_checks(record):
+    return {check["name"]: check["detail"] for check in record["checks"] if not check["passed"]}

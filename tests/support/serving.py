@@ -1,0 +1,43 @@
+"""Our server on a free loopback port, and its engine, in threads of the test's process."""
+
+import threading
+from contextlib import contextmanager
+
+import openai
+import uvicorn
+
+from pipelines.talk.callers import allowed_callers
+from pipelines.talk.server import Service, application, reserve
+from pipelines.talk.worker import answer_requests
+
+
+@contextmanager
+def serving(speaker, api_key=None, most_waiting=16, hosts=(), origins=()):
+    """Yields the real client, and the service."""
+    next(answers := answer_requests(speaker))
+    callers = allowed_callers("127.0.0.1", "127.0.0.1", bool(api_key), hosts, origins)
+    service = Service(answers.send, "tiny", api_key, most_waiting, callers)
+    listener = reserve("127.0.0.1", 0)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    server = uvicorn.Server(uvicorn.Config(application(service), log_level="error"))
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        with openai.OpenAI(base_url=url, api_key=api_key or "none", max_retries=0) as client:
+            yield client, service
+    finally:
+        server.should_exit = True
+        thread.join(10)
+
+
+def ask_both_ways(client, messages, **options):
+    """The text and the finish reason, which streaming must not change."""
+    options = {"model": "any", "messages": messages, "temperature": 0, "seed": 0} | options
+    whole = client.chat.completions.create(**options)
+    *chunks, counts = client.chat.completions.create(
+        **options, stream=True, stream_options={"include_usage": True}
+    )
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert (text, counts.usage) == (whole.choices[0].message.content, whole.usage)
+    assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
+    return text, whole.choices[0].finish_reason

@@ -1,0 +1,294 @@
+"""A format, a method, a transform and a block's feature can each be added from outside."""
+
+import ast
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+
+from converters.checkpoint.layout import published_layout
+from converters.converter import Converter
+from converters.export.plan import FilePlan
+from converters.families import FAMILIES
+from converters.format import Format
+from converters.gguf.plan import file_tensors
+from converters.readback.contents import Contents, plain_tensor
+from converters.readback.header import Claim
+from converters.registry import FORMATS, find_artifact
+from converters.running.engine import Engine
+from converters.target import Target
+from pipelines import InputError, cli
+from quantizers.grids.grid import as_values, integer_grid
+from quantizers.grids.nearest import round_nearest, round_searched
+from quantizers.methods import METHODS
+from quantizers.methods.method import Calibrated, Method
+from quantizers.model.description import BlockSpec, Decoder, Rope, with_blocks
+from quantizers.model.forward import ATTENTION, final_states, logits, run_block
+from quantizers.model.sampling import sample
+from stand_ins.sources import open_source
+from tests.support.checkpoints import ROOT
+from tests.support.engines import build, kld, oracle_logits
+
+FILE = "model.toy"
+
+
+class ToyTarget(Target):
+    types = ("six",)
+
+    flavour: str = "plain"
+
+
+class ToyConverter(Converter):
+    """A pickle of the model, with its matrices on six bits."""
+
+    def plan(self, source, target, companion):
+        grids = dict.fromkeys(source.decoder.matrices(), integer_grid(6, 32))
+        size = 4 * source.decoder.parameters
+        return FilePlan(grids, types=dict.fromkeys(grids, "int6"), size_range=(size, size))
+
+    def write(self, export):
+        decoder = export.source.decoder
+        with export.writing() as tensors:
+            values = {name: as_values(tensors(name)) for name in decoder.shapes()}
+        torch.save((decoder, export.source.tokenizer, values), export.path)
+        return {"tensors": dict.fromkeys(export.grids, "int6"), "taste": export.target.flavour}
+
+    def contents(self, path, source):
+        decoder, _, values = torch.load(path, weights_only=False)
+        tensors = {name: replace(plain_tensor(t.numpy()), bits=6) for name, t in values.items()}
+        claims = [Claim("blocks", decoder.blocks, (source.decoder.blocks,))]
+        return Contents({"head": tensors[decoder.head], **tensors}, claims, decoder.context)
+
+    def notes(self, record):
+        return [f"it tastes {record['taste']}"] * ("taste" in record)
+
+
+class ToyEngine(Engine):
+    def __init__(self, path, options):
+        self.decoder, self.tokenizer, self.values = torch.load(path, weights_only=False)
+        self.context, self.device, self.ids = options.context(self.decoder.context), "cpu", []
+
+    def about(self):
+        return {"name": "toy engine", "version": "1", "device": "cpu", "settings": {}}
+
+    def rewind(self, length):
+        del self.ids[length:]
+
+    def start(self, ids):
+        self.ids, weights = list(ids), self.values.get
+        states = final_states(self.decoder, weights, torch.tensor([ids]), lambda: None)
+        return logits(self.decoder, weights, states)[0].numpy()
+
+    def read(self, ids):
+        return self.start([*self.ids, *ids])[-1]
+
+    def stops_on(self, token):
+        return token in self.tokenizer.stops
+
+    def text(self):
+        return self
+
+    def codec(self):
+        raise NotImplementedError("only chat asks for it")
+
+    def encode(self, text):
+        return self.tokenizer.encode(text)
+
+    def encode_chat(self, messages):
+        return self.encode(self.tokenizer.chat(messages))
+
+    def prefix(self):
+        return list(self.tokenizer.prefix)
+
+    def decode(self, ids):
+        return b"".join(self.tokenizer.pieces[index] for index in ids).decode(errors="replace")
+
+
+def is_toy(path):
+    return path.name == FILE
+
+
+def itself(path):
+    return [path]
+
+
+TOY = Format(
+    ToyTarget,
+    f"{__name__}:ToyConverter",
+    f"{__name__}:ToyEngine",
+    runs_on="the toy engine",
+    sign=FILE,
+    recognises=is_toy,
+    weight_files=itself,
+    file_name=FILE,
+    card="Play with {{ record.path }}.\n",
+)
+
+
+@dataclass(frozen=True)
+class Louder:
+    """Each attention's norm grows, and its readers shrink."""
+
+    factor: float
+
+    def __call__(self, decoder, weights):
+        powers = {"attn_norm": 1, "q": -1, "k": -1, "v": -1}
+        return lambda name: weights(name) * self.factor ** powers.get(name.partition(".")[2], 0)
+
+
+def by_loudness(spec, weights, grids, activations):
+    """Rounds the attention's readers for the inputs that they get."""
+    block, (stream,) = {part: weights(part).float() for part in spec.shapes()}, activations.streams
+    energy = ATTENTION.inputs(spec, block, stream)[0].square().sum((0, 1))
+    stream.copy_(run_block(spec, block, stream))
+    return block | {
+        part: round_searched(block[part], grid, energy if part in "qkv" else None)
+        for part, grid in grids.items()
+    }
+
+
+def plain_head(decoder, weights, grid, hessian):
+    return {decoder.head: round_nearest(weights(decoder.head), grid)}
+
+
+LOUDNESS = Method(round_searched, Calibrated(by_loudness, plain_head), (Louder(2.0),))
+
+
+@pytest.fixture
+def toys(monkeypatch):
+    monkeypatch.setitem(FORMATS, "toy", TOY)
+    monkeypatch.setitem(METHODS, "loudness", f"{__name__}:LOUDNESS")
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+
+def gain_in(folder):
+    return torch.load(folder / FILE, weights_only=False)[2]["1.attn_norm"]
+
+
+def test_a_toy_format_and_method_build_validate_and_report(toys, tiny, tmp_path):
+    """The engine runs in a child process, where neither is registered."""
+    targets = {
+        "a": {"format": "Toy", "type": "SIX", "method": "loudness", "flavour": "sweet"},
+        "b": {"format": "gguf", "type": "Q8_0", "method": "loudness"},
+    }
+    records = build(tiny, tmp_path, targets, validate=True)["targets"]
+    assert [(r["passed"], r["calibration"]["samples"]) for r in records.values()] == [(True, 4)] * 2
+    made = {check["name"] for check in records["a"]["checks"]}
+    assert made >= {"header", "tensors", "replay", "kld", "stepwise", "tokenizer", "chat", "stops"}
+    assert 0 < records["a"]["kld"] < 0.05
+    assert torch.equal(gain_in(tmp_path / "a"), 2 * open_source(tiny, "t").weight("1.attn_norm"))
+    assert find_artifact(tmp_path / "a").format is TOY
+
+    report = (tmp_path / "report.html").read_text()
+    assert all(text in report for text in ("For the toy engine", "it tastes sweet", "loudness"))
+    flags = ["--repo", "me/toys", "--dry-run"]
+    card = CliRunner().invoke(cli.commands, ["publish", str(tmp_path), *flags]).output
+    assert "Play with a/model.toy." in card
+    with pytest.raises(InputError, match="Did you mean flavour"):
+        build(tiny, tmp_path, {"a": {"format": "toy", "type": "six", "flavor": "sour"}})
+
+
+@pytest.mark.usefixtures("no_children")
+def test_a_transform_is_part_of_the_caches_keys(toys, tiny, tmp_path, monkeypatch):
+    targets = {"a": {"format": "toy", "type": "six", "method": "loudness"}}
+    build(tiny, tmp_path, targets)
+    before = gain_in(tmp_path / "a")
+    monkeypatch.setitem(globals(), "LOUDNESS", replace(LOUDNESS, transforms=(Louder(4.0),)))
+    build(tiny, tmp_path, targets)
+    assert torch.equal(gain_in(tmp_path / "a"), 2 * before)
+
+
+@dataclass(frozen=True)
+class Capped(BlockSpec):
+    soft_cap: float | None = None
+
+
+CHANGES = {
+    "soft_cap": lambda index, spec: Capped(**vars(spec), soft_cap=50.0),
+    "activation gelu": lambda index, spec: replace(spec, activation="gelu"),
+    "window by block": lambda index, spec: replace(spec, window=8 if index else None),
+}
+
+
+@pytest.mark.parametrize("feature", CHANGES)
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_feature_that_a_writer_lacks_is_refused_by_name(
+    tiny, tmp_path, monkeypatch, kind, feature
+):
+    llama = FAMILIES["llama"]
+
+    def describe(config):
+        decoder = llama.describe(config)
+        blocks = (CHANGES[feature](*each) for each in enumerate(decoder.blocks))
+        return replace(decoder, blocks=tuple(blocks))
+
+    monkeypatch.setitem(FAMILIES, "llama", replace(llama, describe=describe))
+    with pytest.raises(InputError, match=f"{kind} cannot hold this model's .*{feature}"):
+        build(tiny, tmp_path / "out", {"t": {"format": kind, "type": "f16"}})
+    assert not (tmp_path / "out").exists()
+
+
+def test_gguf_drops_no_tensor_that_it_has_no_name_for(tiny):
+    source = open_source(tiny, "tiny")
+    with pytest.raises(InputError, match=r"no name for 0\.k_bias"):
+        file_tensors(replace(source, decoder=with_blocks(source.decoder, qkv_bias=True)))
+
+
+def test_blocks_that_differ_run_and_sample_as_in_transformers():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    kinds = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 4}
+    config = transformers.MinistralConfig(
+        vocab_size=99, initializer_range=0.3, **sizes, **heads, **kinds
+    )
+    oracle = transformers.MinistralForCausalLM(config).eval()
+    plain = BlockSpec(32, config.rms_norm_eps, 2, 1, 16, Rope(10000.0, 16), 48)
+    decoder = Decoder(99, 64, (plain, replace(plain, window=4)))
+    layout = published_layout(FAMILIES["llama"], decoder)
+    weights = {layout[name][0]: tensor for name, tensor in oracle.state_dict().items()}.get
+    random = torch.Generator().manual_seed(0)
+    (ids,) = sample(decoder, weights, [([5], 1e-5)], 24, 99, random, torch.float32, lambda: None)
+    expected = oracle_logits(oracle, ids)
+    assert torch.equal(expected.argmax(-1)[:-1], ids[1:])
+
+    def found(decoder):
+        return logits(decoder, weights, final_states(decoder, weights, ids[None], lambda: None))[0]
+
+    assert (
+        kld(expected, found(decoder))
+        < 1e-6
+        < 1e-2
+        < kld(expected, found(with_blocks(decoder, window=None)))
+    )
+
+
+def modules():
+    for package in ("pipelines", "converters", "quantizers"):
+        for path in sorted((ROOT / package).rglob("*.py")):
+            yield path.relative_to(ROOT).as_posix(), ast.parse(path.read_bytes())
+
+
+def test_a_format_or_method_is_named_only_in_its_folder_and_the_registry():
+    homes = {kind: (f"converters/{kind}/", "converters/registry.py") for kind in FORMATS}
+    homes |= dict.fromkeys(METHODS, ("quantizers/methods/__init__.py",))
+    homes["nncf"] = ("converters/openvino/",)
+    homes["awq"] += homes["nncf"]  # it has a key of that name
+    # These name packages, and the ways in which other tools store a checkpoint.
+    others = ("pipelines/store/hashes.py", "converters/config.py")
+    strays = [
+        (path, node.value)
+        for path, tree in modules()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and node.value in homes
+        if not path.startswith((*homes[node.value], *others))
+    ]
+    assert strays == []
+
+
+def test_a_class_has_its_name_to_itself():
+    names = (n.name for _, tree in modules() for n in tree.body if isinstance(n, ast.ClassDef))
+    assert [name for name, count in Counter(names).items() if count > 1] == []
