@@ -1,6 +1,7 @@
 """A format, a method, a transform and a block's feature can each be added from outside."""
 
 import ast
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -10,9 +11,10 @@ import transformers
 from click.testing import CliRunner
 
 from converters.checkpoint.layout import published_layout
+from converters.config import Config
 from converters.converter import Converter
 from converters.export.plan import FilePlan
-from converters.families import FAMILIES
+from converters.families import FAMILIES, llama
 from converters.format import Format
 from converters.gguf.plan import file_tensors
 from converters.readback.contents import Contents, plain_tensor
@@ -29,8 +31,8 @@ from quantizers.model.description import BlockSpec, Decoder, Rope, with_blocks
 from quantizers.model.forward import ATTENTION, final_states, logits, run_block
 from quantizers.model.sampling import sample
 from stand_ins.sources import open_source
-from tests.support.checkpoints import ROOT
-from tests.support.engines import build, kld, oracle_logits
+from tests.support.checkpoints import ROOT, edit
+from tests.support.engines import FLOAT_TARGETS, build, failed_checks, kld, oracle_logits
 
 FILE = "model.toy"
 
@@ -218,17 +220,29 @@ CHANGES = {
 def test_a_feature_that_a_writer_lacks_is_refused_by_name(
     tiny, tmp_path, monkeypatch, kind, feature
 ):
-    llama = FAMILIES["llama"]
-
     def describe(config):
         decoder = llama.describe(config)
         blocks = (CHANGES[feature](*each) for each in enumerate(decoder.blocks))
         return replace(decoder, blocks=tuple(blocks))
 
-    monkeypatch.setitem(FAMILIES, "llama", replace(llama, describe=describe))
+    monkeypatch.setitem(FAMILIES, "llama", replace(llama.LLAMA, describe=describe))
     with pytest.raises(InputError, match=f"{kind} cannot hold this model's .*{feature}"):
         build(tiny, tmp_path / "out", {"t": {"format": kind, "type": "f16"}})
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.usefixtures("no_children")
+def test_the_manuals_family_builds_and_passes(folder, tmp_path, monkeypatch):
+    example = re.findall("```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[
+        0
+    ]
+    names = {"llama": llama, "Config": Config, "Decoder": Decoder}
+    exec(example, names := names | {"replace": replace, "with_blocks": with_blocks})
+    monkeypatch.setitem(FAMILIES, "windowed", names["WINDOWED"])
+    edit(folder / "config.json", model_type="windowed", sliding_window=100)
+    records = build(folder, tmp_path / "out", FLOAT_TARGETS, validate=True)["targets"]
+    assert [failed_checks(record) for record in records.values()] == [{}] * 3
+    assert "long" in [check["name"] for check in records["onnx"]["checks"]]
 
 
 def test_gguf_drops_no_tensor_that_it_has_no_name_for(tiny):

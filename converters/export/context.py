@@ -24,7 +24,7 @@ def with_right_context(
     limits, notes = {}, []
     if switches and not long_context:
         limits[short] = f"{engine} {at_switch}. long_context: true declares them all."
-    if window and not has_window:
+    if window and window < full and not has_window:
         limits[window] = f"{engine} does not apply this model's sliding window."
     context = min(limits, default=full)
     if limits:
