@@ -18,6 +18,7 @@ from converters.errors import InputError
 from converters.files import read_json
 from pipelines.progress import say
 from pipelines.store.manifest import MANIFEST, Manifest, Origin, read_manifest
+from pipelines.store.paths import checked_spelling
 
 REPORT = "report.html"
 # Every report of ours has this near its start.
@@ -52,7 +53,7 @@ def check_free(output: Path, names: Sequence[str]) -> None:
     if report.is_dir() or (report.is_file() and SIGNATURE not in report.read_bytes()):
         raise _in_the_way(report)
     for name in names:
-        folder = output / name
+        folder = checked_spelling(output / name)
         taken = folder.is_file() or (
             name not in owned and folder.is_dir() and any(folder.iterdir())
         )

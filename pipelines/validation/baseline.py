@@ -4,9 +4,12 @@ import os
 from os import PathLike
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from converters.errors import InputError
+from converters.files import read_json
 from pipelines.store.hashes import digest
-from pipelines.store.manifest import MANIFEST, Record, Scores, read_manifest
+from pipelines.store.manifest import MANIFEST, Record, Scores
 from pipelines.validation.checks import check
 from pipelines.validation.reference import ScoringText
 from pipelines.validation.uncertainty import difference_error
@@ -24,7 +27,11 @@ def read_baseline(
     path = path / MANIFEST if path.is_dir() else path
     if not path.is_file():
         raise InputError(f"--baseline: there is no {path}. Correct the path.")
-    earlier, bars = read_manifest(path, f"Name a build's {MANIFEST} in --baseline").targets, {}
+    try:
+        earlier = TypeAdapter(dict[str, Scores]).validate_python(read_json(path).get("targets"))
+    except ValidationError:
+        raise InputError(f"--baseline: {path} has no scores. Name a build's {MANIFEST}.") from None
+    bars = {}
     for name in names:
         scores = earlier.get(name, Scores())
         # A failed build must not lower the bar for the next one.

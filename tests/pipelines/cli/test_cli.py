@@ -83,13 +83,18 @@ def test_refusals_exit_with_2(tmp_path, arguments, message):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_locale_that_is_not_utf8(folder, tmp_path):
-    text = f"source: {folder.name}\ntargets: {{模型: {{format: onnx, type: fp32}}}}  # é\n"
-    (tmp_path / "r.yaml").write_bytes(text.encode())
-    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": 0, "PYTHONUTF8": 0}
-    result = quantkiln("build", "r.yaml", "--output", "ü ö", *LITTLE, cwd=tmp_path, **ascii_only)
-    assert result.returncode == 0, result.stderr
-    assert read(tmp_path / "ü ö" / "manifest.json")["targets"]["模型"]["passed"]
+def test_a_locale_that_is_not_utf8(tiny, tmp_path):
+    def run(name, **environment):
+        text = f"source: {tiny}\ntargets: {{{name}: {{format: onnx, type: fp32}}}}  # é\n"
+        (tmp_path / "r.yaml").write_bytes(text.encode())
+        ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": 0, "PYTHONUTF8": 0} | environment
+        return quantkiln("build", "r.yaml", *LITTLE, cwd=tmp_path, **ascii_only)
+
+    assert run("plain").returncode == 0
+    refused = run("模型")
+    assert (refused.returncode, "Set PYTHONUTF8=1" in refused.stderr) == (2, True)
+    assert run("模型", PYTHONUTF8=1).returncode == 0
+    assert read(tmp_path / "artifacts/r/manifest.json")["targets"]["模型"]["passed"]
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
