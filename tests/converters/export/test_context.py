@@ -66,9 +66,9 @@ def test_an_engine_without_the_window_gets_only_the_windows_tokens(windowed, nam
     assert declared(folder / name) == {context}
     notes = [text for text in records[name]["warnings"] if "declares 100 tokens" in text]
     assert len(notes) == (context == WINDOW)
-    session, ids = load_speaker(folder / name, EngineOptions()).engine, random_ids(context)
-    assert session.context == context
-    found = session.read(ids.tolist()).copy()
+    engine, ids = load_speaker(folder / name, EngineOptions()).engine, random_ids(context)
+    assert engine.context == context
+    found = engine.read(ids.tolist()).copy()
     assert kld(oracle_logits(oracle, ids)[-1], found) < 1e-2
 
 

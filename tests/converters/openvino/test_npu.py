@@ -27,12 +27,12 @@ def on_npu(monkeypatch):
     return lambda folder, most=None: openvino_engine.OpenVINO(folder, EngineOptions(most, "NPU"))
 
 
-def assert_as_on_the_cpu(session, folder, length):
+def assert_as_on_the_cpu(engine, folder, length):
     ids = random_ids(length + 3).tolist()
     expected = engine_for(folder).start(ids)[length - 1 :]
-    session.rewind(0)
+    engine.rewind(0)
     for logits, read in zip(expected, (ids[:length], *([i] for i in ids[length:])), strict=True):
-        assert kld(logits, session.read(read)) < 0.005
+        assert kld(logits, engine.read(read)) < 0.005
 
 
 def test_the_window_holds_in_the_padded_cache(tmp_path, on_npu):
@@ -43,9 +43,9 @@ def test_the_window_holds_in_the_padded_cache(tmp_path, on_npu):
         "int4_sym_g128",
         "int4_sym_g64",
     ]
-    session = on_npu(tmp_path / "t")
+    engine = on_npu(tmp_path / "t")
     for length in (1500, 519, 40):
-        assert_as_on_the_cpu(session, tmp_path / "t", length)
+        assert_as_on_the_cpu(engine, tmp_path / "t", length)
 
     prompt = random_ids(600)
     pipeline = openvino_genai.LLMPipeline(tmp_path / "t", "NPU", **ON_THE_CPU)

@@ -128,10 +128,10 @@ def test_chat_and_the_engines_own_program_generate(engine, relu, tmp_path):
     path = tmp_path / build(relu[0], tmp_path, {"t": Q4_0})["targets"]["t"]["path"]
     result = quantkiln("chat", path.parent, "--prompt", "Hello", "--max-tokens", 8)
     assert (result.returncode, bool(result.stdout.strip())) == (0, True), result.stderr
-    session, ids = load_speaker(str(path), EngineOptions()).engine, random_ids(24).tolist()
-    expected = session.read(ids)
-    session.rewind(10)
-    assert kld(expected, session.read(ids[10:])) < 0.01
+    engine, ids = load_speaker(str(path), EngineOptions()).engine, random_ids(24).tolist()
+    expected = engine.read(ids)
+    engine.rewind(10)
+    assert kld(expected, engine.read(ids[10:])) < 0.01
     command = [library_path().parent / "bin" / "main", "-m", path, "-p", "Hi", "-n", "8"]
     ran = subprocess.run(
         [*command, "--ignore-eos", "--log-disable"], capture_output=True, check=True

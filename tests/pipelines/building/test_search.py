@@ -16,7 +16,7 @@ from tests.support.engines import build, failed_checks
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
-LADDER = Choices({("w",): {"narrow": 2000, None: 16000}}, 0)
+CHOICES = Choices({("w",): {"narrow": 2000, None: 16000}}, 0)
 
 
 def within(budget):
@@ -27,13 +27,13 @@ def within(budget):
 @pytest.mark.parametrize("factor", [0.1, 1, 7])
 @pytest.mark.parametrize("floor", [0, 0.01, 0.03])
 def test_a_few_trials_find_the_size_though_the_estimates_are_off(factor, floor):
-    found = search.smallest_meeting(0.05, LADDER, within, lambda m: floor + factor * m.harm)
+    found = search.smallest_meeting(0.05, CHOICES, within, lambda m: floor + factor * m.harm)
     assert 0.7 * 0.05 < floor + factor * found.harm < 0.9 * 0.05
 
 
 def test_limits_beyond_either_end():
-    assert search.smallest_meeting(9, LADDER, within, lambda m: m.harm).most_bytes == 2000
-    assert search.smallest_meeting(0.01, LADDER, within, lambda m: 0.02).most_bytes == 16000
+    assert search.smallest_meeting(9, CHOICES, within, lambda m: m.harm).most_bytes == 2000
+    assert search.smallest_meeting(0.01, CHOICES, within, lambda m: 0.02).most_bytes == 16000
 
 
 @pytest.mark.parametrize("kind", ["gguf", "onnx", "openvino"])
@@ -54,7 +54,7 @@ def test_steps_go_up_until_the_limit_is_met(floor):
         measured.append(floor + mix.harm)
         return measured[-1]
 
-    found = search.stepped_up(0.05, LADDER, within, measure, within(4000))
+    found = search.stepped_up(0.05, CHOICES, within, measure, within(4000))
     assert measured[0] > 0.05 and len(measured) < 12
     assert found.most_bytes == 16000 if floor > 0.05 else 0.045 < floor + found.harm <= 0.05
 
@@ -62,7 +62,7 @@ def test_steps_go_up_until_the_limit_is_met(floor):
 @pytest.mark.usefixtures("cache")
 def test_a_mix_that_misses_its_limit_on_the_validation_text_grows(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        search, "smallest_meeting", lambda _, ladder, within, __: within(ladder.least_bytes)
+        search, "smallest_meeting", lambda _, choices, within, __: within(choices.least_bytes)
     )
     targets = {"t": {"format": "gguf", "max_kld": 0.005, "method": "rtn"}}
     record = build(tiny, tmp_path / "a", targets, validate=True)["targets"]["t"]

@@ -154,13 +154,13 @@ def test_masks_survive_overlapping_spellings():
 
 @pytest.mark.parametrize("kind", FLOAT_TARGETS)
 def test_a_rewound_session_equals_a_fresh_one(built, kind):
-    session, ids = load_speaker(built / kind, EngineOptions()).engine, random_ids(60).tolist()
+    engine, ids = load_speaker(built / kind, EngineOptions()).engine, random_ids(60).tolist()
     expected = engine_for(built / kind).start(ids)
     for kept in (0, 30, 29, 0):
-        session.rewind(kept)
-        assert kld(expected[39], session.read(ids[kept:40])) < 0.005
-        assert kld(expected[40], session.read(ids[40:41])) < 0.005
-        session.read([2, 5, 6])  # a stop id, and what must be forgotten
+        engine.rewind(kept)
+        assert kld(expected[39], engine.read(ids[kept:40])) < 0.005
+        assert kld(expected[40], engine.read(ids[40:41])) < 0.005
+        engine.read([2, 5, 6])  # a stop id, and what must be forgotten
 
 
 @pytest.mark.parametrize("kind", ["onnx", "openvino"])
