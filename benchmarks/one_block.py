@@ -42,7 +42,7 @@ def round_block(name: str) -> None:
     torch.manual_seed(0)
     windows = torch.randint(source.tokenizer.size, shape)
     job = plan_job(source, name, target, text_given=True)
-    method = job.method and job.method.calibrated
+    method = job.calibrated_method
     assert method
     decoder, grids, allocate = source.decoder, job.file.grids, partial(scratch_tensor, SOURCE)
     started = time.monotonic()

@@ -31,7 +31,7 @@ def building_memory(plan: Plan, job: Job) -> int:
     packing = PACKING + 4 * bool(plan.model.adapter)
     steps = [packing * max(map(prod, decoder.matrices().values())), costs.writing_memory]
     if job.calibrated:
-        block, method = ROUNDING * _largest_block(decoder), job.method and job.method.calibrated
+        block, method = ROUNDING * _largest_block(decoder), job.calibrated_method
         held = sum(each for each in _activations(plan, job) if each <= MOST_IN_MEMORY)
         feeds_back = (
             bool(method and method.feedback and job.target.quantized) or not job.target.type
@@ -65,7 +65,7 @@ def reference_memory(plan: Plan) -> int:
 def cache_disk(plan: Plan, job: Job) -> tuple[int, int]:
     """What stays there, and what is there only while the blocks are rounded."""
     decoder, costs = plan.model.source.decoder, format_costs(plan, job)
-    method, stream = job.method and job.method.calibrated, 4 * _tokens(plan) * decoder.hidden
+    method, stream = job.calibrated_method, 4 * _tokens(plan) * decoder.hidden
     if not (job.calibrated and job.target.quantized and method):
         return costs.cache_disk, costs.streams * stream
     roundings = MOST_TRIALS if job.target.max_kld else 1
@@ -83,8 +83,7 @@ def _widest(decoder: Decoder) -> int:
 
 
 def _tokens(plan: Plan) -> int:
-    wanted = plan.recipe.calibration
-    return wanted.samples * min(wanted.context, plan.model.source.decoder.context)
+    return plan.recipe.calibration.samples * plan.calibration_context
 
 
 def _sensitivities(plan: Plan) -> int:
@@ -98,7 +97,7 @@ def _sensitivities(plan: Plan) -> int:
 def _activations(plan: Plan, job: Job) -> list[int]:
     """The bytes of each residual stream, and of a layer's inputs where the method keeps them."""
     decoder, tokens = plan.model.source.decoder, _tokens(plan)
-    if not (method := job.method and job.method.calibrated):
+    if not (method := job.calibrated_method):
         return []
     inputs = plan.model.dtype.itemsize * tokens * _widest(decoder) * method.keeps_inputs
     return [*[4 * tokens * decoder.hidden] * method.streams, inputs]

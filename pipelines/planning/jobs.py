@@ -12,7 +12,7 @@ from converters.sizes import rounded_up, size_bytes
 from converters.target import Target
 from pipelines.inputs.companions import open_companion
 from quantizers.methods import method_named
-from quantizers.methods.method import Method
+from quantizers.methods.method import Calibrated, Method
 from quantizers.model.description import features
 
 
@@ -32,6 +32,10 @@ class Job:
     def method(self) -> Method | None:
         """None where the format's exporter rounds."""
         return method_named(self.target.method)
+
+    @property
+    def calibrated_method(self) -> Calibrated | None:
+        return self.method.calibrated if self.method else None
 
     @property
     def mixes(self) -> bool:

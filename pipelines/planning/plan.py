@@ -6,7 +6,6 @@ from pathlib import Path
 from torch import Tensor
 
 from pipelines.inputs.model import Model
-from pipelines.inputs.texts import window_length
 from pipelines.planning.jobs import Job, plan_job
 from pipelines.recipe.sections import Recipe
 from pipelines.store.manifest import Scores
@@ -34,7 +33,7 @@ class Plan:
 
     @property
     def calibration_context(self) -> int:
-        return window_length(self.recipe.calibration, self.model.source.decoder.context)
+        return min(self.recipe.calibration.context, self.model.source.decoder.context)
 
 
 def with_model(plan: Plan, model: Model) -> Plan:
