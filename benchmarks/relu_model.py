@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy, linear
 from converters.checkpoint.source import describe
 from converters.config import read_config
 from quantizers.kernels.products import fast_dtype
-from quantizers.model.forward import ATTENTION, load_block, rms_norm
+from quantizers.model.forward import ATTENTION, block_weights, load_block
+from quantizers.model.layers import rms_norm
 from stand_ins.layouts import sentencepiece_model, write_weights
 
 VOCABULARY = 1024
@@ -54,7 +55,7 @@ def train(folder: Path, text: str) -> None:
         ids[:, 0] = codec.bos_id()
         stream, firing = weights["embedding"][ids[:, :-1]], torch.zeros(())
         for index, spec in enumerate(decoder.blocks):
-            block = load_block(decoder, weights.__getitem__, index, dtype)
+            block = load_block(spec, block_weights(weights.__getitem__, index), dtype)
             stream = ATTENTION.run(spec, block, stream)
             x = rms_norm(stream, block["ffn_norm"], spec.epsilon)
             gates = linear(x, block["gate"]).relu()

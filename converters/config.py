@@ -1,7 +1,7 @@
 """A checkpoint's settings, read with their types checked."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,23 @@ class Config:
 
     def text(self, key: str, default: str) -> str:
         return str(self._get(key, default, "text", lambda v: isinstance(v, str)))
+
+    def each_of(self, key: str, choices: Sequence[object], usual: Sequence[object]) -> list[Any]:
+        """One of the choices for each block."""
+
+        def valid(value: Any) -> bool:
+            fits = isinstance(value, list) and len(value) == len(usual)
+            return fits and all(each in choices for each in value)
+
+        kind = f"a list of {len(usual)}, each {' or '.join(map(json.dumps, choices))}"
+        return list(self._get(key, usual, kind, valid))
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def with_defaults(self, **usual: object) -> "Config":
+        """For absent keys. One that is null stays so."""
+        return Config(self.origin, {**usual, **self.values})
 
     def section(self, key: str) -> "Config | None":
         values = self._get(key, {}, "an object", lambda v: isinstance(v, dict))

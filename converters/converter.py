@@ -18,7 +18,7 @@ from converters.readback.contents import Contents
 from converters.target import Target
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.grids.grid import Grid, Stored
-from quantizers.model.description import Decoder
+from quantizers.model.description import Decoder, features
 from quantizers.model.forward import Allocate, Tick
 
 AnyTarget = TypeVar("AnyTarget", bound=Target)
@@ -28,7 +28,7 @@ Resume = Callable[[Allocate, Sequence[Part]], Iterator[tuple[int, Part]]]
 Progress = Callable[[str, int | None], AbstractContextManager[Tick]]
 Content = Path | bytes
 ROPE_FEATURES = (
-    *("rope.interleaved", "rope.divisors"),
+    *("rope.interleaved", "rope.divisors", "rope.yarn"),
     *("rope.long_divisors", "rope.short_context", "rope.amplitude"),
 )
 
@@ -79,7 +79,7 @@ class Export(Generic[AnyTarget]):
     @contextmanager
     def writing(self) -> Iterator[Tensors]:
         """The tensors, each of which moves the progress on."""
-        with self.step(f"Writing {self.name}", len(self.source.saved.tensors)) as tick:
+        with self.step(f"Writing {self.name}", len(self.source.decoder.shapes())) as tick:
 
             def counted(name: str) -> Stored:
                 tick()
@@ -133,6 +133,10 @@ class Converter(ABC, Generic[AnyTarget]):
     features: Collection[str] = ()  # of blocks; a model with any other is refused
     sparse = False
     engine_setting: str | None = None  # the variable that names a user's own build of the engine
+
+    def lacks(self, source: Source) -> list[str]:
+        """What it cannot hold of a model, whatever the target."""
+        return sorted(features(source.decoder).difference(self.features))
 
     @abstractmethod
     def plan(self, source: Source, target: AnyTarget, companion: Companion | None) -> FilePlan:

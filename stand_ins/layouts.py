@@ -2,7 +2,7 @@
 
 import io
 import json
-import shutil
+import lzma
 from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from pathlib import Path
@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from converters.checkpoint.layout import published_layout, published_shapes
 from converters.checkpoint.source import describe
 from converters.config import read_config
 
@@ -45,7 +46,7 @@ def sentencepiece_model(lines: Iterable[str], size: int) -> bytes:
 
 
 def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) -> None:
-    """Shards and their index for the folder's config.json, from tensors in the decoder's names."""
+    """Shards and their index for the folder's config.json, from pieces in the decoder's names."""
     family, decoder = describe(read_config(folder))
     stem, suffix = ("pytorch_model", "bin") if pickled else ("model", "safetensors")
     index: dict[str, str] = {}
@@ -57,14 +58,12 @@ def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) 
         index.update(dict.fromkeys(shard, file))
         shard.clear()
 
-    shapes = decoder.shapes()
-    for pattern, parts in family.tensors.items():
-        for block in range(len(decoder.blocks) if "{}" in pattern else 1):
-            names = [f"{block}.{part}" if "{}" in pattern else part for part in parts]
-            if names[0] in shapes:
-                if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
-                    flush()
-                shard[pattern.format(block)] = torch.cat([weight(name) for name in names])
+    shapes = decoder.pieces()
+    for name, parts in published_layout(family, decoder).items():
+        if parts[0] in shapes:
+            if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
+                flush()
+            shard[name] = torch.cat([weight(part) for part in parts])
     flush()
     (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": index}))
 
@@ -72,31 +71,38 @@ def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) 
 def write_hollow_weights(folder: Path) -> None:
     """A true header, and a hole where the values would be."""
     family, decoder = describe(read_config(folder))
-    header, end, shapes = {}, 0, decoder.shapes()
-    for pattern, (part,) in family.tensors.items():
-        for block in range(len(decoder.blocks) if "{}" in pattern else 1):
-            shape = shapes[f"{block}.{part}" if "{}" in pattern else part]
+    header, end, layout = {}, 0, published_layout(family, decoder)
+    for name, shape in published_shapes(layout, decoder).items():
+        if not (decoder.tied and layout[name] == ["head"]):
             span = [end, end := end + 2 * prod(shape)]
-            header[pattern.format(block)] = {"dtype": "F16", "shape": shape, "data_offsets": span}
+            header[name] = {"dtype": "F16", "shape": shape, "data_offsets": span}
     text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + len(text) + end)
 
 
+def copy_published(folder: Path, *published: Path) -> None:
+    """Each over the one before, unpacked, and without the index of weights that are not there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (path for each in published for path in each.iterdir()):
+        if not path.name.endswith(".index.json"):
+            content = (
+                lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
+            )
+            (folder / path.name.removesuffix(".xz")).write_bytes(content)
+
+
 def published_outline(folder: Path, published: Path, changes: Mapping[str, object]) -> None:
     """All but the weights."""
-    folder.mkdir(parents=True)
-    for path in published.iterdir():
-        if not path.name.endswith(".index.json"):
-            shutil.copyfile(path, folder / path.name)
+    copy_published(folder, published)
     (folder / "config.json").write_text(json.dumps({**read_config(folder).values, **changes}))
 
 
 def random_checkpoint(folder: Path, published: Path, **changes: object) -> None:
     published_outline(folder, published, changes)
     config = read_config(folder)
-    shapes, dtype = describe(config)[1].shapes(), getattr(torch, config.values["torch_dtype"])
+    shapes, dtype = describe(config)[1].pieces(), getattr(torch, config.values["torch_dtype"])
     torch.manual_seed(0)
     # Drawing billions of numbers takes minutes; runs of one pool serve as well.
     pool = (torch.randn(1 << 26) * 0.01).to(dtype)

@@ -211,7 +211,7 @@ class Capped(BlockSpec):
 CHANGES = {
     "soft_cap": lambda index, spec: Capped(**vars(spec), soft_cap=50.0),
     "activation gelu": lambda index, spec: replace(spec, activation="gelu"),
-    "window by block": lambda index, spec: replace(spec, window=8 if index else None),
+    "epsilon by block": lambda index, spec: replace(spec, epsilon=1e-5 * (1 + index)),
 }
 
 
@@ -247,8 +247,8 @@ def test_the_manuals_family_builds_and_passes(folder, tmp_path, monkeypatch):
 
 def test_gguf_drops_no_tensor_that_it_has_no_name_for(tiny):
     source = open_source(tiny, "tiny")
-    with pytest.raises(InputError, match=r"no name for 0\.k_bias"):
-        file_tensors(replace(source, decoder=with_blocks(source.decoder, qkv_bias=True)))
+    with pytest.raises(InputError, match=r"no name for 0\.attn_post_norm"):
+        file_tensors(replace(source, decoder=with_blocks(source.decoder, post_norms=True)))
 
 
 def test_blocks_that_differ_run_and_sample_as_in_transformers():

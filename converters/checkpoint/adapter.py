@@ -108,7 +108,8 @@ def read_adapter(
         needed += ["lora_magnitude_vector"] * config.flag("use_dora", False)
         if all(role in roles for role in needed) and not (lookup and needed[2:]):
             factors = [unused.pop(roles[role]) for role in needed]
-            adapter.updates[name] = _update(config, name, lookup, *factors)
+            modules = (name.removesuffix(".weight"), roles[needed[0]].partition(".lora_")[0])
+            adapter.updates[name] = _update(config, modules, lookup, *factors)
     if unused:
         raise InputError(
             f"{origin} has {len(unused)} tensor(s) that cannot be merged into this base, such as "
@@ -118,27 +119,32 @@ def read_adapter(
 
 
 def _update(
-    config: Config, name: str, lookup: bool, a: Tensor, b: Tensor, lengths: Tensor | None = None
+    config: Config,
+    modules: tuple[str, str],
+    lookup: bool,
+    a: Tensor,
+    b: Tensor,
+    lengths: Tensor | None = None,
 ) -> Update:
-    module = name.removesuffix(".weight")
-    rank = _setting(config, module, "r", "rank_pattern")
-    alpha = _setting(config, module, "lora_alpha", "alpha_pattern")
+    """`modules` has the module's published name, and that in the adapter."""
+    rank = _setting(config, modules, "r", "rank_pattern")
+    alpha = _setting(config, modules, "lora_alpha", "alpha_pattern")
     if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank):
         raise config.refuse(
-            f"it gives {module} a rank of {rank:g}, but its factors have shapes {list(a.shape)} "
-            f"and {list(b.shape)}",
+            f"it gives {modules[0]} a rank of {rank:g}, but its factors have shapes "
+            f"{list(a.shape)} and {list(b.shape)}",
             f"Use the {ADAPTER_CONFIG} that was saved with them",
         )
     scale = alpha / (rank**0.5 if config.flag("use_rslora", False) else rank)
     return Update(a.T, b.T, scale, lengths) if lookup else Update(b, a, scale, lengths)
 
 
-def _setting(config: Config, module: str, key: str, patterns_key: str) -> float:
+def _setting(config: Config, modules: tuple[str, str], key: str, patterns_key: str) -> float:
     """As in PEFT, the first pattern that matches the end of the module's name decides."""
     if patterns := config.section(patterns_key):
         for pattern in patterns.values:
             try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                if any(re.fullmatch(rf"(.*\.)?({pattern})", module) for module in modules):
                     return patterns.number(pattern)
             except re.error:
                 raise config.refuse(f"{pattern!r:.60} is not a regular expression") from None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from converters.errors import InputError, gathering
 from converters.families.family import Family
+from converters.families.llama import MOST_EXPERTS
 from quantizers.model.description import Decoder
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -17,25 +18,53 @@ SAME_SAVE = "Use the config.json that was saved with these weights"
 # torch.compile, FSDP and activation checkpointing also wrap single blocks.
 _WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
-# Published names, and the decoder's tensors that are stacked in each.
+# The other parts of a multimodal model, and a head that drafts further tokens.
+_OTHER_MODELS = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\.")
+# transformers 5 holds all of a block's experts in two tensors.
+_FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
+
+# Published names, and the decoder's pieces that are stacked in each.
 PublishedLayout = Mapping[str, list[str]]
 
 
 def published_layout(family: Family, decoder: Decoder) -> PublishedLayout:
     """It has a head even where that is tied."""
-    return {
-        pattern.format(index): [f"{index}.{part}" if "{}" in pattern else part for part in parts]
-        for pattern, parts in family.tensors.items()
-        for index, spec in enumerate(decoder.blocks)
-        if "{}" not in pattern or parts[0] in spec.shapes()
-    }
+    layout, shapes = {}, {spec: spec.shapes() for spec in set(decoder.blocks)}
+    for pattern, parts in family.tensors.items():
+        if "{}" not in pattern:
+            layout[pattern] = list(parts)
+            continue
+        for index, spec in enumerate(decoder.blocks):
+            if parts[0] in shapes[spec]:
+                for expert, pieces in enumerate(zip(*map(spec.pieces_of, parts), strict=True)):
+                    layout[pattern.format(index, expert)] = [f"{index}.{each}" for each in pieces]
+    return layout
 
 
 def published_shapes(layout: PublishedLayout, decoder: Decoder) -> dict[str, list[int]]:
-    shapes = replace(decoder, tied=False).shapes()
+    shapes = replace(decoder, tied=False).pieces()
     return {
         name: [sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:]]
         for name, parts in layout.items()
+    }
+
+
+def own_tensors(stored: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+    """The language model's, one for each expert, and in the family's published spelling."""
+    found = {}
+    for name, tensor in stored.items():
+        if family.wrapper and _OTHER_MODELS.search(name):
+            continue
+        if (fused := _FUSED_EXPERTS.fullmatch(name)) and tensor.ndim == 3:
+            parts = fused[2].split("_")
+            for expert, matrix in enumerate(tensor[:MOST_EXPERTS]):
+                for part, rows in zip(parts, matrix.tensor_split(len(parts)), strict=True):
+                    found[f"{fused[1]}.{expert}.{part}_proj.weight"] = rows
+        else:
+            found[name] = tensor.squeeze(1) if tensor.ndim == 3 else tensor  # a convolution's
+    return {
+        ".".join(family.aliases.get(word, word) for word in name.split(".")): tensor
+        for name, tensor in found.items()
     }
 
 
@@ -102,8 +131,8 @@ def check_shapes(
 
 
 def unstacked(layout: PublishedLayout, decoder: Decoder) -> dict[str, tuple[str, slice]]:
-    """For each of the decoder's tensors: the published one that holds it, and in which rows."""
-    shapes, places = decoder.shapes(), {}
+    """For each of the decoder's pieces: the published one that holds it, and in which rows."""
+    shapes, places = decoder.pieces(), {}
     for name, parts in layout.items():
         start = 0
         for part in filter(shapes.__contains__, parts):

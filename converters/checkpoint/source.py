@@ -14,13 +14,15 @@ from converters.checkpoint.tokenizer_files import read_tokenizer
 from converters.checkpoint.weights import SavedWeights, read_weights
 from converters.config import Config, read_config
 from converters.errors import InputError, Noting
-from converters.families import family_of
+from converters.families import family_of, language_model
 from converters.families.family import Family
 from converters.tokenizer.settings import read_settings
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder
+from quantizers.model.description import Decoder, is_matrix, part_of
 
 MOST_TOKENS = 1 << 20
+MOST_EXPERTS_IN_ALL = 1 << 16
+TEXT_ONLY = "Only the language model is converted. Vision is left out, so the files take no images."
 
 
 @dataclass(frozen=True)
@@ -33,26 +35,47 @@ class Source:
     saved: SavedWeights
     warnings: tuple[str, ...]
     sampling: Sampling
+    multimodal: bool = False  # and this is only its language model
 
     def weight(self, name: str) -> Tensor:
-        """It may be a view of a mapped file: never write to it."""
+        """A tensor or a piece of one. It may be a view of a mapped file: never write to it."""
+        if name not in self.saved.tensors:
+            return torch.cat([self._piece(each) for each in self.decoder.pieces_of(name)])
+        return self._piece(name)
+
+    def _piece(self, name: str) -> Tensor:
         tensor = self.saved.tensors[name]
         if name in self.saved.updates:
-            return self.saved.updates[name].merged(tensor)
+            tensor = self.saved.updates[name].merged(tensor)
+        if rewrite := self.family.rewrites.get(part_of(name)):
+            tensor = rewrite(self.decoder, tensor)
         return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+    def derived_matrices(self) -> dict[str, torch.Size]:
+        """Those that `weight` computes anew each time."""
+        return {
+            name: tensor.shape
+            for name, tensor in self.saved.tensors.items()
+            if is_matrix(name, tensor.shape)
+            and (name in self.saved.updates or part_of(name) in self.family.rewrites)
+        }
 
 
 def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple[Family, Decoder]:
     """Refuse a model that cannot be converted. The tokenizer's settings may tell a family apart."""
+    config = language_model(config)
     family = family_of(config, settings)
     decoder = family.describe(config)
-    for spec in decoder.blocks:
-        if spec.heads % spec.kv_heads:
-            raise config.refuse("the attention heads do not divide among the key/value heads")
-        if not 0 < spec.rope.size <= spec.head_size or spec.rope.size % 2:
-            raise config.refuse(f"{spec.rope.size} channels of a head cannot be rotated in pairs")
+    spec = decoder.typical
+    if spec.heads % spec.kv_heads:
+        raise config.refuse("the attention heads do not divide among the key/value heads")
+    for size in [rope.size for rope in decoder.ropes] or [0]:
+        if not 0 < size <= spec.head_size or size % 2:
+            raise config.refuse(f"{size} channels of a head cannot be rotated in pairs")
     if decoder.vocab > MOST_TOKENS:
         raise config.refuse(f"it has more than {MOST_TOKENS:,} tokens")
+    if spec.experts and spec.experts.count * len(decoder.blocks) > MOST_EXPERTS_IN_ALL:
+        raise config.refuse(f"it has more than {MOST_EXPERTS_IN_ALL:,} experts in all")
     return family, decoder
 
 
@@ -64,7 +87,8 @@ def read_source(
     noting: Noting = nullcontext,
 ) -> Source:
     """Where `noting` lets faulty weights pass, the source has none, and serves for other checks."""
-    config = read_config(base.path)
+    whole = read_config(base.path)
+    config = language_model(whole)
     folders = [folder.path for folder in (base, adapter) if folder]
     settings = {key: value for folder in folders for key, value in read_settings(folder).items()}
     family, decoder = describe(config, settings)
@@ -81,5 +105,6 @@ def read_source(
             f"{folders[-1]}: the tokenizer has {tokenizer.size} tokens but the embedding only "
             f"{decoder.vocab} rows. Use the tokenizer that the model was trained with{cure}."
         )
-    notes, sampling = (*warnings, *weights.warnings), read_sampling(folders)
-    return Source(name, config, family, decoder, tokenizer, weights, notes, sampling)
+    multimodal, sampling = config is not whole, read_sampling(folders)
+    notes = (*[TEXT_ONLY] * multimodal, *warnings, *weights.warnings)
+    return Source(name, config, family, decoder, tokenizer, weights, notes, sampling, multimodal)

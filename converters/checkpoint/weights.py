@@ -18,6 +18,7 @@ from converters.checkpoint.adapter import (
 from converters.checkpoint.layout import (
     PublishedLayout,
     check_shapes,
+    own_tensors,
     published_layout,
     published_shapes,
     published_tensors,
@@ -32,7 +33,7 @@ from quantizers.model.description import Decoder
 @dataclass(frozen=True)
 class SavedWeights:
     decoder: Decoder  # an adapter may add tokens, and a head may turn out not to be tied
-    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # views of mapped files
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # pieces, in mapped files
     updates: Mapping[str, Update] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -48,7 +49,7 @@ def read_weights(
         tensors = _as_configured(layout, decoder)
         warnings.append("The weights are pickled, so they are checked only once downloaded.")
     else:
-        tensors = published_tensors(stored, layout, base.path)
+        tensors = published_tensors(own_tensors(stored, family), layout, base.path)
     if decoder.tied:
         tensors = _shared(tensors, tables)
     check_shapes(tensors, layout, decoder, base.path)
@@ -56,7 +57,8 @@ def read_weights(
     adapter = Adapter({}, {}, {})
     if adapter_folder:
         config, path = adapter_config(adapter_folder.path), adapter_folder.entry(ADAPTER_WEIGHTS)
-        adapter = read_adapter(config, adapter_folder.shard(path.name) or {}, layout, path)
+        trained = own_tensors(adapter_folder.shard(path.name) or {}, family)
+        adapter = read_adapter(config, trained, layout, path)
         tensors |= _shared(adapter.bases, tables) if decoder.tied else adapter.bases
         tensors |= adapter.trained
         decoder = _with_new_tokens(decoder, {name: tensors[name] for name in tables}, path)

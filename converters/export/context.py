@@ -18,7 +18,7 @@ def with_right_context(
     long_context: bool,
 ) -> FilePlan:
     """`at_switch` is what the engine does wrong where longrope changes its factors."""
-    rope, window = decoder.uniform.rope, decoder.uniform.window
+    rope, window = decoder.typical.rope, decoder.window
     short, full = rope.short_context, decoder.context
     switches = bool(rope.long_divisors) and short < full
     limits, notes = {}, []

@@ -23,6 +23,9 @@ def decoding_time(
 ) -> DecodingTime:
     """A mix is held to the speed of the vendor's usual files, given with their bytes."""
     multiplied = {name: prod(shape) for name, shape in decoder.matrices().items()}
+    for name in multiplied:
+        if experts := decoder.experts_in(name):
+            multiplied[name] = multiplied[name] // experts.count * experts.used
     if not decoder.tied:
         multiplied["embedding"] = 0
     overhead = len(decoder.blocks) * PICOSECONDS_A_BLOCK // len(options)

@@ -9,20 +9,21 @@ from quantizers.model.description import Decoder
 
 
 def model_config(source: Source) -> dict[str, Any]:
-    decoder, model_type = source.decoder, source.family.plain_type or source.family.architecture
-    spec = decoder.uniform
+    decoder, family = source.decoder, source.family
+    spec, model_type = decoder.typical, family.plain_type or family.model_type
+    rope = {
+        **_rope_scaling(decoder, source.config),
+        "rope_theta": spec.rope.base,
+        "partial_rotary_factor": spec.rope.size / spec.head_size,
+    }
     return {
-        "architectures": [f"{model_type.capitalize()}ForCausalLM"],
+        "architectures": [f"{family.plain_class}ForCausalLM"],
         "model_type": model_type,
-        **network_keys(decoder),
+        "sliding_window": decoder.window,
+        **({} if "rope_parameters" in family.own_keys else {"rope_parameters": rope}),
+        **network_keys(source),
         "max_position_embeddings": decoder.context,
-        "sliding_window": spec.window,
         "tie_word_embeddings": decoder.tied,
-        "rope_parameters": {
-            **_rope_scaling(decoder, source.config),
-            "rope_theta": spec.rope.base,
-            "partial_rotary_factor": spec.rope.size / spec.head_size,
-        },
         # Without it Phi-3's class assumes a switch at 4,096, and optimum-intel acts on that.
         **({"original_max_position_embeddings": decoder.context} if model_type == "phi3" else {}),
         **rope_switch(source),
@@ -30,8 +31,8 @@ def model_config(source: Source) -> dict[str, Any]:
     }
 
 
-def network_keys(decoder: Decoder) -> dict[str, Any]:
-    spec = decoder.uniform
+def network_keys(source: Source) -> dict[str, Any]:
+    decoder, spec, published = source.decoder, source.decoder.typical, source.config.values
     return {
         "vocab_size": decoder.vocab,
         "hidden_size": decoder.hidden,
@@ -42,12 +43,14 @@ def network_keys(decoder: Decoder) -> dict[str, Any]:
         "head_dim": spec.head_size,
         "hidden_act": spec.activation,
         "attention_bias": spec.qkv_bias,
+        "mlp_bias": spec.ffn_bias,
         "rms_norm_eps": decoder.epsilon,
+        **{key: published[key] for key in source.family.own_keys if key in published},
     }
 
 
 def _rope_scaling(decoder: Decoder, published: Config) -> dict[str, Any]:
-    rope = decoder.uniform.rope
+    rope = decoder.typical.rope
     if rope.long_divisors:
         return {
             "rope_type": "longrope",
@@ -58,12 +61,13 @@ def _rope_scaling(decoder: Decoder, published: Config) -> dict[str, Any]:
             # Stated, since its default follows the context, which the folder may have shortened.
             "attention_factor": rope.amplitude,
         }
-    if rope.linear_factor and rope.amplitude == 1:
+    if rope.linear_factor and not rope.yarn:
         return {"rope_type": "linear", "factor": rope.linear_factor}
     if not rope.divisors:
         return {"rope_type": "default"}
     # The other kinds' settings cannot be told from their divisors.
     sections = filter(None, map(published.section, ("rope_parameters", "rope_scaling")))
-    *earlier, last = (section.values for section in sections)
-    kind = last.get("rope_type") or last["type"]
-    return {**(earlier[0] if earlier else {}), **last, "rope_type": kind}
+    stated = {key: value for section in sections for key, value in section.values.items()}
+    if rope.yarn:  # stated, since their defaults follow the context
+        stated["factor"], stated["original_max_position_embeddings"] = rope.yarn
+    return stated | {"rope_type": "yarn" if rope.yarn else "llama3"}

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 
 from quantizers.grids.grid import Grid
 from quantizers.model.description import Decoder
@@ -58,7 +59,8 @@ def integer_options(group: int | None, symmetric: bool | None) -> list[tuple[int
 
 
 def vector_elements(decoder: Decoder) -> int:
-    return sum(shape[0] for shape in decoder.shapes().values() if len(shape) == 1)
+    """Of all that is never rounded."""
+    return decoder.parameters - sum(map(prod, decoder.matrices().values()))
 
 
 def grid_name(grid: Grid) -> str:

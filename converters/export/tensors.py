@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from converters.errors import InputError
-from quantizers.grids.grid import Quantized, Stored, stack_rows
-from quantizers.model.description import BlockSpec
+from quantizers.grids.grid import Quantized, Stored
+from quantizers.model.description import BlockSpec, Decoder
 
 Tensors = Callable[[str], Stored]
 Bytes = NDArray[Any]  # uint8; numpy's types lose that in bit operations
-ROTATED = (".q", ".k", ".q_bias", ".k_bias")
+ROTATED = (".q", ".k", ".q_bias", ".k_bias", ".q_norm", ".k_norm")
 
 
 def as_float(name: str, tensor: Stored, dtype: torch.dtype) -> Tensor:
@@ -33,20 +33,23 @@ def raw_bytes(tensor: Tensor) -> Bytes:
     return tensor.contiguous().view(torch.uint8).numpy()
 
 
-def join_rows(parts: list[Stored]) -> Stored:
-    """Stack matrices that are all float, or all on one grid."""
-    if len(parts) == 1:
-        return parts[0]
-    if quantized := [part for part in parts if isinstance(part, Quantized)]:
-        return stack_rows(quantized)
-    return torch.cat([part for part in parts if isinstance(part, Tensor)])
-
-
 def rows_by_halves(spec: BlockSpec, count: int) -> NDArray[np.int64]:
     """The order of a ROTATED tensor's rows in which pairs (2j, 2j+1) become (j, j + size/2)."""
     size = spec.rope.size
     order = np.r_[0:size:2, 1:size:2, size : spec.head_size]
     return np.arange(count).reshape(-1, spec.head_size)[:, order].ravel()
+
+
+def paired(decoder: Decoder, name: str, tensor: Stored, interleaved: bool) -> Stored:
+    """For an engine that pairs rotated channels so. Queries and keys are reordered alike, which
+    leaves the scores as they were."""
+    spec = decoder.typical
+    if interleaved == spec.rope.interleaved or not name.endswith(ROTATED):
+        return tensor
+    count = len(tensor.codes if isinstance(tensor, Quantized) else tensor)
+    order = rows_by_halves(spec, count)
+    rows = torch.from_numpy(order.argsort() if interleaved else order)
+    return tensor.rows(rows) if isinstance(tensor, Quantized) else tensor[rows]
 
 
 def unpack_bits(packed: Bytes, bits: int) -> Bytes:

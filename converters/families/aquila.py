@@ -26,8 +26,10 @@ AQUILA = Family(
     name="aquila",
     model_type="aquila",
     describe=llama.describe,
-    tensors=llama.LLAMA.tensors,
-    architecture="llama",
+    tensors=llama.TENSORS,
+    architecture=llama.LLAMA.architecture,
+    plain_class="Llama",
+    plain_type="llama",
     stop_tokens=("</s>",),
     extra_tokens=(
         *("<|startofpiece|>", "<|endofpiece|>", "<|LDWANG|>"),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from converters.config import Config
-from converters.families.family import MOST_BLOCKS, Family
+from converters.families.family import MOST_BLOCKS, Architecture, Family
 from quantizers.model.description import BlockSpec, Decoder, Rope, with_blocks
 
 # The prompts that the models' own code builds.
@@ -65,10 +65,11 @@ def describe(config: Config) -> Decoder:
 def describe_second(config: Config) -> Decoder:
     """Here rope_ratio divides the positions, and leaves the base alone."""
     decoder, ratio = describe(config), config.number("rope_ratio", 1.0)
-    divisors = (ratio,) * (decoder.uniform.rope.size // 2) if ratio != 1 else None
-    return with_blocks(decoder, rope=replace(decoder.uniform.rope, base=10000.0, divisors=divisors))
+    divisors = (ratio,) * (decoder.typical.rope.size // 2) if ratio != 1 else None
+    return with_blocks(decoder, rope=replace(decoder.typical.rope, base=10000.0, divisors=divisors))
 
 
+ARCHITECTURE = Architecture("chatglm", ("partial rotation", "untied head"), interleaved=True)
 _LAYER = "transformer.encoder.layers.{}."
 
 CHATGLM3 = Family(
@@ -87,7 +88,8 @@ CHATGLM3 = Family(
         "transformer.encoder.final_layernorm.weight": ("final_norm",),
         "transformer.output_layer.weight": ("head",),
     },
-    architecture="chatglm",
+    architecture=ARCHITECTURE,
+    plain_class="Glm",
     plain_type="glm",
     stop_tokens=("</s>", "<|user|>", "<|observation|>"),
     # The model's own spellings are `sop` and `eop`, which would match inside words.

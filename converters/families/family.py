@@ -1,12 +1,34 @@
 """What sets one family of checkpoints apart from the others."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
 
 from converters.config import Config
 from quantizers.model.description import Decoder
 
 MOST_BLOCKS = 1024
+
+Rewrite = Callable[[Decoder, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The graph that llama.cpp builds for one name. A model that needs more is refused there."""
+
+    name: str
+    # Besides those of the decoder: `partial rotation`, `own head size` (the heads do not fill the
+    # stream), `rope table` and `untied head`.
+    features: tuple[str, ...] = ("own head size", "untied head")
+    built_in: tuple[str, ...] = ()  # features that it has with no key
+    beyond: Callable[[Decoder], str | None] = lambda _: None  # a value that differs from its own
+    interleaved: bool = False
+    window_period: int = 0  # by default, every so-manyth block has no window; 0: none has one
+    renamed: Mapping[str, str] = field(default_factory=dict)  # tensors, from their usual names
+
+    def also(self, *features: str) -> "Architecture":
+        return replace(self, features=(*self.features, *features))
 
 
 @dataclass(frozen=True)
@@ -14,12 +36,23 @@ class Family:
     name: str
     model_type: str
     describe: Callable[[Config], Decoder]
-    # Checkpoint names and the decoder's tensors that each holds, stacked by rows. {} is the block.
+    # Checkpoint names and the decoder's tensors that each holds, stacked by rows. The first {} is
+    # the block, and a second the expert.
     tensors: Mapping[str, tuple[str, ...]]
-    architecture: str  # what llama.cpp and onnxruntime-genai call it
-    plain_type: str | None = None  # a model_type with no remote code, if not the architecture
+    architecture: Architecture
+    plain_class: str  # in transformers, less ForCausalLM
+    plain_type: str | None = None  # that class's model_type, if not the family's
+    own_keys: tuple[str, ...] = ()  # of config.json, which that class reads beyond Llama's
+    wrapper: str | None = None  # the model_type of multimodal models around it
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings within names
+    rewrites: Mapping[str, Rewrite] = field(default_factory=dict)  # from a part as saved, to ours
     stop_tokens: tuple[str, ...] = ()  # those in the vocabulary end a reply, whatever configs say
     extra_tokens: tuple[str, ...] = ()  # special tokens that follow the base vocabulary
     prefix: tuple[str, ...] | None = None  # starts every input; None: as the tokenizer's files say
     templates: Mapping[str, str] = field(default_factory=dict)  # that a recipe can name
     respelled: Callable[[str], str] = str  # a chat template, in our spelling of the tokens
+
+
+def plus_one(decoder: Decoder, gain: Tensor) -> Tensor:
+    """For norms that multiply by 1 + w."""
+    return 1 + gain.float()

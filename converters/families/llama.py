@@ -1,16 +1,21 @@
 """Llama 2 and 3, and the models laid out like them."""
 
-from converters.config import Config
-from converters.families.family import MOST_BLOCKS, Family
+from collections.abc import Sequence
+
+from converters.config import LARGEST_COUNT, Config
+from converters.families.family import MOST_BLOCKS, Architecture, Family
 from converters.families.rope import read_rope
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.description import BlockSpec, Decoder, Experts, with_blocks
 
 WIDEST = 1 << 17
+MOST_EXPERTS = 1024
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
-def describe(config: Config) -> Decoder:
+def unbiased(config: Config) -> Decoder:
+    """What most families start from."""
     activation = "relu" if config.values.get("hidden_act") == "relu" else "silu"
-    config.require(hidden_act=activation, attention_bias=False, mlp_bias=False)
+    config.require(hidden_act=activation)
     hidden = config.count("hidden_size", most=WIDEST)
     heads = config.count("num_attention_heads")
     head_size = config.count("head_dim", hidden // heads, WIDEST)
@@ -25,33 +30,75 @@ def describe(config: Config) -> Decoder:
         ffn=config.count("intermediate_size"),
         activation=activation,
     )
+    if spec.rope.yarn:  # people add it to a config, and leave the context as it was
+        factor, original = spec.rope.yarn
+        context = max(context, min(int(factor * original), LARGEST_COUNT))
     blocks = (spec,) * config.count("num_hidden_layers", most=MOST_BLOCKS)
     tied = config.flag("tie_word_embeddings", False)
     return Decoder(config.count("vocab_size"), context, blocks, tied)
 
 
+def describe(config: Config) -> Decoder:
+    attention, ffn = config.flag("attention_bias", False), config.flag("mlp_bias", False)
+    return with_blocks(unbiased(config), qkv_bias=attention, o_bias=attention, ffn_bias=ffn)
+
+
+def sliding_blocks(config: Config, usual: Sequence[object]) -> list[bool]:
+    """`layer_types` overrides a family's own pattern."""
+    kinds = [SLIDING if slides else FULL for slides in usual]
+    return [kind == SLIDING for kind in config.each_of("layer_types", (SLIDING, FULL), kinds)]
+
+
+def with_window(decoder: Decoder, config: Config, where: Sequence[bool] = ()) -> Decoder:
+    window = config.count("sliding_window", decoder.context)
+    chosen = where or [True] * len(decoder.blocks)
+    return with_blocks(decoder, chosen, window=window if window < decoder.context else None)
+
+
+def read_experts(config: Config, raw_shares: bool = False) -> Experts:
+    key = "num_experts" if config.has("num_experts") else "num_local_experts"
+    count = config.count(key, most=MOST_EXPERTS)
+    return Experts(count, config.count("num_experts_per_tok", most=count), raw_shares)
+
+
+def layer_tensors(**modules: str) -> dict[str, tuple[str, ...]]:
+    """From each part's module within a layer. A block that has no bias has no place for one."""
+    return {
+        f"model.layers.{{}}.{module}.{kind}": (part + suffix,)
+        for part, module in modules.items()
+        for kind, suffix in (("weight", ""), ("bias", "_bias"))
+    }
+
+
 SHARED_TENSORS = {
     "model.embed_tokens.weight": ("embedding",),
-    "model.layers.{}.input_layernorm.weight": ("attn_norm",),
-    "model.layers.{}.self_attn.o_proj.weight": ("o",),
-    "model.layers.{}.post_attention_layernorm.weight": ("ffn_norm",),
-    "model.layers.{}.mlp.down_proj.weight": ("down",),
+    **layer_tensors(attn_norm="input_layernorm", o="self_attn.o_proj"),
+    **layer_tensors(ffn_norm="post_attention_layernorm"),
     "model.norm.weight": ("final_norm",),
     "lm_head.weight": ("head",),
+}
+ATTENTION_TENSORS = {
+    **SHARED_TENSORS,
+    **layer_tensors(q="self_attn.q_proj", k="self_attn.k_proj", v="self_attn.v_proj"),
+    **layer_tensors(q_norm="self_attn.q_norm", k_norm="self_attn.k_norm"),
+}
+FUSED_GATE = {
+    "model.layers.{}.mlp.gate_up_proj.weight": ("gate", "up"),
+    **layer_tensors(down="mlp.down_proj"),
+}
+TENSORS = {
+    **ATTENTION_TENSORS,
+    **layer_tensors(gate="mlp.gate_proj", up="mlp.up_proj", down="mlp.down_proj"),
 }
 
 LLAMA = Family(
     name="llama",
     model_type="llama",
     describe=describe,
-    tensors={
-        **SHARED_TENSORS,
-        "model.layers.{}.self_attn.q_proj.weight": ("q",),
-        "model.layers.{}.self_attn.k_proj.weight": ("k",),
-        "model.layers.{}.self_attn.v_proj.weight": ("v",),
-        "model.layers.{}.mlp.gate_proj.weight": ("gate",),
-        "model.layers.{}.mlp.up_proj.weight": ("up",),
-    },
-    architecture="llama",
+    tensors=TENSORS,
+    architecture=Architecture("llama", interleaved=True).also(
+        "o_bias", "ffn_bias", "rope table", "experts"
+    ),
+    plain_class="Llama",
     stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "</s>"),
 )

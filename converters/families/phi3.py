@@ -1,15 +1,13 @@
-"""Phi-3 and Phi-3.5 mini and medium: Llama with fused tensors and a sliding window."""
+"""Phi-3, 3.5 and 4, mini and medium: Llama with fused tensors and a sliding window."""
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Family
-from quantizers.model.description import Decoder, with_blocks
+from converters.families.family import Architecture, Family
+from quantizers.model.description import Decoder
 
 
 def describe(config: Config) -> Decoder:
-    decoder = llama.describe(config)
-    window = config.count("sliding_window", decoder.context)
-    return with_blocks(decoder, window=window if window < decoder.context else None)
+    return llama.with_window(llama.unbiased(config), config)
 
 
 PHI3 = Family(
@@ -19,8 +17,11 @@ PHI3 = Family(
     tensors={
         **llama.SHARED_TENSORS,
         "model.layers.{}.self_attn.qkv_proj.weight": ("q", "k", "v"),
-        "model.layers.{}.mlp.gate_up_proj.weight": ("gate", "up"),
+        **llama.FUSED_GATE,
     },
-    architecture="phi3",
+    architecture=Architecture(
+        "phi3", ("partial rotation", "untied head", "rope.long_divisors", "rope.short_context")
+    ),
+    plain_class="Phi3",
     stop_tokens=("<|end|>", "<|assistant|>", "<|endoftext|>"),
 )

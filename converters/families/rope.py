@@ -26,6 +26,8 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
             return replace(rope, divisors=_llama3_divisors(rope, merged))
         case "longrope" | "su":
             return _longrope(rope, merged, context)
+        case "yarn":
+            return _yarn(rope, merged, context)
     cure = (
         f"It acts only past {context} tokens, so without it the model is the same up to there"
         if kind == "dynamic"
@@ -33,7 +35,7 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
         "has it, such as llama.cpp's convert_hf_to_gguf.py"
     )
     raise config.refuse(
-        f"RoPE scaling {kind!r} is not supported, only linear, llama3 and longrope", cure
+        f"RoPE scaling {kind!r} is not supported, only linear, llama3, longrope and yarn", cure
     )
 
 
@@ -56,3 +58,42 @@ def _longrope(rope: Rope, scaling: Config, context: int) -> Rope:
         short_context=original,
         amplitude=scaling.number("attention_factor", amplitude),
     )
+
+
+def _yarn(rope: Rope, scaling: Config, context: int) -> Rope:
+    original = scaling.count("original_max_position_embeddings", context)
+    factor = scaling.number("factor", context / original)
+    if rope.base <= 1:
+        raise scaling.refuse("YaRN needs a rope_theta over 1")
+    amplitude = yarn_amplitude(factor)
+    if all(map(scaling.values.get, keys := ("mscale", "mscale_all_dim"))):
+        over, under = (yarn_amplitude(factor, scaling.number(key)) for key in keys)
+        amplitude = over / under
+    turns = scaling.number("beta_fast", 32), scaling.number("beta_slow", 1)
+    return replace(
+        rope,
+        divisors=yarn_divisors(rope, factor, original, turns, scaling.flag("truncate", True)),
+        amplitude=scaling.number("attention_factor", amplitude),
+        yarn=(factor, original),
+    )
+
+
+def yarn_amplitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(1.0, factor))
+
+
+def yarn_divisors(
+    rope: Rope,
+    factor: float,
+    original: int,
+    turns: tuple[float, float] = (32, 1),
+    truncate: bool = True,
+) -> tuple[float, ...]:
+    """Pairs that make the first number of `turns` in the original context are kept, those that
+    make the second are slowed by the whole factor, and the rest lie on a ramp between."""
+    low, high = (rope.size * math.log(original / (math.tau * t), rope.base) / 2 for t in turns)
+    if truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, rope.size - 1)
+    ramp = ((torch.arange(rope.size // 2) - low) / (high - low or 0.001)).clamp(0, 1)
+    return tuple((1 / (1 - ramp + ramp / factor)).tolist())

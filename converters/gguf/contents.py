@@ -10,6 +10,9 @@ import gguf
 import numpy as np
 
 from converters.checkpoint.source import Source
+from converters.families.family import Architecture
+from converters.families.rope import yarn_amplitude, yarn_divisors
+from converters.gguf.network import scalar_keys, size_keys, usual_pattern
 from converters.gguf.plan import file_tensors
 from converters.gguf.reader import RawTensor, read_gguf
 from converters.gguf.vocabulary import PRE_TOKENIZERS
@@ -54,18 +57,17 @@ def described(
     decoder, architecture = source.decoder, keys["general.architecture"]
     own = {key.removeprefix(f"{architecture}."): value for key, value in keys.items()}
     context = own["context_length"]
+    graph = source.family.architecture
     claims = [
-        Claim("general.architecture", architecture, (source.family.architecture,)),
-        Claim("context_length", context, header.allowed_contexts(decoder)),
-        # It applies no window in any of these architectures.
-        header.reach_claim("llama.cpp", None, context, decoder),
-        *_size_claims(own, decoder),
-        *_rope_claims(own, rope_tables, decoder.uniform),
+        Claim("general.architecture", architecture, (graph.name, source.family.wrapper)),
+        Claim("context_length", context, header.allowed_contexts(source)),
+        *_size_claims(own, decoder, graph),
+        *_window_claims(own, decoder, graph),
+        *_rope_claims(own, rope_tables, decoder.typical),
         *_text_claims(keys, source),
         *_vocabulary_claims(keys, source.tokenizer),
     ]
-    interleaved = architecture == "llama" or decoder.uniform.rope.interleaved
-    return Contents(in_source_order(decoder, tensors, interleaved), claims, context)
+    return Contents(in_source_order(decoder, tensors, graph.interleaved), claims, context)
 
 
 def file_tensor(raw: RawTensor) -> FileTensor:
@@ -81,27 +83,47 @@ def _claims(own: Mapping[str, Any], values: Mapping[str, tuple[Any, Any]]) -> It
     return (Claim(key, own.get(key, usual), (right,)) for key, (usual, right) in values.items())
 
 
-def _size_claims(own: Mapping[str, Any], decoder: Decoder) -> Iterator[Claim]:
-    spec = decoder.uniform
-    head_size, scale = decoder.hidden // spec.heads, spec.head_size**-0.5
-    values = {
-        "vocab_size": (decoder.vocab, decoder.vocab),
-        "embedding_length": (None, decoder.hidden),
-        "feed_forward_length": (None, spec.ffn),
-        "block_count": (None, len(decoder.blocks)),
-        "expert_count": (0, 0),
-        "attention.head_count": (None, spec.heads),
-        "attention.head_count_kv": (spec.heads, spec.kv_heads),
-        "attention.key_length": (head_size, spec.head_size),
-        "attention.value_length": (head_size, spec.head_size),
-        "attention.layer_norm_rms_epsilon": (None, decoder.epsilon),
-        "attention.scale": (scale, scale),
-        "attention.causal": (True, True),
+def _size_claims(own: Mapping[str, Any], decoder: Decoder, graph: Architecture) -> Iterator[Claim]:
+    spec, blocks = decoder.typical, len(decoder.blocks)
+    right: dict[str, Any] = {"expert_count": 0, "attention.causal": True}
+    right |= {"attention.scale": spec.scale, **size_keys(decoder), **scalar_keys(decoder, graph)}
+    head_size, period = decoder.hidden // spec.heads, own.get("full_attention_interval", 4)
+    scale = spec.scale if "attention_scale" in graph.built_in else spec.head_size**-0.5
+    usual = {
+        **dict.fromkeys(("attention.key_length", "attention.value_length"), head_size),
+        **dict.fromkeys(("residual_scale", "embedding_scale"), 1.0),
+        "vocab_size": decoder.vocab,
+        "expert_count": 0,
+        "expert_feed_forward_length": own.get("feed_forward_length"),
+        "attention.head_count_kv": spec.heads,
+        "attention.causal": True,
+        "attention.scale": scale,
+        "attention.recurrent_layers": usual_pattern(graph, blocks, period),
     }
-    yield from _claims(own, values)
-    if "attention.sliding_window" in own:
-        window = own["attention.sliding_window"]
-        yield header.reach_claim("attention.sliding_window", window, decoder.context, decoder)
+    # Beside experts, other tools state the width that a dense layer would have.
+    unsaid = ["context_length", *["feed_forward_length"] * bool(spec.experts)]
+    yield from _claims(own, {k: (usual.get(k), v) for k, v in right.items() if k not in unsaid})
+    yield Claim("what llama.cpp cannot express", graph.beyond(decoder), (None,))
+
+
+def _window_claims(own: Mapping[str, Any], decoder: Decoder, graph: Architecture) -> list[Claim]:
+    window, context = own.get("attention.sliding_window"), own["context_length"]
+    if not graph.window_period:
+        claims = [header.reach_claim("llama.cpp", None, context, s) for s in set(decoder.blocks)]
+        if window is not None:
+            key = "attention.sliding_window"
+            claims.append(header.reach_claim(key, window, decoder.context, decoder.typical))
+        return claims
+    pattern = own.get("attention.sliding_window_pattern", 0)
+    if isinstance(pattern, int):
+        pattern = usual_pattern(graph, len(decoder.blocks), pattern)
+    base = own.get("rope.freq_base_swa", 10000.0)
+    claims = []
+    for local, spec in dict.fromkeys(zip(pattern, decoder.blocks, strict=False)):
+        name = "attention.sliding_window"
+        claims.append(header.reach_claim(name, window if local else None, context, spec))
+        claims += [Claim("rope.freq_base_swa", base, (spec.rope.base,))] * bool(local)
+    return claims
 
 
 def _rope_claims(
@@ -111,19 +133,23 @@ def _rope_claims(
     values: dict[str, tuple[Any, Any]] = {
         "rope.dimension_count": (spec.head_size, rope.size),
         "rope.freq_base": (10000.0, rope.base),
-        "rope.scaling.attn_factor": (1.0, rope.amplitude),
     }
     if rope.long_divisors:
         values["rope.scaling.original_context_length"] = (None, rope.short_context)
     yield from _claims(own, values)
     kind = own.get("rope.scaling.type", "linear")
-    yield Claim("rope.scaling.type", kind, ("linear", "none", "longrope"))
+    yield Claim("rope.scaling.type", kind, ("linear", "none", "longrope", "yarn"))
     factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) or 1.0
+    amplitude, slowing = own.get("rope.scaling.attn_factor", 1.0), 1.0 if kind == "none" else factor
+    if kind == "yarn":
+        original = own.get("rope.scaling.original_context_length", own["context_length"])
+        slowing = np.array(yarn_divisors(rope, factor, original))
+        amplitude *= yarn_amplitude(factor)
+    yield Claim("rope.scaling.attn_factor", amplitude, (rope.amplitude,))
     scalings = {"short": rope.divisors, "long": rope.long_divisors or rope.divisors}
     for which, divisors in scalings.items():
         table = tables.get("rope_freqs.weight", tables.get(f"rope_factors_{which}.weight", ones))
-        found = table * (1.0 if kind == "none" else factor)
-        yield Claim(f"RoPE's scaling of {which} texts", found, (ones * (divisors or 1),))
+        yield Claim(f"RoPE's scaling of {which} texts", table * slowing, (ones * (divisors or 1),))
 
 
 def _text_claims(keys: Mapping[str, Any], source: Source) -> Iterator[Claim]:

@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 
 from converters.checkpoint.source import Source
-from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
+from converters.converter import Companion, Converter, Costs, Export, TextLimits
 from converters.errors import InputError
 from converters.export.context import with_right_context
 from converters.export.plan import FilePlan, substitutions
@@ -18,10 +18,10 @@ from converters.gguf.blocks import GRIDS
 from converters.gguf.choices import choices, nearest_preset
 from converters.gguf.contents import read_contents
 from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
-from converters.gguf.plan import preset_types
+from converters.gguf.plan import beyond_architecture, preset_types
 from converters.gguf.vocabulary import add_vocabulary, model_name, pre_tokenizer, stop_keys
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder
+from quantizers.model.description import Decoder, Rope
 
 CONTEXT_STEP = 256  # llama.cpp rounds the context that it allocates up to this
 AT_SWITCH = (
@@ -35,11 +35,11 @@ HIDDEN = re.compile(
 
 
 class GgufConverter(Converter[GgufTarget]):
-    features = ("window", "qkv_bias", "activation relu", *ROPE_FEATURES)
+    lacks = staticmethod(beyond_architecture)
 
     def plan(self, source: Source, target: GgufTarget, companion: Companion | None) -> FilePlan:
         decoder, tokenizer = source.decoder, source.tokenizer
-        _check_network(source)
+        _check_switch(decoder.typical.rope)
         pre_tokenizer(tokenizer)
         stop_keys(tokenizer)
         fitted = preset_types(source, target.type or "f16")
@@ -50,8 +50,10 @@ class GgufConverter(Converter[GgufTarget]):
             warnings.append(
                 f"llama.cpp cannot add {prefix} itself: outside chat, start prompts with it."
             )
-        plan = FilePlan(grids, tuple(warnings))
-        plan = with_right_context(plan, decoder, "llama.cpp", False, AT_SWITCH, target.long_context)
+        plan, graph = FilePlan(grids, tuple(warnings)), source.family.architecture
+        plan = with_right_context(
+            plan, decoder, "llama.cpp", graph.window_period > 0, AT_SWITCH, target.long_context
+        )
         if not target.type:
             return replace(plan, choices=choices(source))
         types = writer.matrix_types(decoder, target.type, grids)
@@ -72,7 +74,8 @@ class GgufConverter(Converter[GgufTarget]):
         return {"tensors": types, "preset": preset}
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
-        with closing(gguf.GGUFWriter(folder / "text.gguf", source.family.architecture)) as file:
+        path, architecture = folder / "text.gguf", source.family.architecture.name
+        with closing(gguf.GGUFWriter(path, architecture)) as file:
             file.add_name(model_name(source.name, source.tokenizer))
             add_vocabulary(file, source.tokenizer, source.decoder.vocab)
             writer.write_header(file)
@@ -86,20 +89,9 @@ class GgufConverter(Converter[GgufTarget]):
     card_values = staticmethod(publishing.card_values)
 
 
-def _check_network(source: Source) -> None:
-    spec, architecture = source.decoder.uniform, source.family.architecture
-    if spec.activation == "relu":
-        raise InputError(
-            "llama.cpp would compute SiLU for this ReLU model. Choose powerinfer or another format."
-        )
-    if architecture == "llama" and spec.rope.size != spec.head_size:
-        raise InputError("llama.cpp rotates the whole of a Llama head. Choose another format.")
-    if architecture == "llama" and spec.rope.long_divisors:
-        raise InputError("GGUF has no longrope for a Llama model. Choose another format.")
-    if architecture == "phi3" and spec.hidden != spec.heads * spec.head_size:
-        raise InputError("llama.cpp cannot load a Phi-3 with this head_dim. Choose another format.")
-    if spec.rope.long_divisors and spec.rope.short_context % CONTEXT_STEP:
+def _check_switch(rope: Rope) -> None:
+    if rope.long_divisors and rope.short_context % CONTEXT_STEP:
         raise InputError(
             f"llama.cpp allocates contexts in steps of {CONTEXT_STEP} tokens, so it cannot change "
-            f"longrope's factors at {spec.rope.short_context}. Choose another format."
+            f"longrope's factors at {rope.short_context}. Choose another format."
         )

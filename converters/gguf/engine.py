@@ -26,7 +26,7 @@ from converters.running.engine import (
 from converters.tokenizer.template import Messages
 
 # GGUF has no key for a prefix of several tokens.
-LONG_PREFIXES = {"chatglm": ("[gMASK]", "<sop>", "sop")}
+LONG_PREFIXES = dict.fromkeys(("chatglm", "glm4"), ("[gMASK]", "<sop>", "sop"))
 LONGEST_PIECE = 4096
 
 
@@ -61,6 +61,8 @@ class LlamaCpp(Engine):
         )
         self.vocabulary = llama_cpp.llama_model_get_vocab(self.llama.model)
         self.rows = self.llama.n_vocab()
+        # A recurrent block's state cannot be wound back.
+        self.continues = not llama_cpp.llama_model_is_hybrid(self.llama.model)
 
     @staticmethod
     def text_alone(folder: Path) -> EngineText:

@@ -4,7 +4,8 @@ from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.gguf import presets
 from converters.gguf.blocks import FLOATS
-from quantizers.model.description import Decoder
+from converters.gguf.network import rope_tables
+from quantizers.model.description import EXPERT_PARTS, Decoder, features
 
 NARROWER_BLOCKS = {
     "Q2_K": "Q4_0",
@@ -16,37 +17,71 @@ NARROWER_BLOCKS = {
 }
 
 
+NAMES = {
+    "attn_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    "q": "attn_q",
+    "k": "attn_k",
+    "v": "attn_v",
+    "q k v": "attn_qkv",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+    "gate up": "ffn_up",
+    "o": "attn_output",
+    "down": "ffn_down",
+    "router": "ffn_gate_inp",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "attn_post_norm": "post_attention_norm",
+    "ffn_post_norm": "post_ffw_norm",
+    "qkv": "attn_qkv",
+    "z": "attn_gate",
+    "alpha": "ssm_alpha",
+    "beta": "ssm_beta",
+    "conv": "ssm_conv1d",
+    "state_norm": "ssm_norm",
+    "out": "ssm_out",
+}
 # By the decoder's tensors that are stacked in each. A file keeps the stacks of its checkpoint.
 BLOCK_TENSORS = {
-    ("attn_norm",): "attn_norm.weight",
-    ("ffn_norm",): "ffn_norm.weight",
-    ("q",): "attn_q.weight",
-    ("k",): "attn_k.weight",
-    ("v",): "attn_v.weight",
-    ("q", "k", "v"): "attn_qkv.weight",
-    ("q_bias", "k_bias", "v_bias"): "attn_qkv.bias",
-    ("gate",): "ffn_gate.weight",
-    ("up",): "ffn_up.weight",
-    ("gate", "up"): "ffn_up.weight",
-    ("o",): "attn_output.weight",
-    ("down",): "ffn_down.weight",
-}
+    tuple(part + suffix for part in parts.split()): f"{name}.{kind}"
+    for parts, name in NAMES.items()
+    for suffix, kind in (("", "weight"), ("_bias", "bias"))
+} | {("alpha_bias",): "ssm_dt.bias", ("decay",): "ssm_a"}
+EVERYWHERE = (
+    *("qkv_bias", "window", "window by block"),
+    *("rope.interleaved", "rope.divisors", "rope.yarn", "rope.amplitude"),
+)
+
+
+def beyond_architecture(source: Source) -> list[str]:
+    """What llama.cpp's graph for the family would leave out, or get wrong."""
+    decoder, spec, graph = source.decoder, source.decoder.typical, source.family.architecture
+    further = {
+        "partial rotation": spec.rope.size != spec.head_size,
+        "own head size": spec.hidden != spec.heads * spec.head_size,
+        "rope table": "rope_freqs.weight" in rope_tables(spec.rope),
+        "untied head": not decoder.tied,
+        graph.beyond(decoder) or "": True,
+    }
+    needed = features(decoder).union(name for name, found in further.items() if name and found)
+    return sorted(needed.difference(EVERYWHERE, graph.features, graph.built_in))
 
 
 def file_tensors(source: Source) -> dict[str, list[str]]:
     """GGUF's names, and the decoder's tensors that are stacked in each."""
-    decoder, stacks = source.decoder, source.family.tensors.values()
-    named = {
-        "token_embd.weight": ["embedding"],
-        **{
-            f"blk.{index}.{name}": [f"{index}.{part}" for part in parts]
-            for index, spec in enumerate(decoder.blocks)
-            for parts, name in BLOCK_TENSORS.items()
-            if parts in stacks and parts[0] in spec.shapes()
-        },
-        "output_norm.weight": ["final_norm"],
-        **({} if decoder.tied else {"output.weight": ["head"]}),
-    }
+    decoder, family = source.decoder, source.family
+    stacks = [parts for parts in BLOCK_TENSORS if parts in family.tensors.values()]
+    named = {"token_embd.weight": ["embedding"]}
+    for index, spec in enumerate(decoder.blocks):
+        shapes = spec.shapes()
+        for parts in (each for each in stacks if each[0] in shapes):
+            name = family.architecture.renamed.get(BLOCK_TENSORS[parts], BLOCK_TENSORS[parts])
+            if spec.experts and parts[0] in EXPERT_PARTS:
+                name = name.replace(".", "_exps.")
+            named[f"blk.{index}.{name}"] = [f"{index}.{part}" for part in parts]
+    named["output_norm.weight"] = ["final_norm"]
+    named |= {} if decoder.tied else {"output.weight": ["head"]}
     if nameless := decoder.shapes().keys() - {part for parts in named.values() for part in parts}:
         raise InputError(f"GGUF has no name for {min(nameless)} here. Choose another format.")
     return named
@@ -66,14 +101,17 @@ def preset_types(source: Source, preset: str) -> dict[str, tuple[int, str, str]]
 def _wanted(decoder: Decoder, preset: str, name: str) -> str:
     if name == decoder.head:
         return presets.head_type(preset, decoder.hidden)
+    spec, blocks = decoder.typical, len(decoder.blocks)
+    of_eight = spec.experts and spec.experts.count == 8 and preset not in presets.FLOAT_PRESETS
     match name.split("."):
-        case [index, "v"]:
-            sharing = decoder.uniform.heads // decoder.uniform.kv_heads
-            return presets.value_type(preset, int(index), len(decoder.blocks), sharing)
+        case [_, "k" | "v"] if of_eight:
+            return "Q8_0"
+        case [index, "v" | "qkv"]:
+            return presets.value_type(preset, int(index), blocks, spec.heads // spec.kv_heads)
         case [index, "down"]:
-            return presets.down_type(preset, int(index), len(decoder.blocks))
+            return presets.down_type(preset, int(index), blocks)
         case [_, "o"]:
-            return presets.attention_output_type(preset)
+            return presets.attention_output_type(preset, bool(of_eight))
     return presets.PRESETS[preset]
 
 

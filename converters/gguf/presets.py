@@ -65,7 +65,10 @@ def down_type(preset: str, index: int, blocks: int) -> str:
     return PRESETS[preset]
 
 
-def attention_output_type(preset: str) -> str:
+def attention_output_type(preset: str, of_eight_experts: bool) -> str:
+    if of_eight_experts:
+        raised = preset in ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
+        return "Q5_K" if raised else PRESETS[preset]
     return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(preset, PRESETS[preset])
 
 

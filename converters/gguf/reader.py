@@ -8,6 +8,7 @@ import mmap
 import re
 import struct
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, RawTensor]]:
     start = data.tell() + -data.tell() % keys.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     tensors = {}
     for name, (shape, kind, offset) in listed.items():
+        shape = (prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape  # a stack of experts
         rows, width = gguf.quant_shape_to_byte_shape((1, *shape)[-2:], kind)
         flat = np.frombuffer(data, np.uint8, rows * width, start + offset)
         tensors[name] = RawTensor(shape, kind, flat.reshape(rows, width))

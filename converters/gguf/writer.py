@@ -8,13 +8,12 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-import torch
-from torch import Tensor
 
 from converters.checkpoint.sampling import Sampling
 from converters.checkpoint.source import Source
-from converters.export.tensors import Bytes, Tensors, as_float, raw_bytes
+from converters.export.tensors import Bytes, Tensors, as_float, paired, raw_bytes
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
+from converters.gguf.network import rope_keys, rope_tables, scalar_keys, size_keys, window_keys
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
 from converters.gguf.vocabulary import add_vocabulary, model_name
@@ -39,10 +38,10 @@ def write(
     """Returns the type of each matrix."""
     decoder = source.decoder
     types = matrix_types(decoder, preset, grids)
-    with closing(gguf.GGUFWriter(path, source.family.architecture)) as writer:
+    with closing(gguf.GGUFWriter(path, source.family.architecture.name)) as writer:
         _describe(writer, source, preset, types)
         write_header(writer)
-        for table in _rope_tables(decoder).values():
+        for table in rope_tables(decoder.typical.rope).values():
             writer.write_tensor_data(table.numpy())
         for parts in file_tensors(source).values():
             pieces = [tensor_data(source, part, tensors(part), types) for part in parts]
@@ -57,11 +56,11 @@ def matrix_types(decoder: Decoder, preset: str, grids: Mapping[str, Grid]) -> di
 
 
 def tensor_count(source: Source) -> int:
-    return len(file_tensors(source)) + len(_rope_tables(source.decoder))
+    return len(file_tensors(source)) + len(rope_tables(source.decoder.typical.rope))
 
 
 def file_bytes(source: Source, types: Mapping[str, str]) -> int:
-    writer = gguf.GGUFWriter(None, source.family.architecture)
+    writer = gguf.GGUFWriter(None, source.family.architecture.name)
     _describe(writer, source, "f32", types)  # the preset changes no size
     return described_bytes(writer)
 
@@ -86,12 +85,14 @@ def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
 def _describe(
     writer: gguf.GGUFWriter, source: Source, preset: str, types: Mapping[str, str]
 ) -> None:
-    shapes, tables = source.decoder.shapes(), _rope_tables(source.decoder)
+    shapes, tables = source.decoder.shapes(), rope_tables(source.decoder.typical.rope)
     add_keys(writer, source, preset)
     for name, table in tables.items():
         declare(writer, name, table.shape, "F32")
     for name, parts in file_tensors(source).items():
         shape = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
+        if experts := source.decoder.experts_in(parts[0]):
+            shape = (experts.count, shape[0] // experts.count, *shape[1:])
         declare(writer, name, shape, types.get(parts[0], "F32"))
 
 
@@ -101,20 +102,11 @@ def write_header(writer: gguf.GGUFWriter) -> None:
     writer.write_ti_data_to_file()
 
 
-def interleave_halves(rows: Bytes, head_size: int) -> Bytes:
-    """llama.cpp's `llama` rotates channels (2j, 2j+1) where the checkpoint has (j, j + size/2)."""
-    return rows.reshape(-1, 2, head_size // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
-
-
 def tensor_data(source: Source, name: str, tensor: Stored, types: Mapping[str, str]) -> Bytes:
+    tensor = paired(source.decoder, name, tensor, source.family.architecture.interleaved)
     if isinstance(tensor, Quantized):
-        rows = pack(tensor)
-    else:
-        rows = raw_bytes(as_float(name, tensor, FLOATS[types.get(name, "F32")]))
-    spec = source.decoder.uniform
-    reordered = source.family.architecture == "llama" and not spec.rope.interleaved
-    turns = name.endswith((".q", ".k"))
-    return interleave_halves(rows, spec.head_size) if reordered and turns else rows
+        return pack(tensor)
+    return raw_bytes(as_float(name, tensor, FLOATS[types.get(name, "F32")]))
 
 
 def declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: str) -> None:
@@ -122,51 +114,20 @@ def declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: st
     writer.add_tensor_info(name, shape, np.dtype(np.float32), tensor_bytes(shape, kind), raw)
 
 
-def _rope_tables(decoder: Decoder) -> dict[str, Tensor]:
-    rope = decoder.uniform.rope
-    if rope.long_divisors:
-        return {
-            "rope_factors_long.weight": torch.tensor(rope.long_divisors),
-            "rope_factors_short.weight": torch.tensor(rope.divisors),
-        }
-    uneven = rope.divisors and not rope.linear_factor
-    return {"rope_freqs.weight": torch.tensor(rope.divisors)} if uneven else {}
-
-
 def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
-    decoder, spec = source.decoder, source.decoder.uniform
+    decoder, graph = source.decoder, source.family.architecture
     writer.add_name(model_name(source.name, source.tokenizer))
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"]
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_vocab_size(decoder.vocab)
-    writer.add_context_length(decoder.context)
-    writer.add_embedding_length(decoder.hidden)
-    writer.add_feed_forward_length(spec.ffn)
-    writer.add_block_count(len(decoder.blocks))
-    writer.add_head_count(spec.heads)
-    writer.add_head_count_kv(spec.kv_heads)
-    writer.add_key_length(spec.head_size)
-    writer.add_value_length(spec.head_size)
-    writer.add_layer_norm_rms_eps(decoder.epsilon)
-    if source.family.architecture == "phi3":
-        writer.add_sliding_window(spec.window or 0)
-    _add_rope(writer, decoder)
+    kinds = gguf.GGUFValueType
+    keys = size_keys(decoder) | scalar_keys(decoder, graph) | window_keys(decoder, graph)
+    for key, value in (keys | rope_keys(decoder.typical.rope)).items():
+        kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+        writer.add_key_value(f"{graph.name}.{key}", value, kind)
     _add_sampling(writer, source.sampling)
     add_vocabulary(writer, source.tokenizer, decoder.vocab)
-
-
-def _add_rope(writer: gguf.GGUFWriter, decoder: Decoder) -> None:
-    rope = decoder.uniform.rope
-    writer.add_rope_dimension_count(rope.size)
-    writer.add_rope_freq_base(rope.base)
-    if factor := rope.linear_factor:
-        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-        writer.add_rope_scaling_factor(factor)
-    if rope.long_divisors:
-        writer.add_rope_scaling_orig_ctx_len(rope.short_context)
-        writer.add_rope_scaling_attn_factors(rope.amplitude)
 
 
 def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling) -> None:

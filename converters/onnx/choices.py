@@ -60,8 +60,8 @@ def file_bytes(decoder: Decoder, kind: str, provider: str, grids: Mapping[str, G
 
 
 def _fixed_bytes(decoder: Decoder, provider: str) -> int:
-    block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder.uniform, provider)
-    block += 3 * TENSOR_BYTES * decoder.uniform.qkv_bias
+    block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder.typical, provider)
+    block += 3 * TENSOR_BYTES * decoder.typical.qkv_bias
     vectors = vector_elements(decoder) * (4 if provider == "cpu" else 2)
     return MODEL_BYTES + len(decoder.blocks) * block + vectors
 

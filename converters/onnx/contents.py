@@ -41,7 +41,9 @@ def read_contents(folder: Path, source: Source) -> Contents:
     ]
     rotations = list(filter(None, map(_rotation, nodes)))
     for tables in dict.fromkeys(tables for tables, _ in rotations):
-        claims += header.rotation_claims("", decoder, context, partial(_second_rows, graph, tables))
+        claims += header.rotation_claims(
+            "", decoder.typical.rope, context, partial(_second_rows, graph, tables)
+        )
     if len(pairings := {interleaved for _, interleaved in rotations}) != 1:
         raise ValueError("its blocks do not all rotate their queries and keys alike")
     return Contents(in_source_order(decoder, tensors, pairings.pop()), claims, context)
@@ -85,13 +87,13 @@ def _without_padding(table: FileTensor, hidden: int) -> FileTensor:
 def _config_claims(config: Mapping[str, Any], source: Source) -> Iterator[Claim]:
     decoder, described, origin = source.decoder, config["model"], "genai_config.json: "
     allowed = {
-        "type": (source.family.architecture,),
+        "type": (source.family.architecture.name,),
         "vocab_size": (decoder.vocab,),
-        "context_length": header.allowed_contexts(decoder),
+        "context_length": header.allowed_contexts(source),
         "hidden_size": (decoder.hidden,),
-        "head_size": (decoder.uniform.head_size,),
-        "num_attention_heads": (decoder.uniform.heads,),
-        "num_key_value_heads": (decoder.uniform.kv_heads,),
+        "head_size": (decoder.typical.head_size,),
+        "num_attention_heads": (decoder.typical.heads,),
+        "num_key_value_heads": (decoder.typical.kv_heads,),
         "num_hidden_layers": (len(decoder.blocks),),
         **header.allowed_ids(source),
     }
@@ -103,7 +105,7 @@ def _config_claims(config: Mapping[str, Any], source: Source) -> Iterator[Claim]
 
 
 def _node_claims(node: NodeProto, decoder: Decoder, context: int) -> Iterator[Claim]:
-    spec, settings, origin = decoder.uniform, attributes(node), f"{node.name}: "
+    spec, settings, origin = decoder.typical, attributes(node), f"{node.name}: "
     if node.op_type in NORMS:
         yield Claim(f"{origin}epsilon", settings.get("epsilon"), (decoder.epsilon,))
     if node.op_type in ACTIVATIONS:
@@ -117,7 +119,7 @@ def _node_claims(node: NodeProto, decoder: Decoder, context: int) -> Iterator[Cl
         }
         yield from header.stated_claims(origin, settings, allowed)
         window = max(0, settings.get("local_window_size", 0))
-        yield header.reach_claim(node.name, window, context, decoder)
+        yield header.reach_claim(node.name, window, context, spec)
 
 
 def _rotation(node: NodeProto) -> tuple[tuple[str, ...], bool] | None:

@@ -24,7 +24,7 @@ class OnnxConverter(Converter[OnnxTarget]):
 
     def plan(self, source: Source, target: OnnxTarget, companion: Companion | None) -> FilePlan:
         decoder, kind, dml = source.decoder, target.type, target.provider == "dml"
-        if (head_size := decoder.uniform.head_size) % 8:
+        if (head_size := decoder.typical.head_size) % 8:
             raise InputError(
                 f"onnxruntime's attention needs a head size that is a multiple of 8, not "
                 f"{head_size}. Choose another format."
@@ -54,7 +54,10 @@ class OnnxConverter(Converter[OnnxTarget]):
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
         write_tokenizer(folder, source, tokenizer_spec(source))
-        described = {"type": source.family.architecture, "context_length": source.decoder.context}
+        described = {
+            "type": source.family.architecture.name,
+            "context_length": source.decoder.context,
+        }
         write_json(folder / GENAI_CONFIG, {"model": described | special_ids(source)})
         return True
 

@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from converters.export.tensors import Tensors, as_float, join_rows
+from converters.export.tensors import Tensors, as_float
 from converters.onnx.builder import Builder
 from converters.onnx.plan import rotates_apart
 from converters.onnx.weights import look_up, multiply, store
-from quantizers.grids.grid import Quantized, Stored
+from quantizers.grids.grid import Quantized, Stored, join_rows
 from quantizers.model.description import BlockSpec, Decoder
 
 OPSET = 21
@@ -16,7 +16,7 @@ IR_VERSION = 10
 
 
 def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelProto:
-    apart = rotates_apart(decoder.uniform, graph.provider)
+    apart = rotates_apart(decoder.typical, graph.provider)
     shapes = decoder.shapes()
     last_positions, total_length = _lengths(graph)
     rotation = _rotation(graph, decoder, last_positions)
@@ -130,7 +130,7 @@ def _lengths(graph: Builder) -> tuple[str, str]:
 
 def _rotation(graph: Builder, decoder: Decoder, last_positions: str) -> list[str]:
     """The cosine and sine tables. They are computed when the model loads, not stored."""
-    rope = decoder.uniform.rope
+    rope = decoder.typical.rope
 
     def number(value: ArrayLike) -> str:
         return graph.constant(value, np.float32)
@@ -162,7 +162,7 @@ def _rotation(graph: Builder, decoder: Decoder, last_positions: str) -> list[str
 def _interface(
     decoder: Decoder, element: int, positions: bool
 ) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
-    spec = decoder.uniform
+    spec = decoder.typical
 
     def caches(prefix: str, length: str) -> list[ValueInfoProto]:
         shape: list[str | int] = ["batch_size", spec.kv_heads, length, spec.head_size]

@@ -32,12 +32,12 @@ def write(folder: Path, source: Source, target: OnnxTarget, tensors: Tensors) ->
 
 
 def _genai_config(source: Source, provider: str) -> dict[str, Any]:
-    decoder, spec = source.decoder, source.decoder.uniform
+    decoder, spec = source.decoder, source.decoder.typical
     inputs = ["input_ids", "attention_mask"] + ["position_ids"] * rotates_apart(spec, provider)
     options = [] if provider == "cpu" else [{provider: PROVIDER_OPTIONS[provider]}]
     return {
         "model": {
-            "type": source.family.architecture,
+            "type": source.family.architecture.name,
             "vocab_size": decoder.vocab,
             "context_length": decoder.context,
             **special_ids(source),

@@ -47,7 +47,7 @@ def file_bytes(decoder: Decoder, grids: Mapping[str, Grid]) -> int:
 
 
 def _graph_bytes(decoder: Decoder) -> int:
-    spec = decoder.uniform
+    spec = decoder.typical
     block = BLOCK_BYTES + BIAS_BYTES * spec.qkv_bias + SHARING_BYTES * (spec.kv_heads < spec.heads)
     block += PARTIAL_ROTATION_BYTES * (spec.rope.size < spec.head_size)
     return MODEL_BYTES + WINDOW_BYTES * bool(spec.window) + len(decoder.blocks) * block

@@ -30,12 +30,12 @@ def read_contents(folder: Path, source: Source) -> Contents:
     decoder, config = source.decoder, read_json(folder / "config.json")
     context = config.get("max_position_embeddings") or config["seq_length"]
     model = ov.Core().read_model(folder / MODEL_FILE)
-    spec, nodes = decoder.uniform, model.get_ordered_ops()
+    spec, nodes = decoder.typical, model.get_ordered_ops()
     tensors = named_tensors(decoder, list(_steps(nodes, decoder.hidden)))
     claims = [
         *header.config_claims(folder, source),
         *(claim for node in nodes for claim in _node_claims(node, spec)),
-        *header.rotation_claims("", decoder, context, partial(_second_position, model, spec)),
+        *header.rotation_claims("", spec.rope, context, partial(_second_position, model, spec)),
     ]
     if spec.window:
         claims += _paged_windows(model, decoder, context)
@@ -132,7 +132,7 @@ def _paged_windows(model: ov.Model, decoder: Decoder, context: int) -> Iterator[
     for node in paged.get_ordered_ops():
         if node.get_type_name() == "PagedAttentionExtension":
             window = _folded(node.input_value(WINDOW_PORT))
-            yield header.reach_claim("paged attention", window, context, decoder)
+            yield header.reach_claim("paged attention", window, context, decoder.typical)
 
 
 def _folded(value: ov.Output) -> int:

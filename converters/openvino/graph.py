@@ -28,10 +28,10 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
     )
     beam_idx = _input("beam_idx", 1, ov.Type.i32)
     batch = ops.gather(ops.shape_of(input_ids), _ints(0), 0)
-    window = decoder.uniform.window
+    window = decoder.typical.window
     masking = partial(_window_mask, window) if window else _mask
     mask = masking(input_ids, attention_mask)
-    rotation = _rotation(decoder.uniform.rope, position_ids)
+    rotation = _rotation(decoder.typical.rope, position_ids)
     sinks = []
 
     def vector(name: str) -> ov.Node:
@@ -172,7 +172,7 @@ def _frequencies(rope: Rope, length: int) -> ov.Node:
 
 
 def _rotate(spec: BlockSpec, x: ov.Node, rotation: list[ov.Node]) -> ov.Node:
-    """Pairs are always (j, j + size/2) here; see `pair_by_halves`."""
+    """Pairs are always (j, j + size/2) here; see `paired`."""
     size, end = spec.rope.size, np.iinfo(np.int64).max
 
     def channels(of: ov.Node, start: int, stop: int) -> ov.Node:

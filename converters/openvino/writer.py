@@ -3,22 +3,21 @@
 from pathlib import Path
 
 import openvino as ov
-import torch
 
 from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
 from converters.export.model_config import model_config
-from converters.export.tensors import ROTATED, Tensors, rows_by_halves
+from converters.export.tensors import Tensors, paired
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
-from quantizers.grids.grid import Quantized, Stored
+from quantizers.grids.grid import Stored
 from quantizers.model.description import Decoder
 
 
 def write_model(path: Path, decoder: Decoder, tensors: Tensors, compressed: bool) -> None:
     def stored(name: str) -> Stored:
-        return pair_by_halves(decoder, name, tensors(name))
+        return paired(decoder, name, tensors(name), interleaved=False)
 
     with spilling(path.parent, capacity=2 * decoder.parameters + (1 << 20)) as keep:
         model = decoder_model(decoder, stored, keep)
@@ -41,18 +40,9 @@ def _number_nodes(model: ov.Model) -> None:
             node.set_friendly_name(f"{node.get_type_name()}_{index}")
 
 
-def pair_by_halves(decoder: Decoder, name: str, tensor: Stored) -> Stored:
-    """Reorder interleaved query and key channels alike, which leaves the scores as they were."""
-    spec = decoder.uniform
-    if not (spec.rope.interleaved and name.endswith(ROTATED)):
-        return tensor
-    rows = torch.from_numpy(rows_by_halves(spec, decoder.shapes()[name][0]))
-    return tensor.rows(rows) if isinstance(tensor, Quantized) else tensor[rows]
-
-
 def write_configs(folder: Path, source: Source) -> None:
     generation = special_ids(source) | generation_keys(source.sampling)
-    if source.decoder.context == source.decoder.uniform.rope.short_context:
+    if source.decoder.context == source.decoder.typical.rope.short_context:
         generation["max_length"] = source.decoder.context  # openvino-genai reads no other limit
     write_json(folder / "generation_config.json", generation)
     write_json(folder / "config.json", model_config(source))

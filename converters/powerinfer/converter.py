@@ -59,7 +59,7 @@ class PowerInferConverter(Converter[PowerInferTarget]):
         self, decoder: Decoder, target: PowerInferTarget, size: int, calibrated: bool
     ) -> Costs:
         """Its engine maps the file."""
-        hidden, ffn = decoder.hidden, decoder.uniform.ffn
+        hidden, ffn = decoder.hidden, decoder.typical.ffn
         kept = 2 * len(decoder.blocks) * hidden * (hidden + ffn)
         return Costs(0, PREDICTING_BYTES * ffn * hidden, cache_disk=kept, streams=1)
 

@@ -54,10 +54,10 @@ def typed_plan(source: Source, kind: str) -> FilePlan:
     if len(tokenizer.stops) > 1:
         first = tokenizer.spelling(tokenizer.stops[0])
         warnings.append(f"PowerInfer's own programs stop on {first} alone.")
-    if decoder.uniform.ffn % SPLIT_BATCH:
+    if decoder.typical.ffn % SPLIT_BATCH:
         warnings.append(
             f"PowerInfer shares neurons with a GPU in runs of {SPLIT_BATCH}, which do not divide "
-            f"{decoder.uniform.ffn}, so it can compute them on the CPU only."
+            f"{decoder.typical.ffn}, so it can compute them on the CPU only."
         )
     grids = {}
     if kind in GRIDS:
@@ -68,11 +68,11 @@ def typed_plan(source: Source, kind: str) -> FilePlan:
 
 
 def _beyond_the_engine(source: Source, kind: str) -> str | None:
-    spec, rope = source.decoder.uniform, source.decoder.uniform.rope
+    spec, rope = source.decoder.typical, source.decoder.typical.rope
     width, neurons = (32, 32) if kind in GRIDS else (8, 1)
     if spec.activation != "relu":
         return "it always computes ReLU, and this model's SiLU is another function"
-    if source.family.architecture != "llama":
+    if source.family.architecture.name != "llama":
         return f"it has no {source.family.name} architecture"
     if spec.ffn <= MOST_HEADS:
         return f"it needs an intermediate_size over {MOST_HEADS}, not {spec.ffn}"

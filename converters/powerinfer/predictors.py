@@ -13,7 +13,8 @@ from converters.powerinfer.plan import predictor_grid
 from converters.powerinfer.published import Published, read_published
 from converters.powerinfer.writer import SparseWriter, write_counts
 from quantizers.grids.grid import Stored, as_values, flattened, unflattened
-from quantizers.model.forward import Allocate, Block, first_stream, load_block
+from quantizers.model.forward import Allocate, block_weights, first_stream, load_block
+from quantizers.model.layers import Block
 from quantizers.sparse import predictors
 from quantizers.sparse.feed_forward import PREDICTOR_PARTS, pass_attention, pass_feed_forward
 
@@ -63,7 +64,7 @@ def _blocks(
     title = "Counting the neurons' firings" if published else "Training predictors"
     with export.step(title, len(decoder.blocks)) as tick:
         for index, spec in enumerate(decoder.blocks):
-            block = load_block(decoder, weights(export.dtype), index, export.dtype)
+            block = load_block(spec, block_weights(weights(export.dtype), index), export.dtype)
             pass_attention(spec, block, stream)
             new = index >= len(done)
             made = _make(block, stream, target, published, index) if new else done[index]

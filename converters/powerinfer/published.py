@@ -41,7 +41,7 @@ def predictor_files(present: Collection[str], blocks: int, origin: object) -> li
 def read_published(folder: Path, decoder: Decoder) -> Published:
     names = predictor_files([path.name for path in folder.iterdir()], len(decoder.blocks), folder)
     tensors: dict[str, Tensor] = {}
-    spec, ranks = decoder.uniform, []
+    spec, ranks = decoder.typical, []
     for index, name in enumerate(names):
         state = map_shard(folder / name, "Save its state_dict() with torch.save")
         match {key: tuple(t.shape) for key, t in state.items() if t.is_floating_point()}:

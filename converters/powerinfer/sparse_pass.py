@@ -8,7 +8,8 @@ from torch import Tensor
 from converters.converter import SparsePass
 from converters.powerinfer.library import SETTING
 from converters.powerinfer.reader import read_file
-from quantizers.model.forward import embed, load_block, rms_norm
+from quantizers.model.forward import block_weights, embed, load_block
+from quantizers.model.layers import rms_norm
 from quantizers.sparse.feed_forward import PREDICTOR_PARTS, pass_attention, pass_feed_forward
 
 NOTE = (
@@ -21,9 +22,9 @@ def sparse_pass(path: Path, windows: Tensor) -> SparsePass:
     file = read_file(path)
     if windows.max() >= file.decoder.vocab:
         raise ValueError("the text has ids that it lacks: it was made from another model")
-    decoder, stream, shares = file.decoder, embed(file.weight, windows), []
+    decoder, stream, shares = file.decoder, embed(file.decoder, file.weight, windows), []
     for index, spec in enumerate(decoder.blocks):
-        block = load_block(decoder, file.weight, index, torch.float32)
+        block = load_block(spec, block_weights(file.weight, index), torch.float32)
         block |= {part: file.weight(f"{index}.{part}") for part in PREDICTOR_PARTS}
         pass_attention(spec, block, stream)
         shares.append(pass_feed_forward(spec, block, stream, file.threshold).shares())

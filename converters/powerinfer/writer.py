@@ -42,7 +42,7 @@ class SparseWriter:
     @cached_property
     def shapes(self) -> Shapes:
         """As stored."""
-        spec, shapes = self.source.decoder.uniform, self.source.decoder.shapes()
+        spec, shapes = self.source.decoder.typical, self.source.decoder.shapes()
         for index, rank in enumerate(self.ranks):
             shapes[f"{index}.down"] = spec.ffn, spec.hidden
             shapes[f"{index}.fc1"], shapes[f"{index}.fc2"] = (rank, spec.hidden), (spec.ffn, rank)

@@ -76,7 +76,7 @@ def in_source_order(
     decoder: Decoder, tensors: Mapping[str, FileTensor], interleaved: bool
 ) -> dict[str, FileTensor]:
     """Undo the reordering of q and k for an engine that pairs rotated channels the other way."""
-    spec, ordered = decoder.uniform, dict(tensors)
+    spec, ordered = decoder.typical, dict(tensors)
     if interleaved == spec.rope.interleaved:
         return ordered
     for name, shape in decoder.shapes().items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from converters.checkpoint.source import Source
 from converters.config import Config
 from converters.export.model_config import network_keys
 from converters.export.tokenizer_files import rope_switch
-from converters.families.rope import read_rope
+from converters.families import family_of
 from converters.files import read_json
-from quantizers.model.description import Decoder
+from quantizers.model.description import BlockSpec, Decoder, Rope
 
 # Exporters store some constants as float16.
 RELATIVE, ABSOLUTE = 2e-3, 6e-8
@@ -47,29 +48,27 @@ def stated_claims(origin: str, values: Mapping[str, Any], allowed: Allowed) -> I
                 yield Claim(f"{origin}{key}", each, right)
 
 
-def allowed_contexts(decoder: Decoder) -> tuple[int, ...]:
-    """A file may stop where its engine would go wrong."""
-    spec = decoder.uniform
-    return tuple(filter(None, (decoder.context, spec.window, spec.rope.short_context)))
+def allowed_contexts(source: Source) -> tuple[int, ...]:
+    """A file may stop where its engine would go wrong, or leave out what YaRN adds."""
+    decoder = source.decoder
+    stated = source.config.count("max_position_embeddings", decoder.context)
+    limits = (decoder.context, decoder.window, decoder.typical.rope.short_context, stated)
+    return tuple(filter(None, limits))
 
 
-def reach_claim(name: str, window: int | None, context: int, decoder: Decoder) -> Claim:
+def reach_claim(name: str, window: int | None, context: int, spec: BlockSpec) -> Claim:
     """`window` is the one that the engine applies, within the `context` that the file declares."""
-    found, right = (min(each or context, context) for each in (window, decoder.uniform.window))
+    found, right = (min(each or context, context) for each in (window, spec.window))
     return Claim(f"{name}: the tokens that attention reaches", found, (right,))
 
 
 def rotation_claims(
-    origin: str,
-    decoder: Decoder,
-    context: int,
-    second_position: Callable[[int], list[NDArray[Any]]],
+    origin: str, rope: Rope, context: int, second_position: Callable[[int], list[NDArray[Any]]]
 ) -> Iterator[Claim]:
     """`second_position` gives the cosines and sines at position 1 of a sequence of some length.
 
     Their angles are the frequencies.
     """
-    rope = decoder.uniform.rope
     switches = rope.long_divisors and context > rope.short_context
     for length in (2, rope.short_context, rope.short_context + 1) if switches else (2,):
         cos, sin = (np.asarray(wave, np.float64) for wave in second_position(length))
@@ -100,25 +99,39 @@ def allowed_sampling(source: Source) -> Allowed:
 
 def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
     """Of config.json and generation_config.json, by which libraries run a graph."""
-    decoder, config = source.decoder, read_json(folder / "config.json")
-    spec, values = decoder.uniform, network_keys(decoder) | rope_switch(source)
-    allowed: dict[str, tuple[Any, ...]] = {key: (value,) for key, value in values.items()}
-    allowed |= {"max_position_embeddings": allowed_contexts(decoder), **allowed_ids(source)}
-    family = source.family
-    allowed["model_type"] = family.plain_type or family.architecture, family.model_type
-    yield from stated_claims("config.json: ", config, allowed)
-    context = config.get("max_position_embeddings") or decoder.context
-    if "sliding_window" in config:
-        yield reach_claim("config.json: sliding_window", config["sliding_window"], context, decoder)
-    if config.keys() & {"rope_parameters", "rope_theta"}:
-        rope = read_rope(Config("config.json", config), spec.head_size, context)
-        share = {"partial_rotary_factor": (spec.rope.size / spec.head_size,)}
-        yield from stated_claims("config.json: ", config.get("rope_parameters") or config, share)
-
-        def second_position(length: int) -> list[NDArray[Any]]:
-            return [wave[1].numpy() for wave in rope.rotation(length)]
-
-        yield from rotation_claims("config.json: ", decoder, context, second_position)
+    config, family, origin = read_json(folder / "config.json"), source.family, "config.json: "
+    values = network_keys(source) | rope_switch(source)
+    allowed: dict[str, tuple[Any, ...]] = {
+        key: (value,)
+        for key, value in values.items()
+        if key != "sliding_window" and isinstance(value, int | float | str)
+    }
+    allowed |= {"max_position_embeddings": allowed_contexts(source), **allowed_ids(source)}
+    allowed["model_type"] = family.plain_type or family.model_type, family.model_type
+    yield from stated_claims(origin, config, allowed)
+    known = config.get("model_type") in allowed["model_type"]
+    if known and config.keys() & {"rope_parameters", "rope_theta"}:
+        whole = Config("config.json", config).with_defaults(**network_keys(source))
+        yield from _position_claims(whole, source.decoder)
+    elif "sliding_window" in config:
+        context = config.get("max_position_embeddings") or source.decoder.context
+        spec = max(source.decoder.blocks, key=lambda spec: bool(spec.window))
+        yield reach_claim(f"{origin}sliding_window", config["sliding_window"], context, spec)
     generation = read_json(folder / "generation_config.json")
     allowed = {**allowed_ids(source), **allowed_sampling(source)}
     yield from stated_claims("generation_config.json: ", generation, allowed)
+
+
+def _position_claims(config: Config, decoder: Decoder) -> Iterator[Claim]:
+    """Of each kind of block, as the file's own class would read the config."""
+    stated, origin = family_of(config, None).describe(config), f"{config.origin}: "
+    for found, spec in dict.fromkeys(zip(stated.blocks, decoder.blocks, strict=False)):
+        yield reach_claim(f"{origin}sliding_window", found.window, stated.context, spec)
+        yield Claim(f"{origin}the channels that rotate", found.rope.size, (spec.rope.size,))
+        if found.rope.size == spec.rope.size > 0:
+            second_position = partial(_second_position, found.rope)
+            yield from rotation_claims(origin, spec.rope, stated.context, second_position)
+
+
+def _second_position(rope: Rope, length: int) -> list[NDArray[Any]]:
+    return [wave[1].numpy() for wave in rope.rotation(length)]

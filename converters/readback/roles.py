@@ -3,7 +3,7 @@
 It goes by what feeds what. Names differ from one exporter to the next, and say nothing of wiring.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +15,11 @@ Kind = Literal["lookup", "norm", "scale", "product", "bias", "attention", "activ
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A node that tells a role. All others are looked through."""
+    """A node that tells a role. All others are looked through.
+
+    A norm's first input is what it normalises. Experts are one `product` for each stack of
+    matrices, and the router's steps are among the inputs of neither.
+    """
 
     kind: Kind
     inputs: Sequence[frozenset["Step"]]  # for each, the nearest steps that it comes from
@@ -34,11 +38,21 @@ def named_tensors(decoder: Decoder, steps: Sequence[Step]) -> dict[str, FileTens
     attentions = of_kind("attention")
     if not len(attentions) == len(downs) == len(readers):
         raise ValueError("its blocks are not each an attention and a gated feed-forward layer")
+    # What takes a step's output and nothing else.
+    after = {(s.kind, *s.inputs[0]): s for s in steps if s.inputs and len(s.inputs[0]) == 1}
 
     named: list[tuple[str, Step]] = [("embedding", _only(of_kind("lookup"), "embedding"))]
     for index, (attention, down) in enumerate(zip(attentions, downs, strict=True)):
-        parts = _block(attention, readers[attention], down)
-        named += [(f"{index}.{part}", step) for part, step in parts]
+        parts = dict(_block(attention, readers[attention], down))
+        for writer, norm in (("o", "attn_post_norm"), ("down", "ffn_post_norm")):
+            if bias := after.get(("bias", parts[writer])):
+                parts[f"{writer}_bias"] = bias
+            if step := after.get(("norm", bias or parts[writer])):
+                parts[norm] = step
+        for step in products:
+            if step not in parts.values() and parts["ffn_norm"] in _nearest(step, "norm"):
+                parts["router"] = step
+        named += [(f"{index}.{part}", step) for part, step in parts.items()]
     named += [("final_norm", _feeder(head, "norm")), ("head", head)]
 
     stacks: dict[Step, list[str]] = {}
@@ -57,17 +71,30 @@ def _block(attention: Step, o: Step, down: Step) -> Iterator[tuple[str, Step]]:
     for part, found in zip("qkv", attention.inputs, strict=False):
         # Where the three are one product, only the first input need be given.
         step = _only(found or attention.inputs[0], f"{part} in a block")
-        if step.kind == "bias":
-            yield f"{part}_bias", step
-            step = _feeder(step, "product")
-        yield part, step
+        if step.kind == "norm":
+            yield f"{part}_norm", step
+            step = _only(step.inputs[0], f"{part} before its norm")
+        step = yield from _biased(part, step)
     yield "attn_norm", _feeder(step, "norm")
     yield "o", o
-    gate = _feeder(_feeder(down, "activation"), "product")
+    gate = yield from _biased("gate", _only(_linear_before(_feeder(down, "activation")), "gate"))
     yield "ffn_norm", _feeder(gate, "norm")
-    yield "gate", gate
-    yield "up", _only(set(_nearest(down, "product")) - {gate} or {gate}, "up in a block")
+    others = {each for each in _linear_before(down) if gate not in (each, *each.inputs[0])}
+    yield from _biased("up", _only(others or {gate}, "up in a block"))
     yield "down", down
+
+
+def _biased(part: str, step: Step) -> Generator[tuple[str, Step], None, Step]:
+    """Returns the product."""
+    if step.kind == "bias":
+        yield f"{part}_bias", step
+        step = _feeder(step, "product")
+    yield part, step
+    return step
+
+
+def _linear_before(step: Step) -> list[Step]:
+    return _nearest(step, "product") + _nearest(step, "bias")
 
 
 def _scales(step: Step) -> list[Step]:

@@ -72,7 +72,7 @@ def check_values(plan: Plan) -> None:
     model = plan.model
 
     def scan() -> dict[str, float]:
-        with step("Checking the weights", len(model.source.saved.tensors)) as tick:
+        with step("Checking the weights", len(model.source.decoder.shapes())) as tick:
             return largest_values(model.source, tick)
 
     largest = cached_json(model.cache, "checks", model.fingerprint, scan)

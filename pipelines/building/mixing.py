@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
+from math import prod
 from operator import getitem
 
 import torch
@@ -37,13 +38,15 @@ def harm_estimate(plan: Plan, job: Job) -> Harm:
     model = plan.model.as_seen_by(method)
     if calibration is None:
         return lambda name, grids: [relative_error(model.weight(name), grid) for grid in grids]
-    measured = _sensitivities(model, calibration())
+    decoder, measured = model.source.decoder, _sensitivities(model, calibration())
 
     def harm(name: str, grids: Sequence[Grid]) -> list[float]:
-        uses = {name, "head"} if name == model.source.decoder.head else {name}
-        keys = [field.name for field in fields(Sensitivity)]
-        each = [Sensitivity(*(measured[f"{use}:{key}"] for key in keys)) for use in uses]
-        klds = [estimated_klds(model.weight(name), grids, use, method) for use in each]
+        uses = {each: each for each in decoder.pieces_of(name) if f"{each}:rows" in measured}
+        uses |= {"head": name} if name == decoder.head else {}
+        klds = []
+        for use, matrix in uses.items():
+            found = Sensitivity(*(measured[f"{use}:{key.name}"] for key in fields(Sensitivity)))
+            klds.append(estimated_klds(model.weight(matrix), grids, found, method))
         return [sum(parts) for parts in zip(*klds, strict=True)]
 
     return harm
@@ -97,7 +100,8 @@ def least_harmed(model: Model, grids: Mapping[str, Grid], ratio: float, harm: Ha
         for name, grid in grids.items():
             (costs[name],) = harm(name, [grid])
             tick()
-    return cheapest_share(costs, {name: model.weight(name).numel() for name in grids}, ratio)
+    shapes = model.source.decoder.shapes()
+    return cheapest_share(costs, {name: prod(shapes[name]) for name in grids}, ratio)
 
 
 def _sensitivities(model: Model, windows: Tensor) -> dict[str, Tensor]:

@@ -14,9 +14,10 @@ LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
 
 def largest_values(source: Source, tick: Tick) -> dict[str, float]:
-    largest = {}
-    for name in source.saved.tensors:
-        largest[name] = float(torch.stack(source.weight(name).aminmax()).abs().max())
+    largest, decoder = {}, source.decoder
+    for name in decoder.shapes():
+        ends = [torch.stack(source.weight(each).aminmax()) for each in decoder.pieces_of(name)]
+        largest[name] = float(torch.cat(ends).abs().max())
         tick()
     return largest
 
@@ -44,4 +45,4 @@ def _spelled(source: Source, names: list[str]) -> str:
     """The first as the checkpoint names it."""
     index, _, part = names[0].rpartition(".")
     pattern = next(name for name, parts in source.family.tensors.items() if part in parts)
-    return pattern.format(index) + f" (and {len(names) - 1} more)" * (len(names) > 1)
+    return pattern.format(index, "*") + f" (and {len(names) - 1} more)" * (len(names) > 1)

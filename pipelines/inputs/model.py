@@ -86,6 +86,7 @@ class Model:
             adapter=Address(path=adapter.path, revision=adapter.revision) if adapter else None,
             family=self.source.family.name,
             parameters=self.source.decoder.parameters,
+            multimodal=self.source.multimodal,
         )
 
     @property
@@ -142,12 +143,12 @@ def downloaded(model: Model) -> Model:
 
 def merged_once(model: Model, folder: Path) -> Weights:
     """Sampling reads every matrix for every token, too often to merge an adapter each time."""
-    source = model.source
-    sizes = [source.saved.tensors[name].numel() for name in source.saved.updates]
+    shapes = model.source.derived_matrices()
+    sizes = [shape.numel() for shape in shapes.values()]
     room = scratch_tensor(folder, [sum(sizes)], torch.bfloat16).split(sizes)
     merged = {
-        name: part.view_as(source.saved.tensors[name]).copy_(source.weight(name))
-        for name, part in zip(source.saved.updates, room, strict=True)
+        name: part.view(shape).copy_(model.source.weight(name))
+        for (name, shape), part in zip(shapes.items(), room, strict=True)
     }
     return lambda name: merged[name].to(model.device) if name in merged else model.on_device(name)
 

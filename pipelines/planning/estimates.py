@@ -9,7 +9,7 @@ from pipelines.planning.trials import MOST_TRIALS
 from pipelines.store.scratch import MOST_IN_MEMORY
 from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
 from quantizers.model.description import Decoder
-from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS, cache_bytes_a_token
+from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS, cache_bytes
 
 PROCESS_BYTES = 600_000_000
 ENGINE_BYTES = 900_000_000
@@ -41,8 +41,8 @@ def building_memory(plan: Plan, job: Job) -> int:
         if job.file.choices or job.file.ratio:
             steps.append(_sensitivities(plan) + block)
         if plan.given_windows is None:
-            each = cache_bytes_a_token(decoder, plan.model.dtype)
-            steps.append(min(CACHE_BYTES, each * (_tokens(plan) + SAMPLE_TOKENS)) + block)
+            each = cache_bytes(decoder, SAMPLE_TOKENS, plan.model.dtype)
+            steps.append(min(CACHE_BYTES, each * (_tokens(plan) // SAMPLE_TOKENS + 1)) + block)
     return PROCESS_BYTES + max(steps)
 
 
@@ -79,7 +79,7 @@ def _largest_block(decoder: Decoder) -> int:
 
 
 def _widest(decoder: Decoder) -> int:
-    return max(spec.ffn for spec in decoder.blocks)
+    return max(columns for _, columns in decoder.matrices().values())
 
 
 def _tokens(plan: Plan) -> int:
@@ -99,5 +99,5 @@ def _activations(plan: Plan, job: Job) -> list[int]:
     decoder, tokens = plan.model.source.decoder, _tokens(plan)
     if not (method := job.calibrated_method):
         return []
-    inputs = plan.model.dtype.itemsize * tokens * _widest(decoder) * method.keeps_inputs
+    inputs = plan.model.dtype.itemsize * tokens * method.room(decoder)
     return [*[4 * tokens * decoder.hidden] * method.streams, inputs]

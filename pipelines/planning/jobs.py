@@ -13,7 +13,6 @@ from converters.target import Target
 from pipelines.inputs.companions import open_companion
 from quantizers.methods import method_named
 from quantizers.methods.method import Calibrated, Method
-from quantizers.model.description import features
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,15 @@ class Job:
 
 def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job:
     decoder, converter = source.decoder, FORMATS[target.format].converter
-    if unknown := sorted(features(decoder).difference(converter.features)):
+    if lacking := converter.lacks(source):
+        able = [
+            each
+            for each, kind in FORMATS.items()
+            if not (kind.converter.sparse or kind.converter.lacks(source))
+        ]
         raise InputError(
-            f"targets.{name}: {target.format} cannot hold this model's {', '.join(unknown)}. "
-            "Choose another format."
+            f"targets.{name}: {target.format} cannot hold this model's {', '.join(lacking)}. "
+            + (f"Choose {' or '.join(able)}." if able else "No format here can.")
         )
     companion = open_companion(target, decoder)
     file = converter.plan(source, target, companion)

@@ -144,6 +144,7 @@ class Origin(Address):
     adapter: Address | None
     family: str
     parameters: int
+    multimodal: AbsentIfEmpty[bool] = False  # and only its language model was converted
 
     @property
     def described(self) -> str:

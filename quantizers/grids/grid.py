@@ -112,6 +112,15 @@ def stack_rows(parts: list[Quantized]) -> Quantized:
     return Quantized(parts[0].grid, **{n: torch.cat([t[n] for t in tensors]) for n in tensors[0]})
 
 
+def join_rows(parts: list[Stored]) -> Stored:
+    """Stack matrices that are all float, or all on one grid."""
+    if len(parts) == 1:
+        return parts[0]
+    if quantized := [part for part in parts if isinstance(part, Quantized)]:
+        return stack_rows(quantized)
+    return torch.cat([part for part in parts if isinstance(part, Tensor)])
+
+
 def grouped(matrix: Tensor, grid: Grid) -> Tensor:
     """[..., K] as [..., G, width], a short last group padded with zeros."""
     width = grid.width(matrix.shape[-1])

@@ -86,6 +86,14 @@ def add_gram(total: Tensor, tokens: Tensor) -> None:
         add_cross(total[panel, : panel.stop], tokens[:, panel], tokens[:, : panel.stop])
 
 
+def gram(tokens: Tensor) -> Tensor:
+    """tokensᵀ·tokens, in float32."""
+    total = tokens.new_zeros(tokens.shape[1], tokens.shape[1], dtype=torch.float32)
+    if len(tokens):
+        add_gram(total, tokens)
+    return mirrored(total)
+
+
 def mirrored(lower: Tensor) -> Tensor:
     """Make a matrix symmetric, in place, from its lower triangle."""
     for panel in slabs(len(lower), 1, GRAM_PANEL):

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from quantizers.grids.candidates import clip_trials
-from quantizers.grids.grid import Grid, Quantized
+from quantizers.grids.grid import Grid, Quantized, Stored, join_rows
 from quantizers.grids.nearest import round_nearest, round_searched
-from quantizers.kernels.products import add_gram, linear, mirrored
+from quantizers.kernels.products import add_gram, gram, linear, mirrored
 from quantizers.methods.method import Activations, Calibrated, Method, Rounded
-from quantizers.methods.transforms import SITES, Site, fold, for_users
-from quantizers.model.description import BlockSpec, Decoder
-from quantizers.model.forward import SUBLAYERS, Block, Weights, batches
+from quantizers.methods.routing import routed_inputs
+from quantizers.methods.transforms import Site, fold, for_users, sites
+from quantizers.model.description import EXPERT_PARTS, BlockSpec, Decoder
+from quantizers.model.forward import EXPERTS, Sublayer, Weights, batches, load_block, sublayers
+from quantizers.model.layers import Block, expert_block, gate
 
 ALPHAS = tuple(step / 20 for step in range(20))
 # α is one number for a whole site, so a sample of each matrix's rows is enough to find it.
@@ -36,20 +38,51 @@ class InputSums:
 def round_block(
     spec: BlockSpec, weights: Weights, grids: Mapping[str, Grid], activations: Activations
 ) -> Rounded:
-    (stream,), parts = activations.streams, spec.shapes()
-    inputs = _observe(spec, {part: weights(part).to(activations.dtype) for part in parts}, stream)
-    block = {part: weights(part).float() for part in parts}
-    importance: dict[str, Tensor] = {}
-    for site in SITES:
-        seen = inputs.pop(site.users[0])
-        scales = search_scales(spec, block, site, seen, grids)
-        block = fold(spec, block, site, scales)
-        energy = seen.hessian.diagonal() / for_users(spec, site, scales) ** 2
-        importance |= dict.fromkeys(site.users, energy)
-    return {
-        part: _clip(weight, grids[part], importance[part]) if part in grids else weight
-        for part, weight in block.items()
-    }
+    block, results = load_block(spec, weights, activations.dtype), dict[str, Stored]()
+    for sublayer in sublayers(spec):
+        if sublayer is EXPERTS:
+            results |= _round_experts(spec, block, weights, grids, activations)
+            continue
+        reading, writing = _observe(spec, block, sublayer, activations.streams[0])
+        parts = (sublayer.norm, *sublayer.readers, sublayer.writer)
+        floats = {p: weights(p).float() for p in block if p.removesuffix("_bias") in parts}
+        importance = {sublayer.writer: writing.hessian.diagonal()}
+        for site, seen in zip(sites(sublayer), (reading, writing), strict=False):
+            scales = search_scales(spec, floats, site, seen, grids)
+            floats = fold(spec, floats, site, scales)
+            energy = seen.hessian.diagonal() / for_users(spec, site, scales) ** 2
+            importance |= dict.fromkeys(site.users, energy)
+        results |= _clipped(floats, grids, importance)
+    return results
+
+
+def _round_experts(
+    spec: BlockSpec,
+    block: Block,
+    weights: Weights,
+    grids: Mapping[str, Grid],
+    activations: Activations,
+) -> dict[str, Stored]:
+    """They share the norm's scales. All else goes by each one's own tokens."""
+    (stream,), (shared, inner_site) = activations.streams, sites(EXPERTS)
+    inputs, each_expert = routed_inputs(spec, block, stream, *activations.rooms(spec.hidden))
+    experts = [expert_block(block, index) for index in range(len(each_expert))]
+    stride = max(1, len(experts) * spec.ffn // SEARCH_ROWS)
+    sample = {p: torch.cat([own[p][::stride] for own in experts]).float() for p in shared.users}
+    scales = search_scales(spec, sample, shared, _observe(spec, block, EXPERTS, stream)[0], grids)
+
+    rounded = []
+    for own, seen in zip(experts, each_expert, strict=True):
+        x, parts = inputs[seen.tokens].to(scales.device), seen.weights.to(scales.device)
+        inner = gate(spec, own, x).mul_(parts)
+        writing = InputSums(gram(inner), inner.abs().sum(0, dtype=torch.float32))
+        floats = {part: own[part] * scales for part in shared.users} | {"down": own["down"].float()}
+        inner_scales = search_scales(spec, floats, inner_site, writing, grids)
+        importance = dict.fromkeys(shared.users, (x * parts).square_().sum(0) / scales**2)
+        importance["down"] = writing.hessian.diagonal() / inner_scales**2
+        rounded.append(_clipped(fold(spec, floats, inner_site, inner_scales), grids, importance))
+    stacks = {part: join_rows([own.pop(part) for own in rounded]) for part in EXPERT_PARTS}
+    return stacks | {"ffn_norm": weights("ffn_norm") / scales, "router": weights("router") * scales}
 
 
 def round_head(decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor) -> Rounded:
@@ -86,24 +119,24 @@ def _clip(weight: Tensor, grid: Grid, importance: Tensor) -> Quantized:
     return round_nearest(weight, grid, clip_trials(grid), importance + 0.1 * importance.median())
 
 
-def _observe(spec: BlockSpec, block: Block, stream: Tensor) -> dict[str, InputSums]:
-    """Move the stream past the block; return the inputs of each site, by its first user."""
-    widths = {site.users[0]: block[site.users[0]].shape[1] for site in SITES}
-    device = block["q"].device
-    sums = {
-        user: InputSums(torch.zeros(k, k, device=device), torch.zeros(k, device=device))
-        for user, k in widths.items()
-    }
+def _clipped(floats: Block, grids: Mapping[str, Grid], importance: Block) -> dict[str, Stored]:
+    return {p: _clip(w, grids[p], importance[p]) if p in grids else w for p, w in floats.items()}
+
+
+def _observe(spec: BlockSpec, block: Block, sublayer: Sublayer, stream: Tensor) -> list[InputSums]:
+    """Move the stream past the sublayer; return the inputs of its readers, and of a sole writer."""
+    device = block[sublayer.norm].device
+    widths = [spec.hidden, *(block[p].shape[1] for p in [sublayer.writer] if p in block)]
+    sums = [InputSums(*(torch.zeros(s, device=device) for s in ((k, k), (k,)))) for k in widths]
     for batch in batches(stream):
-        for sublayer in SUBLAYERS:
-            after, normed, inner = sublayer.step(spec, block, stream[batch].to(device))
-            stream[batch].copy_(after)
-            for user, x in ((sublayer.readers[0], normed), (sublayer.writer, inner)):
-                # A window's first token is so large that it would decide every scale alone.
-                tokens = x[:, 1:].flatten(0, 1)
-                add_gram(sums[user].hessian, tokens)
-                sums[user].magnitude.add_(tokens.abs().sum(0))
-    for seen in sums.values():
+        after, *inputs = sublayer.step(spec, block, stream[batch].to(device))
+        stream[batch].copy_(after)
+        for seen, x in zip(sums, inputs, strict=False):
+            # A window's first token is so large that it would decide every scale alone.
+            tokens = x[:, 1:].flatten(0, 1)
+            add_gram(seen.hessian, tokens)
+            seen.magnitude.add_(tokens.abs().sum(0))
+    for seen in sums:
         mirrored(seen.hessian)
     return sums
 

@@ -10,7 +10,8 @@ from quantizers.grids.grid import Grid, Quantized, Stored
 from quantizers.kernels.products import add_gram, mirrored
 from quantizers.methods.transforms import Transform
 from quantizers.model.description import BlockSpec, Decoder
-from quantizers.model.forward import Allocate, Weights, batches, block_weights, in_memory, rms_norm
+from quantizers.model.forward import Allocate, Weights, batches, block_weights, in_memory, sublayers
+from quantizers.model.layers import rms_norm
 
 HEAD_HESSIAN = "head_hessian"
 
@@ -23,7 +24,14 @@ class Activations:
 
     streams: Sequence[Tensor]  # all that one block hands to the next; the last is the head's
     dtype: torch.dtype  # for products
-    room: Tensor  # flat, for a writer's inputs; empty unless the method keeps them
+    room: Tensor  # flat, for what the method keeps of each token
+
+    def rooms(self, *widths: int) -> list[Tensor]:
+        """Side by side in `room`, each [windows, tokens, width]."""
+        shape = self.streams[0].shape[:2]
+        sizes = [shape.numel() * width for width in widths]
+        parts = zip(self.room[: sum(sizes)].split(sizes), widths, strict=True)
+        return [part.view(*shape, width) for part, width in parts]
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,18 @@ class Calibrated:
     streams: int = 1
     keeps_inputs: bool = False
     feedback: bool = False  # later columns make up for a column's error
+
+    def room(self, decoder: Decoder) -> int:
+        """The most values that it keeps of a token: a writer's inputs, its outputs if they are
+        normalised, and the inputs of experts, which are rounded one by one."""
+
+        def kept(spec: BlockSpec) -> int:
+            mixed = spec.shapes()[sublayers(spec)[0].writer][1]
+            inner = max(mixed, spec.ffn * (spec.experts.used if spec.experts else 1))
+            own = self.keeps_inputs * (inner + spec.hidden * spec.post_norms)
+            return own + spec.hidden * bool(spec.experts)
+
+        return max(map(kept, set(decoder.blocks)))
 
 
 @dataclass(frozen=True)
@@ -57,8 +77,7 @@ def round_blocks(
     first: int = 0,
 ) -> Iterator[Rounded]:
     """Yield each block from `first` on, which `streams` enter, and last the head's Hessian."""
-    widest = max(max(spec.ffn, spec.heads * spec.head_size) for spec in decoder.blocks)
-    room = allocate((streams[0][..., 0].numel() * widest * method.keeps_inputs,), dtype)
+    room = allocate((streams[0][..., 0].numel() * method.room(decoder),), dtype)
     for index, spec in enumerate(decoder.blocks[first:], first):
         names = {part: f"{index}.{part}" for part in spec.shapes()}
         own = {part: grids[name] for part, name in names.items() if name in grids}

@@ -6,7 +6,8 @@ from typing import Protocol
 from torch import Tensor
 
 from quantizers.model.description import BlockSpec, Decoder
-from quantizers.model.forward import Block, Weights
+from quantizers.model.forward import ATTENTION, Sublayer, Weights
+from quantizers.model.layers import Block
 
 
 class Transform(Protocol):
@@ -24,12 +25,11 @@ class Site:
     users: tuple[str, ...]
 
 
-SITES = (
-    Site("attn_norm", ("q", "k", "v")),
-    Site("v", ("o",)),
-    Site("ffn_norm", ("gate", "up")),
-    Site("up", ("down",)),
-)
+def sites(sublayer: Sublayer) -> list[Site]:
+    """Attention's output is a mix of values, so a scale passes through it too."""
+    maker = "v" if sublayer is ATTENTION else sublayer.maker
+    reading = Site(sublayer.norm, sublayer.readers)
+    return [reading, Site(maker, (sublayer.writer,))] if maker else [reading]
 
 
 def fold(spec: BlockSpec, block: Block, site: Site, scales: Tensor) -> Block:

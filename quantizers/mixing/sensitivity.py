@@ -5,8 +5,9 @@ at its output for labels sampled from the model. That is factored as Σᵣⱼ ro
 The engine's rounding of x to 8 bits, with variance noiseⱼ, costs Σᵣⱼ rowsᵣ · noiseⱼ · Wᵣⱼ² more.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,20 +16,22 @@ from torch.nn.functional import pad
 from quantizers.kernels.products import HEAVY_TOKEN, add_gram, mirrored, slabs
 from quantizers.kernels.triangles import damped_cholesky
 from quantizers.methods.balancing import balancing_scales, column_sizes
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.description import BlockSpec, Decoder, piece
 from quantizers.model.forward import (
-    SUBLAYERS,
+    EXPERTS,
+    FEED_FORWARD,
     Allocate,
-    Block,
     Sublayer,
     Tick,
     Weights,
+    block_weights,
     embed,
     in_memory,
     load_block,
     logits,
-    rms_norm,
+    sublayers,
 )
+from quantizers.model.layers import Block, expert_block, mix_by, rms_norm, route
 from quantizers.model.sampling import draw
 
 # Less than gptq's own damping, part of which only guards against overfitting.
@@ -37,6 +40,7 @@ SENSITIVITY_TOKENS = 4096
 NEAREST, FEEDBACK = 0, 1
 # The widths of the blocks in which engines round inputs.
 INPUT_BLOCKS = (32, 64, 128, 256)
+SAMPLED_EXPERTS = 4
 
 
 @dataclass(frozen=True)
@@ -116,13 +120,14 @@ def sensitivities(
 ) -> dict[str, Sensitivity]:
     """By a backward pass that holds one block. Ticks twice a block.
 
-    `embedding` is for looking up and `head` for the logits, also where they are one matrix.
+    `embedding` is for looking up and `head` for the logits, also where they are one matrix. A few
+    experts stand for all of their block's.
     """
-    shape = (len(decoder.blocks), len(SUBLAYERS), *windows.shape, decoder.hidden)
-    entering, streams = allocate(shape, torch.float32), embed(weights, windows)
+    shape = (len(decoder.blocks), 2, *windows.shape, decoder.hidden)
+    entering, streams = allocate(shape, torch.float32), embed(decoder, weights, windows)
     for index, spec in enumerate(decoder.blocks):
-        block = load_block(decoder, weights, index, dtype)
-        for sublayer, kept in zip(SUBLAYERS, entering[index], strict=True):
+        block = load_block(spec, block_weights(weights, index), dtype)
+        for sublayer, kept in zip(sublayers(spec), entering[index], strict=True):
             kept.copy_(streams)
             for stream in streams.split(1):
                 stream.copy_(sublayer.run(spec, block, stream))
@@ -130,13 +135,14 @@ def sensitivities(
 
     gradients, found = _through_head(decoder, weights, streams, dtype)
     for index, spec in reversed(list(enumerate(decoder.blocks))):
-        block = load_block(decoder, weights, index, dtype)
-        for sublayer, kept in zip(SUBLAYERS[::-1], entering[index].unbind()[::-1], strict=True):
-            parts = _through_sublayer(spec, block, sublayer, kept.to(gradients), gradients)
+        block = load_block(spec, block_weights(weights, index), dtype)
+        for sublayer, kept in list(zip(sublayers(spec), entering[index], strict=True))[::-1]:
+            through = _through_experts if sublayer is EXPERTS else _through_sublayer
+            parts = through(spec, block, sublayer, kept.to(gradients), gradients)
             found |= {f"{index}.{part}": sensitivity for part, sensitivity in parts}
         tick()
 
-    squares = gradients.flatten(0, 1).square()
+    squares = gradients.flatten(0, 1).square() * decoder.embedding_scale**2
     rows = torch.zeros(decoder.vocab).index_add_(0, windows.flatten(), squares.sum(1).cpu())
     columns = squares.sum(0) / (2 * len(squares) * squares.sum().clamp(min=1e-30))
     rows, columns = rows.expand(2, -1), columns.expand(2, -1)
@@ -155,9 +161,13 @@ def _through_head(
         with torch.enable_grad():
             stream = stream.detach().requires_grad_()
             states = rms_norm(stream, weights("final_norm").to(dtype), decoder.epsilon)
-        chances = logits(decoder, lambda _: head, states).softmax(-1)
-        sums.add(states, {"head": chances * (1 - chances)})
+        scores = logits(decoder, lambda _: head, states)
+        chances, cap = scores.softmax(-1), decoder.logit_cap
+        slopes = (1 - scores.div_(cap).square_() if cap else 1) / decoder.logit_divisor
+        del scores
+        sums.add(states, {"head": (1 - chances).mul_(chances).mul_(slopes**2)})
         chances[torch.arange(len(chances)), draw(chances, random)] -= 1
+        chances *= slopes
         pull = torch.zeros_like(stream)
         for part in slabs(*head.shape):
             pull += chances[:, part].to(dtype) @ head[part].to(dtype)
@@ -183,10 +193,51 @@ def _through_sublayer(
         with torch.enable_grad():
             stream = stream.detach().requires_grad_()
             normed, inner = (x[0] for x in sublayer.inputs(spec, block | taps, stream[None]))
-        pull = gradient.to(writer.dtype) @ writer
+        at_output = _at_output(spec, block, sublayer, inner, gradient)
+        pull = at_output.to(writer.dtype) @ writer
         at_stream, *at_taps = torch.autograd.grad(inner, [stream, *taps.values()], pull)
         squares = (at_tap.float().square() for at_tap in at_taps)
         reading.add(normed, dict(zip(sublayer.readers, squares, strict=True)))
-        writing.add(inner, {sublayer.writer: gradient.square()})
+        writing.add(inner, {sublayer.writer: at_output.square()})
         gradient += at_stream
     yield from (reading.sensitivities() | writing.sensitivities()).items()
+
+
+def _at_output(
+    spec: BlockSpec, block: Block, sublayer: Sublayer, inner: Tensor, gradient: Tensor
+) -> Tensor:
+    """The gradient at the writer's output, from that at the stream."""
+    if not spec.post_norms:
+        return gradient * spec.residual_scale
+    output = sublayer.output(block, inner).float().requires_grad_()
+    with torch.enable_grad():
+        update = sublayer.update(spec, block, output)
+    return torch.autograd.grad(update, output, gradient.to(update))[0]
+
+
+def _through_experts(
+    spec: BlockSpec, block: Block, sublayer: Sublayer, streams: Tensor, gradients: Tensor
+) -> Iterator[tuple[str, Sensitivity]]:
+    """Experts are drawn in proportion to how much their outputs matter, and measured as dense
+    layers of whose output each token takes its share."""
+    gain, after = block[sublayer.norm], gradients.clone()
+    all_shares, stakes = [], torch.zeros(len(block["router"]), device=gain.device)
+    for stream, gradient in zip(streams, gradients, strict=True):
+        with torch.enable_grad():
+            stream = stream.detach().requires_grad_()
+            normed = rms_norm(stream, gain, spec.epsilon)
+            _, shares = route(spec, block, normed)
+            output = mix_by(shares, spec, block, normed)
+        at_stream, at_shares = torch.autograd.grad(output, [stream, shares], gradient)
+        stakes += (shares * at_shares).square_().sum(0)
+        all_shares.append(shares.detach())
+        gradient += at_stream
+
+    chances = (stakes.double() + 1e-30) / (stakes.double() + 1e-30).sum()
+    marks = (torch.arange(SAMPLED_EXPERTS).to(chances) + 0.5) / SAMPLED_EXPERTS
+    for expert, draws in Counter(torch.searchsorted(chances.cumsum(0), marks).tolist()).items():
+        own = {p: t.to(gain.dtype) for p, t in expert_block(block, expert).items()}
+        pull = after * torch.stack(all_shares)[..., expert, None]
+        stands_for = draws / SAMPLED_EXPERTS / float(chances[expert])
+        for part, found in _through_sublayer(spec, block | own, FEED_FORWARD, streams, pull):
+            yield piece(part, expert), replace(found, rows=found.rows * stands_for)

@@ -1,6 +1,6 @@
 """Sampling text from the float model, many sequences at a time, one block in hand at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,17 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from quantizers.kernels.products import slabs
 from quantizers.model.description import BlockSpec, Decoder, in_block
-from quantizers.model.forward import (
-    ATTENTION,
-    FEED_FORWARD,
-    Block,
-    Tick,
-    Weights,
-    embed,
-    logits,
-    project,
-    rms_norm,
-)
+from quantizers.model.forward import Sublayer, Tick, Weights, embed, logits, sublayers
+from quantizers.model.layers import attend_by, capped, rms_norm
+from quantizers.model.recurrence import blank_memory, recur
 
 CACHE_BYTES = 2 << 30
 SAMPLE_TOKENS = 256
@@ -31,11 +23,17 @@ Opener = tuple[Sequence[int], float]
 
 def sampling_batches(decoder: Decoder, count: int, length: int, dtype: torch.dtype) -> list[slice]:
     """Runs of sequences whose keys and values fit in CACHE_BYTES."""
-    return list(slabs(count, length * cache_bytes_a_token(decoder, dtype), CACHE_BYTES))
+    return list(slabs(count, cache_bytes(decoder, length, dtype), CACHE_BYTES))
 
 
-def cache_bytes_a_token(decoder: Decoder, dtype: torch.dtype) -> int:
-    return sum(2 * spec.kv_heads * spec.head_size * dtype.itemsize for spec in decoder.blocks)
+def cache_bytes(decoder: Decoder, length: int, dtype: torch.dtype) -> int:
+    """For one sequence."""
+    return sum(
+        4 * rule.value_heads * rule.head_size**2
+        if (rule := spec.recurrence)
+        else 2 * length * spec.kv_heads * spec.head_size * dtype.itemsize
+        for spec in decoder.blocks
+    )
 
 
 @torch.no_grad()
@@ -57,17 +55,14 @@ def sample(
     kept = {name: weights(name) for name in decoder.shapes() if not in_block(name)}
     gain = kept["final_norm"].to(dtype)
     heat = torch.tensor([temperature for _, temperature in openers], device=gain.device)[:, None]
-    caches = [gain.new_empty(2, len(ids), s.kv_heads, length, s.head_size) for s in decoder.blocks]
-    ropes = {spec.rope for spec in decoder.blocks}
-    rotations = {rope: torch.stack(rope.rotation(length), 1).to(gain) for rope in ropes}
+    mixers = [_remembering(spec, len(ids), length, gain) for spec in decoder.blocks]
     for now in range(length - 1):
-        stream = embed(kept.__getitem__, ids[:, now, None])
-        for index, spec in enumerate(decoder.blocks):
+        stream = embed(decoder, kept.__getitem__, ids[:, now, None])
+        for index, (spec, mixer) in enumerate(zip(decoder.blocks, mixers, strict=True)):
             # Matrices stay as stored: converting one whole takes longer than these thin products.
-            stored = {part: weights(f"{index}.{part}") for part in spec.shapes()}
+            stored = {part: weights(f"{index}.{part}") for part in spec.pieces()}
             block = {part: t if t.ndim == 2 else t.to(dtype) for part, t in stored.items()}
-            attend = partial(_attend_at, now, caches[index], rotations[spec.rope][now])
-            for sublayer in (replace(ATTENTION, inner=attend), FEED_FORWARD):
+            for sublayer in (mixer(now), sublayers(spec)[1]):
                 stream = sublayer.run(spec, block, stream)
         states = rms_norm(stream[:, 0], gain, decoder.epsilon)
         scores = logits(decoder, kept.__getitem__, states)[:, :vocabulary].div_(heat)
@@ -77,17 +72,31 @@ def sample(
     return ids
 
 
-def _attend_at(
-    now: int, cache: Tensor, rotation: Tensor, spec: BlockSpec, block: Block, x: Tensor
-) -> Tensor:
-    keys, values = cache
-    q, k, v = project(spec, block, x, (rotation[0], rotation[1]))
-    keys[:, :, now], values[:, :, now] = k[:, :, 0], v[:, :, 0]
+def _remembering(
+    spec: BlockSpec, batch: int, length: int, like: Tensor
+) -> Callable[[int], Sublayer]:
+    """A block's first sublayer, for the token at each position in turn."""
+    plain = sublayers(spec)[0]
+    if spec.recurrence:
+        inner = partial(recur, memory=blank_memory(spec.recurrence, batch, like))
+        return lambda _: replace(plain, inner=inner)
+    cache = like.new_empty(2, batch, spec.kv_heads, length, spec.head_size)
+    cos, sin = (table.to(like) for table in spec.rope.rotation(length))
+    return lambda now: replace(
+        plain, inner=partial(attend_by, partial(_mix_at, now, cache, spec), (cos[now], sin[now]))
+    )
+
+
+def _mix_at(now: int, cache: Tensor, spec: BlockSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    cache[0, :, :, now], cache[1, :, :, now] = k[:, :, 0], v[:, :, 0]
+    keys, values = cache[:, :, :, max(0, now + 1 - (spec.window or now + 1)) : now + 1]
     # The query heads of one key head stand in for tokens, so no key is copied.
-    q = q.reshape(len(x), spec.kv_heads, -1, spec.head_size)
-    seen = slice(max(0, now + 1 - (spec.window or now + 1)), now + 1)
-    mixed = scaled_dot_product_attention(q, keys[:, :, seen], values[:, :, seen])
-    return mixed.reshape(len(x), 1, -1)
+    queries = q.reshape(len(q), spec.kv_heads, -1, spec.head_size)
+    if spec.score_cap:
+        mixed = capped(queries @ keys.mT * spec.scale, spec.score_cap).softmax(-1) @ values
+    else:
+        mixed = scaled_dot_product_attention(queries, keys, values, scale=spec.attention_scale)
+    return mixed.reshape(q.shape)
 
 
 def draw(probabilities: Tensor, random: torch.Generator) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from quantizers.kernels.products import linear
 from quantizers.model.description import BlockSpec
-from quantizers.model.forward import ATTENTION, FEED_FORWARD, Block, batches
+from quantizers.model.forward import ATTENTION, FEED_FORWARD, batches
+from quantizers.model.layers import Block
 
 PREDICTOR_PARTS = ("fc1", "fc2")
 

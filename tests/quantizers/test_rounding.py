@@ -17,10 +17,12 @@ from quantizers.methods import gptq, method_named
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.method import round_blocks
 from quantizers.methods.rtn import rtn
-from quantizers.methods.transforms import SITES, fold
+from quantizers.methods.transforms import fold, sites
 from quantizers.model.description import in_block, with_blocks
 from quantizers.model.forward import (
-    attend,
+    ATTENTION,
+    FEED_FORWARD,
+    block_weights,
     final_states,
     first_stream,
     in_memory,
@@ -28,6 +30,7 @@ from quantizers.model.forward import (
     logits,
     run_block,
 )
+from quantizers.model.layers import attend
 from quantizers.model.sampling import sample
 from stand_ins.sources import open_source
 from tests.support.checkpoints import make_checkpoint
@@ -127,7 +130,11 @@ def test_factoring_and_solving_by_panels_agree_with_lapack(monkeypatch):
 def test_bfloat16_attention_is_the_float32_one(model, window):
     decoder, x = with_blocks(model[0].decoder, window=window), torch.randn(2, 300, 64)
     exact, fast = (
-        attend(decoder.uniform, load_block(decoder, model[0].weight, 0, dtype), x.to(dtype))
+        attend(
+            decoder.typical,
+            load_block(decoder.typical, block_weights(model[0].weight, 0), dtype),
+            x.to(dtype),
+        )
         for dtype in (torch.float32, torch.bfloat16)
     )
     assert (fast - exact).norm() < 0.03 * exact.norm()
@@ -200,15 +207,18 @@ def model(request, tmp_path_factory):
     return open_source(folder, "tiny"), oracle
 
 
-@pytest.mark.parametrize("site", SITES, ids=lambda site: site.maker)
+@pytest.mark.parametrize(
+    "site", sites(ATTENTION) + sites(FEED_FORWARD), ids=lambda site: site.maker
+)
 def test_awq_fold_leaves_the_float_block_unchanged(model, site):
     decoder = model[0].decoder
-    block, stream = load_block(decoder, model[0].weight, 0, torch.float32), torch.randn(1, 20, 64)
-    folded = fold(decoder.uniform, block, site, torch.randn(len(block[site.maker])).exp())
+    block = load_block(decoder.typical, block_weights(model[0].weight, 0), torch.float32)
+    stream = torch.randn(1, 20, 64)
+    folded = fold(decoder.typical, block, site, torch.randn(len(block[site.maker])).exp())
     assert not torch.allclose(folded[site.users[0]], block[site.users[0]])
-    expected = run_block(decoder.uniform, block, stream)
+    expected = run_block(decoder.typical, block, stream)
     torch.testing.assert_close(
-        run_block(decoder.uniform, folded, stream), expected, atol=1e-4, rtol=1e-4
+        run_block(decoder.typical, folded, stream), expected, atol=1e-4, rtol=1e-4
     )
 
 

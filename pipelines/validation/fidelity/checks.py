@@ -18,6 +18,7 @@ from pipelines.store.manifest import Check
 from pipelines.validation.checks import check, for_bits
 from pipelines.validation.fidelity.inspection import Inspection, Replay
 from pipelines.validation.scores import mean_kld
+from quantizers.model.description import whole_of
 
 # For a matrix of at least so many bits. One that is zeroed, transposed or another has nearly 1.
 MOST_ERROR = ((16, 0.3), (4, 0.45), (3, 0.6), (0, 0.8))
@@ -74,7 +75,7 @@ def _unlike(contents: Contents, inspection: Inspection) -> Iterator[str]:
     for start, likeness in inspection.likenesses:
         unlike = set()
         for part, error in likeness.errors.items():
-            bits = contents.tensors[start + part].bits
+            bits = contents.tensors[start + whole_of(part)].bits
             if error > for_bits(MOST_ERROR, bits):
                 unlike.add(part)
                 yield f"{start}{part} is {error:.0%} unlike the source's"

@@ -15,7 +15,8 @@ from pipelines.validation.fidelity.likeness import Likeness, block_likeness, tab
 from quantizers.grids.grid import grouped, integer_grid
 from quantizers.kernels.products import SLAB_ELEMENTS, linear
 from quantizers.model.description import BlockSpec, Decoder
-from quantizers.model.forward import SUBLAYERS, Block, Sublayer, Tick, rms_norm, run_block
+from quantizers.model.forward import Sublayer, Tick, block_weights, finished, run_block, sublayers
+from quantizers.model.layers import Block, rms_norm
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,20 @@ def inspect(
 ) -> Inspection:
     """The contents have no `misfits`. Ticks for each block."""
     decoder, tensors, likenesses = source.decoder, contents.tensors, []
-    streams = [tensors["embedding"].taking(each.ids.numpy()).values()[None] for each in replays]
+    looked_up = (tensors["embedding"].taking(each.ids.numpy()).values() for each in replays)
+    streams = [each[None] * decoder.embedding_scale for each in looked_up]
     coarse = streams[:1]
     for index, spec in enumerate(decoder.blocks):
         stored = {part: tensors[f"{index}.{part}"] for part in spec.shapes()}
-        block = {part: tensor.values() for part, tensor in stored.items()}
-        original = {part: source.weight(f"{index}.{part}") for part in block}
-        likenesses.append((f"{index}.", block_likeness(spec, block, original)))
+        block: Block = {}
+        for part, tensor in stored.items():
+            pieces = spec.pieces_of(part)
+            block |= dict(zip(pieces, tensor.values().chunk(len(pieces)), strict=True))
+        likeness = block_likeness(spec, block, block_weights(source.weight, index))
+        likenesses.append((f"{index}.", likeness))
         streams = [run_block(spec, block, stream) for stream in streams]
         coarse = [_run_coarsely(spec, block, stored, stream) for stream in coarse]
-        del block, original
+        del block
         tick()
 
     gain, head = tensors["final_norm"].values(), tensors["head"]
@@ -79,6 +84,7 @@ def inspect(
             likenesses.append(("", table_likeness(name, norms | {name: found}, original)))
             for each, into in zip(states, logits, strict=True) if norms else ():
                 into[:, rows] = linear(each, found)
+    logits = [finished(decoder, each) for each in logits]
     return Inspection(likenesses, logits[: len(replays)], logits[-1] if coarse else None)
 
 
@@ -91,7 +97,7 @@ def _run_coarsely(
         x = _in_8_bits(x, max(stored[part].run for part in sublayer.readers))
         return _in_8_bits(sublayer.inner(spec, block, x), stored[sublayer.writer].run)
 
-    for sublayer in SUBLAYERS:
+    for sublayer in sublayers(spec):
         stream = replace(sublayer, inner=partial(coarsely, sublayer)).run(spec, block, stream)
     return stream
 

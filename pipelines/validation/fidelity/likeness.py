@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from quantizers.kernels.products import slabs
-from quantizers.model.description import BlockSpec
-from quantizers.model.forward import SUBLAYERS, Block
+from quantizers.model.description import BlockSpec, whole_of
+from quantizers.model.forward import EXPERTS, Weights, sublayers
+from quantizers.model.layers import Block
 
 SLAB_ELEMENTS = 1 << 17
 TINY = 1e-30
@@ -50,25 +51,34 @@ class Fit:
     columns: Channels
 
 
-def block_likeness(spec: BlockSpec, found: Block, source: Block) -> Likeness:
-    fits, drifts = {}, dict[tuple[str, ...], float]()
-    for sublayer in SUBLAYERS:
-        norm, writer = sublayer.norm, sublayer.writer
-        for part in sublayer.readers:
-            fits[part] = _fit(found[part], source[part], _moved(found[norm], source[norm]))
-            drifts[norm, part] = fits[part].columns.drift
-        fits[writer] = _fit(found[writer], source[writer], scales_rows=False)
+def block_likeness(spec: BlockSpec, found: Block, source: Weights) -> Likeness:
+    """By the names of the block's pieces."""
+    fits, drifts = dict[str, Fit](), dict[tuple[str, ...], float]()
+    for sublayer in sublayers(spec):
+        norm, routers = sublayer.norm, ["router"] * (sublayer is EXPERTS)
+        moved = _moved(found[norm], source(norm))
+        for name in (n for part in (*sublayer.readers, *routers) for n in spec.pieces_of(part)):
+            fits[name] = fit = _fit(found[name], source(name), moved)
+            passes_on = whole_of(name) in ("v", "up") or (name in ("q", "k") and not spec.qk_norm)
+            drifts[norm, name] = max(fit.columns.drift, 0 if passes_on else fit.rows.drift)
+        for name in spec.pieces_of(sublayer.writer):
+            fits[name] = _fit(found[name], source(name), scales_rows=False)
 
-    k, v = (_for_query_heads(spec, fits[part].rows) for part in "kv")
-    drifts["attn_norm", "q", "k"] = k.then(fits["q"].rows).drift
-    drifts["attn_norm", "v", "o"] = v.then(fits["o"].columns).drift
-    drifts["ffn_norm", "gate"] = max(drifts["ffn_norm", "gate"], fits["gate"].rows.drift)
-    drifts["ffn_norm", "up", "down"] = fits["up"].rows.then(fits["down"].columns).drift
-    for part in "qkv" * spec.qkv_bias:
-        expected = source[f"{part}_bias"] * fits[part].rows.scales
-        missed = found[f"{part}_bias"] - expected
-        drifts[f"{part}_bias",] = _share(missed.square().sum(), expected.square().sum())
-    return Likeness({part: fit.error for part, fit in fits.items()}, drifts)
+    if spec.recurrence:
+        drifts["out",] = fits["out"].columns.drift
+    else:
+        k, v = (_for_query_heads(spec, fits[part].rows) for part in "kv")
+        if not spec.qk_norm:
+            drifts["attn_norm", "q", "k"] = k.then(fits["q"].rows).drift
+        drifts["attn_norm", "v", "o"] = v.then(fits["o"].columns).drift
+    for up, down in zip(spec.pieces_of("up"), spec.pieces_of("down"), strict=True):
+        drifts["ffn_norm", up, down] = fits[up].rows.then(fits[down].columns).drift
+    for name in (each for each in found if each not in (*fits, "attn_norm", "ffn_norm")):
+        expected, matrix = source(name).float(), name.removesuffix("_bias")
+        if matrix in ("q", "k", "v", "up"):
+            expected = expected * fits[matrix].rows.scales
+        drifts[name,] = _share((found[name] - expected).square().sum(), expected.square().sum())
+    return Likeness({name: fit.error for name, fit in fits.items()}, drifts)
 
 
 def table_likeness(name: str, found: Block, source: Block) -> Likeness:

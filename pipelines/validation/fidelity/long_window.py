@@ -15,7 +15,7 @@ OVERSHOOT = 0.5
 def long_length(source: Source, declared: int) -> int:
     """0 if nothing changes within the context that the file declares."""
     decoder = source.decoder
-    ends = {decoder.uniform.window: OVERSHOOT, decoder.uniform.rope.short_context: 0.0}
+    ends = {decoder.window: OVERSHOOT, decoder.typical.rope.short_context: 0.0}
     crossed = [
         end + int(share * end) + STEPS for end, share in ends.items() if end and end < declared
     ]
@@ -30,6 +30,6 @@ def long_pieces(source: Source, length: int) -> list[list[int]]:
     text = tokenizer.encode("".join(read_text(SHIPPED / f"{kind}.txt") for kind in KINDS))
     ids = [*tokenizer.prefix, *islice(cycle(text), length)][:length]
     # Past longrope's switch, a cache from before it is of no use.
-    switch = source.decoder.uniform.rope.short_context
+    switch = source.decoder.typical.rope.short_context
     prompt = length - min(STEPS, length - 1 - switch * (switch < length))
     return [ids[:prompt], *([token] for token in ids[prompt:])]

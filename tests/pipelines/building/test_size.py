@@ -82,7 +82,7 @@ def test_spare_bytes_go_to_float_matrices(tiny, tmp_path, kind):
 def test_a_slightly_better_but_slow_type_is_used_sparingly(model):
     source = open_source(model[0], "tiny")
     # So wide that the matrices take most of the time.
-    wide = replace(source.decoder.uniform, hidden=2048, ffn=8192)
+    wide = replace(source.decoder.typical, hidden=2048, ffn=8192)
     source = replace(source, decoder=replace(source.decoder, blocks=(wide,) * 8))
     steps, sizes = choices(source), {n: prod(s) for n, s in source.decoder.matrices().items()}
     harms = {"Q4_K": 1.0, "IQ4_XS": 1.0, "Q6_K": 0.7}

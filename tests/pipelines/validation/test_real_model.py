@@ -76,7 +76,7 @@ def leave_rows_unpermuted(monkeypatch):
 
 
 def default_base(decoder):
-    return with_blocks(decoder, rope=dataclasses.replace(decoder.uniform.rope, base=1e4))
+    return with_blocks(decoder, rope=dataclasses.replace(decoder.typical.rope, base=1e4))
 
 
 def use_the_default_rope_base(monkeypatch):

@@ -1,0 +1,40 @@
+"""GLM-4 as transformers has it. The 9B is ChatGLM3's network, and the 0414 models add two norms."""
+
+from dataclasses import replace
+
+from converters.config import Config
+from converters.families import chatglm, llama
+from converters.families.family import Family
+from quantizers.model.description import Decoder, with_blocks
+
+
+def describe(config: Config) -> Decoder:
+    decoder = llama.unbiased(config.with_defaults(head_dim=128, partial_rotary_factor=0.5))
+    rope = replace(decoder.typical.rope, interleaved=True)
+    return with_blocks(decoder, rope=rope, qkv_bias=config.flag("attention_bias", True))
+
+
+GLM = Family(
+    name="glm4",
+    model_type="glm",
+    describe=describe,
+    tensors=llama.ATTENTION_TENSORS | llama.FUSED_GATE,
+    architecture=chatglm.ARCHITECTURE,
+    plain_class="Glm",
+    stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"),
+    prefix=("[gMASK]", "<sop>"),
+)
+GLM_0414 = replace(
+    GLM,
+    name="glm4-0414",
+    model_type="glm4",
+    describe=lambda config: with_blocks(describe(config), post_norms=True),
+    tensors={
+        **GLM.tensors,
+        **llama.layer_tensors(
+            attn_post_norm="post_self_attn_layernorm", ffn_post_norm="post_mlp_layernorm"
+        ),
+    },
+    architecture=replace(chatglm.ARCHITECTURE, name="glm4").also("own head size", "post_norms"),
+    plain_class="Glm4",
+)

@@ -1,0 +1,49 @@
+"""Mistral 7B, Nemo and Small: Llama, at first with a sliding window. Mixtral has experts."""
+
+from dataclasses import replace
+
+from converters.config import Config
+from converters.families import llama
+from converters.families.family import Family
+from quantizers.model.description import Decoder, with_blocks
+
+
+def describe(config: Config) -> Decoder:
+    config.require(layer_types=None)  # its class would ignore them
+    return llama.with_window(llama.unbiased(config), config.with_defaults(sliding_window=4096))
+
+
+def describe_experts(config: Config) -> Decoder:
+    decoder = describe(config.with_defaults(sliding_window=None, rope_theta=1e6))
+    return with_blocks(decoder, experts=llama.read_experts(config))
+
+
+MISTRAL = Family(
+    name="mistral",
+    model_type="mistral",
+    describe=describe,
+    tensors=llama.TENSORS,
+    architecture=llama.LLAMA.architecture,
+    plain_class="Mistral",
+    wrapper="mistral3",
+    stop_tokens=("</s>", "<|im_end|>"),
+)
+MIXTRAL = replace(
+    MISTRAL,
+    name="mixtral",
+    model_type="mixtral",
+    describe=describe_experts,
+    tensors={
+        **llama.ATTENTION_TENSORS,
+        **llama.layer_tensors(
+            router="block_sparse_moe.gate",
+            gate="block_sparse_moe.experts.{}.w1",
+            up="block_sparse_moe.experts.{}.w3",
+            down="block_sparse_moe.experts.{}.w2",
+        ),
+    },
+    plain_class="Mixtral",
+    own_keys=("num_experts", "num_local_experts", "num_experts_per_tok"),
+    wrapper=None,
+    aliases={"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
+)

@@ -1,0 +1,78 @@
+"""Qwen2 and 2.5, with a bias on q, k and v. Qwen3 has a norm on each head of q and k instead."""
+
+from dataclasses import replace
+
+from converters.config import Config
+from converters.families import llama
+from converters.families.family import Architecture, Family
+from quantizers.model.description import Decoder, with_blocks
+
+
+def _with_window(decoder: Decoder, config: Config) -> Decoder:
+    """Every config names one, and few use it."""
+    if not config.flag("use_sliding_window", False):
+        return decoder
+    config = config.with_defaults(sliding_window=4096)
+    first = config.values.get("max_window_layers") != 0 and config.count("max_window_layers", 28)
+    usual = [index >= first for index in range(len(decoder.blocks))]
+    return llama.with_window(decoder, config, llama.sliding_blocks(config, usual))
+
+
+def describe_second(config: Config) -> Decoder:
+    return _with_window(with_blocks(llama.unbiased(config), qkv_bias=True), config)
+
+
+def describe_third(config: Config) -> Decoder:
+    decoder = llama.describe(config.with_defaults(head_dim=128))
+    return _with_window(with_blocks(decoder, qk_norm=True), config)
+
+
+def describe_experts(config: Config) -> Decoder:
+    config.require(decoder_sparse_step=1, mlp_only_layers=[], use_sliding_window=False)
+    return with_blocks(
+        llama.describe(config),
+        qk_norm=True,
+        ffn=config.count("moe_intermediate_size"),
+        experts=llama.read_experts(config, raw_shares=not config.flag("norm_topk_prob", False)),
+    )
+
+
+QWEN2 = Family(
+    name="qwen2",
+    model_type="qwen2",
+    describe=describe_second,
+    tensors=llama.TENSORS,
+    architecture=Architecture("qwen2", ("untied head",)),
+    plain_class="Qwen2",
+    own_keys=("use_sliding_window", "sliding_window", "max_window_layers", "layer_types"),
+    stop_tokens=("<|im_end|>", "<|endoftext|>"),
+)
+QWEN3 = replace(
+    QWEN2,
+    name="qwen3",
+    model_type="qwen3",
+    describe=describe_third,
+    architecture=Architecture("qwen3").also("qk_norm"),
+    plain_class="Qwen3",
+)
+QWEN3_MOE = replace(
+    QWEN3,
+    name="qwen3-moe",
+    model_type="qwen3_moe",
+    describe=describe_experts,
+    tensors={
+        **llama.ATTENTION_TENSORS,
+        **llama.layer_tensors(
+            router="mlp.gate",
+            gate="mlp.experts.{}.gate_proj",
+            up="mlp.experts.{}.up_proj",
+            down="mlp.experts.{}.down_proj",
+        ),
+    },
+    architecture=Architecture("qwen3moe").also("qk_norm", "experts"),
+    plain_class="Qwen3Moe",
+    own_keys=(
+        *("num_experts", "num_local_experts", "num_experts_per_tok", "norm_topk_prob"),
+        *("intermediate_size", "moe_intermediate_size"),
+    ),
+)

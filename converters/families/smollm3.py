@@ -1,0 +1,36 @@
+"""SmolLM3: Llama, with no rotation in every fourth block."""
+
+from converters.config import Config
+from converters.families import llama
+from converters.families.family import Architecture, Family
+from quantizers.model.description import Decoder, Rope, with_blocks
+
+PERIOD = 4
+
+
+def describe(config: Config) -> Decoder:
+    config.require(use_sliding_window=False)
+    decoder = llama.describe(config.with_defaults(rope_theta=2e6, tie_word_embeddings=True))
+    period = config.count("no_rope_layer_interval", PERIOD)
+    usual = [int((index + 1) % period != 0) for index in range(len(decoder.blocks))]
+    rotates = config.each_of("no_rope_layers", (0, 1), usual)  # despite the name, 1 rotates
+    return with_blocks(decoder, [not each for each in rotates], rope=Rope(1.0, 0))
+
+
+def _beyond(decoder: Decoder) -> str | None:
+    usual = all(bool(s.rope.size) == bool(i % PERIOD) for i, s in enumerate(decoder.blocks, 1))
+    return None if usual else "no_rope_layers"
+
+
+SMOLLM3 = Family(
+    name="smollm3",
+    model_type="smollm3",
+    describe=describe,
+    tensors=llama.TENSORS,
+    architecture=Architecture(
+        "smollm3", built_in=("rope by block",), beyond=_beyond, interleaved=True
+    ),
+    plain_class="SmolLM3",
+    own_keys=("no_rope_layers", "no_rope_layer_interval"),
+    stop_tokens=("<|im_end|>", "<|end_of_text|>"),
+)

@@ -1,0 +1,146 @@
+"""Each family with all of its features in play, in each format, against transformers."""
+
+from dataclasses import MISSING, fields, replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from converters.checkpoint.source import describe
+from converters.config import read_config
+from converters.errors import InputError
+from quantizers.model.description import with_blocks
+from quantizers.model.forward import final_states, logits
+from quantizers.model.sampling import sample
+from stand_ins.planting import FOUR_BIT_TYPES
+from stand_ins.sources import open_source
+from tests.support.engines import (
+    FLOAT_TARGETS,
+    build,
+    engine_for,
+    failed_checks,
+    kld,
+    oracle_logits,
+    random_ids,
+)
+from tests.support.families import CONFIGS, make_family
+
+pytestmark = pytest.mark.usefixtures("no_children")
+every_format = pytest.mark.parametrize("kind", FLOAT_TARGETS)
+MOST_KLD = 1e-4
+IDS = random_ids(100)
+GGUF_ONLY = ("qwen3.5",)
+PAIRS = [
+    (f, kind) for f in CONFIGS for kind in FLOAT_TARGETS if kind == "gguf" or f not in GGUF_ONLY
+]
+
+
+def own_logits(decoder, weights):
+    return logits(decoder, weights, final_states(decoder, weights, IDS[None], lambda: None))[0]
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_our_pass_and_our_sampler_are_transformers(tmp_path, family):
+    oracle, source = make_family(tmp_path, family), open_source(tmp_path, "tiny")
+    assert source.family.name == family
+    assert kld(oracle_logits(oracle, IDS), own_logits(source.decoder, source.weight)) < 1e-9
+    cold, random = [([5], 1e-6)], torch.Generator()
+    (ids,) = sample(source.decoder, source.weight, cold, 80, 520, random, torch.float32, int)
+    assert torch.equal(oracle_logits(oracle, ids)[:-1].argmax(-1), ids[1:])
+
+
+def each_left_out(source):
+    """The model without one feature, for each that it has."""
+    decoder, weights = source.decoder, source.weight
+    for key in ("embedding_scale", "logit_divisor", "logit_cap"):
+        if getattr(decoder, key) != (usual := getattr(type(decoder), key)):
+            yield key, replace(decoder, **{key: usual}), weights
+    for key in fields(decoder.typical):
+        special = {getattr(spec, key.name) for spec in decoder.blocks} - {key.default}
+        reshapes = key.name in ("experts", "recurrence", "output_gate")
+        usual_scale = key.name == "attention_scale" and special == {decoder.typical.head_size**-0.5}
+        if key.default is not MISSING and special and not (reshapes or usual_scale):
+            yield key.name, with_blocks(decoder, **{key.name: key.default}), weights
+
+    def turned(**changes):
+        blocks = (replace(spec, rope=replace(spec.rope, **changes)) for spec in decoder.blocks)
+        return replace(decoder, blocks=tuple(blocks))
+
+    spec = decoder.typical
+    plain = {"divisors": None, "amplitude": 1.0, "interleaved": False}
+    for key, usual in (plain | {"size": spec.head_size}).items():
+        if getattr(spec.rope, key) != usual:
+            yield key, turned(**{key: usual}), weights
+    if len({each.rope for each in decoder.blocks}) > 1:
+        yield "rope by block", with_blocks(decoder, rope=spec.rope), weights
+    for change in ({"used": 1}, {"raw_shares": True}) if spec.experts else ():
+        yield change, with_blocks(decoder, experts=replace(spec.experts, **change)), weights
+    for part in source.family.rewrites:
+        if any(name.endswith(part) for name in decoder.shapes()):
+            others = {key: way for key, way in source.family.rewrites.items() if key != part}
+            yield (
+                part,
+                decoder,
+                replace(source, family=replace(source.family, rewrites=others)).weight,
+            )
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_no_feature_could_be_left_out_unseen(tmp_path, family):
+    expected = oracle_logits(make_family(tmp_path, family), IDS)
+    without = list(each_left_out(open_source(tmp_path, "tiny")))
+    assert without
+    assert [what for what, *model in without if kld(expected, own_logits(*model)) < 1e-3] == []
+
+
+@pytest.mark.parametrize(("family", "kind"), PAIRS)
+def test_a_float_file_is_transformers_and_a_rounded_one_passes(tmp_path, family, kind):
+    oracle = make_family(tmp_path / "source", family)
+    rounded = {
+        m: {"format": kind, "type": FOUR_BIT_TYPES[kind], "method": m} for m in ("gptq", "rtn")
+    }
+    sections = {"calibration": {"samples": 16, "context": 64}}
+    sections["validation"] = {"samples": 4, "context": 64, "engine_precision": "f32"}
+    targets = {"float": FLOAT_TARGETS[kind], **rounded}
+    records = build(tmp_path / "source", tmp_path, targets, validate=True, **sections)["targets"]
+    assert [failed_checks(record) for record in records.values()] == [{}] * 3
+    assert records["gptq"]["kld"] < 0.9 * records["rtn"]["kld"]
+
+    # llama.cpp has no window for Mistral, so that file declares no more.
+    ids = IDS[:72] if (family, kind) == ("mistral", "gguf") else IDS
+    expected, engine = oracle_logits(oracle, ids), engine_for(tmp_path / "float")
+    assert kld(expected, engine.start(ids.tolist())) < MOST_KLD
+    engine.start(ids[:1].tolist())
+    assert (
+        kld(expected[1:], np.stack([engine.step(token) for token in ids[1:].tolist()])) < MOST_KLD
+    )
+
+    if kind != "gguf":
+        source = open_source(tmp_path / "source", "tiny")
+        assert describe(read_config(tmp_path / "float"))[1] == source.decoder
+        config = transformers.AutoConfig.from_pretrained(tmp_path / "float")
+        again = getattr(transformers, config.architectures[0])._from_config(
+            config, attn_implementation="eager"
+        )
+        again.load_state_dict(oracle.state_dict())
+        assert kld(expected, oracle_logits(again.eval(), ids)) < 1e-9
+
+
+@every_format
+@pytest.mark.parametrize("family", ["gemma3", "qwen3-moe"])
+def test_a_size_is_met_and_awq_passes(tmp_path, family, kind):
+    make_family(tmp_path / "source", family, intermediate_size=512, moe_intermediate_size=256)
+    size = {"gguf": "6bpw", "onnx": "7bpw", "openvino": "12bpw"}[kind]
+    awq = {"format": kind, "type": FOUR_BIT_TYPES[kind], "method": "awq"}
+    targets = {"awq": awq, "size": {"format": kind, "size": size}}
+    records = build(tmp_path / "source", tmp_path, targets, validate=True)["targets"]
+    assert [failed_checks(record) for record in records.values()] == [{}] * 2
+    assert len(set(records["size"]["tensors"].values())) > 1
+
+
+@pytest.mark.parametrize("kind", ["onnx", "openvino"])
+def test_a_family_that_a_format_cannot_hold_is_told_those_that_can(tmp_path, kind):
+    make_family(tmp_path / "source", "qwen3.5")
+    with pytest.raises(InputError, match=rf"{kind} cannot hold .*recurrence.*\. Choose gguf\.$"):
+        build(tmp_path / "source", tmp_path / "out", {"t": FLOAT_TARGETS[kind]})

@@ -1,0 +1,105 @@
+"""Tiny models of the families that transformers has, with all that is special to each in play."""
+
+import torch
+import transformers
+
+from tests.support.checkpoints import CHATML, byte_level_tokenizer, write
+
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 520}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-5}
+SIZES |= {"max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24}
+GLM = {"head_dim": 16, "attention_bias": True}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 1, "image_size": 16, "patch_size": 8}
+
+# By the family's name: its model_type, and its keys as publishers spell them.
+CONFIGS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", {"rope_theta": 1e6, "rope_scaling": YARN, "sliding_window": 24}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_theta": 1e6, "tie_word_embeddings": True}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"head_dim": 32, "moe_intermediate_size": 64, "norm_topk_prob": True}
+        | {"num_experts": 6, "num_experts_per_tok": 3},
+    ),
+    "mistral": ("mistral", {"head_dim": 32, "sliding_window": 72}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {"rope_theta": 1e6, "rope_local_base_freq": 100.0, "sliding_window_pattern": 2}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "phi3": (
+        "phi3",
+        {"partial_rotary_factor": 0.75, "num_attention_heads": 2, "tie_word_embeddings": True},
+    ),
+    "glm4": ("glm", GLM),
+    "glm4-0414": ("glm4", GLM | {"head_dim": 32}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "rope_theta": 5e6}),
+    "granite": (
+        "granite",
+        {"attention_multiplier": 0.125, "residual_multiplier": 0.4, "tie_word_embeddings": True}
+        | {"embedding_multiplier": 3.0, "logits_scaling": 0.7},
+    ),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {"head_dim": 32, "num_hidden_layers": 3, "partial_rotary_factor": 0.25}
+        | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    ),
+}
+# Around a family's language model: the model_type, and its vision's keys.
+WRAPPERS = {
+    "gemma3": ("gemma3", VISION),
+    "mistral": ("mistral3", VISION | {"model_type": "pixtral", "head_dim": 16}),
+    "qwen3.5": (
+        "qwen3_5",
+        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+        | {"out_hidden_size": 64, "num_position_embeddings": 4},
+    ),
+}
+PLUS_ONE = ("gemma2", "gemma3", "qwen3.5")
+
+
+def make_family(folder, family, wrapped=False, **changes):
+    """Saved by transformers, which is returned as the oracle."""
+    model_type, own = CONFIGS[family]
+    values, loader = SIZES | own | changes, transformers.AutoModelForCausalLM
+    values = {"model_type": model_type, **values}
+    if wrapped:
+        outer, vision = WRAPPERS[family]
+        tied = values.get("tie_word_embeddings", family == "gemma3")
+        values = {"model_type": outer, "text_config": values, "vision_config": vision}
+        values |= {"tie_word_embeddings": tied, "mm_tokens_per_image": 4}
+        loader = transformers.AutoModelForImageTextToText
+    folder.mkdir(parents=True, exist_ok=True)
+    write(folder / "config.json", values)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    oracle = loader.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for name, tensor in oracle.named_parameters():
+            if tensor.ndim > 1:
+                tensor.normal_(std=1.1 * tensor.shape[-1] ** -0.5)
+            elif "norm" in name:
+                adds_one = family in PLUS_ONE and "linear_attn" not in name
+                tensor.uniform_(0.4, 1.6).sub_(float(adds_one))
+            else:
+                tensor.normal_(mean=-1.5 * ("A_log" in name), std=0.5)
+    oracle.save_pretrained(folder)
+    write(folder / "config.json", values)
+
+    glm = family.startswith("glm")
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *["[gMASK]", "<sop>"] * glm]
+    byte_level_tokenizer(specials).save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": specials[1], "eos_token": specials[2]}
+    write(
+        folder / "tokenizer_config.json",
+        settings | {"chat_template": "[gMASK]<sop>" * glm + CHATML},
+    )
+    return oracle
