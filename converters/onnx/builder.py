@@ -1,7 +1,7 @@
 """An ONNX graph under construction, whose tensors go straight to the data file."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,8 +11,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 DATA_FILE = "model.onnx.data"
 ALIGNMENT = 64
 MICROSOFT_OPS = (
-    *("GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits"),
-    *("RotaryEmbedding", "SkipSimplifiedLayerNormalization"),
+    *("GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits", "MoE", "QMoE"),
+    *("FastGelu", "RotaryEmbedding", "SkipSimplifiedLayerNormalization"),
 )
 
 
@@ -46,13 +46,20 @@ class Builder:
         return name
 
     def weight(self, name: str, array: np.ndarray) -> str:
+        self.stacked(name, [array])
+        del self.initializers[-1].dims[0]
+        return name
+
+    def stacked(self, name: str, layers: Iterable[np.ndarray]) -> str:
+        """A weight with one more axis than its layers, of which only one is held at a time."""
         self.data.write(bytes(-self.data.tell() % ALIGNMENT))
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
+        start = self.data.tell()
+        for layer in layers:
+            self.data.write(np.ascontiguousarray(layer).data)
+        length, kind = self.data.tell() - start, helper.np_dtype_to_tensor_dtype(layer.dtype)
+        tensor = TensorProto(name=name, data_type=kind, dims=(length // layer.nbytes, *layer.shape))
         tensor.data_location = TensorProto.EXTERNAL
-        place = {"location": DATA_FILE, "offset": self.data.tell(), "length": array.nbytes}
-        for key, value in place.items():
+        for key, value in {"location": DATA_FILE, "offset": start, "length": length}.items():
             tensor.external_data.add(key=key, value=str(value))
-        self.data.write(np.ascontiguousarray(array).data)
         self.initializers.append(tensor)
         return name

@@ -6,14 +6,16 @@ from math import prod
 from converters.export.decoding_time import Grids, decoding_time
 from converters.export.plan import Choices, integer_options, vector_elements
 from converters.onnx import OnnxTarget
-from converters.onnx.plan import fitted, rotates_apart, states_zero_points
+from converters.onnx.plan import fitted, rotates_apart, states_zero_points, widens_stream
 from quantizers.grids.grid import Grid, integer_grid
-from quantizers.model.description import Decoder, in_block
+from quantizers.model.description import EXPERT_PARTS, BlockSpec, Decoder, in_block
 
 # Upper bounds on the graph's own bytes, padding included.
 MODEL_BYTES = 4000
 BLOCK_BYTES = 1500
 ROTATION_BYTES = 500
+TABLES_BYTES = 1500
+NODE_BYTES = 120
 TENSOR_BYTES = 260
 FLOAT_BYTES = 2 * TENSOR_BYTES
 # On two cores with AVX-512, by bits, for groups of at most 32, of 64, and wider.
@@ -28,7 +30,7 @@ def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
     options: dict[tuple[str, ...], dict[Grid | None, int]] = {}
     for name, (rows, columns) in decoder.matrices().items():
         floats = 2 * rows * columns + FLOAT_BYTES
-        fitting = filter(None, (fitted(grid, name, columns, provider) for grid in grids))
+        fitting = filter(None, (fitted(grid, decoder, name, columns, provider) for grid in grids))
         # DirectML looks tokens up in a float16 table, whatever the head is.
         copy = floats if (provider, name) == ("dml", "embedding") else 0
         options[name,] = {None: floats} | {
@@ -37,13 +39,16 @@ def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
             if not copy or decoder.tied
         }
     fixed = _fixed_bytes(decoder, provider)
+    for index, spec in enumerate(decoder.blocks):
+        # On one grid, q, k and v are one product, which decodes faster than three on a CPU.
+        sharing: list[tuple[str, ...]] = [("q", "k", "v")] * (provider == "cpu")
+        sharing += [EXPERT_PARTS] * bool(spec.experts)
+        for parts in sharing:
+            names = tuple(f"{index}.{part}" for part in parts)
+            each = [options.pop((name,)) for name in names]
+            options[names] = {grid: sum(sizes[grid] for sizes in each) for grid in each[0]}
     if provider != "cpu":
         return Choices(options, fixed)
-    # On one grid, q, k and v are one product, which decodes faster than three.
-    for index in range(len(decoder.blocks)):
-        names = tuple(f"{index}.{part}" for part in "qkv")
-        each = [options.pop((name,)) for name in names]
-        options[names] = {grid: sum(sizes[grid] for sizes in each) for grid in each[0]}
     usual = (_builders_file(decoder, *bits) for bits in ((4, 4), (4, 8), (8, 8), (16, 16)))
     speed = decoding_time(decoder, options, _picoseconds, usual, MOST_SLOWDOWN, TIME_WORTH)
     return Choices(options, fixed, speed)
@@ -60,10 +65,23 @@ def file_bytes(decoder: Decoder, kind: str, provider: str, grids: Mapping[str, G
 
 
 def _fixed_bytes(decoder: Decoder, provider: str) -> int:
-    block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder.typical, provider)
-    block += 3 * TENSOR_BYTES * decoder.typical.qkv_bias
-    vectors = vector_elements(decoder) * (4 if provider == "cpu" else 2)
-    return MODEL_BYTES + len(decoder.blocks) * block + vectors
+    block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder, provider)
+    block += 10 * NODE_BYTES * widens_stream(decoder, provider)
+    blocks = sum(block + _feature_bytes(spec) for spec in decoder.blocks)
+    ends = (
+        (decoder.embedding_scale != 1) + (decoder.logit_divisor != 1) + 3 * bool(decoder.logit_cap)
+    )
+    model = MODEL_BYTES + TABLES_BYTES * len(decoder.ropes[1:]) + NODE_BYTES * ends
+    return model + blocks + vector_elements(decoder) * (4 if provider == "cpu" else 2)
+
+
+def _feature_bytes(spec: BlockSpec) -> int:
+    """What a block's graph has beyond Llama's."""
+    biases = 3 * spec.qkv_bias + spec.o_bias + 3 * spec.ffn_bias
+    tensors = biases + 2 * spec.qk_norm + 2 * spec.post_norms + bool(spec.experts)
+    nodes = 7 * spec.qk_norm + 2 * spec.post_norms + 2 * (spec.residual_scale != 1)
+    nodes += 2 + 4 * spec.experts.raw_shares if spec.experts else 0
+    return TENSOR_BYTES * tensors + NODE_BYTES * nodes
 
 
 def _builders_file(decoder: Decoder, block_bits: int, table_bits: int) -> tuple[int, Grids]:

@@ -47,6 +47,29 @@ class SavedGraph:
             return None
         return plain_tensor(array.T if node.op_type == "MatMul" else array)
 
+    def experts(self, node: NodeProto) -> tuple[FileTensor, FileTensor, FileTensor]:
+        """The stacks of gate, up and down."""
+        settings, names = attributes(node), [*node.input, *[""] * 12]
+
+        def stack(place: int) -> NDArray[Any] | None:
+            array = self.constant(names[place])
+            return None if array is None else array.reshape(prod(array.shape[:2]), -1)
+
+        def matrix(place: int, zeros_place: int) -> FileTensor:
+            values, scales = stack(place), stack(place + 1)
+            if values is not None and node.op_type == "MoE":
+                return plain_tensor(values)
+            if values is None or scales is None:
+                raise ValueError(f"the weights of {node.name} are not constants")
+            bits = settings.get("expert_weight_bits", 4)
+            columns = values.shape[1] * 8 // bits
+            width = settings.get("block_size") or columns
+            return _coded(values, scales, stack(zeros_place), bits, width, columns)
+
+        both, down = matrix(2, 11), matrix(4 if node.op_type == "MoE" else 5, 12)
+        rows = np.arange(both.shape[0])
+        return both.taking(rows[::2]), both.taking(rows[1::2]), down
+
     def _array(self, tensor: TensorProto) -> NDArray[Any]:
         shape, paired = list(tensor.dims), tensor.data_type in NIBBLES
         if paired:
@@ -70,21 +93,35 @@ class SavedGraph:
         codes, scales = codes.reshape(count, -1), scales.reshape(count, -1)
         columns = settings["K"] if multiplies else codes.shape[1] * 8 // bits
         kind = self.initializers.get(codes_name, TensorProto()).data_type
-        # Flipping the top bit turns two's complement into a code around the middle.
-        flip = np.uint8(0x88 * (kind == TensorProto.INT4))
-        middle = 0 if kind == TensorProto.UINT4 else 2 ** (bits - 1)
+        return _coded(codes, scales, zeros, bits, width, columns, kind, order)
 
-        def decode(rows: Rows) -> NDArray[Any]:
-            values = unpack_bits(codes[rows] ^ flip, bits)[:, :columns].astype(np.float32)
 
-            def spread(each_group: NDArray[Any]) -> NDArray[Any]:
-                wide = each_group.astype(np.float32)
-                return wide.repeat(width, 1)[:, :columns] if order is None else wide[:, order]
+def _coded(
+    codes: NDArray[Any],
+    scales: NDArray[Any],
+    zeros: NDArray[Any] | None,
+    bits: int,
+    width: int,
+    columns: int,
+    kind: int = TensorProto.UINT8,
+    order: NDArray[Any] | None = None,
+) -> FileTensor:
+    """`kind` is the type of the codes' tensor, and `order` gives each column's group."""
+    # Flipping the top bit turns two's complement into a code around the middle.
+    flip = np.uint8(0x88 * (kind == TensorProto.INT4))
+    middle = 0 if kind == TensorProto.UINT4 else 2 ** (bits - 1)
 
-            if zeros is None:
-                return (values - middle) * spread(scales[rows])
-            points = zeros.reshape(count, -1)[rows]
-            points = unpack_bits(points ^ flip, bits) if points.dtype == np.uint8 else points
-            return (values - spread(points)) * spread(scales[rows])
+    def decode(rows: Rows) -> NDArray[Any]:
+        values = unpack_bits(codes[rows] ^ flip, bits)[:, :columns].astype(np.float32)
 
-        return FileTensor((count, columns), bits, decode, width)
+        def spread(each_group: NDArray[Any]) -> NDArray[Any]:
+            wide = each_group.astype(np.float32)
+            return wide.repeat(width, 1)[:, :columns] if order is None else wide[:, order]
+
+        if zeros is None:
+            return (values - middle) * spread(scales[rows])
+        points = zeros.reshape(len(codes), -1)[rows]
+        points = unpack_bits(points ^ flip, bits) if points.dtype == np.uint8 else points
+        return (values - spread(points)) * spread(scales[rows])
+
+    return FileTensor((len(codes), columns), bits, decode, width)

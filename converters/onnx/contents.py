@@ -15,16 +15,23 @@ from converters.checkpoint.source import Source
 from converters.files import read_json
 from converters.onnx import GENAI_CONFIG
 from converters.onnx.constants import SavedGraph, attributes
+from converters.onnx.experts import SWIGLU
+from converters.onnx.plan import model_type
 from converters.readback import header
 from converters.readback.contents import Contents, FileTensor, in_source_order, plain_tensor
 from converters.readback.header import Claim
 from converters.readback.roles import Step, named_tensors
-from quantizers.model.description import Decoder
+from quantizers.model.description import BlockSpec, Decoder
 
 # Where the gain is among each norm's inputs.
 NORMS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}
 ATTENTIONS = ("GroupQueryAttention", "MultiHeadAttention")
-ACTIVATIONS = ("Sigmoid", "QuickGelu", "Relu")
+EXPERTS = ("MoE", "QMoE")
+ACTIVATIONS = {"Sigmoid": "silu", "QuickGelu": "silu", "Relu": "relu"}
+ACTIVATIONS |= dict.fromkeys(("Gelu", "FastGelu"), "gelu_pytorch_tanh")
+
+# The names of the cosine and sine tables, and whether pairs are interleaved.
+Rotation = tuple[tuple[str, ...], bool]
 
 
 def read_contents(folder: Path, source: Source) -> Contents:
@@ -33,20 +40,23 @@ def read_contents(folder: Path, source: Source) -> Contents:
     context = config["model"]["context_length"]
     tensors = named_tensors(decoder, list(_steps(graph)))
     tensors["embedding"] = _without_padding(tensors["embedding"], decoder.hidden)
-    nodes = graph.model.graph.node
-    claims = [
-        *_config_claims(config, source),
-        *header.config_claims(folder, source),
-        *(claim for node in nodes for claim in _node_claims(node, decoder, context)),
-    ]
-    rotations = list(filter(None, map(_rotation, nodes)))
-    for tables in dict.fromkeys(tables for tables, _ in rotations):
-        claims += header.rotation_claims(
-            "", decoder.typical.rope, context, partial(_second_rows, graph, tables)
-        )
-    if len(pairings := {interleaved for _, interleaved in rotations}) != 1:
+    claims = [*_config_claims(config, source), *header.config_claims(folder, source)]
+    rotations: list[set[Rotation]] = [set() for _ in decoder.blocks]
+    for node, index in _with_blocks(graph, len(decoder.blocks)):
+        claims += _node_claims(node, decoder.blocks[index], context)
+        rotations[index].update(filter(None, [_rotation(node)]))
+    claims += _rotation_claims(graph, decoder, rotations, context)
+    if len(pairings := {interleaved for block in rotations for _, interleaved in block}) != 1:
         raise ValueError("its blocks do not all rotate their queries and keys alike")
     return Contents(in_source_order(decoder, tensors, pairings.pop()), claims, context)
+
+
+def _with_blocks(graph: SavedGraph, count: int) -> Iterator[tuple[NodeProto, int]]:
+    """Each node with its block, which ends at its gate. All beyond belongs to the last."""
+    index = 0
+    for node in graph.model.graph.node:
+        yield node, min(index, count - 1)
+        index += node.op_type in (*ACTIVATIONS, *EXPERTS)
 
 
 def _steps(graph: SavedGraph) -> Iterator[Step]:
@@ -54,10 +64,22 @@ def _steps(graph: SavedGraph) -> Iterator[Step]:
     for node in graph.model.graph.node:
         inputs = [nearest.get(name, frozenset()) for name in node.input]
         found = frozenset() if node.op_type == "Shape" else frozenset().union(*inputs)
-        if step := _step(graph, node, inputs):
+        if node.op_type in EXPERTS:
+            steps = _expert_steps(graph, node, inputs[0])
+            yield from steps
+            found = frozenset(steps[-1:])
+        elif step := _step(graph, node, inputs):
             yield step
             found = frozenset([step])
         nearest |= dict.fromkeys(filter(None, node.output), found)
+
+
+def _expert_steps(graph: SavedGraph, node: NodeProto, x: frozenset[Step]) -> list[Step]:
+    """Those of a dense feed-forward layer, with stacks for matrices."""
+    *readers, down = graph.experts(node)
+    gate, up = (Step("product", [x], stack) for stack in readers)
+    activation = Step("activation", [frozenset([gate])])
+    return [gate, up, activation, Step("product", [frozenset([activation, up])], down)]
 
 
 def _step(graph: SavedGraph, node: NodeProto, inputs: Sequence[frozenset[Step]]) -> Step | None:
@@ -67,7 +89,8 @@ def _step(graph: SavedGraph, node: NodeProto, inputs: Sequence[frozenset[Step]])
     if kind.startswith("Gather") and node.input[1] == "input_ids":
         return Step("lookup", [], graph.matrix(node))
     if kind in NORMS and (gain := graph.constant(node.input[NORMS[kind]])) is not None:
-        return Step("norm", [], plain_tensor(gain))
+        summed = frozenset().union(*inputs[: NORMS[kind]])
+        return Step("norm", [summed], plain_tensor(gain))
     if kind in ATTENTIONS or kind in ACTIVATIONS:
         return Step("attention" if kind in ATTENTIONS else "activation", inputs)
     if kind in ("Add", "Mul") and (fed := inputs[0] | inputs[1]):
@@ -87,7 +110,7 @@ def _without_padding(table: FileTensor, hidden: int) -> FileTensor:
 def _config_claims(config: Mapping[str, Any], source: Source) -> Iterator[Claim]:
     decoder, described, origin = source.decoder, config["model"], "genai_config.json: "
     allowed = {
-        "type": (source.family.architecture.name,),
+        "type": (model_type(source), source.family.model_type),
         "vocab_size": (decoder.vocab,),
         "context_length": header.allowed_contexts(source),
         "hidden_size": (decoder.hidden,),
@@ -104,26 +127,44 @@ def _config_claims(config: Mapping[str, Any], source: Source) -> Iterator[Claim]
     yield Claim(f"{origin}max_length", most, (min(most, described["context_length"]),))
 
 
-def _node_claims(node: NodeProto, decoder: Decoder, context: int) -> Iterator[Claim]:
-    spec, settings, origin = decoder.typical, attributes(node), f"{node.name}: "
+def _node_claims(node: NodeProto, spec: BlockSpec, context: int) -> Iterator[Claim]:
+    settings, origin = attributes(node), f"{node.name}: "
     if node.op_type in NORMS:
-        yield Claim(f"{origin}epsilon", settings.get("epsilon"), (decoder.epsilon,))
+        yield Claim(f"{origin}epsilon", settings.get("epsilon"), (spec.epsilon,))
     if node.op_type in ACTIVATIONS:
-        yield Claim(f"{origin}is a ReLU", node.op_type == "Relu", (spec.activation == "relu",))
+        exact = node.op_type == "Gelu" and settings.get("approximate") != b"tanh"
+        found = "gelu" if exact else ACTIVATIONS[node.op_type]
+        yield Claim(f"{origin}activation", found, (spec.activation,))
     if node.op_type in ATTENTIONS:
-        allowed = {
-            "num_heads": (spec.heads,),
-            "kv_num_heads": (spec.kv_heads,),
-            "scale": (spec.head_size**-0.5, 0.0),
-            "softcap": (0.0,),
-        }
-        yield from header.stated_claims(origin, settings, allowed)
+        heads = {"num_heads": (spec.heads,), "kv_num_heads": (spec.kv_heads,)}
+        yield from header.stated_claims(origin, settings, heads)
+        # An attribute that is absent or 0 stands for the usual scale, and for no cap.
+        yield Claim(f"{origin}scale", settings.get("scale") or spec.head_size**-0.5, (spec.scale,))
+        yield Claim(f"{origin}softcap", settings.get("softcap", 0.0), (spec.score_cap or 0.0,))
         window = max(0, settings.get("local_window_size", 0))
         yield header.reach_claim(node.name, window, context, spec)
+    if node.op_type in EXPERTS and spec.experts:
+        right = {"k": spec.experts.used, "normalize_routing_weights": 1, **SWIGLU}
+        for key, value in (right | {"activation_type": b"swiglu"}).items():
+            yield Claim(f"{origin}{key}", settings.get(key), (value,))
 
 
-def _rotation(node: NodeProto) -> tuple[tuple[str, ...], bool] | None:
-    """The names of its cosine and sine tables, and whether its pairs are interleaved."""
+def _rotation_claims(
+    graph: SavedGraph, decoder: Decoder, rotations: Sequence[set[Rotation]], context: int
+) -> Iterator[Claim]:
+    seen = set()
+    for index, (spec, found) in enumerate(zip(decoder.blocks, rotations, strict=True)):
+        yield Claim(f"block {index} rotates", bool(found), (bool(spec.rope.size),))
+        for tables, _ in sorted(found):
+            if spec.rope.size and (tables, spec.rope) not in seen:
+                seen.add((tables, spec.rope))
+                second_rows = partial(_second_rows, graph, tables)
+                yield from header.rotation_claims(
+                    f"block {index}: ", spec.rope, context, second_rows
+                )
+
+
+def _rotation(node: NodeProto) -> Rotation | None:
     if node.op_type == "RotaryEmbedding":
         tables = node.input[2:4] if node.domain else node.input[1:3]
         return tuple(tables), bool(attributes(node).get("interleaved"))

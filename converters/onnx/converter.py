@@ -6,34 +6,47 @@ from typing import Any
 
 from converters.checkpoint.source import Source
 from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
-from converters.errors import InputError
 from converters.export.context import STALE_CACHE, with_right_context
 from converters.export.plan import FilePlan, type_names
 from converters.export.tokenizer_files import special_ids, write_json, write_tokenizer
 from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.choices import choices, file_bytes
-from converters.onnx.plan import integer_plan
+from converters.onnx.plan import check_provider, integer_plan, model_type, widens_stream
 from converters.onnx.tokenizer import tokenizer_spec
 from converters.readback.contents import Contents
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.description import Decoder
 
+FLOAT16_PRODUCTS = (
+    "Models with post-norms can overflow float16. The residual stream is kept in float32, but the "
+    "products are not: run quantkiln validate on the GPU itself."
+)
+
 
 class OnnxConverter(Converter[OnnxTarget]):
-    features = ("window", "qkv_bias", "activation relu", *ROPE_FEATURES)
+    features = (
+        *("window", "window by block", "rope by block", *ROPE_FEATURES),
+        *("qkv_bias", "o_bias", "ffn_bias", "qk_norm", "post_norms"),
+        *("activation relu", "activation gelu_pytorch_tanh", "experts", "experts.raw_shares"),
+        *("attention_scale", "score_cap", "residual_scale"),
+        *("embedding_scale", "logit_divisor", "logit_cap"),
+    )
+
+    def lacks(self, source: Source) -> list[str]:
+        """MoE's only gate is SiLU."""
+        gates = {spec.activation for spec in source.decoder.blocks if spec.experts} - {"silu"}
+        return [*super().lacks(source), *(f"experts with {gate}" for gate in sorted(gates))]
 
     def plan(self, source: Source, target: OnnxTarget, companion: Companion | None) -> FilePlan:
         decoder, kind, dml = source.decoder, target.type, target.provider == "dml"
-        if (head_size := decoder.typical.head_size) % 8:
-            raise InputError(
-                f"onnxruntime's attention needs a head size that is a multiple of 8, not "
-                f"{head_size}. Choose another format."
-            )
+        check_provider(decoder, target.provider)
         plan = integer_plan(decoder, target) if kind and target.quantized else FilePlan({})
         engine = "DirectML" if dml else "onnxruntime-genai"
         plan = with_right_context(plan, decoder, engine, not dml, STALE_CACHE, target.long_context)
         if kind == "fp32" or target.provider != "cpu":
             plan = replace(plan, in_float16=() if kind == "fp32" else tuple(decoder.shapes()))
+        if widens_stream(decoder, target.provider):
+            plan = replace(plan, warnings=(*plan.warnings, FLOAT16_PRODUCTS))
         if not kind:
             return replace(plan, choices=choices(decoder, target))
         size = file_bytes(decoder, kind, target.provider, plan.grids)
@@ -54,10 +67,7 @@ class OnnxConverter(Converter[OnnxTarget]):
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
         write_tokenizer(folder, source, tokenizer_spec(source))
-        described = {
-            "type": source.family.architecture.name,
-            "context_length": source.decoder.context,
-        }
+        described = {"type": model_type(source), "context_length": source.decoder.context}
         write_json(folder / GENAI_CONFIG, {"model": described | special_ids(source)})
         return True
 

@@ -6,20 +6,24 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from converters.export.tensors import Tensors, as_float
 from converters.onnx.builder import Builder
-from converters.onnx.plan import rotates_apart
+from converters.onnx.experts import mix_experts
+from converters.onnx.plan import rotates_apart, widens_stream
 from converters.onnx.weights import look_up, multiply, store
 from quantizers.grids.grid import Quantized, Stored, join_rows
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.description import BlockSpec, Decoder, Rope
 
 OPSET = 21
 IR_VERSION = 10
+ACTIVATIONS = {"relu": "Relu", "gelu_pytorch_tanh": "FastGelu"}
 
 
 def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelProto:
-    apart = rotates_apart(decoder.typical, graph.provider)
+    apart, wide = rotates_apart(decoder, graph.provider), widens_stream(decoder, graph.provider)
     shapes = decoder.shapes()
     last_positions, total_length = _lengths(graph)
-    rotation = _rotation(graph, decoder, last_positions)
+    tables = {
+        rope: _rotation(graph, rope, decoder.context, last_positions) for rope in decoder.ropes
+    }
 
     def vector(*names: str) -> str:
         joined = join_rows([tensors(name) for name in names])
@@ -43,51 +47,88 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
             products.append(product)
         return products
 
-    def add_and_norm(stream: str, update: str | None, gain: str) -> tuple[str, str]:
+    def widened(x: str) -> str:
+        """In the type of the residual stream."""
+        return graph.op("Cast", x, to=TensorProto.FLOAT) if wide else x
+
+    def norm(x: str, gain: str) -> str:
+        return graph.op("SimplifiedLayerNormalization", x, gain, epsilon=decoder.epsilon, axis=-1)
+
+    def add_and_norm(stream: str, update: str | None, name: str) -> tuple[str, str]:
         """The normalised sum, and the sum."""
+        gain = widened(vector(name))
         if update is None:
-            kind = "SimplifiedLayerNormalization"
-            return graph.op(kind, stream, vector(gain), epsilon=decoder.epsilon, axis=-1), stream
-        outputs = [f"{gain}.output", "", "", f"{gain}.input"]
-        kind = "SkipSimplifiedLayerNormalization"
-        graph.op(kind, stream, update, vector(gain), outputs=outputs, epsilon=decoder.epsilon)
-        return outputs[0], outputs[3]
+            x = norm(stream, gain)
+        else:
+            kind, outputs = (
+                "SkipSimplifiedLayerNormalization",
+                [f"{name}.output", "", "", f"{name}.input"],
+            )
+            x = graph.op(kind, stream, update, gain, outputs=outputs, epsilon=decoder.epsilon)
+            stream = outputs[3]
+        return graph.op("Cast", x, to=graph.element) if wide else x, stream
+
+    def as_update(output: str, spec: BlockSpec, post_norm: str) -> str:
+        output = widened(output)
+        if spec.post_norms:
+            output = norm(output, widened(vector(post_norm)))
+        return _times(graph, output, spec.residual_scale, wide)
+
+    def norm_heads(x: str, spec: BlockSpec, heads: int, name: str) -> str:
+        each = graph.op("Reshape", x, graph.constant([0, -1, spec.head_size]))
+        joined = graph.constant([0, -1, heads * spec.head_size])
+        return graph.op("Reshape", norm(each, vector(name)), joined)
 
     def rotate(x: str, spec: BlockSpec, heads: int) -> str:
         partly = spec.rope.size < spec.head_size  # 0 stands for the whole head
         return graph.op(
             "RotaryEmbedding",
-            *(x, "position_ids", *rotation),
+            *(x, "position_ids", *tables[spec.rope]),
             interleaved=int(spec.rope.interleaved),
             num_heads=heads * partly,
             rotary_embedding_dim=spec.rope.size * partly,
         )
 
     def attention(x: str, spec: BlockSpec, index: int) -> str:
-        q, k, v = (*linear(x, *(f"{index}.{part}" for part in "qkv")), "", "")[:3]
-        if apart:
+        names = [f"{index}.{part}" for part in "qkv"]
+        q, k, v = (*linear(x, *names), "", "")[:3]
+        if spec.qk_norm:
+            if not k:
+                widths = graph.constant([shapes[name][0] for name in names])
+                graph.op("Split", q, widths, outputs=[f"{name}.output" for name in names], axis=-1)
+                q, k, v = graph.nodes[-1].output
+            q = norm_heads(q, spec, spec.heads, f"{index}.q_norm")
+            k = norm_heads(k, spec, spec.kv_heads, f"{index}.k_norm")
+        rotates = bool(spec.rope.size) and not apart
+        if spec.rope.size and apart:
             q, k = rotate(q, spec, spec.heads), rotate(k, spec, spec.kv_heads)
         windowed = spec.window and graph.provider != "dml"
         mixed = graph.op(
             "GroupQueryAttention",
             *(q, k, v, f"past_key_values.{index}.key", f"past_key_values.{index}.value"),
-            *(last_positions, total_length, *(() if apart else rotation)),
+            *(last_positions, total_length, *(tables[spec.rope] if rotates else ())),
             outputs=[f"{index}.mixed", f"present.{index}.key", f"present.{index}.value"],
             num_heads=spec.heads,
             kv_num_heads=spec.kv_heads,
-            scale=spec.head_size**-0.5,
+            scale=spec.scale,
+            softcap=spec.score_cap and float(spec.score_cap),
             local_window_size=spec.window if windowed else -1,
-            do_rotary=int(not apart),
-            rotary_interleaved=int(spec.rope.interleaved and not apart),
+            do_rotary=int(rotates),
+            rotary_interleaved=int(spec.rope.interleaved and rotates),
         )
         return linear(mixed, f"{index}.o")[0]
 
     def feed_forward(x: str, spec: BlockSpec, index: int) -> str:
+        if spec.experts:
+            router = graph.op("Transpose", vector(f"{index}.router"), perm=[1, 0])
+            return mix_experts(
+                graph, x, graph.op("MatMul", x, router), spec.experts, index, tensors
+            )
         (gate,), (up,) = linear(x, f"{index}.gate"), linear(x, f"{index}.up")
-        if spec.activation == "relu":
-            activated = graph.op("Relu", gate)
-        else:
+        if spec.activation == "silu":
             activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
+        else:
+            activated = graph.op(ACTIVATIONS[spec.activation], gate)
         return linear(graph.op("Mul", activated, up), f"{index}.down")[0]
 
     head = table = tensors("embedding")
@@ -95,16 +136,21 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
     if graph.provider == "dml" and isinstance(table, Quantized):
         table, shared = table.dequantize(), False
     values = store(graph, "embedding", table)
-    stream, update = look_up(graph, "input_ids", table, values), None
+    rows = widened(look_up(graph, "input_ids", table, values))
+    stream, update = _times(graph, rows, decoder.embedding_scale, wide), None
     for index, spec in enumerate(decoder.blocks):
         x, stream = add_and_norm(stream, update, f"{index}.attn_norm")
-        x, stream = add_and_norm(stream, attention(x, spec, index), f"{index}.ffn_norm")
-        update = feed_forward(x, spec, index)
+        update = as_update(attention(x, spec, index), spec, f"{index}.attn_post_norm")
+        x, stream = add_and_norm(stream, update, f"{index}.ffn_norm")
+        update = as_update(feed_forward(x, spec, index), spec, f"{index}.ffn_post_norm")
     x, _ = add_and_norm(stream, update, "final_norm")
     if not shared:
         head = head if decoder.tied else tensors("head")
         values = store(graph, "head", head)
-    multiply(graph, x, head, values)
+    cap = decoder.logit_cap
+    scores = _times(graph, multiply(graph, x, head, values), 1 / decoder.logit_divisor / (cap or 1))
+    if cap:
+        _times(graph, graph.op("Tanh", scores), cap)
     graph.nodes[-1].output[0] = "logits"
 
     inputs, outputs = _interface(decoder, graph.element, apart)
@@ -114,6 +160,11 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
         ir_version=IR_VERSION,
         producer_name="quantkiln",
     )
+
+
+def _times(graph: Builder, x: str, factor: float, wide: bool = False) -> str:
+    dtype = np.float32 if wide else helper.tensor_dtype_to_np_dtype(graph.element)
+    return x if factor == 1 else graph.op("Mul", x, graph.constant(factor, dtype))
 
 
 def _lengths(graph: Builder) -> tuple[str, str]:
@@ -128,9 +179,8 @@ def _lengths(graph: Builder) -> tuple[str, str]:
     return last, graph.op("Cast", width, to=TensorProto.INT32)
 
 
-def _rotation(graph: Builder, decoder: Decoder, last_positions: str) -> list[str]:
+def _rotation(graph: Builder, rope: Rope, context: int, last_positions: str) -> list[str]:
     """The cosine and sine tables. They are computed when the model loads, not stored."""
-    rope = decoder.typical.rope
 
     def number(value: ArrayLike) -> str:
         return graph.constant(value, np.float32)
@@ -143,9 +193,9 @@ def _rotation(graph: Builder, decoder: Decoder, last_positions: str) -> list[str
         return [graph.op("Cast", wave, to=graph.element) for wave in waves]
 
     short = number(rope.frequencies(0).numpy())
-    if not rope.long_divisors or decoder.context <= rope.short_context:
-        return tables(short, number(decoder.context))
-    long = number(rope.frequencies(decoder.context).numpy())
+    if not rope.long_divisors or context <= rope.short_context:
+        return tables(short, number(context))
+    long = number(rope.frequencies(context).numpy())
     # Not the mask's width: under graph capture that is the whole context from the start.
     last = graph.op("ReduceMax", last_positions, keepdims=0)
     is_long = graph.op("Greater", last, graph.constant(rope.short_context - 1, np.int32))
@@ -154,7 +204,7 @@ def _rotation(graph: Builder, decoder: Decoder, last_positions: str) -> list[str
         length = graph.op("Add", graph.op("Cast", last, to=TensorProto.FLOAT), number(1))
         return tables(graph.op("Where", is_long, long, short), length)
     # A GPU only chooses between tables that were made at load.
-    length = number(decoder.context)
+    length = number(context)
     pairs = zip(tables(long, length), tables(short, length), strict=True)
     return [graph.op("Where", is_long, *pair) for pair in pairs]
 

@@ -1,5 +1,9 @@
 """The grid of each matrix in an ONNX model."""
 
+from math import gcd
+
+from converters.checkpoint.source import Source
+from converters.errors import InputError
 from converters.export.plan import FilePlan, grid_name, substitutions
 from converters.onnx import OnnxTarget
 from converters.target import DEFAULT_GROUP
@@ -7,10 +11,32 @@ from quantizers.grids.grid import Grid, integer_grid
 from quantizers.model.description import BlockSpec, Decoder
 
 SMALLEST_GROUP = 16
+# Any other family is a plain `decoder`: the runtime refuses some names, and expects images under
+# others. Under `phi3` it also reads a sequence again at longrope's switch.
+OWN_MODEL_TYPES = ("llama", "chatglm", "phi3")
+
+
+def model_type(source: Source) -> str:
+    name = source.family.architecture.name
+    return name if name in OWN_MODEL_TYPES else "decoder"
+
+
+def check_provider(decoder: Decoder, provider: str) -> None:
+    if (head_size := decoder.typical.head_size) % 8:
+        raise InputError(
+            f"onnxruntime's attention needs a head size that is a multiple of 8, not "
+            f"{head_size}. Choose another format."
+        )
+    cure = "Choose provider: cpu or cuda, or another format."
+    if provider == "dml" and any(spec.experts for spec in decoder.blocks):
+        raise InputError(f"DirectML has no operator for this model's experts. {cure}")
+    if provider == "dml" and any(spec.score_cap for spec in decoder.blocks):
+        raise InputError(f"DirectML's attention ignores this model's cap on its scores. {cure}")
 
 
 def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
     grids, changes, provider = {}, {}, target.provider
+    of_experts = set()
     group, symmetric = target.group_size or DEFAULT_GROUP, target.symmetric is not False
     for name, (_, columns) in decoder.matrices().items():
         if provider == "dml" and name == "embedding" and not decoder.tied:
@@ -18,11 +44,20 @@ def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
         # At 4 bits a head would cause about as much error as all the blocks together.
         bits = 8 if target.type == "int8" or name == decoder.head else 4
         wanted = integer_grid(bits, group, symmetric)
-        stored = fitted(wanted, name, columns, provider)
-        changes[name] = (columns, grid_name(wanted), grid_name(stored) if stored else "fp16")
+        stored = fitted(wanted, decoder, name, columns, provider)
+        change = grid_name(wanted), grid_name(stored) if stored else "fp16"
+        if not decoder.experts_in(name):
+            changes[name] = (columns, *change)
+        elif stored != wanted:
+            of_experts.add(change)
         if stored:
             grids[name] = stored
     warnings = list(substitutions(changes))
+    warnings += [
+        f"QMoE on {provider} is not made for {asked} in experts of this shape: "
+        f"they take {taken} instead."
+        for asked, taken in sorted(of_experts)
+    ]
     if provider == "dml" and decoder.tied:
         warnings.append(
             "DirectML cannot look up quantized rows: the embedding is also kept in fp16."
@@ -30,9 +65,17 @@ def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
     return FilePlan(grids, tuple(warnings))
 
 
-def rotates_apart(spec: BlockSpec, provider: str) -> bool:
+def rotates_apart(decoder: Decoder, provider: str) -> bool:
     """Whether RoPE needs nodes of its own, and so `position_ids`, as attention cannot do it."""
-    return provider == "dml" or bool(spec.rope.size % 16 or spec.head_size % 16)
+    return provider == "dml" or any(s.rope.size % 16 or s.head_size % 16 for s in decoder.blocks)
+
+
+def widens_stream(decoder: Decoder, provider: str) -> bool:
+    """Whether a float16 graph keeps its residual stream in float32.
+
+    The gains of post-norms take Gemma's past float16's range.
+    """
+    return provider != "cpu" and any(spec.post_norms for spec in decoder.blocks)
 
 
 def states_zero_points(name: str, provider: str) -> bool:
@@ -40,16 +83,37 @@ def states_zero_points(name: str, provider: str) -> bool:
     return provider == "dml" or (provider, name) == ("cuda", "embedding")
 
 
-def fitted(grid: Grid, name: str, columns: int, provider: str) -> Grid | None:
+def fitted(grid: Grid, decoder: Decoder, name: str, columns: int, provider: str) -> Grid | None:
     """DirectML allows no padding, neither of the last group nor of a row's 4-bit zero points.
 
     CUDA's lookup, too, reads the zero points as one unpadded run.
     """
+    if decoder.experts_in(name):
+        return _fitted_to_experts(grid, decoder.spec_of(name), provider)
     if provider != "dml" and (provider, name, grid.bits) != ("cuda", "embedding", 4):
         return grid
+    return _dividing(grid, grid.width(columns), columns, 8 // grid.bits, SMALLEST_GROUP)
+
+
+def _fitted_to_experts(grid: Grid, spec: BlockSpec, provider: str) -> Grid | None:
+    """QMoE has one grid for gate, up and down, whose groups must fill the rows of all three.
+
+    Otherwise the CPU expands an expert for each token.
+    """
+    columns = gcd(spec.hidden, spec.ffn)
     group = grid.width(columns)
-    while columns % (group * 8 // grid.bits):
+    if provider == "cpu":
+        return _dividing(grid, group, columns, 1, SMALLEST_GROUP)
+    # CUDA has tiles of 64 columns, groups of 32 to 128, and zero points from 64 on.
+    least, together = (64, 8 // grid.bits) if grid.offset else (32, 1)
+    group = min(max(group, least), 128)
+    return None if columns % 64 else _dividing(grid, group, columns, together, least)
+
+
+def _dividing(grid: Grid, group: int, columns: int, together: int, least: int) -> Grid | None:
+    """With `group` halved until runs of `together` groups fill a row."""
+    while columns % (group * together):
         group //= 2
-        if group < SMALLEST_GROUP:
+        if group < least:
             return None
     return Grid(grid.levels, group, grid.offset)

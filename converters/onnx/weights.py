@@ -33,10 +33,7 @@ def store(graph: Builder, name: str, matrix: Stored) -> list[str]:
     if not isinstance(matrix, Quantized):
         return [graph.weight(name, as_float(name, matrix, graph.storage).numpy())]
     codes = graph.weight(f"{name}.codes", pack_codes(matrix))
-    scales = graph.weight(f"{name}.scales", matrix.scales.numpy())
-    if graph.compute != torch.float16:
-        # Folded when the model loads; float32 in the file would cost half a bit a weight.
-        scales = graph.op("Cast", scales, to=graph.element)
+    scales = widen_scales(graph, graph.weight(f"{name}.scales", matrix.scales.numpy()))
     if matrix.offsets is None and not states_zero_points(name, graph.provider):
         return [codes, scales]
     return [codes, scales, graph.weight(f"{name}.zero_points", pack_zero_points(matrix))]
@@ -44,7 +41,7 @@ def store(graph: Builder, name: str, matrix: Stored) -> list[str]:
 
 def multiply(graph: Builder, x: str, matrix: Stored, values: list[str]) -> str:
     if not isinstance(matrix, Quantized):
-        weight = graph.op("Transpose", _widen(graph, values[0]), perm=[1, 0])
+        weight = graph.op("Transpose", widen(graph, values[0]), perm=[1, 0])
         return graph.op("MatMul", x, weight)
     rows, columns = matrix.codes.shape
     return graph.op(
@@ -61,7 +58,7 @@ def multiply(graph: Builder, x: str, matrix: Stored, values: list[str]) -> str:
 
 def look_up(graph: Builder, ids: str, matrix: Stored, values: list[str]) -> str:
     if not isinstance(matrix, Quantized):
-        return _widen(graph, graph.op("Gather", values[0], ids))
+        return widen(graph, graph.op("Gather", values[0], ids))
     rows, columns = matrix.codes.shape
     table = graph.op("Reshape", values[0], graph.constant([rows, -1]))
     found = graph.op(
@@ -79,5 +76,10 @@ def look_up(graph: Builder, ids: str, matrix: Stored, values: list[str]) -> str:
     return graph.op("Slice", found, *(graph.constant([bound]) for bound in (0, columns, -1)))
 
 
-def _widen(graph: Builder, value: str) -> str:
+def widen_scales(graph: Builder, scales: str) -> str:
+    """Folded when the model loads; float32 in the file would cost half a bit a weight."""
+    return scales if graph.compute == torch.float16 else graph.op("Cast", scales, to=graph.element)
+
+
+def widen(graph: Builder, value: str) -> str:
     return value if graph.storage == graph.compute else graph.op("Cast", value, to=graph.element)

@@ -13,7 +13,7 @@ from converters.export.tokenizer_files import special_ids, write_json
 from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
-from converters.onnx.plan import rotates_apart
+from converters.onnx.plan import model_type, rotates_apart
 
 MODEL_FILE = "model.onnx"
 # The engine allocates its cache for this many tokens unless the caller asks otherwise.
@@ -33,11 +33,11 @@ def write(folder: Path, source: Source, target: OnnxTarget, tensors: Tensors) ->
 
 def _genai_config(source: Source, provider: str) -> dict[str, Any]:
     decoder, spec = source.decoder, source.decoder.typical
-    inputs = ["input_ids", "attention_mask"] + ["position_ids"] * rotates_apart(spec, provider)
+    inputs = ["input_ids", "attention_mask"] + ["position_ids"] * rotates_apart(decoder, provider)
     options = [] if provider == "cpu" else [{provider: PROVIDER_OPTIONS[provider]}]
     return {
         "model": {
-            "type": source.family.architecture.name,
+            "type": model_type(source),
             "vocab_size": decoder.vocab,
             "context_length": decoder.context,
             **special_ids(source),
