@@ -30,6 +30,9 @@ def compress(
     mode = nncf.CompressWeightsMode(
         f"{target.type}_{'asym' if target.symmetric is False else 'sym'}"
     )
+    routers = nncf.IgnoredScope(patterns=[r".*\.router/MatMul"], validate=False)
     model = ov.Core().read_model(float_path)
-    model = nncf.compress_weights(model, mode=mode, advanced_parameters=advanced, **options)
+    model = nncf.compress_weights(
+        model, mode=mode, ignored_scope=routers, advanced_parameters=advanced, **options
+    )
     ov.save_model(model, path, compress_to_fp16=False)

@@ -1,6 +1,7 @@
 """The constants of a saved OpenVINO graph, decoded row by row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -27,38 +28,40 @@ def small_constant(node: ov.Node) -> NDArray[np.float32] | None:
 
 
 def matrix(node: ov.Node) -> FileTensor | None:
-    """What a decompression pattern gives. None if it is none."""
+    """What a decompression pattern gives, with experts stacked by rows. None if it is none."""
     origin, shape = _origin(node), node.get_output_partial_shape(0)
-    if origin.get_type_name() != "Constant" or shape.is_dynamic or len(shape) != 2:
+    if origin.get_type_name() != "Constant" or shape.is_dynamic or len(shape) not in (2, 3):
         return None
-    decode, (count, columns) = _decoder(node), shape.to_shape()
-    bits = origin.get_element_type().bitwidth
-    return FileTensor((count, columns), bits, lambda rows: decode(rows).reshape(-1, columns))
+    *counts, columns = shape.to_shape()
+    decode, bits = _decoder(node, len(counts)), origin.get_element_type().bitwidth
+    return FileTensor((prod(counts), columns), bits, lambda rows: decode(rows).reshape(-1, columns))
 
 
-def _decoder(node: ov.Node) -> Callable[[Rows], NDArray[Any]]:
-    """Every tensor of the pattern has the matrix's rows as its first axis, or is one number."""
+def _decoder(node: ov.Node, axes: int) -> Callable[[Rows], NDArray[Any]]:
+    """Every tensor of the pattern has the matrix's rows as its first `axes`, or is one number."""
     kind = node.get_type_name()
     if kind == "Constant":
-        return lambda rows: _rows(node, rows)
-    first = _decoder(inputs_of(node)[0])
+        return lambda rows: _rows(node, axes, rows)
+    first = _decoder(inputs_of(node)[0], axes)
     if kind not in ARITHMETIC:
         return first
-    second = _decoder(inputs_of(node)[1])
+    second = _decoder(inputs_of(node)[1], axes)
     return lambda rows: ARITHMETIC[kind](first(rows), second(rows))
 
 
-def _rows(constant: ov.Node, rows: Rows) -> NDArray[Any]:
-    kind, (count, *rest) = constant.get_element_type(), list(constant.shape) or [1]
+def _rows(constant: ov.Node, axes: int, rows: Rows) -> NDArray[Any]:
+    kind, shape = constant.get_element_type(), list(constant.shape)
+    count, rest = prod(shape[:axes]), shape[axes:]
     if count == 1:
         return _floats(constant)
     if kind == ov.Type.bf16:
-        return (constant.data.view(np.uint16)[rows].astype(np.uint32) << 16).view(np.float32)
+        halves = constant.data.view(np.uint16).reshape(count, *rest)[rows]
+        return (halves.astype(np.uint32) << 16).view(np.float32)
     if kind in (ov.Type.f32, ov.Type.f16, ov.Type.i8, ov.Type.u8):
-        return constant.data[rows].astype(np.float32)
+        return constant.data.reshape(count, *rest)[rows].astype(np.float32)
     if kind not in (ov.Type.i4, ov.Type.u4, ov.Type.nf4):
         raise ValueError(f"it has weights of the type {kind.get_type_name()}")
-    packed, width = constant.data.view(np.uint8), int(np.prod(rest))
+    packed, width = constant.data.view(np.uint8), prod(rest)
     if width % 2:  # zero points, which are few
         codes = unpack_bits(packed, 4)[: count * width].reshape(count, width)[rows]
     else:
@@ -76,11 +79,13 @@ def _floats(constant: ov.Node) -> NDArray[np.float32]:
     return np.asarray(constant.get_data(dtype=np.float32, copy=True), np.float32)
 
 
-def matrix_constants(model: ov.Model) -> list[ov.Node]:
-    """The constant behind each product and each lookup of token ids."""
-    ports = ((node, PORTS.get(node.get_type_name())) for node in model.get_ordered_ops())
-    origins = (_origin(inputs_of(node)[port]) for node, port in ports if port is not None)
-    return [each for each in origins if each.get_type_name() == "Constant" and len(each.shape) > 1]
+def matrix_constants(model: ov.Model) -> Iterator[tuple[ov.Node, bool]]:
+    """The constant behind each product and each lookup of token ids, and whether it has groups."""
+    for node in model.get_ordered_ops():
+        if (port := PORTS.get(node.get_type_name())) is not None:
+            origin = _origin(inputs_of(node)[port])
+            if origin.get_type_name() == "Constant" and len(origin.shape) > 1:
+                yield origin, len(origin.shape) > len(node.get_input_partial_shape(port))
 
 
 def _origin(node: ov.Node) -> ov.Node:
@@ -92,12 +97,12 @@ def _origin(node: ov.Node) -> ov.Node:
 def matrix_types(path: Path) -> dict[str, str]:
     """Such as `int4_sym_g32`, by the constants' names."""
 
-    def type_name(constant: ov.Node) -> str:
+    def type_name(constant: ov.Node, grouped: bool) -> str:
         kind = constant.get_element_type()
         if kind.is_real():
             return f"fp{kind.bitwidth}"
-        group = f"_g{constant.shape[2]}" if len(constant.shape) == 3 else ""
+        group = f"_g{constant.shape[-1]}" if grouped else ""
         return f"int{kind.bitwidth}_{'sym' if kind.is_signed() else 'asym'}{group}"
 
     constants = matrix_constants(ov.Core().read_model(path))
-    return {constant.get_friendly_name(): type_name(constant) for constant in constants}
+    return {each.get_friendly_name(): type_name(each, grouped) for each, grouped in constants}

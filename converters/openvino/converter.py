@@ -23,7 +23,13 @@ LIBRARY_BYTES = 900_000_000
 
 
 class OpenVinoConverter(Converter[OpenVinoTarget]):
-    features = ("window", "qkv_bias", "activation relu", *ROPE_FEATURES)
+    features = (
+        *("window", "window by block", "rope by block", *ROPE_FEATURES),
+        *("qkv_bias", "o_bias", "ffn_bias", "qk_norm", "post_norms"),
+        *("attention_scale", "score_cap", "activation relu", "activation gelu_pytorch_tanh"),
+        *("embedding_scale", "residual_scale", "logit_divisor", "logit_cap"),
+        *("experts", "experts.raw_shares"),
+    )
 
     def plan(self, source: Source, target: OpenVinoTarget, companion: Companion | None) -> FilePlan:
         decoder, engine = source.decoder, "openvino-genai"

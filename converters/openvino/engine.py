@@ -131,7 +131,7 @@ class OpenVinoText:
 
 def _check_for_npu(folder: Path) -> None:
     constants = matrix_constants(ov.Core().read_model(folder / MODEL_FILE))
-    widths = [each.shape[-1] for each in constants if each.get_element_type().bitwidth == 4]
+    widths = [each.shape[-1] for each, _ in constants if each.get_element_type().bitwidth == 4]
     if unfit := [width for width in widths if width % SMALLEST_GROUP["npu"]]:
         raise InputError(
             f"{folder} has 4-bit groups of {unfit[0]}, which the NPU plugin does not compile. "

@@ -1,25 +1,30 @@
 """The decoder as a stateful OpenVINO model.
 
-The plugins and openvino-genai find attention, RoPE and RMSNorm by the shape of their subgraphs,
-so an equivalent arrangement of the same operations can be much slower. Tests check that each
-of them is found.
+The plugins and openvino-genai find attention, RoPE, RMSNorm and experts by the shape of their
+subgraphs, so an equivalent arrangement of the same operations can be much slower. Tests check that
+each of them is found.
 """
 
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import torch
 from openvino.op.util import Variable, VariableInfo
+from openvino.utils.node_factory import NodeFactory
 
 from converters.export.tensors import Tensors, as_float
 from converters.openvino.weights import Keep, matrix_node
-from quantizers.model.description import BlockSpec, Decoder, Rope
+from quantizers.model.description import BlockSpec, Decoder, Experts, Rope
 
 MASKED = float(np.finfo(np.float16).min)
 HEADS_FIRST = (0, 2, 1, 3)
-ACTIVATIONS = {"silu": ops.swish, "relu": ops.relu}
+ACTIVATIONS = {
+    "silu": ops.swish,
+    "relu": ops.relu,
+    "gelu_pytorch_tanh": partial(ops.gelu, approximation_mode="TANH"),
+}
 
 
 def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
@@ -28,34 +33,33 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
     )
     beam_idx = _input("beam_idx", 1, ov.Type.i32)
     batch = ops.gather(ops.shape_of(input_ids), _ints(0), 0)
-    window = decoder.typical.window
-    masking = partial(_window_mask, window) if window else _mask
-    mask = masking(input_ids, attention_mask)
-    rotation = _rotation(decoder.typical.rope, position_ids)
+    mask_for = cache(partial(_mask, input_ids, attention_mask))
+    rotations = {rope: _rotation(rope, position_ids) for rope in decoder.ropes}
     sinks = []
 
-    def vector(name: str) -> ov.Node:
+    def exact(name: str, *shape: int) -> ov.Node:
         values = as_float(name, tensors(name), torch.float32).numpy()
-        return ops.constant(values.reshape(1, 1, -1), name=name)
+        return ops.constant(values.reshape(shape), name=name)
 
-    def linear(x: ov.Node, name: str) -> ov.Node:
-        weight = matrix_node(name, tensors(name), keep)
-        return ops.matmul(x, weight, False, True, name=f"{name}/MatMul")
+    def linear(x: ov.Node, name: str, biased: bool = False) -> ov.Node:
+        experts = decoder.experts_in(name)
+        weight = matrix_node(name, tensors(name), keep, [experts.count] if experts else [])
+        product = ops.matmul(x, weight, False, True, name=f"{name}/MatMul")
+        return ops.add(product, exact(f"{name}_bias", 1, 1, -1)) if biased else product
 
-    def norm(x: ov.Node, gain: str) -> ov.Node:
-        mean_square = ops.reduce_mean(ops.power(x, _scalar(2, 3)), _ints(-1), keep_dims=True)
-        root = ops.sqrt(ops.add(mean_square, _scalar(decoder.epsilon, 3)))
-        return ops.multiply(vector(gain), ops.multiply(x, ops.divide(_scalar(1, 3), root)))
+    def norm(x: ov.Node, gain: str, rank: int = 3) -> ov.Node:
+        mean_square = ops.reduce_mean(ops.power(x, _scalar(2, rank)), _ints(-1), keep_dims=True)
+        root = ops.sqrt(ops.add(mean_square, _scalar(decoder.epsilon, rank)))
+        normed = ops.multiply(x, ops.divide(_scalar(1, rank), root))
+        return ops.multiply(exact(gain, *[1] * (rank - 1), -1), normed)
 
-    def heads(x: ov.Node, spec: BlockSpec, name: str, count: int) -> ov.Node:
-        projected = linear(x, name)
-        if spec.qkv_bias:
-            projected = ops.add(projected, vector(f"{name}_bias"))
+    def heads(x: ov.Node, spec: BlockSpec, name: str, count: int, normed: bool) -> ov.Node:
+        projected = linear(x, name, spec.qkv_bias)
         split = ops.reshape(projected, _ints(0, 0, count, spec.head_size), special_zero=True)
+        split = norm(split, f"{name}_norm", 4) if normed else split
         return ops.transpose(split, _ints(*HEADS_FIRST))
 
     def cached(new: ov.Node, spec: BlockSpec, index: int, part: str) -> ov.Node:
-        """Everything so far, with one copy for each query head."""
         info = VariableInfo()
         info.variable_id = f"past_key_values.{index}.{part}present.{index}.{part}"
         info.data_shape = ov.PartialShape([-1, spec.kv_heads, -1, spec.head_size])
@@ -65,34 +69,55 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
         past = ops.read_value(ops.broadcast(_scalar(0), shape), variable)
         present = ops.concat([ops.gather(past, beam_idx, 0), new], -2)
         sinks.append(ops.assign(present, variable))
-        if spec.heads == spec.kv_heads:
-            return present
-        copies = _ints(1, 1, spec.heads // spec.kv_heads, 1, 1)
-        spread = ops.broadcast(ops.unsqueeze(present, 2), copies, broadcast_spec="BIDIRECTIONAL")
-        return ops.reshape(spread, _ints(0, spec.heads, -1, spec.head_size), special_zero=True)
+        return present
 
     def attention(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
-        q = _rotate(spec, heads(x, spec, f"{index}.q", spec.heads), rotation)
-        k = _rotate(spec, heads(x, spec, f"{index}.k", spec.kv_heads), rotation)
-        v = heads(x, spec, f"{index}.v", spec.kv_heads)
+        q = heads(x, spec, f"{index}.q", spec.heads, spec.qk_norm)
+        k = heads(x, spec, f"{index}.k", spec.kv_heads, spec.qk_norm)
+        v = heads(x, spec, f"{index}.v", spec.kv_heads, False)
+        if spec.rope.size:
+            q, k = (_rotate(spec, each, rotations[spec.rope]) for each in (q, k))
         keys, values = cached(k, spec, index, "key"), cached(v, spec, index, "value")
-        scale = _scalar(spec.head_size**-0.5)
-        mixed = ops.scaled_dot_product_attention(q, keys, values, mask, scale)
+        attend = _capped_attention if spec.score_cap else _fused_attention
+        mixed = attend(spec, q, keys, values, mask_for(spec.window))
         width = spec.heads * spec.head_size
         joined = ops.reshape(ops.transpose(mixed, _ints(*HEADS_FIRST)), _ints(0, 0, width), True)
-        return linear(joined, f"{index}.o")
+        return linear(joined, f"{index}.o", spec.o_bias)
 
     def feed_forward(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
-        gate = ACTIVATIONS[spec.activation](linear(x, f"{index}.gate"))
-        return linear(ops.multiply(gate, linear(x, f"{index}.up")), f"{index}.down")
+        gate, up = (linear(x, f"{index}.{part}", spec.ffn_bias) for part in ("gate", "up"))
+        return linear(ops.multiply(_activated(spec, gate), up), f"{index}.down", spec.ffn_bias)
+
+    def experts(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
+        """As if every expert read every token. The plugins compute only the chosen ones, provided
+        that they find these steps, the idle reshapes included."""
+        assert spec.experts
+        count, name = spec.experts.count, f"{index}.router"
+        tokens = ops.reshape(x, _ints(-1, spec.hidden), special_zero=False)
+        scores = ops.matmul(tokens, exact(name, count, -1), False, True, name=f"{name}/MatMul")
+        by_expert = _ints(count, -1, spec.hidden)
+        copies = ops.reshape(ops.tile(tokens, _ints(count, 1)), by_expert, False)
+        outputs = ops.reshape(feed_forward(copies, spec, index), by_expert, False)
+        shares = ops.transpose(_shares(spec.experts, scores), _ints(1, 0))
+        shares = ops.unsqueeze(ops.reshape(shares, _ints(count, -1), False), 2)
+        total = ops.reduce_sum(ops.multiply(outputs, shares), _ints(0))
+        return ops.reshape(total, ops.shape_of(x), False)
 
     table = matrix_node("embedding", tensors("embedding"), keep)
-    stream = ops.gather(table, ops.convert(input_ids, ov.Type.i32), 0)
+    looked_up = ops.gather(table, ops.convert(input_ids, ov.Type.i32), 0)
+    stream = _times(looked_up, decoder.embedding_scale)
     for index, spec in enumerate(decoder.blocks):
-        stream = ops.add(stream, attention(norm(stream, f"{index}.attn_norm"), spec, index))
-        stream = ops.add(stream, feed_forward(norm(stream, f"{index}.ffn_norm"), spec, index))
+        for part, layer in (
+            ("attn", attention),
+            ("ffn", experts if spec.experts else feed_forward),
+        ):
+            update = layer(norm(stream, f"{index}.{part}_norm"), spec, index)
+            if spec.post_norms:
+                update = norm(update, f"{index}.{part}_post_norm")
+            stream = ops.add(stream, _times(update, spec.residual_scale))
     x = norm(stream, "final_norm")
-    logits = ops.matmul(x, table, False, True) if decoder.tied else linear(x, "head")
+    scores = ops.matmul(x, table, False, True) if decoder.tied else linear(x, "head")
+    logits = _capped(scores, 1 / decoder.logit_divisor, decoder.logit_cap)
     logits.output(0).get_tensor().set_names({"logits"})
     inputs = [input_ids, attention_mask, position_ids, beam_idx]
     return ov.Model([ops.result(logits)], sinks, inputs, "decoder")
@@ -112,8 +137,62 @@ def _scalar(value: float, rank: int = 0) -> ov.Node:
     return ops.constant(np.full([1] * rank, value, np.float32))
 
 
-def _mask(input_ids: ov.Node, attention_mask: ov.Node) -> ov.Node:
+def _times(x: ov.Node, factor: float) -> ov.Node:
+    return x if factor == 1 else ops.multiply(x, _scalar(factor))
+
+
+def _capped(x: ov.Node, factor: float, cap: float | None) -> ov.Node:
+    return _times(ops.tanh(_times(x, factor / cap)), cap) if cap else _times(x, factor)
+
+
+def _activated(spec: BlockSpec, gate: ov.Node) -> ov.Node:
+    if spec.experts and spec.activation == "silu":
+        # `ops.swish` adds a second input, with which the plugins do not recognise experts.
+        return NodeFactory("opset13").create("Swish", gate.outputs())
+    return ACTIVATIONS[spec.activation](gate)
+
+
+def _fused_attention(
+    spec: BlockSpec, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
+) -> ov.Node:
+    def for_each_query_head(x: ov.Node) -> ov.Node:
+        copies = _ints(1, 1, spec.heads // spec.kv_heads, 1, 1)
+        spread = ops.broadcast(ops.unsqueeze(x, 2), copies, broadcast_spec="BIDIRECTIONAL")
+        return ops.reshape(spread, _ints(0, spec.heads, -1, spec.head_size), special_zero=True)
+
+    if spec.kv_heads < spec.heads:
+        keys, values = for_each_query_head(keys), for_each_query_head(values)
+    return ops.scaled_dot_product_attention(q, keys, values, mask, _scalar(spec.scale))
+
+
+def _capped_attention(
+    spec: BlockSpec, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
+) -> ov.Node:
+    """Written out, since no fused attention has a cap. openvino-genai then does not page it."""
+
+    def in_heads(count: int, x: ov.Node) -> ov.Node:
+        """Queries that share keys are taken as one head's, so the cache is not copied for each."""
+        return ops.reshape(x, _ints(0, count, -1, 0), special_zero=True)
+
+    scores = in_heads(spec.heads, ops.matmul(in_heads(spec.kv_heads, q), keys, False, True))
+    chances = ops.softmax(ops.add(_capped(scores, spec.scale, spec.score_cap), mask), 3)
+    return in_heads(spec.heads, ops.matmul(in_heads(spec.kv_heads, chances), values, False, False))
+
+
+def _shares(experts: Experts, scores: ov.Node) -> ov.Node:
+    """[tokens, experts], with 0 for those that are not chosen."""
+    best = ops.topk(ops.softmax(scores, 1), np.int64(experts.used), 1, "max", "value")
+    shares, chosen = best.outputs()
+    if not experts.raw_shares:
+        shares = ops.divide(shares, ops.reduce_sum(shares, _ints(1), keep_dims=True))
+    zeros = ops.broadcast(_scalar(0), ops.shape_of(scores))
+    return ops.scatter_elements_update(zeros, chosen, shares, np.int64(1))
+
+
+def _mask(input_ids: ov.Node, attention_mask: ov.Node, window: int | None) -> ov.Node:
     """[batch, 1, new tokens, all tokens], to add to the scores."""
+    if window:
+        return _window_mask(window, input_ids, attention_mask)
     zero, one = ops.constant(np.int64(0)), ops.constant(np.int64(1))
     new, total = (ops.gather(ops.shape_of(ids), one, 0) for ids in (input_ids, attention_mask))
     queries = ops.unsqueeze(ops.range(ops.subtract(total, new), total, one, "i64"), _ints(0, 1, 3))

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -53,8 +54,10 @@ def mark_decompression(path: Path) -> None:
     graph.write(path, encoding="utf-8", xml_declaration=True)
 
 
-def matrix_node(name: str, matrix: Stored, keep: Keep) -> ov.Node:
-    """Constant → [− zero point] → × scale → float32 [N, K]."""
+def matrix_node(name: str, matrix: Stored, keep: Keep, experts: Sequence[int] = ()) -> ov.Node:
+    """Constant → [− zero point] → × scale → float32 [N, K], or [experts, N, K] of a stack."""
+    count, columns = (matrix.codes if isinstance(matrix, Quantized) else matrix).shape
+    rows = [*experts, count // prod(experts)]
 
     def constant(suffix: str, data: Bytes, kind: ov.Type, shape: Sequence[int]) -> ov.Node:
         node = ov.op.Constant(
@@ -65,11 +68,11 @@ def matrix_node(name: str, matrix: Stored, keep: Keep) -> ov.Node:
 
     if not isinstance(matrix, Quantized):
         data = raw_bytes(as_float(name, matrix, torch.float16))
-        stored = constant("", data, ov.Type.f16, matrix.shape)
+        stored = constant("", data, ov.Type.f16, [*rows, columns])
         return ops.convert(stored, ov.Type.f32, name=name + WIDENED)
 
-    grid, (rows, columns) = matrix.grid, matrix.codes.shape
-    shape = [rows, columns // grid.group, grid.group] if grid.group else [rows, columns]
+    grid = matrix.grid
+    shape = [*rows, columns // grid.group, grid.group] if grid.group else [*rows, columns]
     kind = getattr(ov.Type, f"{'u' if grid.offset else 'i'}{grid.bits}")
 
     def integers(suffix: str, values: Bytes, shape: Sequence[int]) -> ov.Node:
@@ -84,5 +87,5 @@ def matrix_node(name: str, matrix: Stored, keep: Keep) -> ov.Node:
         node = ops.subtract(node, integers("/zero_point", zero_points, each_group))
     node = ops.multiply(node, constant("/scale", raw_bytes(matrix.scales), ov.Type.f16, each_group))
     if grid.group:
-        node = ops.reshape(node, np.array([rows, columns]), special_zero=False)
+        node = ops.reshape(node, np.array([*rows, columns]), special_zero=False)
     return ops.convert(node, ov.Type.f32)
