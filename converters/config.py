@@ -10,11 +10,6 @@ from converters.errors import InputError
 from converters.files import read_json
 
 LARGEST_COUNT = 1 << 24
-# Methods that show in the tensors. Merging an adapter leaves their settings above float weights.
-STORED_QUANTIZATION = (
-    *("aqlm", "awq", "bitsandbytes", "compressed-tensors", "eetq", "fbgemm_fp8", "fp8"),
-    *("gptq", "hqq", "quanto", "torchao"),
-)
 
 
 def _positive(value: Any) -> bool:
@@ -93,11 +88,4 @@ def read_config(folder: Path) -> Config:
         raise InputError(
             f"{folder} has no config.json. Give a model's folder in Hugging Face's layout."
         )
-    config = Config(str(path), read_json(path))
-    method = (config.section("quantization_config") or config).text("quant_method", "bitsandbytes")
-    if method not in STORED_QUANTIZATION:
-        raise config.refuse(
-            f"the model is already quantized by {method!r:.40}, which may change what it computes",
-            "Start from the float checkpoint",
-        )
-    return config
+    return Config(str(path), read_json(path))

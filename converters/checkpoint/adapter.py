@@ -9,9 +9,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from converters.checkpoint.layout import PublishedLayout, check_floats, published_names
+from converters.checkpoint.coded import Coded
+from converters.checkpoint.layout import (
+    WRAPPER,
+    PublishedLayout,
+    check_floats,
+    own_tensors,
+    published_names,
+)
 from converters.config import Config
 from converters.errors import InputError
+from converters.families.family import Family
 from converters.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -79,17 +87,25 @@ def adapter_config(folder: Path) -> Config:
 
 
 def read_adapter(
-    config: Config, stored: Mapping[str, Tensor], layout: PublishedLayout, origin: Path
+    config: Config,
+    saved: Mapping[str, Tensor],
+    family: Family,
+    layout: PublishedLayout,
+    origin: Path,
 ) -> Adapter:
-    """Every stored tensor is used, or the adapter is refused."""
-    if not stored:
+    """Every stored tensor of the language model is used, or the adapter is refused."""
+    if not saved:
         raise InputError(f"{origin} holds no tensors. Save the adapter again.")
+    if not (stored := own_tensors(saved, family)):
+        raise InputError(
+            f"{origin} changes only vision, which is left out. Convert its base alone."
+        )
     check_floats(stored, origin)
     keys = {key: _KEY.fullmatch(key) for key in stored}
     owners = {
         key: f"{m['module']}.{m['kind'] or 'weight'}" if m else key for key, m in keys.items()
     }
-    names = published_names(owners.values(), layout)
+    names = published_names(owners.values(), layout, family)
     by_name: dict[str, dict[str, str]] = defaultdict(dict)
     for key, found in keys.items():
         by_name[names[owners[key]]].setdefault((found and found["role"]) or "whole", key)
@@ -108,8 +124,10 @@ def read_adapter(
         needed += ["lora_magnitude_vector"] * config.flag("use_dora", False)
         if all(role in roles for role in needed) and not (lookup and needed[2:]):
             factors = [unused.pop(roles[role]) for role in needed]
-            modules = (name.removesuffix(".weight"), roles[needed[0]].partition(".lora_")[0])
-            adapter.updates[name] = _update(config, modules, lookup, *factors)
+            # Patterns go by the name that the module had in training.
+            module = WRAPPER.sub("", roles[needed[0]]).partition(".lora_")[0]
+            module = module.split("base_model.model.", 1)[-1]
+            adapter.updates[name] = _update(config, module, lookup, *factors)
     if unused:
         raise InputError(
             f"{origin} has {len(unused)} tensor(s) that cannot be merged into this base, such as "
@@ -120,18 +138,17 @@ def read_adapter(
 
 def _update(
     config: Config,
-    modules: tuple[str, str],
+    module: str,
     lookup: bool,
     a: Tensor,
     b: Tensor,
     lengths: Tensor | None = None,
 ) -> Update:
-    """`modules` has the module's published name, and that in the adapter."""
-    rank = _setting(config, modules, "r", "rank_pattern")
-    alpha = _setting(config, modules, "lora_alpha", "alpha_pattern")
+    rank = _setting(config, module, "r", "rank_pattern")
+    alpha = _setting(config, module, "lora_alpha", "alpha_pattern")
     if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank):
         raise config.refuse(
-            f"it gives {modules[0]} a rank of {rank:g}, but its factors have shapes "
+            f"it gives {module:.200} a rank of {rank:g}, but its factors have shapes "
             f"{list(a.shape)} and {list(b.shape)}",
             f"Use the {ADAPTER_CONFIG} that was saved with them",
         )
@@ -139,19 +156,19 @@ def _update(
     return Update(a.T, b.T, scale, lengths) if lookup else Update(b, a, scale, lengths)
 
 
-def _setting(config: Config, modules: tuple[str, str], key: str, patterns_key: str) -> float:
+def _setting(config: Config, module: str, key: str, patterns_key: str) -> float:
     """As in PEFT, the first pattern that matches the end of the module's name decides."""
     if patterns := config.section(patterns_key):
         for pattern in patterns.values:
             try:
-                if any(re.fullmatch(rf"(.*\.)?({pattern})", module) for module in modules):
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
                     return patterns.number(pattern)
             except re.error:
                 raise config.refuse(f"{pattern!r:.60} is not a regular expression") from None
     return config.number(key)
 
 
-def check_fit(adapter: Adapter, tensors: Mapping[str, Tensor], origin: Path) -> None:
+def check_fit(adapter: Adapter, tensors: Mapping[str, Tensor | Coded], origin: Path) -> None:
     """`tensors` are the base's, with as many rows for tokens as the adapter has."""
     for name, update in adapter.updates.items():
         shape, lengths = [len(update.up), update.down.shape[1]], update.lengths

@@ -1,27 +1,32 @@
 """From the names that a trainer saved, through the family's published ones, to the decoder's."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
+from converters.checkpoint.coded import FLOAT_TYPES, ROLES, Coded, read_coded
+from converters.checkpoint.schemes import FROM_FLOAT, Scheme
+from converters.checkpoint.shards import OTHER_MODELS
 from converters.errors import InputError, gathering
 from converters.families.family import Family
 from converters.families.llama import MOST_EXPERTS
 from quantizers.model.description import Decoder
 
-FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 SAME_SAVE = "Use the config.json that was saved with these weights"
 # torch.compile, FSDP and activation checkpointing also wrap single blocks.
-_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
-# The other parts of a multimodal model, and a head that drafts further tokens.
-_OTHER_MODELS = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\.")
 # transformers 5 holds all of a block's experts in two tensors.
 _FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
+# What transformers recomputes, and how an engine was to round activations and its cache.
+_NOT_WEIGHTS = re.compile(
+    r"inv_freq|\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
+    r"|input_global_scale|input_scale_ub)$"
+)
 
 # Published names, and the decoder's pieces that are stacked in each.
 PublishedLayout = Mapping[str, list[str]]
@@ -50,30 +55,33 @@ def published_shapes(layout: PublishedLayout, decoder: Decoder) -> dict[str, lis
 
 
 def own_tensors(stored: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
-    """The language model's, one for each expert, and in the family's published spelling."""
+    """The language model's, and one for each expert."""
     found = {}
     for name, tensor in stored.items():
-        if family.wrapper and _OTHER_MODELS.search(name):
+        if family.wrapper and OTHER_MODELS.search(name):
             continue
-        if (fused := _FUSED_EXPERTS.fullmatch(name)) and tensor.ndim == 3:
+        if (
+            (fused := _FUSED_EXPERTS.fullmatch(name))
+            and tensor.ndim == 3
+            and tensor.dtype in FLOAT_TYPES
+        ):
             parts = fused[2].split("_")
             for expert, matrix in enumerate(tensor[:MOST_EXPERTS]):
                 for part, rows in zip(parts, matrix.tensor_split(len(parts)), strict=True):
                     found[f"{fused[1]}.{expert}.{part}_proj.weight"] = rows
         else:
             found[name] = tensor.squeeze(1) if tensor.ndim == 3 else tensor  # a convolution's
-    return {
-        ".".join(family.aliases.get(word, word) for word in name.split(".")): tensor
-        for name, tensor in found.items()
-    }
+    return found
 
 
-def published_names(names: Collection[str], layout: PublishedLayout) -> dict[str, str]:
+def published_names(
+    names: Collection[str], layout: PublishedLayout, family: Family
+) -> dict[str, str]:
     """Whatever stands before a name is a wrapper's. Names that fit no place stay as they are."""
     by_ending = {re.sub(r"^(model|transformer)\.", "", name): name for name in layout}
     found: dict[str, str] = {}
     for name in names:
-        words = _WRAPPER.sub("", name).split(".")[-16:]
+        words = [family.aliases.get(word, word) for word in WRAPPER.sub("", name).split(".")[-16:]]
         endings = (".".join(words[start:]) for start in range(len(words)))
         found[name] = next((by_ending[end] for end in endings if end in by_ending), name)
     return found
@@ -84,22 +92,33 @@ def check_floats(stored: Mapping[str, Tensor], origin: Path) -> None:
         if tensor.dtype not in FLOAT_TYPES:
             raise InputError(
                 f"{origin}: {name} is {str(tensor.dtype).removeprefix('torch.')}, so the weights "
-                "are already quantized. Start from the float checkpoint."
+                f"are already quantized, in a way that cannot be read. {FROM_FLOAT}."
             )
 
 
 def published_tensors(
-    stored: Mapping[str, Tensor], layout: PublishedLayout, origin: Path
-) -> dict[str, Tensor]:
+    stored: Mapping[str, Tensor],
+    family: Family,
+    decoder: Decoder,
+    schemes: Sequence[Scheme],
+    origin: Path,
+) -> dict[str, Tensor | Coded]:
     """Every stored tensor must have a place of its own."""
-    check_floats(stored, origin)
-    names = published_names([name for name in stored if "inv_freq" not in name], layout)
-    placed, surplus = {}, []
+    layout = published_layout(family, decoder)
+    shapes = published_shapes(layout, decoder)
+    own = {n: t for n, t in own_tensors(stored, family).items() if not _NOT_WEIGHTS.search(n)}
+    floats, coded = _parted(own, origin) if schemes else (own, {})
+    check_floats(floats, origin)
+    names = published_names([*floats, *coded], layout, family)
+    placed: dict[str, Tensor | Coded] = {}
+    surplus = []
     for name in sorted(names, key=len):
-        if names[name] in layout and names[name] not in placed:
-            placed[names[name]] = stored[name]
-        else:
+        if (place := names[name]) not in layout or place in placed:
             surplus.append(name)
+        elif name in coded:
+            placed[place] = read_coded(coded[name], shapes[place], schemes, f"{origin}: {name}")
+        else:
+            placed[place] = floats[name]
     if surplus:
         unmerged = any(".lora_" in name for name in surplus)
         cure = "Save the adapter alone, with save_pretrained" if unmerged else SAME_SAVE
@@ -110,8 +129,30 @@ def published_tensors(
     return placed
 
 
+def _parted(
+    stored: Mapping[str, Tensor], origin: Path
+) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+    """The float tensors; and for each quantized weight, its tensors by role."""
+    floats, modules = {}, defaultdict[str, dict[str, Tensor]](dict)
+    for name, tensor in stored.items():
+        module, _, last = name.rpartition(".")
+        if _FUSED_EXPERTS.fullmatch(name) and tensor.dtype not in FLOAT_TYPES:
+            raise InputError(
+                f"{origin}: {name} holds all of a block's experts quantized together, which is "
+                f"not supported. {FROM_FLOAT}, or one with a tensor for each expert."
+            )
+        if last in ROLES and ROLES[last] not in modules[f"{module}.weight"]:
+            modules[f"{module}.weight"][ROLES[last]] = tensor
+        else:
+            floats[name] = tensor
+    for name, parts in list(modules.items()):
+        if parts.keys() == {"weight"} and parts["weight"].dtype in FLOAT_TYPES:
+            floats[name] = modules.pop(name)["weight"]
+    return floats, modules
+
+
 def check_shapes(
-    tensors: Mapping[str, Tensor], layout: PublishedLayout, decoder: Decoder, origin: Path
+    tensors: Mapping[str, Tensor | Coded], layout: PublishedLayout, decoder: Decoder, origin: Path
 ) -> None:
     with gathering() as noting:
         with noting():

@@ -3,6 +3,7 @@
 import json
 import mmap
 import pickle
+import re
 import sys
 import zipfile
 from collections.abc import Collection, Mapping
@@ -25,6 +26,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# The other parts of a multimodal model, and a head that drafts further tokens.
+OTHER_MODELS = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\.")
 STORED_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16}
 STORED_TYPES |= {
     "BF16": torch.bfloat16,
@@ -69,7 +72,10 @@ def weights_entry(
 
 
 def shard_names(entry: Path) -> list[str]:
-    return sorted(set(_index(entry).values())) if entry.suffix == ".json" else [entry.name]
+    """Those that hold any of the language model."""
+    if entry.suffix != ".json":
+        return [entry.name]
+    return sorted({shard for name, shard in _index(entry).items() if not OTHER_MODELS.search(name)})
 
 
 def _index(path: Path) -> dict[str, str]:

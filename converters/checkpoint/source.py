@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from converters.checkpoint.coded import Coded, decoded
 from converters.checkpoint.sampling import Sampling, read_sampling
+from converters.checkpoint.schemes import read_schemes
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.tokenizer_files import read_tokenizer
 from converters.checkpoint.weights import SavedWeights, read_weights
 from converters.config import Config, read_config
 from converters.errors import InputError, Noting
-from converters.families import family_of, language_model
+from converters.families import family_of, language_model, tying
 from converters.families.family import Family
 from converters.tokenizer.settings import read_settings
 from converters.tokenizer.tokenizer import Tokenizer
@@ -44,7 +46,7 @@ class Source:
         return self._piece(name)
 
     def _piece(self, name: str) -> Tensor:
-        tensor = self.saved.tensors[name]
+        tensor = decoded(self.saved.tensors[name])
         if name in self.saved.updates:
             tensor = self.saved.updates[name].merged(tensor)
         if rewrite := self.family.rewrites.get(part_of(name)):
@@ -57,7 +59,11 @@ class Source:
             name: tensor.shape
             for name, tensor in self.saved.tensors.items()
             if is_matrix(name, tensor.shape)
-            and (name in self.saved.updates or part_of(name) in self.family.rewrites)
+            and (
+                isinstance(tensor, Coded)
+                or name in self.saved.updates
+                or part_of(name) in self.family.rewrites
+            )
         }
 
 
@@ -65,6 +71,7 @@ def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple
     """Refuse a model that cannot be converted. The tokenizer's settings may tell a family apart."""
     config = language_model(config)
     family = family_of(config, settings)
+    read_schemes(config)
     decoder = family.describe(config)
     spec = decoder.typical
     if spec.heads % spec.kv_heads:
@@ -94,7 +101,9 @@ def read_source(
     family, decoder = describe(config, settings)
     weights = SavedWeights(decoder)
     with noting():
-        weights = read_weights(base, adapter, family, decoder)
+        weights = read_weights(
+            base, adapter, family, decoder, read_schemes(config), any(tying(whole))
+        )
     decoder = weights.decoder
     tokenizer, warnings = read_tokenizer(
         folders, settings, config, family, decoder.vocab, chat_template

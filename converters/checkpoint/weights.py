@@ -1,6 +1,6 @@
 """A checkpoint's weights and its adapter's, checked against the config and put in their places."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,33 +15,51 @@ from converters.checkpoint.adapter import (
     check_fit,
     read_adapter,
 )
+from converters.checkpoint.coded import Coded
 from converters.checkpoint.layout import (
     PublishedLayout,
     check_shapes,
-    own_tensors,
     published_layout,
     published_shapes,
     published_tensors,
     unstacked,
 )
+from converters.checkpoint.schemes import Scheme
 from converters.checkpoint.shards import Folder, shard_names, stored_tensors
 from converters.errors import InputError
 from converters.families.family import Family
 from quantizers.model.description import Decoder
 
+ALREADY_QUANTIZED = (
+    "The source is already quantized, so scores are against it and not the original, and its "
+    "errors add to the files'. The float checkpoint gives better ones."
+)
+Matrices = Mapping[str, Tensor | Coded]
+
 
 @dataclass(frozen=True)
 class SavedWeights:
     decoder: Decoder  # an adapter may add tokens, and a head may turn out not to be tied
-    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # pieces, in mapped files
+    tensors: Matrices = field(default_factory=dict)  # pieces, in mapped files
     updates: Mapping[str, Update] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
 
+    @property
+    def schemes(self) -> list[Scheme]:
+        """With the files, they decide the values."""
+        return sorted({each.scheme for each in self.tensors.values() if isinstance(each, Coded)})
+
 
 def read_weights(
-    base: Folder, adapter_folder: Folder | None, family: Family, decoder: Decoder
+    base: Folder,
+    adapter_folder: Folder | None,
+    family: Family,
+    decoder: Decoder,
+    schemes: Sequence[Scheme],
+    may_tie: bool,
 ) -> SavedWeights:
+    """With `may_tie`, a checkpoint that has no head is tied, whatever the decoder says."""
     layout, warnings = published_layout(family, decoder), []
     tables = [name for name, parts in layout.items() if parts in (["embedding"], ["head"])]
     files = [base.path / name for name in shard_names(base.entry())]
@@ -49,7 +67,11 @@ def read_weights(
         tensors = _as_configured(layout, decoder)
         warnings.append("The weights are pickled, so they are checked only once downloaded.")
     else:
-        tensors = published_tensors(own_tensors(stored, family), layout, base.path)
+        tensors = published_tensors(stored, family, decoder, schemes, base.path)
+    if any(isinstance(each, Coded) for each in tensors.values()):
+        warnings.append(ALREADY_QUANTIZED)
+    if may_tie and not all(name in tensors for name in tables):
+        decoder = replace(decoder, tied=True)
     if decoder.tied:
         tensors = _shared(tensors, tables)
     check_shapes(tensors, layout, decoder, base.path)
@@ -57,8 +79,7 @@ def read_weights(
     adapter = Adapter({}, {}, {})
     if adapter_folder:
         config, path = adapter_config(adapter_folder.path), adapter_folder.entry(ADAPTER_WEIGHTS)
-        trained = own_tensors(adapter_folder.shard(path.name) or {}, family)
-        adapter = read_adapter(config, trained, layout, path)
+        adapter = read_adapter(config, adapter_folder.shard(path.name) or {}, family, layout, path)
         tensors |= _shared(adapter.bases, tables) if decoder.tied else adapter.bases
         tensors |= adapter.trained
         decoder = _with_new_tokens(decoder, {name: tensors[name] for name in tables}, path)
@@ -81,18 +102,18 @@ def read_weights(
     return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings))
 
 
-def _as_configured(layout: PublishedLayout, decoder: Decoder) -> dict[str, Tensor]:
+def _as_configured(layout: PublishedLayout, decoder: Decoder) -> dict[str, Tensor | Coded]:
     shapes = published_shapes(layout, decoder).items()
     return {name: torch.empty(shape, dtype=torch.float16, device="meta") for name, shape in shapes}
 
 
-def _shared(tensors: Mapping[str, Tensor], tables: list[str]) -> dict[str, Tensor]:
+def _shared(tensors: Matrices, tables: list[str]) -> dict[str, Tensor | Coded]:
     """Trainers save a tied matrix under either of its names, or both."""
     saved = [tensors[name] for name in tables if name in tensors]
     return {**(dict.fromkeys(tables, saved[0]) if saved else {}), **tensors}
 
 
-def _with_new_tokens(decoder: Decoder, tables: Mapping[str, Tensor], origin: Path) -> Decoder:
+def _with_new_tokens(decoder: Decoder, tables: Matrices, origin: Path) -> Decoder:
     rows = {name: table.shape[:1].numel() for name, table in tables.items()}
     if len(set(rows.values())) > 1:
         found = " and ".join(f"{name} {count}" for name, count in rows.items())
@@ -102,12 +123,12 @@ def _with_new_tokens(decoder: Decoder, tables: Mapping[str, Tensor], origin: Pat
     return replace(decoder, vocab=max(rows.values()))
 
 
-def _alike(
-    tensors: Mapping[str, Tensor], updates: Mapping[str, Update], one: str, other: str
-) -> bool:
+def _alike(tensors: Matrices, updates: Mapping[str, Update], one: str, other: str) -> bool:
     """Values that are still on the Hub are taken to be as the config says."""
 
-    def equal(a: Tensor, b: Tensor) -> bool:
+    def equal(a: Tensor | Coded, b: Tensor | Coded) -> bool:
+        if isinstance(a, Coded) or isinstance(b, Coded):
+            return a is b
         return a is b or a.is_meta or b.is_meta or a.equal(b.to(a.dtype))
 
     first, second = updates.get(one), updates.get(other)

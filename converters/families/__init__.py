@@ -28,7 +28,7 @@ FAMILIES = {
     )
 }
 # What a wrapper may say for its language model.
-OUTER_KEYS = ("bos_token_id", "eos_token_id", "tie_word_embeddings", "quantization_config")
+OUTER_KEYS = ("bos_token_id", "eos_token_id", "quantization_config", "compression_config")
 
 
 def language_model(config: Config) -> Config:
@@ -40,7 +40,16 @@ def language_model(config: Config) -> Config:
     if not (inner := config.section("text_config")):
         raise config.refuse("text_config is missing")
     outer = {key: config.values[key] for key in OUTER_KEYS if config.has(key)}
-    return Config(config.origin, {"model_type": family.model_type, **outer, **inner.values})
+    if stated := tying(config):
+        outer["tie_word_embeddings"] = all(stated)
+    return Config(config.origin, {"model_type": family.model_type, **inner.values, **outer})
+
+
+def tying(config: Config) -> list[bool]:
+    """transformers 4 goes by text_config and 5 by the wrapper, and each saves the other's default.
+    So where they disagree, only the tensors tell."""
+    key, both = "tie_word_embeddings", (config, config.section("text_config"))
+    return [each.flag(key, False) for each in both if each and each.has(key)]
 
 
 def family_of(config: Config, settings: Mapping[str, Any] | None) -> Family:

@@ -1,6 +1,7 @@
 """A recipe's source, opened."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
@@ -11,10 +12,13 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
-from converters.checkpoint.shards import WEIGHT_FILES, Folder
+from converters.checkpoint.coded import FLOAT_TYPES
+from converters.checkpoint.schemes import UNREAD_METHODS, quant_method
+from converters.checkpoint.shards import WEIGHT_FILES, Folder, stored_tensors
 from converters.checkpoint.source import Source, read_source
+from converters.config import Config, read_config
 from converters.errors import InputError, Noting
-from converters.families import FAMILIES
+from converters.families import FAMILIES, language_model
 from converters.files import read_small
 from pipelines.inputs.hub import fetch_files, fetch_outline
 from pipelines.recipe.addresses import hub_address, locate
@@ -31,6 +35,8 @@ from quantizers.methods.transforms import Transform
 from quantizers.model.forward import Weights
 
 CODECS = ("codec", "as_saved")
+# What publishers add to the name of a quantized copy.
+_COPY = re.compile(r"([-_.](unsloth|bnb|gptq|awq|nf4|int[48]|[48]-?bits?))+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -97,8 +103,9 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """Of the network and its weights, wherever they lie."""
-        hashes = [remembered_hash(self.cache, path) for path in self.source.saved.files]
-        return digest(network_text(self.source.decoder), hashes)
+        saved = self.source.saved
+        hashes = [remembered_hash(self.cache, path) for path in saved.files]
+        return digest(network_text(self.source.decoder), hashes, *map(repr, saved.schemes))
 
     @cached_property
     def tokenizer_digest(self) -> str:
@@ -119,6 +126,7 @@ def open_model(
     adapter = _place(wanted.adapter) if wanted.adapter else None
     if not adapter and _is_adapter(base):
         base, adapter = _base_of(base), base
+    _check_readable(base, adapter)
     name = Path((adapter or base).path).name
     source = read_source(base.folder, adapter.folder if adapter else None, name, template, noting)
     return Model(source, base, adapter, device, cache or cache_folder(None), template)
@@ -142,7 +150,7 @@ def downloaded(model: Model) -> Model:
 
 
 def merged_once(model: Model, folder: Path) -> Weights:
-    """Sampling reads every matrix for every token, too often to merge an adapter each time."""
+    """Sampling reads every matrix for every token, too often to decode or merge it each time."""
     shapes = model.source.derived_matrices()
     sizes = [shape.numel() for shape in shapes.values()]
     room = scratch_tensor(folder, [sum(sizes)], torch.bfloat16).split(sizes)
@@ -189,6 +197,31 @@ def _base_of(adapter: Location) -> Location:
             "Name the base in source.path, and this adapter in source.adapter",
         )
     return _place(address, config.text("revision", "") or None)
+
+
+def _check_readable(base: Location, adapter: Location | None) -> None:
+    """From headers. With none to show that the settings are stale, they are believed."""
+    config = language_model(read_config(base.folder.path))
+    if (method := quant_method(config)) not in UNREAD_METHODS:
+        return
+    stored = stored_tensors(base.folder)
+    if stored is not None and all(tensor.dtype in FLOAT_TYPES for tensor in stored.values()):
+        return
+    guess = _original_of(base, config)
+    raise InputError(
+        f"{base.path}{', the base of this adapter,' * bool(adapter)} is already quantized by "
+        f"{method}, which cannot be read. Set source.path to the float model that it was made from"
+        + (f" (probably {guess})" if guess else "")
+        + (f", and source.adapter to {adapter.path}." if adapter else ".")
+    )
+
+
+def _original_of(copy: Location, config: Config) -> str | None:
+    recorded = str(config.values.get("_name_or_path"))
+    names = [recorded] * bool(re.fullmatch(r"\w[\w.-]{,95}/[\w.-]{1,96}", recorded))
+    names.append(copy.path if copy.revision else Path(copy.path).name)
+    own = _COPY.search(names[-1]) or names[0] != names[-1]
+    return _COPY.sub("", names[0]) if own else None
 
 
 def _template(chosen: str | None) -> str | None:

@@ -27,12 +27,11 @@ def refusal(folder, tmp_path, target=FLOAT_TARGETS["gguf"]):
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, 'hidden_act: "gelu" is not supported'),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "RoPE scaling 'yarn'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling 'dynamic'"),
         ({"quantization_config": {"quant_method": "bitnet"}}, "already quantized"),
         ({"hidden_size": "64"}, "hidden_size must be a positive whole number"),
         ({"rms_norm_eps": None}, "rms_norm_eps is missing"),
-        ({"intermediate_size": 96}, "has shape [64, 128], but config.json implies [64, 96]"),
+        ({"intermediate_size": 96}, "has shape [128, 64], but config.json implies [96, 64]"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
         ({"num_hidden_layers": 1}, "has no place for"),
         (
@@ -41,7 +40,7 @@ def refusal(folder, tmp_path, target=FLOAT_TARGETS["gguf"]):
         ),
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
         ({"vocab_size": 400}, "500 tokens but the embedding only 400 rows"),
-        ({"partial_rotary_factor": 0.5}, "Choose another format"),
+        ({"partial_rotary_factor": 0.5}, "Choose onnx or openvino"),
     ],
     ids=str,
 )
