@@ -26,6 +26,7 @@ from quantizers.model.description import BlockSpec, Decoder
 # Where the gain is among each norm's inputs.
 NORMS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}
 ATTENTIONS = ("GroupQueryAttention", "MultiHeadAttention")
+HEAD_NORMS = slice(14, 16)  # among attention's inputs, where the builder fuses them for CUDA
 EXPERTS = ("MoE", "QMoE")
 ACTIVATIONS = {"Sigmoid": "silu", "QuickGelu": "silu", "Relu": "relu"}
 ACTIVATIONS |= dict.fromkeys(("Gelu", "FastGelu"), "gelu_pytorch_tanh")
@@ -64,22 +65,27 @@ def _steps(graph: SavedGraph) -> Iterator[Step]:
     for node in graph.model.graph.node:
         inputs = [nearest.get(name, frozenset()) for name in node.input]
         found = frozenset() if node.op_type == "Shape" else frozenset().union(*inputs)
-        if node.op_type in EXPERTS:
-            steps = _expert_steps(graph, node, inputs[0])
+        if steps := _node_steps(graph, node, inputs):
             yield from steps
             found = frozenset(steps[-1:])
-        elif step := _step(graph, node, inputs):
-            yield step
-            found = frozenset([step])
         nearest |= dict.fromkeys(filter(None, node.output), found)
 
 
-def _expert_steps(graph: SavedGraph, node: NodeProto, x: frozenset[Step]) -> list[Step]:
-    """Those of a dense feed-forward layer, with stacks for matrices."""
-    *readers, down = graph.experts(node)
-    gate, up = (Step("product", [x], stack) for stack in readers)
-    activation = Step("activation", [frozenset([gate])])
-    return [gate, up, activation, Step("product", [frozenset([activation, up])], down)]
+def _node_steps(graph: SavedGraph, node: NodeProto, inputs: list[frozenset[Step]]) -> list[Step]:
+    if node.op_type in EXPERTS:
+        # Those of a dense feed-forward layer, with stacks for matrices.
+        *readers, down = graph.experts(node)
+        gate, up = (Step("product", inputs[:1], stack) for stack in readers)
+        activation = Step("activation", [frozenset([gate])])
+        return [gate, up, activation, Step("product", [frozenset([activation, up])], down)]
+    gains = [graph.constant(name) for name in node.input[HEAD_NORMS]]
+    if node.op_type in ATTENTIONS and gains:
+        *normed, v = (each or inputs[0] for each in inputs[:3])
+        pairs = zip(normed, gains, strict=True)
+        norms = [Step("norm", [x], plain_tensor(gain)) for x, gain in pairs if gain is not None]
+        if norms:
+            return [*norms, Step("attention", [*(frozenset([norm]) for norm in norms), v])]
+    return list(filter(None, [_step(graph, node, inputs)]))
 
 
 def _step(graph: SavedGraph, node: NodeProto, inputs: Sequence[frozenset[Step]]) -> Step | None:
@@ -136,8 +142,12 @@ def _node_claims(node: NodeProto, spec: BlockSpec, context: int) -> Iterator[Cla
         found = "gelu" if exact else ACTIVATIONS[node.op_type]
         yield Claim(f"{origin}activation", found, (spec.activation,))
     if node.op_type in ATTENTIONS:
-        heads = {"num_heads": (spec.heads,), "kv_num_heads": (spec.kv_heads,)}
-        yield from header.stated_claims(origin, settings, heads)
+        allowed = {
+            "num_heads": (spec.heads,),
+            "kv_num_heads": (spec.kv_heads,),
+            "qk_norm_epsilon": (spec.epsilon,),
+        }
+        yield from header.stated_claims(origin, settings, allowed)
         # An attribute that is absent or 0 stands for the usual scale, and for no cap.
         yield Claim(f"{origin}scale", settings.get("scale") or spec.head_size**-0.5, (spec.scale,))
         yield Claim(f"{origin}softcap", settings.get("softcap", 0.0), (spec.score_cap or 0.0,))

@@ -1,6 +1,7 @@
 """ONNX's answers to the pipelines. Its libraries are imported late, so that refusals come soon."""
 
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from converters.onnx.choices import choices, file_bytes
 from converters.onnx.plan import check_provider, integer_plan, model_type, widens_stream
 from converters.onnx.tokenizer import tokenizer_spec
 from converters.readback.contents import Contents
+from converters.target import DEFAULT_GROUP
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.description import Decoder
 
+QMOE_GROUP_BYTES = 6  # for each group of weights, beyond what the factor on the size covers
 FLOAT16_PRODUCTS = (
     "Models with post-norms can overflow float16. The residual stream is kept in float32, but the "
     "products are not: run quantkiln validate on the GPU itself."
@@ -54,7 +57,9 @@ class OnnxConverter(Converter[OnnxTarget]):
 
     def costs(self, decoder: Decoder, target: OnnxTarget, size: int, calibrated: bool) -> Costs:
         """onnxruntime lays quantized weights out anew, and widens float16 ones."""
-        return Costs(int((3 if target.type == "fp16" else 1.3) * size))
+        stacks = (shape for name, shape in decoder.matrices().items() if decoder.experts_in(name))
+        groups = target.quantized * sum(map(prod, stacks)) // (target.group_size or DEFAULT_GROUP)
+        return Costs(int((3 if target.type == "fp16" else 1.3) * size) + QMOE_GROUP_BYTES * groups)
 
     def write(self, export: Export[OnnxTarget]) -> dict[str, Any]:
         from converters.onnx.writer import write
