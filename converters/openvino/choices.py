@@ -6,15 +6,22 @@ from converters.export.plan import Choices, integer_options, vector_elements
 from converters.openvino import OpenVinoTarget
 from converters.openvino.plan import fitted
 from quantizers.grids.grid import Grid, integer_grid
-from quantizers.model.description import Decoder
+from quantizers.model.description import BlockSpec, Decoder
 
 # Upper bounds on the bytes of the XML.
-MODEL_BYTES = 32000
-WINDOW_BYTES = 12000
-BLOCK_BYTES = 47500
-SHARING_BYTES = 5300
+MODEL_BYTES = 16000
+MASK_BYTES = 10000
+WINDOW_MASK_BYTES = 22000
+ROPE_BYTES = 6000
+FACTOR_BYTES = 1000  # a product with one number
+BLOCK_BYTES = 31900
+ROTATION_BYTES = 15600
 PARTIAL_ROTATION_BYTES = 9400
-BIAS_BYTES = 3000
+SHARING_BYTES = 5300
+CAPPED_ATTENTION_BYTES = 7000
+BIAS_BYTES = 1000
+NORM_BYTES = 6250
+EXPERTS_BYTES = 15000
 FLOAT_BYTES = 1200
 SCALE_BYTES = 1250
 GROUP_BYTES = 1000
@@ -47,10 +54,26 @@ def file_bytes(decoder: Decoder, grids: Mapping[str, Grid]) -> int:
 
 
 def _graph_bytes(decoder: Decoder) -> int:
-    spec = decoder.typical
-    block = BLOCK_BYTES + BIAS_BYTES * spec.qkv_bias + SHARING_BYTES * (spec.kv_heads < spec.heads)
-    block += PARTIAL_ROTATION_BYTES * (spec.rope.size < spec.head_size)
-    return MODEL_BYTES + WINDOW_BYTES * bool(spec.window) + len(decoder.blocks) * block
+    windows = {spec.window for spec in decoder.blocks}
+    masks = sum(WINDOW_MASK_BYTES if window else MASK_BYTES for window in windows)
+    factors = (decoder.embedding_scale != 1) + (decoder.logit_divisor != 1)
+    factors += 3 * bool(decoder.logit_cap)
+    shared = MODEL_BYTES + masks + ROPE_BYTES * len(decoder.ropes) + FACTOR_BYTES * factors
+    return shared + sum(map(_block_bytes, decoder.blocks))
+
+
+def _block_bytes(spec: BlockSpec) -> int:
+    sharing = SHARING_BYTES * (spec.kv_heads < spec.heads)
+    return (
+        BLOCK_BYTES
+        + ROTATION_BYTES * bool(spec.rope.size)
+        + PARTIAL_ROTATION_BYTES * (0 < spec.rope.size < spec.head_size)
+        + (CAPPED_ATTENTION_BYTES if spec.score_cap else sharing)
+        + BIAS_BYTES * (3 * spec.qkv_bias + spec.o_bias + 3 * spec.ffn_bias)
+        + NORM_BYTES * 2 * (spec.qk_norm + spec.post_norms)
+        + FACTOR_BYTES * 2 * (spec.residual_scale != 1)
+        + EXPERTS_BYTES * bool(spec.experts)
+    )
 
 
 def _xml_bytes(grid: Grid | None) -> int:

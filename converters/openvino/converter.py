@@ -31,6 +31,11 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
         *("experts", "experts.raw_shares"),
     )
 
+    def lacks(self, source: Source) -> list[str]:
+        """The plugins would compute every expert of another kind, from decompressed weights."""
+        kinds = {spec.activation for spec in source.decoder.blocks if spec.experts} - {"silu"}
+        return [*super().lacks(source), *(f"experts with {kind}" for kind in sorted(kinds))]
+
     def plan(self, source: Source, target: OpenVinoTarget, companion: Companion | None) -> FilePlan:
         decoder, engine = source.decoder, "openvino-genai"
         plan = typed_plan(decoder, target)

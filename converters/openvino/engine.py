@@ -11,7 +11,7 @@ import openvino_genai as genai
 from converters.errors import InputError
 from converters.files import read_json
 from converters.openvino import MODEL_FILE
-from converters.openvino.constants import matrix_constants
+from converters.openvino.constants import inputs_of, matrix_constants
 from converters.openvino.plan import SMALLEST_GROUP
 from converters.running.codec import TextCodec, folder_codec
 from converters.running.engine import (
@@ -55,8 +55,9 @@ class OpenVINO(Engine):
         self.short_context = short_context(folder, self.context)
         hints = FLOAT32_HINTS if options.float32 else {}
         if not self.continues:
-            _check_for_npu(folder)
-            hints = _static_shapes(self.context)
+            model = core.read_model(folder / MODEL_FILE)
+            _check_for_npu(folder, model)
+            hints = _static_shapes(self.context) | _attention_hints(model)
         self.compiled = core.compile_model(folder / MODEL_FILE, self.device, hints)
         self.request, self.length = self.compiled.create_infer_request(), 0
         self.names = {name for port in self.compiled.inputs for name in port.get_names()}
@@ -129,14 +130,21 @@ class OpenVinoText:
         return str(self.tokenizer.decode(list(ids)))
 
 
-def _check_for_npu(folder: Path) -> None:
-    constants = matrix_constants(ov.Core().read_model(folder / MODEL_FILE))
+def _check_for_npu(folder: Path, model: ov.Model) -> None:
+    constants = matrix_constants(model)
     widths = [each.shape[-1] for each, _ in constants if each.get_element_type().bitwidth == 4]
     if unfit := [width for width in widths if width % SMALLEST_GROUP["npu"]]:
         raise InputError(
             f"{folder} has 4-bit groups of {unfit[0]}, which the NPU plugin does not compile. "
             "Build a target with device: npu, or choose another --device."
         )
+
+
+def _attention_hints(model: ov.Model) -> dict[str, str]:
+    """The NPU plugin's usual way with long prompts goes wrong when blocks differ in their masks."""
+    nodes = (n for n in model.get_ops() if n.get_type_name() == "ScaledDotProductAttention")
+    masks = {mask.get_name() for node in nodes for mask in inputs_of(node)[3:4]}
+    return {"NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"} if len(masks) > 1 else {}
 
 
 def _static_shapes(context: int) -> dict[str, str]:

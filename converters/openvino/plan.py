@@ -26,17 +26,33 @@ def ratio_defining(decoder: Decoder, all_layers: bool) -> dict[str, int]:
 
 def typed_plan(decoder: Decoder, target: OpenVinoTarget) -> FilePlan:
     """With 4 bits for every matrix that may take them; a ratio moves some to BACKUP afterwards."""
-    if target.device == "npu" and len(decoder.blocks) < FEWEST_NPU_BLOCKS:
-        raise InputError(
-            f"OpenVINO's NPU plugin compiles models of at least {FEWEST_NPU_BLOCKS} blocks, and "
-            f"this one has {len(decoder.blocks)}. Remove device: npu."
-        )
+    if target.device == "npu" and (fault := _npu_fault(decoder)):
+        raise InputError(f"OpenVINO's NPU plugin {fault}. Remove device: npu.")
     symmetric = target.symmetric is not False
     if target.type == "int4":
         wanted = integer_grid(4, target.group, symmetric)
         return _narrow_grids(decoder, wanted, target.all_layers, target.device)
     wide = decoder.matrices() if target.type == "int8" else ()
     return FilePlan(dict.fromkeys(wide, integer_grid(8, None, symmetric)))
+
+
+def _npu_fault(decoder: Decoder) -> str | None:
+    blocks = decoder.blocks
+    if any(spec.experts for spec in blocks):
+        return "does not compile these experts"
+    # Attention with a cap is written out, so the plugin leaves its masks alone.
+    reaches = {min(s.window or decoder.context, decoder.context) for s in blocks if not s.score_cap}
+    if len(reaches) > 1:
+        return (
+            f"goes wrong on prompts of over {decoder.window:,} tokens "
+            "when only some blocks have a sliding window"
+        )
+    if len(blocks) < FEWEST_NPU_BLOCKS:
+        return (
+            f"compiles models of at least {FEWEST_NPU_BLOCKS} blocks, "
+            f"and this one has {len(blocks)}"
+        )
+    return None
 
 
 def _narrow_grids(decoder: Decoder, wanted: Grid, all_layers: bool, device: str) -> FilePlan:

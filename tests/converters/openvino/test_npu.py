@@ -11,6 +11,7 @@ from converters.running.engine import EngineOptions
 from tests.converters.families.test_families import LONGROPE
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import build, engine_for, kld, random_ids
+from tests.support.families import make_family
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
@@ -84,6 +85,24 @@ def test_what_the_plugin_does_not_compile_is_refused(tmp_path, sizes, options, c
     make_checkpoint(tmp_path / "source", **SIZES | sizes)
     with pytest.raises(InputError, match=cause):
         build(tmp_path / "source", tmp_path, {"t": INT4 | options})
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("mixtral", "does not compile these experts"), ("gemma3", "prompts of over 24 tokens")],
+)
+def test_families_that_the_plugin_fails_on_are_refused(tmp_path, family, cause):
+    make_family(tmp_path / "source", family, num_hidden_layers=6)
+    with pytest.raises(InputError, match=f"{cause}.*Remove device: npu"):
+        build(tmp_path / "source", tmp_path, {"t": INT4})
+
+
+@pytest.mark.parametrize(("family", "device"), [("gemma2", "npu"), ("gemma3", "cpu")])
+def test_each_block_keeps_its_own_window(tmp_path, on_npu, family, device):
+    sizes = {"num_hidden_layers": 6, "sliding_window": 520, "max_position_embeddings": 2048}
+    make_family(tmp_path / "source", family, **sizes)
+    build(tmp_path / "source", tmp_path, {"t": INT4 | {"device": device, "group_size": 64}})
+    assert_as_on_the_cpu(on_npu(tmp_path / "t"), tmp_path / "t", 1500)
 
 
 def test_chat_keeps_to_longropes_short_context(tmp_path, on_npu):
