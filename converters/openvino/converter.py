@@ -50,10 +50,13 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
         return replace(plan, types=types, size_range=(size, size), ratio=ratio)
 
     def costs(self, decoder: Decoder, target: OpenVinoTarget, size: int, calibrated: bool) -> Costs:
+        growth = 1.6
+        if decoder.typical.experts:  # the plugin repacks them, and may widen float16 to float32
+            growth = 2.1 if target.quantized else 4
         if not target.by_nncf:
-            return Costs(int(1.6 * size), LIBRARY_BYTES, staging_disk=size)
+            return Costs(int(growth * size), LIBRARY_BYTES, staging_disk=size)
         memory = LIBRARY_BYTES + size + 4 * decoder.parameters * calibrated
-        return Costs(int(1.6 * size), memory, staging_disk=4 * decoder.parameters - size)
+        return Costs(int(growth * size), memory, staging_disk=4 * decoder.parameters - size)
 
     def write(self, export: Export[OpenVinoTarget]) -> dict[str, Any]:
         from converters.openvino.constants import matrix_types

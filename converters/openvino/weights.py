@@ -75,12 +75,14 @@ def matrix_node(name: str, matrix: Stored, keep: Keep, experts: Sequence[int] = 
     shape = [*rows, columns // grid.group, grid.group] if grid.group else [*rows, columns]
     kind = getattr(ov.Type, f"{'u' if grid.offset else 'i'}{grid.bits}")
 
-    def integers(suffix: str, values: Bytes, shape: Sequence[int]) -> ov.Node:
-        flat = values.ravel() & np.uint8(2**grid.bits - 1)
-        packed = pack_bits(np.pad(flat, (0, len(flat) % (8 // grid.bits))), grid.bits)
-        return ops.convert(constant(suffix, packed, kind, shape), ov.Type.f16)
+    def integers(suffix: str, values: Bytes, shape: Sequence[int], lowest: int = 0) -> ov.Node:
+        # In one copy, since a stack of experts is large.
+        flat = np.pad(values.ravel(), (0, values.size % (8 // grid.bits)))
+        flat[: values.size] -= np.uint8(-lowest)
+        flat &= np.uint8(2**grid.bits - 1)
+        return ops.convert(constant(suffix, pack_bits(flat, grid.bits), kind, shape), ov.Type.f16)
 
-    node = integers("", matrix.codes.numpy() - np.uint8(-grid.levels[0]), shape)
+    node = integers("", matrix.codes.numpy(), shape, grid.levels[0])
     each_group = [*shape[:-1], 1]
     if matrix.offsets is not None:
         zero_points = matrix.offsets.to(torch.uint8).numpy()
