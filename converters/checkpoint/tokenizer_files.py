@@ -11,13 +11,20 @@ from tokenizers import AddedToken, processors
 from converters.config import Config
 from converters.errors import InputError
 from converters.families.family import Family
+from converters.tokenizer.errata import mend_splitting, without_rowless
 from converters.tokenizer.fitting import fitted, has_saved_ids
 from converters.tokenizer.sentencepiece_model import own_roles
 from converters.tokenizer.settings import listed_tokens, special_spellings, spelled
 from converters.tokenizer.template import without_training_marks
 from converters.tokenizer.tokenizer import Tokenizer
 from converters.tokenizer.turns import layout_of
-from converters.tokenizer.vocabulary import match_engines_spacing, read_vocabulary, vocabulary_path
+from converters.tokenizer.vocabulary import (
+    is_byte_level,
+    match_engines_spacing,
+    read_vocabulary,
+    vocabulary_path,
+    with_plain_indents,
+)
 
 
 def read_tokenizer(
@@ -30,7 +37,7 @@ def read_tokenizer(
 ) -> tuple[Tokenizer, list[str]]:
     """The tokenizer, and warnings. An adapter's folder comes last, and overrides the base's."""
     path = vocabulary_path(folders)
-    folder, codec = path.parent, read_vocabulary(path)
+    folder, codec = path.parent, read_vocabulary(path, family.splitting)
     if path.name == "vocab.json" and str(settings.get("tokenizer_class")).startswith("Qwen2"):
         raise InputError(
             f"{path} does not hold the rule by which Qwen2's tokenizer splits text. Put the "
@@ -41,6 +48,8 @@ def read_tokenizer(
     unlisted = room and path.name != "tokenizer.json"
     _mark_special(codec, [t for t in family.extra_tokens if unlisted or codec.token_to_id(t)])
     _add_listed_tokens(codec, folder, settings)
+    codec = without_rowless(with_plain_indents(codec), family.rowless_tokens, rows)
+    warnings = mend_splitting(codec)
 
     roles = _roles(codec, path, settings, family)
     _mark_special(codec, [codec.id_to_token(i) for i in roles.values() if i is not None])
@@ -61,7 +70,7 @@ def read_tokenizer(
             f"{folder} names no end-of-sequence token. Set eos_token in tokenizer_config.json."
         )
     _mark_special(codec, [codec.id_to_token(stop) for stop in stops])
-    warnings = [
+    warnings += [
         f"The configs give {ordinary} as a stop id, but it is not a special token; it is not used."
         for ordinary in sorted(set(configured) - set(added))
     ]
@@ -86,7 +95,7 @@ def _roles(
 ) -> dict[str, int | None]:
     """As the settings name them, or else as a SentencePiece vocabulary does itself."""
     own: dict[str, int | None] = {}
-    if path.name == "tokenizer.model":
+    if path.name == "tokenizer.model" and not is_byte_level(codec):
         own |= own_roles(path)
     elif getattr(codec.model, "byte_fallback", False):
         usual = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.source import Source
+from converters.tokenizer.searching import searching_by_split
 from converters.tokenizer.template import trimmed
 
 
@@ -47,7 +48,7 @@ def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
     if tokenizer.unknown is not None:
         settings["unk_token"] = tokenizer.spelling(tokenizer.unknown)
     if tokenizer.template:
-        settings["chat_template"] = template = trimmed(tokenizer.template)
+        settings["chat_template"] = template = trimmed(searching_by_split(tokenizer.template))
         (folder / "chat_template.jinja").write_bytes(template.encode())
     write_json(folder / "tokenizer_config.json", settings)
     (folder / "tokenizer.json").write_bytes(json.dumps(spec, ensure_ascii=False).encode())

@@ -8,7 +8,7 @@ from typing import Any
 from converters.config import Config
 from converters.errors import InputError
 from converters.families.aquila import AQUILA
-from converters.families.chatglm import CHATGLM2, CHATGLM3, generation_of
+from converters.families.chatglm import CHATGLM2, CHATGLM3, CHATGLM4, generation_of
 from converters.families.family import Family
 from converters.families.gemma import GEMMA2, GEMMA3
 from converters.families.glm import GLM, GLM_0414
@@ -23,7 +23,7 @@ from converters.families.smollm3 import SMOLLM3
 FAMILIES = {
     family.name: family
     for family in (
-        *(LLAMA, AQUILA, CHATGLM2, CHATGLM3, GEMMA3, GEMMA2, GLM, GLM_0414, GRANITE),
+        *(LLAMA, AQUILA, CHATGLM2, CHATGLM3, CHATGLM4, GEMMA3, GEMMA2, GLM, GLM_0414, GRANITE),
         *(MISTRAL, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, SMOLLM3),
     )
 }

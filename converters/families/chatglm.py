@@ -1,5 +1,6 @@
 """ChatGLM2 and 3: a QKV bias, half of each head rotated, and special tokens that only their code
-names. They share a model_type and a vocabulary, but not the prompt or the meaning of rope_ratio."""
+names. They share a model_type and a vocabulary, but not the prompt or the meaning of rope_ratio.
+GLM-4-9B, in the form that has this model_type too, is ChatGLM3's network on another vocabulary."""
 
 import re
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ TEMPLATE = (
     "{{ '<|' + message['role'] + '|>\n ' + message['content'] }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+UNSPACED = TEMPLATE.replace("|>\n ", "|>\n")
 ROUNDS = (
     "[gMASK]<sop>{% for message in messages %}"
     "{% if message['role'] != ('user' if loop.index0 % 2 == 0 else 'assistant') %}"
@@ -109,18 +111,30 @@ CHATGLM2 = replace(
     extra_tokens=CHATGLM3.extra_tokens[:5],
     templates={"chatglm2": ROUNDS},
 )
+CHATGLM4 = replace(
+    CHATGLM3,
+    name="chatglm4",
+    stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"),
+    extra_tokens=(),
+    splitting="Llama 3",
+    templates={"chatglm4": UNSPACED},
+)
+GLM4_ROWS = 151552
 
 
 def generation_of(config: Config, settings: Mapping[str, Any] | None) -> Family:
-    """By the names of the original that the files keep, or else by ChatGLM3's role tokens.
-    Without the tokenizer's settings the answer serves only to check the config."""
+    """GLM-4 by its vocabulary; the others by the names of the original that the files keep, or
+    else by ChatGLM3's role tokens. Without the tokenizer's settings the answer serves only to check
+    the config."""
+    if "ChatGLM4Tokenizer" in str(settings) or config.values.get("padded_vocab_size") == GLM4_ROWS:
+        return CHATGLM4
     files = [config.values, settings or {}]
     names = [
         str(f.get(key)) for key in ("auto_map", "name_or_path", "_name_or_path") for f in files
     ]
     for name in names:
         second = re.search("chatglm2|codegeex2", name, re.IGNORECASE)
-        later = re.search("chatglm3|glm-?4|codegeex4", name, re.IGNORECASE)
+        later = re.search("chatglm3", name, re.IGNORECASE)
         if bool(second) != bool(later):
             return CHATGLM2 if second else CHATGLM3
     has_roles = "<|assistant|>" in str(settings)

@@ -48,6 +48,8 @@ class Family:
     rewrites: Mapping[str, Rewrite] = field(default_factory=dict)  # from a part as saved, to ours
     stop_tokens: tuple[str, ...] = ()  # those in the vocabulary end a reply, whatever configs say
     extra_tokens: tuple[str, ...] = ()  # special tokens that follow the base vocabulary
+    rowless_tokens: tuple[str, ...] = ()  # left out where the embedding ends before them
+    splitting: str | None = None  # the rule in its code, if its vocabulary is a tiktoken list
     prefix: tuple[str, ...] | None = None  # starts every input; None: as the tokenizer's files say
     templates: Mapping[str, str] = field(default_factory=dict)  # that a recipe can name
     respelled: Callable[[str], str] = str  # a chat template, in our spelling of the tokens

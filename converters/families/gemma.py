@@ -96,4 +96,5 @@ GEMMA3 = replace(
         *("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"),
     ),
     wrapper="gemma3",
+    rowless_tokens=("<image_soft_token>",),
 )

@@ -15,6 +15,7 @@ PRE_TOKENIZERS = {
     "SmolLM": {False: "smollm"},
     "Llama 3": {True: "llama-bpe", False: "dbrx"},
     "Qwen2": {False: "qwen2"},
+    "Qwen3.5": {False: "qwen35"},
     "GPT-4o": {False: "gpt-4o"},
     "Tekken": {True: "tekken"},
     "DeepSeek-Coder": {False: "deepseek-coder"},

@@ -1,6 +1,8 @@
 """The tokenizer and detokenizer models, made by openvino-tokenizers. Runs in a child process."""
 
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,17 @@ from converters.tokenizer.splitting import rule_of, splitter_for
 from converters.tokenizer.vocabulary import is_byte_level, pieces_of, unmerged_ids
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The converter parses the merges over and over, and the collector would walk every list."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collection()
 def write_tokenizer_models(folder: Path) -> None:
     """From the folder's tokenizer.json, which a family's own class would rebuild differently."""
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.tokenizer.settings import read_settings, spelled
-from converters.tokenizer.vocabulary import pieces_of, read_vocabulary, vocabulary_path
+from converters.tokenizer.vocabulary import (
+    pieces_of,
+    read_vocabulary,
+    vocabulary_path,
+    with_plain_indents,
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class TextCodec:
 
 
 def folder_codec(folder: Path, configured_stops: int | list[int] | None = None) -> TextCodec:
-    codec, settings = read_vocabulary(vocabulary_path([folder])), read_settings(folder)
+    codec = with_plain_indents(read_vocabulary(vocabulary_path([folder])))
+    settings = read_settings(folder)
     codec.encode_special_tokens = True
     added = codec.get_added_tokens_decoder()
     bos, eos = (spelled(settings.get(f"{role}_token")) or "" for role in ("bos", "eos"))

@@ -1,6 +1,5 @@
 """A SentencePiece tokenizer.model, as a `tokenizers.Tokenizer` that gives the same ids."""
 
-import re
 from pathlib import Path
 
 import sentencepiece
@@ -32,12 +31,7 @@ def own_roles(path: Path) -> dict[str, int]:
 def from_sentencepiece(path: Path) -> Tokenizer:
     check_size(path, path.stat().st_size)
     refuse_pointer(path)
-    if re.match(rb"[A-Za-z0-9+/]+=* 0\r?\n", content := path.read_bytes()):
-        raise InputError(
-            f"{path} is a tiktoken list, as GLM-4 has, and the rule that splits its text is only "
-            "in the model's code. Put the model's tokenizer.json beside it; its edition for "
-            "transformers has one."
-        )
+    content = path.read_bytes()
     model = sentencepiece.SentencePieceProcessor(model_proto=content)
     proto, kinds = ModelProto.FromString(content), ModelProto.SentencePiece
     # A piece that the model's maker defined is found whole, before any merge, as an added token is.

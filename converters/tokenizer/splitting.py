@@ -5,15 +5,19 @@ from functools import cache
 
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte not in _VISIBLE), start=0x100))
+
 _ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
 _GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD, _GAPS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _by_letters(digits: str) -> str:
-    signs = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-    return "|".join([f"(?i:{_ENDINGS})", _LEAD + r"\p{L}+", digits, signs, _GAPS])
+def _by_letters(digits: str, letter: str = r"\p{L}") -> str:
+    signs = rf" ?[^\s{letter.strip('[]')}\p{{N}}]+[\r\n]*"
+    return "|".join([f"(?i:{_ENDINGS})", f"{_LEAD}{letter}+", digits, signs, _GAPS])
 
 
 def _by_case(ending: str, digits: str) -> str:
@@ -28,6 +32,7 @@ RULES = {
     "SmolLM": (r"\p{N}", _GPT2),
     "Llama 3": (_by_letters(r"\p{N}{1,3}"),),
     "Qwen2": (_by_letters(r"\p{N}"),),
+    "Qwen3.5": (_by_letters(r"\p{N}", r"[\p{L}\p{M}]"),),
     "GPT-4o": (_by_case(f"(?i:{_ENDINGS})?", r"\p{N}{1,3}"),),
     "Tekken": (_by_case("", r"\p{N}"),),
     "DeepSeek-Coder": (

@@ -41,8 +41,11 @@ class Tokenizer:
     @cached_property
     def chats(self) -> bool:
         """Whether there is a template, and it takes a user's turn with no system turn."""
+        return self.takes(GREETING)
+
+    def takes(self, messages: Messages) -> bool:
         try:
-            return bool(self.template and self.chat(GREETING))
+            return bool(self.template and self.chat(messages))
         except MessagesRefusedError:
             return False
 

@@ -13,12 +13,11 @@ from converters.tokenizer.sentencepiece_model import (
     from_sentencepiece,
     space_like_sentencepiece,
 )
+from converters.tokenizer.splitting import HIDDEN_BYTES
+from converters.tokenizer.tiktoken_list import from_tiktoken, is_tiktoken_list
 
 FORMS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 LARGEST_VOCABULARY = 64 << 20
-# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 on.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = dict(enumerate((byte for byte in range(256) if byte not in _VISIBLE), start=0x100))
 
 
 def vocabulary_files(files: Collection[str]) -> tuple[str, ...]:
@@ -36,12 +35,15 @@ def vocabulary_path(folders: list[Path]) -> Path:
     )
 
 
-def read_vocabulary(path: Path) -> Tokenizer:
+def read_vocabulary(path: Path, rule: str | None = None) -> Tokenizer:
+    """`rule` splits the text of a tiktoken list, which has none of its own."""
     try:
         if path.name == "tokenizer.json":
             codec = Tokenizer.from_str(read_small(path, LARGEST_VOCABULARY))
         elif path.name == "tokenizer.model":
-            codec = from_sentencepiece(path)
+            codec = (
+                from_tiktoken(path, rule) if is_tiktoken_list(path) else from_sentencepiece(path)
+            )
         else:
             lines = read_small(path.with_name("merges.txt")).split("\n")
             merges = [tuple(line.split()) for line in lines if line and line[:8] != "#version"]
@@ -68,6 +70,26 @@ def read_vocabulary(path: Path) -> Tokenizer:
     return codec
 
 
+def without_added(codec: Tokenizer, spellings: Collection[str]) -> Tokenizer:
+    """A token that the base vocabulary has too stays there, as an ordinary one."""
+    if not spellings:
+        return codec
+    kept = Tokenizer(codec.model)
+    for step in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(kept, step, getattr(codec, step))
+    added = sorted(codec.get_added_tokens_decoder().items())
+    kept.add_tokens([token for _, token in added if token.content not in spellings])
+    return kept
+
+
+def with_plain_indents(codec: Tokenizer) -> Tokenizer:
+    """Gemma lists its runs of ▁ as added tokens, which engines would print as they are spelled.
+    It is the merges that make them of spaces."""
+    plain = [t.content for t in codec.get_added_tokens_decoder().values() if not t.special]
+    runs = [t for t in plain if not t.strip(SPACE) and codec.model.token_to_id(t) is not None]
+    return without_added(codec, runs)
+
+
 def is_byte_level(codec: Tokenizer) -> bool:
     return "ByteLevel" in str(codec.decoder)
 
@@ -81,7 +103,7 @@ def pieces_of(codec: Tokenizer) -> list[bytes]:
             return b"" if added[index].special else added[index].content.encode()
         spelling = codec.id_to_token(index) or ""
         if byte_level:
-            return spelling.translate(_BYTES).encode("latin-1", errors="replace")
+            return spelling.translate(HIDDEN_BYTES).encode("latin-1", errors="replace")
         byte = re.fullmatch("<0x([0-9A-F]{2})>", spelling)
         return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()
 
@@ -91,10 +113,14 @@ def pieces_of(codec: Tokenizer) -> list[bytes]:
 def unmerged_ids(codec: Tokenizer) -> list[int]:
     """The words of a BPE vocabulary that its merges do not build. Only for these does it matter
     whether a word is first looked up whole, which is `ignore_merges`."""
-    model, added = Tokenizer.from_str(codec.to_str()).model, codec.get_added_tokens_decoder()
-    model.ignore_merges = False
+    model, added = codec.model, codec.get_added_tokens_decoder()
     words = codec.get_vocab(with_added_tokens=False).items()
-    return sorted(i for word, i in words if i not in added and len(model.tokenize(word)) > 1)
+    # Set and put back, since a copy of a large model takes seconds.
+    looks_up, model.ignore_merges = model.ignore_merges, False
+    try:
+        return sorted(i for word, i in words if i not in added and len(model.tokenize(word)) > 1)
+    finally:
+        model.ignore_merges = looks_up
 
 
 def match_engines_spacing(codec: Tokenizer, leading: bool) -> Tokenizer | None:

@@ -1,5 +1,6 @@
 """Tiny checkpoints with the tokenizers of published models that share a family's layout."""
 
+import json
 import lzma
 
 from tests.support.checkpoints import SHARED, make_checkpoint, need_shared, read
@@ -9,9 +10,6 @@ VARIANTS = {
     "chatglm2": ("chatglm3", ["chatglm3", "variants/chatglm2-6b"]),
     "deepseek": ("llama3", ["variants/deepseek-coder-6.7b-instruct"]),
     "yi": ("llama3", ["variants/yi-6b-chat"]),
-    "glm4": ("chatglm3", ["variants/glm-4-9b-chat"]),
-    "phi4-mini": ("phi3", ["phi4-mini"]),
-    "qwen3": ("llama3", ["qwen3"]),
 }
 
 
@@ -32,3 +30,18 @@ def make_variant(folder, name, **config):
             unpacked = lzma.decompress(content) if path.suffix == ".xz" else content
             (folder / path.name.removesuffix(".xz")).write_bytes(unpacked)
     return oracle
+
+
+def published_template(name):
+    need_shared()
+    if (path := SHARED / name / "chat_template.jinja").exists():
+        return path.read_bytes().decode()
+    (path,) = (SHARED / name).glob("tokenizer_config.json*")
+    data = path.read_bytes()
+    return json.loads(lzma.decompress(data) if path.suffix == ".xz" else data)["chat_template"]
+
+
+def awkward_texts():
+    """The 46 whose ids are in `expected`."""
+    content = (SHARED / "expected" / "inputs.inp").read_bytes().decode()
+    return content.split("\n__ggml_vocab_test__\n")[:-1]

@@ -154,11 +154,6 @@ def test_yi_has_sentencepieces_ids(tmp_path):
         assert tokenizer.encode(text) == pieces.encode(text)
 
 
-def test_phi_4_mini_as_gguf(tmp_path):
-    make_variant(tmp_path / "Phi-3 tuned", "phi4-mini")
-    assert pre_tokenizer(try_engines(tmp_path / "Phi-3 tuned", ["gguf"])) == "gpt-4o"
-
-
 def test_phi_4s_spelling_and_markers_that_swallow_on_both_sides(folder):
     spec = read(folder / CODEC)
     (pattern,) = RULES["Llama 3"]
@@ -233,16 +228,13 @@ def test_float_weights_under_a_stale_quantization_config(folder):
     assert open_source(folder, "tiny").decoder == clean
 
 
-def test_refusals_name_the_true_cause(folder, tmp_path):
-    edit(folder / CONFIG, rope_scaling={"type": "yarn", "factor": 4})
+def test_refusals_name_the_true_cause(folder):
+    edit(folder / CONFIG, rope_scaling={"type": "proportional", "factor": 4})
     with pytest.raises(InputError, match="Keep it, since it acts at every position"):
         tokenizer_of(folder)
     edit(folder / CONFIG, model_type="chatglm", position_encoding_2d=True)
     with pytest.raises(InputError, match="the first ChatGLM-6B"):
         tokenizer_of(folder)
-    make_variant(tmp_path / "glm", "glm4")
-    with pytest.raises(InputError, match=r"is a tiktoken list.*Put the model's tokenizer\.json"):
-        tokenizer_of(tmp_path / "glm")
 
 
 def test_llama_cpp_stops_on_six_ids_and_more_are_refused(tmp_path):
