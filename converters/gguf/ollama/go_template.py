@@ -16,6 +16,7 @@ from converters.gguf.ollama.prompt_parts import (
     Calls,
     Parts,
 )
+from converters.tokenizer.turns import SYSTEM_BREAK
 
 # Not strftime's, which follow the locale.
 MONTHS = (
@@ -44,6 +45,7 @@ def go_template(parts: Parts, bos: str) -> str:
         '{{ $system := "" }}' if in_place else "{{ $system := .System }}",
         '{{ with index .Messages 0 }}{{ if eq .Role "system" }}{{ $system = .Content }}'
         "{{ end }}{{ end }}" * in_place,
+        *map(_refusing_switch, parts.switches),
         f'{{{{ $before := "{START}" }}}}'
         f'{{{{ if $system }}}}{{{{ $before = "{SYSTEM_START}" }}}}{{{{ end }}}}',
         '{{ if .Tools }}{{ $before = print "tools " $before }}{{ end }}' * bool(parts.tool_starts),
@@ -56,6 +58,9 @@ def go_template(parts: Parts, bos: str) -> str:
         f"{{{{ if and (eq $before $start) (eq $kind {_all(never_first)}) }}}}"
         "{{ continue }}{{ end }}",
         "{{ $content := .Content }}",
+        '{{ if and $system (eq .Role "user") (eq (len (slice $.Messages $n)) 1) }}'
+        f"{{{{ $content = print $system {_quoted(SYSTEM_BREAK)} $content }}}}{{{{ end }}}}"
+        * parts.system_last,
         *([] if parts.after_thought is None else _without_thought(parts.after_thought)),
         '{{ $step := print $before ", " $kind }}{{ $before = $kind }}',
         *_choice({key: text for key, text in steps.items() if key[1] != END}, parts),
@@ -86,6 +91,15 @@ def _quoted(text: str) -> str:
 
 def _all(texts: Iterable[str]) -> str:
     return " ".join(map(_quoted, texts))
+
+
+def _refusing_switch(word: str) -> str:
+    here = f'printf "%.{len(word)}s" (slice $system $i)'
+    cause = f"This Modelfile cannot follow {word} in a system message. Use llama-server"
+    return (
+        f"{{{{ range $i := len $system }}}}{{{{ if eq ({here}) {_quoted(word)} }}}}"
+        f"{refusal(cause)}{{{{ end }}}}{{{{ end }}}}"
+    )
 
 
 def _call_kinds(calls: Calls) -> str:

@@ -66,6 +66,8 @@ class Parts:
     between_tools: str
     # If earlier replies lose their thought, the character that is then stripped from their start.
     after_thought: str | None
+    system_last: bool  # the system message joins the last question, and is in no step
+    switches: tuple[str, ...]  # words of a system message that change the steps
 
 
 def slot(value: str, form: object = "") -> str:
@@ -74,6 +76,9 @@ def slot(value: str, form: object = "") -> str:
 
 def parts_of(tokenizer: Tokenizer) -> Parts | None:
     """None if not even a plain conversation is the same steps, over and over."""
+    if system_last := _puts_system_last(tokenizer):
+        refusal = "{{ raise_exception('') if messages[0].role == 'system' }}"
+        tokenizer = replace(tokenizer, template=f"{refusal}{tokenizer.template}")
     plain = _plain_steps(tokenizer)
     if not plain:
         return None
@@ -85,9 +90,37 @@ def parts_of(tokenizer: Tokenizer) -> Parts | None:
     tool_starts, between_tools = _tool_starts(tokenizer, steps, call) if tag else ({}, "")
     if (SYSTEM_START, "user") not in steps:
         opening, content, rest = steps[START, "user"].partition(_opening("content"))
-        steps[SYSTEM_START, "user"] = opening + slot("system") + SYSTEM_BREAK + content + rest
+        system = "" if system_last else slot("system") + SYSTEM_BREAK
+        steps[SYSTEM_START, "user"] = opening + system + content + rest
     calls = Calls(call, between_calls, tag) if prints_calls else None
-    return Parts(steps, calls, tool_starts, between_tools, _thoughts(tokenizer))
+    thoughts, switches = _thoughts(tokenizer), _switches(tokenizer)
+    return Parts(steps, calls, tool_starts, between_tools, thoughts, system_last, switches)
+
+
+def _switches(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """Such as SmolLM3's /no_think. Only words that the template looks for can be."""
+
+    def shown(word: str) -> str:
+        system = {"role": "system", "content": f"{_MARK} {word} {_MARK}"}
+        return _render(tokenizer, [system, *GREETING]) or ""
+
+    sought = dict.fromkeys(re.findall(r"""["']([^"'\s]+)["'] in \w""", str(tokenizer.template)))
+    return tuple(
+        word for word in sought if shown(word) != shown(_MARK * 2).replace(_MARK * 2, word)
+    )
+
+
+def _puts_system_last(tokenizer: Tokenizer) -> bool:
+    """As Mistral Nemo's template does."""
+
+    def joins(rounds: int) -> bool:
+        messages = _messages(SYSTEM_START, ["user", *["assistant", "user"] * rounds])
+        system, *earlier, last = messages
+        joined = last | {"content": system["content"] + SYSTEM_BREAK + last["content"]}
+        shown = _render(tokenizer, messages)
+        return shown is not None and shown == _render(tokenizer, [*earlier, joined])
+
+    return all(map(joins, range(3)))
 
 
 def _opening(value: str) -> str:

@@ -1,7 +1,5 @@
 """What goes into a Modelfile. Ollama itself reads them in tests/programs."""
 
-import json
-
 import pytest
 
 from converters.families.aquila import AQUILA
@@ -10,7 +8,8 @@ from converters.gguf.ollama.modelfile import NO_FORM, hub_settings, modelfile, m
 from converters.gguf.ollama.prompt_parts import END, START, SYSTEM_START, parts_of, slot
 from converters.tokenizer.turns import TurnLayout, layout_of
 from stand_ins.sources import open_source
-from tests.support.checkpoints import CHATML, SHARED, make_checkpoint, need_shared
+from tests.support.checkpoints import CHATML, make_checkpoint
+from tests.support.variants import published_template
 
 
 def test_the_layout_of_chatml(tiny):
@@ -58,9 +57,25 @@ def test_the_hubs_files_from_the_first_releases_modelfile():
 
 
 def published_parts(tiny, name):
-    need_shared()
-    template = json.loads((SHARED / name / "tokenizer_config.json").read_bytes())["chat_template"]
-    return parts_of(open_source(tiny, "tiny", template).tokenizer)
+    return parts_of(open_source(tiny, "tiny", published_template(name)).tokenizer)
+
+
+def test_a_word_that_changes_the_prompt_is_refused_in_a_system_message(tiny):
+    parts = published_parts(tiny, "smollm3")
+    assert parts.switches == ("/no_think", "/think", "/system_override")
+    assert "cannot follow /no_think in a system message" in go_template(parts, "")
+    assert published_parts(tiny, "qwen3").switches == ()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3.5", "mistral", "variants/mistral-nemo", "gemma2", "gemma3", "smollm3", "granite"],
+)
+def test_the_system_message_has_one_place(tiny, name):
+    """Nemo's is before the last question."""
+    parts, last = published_parts(tiny, name), "nemo" in name
+    assert ("$content = print $system" in go_template(parts, "")) == last
+    assert (slot("system")[:-1] in parts.steps[SYSTEM_START, "user"]) != last
 
 
 def test_the_date_is_left_to_ollama(tiny):
