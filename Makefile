@@ -56,6 +56,7 @@ bench-large: .venv/.bench ## The other families, peak memory on SmolLM2-1.7B, an
 	$(BIN)/python -m benchmarks.large "$$texts"
 	$(BIN)/python -m benchmarks.full_size "$$texts/../families"
 	$(BIN)/python -m benchmarks.one_block "$$texts/../families"
+	$(BIN)/python -m benchmarks.planned "$$texts/../families"
 
 bench-robustness: install ## Killed builds, a warm rerun, and the time to a refusal
 	$(BIN)/python -m benchmarks.robustness

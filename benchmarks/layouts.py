@@ -1,6 +1,7 @@
-"""SmolLM2-135M's trained weights laid out as Phi-3 and as Aquila must quantize as well as Llama.
+"""SmolLM2-135M's trained weights, laid out as each family that can express them, must quantize as
+well as Llama. The others normalise heads or outputs, or start each text with tokens of their own.
 
-python -m benchmarks.layouts TEXTS
+python -m benchmarks.layouts TEXTS [LAYOUT...]
 """
 
 import json
@@ -8,45 +9,71 @@ import shutil
 import sys
 from pathlib import Path
 
+import torch
+
 from benchmarks.running import WORK, build, conclude, print_table
+from converters.checkpoint.source import describe
+from converters.config import read_config
+from quantizers.model.description import part_of, whole_of
 from stand_ins.layouts import write_weights
 from stand_ins.planting import FOUR_BIT_TYPES
 from stand_ins.sources import SMALL_MODEL, fetch_model, open_source
 
 TARGETS = {kind: {"format": kind, "type": name} for kind, name in FOUR_BIT_TYPES.items()}
+LAYOUTS: dict[str, dict[str, object]] = {
+    "llama": {},
+    "phi3": {},
+    "aquila": {},
+    "qwen2": {},
+    "mistral": {"sliding_window": None},
+    "smollm3": {"no_rope_layers": [1] * 30},  # which llama.cpp cannot
+    "granite": {"attention_multiplier": 1 / 64, "residual_multiplier": 1 / 4}
+    | {"embedding_multiplier": 8, "logits_scaling": 1 / 8},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+# What makes up for Granite's multipliers.
+GRANITE_FACTORS = {"q": 8, "o": 4, "down": 4, "embedding": 1 / 8}
 
 
-def main(texts: str) -> None:
-    work = WORK / "layouts"
+def relay(original: Path, folder: Path, model_type: str, **changes: object) -> None:
+    """Biases are zero, each expert is the feed-forward layer, and the router is random."""
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    config = {**read_config(original).values, "model_type": model_type, **changes}
+    (folder / "config.json").write_text(json.dumps(config))
+    source, shapes = open_source(original, "original"), describe(read_config(folder))[1].pieces()
+    factors = GRANITE_FACTORS if model_type == "granite" else {}
+    torch.manual_seed(0)
+
+    def weight(name: str) -> torch.Tensor:
+        if whole_of(name) in source.saved.tensors:
+            return source.weight(whole_of(name)) * factors.get(part_of(name), 1)
+        return torch.randn(shapes[name]) * 0.1 * name.endswith("router")
+
+    write_weights(folder, weight, pickled=model_type == "aquila")
+
+
+def main(texts: str, *names: str) -> None:
+    work, original, results = WORK / "layouts", fetch_model(SMALL_MODEL), {}
     shutil.rmtree(work, ignore_errors=True)
-    original = fetch_model(SMALL_MODEL)
-    sources = {"llama": original}
-    for family in ("phi3", "aquila"):
-        sources[family] = folder = (work / f"{family}-source").resolve()
-        shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-        config = json.loads((original / "config.json").read_bytes()) | {"model_type": family}
-        (folder / "config.json").write_text(json.dumps(config))
-        write_weights(folder, open_source(original, "original").weight, pickled=family == "aquila")
-
     recipe = {
         section: {"text": str(Path(texts, f"wikitext-{use}.txt").resolve()), "samples": 4}
         for section, use in (("calibration", "calibration"), ("validation", "eval"))
     }
-    results = {
-        family: build(work / family, recipe | {"source": str(folder), "targets": TARGETS})[0]
-        for family, folder in sources.items()
-    }
+    for name in dict.fromkeys(("llama", *(names or LAYOUTS))):
+        relay(original, folder := (work / f"{name}-source").resolve(), name, **LAYOUTS[name])
+        targets = {k: t for k, t in TARGETS.items() if (name, k) != ("smollm3", "gguf")}
+        results[name] = build(work / name, recipe | {"source": str(folder), "targets": targets})[0]
     rows = [
-        (family, *(f"{r['kld']:.4f}" for r in records.values()))
-        for family, records in results.items()
+        (name, *(f"{records[kind]['kld']:.4f}" if kind in records else "" for kind in TARGETS))
+        for name, records in results.items()
     ]
     print_table(("Layout", *TARGETS), rows)
     conclude(
         {
-            f"{family} to {kind} passes, within 5% of Llama's KLD": record["passed"]
-            and abs(record["kld"] / results["llama"][kind]["kld"] - 1) <= 0.05
-            for family in ("phi3", "aquila")
-            for kind, record in results[family].items()
+            f"{name} to {kind} passes, at most 5% over Llama's KLD": record["passed"]
+            and record["kld"] <= 1.05 * results["llama"][kind]["kld"]
+            for name in list(results)[1:]
+            for kind, record in results[name].items()
         }
     )
 

@@ -209,7 +209,7 @@ class Capped(BlockSpec):
 
 
 CHANGES = {
-    "soft_cap": lambda index, spec: Capped(**vars(spec), soft_cap=50.0),
+    "soft_cap": lambda index, spec: Capped(**vars(replace(spec)), soft_cap=50.0),
     "activation gelu": lambda index, spec: replace(spec, activation="gelu"),
     "epsilon by block": lambda index, spec: replace(spec, epsilon=1e-5 * (1 + index)),
 }

@@ -17,14 +17,14 @@ from converters.families.llama import LLAMA
 from converters.families.mistral import MISTRAL, MIXTRAL
 from converters.families.phi3 import PHI3
 from converters.families.qwen import QWEN2, QWEN3, QWEN3_MOE
-from converters.families.qwen3_5 import QWEN3_5
+from converters.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from converters.families.smollm3 import SMOLLM3
 
 FAMILIES = {
     family.name: family
     for family in (
         *(LLAMA, AQUILA, CHATGLM2, CHATGLM3, CHATGLM4, GEMMA3, GEMMA2, GLM, GLM_0414, GRANITE),
-        *(MISTRAL, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, SMOLLM3),
+        *(MISTRAL, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE, SMOLLM3),
     )
 }
 # What a wrapper may say for its language model.

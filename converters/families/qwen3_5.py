@@ -1,12 +1,13 @@
 """Qwen3.5: three blocks in four are recurrent. The others are Qwen3's, with a gate on each head."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from converters.config import Config
-from converters.families import llama
+from converters.families import llama, qwen
 from converters.families.family import Architecture, Family, plus_one
 from quantizers.model.description import Decoder, Recurrence, with_blocks
 
@@ -32,6 +33,15 @@ def describe(config: Config) -> Decoder:
     return with_blocks(decoder, [kind == LINEAR for kind in kinds], recurrence=rule)
 
 
+def describe_experts(config: Config) -> Decoder:
+    ffn = config.count("moe_intermediate_size", 512)
+    config.require(shared_expert_intermediate_size=ffn)
+    experts = replace(llama.read_experts(config), shared=True)
+    return with_blocks(
+        describe(config.with_defaults(intermediate_size=ffn)), ffn=ffn, experts=experts
+    )
+
+
 def _tiled(decoder: Decoder, saved: Tensor, axis: int = 0, after_keys: bool = False) -> Tensor:
     """As saved, the value heads of one key head are neighbours. Ours take the keys in turn."""
     rule = next(spec.recurrence for spec in decoder.blocks if spec.recurrence)
@@ -43,27 +53,20 @@ def _tiled(decoder: Decoder, saved: Tensor, axis: int = 0, after_keys: bool = Fa
     return saved.index_select(axis, torch.cat([torch.arange(start), values]))
 
 
+RECURRENT = {
+    **llama.layer_tensors(qkv="linear_attn.in_proj_qkv", z="linear_attn.in_proj_z"),
+    **llama.layer_tensors(alpha="linear_attn.in_proj_a", beta="linear_attn.in_proj_b"),
+    **llama.layer_tensors(conv="linear_attn.conv1d", state_norm="linear_attn.norm"),
+    **llama.layer_tensors(out="linear_attn.out_proj"),
+    "model.layers.{}.linear_attn.dt_bias": ("alpha_bias",),
+    "model.layers.{}.linear_attn.A_log": ("decay",),
+}
+del RECURRENT["model.layers.{}.linear_attn.in_proj_a.bias"]
 QWEN3_5 = Family(
     name="qwen3.5",
     model_type="qwen3_5_text",
     describe=describe,
-    tensors={
-        **llama.TENSORS,
-        **{
-            f"model.layers.{{}}.linear_attn.{name}": (part,)
-            for name, part in {
-                "in_proj_qkv.weight": "qkv",
-                "in_proj_z.weight": "z",
-                "in_proj_a.weight": "alpha",
-                "in_proj_b.weight": "beta",
-                "dt_bias": "alpha_bias",
-                "A_log": "decay",
-                "conv1d.weight": "conv",
-                "norm.weight": "state_norm",
-                "out_proj.weight": "out",
-            }.items()
-        },
-    },
+    tensors=llama.TENSORS | RECURRENT,
     architecture=Architecture(
         "qwen35", renamed={"ffn_norm.weight": "post_attention_norm.weight"}
     ).also("partial rotation", "qk_norm", "output_gate", "recurrence", "recurrence by block"),
@@ -77,4 +80,19 @@ QWEN3_5 = Family(
         "decay": lambda decoder, saved: -_tiled(decoder, saved).float().exp(),
     },
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
+)
+SHARED = {f"shared_{part}": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")}
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    name="qwen3.5-moe",
+    model_type="qwen3_5_moe_text",
+    describe=describe_experts,
+    tensors={
+        **qwen.QWEN3_MOE.tensors,
+        **RECURRENT,
+        **llama.layer_tensors(**SHARED, shared_router="mlp.shared_expert_gate"),
+    },
+    architecture=replace(QWEN3_5.architecture, name="qwen35moe").also("experts", "experts.shared"),
+    plain_class="Qwen3_5Moe",
+    wrapper="qwen3_5_moe",
 )

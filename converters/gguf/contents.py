@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def read_contents(path: Path, source: Source) -> Contents:
     decoder, tensors = source.decoder, dict[str, FileTensor]()
     names = {"output.weight": ["head"]} | file_tensors(source)
     for name, raw in stored.items():
+        if name.endswith("ffn_gate_inp_shexp.weight"):  # its one row may be stored as a vector
+            raw = replace(raw, shape=(1, raw.shape[-1]))
         if name not in ROPE_TABLES:
             tensors |= split_rows(decoder, names.get(name, [name]), file_tensor(raw))
     tensors.setdefault("head", tensors["embedding"])

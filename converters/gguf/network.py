@@ -30,6 +30,7 @@ def size_keys(decoder: Decoder) -> Keys:
     if spec.experts:
         keys |= {"expert_count": spec.experts.count, "expert_used_count": spec.experts.used}
         keys["expert_feed_forward_length"] = spec.ffn
+        keys |= {"expert_shared_feed_forward_length": spec.ffn} if spec.experts.shared else {}
     if rule := next((each.recurrence for each in decoder.blocks if each.recurrence), None):
         keys |= {"ssm.conv_kernel": rule.reach, "ssm.inner_size": rule.widths[2]}
         keys |= {"ssm.state_size": rule.head_size, "ssm.group_count": rule.key_heads}

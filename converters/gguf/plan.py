@@ -29,18 +29,18 @@ NAMES = {
     "gate up": "ffn_up",
     "o": "attn_output",
     "down": "ffn_down",
-    "router": "ffn_gate_inp",
     "q_norm": "attn_q_norm",
     "k_norm": "attn_k_norm",
     "attn_post_norm": "post_attention_norm",
     "ffn_post_norm": "post_ffw_norm",
+    "router": "ffn_gate_inp",
+    "shared_router": "ffn_gate_inp_shexp",
+    **{f"shared_{part}": f"ffn_{part}_shexp" for part in EXPERT_PARTS},
     "qkv": "attn_qkv",
     "z": "attn_gate",
-    "alpha": "ssm_alpha",
-    "beta": "ssm_beta",
+    **{part: f"ssm_{part}" for part in ("alpha", "beta", "out")},
     "conv": "ssm_conv1d",
     "state_norm": "ssm_norm",
-    "out": "ssm_out",
 }
 # By the decoder's tensors that are stacked in each. A file keeps the stacks of its checkpoint.
 BLOCK_TENSORS = {
@@ -108,7 +108,7 @@ def _wanted(decoder: Decoder, preset: str, name: str) -> str:
             return "Q8_0"
         case [index, "v" | "qkv"]:
             return presets.value_type(preset, int(index), blocks, spec.heads // spec.kv_heads)
-        case [index, "down"]:
+        case [index, "down" | "shared_down"]:
             return presets.down_type(preset, int(index), blocks)
         case [_, "o"]:
             return presets.attention_output_type(preset, bool(of_eight))

@@ -66,18 +66,23 @@ def _round_numbers(least: float, most: float) -> list[float]:
 
 @dataclass(frozen=True)
 class Layers:
-    rows: dict[str, list[str]]  # a matrix's type in each block; the embedding and head have one
+    # A matrix's type in each block, or nothing where it has none. The embedding and head have one.
+    rows: dict[str, list[str]]
     legend: dict[int, Counter[str]]  # how many matrices have each type, by its bits
     blocks: int
 
 
 def layers(types: Mapping[str, str]) -> Layers:
-    rows: dict[str, list[str]] = defaultdict(list)
+    places = {name: name.rpartition(".")[::2] for name in types}
+    blocks = list(dict.fromkeys(index for index, _ in places.values() if index))
+    rows = {
+        part: [types.get(f"{each}.{part}", "") for each in blocks] if index else [types[part]]
+        for index, part in places.values()
+    }
     legend: dict[int, Counter[str]] = defaultdict(Counter)
-    for name, kind in types.items():
-        rows[name.rpartition(".")[2]].append(kind)
+    for kind in types.values():
         legend[bits(kind)][kind] += 1
-    return Layers(rows, dict(sorted(legend.items())), max(map(len, rows.values())))
+    return Layers(rows, dict(sorted(legend.items())), len(blocks))
 
 
 def bits(kind: str) -> int:

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from quantizers.grids.candidates import clip_trials
-from quantizers.grids.grid import Grid, Quantized, Stored, join_rows
+from quantizers.grids.grid import Grid, Quantized, Stored
 from quantizers.grids.nearest import round_nearest, round_searched
 from quantizers.kernels.products import add_gram, gram, linear, mirrored
 from quantizers.methods.method import Activations, Calibrated, Method, Rounded
-from quantizers.methods.routing import routed_inputs
+from quantizers.methods.routing import routed_inputs, stacked
 from quantizers.methods.transforms import Site, fold, for_users, sites
-from quantizers.model.description import EXPERT_PARTS, BlockSpec, Decoder
+from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import EXPERTS, Sublayer, Weights, batches, load_block, sublayers
-from quantizers.model.layers import Block, expert_block, gate
+from quantizers.model.layers import Block, as_dense, gate
 
 ALPHAS = tuple(step / 20 for step in range(20))
 # α is one number for a whole site, so a sample of each matrix's rows is enough to find it.
@@ -66,23 +66,24 @@ def _round_experts(
     """They share the norm's scales. All else goes by each one's own tokens."""
     (stream,), (shared, inner_site) = activations.streams, sites(EXPERTS)
     inputs, each_expert = routed_inputs(spec, block, stream, *activations.rooms(spec.hidden))
-    experts = [expert_block(block, index) for index in range(len(each_expert))]
+    experts = [as_dense(names, block) for names in spec.feed_forwards]
     stride = max(1, len(experts) * spec.ffn // SEARCH_ROWS)
     sample = {p: torch.cat([own[p][::stride] for own in experts]).float() for p in shared.users}
     scales = search_scales(spec, sample, shared, _observe(spec, block, EXPERTS, stream)[0], grids)
 
     rounded = []
-    for own, seen in zip(experts, each_expert, strict=True):
+    for own, names, seen in zip(experts, spec.feed_forwards, each_expert, strict=True):
+        own_grids = as_dense(names, grids)
         x, parts = inputs[seen.tokens].to(scales.device), seen.weights.to(scales.device)
         inner = gate(spec, own, x).mul_(parts)
         writing = InputSums(gram(inner), inner.abs().sum(0, dtype=torch.float32))
         floats = {part: own[part] * scales for part in shared.users} | {"down": own["down"].float()}
-        inner_scales = search_scales(spec, floats, inner_site, writing, grids)
+        inner_scales = search_scales(spec, floats, inner_site, writing, own_grids)
         importance = dict.fromkeys(shared.users, (x * parts).square_().sum(0) / scales**2)
         importance["down"] = writing.hessian.diagonal() / inner_scales**2
-        rounded.append(_clipped(fold(spec, floats, inner_site, inner_scales), grids, importance))
-    stacks = {part: join_rows([own.pop(part) for own in rounded]) for part in EXPERT_PARTS}
-    return stacks | {"ffn_norm": weights("ffn_norm") / scales, "router": weights("router") * scales}
+        floats = fold(spec, floats, inner_site, inner_scales)
+        rounded.append(_clipped(floats, own_grids, importance))
+    return stacked(spec, rounded, weights, scales)
 
 
 def round_head(decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor) -> Rounded:

@@ -50,7 +50,7 @@ class Calibrated:
 
         def kept(spec: BlockSpec) -> int:
             mixed = spec.shapes()[sublayers(spec)[0].writer][1]
-            inner = max(mixed, spec.ffn * (spec.experts.used if spec.experts else 1))
+            inner = max(mixed, spec.active_neurons)
             own = self.keeps_inputs * (inner + spec.hidden * spec.post_norms)
             return own + spec.hidden * bool(spec.experts)
 

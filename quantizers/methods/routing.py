@@ -1,14 +1,16 @@
 """The calibration text as each expert sees it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from quantizers.grids.grid import Stored, join_rows
 from quantizers.kernels.products import slabs
-from quantizers.model.description import BlockSpec
-from quantizers.model.forward import BATCH_TOKENS, EXPERTS, batches
+from quantizers.model.description import BlockSpec, whole_of
+from quantizers.model.forward import BATCH_TOKENS, EXPERTS, Weights, batches
 from quantizers.model.layers import Block, rms_norm, route
 
 # Tokens that only came near an expert count for this much of those that just reached it.
@@ -51,3 +53,16 @@ def visitors(chances: Tensor, shares: Tensor, least: int) -> Iterator[Visitors]:
         near = (chance / last_chosen).index_fill_(0, routed, -1.0).topk(lacking).indices
         weights = torch.cat([share[routed], NEAR_MISS * least_share[near]])
         yield Visitors(torch.cat([routed, near]), weights[:, None], len(routed))
+
+
+def stacked(
+    spec: BlockSpec, experts: list[dict[str, Stored]], weights: Weights, scales: Tensor
+) -> dict[str, Stored]:
+    """The whole sublayer, from its `feed_forwards` as rounded and the scales of their inputs."""
+    stacks: dict[str, list[Stored]] = defaultdict(list)
+    for names in spec.feed_forwards:
+        for part, matrix in experts.pop(0).items():
+            stacks[whole_of(names[part])].append(matrix)
+    results = {part: join_rows(stacks.pop(part)) for part in list(stacks)}
+    results[EXPERTS.norm] = weights(EXPERTS.norm) / scales
+    return results | {router: weights(router) * scales for router in spec.routers}

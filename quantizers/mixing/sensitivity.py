@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from quantizers.kernels.products import HEAVY_TOKEN, add_gram, mirrored, slabs
 from quantizers.kernels.triangles import damped_cholesky
 from quantizers.methods.balancing import balancing_scales, column_sizes
-from quantizers.model.description import BlockSpec, Decoder, piece
+from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import (
     EXPERTS,
     FEED_FORWARD,
@@ -31,7 +31,7 @@ from quantizers.model.forward import (
     logits,
     sublayers,
 )
-from quantizers.model.layers import Block, expert_block, mix_by, rms_norm, route
+from quantizers.model.layers import Block, as_dense, mix_by, rms_norm, route
 from quantizers.model.sampling import draw
 
 # Less than gptq's own damping, part of which only guards against overfitting.
@@ -221,7 +221,7 @@ def _through_experts(
     """Experts are drawn in proportion to how much their outputs matter, and measured as dense
     layers of whose output each token takes its share."""
     gain, after = block[sublayer.norm], gradients.clone()
-    all_shares, stakes = [], torch.zeros(len(block["router"]), device=gain.device)
+    all_shares, stakes = [], torch.zeros(len(spec.feed_forwards), device=gain.device)
     for stream, gradient in zip(streams, gradients, strict=True):
         with torch.enable_grad():
             stream = stream.detach().requires_grad_()
@@ -233,11 +233,16 @@ def _through_experts(
         all_shares.append(shares.detach())
         gradient += at_stream
 
-    chances = (stakes.double() + 1e-30) / (stakes.double() + 1e-30).sum()
-    marks = (torch.arange(SAMPLED_EXPERTS).to(chances) + 0.5) / SAMPLED_EXPERTS
-    for expert, draws in Counter(torch.searchsorted(chances.cumsum(0), marks).tolist()).items():
-        own = {p: t.to(gain.dtype) for p, t in expert_block(block, expert).items()}
+    assert spec.experts
+    routed = stakes[: spec.experts.count].double() + 1e-30
+    marks = (torch.arange(SAMPLED_EXPERTS).to(routed) + 0.5) / SAMPLED_EXPERTS * routed.sum()
+    draws = Counter(torch.searchsorted(routed.cumsum(0), marks).tolist())
+    stands_for = {
+        e: float(n / SAMPLED_EXPERTS * routed.sum() / routed[e]) for e, n in draws.items()
+    }
+    for expert, times in (stands_for | dict.fromkeys(range(len(routed), len(stakes)), 1.0)).items():
+        names = spec.feed_forwards[expert]
+        own = {part: matrix.to(gain.dtype) for part, matrix in as_dense(names, block).items()}
         pull = after * torch.stack(all_shares)[..., expert, None]
-        stands_for = draws / SAMPLED_EXPERTS / float(chances[expert])
         for part, found in _through_sublayer(spec, block | own, FEED_FORWARD, streams, pull):
-            yield piece(part, expert), replace(found, rows=found.rows * stands_for)
+            yield names[part], replace(found, rows=found.rows * times)

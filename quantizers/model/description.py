@@ -20,7 +20,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 EXPERT_PARTS = ("gate", "up", "down")
 # These have two axes, but are small and decide much, so they stay as exact as the vectors.
-UNROUNDED_PARTS = ("router", "conv", "alpha", "beta")
+UNROUNDED_PARTS = ("router", "shared_router", "conv", "alpha", "beta")
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Experts:
     count: int
     used: int  # for each token
     raw_shares: bool = False  # the chosen ones' chances are not divided by their sum
+    shared: bool = False  # one more takes every token, with a share by a sigmoid gate of its own
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class BlockSpec:
     def shapes(self) -> Shapes:
         stream, count = (self.hidden,), self.experts.count if self.experts else 1
         biases = {"gate_bias": (self.ffn,), "up_bias": (self.ffn,), "down_bias": stream}
+        shared: Shapes = {"shared_router": (1, self.hidden), "shared_down": (self.hidden, self.ffn)}
+        shared |= dict.fromkeys(("shared_gate", "shared_up"), (self.ffn, self.hidden))
         return {
             "attn_norm": stream,
             **(self._recurrent(self.recurrence) if self.recurrence else self._attending()),
@@ -118,6 +121,7 @@ class BlockSpec:
             "gate": (count * self.ffn, self.hidden),
             "up": (count * self.ffn, self.hidden),
             "down": (count * self.hidden, self.ffn),
+            **(shared if self.experts and self.experts.shared else {}),
             **(biases if self.ffn_bias else {}),
             **({"ffn_post_norm": stream} if self.post_norms else {}),
         }
@@ -154,6 +158,23 @@ class BlockSpec:
         if self.experts and part in EXPERT_PARTS:
             return [piece(part, expert) for expert in range(self.experts.count)]
         return [part]
+
+    @cached_property
+    def feed_forwards(self) -> list[dict[str, str]]:
+        """The pieces that are gate, up and down: of the dense layer, or of each expert."""
+        routed = zip(*map(self.pieces_of, EXPERT_PARTS), strict=True)
+        shared = [tuple(f"shared_{part}" for part in EXPERT_PARTS)]
+        every = [*routed, *shared * bool(self.experts and self.experts.shared)]
+        return [dict(zip(EXPERT_PARTS, names, strict=True)) for names in every]
+
+    @property
+    def routers(self) -> list[str]:
+        return [part for part in ("router", "shared_router") if part in self.shapes()]
+
+    @property
+    def active_neurons(self) -> int:
+        """For each token."""
+        return self.ffn * (self.experts.used + self.experts.shared if self.experts else 1)
 
     def pieces(self) -> Shapes:
         found: Shapes = {}

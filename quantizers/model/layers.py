@@ -1,16 +1,18 @@
 """What happens between a sublayer's norm and the stream: attention, the gate, and experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, relu, scaled_dot_product_attention, silu
 
 from quantizers.kernels.products import linear, slabs
-from quantizers.model.description import EXPERT_PARTS, BlockSpec, Rope, Rotation, piece
+from quantizers.model.description import BlockSpec, Rope, Rotation, whole_of
 
 Block = dict[str, Tensor]  # by the names of its pieces
+T = TypeVar("T")
 
 QUERY_RUN = 128
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -98,9 +100,10 @@ def gate(spec: BlockSpec, block: Block, x: Tensor) -> Tensor:
     return ACTIVATIONS[spec.activation](product(block, "gate", x)) * product(block, "up", x)
 
 
-def expert_block(block: Block, expert: int) -> Block:
-    """As a dense feed-forward layer."""
-    return {part: block[piece(part, expert)] for part in EXPERT_PARTS}
+def as_dense(names: Mapping[str, str], values: Mapping[str, T]) -> dict[str, T]:
+    """One of `feed_forwards` under a dense layer's names. A piece has the grid of its stack."""
+    keys = {part: name if name in values else whole_of(name) for part, name in names.items()}
+    return {part: values[key] for part, key in keys.items() if key in values}
 
 
 def route(spec: BlockSpec, block: Block, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,14 +113,19 @@ def route(spec: BlockSpec, block: Block, x: Tensor) -> tuple[Tensor, Tensor]:
     shares, chosen = chances.topk(spec.experts.used)
     if not spec.experts.raw_shares:
         shares = shares / shares.sum(-1, keepdim=True)
-    return chances, torch.zeros_like(chances).scatter(-1, chosen, shares)
+    shares = torch.zeros_like(chances).scatter(-1, chosen, shares)
+    if not spec.experts.shared:
+        return chances, shares
+    always = linear(x.float(), block["shared_router"].float()).sigmoid()
+    return torch.cat([chances, torch.ones_like(always)], -1), torch.cat([shares, always], -1)
 
 
 def mix_by(shares: Tensor, spec: BlockSpec, block: Block, x: Tensor) -> Tensor:
     inputs, shares = x.flatten(0, -2), shares.flatten(0, -2)
     total = torch.zeros_like(inputs, dtype=torch.float32)
     for expert in shares.any(0).nonzero()[:, 0].tolist():
-        own, tokens = expert_block(block, expert), shares[:, expert].nonzero()[:, 0]
+        own = as_dense(spec.feed_forwards[expert], block)
+        tokens = shares[:, expert].nonzero()[:, 0]
         outputs = product(own, "down", gate(spec, own, inputs[tokens]))
         total.index_add_(0, tokens, outputs * shares[tokens, expert, None])
     return total.view(x.shape)

@@ -53,6 +53,12 @@ CONFIGS = {
         | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     ),
 }
+CONFIGS["qwen3.5-moe"] = (
+    "qwen3_5_moe_text",
+    CONFIGS["qwen3.5"][1]
+    | {"num_experts": 4, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+)
 # Around a family's language model: the model_type, and its vision's keys.
 WRAPPERS = {
     "gemma3": ("gemma3", VISION),
@@ -63,7 +69,7 @@ WRAPPERS = {
         | {"out_hidden_size": 64, "num_position_embeddings": 4},
     ),
 }
-PLUS_ONE = ("gemma2", "gemma3", "qwen3.5")
+PLUS_ONE = ("gemma2", "gemma3", "qwen3.5", "qwen3.5-moe")
 
 
 def make_family(folder, family, wrapped=False, **changes):

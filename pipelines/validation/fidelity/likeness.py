@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from quantizers.kernels.products import slabs
-from quantizers.model.description import BlockSpec, whole_of
-from quantizers.model.forward import EXPERTS, Weights, sublayers
+from quantizers.model.description import BlockSpec
+from quantizers.model.forward import FEED_FORWARD, Weights, sublayers
 from quantizers.model.layers import Block
 
 SLAB_ELEMENTS = 1 << 17
@@ -54,15 +54,16 @@ class Fit:
 def block_likeness(spec: BlockSpec, found: Block, source: Weights) -> Likeness:
     """By the names of the block's pieces."""
     fits, drifts = dict[str, Fit](), dict[tuple[str, ...], float]()
-    for sublayer in sublayers(spec):
-        norm, routers = sublayer.norm, ["router"] * (sublayer is EXPERTS)
+    mixer, layers = sublayers(spec)[0], spec.feed_forwards
+    makers = ["v", *(names["up"] for names in layers), *["q", "k"] * (not spec.qk_norm)]
+    gating = [names[part] for names in layers for part in FEED_FORWARD.readers]
+    for norm, readers in (("attn_norm", mixer.readers), ("ffn_norm", gating + spec.routers)):
         moved = _moved(found[norm], source(norm))
-        for name in (n for part in (*sublayer.readers, *routers) for n in spec.pieces_of(part)):
+        for name in readers:
             fits[name] = fit = _fit(found[name], source(name), moved)
-            passes_on = whole_of(name) in ("v", "up") or (name in ("q", "k") and not spec.qk_norm)
-            drifts[norm, name] = max(fit.columns.drift, 0 if passes_on else fit.rows.drift)
-        for name in spec.pieces_of(sublayer.writer):
-            fits[name] = _fit(found[name], source(name), scales_rows=False)
+            drifts[norm, name] = max(fit.columns.drift, 0 if name in makers else fit.rows.drift)
+    for name in (mixer.writer, *(names["down"] for names in layers)):
+        fits[name] = _fit(found[name], source(name), scales_rows=False)
 
     if spec.recurrence:
         drifts["out",] = fits["out"].columns.drift
@@ -71,7 +72,7 @@ def block_likeness(spec: BlockSpec, found: Block, source: Weights) -> Likeness:
         if not spec.qk_norm:
             drifts["attn_norm", "q", "k"] = k.then(fits["q"].rows).drift
         drifts["attn_norm", "v", "o"] = v.then(fits["o"].columns).drift
-    for up, down in zip(spec.pieces_of("up"), spec.pieces_of("down"), strict=True):
+    for _, up, down in (names.values() for names in layers):
         drifts["ffn_norm", up, down] = fits[up].rows.then(fits[down].columns).drift
     for name in (each for each in found if each not in (*fits, "attn_norm", "ffn_norm")):
         expected, matrix = source(name).float(), name.removesuffix("_bias")

@@ -27,10 +27,9 @@ from tests.support.engines import (
 from tests.support.families import CONFIGS, make_family
 
 pytestmark = pytest.mark.usefixtures("no_children")
-every_format = pytest.mark.parametrize("kind", FLOAT_TARGETS)
 MOST_KLD = 1e-4
 IDS = random_ids(100)
-GGUF_ONLY = ("qwen3.5",)
+GGUF_ONLY = ("qwen3.5", "qwen3.5-moe")
 PAIRS = [
     (f, kind) for f in CONFIGS for kind in FLOAT_TARGETS if kind == "gguf" or f not in GGUF_ONLY
 ]
@@ -127,10 +126,12 @@ def test_a_float_file_is_transformers_and_a_rounded_one_passes(tmp_path, family,
         assert kld(expected, oracle_logits(again.eval(), ids)) < 1e-9
 
 
-@every_format
-@pytest.mark.parametrize("family", ["gemma3", "qwen3-moe"])
+@pytest.mark.parametrize(
+    ("family", "kind"), [p for p in PAIRS if p[0] in ("gemma3", "qwen3-moe", "qwen3.5-moe")]
+)
 def test_a_size_is_met_and_awq_passes(tmp_path, family, kind):
-    make_family(tmp_path / "source", family, intermediate_size=512, moe_intermediate_size=256)
+    widths = ("moe_intermediate_size", "shared_expert_intermediate_size")
+    make_family(tmp_path / "source", family, intermediate_size=512, **dict.fromkeys(widths, 256))
     size = {"gguf": "6bpw", "onnx": "7bpw", "openvino": "12bpw"}[kind]
     awq = {"format": kind, "type": FOUR_BIT_TYPES[kind], "method": "awq"}
     targets = {"awq": awq, "size": {"format": kind, "size": size}}

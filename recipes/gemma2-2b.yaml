@@ -1,0 +1,7 @@
+# Gemma 2 2B in all three formats. The model is gated: accept its licence on the Hub and set HF_TOKEN.
+source: google/gemma-2-2b-it
+
+targets:
+  q4_k_m: {format: gguf, type: Q4_K_M}
+  onnx: {format: onnx, type: int4}
+  openvino: {format: openvino, type: int4}

@@ -1,0 +1,7 @@
+# GLM-4 9B in all three formats.
+source: zai-org/GLM-4-9B-0414
+
+targets:
+  q4_k_m: {format: gguf, type: Q4_K_M}
+  onnx: {format: onnx, type: int4}
+  openvino: {format: openvino, type: int4}

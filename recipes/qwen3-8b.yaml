@@ -1,0 +1,7 @@
+# Qwen3 8B in all three formats.
+source: Qwen/Qwen3-8B
+
+targets:
+  q4_k_m: {format: gguf, type: Q4_K_M}
+  onnx: {format: onnx, type: int4}
+  openvino: {format: openvino, type: int4}
