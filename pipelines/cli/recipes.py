@@ -34,7 +34,7 @@ def recipes() -> None:
     for name, path in shipped_recipes().items():
         _, recipe = load_recipe(path, None, {})
         targets = ", ".join(f"{t.format} {t.type or 'mixed'}" for t in recipe.targets.values())
-        click.echo(f"{name:<16}{recipe.source.path:<38}{targets}")
+        click.echo(f"{name:<17}{recipe.source.path:<38}{targets}")
 
 
 @click.command()

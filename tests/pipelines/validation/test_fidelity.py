@@ -17,6 +17,7 @@ from stand_ins.sources import open_source
 from tests.converters.families.test_families import LLAMA3_SCALING, LONGROPE
 from tests.support.checkpoints import edit, make_checkpoint, resave
 from tests.support.engines import FLOAT_TARGETS, build, failed_checks
+from tests.support.families import make_family
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
@@ -193,3 +194,25 @@ def test_a_folder_with_no_config_is_still_scored(tiny, sound, tmp_path):
     (shutil.copytree(sound / "openvino", tmp_path / "copy") / "config.json").unlink()
     record = record_of(tmp_path / "copy", tiny)
     assert (record["kld"] > 0, list(failed_checks(record))) == (True, ["tensors"])
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor", "named"),
+    [
+        ("qwen3-moe", "1.mlp.experts.4.down_proj.weight", "1.down#4"),
+        ("qwen3-moe", "0.mlp.gate.weight", "0.router"),
+        ("qwen3-moe", "1.self_attn.k_norm.weight", "1.k_norm"),
+        ("gemma2", "0.post_feedforward_layernorm.weight", "0.ffn_post_norm"),
+        ("llama", "1.mlp.up_proj.bias", "1.up_bias"),
+        ("qwen3.5", "2.linear_attn.A_log", "2.decay"),
+        ("qwen3.5", "0.linear_attn.in_proj_z.weight", "0.z"),
+    ],
+)
+def test_one_wrong_expert_norm_or_bias_fails_and_is_named(tmp_path, family, tensor, named):
+    make_family(tmp_path / "source", family)
+    build(tmp_path / "source", tmp_path, {"t": FOUR_BITS["gguf"]})
+    resave(
+        tmp_path / "source",
+        lambda saved: {n: t.roll(1, 0) if n.endswith(tensor) else t for n, t in saved.items()},
+    )
+    assert named in failed_checks(record_of(tmp_path / "t", tmp_path / "source"))["tensors"]

@@ -1,0 +1,91 @@
+"""What the methods and the estimates make of experts."""
+
+import pytest
+import torch
+
+from quantizers.grids.grid import as_values, integer_grid
+from quantizers.methods import method_named
+from quantizers.methods.method import round_blocks
+from quantizers.methods.routing import visitors
+from quantizers.methods.rtn import rtn
+from quantizers.mixing.allocation import estimated_klds
+from quantizers.mixing.sensitivity import sensitivities
+from quantizers.model.description import in_block, whole_of
+from quantizers.model.forward import final_states, first_stream, in_memory, logits
+from stand_ins.sources import open_source
+from tests.support.engines import kld, random_ids
+from tests.support.families import make_family
+
+GRID = integer_grid(4, 32)
+WINDOWS = random_ids(32 * 64).view(32, 64)
+
+
+def model_of(folder, family, **changes):
+    make_family(folder, family, **changes)
+    source = open_source(folder, "tiny")
+    return source.decoder, {name: source.weight(name) for name in source.decoder.shapes()}
+
+
+def in_pieces(decoder, stacks):
+    pieces = {}
+    for name, stack in stacks.items():
+        names = decoder.pieces_of(name)
+        pieces |= zip(names, as_values(stack).chunk(len(names)), strict=True)
+    return pieces.__getitem__
+
+
+def own_logits(decoder, stacks, windows):
+    weights = in_pieces(decoder, stacks)
+    return logits(decoder, weights, final_states(decoder, weights, windows, int))
+
+
+def test_an_expert_has_its_own_tokens_and_then_the_nearest():
+    chances = torch.tensor([[0.6, 0.3, 0.1], [0.5, 0.1, 0.4], [0.9, 0.06, 0.04], [0.2, 0.7, 0.1]])
+    shares = (chances == chances.amax(1, keepdim=True)).float()
+    busy, quiet, idle = visitors(chances, shares, least=2)
+    assert (busy.tokens.tolist(), busy.routed) == ([0, 1, 2], 3)
+    assert (quiet.tokens.tolist(), quiet.weights.tolist()) == ([3, 0], [[1.0], [0.5]])
+    assert (idle.tokens.tolist(), idle.routed) == ([1, 0], 0)
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq"])
+def test_an_expert_that_no_token_chose_is_rounded_soundly(tmp_path, name):
+    decoder, floats = model_of(tmp_path, "mixtral", num_hidden_layers=1)
+    # One channel is always positive, and the router holds it against the first expert.
+    floats["embedding"] = floats["embedding"].index_fill(1, torch.tensor(0), 1.0)
+    floats["0.o"] = floats["0.o"].index_fill(0, torch.tensor(0), 0.0)
+    shunning = floats | {"0.router": floats["0.router"].clone()}
+    shunning["0.router"][0, 0] = -40.0
+    method, weights = method_named(name).calibrated, in_pieces(decoder, shunning)
+    grids = {f"0.{part}": GRID for part in ("gate", "up", "down")}
+    streams = [first_stream(decoder, weights, WINDOWS, in_memory) for _ in range(method.streams)]
+    rounded = dict(next(round_blocks(method, decoder, weights, grids, streams, torch.float32)))
+
+    # On another text it is the first choice.
+    favouring = floats | {"0.router": shunning["0.router"].clone()}
+    rounded["0.router"] = rounded["0.router"].clone()
+    for router in (favouring["0.router"], rounded["0.router"]):
+        router[0, 0] *= -1
+    plain = {part: rtn(floats[part], GRID) for part in grids}
+    expected, found, nearest = (
+        own_logits(decoder, favouring | changed, WINDOWS.flip(1))
+        for changed in ({}, rounded, plain)
+    )
+    assert 0 < kld(expected, found) < 1.1 * kld(expected, nearest)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma2", "granite"])
+def test_estimates_are_near_what_rounding_costs(tmp_path, family):
+    decoder, floats = model_of(tmp_path, family, tie_word_embeddings=False)
+    weights, grid = in_pieces(decoder, floats), integer_grid(5, 32)
+    found = sensitivities(decoder, weights, WINDOWS, torch.float32, int)
+    expected, method = own_logits(decoder, floats, WINDOWS), method_named("rtn")
+    # In the last block, errors change no later choice of experts.
+    last = f"{len(decoder.blocks) - 1}."
+    for name in decoder.matrices():
+        routed_later = decoder.typical.experts and name.endswith(("qkv", "z", "out", "embedding"))
+        if (name.startswith(last) or not in_block(name)) and not routed_later:
+            pieces = [each for each in found if whole_of(each) == name]
+            estimate = sum(estimated_klds(weights(p), [grid], found[p], method)[0] for p in pieces)
+            changed = floats | {name: rtn(floats[name], grid)}
+            assert 0.4 < estimate / kld(expected, own_logits(decoder, changed, WINDOWS)) < 2, name
