@@ -40,9 +40,6 @@ def measure(case: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
     for name, target in targets.items():
         recipe: dict[str, Any] = {"source": str(work / "source"), "targets": {name: target}}
         recipe["validation"] = {"samples": 1, "context": 32}
-        recipe["calibration"] = {
-            "text": str((families / "../text/wikitext-calibration.txt").resolve())
-        }
         (path := work / "recipe.yaml").write_text(yaml.safe_dump(recipe))
         plan = json.loads(quantkiln("plan", path, "--json", cache=work / "cache").output)
         planned = plan["targets"][name]
@@ -59,7 +56,8 @@ def measure(case: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
                 *sizes,
                 f"{memory / 1e9:.2f}",
                 f"{peak / 1e9:.2f}",
-                record["build_seconds"],
+                f"{planned['building_seconds']:.0f}",
+                f"{record['build_seconds']:.0f}",
             )
         )
         print(*rows[-1], flush=True)
@@ -80,7 +78,9 @@ def measure(case: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
 def main(families: str, *cases: str) -> None:
     goals: dict[str, bool] = {}
     rows = [row for case in cases or CASES for row in measure(case, Path(families), goals)]
-    print_table(("Model", "Format", "Planned MB", "MB", "Planned GB", "Peak GB", "Build s"), rows)
+    print_table(
+        ("Model", "Format", "Planned MB", "MB", "Planned GB", "Peak GB", "Planned s", "s"), rows
+    )
     conclude(goals)
 
 

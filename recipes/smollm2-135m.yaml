@@ -1,7 +1,7 @@
 # A small chat model in all three formats. It needs no token, no data set and no GPU.
 source: HuggingFaceTB/SmolLM2-135M-Instruct
 
-# The model writes its own calibration text. Half the usual amount keeps a first build short.
+# Half the usual amount of the built-in calibration text keeps a first build short.
 calibration: {samples: 32}
 
 targets:

@@ -16,6 +16,8 @@ from converters.sizes import UNITS, parse_size
 from pipelines import InputError
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import Recipe
+from quantizers.grids.flat import flattened, unflattened
+from quantizers.grids.grid import integer_grid
 from quantizers.methods.rtn import rtn
 from tests.support.checkpoints import FAMILIES, make_checkpoint
 from tests.support.engines import build
@@ -120,3 +122,14 @@ def test_a_slip_of_the_hand_is_read_or_refused_by_its_file(tmp_path):
             assert str(refusal).startswith(str(path))
             refusals += 1
     assert 250 < refusals < 500
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("columns", [64, 36])
+def test_a_rounding_comes_back_from_the_cache_which_holds_only_its_bits(bits, columns):
+    torch.manual_seed(bits)
+    rounded = rtn(torch.randn(5, columns), grid := integer_grid(bits, 32, symmetric=False))
+    flat = flattened({"w": rounded})
+    assert torch.equal(unflattened(flat, "w", grid).dequantize(), rounded.dequantize())
+    codes = sum(t.nbytes for t in flat.values() if t.dtype == torch.uint8)
+    assert codes == 5 * columns * (bits if columns == 64 else 8) // 8

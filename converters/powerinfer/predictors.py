@@ -12,7 +12,8 @@ from converters.powerinfer import PowerInferTarget
 from converters.powerinfer.plan import predictor_grid
 from converters.powerinfer.published import Published, read_published
 from converters.powerinfer.writer import SparseWriter, write_counts
-from quantizers.grids.grid import Stored, as_values, flattened, unflattened
+from quantizers.grids.flat import flattened, unflattened
+from quantizers.grids.grid import Stored, as_values
 from quantizers.model.forward import Allocate, block_weights, first_stream, load_block
 from quantizers.model.layers import Block
 from quantizers.sparse import predictors

@@ -107,7 +107,7 @@ def least_harmed(model: Model, grids: Mapping[str, Grid], ratio: float, harm: Ha
 def _sensitivities(model: Model, windows: Tensor) -> dict[str, Tensor]:
     decoder = model.source.decoder
     count = min(len(windows), max(1, SENSITIVITY_TOKENS // windows.shape[1]))
-    # Drawn at random, since the model's own text cycles through its kinds.
+    # Drawn at random, since neighbours in a text are alike.
     drawn = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))
     few = windows[drawn[:count]]
 

@@ -26,8 +26,6 @@ from pipelines.validation.checks import check
 from pipelines.validation.reference import Reference, text_used
 from quantizers.grids.grid import Grid
 
-OWN_TEXT = "written by the source"
-
 
 class ChosenGrids(Entry):
     """As the cache keeps them."""
@@ -40,7 +38,7 @@ def reusable(plan: Plan, job: Job, earlier: Record) -> Record | None:
     if earlier.inputs_sha256 != _inputs(plan, job):
         return None
     # The same windows may come from a file of another name.
-    name, used = plan.recipe.calibration.text or OWN_TEXT, earlier.calibration
+    name, used = plan.calibration_name, earlier.calibration
     return earlier.changed(settings=job.target, calibration=used and used.changed(text=name))
 
 
@@ -67,7 +65,7 @@ def made(plan: Plan, job: Job, staged: Path) -> Record:
         shutil.copyfile(path, staged / name)
     used = None
     if windows := calibration_of(plan, job):
-        used = text_used(plan.recipe.calibration.text or OWN_TEXT, windows())
+        used = text_used(plan.calibration_name, windows())
     paths = filter(Path.is_file, sorted(staged.rglob("*")))
     return Record(
         format=target.format,

@@ -13,7 +13,8 @@ from pipelines.progress import say, step
 from pipelines.store.cache import drop_parts, find_part, store_part
 from pipelines.store.cached_tensors import cached_tensors, resumed
 from pipelines.store.scratch import scratch_tensor
-from quantizers.grids.grid import Grid, Stored, flattened, unflattened
+from quantizers.grids.flat import flattened, unflattened
+from quantizers.grids.grid import Grid, Stored
 from quantizers.methods import method_named
 from quantizers.methods.method import HEAD_HESSIAN, Calibrated, round_blocks
 from quantizers.model.description import in_block
@@ -46,7 +47,7 @@ def rounded_tensors(
     def tensor(key: str) -> Stored:
         if key not in grids:
             return stored[key] if key in stored else model.weight(key)
-        if f"{key}:codes" in stored:
+        if f"{key}:scales" in stored:
             return unflattened(stored, key, grids[key])
         # Also an embedding that is only looked up, which has no inputs to calibrate on.
         return method.round_matrix(model.weight(key), grids[key], None)

@@ -13,9 +13,9 @@ from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS, cache_bytes
 
 PROCESS_BYTES = 600_000_000
 ENGINE_BYTES = 900_000_000
-# Bytes for each weight: of the largest matrix while it is packed, of a block while it is rounded,
-# and of a rounding in the cache.
-PACKING, ROUNDING, CACHED = 4, 8, 1.15
+# Bytes for each weight: of the largest matrix as it is packed, and of a block as it is rounded.
+PACKING, ROUNDING = 4, 8
+CACHED = 1.15  # a rounding in the cache, to its file
 HESSIAN_COPIES = 2.5
 
 
@@ -27,8 +27,8 @@ def format_costs(plan: Plan, job: Job) -> Costs:
 def building_memory(plan: Plan, job: Job) -> int:
     """Private memory. Mapped files do not count, since the system can drop their pages."""
     decoder, costs = plan.model.source.decoder, format_costs(plan, job)
-    # An adapter's matrix is merged in float32.
-    packing = PACKING + 4 * bool(plan.model.adapter)
+    # An adapter is merged, and a quantized source decoded, in float32.
+    packing = PACKING + 4 * bool(plan.model.source.derived_matrices())
     steps = [packing * max(map(prod, decoder.matrices().values())), costs.writing_memory]
     if job.calibrated:
         block, method = ROUNDING * _largest_block(decoder), job.calibrated_method
@@ -40,9 +40,11 @@ def building_memory(plan: Plan, job: Job) -> int:
         steps.append(held * bool(costs.streams) + costs.writing_memory)
         if job.file.choices or job.file.ratio:
             steps.append(_sensitivities(plan) + block)
-        if plan.given_windows is None:
+        if plan.sampled_tokens:
             each = cache_bytes(decoder, SAMPLE_TOKENS, plan.model.dtype)
-            steps.append(min(CACHE_BYTES, each * (_tokens(plan) // SAMPLE_TOKENS + 1)) + block)
+            steps.append(
+                min(CACHE_BYTES, each * (plan.sampled_tokens // SAMPLE_TOKENS + 1)) + block
+            )
     return PROCESS_BYTES + max(steps)
 
 
@@ -65,13 +67,17 @@ def reference_memory(plan: Plan) -> int:
 def cache_disk(plan: Plan, job: Job) -> tuple[int, int]:
     """What stays there, and what is there only while the blocks are rounded."""
     decoder, costs = plan.model.source.decoder, format_costs(plan, job)
-    method, stream = job.calibrated_method, 4 * _tokens(plan) * decoder.hidden
+    method, stream = job.calibrated_method, 4 * plan.calibration_tokens * decoder.hidden
     if not (job.calibrated and job.target.quantized and method):
         return costs.cache_disk, costs.streams * stream
-    roundings = MOST_TRIALS if job.target.max_kld else 1
+    # A search's trials have about six bits a weight.
+    files = (
+        MOST_TRIALS * 0.75 * decoder.parameters if job.target.max_kld else job.file.size_range[1]
+    )
     mapped = sum(each for each in _activations(plan, job) if each > MOST_IN_MEMORY)
-    kept = costs.cache_disk + int(roundings * CACHED * decoder.parameters)
-    return kept, 2 * method.streams * stream + mapped
+    kept = costs.cache_disk + int(CACHED * files)
+    derived = plan.model.source.derived_matrices().values() if plan.sampled_tokens else ()
+    return kept, max(2 * method.streams * stream + mapped, 2 * sum(map(prod, derived)))
 
 
 def _largest_block(decoder: Decoder) -> int:
@@ -82,13 +88,9 @@ def _widest(decoder: Decoder) -> int:
     return max(columns for _, columns in decoder.matrices().values())
 
 
-def _tokens(plan: Plan) -> int:
-    return plan.recipe.calibration.samples * plan.calibration_context
-
-
 def _sensitivities(plan: Plan) -> int:
     """What enters each sublayer, and one window's logits as they become chances."""
-    decoder, tokens = plan.model.source.decoder, min(SENSITIVITY_TOKENS, _tokens(plan))
+    decoder, tokens = plan.model.source.decoder, min(SENSITIVITY_TOKENS, plan.calibration_tokens)
     entering = 4 * 2 * len(decoder.blocks) * tokens * decoder.hidden
     logits = 4 * plan.calibration_context * decoder.vocab
     return entering * (entering <= MOST_IN_MEMORY) + 3 * logits
@@ -96,7 +98,7 @@ def _sensitivities(plan: Plan) -> int:
 
 def _activations(plan: Plan, job: Job) -> list[int]:
     """The bytes of each residual stream, and of a layer's inputs where the method keeps them."""
-    decoder, tokens = plan.model.source.decoder, _tokens(plan)
+    decoder, tokens = plan.model.source.decoder, plan.calibration_tokens
     if not (method := job.calibrated_method):
         return []
     inputs = plan.model.dtype.itemsize * tokens * method.room(decoder)

@@ -21,6 +21,7 @@ class Plan:
     jobs: list[Job]
     keeps_others: bool  # the records of targets that the recipe lacks
     given_windows: Tensor | None  # for calibration, where the recipe names a text
+    sampled_tokens: int  # that the model must add to the built-in text
     scoring_text: ScoringText | None
     trial_text: ScoringText | None  # for max_kld's search
     limit_text: ScoringText | None  # on which max_kld must hold, validated or not
@@ -30,6 +31,15 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         return [*self.model.source.warnings, *self.own_warnings]
+
+    @property
+    def calibration_name(self) -> str:
+        added = ", and more by the source" * bool(self.sampled_tokens)
+        return self.recipe.calibration.text or f"built-in (model-written){added}"
+
+    @property
+    def calibration_tokens(self) -> int:
+        return self.recipe.calibration.samples * self.calibration_context
 
     @property
     def calibration_context(self) -> int:

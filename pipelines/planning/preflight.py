@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from os import PathLike
 
 from converters.errors import InputError, Noting, gathering
+from pipelines.inputs.built_in_text import built_in_ids
 from pipelines.inputs.model import Model, open_model
 from pipelines.inputs.texts import check_text_exists, window_length
 from pipelines.planning.jobs import Job, needs_text, plan_job
@@ -72,7 +73,7 @@ def preflight(request: BuildRequest) -> Plan:
         calibrated = any(needs_text(target, text_given) for target in targets.values())
         searching = any(target.max_kld for target in targets.values())
         given = trial_text = None
-        tokens = 0
+        tokens = sampled = 0
         with noting():
             spare = None
             if calibrated and text_given:
@@ -81,6 +82,7 @@ def preflight(request: BuildRequest) -> Plan:
             if calibrated:
                 context = window_length(recipe.calibration, source.decoder.context)
                 tokens = recipe.calibration.samples * context
+                sampled = 0 if text_given else tokens - len(built_in_ids(source.tokenizer, tokens))
             if searching:
                 trial_text = search_text(source, recipe, spare)
 
@@ -105,6 +107,7 @@ def preflight(request: BuildRequest) -> Plan:
         jobs=jobs,
         keeps_others=bool(request.only),
         given_windows=given,
+        sampled_tokens=sampled,
         scoring_text=scored if request.validate else None,
         trial_text=trial_text,
         limit_text=scored,

@@ -28,7 +28,7 @@ source:
 # `method: rtn` is far quicker than the default, gptq, and loses more.
 targets:
 {targets}
-# The model writes its own calibration text, unless you give one like that which it will meet.
+# A varied text is built in for calibration. One like that which the model will meet does better.
 # calibration: {{text: corpus.txt, samples: 64}}
 
 # Each file is scored on its engine, on a built-in text unless you give one.

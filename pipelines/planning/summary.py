@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,14 @@ from converters.export.plan import FilePlan
 from converters.sizes import spelled
 from pipelines.inputs.model import Model
 from pipelines.planning import estimates
-from pipelines.planning.jobs import Job
+from pipelines.planning.duration import building_seconds
+from pipelines.planning.jobs import Job, needs_text
 from pipelines.planning.plan import Plan
 from pipelines.progress import table
 from pipelines.store.paths import nearest_existing
+from quantizers.methods import QUICKEST_METHOD
+
+LONG_SECONDS = 3600
 
 
 def memory_bytes(plan: Plan, job: Job) -> tuple[int, int | None]:
@@ -61,12 +66,32 @@ def room_warnings(plan: Plan) -> list[str]:
         if most and likely[device] > free:
             warnings.append(f"{lack} may need {spelled(likely[device])}. Free some, or {cure}.")
     cures = ("Lower calibration.samples", "--no-validate skips its engine")
+    warnings += filter(None, (_slowness(plan, job) for job in plan.jobs))
     return warnings + [
         f"{job.name} may take {spelled(wanted)} of memory, of {spelled(memory)}. {cure}."
         for job in plan.jobs
         for wanted, cure in zip(memory_bytes(plan, job), cures, strict=True)
         if wanted and wanted > memory
     ]
+
+
+def _slowness(plan: Plan, job: Job) -> str | None:
+    if not job.calibrated_method or (seconds := building_seconds(plan, job) or 0) < LONG_SECONDS:
+        return None
+    quick = replace(job, target=job.target.model_copy(update={"method": QUICKEST_METHOD}))
+    quick = replace(quick, calibrated=needs_text(quick.target, text_given=False))
+    return (
+        f"{job.name} takes about {_duration(seconds)} here. `method: {QUICKEST_METHOD}` takes "
+        f"about {_duration(building_seconds(plan, quick))}, and loses more."
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
@@ -79,6 +104,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
             "tensor_count": job.file.tensor_count,
             "weight_bytes": most,
             "least_bytes": least,
+            "building_seconds": building_seconds(plan, job),
             "building_memory_bytes": building,
             "engine_memory_bytes": engine,
             "warnings": list(job.file.warnings),
@@ -94,15 +120,18 @@ def plan_json(plan: Plan) -> dict[str, Any]:
 
 def plan_text(plan: Plan) -> str:
     source, disk = plan.model.origin, disk_bytes(plan)
-    rows = [["target", "format", "size", "memory to build", "to validate", "types of the matrices"]]
+    rows = [["target", "format", "method", "size", "time", "memory to build", "to validate"]]
+    rows[0].append("types of the matrices")
     for job in plan.jobs:
         size = " to ".join(map(spelled, sorted(set(job.file.size_range))))
         memory = (f"{peak / 1e9:.1f} GB" if peak else "-" for peak in memory_bytes(plan, job))
-        rows.append([job.name, job.target.format, size, *memory, _types(job.file)])
+        method = job.target.method if job.target.quantized else "-"
+        time = _duration(building_seconds(plan, job))
+        rows.append([job.name, job.target.format, method, size, time, *memory, _types(job.file)])
     warnings = plan.warnings + room_warnings(plan) + target_warnings(plan)
     lines = [
         f"{source.described}: {source.family}, {source.parameters:,} parameters\n",
-        table(rows, "<<>>><"),
+        table(rows, "<<<>>>><"),
         "\nDisk: " + ", ".join(f"{use} {spelled(size)}" for use, size in disk.items() if size),
         *(f"Warning: {warning}" for warning in warnings),
     ]

@@ -47,6 +47,7 @@ def whole_version() -> str:
 
 @cache
 def _code_hash() -> str:
-    """Of every module, wherever it lies: a list of those that compute would go stale unseen."""
+    """Of every module and built-in text: a list of those that matter would go stale unseen."""
     folders = (ROOT / package for package in ("quantizers", "converters", "pipelines"))
-    return digest([file_hash(path) for folder in folders for path in sorted(folder.rglob("*.py"))])
+    paths = (path for folder in folders for path in sorted(folder.rglob("*")))
+    return digest([file_hash(path) for path in paths if path.suffix in (".py", ".txt")])

@@ -1,6 +1,5 @@
 """Grids, which say what a format can store, and tensors quantized onto them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -90,21 +89,6 @@ def as_values(matrix: Stored, dtype: torch.dtype = torch.float32) -> Tensor:
     for rows in slabs(*shape):
         values[(slice(None), rows) if flipped else rows] = matrix.rows(rows).dequantize()
     return values
-
-
-def flattened(result: Mapping[str, Stored]) -> dict[str, Tensor]:
-    flat: dict[str, Tensor] = {}
-    for name, value in result.items():
-        if isinstance(value, Quantized):
-            flat |= {f"{name}:{field}": tensor for field, tensor in value.tensors().items()}
-        else:
-            flat[name] = value
-    return flat
-
-
-def unflattened(flat: Mapping[str, Tensor], name: str, grid: Grid) -> Quantized:
-    fields = {key.split(":")[1]: t for key, t in flat.items() if key.startswith(f"{name}:")}
-    return Quantized(grid, **fields)
 
 
 def stack_rows(parts: list[Quantized]) -> Quantized:

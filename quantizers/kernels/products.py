@@ -1,6 +1,8 @@
 """Matrix products, in the fastest precision that the device has."""
 
+import time
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -49,6 +51,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if large and x.is_cpu and _avoids_mkl(x[..., 0].numel()) and not torch.is_grad_enabled():
         return torch.nn.functional.linear(x.to_mkldnn(), weight.contiguous(), bias).to_dense()
     return torch.nn.functional.linear(x, weight, bias)
+
+
+@cache
+def operations_a_second(dtype: torch.dtype) -> float:
+    """Of `linear` on this CPU, measured in a fraction of a second."""
+    x, seconds = torch.ones(1024, 1024, dtype=dtype), []
+    for _ in range(5):
+        started = time.perf_counter()
+        with torch.no_grad():
+            linear(x, x)
+        seconds.append(time.perf_counter() - started)
+    return 2 * len(x) ** 3 / min(seconds)
 
 
 def _mixed_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ METHODS = {
     "awq": "quantizers.methods.awq:AWQ",
     "rtn": "quantizers.methods.rtn:RTN",
 }
-DEFAULT_METHOD = "gptq"
+DEFAULT_METHOD, QUICKEST_METHOD = "gptq", "rtn"
 
 
 def method_named(name: str) -> "Method | None":

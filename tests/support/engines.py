@@ -7,7 +7,7 @@ import torch
 import pipelines
 from converters.registry import find_artifact
 from converters.running.engine import EngineOptions
-from pipelines.building.calibration import own_windows
+from pipelines.building.calibration import default_windows
 from pipelines.building.rounding import rounded_tensors
 from pipelines.inputs.model import open_model
 from pipelines.planning.jobs import plan_job
@@ -54,7 +54,7 @@ def rounded_logits(folder, target, ids):
     model, target = open_model(recipe.source), recipe.targets["t"]
 
     def windows():
-        return own_windows(model, **LITTLE_TEXT)
+        return default_windows(model, **LITTLE_TEXT)
 
     job = plan_job(model.source, "t", target, text_given=False)
     tensors = rounded_tensors(model, target.method, job.file.grids, windows)

@@ -53,7 +53,7 @@ def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tin
     assert result.returncode == 0, result.stderr
     assert killed
     assert used == {0, 1}
-    for shared in ("Writing calibration text", "Measuring sensitivities", "Scoring the source"):
+    for shared in ("Measuring sensitivities", "Scoring the source"):
         assert result.stderr.count(f"{shared}: done") == 1, result.stderr
     assert "\x1b" not in result.stderr
     assert result.stdout.startswith("\none, in spread")

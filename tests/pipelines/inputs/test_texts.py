@@ -1,6 +1,7 @@
 """Calibration and validation texts."""
 
 import json
+from dataclasses import replace
 
 import pyarrow
 import pyarrow.parquet
@@ -9,6 +10,7 @@ import torch
 
 from pipelines import InputError
 from pipelines.building import calibration
+from pipelines.inputs import built_in_text
 from pipelines.inputs.model import open_model
 from pipelines.inputs.texts import text_windows
 from pipelines.planning.preflight import BuildRequest, preflight
@@ -72,17 +74,38 @@ def test_bad_texts(tmp_path, tokenizer, name, content, message):
         windows_of(tmp_path / name, content, tokenizer)
 
 
-def test_the_models_own_text_is_seeded_varied_and_cached(tiny, tmp_path, monkeypatch):
+def test_the_built_in_text_is_mixed_and_its_chats_go_through_the_template(tokenizer):
+    assert {kind for kind, _ in built_in_text.pieces()[:4]} == set(built_in_text.KINDS)
+    ids = built_in_text.built_in_ids(tokenizer, 10**6)
+    question, answer = built_in_text.pieces()[0][1].split(built_in_text.TURN_BREAK)[:2]
+    opening = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>"
+    assert tokenizer.codec.decode(ids, skip_special_tokens=False).startswith(opening)
+    plain = built_in_text.built_in_ids(replace(tokenizer, template=None), 10**6)
+    assert tokenizer.stops[0] not in plain
+
+
+def test_the_built_in_text_shares_no_passage_with_the_validation_texts():
+    def runs(paths):
+        text = "".join("".join(path.read_text("utf-8").split()) for path in paths)
+        found = (text[start : start + 48] for start in range(len(text) - 48))
+        return {run for run in found if len(set(run)) > 8}
+
+    assert not runs(built_in_text.FOLDER.glob("*.txt")) & runs(TEXTS.rglob("*.txt"))
+
+
+def test_the_model_adds_what_that_text_lacks_seeded_and_cached(tiny, tmp_path, monkeypatch):
     model, again = (
         open_model(SourceSettings(path=str(tiny)), cache=tmp_path / name) for name in "ab"
     )
-    first = calibration.own_windows(model, 8, 48)
-    assert torch.equal(calibration.own_windows(again, 8, 48), first)
-    assert len(first.unique(dim=0)) == 8
+    monkeypatch.setattr(calibration, "built_in_ids", lambda *_: [9] * 96)
+    first = calibration.default_windows(model, 8, 48)
+    assert torch.equal(calibration.default_windows(again, 8, 48), first)
+    assert first[:2].unique().tolist() == [9]
+    assert len(first[2:].unique(dim=0)) == 6
     assert first.max() < model.source.tokenizer.size
-    assert first[1, 0] == model.source.tokenizer.codec.token_to_id("<|im_start|>")
+    assert first[2, 0] == model.source.tokenizer.codec.token_to_id("<|im_start|>")
     monkeypatch.delattr(calibration, "sample")
-    assert torch.equal(calibration.own_windows(model, 8, 48), first)
+    assert torch.equal(calibration.default_windows(model, 8, 48), first)
 
 
 def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):

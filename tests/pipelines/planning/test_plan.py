@@ -99,3 +99,16 @@ def test_the_schema_agrees_with_the_loader():
         "{format: onnx, type: int4, method: nncf}": False,
     }.items():
         assert valid(yaml.safe_load(f"source: a/b\ntargets: {{t: {target}}}")) == expected, target
+
+
+def test_a_slow_target_is_told_the_quicker_method(tiny, tmp_path, monkeypatch):
+    targets = {"slow": TARGETS["q4_k_m"], "quick": TARGETS["q4_k_m"] | {"method": "rtn"}}
+    monkeypatch.setattr("pipelines.planning.duration.operations_a_second", lambda _: 1e12)
+    assert plan_of(tiny, tmp_path, targets)["warnings"] == []
+    monkeypatch.setattr("pipelines.planning.duration.operations_a_second", lambda _: 2e5)
+    plan = plan_of(tiny, tmp_path, targets)
+    slow, quick = (target["building_seconds"] for target in plan["targets"].values())
+    assert plan["warnings"] == [
+        f"slow takes about {slow / 3600:.1f} h here. `method: rtn` takes about "
+        f"{quick / 60:.0f} min, and loses more."
+    ]

@@ -97,7 +97,7 @@ def test_changed_weights_settings_or_code_are_never_missed(folder, tmp_path, mon
     monkeypatch.setattr("pipelines.store.cache.computing_version", lambda: "later")
     monkeypatch.setattr("pipelines.building.records.whole_version", lambda: "later")
     assert built(method="awq") == seen[-1]
-    assert {"Writing calibration text", "Rounding blocks by awq"} < steps()
+    assert "Rounding blocks by awq" in steps()
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
@@ -127,6 +127,7 @@ def test_a_build_resumes_from_its_last_block(
 
 def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeypatch, cache):
     monkeypatch.setattr("quantizers.model.sampling.CACHE_BYTES", 1)
+    monkeypatch.setattr(calibration, "built_in_ids", lambda *_: [])
     unbroken = hashes(build(tiny, tmp_path / "first", {"a": Q4_0}))
     for path in cache.glob("calibration/*/part-[23].*"):
         path.unlink()

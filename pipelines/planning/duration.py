@@ -1,0 +1,96 @@
+"""How long a target takes to build on this CPU: its operations, at the measured speed of products.
+
+The constants are fitted to docs/benchmarks.md.
+"""
+
+from collections import Counter
+from math import prod
+
+import torch
+
+from pipelines.planning.jobs import Job
+from pipelines.planning.plan import Plan
+from quantizers.kernels.products import operations_a_second
+from quantizers.methods.method import Calibrated
+from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
+from quantizers.model.description import BlockSpec, Decoder, is_matrix
+from quantizers.model.forward import sublayers
+from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
+
+START_SECONDS = 4
+# Work that is no product, in float32 operations that take as long. For each weight: writing it,
+# and its search with and without feedback. For each value of a token in a block: norms and gates.
+WRITING, SEARCH, FEEDBACK_SEARCH, PASSING = 4000, 12000, 18000, 250
+PRICING = 3e7  # for each column of each matrix, under every type
+TRIALS = 3  # that a search for max_kld usually takes
+# Reading a weight for a step of sampling takes as long as multiplying this many tokens by it.
+READING_TOKENS = 40
+
+# Operations, by the type that they run in.
+Work = Counter[torch.dtype]
+
+
+def building_seconds(plan: Plan, job: Job) -> float | None:
+    """From an empty cache, without validation. None for work that is not ours or the CPU's."""
+    if plan.device != "cpu" or job.converter.sparse or (job.target.quantized and not job.method):
+        return None
+    decoder, fast = plan.model.source.decoder, plan.model.dtype
+    method = job.calibrated_method if job.target.quantized else None
+    once, rounding = Work(), Work({torch.float32: WRITING * decoder.parameters})
+    if method:
+        for spec in decoder.blocks:
+            rounding += _block(
+                spec, method, plan.calibration_tokens, plan.calibration_context, fast
+            )
+        head = decoder.vocab * decoder.hidden
+        rounding[torch.float32] += head * (FEEDBACK_SEARCH if method.feedback else SEARCH)
+    if job.calibrated and job.mixes:
+        once += _mixing(decoder, min(SENSITIVITY_TOKENS, plan.calibration_tokens), fast)
+    if job.calibrated and plan.sampled_tokens:
+        samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)
+        steps = len(sampling_batches(decoder, samples, SAMPLE_TOKENS, fast)) * SAMPLE_TOKENS
+        used = sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
+        once[fast] += 2 * (used * plan.sampled_tokens + decoder.parameters * READING_TOKENS * steps)
+    work = sum([rounding] * (TRIALS if job.target.max_kld else 1), once)
+    return START_SECONDS + sum(count / operations_a_second(kind) for kind, count in work.items())
+
+
+def _used_weights(spec: BlockSpec) -> int:
+    """By one token."""
+    shapes, mixer = spec.shapes(), sublayers(spec)[0]
+    mixing = sum(prod(shapes[part]) for part in (*mixer.readers, mixer.writer))
+    return mixing + 3 * spec.hidden * spec.active_neurons
+
+
+def _inputs(spec: BlockSpec) -> list[tuple[int, float, int]]:
+    """Each kind of input that has Hessians: its width, how many a token adds to, and how many."""
+    mixed = spec.shapes()[sublayers(spec)[0].writer][1]
+    used, count = spec.active_neurons / spec.ffn, len(spec.feed_forwards)
+    return [(spec.hidden, 1, 1), (mixed, 1, 1), (spec.hidden, used, count), (spec.ffn, used, count)]
+
+
+def _block(
+    spec: BlockSpec, method: Calibrated, tokens: int, context: int, fast: torch.dtype
+) -> Work:
+    weights = sum(prod(shape) for part, shape in spec.shapes().items() if is_matrix(part, shape))
+    passing = 2 * _used_weights(spec) + 2 * context * spec.heads * spec.head_size
+    products, exact = method.streams * passing * tokens, 0.0
+    for width, visited, count in _inputs(spec):
+        products += tokens * visited * width**2
+        if method.feedback:  # the drift, and factoring and solving
+            products += tokens * visited * width * 3 * spec.hidden
+            exact += count * width**2 * (2 * width / 3 + 2 * spec.hidden)
+        else:
+            exact += count * width**2 * 8000
+    exact += weights * (FEEDBACK_SEARCH if method.feedback else SEARCH)
+    exact += PASSING * method.streams * tokens * (8 * spec.hidden + spec.active_neurons)
+    return Work({fast: int(products)}) + Work({torch.float32: int(exact)})
+
+
+def _mixing(decoder: Decoder, tokens: int, fast: torch.dtype) -> Work:
+    """Two passes forward and one back, and pricing the types."""
+    used = sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
+    widths = [width for spec in decoder.blocks for width, *_ in _inputs(spec)]
+    products = tokens * (6 * used + sum(width**2 for width in widths))
+    exact = sum(width**3 / 3 + PRICING * width + 8 * PASSING * tokens * width for width in widths)
+    return Work({fast: products}) + Work({torch.float32: int(exact)})
