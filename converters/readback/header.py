@@ -83,7 +83,8 @@ def rotation_claims(
 def allowed_ids(source: Source) -> Allowed:
     """Under transformers' keys. Exporters fill in a role that the source leaves open."""
     tokenizer = source.tokenizer
-    fillers = (tokenizer.padding, *tokenizer.stops, tokenizer.unknown)
+    stated = source.config.values.get("pad_token_id")
+    fillers = (tokenizer.padding, *tokenizer.stops, tokenizer.unknown, stated)
     return {
         "bos_token_id": () if tokenizer.bos is None else (tokenizer.bos,),
         "eos_token_id": tokenizer.stops,
@@ -125,6 +126,8 @@ def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
 def _position_claims(config: Config, decoder: Decoder) -> Iterator[Claim]:
     """Of each kind of block, as the file's own class would read the config."""
     stated, origin = family_of(config, None).describe(config), f"{config.origin}: "
+    share = {"partial_rotary_factor": (decoder.typical.rope.size / decoder.typical.head_size,)}
+    yield from stated_claims(origin, (config.section("rope_parameters") or config).values, share)
     for found, spec in dict.fromkeys(zip(stated.blocks, decoder.blocks, strict=False)):
         yield reach_claim(f"{origin}sliding_window", found.window, stated.context, spec)
         yield Claim(f"{origin}the channels that rotate", found.rope.size, (spec.rope.size,))

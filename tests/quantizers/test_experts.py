@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from quantizers.grids.grid import as_values, integer_grid
+from quantizers.grids.grid import integer_grid
 from quantizers.methods import method_named
 from quantizers.methods.method import round_blocks
 from quantizers.methods.routing import visitors
@@ -13,7 +13,7 @@ from quantizers.mixing.sensitivity import sensitivities
 from quantizers.model.description import in_block, whole_of
 from quantizers.model.forward import final_states, first_stream, in_memory, logits
 from stand_ins.sources import open_source
-from tests.support.engines import kld, random_ids
+from tests.support.engines import in_pieces, kld, random_ids
 from tests.support.families import make_family
 
 GRID = integer_grid(4, 32)
@@ -24,14 +24,6 @@ def model_of(folder, family, **changes):
     make_family(folder, family, **changes)
     source = open_source(folder, "tiny")
     return source.decoder, {name: source.weight(name) for name in source.decoder.shapes()}
-
-
-def in_pieces(decoder, stacks):
-    pieces = {}
-    for name, stack in stacks.items():
-        names = decoder.pieces_of(name)
-        pieces |= zip(names, as_values(stack).chunk(len(names)), strict=True)
-    return pieces.__getitem__
 
 
 def own_logits(decoder, stacks, windows):

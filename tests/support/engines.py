@@ -13,7 +13,7 @@ from pipelines.inputs.model import open_model
 from pipelines.planning.jobs import plan_job
 from pipelines.recipe.sections import Recipe
 from pipelines.store.output import LOCK
-from quantizers.grids.grid import Quantized
+from quantizers.grids.grid import as_values
 from quantizers.model.forward import final_states, logits
 
 FLOAT_TARGETS = {
@@ -48,6 +48,15 @@ def oracle_logits(oracle, ids):
         return oracle(ids[None]).logits[0]
 
 
+def in_pieces(decoder, stacks):
+    """As the forward pass reads them."""
+    pieces = {}
+    for name, stack in stacks.items():
+        names = decoder.pieces_of(name)
+        pieces |= zip(names, as_values(stack).chunk(len(names)), strict=True)
+    return pieces.__getitem__
+
+
 def rounded_logits(folder, target, ids):
     """Our own decoder's logits with the values that a target's codes stand for."""
     recipe = Recipe.model_validate({"source": {"path": str(folder)}, "targets": {"t": target}})
@@ -59,11 +68,8 @@ def rounded_logits(folder, target, ids):
     job = plan_job(model.source, "t", target, text_given=False)
     tensors = rounded_tensors(model, target.method, job.file.grids, windows)
 
-    def weights(name):
-        tensor = tensors(name)
-        return tensor.dequantize() if isinstance(tensor, Quantized) else tensor
-
     decoder = model.source.decoder
+    weights = in_pieces(decoder, {name: tensors(name) for name in decoder.shapes()})
     return logits(decoder, weights, final_states(decoder, weights, ids[None], lambda: None))[0]
 
 

@@ -33,7 +33,8 @@ def assert_as_on_the_cpu(engine, folder, length):
     expected = engine_for(folder).start(ids)[length - 1 :]
     engine.rewind(0)
     for logits, read in zip(expected, (ids[:length], *([i] for i in ids[length:])), strict=True):
-        assert kld(logits, engine.read(read)) < 0.005
+        # Behind the plugin the CPU has 8-bit inputs, and bfloat16 where it can.
+        assert kld(logits, engine.read(read)) < 0.02
 
 
 def test_the_window_holds_in_the_padded_cache(tmp_path, on_npu):
