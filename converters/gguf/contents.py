@@ -31,6 +31,8 @@ from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.description import BlockSpec, Decoder
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+# llama.cpp's converter may join these.
+MERGED = {"attn_qkv_gate.weight": ("qkv", "z"), "ssm_beta_alpha.weight": ("beta", "alpha")}
 ID_KEYS = {"bos": "bos", "eos": "eos", "eot": "eos", "eom": "eos"}
 ID_KEYS |= {"unknown": "unk", "padding": "pad"}
 
@@ -39,6 +41,10 @@ def read_contents(path: Path, source: Source) -> Contents:
     keys, stored = read_gguf(path)
     decoder, tensors = source.decoder, dict[str, FileTensor]()
     names = {"output.weight": ["head"]} | file_tensors(source)
+    for index in range(len(decoder.blocks)):
+        names |= {
+            f"blk.{index}.{n}": [f"{index}.{p}" for p in parts] for n, parts in MERGED.items()
+        }
     for name, raw in stored.items():
         if name.endswith("ffn_gate_inp_shexp.weight"):  # its one row may be stored as a vector
             raw = replace(raw, shape=(1, raw.shape[-1]))
@@ -104,7 +110,8 @@ def _size_claims(own: Mapping[str, Any], decoder: Decoder, graph: Architecture) 
         "attention.recurrent_layers": usual_pattern(graph, blocks, period),
     }
     # Beside experts, other tools state the width that a dense layer would have.
-    unsaid = ["context_length", *["feed_forward_length"] * bool(spec.experts)]
+    unsaid = ["context_length", "rope.dimension_sections"]
+    unsaid += ["feed_forward_length"] * bool(spec.experts)
     yield from _claims(own, {k: (usual.get(k), v) for k, v in right.items() if k not in unsaid})
     yield Claim("what llama.cpp cannot express", graph.beyond(decoder), (None,))
 
