@@ -110,7 +110,7 @@ def _size_claims(own: Mapping[str, Any], decoder: Decoder, graph: Architecture) 
         "attention.recurrent_layers": usual_pattern(graph, blocks, period),
     }
     # Beside experts, other tools state the width that a dense layer would have.
-    unsaid = ["context_length", "rope.dimension_sections"]
+    unsaid = ["context_length", "rope.dimension_sections", "full_attention_interval"]
     unsaid += ["feed_forward_length"] * bool(spec.experts)
     yield from _claims(own, {k: (usual.get(k), v) for k, v in right.items() if k not in unsaid})
     yield Claim("what llama.cpp cannot express", graph.beyond(decoder), (None,))

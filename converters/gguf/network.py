@@ -35,7 +35,8 @@ def size_keys(decoder: Decoder) -> Keys:
         keys |= {"ssm.conv_kernel": rule.reach, "ssm.inner_size": rule.widths[2]}
         keys |= {"ssm.state_size": rule.head_size, "ssm.group_count": rule.key_heads}
         keys["ssm.time_step_rank"] = rule.value_heads
-        keys["attention.recurrent_layers"] = [bool(each.recurrence) for each in decoder.blocks]
+        keys["attention.recurrent_layers"] = kinds = [bool(s.recurrence) for s in decoder.blocks]
+        keys["full_attention_interval"] = [*kinds, False].index(False) + 1  # for older releases
         # Pairs take turns among three axes of position, which for text are all the same.
         keys["rope.dimension_sections"] = [(spec.rope.size // 2 + i) // 3 for i in (2, 1, 0)] + [0]
     return keys

@@ -1,7 +1,7 @@
 """The calibration text for recipes that name none.
 
 A narrow text overfits: the file does well on that kind of text and badly on others. So this one
-has prose, code, other languages, and chats through the model's own template, evenly mixed.
+has prose, code, other languages, and chats through the model's own template.
 """
 
 from collections.abc import Iterator
@@ -16,9 +16,9 @@ from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.sampling import Opener
 
 FOLDER = Path(__file__).parent / "calibration_texts"
-# With the temperature at which a model goes on from them. Heat varies the words of prose, but
-# makes code and answers fall apart.
-KINDS = {"prose": 1.05, "chats": 0.9, "code": 0.9, "languages": 1.05}
+# Each kind's share of the pieces, while they last, and the temperature at which a model goes on
+# from them. Heat varies the words of prose, but makes code and answers fall apart.
+KINDS = {"prose": (0.5, 1.05), "chats": (0.2, 0.9), "code": (0.17, 0.9), "languages": (0.13, 1.05)}
 PIECE_BREAK, TURN_BREAK = "\n=====\n", "\n-----\n"
 # So that a language which a vocabulary spells in bytes does not crowd out the others.
 LONGEST_PIECE = 400
@@ -27,9 +27,12 @@ OPENER_TOKENS = 4
 
 @cache
 def pieces() -> list[tuple[str, str]]:
-    """Each with its kind. Any first part has the kinds in the proportions of the whole."""
-    texts = {kind: read_text(FOLDER / f"{kind}.txt").strip().split(PIECE_BREAK) for kind in KINDS}
-    places = {(i / len(texts[kind]), kind, t) for kind in KINDS for i, t in enumerate(texts[kind])}
+    """Each with its kind. They take turns, so that any first part is mixed."""
+    places = [
+        (index / share, kind, text)
+        for kind, (share, _) in KINDS.items()
+        for index, text in enumerate(read_text(FOLDER / f"{kind}.txt").strip().split(PIECE_BREAK))
+    ]
     return [(kind, text) for _, kind, text in sorted(places)]
 
 
@@ -45,10 +48,8 @@ def openers(tokenizer: Tokenizer, count: int) -> list[Opener]:
     def each() -> Iterator[Opener]:
         for kind, text in pieces():
             ids = _ids(tokenizer, kind, text.split(TURN_BREAK)[:1])
-            yield (
-                ids if kind == "chats" else ids[: len(tokenizer.prefix) + OPENER_TOKENS],
-                KINDS[kind],
-            )
+            start = ids if kind == "chats" else ids[: len(tokenizer.prefix) + OPENER_TOKENS]
+            yield start, KINDS[kind][1]
 
     return list(islice(cycle(each()), count))
 

@@ -4,22 +4,39 @@ import httpx
 import pytest
 import torch
 
+from stand_ins.layouts import copy_published
 from stand_ins.sources import open_source
 from tests.programs.test_programs import llama_server, ollama
+from tests.support.checkpoints import SHARED, need_shared, read, write
 from tests.support.engines import build, oracle_logits
 from tests.support.families import CONFIGS, make_family
 
-PROMPT = "The keeper of the lighthouse wrote down the weather every hour, all through the night."
+PROMPT = "def f(x):\n    if x:\n        return 12  # The keeper wrote down the weather every hour"
+# Where Ollama knows only what the published models have.
+AS_PUBLISHED = {
+    "gemma3": {"sliding_window_pattern": 6, "num_hidden_layers": 6, "rope_local_base_freq": 1e4}
+    | {"vocab_size": 262208, "rope_scaling": None},
+    "glm4-0414": {"head_dim": 16},
+}
 
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_likeliest_tokens_have_transformers_chances(tmp_path, family):
-    # Ollama's own Gemma 3 knows only the published pattern of windows.
-    usual = {"sliding_window_pattern": 6, "num_hidden_layers": 6} if family == "gemma3" else {}
-    oracle = make_family(tmp_path / "source", family, **usual)
+    oracle = make_family(tmp_path / "source", family, **AS_PUBLISHED.get(family, {}))
+    if family == "gemma3":  # Ollama reads its vocabulary as SentencePiece, whatever the file says
+        need_shared()
+        config = read(tmp_path / "source" / "config.json")
+        copy_published(tmp_path / "source", SHARED / "gemma3")
+        write(tmp_path / "source" / "config.json", config)
     build(tmp_path / "source", tmp_path, {"t": {"format": "gguf", "type": "f32"}})
-    ids = open_source(tmp_path / "source", "tiny").tokenizer.encode(PROMPT)
-    expected = oracle_logits(oracle, torch.tensor(ids))[-1].log_softmax(-1).topk(3).values.tolist()
+    tokenizer, words = open_source(tmp_path / "source", "tiny").tokenizer, PROMPT.split(" ")
+    # Half a character, or a token that prints nothing, would come with no chances.
+    for count in range(len(words), 0, -1):
+        ids = [*tokenizer.prefix, *tokenizer.encode(prompt := " ".join(words[:count]))]
+        best = oracle_logits(oracle, torch.tensor(ids))[-1].log_softmax(-1).topk(3)
+        if tokenizer.codec.decode(best.indices[:1].tolist()).strip().encode().isalpha():
+            break
+    expected = best.values.tolist()
 
     with llama_server(tmp_path / "t" / "model-f32.gguf") as url:
         body = {"prompt": ids, "n_predict": 1, "n_probs": 3, "temperature": 0}
@@ -28,7 +45,7 @@ def test_the_likeliest_tokens_have_transformers_chances(tmp_path, family):
 
     with ollama(tmp_path) as (url, create):
         create(tmp_path / "t" / "Modelfile")
-        body = {"model": "t", "prompt": PROMPT, "raw": True, "stream": False, "logprobs": True}
+        body = {"model": "t", "prompt": prompt, "raw": True, "stream": False, "logprobs": True}
         body |= {"top_logprobs": 3, "options": {"num_predict": 1, "temperature": 0}}
         answer = httpx.post(f"{url}/api/generate", json=body, timeout=120).json()
     assert "error" not in answer
