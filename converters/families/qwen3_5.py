@@ -55,13 +55,12 @@ def _tiled(decoder: Decoder, saved: Tensor, axis: int = 0, after_keys: bool = Fa
 
 RECURRENT = {
     **llama.layer_tensors(qkv="linear_attn.in_proj_qkv", z="linear_attn.in_proj_z"),
-    **llama.layer_tensors(alpha="linear_attn.in_proj_a", beta="linear_attn.in_proj_b"),
+    **llama.layer_tensors(beta="linear_attn.in_proj_b", out="linear_attn.out_proj"),
     **llama.layer_tensors(conv="linear_attn.conv1d", state_norm="linear_attn.norm"),
-    **llama.layer_tensors(out="linear_attn.out_proj"),
+    "model.layers.{}.linear_attn.in_proj_a.weight": ("alpha",),
     "model.layers.{}.linear_attn.dt_bias": ("alpha_bias",),
     "model.layers.{}.linear_attn.A_log": ("decay",),
 }
-del RECURRENT["model.layers.{}.linear_attn.in_proj_a.bias"]
 QWEN3_5 = Family(
     name="qwen3.5",
     model_type="qwen3_5_text",

@@ -16,7 +16,7 @@ ENGINE_BYTES = 900_000_000
 # Bytes for each weight: of the largest matrix as it is packed, and of a block as it is rounded.
 PACKING, ROUNDING = 4, 8
 CACHED = 1.15  # a rounding in the cache, to its file
-HESSIAN_COPIES = 2.5
+HESSIAN_COPIES, LOGIT_COPIES = 2.5, 4
 
 
 def format_costs(plan: Plan, job: Job) -> Costs:
@@ -53,7 +53,9 @@ def engine_memory(plan: Plan, job: Job) -> int:
     if job.converter.sparse:  # our own pass takes more than its engine
         return PROCESS_BYTES + reference_memory(plan)
     weights = format_costs(plan, job).engine_memory
-    return PROCESS_BYTES + ENGINE_BYTES + weights + decoder.vocab * decoder.hidden
+    window = plan.scoring_text.windows.shape[1] if plan.scoring_text else 0
+    logits = LOGIT_COPIES * 4 * window * decoder.vocab
+    return PROCESS_BYTES + ENGINE_BYTES + weights + decoder.vocab * decoder.hidden + logits
 
 
 def reference_memory(plan: Plan) -> int:

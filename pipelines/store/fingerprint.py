@@ -1,5 +1,8 @@
 """The text that stands for a network in a manifest's fingerprint."""
 
+from dataclasses import fields, is_dataclass
+from typing import Any
+
 from quantizers.model.description import Decoder, features
 
 ROPE_KEYS = "base size interleaved divisors long_divisors short_context amplitude"
@@ -19,4 +22,12 @@ def network_text(decoder: Decoder) -> str:
         f"window={spec.window})"
     )
     spelled = {"window", "qkv_bias", "activation relu", *(f"rope.{key}" for key in rope)}
-    return text + ("" if features(decoder) <= spelled else repr(decoder))
+    return text + ("" if features(decoder) <= spelled else _stated(decoder))
+
+
+def _stated(value: Any) -> str:
+    """Without what is at its default, so that a new field changes no model's text."""
+    if is_dataclass(value):
+        pairs = ((key, getattr(value, key.name)) for key in fields(value))
+        return _stated(tuple(f"{key.name}={_stated(v)}" for key, v in pairs if v != key.default))
+    return f"({', '.join(map(_stated, value))})" if isinstance(value, tuple) else str(value)

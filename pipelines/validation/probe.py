@@ -13,6 +13,7 @@ from pipelines.validation.text_probe import TextQuestions, observe_text
 REPLAYED_TOKENS = 192
 STEPWISE_TOKENS = 16
 SPEED_TOKENS = 48
+LONG_STEPS = 32  # the last ids of the long sequence are read one by one, and compared
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def observe(
     yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, engine.context // 2))
     if asked.long:
         engine.reserve(sum(map(len, asked.long)))
-        yield "long", np.stack([engine.read(piece).copy() for piece in asked.long])
+        yield "long", np.stack([engine.read(piece).copy() for piece in asked.long][-LONG_STEPS:])
 
 
 def observe_sparse(

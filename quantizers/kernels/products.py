@@ -66,7 +66,7 @@ def operations_a_second(dtype: torch.dtype) -> float:
 
 
 def _mixed_product(x: Tensor, weight: Tensor) -> Tensor:
-    few = x.dtype == torch.float32 and x[..., 0].numel() <= WIDENING_TOKENS
+    few = x.dtype == torch.float32 and 0 < x[..., 0].numel() <= WIDENING_TOKENS
     compiled = x.is_cpu and torch.cpu.get_capabilities().get("avx2") and not x.requires_grad
     if few and compiled and weight.dtype in (torch.bfloat16, torch.float16):
         # Imported on first use, since numba would delay every refusal.

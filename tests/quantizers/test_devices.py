@@ -10,6 +10,7 @@ from tests.quantizers.test_rounding import ALL_GRIDS, layer, loss, with_feedback
 from tests.support.card import CUDA, Card
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import LITTLE_TEXT, failed_checks
+from tests.support.families import CONFIGS, make_family
 
 
 def test_the_pretended_card_refuses_what_a_real_one_would():
@@ -41,13 +42,15 @@ def test_the_cards_loops_round_as_the_compiled_ones(name, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_children")
-@pytest.mark.parametrize("family", ["phi3", "chatglm3"])
+@pytest.mark.parametrize("family", ["phi3", "chatglm3", "qwen3.5-moe"])
 def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch, family):
-    make_checkpoint(tmp_path / "source", family)
+    (make_family if family in CONFIGS else make_checkpoint)(tmp_path / "source", family)
     targets = {
         "mix": {"format": "gguf", "size": "6bpw"},
         "awq": {"format": "onnx", "type": "int4", "method": "awq"},
     }
+    if family in CONFIGS:
+        targets["awq"] |= {"format": "gguf", "type": "Q4_1"}
     recipe = {"source": str(tmp_path / "source"), "targets": targets}
     recipe |= {"calibration": LITTLE_TEXT, "validation": LITTLE_TEXT}
     expected = pipelines.build(recipe, tmp_path / "cpu")["targets"]

@@ -13,7 +13,8 @@ from quantizers.mixing.sensitivity import sensitivities
 from quantizers.model.description import in_block, whole_of
 from quantizers.model.forward import final_states, first_stream, in_memory, logits
 from stand_ins.sources import open_source
-from tests.support.engines import in_pieces, kld, random_ids
+from tests.support.checkpoints import resave
+from tests.support.engines import build, failed_checks, in_pieces, kld, random_ids
 from tests.support.families import make_family
 
 GRID = integer_grid(4, 32)
@@ -81,3 +82,22 @@ def test_estimates_are_near_what_rounding_costs(tmp_path, family):
             estimate = sum(estimated_klds(weights(p), [grid], found[p], method)[0] for p in pieces)
             changed = floats | {name: rtn(floats[name], grid)}
             assert 0.4 < estimate / kld(expected, own_logits(decoder, changed, WINDOWS)) < 2, name
+
+
+@pytest.mark.usefixtures("no_children")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_quiet_and_dead_experts_in_bfloat16_stay_what_they_were(
+    tmp_path, monkeypatch, cache, dtype
+):
+    monkeypatch.setattr("pipelines.inputs.model.fast_dtype", lambda _: dtype)
+    make_family(tmp_path / "source", "qwen3-moe")
+    factors = {"1": 0.1, "2": 1e-8}
+
+    def quietened(saved):
+        numbers = {name: name.partition("experts.")[2][:1] for name in saved}
+        return {name: (t * factors.get(numbers[name], 1)).bfloat16() for name, t in saved.items()}
+
+    resave(tmp_path / "source", quietened)
+    targets = {"t": {"format": "gguf", "type": "Q4_0"}}
+    record = build(tmp_path / "source", tmp_path, targets, validate=True)["targets"]["t"]
+    assert failed_checks(record) == {}

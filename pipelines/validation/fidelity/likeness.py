@@ -21,6 +21,8 @@ SLAB_ELEMENTS = 1 << 17
 TINY = 1e-30
 # No rounding takes a whole row to zero that has this share of the mean row's squared length.
 ORDINARY_ROW = 0.01
+# Weights this small, as a dead expert's, are beyond float16 scales, and need only stay small.
+FAINT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,10 @@ def _fit(
         if scales_rows:
             w *= (rows[1, run] / rows[2, run].clamp(min=TINY))[:, None]
         columns += torch.stack([vecdot(a, b, dim=0) for a, b in ((f, f), (f, w), (w, w))])
+    found_size, source_size = (rows[[0, 2]].sum(1) / found.numel()).sqrt()
+    if source_size < FAINT:
+        unweighted = (Channels(torch.ones(n), torch.zeros(n)) for n in found.shape)
+        return Fit(float(not found_size < 10 * FAINT), *unweighted)
     by_row, by_column = (
         Channels(both / sizes.clamp(min=TINY), sizes) for _, both, sizes in (rows, columns)
     )

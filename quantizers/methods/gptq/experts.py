@@ -21,6 +21,8 @@ from quantizers.model.layers import Block, as_dense, gate
 
 # The ridge grows once there are fewer tokens than this for each neuron that a token uses.
 TOKENS_A_NEURON = 4
+# Of a matrix's size. A quiet expert would have to change beyond recognition to mend the stream.
+MOST_REPAIR = 0.1
 
 
 def round_experts(
@@ -62,7 +64,7 @@ def round_experts(
         rounded, values = round_readers(readers, own_grids, hessian, correction, scales, rows)
         results.append(rounded)
         for run in seen.runs():
-            inner[run] = z = weighted(seen, floats | values, run)
+            inner[run].copy_(z := weighted(seen, floats | values, run))
             stream[seen.tokens[run]] += linear(z, floats["down"]).cpu()
 
     for index, (floats, own_grids, seen, inner) in enumerate(experts):
@@ -76,7 +78,9 @@ def round_experts(
             add_gram(hessian, z)
             add_cross(drift, missing.to(z), z)
         ridge = RIDGE * max(1, TOKENS_A_NEURON * spec.active_neurons / max(seen.routed, 1))
-        target = solve(drift, mirrored(hessian), ridge).add_(floats["down"])
+        repair = solve(drift, mirrored(hessian), ridge)
+        most = MOST_REPAIR * floats["down"].float().norm() / repair.norm().clamp(min=1e-30)
+        target = repair.mul_(most.clamp(max=1)).add_(floats["down"])
         down, value = round_writer(target, grid, hessian, inner_scales[index], torch.float32)
         results[index]["down"], change = down, value.sub_(floats["down"]).to(dtype)
         for run in seen.runs():

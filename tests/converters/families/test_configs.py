@@ -12,6 +12,7 @@ from converters.running.engine import EngineOptions
 from pipelines import cli
 from pipelines.planning.jobs import plan_job
 from pipelines.recipe.reading import load_recipe
+from pipelines.store.fingerprint import network_text
 from pipelines.talk.replies import Ask, generate, load_speaker
 from pipelines.talk.sampling import SamplerOptions
 from stand_ins.layouts import write_hollow_weights
@@ -191,3 +192,12 @@ def test_a_second_turn_of_chat_does_not_lean_on_a_cache_that_is_gone(tmp_path, f
         generate(speaker, Ask(prompt, SamplerOptions(temperature=0), most_tokens=1), len, bool)
     expected = oracle_logits(oracle, torch.tensor([*prompt, 7]))[-1]
     assert kld(expected, speaker.engine.step(7)) < 1e-4
+
+
+def test_the_text_behind_a_fingerprint_is_fixed(tmp_path):
+    make_family(tmp_path, "qwen3-moe", num_hidden_layers=1)
+    assert network_text(open_source(tmp_path, "tiny").decoder).endswith(
+        "window=None)(vocab=520, context=256, blocks=((hidden=64, epsilon=1e-05, heads=4, "
+        "kv_heads=2, head_size=32, rope=(base=10000.0, size=32), ffn=64, qk_norm=True, "
+        "experts=(count=6, used=3))))"
+    )
