@@ -18,7 +18,7 @@ def build(
     overrides: Mapping[str, Any] | None = None,
     validate: bool = True,
     cache: str | PathLike[str] | None = None,
-    device: str = "cpu",
+    device: str = "auto",
     baseline: str | PathLike[str] | None = None,
     ray: str | None = None,
 ) -> dict[str, Any]:

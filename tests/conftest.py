@@ -16,6 +16,8 @@ from pipelines.store.cache import cache_folder
 from tests.support.checkpoints import make_checkpoint
 from tests.support.writable_hub import TOKEN, writable_hub
 
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from converters.child import ChildError, summary
 from converters.errors import gathering
 from pipelines.building.build_folder import enter, open_folder, whole_record
@@ -118,5 +120,6 @@ def build_target(
             record, folder = made(plan, job, staged), staged
         except TARGET_FAULTS as error:
             return failed(job, summary(error))
+    torch.cuda.empty_cache()  # an engine may want the card
     scores = validated(plan, job, folder, record.files, reference) if reference else Scores()
     return record.changed(**dict(scores))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from converters.converter import Part
 from pipelines.inputs.built_in_text import built_in_ids, openers
-from pipelines.inputs.model import Model, merged_once
+from pipelines.inputs.model import Model, kept_weights
 from pipelines.inputs.texts import cut_windows
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
@@ -46,7 +46,7 @@ def written_ids(model: Model, count: int, length: int) -> list[int]:
     batches = sampling_batches(decoder, len(starts), length, dtype)
 
     def write(folder: Path, done: Sequence[Part]) -> Iterator[tuple[int, Part]]:
-        random, weights = torch.Generator().manual_seed(SEED), merged_once(model, folder)
+        random, weights = torch.Generator().manual_seed(SEED), kept_weights(model, folder)
         if done:
             random.set_state(done[-1]["random"].clone())
         with step("Writing calibration text", (len(batches) - len(done)) * (length - 1)) as tick:

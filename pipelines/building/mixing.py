@@ -17,7 +17,6 @@ from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.progress import step
 from pipelines.store.cached_tensors import cached_tensors
-from pipelines.store.scratch import scratch_tensor
 from quantizers.grids.grid import Grid
 from quantizers.mixing.allocation import (
     cheapest_share,
@@ -112,7 +111,7 @@ def _sensitivities(model: Model, windows: Tensor) -> dict[str, Tensor]:
     few = windows[drawn[:count]]
 
     def measure() -> dict[str, Tensor]:
-        allocate = partial(scratch_tensor, model.cache)
+        allocate = partial(model.room, model.cache)
         with step("Measuring sensitivities", 2 * len(decoder.blocks)) as tick:
             found = sensitivities(decoder, model.on_device, few, model.dtype, tick, allocate)
         return {f"{name}:{key}": t for name, each in found.items() for key, t in vars(each).items()}

@@ -1,9 +1,11 @@
 """Running a method on a model. Results are stored by their grids, so targets can share one."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from converters.converter import Part
@@ -12,13 +14,14 @@ from pipelines.inputs.model import Model
 from pipelines.progress import say, step
 from pipelines.store.cache import drop_parts, find_part, store_part
 from pipelines.store.cached_tensors import cached_tensors, resumed
-from pipelines.store.scratch import scratch_tensor
 from quantizers.grids.flat import flattened, unflattened
 from quantizers.grids.grid import Grid, Stored
 from quantizers.methods import method_named
 from quantizers.methods.method import HEAD_HESSIAN, Calibrated, round_blocks
 from quantizers.model.description import in_block
 from quantizers.model.forward import first_stream
+
+STATE_SECONDS = 20
 
 
 def rounded_tensors(
@@ -64,26 +67,28 @@ def _round_blocks(
     folder: Path,
     done: Sequence[Part],
 ) -> Iterator[tuple[int, Part]]:
-    """Each block is stored with the streams that leave it, from which a later build goes on."""
+    """Now and then the streams that leave a block are stored, for a later build to go on from."""
     decoder, weights = model.source.decoder, model.on_device
-    allocate, blocks = partial(scratch_tensor, folder), len(decoder.blocks)
+    allocate, blocks = partial(model.room, folder), len(decoder.blocks)
     streams = [first_stream(decoder, weights, windows, allocate) for _ in range(method.streams)]
     if first := _restore(streams, folder, len(done)):
         say(f"Resuming after block {first} of {blocks}.")
     results = round_blocks(method, decoder, weights, grids, streams, model.dtype, allocate, first)
+    saved, saved_at = first, time.monotonic()
     with step(f"Rounding blocks by {name}", blocks + 1 - first) as tick:
         for index, result in enumerate(results, first):
             yield index, flattened(result)
-            if index < blocks:
+            if index < blocks and time.monotonic() - saved_at >= STATE_SECONDS:
                 store_part(folder, f"state-{index + 1}", partial(_save, streams))
-                drop_parts(folder, f"state-{index}")
+                drop_parts(folder, f"state-{saved}")
+                saved, saved_at = index + 1, time.monotonic()
             tick()
 
 
 def _save(streams: Sequence[Tensor], path: Path) -> None:
-    """As they lie, since they may be too large to copy."""
+    """Window by window, since they may be too large to copy."""
     with path.open("wb") as file:
-        file.writelines(stream.numpy().data for stream in streams)
+        file.writelines(window.cpu().numpy().data for stream in streams for window in stream)
 
 
 def _restore(streams: Sequence[Tensor], folder: Path, latest: int) -> int:
@@ -91,7 +96,9 @@ def _restore(streams: Sequence[Tensor], folder: Path, latest: int) -> int:
     for index in range(latest, 0, -1):
         if path := find_part(folder, f"state-{index}"):
             with path.open("rb") as file:
-                for stream in streams:
-                    file.readinto(stream.numpy().data)
+                room = torch.empty(streams[0].shape[1:])
+                for window in (window for stream in streams for window in stream):
+                    file.readinto(room.numpy().data)
+                    window.copy_(room)
             return index
     return 0

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @plain_errors()
 def plan(as_json: bool, **options: Any) -> None:
     """Check each RECIPE, and show what it would make and take. Downloads no weights."""
-    plans = planned_recipes(**options).values()
+    plans = planned_recipes(**options, only_planned=True).values()
     from pipelines.planning.summary import plan_json, plan_text
 
     lines = (json.dumps(plan_json(each)) for each in plans)

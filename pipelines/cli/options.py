@@ -29,10 +29,10 @@ BUILD_OPTIONS = (
     click.option("--no-validate", is_flag=True, help="Do not run the artifacts on their engines."),
     click.option(
         "--device",
-        type=click.Choice(["cpu", "cuda"], case_sensitive=False),
-        default="cpu",
+        type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+        default="auto",
         show_default=True,
-        help="Where statistics, sampling and calibrated rounding run.",
+        help="Where statistics, sampling and calibrated rounding run. auto takes a card with room.",
     ),
     cache_option,
     click.option(

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from math import prod
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
 from converters.checkpoint.coded import FLOAT_TYPES
+from converters.checkpoint.outline import is_outline, outlined_source
 from converters.checkpoint.schemes import UNREAD_METHODS, quant_method
 from converters.checkpoint.shards import WEIGHT_FILES, Folder, stored_tensors
 from converters.checkpoint.source import Source, read_source
@@ -20,6 +22,7 @@ from converters.config import Config, read_config
 from converters.errors import InputError, Noting
 from converters.families import FAMILIES, language_model
 from converters.files import read_small
+from pipelines.inputs.device import check_device, chosen_device, has_room
 from pipelines.inputs.hub import fetch_files, fetch_outline
 from pipelines.recipe.addresses import hub_address, locate
 from pipelines.recipe.sections import SourceSettings
@@ -29,7 +32,7 @@ from pipelines.store.hashes import digest
 from pipelines.store.manifest import Address, Origin
 from pipelines.store.paths import checked_spelling
 from pipelines.store.scratch import scratch_tensor
-from quantizers.kernels.products import fast_dtype
+from quantizers.kernels.products import fast_dtype, largest_byte
 from quantizers.methods.method import Method
 from quantizers.methods.transforms import Transform
 from quantizers.model.forward import Weights
@@ -69,6 +72,12 @@ class Model:
     def on_device(self, name: str) -> Tensor:
         return self.weight(name).to(self.device)
 
+    def room(self, folder: Path, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For activations: on the card while they fit, and else in memory or in `folder`."""
+        if has_room(self.device, self.source.decoder, prod(shape) * dtype.itemsize):
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        return scratch_tensor(folder, shape, dtype)
+
     @property
     def dtype(self) -> torch.dtype:
         return fast_dtype(self.device)
@@ -98,7 +107,7 @@ class Model:
     @property
     def cache_key(self) -> object:
         """For results that are computed on the device."""
-        return self.fingerprint, self.transforms, self.device, self.dtype
+        return self.fingerprint, self.transforms, self.device, self.dtype, largest_byte(self.device)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -119,16 +128,22 @@ def open_model(
     device_name: str = "cpu",
     cache: Path | None = None,
     noting: Noting = nullcontext,
+    only_planned: bool = False,
 ) -> Model:
-    """Weights on the Hub stay there. `downloaded` fetches them."""
-    device, template = _device(device_name), _template(wanted.chat_template)
+    """Weights on the Hub stay there, until `downloaded`. One that is `only_planned` needs none."""
+    check_device(device_name)
+    template = _template(wanted.chat_template)
     base = _place(wanted.path, wanted.revision)
     adapter = _place(wanted.adapter) if wanted.adapter else None
     if not adapter and _is_adapter(base):
         base, adapter = _base_of(base), base
-    _check_readable(base, adapter)
     name = Path((adapter or base).path).name
-    source = read_source(base.folder, adapter.folder if adapter else None, name, template, noting)
+    if only_planned and not adapter and is_outline(base.folder):
+        source = outlined_source(base.folder, name)
+    else:
+        _check_readable(base, adapter)
+        source = read_source(base.folder, adapter and adapter.folder, name, template, noting)
+    device = chosen_device(device_name, source.decoder)
     return Model(source, base, adapter, device, cache or cache_folder(None), template)
 
 
@@ -149,22 +164,32 @@ def downloaded(model: Model) -> Model:
     return replace(model, source=source, base=base, adapter=adapter)
 
 
-def merged_once(model: Model, folder: Path) -> Weights:
-    """Sampling reads every matrix for every token, too often to decode or merge it each time."""
+def kept_weights(model: Model, folder: Path) -> Weights:
+    """Sampling reads every matrix for every token, too often to merge or upload it each time."""
     shapes = model.source.derived_matrices()
     sizes = [shape.numel() for shape in shapes.values()]
     room = scratch_tensor(folder, [sum(sizes)], torch.bfloat16).split(sizes)
-    merged = {
+    kept = {
         name: part.view(shape).copy_(model.source.weight(name))
         for (name, shape), part in zip(shapes.items(), room, strict=True)
     }
-    return lambda name: merged[name].to(model.device) if name in merged else model.on_device(name)
+    # The smallest first, since each upload also costs a wait.
+    for name in sorted(
+        model.source.saved.tensors, key=lambda n: prod(model.source.saved.tensors[n].shape)
+    ):
+        tensor = kept[name] if name in kept else model.weight(name)
+        if not has_room(model.device, model.source.decoder, tensor.nbytes):
+            break
+        kept[name] = tensor.to(model.device)
+    return lambda name: kept[name].to(model.device) if name in kept else model.on_device(name)
 
 
 def _place(address: str, revision: str | None = None) -> Location:
     if on_hub := hub_address(address):
         folder = fetch_outline(on_hub[0], revision or on_hub[1])
         return Location(on_hub[0], checked_spelling(folder.path).name, folder)
+    if Path(address).name == "config.json":
+        address = str(Path(address).parent)
     path = checked_spelling(Path(address))
     if not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
         raise InputError(
@@ -237,16 +262,3 @@ def _template(chosen: str | None) -> str | None:
         f"source.chat_template: {chosen} is not a file, a Jinja template, or one of: "
         f"{', '.join(named)}."
     )
-
-
-def _device(name: str) -> torch.device:
-    if name not in ("cpu", "cuda"):
-        raise InputError(f"The device must be cpu or cuda, not {name!r:.60}.")
-    if name == "cuda" and not torch.cuda.is_available():
-        cause = (
-            "torch finds no NVIDIA card. Check the driver and CUDA_VISIBLE_DEVICES"
-            if torch.backends.cuda.is_built()
-            else f"torch {torch.__version__} was built without CUDA. Install its CUDA build"
-        )
-        raise InputError(f"--device cuda: {cause}, or use --device cpu.")
-    return torch.device(name)

@@ -17,7 +17,7 @@ class Plan:
     recipe: Recipe
     output: Path
     model: Model
-    device: str  # as asked: on a cluster the model here stays on the CPU
+    device: str  # on a cluster the model here stays on the CPU
     jobs: list[Job]
     keeps_others: bool  # the records of targets that the recipe lacks
     given_windows: Tensor | None  # for calibration, where the recipe names a text

@@ -8,6 +8,7 @@ from os import PathLike
 
 from converters.errors import InputError, Noting, gathering
 from pipelines.inputs.built_in_text import built_in_ids
+from pipelines.inputs.device import DEVICES
 from pipelines.inputs.model import Model, open_model
 from pipelines.inputs.texts import check_text_exists, window_length
 from pipelines.planning.jobs import Job, needs_text, plan_job
@@ -30,9 +31,10 @@ class BuildRequest:
     only: Sequence[str] = ()
     validate: bool = True
     cache: str | PathLike[str] | None = None
-    device: str = "cpu"
+    device: str = "auto"
     baseline: str | PathLike[str] | None = None
     ray: str | None = None  # a cluster's address
+    only_planned: bool = False
 
 
 def preflight(request: BuildRequest) -> Plan:
@@ -49,9 +51,10 @@ def preflight(request: BuildRequest) -> Plan:
         with noting():
             if request.ray is not None and not find_spec("ray"):
                 raise InputError("--ray needs Ray. Run `pip install '.[ray]'` in a clone.")
-        # A cluster's cards are on its nodes.
-        device = "cpu" if request.ray is not None and request.device == "cuda" else request.device
-        model = open_model(recipe.source, device, cache, noting)
+        # A cluster's cards are on its nodes, and are taken only when asked for.
+        on_nodes = request.ray is not None and request.device in DEVICES
+        device = "cpu" if on_nodes else request.device
+        model = open_model(recipe.source, device, cache, noting, request.only_planned)
         source, warnings = model.source, list[str]()
         with noting():
             _check_model(request, model)
@@ -103,7 +106,7 @@ def preflight(request: BuildRequest) -> Plan:
         recipe=recipe,
         output=output,
         model=model,
-        device=request.device,
+        device="cuda" if request.device == "cuda" else model.device.type,
         jobs=jobs,
         keeps_others=bool(request.only),
         given_windows=given,

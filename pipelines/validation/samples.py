@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from converters.tokenizer.tokenizer import Tokenizer
-from pipelines.inputs.model import Model, merged_once
+from pipelines.inputs.model import Model, kept_weights
 from pipelines.progress import step
 from pipelines.store.cache import cached_json
 from quantizers.model.sampling import sample
@@ -64,7 +64,7 @@ def source_replies(model: Model, prompts: Sequence[Prompt]) -> dict[str, str]:
         openers = [(prompt.ids, GREEDY) for prompt in prompts]
         size, random = source.tokenizer.size, torch.Generator().manual_seed(0)
         with step("Asking the source", length - 1) as tick:
-            weights = merged_once(model, model.cache)
+            weights = kept_weights(model, model.cache)
             ids = sample(
                 source.decoder, weights, openers, length, size, random, torch.float32, tick
             )

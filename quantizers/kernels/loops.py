@@ -1,21 +1,28 @@
 """The two inner loops of rounding, on any device. `cpu/rounding.py` documents the arguments."""
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantizers.kernels import cuda
+from quantizers.kernels.cuda import batched
 
 Levels = tuple[int, ...]
+WIDEST_FUSED = 256  # a wider group does not fit in the registers
 
 
 def nearest(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     if not inputs[0].is_cpu:
-        return cuda.round_nearest(*_tables_on(inputs[0].device, levels), *inputs)
+        tables = _tables_on(inputs[0].device, levels)
+        return tuple(_card_loops(inputs[0]).round_nearest(*tables, *inputs))
     from quantizers.kernels.cpu.rounding import round_nearest
 
     uniform = levels[-1] - levels[0] == len(levels) - 1
@@ -24,10 +31,29 @@ def nearest(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 def with_feedback(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     if not inputs[0].is_cpu:
-        return cuda.round_with_feedback(*_tables_on(inputs[0].device, levels), *inputs)
+        tables = _tables_on(inputs[0].device, levels)
+        return tuple(_card_loops(inputs[0]).round_with_feedback(*tables, *inputs))
     from quantizers.kernels.cpu.rounding import round_with_feedback
 
     return _compiled(round_with_feedback, inputs, np.array(levels, np.float32), _tables(levels)[1])
+
+
+def _card_loops(groups: Tensor) -> ModuleType:
+    if groups.shape[-1] > WIDEST_FUSED or not can_fuse():
+        return batched
+    from quantizers.kernels.cuda import fused
+
+    return fused
+
+
+@cache
+def can_fuse() -> bool:
+    """torch brings Triton on Linux only. It needs Ampere, and builds its launchers from C."""
+    headers = os.path.exists(sysconfig.get_path("include") + "/Python.h")
+    compiler = shutil.which("gcc") or shutil.which("clang")
+    return bool(
+        find_spec("triton") and headers and compiler
+    ) and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def _compiled(
@@ -46,6 +72,7 @@ def _tables(levels: Levels) -> tuple[np.ndarray, np.ndarray]:
     return values[codes], codes.astype(np.uint8)
 
 
+@cache
 def _tables_on(device: torch.device, levels: Levels) -> tuple[Tensor, Tensor, tuple[int, int]]:
     values, codes = (torch.from_numpy(table).to(device) for table in _tables(levels))
     return values, codes, (levels[0], levels[-1])

@@ -2,16 +2,21 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
+from itertools import count
 
 import torch
 from torch import Tensor
 
 SLAB_ELEMENTS = 1 << 22
-GRAM_PANEL = 512
-HEAVY_TOKEN = 4.0
 THIN_TOKENS = 512
 WIDENING_TOKENS = 32
+# With a shorter side than this, making bytes takes longer than they save.
+SHORTEST_BYTE_SIDE = 384
+
+_rough_seeds: ContextVar[Iterator[int] | None] = ContextVar("rough_seeds", default=None)
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -24,13 +29,49 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def largest_byte(device: torch.device) -> int:
+    """That one side of a product of integers may hold, or 0 where floats are as fast."""
+    features = torch.cpu.get_capabilities()
+    if device.type != "cpu" or features.get("amx_bf16") or not torch.backends.mkldnn.is_available():
+        return 0
+    if features.get("avx512_vnni") or features.get("avx_vnni"):
+        return 127
+    return 63 if features.get("avx2") else 0  # AVX2 adds two products in 16 bits
+
+
+def byte_range(device: torch.device, *sides: int) -> int:
+    """`largest_byte` for a product of this shape."""
+    return largest_byte(device) if min(sides) >= SHORTEST_BYTE_SIDE else 0
+
+
+@contextmanager
+def rough_layers(allowed: bool) -> Iterator[None]:
+    """Within it, `layer_product` may be 1% off, and in another way at each call."""
+    token = _rough_seeds.set(count() if allowed else None)
+    try:
+        yield
+    finally:
+        _rough_seeds.reset(token)
+
+
+def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, for the model's own layers."""
+    seeds = _rough_seeds.get()
+    if not (seeds and (most := byte_range(x.device, x[..., 0].numel(), *weight.shape))):
+        return linear(x, weight, bias)
+    from quantizers.kernels.cpu.integers import rough_linear
+
+    product = rough_linear(x.flatten(0, -2), weight, most, next(seeds)).view(*x.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
+
+
 def slabs(rows: int, width: int, elements: int = SLAB_ELEMENTS) -> Iterator[slice]:
     """Cut `rows` into runs of about `elements` values, so that temporaries stay small."""
     step = max(1, elements // width)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def _avoids_mkl(tokens: int) -> bool:
+def avoids_mkl(tokens: int) -> bool:
     """torch sends float32 products to MKL, which is the fastest on Intel.
 
     On AMD, oneDNN is twice as fast with AVX-512. With only AVX2 it wins just the thin products.
@@ -48,7 +89,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         product = _mixed_product(x, weight)
         return product if bias is None else product.add_(bias)
     large = x.dtype == torch.float32 and x.numel() >= 1 << 14
-    if large and x.is_cpu and _avoids_mkl(x[..., 0].numel()) and not torch.is_grad_enabled():
+    if large and x.is_cpu and avoids_mkl(x[..., 0].numel()) and not torch.is_grad_enabled():
         return torch.nn.functional.linear(x.to_mkldnn(), weight.contiguous(), bias).to_dense()
     return torch.nn.functional.linear(x, weight, bias)
 
@@ -75,42 +116,3 @@ def _mixed_product(x: Tensor, weight: Tensor) -> Tensor:
         return widening_product(x, weight)
     # A slab is converted and used while it is still in the processor's cache.
     return torch.cat([linear(x, weight[rows].to(x.dtype)) for rows in slabs(*weight.shape)], dim=-1)
-
-
-def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Add aᵀb, a sum over tokens, to a float32 `total`."""
-    if a.dtype == torch.float32 and not (a.is_cpu and _avoids_mkl(len(a))):
-        total.addmm_(a.T, b)
-    else:
-        total += linear(a.T, b.T)
-
-
-def add_gram(total: Tensor, tokens: Tensor) -> None:
-    """Add tokensᵀ·tokens to the lower triangle of `total`; `mirrored` completes the sum."""
-    if tokens.dtype != torch.float32:
-        # A few tokens are hundreds of times longer than the rest. Their share, rounded to
-        # bfloat16, would bury all the others.
-        lengths = torch.linalg.vector_norm(tokens, dim=1).float()
-        heavy = lengths > HEAVY_TOKEN * lengths.median()
-        if heavy.any():
-            exact = tokens[heavy].float()
-            total.addmm_(exact.T, exact)
-            tokens = tokens[~heavy]
-    for panel in slabs(len(total), 1, GRAM_PANEL):
-        add_cross(total[panel, : panel.stop], tokens[:, panel], tokens[:, : panel.stop])
-
-
-def gram(tokens: Tensor) -> Tensor:
-    """tokensᵀ·tokens, in float32."""
-    total = tokens.new_zeros(tokens.shape[1], tokens.shape[1], dtype=torch.float32)
-    if len(tokens):
-        add_gram(total, tokens)
-    return mirrored(total)
-
-
-def mirrored(lower: Tensor) -> Tensor:
-    """Make a matrix symmetric, in place, from its lower triangle."""
-    for panel in slabs(len(lower), 1, GRAM_PANEL):
-        lower[panel, panel] = lower[panel, panel].tril() + lower[panel, panel].tril(-1).T
-        lower[: panel.start, panel] = lower[panel, : panel.start].T
-    return lower

@@ -14,7 +14,8 @@ from torch import Tensor
 from quantizers.grids.candidates import clip_trials
 from quantizers.grids.grid import Grid, Quantized, Stored
 from quantizers.grids.nearest import round_nearest, round_searched
-from quantizers.kernels.products import add_gram, gram, linear, mirrored
+from quantizers.kernels.products import linear
+from quantizers.kernels.sums import add_gram, gram, mirrored
 from quantizers.methods.method import Activations, Calibrated, Method, Rounded
 from quantizers.methods.routing import routed_inputs, stacked
 from quantizers.methods.transforms import Site, fold, for_users, sites

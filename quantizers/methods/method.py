@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantizers.grids.grid import Grid, Quantized, Stored
-from quantizers.kernels.products import add_gram, mirrored
+from quantizers.kernels.sums import add_gram, mirrored
 from quantizers.methods.transforms import Transform
 from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import Allocate, Weights, batches, block_weights, in_memory, sublayers

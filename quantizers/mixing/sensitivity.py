@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantizers.kernels.products import HEAVY_TOKEN, add_gram, mirrored, slabs
+from quantizers.kernels.products import slabs
+from quantizers.kernels.sums import HEAVY_TOKEN, add_gram, mirrored
 from quantizers.kernels.triangles import damped_cholesky
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.model.description import BlockSpec, Decoder

@@ -1,8 +1,8 @@
 """The forward pass, one block at a time.
 
 The residual stream is float32; products run in the type of the block. All work runs on the device
-where `Weights` puts its tensors. What grows with the text stays on the host, and visits that device
-a batch at a time.
+where `Weights` puts its tensors. What grows with the text lies wherever `Allocate` has room, and
+visits that device a batch at a time.
 """
 
 from collections.abc import Callable, Sequence

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, relu, scaled_dot_product_attention, silu
 
-from quantizers.kernels.products import linear, slabs
+from quantizers.kernels.products import layer_product, linear, slabs
 from quantizers.model.description import BlockSpec, Rope, Rotation, whole_of
 
 Block = dict[str, Tensor]  # by the names of its pieces
@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def product(block: Block, part: str, x: Tensor) -> Tensor:
-    return linear(x, block[part], block.get(f"{part}_bias"))
+    return layer_product(x, block[part], block.get(f"{part}_bias"))
 
 
 def rms_norm(stream: Tensor, gain: Tensor, epsilon: float) -> Tensor:

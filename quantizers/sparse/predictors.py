@@ -20,7 +20,8 @@ from torch.nn.functional import normalize
 
 from quantizers.grids.feedback import factorize, round_with_feedback
 from quantizers.grids.grid import Grid, Stored, as_values
-from quantizers.kernels.products import add_cross, add_gram, linear, mirrored, slabs
+from quantizers.kernels.products import linear, slabs
+from quantizers.kernels.sums import add_cross, add_gram, mirrored
 from quantizers.kernels.triangles import damped_cholesky, solve_in_place
 from quantizers.model.forward import BATCH_TOKENS, Block
 

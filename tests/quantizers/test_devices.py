@@ -1,13 +1,22 @@
 """`--device cuda`, without a card: its loops against the compiled ones, and where tensors lie."""
 
+import os
+import subprocess
+import sys
+from itertools import cycle
+
 import pytest
 import torch
 
 import pipelines
-from quantizers.grids.candidates import search_trials
+from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.recipe.reading import load_recipe
+from quantizers.grids.candidates import candidates, feedback_trials, search_trials
+from quantizers.grids.feedback import factorize
 from quantizers.grids.nearest import round_nearest
+from quantizers.kernels import loops
 from tests.quantizers.test_rounding import ALL_GRIDS, layer, loss, with_feedback
-from tests.support.card import CUDA, Card
+from tests.support.card import CUDA, Card, plug_in
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import LITTLE_TEXT, failed_checks
 from tests.support.families import CONFIGS, make_family
@@ -24,6 +33,7 @@ def test_the_pretended_card_refuses_what_a_real_one_would():
 
 @pytest.mark.parametrize("name", ALL_GRIDS)
 def test_the_cards_loops_round_as_the_compiled_ones(name, monkeypatch):
+    plug_in(monkeypatch)
     monkeypatch.setattr("quantizers.grids.feedback.fast_dtype", lambda _: torch.float32)
     grid, (weight, hessian) = ALL_GRIDS[name], layer()
     weight[0] = 0
@@ -41,9 +51,59 @@ def test_the_cards_loops_round_as_the_compiled_ones(name, monkeypatch):
         assert loss(weight, found, hessian) == pytest.approx(loss(weight, expected, hessian), 0.02)
 
 
+@pytest.mark.parametrize(("name", "width"), [*((name, 32) for name in ALL_GRIDS), ("Q4_0", 24)])
+def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
+    pytest.importorskip("triton")
+    from quantizers.kernels.cuda import fused
+
+    grid, (weight, hessian) = ALL_GRIDS[name], layer()
+    groups = weight[:5, : 2 * width].reshape(5, 2, width).clone()
+    groups[0] = 0
+    units = torch.full((5, 2, 2), float(groups.std()) / 2**grid.bits / 4) if grid.nest else None
+    tried = candidates(grid, groups, units, feedback_trials(grid))
+    factor = factorize(hessian[:width, :width], width, 0.5)
+    tables = loops._tables_on(torch.device("cpu"), grid.levels)
+
+    alone = groups, torch.rand(2, width), tried.steps, tried.bases
+    together = groups[:, 0], groups[:, 1] / 20, factor.coupling.T, factor.costs
+    together += tried.steps[:, 0], tried.bases[:, 0]
+    found = *fused.round_nearest(*tables, *alone), *fused.round_with_feedback(*tables, *together)
+    expected = *loops.nearest(grid.levels, *alone), *loops.with_feedback(grid.levels, *together)
+    # Not the choices themselves, since several candidates may be alike.
+    for index in (0, 2, 3):
+        torch.testing.assert_close(found[index], expected[index])
+    for index, steps in ((1, tried.steps), (4, tried.steps[:, 0])):
+        ours, theirs = (steps.gather(-1, each[index][..., None]) for each in (found, expected))
+        assert ours.equal(theirs)
+
+
+COMPILING = """
+import triton
+from triton.backends.compiler import GPUTarget
+from quantizers.kernels.cuda import fused
+
+kinds = {"table": "*u8", "codes": "*u8", "choices": "*i64", "low": "fp32", "high": "fp32"}
+kinds |= dict.fromkeys(("count", "trials", "width", "row_groups"), "i32")
+tile = dict(zip(("tall", "deep", "wide"), fused.tile_shape(96, 32)))
+kinds |= dict.fromkeys(tile, "constexpr")
+for kernel in (fused.nearest_kernel, fused.feedback_kernel):
+    signature = {name: kinds.get(name, "*fp32") for name in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, tile)
+    assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+"""
+
+
+def test_the_fused_kernels_compile_for_an_h100(tmp_path):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", COMPILING], env=environment, check=True)
+
+
 @pytest.mark.usefixtures("no_children")
-@pytest.mark.parametrize("family", ["phi3", "chatglm3", "qwen3.5-moe"])
-def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch, family):
+@pytest.mark.parametrize(
+    ("family", "free"), [("phi3", [80]), ("chatglm3", [0]), ("qwen3.5-moe", [80, 0])]
+)
+def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch, family, free):
     (make_family if family in CONFIGS else make_checkpoint)(tmp_path / "source", family)
     targets = {
         "mix": {"format": "gguf", "size": "6bpw"},
@@ -53,15 +113,43 @@ def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch,
         targets["awq"] |= {"format": "gguf", "type": "Q4_1"}
     recipe = {"source": str(tmp_path / "source"), "targets": targets}
     recipe |= {"calibration": LITTLE_TEXT, "validation": LITTLE_TEXT}
-    expected = pipelines.build(recipe, tmp_path / "cpu")["targets"]
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    expected = pipelines.build(recipe, tmp_path / "cpu", device="cpu")["targets"]
+    plug_in(monkeypatch, cycle(each << 30 for each in free).__next__)
     with Card():
         found = pipelines.build(recipe, tmp_path / "cuda", device="cuda")["targets"]
     for name, record in found.items():
         assert failed_checks(record) == {}
         assert record["calibration"]["device"] == "cuda"
         assert record["kld"] == pytest.approx(expected[name]["kld"], rel=0.25)
+
+
+@pytest.mark.usefixtures("no_children", "cache")
+def test_weights_and_activations_stay_on_a_card_that_has_room(tmp_path, monkeypatch):
+    make_family(tmp_path / "source", "qwen3", hidden_size=256, intermediate_size=1024)
+    monkeypatch.setattr("pipelines.building.calibration.built_in_ids", lambda *_: [])
+    recipe = {"source": str(tmp_path / "source"), "calibration": {"samples": 32, "context": 32}}
+    recipe["targets"] = {"t": {"format": "gguf", "size": "9bpw"}}
+    size, moved = (tmp_path / "source" / "model.safetensors").stat().st_size, {}
+    for free in (80 << 30, 0):
+        plug_in(monkeypatch, lambda free=free: free)
+        with Card() as card:
+            place = tmp_path / str(free)
+            pipelines.build(recipe, place / "out", device="cuda", cache=place, validate=False)
+        moved[free] = card.moved_bytes / size
+    assert 1 < moved[80 << 30] < 10 < moved[0]
+
+
+@pytest.mark.parametrize(
+    ("free", "capability", "expected"),
+    [(8, (8, 6), "cuda"), (2, (8, 6), "cpu"), (8, (6, 1), "cpu")],
+)
+def test_a_card_is_taken_if_it_can_do_the_work(
+    tiny, tmp_path, monkeypatch, free, capability, expected
+):
+    plug_in(monkeypatch, lambda: free << 30, capability)
+    _, recipe = load_recipe("smollm2-135m", tiny, {"validation.samples": 1})
+    plan = preflight(BuildRequest(recipe, tmp_path))
+    assert plan.device == plan.model.device.type == expected
 
 
 @pytest.mark.parametrize(("device", "cure"), [("cuda", "--device cpu"), ("tpu", "cpu or cuda")])

@@ -12,7 +12,7 @@ from quantizers.grids.feedback import factorize, round_with_feedback
 from quantizers.grids.grid import Quantized, integer_grid
 from quantizers.grids.nearest import round_nearest
 from quantizers.kernels import products, triangles
-from quantizers.kernels.products import add_gram, mirrored
+from quantizers.kernels.sums import add_gram, mirrored
 from quantizers.methods import gptq, method_named
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.method import round_blocks

@@ -23,7 +23,18 @@ def moved(tensor, card):
     return tensor.as_subclass(OnCard if card else torch.Tensor)
 
 
+def plug_in(monkeypatch, free=lambda: 80 << 30, capability=(9, 0)):
+    answers = {"is_available": True, "is_bf16_supported": True, "get_device_capability": capability}
+    for name, answer in (answers | {"memory_reserved": 0, "memory_allocated": 0}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free(), 80 << 30))
+    # Triton's interpreter is too slow for a build.
+    monkeypatch.setattr("quantizers.kernels.loops.can_fuse", lambda: False)
+
+
 class Card(TorchFunctionMode):
+    moved_bytes = 0  # either way
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, leaves = function.__name__, tree_leaves((args, kwargs))
         if not any(map(on_card, leaves)):
@@ -33,15 +44,21 @@ class Card(TorchFunctionMode):
             places = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | torch.device)]
             card = name == "to" and on_card(places[-1])
             result = function(*args, **kwargs or {})
-            return moved(result.clone(), card) if card != on_card(args[0]) else mark(result)
+            if card == on_card(args[0]):
+                return mark(result)
+            self.moved_bytes += result.nbytes
+            return moved(result.clone(), card)
         if name == "copy_":
+            self.moved_bytes += args[0].nbytes * (on_card(args[0]) != on_card(args[1]))
             return function(*args)
         # A card's tensor may be indexed by the host's, and combined with its scalars.
         indexed = name in ("__getitem__", "__setitem__")
         operands = [args[0], *args[2:]] if indexed else leaves
         if any(isinstance(t, torch.Tensor) and t.ndim and not on_card(t) for t in operands):
             raise RuntimeError(f"{name} was given tensors of both the host and the card")
-        return tree_map_only(torch.Tensor, mark, function(*args, **kwargs or {}))
+        result = function(*args, **kwargs or {})
+        tree_map_only(torch.Tensor, mark, result)
+        return result
 
 
 def mark(tensor):

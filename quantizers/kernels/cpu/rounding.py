@@ -17,22 +17,22 @@ Indices = NDArray[np.int64]
 
 # Not all of fastmath: with it, a NaN in the weights could index outside the table.
 _FLAGS = {"contract", "reassoc", "nsz", "arcp"}
-_inline = numba.njit(inline="always", fastmath=_FLAGS, error_model="numpy")
+inline = numba.njit(inline="always", fastmath=_FLAGS, error_model="numpy")
 kernel = numba.njit(parallel=True, fastmath=_FLAGS, error_model="numpy", cache=True)
 
 
-@_inline
+@inline
 def _clamp(x: np.float32, low: np.float32, high: np.float32) -> np.float32:
     above = x if x > low else low
     return above if above < high else high
 
 
-@_inline
+@inline
 def _slot(x: np.float32, low: np.float32, high: np.float32) -> np.uint32:
     return np.uint32((_clamp(x, low, high) - low) * np.float32(2))
 
 
-@_inline
+@inline
 def _reciprocal(step: np.float32) -> np.float32:
     return np.float32(1) / step if step != 0 else np.float32(0)
 
@@ -79,7 +79,7 @@ def round_nearest(
     return codes, choices
 
 
-@_inline
+@inline
 def _table(rows: int) -> Floats:
     """[rows, LANES], starting on a cache line: a load across two takes twice as long."""
     room = np.empty(rows * LANES + 16, np.float32)
@@ -87,7 +87,7 @@ def _table(rows: int) -> Floats:
     return room[skip : skip + rows * LANES].reshape(rows, LANES)
 
 
-@_inline
+@inline
 def _by_lane(matrix: Floats, first: int) -> Floats:
     """LANES rows from `first` on, transposed. Past the end, the last row repeats."""
     table = _table(matrix.shape[1])
@@ -98,7 +98,7 @@ def _by_lane(matrix: Floats, first: int) -> Floats:
     return table
 
 
-@_inline
+@inline
 def _nearest_level(x: Any, levels: Floats) -> Any:
     level, high = spread(levels[0]), spread(levels[-1])
     if levels[-1] - levels[0] == len(levels) - 1:

@@ -23,13 +23,19 @@ _BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 def widening_product(x: Tensor, weight: Tensor) -> Tensor:
     """x · weightᵀ"""
     tokens = x.reshape(-1, x.shape[-1]).contiguous()
-    bits = weight.contiguous().view(_BITS[weight.dtype])
-    return torch.from_numpy(_product(tokens.numpy(), bits.numpy())).view(*x.shape[:-1], -1)
+    return torch.from_numpy(_product(tokens.numpy(), bits_of(weight))).view(*x.shape[:-1], -1)
+
+
+def bits_of(matrix: Tensor) -> NDArray[Any]:
+    """What `widen` reads."""
+    return matrix.detach().contiguous().view(_BITS.get(matrix.dtype, matrix.dtype)).numpy()
 
 
 @intrinsic
-def _widen(_: Any, bits: Any) -> Any:
+def widen(_: Any, bits: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        if bits == types.float32:
+            return values[0]
         if bits.signed:
             return builder.fpext(builder.bitcast(values[0], ir.HalfType()), ir.FloatType())
         word = ir.IntType(32)
@@ -54,13 +60,13 @@ def _product(tokens: Floats, bits: NDArray[np.uint16 | np.int16]) -> Floats:
             ia = ib = ic = id_ = ja = jb = jc = jd = ka = kb = kc = kd = np.float32(0)
             for n in range(tokens.shape[1]):
                 x, y, z = tokens[i, n], tokens[j, n], tokens[k, n]
-                w = _widen(bits[a, n])
+                w = widen(bits[a, n])
                 ia, ja, ka = ia + x * w, ja + y * w, ka + z * w
-                w = _widen(bits[b, n])
+                w = widen(bits[b, n])
                 ib, jb, kb = ib + x * w, jb + y * w, kb + z * w
-                w = _widen(bits[c, n])
+                w = widen(bits[c, n])
                 ic, jc, kc = ic + x * w, jc + y * w, kc + z * w
-                w = _widen(bits[d, n])
+                w = widen(bits[d, n])
                 id_, jd, kd = id_ + x * w, jd + y * w, kd + z * w
             product[i, a], product[i, b], product[i, c], product[i, d] = ia, ib, ic, id_
             product[j, a], product[j, b], product[j, c], product[j, d] = ja, jb, jc, jd

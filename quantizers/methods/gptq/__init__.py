@@ -20,7 +20,7 @@ from torch import Tensor
 from quantizers.grids.feedback import SLAB_ELEMENTS, factorize, round_with_feedback
 from quantizers.grids.grid import Grid, Stored, stack_rows
 from quantizers.grids.nearest import round_searched
-from quantizers.kernels.products import slabs
+from quantizers.kernels.products import rough_layers, slabs
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.gptq.dense import round_sublayer
 from quantizers.methods.gptq.experts import round_experts
@@ -30,6 +30,8 @@ from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import EXPERTS, Weights, load_block, sublayers
 
 HEAD_DAMPING = 0.3
+# Beside the error of a grid this coarse, that of 8-bit products is lost.
+ROUGH_BITS = 4
 
 
 def round_block(
@@ -37,11 +39,12 @@ def round_block(
 ) -> Rounded:
     block = load_block(spec, weights, activations.dtype)
     results: dict[str, Stored] = {}
-    for sublayer in sublayers(spec):
-        if sublayer is EXPERTS:
-            results |= round_experts(spec, block, weights, grids, activations)
-        else:
-            results |= round_sublayer(spec, block, sublayer, weights, grids, activations)
+    with rough_layers(any(grid.bits <= ROUGH_BITS for grid in grids.values())):
+        for sublayer in sublayers(spec):
+            if sublayer is EXPERTS:
+                results |= round_experts(spec, block, weights, grids, activations)
+            else:
+                results |= round_sublayer(spec, block, sublayer, weights, grids, activations)
     return results
 
 

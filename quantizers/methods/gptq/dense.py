@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantizers.grids.grid import Grid, Stored
-from quantizers.kernels.products import add_cross, add_gram, mirrored
+from quantizers.kernels.sums import add_cross, add_gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.gptq.steps import round_readers, round_writer, solve
 from quantizers.methods.method import Activations
@@ -51,7 +51,7 @@ def round_sublayer(
     written, stream = block | {sublayer.writer: writer}, activations.streams[1]
     for batch in batches(inputs):
         output = sublayer.output(written, inputs[batch].to(writer.device))
-        stream[batch] += sublayer.update(spec, block, output).cpu()
+        stream[batch] += sublayer.update(spec, block, output).to(stream.device)
     return results
 
 

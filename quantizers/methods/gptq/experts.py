@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from quantizers.grids.grid import Grid, Stored
-from quantizers.kernels.products import add_cross, add_gram, gram, linear, mirrored
+from quantizers.kernels.products import linear
+from quantizers.kernels.sums import add_cross, add_gram, gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.gptq.steps import RIDGE, round_readers, round_writer, solve
 from quantizers.methods.method import Activations
@@ -59,13 +60,13 @@ def round_experts(
     for floats, own_grids, seen, inner in experts:
         energies = weighted(seen, floats, slice(spec.hidden)).float().square_().sum(0)
         inner_scales.append(balancing_scales(energies, column_sizes([floats["down"]])))
-        hessian = gram((inputs[seen.tokens] * seen.weights).to(device, dtype))
+        hessian = gram((inputs[seen.tokens].to(device) * seen.weights.to(device)).to(dtype))
         readers, rows = {part: floats[part] for part in EXPERTS.readers}, {"up": inner_scales[-1]}
         rounded, values = round_readers(readers, own_grids, hessian, correction, scales, rows)
         results.append(rounded)
         for run in seen.runs():
             inner[run].copy_(z := weighted(seen, floats | values, run))
-            stream[seen.tokens[run]] += linear(z, floats["down"]).cpu()
+            stream[seen.tokens[run]] += linear(z, floats["down"]).to(stream.device)
 
     for index, (floats, own_grids, seen, inner) in enumerate(experts):
         if not (grid := own_grids.get("down")):
@@ -74,7 +75,8 @@ def round_experts(
         hessian = gram(weighted(seen, floats, slice(seen.routed, None)))
         drift = hessian.new_zeros(spec.hidden, spec.ffn)
         for run in seen.runs():
-            z, missing = inner[run].to(device), exact[seen.tokens[run]] - stream[seen.tokens[run]]
+            z, tokens = inner[run].to(device), seen.tokens[run]
+            missing = exact[tokens].to(device) - stream[tokens].to(device)
             add_gram(hessian, z)
             add_cross(drift, missing.to(z), z)
         ridge = RIDGE * max(1, TOKENS_A_NEURON * spec.active_neurons / max(seen.routed, 1))
@@ -84,7 +86,7 @@ def round_experts(
         down, value = round_writer(target, grid, hessian, inner_scales[index], torch.float32)
         results[index]["down"], change = down, value.sub_(floats["down"]).to(dtype)
         for run in seen.runs():
-            stream[seen.tokens[run]] += linear(inner[run].to(device), change).cpu()
+            stream[seen.tokens[run]] += linear(inner[run].to(device), change).to(stream.device)
     return stacked(spec, results, weights, scales)
 
 

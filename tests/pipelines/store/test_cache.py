@@ -106,6 +106,7 @@ def test_a_build_resumes_from_its_last_block(
     tmp_path, monkeypatch, cache, capsys, method, last_part
 ):
     make_checkpoint(tmp_path / "model", blocks=4)
+    monkeypatch.setattr(rounding, "STATE_SECONDS", 0)
     arguments = (tmp_path / "model", tmp_path / "out", {"a": Q4_0 | {"method": method}})
     unbroken = hashes(build(*arguments))
     for made in (cache, tmp_path / "out"):

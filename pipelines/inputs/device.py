@@ -1,0 +1,51 @@
+"""Where calibrated work runs, and what a card has room to keep."""
+
+from math import prod
+
+import torch
+
+from converters.errors import InputError
+from quantizers.model.description import Decoder
+
+DEVICES = ("auto", "cpu", "cuda")
+OLDEST_CARD = (7, 5)  # that torch's usual builds have kernels for
+# To work on a block: bytes for each of its weights, copies of its largest Hessian, and a batch's
+# temporaries or the sampler's keys and values.
+BLOCK_BYTES, HESSIAN_COPIES, BATCH_BYTES = 8, 3, 3 << 30
+
+
+def check_device(name: str) -> None:
+    if name not in DEVICES:
+        raise InputError(f"The device must be auto, cpu or cuda, not {name!r:.60}.")
+    if name == "cuda" and not torch.cuda.is_available():
+        cause = (
+            "torch finds no NVIDIA card. Check the driver and CUDA_VISIBLE_DEVICES"
+            if torch.backends.cuda.is_built()
+            else f"torch {torch.__version__} was built without CUDA. Install its CUDA build"
+        )
+        raise InputError(f"--device cuda: {cause}, or use --device cpu.")
+
+
+def chosen_device(name: str, decoder: Decoder) -> torch.device:
+    """`auto` takes an NVIDIA card that has room to work on a block."""
+    if name != "auto":
+        return torch.device(name)
+    card, nvidia = torch.device("cuda"), torch.cuda.is_available() and not torch.version.hip
+    able = nvidia and torch.cuda.get_device_capability() >= OLDEST_CARD
+    return card if able and has_room(card, decoder, 0) else torch.device("cpu")
+
+
+def has_room(device: torch.device, decoder: Decoder, size: int) -> bool:
+    """Whether it is a card that can keep `size` bytes more, and still work on a block."""
+    if device.type != "cuda":
+        return False
+    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return size + working_bytes(decoder) <= torch.cuda.mem_get_info()[0] + idle
+
+
+def working_bytes(decoder: Decoder) -> int:
+    shapes = [spec.shapes().values() for spec in set(decoder.blocks)]
+    block = max(sum(map(prod, each)) for each in shapes)
+    widest = max(shape[-1] for each in shapes for shape in each)
+    rounding = BLOCK_BYTES * block + HESSIAN_COPIES * 4 * widest**2
+    return BATCH_BYTES + max(rounding, 4 * decoder.vocab * decoder.hidden)

@@ -1,0 +1,1 @@
+"""The inner loops of rounding on an NVIDIA card."""
