@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pickle
+import platform
 import signal
 import subprocess
 import sys
@@ -34,6 +35,8 @@ def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Call
 
     The two take turns: thread pools that share cores slow each other more than overlap gains.
     """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # the child may need what we have freed
     command = [sys.executable, "-P", "-c", _START, str(ROOT), str(os.getpid())]
     with (
         tempfile.TemporaryFile() as log,

@@ -62,8 +62,8 @@ class GgufConverter(Converter[GgufTarget]):
         return replace(plan, in_float16=()) if target.type in ("f32", "bf16") else plan
 
     def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
-        """llama.cpp maps float weights, and lays quantized ones out anew."""
-        return Costs(int(1.2 * size) * target.quantized)
+        """llama.cpp maps the file, and lays its commonest types out anew."""
+        return Costs(int(0.85 * size) * target.quantized)
 
     def write(self, export: Export[GgufTarget]) -> dict[str, Any]:
         source, path = export.source, export.path

@@ -59,7 +59,7 @@ class OnnxConverter(Converter[OnnxTarget]):
         """onnxruntime lays quantized weights out anew, and widens float16 ones."""
         stacks = (shape for name, shape in decoder.matrices().items() if decoder.experts_in(name))
         groups = target.quantized * sum(map(prod, stacks)) // (target.group_size or DEFAULT_GROUP)
-        return Costs(int((3 if target.type == "fp16" else 1.3) * size) + QMOE_GROUP_BYTES * groups)
+        return Costs(int((3 if target.type == "fp16" else 1.35) * size) + QMOE_GROUP_BYTES * groups)
 
     def write(self, export: Export[OnnxTarget]) -> dict[str, Any]:
         from converters.onnx.writer import write

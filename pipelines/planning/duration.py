@@ -10,7 +10,8 @@ import torch
 
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
-from quantizers.kernels.products import operations_a_second
+from quantizers.grids.grid import is_coarse
+from quantizers.kernels.products import NARROWEST_ROUGH, largest_byte, operations_a_second
 from quantizers.methods.method import Calibrated
 from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
 from quantizers.model.description import BlockSpec, Decoder, is_matrix
@@ -20,8 +21,11 @@ from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
 START_SECONDS = 4
 # Work that is no product, in float32 operations that take as long. For each weight: writing it,
 # and its search with and without feedback. For each value of a token in a block: norms and gates.
-WRITING, SEARCH, FEEDBACK_SEARCH, PASSING = 4000, 12000, 18000, 250
-PRICING = 3e7  # for each column of each matrix, under every type
+WRITING, SEARCH, FEEDBACK_SEARCH, PASSING = 750, 1400, 12000, 360
+CLIPPING = 12000  # awq's searches
+PRICING = 5e6  # for each column of each matrix, under every type
+# Products of bytes to those of float32, by the largest byte.
+BYTE_SPEEDUPS = {127: 3.4, 63: 1.9}
 TRIALS = 3  # that a search for max_kld usually takes
 # Reading a weight for a step of sampling takes as long as multiplying this many tokens by it.
 READING_TOKENS = 40
@@ -35,15 +39,17 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
     if plan.device != "cpu" or job.converter.sparse or (job.target.quantized and not job.method):
         return None
     decoder, fast = plan.model.source.decoder, plan.model.dtype
-    method = job.calibrated_method if job.target.quantized else None
+    method, grids = job.calibrated_method if job.target.quantized else None, job.file.grids.values()
     once, rounding = Work(), Work({torch.float32: WRITING * decoder.parameters})
     if method:
+        tokens, context = plan.calibration_tokens, plan.calibration_context
+        rough = method.feedback and (job.mixes or is_coarse(grids))
         for spec in decoder.blocks:
-            rounding += _block(
-                spec, method, plan.calibration_tokens, plan.calibration_context, fast
-            )
+            rounding += _block(spec, method, tokens, context, fast, rough)
         head = decoder.vocab * decoder.hidden
         rounding[torch.float32] += head * (FEEDBACK_SEARCH if method.feedback else SEARCH)
+    elif job.mixes or any(grid.nest or not grid.uniform for grid in grids):
+        rounding[torch.float32] += SEARCH * decoder.parameters
     if job.calibrated and job.mixes:
         once += _mixing(decoder, min(SENSITIVITY_TOKENS, plan.calibration_tokens), fast)
     if job.calibrated and plan.sampled_tokens:
@@ -70,27 +76,38 @@ def _inputs(spec: BlockSpec) -> list[tuple[int, float, int]]:
 
 
 def _block(
-    spec: BlockSpec, method: Calibrated, tokens: int, context: int, fast: torch.dtype
+    spec: BlockSpec, method: Calibrated, tokens: int, context: int, fast: torch.dtype, rough: bool
 ) -> Work:
     weights = sum(prod(shape) for part, shape in spec.shapes().items() if is_matrix(part, shape))
-    passing = 2 * _used_weights(spec) + 2 * context * spec.heads * spec.head_size
-    products, exact = method.streams * passing * tokens, 0.0
+    layers, attention = 2 * _used_weights(spec), 2 * context * spec.heads * spec.head_size
+    rough = rough and spec.hidden >= NARROWEST_ROUGH and not spec.experts
+    sums, exact = 0.0, 0.0
     for width, visited, count in _inputs(spec):
-        products += tokens * visited * width**2
+        sums += tokens * visited * width**2
         if method.feedback:  # the drift, and factoring and solving
-            products += tokens * visited * width * 3 * spec.hidden
+            sums += tokens * visited * width * 3 * spec.hidden
             exact += count * width**2 * (2 * width / 3 + 2 * spec.hidden)
         else:
             exact += count * width**2 * 8000
-    exact += weights * (FEEDBACK_SEARCH if method.feedback else SEARCH)
-    exact += PASSING * method.streams * tokens * (8 * spec.hidden + spec.active_neurons)
-    return Work({fast: int(products)}) + Work({torch.float32: int(exact)})
+    exact += weights * (FEEDBACK_SEARCH if method.feedback else CLIPPING)
+    passes = method.streams * tokens
+    exact += PASSING * passes * (8 * spec.hidden + spec.active_neurons)
+    work = Work({fast: passes * (attention + layers * (not rough))})
+    return (
+        work + _in_bytes(sums + passes * layers * rough, fast) + Work({torch.float32: int(exact)})
+    )
+
+
+def _in_bytes(operations: float, fast: torch.dtype) -> Work:
+    if speedup := BYTE_SPEEDUPS.get(largest_byte(torch.device("cpu"))):
+        return Work({torch.float32: int(operations / speedup)})
+    return Work({fast: int(operations)})
 
 
 def _mixing(decoder: Decoder, tokens: int, fast: torch.dtype) -> Work:
     """Two passes forward and one back, and pricing the types."""
     used = sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
     widths = [width for spec in decoder.blocks for width, *_ in _inputs(spec)]
-    products = tokens * (6 * used + sum(width**2 for width in widths))
-    exact = sum(width**3 / 3 + PRICING * width + 8 * PASSING * tokens * width for width in widths)
-    return Work({fast: products}) + Work({torch.float32: int(exact)})
+    sums = _in_bytes(tokens * sum(width**2 for width in widths), fast)
+    exact = sum(width**3 / 3 + PRICING * width + 2 * PASSING * tokens * width for width in widths)
+    return Work({fast: 6 * tokens * used}) + sums + Work({torch.float32: int(exact)})

@@ -12,9 +12,10 @@ from quantizers.model.description import Decoder
 from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS, cache_bytes
 
 PROCESS_BYTES = 600_000_000
-ENGINE_BYTES = 900_000_000
+ENGINE_BYTES = 400_000_000
 # Bytes for each weight: of the largest matrix as it is packed, and of a block as it is rounded.
 PACKING, ROUNDING = 4, 8
+EXPERTS_A_WEIGHT = 3  # so many of their weights take the memory of one other
 CACHED = 1.15  # a rounding in the cache, to its file
 HESSIAN_COPIES, LOGIT_COPIES = 2.5, 4
 
@@ -55,7 +56,8 @@ def engine_memory(plan: Plan, job: Job) -> int:
     weights = format_costs(plan, job).engine_memory
     window = plan.scoring_text.windows.shape[1] if plan.scoring_text else 0
     logits = LOGIT_COPIES * 4 * window * decoder.vocab
-    return PROCESS_BYTES + ENGINE_BYTES + weights + decoder.vocab * decoder.hidden + logits
+    # Our own pass comes before and after the engine's.
+    return max(PROCESS_BYTES + ENGINE_BYTES + weights + logits, reference_memory(plan))
 
 
 def reference_memory(plan: Plan) -> int:
@@ -83,7 +85,14 @@ def cache_disk(plan: Plan, job: Job) -> tuple[int, int]:
 
 
 def _largest_block(decoder: Decoder) -> int:
-    return max(sum(map(prod, spec.shapes().values())) for spec in decoder.blocks)
+    """In weights. Experts are never all in float at once."""
+    return max(
+        sum(
+            prod(shape) // (EXPERTS_A_WEIGHT if decoder.experts_in(f"{index}.{part}") else 1)
+            for part, shape in spec.shapes().items()
+        )
+        for index, spec in enumerate(decoder.blocks)
+    )
 
 
 def _widest(decoder: Decoder) -> int:

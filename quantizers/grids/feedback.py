@@ -6,6 +6,7 @@ towards wⱼ + Σ_{i<j} (wᵢ − qᵢ) Rᵢⱼ / Rⱼⱼ, and each unit by whic
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from quantizers.grids.grid import Grid, Quantized, affine, group_units, grouped,
 from quantizers.grids.nearest import round_nearest
 from quantizers.kernels import loops
 from quantizers.kernels.products import fast_dtype, linear, slabs
-from quantizers.kernels.triangles import damped_cholesky
+from quantizers.kernels.triangles import damped_cholesky, divide_in_place
 
 # The search under feedback is quadratic in a group's width. Wider groups get their scales first.
 WIDEST_SEARCH = 256
@@ -32,8 +33,12 @@ class Factor:
     order: Tensor
     spans: list[tuple[int, slice]]  # a stored group, and the places in `order` of its columns
     coupling: Tensor  # [j, i] = Rᵢⱼ / Rⱼⱼ
-    costs: Tensor
+    pivots: Tensor  # Rⱼⱼ
     diagonal: Tensor
+
+    @cached_property
+    def costs(self) -> Tensor:
+        return (self.pivots / self.pivots.max()) ** 2
 
 
 def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
@@ -56,23 +61,39 @@ def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
 
     coupling = damped_cholesky(hessian, damping, order.flip(0)).flip(0, 1).T
     pivots = coupling.diagonal().clone()
-    costs = (pivots / pivots.max()) ** 2
-    return Factor(order, spans, coupling.div_(pivots[:, None]), costs, hessian.diagonal().clone())
+    return Factor(order, spans, coupling.div_(pivots[:, None]), pivots, hessian.diagonal().clone())
 
 
-def round_with_feedback(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+def round_with_feedback(
+    weight: Tensor, grid: Grid, factor: Factor, drift: Tensor | None = None
+) -> Quantized:
+    """With a `drift`, it aims at weight + drift · H⁻¹, which takes only half of that solve."""
     if grid.transposed:
-        return _round_columns(weight, grid, factor)
-    parts = slabs(len(weight), weight.shape[1], SLAB_ELEMENTS)
-    return stack_rows([_round_rows(weight[rows].float(), grid, factor) for rows in parts])
+        return _round_columns(weight, grid, factor, _shifts(drift, factor))
+    return stack_rows(
+        [
+            _round_rows(weight[rows].float(), grid, factor, _shifts(drift, factor, rows))
+            for rows in slabs(len(weight), weight.shape[1], SLAB_ELEMENTS)
+        ]
+    )
 
 
-def _round_columns(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+def _shifts(drift: Tensor | None, factor: Factor, rows: slice = slice(None)) -> Tensor | None:
+    """What the drift adds to each column's aim, in the order of visiting."""
+    if drift is None:
+        return None
+    visited = drift[rows].gather(1, factor.order.expand_as(drift[rows]))
+    return divide_in_place(visited, factor.coupling).div_(factor.pivots**2)
+
+
+def _round_columns(weight: Tensor, grid: Grid, factor: Factor, shifts: Tensor | None) -> Quantized:
     """A column has its own groups here, so their scales are searched once its aim is known."""
     # Each column gives way to its error.
     columns, trials, done = weight.T[factor.order].float(), feedback_trials(grid), []
     for run in slabs(len(columns), 1, RUN_COLUMNS):
         aims = columns[run].addmm(factor.coupling[run, : run.start], columns[: run.start])
+        if shifts is not None:
+            aims += shifts[:, run].T
         for place, aim in enumerate(aims, run.start):
             near = slice(run.start, place)
             aim += factor.coupling[place, near] @ columns[near]
@@ -81,7 +102,7 @@ def _round_columns(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
     return replace(stack_rows(done).rows(factor.order.argsort()), grid=grid)
 
 
-def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
+def _round_rows(weight: Tensor, grid: Grid, factor: Factor, shifts: Tensor | None) -> Quantized:
     groups = grouped(weight, grid)
     trials = feedback_trials(grid)
     units = choose_units(grid, groups, UNIT_HEADROOM)
@@ -100,12 +121,13 @@ def _round_rows(weight: Tensor, grid: Grid, factor: Factor) -> Quantized:
         spans = factor.spans[run]
         first, last = spans[0][1].start, spans[-1][1].stop
         carried = linear(history[:, :first], factor.coupling[first:last, :first].to(history))
-        errors = weight.new_empty(carried.shape)
+        carried = carried.float() if shifts is None else shifts[:, first:last] + carried
+        errors = torch.empty_like(carried)
         for group, span in spans:
             columns, here = factor.order[span], slice(span.start - first, span.stop - first)
             visited = weight.gather(1, columns.expand(len(weight), -1))
             earlier = factor.coupling[span, first : span.start]
-            carry = carried[:, here].float().addmm(errors[:, : here.start], earlier.T)
+            carry = carried[:, here].addmm(errors[:, : here.start], earlier.T)
             within = factor.coupling[span, span].T
             if searching:
                 # Where the group's weights would best lie, given all that is rounded so far.

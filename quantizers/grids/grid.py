@@ -1,5 +1,6 @@
 """Grids, which say what a format can store, and tensors quantized onto them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -40,6 +41,11 @@ class Grid:
 
     def width(self, columns: int) -> int:
         return columns if self.transposed else self.group or columns
+
+
+def is_coarse(grids: Iterable[Grid]) -> bool:
+    """Whether one of them loses so much that the noise of 8-bit products does not matter."""
+    return any(grid.bits <= 4 for grid in grids)
 
 
 def integer_grid(bits: int, group: int | None, symmetric: bool = True) -> Grid:

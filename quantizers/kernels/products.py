@@ -15,6 +15,8 @@ THIN_TOKENS = 512
 WIDENING_TOKENS = 32
 # With a shorter side than this, making bytes takes longer than they save.
 SHORTEST_BYTE_SIDE = 384
+# A narrower layer saves too little to be worth its noise.
+NARROWEST_ROUGH = 768
 
 _rough_seeds: ContextVar[Iterator[int] | None] = ContextVar("rough_seeds", default=None)
 
@@ -57,7 +59,8 @@ def rough_layers(allowed: bool) -> Iterator[None]:
 def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, for the model's own layers."""
     seeds = _rough_seeds.get()
-    if not (seeds and (most := byte_range(x.device, x[..., 0].numel(), *weight.shape))):
+    wide = min(weight.shape) >= NARROWEST_ROUGH
+    if not (seeds and wide and (most := byte_range(x.device, x[..., 0].numel()))):
         return linear(x, weight, bias)
     from quantizers.kernels.cpu.integers import rough_linear
 

@@ -46,15 +46,23 @@ def _factored_in_place(matrix: Tensor) -> bool:
 
 def solve_in_place(rows: Tensor, lower: Tensor) -> Tensor:
     """rows · (LLᵀ)⁻¹"""
-    panels = list(slabs(len(lower), 1, PANEL))
-    for panel in panels:
+    for panel in slabs(len(lower), 1, PANEL):
         left = rows[:, panel] - linear(rows[:, : panel.start], lower[panel, : panel.start])
         rows[:, panel] = _divided(left, lower[panel, panel].T, upper=True)
-    for panel in reversed(panels):
+    return divide_in_place(rows, lower)
+
+
+def divide_in_place(rows: Tensor, lower: Tensor) -> Tensor:
+    """rows · L⁻¹"""
+    for panel in reversed(list(slabs(len(lower), 1, PANEL))):
         left = rows[:, panel] - linear(rows[:, panel.stop :], lower[panel.stop :, panel].T)
         rows[:, panel] = _divided(left, lower[panel, panel], upper=False)
     return rows
 
 
 def _divided(rows: Tensor, triangle: Tensor, upper: bool) -> Tensor:
-    return solve_triangular(triangle, rows, upper=upper, left=False)
+    if len(rows) <= 2 * len(triangle):
+        return solve_triangular(triangle, rows, upper=upper, left=False)
+    # Many rows get through a product sooner than through a solve.
+    identity = torch.eye(len(triangle), device=rows.device)
+    return linear(rows, solve_triangular(triangle, identity, upper=upper).T)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(not FEATURES.get("avx2"), reason="products of by
 def processor(request, monkeypatch):
     features = {**FEATURES, "amx_bf16": False} if request.param == "own" else {"avx2": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(products, "NARROWEST_ROUGH", 0)
     torch.manual_seed(0)
 
 

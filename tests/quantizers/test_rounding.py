@@ -15,6 +15,7 @@ from quantizers.kernels import products, triangles
 from quantizers.kernels.sums import add_gram, mirrored
 from quantizers.methods import gptq, method_named
 from quantizers.methods.balancing import balancing_scales, column_sizes
+from quantizers.methods.gptq.steps import solve
 from quantizers.methods.method import round_blocks
 from quantizers.methods.rtn import rtn
 from quantizers.methods.transforms import fold, sites
@@ -66,6 +67,18 @@ def round_all(method, decoder, floats, grids, windows, dtype):
 
 def with_feedback(weight, grid, hessian, damping=0.01):
     return round_with_feedback(weight, grid, factorize(hessian, grid.width(len(hessian)), damping))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_drift_is_repaired_as_by_a_whole_solve(transposed):
+    grid, (weight, hessian) = replace(integer_grid(4, 32), transposed=transposed), layer(64, 640)
+    drift = 0.02 * torch.randn_like(weight) @ hessian / 20
+    aim = weight + solve(drift.clone(), hessian, 0.5)
+    factor = factorize(hessian, grid.width(640), 0.5)
+    halved = round_with_feedback(weight, grid, factor, drift)
+    whole, none = (round_with_feedback(each, grid, factor) for each in (aim, weight))
+    assert loss(aim, halved, hessian) == pytest.approx(loss(aim, whole, hessian), rel=0.03)
+    assert loss(aim, halved, hessian) < 0.95 * loss(aim, none, hessian)
 
 
 @pytest.mark.parametrize("name", ALL_GRIDS)
@@ -169,7 +182,8 @@ def test_nearest_rounding_picks_the_nearest_level():
 
 @pytest.mark.parametrize("avoids_mkl", [False, True])
 def test_products_are_the_same_by_either_library(monkeypatch, avoids_mkl):
-    monkeypatch.setattr(products, "_avoids_mkl", lambda _: avoids_mkl)
+    for module in ("products", "sums"):
+        monkeypatch.setattr(f"quantizers.kernels.{module}.avoids_mkl", lambda _: avoids_mkl)
     torch.manual_seed(0)
     tokens, total = torch.randn(100, 600), torch.zeros(600, 600)
     with torch.no_grad():

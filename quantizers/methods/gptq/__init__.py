@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from quantizers.grids.feedback import SLAB_ELEMENTS, factorize, round_with_feedback
-from quantizers.grids.grid import Grid, Stored, stack_rows
+from quantizers.grids.grid import Grid, Stored, is_coarse, stack_rows
 from quantizers.grids.nearest import round_searched
 from quantizers.kernels.products import rough_layers, slabs
 from quantizers.methods.balancing import balancing_scales, column_sizes
@@ -30,8 +30,6 @@ from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import EXPERTS, Weights, load_block, sublayers
 
 HEAD_DAMPING = 0.3
-# Beside the error of a grid this coarse, that of 8-bit products is lost.
-ROUGH_BITS = 4
 
 
 def round_block(
@@ -39,7 +37,7 @@ def round_block(
 ) -> Rounded:
     block = load_block(spec, weights, activations.dtype)
     results: dict[str, Stored] = {}
-    with rough_layers(any(grid.bits <= ROUGH_BITS for grid in grids.values())):
+    with rough_layers(is_coarse(grids.values())):
         for sublayer in sublayers(spec):
             if sublayer is EXPERTS:
                 results |= round_experts(spec, block, weights, grids, activations)

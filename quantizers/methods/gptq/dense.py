@@ -8,7 +8,7 @@ from torch import Tensor
 from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.sums import add_cross, add_gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
-from quantizers.methods.gptq.steps import round_readers, round_writer, solve
+from quantizers.methods.gptq.steps import round_readers, round_writer, solve, unbalanced
 from quantizers.methods.method import Activations
 from quantizers.model.description import BlockSpec
 from quantizers.model.forward import Sublayer, Weights, batches
@@ -26,6 +26,7 @@ def round_sublayer(
     """Move both streams past the sublayer. `block` computes on, unbalanced, for both."""
     writer, original = block[sublayer.writer], weights(sublayer.writer)
     inputs, outputs = activations.rooms(writer.shape[1], spec.hidden * spec.post_norms)
+    tokens = inputs.shape[:2].numel()
     hessian, drift, inner_energies = _observe_readers(spec, block, sublayer, activations, outputs)
     correction = solve(drift, hessian).to(writer.dtype)
     readers = {part: weights(part) for part in sublayer.readers}
@@ -34,7 +35,7 @@ def round_sublayer(
     if sublayer.maker:
         inner_scales = balancing_scales(inner_energies, column_sizes([original]))
         row_scales[sublayer.maker] = inner_scales
-    results, values = round_readers(readers, grids, hessian, correction, scales, row_scales)
+    results, values = round_readers(readers, grids, hessian, tokens, correction, scales, row_scales)
     results[sublayer.norm] = weights(sublayer.norm) / scales
     if (bias := f"{sublayer.maker}_bias") in block:
         results[bias] = weights(bias) / inner_scales
@@ -43,9 +44,8 @@ def round_sublayer(
     hessian, drift = _observe_writer(spec, block | values, sublayer, activations, inputs, outputs)
     del values
     if grid := grids.get(sublayer.writer):
-        target = solve(drift, hessian).add_(original)
-        rounded, writer = round_writer(target, grid, hessian, inner_scales, writer.dtype)
-        results[sublayer.writer] = rounded
+        rounded = round_writer(original, drift, grid, hessian, tokens, inner_scales)
+        results[sublayer.writer], writer = rounded, unbalanced(rounded, writer.dtype, inner_scales)
     else:
         results[sublayer.writer] = original * inner_scales
     written, stream = block | {sublayer.writer: writer}, activations.streams[1]

@@ -13,7 +13,7 @@ from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.products import linear
 from quantizers.kernels.sums import add_cross, add_gram, gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
-from quantizers.methods.gptq.steps import RIDGE, round_readers, round_writer, solve
+from quantizers.methods.gptq.steps import RIDGE, round_readers, round_writer, solve, unbalanced
 from quantizers.methods.method import Activations
 from quantizers.methods.routing import Visitors, routed_inputs, stacked
 from quantizers.model.description import BlockSpec
@@ -62,7 +62,9 @@ def round_experts(
         inner_scales.append(balancing_scales(energies, column_sizes([floats["down"]])))
         hessian = gram((inputs[seen.tokens].to(device) * seen.weights.to(device)).to(dtype))
         readers, rows = {part: floats[part] for part in EXPERTS.readers}, {"up": inner_scales[-1]}
-        rounded, values = round_readers(readers, own_grids, hessian, correction, scales, rows)
+        rounded, values = round_readers(
+            readers, own_grids, hessian, len(seen.tokens), correction, scales, rows
+        )
         results.append(rounded)
         for run in seen.runs():
             inner[run].copy_(z := weighted(seen, floats | values, run))
@@ -83,7 +85,8 @@ def round_experts(
         repair = solve(drift, mirrored(hessian), ridge)
         most = MOST_REPAIR * floats["down"].float().norm() / repair.norm().clamp(min=1e-30)
         target = repair.mul_(most.clamp(max=1)).add_(floats["down"])
-        down, value = round_writer(target, grid, hessian, inner_scales[index], torch.float32)
+        down = round_writer(target, None, grid, hessian, len(seen.tokens), inner_scales[index])
+        value = unbalanced(down, torch.float32, inner_scales[index])
         results[index]["down"], change = down, value.sub_(floats["down"]).to(dtype)
         for run in seen.runs():
             stream[seen.tokens[run]] += linear(inner[run].to(device), change).to(stream.device)

@@ -14,14 +14,21 @@ from quantizers.model.layers import Block
 
 # Multiples of the median diag(H). Both are heavy on purpose: lighter ones fit the calibration
 # text better and every other kind of text worse.
-DAMPING = 0.5
+LEAST_DAMPING = 0.5
 RIDGE = 3.0
+# A Hessian is the noisier, the fewer tokens it has for each column.
+DAMPING_GROWTH = 16.0
+
+
+def damping_for(columns: int, tokens: int) -> float:
+    return min(RIDGE, max(LEAST_DAMPING, DAMPING_GROWTH * columns / max(tokens, 1)))
 
 
 def round_readers(
     originals: Block,
     grids: Mapping[str, Grid],
     hessian: Tensor,
+    tokens: int,
     correction: Tensor,
     scales: Tensor,
     row_scales: Mapping[str, Tensor],
@@ -30,7 +37,8 @@ def round_readers(
     rounded ones without either, to compute on."""
     balance(hessian, scales)
     widths = {grids[part].width(len(scales)) for part in originals if part in grids}
-    factors = {width: factorize(hessian, width, DAMPING) for width in widths}
+    damping = damping_for(len(hessian), tokens)
+    factors = {width: factorize(hessian, width, damping) for width in widths}
     results: dict[str, Stored] = {}
     values = {}
     for part, weight in originals.items():
@@ -41,18 +49,21 @@ def round_readers(
         results[part] = target.mul_(scales).div_(divisors[:, None])
         if grid := grids.get(part):
             results[part] = q = round_with_feedback(target, grid, factors[grid.width(len(scales))])
-            values[part] = _unbalanced(q, scales, divisors, correction.dtype)
+            values[part] = unbalanced(q, correction.dtype, scales, divisors)
     return results, values
 
 
 def round_writer(
-    target: Tensor, grid: Grid, hessian: Tensor, scales: Tensor, dtype: torch.dtype
-) -> tuple[Quantized, Tensor]:
-    """As stored, and to compute on. Frees `hessian`."""
-    factor = factorize(balance(hessian, scales), grid.width(len(hessian)), DAMPING)
+    weight: Tensor, drift: Tensor | None, grid: Grid, hessian: Tensor, tokens: int, scales: Tensor
+) -> Quantized:
+    """Aimed at weight + `solve`(drift, hessian). Frees `hessian`."""
+    damping, target = damping_for(len(hessian), tokens), weight.to(torch.float32, copy=True)
+    if drift is not None and damping < RIDGE:  # otherwise one factor serves both
+        target, drift = target.add_(solve(drift, hessian)), None
+    factor = factorize(balance(hessian, scales), grid.width(len(hessian)), damping)
     hessian.untyped_storage().resize_(0)
-    rounded = round_with_feedback(target.mul_(scales), grid, factor)
-    return rounded, _unbalanced(rounded, scales, scales.new_ones(len(target)), dtype)
+    drift = None if drift is None else drift.div_(scales)
+    return round_with_feedback(target.mul_(scales), grid, factor, drift)
 
 
 def solve(drift: Tensor, hessian: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -64,10 +75,15 @@ def balance(hessian: Tensor, scales: Tensor) -> Tensor:
     return hessian.div_(scales).div_(scales[:, None])
 
 
-def _unbalanced(matrix: Quantized, scales: Tensor, divisors: Tensor, dtype: torch.dtype) -> Tensor:
+def unbalanced(
+    matrix: Quantized, dtype: torch.dtype, scales: Tensor, divisors: Tensor | None = None
+) -> Tensor:
+    """Its values, to compute on."""
+    if divisors is None:
+        divisors = scales.new_ones(matrix.codes.shape[matrix.grid.transposed])
     if matrix.grid.transposed:
         stored = replace(matrix, grid=matrix.grid.stored)
-        return _unbalanced(stored, 1 / divisors, 1 / scales, dtype).T
+        return unbalanced(stored, dtype, 1 / divisors, 1 / scales).T
     values = scales.new_empty(matrix.codes.shape, dtype=dtype)
     for rows in slabs(*values.shape):
         values[rows] = matrix.rows(rows).dequantize().div_(scales).mul_(divisors[rows, None])

@@ -34,7 +34,8 @@ TARGETS = {
 
 def plan_of(source, output, targets):
     recipe = {"source": str(source), "targets": targets, "calibration": LITTLE_TEXT}
-    return plan_json(preflight(BuildRequest(load_recipe(recipe, None, {})[1], output)))
+    request = BuildRequest(load_recipe(recipe, None, {})[1], output, only_planned=True)
+    return plan_json(preflight(request))
 
 
 @pytest.mark.parametrize("family", ["llama3", "chatglm3"])
@@ -112,3 +113,17 @@ def test_a_slow_target_is_told_the_quicker_method(tiny, tmp_path, monkeypatch):
         f"slow takes about {slow / 3600:.1f} h here. `method: rtn` takes about "
         f"{quick / 60:.0f} min, and loses more."
     ]
+
+
+@pytest.mark.parametrize("named", ["", "config.json"])
+def test_a_config_alone_plans_like_its_checkpoint_and_builds_nothing(tiny, tmp_path, named):
+    (tmp_path / "alone").mkdir()
+    shutil.copy(tiny / "config.json", tmp_path / "alone")
+    targets = {name: TARGETS[name] for name in ("q4_k_m", "fp32", "ov8")}
+    whole, alone = (plan_of(f, tmp_path, targets) for f in (tiny, tmp_path / "alone" / named))
+    assert "config.json alone" in alone["warnings"][0]
+    for name, target in alone["targets"].items():
+        for key in ("tensors", "building_memory_bytes"):
+            assert target[key] == whole["targets"][name][key]
+    with pytest.raises(InputError, match="has no weights"):
+        build(tmp_path / "alone", tmp_path / "out", targets)
