@@ -68,17 +68,33 @@ def stop_keys(tokenizer: Tokenizer) -> dict[str, int]:
     return dict(zip(STOP_KEYS, needing + built_in[: max(0, 2 - len(needing))], strict=False))
 
 
+def _merged_runs(tokenizer: Tokenizer) -> set[str]:
+    """Gemma's added runs of line breaks and tabs. Ollama cuts a text at added tokens in the order
+    of their ids, so it would never find a second break. Ordinary pieces of one score grow from the
+    left, and so come out as the longest added token would."""
+    added = tokenizer.codec.get_added_tokens_decoder().values()
+    words = {token.content for token in added if not token.special}
+    others = "".join(piece for piece in tokenizer.codec.get_vocab() if len(set(piece)) > 1)
+    runs = set[str]()
+    for space in "\n\t" * (not tokenizer.adds_space):
+        own = {word for word in words if set(word) == {space}}
+        if space not in others and own == {space * (n + 1) for n in range(len(own))}:
+            runs |= own
+    return runs
+
+
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     spec, pre = tokenizer.spec(), pre_tokenizer(tokenizer)
     added = tokenizer.codec.get_added_tokens_decoder()
     spellings = [tokenizer.codec.id_to_token(index) for index in range(rows)]
+    runs = _merged_runs(tokenizer) if pre == "default" else set()
 
     def token_type(index: int, spelling: str | None) -> TokenType:
         if spelling is None:
             return TokenType.UNUSED
         if pre == "default" and spelling == spec["model"]["unk_token"]:
             return TokenType.UNKNOWN
-        if index in added:
+        if index in added and spelling not in runs:
             return TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
         is_byte = pre == "default" and re.fullmatch("<0x[0-9A-F]{2}>", spelling)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
@@ -91,6 +107,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     if pre == "default":
         # llama.cpp joins the pair that makes the best-scoring piece: the earliest merge.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        ranks |= dict.fromkeys(runs, len(merges))
         writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in spellings])
         writer.add_add_space_prefix(tokenizer.adds_space)
     else:

@@ -142,7 +142,8 @@ def open_model(
         source = outlined_source(base.folder, name)
     else:
         _check_readable(base, adapter)
-        source = read_source(base.folder, adapter and adapter.folder, name, template, noting)
+        changes = adapter.folder if adapter else None
+        source = read_source(base.folder, changes, name, template, noting)
     device = chosen_device(device_name, source.decoder)
     return Model(source, base, adapter, device, cache or cache_folder(None), template)
 

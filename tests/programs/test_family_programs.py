@@ -11,11 +11,12 @@ from tests.support.checkpoints import SHARED, need_shared, read, write
 from tests.support.engines import build, oracle_logits
 from tests.support.families import CONFIGS, make_family
 
-PROMPT = "def f(x):\n    if x:\n        return 12  # The keeper wrote down the weather every hour"
+PROMPT = "def f(x):\n\n\t\tif x:\n        return 12  # The keeper wrote down the weather every hour"
 # Where Ollama knows only what the published models have.
 AS_PUBLISHED = {
     "gemma3": {"sliding_window_pattern": 6, "num_hidden_layers": 6, "rope_local_base_freq": 1e4}
-    | {"vocab_size": 262208, "rope_scaling": None},
+    | {"vocab_size": 262208, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    | {"sliding_window": 64},  # its window is a token too long, which shows in a short one
     "glm4-0414": {"head_dim": 16},
 }
 

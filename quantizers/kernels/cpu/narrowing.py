@@ -20,7 +20,7 @@ SHORTEST_RUN = 8
 @inline
 def _magnitude(value: np.float32) -> np.int32:
     """Ordered as |value| is. Unlike floats, integers have a maximum that vectorizes."""
-    return np.int32(np.float32(value).view(np.int32) & 0x7FFFFFFF)  # type: ignore[operator]
+    return np.int32(np.float32(value).view(np.int32) & 0x7FFFFFFF)
 
 
 @inline
