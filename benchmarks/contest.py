@@ -56,7 +56,7 @@ def once(contest: Contest, name: str, step: Callable[[Path], Entry]) -> Entry:
 def built(
     contest: Contest, name: str, target: Entry, text: str = "wikipedia", cold: bool = False
 ) -> Entry:
-    """Ours. `text` is what it calibrates on: `wikipedia`, or its `own` by default."""
+    """Ours. `text` is what it calibrates on: `wikipedia`, or our `own` built-in text."""
 
     def step(folder: Path) -> Entry:
         calibration: Entry = {"samples": contest.samples}

@@ -44,7 +44,7 @@ def print_files(entries: Sequence[Entry]) -> None:
     def row(e: Entry) -> list[str]:
         klds = [f"{e['klds'][kind]:.4f}" if kind in e["klds"] else "" for kind in KINDS]
         klds[0] += f" ± {e['kld_stderr']:.4f}"
-        maker = e["maker"] + (", own text" if e.get("text") == "own" else "")
+        maker = e["maker"] + (", built-in text" if e.get("text") == "own" else "")
         size, seconds = f"{e['weight_bytes'] / 1e6:.2f}", e["seconds"] and round(e["seconds"])
         return [FORMATS[e["format"]], maker, e["settings"], size, *klds, seconds or ""]
 
@@ -67,10 +67,10 @@ def print_matches(matches: Sequence[Match]) -> dict[str, bool]:
         rows.append([name, *shares, f"{mine / theirs:.2f}", f"{mine / usual:.2f}"])
         goals |= {
             f"{name}: same text, {same:.3f} ≤ {most_same}": same <= most_same,
-            f"{name}: own text, {max(own):.3f} ≤ {most_own}": max(own) <= most_own,
+            f"{name}: built-in text, {max(own):.3f} ≤ {most_own}": max(own) <= most_own,
             f"{name}: decoding, {mine / theirs:.2f} ≥ {LEAST_SPEED}": mine >= LEAST_SPEED * theirs,
         }
-    kinds = (f"Own text: {kind}" for kind in KINDS)
+    kinds = (f"Built-in text: {kind}" for kind in KINDS)
     print_table(("Size", "Same text", *kinds, "Speed to the best", "Speed to the usual"), rows)
     return goals
 
