@@ -91,7 +91,6 @@ def test_planned_bytes_are_a_close_bound(tmp_path, family):
         ({"type": "int4", "symmetric": False, "ratio": 0.5}, {"u4", "u8"}),
         ({"type": "int4", "method": "nncf", "awq": True}, {"i4"}),
     ],
-    ids=str,
 )
 def test_only_the_chosen_experts_are_computed_from_their_codes(tmp_path, options, stacks):
     make_family(tmp_path / "source", "mixtral")
