@@ -50,9 +50,9 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
         return replace(plan, types=types, size_range=(size, size), ratio=ratio)
 
     def costs(self, decoder: Decoder, target: OpenVinoTarget, size: int, calibrated: bool) -> Costs:
-        growth = 1.6
+        growth = 1.15
         if decoder.typical.experts:  # the plugin repacks them, and may widen float16 to float32
-            growth = 2.1 if target.quantized else 4
+            growth = 1.4 if target.quantized else 4
         if not target.by_nncf:
             return Costs(int(growth * size), LIBRARY_BYTES, staging_disk=size)
         memory = LIBRARY_BYTES + size + 4 * decoder.parameters * calibrated
