@@ -48,7 +48,8 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
         able = [
             each
             for each, kind in FORMATS.items()
-            if not (kind.converter.sparse or kind.converter.lacks(source))
+            if not kind.converter.lacks(source)
+            if not kind.converter.sparse or decoder.typical.activation == "relu"
         ]
         raise InputError(
             f"targets.{name}: {target.format} cannot hold this model's {', '.join(lacking)}. "

@@ -112,7 +112,8 @@ def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch,
     if family in CONFIGS:
         targets["awq"] |= {"format": "gguf", "type": "Q4_1"}
     recipe = {"source": str(tmp_path / "source"), "targets": targets}
-    recipe |= {"calibration": LITTLE_TEXT, "validation": LITTLE_TEXT}
+    # One token that goes to another expert would sway a shorter text's score.
+    recipe |= {"calibration": LITTLE_TEXT, "validation": {"samples": 16, "context": 64}}
     expected = pipelines.build(recipe, tmp_path / "cpu", device="cpu")["targets"]
     plug_in(monkeypatch, cycle(each << 30 for each in free).__next__)
     with Card():

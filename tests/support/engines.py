@@ -39,8 +39,8 @@ def engine_for(folder, context=256):
     return artifact.format.engine(artifact.path, options)
 
 
-def random_ids(count, vocabulary=500):
-    return torch.randint(3, vocabulary, (count,), generator=torch.Generator().manual_seed(1))
+def random_ids(count, vocabulary=500, seed=1):
+    return torch.randint(3, vocabulary, (count,), generator=torch.Generator().manual_seed(seed))
 
 
 def oracle_logits(oracle, ids):

@@ -93,6 +93,19 @@ def test_no_feature_could_be_left_out_unseen(tmp_path, family):
     assert [what for what, *model in without if kld(expected, own_logits(*model)) < 1e-3] == []
 
 
+def clearly_routed_ids(oracle):
+    """At a router's near tie, an engine's float16 rounding may rightly choose the other expert."""
+    if not (used := getattr(oracle.config, "num_experts_per_tok", 0)):
+        return IDS
+    for seed in range(1000):
+        with torch.no_grad():
+            result = oracle((ids := random_ids(100, seed=seed))[None], output_router_logits=True)
+        scores = torch.cat(result.router_logits).topk(used + 1).values
+        if (scores[:, -2] - scores[:, -1]).min() > 0.005:
+            return ids
+    pytest.fail("every text has a tie")
+
+
 @pytest.mark.parametrize(("family", "kind"), PAIRS)
 def test_a_float_file_is_transformers_and_a_rounded_one_passes(tmp_path, family, kind):
     oracle = make_family(tmp_path / "source", family)
@@ -107,7 +120,7 @@ def test_a_float_file_is_transformers_and_a_rounded_one_passes(tmp_path, family,
     assert records["gptq"]["kld"] < records["rtn"]["kld"]
 
     # llama.cpp has no window for Mistral, so that file declares no more.
-    ids = IDS[:72] if (family, kind) == ("mistral", "gguf") else IDS
+    ids = IDS[:72] if (family, kind) == ("mistral", "gguf") else clearly_routed_ids(oracle)
     expected, engine = oracle_logits(oracle, ids), engine_for(tmp_path / "float")
     assert kld(expected, engine.start(ids.tolist())) < MOST_KLD
     engine.start(ids[:1].tolist())

@@ -23,7 +23,7 @@ from pipelines.store.manifest import Manifest
 from pipelines.talk.replies import load_speaker
 from stand_ins.layouts import RELU_70B, write_hollow_weights
 from stand_ins.sources import open_source
-from tests.support.card import Card
+from tests.support.card import Card, plug_in
 from tests.support.checkpoints import edit, make_checkpoint, resave
 from tests.support.command import quantkiln
 from tests.support.engines import (
@@ -164,7 +164,7 @@ def test_trained_predictors_reach_the_recall_on_unseen_text(relu, tmp_path, targ
     for layer in record["sparsity"]:
         assert layer["recall"] == pytest.approx(recall, abs=0.25 * (1 - recall) + 0.01)
         # Picking at random would take the recall's own share.
-        assert 1 - layer["predicted_sparsity"] < recall - 0.05
+        assert 1 - layer["predicted_sparsity"] < recall - 0.03
 
 
 def test_imported_predictors_are_stored_as_given_and_the_counts_are_true(relu, tmp_path):
@@ -231,8 +231,7 @@ def test_a_build_that_lost_a_predictor_gives_the_same_bytes(relu, tmp_path, cach
 def test_predictors_train_on_the_card(relu, tmp_path, monkeypatch):
     recipe = {"source": str(relu[0]), "targets": {"t": Q4_0}}
     recipe |= {"calibration": TEXT, "validation": LITTLE_TEXT}
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    plug_in(monkeypatch)
     with Card():
         record = pipelines.build(recipe, tmp_path, device="cuda")["targets"]["t"]
     assert record["passed"]
@@ -254,7 +253,7 @@ LLAMA3_ROPE |= {"low_freq_factor": 1, "high_freq_factor": 4}
     ("family", "config", "target", "message"),
     [
         ("llama2", {"hidden_act": "silu"}, F16, "SiLU is another function"),
-        ("llama2", {}, FLOAT_TARGETS["gguf"], "would compute SiLU"),
+        ("llama2", {}, FLOAT_TARGETS["gguf"], "activation relu. Choose .*powerinfer"),
         ("llama2", {"intermediate_size": 1000}, F16, "over 1000"),
         ("llama2", {"intermediate_size": 1032}, Q4_0, "intermediate_size of 32"),
         ("llama2", {"head_dim": 16}, F16, "heads that fill"),

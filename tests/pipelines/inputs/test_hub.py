@@ -123,7 +123,7 @@ def test_a_wrong_shape_is_refused_before_the_weights(hub, tmp_path):
     hub.files["config.json"] = json.dumps(config).encode()
     result = build_from(hub, tmp_path)
     assert (result.returncode, hub.weights_sent) == (2, 0)
-    assert "has shape [64, 128]" in result.stderr
+    assert "has shape [128, 64], but config.json implies [96, 64]" in result.stderr
 
 
 def test_a_broken_download_is_explained_and_can_be_repeated(hub, tmp_path):

@@ -43,7 +43,7 @@ def hashes(manifest):
 
 def test_an_unchanged_rerun_does_nothing_even_from_a_moved_source(folder, tmp_path, steps):
     first = build(folder, tmp_path / "out", {"a": MIX}, validate=True)
-    assert len(steps()) == 12
+    assert len(steps()) == 11
     moved = shutil.copytree(folder, tmp_path / "moved" / folder.name)
     for source in (folder, moved):
         again = build(source, tmp_path / "out", {"a": MIX}, validate=True)
@@ -139,7 +139,8 @@ def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-2] + bytes([b[-2] ^ 1, b[-1]])])
-def test_damaged_entries_are_computed_again(tiny, tmp_path, cache, damage):
+def test_damaged_entries_are_computed_again(tiny, tmp_path, cache, damage, monkeypatch):
+    monkeypatch.setattr(calibration, "built_in_ids", lambda *_: [])  # so that the model writes
     first = build(tiny, tmp_path / "first", {"a": MIX}, validate=True)
     parts = list(cache.glob("*/*/*"))
     assert {path.parent.parent.name for path in parts} == stored.KINDS.keys() - {"predictors"}

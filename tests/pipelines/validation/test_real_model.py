@@ -10,7 +10,6 @@ from converters.gguf import blocks, writer
 from converters.onnx import graph
 from converters.running.engine import EngineOptions
 from pipelines.talk.replies import load_speaker
-from quantizers.model.description import with_blocks
 from stand_ins.sources import SMALL_MODEL
 from tests.support.checkpoints import ROOT
 from tests.support.command import quantkiln
@@ -72,16 +71,16 @@ def swap_nibbles(monkeypatch):
 
 
 def leave_rows_unpermuted(monkeypatch):
-    monkeypatch.setattr(writer, "interleave_halves", lambda rows, head_size: rows)
+    monkeypatch.setattr(writer, "paired", lambda decoder, name, rows, interleaved: rows)
 
 
-def default_base(decoder):
-    return with_blocks(decoder, rope=dataclasses.replace(decoder.typical.rope, base=1e4))
+def default_base(rope):
+    return dataclasses.replace(rope, base=1e4)
 
 
 def use_the_default_rope_base(monkeypatch):
-    add_rope = writer._add_rope
-    monkeypatch.setattr(writer, "_add_rope", lambda file, d: add_rope(file, default_base(d)))
+    rope_keys = writer.rope_keys
+    monkeypatch.setattr(writer, "rope_keys", lambda rope: rope_keys(default_base(rope)))
 
 
 @pytest.mark.parametrize(
@@ -101,6 +100,6 @@ def test_default_checks_catch_a_broken_file(tmp_path, monkeypatch, fault, check)
 
 def test_a_wrong_rope_base_shows_where_the_file_does_not_state_it(tmp_path, monkeypatch):
     rotation = graph._rotation
-    monkeypatch.setattr(graph, "_rotation", lambda g, d, *rest: rotation(g, default_base(d), *rest))
+    monkeypatch.setattr(graph, "_rotation", lambda g, r, *rest: rotation(g, default_base(r), *rest))
     record = validated(tmp_path, {"t": TARGETS["onnx"] | {"group_size": 32}})["t"]
     assert "RoPE's frequencies" in failed_checks(record)["header"]
