@@ -30,6 +30,16 @@ LONG_PREFIXES = dict.fromkeys(("chatglm", "glm4"), ("[gMASK]", "<sop>", "sop"))
 LONGEST_PIECE = 4096
 
 
+class Llama(llama_cpp.Llama):
+    """Without llama.cpp's AMX kernels: GCC optimizes their setup away, and they then crash."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The bindings have no argument for this.
+        if name == "model_params" and b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info():
+            value.use_extra_bufts = False
+        super().__setattr__(name, value)
+
+
 class LlamaCpp(Engine):
     takes_gpu_layers = True
 
@@ -50,7 +60,7 @@ class LlamaCpp(Engine):
     def _load(self, context: int, all_logits: bool) -> None:
         self.context = self.short_context = context  # it picks RoPE's factors by the context alone
         layers = -1 if self.options.gpu_layers is None else self.options.gpu_layers
-        self.llama = llama_cpp.Llama(
+        self.llama = Llama(
             str(self.path),
             n_ctx=context,
             n_gpu_layers=0 if self.device == "cpu" else layers,

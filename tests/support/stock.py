@@ -1,16 +1,17 @@
-"""One chat turn with each vendor's own library, and nothing of ours."""
+"""One chat turn with each vendor's own library, and nothing of ours but the guard against AMX."""
 
 import json
 
-import llama_cpp
 import onnxruntime_genai
 import openvino_genai
+
+from converters.gguf.engine import Llama
 
 MOST_TOKENS = 40
 
 
 def chat_gguf(folder, messages):
-    llama = llama_cpp.Llama(str(next(folder.glob("*.gguf"))), n_ctx=256, verbose=False)
+    llama = Llama(str(next(folder.glob("*.gguf"))), n_ctx=256, verbose=False)
     reply = llama.create_chat_completion(messages, temperature=0, max_tokens=MOST_TOKENS)
     assert reply["choices"][0]["finish_reason"] == "stop"
     return reply["choices"][0]["message"]["content"]
