@@ -97,12 +97,14 @@ def clearly_routed_ids(oracle):
     """At a router's near tie, an engine's float16 rounding may rightly choose the other expert."""
     if not (used := getattr(oracle.config, "num_experts_per_tok", 0)):
         return IDS
-    for seed in range(1000):
+    ids = IDS
+    for seed in range(2, 1000):
         with torch.no_grad():
-            result = oracle((ids := random_ids(100, seed=seed))[None], output_router_logits=True)
-        scores = torch.cat(result.router_logits).topk(used + 1).values
-        if (scores[:, -2] - scores[:, -1]).min() > 0.005:
+            logits = oracle(ids[None], output_router_logits=True).router_logits
+        scores = torch.stack(logits).topk(used + 1).values
+        if not (tied := (scores[..., -2] - scores[..., -1] < 0.005).any(0)).any():
             return ids
+        ids = torch.where(tied, random_ids(len(ids), seed=seed), ids)
     pytest.fail("every text has a tie")
 
 

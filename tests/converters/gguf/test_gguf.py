@@ -116,3 +116,10 @@ def test_float_types(tiny, tmp_path, preset):
     )
     assert set(types.values()) == {"F32", preset.upper()}
     assert "output.weight" not in types
+
+
+@pytest.mark.parametrize(("features", "repacks"), [(b"AVX2 = 1", True), (b"AMX_INT8 = 1", False)])
+def test_only_amx_loses_llama_cpps_repacked_kernels(tiny, tmp_path, monkeypatch, features, repacks):
+    build(tiny, tmp_path, {"t": {"format": "gguf", "type": "f16"}})
+    monkeypatch.setattr(llama_cpp, "llama_print_system_info", lambda: features)
+    assert engine_for(tmp_path / "t").llama.model_params.use_extra_bufts == repacks
