@@ -76,8 +76,8 @@ def _round_blocks(
     results = round_blocks(method, decoder, weights, grids, streams, model.dtype, allocate, first)
     saved, saved_at = first, time.monotonic()
     with step(f"Rounding blocks by {name}", blocks + 1 - first) as tick:
-        for index, result in enumerate(results, first):
-            yield index, flattened(result)
+        for index in range(first, blocks + 1):
+            yield index, flattened(next(results))  # unnamed, so that it is freed before the next
             if index < blocks and time.monotonic() - saved_at >= STATE_SECONDS:
                 store_part(folder, f"state-{index + 1}", partial(_save, streams))
                 drop_parts(folder, f"state-{saved}")

@@ -41,8 +41,11 @@ def _widths(bits: int) -> dict[int, int]:
 def _planes(codes: Tensor, bits: int) -> dict[str, Tensor]:
     planes = {}
     for width, place in _widths(bits).items():
-        runs = (codes >> place).bitwise_and_(2**width - 1).chunk(8 // width, dim=1)
-        shifted = [run << width * index for index, run in enumerate(runs)]
+        runs = enumerate(codes.chunk(8 // width, dim=1))
+        shifted = (
+            (run >> place).bitwise_and_(2**width - 1).bitwise_left_shift_(width * index)
+            for index, run in runs
+        )
         planes[f"plane{width}"] = reduce(Tensor.bitwise_or_, shifted)
     return planes
 

@@ -17,7 +17,7 @@ from quantizers.grids.nearest import round_nearest, round_searched
 from quantizers.kernels.products import linear
 from quantizers.kernels.sums import add_gram, gram, mirrored
 from quantizers.methods.method import Activations, Calibrated, Method, Rounded
-from quantizers.methods.routing import routed_inputs, stacked
+from quantizers.methods.routing import put_expert, routed_inputs, shared_results
 from quantizers.methods.transforms import Site, fold, for_users, sites
 from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import EXPERTS, Sublayer, Weights, batches, load_block, sublayers
@@ -72,9 +72,9 @@ def _round_experts(
     sample = {p: torch.cat([own[p][::stride] for own in experts]).float() for p in shared.users}
     scales = search_scales(spec, sample, shared, _observe(spec, block, EXPERTS, stream)[0], grids)
 
-    rounded = []
-    for own, names, seen in zip(experts, spec.feed_forwards, each_expert, strict=True):
-        own_grids = as_dense(names, grids)
+    results = shared_results(spec, weights, scales)
+    for index, (own, seen) in enumerate(zip(experts, each_expert, strict=True)):
+        own_grids = as_dense(spec.feed_forwards[index], grids)
         x, parts = inputs[seen.tokens].to(scales.device), seen.weights.to(scales.device)
         inner = gate(spec, own, x).mul_(parts)
         writing = InputSums(gram(inner), inner.abs().sum(0, dtype=torch.float32))
@@ -83,8 +83,8 @@ def _round_experts(
         importance = dict.fromkeys(shared.users, (x * parts).square_().sum(0) / scales**2)
         importance["down"] = writing.hessian.diagonal() / inner_scales**2
         floats = fold(spec, floats, inner_site, inner_scales)
-        rounded.append(_clipped(floats, own_grids, importance))
-    return stacked(spec, rounded, weights, scales)
+        put_expert(results, spec, index, _clipped(floats, own_grids, importance))
+    return results
 
 
 def round_head(decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor) -> Rounded:

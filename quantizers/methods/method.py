@@ -83,8 +83,7 @@ def round_blocks(
         own = {part: grids[name] for part, name in names.items() if name in grids}
         activations = Activations(streams, dtype, room)
         rounded = method.round_block(spec, block_weights(weights, index), own, activations)
-        yield {names[part]: tensor for part, tensor in rounded.items()}
-        del rounded
+        yield {names[part]: rounded.pop(part) for part in list(rounded)}  # ours to hold no longer
 
     gain = weights("final_norm").to(dtype)
     hessian = torch.zeros(decoder.hidden, decoder.hidden, device=gain.device)

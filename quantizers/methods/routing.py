@@ -1,13 +1,12 @@
 """The calibration text as each expert sees it."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from quantizers.grids.grid import Stored, join_rows
+from quantizers.grids.grid import Quantized, Stored
 from quantizers.kernels.products import slabs
 from quantizers.model.description import BlockSpec, whole_of
 from quantizers.model.forward import BATCH_TOKENS, EXPERTS, Weights, batches
@@ -55,14 +54,32 @@ def visitors(chances: Tensor, shares: Tensor, least: int) -> Iterator[Visitors]:
         yield Visitors(torch.cat([routed, near]), weights[:, None], len(routed))
 
 
-def stacked(
-    spec: BlockSpec, experts: list[dict[str, Stored]], weights: Weights, scales: Tensor
-) -> dict[str, Stored]:
-    """The whole sublayer, from its `feed_forwards` as rounded and the scales of their inputs."""
-    stacks: dict[str, list[Stored]] = defaultdict(list)
-    for names in spec.feed_forwards:
-        for part, matrix in experts.pop(0).items():
-            stacks[whole_of(names[part])].append(matrix)
-    results = {part: join_rows(stacks.pop(part)) for part in list(stacks)}
-    results[EXPERTS.norm] = weights(EXPERTS.norm) / scales
-    return results | {router: weights(router) * scales for router in spec.routers}
+def shared_results(spec: BlockSpec, weights: Weights, scales: Tensor) -> dict[str, Stored]:
+    """The norm and the routers, once the experts' inputs are divided by `scales`."""
+    routers = {router: weights(router) * scales for router in spec.routers}
+    return {EXPERTS.norm: weights(EXPERTS.norm) / scales, **routers}
+
+
+def put_expert(
+    results: dict[str, Stored], spec: BlockSpec, index: int, matrices: Mapping[str, Stored]
+) -> None:
+    """Copy one of the `feed_forwards` into its stacks, so that no expert is held twice."""
+    for part, matrix in matrices.items():
+        whole = whole_of(name := spec.feed_forwards[index][part])
+        if whole == name:
+            results[name] = matrix
+            continue
+        count = len(spec.pieces_of(whole))
+        if whole not in results:
+            results[whole] = _room_for(matrix, count)
+        for field, stack in _fields(results[whole]).items():
+            stack.unflatten(0, (count, -1))[index].copy_(_fields(matrix)[field])
+
+
+def _fields(matrix: Stored) -> dict[str, Tensor]:
+    return matrix.tensors() if isinstance(matrix, Quantized) else {"values": matrix}
+
+
+def _room_for(matrix: Stored, count: int) -> Stored:
+    room = {name: t.new_empty(count * len(t), *t.shape[1:]) for name, t in _fields(matrix).items()}
+    return Quantized(matrix.grid, **room) if isinstance(matrix, Quantized) else room["values"]

@@ -15,7 +15,7 @@ from quantizers.kernels.sums import add_cross, add_gram, gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.gptq.steps import RIDGE, round_readers, round_writer, solve, unbalanced
 from quantizers.methods.method import Activations
-from quantizers.methods.routing import Visitors, routed_inputs, stacked
+from quantizers.methods.routing import Visitors, put_expert, routed_inputs, shared_results
 from quantizers.model.description import BlockSpec
 from quantizers.model.forward import EXPERTS, Weights, batches
 from quantizers.model.layers import Block, as_dense, gate
@@ -56,23 +56,25 @@ def round_experts(
         inner = gate(spec, matrices, inputs[seen.tokens[run]].to(device))
         return inner.mul_(seen.weights[run].to(inner))
 
-    results, inner_scales = [], []
-    for floats, own_grids, seen, inner in experts:
+    results = shared_results(spec, weights, scales)
+    inner_scales = scales.new_empty(len(experts), spec.ffn)
+    for index, (floats, own_grids, seen, inner) in enumerate(experts):
         energies = weighted(seen, floats, slice(spec.hidden)).float().square_().sum(0)
-        inner_scales.append(balancing_scales(energies, column_sizes([floats["down"]])))
+        inner_scales[index] = balancing_scales(energies, column_sizes([floats["down"]]))
         hessian = gram((inputs[seen.tokens].to(device) * seen.weights.to(device)).to(dtype))
-        readers, rows = {part: floats[part] for part in EXPERTS.readers}, {"up": inner_scales[-1]}
+        readers = {part: floats[part] for part in EXPERTS.readers}
+        rows = {"up": inner_scales[index]}
         rounded, values = round_readers(
             readers, own_grids, hessian, len(seen.tokens), correction, scales, rows
         )
-        results.append(rounded)
+        put_expert(results, spec, index, rounded)
         for run in seen.runs():
             inner[run].copy_(z := weighted(seen, floats | values, run))
             stream[seen.tokens[run]] += linear(z, floats["down"]).to(stream.device)
 
     for index, (floats, own_grids, seen, inner) in enumerate(experts):
         if not (grid := own_grids.get("down")):
-            results[index]["down"] = floats["down"] * inner_scales[index]
+            put_expert(results, spec, index, {"down": floats["down"] * inner_scales[index]})
             continue
         hessian = gram(weighted(seen, floats, slice(seen.routed, None)))
         drift = hessian.new_zeros(spec.hidden, spec.ffn)
@@ -87,10 +89,11 @@ def round_experts(
         target = repair.mul_(most.clamp(max=1)).add_(floats["down"])
         down = round_writer(target, None, grid, hessian, len(seen.tokens), inner_scales[index])
         value = unbalanced(down, torch.float32, inner_scales[index])
-        results[index]["down"], change = down, value.sub_(floats["down"]).to(dtype)
+        change = value.sub_(floats["down"]).to(dtype)
+        put_expert(results, spec, index, {"down": down})
         for run in seen.runs():
             stream[seen.tokens[run]] += linear(inner[run].to(device), change).to(stream.device)
-    return stacked(spec, results, weights, scales)
+    return results
 
 
 def _observe(spec: BlockSpec, block: Block, exact: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
