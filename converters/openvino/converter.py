@@ -52,7 +52,7 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
     def costs(self, decoder: Decoder, target: OpenVinoTarget, size: int, calibrated: bool) -> Costs:
         growth = 1.15
         if decoder.typical.experts:  # the plugin repacks them, and may widen float16 to float32
-            growth = 1.4 if target.quantized else 4
+            growth = 1.3 if target.quantized else 4
         if not target.by_nncf:
             return Costs(int(growth * size), LIBRARY_BYTES, staging_disk=size)
         memory = LIBRARY_BYTES + size + 4 * decoder.parameters * calibrated

@@ -40,16 +40,16 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
         return None
     decoder, fast = plan.model.source.decoder, plan.model.dtype
     method, grids = job.calibrated_method if job.target.quantized else None, job.file.grids.values()
-    once, rounding = Work(), Work({torch.float32: WRITING * decoder.parameters})
+    once, rounding = Work(), _loops(WRITING * decoder.parameters)
     if method:
         tokens, context = plan.calibration_tokens, plan.calibration_context
         rough = method.feedback and (job.mixes or is_coarse(grids))
         for spec in decoder.blocks:
             rounding += _block(spec, method, tokens, context, fast, rough)
         head = decoder.vocab * decoder.hidden
-        rounding[torch.float32] += head * (FEEDBACK_SEARCH if method.feedback else SEARCH)
+        rounding += _loops(head * (FEEDBACK_SEARCH if method.feedback else SEARCH))
     elif job.mixes or any(grid.nest or not grid.uniform for grid in grids):
-        rounding[torch.float32] += SEARCH * decoder.parameters
+        rounding += _loops(SEARCH * decoder.parameters)
     if job.calibrated and job.mixes:
         once += _mixing(decoder, min(SENSITIVITY_TOKENS, plan.calibration_tokens), fast)
     if job.calibrated and plan.sampled_tokens:
@@ -89,13 +89,18 @@ def _block(
             exact += count * width**2 * (2 * width / 3 + 2 * spec.hidden)
         else:
             exact += count * width**2 * 8000
-    exact += weights * (FEEDBACK_SEARCH if method.feedback else CLIPPING)
-    passes = method.streams * tokens
-    exact += PASSING * passes * (8 * spec.hidden + spec.active_neurons)
-    work = Work({fast: passes * (attention + layers * (not rough))})
-    return (
-        work + _in_bytes(sums + passes * layers * rough, fast) + Work({torch.float32: int(exact)})
-    )
+    passes, searches = method.streams * tokens, FEEDBACK_SEARCH if method.feedback else CLIPPING
+    loops = weights * searches + PASSING * passes * (8 * spec.hidden + spec.active_neurons)
+    work = Work({fast: passes * (attention + layers * (not rough))}) + _loops(loops)
+    work[torch.float32] += int(exact)
+    return work + _in_bytes(sums + passes * layers * rough, fast)
+
+
+def _loops(operations: float) -> Work:
+    """Intel's AVX-512 doubles the speed of products, but of little else."""
+    features = torch.cpu.get_capabilities()
+    doubled = features.get("avx512_f") and "intel" in str(features.get("cpu_name")).lower()
+    return Work({torch.float32: int(operations * (2 if doubled else 1))})
 
 
 def _in_bytes(operations: float, fast: torch.dtype) -> Work:
@@ -109,5 +114,6 @@ def _mixing(decoder: Decoder, tokens: int, fast: torch.dtype) -> Work:
     used = sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
     widths = [width for spec in decoder.blocks for width, *_ in _inputs(spec)]
     sums = _in_bytes(tokens * sum(width**2 for width in widths), fast)
-    exact = sum(width**3 / 3 + PRICING * width + 2 * PASSING * tokens * width for width in widths)
-    return Work({fast: 6 * tokens * used}) + sums + Work({torch.float32: int(exact)})
+    loops = _loops(sum((PRICING + 2 * PASSING * tokens) * width for width in widths))
+    exact = Work({torch.float32: sum(width**3 // 3 for width in widths)})
+    return Work({fast: 6 * tokens * used}) + sums + loops + exact
