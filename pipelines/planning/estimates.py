@@ -15,7 +15,7 @@ PROCESS_BYTES = 600_000_000
 ENGINE_BYTES = 400_000_000
 # Bytes for each weight: of the largest matrix as it is packed, and of a block as it is rounded.
 PACKING, ROUNDING = 4, 8
-EXPERTS_A_WEIGHT = 3  # so many of their weights take the memory of one other
+EXPERTS_A_WEIGHT = 2  # so many of their weights take the memory of one other
 CACHED = 1.15  # a rounding in the cache, to its file
 HESSIAN_COPIES, LOGIT_COPIES = 2.5, 4
 
