@@ -15,7 +15,7 @@ from quantizers.model.layers import rms_norm
 
 HEAD_HESSIAN = "head_hessian"
 
-Rounded = Mapping[str, Stored]
+Rounded = dict[str, Stored]
 
 
 @dataclass(frozen=True)
