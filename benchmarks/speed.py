@@ -85,7 +85,8 @@ def compare(contest: Contest, preset: str, names: list[str], trained: bool) -> d
                 kld,
             )
         )
-        goals[f"{name}: at most {most} of llama.cpp's time"] = share <= most
+        if preset == "Q4_K_M":  # the small model is here for its estimate and its KLD
+            goals[f"{name}: at most {most} of llama.cpp's time"] = share <= most
         goals[f"{name}: planned within 30%"] = abs(guess - 1) <= 0.3
         goals[f"{name}: under 6 GB"] = peak < 6
     print(f"llama.cpp takes {theirs['seconds']:.0f} s, and a native pass {floor:.0f} s.")

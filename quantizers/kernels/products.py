@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from itertools import count
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ WIDENING_TOKENS = 32
 SHORTEST_BYTE_SIDE = 384
 # A narrower layer saves too little to be worth its noise.
 NARROWEST_ROUGH = 768
+TIMING_SECONDS = 0.3
 
 _rough_seeds: ContextVar[Iterator[int] | None] = ContextVar("rough_seeds", default=None)
 
@@ -99,14 +101,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def operations_a_second(dtype: torch.dtype) -> float:
-    """Of `linear` on this CPU, measured in a fraction of a second."""
-    x, seconds = torch.ones(1024, 1024, dtype=dtype), []
-    for _ in range(5):
+    """Of `linear` on this CPU. A long build keeps up the usual speed, not the best."""
+    x, seconds = torch.ones(1024, 1024, dtype=dtype), list[float]()
+    while len(seconds) < 3 or sum(seconds) < TIMING_SECONDS:
         started = time.perf_counter()
         with torch.no_grad():
             linear(x, x)
         seconds.append(time.perf_counter() - started)
-    return 2 * len(x) ** 3 / min(seconds)
+    return 2 * len(x) ** 3 / median(seconds)
 
 
 def _mixed_product(x: Tensor, weight: Tensor) -> Tensor:
