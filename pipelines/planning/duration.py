@@ -24,8 +24,9 @@ START_SECONDS = 4
 WRITING, SEARCH, FEEDBACK_SEARCH, PASSING = 750, 1400, 12000, 360
 CLIPPING = 12000  # awq's searches
 PRICING = 5e6  # for each column of each matrix, under every type
+BACKWARD = 6000  # for each value of a token that enters a matrix: its gradient and statistics
 # Products of bytes to those of float32, by the largest byte.
-BYTE_SPEEDUPS = {127: 3.4, 63: 1.9}
+BYTE_SPEEDUPS = {127: 3.4, 63: 1.6}
 TRIALS = 3  # that a search for max_kld usually takes
 # Reading a weight for a step of sampling takes as long as multiplying this many tokens by it.
 READING_TOKENS = 40
@@ -97,9 +98,10 @@ def _block(
 
 
 def _loops(operations: float) -> Work:
-    """Intel's AVX-512 doubles the speed of products, but of little else."""
+    """AVX-512 at its full width, as Intel and Zen 5 have it, doubles only the products' speed."""
     features = torch.cpu.get_capabilities()
-    doubled = features.get("avx512_f") and "intel" in str(features.get("cpu_name")).lower()
+    intel = "intel" in str(features.get("cpu_name")).lower()
+    doubled = features.get("avx512_f" if intel else "avx512_vp2intersect")
     return Work({torch.float32: int(operations * (2 if doubled else 1))})
 
 
@@ -114,6 +116,6 @@ def _mixing(decoder: Decoder, tokens: int, fast: torch.dtype) -> Work:
     used = sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
     widths = [width for spec in decoder.blocks for width, *_ in _inputs(spec)]
     sums = _in_bytes(tokens * sum(width**2 for width in widths), fast)
-    loops = _loops(sum((PRICING + 2 * PASSING * tokens) * width for width in widths))
+    loops = _loops(sum((PRICING + BACKWARD * tokens) * width for width in widths))
     exact = Work({torch.float32: sum(width**3 // 3 for width in widths)})
     return Work({fast: 6 * tokens * used}) + sums + loops + exact
