@@ -11,7 +11,7 @@ import torch
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from quantizers.grids.grid import is_coarse
-from quantizers.kernels.products import NARROWEST_ROUGH, largest_byte, operations_a_second
+from quantizers.kernels.products import NARROWEST_ROUGH, is_intel, largest_byte, operations_a_second
 from quantizers.methods.method import Calibrated
 from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
 from quantizers.model.description import BlockSpec, Decoder, is_matrix
@@ -99,9 +99,7 @@ def _block(
 
 def _loops(operations: float) -> Work:
     """AVX-512 at its full width, as Intel and Zen 5 have it, doubles only the products' speed."""
-    features = torch.cpu.get_capabilities()
-    intel = "intel" in str(features.get("cpu_name")).lower()
-    doubled = features.get("avx512_f" if intel else "avx512_vp2intersect")
+    doubled = torch.cpu.get_capabilities().get("avx512_f" if is_intel() else "avx512_vp2intersect")
     return Work({torch.float32: int(operations * (2 if doubled else 1))})
 
 

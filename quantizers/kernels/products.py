@@ -76,6 +76,10 @@ def slabs(rows: int, width: int, elements: int = SLAB_ELEMENTS) -> Iterator[slic
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+def is_intel() -> bool:
+    return "intel" in str(torch.cpu.get_capabilities().get("cpu_name")).lower()
+
+
 def avoids_mkl(tokens: int) -> bool:
     """torch sends float32 products to MKL, which is the fastest on Intel.
 
@@ -83,7 +87,7 @@ def avoids_mkl(tokens: int) -> bool:
     """
     features = torch.cpu.get_capabilities()
     both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if not both or "intel" in str(features.get("cpu_name")).lower():
+    if not both or is_intel():
         return False
     return bool(features.get("avx512_f")) or tokens < THIN_TOKENS
 
