@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from converters.export.tensors import Bytes, pack_bits, raw_bytes
+from converters.gguf.codebooks import VECTOR_GRIDS, vector_fields
 from quantizers.grids.grid import Grid, Quantized, integer_grid
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -21,14 +22,17 @@ GRIDS = {
     "Q4_K": Grid(tuple(range(16)), 32, "minimum", 256, (0, 63)),
     "Q5_K": Grid(tuple(range(32)), 32, "minimum", 256, (0, 63)),
     "Q6_K": Grid(tuple(range(-32, 32)), 16, None, 256, (-128, 127)),
-}
+} | VECTOR_GRIDS
 TYPE_NAMES = {grid: name for name, grid in GRIDS.items()}
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def pack(matrix: Quantized) -> Bytes:
     """[rows, bytes in a row]"""
-    fields = _nested_fields(matrix) if matrix.grid.nest else _flat_fields(matrix)
+    if matrix.grid.codebook:
+        fields = vector_fields(TYPE_NAMES[matrix.grid], matrix)
+    else:
+        fields = _nested_fields(matrix) if matrix.grid.nest else _flat_fields(matrix)
     return np.concatenate(fields, axis=1).reshape(len(matrix.codes), -1)
 
 

@@ -16,11 +16,16 @@ from quantizers.model.description import Decoder
 # Measured on two cores with AVX-512. The first four are repacked at load; the others are not.
 PICOSECONDS_A_WEIGHT = (
     {"Q2_K": 17, "Q4_K": 19, "IQ4_NL": 19, "Q4_0": 20}
-    | {"Q3_K": 25, "Q6_K": 28, "IQ4_XS": 29, "Q5_K": 30, "Q4_1": 30}
+    | {"Q3_K": 27, "Q6_K": 28, "Q4_1": 30, "IQ4_XS": 31, "Q5_K": 31}
     | {"Q5_0": 33, "Q8_0": 33, "Q5_1": 34, "F16": 59}
+    | {"IQ1_M": 35, "IQ1_S": 37, "IQ2_S": 37, "IQ2_XS": 50, "IQ3_XXS": 50}
+    | {"IQ2_XXS": 55, "IQ3_S": 77}
 )
-USUAL_PRESETS = ("Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "f16")
-MOST_SLOWDOWN, TIME_WORTH = 1.08, 1.0
+USUAL_PRESETS = (
+    *("IQ1_M", "IQ2_XXS", "IQ2_M", "Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M"),
+    *("Q5_K_M", "Q6_K", "Q8_0", "f16"),
+)
+MOST_SLOWDOWN, TIME_WORTH = 1.02, 1.0
 
 
 def choices(source: Source) -> Choices:

@@ -4,6 +4,7 @@ from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.gguf import presets
 from converters.gguf.blocks import FLOATS
+from converters.gguf.codebooks import VECTOR_GRIDS
 from converters.gguf.network import rope_tables
 from quantizers.model.description import EXPERT_PARTS, Decoder, features
 
@@ -13,7 +14,7 @@ NARROWER_BLOCKS = {
     "Q4_K": "Q5_0",
     "Q5_K": "Q5_1",
     "Q6_K": "Q8_0",
-    "IQ4_XS": "IQ4_NL",
+    **dict.fromkeys(("IQ4_XS", *VECTOR_GRIDS), "IQ4_NL"),
 }
 
 
@@ -102,16 +103,22 @@ def _wanted(decoder: Decoder, preset: str, name: str) -> str:
     if name == decoder.head:
         return presets.head_type(preset, decoder.hidden)
     spec, blocks = decoder.typical, len(decoder.blocks)
-    of_eight = spec.experts and spec.experts.count == 8 and preset not in presets.FLOAT_PRESETS
+    experts, sharing = spec.experts.count if spec.experts else 0, spec.heads // spec.kv_heads
     match name.split("."):
-        case [_, "k" | "v"] if of_eight:
-            return "Q8_0"
+        case ["embedding"]:
+            return presets.embedding_type(preset)
+        case [_, "k" | "v"] if experts == 8 and preset not in presets.FLOAT_PRESETS:
+            return "Q4_K" if preset in presets.RAISED else "Q8_0"
         case [index, "v" | "qkv"]:
-            return presets.value_type(preset, int(index), blocks, spec.heads // spec.kv_heads)
+            return presets.value_type(preset, int(index), blocks, sharing, experts)
+        case [_, "q" | "k"]:
+            return presets.query_or_key_type(preset)
+        case [index, "gate" | "up" | "shared_gate" | "shared_up"]:
+            return presets.gate_or_up_type(preset, int(index), blocks)
         case [index, "down" | "shared_down"]:
-            return presets.down_type(preset, int(index), blocks)
+            return presets.down_type(preset, int(index), blocks, experts)
         case [_, "o"]:
-            return presets.attention_output_type(preset, bool(of_eight))
+            return presets.attention_output_type(preset, experts)
     return presets.PRESETS[preset]
 
 

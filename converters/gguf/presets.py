@@ -1,4 +1,8 @@
-"""llama.cpp's presets: the type that `llama-quantize` gives each tensor when it has no imatrix."""
+"""llama.cpp's presets: the type that `llama-quantize` gives each tensor.
+
+Some of its rules depend on whether it has an importance matrix. These are the ones without, but for
+IQ1 to IQ3, which need one.
+"""
 
 # A preset, and the type of the tensors that no rule singles out.
 PRESETS = {
@@ -20,8 +24,21 @@ PRESETS = {
     "Q3_K_L": "Q3_K",
     "Q3_K_M": "Q3_K",
     "Q3_K_S": "Q3_K",
+    "IQ3_M": "IQ3_S",
+    "IQ3_XS": "IQ3_S",
+    "IQ3_S": "IQ3_S",
+    "IQ3_XXS": "IQ3_XXS",
     "Q2_K": "Q2_K",
+    "IQ2_M": "IQ2_S",
+    "IQ2_S": "IQ2_XS",
+    "IQ2_XS": "IQ2_XS",
+    "IQ2_XXS": "IQ2_XXS",
+    "IQ1_M": "IQ1_M",
+    "IQ1_S": "IQ1_S",
 }
+# The narrowest presets have rules of their own, which raise some tensors to these types.
+RAISED = {"IQ2_M": "IQ3_S", "IQ2_S": "IQ3_S"}
+RAISED |= dict.fromkeys(("IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"), "Q2_K")
 ALIASES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
 FLOAT_PRESETS = ("f32", "f16", "bf16")
 
@@ -30,12 +47,18 @@ def _favoured(index: int, blocks: int) -> bool:
     return index < blocks // 8 or index >= 7 * blocks // 8 or (index - blocks // 8) % 3 == 2
 
 
-def value_type(preset: str, index: int, blocks: int, sharing: int) -> str:
+def value_type(preset: str, index: int, blocks: int, sharing: int, experts: int) -> str:
     """Of `attn_v` or a fused `attn_qkv`, where `sharing` query heads use each value head."""
+    if preset in RAISED:
+        return "Q4_K" if max(sharing, experts) >= 4 else RAISED[preset]
     chosen = PRESETS[preset]
     match preset:
         case "Q2_K":
             chosen = "Q4_K" if sharing >= 4 else "Q3_K"
+        case "IQ3_XXS" | "IQ3_XS" | "IQ3_S" if sharing >= 4:
+            chosen = "Q4_K"
+        case "IQ3_M":
+            chosen = "Q4_K"
         case "Q3_K_M":
             chosen = "Q5_K" if index < 2 else "Q4_K"
         case "Q3_K_L":
@@ -50,8 +73,21 @@ def value_type(preset: str, index: int, blocks: int, sharing: int) -> str:
     return "Q5_K" if is_70b and chosen in ("Q3_K", "Q4_K") else chosen
 
 
-def down_type(preset: str, index: int, blocks: int) -> str:
+def query_or_key_type(preset: str) -> str:
+    return {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"}.get(preset, PRESETS[preset])
+
+
+def gate_or_up_type(preset: str, index: int, blocks: int) -> str:
+    middle = blocks // 8 <= index < 7 * blocks // 8
+    return "IQ3_XXS" if preset == "IQ3_XS" and middle else PRESETS[preset]
+
+
+def down_type(preset: str, index: int, blocks: int, experts: int) -> str:
+    if preset in RAISED and index < blocks // 8:
+        return RAISED[preset]
     match preset:
+        case "IQ3_M" if index < blocks // 8 or (experts == 8 and _favoured(index, blocks)):
+            return "Q4_K"
         case "Q2_K":
             return "Q3_K"
         case "Q3_K_M":
@@ -65,14 +101,24 @@ def down_type(preset: str, index: int, blocks: int) -> str:
     return PRESETS[preset]
 
 
-def attention_output_type(preset: str, of_eight_experts: bool) -> str:
-    if of_eight_experts:
-        raised = preset in ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
+def attention_output_type(preset: str, experts: int) -> str:
+    if experts == 8:
+        raised = preset in ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M") or preset[:2] == "IQ"
         return "Q5_K" if raised else PRESETS[preset]
-    return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(preset, PRESETS[preset])
+    wider = {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K", "IQ3_M": "Q4_K"}
+    wider |= dict.fromkeys(("IQ3_XXS", "IQ2_M", "IQ2_S"), "IQ3_S")
+    wider |= dict.fromkeys(("IQ1_M", "IQ1_S"), "IQ2_XXS")
+    return wider.get(preset, PRESETS[preset])
+
+
+def embedding_type(preset: str) -> str:
+    """Of one that is not the head too."""
+    return "IQ3_S" if preset == "IQ3_XXS" else RAISED.get(preset, PRESETS[preset])
 
 
 def head_type(preset: str, columns: int) -> str:
     if preset in FLOAT_PRESETS:
         return PRESETS[preset]
-    return "Q8_0" if preset == "Q8_0" or columns % 256 else "Q6_K"
+    if preset == "Q8_0" or columns % 256:
+        return "Q8_0"
+    return "Q5_K" if preset in RAISED or preset == "IQ3_XXS" else "Q6_K"

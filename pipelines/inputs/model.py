@@ -32,7 +32,7 @@ from pipelines.store.hashes import digest
 from pipelines.store.manifest import Address, Origin
 from pipelines.store.paths import checked_spelling
 from pipelines.store.scratch import scratch_tensor
-from quantizers.kernels.products import fast_dtype, largest_byte
+from quantizers.kernels.products import byte_instructions, fast_dtype
 from quantizers.methods.method import Method
 from quantizers.methods.transforms import Transform
 from quantizers.model.forward import Weights
@@ -107,7 +107,13 @@ class Model:
     @property
     def cache_key(self) -> object:
         """For results that are computed on the device."""
-        return self.fingerprint, self.transforms, self.device, self.dtype, largest_byte(self.device)
+        return (
+            self.fingerprint,
+            self.transforms,
+            self.device,
+            self.dtype,
+            byte_instructions(self.device),
+        )
 
     @cached_property
     def fingerprint(self) -> str:

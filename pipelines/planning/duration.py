@@ -11,7 +11,12 @@ import torch
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from quantizers.grids.grid import is_coarse
-from quantizers.kernels.products import NARROWEST_ROUGH, is_intel, largest_byte, operations_a_second
+from quantizers.kernels.products import (
+    NARROWEST_ROUGH,
+    byte_instructions,
+    is_intel,
+    operations_a_second,
+)
 from quantizers.methods.method import Calibrated
 from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
 from quantizers.model.description import BlockSpec, Decoder, is_matrix
@@ -25,8 +30,8 @@ WRITING, SEARCH, FEEDBACK_SEARCH, PASSING = 750, 1400, 12000, 360
 CLIPPING = 12000  # awq's searches
 PRICING = 5e6  # for each column of each matrix, under every type
 BACKWARD = 6000  # for each value of a token that enters a matrix: its gradient and statistics
-# Products of bytes to those of float32, by the largest byte.
-BYTE_SPEEDUPS = {127: 3.4, 63: 1.6}
+# Products of bytes to those of float32.
+BYTE_SPEEDUPS = {"vnni": 3.4, "avx2": 2.4}
 TRIALS = 3  # that a search for max_kld usually takes
 # Reading a weight for a step of sampling takes as long as multiplying this many tokens by it.
 READING_TOKENS = 40
@@ -104,8 +109,8 @@ def _loops(operations: float) -> Work:
 
 
 def _in_bytes(operations: float, fast: torch.dtype) -> Work:
-    if speedup := BYTE_SPEEDUPS.get(largest_byte(torch.device("cpu"))):
-        return Work({torch.float32: int(operations / speedup)})
+    if instructions := byte_instructions(torch.device("cpu")):
+        return Work({torch.float32: int(operations / BYTE_SPEEDUPS[instructions])})
     return Work({fast: int(operations)})
 
 

@@ -18,6 +18,9 @@ class Trials:
 
     stretches: tuple[float, ...]  # factors on the step
     shifts: tuple[float, ...]  # of the base, in steps
+    # For a codebook, also factors on the step that suits the group's root mean square. That is
+    # mostly the better one, but would clip a weight that stands far out.
+    for_bulk: tuple[float, ...] = ()
 
 
 PLAIN = Trials((1.0,), (0.0,))
@@ -36,7 +39,11 @@ def _reach(grid: Grid) -> float:
 
 @cache
 def search_trials(grid: Grid) -> Trials:
-    """About 24 candidates."""
+    """About 24 candidates. A codebook has only 8 or 16 scales, and each try costs far more."""
+    if grid.codebook and grid.codebook.shift:
+        return Trials((1.0,), (0.0,), (0.85, 1.0, 1.2))
+    if grid.codebook:
+        return Trials((0.85, 1.0, 1.15), (0.0,), (0.8, 0.9, 1.0, 1.12, 1.25))
     if grid.bits == 8:
         return PLAIN
     reach = _reach(grid)
@@ -89,6 +96,13 @@ def _ratio(values: Tensor, unit: Tensor) -> Tensor:
     return (values / unit).nan_to_num_(0.0, 0.0, 0.0)
 
 
+def _storable(grid: Grid, scales: Tensor) -> Tensor:
+    if not grid.codebook:
+        return scales.round_().clamp_(*grid.scale_range)
+    least = grid.scale_range[0]
+    return scales.div_(2 * least).floor_().mul_(2 * least).add_(least).clamp_(*grid.scale_range)
+
+
 def choose_units(grid: Grid, groups: Tensor, headroom: float) -> Tensor | None:
     """For a nested grid, float16 [N, K / nest, 2] from groups [N, G, width]."""
     if not grid.nest:
@@ -97,7 +111,8 @@ def choose_units(grid: Grid, groups: Tensor, headroom: float) -> Tensor | None:
     lowest, highest = grid.scale_range
     peak = steps.gather(-1, steps.abs().argmax(-1, keepdim=True))[..., 0]
     if grid.offset is None:
-        return torch.stack([peak * headroom / lowest, torch.zeros_like(peak)], dim=-1).half()
+        unit = peak.abs() / highest if grid.codebook else peak / lowest
+        return torch.stack([unit * headroom, torch.zeros_like(peak)], dim=-1).half()
     deepest = (middles - steps * grid.levels[-1] / 2).amin(-1)
     return (torch.stack([peak, deepest], dim=-1) / highest).half()
 
@@ -116,11 +131,14 @@ def candidates(grid: Grid, groups: Tensor, units: Tensor | None, trials: Trials)
     """Candidates [..., trials] for groups [..., width], whose units are [..., 2]."""
     step, middle = (fit[..., None] for fit in _plain_fit(grid, groups))
     steps = step * step.new_tensor(trials.stretches)
+    if grid.codebook:
+        bulk = groups.square().mean(-1, keepdim=True).sqrt_() / grid.codebook.spread
+        steps = torch.cat([steps.abs_(), bulk * step.new_tensor(trials.for_bulk)], -1)
     if units is None:
         steps = scales = _float16(steps)
     else:
         units = units[..., None, :]
-        scales = _ratio(steps, units[..., 0]).round_().clamp_(*grid.scale_range)
+        scales = _storable(grid, _ratio(steps, units[..., 0]))
         steps = scales * units[..., 0]
 
     if grid.offset is None:

@@ -16,6 +16,7 @@ from quantizers.grids.candidates import UNIT_HEADROOM, candidates, choose_units,
 from quantizers.grids.grid import Grid, Quantized, affine, group_units, grouped, stack_rows
 from quantizers.grids.nearest import round_nearest
 from quantizers.kernels import loops
+from quantizers.kernels.codebook import VECTOR, Codebook
 from quantizers.kernels.products import fast_dtype, linear, slabs
 from quantizers.kernels.triangles import damped_cholesky, divide_in_place
 
@@ -41,18 +42,23 @@ class Factor:
         return (self.pivots / self.pivots.max()) ** 2
 
 
-def factorize(hessian: Tensor, width: int, damping: float) -> Factor:
+def visiting(grid: Grid, columns: int) -> tuple[int, int]:
+    """How many columns form a group, and how many of those are rounded at once."""
+    return grid.width(columns), VECTOR if grid.codebook else 1
+
+
+def factorize(hessian: Tensor, grid: Grid, damping: float) -> Factor:
     """Order groups by their largest diag(H), and the columns in each by diag(H), both falling.
 
-    A group's columns stay together, so the stored layout needs no `g_idx`.
+    A group's columns stay together, so the stored layout needs no `g_idx`. So do a vector's.
     """
-    diagonal = hessian.diagonal().cpu()
+    diagonal, (width, together) = hessian.diagonal().cpu(), visiting(grid, len(hessian))
     members = torch.arange(len(diagonal)).split(width)
     peaks = torch.stack([diagonal[columns].max() for columns in members])
     visits, spans, start = [], [], 0
     for group in peaks.argsort(descending=True, stable=True).tolist():
-        columns = members[group]
-        columns = columns[diagonal[columns].argsort(descending=True, stable=True)]
+        vectors = members[group].view(-1, together)
+        columns = vectors[diagonal[vectors].amax(1).argsort(descending=True, stable=True)].flatten()
         for part in columns.split(width if width <= WIDEST_SEARCH else 32):
             visits.append(part)
             spans.append((group, slice(start, start + len(part))))
@@ -137,9 +143,15 @@ def _round_rows(weight: Tensor, grid: Grid, factor: Factor, shifts: Tensor | Non
                 steps, bases = tried.steps, tried.bases
             else:
                 steps, bases = affine(grid, scales[:, [group]], offsets[:, [group]], None)
-            codes[:, span], errors[:, here], choices = loops.with_feedback(
-                grid.levels, visited, carry, within, factor.costs[span], steps, bases
-            )
+            if book := grid.codebook:
+                codes[:, span], misses, choices = _by_vectors(
+                    book, ideal, within, factor.costs[span], steps
+                )
+                errors[:, here] = misses.add_(visited).sub_(ideal)
+            else:
+                codes[:, span], errors[:, here], choices = loops.with_feedback(
+                    grid.levels, visited, carry, within, factor.costs[span], steps, bases
+                )
             if searching:
                 scales[:, group] = tried.scales.gather(1, choices[:, None])[:, 0]
                 offsets[:, group] = tried.offsets.gather(1, choices[:, None])[:, 0]
@@ -147,3 +159,19 @@ def _round_rows(weight: Tensor, grid: Grid, factor: Factor, shifts: Tensor | Non
 
     stored = codes.gather(1, factor.order.argsort().expand_as(codes))
     return Quantized(grid, stored, scales.half(), offsets.half() if grid.offset else None, units)
+
+
+def _by_vectors(
+    book: Codebook, ideal: Tensor, within: Tensor, costs: Tensor, steps: Tensor
+) -> list[Tensor]:
+    """One group, by the block form of LDLQ (QuIP#, arXiv 2402.04396).
+
+    A vector's columns cannot make up for each other, so what would pass through them to later
+    vectors is passed on at once, and their own coupling becomes the metric of the vector's error.
+    """
+    own = torch.block_diag(*(within[run, run] for run in slabs(len(within), 1, VECTOR)))
+    coupling = solve_triangular(own, within, upper=True, left=False)
+    whole = (own * costs) @ own.T
+    metrics = torch.cat([whole[run, run] for run in slabs(len(within), 1, VECTOR)])
+    found = loops.on_codebook(book, ideal[:, None], coupling, metrics[None], steps[:, None])
+    return [each[:, 0] for each in found]

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from quantizers.kernels.codebook import Codebook
 from quantizers.kernels.products import slabs
 
 
@@ -16,15 +17,17 @@ class Grid:
 
     The step is a float16 scale. The base is nothing, −step · an integer zero point, or a float16
     minimum. On a nested grid scales and minimums are integers instead, in units of float16
-    values that `nest` columns share.
+    values that `nest` columns share. With a codebook, only some vectors of levels can be stored,
+    and the scales are odd multiples of the least one.
     """
 
     levels: tuple[int, ...]  # ascending; where the ends differ, the negative one is longer
     group: int | None  # None: the whole row
     offset: Literal["zero_point", "minimum"] | None = None
     nest: int | None = None
-    scale_range: tuple[int, int] = (0, 0)  # of a nested grid's integers
+    scale_range: tuple[float, float] = (0, 0)  # on a nested grid
     transposed: bool = False  # the matrix is stored as its transpose, with groups down its columns
+    codebook: Codebook | None = None
 
     @property
     def stored(self) -> "Grid":
@@ -33,6 +36,7 @@ class Grid:
 
     @property
     def bits(self) -> int:
+        """Of an index into the levels. A codebook stores a weight in fewer."""
         return (len(self.levels) - 1).bit_length()
 
     @property
@@ -62,7 +66,7 @@ class Quantized:
 
     grid: Grid
     codes: Tensor  # uint8 [N, K]: indices into the grid's levels
-    scales: Tensor  # float16 [N, G]; whole numbers on a nested grid
+    scales: Tensor  # float16 [N, G]; in units on a nested grid
     offsets: Tensor | None = None  # float16 [N, G]: zero points or minimums
     units: Tensor | None = None  # float16 [N, K / nest, 2]: of the scales and of the minimums
 

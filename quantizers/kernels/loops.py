@@ -1,4 +1,4 @@
-"""The two inner loops of rounding, on any device. `cpu/rounding.py` documents the arguments."""
+"""The inner loops of rounding, on any device. Those in `cpu/` document the arguments."""
 
 import os
 import shutil
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantizers.kernels.cuda import batched
+from quantizers.kernels.codebook import Codebook
+from quantizers.kernels.cuda import batched, vectors
 
 Levels = tuple[int, ...]
 WIDEST_FUSED = 256  # a wider group does not fit in the registers
@@ -36,6 +37,15 @@ def with_feedback(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     from quantizers.kernels.cpu.rounding import round_with_feedback
 
     return _compiled(round_with_feedback, inputs, np.array(levels, np.float32), _tables(levels)[1])
+
+
+def on_codebook(book: Codebook, *inputs: Tensor) -> tuple[Tensor, ...]:
+    if not inputs[0].is_cpu:
+        return vectors.round_vectors(book, *inputs)
+    from quantizers.kernels.cpu.vectors import round_vectors
+
+    rules = book.shifts, book.signs is not None, book.signs == "even"
+    return _compiled(round_vectors, inputs, book.tree, *rules, *_tables(book.levels))
 
 
 def _card_loops(groups: Tensor) -> ModuleType:

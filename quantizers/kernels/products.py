@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from itertools import count
 from statistics import median
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -33,19 +34,18 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def largest_byte(device: torch.device) -> int:
-    """That one side of a product of integers may hold, or 0 where floats are as fast."""
+def byte_instructions(device: torch.device) -> Literal["vnni", "avx2"] | None:
+    """For products of integers, unless floats are as fast."""
     features = torch.cpu.get_capabilities()
     if device.type != "cpu" or features.get("amx_bf16") or not torch.backends.mkldnn.is_available():
-        return 0
+        return None
     if features.get("avx512_vnni") or features.get("avx_vnni"):
-        return 127
-    return 63 if features.get("avx2") else 0  # AVX2 adds two products in 16 bits
+        return "vnni"
+    return "avx2" if features.get("avx2") else None
 
 
-def byte_range(device: torch.device, *sides: int) -> int:
-    """`largest_byte` for a product of this shape."""
-    return largest_byte(device) if min(sides) >= SHORTEST_BYTE_SIDE else 0
+def suits_bytes(device: torch.device, *sides: int) -> bool:
+    return min(sides) >= SHORTEST_BYTE_SIDE and bool(byte_instructions(device))
 
 
 @contextmanager
@@ -62,11 +62,11 @@ def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     """`linear`, for the model's own layers."""
     seeds = _rough_seeds.get()
     wide = min(weight.shape) >= NARROWEST_ROUGH
-    if not (seeds and wide and (most := byte_range(x.device, x[..., 0].numel()))):
+    if not (seeds and wide and suits_bytes(x.device, x[..., 0].numel())):
         return linear(x, weight, bias)
     from quantizers.kernels.cpu.integers import rough_linear
 
-    product = rough_linear(x.flatten(0, -2), weight, most, next(seeds)).view(*x.shape[:-1], -1)
+    product = rough_linear(x.flatten(0, -2), weight, next(seeds)).view(*x.shape[:-1], -1)
     return product if bias is None else product.add_(bias)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantizers.kernels.products import avoids_mkl, byte_range, linear, slabs
+from quantizers.kernels.products import avoids_mkl, linear, slabs, suits_bytes
 
 GRAM_PANEL = 512
 HEAVY_TOKEN = 4.0
@@ -11,21 +11,21 @@ HEAVY_TOKEN = 4.0
 
 def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add aᵀb."""
-    if not (most := byte_range(a.device, *a.shape, b.shape[1])):
+    if not suits_bytes(a.device, *a.shape, b.shape[1]):
         return _add_floats(total, a, b)
     from quantizers.kernels.cpu.integers import byte_product, channels
 
     kept = _without_heavy(total, a, b)
-    total += byte_product(channels(a, kept, 127), channels(b, kept, most))
+    total += byte_product(channels(a, kept), channels(b, kept))
 
 
 def add_gram(total: Tensor, tokens: Tensor) -> None:
     """Add tokensᵀ·tokens to the lower triangle of `total`; `mirrored` completes the sum."""
     panels = slabs(len(total), 1, GRAM_PANEL)
-    if most := byte_range(tokens.device, *tokens.shape):
+    if suits_bytes(tokens.device, *tokens.shape):
         from quantizers.kernels.cpu.integers import byte_product, channels
 
-        rows = channels(tokens, _without_heavy(total, tokens, tokens), most)
+        rows = channels(tokens, _without_heavy(total, tokens, tokens))
         for panel in panels:
             total[panel, : panel.stop] += byte_product(
                 rows.rows(panel), rows.rows(slice(panel.stop))

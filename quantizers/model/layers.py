@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 QUERY_RUN = 128
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": silu,
-    "relu": relu,
+    "silu": partial(silu, inplace=True),
+    "relu": partial(relu, inplace=True),
     "gelu_pytorch_tanh": partial(gelu, approximate="tanh"),
 }
 
@@ -97,7 +97,7 @@ def _causally(spec: BlockSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def gate(spec: BlockSpec, block: Block, x: Tensor) -> Tensor:
-    return ACTIVATIONS[spec.activation](product(block, "gate", x)) * product(block, "up", x)
+    return product(block, "up", x).mul_(ACTIVATIONS[spec.activation](product(block, "gate", x)))
 
 
 def as_dense(names: Mapping[str, str], values: Mapping[str, T]) -> dict[str, T]:

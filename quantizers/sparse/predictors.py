@@ -155,5 +155,5 @@ def _cut(scores: Tensor, recall: float) -> float:
 def _rounding(grid: Grid | None, hessian: Tensor) -> Callable[[Tensor], Stored]:
     if grid is None:
         return Tensor.half
-    factor = factorize(hessian, grid.width(len(hessian)), RIDGE)
+    factor = factorize(hessian, grid, RIDGE)
     return lambda matrix: round_with_feedback(matrix, grid, factor)

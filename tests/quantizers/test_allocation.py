@@ -51,7 +51,7 @@ def test_the_estimate_for_gptq_knows_what_feedback_repairs():
     sums = _Sums([weight], balanced=False)
     sums.add(inputs, {"w": torch.ones(2000, 64)})
     sensitivity = sums.sensitivities()["w"]
-    rounded = round_with_feedback(weight, grid, factorize(inputs.T @ inputs, 32, DAMPING))
+    rounded = round_with_feedback(weight, grid, factorize(inputs.T @ inputs, grid, DAMPING))
     measured = float((inputs @ (rounded.dequantize() - weight).T).square().sum()) / (2 * 2000)
     (with_feedback,), (without,) = (
         estimated_klds(weight, [grid], sensitivity, method) for method in (GPTQ, AWQ)

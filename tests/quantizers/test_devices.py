@@ -47,11 +47,15 @@ def test_the_cards_loops_round_as_the_compiled_ones(name, monkeypatch):
     for found, expected in zip(batched, both(weight, hessian), strict=True):
         assert not found.codes.is_cpu
         # A near tie may fall the other way, and then the rest of its row differs too.
-        assert (found.dequantize() == expected.dequantize()).all(1).float().mean() >= 0.9
+        alike = (found.dequantize() == expected.dequantize()).all(1).float().mean()
+        assert alike >= (0.5 if grid.codebook else 0.9)  # whose compiled costs are cut short
         assert loss(weight, found, hessian) == pytest.approx(loss(weight, expected, hessian), 0.02)
 
 
-@pytest.mark.parametrize(("name", "width"), [*((name, 32) for name in ALL_GRIDS), ("Q4_0", 24)])
+FUSED = [(name, 32) for name, grid in ALL_GRIDS.items() if not grid.codebook]
+
+
+@pytest.mark.parametrize(("name", "width"), [*FUSED, ("Q4_0", 24)])
 def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
     pytest.importorskip("triton")
     from quantizers.kernels.cuda import fused
@@ -61,7 +65,7 @@ def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
     groups[0] = 0
     units = torch.full((5, 2, 2), float(groups.std()) / 2**grid.bits / 4) if grid.nest else None
     tried = candidates(grid, groups, units, feedback_trials(grid))
-    factor = factorize(hessian[:width, :width], width, 0.5)
+    factor = factorize(hessian[:width, :width], grid, 0.5)
     tables = loops._tables_on(torch.device("cpu"), grid.levels)
 
     alone = groups, torch.rand(2, width), tried.steps, tried.bases

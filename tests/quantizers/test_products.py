@@ -64,6 +64,12 @@ def test_sums_keep_what_lies_under_a_huge_token(dtype):
         assert ((found - left.T @ b.double()).abs() <= 0.03 * sizes).all()
 
 
+def test_sums_of_steady_channels_do_not_overflow():
+    tokens = torch.randn(400).sign().expand(1000, -1).clone()
+    tokens[500:, ::2] = 0
+    torch.testing.assert_close(gram(tokens), tokens.T @ tokens, rtol=0.02, atol=0)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_bytes_cost_gptq_little_at_any_width(tiny, monkeypatch, bits):
     source, windows = open_source(tiny, "tiny"), random_ids(40 * 64).view(40, 64)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 
@@ -66,7 +67,7 @@ def round_all(method, decoder, floats, grids, windows, dtype):
 
 
 def with_feedback(weight, grid, hessian, damping=0.01):
-    return round_with_feedback(weight, grid, factorize(hessian, grid.width(len(hessian)), damping))
+    return round_with_feedback(weight, grid, factorize(hessian, grid, damping))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -74,7 +75,7 @@ def test_a_drift_is_repaired_as_by_a_whole_solve(transposed):
     grid, (weight, hessian) = replace(integer_grid(4, 32), transposed=transposed), layer(64, 640)
     drift = 0.02 * torch.randn_like(weight) @ hessian / 20
     aim = weight + solve(drift.clone(), hessian, 0.5)
-    factor = factorize(hessian, grid.width(640), 0.5)
+    factor = factorize(hessian, grid, 0.5)
     halved = round_with_feedback(weight, grid, factor, drift)
     whole, none = (round_with_feedback(each, grid, factor) for each in (aim, weight))
     assert loss(aim, halved, hessian) == pytest.approx(loss(aim, whole, hessian), rel=0.03)
@@ -85,7 +86,9 @@ def test_a_drift_is_repaired_as_by_a_whole_solve(transposed):
 def test_feedback_beats_nearest_rounding(name):
     grid, (weight, hessian) = ALL_GRIDS[name], layer()
     nearest = rtn(weight, grid)
-    assert (nearest.dequantize() - weight).norm() < 2.5 * 2.0**-grid.bits * weight.norm()
+    bits = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1] / 32 if grid.codebook else 0
+    most = 1.6 * 2**-bits if bits else 2.5 * 2.0**-grid.bits
+    assert (nearest.dequantize() - weight).norm() < most * weight.norm()
     assert loss(weight, with_feedback(weight, grid, hessian), hessian) < 0.5 * loss(
         weight, nearest, hessian
     )
@@ -95,7 +98,7 @@ def test_feedback_beats_nearest_rounding(name):
 def test_compiled_loop_is_textbook_gptq(name):
     """The paper's form, with the inverse Hessian, one row and one candidate at a time."""
     grid, (weight, hessian) = ALL_GRIDS[name], layer(rows=5, columns=96)
-    order, levels = factorize(hessian, 32, 0.5).order, torch.tensor(grid.levels).double()
+    order, levels = factorize(hessian, grid, 0.5).order, torch.tensor(grid.levels).double()
     damped = hessian.double() + 0.5 * hessian.diagonal().median() * torch.eye(96)
     upper = torch.linalg.cholesky(damped[order][:, order].inverse(), upper=True)
 
@@ -154,7 +157,7 @@ def test_bfloat16_attention_is_the_float32_one(model, window):
 
 
 def test_columns_are_visited_group_by_group():
-    factor = factorize(torch.diag(torch.tensor([1.0, 5, 9, 2, 3, 4])), 2, 0.1)
+    factor = factorize(torch.diag(torch.tensor([1.0, 5, 9, 2, 3, 4])), integer_grid(4, 2), 0.1)
     assert factor.order.tolist() == [2, 3, 1, 0, 5, 4]
 
 

@@ -1,12 +1,14 @@
-"""Products of bytes, by oneDNN: twice as fast as bfloat16, and good to about 1%."""
+"""Products of bytes, good to about 1%: by oneDNN with VNNI, and else by `avx2.py`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantizers.kernels.cpu import narrowing
+from quantizers.kernels.cpu import avx2, narrowing
 from quantizers.kernels.cpu.widening import bits_of
 
 SAMPLED_ROWS = 256
@@ -14,15 +16,22 @@ SAMPLED_ROWS = 256
 
 @dataclass(frozen=True)
 class ByteMatrix:
-    codes: Tensor  # int8
+    codes: Tensor  # int8, or packed for `avx2`
     steps: Tensor  # one for each row
 
     def rows(self, index: slice) -> "ByteMatrix":
-        return ByteMatrix(self.codes[index], self.steps[index])
+        """From the start of a panel."""
+        height = 1 if _has_vnni() else avx2.PANEL
+        codes = self.codes[(index.start or 0) // height : -(-index.stop // height)]
+        return ByteMatrix(codes, self.steps[index])
 
 
-def rough_linear(x: Tensor, weight: Tensor, most: int, seed: int) -> Tensor:
-    """x · weightᵀ, of matrices. The weights' bytes reach ± `most`.
+def _has_vnni() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni")))
+
+
+def rough_linear(x: Tensor, weight: Tensor, seed: int) -> Tensor:
+    """x · weightᵀ, of matrices.
 
     Size is first shared out between each channel and its column (SmoothQuant, arXiv 2211.10438),
     and both are rotated alike (QuaRot, arXiv 2404.00456). Another seed gives other errors.
@@ -30,7 +39,7 @@ def rough_linear(x: Tensor, weight: Tensor, most: int, seed: int) -> Tensor:
     loudness, sizes = (_typical(m[:: max(1, len(m) // SAMPLED_ROWS)]) for m in (x, weight))
     signs = np.random.default_rng(seed).choice(np.array([-1, 1], np.float32), len(sizes))
     factors = signs * (sizes / loudness).sqrt_().numpy()
-    return byte_product(_rotated(x, factors, 127), _rotated(weight, 1 / factors, most), x.dtype)
+    return byte_product(_rotated(x, factors), _rotated(weight, 1 / factors), x.dtype)
 
 
 def _typical(rows: Tensor) -> Tensor:
@@ -41,17 +50,28 @@ def _typical(rows: Tensor) -> Tensor:
     return total.add_(total.mean() / 16 + 1e-30).sqrt_()
 
 
-def _rotated(matrix: Tensor, factors: np.ndarray, most: int) -> ByteMatrix:
+def _packed(pack: Callable[..., Any], matrix: Tensor, by: np.ndarray, rows: int) -> ByteMatrix:
+    # Odd, or the places that a rotation spreads a large value over would all meet in one sum.
+    panels, chunks = -(-rows // avx2.PANEL), -(-len(by) // avx2.CHUNK) | 1
+    codes = torch.empty(panels, chunks, avx2.DEPTH, avx2.PANEL, dtype=torch.int32)
+    return ByteMatrix(codes, torch.from_numpy(pack(bits_of(matrix), by, codes.numpy())))
+
+
+def _rotated(matrix: Tensor, factors: np.ndarray) -> ByteMatrix:
+    if not _has_vnni():
+        return _packed(avx2.packed_rotated, matrix, factors, len(matrix))
     codes = torch.empty(matrix.shape, dtype=torch.int8)
-    steps = narrowing.rotated_bytes(bits_of(matrix), factors, most, codes.numpy())
+    steps = narrowing.rotated_bytes(bits_of(matrix), factors, codes.numpy())
     return ByteMatrix(codes, torch.from_numpy(steps))
 
 
-def channels(tokens: Tensor, kept: Tensor, most: int) -> ByteMatrix:
+def channels(tokens: Tensor, kept: Tensor) -> ByteMatrix:
     """tokensᵀ, with zeros for the tokens that are not `kept`."""
     bits, weights = bits_of(tokens), kept.float().numpy()
+    if not _has_vnni():
+        return _packed(avx2.packed_channels, tokens, weights, tokens.shape[1])
     peaks, _ = narrowing.column_statistics(bits, weights)
-    steps = torch.from_numpy(peaks).amax(0).clamp_(min=1e-30) / most
+    steps = torch.from_numpy(peaks).amax(0).clamp_(min=1e-30) / 127
     codes = torch.empty(tokens.shape, dtype=torch.int8)
     narrowing.scaled_bytes(bits, weights, (1 / steps).numpy(), codes.numpy())
     return ByteMatrix(codes.T, steps)
@@ -59,9 +79,13 @@ def channels(tokens: Tensor, kept: Tensor, most: int) -> ByteMatrix:
 
 def byte_product(a: ByteMatrix, b: ByteMatrix, dtype: torch.dtype = torch.float32) -> Tensor:
     """a · bᵀ"""
-    sums = _sums(a.codes, b.codes.T)
-    product = torch.empty(sums.shape, dtype=dtype)
-    narrowing.scaled_sums(sums.numpy(), a.steps.numpy(), b.steps.numpy(), bits_of(product))
+    shape, steps = (len(a.steps), len(b.steps)), (a.steps.numpy(), b.steps.numpy())
+    if not _has_vnni():
+        product, lifted = torch.empty(shape), a.codes ^ avx2.LIFT
+        avx2.packed_product(lifted.numpy(), b.codes.numpy(), *steps, product.numpy())
+        return product.to(dtype)
+    product = torch.empty(shape, dtype=dtype)
+    narrowing.scaled_sums(_sums(a.codes, b.codes.T).numpy(), *steps, bits_of(product))
     return product
 
 

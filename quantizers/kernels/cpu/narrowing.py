@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from quantizers.kernels.cpu.rounding import Floats, inline, kernel
+from quantizers.kernels.cpu.rounding import Floats, inline, kernel, step_of_kernel
 from quantizers.kernels.cpu.widening import widen
 
 Bits = NDArray[Any]
@@ -18,7 +18,7 @@ SHORTEST_RUN = 8
 
 
 @inline
-def _magnitude(value: np.float32) -> np.int32:
+def magnitude(value: np.float32) -> np.int32:
     """Ordered as |value| is. Unlike floats, integers have a maximum that vectorizes."""
     return np.int32(np.float32(value).view(np.int32) & 0x7FFFFFFF)
 
@@ -61,35 +61,40 @@ def _butterflies(a: Floats, b: Floats, c: Floats, d: Floats) -> None:
         a[j], b[j], c[j], d[j] = p + r, q + s, p - r, q - s
 
 
-@kernel
-def rotated_bytes(matrix: Bits, factors: Floats, most: int, out: Bytes) -> Floats:
-    """Each row times `factors`, through a Hadamard transform, and rounded to ± `most`.
+@step_of_kernel
+def rotate(values: Bits, factors: Floats, mixed: Floats) -> int:
+    """A Hadamard transform of values · factors, which spreads a few large ones over many places.
 
-    Returns the rows' steps. The transform spreads a few large values over many places.
+    Returns by how much it grows them.
     """
+    for j in range(len(mixed)):
+        mixed[j] = widen(values[j]) * factors[j]
+    span, growth = len(mixed), 1
+    while span % 4 == 0 and span >= 4 * SHORTEST_RUN:
+        n = span // 4
+        for at in range(0, len(mixed), span):
+            part = mixed[at : at + span]
+            _butterflies(part[:n], part[n : 2 * n], part[2 * n : 3 * n], part[3 * n :])
+        span, growth = n, 2 * growth
+    return growth
+
+
+@kernel
+def rotated_bytes(matrix: Bits, factors: Floats, out: Bytes) -> Floats:
+    """Each row through `rotate`, and rounded. Returns the rows' steps."""
     rows, columns = matrix.shape
     steps = np.empty(rows, np.float32)
     for run in numba.prange((rows + RUN - 1) // RUN):
         mixed = np.empty(columns, np.float32)
         for row in range(run * RUN, min(run * RUN + RUN, rows)):
-            values, codes = matrix[row], out[row]
+            growth, codes, largest = rotate(matrix[row], factors, mixed), out[row], np.int32(0)
             for j in range(columns):
-                mixed[j] = widen(values[j]) * factors[j]
-            span, growth = columns, 1
-            while span % 4 == 0 and span >= 4 * SHORTEST_RUN:
-                n = span // 4
-                for at in range(0, columns, span):
-                    part = mixed[at : at + span]
-                    _butterflies(part[:n], part[n : 2 * n], part[2 * n : 3 * n], part[3 * n :])
-                span, growth = n, 2 * growth
-            largest = np.int32(0)
-            for j in range(columns):
-                largest = np.int32(max(largest, _magnitude(mixed[j])))
+                largest = np.int32(max(largest, magnitude(mixed[j])))
             peak = np.int32(largest).view(np.float32)
-            factor = np.float32(most / peak if peak > 1e-30 else 0)
+            factor = np.float32(127 / peak if peak > 1e-30 else 0)
             for j in range(columns):
                 codes[j] = _byte(mixed[j] * factor)
-            steps[row] = peak / (most * growth)
+            steps[row] = peak / (127 * growth)
     return steps
 
 

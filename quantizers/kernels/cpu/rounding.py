@@ -6,7 +6,16 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from quantizers.kernels.cpu.simd import LANES, if_less, load, rint, spread, store
+from quantizers.kernels.cpu.simd import (
+    LANES,
+    by_lane,
+    if_less,
+    load,
+    new_table,
+    rint,
+    spread,
+    store,
+)
 
 # torch's threads are OpenMP's. A second pool would spin against them on the same cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
@@ -18,6 +27,8 @@ Indices = NDArray[np.int64]
 # Not all of fastmath: with it, a NaN in the weights could index outside the table.
 _FLAGS = {"contract", "reassoc", "nsz", "arcp"}
 inline = numba.njit(inline="always", fastmath=_FLAGS, error_model="numpy")
+# It allocates nothing, so its slices need no counting of references.
+step_of_kernel = numba.njit(fastmath=_FLAGS, error_model="numpy", _nrt=False)
 kernel = numba.njit(parallel=True, fastmath=_FLAGS, error_model="numpy", cache=True)
 
 
@@ -28,7 +39,7 @@ def _clamp(x: np.float32, low: np.float32, high: np.float32) -> np.float32:
 
 
 @inline
-def _slot(x: np.float32, low: np.float32, high: np.float32) -> np.uint32:
+def slot(x: np.float32, low: np.float32, high: np.float32) -> np.uint32:
     return np.uint32((_clamp(x, low, high) - low) * np.float32(2))
 
 
@@ -68,34 +79,15 @@ def round_nearest(
                 else:
                     for j in range(width):
                         x = values[j] - base
-                        error = x - step * table[_slot(x * inverse, low, high)]
+                        error = x - step * table[slot(x * inverse, low, high)]
                         loss += weights[j] * error * error
                 if loss < least:
                     best, least = trial, loss
             choices[row, group] = best
             inverse, base = _reciprocal(steps[row, group, best]), bases[row, group, best]
             for j in range(width):
-                codes[row, group, j] = code_table[_slot((values[j] - base) * inverse, low, high)]
+                codes[row, group, j] = code_table[slot((values[j] - base) * inverse, low, high)]
     return codes, choices
-
-
-@inline
-def _table(rows: int) -> Floats:
-    """[rows, LANES], starting on a cache line: a load across two takes twice as long."""
-    room = np.empty(rows * LANES + 16, np.float32)
-    skip = -np.int64(room.ctypes.data) % 64 // 4
-    return room[skip : skip + rows * LANES].reshape(rows, LANES)
-
-
-@inline
-def _by_lane(matrix: Floats, first: int) -> Floats:
-    """LANES rows from `first` on, transposed. Past the end, the last row repeats."""
-    table = _table(matrix.shape[1])
-    for lane in range(LANES):
-        row = min(first + lane, len(matrix) - 1)
-        for j in range(len(table)):
-            table[j, lane] = matrix[row, j]
-    return table
 
 
 @inline
@@ -132,10 +124,10 @@ def round_with_feedback(
     choices = np.empty(rows, np.int64)
     for tile in numba.prange((rows + LANES - 1) // LANES):
         first = tile * LANES
-        weight, carry = _by_lane(weights, first), _by_lane(carried, first)
-        all_steps, all_bases = _by_lane(steps, first), _by_lane(bases, first)
-        error, chosen = _table(width), _table(width)
-        kept_error, kept = _table(width), _table(width)
+        weight, carry = by_lane(weights, first), by_lane(carried, first)
+        all_steps, all_bases = by_lane(steps, first), by_lane(bases, first)
+        error, chosen = new_table(width), new_table(width)
+        kept_error, kept = new_table(width), new_table(width)
         zero = spread(0)
         best, least = zero, spread(np.inf)
         for trial in range(trials):
@@ -161,6 +153,6 @@ def round_with_feedback(
         for lane in range(min(LANES, rows - first)):
             choices[first + lane] = chosen[0, lane]
             for j in range(width):
-                codes[first + lane, j] = code_table[_slot(kept[j, lane], levels[0], levels[-1])]
+                codes[first + lane, j] = code_table[slot(kept[j, lane], levels[0], levels[-1])]
                 errors[first + lane, j] = kept_error[j, lane]
     return codes, errors, choices

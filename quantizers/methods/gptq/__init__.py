@@ -52,7 +52,7 @@ def round_head(decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor) 
     head, scales = weights(decoder.head), torch.ones_like(hessian.diagonal())
     if not decoder.tied:
         scales = balancing_scales(hessian.diagonal(), column_sizes([head]))
-    factor = factorize(balance(hessian, scales), grid.width(len(hessian)), HEAD_DAMPING)
+    factor = factorize(balance(hessian, scales), grid, HEAD_DAMPING)
     parts = slabs(len(head), decoder.hidden, SLAB_ELEMENTS)
     rounded = stack_rows([round_with_feedback(head[s] * scales, grid, factor) for s in parts])
     return {decoder.head: rounded, "final_norm": weights("final_norm") / scales}

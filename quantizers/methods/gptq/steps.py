@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantizers.grids.feedback import factorize, round_with_feedback
+from quantizers.grids.feedback import factorize, round_with_feedback, visiting
 from quantizers.grids.grid import Grid, Quantized, Stored
-from quantizers.kernels.products import linear, slabs
+from quantizers.kernels.products import layer_product, slabs
 from quantizers.kernels.triangles import damped_cholesky, solve_in_place
 from quantizers.model.layers import Block
 
@@ -36,19 +36,22 @@ def round_readers(
     """As stored: columns multiplied by `scales`, and rows divided by theirs. And the values of the
     rounded ones without either, to compute on."""
     balance(hessian, scales)
-    widths = {grids[part].width(len(scales)) for part in originals if part in grids}
+    orders = {
+        visiting(grids[part], len(scales)): grids[part] for part in originals if part in grids
+    }
     damping = damping_for(len(hessian), tokens)
-    factors = {width: factorize(hessian, width, damping) for width in widths}
+    factors = {order: factorize(hessian, grid, damping) for order, grid in orders.items()}
     results: dict[str, Stored] = {}
     values = {}
     for part, weight in originals.items():
         divisors = row_scales.get(part, scales.new_ones(len(weight)))
         target = weight.to(torch.float32, copy=True)
         if part in grids:
-            target += linear(weight.to(correction.dtype), correction.T)
+            target += layer_product(weight.to(correction.dtype), correction.T)
         results[part] = target.mul_(scales).div_(divisors[:, None])
         if grid := grids.get(part):
-            results[part] = q = round_with_feedback(target, grid, factors[grid.width(len(scales))])
+            factor = factors[visiting(grid, len(scales))]
+            results[part] = q = round_with_feedback(target, grid, factor)
             values[part] = unbalanced(q, correction.dtype, scales, divisors)
     return results, values
 
@@ -60,7 +63,7 @@ def round_writer(
     damping, target = damping_for(len(hessian), tokens), weight.to(torch.float32, copy=True)
     if drift is not None and damping < RIDGE:  # otherwise one factor serves both
         target, drift = target.add_(solve(drift, hessian)), None
-    factor = factorize(balance(hessian, scales), grid.width(len(hessian)), damping)
+    factor = factorize(balance(hessian, scales), grid, damping)
     hessian.untyped_storage().resize_(0)
     drift = None if drift is None else drift.div_(scales)
     return round_with_feedback(target.mul_(scales), grid, factor, drift)

@@ -1,6 +1,7 @@
 """GGUF's bytes, against the gguf package's decoders and llama.cpp itself."""
 
 import ctypes
+import re
 
 import gguf
 import llama_cpp
@@ -10,6 +11,7 @@ import torch
 
 from converters.gguf import GgufTarget
 from converters.gguf.blocks import GRIDS, TYPE_NAMES, pack
+from converters.gguf.codebooks import VECTOR_GRIDS
 from converters.gguf.converter import GgufConverter
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
@@ -41,8 +43,36 @@ def test_stock_decoders_read_back_our_values(name):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-12)
 
 
+@pytest.mark.parametrize("name", VECTOR_GRIDS)
+def test_a_codebook_is_decoded_to_the_bit(name):
+    torch.manual_seed(0)
+    grid = GRIDS[name]
+    matrix = rtn(torch.randn(256, 1024) ** 3 / 4 + torch.randn(256, 1024), grid)
+    found = gguf.dequantize(pack(matrix), gguf.GGMLQuantizationType[name])
+    np.testing.assert_array_equal(found, matrix.dequantize().numpy())
+    levels = torch.tensor(grid.levels)[matrix.codes.long()].view(-1, grid.codebook.size)
+    entries = levels.abs() if grid.codebook.signs else (levels / 8).round()
+    assert len(entries.unique(dim=0)) > 0.99 * len(grid.codebook.entries)
+
+
 def tensor_types(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def types_by_llama_quantize(path, preset):
+    """From the log of a dry run."""
+    options, log = llama_cpp.llama_model_quantize_default_params(), []
+    options.ftype, options.dry_run = gguf.LlamaFileType[f"MOSTLY_{preset}"], True
+    if PRESETS[preset] in VECTOR_GRIDS:
+        options.imatrix = ctypes.pointer(llama_cpp.llama_model_imatrix_data())
+    listener = llama_cpp.llama_log_callback(lambda _, text, __: log.append(text))
+    llama_cpp.llama_log_set(listener, None)
+    try:
+        assert llama_cpp.llama_model_quantize(bytes(path), b"", ctypes.byref(options)) == 0
+    finally:
+        llama_cpp.llama_log_set(llama_cpp._logger.llama_log_callback, None)
+    lines = re.findall(r"\] (\S+) .*type = +(\w+), size.*?(?:\((\w+)\))?\n", b"".join(log).decode())
+    return {name: (after or before).upper() for name, before, after in lines if before != "f32"}
 
 
 @pytest.mark.parametrize(
@@ -52,20 +82,15 @@ def tensor_types(path):
         ("aquila", {"hidden": 256, "ffn": 288, "blocks": 8, "heads": 4, "kv_heads": 4}),
         ("chatglm3", {"hidden": 256, "ffn": 144, "blocks": 8, "heads": 4, "kv_heads": 2}),
         ("llama3", {"hidden": 64, "ffn": 64, "blocks": 80}),
+        ("llama3", {"hidden": 256, "ffn": 256, "blocks": 8, "heads": 4, "kv_heads": 1}),
     ],
 )
 def test_presets_choose_the_types_that_llama_quantize_does(tmp_path, family, sizes):
     make_checkpoint(tmp_path / "source", family, **sizes)
     source = open_source(tmp_path / "source", "tiny")
     build(tmp_path / "source", tmp_path, {"f16": {"format": "gguf", "type": "f16"}})
-    ours, theirs = tmp_path / "f16" / "model-f16.gguf", tmp_path / "theirs.gguf"
     for preset in PRESETS.keys() - set(FLOAT_PRESETS):
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype = gguf.LlamaFileType[f"MOSTLY_{preset}"]
-        assert (
-            llama_cpp.llama_model_quantize(bytes(ours), bytes(theirs), ctypes.byref(options)) == 0
-        )
-        expected = {name: kind for name, kind in tensor_types(theirs).items() if kind != "F32"}
+        expected = types_by_llama_quantize(tmp_path / "f16" / "model-f16.gguf", preset)
         grids = GgufConverter().plan(source, GgufTarget(format="gguf", type=preset), None).grids
         matrices = source.decoder.matrices()
         found = {
@@ -86,6 +111,7 @@ def wide(tmp_path_factory):
 
 ONE_OF_EACH = ("Q2_K", "Q3_K_S", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_XS", "IQ4_NL")
 ONE_OF_EACH += ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+ONE_OF_EACH += ("IQ3_XXS", "IQ2_S", "IQ1_M", "IQ1_S")  # which hold the other three too
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "rtn"])
