@@ -175,6 +175,13 @@ def large_model(contest: Contest) -> Results:
             f"{preset}'s size", matches[-1].same_text["seconds"], usual["seconds"], 2
         )
 
+    for preset in ("IQ2_M", "IQ2_XXS"):
+        usual = scored(contest, quantized(preset, preset))
+        matches.append(match(contest, [usual], usual["weight_bytes"], (0.6, 0.6)))
+        goals |= time_goal(
+            f"{preset}'s size", matches[-1].same_text["seconds"], usual["seconds"], 1
+        )
+
     usual, target = matches[0].vendors[0], {"format": "gguf", "type": "Q4_K_M"}
     fixed = scored(contest, built(contest, "fixed", target, cold=True), every_kind=False)
     goals |= time_goal("fixed type", fixed["seconds"], usual["seconds"], 1.25) | rtn_goal(contest)

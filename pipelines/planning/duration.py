@@ -27,8 +27,9 @@ START_SECONDS = 4
 # Work that is no product, in float32 operations that take as long. For each weight: writing it,
 # and its search with and without feedback. For each value of a token in a block: norms and gates.
 WRITING, SEARCH, FEEDBACK_SEARCH, PASSING = 750, 1400, 12000, 360
+CODEBOOK_SEARCH = 8000  # on top of those
 CLIPPING = 12000  # awq's searches
-PRICING = 5e6  # for each column of each matrix, under every type
+PRICING = 8e6  # for each column of each matrix, under every type
 BACKWARD = 6000  # for each value of a token that enters a matrix: its gradient and statistics
 # Products of bytes to those of float32.
 BYTE_SPEEDUPS = {"vnni": 3.4, "avx2": 2.4}
@@ -56,6 +57,9 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
         rounding += _loops(head * (FEEDBACK_SEARCH if method.feedback else SEARCH))
     elif job.mixes or any(grid.nest or not grid.uniform for grid in grids):
         rounding += _loops(SEARCH * decoder.parameters)
+    shapes = decoder.shapes()
+    on_codebooks = sum(prod(shapes[name]) for name, grid in job.file.grids.items() if grid.codebook)
+    rounding += _loops(CODEBOOK_SEARCH * on_codebooks)
     if job.calibrated and job.mixes:
         once += _mixing(decoder, min(SENSITIVITY_TOKENS, plan.calibration_tokens), fast)
     if job.calibrated and plan.sampled_tokens:
