@@ -18,6 +18,7 @@ from pipelines.planning.plan import Plan
 from pipelines.progress import step
 from pipelines.store.cached_tensors import cached_tensors
 from quantizers.grids.grid import Grid
+from quantizers.kernels.products import rough_layers
 from quantizers.mixing.allocation import (
     cheapest_share,
     cheapest_within,
@@ -112,7 +113,9 @@ def _sensitivities(model: Model, windows: Tensor) -> dict[str, Tensor]:
 
     def measure() -> dict[str, Tensor]:
         allocate = partial(model.room, model.cache)
-        with step("Measuring sensitivities", 2 * len(decoder.blocks)) as tick:
+        # For one window at a time, bytes outrun float32 but not bfloat16.
+        rough = rough_layers(model.dtype == torch.float32)
+        with step("Measuring sensitivities", 2 * len(decoder.blocks)) as tick, rough:
             found = sensitivities(decoder, model.on_device, few, model.dtype, tick, allocate)
         return {f"{name}:{key}": t for name, each in found.items() for key, t in vars(each).items()}
 

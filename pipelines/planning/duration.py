@@ -33,6 +33,7 @@ PRICING = 8e6  # for each column of each matrix, under every type
 BACKWARD = 6000  # for each value of a token that enters a matrix: its gradient and statistics
 # Products of bytes to those of float32.
 BYTE_SPEEDUPS = {"vnni": 3.4, "avx2": 2.4}
+REPACKING = 1.4  # where weights are made bytes for one window at a time
 TRIALS = 3  # that a search for max_kld usually takes
 # Reading a weight for a step of sampling takes as long as multiplying this many tokens by it.
 READING_TOKENS = 40
@@ -125,4 +126,7 @@ def _mixing(decoder: Decoder, tokens: int, fast: torch.dtype) -> Work:
     sums = _in_bytes(tokens * sum(width**2 for width in widths), fast)
     loops = _loops(sum((PRICING + BACKWARD * tokens) * width for width in widths))
     exact = Work({torch.float32: sum(width**3 // 3 for width in widths)})
-    return Work({fast: 6 * tokens * used}) + sums + loops + exact
+    passes = Work({fast: 6 * tokens * used})
+    if fast == torch.float32 and decoder.hidden >= NARROWEST_ROUGH:
+        passes = _in_bytes(REPACKING * passes[fast], fast)
+    return passes + sums + loops + exact

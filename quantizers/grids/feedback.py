@@ -18,7 +18,7 @@ from quantizers.grids.nearest import round_nearest
 from quantizers.kernels import loops
 from quantizers.kernels.codebook import VECTOR, Codebook
 from quantizers.kernels.products import fast_dtype, linear, slabs
-from quantizers.kernels.triangles import damped_cholesky, divide_in_place
+from quantizers.kernels.triangles import damped_cholesky, divide_in_place, reversed_in_place
 
 # The search under feedback is quadratic in a group's width. Wider groups get their scales first.
 WIDEST_SEARCH = 256
@@ -65,7 +65,7 @@ def factorize(hessian: Tensor, grid: Grid, damping: float) -> Factor:
             start += len(part)
     order = torch.cat(visits).to(hessian.device)
 
-    coupling = damped_cholesky(hessian, damping, order.flip(0)).flip(0, 1).T
+    coupling = reversed_in_place(damped_cholesky(hessian, damping, order.flip(0))).T
     pivots = coupling.diagonal().clone()
     return Factor(order, spans, coupling.div_(pivots[:, None]), pivots, hessian.diagonal().clone())
 

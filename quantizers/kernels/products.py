@@ -64,9 +64,10 @@ def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     wide = min(weight.shape) >= NARROWEST_ROUGH
     if not (seeds and wide and suits_bytes(x.device, x[..., 0].numel())):
         return linear(x, weight, bias)
-    from quantizers.kernels.cpu.integers import rough_linear
+    from quantizers.kernels.cpu.integers import RoughLinear
 
-    product = rough_linear(x.flatten(0, -2), weight, next(seeds)).view(*x.shape[:-1], -1)
+    product: Tensor = RoughLinear.apply(x.flatten(0, -2), weight, next(seeds))
+    product = product.view(*x.shape[:-1], -1)
     return product if bias is None else product.add_(bias)
 
 

@@ -44,6 +44,15 @@ def _factored_in_place(matrix: Tensor) -> bool:
     return True
 
 
+def reversed_in_place(matrix: Tensor) -> Tensor:
+    """`flip(0, 1)` without a second matrix."""
+    flat = matrix.view(-1)
+    for run in slabs(len(flat) // 2, 1):
+        early, late = flat[run], flat[len(flat) - run.stop : len(flat) - run.start]
+        early[:], late[:] = late.flip(0), early.flip(0)
+    return matrix
+
+
 def solve_in_place(rows: Tensor, lower: Tensor) -> Tensor:
     """rows · (LLᵀ)⁻¹"""
     for panel in slabs(len(lower), 1, PANEL):

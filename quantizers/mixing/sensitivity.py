@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantizers.kernels.products import slabs
+from quantizers.kernels.products import layer_product, slabs
 from quantizers.kernels.sums import HEAVY_TOKEN, add_gram, mirrored
 from quantizers.kernels.triangles import damped_cholesky
 from quantizers.methods.balancing import balancing_scales, column_sizes
@@ -171,7 +171,7 @@ def _through_head(
         chances *= slopes
         pull = torch.zeros_like(stream)
         for part in slabs(*head.shape):
-            pull += chances[:, part].to(dtype) @ head[part].to(dtype)
+            pull += layer_product(chances[:, part].to(dtype), head[part].T)
         gradients += torch.autograd.grad(states, stream, pull.to(dtype))
     return torch.stack(gradients), sums.sensitivities()
 
@@ -195,7 +195,7 @@ def _through_sublayer(
             stream = stream.detach().requires_grad_()
             normed, inner = (x[0] for x in sublayer.inputs(spec, block | taps, stream[None]))
         at_output = _at_output(spec, block, sublayer, inner, gradient)
-        pull = at_output.to(writer.dtype) @ writer
+        pull = layer_product(at_output.to(writer.dtype), writer.T)
         at_stream, *at_taps = torch.autograd.grad(inner, [stream, *taps.values()], pull)
         squares = (at_tap.float().square() for at_tap in at_taps)
         reading.add(normed, dict(zip(sublayer.readers, squares, strict=True)))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantizers.kernels.products import linear, slabs
+from quantizers.kernels.products import layer_product, slabs
 from quantizers.model.description import BlockSpec, Decoder, whole_of
 from quantizers.model.layers import Block, attend, capped, gate, mix_experts, product, rms_norm
 from quantizers.model.recurrence import recur
@@ -125,7 +125,7 @@ def logits(decoder: Decoder, weights: Weights, states: Tensor) -> Tensor:
     head = weights(decoder.head)
     scores = states.new_empty(*states.shape[:-1], decoder.vocab, dtype=torch.float32)
     for rows in slabs(*head.shape):
-        scores[..., rows] = linear(states, head[rows])
+        scores[..., rows] = layer_product(states, head[rows])
     return finished(decoder, scores)
 
 

@@ -64,6 +64,16 @@ def test_sums_keep_what_lies_under_a_huge_token(dtype):
         assert ((found - left.T @ b.double()).abs() <= 0.03 * sizes).all()
 
 
+def test_a_long_product_and_its_gradient_are_near():
+    x, weight = torch.randn(400, 7000, requires_grad=True), torch.randn(390, 7000)
+    pull = torch.randn(400, 390)
+    with rough_layers(True):
+        found = layer_product(x, weight, torch.ones(390))
+    (gradient,) = torch.autograd.grad(found, x, pull)
+    for ours, exact in ((found - 1, x @ weight.T), (gradient, pull @ weight)):
+        assert 0.005 < (ours - exact).norm() / exact.norm() < 0.025
+
+
 def test_sums_of_steady_channels_do_not_overflow():
     tokens = torch.randn(400).sign().expand(1000, -1).clone()
     tokens[500:, ::2] = 0

@@ -17,7 +17,7 @@ from quantizers.kernels.sums import add_gram, mirrored
 from quantizers.methods import gptq, method_named
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.gptq.steps import solve
-from quantizers.methods.method import round_blocks
+from quantizers.methods.method import Activations, round_blocks
 from quantizers.methods.rtn import rtn
 from quantizers.methods.transforms import fold, sites
 from quantizers.model.description import in_block, with_blocks
@@ -37,6 +37,7 @@ from quantizers.model.sampling import sample
 from stand_ins.sources import open_source
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import kld, oracle_logits, random_ids
+from tests.support.families import make_family
 
 ALL_GRIDS = GRIDS | {
     "int4-asym": integer_grid(4, 32, symmetric=False),
@@ -318,3 +319,25 @@ def test_cold_sampling_is_transformers_greedy_text(model):
         assert torch.equal(
             oracle_logits(oracle, ids).argmax(-1)[len(opener) - 1 : -1], ids[len(opener) :]
         )
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_huge_tokens_error_is_not_repaired_at_the_cost_of_the_rest(tmp_path, family):
+    make_family(tmp_path, family)
+    source = open_source(tmp_path, "tiny")
+    decoder, windows = source.decoder, random_ids(32 * 64).view(32, 64)
+    spec, weights = decoder.blocks[0], block_weights(source.weight, 0)
+    grids = {name[2:]: GRIDS["Q8_0"] for name in decoder.matrices() if name.startswith("0.")}
+    errors = []
+    for length in (30, 3000):
+        exact = first_stream(decoder, source.weight, windows, in_memory)
+        exact[:, 0] *= length
+        rounded = exact.clone()
+        rounded[:, 0] *= 0.7
+        room = torch.empty(windows.numel() * gptq.GPTQ.calibrated.room(decoder))
+        with torch.no_grad():
+            gptq.round_block(
+                spec, weights, grids, Activations([exact, rounded], torch.float32, room)
+            )
+        errors.append(float((exact - rounded)[:, 1:].norm()))
+    assert errors[1] < 3 * errors[0]

@@ -26,7 +26,8 @@ Words = NDArray[np.int32]
 PANEL, DEPTH = 16, 8
 CHUNK = 4 * DEPTH
 LONGEST = 179  # rounding adds up to 2
-CACHED_BYTES = 1 << 18
+# So much of the right side stays in the second cache, while the left passes by.
+CACHED_PANELS, CACHED_CHUNKS = 4, 96
 # The left side is made unsigned by adding 128 to each byte.
 LIFT = -0x7F7F7F80
 
@@ -164,20 +165,23 @@ def packed_product(
 ) -> None:
     """left · rightᵀ, where `lifted` is left ^ LIFT."""
     chunks = right.shape[1]
-    together = max(1, min(8, CACHED_BYTES // right[0].nbytes))
-    for run in numba.prange((len(right) + together - 1) // together):
-        panels = right[run * together : run * together + together]
-        lifts = np.empty((together, chunks, 2 * PANEL), np.int16)
-        tile = np.empty((PANEL, PANEL), np.int32)
-        for b in range(len(panels)):
-            _lifts(panels[b], lifts[b])
-        for a in range(len(lifted)):
+    passes = (chunks + CACHED_CHUNKS - 1) // CACHED_CHUNKS
+    for run in numba.prange((len(right) + CACHED_PANELS - 1) // CACHED_PANELS):
+        first = np.int64(run) * CACHED_PANELS
+        panels = right[first : first + CACHED_PANELS]
+        lifts = np.empty((CACHED_PANELS, CACHED_CHUNKS, 2 * PANEL), np.int16)
+        tiles = np.zeros((len(lifted), len(panels), PANEL, PANEL), np.int32)
+        for part in range(passes):
+            start, stop = part * chunks // passes, (part + 1) * chunks // passes
             for b in range(len(panels)):
-                tile[:] = 0
-                _add_panels(lifted[a], panels[b], lifts[b], tile, chunks)
-                top, start = a * PANEL, (np.int64(run) * together + b) * PANEL
-                own = steps[start : start + PANEL]
-                for i in range(min(PANEL, len(out) - top)):
-                    values, row_step = out[top + i, start:], row_steps[top + i]
-                    for j in range(len(own)):
-                        values[j] = np.float32(tile[i, j]) * own[j] * row_step
+                _lifts(panels[b][start:stop], lifts[b])
+            for a in range(len(lifted)):
+                for b in range(len(panels)):
+                    sides = lifted[a, start], panels[b, start]
+                    _add_panels(*sides, lifts[b], tiles[a, b], stop - start)
+        for row in range(len(out)):
+            for b in range(len(panels)):
+                sums, at = tiles[row // PANEL, b, row % PANEL], (first + b) * PANEL
+                values, own = out[row, at:], steps[at : at + PANEL]
+                for j in range(len(own)):
+                    values[j] = np.float32(sums[j]) * own[j] * row_steps[row]

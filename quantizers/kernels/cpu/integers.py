@@ -36,10 +36,24 @@ def rough_linear(x: Tensor, weight: Tensor, seed: int) -> Tensor:
     Size is first shared out between each channel and its column (SmoothQuant, arXiv 2211.10438),
     and both are rotated alike (QuaRot, arXiv 2404.00456). Another seed gives other errors.
     """
+    weight = weight.contiguous()
     loudness, sizes = (_typical(m[:: max(1, len(m) // SAMPLED_ROWS)]) for m in (x, weight))
     signs = np.random.default_rng(seed).choice(np.array([-1, 1], np.float32), len(sizes))
     factors = signs * (sizes / loudness).sqrt_().numpy()
     return byte_product(_rotated(x, factors), _rotated(weight, 1 / factors), x.dtype)
+
+
+class RoughLinear(torch.autograd.Function):
+    """`rough_linear`, with as rough a gradient for x."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, seed: int) -> Tensor:
+        context.weight, context.seed = weight, seed
+        return rough_linear(x, weight, seed)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return rough_linear(gradients[0], context.weight.T, context.seed), None, None
 
 
 def _typical(rows: Tensor) -> Tensor:

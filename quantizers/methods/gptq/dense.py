@@ -8,7 +8,13 @@ from torch import Tensor
 from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.sums import add_cross, add_gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
-from quantizers.methods.gptq.steps import round_readers, round_writer, solve, unbalanced
+from quantizers.methods.gptq.steps import (
+    round_readers,
+    round_writer,
+    solve,
+    token_weights,
+    unbalanced,
+)
 from quantizers.methods.method import Activations
 from quantizers.model.description import BlockSpec
 from quantizers.model.forward import Sublayer, Weights, batches
@@ -88,6 +94,7 @@ def _observe_writer(
     (exact, rounded), writer = activations.streams, block[sublayer.writer]
     columns, device = writer.shape[1], writer.device
     hessian, drift = (torch.zeros(rows, columns, device=device) for rows in (columns, len(writer)))
+    shares = token_weights(exact).to(device)
     for batch in batches(exact):
         stream = rounded[batch].to(device)
         _, y = sublayer.inputs(spec, block, stream)
@@ -96,7 +103,8 @@ def _observe_writer(
             wanted = outputs[batch].to(device, torch.float32, copy=True)
         else:
             wanted = (exact[batch].to(device) - stream).div_(spec.residual_scale)
-        missing = wanted.sub_(sublayer.output(block, y)).to(y.dtype)  # (X − Y)Wᵀ + D
+        missing = wanted.sub_(sublayer.output(block, y))  # (X − Y)Wᵀ + D
+        missing, y = missing.mul_(shares[batch]).to(y.dtype), y.mul_(shares[batch].to(y.dtype))
         add_gram(hessian, y.flatten(0, 1))
         add_cross(drift, missing.flatten(0, 1), y.flatten(0, 1))
     return mirrored(hessian), drift

@@ -13,7 +13,14 @@ from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.products import linear
 from quantizers.kernels.sums import add_cross, add_gram, gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
-from quantizers.methods.gptq.steps import RIDGE, round_readers, round_writer, solve, unbalanced
+from quantizers.methods.gptq.steps import (
+    RIDGE,
+    round_readers,
+    round_writer,
+    solve,
+    token_weights,
+    unbalanced,
+)
 from quantizers.methods.method import Activations
 from quantizers.methods.routing import Visitors, put_expert, routed_inputs, shared_results
 from quantizers.model.description import BlockSpec
@@ -72,6 +79,7 @@ def round_experts(
             inner[run].copy_(z := weighted(seen, floats | values, run))
             stream[seen.tokens[run]] += linear(z, floats["down"]).to(stream.device)
 
+    shares = token_weights(exact)
     for index, (floats, own_grids, seen, inner) in enumerate(experts):
         if not (grid := own_grids.get("down")):
             put_expert(results, spec, index, {"down": floats["down"] * inner_scales[index]})
@@ -79,8 +87,10 @@ def round_experts(
         hessian = gram(weighted(seen, floats, slice(seen.routed, None)))
         drift = hessian.new_zeros(spec.hidden, spec.ffn)
         for run in seen.runs():
-            z, tokens = inner[run].to(device), seen.tokens[run]
-            missing = exact[tokens].to(device) - stream[tokens].to(device)
+            tokens = seen.tokens[run]
+            share = shares[tokens].to(device)
+            z = inner[run].to(device) * share.to(dtype)
+            missing = (exact[tokens].to(device) - stream[tokens].to(device)).mul_(share)
             add_gram(hessian, z)
             add_cross(drift, missing.to(z), z)
         ridge = RIDGE * max(1, TOKENS_A_NEURON * spec.active_neurons / max(seen.routed, 1))

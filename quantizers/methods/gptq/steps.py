@@ -18,10 +18,22 @@ LEAST_DAMPING = 0.5
 RIDGE = 3.0
 # A Hessian is the noisier, the fewer tokens it has for each column.
 DAMPING_GROWTH = 16.0
+# In medians. A long token is one that all others attend to, so it still counts for many.
+LONGEST_TOKEN = 4.0
 
 
 def damping_for(columns: int, tokens: int) -> float:
     return min(RIDGE, max(LEAST_DAMPING, DAMPING_GROWTH * columns / max(tokens, 1)))
+
+
+def token_weights(stream: Tensor) -> Tensor:
+    """For a writer's sums. The stream is normalised when read, so only relative errors count.
+
+    Unweighted, the few tokens that are a hundred times longer than the rest would have all of a
+    writer's columns bent to repair them.
+    """
+    lengths = torch.linalg.vector_norm(stream, dim=-1, keepdim=True)
+    return (LONGEST_TOKEN * lengths.median() / lengths).nan_to_num_(1.0).clamp_(max=1)
 
 
 def round_readers(
