@@ -9,11 +9,13 @@ from quantizers.kernels.products import layer_product, rough_layers
 from quantizers.kernels.sums import add_cross, gram
 from quantizers.methods.gptq import GPTQ
 from quantizers.methods.method import round_blocks
+from quantizers.mixing.sensitivity import sensitivities
 from quantizers.model.description import in_block
 from quantizers.model.forward import first_stream, in_memory
 from stand_ins.sources import open_source
 from tests.quantizers.test_experts import own_logits
 from tests.support.engines import kld, random_ids
+from tests.support.families import make_family
 
 FEATURES = torch.cpu.get_capabilities()
 pytestmark = pytest.mark.skipif(not FEATURES.get("avx2"), reason="products of bytes need AVX2")
@@ -93,3 +95,16 @@ def test_bytes_cost_gptq_little_at_any_width(tiny, monkeypatch, bits):
         rounded = floats | {name: as_values(t) for block in found for name, t in block.items()}
         klds.append(kld(*(own_logits(decoder, each, windows[24:]) for each in (floats, rounded))))
     assert klds[0] != klds[1] and klds[0] < 1.15 * klds[1]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "qwen3.5"])
+def test_bytes_leave_the_sensitivities_as_they_were(tmp_path, monkeypatch, family):
+    make_family(tmp_path, family)
+    monkeypatch.setattr(products, "SHORTEST_BYTE_SIDE", 32)
+    source, windows, stakes = open_source(tmp_path, "tiny"), random_ids(1024).view(8, 128), []
+    for rough in (True, False):
+        with rough_layers(rough):
+            found = sensitivities(source.decoder, source.weight, windows, torch.float32, int)
+        stakes.append(torch.stack([s.rows[1].sum() * s.columns[1].sum() for s in found.values()]))
+    assert not stakes[0].equal(stakes[1])
+    torch.testing.assert_close(*stakes, rtol=0.3, atol=0)  # labels and experts are drawn anew
