@@ -12,6 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from quantizers.kernels.cpu.instructions import has_vnni
+
 SLAB_ELEMENTS = 1 << 22
 THIN_TOKENS = 512
 WIDENING_TOKENS = 32
@@ -39,7 +41,7 @@ def byte_instructions(device: torch.device) -> Literal["vnni", "avx2"] | None:
     features = torch.cpu.get_capabilities()
     if device.type != "cpu" or features.get("amx_bf16") or not torch.backends.mkldnn.is_available():
         return None
-    if features.get("avx512_vnni") or features.get("avx_vnni"):
+    if has_vnni():
         return "vnni"
     return "avx2" if features.get("avx2") else None
 

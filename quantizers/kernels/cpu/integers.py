@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.cpu import avx2, narrowing
+from quantizers.kernels.cpu.instructions import has_vnni
 from quantizers.kernels.cpu.widening import bits_of
 
 SAMPLED_ROWS = 256
@@ -21,13 +22,9 @@ class ByteMatrix:
 
     def rows(self, index: slice) -> "ByteMatrix":
         """From the start of a panel."""
-        height = 1 if _has_vnni() else avx2.PANEL
+        height = 1 if has_vnni() else avx2.PANEL
         codes = self.codes[(index.start or 0) // height : -(-index.stop // height)]
         return ByteMatrix(codes, self.steps[index])
-
-
-def _has_vnni() -> bool:
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni")))
 
 
 def rough_linear(x: Tensor, weight: Tensor, seed: int) -> Tensor:
@@ -72,7 +69,7 @@ def _packed(pack: Callable[..., Any], matrix: Tensor, by: np.ndarray, rows: int)
 
 
 def _rotated(matrix: Tensor, factors: np.ndarray) -> ByteMatrix:
-    if not _has_vnni():
+    if not has_vnni():
         return _packed(avx2.packed_rotated, matrix, factors, len(matrix))
     codes = torch.empty(matrix.shape, dtype=torch.int8)
     steps = narrowing.rotated_bytes(bits_of(matrix), factors, codes.numpy())
@@ -82,7 +79,7 @@ def _rotated(matrix: Tensor, factors: np.ndarray) -> ByteMatrix:
 def channels(tokens: Tensor, kept: Tensor) -> ByteMatrix:
     """tokensᵀ, with zeros for the tokens that are not `kept`."""
     bits, weights = bits_of(tokens), kept.float().numpy()
-    if not _has_vnni():
+    if not has_vnni():
         return _packed(avx2.packed_channels, tokens, weights, tokens.shape[1])
     peaks, _ = narrowing.column_statistics(bits, weights)
     steps = torch.from_numpy(peaks).amax(0).clamp_(min=1e-30) / 127
@@ -94,7 +91,7 @@ def channels(tokens: Tensor, kept: Tensor) -> ByteMatrix:
 def byte_product(a: ByteMatrix, b: ByteMatrix, dtype: torch.dtype = torch.float32) -> Tensor:
     """a · bᵀ"""
     shape, steps = (len(a.steps), len(b.steps)), (a.steps.numpy(), b.steps.numpy())
-    if not _has_vnni():
+    if not has_vnni():
         product, lifted = torch.empty(shape), a.codes ^ avx2.LIFT
         avx2.packed_product(lifted.numpy(), b.codes.numpy(), *steps, product.numpy())
         return product.to(dtype)

@@ -9,7 +9,7 @@ def _slots(ends: tuple[int, int], x: Tensor) -> Tensor:
     return x.nan_to_num(low).clamp_(low, high).sub_(low).mul_(2).int()
 
 
-def _reciprocals(steps: Tensor) -> Tensor:
+def reciprocals(steps: Tensor) -> Tensor:
     return torch.where(steps != 0, 1 / steps, 0)
 
 
@@ -23,7 +23,7 @@ def round_nearest(
     bases: Tensor,
 ) -> tuple[Tensor, Tensor]:
     steps, x = steps[..., None], groups[:, :, None] - bases[..., None]  # [N, G, trials, width]
-    slots = _slots(ends, x * _reciprocals(steps))
+    slots = _slots(ends, x * reciprocals(steps))
     choices = ((x - steps * levels[slots]).square_() * importance[:, None]).sum(-1).argmin(-1)
     return codes[slots.take_along_dim(choices[..., None, None], 2)[:, :, 0]], choices
 
@@ -39,7 +39,7 @@ def round_with_feedback(
     steps: Tensor,
     bases: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inverses = _reciprocals(steps)
+    inverses = reciprocals(steps)
     # [width, N, trials], all relative to the candidate's base.
     originals = weights.T.contiguous()[..., None] - bases
     aims = originals + carried.T.contiguous()[..., None]

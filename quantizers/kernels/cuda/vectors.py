@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.codebook import VECTOR, Codebook
+from quantizers.kernels.cuda.batched import reciprocals
 from quantizers.kernels.products import slabs
 
 MOST_COSTS = 1 << 26
@@ -13,19 +14,17 @@ def round_vectors(
     book: Codebook, groups: Tensor, coupling: Tensor, metrics: Tensor, steps: Tensor
 ) -> tuple[Tensor, ...]:
     entries, levels = (groups.new_tensor(each) for each in (book.entries, book.levels))
+    shifts = groups.new_tensor(book.shifts.T)[..., None]
     # [N, G, trials, patterns of shifts, width]
     each_step = steps[..., None, None].expand(-1, -1, -1, len(book.shifts), 1)
-    scaled = groups[:, :, None, None] * torch.where(each_step > 0, 1 / each_step, 0)
+    scaled = groups[:, :, None, None] * reciprocals(each_step)
     chosen, losses = torch.empty_like(scaled), torch.zeros_like(each_step)
     for rows in slabs(len(groups), each_step[0].numel() * len(entries), MOST_COSTS):
         for vector in slabs(groups.shape[2], 1, VECTOR):
             done, metric = slice(vector.start), metrics[:, None, None, vector]
             errors = scaled[rows, ..., done] - chosen[rows, ..., done]
             aims = scaled[rows, ..., vector] + errors @ coupling[done, vector]
-            weights, shifts = (
-                metric.diagonal(0, -2, -1),
-                groups.new_tensor(book.shifts.T)[..., None],
-            )
+            weights = metric.diagonal(0, -2, -1)
             found = torch.stack([_nearest(book, entries, aims - s, weights) + s for s in shifts])
             misses = aims - found
             loss, best = ((misses[..., None] * metric).sum(-2) * misses).sum(-1, True).min(0, True)

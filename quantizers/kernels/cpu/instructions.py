@@ -1,0 +1,7 @@
+"""What the CPU can do. Unlike its neighbours, this does not import numba."""
+
+import torch
+
+
+def has_vnni() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni")))
