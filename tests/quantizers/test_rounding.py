@@ -16,6 +16,7 @@ from quantizers.kernels import products, triangles
 from quantizers.kernels.sums import add_gram, mirrored
 from quantizers.methods import gptq, method_named
 from quantizers.methods.balancing import balancing_scales, column_sizes
+from quantizers.methods.gptq.dense import round_sublayer
 from quantizers.methods.gptq.steps import solve
 from quantizers.methods.method import Activations, round_blocks
 from quantizers.methods.rtn import rtn
@@ -341,3 +342,25 @@ def test_a_huge_tokens_error_is_not_repaired_at_the_cost_of_the_rest(tmp_path, f
             )
         errors.append(float((exact - rounded)[:, 1:].norm()))
     assert errors[1] < 3 * errors[0]
+
+
+def test_a_token_that_rounding_made_huge_does_not_unteach_making_the_true_ones(tmp_path):
+    make_family(tmp_path, "qwen3")
+    source = open_source(tmp_path, "tiny")
+    decoder, windows = source.decoder, random_ids(32 * 64).view(32, 64)
+    spec = decoder.blocks[0]
+    block = load_block(spec, block_weights(source.weight, 0), torch.float32)
+    # The first neuron fires on the first channel alone, which only each window's first token has.
+    for part in FEED_FORWARD.readers:
+        block[part] = block[part].index_fill(0, torch.tensor(0), 0.0)
+        block[part][0, 0] = 5
+    exact = first_stream(decoder, source.weight, windows, in_memory)
+    exact[..., 0] = 0
+    exact[:, 0, 0] = 100
+    rounded = exact.clone()
+    rounded[0, 9, 0] = 100
+    activations = Activations([exact, rounded], torch.float32, torch.empty(32 * 64 * spec.ffn))
+    with torch.no_grad():
+        round_sublayer(spec, block, FEED_FORWARD, block.get, {"down": GRIDS["Q8_0"]}, activations)
+    assert exact[:, 0].norm(dim=1).min() > 50 * exact.norm(dim=2).median()
+    assert (exact - rounded)[:, 0].norm() < 0.2 * exact[:, 0].norm()

@@ -9,6 +9,7 @@ from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.sums import add_cross, add_gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.gptq.steps import (
+    longest_token,
     round_readers,
     round_writer,
     solve,
@@ -94,7 +95,9 @@ def _observe_writer(
     (exact, rounded), writer = activations.streams, block[sublayer.writer]
     columns, device = writer.shape[1], writer.device
     hessian, drift = (torch.zeros(rows, columns, device=device) for rows in (columns, len(writer)))
-    shares = token_weights(exact).to(device)
+    longest = longest_token(exact)
+    shares = token_weights(exact, longest).to(device)
+    widest_miss = longest_token(outputs) if spec.post_norms else longest / spec.residual_scale
     for batch in batches(exact):
         stream = rounded[batch].to(device)
         _, y = sublayer.inputs(spec, block, stream)
@@ -104,7 +107,8 @@ def _observe_writer(
         else:
             wanted = (exact[batch].to(device) - stream).div_(spec.residual_scale)
         missing = wanted.sub_(sublayer.output(block, y))  # (X − Y)Wᵀ + D
-        missing, y = missing.mul_(shares[batch]).to(y.dtype), y.mul_(shares[batch].to(y.dtype))
+        share = shares[batch].minimum(token_weights(missing, widest_miss))
+        missing, y = missing.mul_(share).to(y.dtype), y.mul_(share.to(y.dtype))
         add_gram(hessian, y.flatten(0, 1))
         add_cross(drift, missing.flatten(0, 1), y.flatten(0, 1))
     return mirrored(hessian), drift

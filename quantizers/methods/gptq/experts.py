@@ -15,6 +15,7 @@ from quantizers.kernels.sums import add_cross, add_gram, gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
 from quantizers.methods.gptq.steps import (
     RIDGE,
+    longest_token,
     round_readers,
     round_writer,
     solve,
@@ -79,7 +80,8 @@ def round_experts(
             inner[run].copy_(z := weighted(seen, floats | values, run))
             stream[seen.tokens[run]] += linear(z, floats["down"]).to(stream.device)
 
-    shares = token_weights(exact)
+    longest = longest_token(exact)
+    shares = token_weights(exact, longest)
     for index, (floats, own_grids, seen, inner) in enumerate(experts):
         if not (grid := own_grids.get("down")):
             put_expert(results, spec, index, {"down": floats["down"] * inner_scales[index]})
@@ -88,11 +90,11 @@ def round_experts(
         drift = hessian.new_zeros(spec.hidden, spec.ffn)
         for run in seen.runs():
             tokens = seen.tokens[run]
-            share = shares[tokens].to(device)
+            missing = exact[tokens].to(device) - stream[tokens].to(device)
+            share = shares[tokens].to(device).minimum(token_weights(missing, longest))
             z = inner[run].to(device) * share.to(dtype)
-            missing = (exact[tokens].to(device) - stream[tokens].to(device)).mul_(share)
             add_gram(hessian, z)
-            add_cross(drift, missing.to(z), z)
+            add_cross(drift, missing.mul_(share).to(z), z)
         ridge = RIDGE * max(1, TOKENS_A_NEURON * spec.active_neurons / max(seen.routed, 1))
         repair = solve(drift, mirrored(hessian), ridge)
         most = MOST_REPAIR * floats["down"].float().norm() / repair.norm().clamp(min=1e-30)

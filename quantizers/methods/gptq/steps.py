@@ -26,14 +26,19 @@ def damping_for(columns: int, tokens: int) -> float:
     return min(RIDGE, max(LEAST_DAMPING, DAMPING_GROWTH * columns / max(tokens, 1)))
 
 
-def token_weights(stream: Tensor) -> Tensor:
-    """For a writer's sums. The stream is normalised when read, so only relative errors count.
+def longest_token(stream: Tensor) -> float:
+    return LONGEST_TOKEN * float(torch.linalg.vector_norm(stream, dim=-1).median())
 
-    Unweighted, the few tokens that are a hundred times longer than the rest would have all of a
-    writer's columns bent to repair them.
+
+def token_weights(vectors: Tensor, longest: float) -> Tensor:
+    """For a writer's sums: what shortens each of the vectors to `longest`.
+
+    The stream is normalised when read, so only relative errors count. Unweighted, the few tokens
+    that are a hundred times longer than the rest would have all of a writer's columns bent to
+    repair them. And one that rounding has made so long would have it unlearn to make any.
     """
-    lengths = torch.linalg.vector_norm(stream, dim=-1, keepdim=True)
-    return (LONGEST_TOKEN * lengths.median() / lengths).nan_to_num_(1.0).clamp_(max=1)
+    lengths = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return (longest / lengths).nan_to_num_(1.0).clamp_(max=1)
 
 
 def round_readers(
