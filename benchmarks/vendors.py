@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.contest import (
+    KINDS,
     OURS,
     Contest,
     Entry,
@@ -153,6 +154,14 @@ def small_model(contest: Contest) -> Results:
     return [fixed, *tuned, *map(on_wikipedia, others)], matches, goals
 
 
+def best_effort(contest: Contest, rivals: Match, most: float) -> tuple[Entry, dict[str, bool]]:
+    size = rivals.vendors[0]["weight_bytes"]
+    target = {"format": "gguf", "size": size, "effort": "best"}
+    tuned = scored(contest, built(contest, f"gguf-{size}-best", target, "own"))
+    share = max(rivals.share(tuned, kind) for kind in KINDS)
+    return tuned, {f"{size / 1e6:.1f} MB, effort: best, {share:.3f} ≤ {most}": share <= most}
+
+
 def large_model(contest: Contest) -> Results:
     quantized, matches = by_llama_cpp(contest), []
     goals: dict[str, bool] = {}
@@ -187,7 +196,12 @@ def large_model(contest: Contest) -> Results:
     goals |= time_goal("fixed type", fixed["seconds"], usual["seconds"], 1.25) | rtn_goal(contest)
     share = fixed["kld"] / usual["kld"]
     goals[f"Q4_K_M against Q4_K_M: {share:.3f} ≤ 0.7"] = share <= 0.7
-    return [fixed], matches, goals
+    others = [fixed]
+    for rivals, most in zip(matches, (0.5, 0.45, 0.45, 0.4), strict=True):
+        tuned, goal = best_effort(contest, rivals, most)
+        others.append(tuned)
+        goals |= goal
+    return others, matches, goals
 
 
 MODELS = {"135M": small_model, "1.7B": large_model}
@@ -210,7 +224,7 @@ def main() -> None:
     print_files(entries)
     goals = print_matches(matches) | goals
     goals["all of ours pass"] = all(e["passed"] for e in entries if e["maker"] == OURS)
-    drawn = [e for e in entries if e["maker"] != OURS or e["settings"].startswith("size")]
+    drawn = [e for e in entries if e["maker"] != OURS or re.fullmatch(r"size: \S+", e["settings"])]
     plot(drawn, name, work / "kld.png")
     print(f"\nThe plot is {work / 'kld.png'}.")
     conclude(goals)

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from converters.sizes import Size, parse_size
-from quantizers.methods import DEFAULT_METHOD, METHODS
+from quantizers.methods import DEFAULT_METHOD, METHODS, QUICKEST_METHOD
 
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 LongContext = Annotated[
     bool, Field(description="Declare all of a longrope model's context, past its factors' switch.")
 ]
 # People write GGUF and AWQ.
-CASELESS_KEYS = ("format", "method", "provider", "device")
+CASELESS_KEYS = ("format", "method", "effort", "provider", "device")
 DEFAULT_GROUP = 32
 
 
@@ -37,6 +37,9 @@ class Target(Section):
         default=None, description="The smallest mix of types with at most this KLD."
     )
     method: str = DEFAULT_METHOD
+    effort: Literal["default", "best"] = Field(
+        default="default", description="best also tunes the rounded model against the source."
+    )
 
     @classmethod
     def spellings(cls) -> dict[str, str]:
@@ -68,6 +71,16 @@ class Target(Section):
             found = f", not {' and '.join(given)}" if given else ""
             raise ValueError(f"give one of type, size and max_kld{found}")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_tuned(self) -> Self:
+        if self.tuned and self.method in (QUICKEST_METHOD, *self.own_methods):
+            raise ValueError(f"effort: best does not go with method: {self.method}; remove one")
+        return self
+
+    @property
+    def tuned(self) -> bool:
+        return self.effort == "best" and self.quantized
 
     @property
     def quantized(self) -> bool:

@@ -31,6 +31,16 @@ def calibration_of(plan: Plan, job: Job) -> Callable[[], Tensor] | None:
     return partial(default_windows, plan.model, samples, plan.calibration_context)
 
 
+def tuning_windows(plan: Plan, calibration: Tensor) -> Tensor:
+    """As many again, shuffled. Rounding has fitted its own, so they only fill what a text lacks."""
+    (count, context), tokenizer = calibration.shape, plan.model.source.tokenizer
+    if (further := plan.further_windows) is None:
+        ids = built_in_ids(tokenizer, 2 * count * context)
+        further = cut_windows(ids, tokenizer.prefix, len(ids) // context, context)[count:]
+    windows = torch.cat([calibration, further])[-count:]
+    return windows[torch.randperm(count, generator=torch.Generator().manual_seed(SEED))]
+
+
 def default_windows(model: Model, samples: int, context: int) -> Tensor:
     tokenizer = model.source.tokenizer
     ids = built_in_ids(tokenizer, samples * context)

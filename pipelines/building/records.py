@@ -111,6 +111,8 @@ def _inputs(plan: Plan, job: Job) -> str:
         held_on = plan.limit_text and plan.limit_text.windows
         limit = kld_limit(job.target, recipe.validation)
         text = (text, trials.windows, held_on, limit, recipe.validation.engine_precision)
+    if trials and job.target.tuned:
+        text = (text, trials.windows, plan.further_windows)
     licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
     source = (model.fingerprint, model.tokenizer_digest, model.source.name, licences)
     further = (companion_hashes(job.companion, model.cache), job.method and job.method.transforms)

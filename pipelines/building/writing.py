@@ -11,6 +11,7 @@ from converters.export.context import as_declared
 from converters.registry import artifact_of
 from pipelines.building.calibration import calibration_of
 from pipelines.building.rounding import rounded_tensors
+from pipelines.building.tuning import tuned_tensors
 from pipelines.inputs.companions import companion_hashes
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
@@ -37,6 +38,9 @@ def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) 
             lambda entry, done: compute(partial(scratch_tensor, entry), done),
         )
 
+    tensors, account = rounded_tensors(model, target.method, grids, windows), {}
+    if target.tuned and grids:
+        tensors, account["tuning"] = tuned_tensors(plan, job, grids, tensors)
     export = Export(
         name=job.name,
         target=target,
@@ -44,7 +48,7 @@ def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) 
         path=artifact.path,
         source=as_declared(model.source, job.file),
         grids=grids,
-        tensors=rounded_tensors(model, target.method, grids, windows),
+        tensors=tensors,
         windows=windows,
         companion=job.companion,
         device=model.device,
@@ -53,6 +57,6 @@ def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) 
         resumed=resumed_parts,
     )
     if job.converter.sparse or not job.method:  # it stores more than we round, or rounds by itself
-        return job.converter.write(export)
+        return job.converter.write(export) | account
     with read_back(artifact, export.source, export.tensors) as watched:
-        return job.converter.write(replace(export, tensors=watched))
+        return job.converter.write(replace(export, tensors=watched)) | account

@@ -22,12 +22,14 @@ from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
 from quantizers.model.description import BlockSpec, Decoder, is_matrix
 from quantizers.model.forward import sublayers
 from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
+from quantizers.tuning.distilling import rounds_of, steps_of
 
 START_SECONDS = 4
 # Work that is no product, in float32 operations that take as long. For each weight: writing it,
 # and its search with and without feedback. For each value of a token in a block: norms and gates.
 WRITING, SEARCH, FEEDBACK_SEARCH, PASSING = 750, 1400, 12000, 360
 CODEBOOK_SEARCH = 8000  # on top of those
+DECODING = 400  # for each weight, twice in a step of tuning
 CLIPPING = 12000  # awq's searches
 PRICING = 8e6  # for each column of each matrix, under every type
 BACKWARD = 6000  # for each value of a token that enters a matrix: its gradient and statistics
@@ -58,6 +60,8 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
         rounding += _loops(head * (FEEDBACK_SEARCH if method.feedback else SEARCH))
     elif job.mixes or any(grid.nest or not grid.uniform for grid in grids):
         rounding += _loops(SEARCH * decoder.parameters)
+    if job.target.tuned:
+        rounding += _tuning(plan)
     shapes = decoder.shapes()
     on_codebooks = sum(prod(shapes[name]) for name, grid in job.file.grids.items() if grid.codebook)
     rounding += _loops(CODEBOOK_SEARCH * on_codebooks)
@@ -66,7 +70,7 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
     if job.calibrated and plan.sampled_tokens:
         samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)
         steps = len(sampling_batches(decoder, samples, SAMPLE_TOKENS, fast)) * SAMPLE_TOKENS
-        used = sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
+        used = _all_used(decoder)
         once[fast] += 2 * (used * plan.sampled_tokens + decoder.parameters * READING_TOKENS * steps)
     work = sum([rounding] * (TRIALS if job.target.max_kld else 1), once)
     return START_SECONDS + sum(count / operations_a_second(kind) for kind, count in work.items())
@@ -77,6 +81,10 @@ def _used_weights(spec: BlockSpec) -> int:
     shapes, mixer = spec.shapes(), sublayers(spec)[0]
     mixing = sum(prod(shapes[part]) for part in (*mixer.readers, mixer.writer))
     return mixing + 3 * spec.hidden * spec.active_neurons
+
+
+def _all_used(decoder: Decoder) -> int:
+    return sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
 
 
 def _inputs(spec: BlockSpec) -> list[tuple[int, float, int]]:
@@ -121,12 +129,25 @@ def _in_bytes(operations: float, fast: torch.dtype) -> Work:
 
 def _mixing(decoder: Decoder, tokens: int, fast: torch.dtype) -> Work:
     """Two passes forward and one back, and pricing the types."""
-    used = sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
     widths = [width for spec in decoder.blocks for width, *_ in _inputs(spec)]
     sums = _in_bytes(tokens * sum(width**2 for width in widths), fast)
     loops = _loops(sum((PRICING + BACKWARD * tokens) * width for width in widths))
     exact = Work({torch.float32: sum(width**3 // 3 for width in widths)})
-    passes = Work({fast: 6 * tokens * used})
+    passes = Work({fast: 6 * tokens * _all_used(decoder)})
     if fast == torch.float32 and decoder.hidden >= NARROWEST_ROUGH:
         passes = _in_bytes(REPACKING * passes[fast], fast)
     return passes + sums + loops + exact
+
+
+def _tuning(plan: Plan) -> Work:
+    """The source's pass, two of ours and one back; and the held-out text after each round."""
+    decoder, tokens = plan.model.source.decoder, plan.calibration_tokens
+    shape = (plan.recipe.calibration.samples, plan.calibration_context)
+    held_out = plan.trial_text.windows.numel() if plan.trial_text else 0
+    values = sum(8 * spec.hidden + spec.active_neurons for spec in decoder.blocks)
+    decoding = DECODING * decoder.parameters * 2 * len(steps_of(*shape))
+    passes = Work({plan.model.dtype: 8 * tokens * _all_used(decoder)})
+    scoring = Work(
+        {torch.float32: 2 * held_out * _all_used(decoder) * (2 + len(rounds_of(*shape)))}
+    )
+    return passes + scoring + _loops(decoding + PASSING * 5 * tokens * values)

@@ -10,6 +10,7 @@ from pipelines.store.scratch import MOST_IN_MEMORY
 from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
 from quantizers.model.description import Decoder
 from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS, cache_bytes
+from quantizers.tuning.distilling import LOGIT_TOKENS, ROUND_STEPS, STEP_TOKENS
 
 PROCESS_BYTES = 600_000_000
 ENGINE_BYTES = 400_000_000
@@ -41,6 +42,8 @@ def building_memory(plan: Plan, job: Job) -> int:
         steps.append(held * bool(costs.streams) + costs.writing_memory)
         if job.file.choices or job.file.ratio:
             steps.append(_sensitivities(plan) + block)
+        if job.target.tuned:
+            steps += [_tuning(plan) + block, reference_memory(plan)]
         if plan.sampled_tokens:
             each = cache_bytes(decoder, SAMPLE_TOKENS, plan.model.dtype)
             steps.append(
@@ -105,6 +108,16 @@ def _sensitivities(plan: Plan) -> int:
     entering = 4 * 2 * len(decoder.blocks) * tokens * decoder.hidden
     logits = 4 * plan.calibration_context * decoder.vocab
     return entering * (entering <= MOST_IN_MEMORY) + 3 * logits
+
+
+def _tuning(plan: Plan) -> int:
+    """A table as it is decoded, a round's float states, and a step's streams and logits."""
+    decoder = plan.model.source.decoder
+    tokens = max(STEP_TOKENS, plan.calibration_context)
+    entering = 4 * len(decoder.blocks) * tokens * decoder.hidden
+    states = 4 * 3 * min(ROUND_STEPS * tokens, plan.calibration_tokens) * decoder.hidden
+    head = decoder.vocab * (2 * decoder.hidden + 4 * LOGIT_COPIES * LOGIT_TOKENS)
+    return entering * (entering <= MOST_IN_MEMORY) + states + head
 
 
 def _activations(plan: Plan, job: Job) -> list[int]:

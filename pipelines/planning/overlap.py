@@ -19,18 +19,24 @@ FRAME_REPEATS = 3
 
 
 def unscored_windows(
-    source: Source, wanted: Calibration, spare: int, scored: ScoringText | None, warnings: list[str]
-) -> tuple[Tensor, Tensor]:
-    """The calibration text's first windows that are not in the scored text, and `spare` more."""
+    source: Source,
+    wanted: Calibration,
+    spare: int,
+    further: int,
+    scored: ScoringText | None,
+    warnings: list[str],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The calibration text's first windows that are not in the scored text, `spare` more, and up
+    to `further` after those."""
     assert wanted.text
     context = window_length(wanted, source.decoder.context)
     held_out = scored.windows.flatten().tolist() if scored else []
     needed = wanted.samples + spare
-    reserve = needed + 2 * ceil(len(held_out) / context) + 2
+    reserve = needed + further + 2 * ceil(len(held_out) / context) + 2
     try:
         windows = text_windows(wanted.text, source.tokenizer, needed, context, needed + reserve)
     except InputError as error:
-        why = f" ({spare} of the samples are for max_kld's trials.)" * bool(spare)
+        why = f" ({spare} of the samples are held out, for max_kld or effort.)" * bool(spare)
         raise InputError(f"{error}{why * ('samples of' in str(error))}") from None
 
     length = min(RUN, context // 2)
@@ -43,11 +49,10 @@ def unscored_windows(
                 f"{overlap}, and the rest has under half of the {wanted.samples} samples. Name "
                 "another validation.text or a longer calibration.text, or lower the samples."
             )
-        windows = windows[clean]
         count = min(wanted.samples, len(clean) - spare)
         warnings.append(f"{overlap}. Calibration skips that part, and takes {count} windows.")
-    count = min(wanted.samples, len(windows) - spare)
-    return windows[:count], windows[count : count + spare]
+    windows, count = windows[clean], min(wanted.samples, len(clean) - spare)
+    return windows[:count], windows[count : count + spare], windows[count + spare :][:further]
 
 
 def _own_runs(ids: Sequence[int], length: int) -> set[int]:

@@ -21,9 +21,10 @@ class Plan:
     jobs: list[Job]
     keeps_others: bool  # the records of targets that the recipe lacks
     given_windows: Tensor | None  # for calibration, where the recipe names a text
+    further_windows: Tensor | None  # of that text, for tuning
     sampled_tokens: int  # that the model must add to the built-in text
     scoring_text: ScoringText | None
-    trial_text: ScoringText | None  # for max_kld's search
+    trial_text: ScoringText | None  # for max_kld's search, and held out from tuning
     limit_text: ScoringText | None  # on which max_kld must hold, validated or not
     baseline: dict[str, Scores]
     own_warnings: list[str]

@@ -74,14 +74,17 @@ def preflight(request: BuildRequest) -> Plan:
         targets = {name: recipe.targets[name] for name in names}
         text_given = recipe.calibration.text is not None
         calibrated = any(needs_text(target, text_given) for target in targets.values())
-        searching = any(target.max_kld for target in targets.values())
-        given = trial_text = None
+        tuning = any(target.tuned for target in targets.values())
+        searching = tuning or any(target.max_kld for target in targets.values())
+        given = further = trial_text = None
         tokens = sampled = 0
         with noting():
             spare = None
             if calibrated and text_given:
-                extra = trial_samples(recipe) * searching
-                given, spare = unscored_windows(source, recipe.calibration, extra, scored, warnings)
+                extra, more = trial_samples(recipe) * searching, recipe.calibration.samples * tuning
+                given, spare, further = unscored_windows(
+                    source, recipe.calibration, extra, more, scored, warnings
+                )
             if calibrated:
                 context = window_length(recipe.calibration, source.decoder.context)
                 tokens = recipe.calibration.samples * context
@@ -110,6 +113,7 @@ def preflight(request: BuildRequest) -> Plan:
         jobs=jobs,
         keeps_others=bool(request.only),
         given_windows=given,
+        further_windows=further,
         sampled_tokens=sampled,
         scoring_text=scored if request.validate else None,
         trial_text=trial_text,

@@ -78,11 +78,13 @@ def room_warnings(plan: Plan) -> list[str]:
 def _slowness(plan: Plan, job: Job) -> str | None:
     if not job.calibrated_method or (seconds := building_seconds(plan, job) or 0) < LONG_SECONDS:
         return None
-    quick = replace(job, target=job.target.model_copy(update={"method": QUICKEST_METHOD}))
+    keys = {"method": QUICKEST_METHOD, "effort": "default"}
+    quick = replace(job, target=job.target.model_copy(update=keys))
     quick = replace(quick, calibrated=needs_text(quick.target, text_given=False))
     return (
-        f"{job.name} takes about {_duration(seconds)} here. `method: {QUICKEST_METHOD}` takes "
-        f"about {_duration(building_seconds(plan, quick))}, and loses more."
+        f"{job.name} takes about {_duration(seconds)} here. `method: {QUICKEST_METHOD}`"
+        + ", without `effort`," * job.target.tuned
+        + f" takes about {_duration(building_seconds(plan, quick))}, and loses more."
     )
 
 
@@ -126,6 +128,7 @@ def plan_text(plan: Plan) -> str:
         size = " to ".join(map(spelled, sorted(set(job.file.size_range))))
         memory = (f"{peak / 1e9:.1f} GB" if peak else "-" for peak in memory_bytes(plan, job))
         method = job.target.method if job.target.quantized else "-"
+        method += ", tuned" * job.target.tuned
         time = _duration(building_seconds(plan, job))
         rows.append([job.name, job.target.format, method, size, time, *memory, _types(job.file)])
     warnings = plan.warnings + room_warnings(plan) + target_warnings(plan)

@@ -1,4 +1,4 @@
-"""The text on which the trials for a `max_kld` are scored."""
+"""The text on which the trials for a `max_kld`, and the rounds of tuning, are scored."""
 
 from torch import Tensor
 

@@ -29,6 +29,7 @@ KINDS = {
     "mix": "types chosen for a size, ratio or max_kld",
     "blocks": "rounded blocks",
     "head": "rounded heads",
+    "tuning": "gains tuned for effort: best",
     "predictors": "PowerInfer's predictors and firing counts",
     "reference": "the source's scores",
     "validation": "artifacts' scores",

@@ -120,6 +120,12 @@ class Search(Entry):
     steps: AbsentIfEmpty[list[Trial]] = []
 
 
+class Tuning(Entry):
+    text: str  # held out
+    samples: int
+    klds: list[float]  # before tuning and after each round; the least is the file's
+
+
 class Record(Measured):
     settings: FormatsTarget
     build_seconds: OrAbsent[float] = None
@@ -129,6 +135,7 @@ class Record(Measured):
     files: AbsentIfEmpty[Hashes] = {}
     tensors: AbsentIfEmpty[dict[str, str]] = {}
     search: OrAbsent[Search] = None
+    tuning: OrAbsent[Tuning] = None
 
 
 class Address(Entry):

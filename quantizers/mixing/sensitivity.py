@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantizers.kernels.products import layer_product, slabs
+from quantizers.kernels.products import layer_product
 from quantizers.kernels.sums import HEAVY_TOKEN, add_gram, mirrored
 from quantizers.kernels.triangles import damped_cholesky
 from quantizers.methods.balancing import balancing_scales, column_sizes
@@ -25,10 +25,12 @@ from quantizers.model.forward import (
     Sublayer,
     Tick,
     Weights,
+    before_head,
     block_weights,
     embed,
     in_memory,
     load_block,
+    logit_slopes,
     logits,
     sublayers,
 )
@@ -163,16 +165,12 @@ def _through_head(
             stream = stream.detach().requires_grad_()
             states = rms_norm(stream, weights("final_norm").to(dtype), decoder.epsilon)
         scores = logits(decoder, lambda _: head, states)
-        chances, cap = scores.softmax(-1), decoder.logit_cap
-        slopes = (1 - scores.div_(cap).square_() if cap else 1) / decoder.logit_divisor
+        chances, slopes = scores.softmax(-1), logit_slopes(decoder, scores)
         del scores
         sums.add(states, {"head": (1 - chances).mul_(chances).mul_(slopes**2)})
         chances[torch.arange(len(chances)), draw(chances, random)] -= 1
-        chances *= slopes
-        pull = torch.zeros_like(stream)
-        for part in slabs(*head.shape):
-            pull += layer_product(chances[:, part].to(dtype), head[part].T)
-        gradients += torch.autograd.grad(states, stream, pull.to(dtype))
+        pull = before_head(head, chances.mul_(slopes), dtype)
+        gradients += torch.autograd.grad(states, stream, pull)
     return torch.stack(gradients), sums.sensitivities()
 
 

@@ -108,11 +108,17 @@ def run_block(spec: BlockSpec, block: Block, stream: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def final_states(decoder: Decoder, weights: Weights, windows: Tensor, tick: Tick) -> Tensor:
+def final_states(
+    decoder: Decoder,
+    weights: Weights,
+    windows: Tensor,
+    tick: Tick,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
     """The head's float32 inputs for `windows` of ids. Ticks for each window in each block."""
     stream = embed(decoder, weights, windows)
     for index, spec in enumerate(decoder.blocks):
-        block = load_block(spec, block_weights(weights, index), torch.float32)
+        block = load_block(spec, block_weights(weights, index), dtype)
         for batch in batches(windows):
             stream[batch] = run_block(spec, block, stream[batch])
             for _ in windows[batch]:
@@ -133,3 +139,17 @@ def finished(decoder: Decoder, scores: Tensor) -> Tensor:
     """The logits, from the head's output."""
     scaled = scores if decoder.logit_divisor == 1 else scores / decoder.logit_divisor
     return capped(scaled, decoder.logit_cap)
+
+
+def logit_slopes(decoder: Decoder, scores: Tensor) -> Tensor | float:
+    """The derivative of `finished`, where it gave these. It overwrites them."""
+    cap = decoder.logit_cap
+    return (1 - scores.div_(cap).square_() if cap else 1) / decoder.logit_divisor
+
+
+def before_head(head: Tensor, gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gradient at its inputs, from that at its outputs."""
+    pull = gradient.new_zeros(len(gradient), head.shape[1])
+    for rows in slabs(*head.shape):
+        pull += layer_product(gradient[:, rows].to(dtype), head[rows].T)
+    return pull.to(dtype)

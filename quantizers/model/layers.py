@@ -23,7 +23,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def product(block: Block, part: str, x: Tensor) -> Tensor:
-    return layer_product(x, block[part], block.get(f"{part}_bias"))
+    bias, gain = block.get(f"{part}_bias"), block.get(f"{part}_gain")
+    if gain is None:
+        return layer_product(x, block[part], bias)
+    output = layer_product(x, block[part]) * gain  # of its rows, while they are tuned
+    return output if bias is None else output + bias
 
 
 def rms_norm(stream: Tensor, gain: Tensor, epsilon: float) -> Tensor:

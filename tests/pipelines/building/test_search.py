@@ -88,7 +88,7 @@ def test_trials_use_what_calibration_leaves_of_its_text(tiny, tmp_path):
     found = trial_windows()
     assert found.equal(text_windows(text, source.tokenizer, 12, 512)[4:])
     sections["calibration"]["samples"] = 14
-    with pytest.raises(InputError, match="8 of the samples are for max_kld's trials"):
+    with pytest.raises(InputError, match="8 of the samples are held out"):
         trial_windows()
 
 

@@ -1,0 +1,120 @@
+"""A target with `effort: best`: rounds of tuning, each kept only if the held-out KLD falls."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from converters.converter import Part
+from pipelines.building.calibration import calibration_of, tuning_windows
+from pipelines.inputs.device import has_room
+from pipelines.inputs.model import Model
+from pipelines.planning.jobs import Job
+from pipelines.planning.plan import Plan
+from pipelines.progress import say, step
+from pipelines.store.cached_tensors import resumed
+from pipelines.store.manifest import Tuning
+from pipelines.validation.reference import Reference, source_logits, source_reference
+from pipelines.validation.scores import mean_kld
+from quantizers.grids.grid import Grid, Quantized, Stored, as_values, is_coarse
+from quantizers.kernels.products import rough_layers
+from quantizers.model.forward import final_states, logits
+from quantizers.tuning.distilling import rate_for, rounds_of, steps_of, tuned_gains
+from quantizers.tuning.gains import Gains, Tensors, as_weights, unit_gains, with_gains
+
+KLDS = "held-out KLDs"
+
+
+def tuned_tensors(
+    plan: Plan, job: Job, grids: Mapping[str, Grid], tensors: Tensors
+) -> tuple[Tensors, Tuning]:
+    """`tensors` are as rounded. Also returns the manifest's account."""
+    text, calibration = plan.trial_text, calibration_of(plan, job)
+    assert text and calibration and job.method
+    model, windows = plan.model.as_seen_by(job.method), tuning_windows(plan, calibration())
+    inputs = (model.cache_key, job.target.method, grids, calibration(), windows, text.windows)
+    compute = partial(_tune, model, grids, tensors, windows, source_reference(model, text))
+    *_, gains = resumed(model.cache, "tuning", inputs, 1 + len(rounds_of(*windows.shape)), compute)
+    account = Tuning(text=text.name, samples=len(text.windows), klds=gains.pop(KLDS).tolist())
+    return with_gains(tensors, gains), account
+
+
+def _tune(
+    model: Model,
+    grids: Mapping[str, Grid],
+    tensors: Tensors,
+    windows: Tensor,
+    reference: Reference,
+    folder: Path,
+    done: Sequence[Part],
+) -> Iterator[tuple[int, Part]]:
+    """Each part has the best gains so far, and the KLD before tuning and after each round."""
+    decoder, tensors = model.source.decoder, _at_hand(model, tensors, folder)
+    best: Gains
+    if done:
+        best = dict(done[-1])
+        klds = best.pop(KLDS).tolist()
+    else:
+        best, klds = unit_gains(decoder, grids), [_held_out_kld(model, tensors, reference)]
+        yield 0, _part(best, klds)
+    rounded, allocate = as_weights(decoder, tensors, model.dtype), partial(model.room, folder)
+    # For so few tokens at a time, bytes outrun float32 but not bfloat16.
+    rough = model.dtype == torch.float32 and is_coarse(grids.values())
+    rounds = [windows[run] for run in rounds_of(*windows.shape)]
+    for index, some in list(enumerate(rounds, 1))[len(klds) - 1 :]:
+        title, rate = f"Tuning, round {index} of {len(rounds)}", rate_for(klds[0], index - 1)
+        with step(title, len(steps_of(*some.shape))) as tick, rough_layers(rough):
+            gains = tuned_gains(
+                decoder, model.on_device, rounded, best, some, rate, model.dtype, allocate, tick
+            )
+        kld = _held_out_kld(model, with_gains(tensors, gains), reference)
+        kept = kld < min(klds)
+        say(f"The held-out KLD went from {min(klds):.4f} to {kld:.4f}{': undone' * (not kept)}.")
+        best, klds = gains if kept else best, [*klds, kld]
+        yield index, _part(best, klds)
+
+
+def _part(gains: Gains, klds: list[float]) -> Part:
+    return {**gains, KLDS: torch.tensor(klds, dtype=torch.float64)}
+
+
+def _held_out_kld(model: Model, tensors: Tensors, reference: Reference) -> float:
+    """In float32, of the values as they would be stored."""
+    decoder, text = model.source.decoder, reference.text
+    weights = as_weights(decoder, tensors, torch.float32)
+    with step("Scoring held-out text", len(decoder.blocks) * len(text.windows)) as tick:
+        states = final_states(decoder, weights, text.windows, tick)[:, text.scored]
+        kld = fmean(
+            mean_kld(source_logits(model.source, exact), logits(decoder, weights, rounded).cpu())
+            for exact, rounded in zip(reference.states, states, strict=True)
+        )
+    if not kld < float("inf"):
+        raise FloatingPointError("the rounded model's logits are not finite")
+    return kld
+
+
+def _at_hand(model: Model, tensors: Tensors, folder: Path) -> Tensors:
+    """Every step reads them twice. The tables are decoded once, and a card keeps what fits."""
+    decoder, device = model.source.decoder, model.device
+    kept: dict[str, Stored] = {}
+    for name in dict.fromkeys(("embedding", decoder.head)):
+        if isinstance(table := tensors(name), Quantized):
+            room = model.room(folder, table.codes.shape, torch.float16)
+            kept[name] = room.copy_(as_values(table, torch.float16))
+
+    def tensor(name: str) -> Stored:
+        stored = kept[name] if name in kept else tensors(name)
+        if isinstance(stored, Tensor):
+            stored = stored.to(device)
+        else:
+            stored = Quantized(
+                stored.grid, **{k: t.to(device) for k, t in stored.tensors().items()}
+            )
+        if has_room(device, decoder, 0):
+            kept[name] = stored
+        return stored
+
+    return tensor

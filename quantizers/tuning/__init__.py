@@ -1,0 +1,1 @@
+"""`effort: best`: tuning a rounded model against the float one."""
