@@ -59,7 +59,7 @@ def text_windows(
 
 
 def cut_windows(ids: Sequence[int], prefix: Sequence[int], samples: int, context: int) -> Tensor:
-    windows = torch.tensor(ids[: samples * context]).view(samples, context)
+    windows = torch.tensor(ids[: samples * context], dtype=torch.int64).view(samples, context)
     windows[:, : len(prefix)] = torch.tensor(prefix, dtype=torch.int64)
     return windows
 

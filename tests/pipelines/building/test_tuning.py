@@ -14,6 +14,7 @@ from pipelines.validation.reference import scoring_text
 from tests.support.card import Card, plug_in
 from tests.support.checkpoints import TEXTS
 from tests.support.engines import build, failed_checks
+from tests.support.families import make_family
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
@@ -66,6 +67,14 @@ def test_the_engine_loses_what_the_kept_round_did(tiny, tmp_path, monkeypatch, t
     assert failed_checks(record) == {}
     assert len(rounds) == 2 and min(rounds) < before
     assert abs(record["kld"] - min(rounds)) < abs(record["kld"] - before)
+
+
+@pytest.mark.usefixtures("spoiled")
+@pytest.mark.parametrize("family", ["gemma3", "qwen3.5-moe"])
+def test_other_norms_and_experts_are_still_the_sources(tmp_path, family):
+    make_family(tmp_path / "source", family)
+    record = tuned(tmp_path / "source", tmp_path / "out", validate=True)
+    assert failed_checks(record) == {}
 
 
 @pytest.mark.usefixtures("cache")

@@ -141,13 +141,14 @@ def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeyp
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-2] + bytes([b[-2] ^ 1, b[-1]])])
 def test_damaged_entries_are_computed_again(tiny, tmp_path, cache, damage, monkeypatch):
     monkeypatch.setattr(calibration, "built_in_ids", lambda *_: [])  # so that the model writes
-    first = build(tiny, tmp_path / "first", {"a": MIX}, validate=True)
+    targets = {"a": MIX | {"effort": "best"}}
+    first = build(tiny, tmp_path / "first", targets, validate=True)
     parts = list(cache.glob("*/*/*"))
     assert {path.parent.parent.name for path in parts} == stored.KINDS.keys() - {"predictors"}
     for path in parts:
         (tmp_path / "damaged").write_bytes(damage(path.read_bytes()))
         (tmp_path / "damaged").replace(path)
-    second = build(tiny, tmp_path / "second", {"a": MIX}, validate=True)
+    second = build(tiny, tmp_path / "second", targets, validate=True)
     assert hashes(second) == hashes(first)
     assert second["targets"]["a"]["kld"] == first["targets"]["a"]["kld"]
 
