@@ -1,7 +1,7 @@
 """A target with `effort: best`: rounds of tuning, each kept only if the held-out KLD falls."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from statistics import fmean
 
@@ -26,6 +26,8 @@ from quantizers.tuning.distilling import rate_for, rounds_of, steps_of, tuned_ga
 from quantizers.tuning.gains import Gains, Tensors, as_weights, unit_gains, with_gains
 
 KLDS = "held-out KLDs"
+# A smaller fall on so few windows does not carry over to other text.
+LEAST_FALL = 0.01
 
 
 def tuned_tensors(
@@ -38,7 +40,8 @@ def tuned_tensors(
     inputs = (model.cache_key, job.target.method, grids, calibration(), windows, text.windows)
     compute = partial(_tune, model, grids, tensors, windows, source_reference(model, text))
     *_, gains = resumed(model.cache, "tuning", inputs, 1 + len(rounds_of(*windows.shape)), compute)
-    account = Tuning(text=text.name, samples=len(text.windows), klds=gains.pop(KLDS).tolist())
+    klds = gains.pop(KLDS).tolist()
+    account = Tuning(text=text.name, samples=len(text.windows), klds=klds, kld=_kept(klds))
     return with_gains(tensors, gains), account
 
 
@@ -71,10 +74,15 @@ def _tune(
                 decoder, model.on_device, rounded, best, some, rate, model.dtype, allocate, tick
             )
         kld = _held_out_kld(model, with_gains(tensors, gains), reference)
-        kept = kld < min(klds)
-        say(f"The held-out KLD went from {min(klds):.4f} to {kld:.4f}{': undone' * (not kept)}.")
+        before, kept = _kept(klds), _kept([*klds, kld]) < _kept(klds)
+        say(f"The held-out KLD went from {before:.4f} to {kld:.4f}{': undone' * (not kept)}.")
         best, klds = gains if kept else best, [*klds, kld]
         yield index, _part(best, klds)
+
+
+def _kept(klds: list[float]) -> float:
+    """That of the last round that was worth keeping, or else the first."""
+    return reduce(lambda best, kld: kld if kld < (1 - LEAST_FALL) * best else best, klds)
 
 
 def _part(gains: Gains, klds: list[float]) -> Part:

@@ -26,7 +26,7 @@ source:
 #   max_kld: the smallest mix that stays this close to the source, as 0.05
 #   type: one type, as Q4_K_M for GGUF, or int4 for the others
 # `method: rtn` is far quicker than the default, gptq, and loses more.
-# `effort: best` takes about twice as long, and loses less.
+# `effort: best` takes over twice as long, and loses less at two bits.
 targets:
 {targets}
 # A varied text is built in for calibration. One like that which the model will meet does better.

@@ -123,7 +123,8 @@ class Search(Entry):
 class Tuning(Entry):
     text: str  # held out
     samples: int
-    klds: list[float]  # before tuning and after each round; the least is the file's
+    klds: list[float]  # before tuning and after each round
+    kld: float  # of the rounds that were kept
 
 
 class Record(Measured):

@@ -65,8 +65,13 @@ def test_the_engine_loses_what_the_kept_round_did(tiny, tmp_path, monkeypatch, t
     record = build(tiny, tmp_path, {"t": target}, True, **sections)["targets"]["t"]
     before, *rounds = record["tuning"]["klds"]
     assert failed_checks(record) == {}
-    assert len(rounds) == 2 and min(rounds) < before
-    assert abs(record["kld"] - min(rounds)) < abs(record["kld"] - before)
+    assert len(rounds) == 2 and (kept := record["tuning"]["kld"]) in rounds
+    assert abs(record["kld"] - kept) < abs(record["kld"] - before)
+
+
+def test_a_slight_fall_is_not_worth_keeping():
+    assert tuning._kept([1.0, 0.995, 1.2]) == 1.0
+    assert tuning._kept([1.0, 0.995, 0.9, 0.899]) == 0.9
 
 
 @pytest.mark.usefixtures("spoiled")
