@@ -13,11 +13,10 @@ from torch import Tensor
 
 from converters.checkpoint.source import Source
 from converters.export.plan import FilePlan
-from converters.export.tensors import Tensors
 from converters.readback.contents import Contents
 from converters.target import Target
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.grids.grid import Grid, Stored
+from quantizers.grids.grid import Grid, Stored, Tensors
 from quantizers.model.description import Decoder, features
 from quantizers.model.forward import Allocate, Tick
 

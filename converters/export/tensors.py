@@ -1,6 +1,5 @@
 """Between the tensors that quantizers make and the bytes that formats store."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from converters.errors import InputError
 from quantizers.grids.grid import Quantized, Stored
 from quantizers.model.description import BlockSpec, Decoder
 
-Tensors = Callable[[str], Stored]
 Bytes = NDArray[Any]  # uint8; numpy's types lose that in bit operations
 ROTATED = (".q", ".k", ".q_bias", ".k_bias", ".q_norm", ".k_norm")
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from converters.checkpoint.sampling import Sampling
 from converters.checkpoint.source import Source
-from converters.export.tensors import Bytes, Tensors, as_float, paired, raw_bytes
+from converters.export.tensors import Bytes, as_float, paired, raw_bytes
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
 from converters.gguf.network import rope_keys, rope_tables, scalar_keys, size_keys, window_keys
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
 from converters.gguf.vocabulary import add_vocabulary, model_name
-from quantizers.grids.grid import Grid, Quantized, Stored
+from quantizers.grids.grid import Grid, Quantized, Stored, Tensors
 from quantizers.model.description import Decoder
 
 SAMPLING_KEYS = {

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.export.tensors import Tensors, as_float
+from converters.export.tensors import as_float
 from converters.onnx import weights
 from converters.onnx.builder import Builder
-from quantizers.grids.grid import Grid, Quantized, Stored
+from quantizers.grids.grid import Grid, Quantized, Stored, Tensors
 from quantizers.model.description import Experts
 
 # silu(gate) · up, with the rows of the two alternating in one tensor.

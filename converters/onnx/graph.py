@@ -4,12 +4,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from converters.export.tensors import Tensors, as_float
+from converters.export.tensors import as_float
 from converters.onnx.builder import Builder
 from converters.onnx.experts import mix_experts
 from converters.onnx.plan import rotates_apart, widens_stream
 from converters.onnx.weights import look_up, multiply, store
-from quantizers.grids.grid import Quantized, Stored, join_rows
+from quantizers.grids.grid import Quantized, Stored, Tensors, join_rows
 from quantizers.model.description import BlockSpec, Decoder, Rope
 
 OPSET = 21

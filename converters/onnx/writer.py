@@ -8,12 +8,12 @@ import torch
 from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
 from converters.export.model_config import model_config
-from converters.export.tensors import Tensors
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
 from converters.onnx.plan import model_type, rotates_apart
+from quantizers.grids.grid import Tensors
 
 MODEL_FILE = "model.onnx"
 # The engine allocates its cache for this many tokens unless the caller asks otherwise.

@@ -14,8 +14,9 @@ import torch
 from openvino.op.util import Variable, VariableInfo
 from openvino.utils.node_factory import NodeFactory
 
-from converters.export.tensors import Tensors, as_float
+from converters.export.tensors import as_float
 from converters.openvino.weights import Keep, matrix_node
+from quantizers.grids.grid import Tensors
 from quantizers.model.description import BlockSpec, Decoder, Experts, Rope
 
 MASKED = float(np.finfo(np.float16).min)

@@ -7,11 +7,11 @@ import openvino as ov
 from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
 from converters.export.model_config import model_config
-from converters.export.tensors import Tensors, paired
+from converters.export.tensors import paired
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
-from quantizers.grids.grid import Stored
+from quantizers.grids.grid import Stored, Tensors
 from quantizers.model.description import Decoder
 
 

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from converters.export.tensors import Tensors
 from converters.gguf import writer as plain
 from converters.gguf.blocks import TYPE_NAMES
 from converters.powerinfer import MAGIC
 from converters.powerinfer.plan import file_tensors, predictor_grid
-from quantizers.grids.grid import Grid
+from quantizers.grids.grid import Grid, Tensors
 from quantizers.model.description import Shapes
 from quantizers.sparse.feed_forward import PREDICTOR_PARTS
 

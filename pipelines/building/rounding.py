@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from converters.converter import Part
-from converters.export.tensors import Tensors
 from pipelines.inputs.model import Model
 from pipelines.progress import say, step
 from pipelines.store.cache import drop_parts, find_part, store_part
 from pipelines.store.cached_tensors import cached_tensors, resumed
 from quantizers.grids.flat import flattened, unflattened
-from quantizers.grids.grid import Grid, Stored
+from quantizers.grids.grid import Grid, Stored, Tensors
 from quantizers.methods import method_named
 from quantizers.methods.method import HEAD_HESSIAN, Calibrated, round_blocks
 from quantizers.model.description import in_block

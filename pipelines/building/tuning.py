@@ -19,11 +19,11 @@ from pipelines.store.cached_tensors import resumed
 from pipelines.store.manifest import Tuning
 from pipelines.validation.reference import Reference, source_logits, source_reference
 from pipelines.validation.scores import mean_kld
-from quantizers.grids.grid import Grid, Quantized, Stored, as_values, is_coarse
+from quantizers.grids.grid import Grid, Quantized, Stored, Tensors, as_values, is_coarse
 from quantizers.kernels.products import rough_layers
 from quantizers.model.forward import final_states, logits
 from quantizers.tuning.distilling import rate_for, rounds_of, steps_of, tuned_gains
-from quantizers.tuning.gains import Gains, Tensors, as_weights, unit_gains, with_gains
+from quantizers.tuning.gains import Gains, as_weights, unit_gains, with_gains
 
 KLDS = "held-out KLDs"
 # A smaller fall on so few windows does not carry over to other text.
@@ -36,8 +36,9 @@ def tuned_tensors(
     """`tensors` are as rounded. Also returns the manifest's account."""
     text, calibration = plan.trial_text, calibration_of(plan, job)
     assert text and calibration and job.method
-    model, windows = plan.model.as_seen_by(job.method), tuning_windows(plan, calibration())
-    inputs = (model.cache_key, job.target.method, grids, calibration(), windows, text.windows)
+    model, rounded_on = plan.model.as_seen_by(job.method), calibration()
+    windows = tuning_windows(plan, rounded_on)
+    inputs = (model.cache_key, job.target.method, grids, rounded_on, windows, text.windows)
     compute = partial(_tune, model, grids, tensors, windows, source_reference(model, text))
     *_, gains = resumed(model.cache, "tuning", inputs, 1 + len(rounds_of(*windows.shape)), compute)
     klds = gains.pop(KLDS).tolist()
@@ -74,9 +75,10 @@ def _tune(
                 decoder, model.on_device, rounded, best, some, rate, model.dtype, allocate, tick
             )
         kld = _held_out_kld(model, with_gains(tensors, gains), reference)
-        before, kept = _kept(klds), _kept([*klds, kld]) < _kept(klds)
+        before, klds = _kept(klds), [*klds, kld]
+        kept = _kept(klds) < before
         say(f"The held-out KLD went from {before:.4f} to {kld:.4f}{': undone' * (not kept)}.")
-        best, klds = gains if kept else best, [*klds, kld]
+        best = gains if kept else best
         yield index, _part(best, klds)
 
 

@@ -1,6 +1,6 @@
 """Grids, which say what a format can store, and tensors quantized onto them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -89,6 +89,7 @@ class Quantized:
 
 
 Stored = Tensor | Quantized
+Tensors = Callable[[str], Stored]
 
 
 def as_values(matrix: Stored, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -3,17 +3,16 @@
 A row's gain goes into its float16 scales, so the codes and the file's size stay as they are.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from quantizers.grids.grid import Grid, Stored, as_values
+from quantizers.grids.grid import Grid, Stored, Tensors, as_values
 from quantizers.model.description import Decoder, in_block, whole_of
 from quantizers.model.forward import Weights
 
-Tensors = Callable[[str], Stored]
 Gains = Mapping[str, Tensor]
 
 

@@ -10,11 +10,10 @@ from contextlib import contextmanager
 import torch
 
 from converters.checkpoint.source import Source
-from converters.export.tensors import Tensors
 from converters.readback.contents import Rows
 from converters.registry import Artifact
 from pipelines.validation.fidelity.checks import UnreadableError, listed, readable_contents
-from quantizers.grids.grid import Quantized, Stored, as_values
+from quantizers.grids.grid import Quantized, Stored, Tensors, as_values
 
 SAMPLED_ROWS = 32
 # Float tensors may be narrowed to bfloat16, and float16 has no smaller step than this.
