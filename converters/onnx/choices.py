@@ -19,7 +19,10 @@ NODE_BYTES = 120
 TENSOR_BYTES = 260
 FLOAT_BYTES = 2 * TENSOR_BYTES
 # On two cores with AVX-512, by bits, for groups of at most 32, of 64, and wider.
-PICOSECONDS_A_WEIGHT = {4: (34, 31, 26), 8: (60, 57, 44), 16: (140,) * 3}
+PICOSECONDS_A_WEIGHT = {2: (35, 22, 16), 4: (34, 31, 26), 8: (60, 57, 44), 16: (140,) * 3}
+# The CPU has two-bit kernels for these, with AVX2, AVX-512 and ARM's dot products. It expands
+# any other matrix for each token, which takes 200 times as long.
+TWO_BIT_GROUPS = (32, 64, 128)
 # Mixes run up to a tenth slower than these times predict.
 MOST_SLOWDOWN, TIME_WORTH = 0.95, 4.0
 
@@ -27,10 +30,13 @@ MOST_SLOWDOWN, TIME_WORTH = 0.95, 4.0
 def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
     provider, kinds = target.provider, integer_options(target.group_size, target.symmetric)
     grids = [integer_grid(bits, group, symmetric) for bits in (4, 8) for group, symmetric in kinds]
+    narrowest = [integer_grid(2, *kind) for kind in kinds if kind[0] in TWO_BIT_GROUPS]
     options: dict[tuple[str, ...], dict[Grid | None, int]] = {}
     for name, (rows, columns) in decoder.matrices().items():
         floats = 2 * rows * columns + FLOAT_BYTES
-        fitting = filter(None, (fitted(grid, decoder, name, columns, provider) for grid in grids))
+        fitting = [fit for g in grids if (fit := fitted(g, decoder, name, columns, provider))]
+        if provider == "cpu" and in_block(name) and not decoder.experts_in(name):
+            fitting += [grid for grid in narrowest if columns % grid.width(columns) == 0]
         # DirectML looks tokens up in a float16 table, whatever the head is.
         copy = floats if (provider, name) == ("dml", "embedding") else 0
         options[name,] = {None: floats} | {

@@ -1,5 +1,6 @@
 """What validation, chat and the server ask of a stock engine."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +24,10 @@ USUAL_CONTEXT = 4096
 
 
 def usual_threads() -> int:
-    return int(min(psutil.cpu_count(logical=False) or 1, psutil.cpu_count()))
+    """One for each core that this process may use. Engines spin, so more would starve them."""
+    limited = hasattr(os, "sched_getaffinity")
+    allowed = len(os.sched_getaffinity(0)) if limited else psutil.cpu_count()
+    return int(min(psutil.cpu_count(logical=False) or 1, allowed))
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from quantizers.mixing.allocation import (
     price_of_time,
     relative_error,
 )
+from quantizers.mixing.corrections import correction
 from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS, Sensitivity, sensitivities
 
 # The harm that a matrix would do on each of some grids.
@@ -46,7 +47,8 @@ def harm_estimate(plan: Plan, job: Job) -> Harm:
         klds = []
         for use, matrix in uses.items():
             found = Sensitivity(*(measured[f"{use}:{key.name}"] for key in fields(Sensitivity)))
-            klds.append(estimated_klds(model.weight(matrix), grids, found, method))
+            share = correction(decoder, use)
+            klds.append(estimated_klds(model.weight(matrix), grids, found, method, share))
         return [sum(parts) for parts in zip(*klds, strict=True)]
 
     return harm

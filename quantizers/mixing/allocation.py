@@ -32,9 +32,16 @@ def relative_error(weight: Tensor, grid: Grid) -> float:
 
 
 def estimated_klds(
-    weight: Tensor, grids: Sequence[Grid], sensitivity: Sensitivity, method: Method
+    weight: Tensor,
+    grids: Sequence[Grid],
+    sensitivity: Sensitivity,
+    method: Method,
+    correction: float = 1.0,
 ) -> list[float]:
-    """Of the matrix on each grid, from a sample of rows drawn in proportion to what is at stake."""
+    """Of the matrix on each grid, from a sample of rows drawn in proportion to what is at stake.
+
+    The `correction` is for rounding with feedback, and not for the engine's rounding of inputs.
+    """
     kind = FEEDBACK if method.calibrated and method.calibrated.feedback else NEAREST
     rows, scales = sensitivity.rows[kind], sensitivity.scales[kind]
     weighings = torch.cat([sensitivity.columns[kind, None], sensitivity.noise[kind]]).T
@@ -45,6 +52,7 @@ def estimated_klds(
         return [0.0] * len(grids)
     marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * stakes[-1]
     drawn = torch.searchsorted(stakes, marks)
+    at_stake = stakes[-1] * (correction if kind == FEEDBACK else 1)
     sample, columns = weight[drawn] * scales, sensitivity.columns[kind] / scales**2
 
     def kld(grid: Grid) -> float:
@@ -52,7 +60,7 @@ def estimated_klds(
         noise = (rounded.dequantize() - sample).square_() @ columns
         # An engine rounds inputs in the widest blocks that the weights have.
         block = bisect_left(INPUT_BLOCKS[:-1], grid.nest or grid.group or 0)
-        return float(stakes[-1] * (noise / energies[drawn]).mean() + input_klds[block])
+        return float(at_stake * (noise / energies[drawn]).mean() + input_klds[block])
 
     return [kld(grid) for grid in grids]
 

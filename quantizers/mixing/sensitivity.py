@@ -34,7 +34,7 @@ from quantizers.model.forward import (
     logits,
     sublayers,
 )
-from quantizers.model.layers import Block, as_dense, mix_by, rms_norm, route
+from quantizers.model.layers import Block, as_dense, mix_by, output_taps, rms_norm, route
 from quantizers.model.sampling import draw
 
 # Less than gptq's own damping, part of which only guards against overfitting.
@@ -182,13 +182,7 @@ def _through_sublayer(
     reading = _Sums([block[part] for part in sublayer.readers], balanced=True)
     writing = _Sums([writer], balanced=sublayer.maker is not None)
     for stream, gradient in zip(streams, gradients, strict=True):
-        # With a bias of its own for each token, a matrix shows the gradient at its output.
-        taps = {
-            f"{part}_bias": writer.new_zeros(len(stream), len(block[part]))
-            .add_(block.get(f"{part}_bias", 0))
-            .requires_grad_()
-            for part in sublayer.readers
-        }
+        taps = output_taps(block, sublayer.readers, len(stream))
         with torch.enable_grad():
             stream = stream.detach().requires_grad_()
             normed, inner = (x[0] for x in sublayer.inputs(spec, block | taps, stream[None]))

@@ -1,6 +1,6 @@
 """What happens between a sublayer's norm and the stream: attention, the gate, and experts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -28,6 +28,17 @@ def product(block: Block, part: str, x: Tensor) -> Tensor:
         return layer_product(x, block[part], bias)
     output = layer_product(x, block[part]) * gain  # of its rows, while they are tuned
     return output if bias is None else output + bias
+
+
+def output_taps(block: Block, parts: Iterable[str], tokens: int) -> Block:
+    """With a bias of its own for each token, a matrix shows the gradient at its output."""
+    return {
+        f"{part}_bias": block[part]
+        .new_zeros(tokens, len(block[part]))
+        .add_(block.get(f"{part}_bias", 0))
+        .requires_grad_()
+        for part in parts
+    }
 
 
 def rms_norm(stream: Tensor, gain: Tensor, epsilon: float) -> Tensor:

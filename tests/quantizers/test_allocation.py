@@ -73,6 +73,19 @@ def test_the_estimate_includes_the_engines_rounding_of_inputs(name):
     assert estimate == pytest.approx(float(errors.square().sum()) / (2 * 500), rel=0.2)
 
 
+def test_a_correction_is_for_feedback_alone():
+    torch.manual_seed(0)
+    weight, grid = torch.randn(64, 256), integer_grid(4, 32)
+    sums = _Sums([weight], balanced=False)
+    sums.add(torch.randn(500, 256), {"w": torch.ones(500, 64)})
+
+    def estimate(method, correction):
+        return estimated_klds(weight, [grid], sums.sensitivities()["w"], method, correction)[0]
+
+    assert estimate(GPTQ, 2) == pytest.approx(2 * estimate(GPTQ, 1), rel=0.02)
+    assert estimate(RTN, 2) == estimate(RTN, 1)
+
+
 def test_a_price_on_time_buys_speed_only_while_it_is_cheap():
     # The slow option is 1% to 5 times better. Either fits.
     costs = [[fast, 1.0] for fast in torch.logspace(0.005, 0.7, 40).tolist()]

@@ -8,6 +8,7 @@ from torch import Tensor
 from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.sums import add_cross, add_gram, mirrored
 from quantizers.methods.balancing import balancing_scales, column_sizes
+from quantizers.methods.gptq.heads import head_metrics
 from quantizers.methods.gptq.steps import (
     longest_token,
     round_readers,
@@ -42,7 +43,11 @@ def round_sublayer(
     if sublayer.maker:
         inner_scales = balancing_scales(inner_energies, column_sizes([original]))
         row_scales[sublayer.maker] = inner_scales
-    results, values = round_readers(readers, grids, hessian, tokens, correction, scales, row_scales)
+    narrow = [part for part in "qk" if part in readers and part in grids and grids[part].bits < 8]
+    metrics = head_metrics(spec, block, activations.streams[1]) if narrow else {}
+    results, values = round_readers(
+        readers, grids, hessian, tokens, correction, scales, row_scales, metrics
+    )
     results[sublayer.norm] = weights(sublayer.norm) / scales
     if (bias := f"{sublayer.maker}_bias") in block:
         results[bias] = weights(bias) / inner_scales

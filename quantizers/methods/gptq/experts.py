@@ -73,7 +73,7 @@ def round_experts(
         readers = {part: floats[part] for part in EXPERTS.readers}
         rows = {"up": inner_scales[index]}
         rounded, values = round_readers(
-            readers, own_grids, hessian, len(seen.tokens), correction, scales, rows
+            readers, own_grids, hessian, len(seen.tokens), correction, scales, rows, {}
         )
         put_expert(results, spec, index, rounded)
         for run in seen.runs():

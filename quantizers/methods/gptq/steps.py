@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from quantizers.grids.feedback import factorize, round_with_feedback, visiting
 from quantizers.grids.grid import Grid, Quantized, Stored
 from quantizers.kernels.products import layer_product, slabs
 from quantizers.kernels.triangles import damped_cholesky, solve_in_place
+from quantizers.methods.gptq.heads import round_by_heads
 from quantizers.model.layers import Block
 
 # Multiples of the median diag(H). Both are heavy on purpose: lighter ones fit the calibration
@@ -49,6 +51,7 @@ def round_readers(
     correction: Tensor,
     scales: Tensor,
     row_scales: Mapping[str, Tensor],
+    row_metrics: Mapping[str, Tensor],
 ) -> tuple[dict[str, Stored], Block]:
     """As stored: columns multiplied by `scales`, and rows divided by theirs. And the values of the
     rounded ones without either, to compute on."""
@@ -68,7 +71,11 @@ def round_readers(
         results[part] = target.mul_(scales).div_(divisors[:, None])
         if grid := grids.get(part):
             factor = factors[visiting(grid, len(scales))]
-            results[part] = q = round_with_feedback(target, grid, factor)
+            round_rows = partial(round_with_feedback, grid=grid, factor=factor)
+            if part in row_metrics:
+                results[part] = q = round_by_heads(target, row_metrics[part], round_rows)
+            else:
+                results[part] = q = round_rows(target)
             values[part] = unbalanced(q, correction.dtype, scales, divisors)
     return results, values
 

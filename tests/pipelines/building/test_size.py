@@ -13,7 +13,15 @@ from pipelines.building.mixing import best_mixes
 from quantizers.model.description import in_block
 from stand_ins.sources import open_source
 from tests.support.checkpoints import make_checkpoint
-from tests.support.engines import build, engine_for, failed_checks, kld, oracle_logits, random_ids
+from tests.support.engines import (
+    LITTLE_TEXT,
+    build,
+    engine_for,
+    failed_checks,
+    kld,
+    oracle_logits,
+    random_ids,
+)
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
@@ -65,7 +73,8 @@ def test_the_smallest_size_that_a_refusal_names_can_be_built(tmp_path, family, o
     assert not (tmp_path / "out").exists()
     kilobytes = re.search(r"smallest possible size is ([\d.]+)kB", str(refusal.value))[1]
     target = options | {"size": f"{kilobytes}kB"}
-    record = build(tmp_path / "source", tmp_path, {"t": target}, validate=True)["targets"]["t"]
+    loose = {"validation": LITTLE_TEXT | {"max_kld": 2}}  # for two bits
+    record = build(tmp_path / "source", tmp_path, {"t": target}, True, **loose)["targets"]["t"]
     assert failed_checks(record) == {}
     assert 0 <= 1000 * float(kilobytes) - record["weight_bytes"] < 30_000
 
@@ -98,6 +107,25 @@ def test_a_slightly_better_but_slow_type_is_used_sparingly(model):
         return sum(map(sizes.get, slow)) / sum(sizes.values())
 
     assert slow_share(steps) < 0.3 < 0.9 < slow_share(replace(steps, time=None))
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_onnx_goes_down_to_two_bits_and_the_engine_computes_with_them(
+    model, tmp_path, group, symmetric
+):
+    target = {"format": "onnx", "size": "3.7bpw", "group_size": group, "symmetric": symmetric}
+    manifest = build(model[0], tmp_path, {"t": target | {"method": "rtn"}}, validate=True)
+    record, kind = manifest["targets"]["t"], "sym" if symmetric else "asym"
+    assert f"int2_{kind}_g{group}" in record["tensors"].values()
+    assert failed_checks(record).keys() <= {"kld", "perplexity"}
+    assert {"tensors", "replay"} < {check["name"] for check in record["checks"]}
+
+
+@pytest.mark.parametrize("keys", [{"group_size": 256}, {"group_size": 16}, {"provider": "dml"}])
+def test_two_bits_are_not_offered_where_no_kernel_runs_them(model, tmp_path, keys):
+    with pytest.raises(InputError, match="smallest possible size"):
+        build(model[0], tmp_path, {"t": {"format": "onnx", "size": "3.9bpw"} | keys})
 
 
 def test_pinned_options_hold_for_every_matrix(tiny, tmp_path):
