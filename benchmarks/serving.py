@@ -141,7 +141,7 @@ def main() -> None:
             "malformed, 400",
         }
         goals[f"{kind}: flat memory"] = second <= MOST_GROWTH * first
-    print_table(("Format", "Bare tokens/s", "Greedy", "SamplerOptions", "Requests", "MB"), rows)
+    print_table(("Format", "Bare tokens/s", "Greedy", "Sampling", "Requests", "MB"), rows)
     conclude(goals)
 
 

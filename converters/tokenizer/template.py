@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections.abc import Mapping
 from datetime import date
 from functools import cache, partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -12,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from converters.errors import InputError
 
 Messages = list[dict[str, str]]
+OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 
 # As transformers sets it up.
 _JINJA = ImmutableSandboxedEnvironment(
@@ -54,19 +56,31 @@ def trimmed(template: str) -> str:
 
 
 def render_chat(
-    template: str, messages: Messages, prompt: bool, bos: str, eos: str, today: date
+    template: str,
+    messages: Messages,
+    prompt: bool,
+    bos: str,
+    eos: str,
+    today: date,
+    variables: Mapping[str, Any] | None = None,
 ) -> str:
     try:
         return _compile(template).render(
+            {"tools": None, "documents": None, **(variables or {})},
             messages=messages,
-            tools=None,
-            documents=None,
             add_generation_prompt=prompt,
             bos_token=bos,
             eos_token=eos,
             strftime_now=today.strftime,
         )
-    except (TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+    except (
+        TemplateError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        LookupError,
+        RecursionError,
+    ) as error:
         raise InputError(
             f"The chat template fails ({error}). Name another in source.chat_template."
         ) from None

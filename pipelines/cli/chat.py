@@ -29,6 +29,7 @@ def _number(name: str, least: float, most: float, default: float, about: str) ->
 @click.option("--top-k", type=click.IntRange(0), default=0, help="Only this many; 0 for all.")
 @_number("--top-p", 0, 1, 1, "Only the likeliest tokens that add up to this.")
 @_number("--min-p", 0, 1, 0, "Only tokens with this share of the best one's chance.")
+@_number("--repetition-penalty", 0.01, 2, 1, "Shrinks the logit of a token seen before.")
 @_number("--presence-penalty", -2, 2, 0, "Off the logit of a token that the reply has.")
 @_number("--frequency-penalty", -2, 2, 0, "The same, for each time that it has it.")
 @click.option("--seed", type=int, help="Makes sampling repeatable.")

@@ -16,6 +16,7 @@ from pipelines.talk.replies import Ask, Reply, Speaker, generate
 
 # Of the context. Older turns go so that a reply has this much room.
 REPLY_SHARE = 0.25
+EXIT, CLEAR = "/exit", "/clear"
 # A terminal would obey these.
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
 
@@ -34,6 +35,12 @@ def run_chat(
     room = min(options.most_tokens or context, int(REPLY_SHARE * context))
     turns: Messages = []
     for question in _typed_lines() if typed else _given(prompt):
+        if prompt is None and question.lower() == EXIT:
+            return
+        if prompt is None and question.lower() == CLEAR:
+            turns = []
+            say("[The conversation is forgotten.]")
+            continue
         try:
             asked = [*turns, {"role": "user", "content": _text(question)}]
             turns, ids = _fitted(speaker, opening, asked, room)
@@ -108,13 +115,13 @@ def _piped() -> TextIO:
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` editing and a history)
-    say("Ctrl-C stops a reply, and Ctrl-D ends the chat.")
+    say(f"Ctrl-C stops a reply, {CLEAR} starts afresh, and {EXIT} ends the chat.")
     while True:
         try:
             if line := input("> ").strip():
                 yield line
         except KeyboardInterrupt:
-            say("\nCtrl-D ends the chat.")
+            say(f"\n{EXIT} ends the chat.")
         except EOFError:
             say("")
             return

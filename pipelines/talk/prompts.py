@@ -2,13 +2,19 @@
 
 import re
 import secrets
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from functools import partial
+from typing import Any
 
 from converters.errors import InputError
 from converters.running.codec import TextCodec, any_of, spelled_ids
 from converters.tokenizer.template import Messages, render_chat, without_training_marks
 from converters.tokenizer.turns import SYSTEM_BREAK, layout_of, stop_words, takes_system
+from pipelines.talk.tools import Tool, Turn
+
+# Puts tools and their calls into the form that a template takes.
+Arrange = Callable[[Sequence[Turn], Sequence[Tool]], tuple[list[Turn], list[Tool] | None]]
 
 
 def text_ids(codec: TextCodec, text: str) -> list[int]:
@@ -17,32 +23,54 @@ def text_ids(codec: TextCodec, text: str) -> list[int]:
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
-def chat_ids(codec: TextCodec, messages: Messages) -> list[int]:
-    """Only the template's own spellings become special tokens: those in messages wear a mask."""
+def chat_ids(
+    codec: TextCodec,
+    messages: Sequence[Turn],
+    tools: Sequence[Tool] = (),
+    variables: Mapping[str, Any] | None = None,
+    arranged: Arrange = lambda messages, _: (list(messages), None),
+) -> list[int]:
+    """Only the template's own spellings become special tokens: those in its inputs wear a mask."""
     masks: dict[str, str] = {}
+    special = any_of(codec.specials)
 
-    def masked(found: re.Match[str]) -> str:
+    def mask(found: re.Match[str]) -> str:
         return masks.setdefault(found[0], f"{secrets.randbits(128):039}")
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {masked(key): masked(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(masked, value))
+        return special.sub(mask, value) if isinstance(value, str) else value
 
     def unmasked(stretch: str) -> str:
         spellings = {mask: spelling for spelling, mask in masks.items()}
         return any_of(spellings).sub(lambda found: spellings[found[0]], stretch)
 
-    special = any_of(codec.specials)
-    safe = [message | {"content": special.sub(masked, message["content"])} for message in messages]
-    return spelled_ids(codec, _render(codec, _with_one_system(codec, safe)), unmasked)
+    turns, listed = arranged(masked(messages), masked(tools))
+    text = render(codec, _with_one_system(codec, turns), listed, masked(variables))
+    return spelled_ids(codec, text, unmasked)
 
 
 def chat_stop_words(codec: TextCodec) -> list[str]:
     spellings = [text for text, special in codec.specials.items() if special.id in codec.stops]
-    return stop_words(layout_of(partial(_render, codec)), spellings)
+    return stop_words(layout_of(partial(render, codec)), spellings)
 
 
-def _render(codec: TextCodec, messages: Messages) -> str:
+def render(
+    codec: TextCodec,
+    messages: Messages,
+    tools: list[Tool] | None = None,
+    variables: Mapping[str, Any] | None = None,
+) -> str:
     if not codec.template:
         raise InputError("The model has no chat template. Build it with source.chat_template.")
-    template = without_training_marks(codec.template)
-    return render_chat(template, messages, True, codec.bos, codec.eos, date.today())
+    template, further = (
+        without_training_marks(codec.template),
+        {**(variables or {}), "tools": tools},
+    )
+    return render_chat(template, messages, True, codec.bos, codec.eos, date.today(), further)
 
 
 def _with_one_system(codec: TextCodec, messages: Messages) -> Messages:
@@ -51,7 +79,7 @@ def _with_one_system(codec: TextCodec, messages: Messages) -> Messages:
     turns = [message for message in messages if message["role"] != "system"]
     if not orders:
         return turns
-    if takes_system(partial(_render, codec)):
+    if takes_system(partial(render, codec)):
         return [{"role": "system", "content": SYSTEM_BREAK.join(orders)}, *turns]
     first, *rest = turns or [{"role": "user", "content": ""}]
     return [first | {"content": SYSTEM_BREAK.join([*orders, first["content"]])}, *rest]

@@ -8,17 +8,23 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from converters.child import summary
 from converters.errors import InputError
 from converters.registry import find_artifact
 from converters.running.codec import TextCodec
-from converters.running.engine import Engine, EngineOptions
+from converters.running.engine import Engine, EngineOptions, Logits
 from pipelines.progress import say
+from pipelines.talk.parts import before_any
 from pipelines.talk.sampling import SamplerOptions, sampler
 
 # A prompt is read in pieces, which bounds the logits' memory and the wait for a cancellation.
 PIECE_TOKENS = 256
+LEAST_LOGPROB = -9999  # JSON has no infinity
 
 
 @dataclass
@@ -26,6 +32,13 @@ class Speaker:
     engine: Engine
     codec: TextCodec
     known: list[int] = field(default_factory=list)  # the ids in the engine's cache
+
+
+class Guiding(Protocol):
+    def allowed(self) -> NDArray[np.bool_] | None: ...
+
+    def accept(self, token: int) -> bool:
+        """Returns whether the reply is complete."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,21 @@ class Ask:
     stop_words: Sequence[str] = ()
     trim: bool = True  # drop the whitespace that opens the reply
     reuse: bool = True
+    guide: Callable[[], Guiding] | None = None
+    pieces: Sequence[bytes] = ()  # what each id prints, in place of the codec's
+    likeliest: int | None = None  # note each token's chance, and those of so many others
+
+
+@dataclass(frozen=True)
+class Chance:
+    piece: bytes
+    logprob: float
+
+
+@dataclass(frozen=True)
+class Chosen:
+    taken: Chance
+    likeliest: list[Chance]
 
 
 @dataclass
@@ -46,6 +74,7 @@ class Reply:
     reused_tokens: int = 0
     first_token_seconds: float = 0
     decode_seconds: float = 0
+    chosen: list[Chosen] = field(default_factory=list)
 
 
 def load_speaker(path: str, wanted: EngineOptions, timing: bool = False) -> Speaker:
@@ -93,7 +122,8 @@ def reply_steps(speaker: Speaker, ask: Ask, reply: Reply) -> Iterator[str]:
     known, unread, speaker.known = unread[: reply.reused_tokens], unread[reply.reused_tokens :], []
     engine.rewind(len(known))
     most = min(ask.most_tokens or engine.context, engine.context - len(ask.prompt))
-    choose, held = sampler(ask.sampling), ""
+    choose, held = sampler(ask.sampling, ask.prompt), ""
+    guide, pieces = ask.guide() if ask.guide else None, ask.pieces or codec.pieces
     decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
 
     certain = ""
@@ -111,26 +141,34 @@ def reply_steps(speaker: Speaker, ask: Ask, reply: Reply) -> Iterator[str]:
         known, unread = known + unread[:piece], unread[piece:]
         if unread:
             continue
-        # Rows beyond the vocabulary are padding.
-        unread = [token := choose(logits[: len(codec.pieces)])]
+        logits = logits[: len(pieces)]  # further rows are padding
+        allowed = guide.allowed() if guide else None
+        token = choose(logits if allowed is None else np.where(allowed, logits, -np.inf))
+        unread, ends = [token], token in codec.stops
+        if ask.likeliest is not None and not ends:
+            reply.chosen.append(_chosen(logits, token, ask.likeliest, pieces))
         reply.tokens += 1
         seconds = time.perf_counter() - started
         reply.first_token_seconds = reply.first_token_seconds or seconds
         reply.decode_seconds = seconds - reply.first_token_seconds
 
-        held += "" if token in codec.stops else decode(codec.pieces[token])
+        held += "" if ends else decode(pieces[token])
         held = held.lstrip() if ask.trim and not reply.text else held
         if stops := [at for word in ask.stop_words if (at := held.find(word)) >= 0]:
             held, reply.finish = held[: min(stops)], "stop"
-        elif token in codec.stops:
+        elif ends or (guide and guide.accept(token)):
             reply.finish = "stop"
         elif reply.tokens == most:
             reply.finish = "length"
-        certain = held[: _certain(held, ask.stop_words if reply.finish == "cancelled" else ())]
+        certain = before_any(held, ask.stop_words if reply.finish == "cancelled" else ())
         reply.text, held = reply.text + certain, held[len(certain) :]
 
 
-def _certain(text: str, stop_words: Sequence[str]) -> int:
-    """How much of it cannot be the start of a stop word."""
-    starts = (i for i in range(len(text)) if any(w.startswith(text[i:]) for w in stop_words))
-    return next(starts, len(text))
+def _chosen(logits: Logits, token: int, count: int, pieces: Sequence[bytes]) -> Chosen:
+    """The model's own chances, before any penalty, temperature or grammar."""
+    shifted = logits - logits.max()
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), LEAST_LOGPROB)
+    best = np.argpartition(-logprobs, count)[:count]
+    ids = [token, *best[np.argsort(-logprobs[best])]]
+    taken, *likeliest = (Chance(pieces[index], float(logprobs[index])) for index in ids)
+    return Chosen(taken, likeliest)

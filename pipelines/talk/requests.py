@@ -3,32 +3,36 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+)
 from pydantic_core import from_json
 
-from converters.errors import InputError
-from pipelines.talk.prompts import chat_ids, chat_stop_words, text_ids
-from pipelines.talk.replies import Ask, Speaker
-from pipelines.talk.sampling import SamplerOptions
-
-# These do not change the answer. The last three are Open WebUI's.
+# These do not change the answer here: OpenAI's, Open WebUI's, Ollama's and llama-server's.
 IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-    *("prompt_cache_retention", "parallel_tool_calls", "chat_id", "session_id", "id"),
+    *("prompt_cache_retention", "reasoning_effort", "verbosity", "prediction"),
+    *("chat_id", "session_id", "id", "keep_alive", "num_ctx", "num_keep", "num_batch"),
+    *("num_gpu", "num_thread", "use_mmap", "use_mlock", "cache_prompt"),
 )
-# These would, unless they have one of these values.
+# These would, unless they have one of these values. Each kind of request may know some itself.
 NEUTRAL: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("n", "best_of", "repeat_penalty", "repetition_penalty"), (1,)),
     **dict.fromkeys(("tools", "functions"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("logprobs", "echo"), (False,)),
+    "parallel_tool_calls": (True, False),
+    "best_of": (1,),
+    "echo": (False,),
     "top_logprobs": (0,),
-    "logit_bias": ({},),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "suffix": ("",),
 }
 COMPLETION_TOKENS = 16  # OpenAI's default
+MOST_CHOICES, MOST_LOGPROBS, MOST_TOOLS = 16, 20, 128
 
 
 class ApiError(Exception):
@@ -60,14 +64,74 @@ def _listed(stop: object) -> object:
     return [stop] if isinstance(stop, str) else stop
 
 
+def _decoded(arguments: object) -> object:
+    return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+
+
+def _without_nulls(keys: object) -> object:
+    return {k: v for k, v in keys.items() if v is not None} if isinstance(keys, dict) else keys
+
+
+def _sound_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """As far as we read it ourselves. llguidance checks the rest."""
+    if not isinstance(schema.get("properties", {}), dict):
+        raise ValueError("properties must be an object")
+    if not isinstance(schema.get("required", []), list):
+        raise ValueError("required must be a list")
+    return schema
+
+
+Object = dict[str, Any]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+Lenient = BeforeValidator(_without_nulls)
+
+
+class Called(BaseModel, strict=True):
+    name: str
+    arguments: Annotated[Object, BeforeValidator(_decoded)] = {}
+
+
+class ToolCall(BaseModel, strict=True):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+
 class Message(BaseModel, strict=True):
     role: Annotated[
-        Literal["system", "developer", "user", "assistant"],
+        Literal["system", "developer", "user", "assistant", "tool"],
         AfterValidator(lambda role: role.replace("developer", "system")),
     ]
-    content: Annotated[str, BeforeValidator(_joined)]
-    tool_calls: list[Any] | None = Field(None, max_length=0)
+    content: Annotated[str | None, BeforeValidator(_joined)] = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
     function_call: None = None
+
+
+class Function(BaseModel, strict=True):
+    name: ToolName
+    description: str = ""
+    parameters: Annotated[Object, AfterValidator(_sound_schema)] = Field(
+        default_factory=lambda: {"type": "object", "properties": {}}
+    )
+
+
+class Tool(BaseModel, strict=True):
+    type: Literal["function"]
+    function: Annotated[Function, Lenient]
+
+
+class JsonSchema(BaseModel, strict=True):
+    definition: Object = Field(alias="schema")
+    enforced: bool = Field(False, alias="strict")
+
+
+class ResponseFormat(BaseModel, strict=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Annotated[JsonSchema | None, Lenient] = None
 
 
 class StreamOptions(BaseModel, strict=True):
@@ -78,27 +142,44 @@ class ApiRequest(BaseModel, strict=True, extra="forbid"):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     stop: Annotated[
         list[Annotated[str, Field(max_length=256)]], BeforeValidator(_listed), Field(max_length=16)
     ] = []
+    response_format: ResponseFormat = ResponseFormat(type="text")
     temperature: float = Field(1, ge=0, le=2)
     top_k: int = Field(0, ge=-1)
     top_p: float = Field(1, ge=0, le=1)
     min_p: float = Field(0, ge=0, le=1)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float = Field(1, ge=0.01, le=2)
+    repeat_penalty: float = Field(1, ge=0, le=2)
+    repeat_last_n: int | None = Field(None, ge=-1)
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = {}
     seed: int | None = None
 
 
 class ChatRequest(ApiRequest):
     messages: list[Message] = Field(min_length=1)
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+    chat_template_kwargs: Object = {}
 
 
 class TextRequest(ApiRequest):
     prompt: Annotated[str, BeforeValidator(_only_one)]
     max_tokens: int | None = Field(COMPLETION_TOKENS, ge=1)
+    logprobs: Annotated[
+        int | None, BeforeValidator(lambda count: None if count is False else count)
+    ] = Field(None, ge=0, le=MOST_LOGPROBS)
 
 
 def parsed(kind: type[ApiRequest], body: bytes) -> ApiRequest:
@@ -109,52 +190,17 @@ def parsed(kind: type[ApiRequest], body: bytes) -> ApiRequest:
     if not isinstance(values, dict):
         raise ApiError(400, "The body must be a JSON object.")
     given = {k: v for k, v in values.items() if v is not None and k not in IGNORED}
-    for key in sorted(given.keys() & NEUTRAL):
-        value, allowed = given.pop(key), NEUTRAL[key]
-        # `logprobs: 0` asks for something, though it equals False.
-        if value not in allowed or (allowed[0] is False and value is not False):
+    for key in sorted(given.keys() & NEUTRAL.keys() - kind.model_fields.keys()):
+        if given.pop(key) not in (allowed := NEUTRAL[key]):
             message = f"{key} is supported only as {json.dumps(allowed[0])}."
             raise ApiError(400, message, key, "unsupported_parameter")
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))[:100]
+        # The alternatives of a union are no place in the body.
+        where = ".".join(str(key) for key in first["loc"] if "[" not in str(key))[:100]
         if first["type"] == "extra_forbidden":
             message = f"{where} is not supported."
             raise ApiError(400, message, where, "unsupported_parameter") from None
         raise ApiError(400, f"{where}: {first['msg']}.", where, "invalid_value") from None
-
-
-def to_ask(request: ApiRequest, speaker: Speaker) -> Ask:
-    codec, words = speaker.codec, list(filter(None, request.stop))
-    chats = isinstance(request, ChatRequest)
-    key = "messages" if chats else "prompt"
-    given = request.model_dump(include={key})[key]
-    texts = [message["content"] for message in given] if chats else [given]
-    too_long = ApiError(
-        400,
-        f"The prompt does not fit in the context of {speaker.engine.context} tokens. Shorten it.",
-        key,
-        "context_length_exceeded",
-    )
-    # Spares the tokenizer a text that cannot fit.
-    longest = max(map(len, codec.pieces))
-    if sum(1 + len(text) // longest for text in texts) > speaker.engine.context:
-        raise too_long
-    try:
-        if chats:
-            ids = chat_ids(codec, [{"role": m["role"], "content": m["content"]} for m in given])
-            words += chat_stop_words(codec)
-        else:
-            ids = text_ids(codec, given)
-    except InputError as error:
-        raise ApiError(400, str(error), key) from None
-    if len(ids) >= speaker.engine.context:
-        raise too_long
-    if not ids:
-        raise ApiError(400, "The prompt is empty.", key)
-    sampling = SamplerOptions(**request.model_dump(include=set(vars(SamplerOptions()))))
-    most = request.max_completion_tokens or request.max_tokens
-    # A cache that another request filled rounds differently, which a seed must not show.
-    return Ask(ids, sampling, most, words, trim=chats, reuse=request.seed is None)

@@ -1,8 +1,8 @@
 """Choosing the next token. One way for all engines, so that an option means the same on each."""
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,20 +21,31 @@ class SamplerOptions:
     min_p: float = 0
     presence_penalty: float = 0
     frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    reach: int | None = None  # of that, in tokens of the prompt and the reply; None: all
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
 
 
-def sampler(how: SamplerOptions) -> Callable[[Logits], int]:
+def sampler(how: SamplerOptions, prompt: Sequence[int] = ()) -> Callable[[Logits], int]:
     """For one reply. The options apply in the order in which they are read here."""
     random = np.random.default_rng(None if how.seed is None else how.seed % 2**64)
     counts: Counter[int] = Counter()
+    history = deque(prompt, how.reach)
 
     def choose(logits: Logits) -> int:
+        if how.logit_bias:
+            logits = logits.copy()
+            logits[list(how.logit_bias)] += np.fromiter(how.logit_bias.values(), np.float32)
+        if history and how.repetition_penalty != 1:
+            logits, seen, penalty = logits.copy(), list(set(history)), how.repetition_penalty
+            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
         if counts and (how.presence_penalty or how.frequency_penalty):
             logits, times = logits.copy(), np.fromiter(counts.values(), np.float32)
             logits[list(counts)] -= how.presence_penalty + how.frequency_penalty * times
         token = _draw(logits, how, random) if how.temperature > 1e-5 else int(logits.argmax())
         counts[token] += 1
+        history.append(token)
         return token
 
     return choose

@@ -26,9 +26,8 @@ from converters.errors import InputError
 from pipelines.progress import say
 from pipelines.talk import responses
 from pipelines.talk.callers import Callers, refusal
-from pipelines.talk.replies import Ask, Reply
 from pipelines.talk.requests import ApiError, ApiRequest, ChatRequest, TextRequest, parsed
-from pipelines.talk.worker import ENGINE_DIED, EngineLine, relay
+from pipelines.talk.worker import ACCEPTED, ENGINE_DIED, EngineLine, relay
 
 LARGEST_BODY = 2 << 20
 CLIENT_GONE = 499
@@ -186,14 +185,14 @@ async def _answer(service: Service, http: fastapi.Request, request: ApiRequest) 
             yield report
 
     # The status line waits until the engine has accepted the prompt.
-    ask = await anext(rest := events(), None)
-    if isinstance(ask, Ask) and request.stream:
-        chunks = responses.chunks(request, service.name, ask, rest)
+    first = await anext(rest := events(), None)
+    if first == ACCEPTED and request.stream:
+        chunks = responses.chunks(request, service.name, rest)
         headers = {"Cache-Control": "no-cache"}
         return StreamingResponse(chunks, headers=headers, media_type="text/event-stream")
-    last = [ask, *[report async for report in rest]][-1]
-    if isinstance(ask, Ask) and isinstance(last, Reply):
-        return JSONResponse(responses.whole(request, service.name, ask, last))
+    *deltas, last = [report async for report in rest] or [first]
+    if isinstance(last, responses.Usage):
+        return JSONResponse(responses.whole(request, service.name, deltas, last))
     raise last if isinstance(last, ApiError) else ClientDisconnect()
 
 

@@ -1,12 +1,13 @@
 """The server's engine, in a child process: onnxruntime-genai never lets another thread run.
 
-It is sent a request. Back come the Ask, the text and the Reply, or at any point an ApiError; and
-last None. Each is answered with whether the request is cancelled.
+It is sent a request. Back come ACCEPTED, the Deltas and the Usage, or at any point an ApiError;
+and last None. Each is answered with whether the request is cancelled.
 """
 
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from converters import child
@@ -14,11 +15,16 @@ from converters.child import summary
 from converters.errors import InputError
 from converters.running.engine import EngineOptions
 from pipelines.progress import say
+from pipelines.talk.dialects import read_calls
+from pipelines.talk.orders import Host, Order, blamed_on, order_of
+from pipelines.talk.parts import Parts, parts_of
 from pipelines.talk.replies import Reply, Speaker, load_speaker, reply_steps
-from pipelines.talk.requests import ApiError, ApiRequest, to_ask
+from pipelines.talk.requests import ApiError, ApiRequest
+from pipelines.talk.responses import Delta, Usage
 
 # Each write wakes the client, which takes a core from the engine if they share a machine.
 SECONDS_BETWEEN_WRITES = 0.1
+ACCEPTED = "accepted"
 ENGINE_DIED = "The engine's process died, as when memory runs out. Try a lower --max-length."
 
 EngineLine = Callable[[Any], Any]
@@ -63,10 +69,12 @@ def load_and_answer(artifact: str, wanted: EngineOptions) -> Answers:
 
 
 def answer_requests(speaker: Speaker) -> Answers:
+    host = Host(speaker)
     while True:
         request = yield None
         try:
-            yield from _answer(speaker, request)
+            with blamed_on("response_format"):  # a grammar may grow past its limits on the way
+                yield from _answer(host, request)
         except ApiError as error:
             yield error
         except Exception as error:  # each engine has its own types
@@ -74,16 +82,40 @@ def answer_requests(speaker: Speaker) -> Answers:
             yield ApiError(500, "The engine failed. The server's log has the cause.")
 
 
-def _answer(speaker: Speaker, request: ApiRequest) -> Answers:
-    ask, reply, unsent, due = to_ask(request, speaker), Reply(), "", 0.0
-    if (yield ask):
+def _answer(host: Host, request: ApiRequest) -> Answers:
+    order, replies = order_of(request, host), [Reply() for _ in range(request.n)]
+    if (yield ACCEPTED):
         return
-    for text in reply_steps(speaker, ask, reply):
-        unsent += text
-        if time.monotonic() >= due:
-            if (yield unsent):
+    ask = order.ask
+    for index, reply in enumerate(replies):
+        for delta in _deltas(host.speaker, replace(order, ask=ask), index, reply):
+            if (yield delta):
                 return
+        seed = None if ask.sampling.seed is None else ask.sampling.seed + 1
+        ask = replace(ask, sampling=replace(ask.sampling, seed=seed), reuse=True)
+    yield Usage(len(ask.prompt), sum(reply.tokens for reply in replies), replies[0].reused_tokens)
+
+
+def _deltas(speaker: Speaker, order: Order, index: int, reply: Reply) -> Iterator[Delta | str]:
+    """An empty string, where nothing is new, only asks whether to go on."""
+    sent, counted, due = Parts(), 0, 0.0
+
+    def gained(ended: bool) -> Delta:
+        nonlocal sent, counted
+        now = parts_of(order.form, reply.text, ended) if order.form else Parts(content=reply.text)
+        chosen = None if order.ask.likeliest is None else reply.chosen[counted:]
+        content, reasoning = now.content[len(sent.content) :], now.reasoning[len(sent.reasoning) :]
+        sent, counted = now, len(reply.chosen)
+        return Delta(index, content, reasoning, chosen=chosen)
+
+    for _ in reply_steps(speaker, order.ask, reply):
+        if time.monotonic() >= due:
+            delta = gained(ended=False)
+            yield delta if delta.content or delta.reasoning or delta.chosen else ""
             due = time.monotonic() + SECONDS_BETWEEN_WRITES * bool(reply.text)
-            unsent = ""
-    yield unsent
-    yield reply
+    last = replace(gained(ended=True), finish=reply.finish)
+    if sent.calls and order.form and order.form.dialect:
+        last.calls = list(read_calls(order.form.dialect, sent.calls, order.tools))
+        last.content += "" if last.calls else sent.calls
+        last.finish = "tool_calls" if last.calls and reply.finish == "stop" else reply.finish
+    yield last

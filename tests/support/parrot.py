@@ -1,5 +1,7 @@
 """An engine with no model: it says the last message back, a byte at a time, and stops."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from converters.running.codec import Special, TextCodec
@@ -44,4 +46,42 @@ class Parrot:
 
 def parrot(context=512, template=CHATML, before_step=lambda: None):
     engine = Parrot(context, template, before_step)
+    return Speaker(engine, engine.codec)
+
+
+class Actor(Parrot):
+    """It says its `line`, and where it may not, any token, shorter replies being likelier."""
+
+    MARKS = ("[TOOL_CALLS]", "<|tool_call|>")  # special, as in their families
+
+    def __init__(self, template, line):
+        super().__init__(8192, template, None)
+        self.line, self.random, self.prompt = line, np.random.default_rng(0), ""
+        pieces = [*self.codec.pieces, b"<think>", b"\n</parameter>\n", b"", b""]
+        marks = {mark: Special(260 + i, False, False) for i, mark in enumerate(self.MARKS)}
+        self.codec = replace(self.codec, pieces=pieces, specials=self.codec.specials | marks)
+        self.spellings = [piece.decode("latin-1") for piece in pieces[:260]] + list(self.MARKS)
+        self.spellings[START], self.spellings[END] = "<|im_start|>", "<|im_end|>"
+
+    def rewind(self, length):
+        super().rewind(length)
+        self.said = None
+
+    def read(self, ids):
+        self.ids += ids
+        if self.said is None or len(ids) > 1:
+            self.said, self.prompt = "", "".join(self.spellings[token] for token in self.ids)
+        else:
+            self.said += self.spellings[ids[0]]
+        logits = self.random.normal(size=262).astype(np.float32)
+        logits[[*b'"]},', 259]] += 2.5
+        logits[258] -= 20  # a thought of its own would never end
+        rest = (self.line + "<|im_end|>").removeprefix(self.said)
+        fitting = [token for token, text in enumerate(self.spellings) if rest.startswith(text)]
+        logits[fitting[-1]] += 100 * self.line.startswith(self.said)
+        return logits
+
+
+def actor(line, template=CHATML):
+    engine = Actor(template, line)
     return Speaker(engine, engine.codec)

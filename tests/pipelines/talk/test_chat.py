@@ -86,11 +86,22 @@ def test_a_nucleus_of_many_tokens():
 
 @pytest.mark.parametrize(
     ("how", "tokens"),
-    [({"presence_penalty": 1}, [0, 1, 0, 0]), ({"frequency_penalty": 1}, [0, 1, 0, 1])],
+    [
+        ({"presence_penalty": 1}, [0, 1, 0, 0]),
+        ({"frequency_penalty": 1}, [0, 1, 0, 1]),
+        ({"logit_bias": {2: 10}}, [2, 2]),
+    ],
 )
 def test_penalties(how, tokens):
     choose, logits = sampler(SamplerOptions(**how)), np.array([0.5, 0, -9], np.float32)
     assert [choose(logits) for _ in tokens] == tokens
+
+
+@pytest.mark.parametrize(("reach", "tokens"), [(None, [1, 2, 0, 0]), (1, [1, 0, 1]), (0, [0, 0])])
+def test_the_repetition_penalty_counts_the_prompt(reach, tokens):
+    for logits in ([3, 2.5, 2], [-2, -2.5, -3]):
+        choose = sampler(SamplerOptions(repetition_penalty=2, reach=reach), prompt=[0])
+        assert [choose(np.array(logits, np.float32)) for _ in tokens] == tokens
 
 
 def chatted(monkeypatch, capsys, speaker, piped, prompt=None, system=None):
@@ -104,6 +115,13 @@ def test_piped_lines_are_turns_that_reuse_the_cache(monkeypatch, capsys):
     assert printed.out == "one\n二\n"
     assert ", 0 reused" in printed.err
     assert ", 25 reused" in printed.err
+
+
+def test_clear_forgets_and_exit_ends(monkeypatch, capsys):
+    speaker = parrot()
+    printed = chatted(monkeypatch, capsys, speaker, b"one\n/clear\ntwo\n/exit\nthree\n", None, "Hi")
+    held = bytes(token for token in speaker.engine.ids if token < 256)
+    assert (printed.out, b"Hi" in held, b"one" in held) == ("one\ntwo\n", True, False)
 
 
 def test_a_dash_takes_all_of_the_input(monkeypatch, capsys):

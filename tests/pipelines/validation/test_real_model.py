@@ -2,8 +2,12 @@
 
 import dataclasses
 import re
+from functools import partial
+from typing import Literal
 
+import openai
 import pytest
+from pydantic import BaseModel
 
 from converters.export.tensors import pack_bits
 from converters.gguf import blocks, writer
@@ -62,6 +66,26 @@ def test_chat_and_the_server_answer_and_stop(sound, kind):
     assert re.fullmatch(r"\[load .*\]\n\[first token .* decode .*\]\n", result.stderr)
     with serving(load_speaker(sound[0] / kind, EngineOptions())) as (client, _):
         assert ask_both_ways(client, QUESTION) == (result.stdout[:-1], "stop")
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_a_tool_call_its_follow_up_and_a_reply_under_a_schema(sound, kind):
+    class Capital(BaseModel):
+        city: Literal["Rome", "Paris"]
+
+    tools = [openai.pydantic_function_tool(Capital, name="weather")]
+    with serving(load_speaker(sound[0] / kind, EngineOptions())) as (client, _):
+        ask = partial(client.chat.completions.parse, model="any", temperature=0)
+        (choice,) = ask(messages=QUESTION, response_format=Capital).choices
+        assert choice.message.parsed == Capital(city="Paris")
+        forced = {"tool_choice": "required", "parallel_tool_calls": False}
+        called = ask(messages=QUESTION, tools=tools, **forced).choices[0].message
+        (call,) = called.tool_calls
+        assert call.function.parsed_arguments == Capital(city="Paris")
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Paris has 21 degrees."}
+        options = {"model": "any", "temperature": 0, "max_tokens": 24, "tools": tools}
+        reply = client.chat.completions.create(messages=[*QUESTION, called, result], **options)
+    assert "Paris" in reply.choices[0].message.content
 
 
 def swap_nibbles(monkeypatch):

@@ -1,0 +1,55 @@
+"""The parts of a chat reply: its reasoning, its answer, and its calls of tools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipelines.talk.dialects import Dialect, calls_start
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Form:
+    thinking: bool = False  # the prompt has opened a thought
+    dialect: Dialect | None = None  # where tools may be called
+
+
+@dataclass(frozen=True)
+class Parts:
+    """As the reply goes on, each only grows."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: str = ""
+
+
+def thought_and_answer(form: Form, text: str) -> tuple[str, str | None]:
+    """No answer while the thought is open."""
+    text = text.lstrip()
+    if not form.thinking and not text.startswith(THINK):
+        return "", text
+    thought, closed, answer = text.removeprefix(THINK).partition(END_THINK)
+    return thought.lstrip(), answer.lstrip() if closed else None
+
+
+def parts_of(form: Form, text: str, ended: bool) -> Parts:
+    """Until it has `ended`, what may turn out to be the start of a mark is held back."""
+    if not ended and THINK.startswith(text.lstrip()):
+        return Parts()
+    thought, answer = thought_and_answer(form, text)
+    if answer is None:
+        return Parts(before_any(thought, [] if ended else [END_THINK]).rstrip())
+    if not (dialect := form.dialect):
+        return Parts(thought.rstrip(), answer)
+    if (at := calls_start(dialect, answer)) is not None:
+        return Parts(thought.rstrip(), answer[:at].rstrip(), answer[at:])
+    if not ended and (dialect.anywhere or dialect.trigger.startswith(answer)):
+        answer = before_any(answer, [dialect.trigger]).rstrip()
+    return Parts(thought.rstrip(), answer)
+
+
+def before_any(text: str, words: Sequence[str]) -> str:
+    """Without an end that could be the start of one of them."""
+    nearest = max(0, len(text) - max(map(len, words), default=0))
+    starts = (i for i in range(nearest, len(text)) if any(w.startswith(text[i:]) for w in words))
+    return text[: next(starts, len(text))]
