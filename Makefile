@@ -2,7 +2,7 @@ PYTHON ?= python3
 recipe ?= smollm2-135m
 texts ?= ../shared/text
 model ?= 135M
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # On Linux, pip's usual torch brings gigabytes of CUDA. With torch=cpu it also sees the CPU build,
 # whose version sorts higher.
 PIP_FLAGS := $(if $(filter cpu,$(torch)),--find-links https://download.pytorch.org/whl/cpu/torch/)
@@ -74,8 +74,8 @@ help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 24
 
 .venv/.installed: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install $(PIP_FLAGS) --editable '.[dev]'
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(PIP_FLAGS) --editable '.[dev]'
 	@touch $@
 
 .venv/.bench: .venv/.installed

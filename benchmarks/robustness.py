@@ -60,7 +60,7 @@ def killed_builds(source: Path) -> dict[str, bool]:
         yaml.safe_dump({"source": str(source), "calibration": calibration, "targets": TARGETS})
     )
     places = ("--output", work / "out", "--cache", work / "cache")
-    command = (sys.executable, "-m", "pipelines", "build", recipe, "--no-validate", *places)
+    command = (sys.executable, "-m", "quantkiln", "build", recipe, "--no-validate", *places)
     seconds, expected = run(*command).seconds, artifacts(work / "out")
     draw = random.Random(0)
     rows: list[tuple[object, ...]] = []
@@ -97,7 +97,7 @@ def refusals(source: Path) -> dict[str, bool]:
         shutil.rmtree(folder, ignore_errors=True)
         spoil(shutil.copytree(source, folder))
         changes = ("--source", folder, "--set", "targets.gguf.size=1MB", "--output", folder / "out")
-        command = (sys.executable, "-m", "pipelines", "build", FOLDER / "recipe.yaml", *changes)
+        command = (sys.executable, "-m", "quantkiln", "build", FOLDER / "recipe.yaml", *changes)
         seconds = run(*command, statuses=(2,)).seconds
         goals[f"Refusing {name}: {seconds:.1f} s < 5"] = seconds < 5
     return goals

@@ -61,7 +61,7 @@ def llama_cpp(program: str, *arguments: object) -> Run:
 
 
 def quantkiln(*arguments: object, cache: Path) -> Run:
-    return run(sys.executable, "-m", "pipelines", *arguments, "--cache", cache, statuses=(0, 1))
+    return run(sys.executable, "-m", "quantkiln", *arguments, "--cache", cache, statuses=(0, 1))
 
 
 def build(folder: Path, recipe: dict[str, Any], *flags: object) -> tuple[dict[str, Any], Run]:

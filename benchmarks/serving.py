@@ -32,7 +32,7 @@ REQUESTS, CLIENTS, QUEUE, MOST_GROWTH = 200, 16, 12, 1.02
 
 @contextmanager
 def served(path: Path) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    command = (sys.executable, "-m", "pipelines", "serve", path, "--port=0", f"--queue={QUEUE}")
+    command = (sys.executable, "-m", "quantkiln", "serve", path, "--port=0", f"--queue={QUEUE}")
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]

@@ -21,8 +21,8 @@ from stand_ins.layouts import random_checkpoint
 MODELS = {"135M": "Q4_0", "1.7B": "Q4_K_M", "four-blocks": "Q4_K_M"}
 # What runs the command, the target's key, and the most time as a share of llama.cpp's.
 BUILDS = {
-    "type": ("pipelines", "type", 0.7),
-    "size": ("pipelines", "size", 1.0),
+    "type": ("quantkiln", "type", 0.7),
+    "size": ("quantkiln", "size", 1.0),
     "type-avx2": ("benchmarks.avx2_only", "type", 1.3),
     "size-avx2": ("benchmarks.avx2_only", "size", 1.7),
 }

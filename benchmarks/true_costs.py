@@ -20,7 +20,8 @@ from benchmarks.running import WORK, print_table
 from pipelines.building.calibration import default_windows
 from pipelines.building.mixing import chosen_grids, harm_estimate
 from pipelines.inputs.texts import text_windows
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.planning.trials import search_text
 from pipelines.recipe.reading import load_recipe
 from quantizers.grids.grid import Grid, Quantized, Stored, as_values
@@ -115,7 +116,7 @@ def main() -> None:
         "targets": {"t": {"format": "gguf", "size": wanted.size}},
     }
     _, recipe = load_recipe(keys, None, {})
-    plan = preflight(BuildRequest(recipe, WORK / "true-costs", cache=WORK / "cache", device="cpu"))
+    plan = preflight(recipe, Request(WORK / "true-costs", cache=WORK / "cache", device="cpu"))
     (job,), source = plan.jobs, plan.model.source
     decoder, grids, harm = source.decoder, chosen_grids(plan, job), harm_estimate(plan, job)
     windows = default_windows(plan.model, wanted.samples, plan.calibration_context)

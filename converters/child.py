@@ -17,8 +17,18 @@ from typing import Any, BinaryIO
 
 ROOT = Path(__file__).resolve().parent.parent
 # -P keeps the user's folder, which may be a checkpoint with code in it, off the import path.
-_START = "import sys; sys.path.append(sys.argv[1]); from converters.child import serve; serve()"
+_START = (
+    "import runpy, sys; runpy.run_path(sys.argv[1])['import_own_packages']();"
+    "from converters.child import serve; serve()"
+)
 _PR_SET_PDEATHSIG = 1
+_NO_MEMORY = 0xC0000017
+_WINDOWS_FAULTS = {
+    0xC0000005: "an access violation",
+    0xC000001D: "an illegal instruction",
+    0xC0000409: "an abort",
+    _NO_MEMORY: "a failed allocation",
+}
 
 
 class ChildError(Exception):
@@ -37,7 +47,7 @@ def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Call
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)  # the child may need what we have freed
-    command = [sys.executable, "-P", "-c", _START, str(ROOT), str(os.getpid())]
+    command = [sys.executable, "-P", "-c", _START, str(ROOT / "quantkiln.py"), str(os.getpid())]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log if quiet else None) as child,
@@ -50,7 +60,7 @@ def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Call
                 pickle.dump(unsent.pop() if unsent else value, child.stdin)
                 child.stdin.flush()
                 kind, answer = pickle.load(child.stdout)
-            except (EOFError, pickle.UnpicklingError, BrokenPipeError):
+            except (EOFError, pickle.UnpicklingError, OSError):  # Windows has EINVAL for EPIPE
                 raise _death(child.wait(), log) from None
             if kind == "item":
                 return answer
@@ -60,7 +70,7 @@ def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Call
             yield send
         finally:
             child.kill()
-            with suppress(BrokenPipeError):  # what a dead child did not read
+            with suppress(OSError):  # what a dead child did not read
                 child.stdin.close()  # type: ignore[union-attr]
 
 
@@ -84,9 +94,11 @@ def _death(status: int, log: BinaryIO) -> ChildError:
     log.seek(0)
     last_words = " | ".join(log.read().decode(errors="replace").strip().splitlines()[-3:])[-400:]
     how = (
-        f"exited with status {status}" if status >= 0 else f"died of {signal.Signals(-status).name}"
+        f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
     )
-    kind, hint = (KilledError, ", as when memory runs out") if status == -9 else (ChildError, "")
+    how = f"died of {_WINDOWS_FAULTS[status]}" if status in _WINDOWS_FAULTS else how
+    starved = status in (-9, _NO_MEMORY)
+    kind, hint = (KilledError, ", as when memory runs out") if starved else (ChildError, "")
     return kind(f"the child process {how}{hint}. {last_words}".strip())
 
 

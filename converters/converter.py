@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from converters.export.plan import FilePlan
+from converters.export.plan import FilePlan, grid_name
 from converters.readback.contents import Contents
 from converters.target import Target
 from converters.tokenizer.tokenizer import Tokenizer
@@ -55,6 +55,7 @@ class Costs:
     staging_disk: int = 0  # beside the output, while it is written
     cache_disk: int = 0
     streams: int = 0  # of the calibration text, that its exporter holds
+    cache_dtype: torch.dtype = torch.float16  # of the engine's keys and values
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,9 @@ class Converter(ABC, Generic[AnyTarget]):
     @abstractmethod
     def contents(self, path: Path, source: Source) -> Contents:
         """Of any tool's artifact."""
+
+    def type_name(self, grid: Grid | None) -> str:
+        return grid_name(grid) if grid else "fp16"
 
     def costs(self, decoder: Decoder, target: AnyTarget, size: int, calibrated: bool) -> Costs:
         return Costs(size)

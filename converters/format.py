@@ -7,6 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from converters.extras import require
 from converters.target import Target
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ class Format:
     sign: str  # by which people know its artifacts
     recognises: Callable[[Path], bool]
     weight_files: Callable[[Path], Iterable[Path]]
+    extras: tuple[str, ...] = ()  # of the installation, without which it is refused
+    usual_types: tuple[str, ...] = ()  # that `--to FORMAT` alone makes
     file_name: str = ""  # with {} for the type; none if an artifact is a folder
     library: str | None = None  # the Hub's name for what loads it
     card: str = ""  # how to run it: Jinja, within the model card's template
@@ -36,6 +39,7 @@ class Format:
 
     @property
     def engine(self) -> "type[Engine]":
+        require(f"A model for {self.runs_on}", *self.extras)
         engine: type[Engine] = resolve_name(self.engine_path)
         return engine
 

@@ -36,6 +36,9 @@ class Target(Section):
     max_kld: Limit | None = Field(
         default=None, description="The smallest mix of types with at most this KLD."
     )
+    tensors: dict[str, str] | None = Field(
+        default=None, description="Types for some matrices, such as {head: Q8_0, '0.*': Q6_K}."
+    )
     method: str = DEFAULT_METHOD
     effort: Literal["default", "best"] = Field(
         default="default", description="best also tunes the rounded model against the source."
@@ -78,6 +81,12 @@ class Target(Section):
             raise ValueError(f"effort: best does not go with method: {self.method}; remove one")
         return self
 
+    @model_validator(mode="after")
+    def _can_pin(self) -> Self:
+        if self.tensors and (self.method in self.own_methods or not self.quantized):
+            raise ValueError("tensors needs a quantized target, by one of our own methods")
+        return self
+
     @property
     def tuned(self) -> bool:
         return self.effort == "best" and self.quantized
@@ -89,6 +98,11 @@ class Target(Section):
     @property
     def companion(self) -> str | None:
         return getattr(self, self.companion_key) if self.companion_key else None
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """Of the installation, beyond its format's."""
+        return ()
 
     def exporter_reads_text(self, text_given: bool) -> bool:
         """Whether it takes the calibration text itself, whatever the method does."""

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 import converters  # noqa: F401  (switches usage reporting off before any engine is imported)
 from converters import child
 from converters.powerinfer.library import SETTING
-from pipelines.publish import retries
+from pipelines.publishing import retries
 from pipelines.store.cache import cache_folder
 from tests.support.checkpoints import make_checkpoint
 from tests.support.writable_hub import TOKEN, writable_hub

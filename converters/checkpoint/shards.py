@@ -4,13 +4,12 @@ import json
 import mmap
 import pickle
 import re
-import sys
+import warnings
 import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -35,12 +34,6 @@ STORED_TYPES |= {
     "F8_E5M2": torch.float8_e5m2,
 }
 STORED_TYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
-# Without MAP_NORESERVE, which safetensors does not pass, Linux maps no file larger than its memory.
-_UNRESERVED: dict[str, Any] = (
-    {"flags": mmap.MAP_PRIVATE | 0x4000}
-    if sys.platform == "linux"
-    else {"access": mmap.ACCESS_COPY}
-)
 
 
 @dataclass(frozen=True)
@@ -138,7 +131,8 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
             check_size(f"The header of {path}", length)
         with safe_open(path, framework="np"):  # checks the header
             header = json.loads(file.read(length))
-        data = mmap.mmap(file.fileno(), 0, **_UNRESERVED)
+        # Windows and Linux reserve memory for all of a copy-on-write map, as safetensors makes.
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def tensor(dtype: str, shape: list[int], data_offsets: list[int], **_: object) -> Tensor:
         (start, end), kind = data_offsets, STORED_TYPES.get(dtype, torch.uint8)
@@ -149,7 +143,8 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
         )
         return values[: prod(shape)].view(shape)
 
-    return {name: tensor(**about) for name, about in header.items() if name != "__metadata__"}
+    with warnings.catch_warnings(action="ignore"):  # that torch has no read-only tensors
+        return {name: tensor(**about) for name, about in header.items() if name != "__metadata__"}
 
 
 def _map_pickle(path: Path, resave: str) -> dict[str, Tensor]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from converters.checkpoint.card import Card
 from converters.checkpoint.coded import Coded, decoded
 from converters.checkpoint.sampling import Sampling, read_sampling
 from converters.checkpoint.schemes import read_schemes
@@ -38,6 +39,7 @@ class Source:
     warnings: tuple[str, ...]
     sampling: Sampling
     multimodal: bool = False  # and this is only its language model
+    card: Card = field(default_factory=Card)
 
     def weight(self, name: str) -> Tensor:
         """A tensor or a piece of one. It may be a view of a mapped file: never write to it."""

@@ -14,13 +14,14 @@ from converters.errors import InputError
 from converters.export.context import with_right_context
 from converters.export.plan import FilePlan, substitutions
 from converters.gguf import GgufTarget, publishing, writer
-from converters.gguf.blocks import GRIDS
+from converters.gguf.blocks import GRIDS, TYPE_NAMES
 from converters.gguf.choices import choices, nearest_preset
 from converters.gguf.contents import read_contents
 from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
 from converters.gguf.plan import beyond_architecture, preset_types
 from converters.gguf.vocabulary import add_vocabulary, model_name, pre_tokenizer, stop_keys
 from converters.tokenizer.tokenizer import Tokenizer
+from quantizers.grids.grid import Grid
 from quantizers.model.description import Decoder, Rope
 
 CONTEXT_STEP = 256  # llama.cpp rounds the context that it allocates up to this
@@ -60,6 +61,9 @@ class GgufConverter(Converter[GgufTarget]):
         size, count = writer.file_bytes(source, types), writer.tensor_count(source)
         plan = replace(plan, types=types, size_range=(size, size), tensor_count=count)
         return replace(plan, in_float16=()) if target.type in ("f32", "bf16") else plan
+
+    def type_name(self, grid: Grid | None) -> str:
+        return TYPE_NAMES[grid] if grid else "F16"
 
     def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
         """llama.cpp maps the file, and lays its commonest types out anew."""

@@ -13,10 +13,11 @@ from converters.checkpoint.sampling import Sampling
 from converters.checkpoint.source import Source
 from converters.export.tensors import Bytes, as_float, paired, raw_bytes
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
+from converters.gguf.metadata import add_metadata
 from converters.gguf.network import rope_keys, rope_tables, scalar_keys, size_keys, window_keys
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
-from converters.gguf.vocabulary import add_vocabulary, model_name
+from converters.gguf.vocabulary import add_vocabulary
 from quantizers.grids.grid import Grid, Quantized, Stored, Tensors
 from quantizers.model.description import Decoder
 
@@ -116,7 +117,7 @@ def declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: st
 
 def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
     decoder, graph = source.decoder, source.family.architecture
-    writer.add_name(model_name(source.name, source.tokenizer))
+    add_metadata(writer, source)
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"]
     )

@@ -35,6 +35,8 @@ ONNX = Format(
     sign=GENAI_CONFIG,
     recognises=partial(has_file, GENAI_CONFIG),
     weight_files=partial(Path.glob, pattern="*.onnx*"),
+    extras=("onnx",),
+    usual_types=("int4",),
     library="onnxruntime-genai",
     card=Path(__file__).with_name("card.md").read_text("utf-8"),
     colours=("#6d28d9", "#b9a2fb"),

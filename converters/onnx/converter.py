@@ -5,6 +5,8 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from converters.checkpoint.source import Source
 from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
 from converters.export.context import STALE_CACHE, with_right_context
@@ -59,7 +61,10 @@ class OnnxConverter(Converter[OnnxTarget]):
         """onnxruntime lays quantized weights out anew, and widens float16 ones."""
         stacks = (shape for name, shape in decoder.matrices().items() if decoder.experts_in(name))
         groups = target.quantized * sum(map(prod, stacks)) // (target.group_size or DEFAULT_GROUP)
-        return Costs(int((3 if target.type == "fp16" else 1.35) * size) + QMOE_GROUP_BYTES * groups)
+        memory = int((3 if target.type == "fp16" else 1.35) * size) + QMOE_GROUP_BYTES * groups
+        return Costs(
+            memory, cache_dtype=torch.float32 if target.provider == "cpu" else torch.float16
+        )
 
     def write(self, export: Export[OnnxTarget]) -> dict[str, Any]:
         from converters.onnx.writer import write

@@ -37,6 +37,8 @@ class OpenVinoTarget(Target):
             raise ValueError("NNCF needs a type; give one, or remove method")
         if self.type != "int4" and (self.ratio < 1 or self.all_layers or searching):
             raise ValueError("ratio, all_layers, awq and scale_estimation need type: int4")
+        if self.tensors and self.ratio < 1:
+            raise ValueError("ratio and tensors both choose types; use size in place of ratio")
         if self.type == "int8" and self.group_size not in (None, -1):
             raise ValueError("OpenVINO's int8 has one scale for each row; remove group_size")
         if self.device == "npu" and self.group_size in (16, 32):
@@ -58,6 +60,10 @@ class OpenVinoTarget(Target):
     def by_nncf(self) -> bool:
         return self.method == "nncf" and self.quantized
 
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("nncf",) * self.by_nncf
+
     def exporter_reads_text(self, text_given: bool) -> bool:
         return self.by_nncf and (
             self.awq or self.scale_estimation or (text_given and self.ratio < 1)
@@ -72,6 +78,8 @@ OPENVINO = Format(
     sign=MODEL_FILE,
     recognises=partial(has_file, MODEL_FILE),
     weight_files=partial(Path.glob, pattern="openvino_model.*"),
+    extras=("openvino",),
+    usual_types=("int4",),
     library="openvino",
     card=Path(__file__).with_name("card.md").read_text("utf-8"),
     colours=("#0369a1", "#5cc4f7"),

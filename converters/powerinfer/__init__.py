@@ -62,6 +62,7 @@ POWERINFER = Format(
     sign=GGUF.sign,
     recognises=_recognises,
     weight_files=split_parts,
+    usual_types=("Q4_0",),
     file_name="model-{}.powerinfer.gguf",
     library="powerinfer",
     card=Path(__file__).with_name("card.md").read_text("utf-8"),

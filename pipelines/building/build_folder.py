@@ -50,7 +50,9 @@ def open_folder(plan: Plan, heading: Manifest) -> BuildFolder:
     if not source.perplexity and any(r.passed and not r.earlier_recipe for r in records.values()):
         scored = earlier.source
         heading = heading.changed(
-            source=source.changed(perplexity=scored.perplexity, replies=scored.replies)
+            source=source.changed(
+                perplexity=scored.perplexity, replies=scored.replies, tasks=scored.tasks
+            )
         )
     verdicts = {name: record.passed for name, record in earlier.targets.items() if record.files}
     return BuildFolder(plan, heading.changed(targets=records), owned, verdicts)

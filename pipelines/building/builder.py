@@ -8,6 +8,8 @@ import torch
 
 from converters.child import ChildError, summary
 from converters.errors import gathering
+from converters.tokenizer.tokenizer import Tokenizer
+from converters.tokenizer.turns import takes_system
 from pipelines.building.build_folder import enter, open_folder, whole_record
 from pipelines.building.overflow import check_finite, check_range, largest_values
 from pipelines.building.records import failed, made, reusable, validated
@@ -23,8 +25,8 @@ from pipelines.store.cache import cached_json
 from pipelines.store.hashes import versions
 from pipelines.store.manifest import Manifest, Record, Scores, SourceRecord
 from pipelines.store.output import staging
-from pipelines.validation.artifact import prompts_for
-from pipelines.validation.reference import Reference, source_reference
+from pipelines.validation.artifact import prompts_for, whole_reference
+from pipelines.validation.reference import Reference
 from pipelines.validation.samples import source_replies
 
 # torch and OpenVINO report a lack of memory or disk as a RuntimeError.
@@ -89,23 +91,36 @@ def check_values(plan: Plan) -> None:
 
 def reference_of(plan: Plan) -> Reference | None:
     text = plan.scoring_text
-    return source_reference(plan.model, text) if text else None
+    return whole_reference(plan.model, text, plan.recipe.validation) if text else None
 
 
 def heading(plan: Plan, reference: Reference | None) -> Manifest:
     """All of the manifest but its targets."""
-    model, source = plan.model, plan.model.source
+    model, source, card = plan.model, plan.model.source, plan.model.source.card
     record = SourceRecord(
         **dict(model.origin),
         name=source.name,
         fingerprint=model.fingerprint,
         chats=source.tokenizer.chats,
         licence=licence_terms(model.folders),
+        description=card.description,
+        languages=list(card.languages),
+        datasets=list(card.datasets),
+        tags=list(card.tags),
+        prompt_format=_prompt_format(source.tokenizer),
         perplexity=reference.perplexity if reference else None,
+        tasks=reference.tasks.of_source if reference and reference.tasks else {},
         replies=source_replies(model, prompts_for(reference) if reference else []),
         warnings=plan.warnings,
     )
     return Manifest(schema=1, source=record, recipe=plan.recipe, versions=versions())
+
+
+def _prompt_format(tokenizer: Tokenizer) -> str:
+    if not tokenizer.chats:
+        return ""
+    system = [{"role": "system", "content": "{system_prompt}"}] * takes_system(tokenizer.chat)
+    return tokenizer.chat([*system, {"role": "user", "content": "{prompt}"}])
 
 
 def build_target(

@@ -16,6 +16,7 @@ from pipelines.building.mixing import chosen_grids
 from pipelines.building.search import kld_limit, searched_grids
 from pipelines.building.writing import write_target
 from pipelines.inputs.companions import companion_hashes
+from pipelines.planning.estimates import running_memory
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.store.cache import cached_json, remembered_hash
@@ -73,6 +74,7 @@ def made(plan: Plan, job: Job, staged: Path) -> Record:
         path=artifact.path.relative_to(staged.parent).as_posix(),
         weight_bytes=written,
         build_seconds=round(time.monotonic() - started, 1),
+        memory_bytes=running_memory(plan, job, written),
         inputs_sha256=inputs,
         calibration=used.changed(device=model.device.type) if used else None,
         warnings=list(job.file.warnings),
@@ -89,7 +91,7 @@ def validated(plan: Plan, job: Job, folder: Path, files: Hashes, reference: Refe
     library, settings = job.converter.engine_inputs()
     # Speed and the engine's kernels belong to the machine, and a cache may serve several.
     machine = (platform.node(), torch.get_num_threads(), library and file_hash(library), settings)
-    source = (model.fingerprint, model.tokenizer_digest, reference.text.windows)
+    source = (model.fingerprint, model.tokenizer_digest, reference.text.windows, reference.tasks)
     scores = cached_json(
         model.cache,
         "validation",
@@ -114,7 +116,13 @@ def _inputs(plan: Plan, job: Job) -> str:
     if trials and job.target.tuned:
         text = (text, trials.windows, plan.further_windows)
     licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
-    source = (model.fingerprint, model.tokenizer_digest, model.source.name, licences)
+    source = (
+        model.fingerprint,
+        model.tokenizer_digest,
+        model.source.name,
+        licences,
+        model.source.card,
+    )
     further = (companion_hashes(job.companion, model.cache), job.method and job.method.transforms)
     return digest(source, model.source.sampling, job.target, text, further, whole_version())
 

@@ -2,12 +2,10 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from converters.errors import InputError, gathering
 from pipelines.cli.options import BUILD_OPTIONS, with_options
 from pipelines.cli.process import FAILED, plain_errors
 
@@ -38,7 +36,10 @@ def plan(as_json: bool, **options: Any) -> None:
 )
 @plain_errors()
 def build(summary: TextIO | None, **options: Any) -> None:
-    """Build and validate the targets of each RECIPE, a path or a shipped recipe's name."""
+    """Build and validate the targets of each RECIPE, a path or a shipped recipe's name.
+
+    With --to, each argument is a model: quantkiln build OWNER/NAME --to gguf:Q4_K_M --to onnx
+    """
     plans, failed = planned_recipes(**options), False
     from pipelines.report.privacy import without_paths
     from pipelines.report.scorecard import as_markdown, markdown_scorecard, scorecard
@@ -46,44 +47,21 @@ def build(summary: TextIO | None, **options: Any) -> None:
 
     for name, manifest in run_builds(plans, options["ray"]):
         built = {job.name: manifest.targets[job.name] for job in plans[name].jobs}
-        perplexity = manifest.source.perplexity
-        click.echo(f"\n{name}, in {plans[name].output}\n\n{scorecard(perplexity, built)}")
+        click.echo(f"\n{name}, in {plans[name].output}\n\n{scorecard(manifest.source, built)}")
         if summary:
-            public = without_paths(manifest.changed(targets=built)).targets
-            card = markdown_scorecard(perplexity, public)
+            public = without_paths(manifest.changed(targets=built))
+            card = markdown_scorecard(public.source, public.targets)
             print(f"## {as_markdown(name)}\n\n{card}\n", file=summary)
         failed |= any(record.passed is False for record in built.values())
     sys.exit(FAILED if failed else 0)
 
 
 def planned_recipes(
-    recipes: tuple[str, ...],
-    output: str | None,
-    source: str | None,
-    changes: tuple[str, ...],
-    no_validate: bool,
-    baseline: str | None,
-    **request_fields: Any,
+    recipes: tuple[str, ...], changes: tuple[str, ...], no_validate: bool, **options: Any
 ) -> dict[str, "Plan"]:
-    """All of them before any work, so that the last one's mistake does not wait for the first."""
-    from pipelines.recipe.reading import load_recipe, parse_override
+    from pipelines.planning.recipes import plans_of
+    from pipelines.planning.request import Request
+    from pipelines.recipe.reading import parse_override
 
-    overrides, found = dict(map(parse_override, changes)), {}
-    with gathering() as noting:
-        for given in recipes:
-            with noting():
-                name, recipe = load_recipe(given, source, overrides)
-                if name in found:
-                    raise InputError(
-                        f"Two recipes are called {name}, one folder. Build them apart."
-                    )
-                from pipelines.planning.preflight import BuildRequest, preflight
-
-                alone = output and len(recipes) == 1
-                folder = Path(output or "artifacts", "" if alone else name)
-                earlier = baseline and Path(baseline, "" if len(recipes) == 1 else name)
-                request = BuildRequest(
-                    recipe, folder, validate=not no_validate, baseline=earlier, **request_fields
-                )
-                found[name] = preflight(request)
-    return found
+    overrides = dict(map(parse_override, changes))
+    return plans_of(recipes, Request(**options, overrides=overrides, validate=not no_validate))

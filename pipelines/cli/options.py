@@ -16,6 +16,13 @@ cache_option = click.option(
 
 BUILD_OPTIONS = (
     click.argument("recipes", metavar="RECIPE...", nargs=-1, required=True),
+    click.option(
+        "--to",
+        metavar="FORMAT[:TYPE|:SIZE]",
+        multiple=True,
+        help="Take a model in place of a recipe, and make this of it; repeatable.",
+    ),
+    click.option("--name", metavar="NAME", help="What the files and the card call the model."),
     click.option("--output", metavar="DIR", help="Where to build.  [default: artifacts/<recipe>]"),
     click.option("--source", metavar="ID_OR_DIR", help="Use this model in place of the recipe's."),
     click.option("--only", metavar="TARGET", multiple=True, help="Just this target; repeatable."),

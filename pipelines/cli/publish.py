@@ -1,7 +1,5 @@
 """`quantkiln publish`."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import click
@@ -26,7 +24,6 @@ def publish(
     build_dir: str, only: tuple[str, ...], replace: bool, dry_run: bool, **keys: Any
 ) -> None:
     """Put the targets of BUILD_DIR on the Hugging Face Hub, if they passed and are unchanged."""
-    from pipelines.publish.command import run_publish
+    from pipelines.publishing.command import run_publish
 
-    given = {key: value for key, value in keys.items() if value not in (None, False)}
-    run_publish(Path(os.path.expanduser(build_dir)), only, given, replace, dry_run)
+    run_publish(build_dir, only, keys, replace, dry_run)

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from converters.errors import InputError
+from converters.extras import require
 from pipelines.cli.options import ENGINE_OPTIONS, with_options
 from pipelines.cli.process import plain_errors
 
@@ -38,6 +39,7 @@ def serve(
     queue: int,
 ) -> None:
     """Serve ARTIFACT, a target's folder or a .gguf file, over the OpenAI API."""
+    require("The server", "serve")
     from converters.running.engine import EngineOptions
     from pipelines.talk.callers import allowed_callers
     from pipelines.talk.server import Service, reserve, run_server

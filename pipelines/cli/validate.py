@@ -1,9 +1,7 @@
 """`quantkiln validate`."""
 
 import json
-import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -33,6 +31,14 @@ from pipelines.cli.process import FAILED, plain_errors
     type=click.Choice(["default", "f32"]),
     help="f32 turns off OpenVINO's reduced precision.",
 )
+@click.option(
+    "--task",
+    "tasks",
+    metavar="NAME_OR_FILE",
+    multiple=True,
+    help="Of lm-evaluation-harness; repeatable.",
+)
+@click.option("--task-samples", type=int, help="Questions from each task.  [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print every figure and check as JSON.")
 @cache_option
 @plain_errors()
@@ -46,23 +52,11 @@ def validate(
     **keys: Any,
 ) -> None:
     """Score each ARTIFACT, a target's folder or a .gguf file made by any tool, on its engine."""
-    from pipelines.recipe.addresses import locate
-    from pipelines.recipe.reading import checked
-    from pipelines.recipe.sections import SourceSettings, Validation
-
-    given = {key: value for key, value in keys.items() if value is not None}
-    if "text" in given:
-        given["text"] = os.path.expanduser(given["text"])
-    wanted = checked(Validation, given, "validate", {})
     from pipelines.report.scorecard import scorecard
     from pipelines.validation.command import run_validation
 
-    places = {"path": locate(source, Path()), "adapter": adapter and locate(adapter, Path())}
-    model = checked(SourceSettings, places | {"chat_template": chat_template}, "validate", {})
-    origin, perplexity, targets = run_validation(artifacts, model, wanted, cache)
-    results = {
-        "source": origin.plain() | {"perplexity": perplexity},
-        "targets": {name: record.plain() for name, record in targets.items()},
-    }
-    click.echo(json.dumps(results, indent=2) if as_json else scorecard(perplexity, targets))
-    sys.exit(0 if all(record.passed for record in targets.values()) else FAILED)
+    places = {"path": source, "adapter": adapter, "chat_template": chat_template}
+    found = run_validation(artifacts, places, keys, cache)
+    table = scorecard(found.source, found.targets)
+    click.echo(json.dumps(found.plain(), indent=2) if as_json else table)
+    sys.exit(0 if all(record.passed for record in found.targets.values()) else FAILED)

@@ -4,18 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
-from converters.checkpoint.licence import ADAPTERS, CARD
-from converters.errors import InputError
-from converters.files import read_text
+from converters.checkpoint.licence import ADAPTERS
+from pipelines.inputs.readme import read_readme
 
 KEYS = ("license", "license_name", "license_link")
 # Beside those, where there is an adapter or a list of licences: the names in each card.
 DECLARED = ("model_license", "adapter_license")
 # These let a derived work have stricter terms. Each asks no more than the next.
 PERMISSIVE = ("cc0-1.0", "unlicense", "mit", "bsd-2-clause", "bsd-3-clause", "apache-2.0")
-LONGEST_FRONT_MATTER = 1 << 17
 
 Terms = dict[str, str]
 
@@ -48,18 +44,6 @@ def _name(terms: Terms) -> str:
 
 
 def _declared(folder: Path) -> list[Terms]:
-    try:
-        text = read_text(folder / CARD, LONGEST_FRONT_MATTER)
-        front = re.match(r"\s*---[ \t]*\n(.*?)\n---[ \t]*$", text, re.DOTALL | re.MULTILINE)
-        # Nodes, not values: nothing is constructed, and no alias is expanded.
-        root = yaml.compose(front[1] if front else "", yaml.SafeLoader)
-    except (InputError, RecursionError, yaml.YAMLError):
-        return []  # the published card then says that none is declared
-    found = {}
-    for key, node in root.value if isinstance(root, yaml.MappingNode) else ():
-        nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        texts = [n.value for n in nodes if n.tag.endswith(":str") and isinstance(n.value, str)]
-        if key.value in KEYS and texts:
-            found[key.value] = texts
-    first = {key: texts[0] for key, texts in found.items()}
-    return [first | {"license": name} for name in found.get("license", ())]
+    keys, _ = read_readme(folder)
+    first = {key: keys[key][0] for key in KEYS if key in keys}
+    return [first | {"license": name} for name in keys.get("license", ())]

@@ -22,9 +22,11 @@ from converters.config import Config, read_config
 from converters.errors import InputError, Noting
 from converters.families import FAMILIES, language_model
 from converters.files import read_small
+from pipelines.inputs.card import read_card
 from pipelines.inputs.device import check_device, chosen_device, has_room
 from pipelines.inputs.hub import fetch_files, fetch_outline
 from pipelines.recipe.addresses import hub_address, locate
+from pipelines.recipe.naming import own_name
 from pipelines.recipe.sections import SourceSettings
 from pipelines.store.cache import cache_folder, remembered_hash
 from pipelines.store.fingerprint import network_text
@@ -143,13 +145,18 @@ def open_model(
     adapter = _place(wanted.adapter) if wanted.adapter else None
     if not adapter and _is_adapter(base):
         base, adapter = _base_of(base), base
-    name = Path((adapter or base).path).name
+    telling = wanted.name or own_name((adapter or base).path)
+    name = telling or Path((adapter or base).path).name
     if only_planned and not adapter and is_outline(base.folder):
         source = outlined_source(base.folder, name)
     else:
         _check_readable(base, adapter)
         changes = adapter.folder if adapter else None
         source = read_source(base.folder, changes, name, template, noting)
+    places = list(filter(None, (base, adapter)))
+    on_hub = [place.path if place.revision else None for place in places]
+    source = replace(source, card=read_card([place.folder.path for place in places], on_hub))
+    source = replace(source, name=telling or _name_by_origin(source, base))
     device = chosen_device(device_name, source.decoder)
     return Model(source, base, adapter, device, cache or cache_folder(None), template)
 
@@ -168,7 +175,9 @@ def downloaded(model: Model) -> Model:
     source = read_source(
         base.folder, adapter.folder if adapter else None, model.source.name, model.template
     )
-    return replace(model, source=source, base=base, adapter=adapter)
+    return replace(
+        model, source=replace(source, card=model.source.card), base=base, adapter=adapter
+    )
 
 
 def kept_weights(model: Model, folder: Path) -> Weights:
@@ -189,6 +198,18 @@ def kept_weights(model: Model, folder: Path) -> Weights:
             break
         kept[name] = tensor.to(model.device)
     return lambda name: kept[name].to(model.device) if name in kept else model.on_device(name)
+
+
+def _name_by_origin(source: Source, base: Location) -> str:
+    """For a model in a folder whose name tells nothing."""
+    recorded = str(source.config.values.get("_name_or_path"))
+    starts = [base.path, *filter(hub_address, (*source.card.base_models, recorded))]
+    if start := next(filter(None, map(own_name, starts)), None):
+        return f"{start}-finetune"
+    count = source.decoder.parameters
+    return f"{source.family.name}-" + (
+        f"{count / 1e9:.2g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    )
 
 
 def _place(address: str, revision: str | None = None) -> Location:

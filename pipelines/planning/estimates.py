@@ -3,6 +3,7 @@
 from math import prod
 
 from converters.converter import Costs
+from converters.running.engine import USUAL_CONTEXT
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.planning.trials import MOST_TRIALS
@@ -61,6 +62,14 @@ def engine_memory(plan: Plan, job: Job) -> int:
     logits = LOGIT_COPIES * 4 * window * decoder.vocab
     # Our own pass comes before and after the engine's.
     return max(PROCESS_BYTES + ENGINE_BYTES + weights + logits, reference_memory(plan))
+
+
+def running_memory(plan: Plan, job: Job, size: int) -> int:
+    """For those who download it: its weights as the engine holds them, and the usual context."""
+    decoder = plan.model.source.decoder
+    costs = job.converter.costs(decoder, job.target, size, job.calibrated)
+    cache = cache_bytes(decoder, min(USUAL_CONTEXT, decoder.context), costs.cache_dtype)
+    return ENGINE_BYTES + max(size, costs.engine_memory) + cache
 
 
 def reference_memory(plan: Plan) -> int:

@@ -11,6 +11,7 @@ from converters.registry import FORMATS
 from converters.sizes import rounded_up, size_bytes
 from converters.target import Target
 from pipelines.inputs.companions import open_companion
+from pipelines.planning.pins import with_pins
 from quantizers.methods import method_named
 from quantizers.methods.method import Calibrated, Method
 
@@ -57,6 +58,10 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
         )
     companion = open_companion(target, decoder)
     file = converter.plan(source, target, companion)
+    try:
+        file = with_pins(file, source, target, converter) if target.tensors else file
+    except InputError as error:
+        raise InputError(f"targets.{name}.tensors: {error}.") from None
     if choices := file.choices:
         least, most = choices.least_bytes, choices.most_bytes
         if target.size and (allowed := size_bytes(target.size, decoder.parameters)) < least:

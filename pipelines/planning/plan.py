@@ -28,6 +28,7 @@ class Plan:
     limit_text: ScoringText | None  # on which max_kld must hold, validated or not
     baseline: dict[str, Scores]
     own_warnings: list[str]
+    recipe_file: str | None = None  # to leave in the output, where the user wrote none
 
     @property
     def warnings(self) -> list[str]:

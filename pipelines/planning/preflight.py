@@ -1,12 +1,12 @@
 """All that can be checked from headers and small files. Every problem is listed at once."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from importlib.util import find_spec
-from os import PathLike
 
 from converters.errors import InputError, Noting, gathering
+from converters.extras import require
+from converters.registry import FORMATS
 from pipelines.inputs.built_in_text import built_in_ids
 from pipelines.inputs.device import DEVICES
 from pipelines.inputs.model import Model, open_model
@@ -14,33 +14,22 @@ from pipelines.inputs.texts import check_text_exists, window_length
 from pipelines.planning.jobs import Job, needs_text, plan_job
 from pipelines.planning.overlap import unscored_windows
 from pipelines.planning.plan import Plan
+from pipelines.planning.request import Place, Request
 from pipelines.planning.trials import search_text, trial_samples
 from pipelines.recipe.sections import Recipe
 from pipelines.store.cache import cache_folder
 from pipelines.store.manifest import Scores
 from pipelines.store.output import check_free, check_same_model
 from pipelines.store.paths import writable_folder
+from pipelines.validation.artifact import check_prompts
 from pipelines.validation.baseline import read_baseline
 from pipelines.validation.reference import ScoringText, scoring_text
 
 
-@dataclass(frozen=True)
-class BuildRequest:
-    recipe: Recipe
-    output: str | PathLike[str]
-    only: Sequence[str] = ()
-    validate: bool = True
-    cache: str | PathLike[str] | None = None
-    device: str = "auto"
-    baseline: str | PathLike[str] | None = None
-    ray: str | None = None  # a cluster's address
-    only_planned: bool = False
-
-
-def preflight(request: BuildRequest) -> Plan:
-    recipe = request.recipe
+def preflight(recipe: Recipe, request: Request) -> Plan:
+    assert request.output
     with gathering() as noting:
-        names = _wanted(request, noting)
+        names = _wanted(recipe, request.only, noting)
         with noting():
             output = writable_folder(request.output, "--output")
             check_free(output, names)
@@ -49,20 +38,22 @@ def preflight(request: BuildRequest) -> Plan:
                 check_text_exists(address)
         cache = cache_folder(request.cache)
         with noting():
-            if request.ray is not None and not find_spec("ray"):
-                raise InputError("--ray needs Ray. Run `pip install '.[ray]'` in a clone.")
+            require("--ray", *["ray"] * (request.ray is not None))
+        with noting():
+            _check_installed(recipe, names, request.validate)
         # A cluster's cards are on its nodes, and are taken only when asked for.
         on_nodes = request.ray is not None and request.device in DEVICES
         device = "cpu" if on_nodes else request.device
         model = open_model(recipe.source, device, cache, noting, request.only_planned)
         source, warnings = model.source, list[str]()
         with noting():
-            _check_model(request, model)
+            _check_model(request.output, model)
 
         # Read even if it is not scored now, so that --no-validate changes no artifact.
         scored = None
         with noting() if request.validate else suppress(InputError):
             scored = scoring_text(source, recipe.validation)
+            check_prompts(source, recipe.validation)
 
         baseline: dict[str, Scores] = {}
         with noting():
@@ -123,9 +114,17 @@ def preflight(request: BuildRequest) -> Plan:
     )
 
 
-def _wanted(request: BuildRequest, noting: Noting) -> list[str]:
-    names = request.recipe.targets
-    only = [request.only] if isinstance(request.only, str) else request.only
+def _check_installed(recipe: Recipe, names: Sequence[str], validates: bool) -> None:
+    """One command for them all."""
+    targets, tasks = map(recipe.targets.__getitem__, names), recipe.validation.tasks * validates
+    extras = (each for t in targets for each in (*FORMATS[t.format].extras, *t.extras))
+    require("This recipe", *dict.fromkeys(extras), *["tasks"] * bool(tasks))
+    if absent := [task for task in tasks if os.path.isabs(task) and not os.path.isfile(task)]:
+        raise InputError(f"validation.tasks: there is no {absent[0]}. Check the path.")
+
+
+def _wanted(recipe: Recipe, only: Sequence[str], noting: Noting) -> list[str]:
+    names = recipe.targets
     for name in only:
         with noting():
             if name not in names:
@@ -135,10 +134,10 @@ def _wanted(request: BuildRequest, noting: Noting) -> list[str]:
     return [name for name in names if name in only or not only]
 
 
-def _check_model(request: BuildRequest, model: Model) -> None:
+def _check_model(wanted: Place, model: Model) -> None:
     """Weights that are still on the Hub, or faulty, cannot show that a model has only moved."""
     readable = model.source.saved.files and not model.awaited
-    output = writable_folder(request.output, "--output")
+    output = writable_folder(wanted, "--output")
     check_same_model(output, model.origin, lambda: model.fingerprint if readable else None)
 
 

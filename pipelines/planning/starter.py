@@ -2,16 +2,17 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
 from converters.errors import InputError
+from converters.extras import require
 from converters.registry import FORMATS
 from converters.sizes import spelled
 from pipelines.inputs.model import Model, open_model
 from pipelines.planning.jobs import plan_job
 from pipelines.planning.tokenizer_trial import try_tokenizer
 from pipelines.recipe.addresses import hub_address
+from pipelines.recipe.naming import file_stem
 from pipelines.recipe.sections import SourceSettings
 
 USUAL_BITS = 4.8
@@ -39,7 +40,7 @@ targets:
 
 def write_starter(source: SourceSettings, output: str | None) -> Path:
     model = open_model(source)
-    name = re.sub(r"[^\w.-]+", "-", model.source.name).lower().strip("-.") or "recipe"
+    name = file_stem(model.source.name)
     path = Path(os.path.expanduser(output or f"{name}.yaml"))
     # The shell makes an empty one for `init SOURCE > FILE`.
     if path.is_dir() or (path.exists() and path.stat().st_size):
@@ -82,6 +83,7 @@ def _targets(model: Model) -> str:
         target = kind.target.model_validate({"format": name, **(kind.starter or {"max_kld": 1})})
         try:
             least, _ = plan_job(model.source, name, target, text_given=False).file.size_range
+            require("It", *kind.extras)
             try_tokenizer(model, name)
         except InputError as refusal:
             if not kind.starter:  # the others are for few models

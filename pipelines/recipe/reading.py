@@ -35,6 +35,7 @@ def load_recipe(
     recipe: str | PathLike[str] | Mapping[str, Any],
     source: str | PathLike[str] | None,
     overrides: Mapping[str, Any],
+    origin: str | None = None,
 ) -> tuple[str, Recipe]:
     """Its name and content. Paths are relative to its file; those in changes, to this folder."""
     lines: Lines = {}
@@ -45,32 +46,41 @@ def load_recipe(
         values, lines = _parse(path)
     values = {key: _anchored(key, value, path.parent) for key, value in values.items()}
     if source is not None:
-        # A revision belongs to the repository that is being replaced.
-        overrides = {"source.path": os.fspath(source), "source.revision": None, **overrides}
+        # These belong to the model that is being replaced.
+        cleared = dict.fromkeys(("source.revision", "source.name"))
+        overrides = {"source.path": os.fspath(source), **cleared, **overrides}
     for key, value in overrides.items():
         key = "source.path" if key == "source" and isinstance(value, str | PathLike) else key
         _assign(values, key, _anchored(key, value, Path()))
-    return path.stem, checked(Recipe, values, str(path), lines)
+    return path.stem, checked(Recipe, values, origin or str(path), lines)
 
 
 def checked(model: type[AnySection], values: Any, origin: str, lines: Lines) -> AnySection:
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        problems = (_explain(problem, values, origin, lines) for problem in error.errors())
+        problems = (_explain(model, problem, values, origin, lines) for problem in error.errors())
         raise InputError("\n".join(problems)) from None
 
 
-def parse_override(assignment: str) -> tuple[str, Any]:
+def checked_section(
+    model: type[AnySection], name: str, keys: Mapping[str, Any], origin: str
+) -> AnySection:
+    """One section alone, from a command's options. Those that are not given are None or empty."""
+    given = {key: value for key, value in keys.items() if value not in (None, ())}
+    return checked(model, _anchored(name, given, Path()), origin, {})
+
+
+def parse_override(assignment: str, flag: str = "--set") -> tuple[str, Any]:
     key, equals, value = assignment.partition("=")
     try:
         if key and equals:
-            _key_lines("--set", yaml.compose(value, yaml.SafeLoader))
+            _key_lines(flag, yaml.compose(value, yaml.SafeLoader))
             # To YAML a lone ~ is nothing.
             return key.strip(), value if value == "~" else yaml.safe_load(value)
     except (yaml.YAMLError, ValueError, RecursionError):
         pass
-    raise InputError(f"--set {assignment:.80}: expected KEY=VALUE, such as calibration.samples=32.")
+    raise InputError(f"{flag} {assignment:.80}: expected KEY=VALUE, such as method=rtn.")
 
 
 def _find(recipe: str) -> Path:
@@ -80,8 +90,8 @@ def _find(recipe: str) -> Path:
     if recipe in shipped:
         return shipped[recipe]
     raise InputError(
-        f"There is no recipe {recipe}. Give the path of a YAML file, or one of: "
-        f"{', '.join(shipped)}."
+        f"There is no recipe {recipe}. If that is a model, add --to gguf or another format. "
+        f"Otherwise give the path of a YAML file, or one of: {', '.join(shipped)}."
     )
 
 
@@ -142,6 +152,9 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         return {inner: _anchored(f"{key}.{inner}", item, base) for inner, item in value.items()}
     if key in ("calibration", "validation", "publish") and value is None:
         return {}
+    if key == "validation.tasks" and isinstance(value, list | tuple | str | PathLike):
+        tasks = value if isinstance(value, list | tuple) else [value]
+        return [_anchored("validation.task", task, base) for task in tasks]
     if not isinstance(value, str | PathLike) or not (text := os.fspath(value)):
         return value
     path = os.path.abspath(base / os.path.expanduser(text))
@@ -153,6 +166,8 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         case _ if key.startswith("targets.") and key.rpartition(".")[2] in companion_keys():
             return locate(text, base)
         case "calibration.text" | "validation.text" if not text.startswith("hf://"):
+            return path
+        case "validation.task" if text.endswith((".yaml", ".yml")):
             return path
         case "source.chat_template" if os.path.isfile(path):
             return path
@@ -172,16 +187,20 @@ def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
     values[first] = value
 
 
-def _explain(problem: ErrorDetails, values: Any, origin: str, lines: Lines) -> str:
+def _explain(
+    root: type[Section], problem: ErrorDetails, values: Any, origin: str, lines: Lines
+) -> str:
     place = [str(part) for part in problem["loc"]]
     match problem["type"]:
         case "extra_forbidden":
-            keys = list(_section_of(place, values).model_fields)
+            keys = list(_section_of(root, place, values).model_fields)
             near = difflib.get_close_matches(place[-1].lower(), keys, n=1)
             advice = f"Did you mean {near[0]}?" if near else f"Valid keys: {', '.join(keys)}."
             message = f"unknown key. {advice}"
         case "missing":
             message = "this key is required."
+        case "string_pattern_mismatch":
+            message = "use up to 80 letters, digits, spaces and _ . + -."
         case "value_error":
             message = problem["msg"].removeprefix("Value error, ") + "."
         case "model_type" | "model_attributes_type" | "dict_type":
@@ -194,10 +213,10 @@ def _explain(problem: ErrorDetails, values: Any, origin: str, lines: Lines) -> s
     return f"{origin}{f', line {line}' if line else ''}: {'.'.join(place)}: {message}"
 
 
-def _section_of(place: list[str], values: Any) -> type[Section]:
+def _section_of(root: type[Section], place: list[str], values: Any) -> type[Section]:
     """That in which the key at this place stands."""
     if len(place) == 1:
-        return Recipe
+        return root
     if place[0] != "targets":
         return cast(type[Section], Recipe.model_fields[place[0]].annotation)
     target = next(t for name, t in values["targets"].items() if str(name) == place[1])

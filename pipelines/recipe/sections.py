@@ -3,6 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
+import yaml
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from converters.registry import FORMATS
@@ -19,6 +20,7 @@ Text = Annotated[
         "or hf://datasets/OWNER/NAME/FILE."
     ),
 ]
+Words = Annotated[str, Field(min_length=1, max_length=1 << 14)]
 FOLDER_NAME = r"\w[\w.+-]{0,99}"
 
 
@@ -26,6 +28,11 @@ class SourceSettings(Section):
     path: str = Field(min_length=1, description="A Hub id or a folder: a model or a PEFT adapter.")
     revision: str | None = Field(default=None, description="A branch, tag or commit on the Hub.")
     adapter: str | None = Field(default=None, description="A LoRA adapter's Hub id or folder.")
+    name: str | None = Field(
+        default=None,
+        pattern=r"^\w[\w .+-]{0,79}$",
+        description="What the files and the card call the model.",
+    )
     chat_template: str | None = Field(
         default=None, description="Replaces the model's: a file, Jinja text or a built-in name."
     )
@@ -47,6 +54,10 @@ class Calibration(Section):
     context: Context = 512
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 class Validation(Section):
     text: Text = None
     samples: Count = 16
@@ -57,6 +68,15 @@ class Validation(Section):
     )
     engine_precision: Literal["default", "f32"] = Field(
         default="default", description="f32 turns off OpenVINO's reduced precision."
+    )
+    tasks: tuple[Words, ...] = Field(
+        default=(), max_length=100, description="Of lm-evaluation-harness: names, or YAML files."
+    )
+    task_samples: int | None = Field(
+        default=None, strict=True, ge=1, description="Questions from each task; by default all."
+    )
+    prompts: Annotated[tuple[Words, ...], BeforeValidator(_listed)] = Field(
+        default=(), max_length=16, description="For the sample replies, in place of ours."
     )
 
 
@@ -107,9 +127,27 @@ def companion_keys() -> set[str]:
 class Recipe(Section):
     source: SourceSettings
     calibration: Calibration = Calibration()
+    # Not stored, since each target has it from then on.
+    method: str | None = Field(
+        default=None, exclude=True, description="For the targets that name none."
+    )
     targets: dict[str, FormatsTarget] = Field(min_length=1)
     validation: Validation = Validation()
     publish: Publish = Publish()
+
+    def as_yaml(self, exclude: set[str] | None = None) -> str:
+        values = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=100)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _method_for_all(cls, values: Any) -> Any:
+        match values:
+            case {"method": str(method), "targets": dict(targets)}:
+                shared = {"method": method}
+                each = {n: shared | t if isinstance(t, dict) else t for n, t in targets.items()}
+                return values | {"targets": each}
+        return values
 
     @field_validator("targets", mode="before")
     @classmethod

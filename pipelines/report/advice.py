@@ -7,6 +7,14 @@ from pipelines.store.manifest import Record
 from pipelines.validation.uncertainty import difference_error
 
 Targets = Mapping[str, Record]
+# Each up to this KLD.
+QUALITIES = {
+    0.005: "near lossless",
+    0.02: "excellent",
+    0.06: "very good",
+    0.15: "good",
+    0.4: "fair",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,10 @@ def choice(targets: Targets) -> Advice:
         else:
             worthwhile.insert(0, name)
     return Advice(worthwhile, outdone)
+
+
+def quality(kld: float) -> str:
+    return next((word for most, word in QUALITIES.items() if kld <= most), "poor")
 
 
 def choices_by_format(targets: Targets) -> dict[str, Advice]:

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-import yaml
-
 from converters.target import Target
+from pipelines.recipe.sections import Recipe
 from pipelines.store.manifest import Manifest, Record
 
 FIGURES = (
@@ -14,6 +13,15 @@ FIGURES = (
     "likeliest token. The second half of each window is scored, and ± is one standard error, "
     "taken over the windows. Speeds are a guide, from the machine that built the files."
 )
+
+
+def tasks_sentence(recipe: Recipe) -> str:
+    count = recipe.validation.task_samples
+    questions = f"the first {count} questions" if count else "all questions"
+    return (
+        f"Task scores are by lm-evaluation-harness, on {questions} of each task, without the chat "
+        "template. A difference within the standard error means little."
+    )
 
 
 def recipe_text(manifest: Manifest) -> str:
@@ -25,8 +33,7 @@ def recipe_text(manifest: Manifest) -> str:
     recipe = recipe.model_copy(
         update={"source": recipe.source.model_copy(update=pinned), "targets": targets}
     )
-    values = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"publish"})
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=100)
+    return recipe.as_yaml(exclude={"publish"})
 
 
 def _pinned(record: Record) -> Target:

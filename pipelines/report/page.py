@@ -27,6 +27,7 @@ def report_page(manifest: Manifest) -> str:
         overall=advice.choice(targets),
         choices=advice.choices_by_format(targets),
         rows=scorecard.rows(source.perplexity, targets, errors=True),
+        task_rows=scorecard.task_rows(source, targets),
         plot=pictures.kld_against_size(targets),
         prompts=dict.fromkeys(prompt for each in replies for prompt in each),
         recipe_text=method.recipe_text(manifest),

@@ -38,6 +38,8 @@ def without_paths(manifest: Manifest) -> Manifest:
     def public(value: Any, key: str) -> Any:
         if key in PLACES and isinstance(value, str):
             return known.get(value, value)
+        if key == "prompt_format" and isinstance(value, str):  # its markers can look like paths
+            return value
         if key == "replies" and "checks" not in value:  # the model's words, not a target's name
             return value
         if isinstance(value, dict):

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from converters.registry import FORMATS
 from pipelines.progress import table
-from pipelines.store.manifest import Measured, Scores
+from pipelines.store.manifest import Measured, ScoredOrigin, Scores
 from pipelines.validation.uncertainty import stated_error
 
 HEADINGS = ("target", "format", "MB", "perplexity", "KLD", "top-1", "tokens/s", "verdict")
@@ -16,17 +16,42 @@ FORMS = {"perplexity": ".3f", "kld": ".4f", "top1": ".1%", "tokens_per_second": 
 SPARSITIES = ("sparsity", "predicted_sparsity")
 
 
-def scorecard(perplexity: float | None, targets: Mapping[str, Measured]) -> str:
-    lines = all_notes(targets)
-    shown = table([HEADINGS, *rows(perplexity, targets, errors=False)], SIDES)
-    return "\n".join([shown, *([""] if lines else []), *lines])
+def scorecard(source: ScoredOrigin, targets: Mapping[str, Measured]) -> str:
+    shown = table([HEADINGS, *rows(source.perplexity, targets, errors=False)], SIDES)
+    tasks = task_rows(source, targets)
+    further = table(tasks, _task_sides(tasks)) if tasks else ""
+    return "\n\n".join(filter(None, (shown, further, "\n".join(all_notes(targets)))))
 
 
-def markdown_scorecard(perplexity: float | None, targets: Mapping[str, Measured]) -> str:
-    lines = "".join(f"\n- {as_markdown(note)}" for note in all_notes(targets))
-    body = [map(as_markdown, row) for row in rows(perplexity, targets, errors=True)]
-    rule = (":--" if side == "<" else "--:" for side in SIDES)
-    return "".join(f"| {' | '.join(row)} |\n" for row in (HEADINGS, rule, *body)) + lines
+def markdown_scorecard(source: ScoredOrigin, targets: Mapping[str, Measured]) -> str:
+    shown = markdown_table([HEADINGS, *rows(source.perplexity, targets, errors=True)], SIDES)
+    if tasks := task_rows(source, targets):
+        shown += "\n" + markdown_table(tasks, _task_sides(tasks))
+    return shown + "".join(f"\n- {as_markdown(note)}" for note in all_notes(targets))
+
+
+def markdown_table(cells: Sequence[Sequence[str]], sides: str) -> str:
+    headings, *body = (map(as_markdown, row) for row in cells)
+    rule = (":--" if side == "<" else "--:" for side in sides)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *body))
+
+
+def task_rows(source: ScoredOrigin, targets: Mapping[str, Measured]) -> list[Sequence[str]]:
+    """With their headings first, or none at all."""
+    scores = {"(source)": source.tasks} | {name: record.tasks for name, record in targets.items()}
+    columns = [(t, m) for t, metrics in source.tasks.items() for m in metrics if "_stderr" not in m]
+
+    def cell(found: Mapping[str, float], metric: str) -> str:
+        name, comma, rest = metric.partition(",")
+        values = (found.get(metric), found.get(f"{name}_stderr{comma}{rest}"))
+        return " ± ".join(f"{value:.3f}" for value in values if value is not None) or "-"
+
+    body = [[name, *(cell(own.get(t, {}), m) for t, m in columns)] for name, own in scores.items()]
+    return [["target", *map(" ".join, columns)], *body] if columns else []
+
+
+def _task_sides(tasks: Sequence[Sequence[str]]) -> str:
+    return "<".ljust(len(tasks[0]), ">")
 
 
 def as_markdown(text: str) -> str:

@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from xxhash import xxh3_128
 
 from pipelines.progress import say
+from pipelines.store.file_times import change_time
 from pipelines.store.hashes import computing_version, digest, file_hash
 from pipelines.store.paths import writable_folder
 
@@ -78,8 +79,12 @@ def store_part(folder: Path, name: str, write: Callable[[Path], object]) -> Path
     draft = folder / DRAFT / name
     draft.parent.mkdir(exist_ok=True)
     write(draft)
+    final = folder / f"{name}.{_checksum(draft)}"
+    if final.exists() and _is_whole(final):  # it may be mapped, and Windows then keeps it
+        draft.unlink()
+        return final
     drop_parts(folder, name)
-    return draft.replace(folder / f"{name}.{_checksum(draft)}")
+    return draft.replace(final)
 
 
 def drop_parts(folder: Path, pattern: str) -> None:
@@ -104,9 +109,8 @@ def cached_json(
 
 
 def remembered_hash(root: Path, path: Path) -> str:
-    """No write to a file leaves its ctime as it was, whatever is done to the other times."""
     seen = path.stat()
-    identity = (seen.st_dev, seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns)
+    identity = (seen.st_dev, seen.st_ino, seen.st_size, seen.st_mtime_ns, change_time(path))
     return str(cached_json(root, "checks", identity, lambda: file_hash(path)))
 
 
@@ -135,7 +139,10 @@ def prune(root: Path, most_bytes: int) -> None:
         most_bytes -= stored.size
         folder = stored.folder
         if most_bytes <= 0:
-            with suppress(Timeout, FileNotFoundError), _lock(folder).acquire(timeout=0):
+            with (
+                suppress(Timeout, FileNotFoundError, PermissionError),
+                _lock(folder).acquire(timeout=0),
+            ):
                 shutil.rmtree(folder / DRAFT, ignore_errors=True)
                 for path in _parts(folder):
                     path.unlink()

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from converters.child import ROOT
 
 PACKAGES = (
     *("quantkiln", "torch", "numba", "tokenizers", "gguf", "llama-cpp-python", "onnx"),
-    *("onnxruntime", "onnxruntime-genai", "openvino", "openvino-genai", "openvino-tokenizers"),
-    "nncf",
+    *("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-genai"),
+    *("onnxruntime-genai-cuda", "onnxruntime-genai-directml", "onnxruntime-genai-winml"),
+    *("openvino", "openvino-genai", "openvino-tokenizers", "nncf", "lm-eval"),
 )
 
 
@@ -30,7 +32,12 @@ def digest(*inputs: object) -> str:
 
 
 def versions() -> dict[str, str]:
-    return {package: version(package) for package in PACKAGES}
+    """Of those that are installed."""
+    found = {}
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found
 
 
 @cache

@@ -26,6 +26,7 @@ OrAbsent = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 AbsentIfEmpty = Annotated[T, Field(exclude_if=lambda value: not value)]
 # A manifest may come from elsewhere, and files are deleted and uploaded by it.
 Hashes = dict[Annotated[str, AfterValidator(_within_its_folder)], str]
+TaskScores = dict[str, dict[str, float]]  # by task and metric, as the harness names them
 FolderName = Annotated[str, Field(pattern=re.compile(rf"^{FOLDER_NAME}\Z"))]
 
 
@@ -84,6 +85,7 @@ class Scores(Entry):
     validation: OrAbsent[TextUsed] = None
     engine: OrAbsent[EngineUsed] = None
     replies: AbsentIfEmpty[dict[str, str]] = {}
+    tasks: AbsentIfEmpty[TaskScores] = {}
     baseline_kld: OrAbsent[float] = None
     baseline_kld_stderr: OrAbsent[float] = None
     baseline_kld_by_window: OrAbsent[list[float]] = None
@@ -130,6 +132,7 @@ class Tuning(Entry):
 class Record(Measured):
     settings: FormatsTarget
     build_seconds: OrAbsent[float] = None
+    memory_bytes: OrAbsent[int] = None  # to run it; an estimate
     inputs_sha256: OrAbsent[str] = None
     calibration: OrAbsent[TextUsed] = None
     warnings: list[str] = []
@@ -159,12 +162,21 @@ class Origin(Address):
         return self.path + (f" with {self.adapter.path}" if self.adapter else "")
 
 
-class SourceRecord(Origin):
+class ScoredOrigin(Origin):
+    perplexity: float | None
+    tasks: AbsentIfEmpty[TaskScores] = {}
+
+
+class SourceRecord(ScoredOrigin):
     name: str
     fingerprint: str = Field(min_length=1)
     chats: bool
     licence: dict[str, str]
-    perplexity: float | None
+    description: AbsentIfEmpty[str] = ""
+    languages: AbsentIfEmpty[list[str]] = []
+    datasets: AbsentIfEmpty[list[str]] = []
+    tags: AbsentIfEmpty[list[str]] = []
+    prompt_format: AbsentIfEmpty[str] = ""
     replies: dict[str, str]
     warnings: list[str]
 

@@ -4,9 +4,11 @@ Replacing a target takes several renames. They start only once the new manifest 
 staging folder, and whoever next finds it there completes them.
 """
 
+import gc
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -17,6 +19,7 @@ from filelock import FileLock, Timeout
 from converters.errors import InputError
 from converters.files import read_json
 from pipelines.progress import say
+from pipelines.recipe.sections import Recipe
 from pipelines.store.manifest import MANIFEST, Manifest, Origin, read_manifest
 from pipelines.store.paths import checked_spelling
 
@@ -61,6 +64,20 @@ def check_free(output: Path, names: Sequence[str]) -> None:
             raise _in_the_way(folder)
 
 
+def leave_recipe(path: Path, recipe: Recipe) -> None:
+    """Its first line shows whether it was edited since. If so, it is moved aside."""
+
+    def signed(text: bytes) -> bytes:
+        return b"# Written by quantkiln build --to (%08x).\n" % zlib.crc32(text) + text
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and (old := path.read_bytes()) != signed(old.partition(b"\n")[2]):
+        aside = path.rename(_free_place(path, Path()))
+        say(f"Warning: {path} was edited, so it is kept as {aside}.")
+    path.write_bytes(signed(recipe.as_yaml().encode()))
+    say(f"The recipe is {path}.")
+
+
 def _in_the_way(path: Path) -> InputError:
     return InputError(f"{path} exists, and no build wrote it. Move it, or choose another --output.")
 
@@ -103,6 +120,7 @@ def commit(
     Of the files already there, `replaced` are ours, and are deleted unless they are `set_aside`.
     All others are the user's, and are kept.
     """
+    gc.collect()  # Windows moves no file that is still mapped
     folder = output / STAGING
     journal = {"name": name, "replaced": replaced}
     if set_aside:

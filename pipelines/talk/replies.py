@@ -80,10 +80,11 @@ class Reply:
 def load_speaker(path: str, wanted: EngineOptions, timing: bool = False) -> Speaker:
     started = time.perf_counter()
     artifact = find_artifact(Path(os.path.expanduser(path)))
-    if wanted.gpu_layers is not None and not artifact.format.engine.takes_gpu_layers:
+    kind = artifact.format.engine
+    if wanted.gpu_layers is not None and not kind.takes_gpu_layers:
         raise InputError("--gpu-layers is for GGUF files. Use --device to move the whole model.")
     try:
-        engine = artifact.format.engine(artifact.path, wanted)
+        engine = kind(artifact.path, wanted)
         speaker = Speaker(engine, engine.codec())
     except (InputError, MemoryError):
         raise

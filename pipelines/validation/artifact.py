@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from converters import child
 from converters.checkpoint.source import Source
+from converters.errors import InputError
 from converters.readback.contents import Contents
 from converters.registry import Artifact
 from converters.running.engine import EngineOptions
+from pipelines.inputs.model import Model
 from pipelines.progress import step
 from pipelines.recipe.sections import Validation
 from pipelines.store.manifest import Check, Scores
@@ -33,13 +36,20 @@ from pipelines.validation.fidelity.checks import (
 from pipelines.validation.fidelity.inspection import Replay, inspect, misfits
 from pipelines.validation.fidelity.long_window import long_length, long_pieces
 from pipelines.validation.probe import Questions
-from pipelines.validation.reference import Reference, source_logits, text_used
-from pipelines.validation.samples import Prompt, as_text, sample_prompts
+from pipelines.validation.reference import (
+    Reference,
+    ScoringText,
+    source_logits,
+    source_reference,
+    text_used,
+)
+from pipelines.validation.samples import MOST_TOKENS, Prompt, as_text, prompt_ids, sample_prompts
 from pipelines.validation.scores import summarize, token_scores
+from pipelines.validation.tasks.scoring import artifact_tasks, source_tasks
 from pipelines.validation.text_checks import text_checks, text_questions
 
 PROBE = "pipelines.validation.probe"
-SHORTEST_ENGINE_CONTEXT = 128
+SHORTEST_ENGINE_CONTEXT, LONGEST_PROMPT = 128, 1024
 # Skipped neurons lose quality too, so a sparse file is held to the limits of this many bits.
 MOST_SPARSE_BITS = 5
 
@@ -48,9 +58,24 @@ class BadLogitsError(Exception):
     """The engine ran, but what it gave cannot be scored."""
 
 
+def whole_reference(model: Model, text: ScoringText, wanted: Validation) -> Reference:
+    """The tasks come first, since their names and data may yet be refused."""
+    tasks = source_tasks(model, wanted)
+    return replace(source_reference(model, text), questions=wanted.prompts, tasks=tasks)
+
+
+def check_prompts(source: Source, wanted: Validation) -> None:
+    most = min(LONGEST_PROMPT, source.decoder.context - MOST_TOKENS - 1)
+    for text in wanted.prompts:
+        if (count := len(prompt_ids(source.tokenizer, text))) > most:
+            raise InputError(
+                f"validation.prompts: {text!r:.40} has {count:,} tokens. Shorten it to {most:,}."
+            )
+
+
 def prompts_for(reference: Reference) -> list[Prompt]:
-    window = reference.text.windows.shape[1]
-    return sample_prompts(reference.source.tokenizer, window, _engine_context(reference))
+    window, context = reference.text.windows.shape[1], _engine_context(reference)
+    return sample_prompts(reference.source.tokenizer, window, context, reference.questions)
 
 
 def validate_artifact(
@@ -76,7 +101,10 @@ def validate_artifact(
         long=long_pieces(source, length),
     )
     try:
-        seen = _observe(name, artifact, reference, wanted, asked)
+        seen, tasks = _observe(name, artifact, reference, wanted, asked), {}
+        if reference.tasks and "stepwise" in seen:
+            options = _engine_options(reference, wanted)
+            tasks = artifact_tasks(name, artifact, reference.tasks, source, options)
     except (child.ChildError, BadLogitsError) as error:
         failed = "logits" if isinstance(error, BadLogitsError) else "engine"
         return Scores(validation=used, passed=False, checks=[check(failed, False, str(error))])
@@ -99,6 +127,7 @@ def validate_artifact(
         **figures,
         validation=used,
         engine=seen["engine"],
+        tasks=tasks,
         sparsity=seen.get("sparsity", []),
         passed=all(result.passed for result in results),
         checks=results,
@@ -156,7 +185,9 @@ def _engine_options(reference: Reference, wanted: Validation) -> EngineOptions:
 
 def _engine_context(reference: Reference) -> int:
     window = reference.text.windows.shape[1]
-    return min(reference.source.decoder.context, max(window, SHORTEST_ENGINE_CONTEXT))
+    tokenizer, most = reference.source.tokenizer, reference.source.decoder.context
+    asked = (len(prompt_ids(tokenizer, text)) + MOST_TOKENS + 1 for text in reference.questions)
+    return min(most, max(window, SHORTEST_ENGINE_CONTEXT, *asked))
 
 
 def _observe(

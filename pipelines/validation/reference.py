@@ -18,6 +18,7 @@ from pipelines.recipe.sections import Validation
 from pipelines.store.cached_tensors import cached_tensors
 from pipelines.store.hashes import digest
 from pipelines.store.manifest import TextUsed
+from pipelines.validation.tasks.scoring import Tasks
 from quantizers.model.forward import final_states, logits
 
 SHIPPED = Path(__file__).parent / "texts"
@@ -47,6 +48,8 @@ class Reference:
     text: ScoringText
     states: Tensor  # [windows, scored positions, hidden]
     perplexity: float
+    questions: tuple[str, ...] = ()  # for the sample replies, in place of ours
+    tasks: Tasks | None = None
 
 
 def scoring_text(source: Source, wanted: Validation, shipped: Path = SHIPPED) -> ScoringText:

@@ -31,14 +31,18 @@ class Prompt:
     most_tokens: int
 
 
-def sample_prompts(tokenizer: Tokenizer, window: int, context: int) -> list[Prompt]:
-    """Those that fit in `context`. Short windows ask for a quick run, and get short replies."""
-    most = min(MOST_TOKENS, window // 4)
+def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     if tokenizer.chats:
-        texts = {q: tokenizer.chat([{"role": "user", "content": q}]) for q in QUESTIONS}
-        ids = {question: tokenizer.encode(text) for question, text in texts.items()}
-    else:
-        ids = {text: [*tokenizer.prefix, *tokenizer.encode(text)] for text in OPENINGS}
+        return tokenizer.encode(tokenizer.chat([{"role": "user", "content": text}]))
+    return [*tokenizer.prefix, *tokenizer.encode(text)]
+
+
+def sample_prompts(
+    tokenizer: Tokenizer, window: int, context: int, given: Sequence[str] = ()
+) -> list[Prompt]:
+    """Those that fit in `context`. Short windows ask for a quick run, and get short replies."""
+    most, texts = min(MOST_TOKENS, window // 4), QUESTIONS if tokenizer.chats else OPENINGS
+    ids = {text: prompt_ids(tokenizer, text) for text in given or texts}
     return [Prompt(text, each, most) for text, each in ids.items() if len(each) + most < context]
 
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import pipelines
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
 from quantizers.grids.candidates import candidates, feedback_trials, search_trials
 from quantizers.grids.feedback import factorize
@@ -153,7 +154,7 @@ def test_a_card_is_taken_if_it_can_do_the_work(
 ):
     plug_in(monkeypatch, lambda: free << 30, capability)
     _, recipe = load_recipe("smollm2-135m", tiny, {"validation.samples": 1})
-    plan = preflight(BuildRequest(recipe, tmp_path))
+    plan = preflight(recipe, Request(tmp_path))
     assert plan.device == plan.model.device.type == expected
 
 

@@ -11,7 +11,7 @@ LITTLE = [
 ]
 
 
-def quantkiln(*arguments, cwd=None, program=(sys.executable, "-m", "pipelines"), **environment):
+def quantkiln(*arguments, cwd=None, program=(sys.executable, "-m", "quantkiln"), **environment):
     result = subprocess.run(
         [*program, *map(str, arguments)],
         cwd=cwd,

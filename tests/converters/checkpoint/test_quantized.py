@@ -18,7 +18,8 @@ from converters.config import read_config
 from pipelines import InputError
 from pipelines.inputs import model as opening
 from pipelines.inputs.model import open_model
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_text
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
@@ -183,7 +184,7 @@ def test_a_plan_from_the_hub_warns_and_fetches_no_weights(folder, tmp_path, hub)
     store(folder, KINDS["uneven"][0], {UP: parts})
     hub.repos["me/x"] = Repo(commits=[{path.name: path.read_bytes() for path in folder.iterdir()}])
     recipe = {"source": "me/x", "targets": {"t": FLOAT_TARGETS["gguf"]}}
-    plan = preflight(BuildRequest(load_recipe(recipe, None, {})[1], tmp_path / "out"))
+    plan = preflight(load_recipe(recipe, None, {})[1], Request(tmp_path / "out"))
     assert ALREADY_QUANTIZED in plan_text(plan)
     assert not list(plan.model.folders[0].glob("*.safetensors"))
     assert torch.equal(opening.downloaded(plan.model).weight("0.up"), expected)

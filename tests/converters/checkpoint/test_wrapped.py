@@ -11,9 +11,10 @@ from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import TEXT_ONLY, read_source
 from pipelines import InputError
 from pipelines.inputs.model import downloaded, open_model
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_text
-from pipelines.publish.card import Repository, model_card
+from pipelines.publishing.card import Repository, model_card
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
 from pipelines.store.manifest import Manifest
@@ -73,8 +74,8 @@ def test_the_plan_and_the_card_say_that_vision_is_left_out(tmp_path):
     make_family(tmp_path / "source", "gemma3", wrapped=True)
     targets = {"t": FLOAT_TARGETS["gguf"]}
     recipe = {"source": str(tmp_path / "source"), "targets": targets, "validation": LITTLE_TEXT}
-    request = BuildRequest(load_recipe(recipe, None, {})[1], tmp_path / "out")
-    assert "Vision is left out" in plan_text(preflight(request))
+    plan = preflight(load_recipe(recipe, None, {})[1], Request(tmp_path / "out"))
+    assert "Vision is left out" in plan_text(plan)
     manifest = build(tmp_path / "source", tmp_path / "out", targets, validate=True)
     assert manifest["targets"]["t"]["passed"]
     assert "Vision is left out" in model_card(Repository("me/x", Manifest(**manifest), {}, []))

@@ -15,7 +15,8 @@ from converters.powerinfer.library import SETTING, THRESHOLD_VARIABLE, library_p
 from converters.powerinfer.reader import read_file
 from converters.powerinfer.sparse_pass import sparse_pass
 from converters.running.engine import EngineOptions
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_json
 from pipelines.recipe.reading import load_recipe
 from pipelines.report.scorecard import scorecard
@@ -144,7 +145,8 @@ def test_without_the_engine_table_manifest_and_card_say_so(relu, tmp_path):
     record = manifest["targets"]["t"]
     assert (record["passed"], record["engine"]["ran"]) == (True, False)
     assert (record["tokens_per_second"], len(record["sparsity"])) == (None, 2)
-    assert "passed (engine not run)" in scorecard(None, Manifest(**manifest).targets)
+    stored = Manifest(**manifest)
+    assert "passed (engine not run)" in scorecard(stored.source, stored.targets)
     assert "PowerInfer did not run" in (tmp_path / "report.html").read_text(encoding="utf-8")
     card = quantkiln("publish", tmp_path, "--repo", "me/x", "--dry-run").stdout
     assert "**PowerInfer did not run t.**" in card
@@ -349,7 +351,7 @@ def test_the_70b_is_planned_from_one_file_larger_than_memory(relu, tmp_path):
         shutil.copy(relu[0] / name, folder)
     edit(folder / "config.json", **RELU_70B, vocab_size=32000, max_position_embeddings=4096)
     write_hollow_weights(folder)
-    checked = preflight(BuildRequest(load_recipe("relullama-70b", folder, {})[1], tmp_path / "out"))
+    checked = preflight(load_recipe("relullama-70b", folder, {})[1], Request(tmp_path / "out"))
     (plan,) = plan_json(checked)["targets"].values()
     (folder / "model.safetensors").unlink()
     assert plan["tensor_count"] == 883

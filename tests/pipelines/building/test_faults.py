@@ -37,7 +37,7 @@ def start(source, folder, target, **how):
     (folder / "r.yaml").write_text(
         yaml.safe_dump({"source": str(source), "targets": {"a": target}})
     )
-    command = [sys.executable, "-m", "pipelines", "build", "r.yaml", "--output", "out", *LITTLE]
+    command = [sys.executable, "-m", "quantkiln", "build", "r.yaml", "--output", "out", *LITTLE]
     return psutil.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, **how)
 
 

@@ -7,7 +7,8 @@ from pipelines import InputError
 from pipelines.building import search
 from pipelines.building.mixing import Mix
 from pipelines.inputs.texts import text_windows
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.planning.trials import search_text
 from pipelines.recipe.sections import Recipe
 from stand_ins.sources import open_source
@@ -83,7 +84,7 @@ def test_trials_use_what_calibration_leaves_of_its_text(tiny, tmp_path):
     sections["validation"] = {"text": str(TEXTS / "code.txt"), "samples": 8}
 
     def trial_windows():
-        return preflight(BuildRequest(recipe(tiny, **sections), tmp_path)).trial_text.windows
+        return preflight(recipe(tiny, **sections), Request(tmp_path)).trial_text.windows
 
     found = trial_windows()
     assert found.equal(text_windows(text, source.tokenizer, 12, 512)[4:])

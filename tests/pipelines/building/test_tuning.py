@@ -8,7 +8,8 @@ from pipelines import InputError
 from pipelines.building import tuning
 from pipelines.building.calibration import calibration_of, tuning_windows
 from pipelines.inputs.texts import text_windows
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.recipe.sections import Recipe
 from pipelines.validation.reference import scoring_text
 from tests.support.card import Card, plug_in
@@ -125,7 +126,7 @@ def test_it_runs_on_the_card(tiny, tmp_path, monkeypatch, free):
 
 def plan_for(source, output, target=BEST, **sections):
     recipe = {"source": {"path": str(source)}, "targets": {"t": target}} | sections
-    return preflight(BuildRequest(Recipe.model_validate(recipe), output))
+    return preflight(Recipe.model_validate(recipe), Request(output))
 
 
 def rows(windows):

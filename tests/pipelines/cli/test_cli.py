@@ -102,7 +102,7 @@ def test_an_installed_copy_runs_a_shipped_recipe_from_elsewhere(tiny, tmp_path, 
     project, site = tmp_path / "project", tmp_path / "site"
     for name in ("pipelines", "converters", "quantizers", "recipes"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "quantkiln.py"):
         shutil.copy(ROOT / name, project)
 
     def run(*command):

@@ -10,7 +10,8 @@ import pytest
 import pipelines
 from pipelines import InputError
 from pipelines.cluster import nodes, tasks
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
 from pipelines.store.hashes import whole_version
 from tests.support.checkpoints import read, write
@@ -82,7 +83,7 @@ def test_an_address_with_no_cluster_is_refused(tiny, tmp_path, address):
 def test_a_node_with_other_storage_code_or_weights_is_refused(tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("QUANTKILN_POWERINFER", raising=False)
     _, recipe = load_recipe({"source": tiny, "targets": RECIPES["two"]}, None, {})
-    plan = preflight(BuildRequest(recipe, tmp_path))
+    plan = preflight(recipe, Request(tmp_path))
     order = tasks.Order(plan, tmp_path, (tmp_path,), whole_version(), 1, own_engines=[])
     for changes, message in [
         ({"marks": (tmp_path / "unseen",)}, "does not see"),

@@ -15,7 +15,8 @@ import pytest
 from pipelines import InputError
 from pipelines.inputs import text_files, texts
 from pipelines.inputs.texts import text_windows
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
 from stand_ins.sources import open_source
 from tests.support.checkpoints import TEXTS
@@ -167,7 +168,7 @@ def checked(tiny, tmp_path, calibration, validation):
     for use, text in {"calibration": calibration, "validation": validation}.items():
         (tmp_path / f"{use}.txt").write_text(text)
         recipe[use] = {"text": str(tmp_path / f"{use}.txt"), "samples": 8, "context": 128}
-    return preflight(BuildRequest(load_recipe(recipe, None, {})[1], tmp_path))
+    return preflight(load_recipe(recipe, None, {})[1], Request(tmp_path))
 
 
 def test_a_text_that_is_nearly_all_scored_is_refused(tiny, tmp_path):

@@ -13,7 +13,8 @@ from pipelines.building import calibration
 from pipelines.inputs import built_in_text
 from pipelines.inputs.model import open_model
 from pipelines.inputs.texts import text_windows
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
 from stand_ins.sources import open_source
@@ -117,7 +118,7 @@ def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):
         validation = {"text": str(tmp_path / "part.txt"), "samples": 4, "context": 64}
         recipe = {"source": str(tiny), "targets": {"t": {"format": "gguf", "type": "Q4_0"}}}
         recipe |= {"calibration": calibration, "validation": validation}
-        return preflight(BuildRequest(load_recipe(recipe, None, {})[1], tmp_path))
+        return preflight(load_recipe(recipe, None, {})[1], Request(tmp_path))
 
     found = checked(16)
     codec = found.model.source.tokenizer.codec

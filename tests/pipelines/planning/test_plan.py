@@ -10,9 +10,7 @@ import yaml
 
 import pipelines
 from pipelines import InputError
-from pipelines.planning.preflight import BuildRequest, preflight
-from pipelines.planning.summary import plan_json
-from pipelines.recipe.reading import load_recipe, shipped_recipes
+from pipelines.recipe.reading import shipped_recipes
 from tests.support.checkpoints import edit, make_checkpoint
 from tests.support.command import quantkiln
 from tests.support.engines import LITTLE_TEXT, build
@@ -34,8 +32,7 @@ TARGETS = {
 
 def plan_of(source, output, targets):
     recipe = {"source": str(source), "targets": targets, "calibration": LITTLE_TEXT}
-    request = BuildRequest(load_recipe(recipe, None, {})[1], output, only_planned=True)
-    return plan_json(preflight(request))
+    return pipelines.plan(recipe, output)
 
 
 @pytest.mark.parametrize("family", ["llama3", "chatglm3"])

@@ -1,19 +1,19 @@
 """No build and no pruning deletes what passed, another model's files, or the user's."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 
 import pipelines
 from pipelines import InputError
 from pipelines.building import builder
-from pipelines.planning.preflight import BuildRequest, preflight
+from pipelines.planning.preflight import preflight
+from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
 from pipelines.store import cache as stored
 from pipelines.store.manifest import MANIFEST
 from tests.pipelines.building.test_faults import contents
-from tests.pipelines.publish.test_publish import publish
+from tests.pipelines.publishing.test_publish import publish
 from tests.support.checkpoints import read, resave, write
 from tests.support.engines import LITTLE_TEXT, build, failed_checks, visible
 
@@ -94,14 +94,15 @@ def test_new_weights_at_one_address_replace_the_old_only_if_they_pass(folder, ou
     assert visible(out) == ["a", "manifest.json", "report.html"]
 
 
-def request(source, output):
-    return BuildRequest(load_recipe({"source": source, "targets": {"b": F16}}, None, {})[1], output)
+def planned(source, output):
+    _, recipe = load_recipe({"source": source, "targets": {"b": F16}}, None, {})
+    return preflight(recipe, Request(output, validate=False))
 
 
 def test_another_model_is_refused_at_planning_until_the_folders_are_gone(folder, good, out):
     retrain(folder)
     with pytest.raises(InputError, match=r"holds a build of another model.*there: a\.$"):
-        preflight(request(folder, out))
+        planned(folder, out)
     assert contents(out) == contents(good)
     shutil.rmtree(out / "a")
     assert list(build(folder, out, {"a": F16})["targets"]) == ["a"]
@@ -112,13 +113,12 @@ def test_the_base_alone_is_another_model_than_with_an_adapter(tiny, out):
     manifest["source"] |= {"adapter": {"path": "me/lora", "revision": "c0"}, "fingerprint": "0"}
     write(out / MANIFEST, manifest)
     with pytest.raises(InputError, match=r"another model, .* with me/lora"):
-        preflight(request(tiny, out))
+        planned(tiny, out)
 
 
 def test_a_model_that_came_there_after_planning_is_refused_too(folder, good, tmp_path):
     retrain(folder)
-    wanted = replace(request(folder, tmp_path / "out"), validate=False)
-    plan = preflight(wanted)
+    plan = planned(folder, tmp_path / "out")
     shutil.copytree(good, tmp_path / "out")
     with pytest.raises(InputError, match="another model"):
         builder.run_here(plan)

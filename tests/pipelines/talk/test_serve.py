@@ -289,7 +289,7 @@ def command(tiny, tmp_path, no_children):
     words = [
         sys.executable,
         "-m",
-        "pipelines",
+        "quantkiln",
         "serve",
         tmp_path / "a",
         "--port=0",

@@ -6,12 +6,12 @@ import onnx
 import pytest
 import torch
 
+import pipelines
 from converters.gguf import blocks
 from converters.gguf.publishing import split
 from converters.readback import header
 from converters.registry import FORMATS
-from pipelines.recipe.sections import SourceSettings, Validation
-from pipelines.validation.command import run_validation
+from pipelines.recipe.sections import Validation
 from stand_ins.planting import FOUR_BIT_TYPES, header_faults, tensor_faults
 from stand_ins.sources import open_source
 from tests.converters.families.test_families import LLAMA3_SCALING, LONGROPE
@@ -34,8 +34,7 @@ def sound(tiny, tmp_path_factory, no_children):
 
 
 def record_of(path, source):
-    *_, records = run_validation([str(path)], SourceSettings(path=str(source)), BRIEFLY, None)
-    return records[str(path)].plain()
+    return pipelines.validate(path, source, **dict(BRIEFLY))["targets"][str(path)]
 
 
 def failures_by_fault(faults, sound, source, folder):

@@ -9,8 +9,7 @@ import torch
 
 import pipelines
 from converters.onnx.engine import OnnxRuntimeGenAI
-from pipelines.recipe.sections import SourceSettings, Validation
-from pipelines.validation.command import run_validation
+from pipelines.recipe.sections import Validation
 from pipelines.validation.reference import KINDS, scoring_text
 from stand_ins.sources import open_source
 from tests.support.checkpoints import FAMILIES, TEXTS, edit, make_checkpoint, read
@@ -33,9 +32,9 @@ def folder(original, tmp_path):
 
 
 def failures(folder, kind, source="source"):
-    path, wanted = str(folder / kind), Validation(**LITTLE_TEXT)
-    *_, records = run_validation([path], SourceSettings(path=str(folder / source)), wanted, None)
-    record = records[path].plain()
+    (record,) = pipelines.validate(folder / kind, folder / source, **LITTLE_TEXT)[
+        "targets"
+    ].values()
     assert record["passed"] == (not failed_checks(record))
     return failed_checks(record)
 

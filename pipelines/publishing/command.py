@@ -1,6 +1,8 @@
 """`quantkiln publish`, in order: check the build, lay it out, check access, upload, commit."""
 
+import os
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +12,26 @@ from converters.checkpoint.licence import CARD, licence_names
 from converters.errors import InputError
 from converters.sizes import spelled
 from pipelines.progress import say, table
-from pipelines.publish.card import model_card
-from pipelines.publish.eligible import check_targets, drop_private_files, read_build
-from pipelines.publish.layout import RECORD, Repository, repositories, size_of
-from pipelines.publish.terms import unmet, whole_terms
-from pipelines.publish.upload import upload
+from pipelines.publishing.card import model_card
+from pipelines.publishing.eligible import check_targets, drop_private_files, read_build
+from pipelines.publishing.layout import RECORD, Repository, repositories, size_of
+from pipelines.publishing.terms import unmet, whole_terms
+from pipelines.publishing.upload import upload
 from pipelines.recipe.reading import checked
 from pipelines.recipe.sections import Publish
 from pipelines.store.output import staging
 
 
 def run_publish(
-    folder: Path, only: Sequence[str], options: Mapping[str, Any], replace: bool, dry_run: bool
-) -> None:
-    """`options` replace the keys of the recipe's `publish`."""
+    build_dir: str | PathLike[str],
+    only: Sequence[str],
+    keys: Mapping[str, Any],
+    replace: bool,
+    dry_run: bool,
+) -> dict[str, list[str]]:
+    """Those `keys` that are set replace the recipe's `publish`. Returns each repository's files."""
+    folder = Path(os.path.expanduser(build_dir))
+    options = {key: value for key, value in keys.items() if value not in (None, False)}
     read_build(folder)  # a folder that is no build is not written to
     # Keeps builds out, and has room for the parts of a large file.
     with staging(folder) as room:
@@ -45,7 +53,8 @@ def run_publish(
         if dry_run:
             click.echo("\n\n".join(map(_preview, found)))
         else:
-            upload(found, wanted.private)
+            found = upload(found, wanted.private)
+        return {repository.id: list(repository.files) for repository in found}
 
 
 def _preview(repository: Repository) -> str:

@@ -13,9 +13,9 @@ from converters.converter import Content
 from converters.errors import InputError
 from converters.sizes import spelled
 from pipelines.progress import say
-from pipelines.publish.changes import SECOND_CARD, RemoteState, changes
-from pipelines.publish.layout import RECORD, Repository, size_of
-from pipelines.publish.retries import explained, retried
+from pipelines.publishing.changes import SECOND_CARD, RemoteState, beside_earlier, changes
+from pipelines.publishing.layout import RECORD, Repository, size_of
+from pipelines.publishing.retries import explained, retried
 
 # The library would wait for ever.
 LONGEST_SILENCE = 600
@@ -24,16 +24,18 @@ LONGEST_SILENCE = 600
 Additions = dict[tuple[str, Content], hub.CommitOperationAdd]
 
 
-def upload(repositories: Sequence[Repository], private: bool) -> None:
+def upload(repositories: Sequence[Repository], private: bool) -> list[Repository]:
     """Each step is done for all of them before the next, so that one fault stops the most."""
-    api = _client()
+    api, repositories = _client(), list(repositories)
     absent, sent = [], {}
-    for repository in repositories:
+    for index, repository in enumerate(repositories):
         with explained(repository.id):
             if not retried(partial(_exists, api, repository.id)):
                 absent.append(repository.id)
             else:
-                changes(repository, retried(partial(_read, api, repository.id, private)))
+                remote = retried(partial(_read, api, repository.id, private))
+                repositories[index] = beside_earlier(repository, remote)
+                changes(repositories[index], remote)
     for repo in absent:
         with explained(repo):
             retried(partial(api.create_repo, repo, private=private or None, exist_ok=True))
@@ -48,6 +50,7 @@ def upload(repositories: Sequence[Repository], private: bool) -> None:
         state = "Published" if additions else "Up to date:"
         gone = f"; deleted {', '.join(deleted)}" if deleted else ""
         click.echo(f"{state} {api.endpoint}/{repository.id}{gone}")
+    return repositories
 
 
 def _client() -> hub.HfApi:
@@ -112,7 +115,8 @@ def _commit(
         *map(hub.CommitOperationDelete, wanted.deleted),
     ]
     if operations:
-        message = f"Publish {', '.join(repository.manifest.targets)}"
+        names = (name for name in repository.manifest.targets if name not in repository.kept)
+        message = f"Publish {', '.join(names)}"
         api.create_commit(
             repository.id, operations, commit_message=message, parent_commit=remote.commit
         )

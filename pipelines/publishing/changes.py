@@ -4,14 +4,16 @@ import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from posixpath import splitext
 
 from pydantic import ValidationError
 
-from converters.checkpoint.licence import CARD
+from converters.checkpoint.licence import CARD, licence_names
 from converters.converter import Content
 from converters.errors import InputError
-from pipelines.publish.card import model_card
-from pipelines.publish.layout import RECORD, Files, Repository, size_of
+from pipelines.publishing.card import model_card
+from pipelines.publishing.eligible import has_plain_paths
+from pipelines.publishing.layout import RECORD, Files, Repository, size_of
 from pipelines.store.manifest import Manifest
 
 # Where the repository has a README.md of its owner's.
@@ -34,6 +36,34 @@ class Changes:
     deleted: list[str]
 
 
+def beside_earlier(repository: Repository, remote: RemoteState) -> Repository:
+    """With the other targets that we published there, if they are of the same weights and whole."""
+    earlier, new = _read_record(repository.id, remote.record), repository.manifest
+    if not earlier or repository.replaces or earlier.source.fingerprint != new.source.fingerprint:
+        return repository
+    ours, sections = _ours(earlier, remote), {"calibration": True, "source": {"chat_template"}}
+    before, now = (each.recipe.model_dump(include=sections) for each in (earlier, new))  # type: ignore[arg-type]
+    kept = {
+        name: record.changed(earlier_recipe=record.earlier_recipe or before != now)
+        for name, record in earlier.targets.items()
+        if name not in new.targets and record.passed and record.files
+        if ours >= record.files.keys() and has_plain_paths(record)
+    }
+    records = (*kept.values(), *new.targets.values())
+    if len({record.validation and record.validation.ids_sha256 for record in records}) > 1 and kept:
+        raise InputError(
+            f"{repository.id} holds {', '.join(kept)}, scored on other text, so one card cannot "
+            "compare them with these. Build with the validation keys of its card's recipe, choose "
+            "another --repo, or give --replace."
+        )
+    return repository.beside(kept) if kept and repository.beside else repository
+
+
+def _ours(earlier: Manifest | None, remote: RemoteState) -> set[str]:
+    published = earlier.published if earlier else None
+    return {path for path, ids in (published or {}).items() if remote.ids.get(path) in ids}
+
+
 def changes(repository: Repository, remote: RemoteState) -> Changes:
     earlier = _read_record(repository.id, remote.record)
     published, earlier_targets = (earlier.published or {}, earlier.targets) if earlier else ({}, {})
@@ -47,10 +77,10 @@ def changes(repository: Repository, remote: RemoteState) -> Changes:
     dropped = [name for name in earlier_targets if name not in repository.manifest.targets]
     if dropped and not repository.replaces:
         raise InputError(
-            f"{repository.id} also holds {', '.join(dropped)}, which would be deleted. Publish "
-            "all together, choose another --repo, or give --replace."
+            f"{repository.id} also holds {', '.join(dropped)}, which would be deleted: it is of "
+            "other weights, or was changed there. Choose another --repo, or give --replace."
         )
-    ours = {path for path, ids in published.items() if remote.ids.get(path) in ids}
+    ours = _ours(earlier, remote)
     theirs = remote.ids.keys() - ours - {RECORD}
     card = SECOND_CARD if CARD in theirs else CARD
     files = repository.files | {card: model_card(repository).encode()}
@@ -58,16 +88,28 @@ def changes(repository: Repository, remote: RemoteState) -> Changes:
     hashes = {path: sha256 for record in records for path, sha256 in record.files.items()}
     local = {path: _content_ids(content, hashes.get(path)) for path, content in files.items()}
     differing = [path for path in files if remote.ids.get(path) not in local[path]]
-    if in_the_way := theirs.intersection(differing):
+    of_kept = {path for name in repository.kept for path in earlier_targets[name].files}
+    if in_the_way := (theirs | of_kept - set(licence_names(of_kept))).intersection(differing):
         raise InputError(
             f"{repository.id} has {', '.join(sorted(in_the_way))}, which we did not publish as it "
             "is now. Delete or rename that there, or choose another --repo."
         )
     listed = {path: list(ids) for path, ids in local.items() if path not in theirs}
+    # With the kept targets stays all that does not belong to a replaced one, such as Modelfiles.
+    gone = {
+        path
+        for name, r in earlier_targets.items()
+        if name not in repository.kept
+        for path in r.files
+    }
+    stems = {splitext(path)[0] for path in gone - of_kept}
+    staying = {path for path in ours - {CARD, SECOND_CARD} if splitext(path)[0] not in stems}
+    staying = staying | of_kept if repository.kept else set()
+    listed = dict(sorted(({path: published[path] for path in staying} | listed).items()))
     record = repository.manifest.changed(published=listed).encoded(exclude=OF_THE_FOLDER)
     added = {path: files[path] for path in differing}
     added |= {RECORD: record} if record != remote.record else {}
-    return Changes(added, sorted(ours - files.keys()))
+    return Changes(added, sorted(ours - files.keys() - staying))
 
 
 def _content_ids(content: Content, sha256: str | None) -> tuple[str, ...]:

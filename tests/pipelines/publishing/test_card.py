@@ -12,11 +12,11 @@ from converters import child
 from converters.checkpoint.licence import licence_names
 from pipelines import cli
 from pipelines.inputs.licence import licence_terms
-from pipelines.publish.terms import DUTIES, duties_of
+from pipelines.publishing.terms import DUTIES, duties_of
 from pipelines.report.privacy import without_paths
 from pipelines.store.hashes import file_hash
 from pipelines.store.manifest import Manifest
-from tests.pipelines.publish.test_publish import change, publish
+from tests.pipelines.publishing.test_publish import change, publish
 from tests.support.checkpoints import SHARED, TEXTS, need_shared, read, write
 from tests.support.engines import LITTLE_TEXT, build
 
@@ -187,7 +187,7 @@ def test_a_llama_gets_its_credit_and_notice(out, published):
     put(out, "LICENSE", "LLAMA 3.1 COMMUNITY LICENSE AGREEMENT")
     files, said = published("me/tuned")
     assert files["NOTICE"] == f"{notice}\n"
-    assert "# model\n\n**Built with Llama**\n\n" in files["README.md"]
+    assert "M\n\n**Built with Llama**\n\n" in files["README.md"]
     assert "me/tuned does not" in said
     put(out, "Notice", "Of the fine-tune.")
     files, said = published("me/Llama-tuned")

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub.errors import HFValidationError
@@ -14,7 +15,7 @@ from converters.converter import Content, Publication
 from converters.errors import InputError
 from converters.registry import FORMATS
 from pipelines.progress import step
-from pipelines.publish.terms import Duties, duties_of, notice_file
+from pipelines.publishing.terms import Duties, duties_of, notice_file
 from pipelines.recipe.sections import Publish
 from pipelines.report.privacy import without_paths
 from pipelines.store.hashes import file_hash
@@ -23,6 +24,7 @@ from pipelines.store.manifest import Manifest, Record
 RECORD = "quantkiln.json"
 
 Files = dict[str, Content]
+Records = Mapping[str, Record]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Repository:
     files: Files  # all but CARD and RECORD
     replaces: bool  # targets that were published earlier, and are not among these, may go
     duties: Sequence[Duties] = ()
+    kept: Collection[str] = ()  # those of the manifest's targets that are there already
+    beside: Callable[[Records], "Repository"] | None = None  # laid out again, to keep these
 
 
 def size_of(content: Content) -> int:
@@ -59,15 +63,14 @@ def repositories(
     for name, record in public.targets.items():
         repo = str(wanted.repo).format(model=model, format=record.format, target=name)
         neighbours[repo][name] = record
-    found = []
-    for repo, records in neighbours.items():
+
+    def laid_out(repo: str, kept: Records) -> Repository:
+        records, targets = neighbours[repo], dict(kept)
+        plain = {name: record.plain() for name, record in {**kept, **records}.items()}
         files: Files = {}
         licences: dict[str, Path] = {}
-        targets = {}
         for name in filter(names.__contains__, records):
-            _check_id(repo)
             own = {file: folder / name / file for file in records[name].files}
-            plain = {each: record.plain() for each, record in records.items()}
             publication = Publication(
                 name, folder / name, plain, model, wanted.split_size, staging, step
             )
@@ -77,15 +80,18 @@ def repositories(
             licences |= {file: own[file] for file in licence_names(own)}
             files |= {**placed.files, **placed.beside}
             targets[name] = records[name].changed(path=placed.path, files=hashes)
-        if targets:
-            asked = {name: record.settings for name, record in targets.items()}
-            shown = public.changed(
-                recipe=public.recipe.model_copy(update={"targets": asked}), targets=targets
-            )
-            duties = duties_of(public.source.licence, licences)
-            files = {**licences, **notice_file(duties, licences), **files}
-            found.append(Repository(repo, shown, files, replace, duties))
-    return found
+        targets = {name: targets[name] for name in plain if name in targets}
+        asked = {name: record.settings for name, record in targets.items()}
+        recipe = public.recipe.model_copy(update={"targets": asked})
+        duties = duties_of(public.source.licence, licences)
+        files = {**licences, **notice_file(duties, licences), **files}
+        shown = public.changed(recipe=recipe, targets=targets)
+        return Repository(repo, shown, files, replace, duties, kept, partial(laid_out, repo))
+
+    ids = [repo for repo, records in neighbours.items() if not records.keys().isdisjoint(names)]
+    for repo in ids:
+        _check_id(repo)
+    return [laid_out(repo, {}) for repo in ids]
 
 
 def _check_id(repo: str) -> None:

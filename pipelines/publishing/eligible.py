@@ -8,7 +8,7 @@ from converters.checkpoint.licence import licence_names
 from converters.errors import InputError, gathering
 from pipelines.progress import step
 from pipelines.store.hashes import file_hash
-from pipelines.store.manifest import MANIFEST, Manifest, read_manifest
+from pipelines.store.manifest import MANIFEST, Manifest, Record, read_manifest
 
 # They go into the card's commands.
 PLAIN_PATH = r"(\w[\w .+-]*/)?\w[\w .+-]*"
@@ -58,6 +58,11 @@ def check_targets(folder: Path, manifest: Manifest, only: Sequence[str]) -> list
     return names
 
 
+def has_plain_paths(record: Record) -> bool:
+    paths = {str(record.path), *record.files} - {"."}
+    return all(re.fullmatch(PLAIN_PATH, path) for path in paths)
+
+
 def _check_verdict(name: str, manifest: Manifest) -> None:
     record, others = manifest.targets.get(name), "or name the other targets with --only"
     if not record:
@@ -76,5 +81,5 @@ def _check_verdict(name: str, manifest: Manifest) -> None:
     if failures or not record.passed or not record.files:
         which = f" ({', '.join(failures)})" if failures else ""
         raise InputError(f"{name} failed its checks{which}. Build one that passes, {others}.")
-    if not all(re.fullmatch(PLAIN_PATH, path) for path in (str(record.path), *record.files)):
+    if not has_plain_paths(record):
         raise InputError(f"The manifest gives {name} a file that no build writes. Build again.")

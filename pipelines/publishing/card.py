@@ -1,27 +1,32 @@
 """A repository's README.md."""
 
+import posixpath
 import re
+from math import ceil
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from converters.checkpoint.licence import licence_names
 from converters.registry import FORMATS
+from converters.sizes import spelled
 from pipelines.inputs.licence import KEYS
-from pipelines.publish.layout import RECORD, Files, Repository, model_name
+from pipelines.publishing.layout import RECORD, Files, Repository, model_name
 from pipelines.recipe.addresses import hub_uri
 from pipelines.report import advice, method
 from pipelines.report.scorecard import as_markdown, markdown_scorecard
 from pipelines.store.manifest import Record, SourceRecord
 
 TEMPLATES = Environment(
-    loader=PackageLoader("pipelines.publish", "."),
+    loader=PackageLoader("pipelines.publishing", "."),
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
+HUB = "https://huggingface.co"
 METRICS = {"kld": "KL divergence from the source", "perplexity": "Perplexity", "top1": "Top-1"}
 
 
@@ -37,12 +42,16 @@ def model_card(repository: Repository) -> str:
         repo=repository.id,
         name=model_name(manifest),
         front_matter=yaml.safe_dump(_front_matter(repository), sort_keys=False),
-        scorecard=markdown_scorecard(source.perplexity, targets),
+        scorecard=markdown_scorecard(source, targets),
+        downloads={name: _download(repository.id, record) for name, record in targets.items()},
+        qualities=advice.QUALITIES,
+        paragraphs=list(map(_paragraph, filter(None, source.description.split("\n\n")))),
+        tasks_sentence=method.tasks_sentence(manifest.recipe),
         choices=advice.choices_by_format(targets),
         cards={name: TEMPLATES.from_string(kind.card) for name, kind in kinds.items()},
         card_values={name: kind.converter.card_values(name, plain) for name, kind in kinds.items()},
         recipe=recipe,
-        fence="`" * (1 + max(map(len, ["``", *re.findall("`+", recipe)]))),
+        fence=_fence,
         conditions=method.conditions(manifest),
         record_file=RECORD,
         credits=dict.fromkeys(each.credit for each in repository.duties if each.credit),
@@ -55,17 +64,41 @@ def model_card(repository: Repository) -> str:
     )
 
 
+def _fence(text: str) -> str:
+    return "`" * (1 + max(map(len, ["``", *re.findall("`+", text)])))
+
+
+def _paragraph(text: str) -> str:
+    """At the start of a line, further characters make markup."""
+    return re.sub(r"^(\d*)([-+=.)])", r"\1\\\2", as_markdown(text))
+
+
+def _download(repo: str, record: Record) -> dict[str, str]:
+    """A target of several files is linked by their folder."""
+    folder = posixpath.commonpath(map(posixpath.dirname, record.files))
+    place = f"tree/main/{folder}" if len(record.files) > 1 else f"blob/main/{record.path}"
+    return {
+        "link": f"{HUB}/{repo}/{quote(place).rstrip('/')}",
+        "size": spelled(record.weight_bytes or 0),
+        "memory": f"{ceil(record.memory_bytes / 1e8) / 10} GB" if record.memory_bytes else "-",
+        "quality": advice.quality(record.kld or 0),
+    }
+
+
 def _front_matter(repository: Repository) -> dict[str, Any]:
     manifest = repository.manifest
     source, targets = manifest.source, manifest.targets
     formats = list(dict.fromkeys(record.format for record in targets.values()))
     library = FORMATS[formats[0]].library
+    ours = ["quantkiln", *formats, *["conversational"] * source.chats]
     return {
         **_lineage(source),
         **_licence(source.licence, repository.files),
         "pipeline_tag": "text-generation",
         **({"library_name": library} if library and len(formats) == 1 else {}),
-        "tags": ["quantkiln", *formats, *["conversational"] * source.chats],
+        **({"language": source.languages} if source.languages else {}),
+        **({"datasets": source.datasets} if source.datasets else {}),
+        "tags": list(dict.fromkeys([*ours, *source.tags])),
         "model-index": [
             {"name": model_name(manifest), "results": [_result(*each) for each in targets.items()]}
         ],

@@ -14,9 +14,9 @@ from huggingface_hub import ModelCard
 
 import pipelines
 from pipelines import cli
-from pipelines.publish import changes
-from pipelines.publish.card import model_card
-from pipelines.publish.layout import Repository
+from pipelines.publishing import changes
+from pipelines.publishing.card import model_card
+from pipelines.publishing.layout import Repository
 from pipelines.report.privacy import without_paths
 from pipelines.store.manifest import Manifest
 from tests.support.checkpoints import TEXTS, make_checkpoint, read, write
@@ -251,9 +251,9 @@ def test_only_our_own_stale_files_are_deleted(build, hub):
     theirs[".gitignore"] = b"Tiny-1.0-Q8_0.gguf"
     repo = hub.repos["me/all"] = Repo(commits=[theirs])
     assert "the card is README.quantkiln.md" in publish(build, "--repo", "me/all")
-    assert "also holds half, ort, ov" in publish(
-        build, "--repo", "me/all", "--only", "q8", status=2
-    )
+    before = set(repo.files)
+    publish(build, "--repo", "me/all", "--only", "q8")
+    assert set(repo.files) == before
 
     theirs["ort/genai_config.json"] = b"edited on the Hub"
     repo.commits.append(repo.files | theirs)
@@ -332,3 +332,35 @@ def test_a_target_from_before_the_recipe_changed_is_refused(tiny, tmp_path, no_c
     assert "a was built before the recipe changed" in publish(tmp_path, *flags, status=2)
     pipelines.build(recipe, tmp_path, only=["a"])
     assert "max_kld: 0.01" in publish(tmp_path, *flags)
+
+
+def another_build(built, output, name, **validation):
+    """Of one target, as on another day and machine."""
+    recipe = read(built / "manifest.json")["recipe"]
+    recipe |= {"targets": {name: TARGETS[name]}, "validation": recipe["validation"] | validation}
+    pipelines.build(recipe, output / name)
+    return output / name
+
+
+def test_targets_are_added_to_a_repository_one_by_one(built, hub, tmp_path, capsys):
+    for name in ("ort", "q8", "ov", "half", "q8"):
+        publish(another_build(built, tmp_path, name), "--repo", "me/all")
+    repo = hub.repos["me/all"]
+    record = json.loads(repo.files["quantkiln.json"])
+    assert {name: each["path"] for name, each in record["targets"].items()} == {
+        "ort": ".",
+        "q8": "Tiny-1.0-Q8_0.gguf",
+        "ov": "ov",
+        "half": "Tiny-1.0-F16.gguf",
+    }
+    assert record["published"].keys() == repo.files.keys() - {".gitattributes", "quantkiln.json"}
+    assert run_the_cards_programs(repo, capsys) == 2
+    assert "Up to date" in publish(tmp_path / "q8", "--repo", "me/all")
+    publish(tmp_path / "half", "--repo", "me/all", "--replace")
+    assert set(repo.files) == ALWAYS | {"Tiny-1.0-F16.gguf", "Modelfile", "template", "params"}
+
+
+def test_a_target_that_was_scored_on_other_text_is_not_added(built, hub, tmp_path):
+    publish(built, "--repo", "me/all", "--only", "q8")
+    other = another_build(built, tmp_path, "half", samples=2)
+    assert "scored on other text" in publish(other, "--repo", "me/all", status=2)

@@ -1,0 +1,34 @@
+"""The keys that say whose model it is, as llama.cpp's converter derives them from a card."""
+
+from math import prod
+
+import gguf
+
+from converters.checkpoint.source import Source
+from converters.gguf.vocabulary import model_name
+
+HUB = "https://huggingface.co"
+
+
+def add_metadata(writer: gguf.GGUFWriter, source: Source) -> None:
+    """The library is given checked values. By itself it would copy local paths into the file."""
+    card, decoder = source.card, source.decoder
+    lists = {"base_model": card.base_models, "datasets": card.datasets, "language": card.languages}
+    keys = {key: list(values) for key, values in lists.items() if values}
+    keys["tags"] = [*card.tags, "text-generation"]
+    owner = card.repository and card.repository.partition("/")[0]
+    metadata = gguf.Metadata.apply_metadata_heuristic(
+        gguf.Metadata(name=model_name(source.name, source.tokenizer)),
+        model_card={**keys, **card.licence},
+        hf_params={"_name_or_path": f"{owner}/{source.name}" if owner else source.name},
+        total_params=decoder.parameters,
+    )
+    metadata.source_repo_url = card.repository and f"{HUB}/{card.repository}"
+    stacks = (shape for name, shape in decoder.matrices().items() if decoder.experts_in(name))
+    of_experts, experts = sum(map(prod, stacks)), decoder.typical.experts
+    count = experts.count if experts else 0
+    metadata.size_label = metadata.size_label or gguf.size_label(
+        decoder.parameters, decoder.parameters - of_experts, of_experts // max(count, 1), count
+    )
+    writer.add_type(gguf.GGUFType.MODEL)
+    metadata.set_gguf_meta_model(writer)

@@ -1,0 +1,153 @@
+"""`build SOURCE --to ...`, names, missing extras, and the Python functions."""
+
+import os
+import re
+import sys
+import tomllib
+from importlib.metadata import PackageNotFoundError
+from pathlib import Path
+
+import pytest
+import yaml
+
+import pipelines
+from converters import extras
+from pipelines import InputError
+from pipelines.inputs.model import open_model
+from pipelines.recipe.naming import own_name
+from pipelines.recipe.one_line import targets_of
+from pipelines.recipe.reading import load_recipe
+from pipelines.recipe.sections import SourceSettings
+from pipelines.store import hashes
+from tests.support.checkpoints import ROOT, read, write
+from tests.support.command import LITTLE, quantkiln
+from tests.support.engines import LITTLE_TEXT
+
+QUICK = {"method": "rtn", "validation": LITTLE_TEXT}
+
+
+@pytest.mark.parametrize(
+    ("specs", "expected"),
+    [
+        (["GGUF:q4_k_m, Q8_0"], {"gguf-q4_k_m": {"type": "q4_k_m"}, "gguf-q8_0": {"type": "Q8_0"}}),
+        (["openvino:4.5 GB", "openvino:4.5 GB"], {"openvino-4.5-gb": {"size": "4.5 GB"}}),
+        (["gguf:4GB,3bpw"], {"gguf-4gb": {"size": "4GB"}, "gguf-3bpw": {"size": "3bpw"}}),
+        (["onnx:provider=dml"], {"onnx-int4-provider-dml": {"type": "int4", "provider": "dml"}}),
+        (["gguf:max_kld=0.05"], {"gguf-max_kld-0.05": {"max_kld": 0.05}}),
+    ],
+)
+def test_what_to_stands_for(specs, expected):
+    kind = {"format": specs[0].partition(":")[0].lower()}
+    assert targets_of(specs) == {name: kind | keys for name, keys in expected.items()}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "to", "message"),
+    [
+        ("a/b", "Q4_K_M", "start with one of gguf"),
+        ("a/b", "gguf:Q4", "not a type of this format"),
+        ("a/b", "gguf:4,5GB", "'4,5GB' is not a size"),
+        ("a/b", "gguf:12,5GB", "'12,5GB' is not a size"),
+        ("a/b", "gguf:Q8_0,methd=rtn", "Did you mean method"),
+        ("my.yaml", "gguf", "in place of a recipe"),
+        ("a/b", (), "If that is a model, add --to"),
+    ],
+)
+def test_refused_lines(recipe, to, message):
+    with pytest.raises(InputError, match=message):
+        pipelines.plan(recipe, to=to)
+
+
+def test_gguf_alone_plans_the_ladder(tiny, tmp_path):
+    targets = pipelines.plan(tiny, tmp_path, to="gguf")["targets"]
+    assert [*targets][2::3] == ["gguf-q4_k_m", "gguf-q8_0"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_one_line_beside_a_foreign_pipelines_leaves_a_recipe_that_builds_the_same(tiny, tmp_path):
+    for package in ("pipelines", "converters"):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text("raise SystemExit('the wrong one')")
+    how = {"cwd": tmp_path, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    line = ("build", tiny, "--to", "gguf:Q8_0", "--name", "My Model", "--set", "method=rtn")
+    assert quantkiln(*line, *LITTLE, **how).returncode == 0
+    again = quantkiln("build", "artifacts/my-model/my-model.yaml", **how)
+    assert "gguf-q8_0 is up to date" in again.stderr
+    assert read(tmp_path / "artifacts/my-model/manifest.json")["source"]["name"] == "My Model"
+
+
+@pytest.mark.usefixtures("no_children")
+def test_a_second_line_adds_to_the_folder_and_spares_an_edited_recipe(tiny, tmp_path):
+    how = {"output": tmp_path, "name": "m", "overrides": QUICK}
+    pipelines.build(tiny, to="gguf:Q8_0", **how)
+    edited = (tmp_path / "m.yaml").read_bytes() + b"# mine\n"
+    (tmp_path / "m.yaml").write_bytes(edited)
+    for to in ("gguf:f16", "gguf:Q4_0"):
+        targets = pipelines.build(tiny, to=to, **how)["targets"]
+    assert [record["passed"] for record in targets.values()] == [True] * 3
+    assert list(yaml.safe_load((tmp_path / "m.yaml").read_bytes())["targets"]) == list(targets)
+    assert [path.read_bytes() for path in tmp_path.glob("m.yaml.old-*")] == [edited]
+
+
+def test_a_recipes_method_is_for_the_targets_that_name_none(tiny):
+    plain = {"format": "gguf", "type": "Q4_0"}
+    keys = {
+        "source": tiny,
+        "method": "RTN",
+        "targets": {"a": plain, "b": plain | {"method": "gptq"}},
+    }
+    _, recipe = load_recipe(keys, None, {})
+    _, again = load_recipe(yaml.safe_load(recipe.as_yaml()), None, {})
+    for each in (recipe, again):
+        assert [target.method for target in each.targets.values()] == ["rtn", "gptq"]
+
+
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("me/model@v2", "model"),
+        ("/data/work/Qwen3-8B", "Qwen3-8B"),
+        ("/data/work/pirate-sft/checkpoint-500", "pirate-sft"),
+        ("/data/work/pirate-sft/config.json", "pirate-sft"),
+        ("/data/a-clients-name/final_merged_model", None),
+        ("/data/hub/models--Qwen--Qwen3-8B/snapshots/c0ffee", "Qwen3-8B"),
+        ("/home/alice/outputs/checkpoint-500", None),
+        ("/content/lora_model", None),
+    ],
+)
+def test_a_name_that_tells_something(address, name):
+    assert own_name(address) == name
+
+
+def test_a_folder_that_tells_nothing_is_called_after_its_base(folder, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: folder.parent)
+    folder = folder.rename(folder.with_name("checkpoint-500"))
+    assert re.fullmatch(r"llama-0\.\d+M", open_model(SourceSettings(path=str(folder))).source.name)
+    write(folder / "config.json", read(folder / "config.json") | {"_name_or_path": "Qwen/Qwen3-8B"})
+    assert open_model(SourceSettings(path=str(folder))).source.name == "Qwen3-8B-finetune"
+
+
+def test_missing_extras_are_refused_with_one_command(tiny, tmp_path, monkeypatch):
+    for module in ("llama_cpp", "nncf", "lm_eval"):
+        monkeypatch.setitem(sys.modules, module, None)
+    to = ["gguf", "onnx", "openvino:method=nncf"]
+    with pytest.raises(InputError, match=r'Run: pip install "quantkiln\[gguf,nncf,tasks\]"$'):
+        pipelines.build(tiny, tmp_path, to=to, overrides={"validation.tasks": "piqa"})
+    (tmp_path / "a.gguf").touch()
+    with pytest.raises(InputError, match=r"quantkiln\[gguf\]"):
+        pipelines.validate(tmp_path / "a.gguf", tiny)
+
+
+def test_each_extra_is_declared():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert extras.EXTRAS.keys() < declared["optional-dependencies"].keys()
+
+
+def test_another_package_may_provide_the_onnx_engine(monkeypatch):
+    def version(package):
+        if package not in ("torch", "onnxruntime-genai-directml"):
+            raise PackageNotFoundError(package)
+        return "1"
+
+    monkeypatch.setattr(hashes, "version", version)
+    assert hashes.versions() == {"torch": "1", "onnxruntime-genai-directml": "1"}

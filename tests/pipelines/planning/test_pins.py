@@ -1,0 +1,58 @@
+"""A target's `tensors`."""
+
+import pytest
+
+import pipelines
+from pipelines import InputError
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import LITTLE_TEXT, build, failed_checks
+
+pytestmark = pytest.mark.usefixtures("no_children")
+
+
+@pytest.mark.parametrize(
+    ("target", "narrow", "wide"),
+    [
+        ({"format": "gguf", "type": "Q4_0"}, "Q5_0", "Q8_0"),
+        ({"format": "gguf", "size": "9bpw"}, "Q4_1", "Q8_0"),
+        ({"format": "onnx", "type": "int4"}, "int4_asym_g64", "int8"),
+        ({"format": "openvino", "type": "int4"}, "int4", "int8"),
+    ],
+    ids=str,
+)
+def test_pinned_matrices_get_their_types(tiny, tmp_path, target, narrow, wide):
+    targets = {"t": target | {"tensors": {"down": wide.lower(), "1.*": narrow, "0.o": "f16"}}}
+    planned = pipelines.plan({"source": tiny, "targets": targets}, tmp_path)["targets"]["t"]
+    record = build(tiny, tmp_path, targets, validate=True)["targets"]["t"]
+    types = record["tensors"]
+    assert failed_checks(record) == {}
+    assert types["0.down"].startswith(wide) and types["0.o"] in ("F16", "fp16")
+    assert all(kind.startswith(narrow) for name, kind in types.items() if name.startswith("1."))
+    assert planned["tensors"] in (None, types)
+    assert record["weight_bytes"] == pytest.approx(planned["weight_bytes"], rel=0.1)
+
+
+def test_matrices_that_a_file_stacks_are_pinned_together(tmp_path):
+    make_checkpoint(tmp_path, "phi3")
+    targets = {"t": {"format": "gguf", "type": "Q4_0", "tensors": {"0.v": "Q8_0", "head": "F16"}}}
+    recipe = {"source": tmp_path, "targets": targets, "validation": LITTLE_TEXT}
+    types = pipelines.plan(recipe, tmp_path / "out")["targets"]["t"]["tensors"]
+    assert [types[name] for name in ("0.q", "1.q", "head")] == ["Q8_0", "Q4_0", "F16"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"tensors": {"ffn_down": "Q8_0"}}, "names no matrix. Write one of .*down"),
+        ({"tensors": {"down": "Q4_K_M"}}, "0.down cannot be 'Q4_K_M'. Choose from F16, Q4_0"),
+        ({"tensors": {"*": "F16"}, "type": None, "size": "8bpw"}, "smallest possible size"),
+        ({"tensors": {"down": "Q8_0"}, "type": "f16"}, "needs a quantized target"),
+        (
+            {"tensors": {"q": "int8"}, "format": "openvino", "type": "int4", "ratio": 0.5},
+            "use size",
+        ),
+    ],
+)
+def test_refused_pins(tiny, tmp_path, keys, message):
+    with pytest.raises(InputError, match=message):
+        build(tiny, tmp_path, {"t": {"format": "gguf", "type": "Q4_0"} | keys})

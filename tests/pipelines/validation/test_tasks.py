@@ -1,0 +1,137 @@
+"""Task scores and a recipe's own prompts. The oracle is the harness's transformers model."""
+
+import json
+
+import lm_eval
+import pytest
+import yaml
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+from transformers import PreTrainedTokenizerFast
+
+import pipelines
+from pipelines import InputError
+from pipelines.publishing.card import model_card
+from pipelines.publishing.layout import Repository
+from pipelines.store.manifest import Manifest
+from pipelines.validation.tasks.models import SourceModel
+from stand_ins.sources import open_source
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build
+
+pytestmark = pytest.mark.usefixtures("no_children")
+
+WORDS = ["the river", "a", "some old stones", "I", "nothing at all", "bread"]
+KINDS = {
+    "choose": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": "answer",
+        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+    },
+    "read": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_target": "question",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    },
+    "write": {
+        "output_type": "generate_until",
+        "doc_to_target": "question",
+        "generation_kwargs": {"until": ["e"], "max_gen_toks": 5, "do_sample": False},
+        "metric_list": [{"metric": "exact_match"}],
+    },
+}
+
+
+def write_tasks(folder, count=12):
+    documents = (
+        {"question": f"What lies near {WORDS[i % 5]}?", "choices": WORDS[i % 3 :], "answer": i % 4}
+        for i in range(count)
+    )
+    (data := folder / "data.jsonl").write_text("\n".join(map(json.dumps, documents)))
+    shared = {"dataset_path": "json", "test_split": "test", "doc_to_text": "Q: {{question}}\nA:"}
+    shared["dataset_kwargs"] = {"data_files": {"test": str(data)}, "cache_dir": str(folder / "c")}
+    for name, keys in KINDS.items():
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name} | shared | keys))
+    return [str(folder / f"{name}.yaml") for name in KINDS]
+
+
+def evaluated(model, tasks):
+    manager = TaskManager(include_defaults=False)
+    found = lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=0)
+    answers = {name: [s["filtered_resps"] for s in each] for name, each in found["samples"].items()}
+    return found["results"], answers
+
+
+@pytest.fixture(scope="module")
+def scored(tiny, tmp_path_factory, no_children):
+    folder = tmp_path_factory.mktemp("tasks")
+    tasks = write_tasks(folder)
+    wanted = LITTLE_TEXT | {"tasks": tasks, "engine_precision": "f32", "prompts": "Hi " * 60}
+    manifest = build(tiny, folder / "out", FLOAT_TARGETS, validate=True, validation=wanted)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny)
+    oracle = HFLM(make_checkpoint(folder / "again"), tokenizer=tokenizer, backend="causal")
+    return folder / "out", manifest, tasks, *evaluated(oracle, tasks)
+
+
+def test_the_source_and_its_float_files_score_as_transformers_does(scored):
+    _, manifest, _, expected, _ = scored
+    for record in (manifest["source"], *manifest["targets"].values()):
+        for task, keys in KINDS.items():
+            for metric in (each["metric"] for each in keys["metric_list"]):
+                right = expected[task][f"{metric},none"]
+                assert record["tasks"][task][metric] == pytest.approx(right, rel=1e-3)
+
+
+def test_every_answer_is_that_of_transformers(scored, tiny):
+    folder, _, tasks, _, expected = scored
+    for model in (
+        pipelines.harness_model(folder / "onnx"),
+        SourceModel(open_source(tiny, "t"), 99),
+    ):
+        _, answers = evaluated(model, tasks)
+        assert answers["write"] == expected["write"]
+        for ours, theirs in zip(answers["choose"], expected["choose"], strict=True):
+            assert [each for each, _ in ours] == pytest.approx(
+                [each for each, _ in theirs], abs=1e-3
+            )
+
+
+def test_the_report_and_the_card_show_the_scores_and_the_recipes_prompt(scored):
+    folder, manifest, *_ = scored
+    choose = manifest["source"]["tasks"]["choose"]
+    figure = f"{choose['acc']:.3f} ± {choose['acc_stderr']:.3f}"
+    page = (folder / "report.html").read_text("utf-8")
+    assert f"| (source) | {figure} |" in model_card(
+        Repository("a/b", Manifest(**manifest), {}, False)
+    )
+    assert (figure in page, str(folder.parent) in page) == (True, False)
+    for record in (manifest["source"], *manifest["targets"].values()):
+        assert list(record["replies"]) == ["Hi " * 60]
+
+
+def test_changed_data_is_scored_again(tiny, tmp_path):
+    def scores(count):
+        wanted = LITTLE_TEXT | {"tasks": write_tasks(tmp_path, count)[1]}
+        targets = {"t": FLOAT_TARGETS["onnx"]}
+        manifest = build(tiny, tmp_path / "out", targets, validate=True, validation=wanted)
+        return [each["tasks"]["read"] for each in (manifest["source"], manifest["targets"]["t"])]
+
+    before, after = scores(1), scores(2)
+    assert before[0] != after[0] == pytest.approx(after[1], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"tasks": ["absent.yaml"]}, "there is no .*absent.yaml"),
+        ({"tasks": ["bad.yaml"]}, "validation.tasks: .*lm-eval ls tasks"),
+        ({"prompts": ["word " * 2000]}, "validation.prompts: .* Shorten it"),
+    ],
+)
+def test_refusals_come_before_any_rounding(tiny, tmp_path, monkeypatch, keys, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.yaml").write_text("description: not a task")
+    with pytest.raises(InputError, match=message):
+        build(tiny, "out", FLOAT_TARGETS, validate=True, validation=LITTLE_TEXT | keys)
+    assert not (tmp_path / "out" / "gguf").exists()
