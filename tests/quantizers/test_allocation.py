@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from quantizers.mixing.allocation import (
     estimated_klds,
     price_of_time,
 )
+from quantizers.mixing.corrections import correction
 from quantizers.mixing.sensitivity import DAMPING, _Sums, sensitivities
 from quantizers.model.forward import final_states, logits
 from stand_ins.sources import open_source
@@ -84,6 +86,20 @@ def test_a_correction_is_for_feedback_alone():
 
     assert estimate(GPTQ, 2) == pytest.approx(2 * estimate(GPTQ, 1), rel=0.02)
     assert estimate(RTN, 2) == estimate(RTN, 1)
+
+
+def test_corrections_go_by_part_and_depth_and_fade_out_for_narrow_models(tiny):
+    narrow = open_source(tiny, "tiny").decoder
+    wide = replace(narrow, blocks=(replace(narrow.typical, hidden=4096),) * 32)
+    names = ("0.up", "18.up", "18.shared_up", "18.down#3", "18.q")
+    first, middle, shared, down, q = (correction(wide, name) for name in names)
+    assert first < q < middle == shared < down
+    assert [correction(narrow, name) for name in ("0.up", "1.down", "head", "1.q")] == [
+        1,
+        1,
+        1,
+        0.6,
+    ]
 
 
 def test_a_price_on_time_buys_speed_only_while_it_is_cheap():
