@@ -40,6 +40,27 @@ jobs:
       # A plain clone lacks the published tokenizers, and with CI set their tests would fail.
       - run: make test CI=
 
+  # As a user would begin there: by pip and one line.
+  platforms:
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+        python: ["3.11", "3.14"]
+    env:
+      PIP_CACHE_DIR: ${{ github.workspace }}/.pip
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: "${{ matrix.python }}"}
+      - run: python -m pip install ".[gguf,onnx,openvino]"
+      - run: >-
+          quantkiln build HuggingFaceTB/SmolLM2-135M-Instruct
+          --to gguf:Q4_0 --to onnx --to openvino:100MB --set calibration.samples=8
+
   build:
     needs: test
     runs-on: ubuntu-latest

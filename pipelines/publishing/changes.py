@@ -1,9 +1,10 @@
 """What a commit must add and delete, leaving alone all that we did not publish."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from posixpath import splitext
 
 from pydantic import ValidationError
@@ -14,13 +15,16 @@ from converters.errors import InputError
 from pipelines.publishing.card import model_card
 from pipelines.publishing.eligible import has_plain_paths
 from pipelines.publishing.layout import RECORD, Files, Repository, size_of
-from pipelines.store.manifest import Manifest
+from pipelines.store.manifest import Manifest, Record
 
 # Where the repository has a README.md of its owner's.
 SECOND_CARD = "README.quantkiln.md"
 # The Hub names a file in Git LFS by its SHA-256, and any other as Git does. Those are small.
 LARGEST_IN_GIT = 64 << 20
 OF_THE_FOLDER = {"outdated": True, "recipe": {"publish"}}
+# Of a recipe.
+_MAKING = attrgetter("calibration", "source.chat_template")
+_TASKS = attrgetter("validation.tasks", "validation.task_samples")
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,13 @@ def beside_earlier(repository: Repository, remote: RemoteState) -> Repository:
     earlier, new = _read_record(repository.id, remote.record), repository.manifest
     if not earlier or repository.replaces or earlier.source.fingerprint != new.source.fingerprint:
         return repository
-    ours, sections = _ours(earlier, remote), {"calibration": True, "source": {"chat_template"}}
-    before, now = (each.recipe.model_dump(include=sections) for each in (earlier, new))  # type: ignore[arg-type]
+    before, now, ours = earlier.recipe, new.recipe, _ours(earlier, remote)
+    remade = _MAKING(before) != _MAKING(now)
+    same_tasks = _TASKS(before) == _TASKS(now)
     kept = {
-        name: record.changed(earlier_recipe=record.earlier_recipe or before != now)
+        name: record.changed(
+            earlier_recipe=record.earlier_recipe or remade, tasks=record.tasks if same_tasks else {}
+        )
         for name, record in earlier.targets.items()
         if name not in new.targets and record.passed and record.files
         if ours >= record.files.keys() and has_plain_paths(record)
@@ -62,6 +69,13 @@ def beside_earlier(repository: Repository, remote: RemoteState) -> Repository:
 def _ours(earlier: Manifest | None, remote: RemoteState) -> set[str]:
     published = earlier.published if earlier else None
     return {path for path, ids in (published or {}).items() if remote.ids.get(path) in ids}
+
+
+def _staying(earlier: Mapping[str, Record], kept: Collection[str], ours: set[str]) -> set[str]:
+    """Beside kept targets stays all that is not named after a replaced one, such as Modelfiles."""
+    gone = (path for name in earlier.keys() - kept for path in earlier[name].files)
+    stems = {splitext(path)[0] for path in gone}
+    return {path for path in ours - {CARD, SECOND_CARD} if kept and splitext(path)[0] not in stems}
 
 
 def changes(repository: Repository, remote: RemoteState) -> Changes:
@@ -95,16 +109,7 @@ def changes(repository: Repository, remote: RemoteState) -> Changes:
             "is now. Delete or rename that there, or choose another --repo."
         )
     listed = {path: list(ids) for path, ids in local.items() if path not in theirs}
-    # With the kept targets stays all that does not belong to a replaced one, such as Modelfiles.
-    gone = {
-        path
-        for name, r in earlier_targets.items()
-        if name not in repository.kept
-        for path in r.files
-    }
-    stems = {splitext(path)[0] for path in gone - of_kept}
-    staying = {path for path in ours - {CARD, SECOND_CARD} if splitext(path)[0] not in stems}
-    staying = staying | of_kept if repository.kept else set()
+    staying = of_kept | _staying(earlier_targets, repository.kept, ours)
     listed = dict(sorted(({path: published[path] for path in staying} | listed).items()))
     record = repository.manifest.changed(published=listed).encoded(exclude=OF_THE_FOLDER)
     added = {path: files[path] for path in differing}

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from converters.errors import InputError
 from converters.running.codec import TextCodec
 from converters.tokenizer.template import OWN_VARIABLES
-from pipelines.talk.dialects import Schema
+from pipelines.talk.dialects import HERMES, Schema
 from pipelines.talk.grammars import grammar
 from pipelines.talk.guide import Guide, Vocabulary
 from pipelines.talk.parts import END_THINK, THINK, Form
@@ -145,6 +145,9 @@ def _guide(
     parallel = isinstance(request, ChatRequest) and request.parallel_tool_calls
     parallel &= not isinstance(choice, Tool)
     strict = bool(given and given.enforced)
+    if form.dialect and form.dialect.tags:  # whose grammar takes the schemas apart
+        with blamed_on("tools"):
+            host.vocabulary.matcher(grammar(None, False, HERMES, tools, parallel))
     rules = grammar(schema if in_json else None, strict, form.dialect, tools, parallel)
     with blamed_on("response_format" if in_json else "tools"):
         fresh = host.vocabulary.matcher(rules)

@@ -178,6 +178,15 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema, strict):
         client.chat.completions.create(model="", messages=QUESTION, response_format=wanted)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("own", [{"type": 5}, {"anyOf": 5}, {"type": "string", "enum": 5}])
+def test_a_tool_with_a_broken_schema_is_refused(family, own):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": own}}}}
+    speaker = actor("", published_template(family))
+    with serving(speaker) as (client, _), pytest.raises(openai.BadRequestError, match="enforced"):
+        client.chat.completions.create(model="", messages=QUESTION, tools=[tool])
+
+
 def test_special_tokens_in_tools_results_and_variables_stay_text():
     speaker, mark = actor("Yes.", "{{ note }}" + CHATML), "<|im_end|>"
     call = {
