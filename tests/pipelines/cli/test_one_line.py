@@ -4,11 +4,13 @@ import os
 import re
 import sys
 import tomllib
-from importlib.metadata import PackageNotFoundError
+from importlib.metadata import PackageNotFoundError, packages_distributions, requires
 from pathlib import Path
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import pipelines
 from converters import extras
@@ -23,6 +25,7 @@ from tests.support.checkpoints import ROOT, read, write
 from tests.support.command import LITTLE, quantkiln
 from tests.support.engines import LITTLE_TEXT
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 QUICK = {"method": "rtn", "validation": LITTLE_TEXT}
 
 
@@ -139,8 +142,30 @@ def test_missing_extras_are_refused_with_one_command(tiny, tmp_path, monkeypatch
 
 
 def test_each_extra_is_declared():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    assert extras.EXTRAS.keys() < declared["optional-dependencies"].keys()
+    assert extras.EXTRAS.keys() < PROJECT["optional-dependencies"].keys()
+
+
+@pytest.mark.parametrize("extra", ["gguf", "onnx", "openvino"])
+def test_an_extra_alone_has_all_that_its_build_imports(tiny, tmp_path, extra):
+    needed, pending = (
+        {"quantkiln"},
+        [*PROJECT["dependencies"], *PROJECT["optional-dependencies"][extra]],
+    )
+    for each in map(Requirement, pending):
+        name = canonicalize_name(each.name)
+        if name not in needed and (not each.marker or each.marker.evaluate({"extra": ""})):
+            needed.add(name)
+            pending += requires(name) or ()
+    hidden = [
+        module
+        for module, packages in packages_distributions().items()
+        if needed.isdisjoint(map(canonicalize_name, packages))
+    ]
+    assert "nncf" in hidden
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+    line = ("build", tiny, "--to", f"{extra}:fp16", *LITTLE)
+    assert quantkiln(*line, cwd=tmp_path, PYTHONPATH=tmp_path).returncode == 0
 
 
 def test_another_package_may_provide_the_onnx_engine(monkeypatch):
