@@ -55,7 +55,9 @@ class LlamaCpp(Engine):
         # Without its weights, it warns that the model has no context.
         with redirect_stderr(io.StringIO()), closing(_header(path)) as header:
             keys = header.metadata
-        self._load(_context(options, keys, keys["general.architecture"]), all_logits=False)
+        most = _most_context(options, keys, keys["general.architecture"])
+        self.longest = options.longest(most)
+        self._load(options.context(most), all_logits=False)
 
     def _load(self, context: int, all_logits: bool) -> None:
         self.context = self.short_context = context  # it picks RoPE's factors by the context alone
@@ -93,7 +95,8 @@ class LlamaCpp(Engine):
         }
         long_prefix = LONG_PREFIXES.get(llama.metadata["general.architecture"], ())
         return TextCodec(
-            encode_plain=lambda plain: llama.tokenize(plain.encode(), add_bos=False, special=False),
+            # Not by `llama`, which `reserve` closes.
+            encode_plain=lambda plain: self.llama.tokenize(plain.encode(), False, special=False),
             pieces=list(map(text.piece, ids)),
             specials=specials,
             prefix=[specials[each].id for each in long_prefix if each in specials] or text.prefix(),
@@ -172,14 +175,14 @@ def _header(path: Path) -> llama_cpp.Llama:
     return llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
 
 
-def _context(options: EngineOptions, keys: Mapping[str, str], architecture: str) -> int:
+def _most_context(options: EngineOptions, keys: Mapping[str, str], architecture: str) -> int:
     """Within what llama.cpp computes rightly, whatever the file declares."""
     most = int(keys[f"{architecture}.context_length"])
     if architecture != "phi3":
-        return options.context(most)
+        return most
     most = min(most, int(keys.get("phi3.attention.sliding_window", 0)) or most)
     short = int(keys.get("phi3.rope.scaling.original_context_length", most))
-    return options.context(most if options.max_length else min(most, short))
+    return most if options.max_length else min(most, short)
 
 
 def _devices() -> list[str]:

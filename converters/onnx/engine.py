@@ -43,8 +43,9 @@ def force_token(generator: Any, token: int) -> None:
 class OnnxRuntimeGenAI(Engine):
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         self.folder, self.described = folder, read_json(folder / GENAI_CONFIG)["model"]
-        self.context = options.context(self.described["context_length"])
-        self.short_context = short_context(folder, self.context)
+        declared = self.described["context_length"]
+        self.context, self.longest = options.context(declared), options.longest(declared)
+        self.short_context = short_context(folder, declared)
         self.built_for = own = built_for(self.described)
         present = list(filter(has_provider, dict.fromkeys(("cpu", "cuda", "dml", own))))
         usual = own if own in present else "cpu"

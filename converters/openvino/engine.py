@@ -52,7 +52,8 @@ class OpenVINO(Engine):
         # The NPU plugin reads a prompt in chunks, and turns the first by longrope's short factors.
         most = declared if self.continues else min(declared, short_context(folder, declared))
         self.context = options.context(most)
-        self.short_context = short_context(folder, self.context)
+        self.longest = options.longest(most) if self.continues else self.context
+        self.short_context = short_context(folder, declared)
         hints = FLOAT32_HINTS if options.float32 else {}
         if not self.continues:
             model = core.read_model(folder / MODEL_FILE)

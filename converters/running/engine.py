@@ -20,7 +20,7 @@ from converters.tokenizer.template import Messages
 Logits = NDArray[np.float32]
 LONGEST_TIMING = 10  # seconds
 # Engines allocate their cache for the whole context, which some models put at 131,072.
-USUAL_CONTEXT = 4096
+USUAL_CONTEXT, LONGEST_CONTEXT = 4096, 32768
 
 
 def usual_threads() -> int:
@@ -46,6 +46,9 @@ class EngineOptions:
             raise InputError(f"--max-length: this model takes {declared} tokens at most.")
         return min(declared, self.max_length or USUAL_CONTEXT)
 
+    def longest(self, declared: int) -> int:
+        return min(declared, self.max_length or LONGEST_CONTEXT)
+
 
 class EngineText(Protocol):
     """The engine's own tokenizer."""
@@ -67,6 +70,7 @@ class Engine(ABC):
     """One sequence on one device."""
 
     context: int
+    longest = 0  # to which `reserve` may grow the context, where the user has set none
     short_context: int  # past it, longrope turns the whole sequence by other angles
     device: str
     continues = True  # whether it can rewind, and read more than one id after the start

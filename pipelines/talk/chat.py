@@ -12,10 +12,8 @@ from converters.errors import InputError
 from converters.tokenizer.template import Messages
 from pipelines.progress import say
 from pipelines.talk.prompts import chat_ids, chat_stop_words, text_ids
-from pipelines.talk.replies import Ask, Reply, Speaker, generate
+from pipelines.talk.replies import REPLY_SHARE, Ask, Reply, Speaker, generate
 
-# Of the context. Older turns go so that a reply has this much room.
-REPLY_SHARE = 0.25
 EXIT, CLEAR = "/exit", "/clear"
 # A terminal would obey these.
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})

@@ -9,6 +9,7 @@ from pipelines.talk.dialects import ARGUMENT_END, ARGUMENT_START, Dialect, Schem
 HEADER = '%llguidance {"no_forcing": true}'
 # Given free whitespace, a small model can write it for ever.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MOST_CALLS = 16  # it can also repeat a call for ever
 LEADING_SPACE = r"/[ \n]{1,2}/?"
 
 
@@ -29,7 +30,9 @@ def grammar(
 def _calls(dialect: Dialect, tools: Mapping[str, Schema], parallel: bool) -> Iterator[str]:
     before, between, after = map(pattern, (dialect.before, dialect.between, dialect.after))
     opening, closing = (f"/{pattern(t)}/" * bool(t) for t in (dialect.opening, dialect.closing))
-    further = f"(further ({_any(tools)}))*" if parallel and dialect.separator else ""
+    further = (
+        f"(further ({_any(tools)})){{0,{MOST_CALLS - 1}}}" if parallel and dialect.separator else ""
+    )
     yield f"calls: {opening} /{before}/ ({_any(tools)}) {further} {closing}"
     yield f"further: /{pattern(dialect.separator or '')}{before}/"
     yield f"text[lazy]: TEXT {json.dumps(ARGUMENT_END)}"

@@ -13,7 +13,7 @@ from pipelines.talk.grammars import grammar
 from pipelines.talk.guide import Guide, Vocabulary
 from pipelines.talk.parts import END_THINK, THINK, Form
 from pipelines.talk.prompts import chat_ids, chat_stop_words, render, text_ids
-from pipelines.talk.replies import Ask, Speaker
+from pipelines.talk.replies import Ask, Speaker, make_room
 from pipelines.talk.requests import ApiError, ApiRequest, ChatRequest, TextRequest, Tool
 from pipelines.talk.sampling import SamplerOptions
 from pipelines.talk.tools import ToolStyle, for_template, tool_style
@@ -104,7 +104,8 @@ def _chat_prompt(request: ChatRequest, host: Host) -> list[int]:
 
 
 def _fitting(host: Host, key: str, texts: list[str], prompt: Callable[[], list[int]]) -> list[int]:
-    context = host.speaker.engine.context
+    engine = host.speaker.engine
+    context = max(engine.context, engine.longest)
     message = f"The prompt does not fit in the context of {context} tokens. Shorten it."
     too_long = ApiError(400, message, key, "context_length_exceeded")
     # Spares the tokenizer a text that cannot fit.
@@ -116,6 +117,7 @@ def _fitting(host: Host, key: str, texts: list[str], prompt: Callable[[], list[i
         raise too_long
     if not ids:
         raise ApiError(400, "The prompt is empty.", key)
+    make_room(host.speaker, len(ids))
     return ids
 
 

@@ -24,6 +24,7 @@ from pipelines.talk.sampling import SamplerOptions, sampler
 
 # A prompt is read in pieces, which bounds the logits' memory and the wait for a cancellation.
 PIECE_TOKENS = 256
+REPLY_SHARE = 0.25  # of the context, left for a reply where that can be done
 LEAST_LOGPROB = -9999  # JSON has no infinity
 
 
@@ -96,6 +97,17 @@ def load_speaker(path: str, wanted: EngineOptions, timing: bool = False) -> Spea
         seconds = time.perf_counter() - started
         say(f"[load {seconds:.2f} s; on {engine.device}; context {engine.context} tokens]")
     return speaker
+
+
+def make_room(speaker: Speaker, prompt_tokens: int) -> None:
+    """Agents' prompts are long, and few others are: the cache grows only when one comes."""
+    engine, context = speaker.engine, speaker.engine.context
+    while context < engine.longest and prompt_tokens > (1 - REPLY_SHARE) * context:
+        context = min(2 * context, engine.longest)
+    if context > engine.context:
+        speaker.known = []
+        engine.reserve(context)
+        say(f"[The context is now {context} tokens.]")
 
 
 def generate(

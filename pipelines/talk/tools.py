@@ -21,7 +21,7 @@ To call one, write its name and arguments as JSON, like this:
 <tool_call>
 {{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
 </tool_call>
-The result will come in <tool_response> tags. Answer directly when no tool is needed."""
+You will then be given its result. Answer directly when no tool is needed."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,8 @@ def _turn(style: ToolStyle, message: Turn, names: dict[str, str]) -> Turn:
         given = message.get("tool_call_id", "")
         if style.prints_results:
             return message | {"tool_call_id": _short(given), "name": names.get(given, "")}
-        return {
-            "role": "user",
-            "content": f"<tool_response>\n{message['content']}\n</tool_response>",
-        }
+        name = names.get(given, "the tool")
+        return {"role": "user", "content": f"The result of {name} is:\n{message['content']}"}
     plain = {key: value for key, value in message.items() if key != "tool_calls"}
     if not (calls := message.get("tool_calls")):
         return plain

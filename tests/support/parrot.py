@@ -12,7 +12,7 @@ START, END = 256, 257
 
 
 class Parrot:
-    device, continues = "cpu", True
+    device, continues, longest = "cpu", True, 0
 
     def __init__(self, context, template, before_step):
         self.context, self.before_step, self.ids, self.steps = context, before_step, [], 0

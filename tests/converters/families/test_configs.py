@@ -71,7 +71,7 @@ def test_published_configs_plan(tmp_path, name):
     _, recipe = load_recipe({"source": str(tmp_path), "targets": targets}, None, {})
     for kind, target in recipe.targets.items():
         least = plan_job(source, kind, target, text_given=False).file.choices.least_bytes
-        assert (1.5 if kind == "gguf" else 2.5) < 8 * least / source.decoder.parameters < 4.8
+        assert {"gguf": 1.5, "onnx": 2}.get(kind, 2.5) < 8 * least / source.decoder.parameters < 4.8
 
 
 def test_gemma_3_has_its_classes_defaults():

@@ -15,7 +15,9 @@ import openai
 import psutil
 import pytest
 
+from converters.running.engine import EngineOptions
 from pipelines.talk.callers import allowed_callers, refusal
+from pipelines.talk.replies import load_speaker
 from pipelines.talk.server import LARGEST_BODY
 from tests.support.command import quantkiln
 from tests.support.engines import FLOAT_TARGETS, build
@@ -280,6 +282,24 @@ def test_many_clients_each_get_their_own_answer():
     with serving(speaker, most_waiting=4) as (client, service), ThreadPoolExecutor(16) as pool:
         assert set(pool.map(one, range(200))) == {"own", 429, 400, None}
         until(lambda: not service.admitted)
+
+
+@pytest.mark.parametrize("kind", FLOAT_TARGETS)
+def test_the_context_grows_for_a_long_prompt_unless_it_was_set(
+    tiny, tmp_path, monkeypatch, kind, no_children
+):
+    monkeypatch.setattr("converters.running.engine.USUAL_CONTEXT", 32)
+    build(tiny, tmp_path, {"t": FLOAT_TARGETS[kind]})
+    long, answers = [{"role": "user", "content": "a b c d " * 12}], []
+    for length in (None, 256):
+        speaker = load_speaker(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
+        with serving(speaker) as (client, _):
+            assert post(client, {"prompt": "a", "max_tokens": 1}, "completions").is_success
+            assert speaker.engine.context == (length or 32)
+            answers.append(ask_both_ways(client, long, max_tokens=8))
+    assert answers[0] == answers[1]
+    with serving(load_speaker(tmp_path / "t", EngineOptions(32, threads=1))) as (client, _):
+        assert post(client, {"messages": long}).json()["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.fixture
