@@ -19,7 +19,8 @@ def serving(speaker, api_key=None, most_waiting=16, hosts=(), origins=()):
     service = Service(answers.send, "tiny", api_key, most_waiting, callers)
     listener = reserve("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-    server = uvicorn.Server(uvicorn.Config(application(service), log_level="error"))
+    # Configuring the log would close other libraries' handlers, and with them pytest's capture.
+    server = uvicorn.Server(uvicorn.Config(application(service), log_config=None))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:
