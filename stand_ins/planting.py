@@ -1,6 +1,7 @@
 """Faults to plant in a copy of one of our 4-bit files, of a Llama model. Each edits it in place."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
@@ -19,8 +20,8 @@ from converters.gguf.plan import file_tensors
 Plant = Callable[[Path], None]  # takes the target's folder
 # One grid, as each format names it.
 FOUR_BIT_TYPES = {"gguf": "Q4_0", "onnx": "int4", "openvino": "int4"}
-# Values that say nothing of the source: the file's labels, and a default for the engine's cache.
-LABELS = ("general.name", "general.file_type", "general.quantization_version", "max_length")
+# Values that change no result: a GGUF's labels and credits, and a default for the engine's cache.
+LABELS = re.compile(r"GGUF\.|general\.(?!architecture|sampling)|max_length$")
 # Of the same length, so that nothing in the file moves.
 OTHER_WORDS = {"llama": "gemma", "gpt2": "bert", "smollm": "falcon", "gpt-2": "qwen2"}
 OTHER_WORDS |= {"silu": "relu", "assistant": "Assistant"}
@@ -68,7 +69,7 @@ def header_faults(kind: str, sound: Path) -> dict[str, Plant]:
     """Every value of the sound file's header, one at a time."""
     if kind == "gguf":
         fields = gguf.GGUFReader(_gguf_path(sound)).fields
-        keys = [key for key in fields if key not in LABELS and not key.startswith("GGUF.")]
+        keys = [key for key in fields if not LABELS.match(key)]
         return {f"changed {key}": partial(_change_gguf_key, key) for key in keys}
     faults: dict[str, Plant] = {
         f"changed {file}: {'.'.join(map(str, keys))}": partial(_change_json, file, keys)
@@ -148,8 +149,8 @@ def _settings(values: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ..
     if isinstance(values, dict | list):
         for key, value in values.items() if isinstance(values, dict) else enumerate(values):
             yield from _settings(value, (*keys, key))
-    elif keys[-1] not in LABELS and (type(values) in (int, float) or values in OTHER_WORDS):
-        yield keys
+    elif type(values) in (int, float) or values in OTHER_WORDS:
+        yield from [] if LABELS.match(str(keys[-1])) else [keys]
 
 
 def _change_json(file: str, keys: Sequence[Any], folder: Path) -> None:
