@@ -292,7 +292,11 @@ def test_a_format_or_method_is_named_only_in_its_folder_and_the_registry():
     homes["nncf"] = ("converters/openvino/",)
     homes["awq"] += homes["nncf"]  # it has a key of that name
     # These name packages, and the ways in which other tools store a checkpoint.
-    others = ("pipelines/store/hashes.py", "converters/checkpoint/schemes.py")
+    others = (
+        "pipelines/store/hashes.py",
+        "converters/extras.py",
+        "converters/checkpoint/schemes.py",
+    )
     strays = [
         (path, node.value)
         for path, tree in modules()

@@ -51,13 +51,13 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Order:
+class ReplyOrder:
     ask: Ask
     form: Form | None = None  # None: plain text
     tools: Mapping[str, Schema] = field(default_factory=dict)  # that may be called
 
 
-def order_of(request: ApiRequest, host: Host) -> Order:
+def order_of(request: ApiRequest, host: Host) -> ReplyOrder:
     codec, words = host.speaker.codec, list(filter(None, request.stop))
     if isinstance(request, ChatRequest):
         tools, ids = _callable(request), _chat_prompt(request, host)
@@ -67,12 +67,12 @@ def order_of(request: ApiRequest, host: Host) -> Order:
         guide = _guide(request, host, form, tools, may_think)
         likeliest = request.top_logprobs if request.logprobs or request.top_logprobs else None
         ask = Ask(ids, stop_words=words + chat_stop_words(codec), guide=guide, pieces=host.pieces)
-        order = Order(replace(ask, likeliest=likeliest), form, tools)
+        order = ReplyOrder(replace(ask, likeliest=likeliest), form, tools)
     else:
         assert isinstance(request, TextRequest)
         ids = _fitting(host, "prompt", [request.prompt], lambda: text_ids(codec, request.prompt))
         guide = _guide(request, host, Form(), {}, may_think=False)
-        order = Order(
+        order = ReplyOrder(
             Ask(ids, stop_words=words, trim=False, guide=guide, likeliest=request.logprobs)
         )
     most = request.max_completion_tokens or request.max_tokens

@@ -15,7 +15,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Parts:
+class ReplyParts:
     """As the reply goes on, each only grows."""
 
     reasoning: str = ""
@@ -32,20 +32,20 @@ def thought_and_answer(form: Form, text: str) -> tuple[str, str | None]:
     return thought.lstrip(), answer.lstrip() if closed else None
 
 
-def parts_of(form: Form, text: str, ended: bool) -> Parts:
+def parts_of(form: Form, text: str, ended: bool) -> ReplyParts:
     """Until it has `ended`, what may turn out to be the start of a mark is held back."""
     if not ended and THINK.startswith(text.lstrip()):
-        return Parts()
+        return ReplyParts()
     thought, answer = thought_and_answer(form, text)
     if answer is None:
-        return Parts(before_any(thought, [] if ended else [END_THINK]).rstrip())
+        return ReplyParts(before_any(thought, [] if ended else [END_THINK]).rstrip())
     if not (dialect := form.dialect):
-        return Parts(thought.rstrip(), answer)
+        return ReplyParts(thought.rstrip(), answer)
     if (at := calls_start(dialect, answer)) is not None:
-        return Parts(thought.rstrip(), answer[:at].rstrip(), answer[at:])
+        return ReplyParts(thought.rstrip(), answer[:at].rstrip(), answer[at:])
     if not ended and (dialect.anywhere or dialect.trigger.startswith(answer)):
         answer = before_any(answer, [dialect.trigger]).rstrip()
-    return Parts(thought.rstrip(), answer)
+    return ReplyParts(thought.rstrip(), answer)
 
 
 def before_any(text: str, words: Sequence[str]) -> str:

@@ -16,8 +16,8 @@ from converters.errors import InputError
 from converters.running.engine import EngineOptions
 from pipelines.progress import say
 from pipelines.talk.dialects import read_calls
-from pipelines.talk.orders import Host, Order, blamed_on, order_of
-from pipelines.talk.parts import Parts, parts_of
+from pipelines.talk.orders import Host, ReplyOrder, blamed_on, order_of
+from pipelines.talk.parts import ReplyParts, parts_of
 from pipelines.talk.replies import Reply, Speaker, load_speaker, reply_steps
 from pipelines.talk.requests import ApiError, ApiRequest
 from pipelines.talk.responses import Delta, Usage
@@ -96,13 +96,17 @@ def _answer(host: Host, request: ApiRequest) -> Answers:
     yield Usage(len(ask.prompt), sum(reply.tokens for reply in replies), replies[0].reused_tokens)
 
 
-def _deltas(speaker: Speaker, order: Order, index: int, reply: Reply) -> Iterator[Delta | str]:
+def _deltas(speaker: Speaker, order: ReplyOrder, index: int, reply: Reply) -> Iterator[Delta | str]:
     """An empty string, where nothing is new, only asks whether to go on."""
-    sent, counted, due = Parts(), 0, 0.0
+    sent, counted, due = ReplyParts(), 0, 0.0
 
     def gained(ended: bool) -> Delta:
         nonlocal sent, counted
-        now = parts_of(order.form, reply.text, ended) if order.form else Parts(content=reply.text)
+        now = (
+            parts_of(order.form, reply.text, ended)
+            if order.form
+            else ReplyParts(content=reply.text)
+        )
         chosen = None if order.ask.likeliest is None else reply.chosen[counted:]
         content, reasoning = now.content[len(sent.content) :], now.reasoning[len(sent.reasoning) :]
         sent, counted = now, len(reply.chosen)

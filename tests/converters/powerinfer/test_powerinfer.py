@@ -344,7 +344,9 @@ def test_init_offers_powerinfer_for_a_relu_model(relu, tmp_path):
     assert "# No gguf" in recipe
 
 
-def test_the_70b_is_planned_from_one_file_larger_than_memory(relu, tmp_path):
+def test_the_70b_is_planned_from_one_file_larger_than_memory(relu, tmp_path, monkeypatch):
+    roomy = shutil.disk_usage(tmp_path)._replace(free=1 << 40)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: roomy)
     folder = tmp_path / "70b"
     folder.mkdir()
     for name in ("config.json", "tokenizer.model", "tokenizer_config.json"):
