@@ -53,8 +53,9 @@ def description_of(body: str) -> str:
         for text in (_plain(block[:LONGEST_PARAGRAPH]) for block in blocks):
             if kept and sum(map(len, [*kept, text])) > LONGEST_DESCRIPTION:
                 break
-            ends_well = re.search(r"[.!?。！？)]$", text)  # not a caption, or a lead-in to code
-            if len(text) >= SHORTEST_PARAGRAPH and ends_well and not _TEMPLATE.search(text):
+            # Not a caption, nor a lead-in to code.
+            is_prose = re.search(r"[.!?]( |$)|[。！？]", text) and not text.endswith((":", "："))
+            if len(text) >= SHORTEST_PARAGRAPH and is_prose and not _TEMPLATE.search(text):
                 kept.append(text)
         if kept:
             return "\n\n".join(kept)

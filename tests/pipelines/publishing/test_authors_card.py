@@ -50,8 +50,9 @@ The second section is left out, though it has a whole sentence.
             "好" * 40 + "。",
         ),
         ("[" * 10**5, ""),
+        (linked := "A small model that runs anywhere. The paper: https://a.test/1", linked),
     ],
-    ids=["template", "long", "table", "brackets"],
+    ids=["template", "long", "table", "brackets", "link"],
 )
 def test_descriptions(body, description):
     assert description_of(body) == description
