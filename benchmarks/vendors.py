@@ -100,6 +100,11 @@ def measurement_goals(contest: Contest, entry: Entry) -> dict[str, bool]:
     return goals
 
 
+def builder(contest: Contest, name: str, *options: str) -> Entry:
+    about, source = ("onnx", "genai builder", name), contest.checkpoint
+    return made(contest, name, about, lambda f: peers.genai_builder(source, f, *options))
+
+
 def small_model(contest: Contest) -> Results:
     """Rows of 576 take no K-quants, so its presets are made of the older types."""
     source, quantized = contest.checkpoint, by_llama_cpp(contest)
@@ -118,10 +123,6 @@ def small_model(contest: Contest) -> Results:
     goals |= time_goal("fixed type", fixed["seconds"], ggufs[0]["seconds"], 1.25)
     goals |= rtn_goal(contest) | scaling_goal(contest)
 
-    def builder(name: str, *options: str) -> Entry:
-        about = ("onnx", "genai builder", name)
-        return made(contest, name, about, lambda f: peers.genai_builder(source, f, *options))
-
     def nncf(name: str, settings: str, *options: str) -> Entry:
         about = ("openvino", "NNCF", f"ratio 0.8, group 64, {settings}")
         return scored(contest, made(contest, name, about, lambda f: peers.nncf(*text, f, *options)))
@@ -131,7 +132,7 @@ def small_model(contest: Contest) -> Results:
         entry = made(contest, f"autoround-{name}", about, lambda f: peers.autoround(*text, f, *how))
         return scored(contest, entry)
 
-    onnx = scored(contest, builder("k_quant_last", "algo_config=k_quant_last"))
+    onnx = scored(contest, builder(contest, "k_quant_last", "algo_config=k_quant_last"))
     matches.append(match(contest, [onnx], "103.2MB", (0.25, 0.33)))
     irs = [nncf("nncf", "AWQ, scale estimation"), nncf("nncf-gptq", "the same and GPTQ", "gptq")]
     matches.append(match(contest, irs, "98.0MB", (0.33, 0.45)))
@@ -147,7 +148,7 @@ def small_model(contest: Contest) -> Results:
     others = [
         *(built(contest, f"{kind}-{size}", {"format": kind, "size": size}) for kind, size in sizes),
         *(quantized(preset, preset) for preset in ("Q2_K", "Q4_K_S", "Q4_K_M")),
-        builder("defaults"),
+        builder(contest, "defaults"),
         *(built(contest, m, {"format": "onnx", **INT4, "method": m}) for m in ("awq", "rtn")),
     ]
     goals |= measurement_goals(contest, fixed)
@@ -201,6 +202,8 @@ def large_model(contest: Contest) -> Results:
         tuned, goal = best_effort(contest, rivals, most)
         others.append(tuned)
         goals |= goal
+    onnx = scored(contest, builder(contest, "k_quant_last", "algo_config=k_quant_last"))
+    matches.append(match(contest, [onnx], onnx["weight_bytes"], (0.5, 0.5)))
     return others, matches, goals
 
 
