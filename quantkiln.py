@@ -15,7 +15,7 @@ def import_own_packages() -> None:
     sys.path.insert(0, str(Path(__file__).resolve().parent))
     for package in PACKAGES:
         import_module(package)
-    del sys.path[0]
+    sys.path.append(sys.path.pop(0))
 
 
 def main() -> None:
