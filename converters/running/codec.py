@@ -68,6 +68,12 @@ def spelled_ids(codec: TextCodec, text: str, unmasked: Callable[[str], str] = st
     return ids
 
 
+def text_ids(codec: TextCodec, text: str) -> list[int]:
+    """A raw prompt, whose writer spells the special tokens."""
+    ids, prefix = spelled_ids(codec, text), list(codec.prefix)
+    return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(filter(None, spellings), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import TextIO
 
 from converters.errors import InputError
+from converters.running.codec import text_ids
 from converters.tokenizer.template import Messages
 from pipelines.progress import say
-from pipelines.talk.prompts import chat_ids, chat_stop_words, text_ids
+from pipelines.talk.prompts import chat_ids, chat_stop_words
 from pipelines.talk.replies import REPLY_SHARE, Ask, Reply, Speaker, generate
 
 EXIT, CLEAR = "/exit", "/clear"

@@ -68,7 +68,9 @@ class Guide:
         if not self.matcher and not self.forced:
             return None
         if not self.matcher:  # a thought must be followed by the answer
-            return ~np.isin(np.arange(count), stops)
+            mask = np.ones(count, np.bool_)
+            mask[stops] = False
+            return mask
         mask = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8, count) > 0
         mask[stops] = self.matcher.is_accepting()
         mask[self.openers] |= not self.said

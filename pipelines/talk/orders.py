@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from converters.errors import InputError
-from converters.running.codec import TextCodec
+from converters.running.codec import TextCodec, text_ids
 from converters.tokenizer.template import OWN_VARIABLES
 from pipelines.talk.dialects import HERMES, Schema
 from pipelines.talk.grammars import grammar
 from pipelines.talk.guide import Guide, Vocabulary
 from pipelines.talk.parts import END_THINK, THINK, Form
-from pipelines.talk.prompts import chat_ids, chat_stop_words, render, text_ids
+from pipelines.talk.prompts import chat_ids, chat_stop_words, render
 from pipelines.talk.replies import Ask, Speaker, make_room
 from pipelines.talk.requests import ApiError, ApiRequest, ChatRequest, TextRequest, Tool
 from pipelines.talk.sampling import SamplerOptions
@@ -42,6 +42,10 @@ class Host:
         return pieces
 
     @cached_property
+    def stop_words(self) -> list[str]:
+        return chat_stop_words(self.speaker.codec)
+
+    @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.pieces, self.speaker.codec.stops)
 
@@ -66,7 +70,7 @@ def order_of(request: ApiRequest, host: Host) -> ReplyOrder:
         may_think = THINK in (codec.template or "") and not ending.endswith(END_THINK.encode())
         guide = _guide(request, host, form, tools, may_think)
         likeliest = request.top_logprobs if request.logprobs or request.top_logprobs else None
-        ask = Ask(ids, stop_words=words + chat_stop_words(codec), guide=guide, pieces=host.pieces)
+        ask = Ask(ids, stop_words=words + host.stop_words, guide=guide, pieces=host.pieces)
         order = ReplyOrder(replace(ask, likeliest=likeliest), form, tools)
     else:
         assert isinstance(request, TextRequest)

@@ -17,12 +17,6 @@ from pipelines.talk.tools import Tool, Turn
 Arrange = Callable[[Sequence[Turn], Sequence[Tool]], tuple[list[Turn], list[Tool] | None]]
 
 
-def text_ids(codec: TextCodec, text: str) -> list[int]:
-    """A raw prompt, whose writer spells the special tokens."""
-    ids, prefix = spelled_ids(codec, text), list(codec.prefix)
-    return ids if ids[: len(prefix)] == prefix else prefix + ids
-
-
 def chat_ids(
     codec: TextCodec,
     messages: Sequence[Turn],

@@ -16,7 +16,7 @@ from torch import Tensor
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.registry import Artifact
-from converters.running.codec import Special, TextCodec, spelled_ids
+from converters.running.codec import Special, TextCodec, spelled_ids, text_ids
 from converters.running.engine import EngineOptions
 from converters.tokenizer.template import Messages, render_chat, without_training_marks
 from pipelines.validation.samples import GREEDY
@@ -56,8 +56,8 @@ class Harnessed(TemplateLM):
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        ids, prefix = spelled_ids(self.codec, string), list(self.codec.prefix)
-        return ids if add_special_tokens is False or ids[: len(prefix)] == prefix else prefix + ids
+        encode = spelled_ids if add_special_tokens is False else text_ids
+        return encode(self.codec, string)
 
     def apply_chat_template(
         self, chat_history: Messages, add_generation_prompt: bool = True

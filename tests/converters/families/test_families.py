@@ -8,10 +8,11 @@ import torch
 
 from converters.checkpoint.source import describe
 from converters.config import Config
+from converters.running.codec import text_ids
 from converters.running.engine import EngineOptions
 from converters.tokenizer.tokenizer import CHAT as THREE_TURNS
 from pipelines.talk.chat import run_chat
-from pipelines.talk.prompts import chat_ids, text_ids
+from pipelines.talk.prompts import chat_ids
 from pipelines.talk.replies import Ask, load_speaker
 from quantizers.model.forward import final_states, logits
 from stand_ins.sources import open_source
