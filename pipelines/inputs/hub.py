@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-import httpx
 import torch
 from huggingface_hub import (
     HfApi,
@@ -32,10 +31,11 @@ from converters.config import read_config
 from converters.errors import InputError
 from converters.tokenizer.settings import SETTINGS_FILES
 from converters.tokenizer.vocabulary import vocabulary_files
+from pipelines.inputs.hub_client import HTTPError, TransportError
 from pipelines.recipe.addresses import hub_uri
 
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
-UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+UNREACHABLE = (TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 
 
 @contextmanager
@@ -162,7 +162,7 @@ def fetch_files(repo: str, commit: str, names: Iterable[str]) -> None:
                 hf_hub_download(repo, name, revision=commit)
             except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
                 raise
-            except (httpx.HTTPError, OSError, RuntimeError) as error:
+            except (HTTPError, OSError, RuntimeError) as error:
                 cause = getattr(error, "strerror", None) or type(error).__name__
                 raise OSError(
                     f"The download of {name} from {repo} broke off ({cause}). Check the connection "

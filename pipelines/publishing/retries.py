@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-import httpx
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from converters.errors import InputError
+from pipelines.inputs.hub_client import HTTPError, Response, TransportError
 from pipelines.progress import say
 
 WAITS = (1, 2, 4, 8, 8)
@@ -18,7 +18,7 @@ LONGEST_WAIT = 300
 # 412: someone else has committed since the repository was read.
 PASSING = (408, 412, 429)
 # The library reads an answer as JSON before it looks at the status.
-BROKEN = (httpx.TransportError, json.JSONDecodeError)
+BROKEN = (TransportError, json.JSONDecodeError)
 
 Result = TypeVar("Result")
 
@@ -28,7 +28,7 @@ def retried(call: Callable[[], Result]) -> Result:
     for wait in WAITS:
         try:
             return call()
-        except (httpx.HTTPError, *BROKEN) as error:
+        except (HTTPError, *BROKEN) as error:
             answer = _answer(error)
             status = None if answer is None else answer.status_code
             if status and status < 500 and status not in PASSING:
@@ -44,7 +44,7 @@ def explained(repo: str) -> Iterator[None]:
     """The library's own messages may quote headers and signed addresses, so none is passed on."""
     try:
         yield
-    except (httpx.HTTPError, OfflineModeIsEnabled, RuntimeError, ValueError) as error:
+    except (HTTPError, OfflineModeIsEnabled, RuntimeError, ValueError) as error:
         answer = _answer(error)
         if answer is not None and answer.status_code in (401, 403):
             raise InputError(
@@ -62,10 +62,10 @@ def explained(repo: str) -> Iterator[None]:
         ) from None
 
 
-def _answer(error: BaseException) -> httpx.Response | None:
+def _answer(error: BaseException) -> Response | None:
     """A failed upload arrives wrapped."""
     answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-    return next((answer for answer in answers if isinstance(answer, httpx.Response)), None)
+    return next((answer for answer in answers if isinstance(answer, Response)), None)
 
 
 def _what_happened(error: BaseException) -> str:
@@ -74,7 +74,7 @@ def _what_happened(error: BaseException) -> str:
     return f"gave no usable answer ({type(error.__cause__ or error).__name__})"
 
 
-def _asked_wait(answer: httpx.Response) -> int:
+def _asked_wait(answer: Response) -> int:
     limit, after = parse_ratelimit_headers(answer.headers), answer.headers.get("Retry-After", "")
     if limit and answer.status_code == 429:
         return limit.reset_in_seconds

@@ -48,6 +48,7 @@ def test_it_describes_the_source_without_remote_code(built, name):
 
 
 def test_optimum_intel_runs_every_family(built):
+    pytest.importorskip("optimum")
     folder, oracles = built
     ids, folders = random_ids(PROMPT), [folder / name / "openvino" for name in oracles]
     found = child.stream("tests.support.with_optimum:run", folders, ids.tolist(), REPLY)
