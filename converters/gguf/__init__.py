@@ -1,6 +1,9 @@
 """GGUF, for llama.cpp."""
 
 from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
 
 from converters.format import Format
 from converters.gguf.presets import ALIASES, PRESETS
@@ -11,6 +14,9 @@ class GgufTarget(Target):
     types = tuple(PRESETS)
     aliases = ALIASES
 
+    device: Literal["cpu", "gpu"] = Field(
+        default="cpu", description="gpu lets a mix take types that a CPU decodes slowly."
+    )
     long_context: LongContext = False
 
 

@@ -28,7 +28,7 @@ USUAL_PRESETS = (
 MOST_SLOWDOWN, TIME_WORTH = 1.02, 1.0
 
 
-def choices(source: Source) -> Choices:
+def choices(source: Source, device: str) -> Choices:
     matrices = source.decoder.matrices()
     options = {
         tuple(parts): _sizes(sum(matrices[part][0] for part in parts), matrices[parts[0]][1])
@@ -37,6 +37,8 @@ def choices(source: Source) -> Choices:
     }
     unrounded = file_bytes(source, dict.fromkeys(matrices, "F16"))
     fixed = unrounded - sum(sizes[None] for sizes in options.values())
+    if device != "cpu":
+        return Choices(options, fixed)
 
     def preset_file(preset: str) -> tuple[int, Grids]:
         grids = {name: GRIDS.get(fits) for name, (*_, fits) in preset_types(source, preset).items()}

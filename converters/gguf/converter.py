@@ -56,7 +56,7 @@ class GgufConverter(Converter[GgufTarget]):
             plan, decoder, "llama.cpp", graph.window_period > 0, AT_SWITCH, target.long_context
         )
         if not target.type:
-            return replace(plan, choices=choices(source))
+            return replace(plan, choices=choices(source, target.device))
         types = writer.matrix_types(decoder, target.type, grids)
         size, count = writer.file_bytes(source, types), writer.tensor_count(source)
         plan = replace(plan, types=types, size_range=(size, size), tensor_count=count)

@@ -1,6 +1,8 @@
 """What validation, chat and the server ask of a stock engine."""
 
 import os
+import platform
+import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,6 +27,9 @@ USUAL_CONTEXT, LONGEST_CONTEXT = 4096, 32768
 
 def usual_threads() -> int:
     """One for each core that this process may use. Engines spin, so more would starve them."""
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        # All threads wait for the slowest, so the efficiency cores are left out.
+        return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
     limited = hasattr(os, "sched_getaffinity")
     allowed = len(os.sched_getaffinity(0)) if limited else psutil.cpu_count()
     return int(min(psutil.cpu_count(logical=False) or 1, allowed))

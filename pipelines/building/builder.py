@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from converters.child import ChildError, summary
 from converters.errors import gathering
 from converters.tokenizer.tokenizer import Tokenizer
@@ -14,6 +12,7 @@ from pipelines.building.build_folder import enter, open_folder, whole_record
 from pipelines.building.overflow import check_finite, check_range, largest_values
 from pipelines.building.records import failed, made, reusable, validated
 from pipelines.inputs.companions import download_companion
+from pipelines.inputs.device import release
 from pipelines.inputs.licence import licence_terms
 from pipelines.inputs.model import downloaded
 from pipelines.planning.jobs import Job
@@ -135,6 +134,6 @@ def build_target(
             record, folder = made(plan, job, staged), staged
         except TARGET_FAULTS as error:
             return failed(job, summary(error))
-    torch.cuda.empty_cache()  # an engine may want the card
+    release(plan.model.device)
     scores = validated(plan, job, folder, record.files, reference) if reference else Scores()
     return record.changed(**dict(scores))

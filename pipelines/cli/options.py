@@ -36,7 +36,7 @@ BUILD_OPTIONS = (
     click.option("--no-validate", is_flag=True, help="Do not run the artifacts on their engines."),
     click.option(
         "--device",
-        type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+        type=click.Choice(["auto", "cpu", "cuda", "mps"], case_sensitive=False),
         default="auto",
         show_default=True,
         help="Where statistics, sampling and calibrated rounding run. auto takes a card with room.",

@@ -2,12 +2,13 @@
 
 from math import prod
 
+import psutil
 import torch
 
 from converters.errors import InputError
 from quantizers.model.description import Decoder
 
-DEVICES = ("auto", "cpu", "cuda")
+DEVICES = ("auto", "cpu", "cuda", "mps")
 OLDEST_CARD = (7, 5)  # that torch's usual builds have kernels for
 # To work on a block: bytes for each of its weights, copies of its largest Hessian, and a batch's
 # temporaries or the sampler's keys and values.
@@ -16,7 +17,7 @@ BLOCK_BYTES, HESSIAN_COPIES, BATCH_BYTES = 8, 3, 3 << 30
 
 def check_device(name: str) -> None:
     if name not in DEVICES:
-        raise InputError(f"The device must be auto, cpu or cuda, not {name!r:.60}.")
+        raise InputError(f"The device must be auto, cpu, cuda or mps, not {name!r:.60}.")
     if name == "cuda" and not torch.cuda.is_available():
         cause = (
             "torch finds no NVIDIA card. Check the driver and CUDA_VISIBLE_DEVICES"
@@ -24,6 +25,8 @@ def check_device(name: str) -> None:
             else f"torch {torch.__version__} was built without CUDA. Install its CUDA build"
         )
         raise InputError(f"--device cuda: {cause}, or use --device cpu.")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise InputError("--device mps takes Apple silicon and macOS 14. Here, use --device cpu.")
 
 
 def chosen_device(name: str, decoder: Decoder) -> torch.device:
@@ -37,10 +40,23 @@ def chosen_device(name: str, decoder: Decoder) -> torch.device:
 
 def has_room(device: torch.device, decoder: Decoder, size: int) -> bool:
     """Whether it is a card that can keep `size` bytes more, and still work on a block."""
-    if device.type != "cuda":
-        return False
-    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return size + working_bytes(decoder) <= torch.cuda.mem_get_info()[0] + idle
+    return device.type != "cpu" and size + working_bytes(decoder) <= _free_bytes(device)
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + idle
+    # Apple's GPU shares the machine's memory, and may use only a part of it.
+    held = torch.mps.driver_allocated_memory()
+    more = min(torch.mps.recommended_max_memory() - held, psutil.virtual_memory().available)
+    return int(more) + held - torch.mps.current_allocated_memory()
+
+
+def release(device: torch.device) -> None:
+    """Hand back the memory that torch keeps for later, since an engine may want it."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
 
 
 def working_bytes(decoder: Decoder) -> int:

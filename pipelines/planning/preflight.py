@@ -100,7 +100,7 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
         recipe=recipe,
         output=output,
         model=model,
-        device="cuda" if request.device == "cuda" else model.device.type,
+        device=model.device.type if request.device == "auto" else request.device,
         jobs=jobs,
         keeps_others=bool(request.only),
         given_windows=given,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.codebook import Codebook
-from quantizers.kernels.cuda import batched, vectors
+from quantizers.kernels.gpu import batched, vectors
 
 Levels = tuple[int, ...]
 WIDEST_FUSED = 256  # a wider group does not fit in the registers
@@ -49,9 +49,9 @@ def on_codebook(book: Codebook, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 
 def _card_loops(groups: Tensor) -> ModuleType:
-    if groups.shape[-1] > WIDEST_FUSED or not can_fuse():
+    if groups.device.type != "cuda" or groups.shape[-1] > WIDEST_FUSED or not can_fuse():
         return batched
-    from quantizers.kernels.cuda import fused
+    from quantizers.kernels.gpu import fused
 
     return fused
 

@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from quantizers.kernels.cpu.instructions import has_vnni
+from quantizers.kernels.cpu.instructions import has_vnni, widens_halves
 
 SLAB_ELEMENTS = 1 << 22
 THIN_TOKENS = 512
@@ -30,6 +30,8 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the device multiplies it natively; emulated, it is slower than float32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = False  # its cores take as long over either
     else:
         features = torch.cpu.get_capabilities()
         native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
@@ -120,7 +122,7 @@ def operations_a_second(dtype: torch.dtype) -> float:
 
 def _mixed_product(x: Tensor, weight: Tensor) -> Tensor:
     few = x.dtype == torch.float32 and 0 < x[..., 0].numel() <= WIDENING_TOKENS
-    compiled = x.is_cpu and torch.cpu.get_capabilities().get("avx2") and not x.requires_grad
+    compiled = x.is_cpu and widens_halves() and not x.requires_grad
     if few and compiled and weight.dtype in (torch.bfloat16, torch.float16):
         # Imported on first use, since numba would delay every refusal.
         from quantizers.kernels.cpu.widening import widening_product

@@ -227,8 +227,8 @@ def _through_experts(
         gradient += at_stream
 
     assert spec.experts
-    routed = stakes[: spec.experts.count].double() + 1e-30
-    marks = (torch.arange(SAMPLED_EXPERTS).to(routed) + 0.5) / SAMPLED_EXPERTS * routed.sum()
+    routed = stakes[: spec.experts.count].cpu().double() + 1e-30
+    marks = (torch.arange(SAMPLED_EXPERTS).double() + 0.5) / SAMPLED_EXPERTS * routed.sum()
     draws = Counter(torch.searchsorted(routed.cumsum(0), marks).tolist())
     stands_for = {
         e: float(n / SAMPLED_EXPERTS * routed.sum() / routed[e]) for e, n in draws.items()

@@ -103,7 +103,8 @@ def _directions(layer: Layer) -> Tensor:
     whitened = normalize(linear(layer.gate, whitening.T), dim=1)
     gram = torch.zeros_like(whitening)
     add_gram(gram, whitened)
-    axes = torch.linalg.eigh(gram).eigenvectors.flip(1).T
+    gram = gram.cpu() if gram.device.type == "mps" else gram  # which has no eigh
+    axes = torch.linalg.eigh(gram).eigenvectors.flip(1).T.to(whitening.device)
     directions = solve_triangular(whitening, axes, upper=False, left=False)
     lifted = directions + (LIFT - directions @ mean)[:, None] * constant
     return torch.cat([LIFT * constant, lifted])

@@ -10,7 +10,7 @@ from quantizers.grids.feedback import factorize, round_with_feedback
 from quantizers.grids.grid import group_units
 from quantizers.grids.nearest import round_searched
 from quantizers.kernels import loops
-from quantizers.kernels.cuda import vectors
+from quantizers.kernels.gpu import vectors
 from tests.quantizers.test_rounding import layer, loss, with_feedback
 
 

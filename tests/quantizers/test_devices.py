@@ -1,4 +1,4 @@
-"""`--device cuda`, without a card: its loops against the compiled ones, and where tensors lie."""
+"""`--device`, without a card: its loops against the compiled ones, and where tensors lie."""
 
 import os
 import subprocess
@@ -17,6 +17,7 @@ from quantizers.grids.feedback import factorize
 from quantizers.grids.nearest import round_nearest
 from quantizers.kernels import loops
 from tests.quantizers.test_rounding import ALL_GRIDS, layer, loss, with_feedback
+from tests.support.apple import MPS, AppleCard, plug_in_apple
 from tests.support.card import CUDA, Card, plug_in
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import LITTLE_TEXT, failed_checks
@@ -29,6 +30,16 @@ def test_the_pretended_card_refuses_what_a_real_one_would():
         assert (there + here.to(there)).cpu().numpy().tolist() == [2, 2]
         for mistake in (lambda: there + here, lambda: here[there.long()], (2 * there).numpy):
             with pytest.raises((RuntimeError, TypeError), match="card"):
+                mistake()
+
+
+def test_the_pretended_apple_gpu_lacks_what_a_real_one_does(monkeypatch):
+    plug_in_apple(monkeypatch)
+    with AppleCard():
+        there = torch.eye(2, device=MPS)
+        assert (there @ there).cpu().double().trace() == 2
+        for mistake in (there.double, lambda: torch.ones(2).double().to(MPS), there.geqrf):
+            with pytest.raises((NotImplementedError, TypeError), match="Apple"):
                 mistake()
 
 
@@ -59,7 +70,7 @@ FUSED = [(name, 32) for name, grid in ALL_GRIDS.items() if not grid.codebook]
 @pytest.mark.parametrize(("name", "width"), [*FUSED, ("Q4_0", 24)])
 def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
     pytest.importorskip("triton")
-    from quantizers.kernels.cuda import fused
+    from quantizers.kernels.gpu import fused
 
     grid, (weight, hessian) = ALL_GRIDS[name], layer()
     groups = weight[:5, : 2 * width].reshape(5, 2, width).clone()
@@ -85,7 +96,7 @@ def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
 COMPILING = """
 import triton
 from triton.backends.compiler import GPUTarget
-from quantizers.kernels.cuda import fused
+from quantizers.kernels.gpu import fused
 
 kinds = {"table": "*u8", "codes": "*u8", "choices": "*i64", "low": "fp32", "high": "fp32"}
 kinds |= dict.fromkeys(("count", "trials", "width", "row_groups"), "i32")
@@ -129,6 +140,32 @@ def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch,
         assert record["kld"] == pytest.approx(expected[name]["kld"], rel=0.25)
 
 
+@pytest.mark.usefixtures("no_children")
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe"])
+def test_a_build_needs_nothing_that_apples_gpu_lacks(tmp_path, monkeypatch, family):
+    make_family(tmp_path / "source", family)
+    targets = {"mix": {"format": "gguf", "size": "6bpw"}}
+    if family == "qwen3":
+        targets["awq"] = {"format": "gguf", "type": "Q4_1", "method": "awq", "effort": "best"}
+    recipe = {"source": str(tmp_path / "source"), "targets": targets}
+    recipe |= {"calibration": LITTLE_TEXT, "validation": LITTLE_TEXT}
+    plug_in_apple(monkeypatch)
+    with AppleCard():
+        found = pipelines.build(recipe, tmp_path / "out", device="mps")["targets"]
+    for record in found.values():
+        assert failed_checks(record) == {}
+        assert record["calibration"]["device"] == "mps"
+
+
+def test_codebooks_need_nothing_that_apples_gpu_lacks(monkeypatch):
+    plug_in_apple(monkeypatch)
+    grid, (weight, hessian) = ALL_GRIDS["IQ2_XS"], layer()
+    with AppleCard():
+        found = with_feedback(weight.to(MPS), grid, hessian.to(MPS), 0.5)
+    expected = with_feedback(weight, grid, hessian, 0.5)
+    assert loss(weight, found, hessian) == pytest.approx(loss(weight, expected, hessian), 0.02)
+
+
 @pytest.mark.usefixtures("no_children", "cache")
 def test_weights_and_activations_stay_on_a_card_that_has_room(tmp_path, monkeypatch):
     make_family(tmp_path / "source", "qwen3", hidden_size=256, intermediate_size=1024)
@@ -158,9 +195,12 @@ def test_a_card_is_taken_if_it_can_do_the_work(
     assert plan.device == plan.model.device.type == expected
 
 
-@pytest.mark.parametrize(("device", "cure"), [("cuda", "--device cpu"), ("tpu", "cpu or cuda")])
+@pytest.mark.parametrize(
+    ("device", "cure"), [("cuda", "--device cpu"), ("mps", "--device cpu"), ("tpu", "cuda or mps")]
+)
 def test_an_absent_device_is_refused_before_any_download(tmp_path, monkeypatch, device, cure):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.delattr("pipelines.inputs.model.fetch_outline")
     with pytest.raises(pipelines.InputError, match=cure):
         pipelines.build("smollm2-135m", tmp_path, device=device)

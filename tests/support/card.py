@@ -1,10 +1,10 @@
-"""A pretended NVIDIA card: it computes on the CPU, and refuses to mix its tensors with others."""
+"""A pretended card: it computes on the CPU, and refuses to mix its tensors with others."""
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-CUDA = torch.device("cuda")
+CUDA, GPUS = torch.device("cuda"), ("cuda", "mps")
 
 
 class OnCard(torch.Tensor):
@@ -16,7 +16,7 @@ class OnCard(torch.Tensor):
 
 
 def on_card(value):
-    return isinstance(value, OnCard) or (isinstance(value, torch.device) and value.type == "cuda")
+    return isinstance(value, OnCard) or (isinstance(value, torch.device) and value.type in GPUS)
 
 
 def moved(tensor, card):
@@ -37,13 +37,14 @@ class Card(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, leaves = function.__name__, tree_leaves((args, kwargs))
+        kwargs = kwargs or {}
         if not any(map(on_card, leaves)):
-            return function(*args, **kwargs or {})
+            return function(*args, **kwargs)
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
         if name in ("to", "cpu"):
             places = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | torch.device)]
             card = name == "to" and on_card(places[-1])
-            result = function(*args, **kwargs or {})
+            result = self.compute(function, args, kwargs) if card else function(*args, **kwargs)
             if card == on_card(args[0]):
                 return mark(result)
             self.moved_bytes += result.nbytes
@@ -56,9 +57,12 @@ class Card(TorchFunctionMode):
         operands = [args[0], *args[2:]] if indexed else leaves
         if any(isinstance(t, torch.Tensor) and t.ndim and not on_card(t) for t in operands):
             raise RuntimeError(f"{name} was given tensors of both the host and the card")
-        result = function(*args, **kwargs or {})
+        result = self.compute(function, args, kwargs)
         tree_map_only(torch.Tensor, mark, result)
         return result
+
+    def compute(self, function, args, kwargs):
+        return function(*args, **kwargs)
 
 
 def mark(tensor):

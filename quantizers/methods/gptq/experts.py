@@ -5,6 +5,7 @@ matrices are aimed one after another, each at what the earlier ones have left.
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def round_experts(
     exact, stream = (each.flatten(0, 1) for each in activations.streams)
     kept, room = activations.rooms(spec.hidden, spec.active_neurons)
     inputs, visitors = routed_inputs(spec, block, activations.streams[1], kept)
-    ends = torch.tensor([seen.routed for seen in visitors]).cumsum(0)
+    ends = list(accumulate(seen.routed for seen in visitors))
     inners = room.view(-1, spec.ffn).tensor_split(ends)
     experts = [
         (as_dense(names, block), as_dense(names, grids), seen, inner)

@@ -47,7 +47,7 @@ def round_by_heads(
 ) -> Quantized:
     """In stages, each with some rows of every head. Those that matter most go first."""
     heads, size, _ = metrics.shape
-    order, coupling = _stage_coupling(metrics)
+    order, coupling = (each.to(weight.device) for each in _stage_coupling(metrics.cpu()))
     rows = order + size * torch.arange(heads, device=order.device)[:, None]
     # Each row gives way to its error.
     errors, done, visited = weight[rows], [], []
@@ -67,7 +67,7 @@ def _stages(size: int) -> list[slice]:
 def _stage_coupling(metrics: Tensor) -> tuple[Tensor, Tensor]:
     """The order of each head's rows, and how much of each earlier row's error a row takes on.
 
-    That is `feedback`'s block LDLQ, with the stages as blocks.
+    That is `feedback`'s block LDLQ, with the stages as blocks. Apple's GPU has no float64 for it.
     """
     metrics = metrics.nan_to_num(0, 0, 0).double()
     diagonal = metrics.diagonal(dim1=1, dim2=2)

@@ -24,6 +24,7 @@ from pipelines.store.manifest import Manifest
 from pipelines.talk.replies import load_speaker
 from stand_ins.layouts import RELU_70B, write_hollow_weights
 from stand_ins.sources import open_source
+from tests.support.apple import AppleCard, plug_in_apple
 from tests.support.card import Card, plug_in
 from tests.support.checkpoints import edit, make_checkpoint, resave
 from tests.support.command import quantkiln
@@ -230,12 +231,15 @@ def test_a_build_that_lost_a_predictor_gives_the_same_bytes(relu, tmp_path, cach
     assert build(relu[0], tmp_path / "b", {"t": Q4_0})["targets"]["t"]["files"] == first
 
 
-def test_predictors_train_on_the_card(relu, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "plug", "card"), [("cuda", plug_in, Card), ("mps", plug_in_apple, AppleCard)]
+)
+def test_predictors_train_on_the_card(relu, tmp_path, monkeypatch, device, plug, card):
     recipe = {"source": str(relu[0]), "targets": {"t": Q4_0}}
     recipe |= {"calibration": TEXT, "validation": LITTLE_TEXT}
-    plug_in(monkeypatch)
-    with Card():
-        record = pipelines.build(recipe, tmp_path, device="cuda")["targets"]["t"]
+    plug(monkeypatch)
+    with card():
+        record = pipelines.build(recipe, tmp_path, device=device)["targets"]["t"]
     assert record["passed"]
     assert min(layer["recall"] for layer in record["sparsity"]) > 0.95
 

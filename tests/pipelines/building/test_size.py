@@ -93,20 +93,21 @@ def test_a_slightly_better_but_slow_type_is_used_sparingly(model):
     # So wide that the matrices take most of the time.
     wide = replace(source.decoder.typical, hidden=2048, ffn=8192)
     source = replace(source, decoder=replace(source.decoder, blocks=(wide,) * 8))
-    steps, sizes = choices(source), {n: prod(s) for n, s in source.decoder.matrices().items()}
+    sizes = {n: prod(s) for n, s in source.decoder.matrices().items()}
     harms = {"Q4_K": 1.0, "IQ4_XS": 1.0, "Q6_K": 0.7}
 
     def harm(name, grids):
         stake = sizes[name] * 1e-9
         return [stake * harms.get(TYPE_NAMES[grid], 9) for grid in grids]
 
-    def slow_share(steps):
+    def slow_share(device):
+        steps = choices(source, device)
         budget = steps.fixed_bytes + sum(sizes.values()) * 4.6 / 8
         grids = best_mixes(steps, harm)(int(budget)).grids
         slow = [name for name in sizes if in_block(name) and grids.get(name) != GRIDS["Q4_K"]]
         return sum(map(sizes.get, slow)) / sum(sizes.values())
 
-    assert slow_share(steps) < 0.3 < 0.9 < slow_share(replace(steps, time=None))
+    assert slow_share("cpu") < 0.3 < 0.9 < slow_share("gpu")
 
 
 @pytest.mark.parametrize("symmetric", [True, False])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.codebook import VECTOR, Codebook
-from quantizers.kernels.cuda.batched import reciprocals
+from quantizers.kernels.gpu.batched import reciprocals
 from quantizers.kernels.products import slabs
 
 MOST_COSTS = 1 << 26
