@@ -7,14 +7,15 @@ import json
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
 from benchmarks.peers import Made
 from benchmarks.running import build, run, score
-from stand_ins.sources import fetch_model
+from stand_ins.layouts import write_weights
+from stand_ins.sources import fetch_model, open_source
 
 OURS = "Quantkiln"
 # The built-in text has prose too, but that is not what the peers calibrate on.
@@ -31,7 +32,7 @@ class Contest:
 
     @property
     def checkpoint(self) -> Path:
-        return fetch_model(self.source)
+        return Path(self.source) if Path(self.source).is_dir() else fetch_model(self.source)
 
     @property
     def calibration_text(self) -> Path:
@@ -51,6 +52,23 @@ def once(contest: Contest, name: str, step: Callable[[Path], Entry]) -> Entry:
         folder.mkdir(parents=True)
         kept.write_text(json.dumps(step(folder)))
     return json.loads(kept.read_bytes())
+
+
+def untied(contest: Contest) -> Contest:
+    """The same model, saved with a head of its own, as most large ones have."""
+
+    def step(folder: Path) -> Entry:
+        for path in contest.checkpoint.glob("*.json"):
+            shutil.copyfile(path, folder / path.name)
+        config = json.loads((folder / "config.json").read_bytes()) | {"tie_word_embeddings": False}
+        (folder / "config.json").write_text(json.dumps(config))
+        weight = open_source(contest.checkpoint, "tied").weight
+        write_weights(folder, lambda name: weight("embedding" if name == "head" else name), False)
+        return {"path": str(folder)}
+
+    return replace(
+        contest, source=once(contest, "untied-source", step)["path"], work=contest.work / "untied"
+    )
 
 
 def built(

@@ -22,6 +22,7 @@ from benchmarks.contest import (
     made,
     once,
     scored,
+    untied,
 )
 from benchmarks.report import Match, best, plot, print_files, print_matches
 from benchmarks.running import WORK, conclude, llama_cpp
@@ -30,6 +31,20 @@ INT4 = {"type": "int4", "group_size": 32, "symmetric": True}
 TUNING_STEPS = 50
 # AutoRound counts bits in its own way. This many make a file of 91.9 MB.
 AUTOROUND_BITS = 5.48
+# For each of llama.cpp's presets, a mix by hand: its types, and what it narrows in order to fit.
+SAVERS = ("attn_q", "attn_k", "ffn_gate", "ffn_up", "ffn_down")
+LARGE_MIXES = {
+    "Q4_K_M": ({"*": "Q5_K", "token_embd": "Q6_K"}, [(kind, "IQ4_XS") for kind in SAVERS]),
+    "Q3_K_M": ({"*": "IQ4_XS", "token_embd": "Q5_K"}, [(kind, "Q3_K") for kind in SAVERS]),
+    "IQ2_M": (
+        {"*": "IQ3_XXS", "attn_v": "IQ3_S", "token_embd": "IQ4_XS"},
+        [(kind, "IQ2_XS" if kind.startswith("attn") else "IQ2_S") for kind in SAVERS],
+    ),
+    "IQ2_XXS": (
+        {"*": "IQ2_XS", "attn_v": "IQ2_S", "attn_output": "IQ2_S", "token_embd": "IQ3_S"},
+        [(kind, "IQ1_M" if kind.startswith("attn") else "IQ2_XXS") for kind in SAVERS],
+    ),
+}
 Results = tuple[list[Entry], list[Match], dict[str, bool]]
 
 
@@ -105,6 +120,12 @@ def builder(contest: Contest, name: str, *options: str) -> Entry:
     return made(contest, name, about, lambda f: peers.genai_builder(source, f, *options))
 
 
+def nncf(contest: Contest, name: str, settings: str, *options: str) -> Entry:
+    about = ("openvino", "NNCF", f"ratio 0.8, group 64, {settings}")
+    text = (contest.checkpoint, contest.calibration_text, contest.samples)
+    return scored(contest, made(contest, name, about, lambda f: peers.nncf(*text, f, *options)))
+
+
 def small_model(contest: Contest) -> Results:
     """Rows of 576 take no K-quants, so its presets are made of the older types."""
     source, quantized = contest.checkpoint, by_llama_cpp(contest)
@@ -123,10 +144,6 @@ def small_model(contest: Contest) -> Results:
     goals |= time_goal("fixed type", fixed["seconds"], ggufs[0]["seconds"], 1.25)
     goals |= rtn_goal(contest) | scaling_goal(contest)
 
-    def nncf(name: str, settings: str, *options: str) -> Entry:
-        about = ("openvino", "NNCF", f"ratio 0.8, group 64, {settings}")
-        return scored(contest, made(contest, name, about, lambda f: peers.nncf(*text, f, *options)))
-
     def autoround(name: str, *bits: float) -> Entry:
         about, how = ("gguf", "AutoRound", f"{name}, {TUNING_STEPS} steps"), (TUNING_STEPS, *bits)
         entry = made(contest, f"autoround-{name}", about, lambda f: peers.autoround(*text, f, *how))
@@ -134,7 +151,10 @@ def small_model(contest: Contest) -> Results:
 
     onnx = scored(contest, builder(contest, "k_quant_last", "algo_config=k_quant_last"))
     matches.append(match(contest, [onnx], "103.2MB", (0.25, 0.33)))
-    irs = [nncf("nncf", "AWQ, scale estimation"), nncf("nncf-gptq", "the same and GPTQ", "gptq")]
+    irs = [
+        nncf(contest, "nncf", "AWQ, scale estimation"),
+        nncf(contest, "nncf-gptq", "the same and GPTQ", "gptq"),
+    ]
     matches.append(match(contest, irs, "98.0MB", (0.33, 0.45)))
 
     tuned = [autoround("Q4_0"), autoround("AutoScheme", AUTOROUND_BITS)]
@@ -163,34 +183,32 @@ def best_effort(contest: Contest, rivals: Match, most: float) -> tuple[Entry, di
     return tuned, {f"{size / 1e6:.1f} MB, effort: best, {share:.3f} ≤ {most}": share <= most}
 
 
-def large_model(contest: Contest) -> Results:
-    quantized, matches = by_llama_cpp(contest), []
-    goals: dict[str, bool] = {}
-    mixes = {
-        "Q4_K_M": (
-            {"*": "Q5_K", "token_embd": "Q6_K"},
-            [(kind, "IQ4_XS") for kind in ("attn_q", "attn_k", "ffn_gate", "ffn_up", "ffn_down")],
-        ),
-        "Q3_K_M": (
-            {"*": "IQ4_XS", "token_embd": "Q5_K"},
-            [(kind, "Q3_K") for kind in ("attn_q", "attn_k", "ffn_gate", "ffn_up", "ffn_down")],
-        ),
-    }
-    for preset, mix in mixes.items():
-        usual = scored(contest, quantized(preset, preset))
-        size = usual["weight_bytes"]
-        by_hand = scored(contest, quantized(f"mix-{preset}", preset, *mix, size))
-        matches.append(match(contest, [usual, by_hand], size, (0.5, 0.6)))
-        goals |= time_goal(
-            f"{preset}'s size", matches[-1].same_text["seconds"], usual["seconds"], 2
-        )
+def llama_cpps_files(contest: Contest, preset: str) -> list[Entry]:
+    """The preset, and a mix by hand of its size."""
+    quantized = by_llama_cpp(contest)
+    usual = scored(contest, quantized(preset, preset))
+    by_hand = quantized(f"mix-{preset}", preset, *LARGE_MIXES[preset], usual["weight_bytes"])
+    return [usual, scored(contest, by_hand)]
 
-    for preset in ("IQ2_M", "IQ2_XXS"):
-        usual = scored(contest, quantized(preset, preset))
-        matches.append(match(contest, [usual], usual["weight_bytes"], (0.6, 0.6)))
-        goals |= time_goal(
-            f"{preset}'s size", matches[-1].same_text["seconds"], usual["seconds"], 1
-        )
+
+def untied_goal(contest: Contest) -> tuple[list[Entry], dict[str, bool]]:
+    contest = untied(contest)
+    usual = scored(contest, by_llama_cpp(contest)("Q4_K_M", "Q4_K_M"))
+    target = {"format": "gguf", "size": usual["weight_bytes"]}
+    ours = scored(contest, built(contest, "ours", target, "own"))
+    share = max(ours["klds"][kind] / usual["klds"][kind] for kind in KINDS)
+    entries = [each | {"settings": f"untied, {each['settings']}"} for each in (ours, usual)]
+    return entries, {f"untied, against Q4_K_M: {share:.3f} ≤ 0.65": share <= 0.65}
+
+
+def large_model(contest: Contest) -> Results:
+    matches: list[Match] = []
+    goals: dict[str, bool] = {}
+    for preset, most, slower in zip(LARGE_MIXES, (0.65, 0.55, 0.6, 0.6), (2, 2, 1, 1), strict=True):
+        theirs = llama_cpps_files(contest, preset)
+        matches.append(match(contest, theirs, theirs[0]["weight_bytes"], (most, most)))
+        seconds = matches[-1].same_text["seconds"], theirs[0]["seconds"]
+        goals |= time_goal(f"{preset}'s size", *seconds, slower)
 
     usual, target = matches[0].vendors[0], {"format": "gguf", "type": "Q4_K_M"}
     fixed = scored(contest, built(contest, "fixed", target, cold=True), every_kind=False)
@@ -203,8 +221,10 @@ def large_model(contest: Contest) -> Results:
         others.append(tuned)
         goals |= goal
     onnx = scored(contest, builder(contest, "k_quant_last", "algo_config=k_quant_last"))
-    matches.append(match(contest, [onnx], onnx["weight_bytes"], (0.5, 0.5)))
-    return others, matches, goals
+    for theirs in ([onnx], [nncf(contest, "nncf", "AWQ, scale estimation")]):
+        matches.append(match(contest, theirs, theirs[0]["weight_bytes"], (0.5, 0.5)))
+    entries, goal = untied_goal(contest)
+    return others + entries, matches, goals | goal
 
 
 MODELS = {"135M": small_model, "1.7B": large_model}

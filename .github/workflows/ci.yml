@@ -40,23 +40,30 @@ jobs:
       # A plain clone lacks the published tokenizers, and with CI set their tests would fail.
       - run: make test CI=
 
-  # As a user would begin there: by pip and one line.
+  # Both ends of the versions that pyproject.toml allows, on every system.
   platforms:
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 90
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
-        os: [macos-latest, windows-latest]
-        python: ["3.11", "3.14"]
+        os: [ubuntu-latest, macos-latest, windows-latest]
+        end:
+          - {python: "3.11", versions: lowest-direct}
+          - {python: "3.14", versions: highest}
+    defaults:
+      run: {shell: bash}
     env:
       PIP_CACHE_DIR: ${{ github.workspace }}/.pip
+      UV_RESOLUTION: ${{ matrix.end.versions }}
     steps:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - uses: actions/setup-python@v6
-        with: {python-version: "${{ matrix.python }}"}
-      - run: python -m pip install ".[gguf,onnx,openvino]"
+        with: {python-version: "${{ matrix.end.python }}"}
+      - run: python -m pip install uv
+      - run: uv pip install --system --torch-backend cpu --editable '.[test]'
+      - run: CI='' OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 pytest -n auto --dist worksteal
       - run: >-
           quantkiln build HuggingFaceTB/SmolLM2-135M-Instruct
           --to gguf:Q4_0 --to onnx --to openvino:100MB --set calibration.samples=8

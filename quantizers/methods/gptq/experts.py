@@ -9,6 +9,7 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.products import linear
@@ -98,7 +99,9 @@ def round_experts(
             add_cross(drift, missing.mul_(share).to(z), z)
         ridge = RIDGE * max(1, TOKENS_A_NEURON * spec.active_neurons / max(seen.routed, 1))
         repair = solve(drift, mirrored(hessian), ridge)
-        most = MOST_REPAIR * floats["down"].float().norm() / repair.norm().clamp(min=1e-30)
+        most = (
+            MOST_REPAIR * vector_norm(floats["down"].float()) / vector_norm(repair).clamp(min=1e-30)
+        )
         target = repair.mul_(most.clamp(max=1)).add_(floats["down"])
         down = round_writer(target, None, grid, hessian, len(seen.tokens), inner_scales[index])
         value = unbalanced(down, torch.float32, inner_scales[index])

@@ -2,7 +2,7 @@
 
 import errno
 import os
-import resource
+import re
 import shutil
 import signal
 import subprocess
@@ -21,11 +21,14 @@ from pipelines.store.hashes import file_hash
 from tests.support.checkpoints import read
 from tests.support.command import LITTLE
 from tests.support.engines import FLOAT_TARGETS, build, failed_checks, visible
+from tests.support.systems import linux_only, not_on_windows
 
 pytestmark = pytest.mark.usefixtures("cache")
 
 F16, F32, IR = FLOAT_TARGETS.values()
 Q8_0 = {"format": "gguf", "type": "Q8_0", "method": "rtn"}
+# As a process ends when memory runs out.
+STARVED = ("os:_exit", 0xC0000017 - 2**32) if os.name == "nt" else ("signal:raise_signal", 9)
 
 
 def contents(folder):
@@ -45,7 +48,8 @@ def has_engine(process):
     return any("libllama" in mapped.path for mapped in process.memory_maps())
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@linux_only
+@pytest.mark.parametrize("sent", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_stopped_build_leaves_the_last_one_and_no_child(tiny, tmp_path, sent):
     build(tiny, tmp_path / "out", {"a": F16})
     before = contents(tmp_path / "out")
@@ -55,20 +59,23 @@ def test_a_stopped_build_leaves_the_last_one_and_no_child(tiny, tmp_path, sent):
     while not (children := list(filter(has_engine, running.children()))):
         assert running.poll() is None
     children[0].suspend()  # so that it cannot just finish
-    running.send_signal(sent)
+    running.send_signal(signal.Signals[sent])
     message = running.communicate()[1]
     for left in psutil.wait_procs(children, timeout=2)[1]:
         assert left.status() == psutil.STATUS_ZOMBIE
-    if sent == signal.SIGKILL:
+    if sent == "SIGKILL":
         shutil.rmtree(tmp_path / "out" / output.STAGING)
     else:
         assert (running.returncode, message.split(".")[0]) == (130, "Interrupted")
     assert contents(tmp_path / "out") == before
 
 
+@not_on_windows
 @pytest.mark.parametrize("target", [F16, F32, IR, Q8_0 | {"method": "gptq"}], ids=str)
 def test_a_disk_that_fills(tiny, tmp_path, target):
     """A limit on the size of files fails the same writes."""
+    import resource
+
     build(tiny, tmp_path / "out", {"a": Q8_0})
     before, most = contents(tmp_path / "out"), (40_000, 40_000)
     running = start(
@@ -121,7 +128,7 @@ def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path,
     with monkeypatch.context() as patch:
         patch.setattr(child, "stream", crash_on_gguf)
         a, b = build(tiny, tmp_path, {"a": F16, "b": F32}, validate=True)["targets"].values()
-    assert "died of SIGABRT" in failed_checks(a)["engine"]
+    assert re.search("died of (SIGABRT|an abort)", failed_checks(a)["engine"])
     assert (a["passed"], b["passed"]) == (False, True)
     assert build(tiny, tmp_path, {"a": F16}, validate=True)["targets"]["a"]["passed"]
 
@@ -130,7 +137,7 @@ def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path,
 def test_a_killed_child_leaves_the_last_good_target(tiny, tmp_path, monkeypatch, target, check):
     build(tiny, tmp_path, {"a": F16})
     before, stream = contents(tmp_path), child.stream
-    monkeypatch.setattr(child, "stream", lambda *_: stream("signal:raise_signal", signal.SIGKILL))
+    monkeypatch.setattr(child, "stream", lambda *_: stream(*STARVED))
     record = build(tiny, tmp_path, {"a": target}, validate=True)["targets"]["a"]
     assert "memory runs out" in failed_checks(record)[check]
     assert contents(tmp_path) == before
@@ -138,7 +145,7 @@ def test_a_killed_child_leaves_the_last_good_target(tiny, tmp_path, monkeypatch,
 
 def test_a_failed_exporter_leaves_no_artifact(tiny, tmp_path, monkeypatch):
     stream = child.stream
-    monkeypatch.setattr(child, "stream", lambda *_: stream("signal:raise_signal", signal.SIGKILL))
+    monkeypatch.setattr(child, "stream", lambda *_: stream(*STARVED))
     build(tiny, tmp_path, {"a": IR, "b": F16})
     assert visible(tmp_path) == ["b", "manifest.json", "report.html"]
     assert read(tmp_path / "manifest.json")["targets"]["a"]["passed"] is False

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.checkpoints import ROOT, read
 from tests.support.command import LITTLE, quantkiln
+from tests.support.systems import linux_only
 
 
 @pytest.mark.parametrize(
@@ -83,6 +84,7 @@ def test_refusals_exit_with_2(tmp_path, arguments, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@linux_only
 def test_a_locale_that_is_not_utf8(tiny, tmp_path):
     def run(name, **environment):
         text = f"source: {tiny}\ntargets: {{{name}: {{format: onnx, type: fp32}}}}  # é\n"
@@ -128,7 +130,8 @@ def test_an_installed_copy_runs_a_shipped_recipe_from_elsewhere(tiny, tmp_path, 
     )
     assert located.stdout.startswith(str(site))
     arguments = ("build", "smollm2-135m", "--source", tiny, "--only", "q4_0", *LITTLE)
-    assert quantkiln(*arguments, program=[site / "bin" / "quantkiln"], **how).returncode == 0
+    (program,) = site.glob("bin/quantkiln*")
+    assert quantkiln(*arguments, program=[program], **how).returncode == 0
     assert read(tmp_path / "artifacts" / "smollm2-135m" / "manifest.json")["targets"]["q4_0"][
         "passed"
     ]

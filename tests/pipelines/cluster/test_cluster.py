@@ -18,6 +18,9 @@ from tests.support.checkpoints import read, write
 from tests.support.command import quantkiln
 from tests.support.engines import LITTLE_TEXT
 from tests.support.ray_nodes import ENVIRONMENT, two_nodes, workers
+from tests.support.systems import linux_only
+
+pytestmark = linux_only
 
 RECIPES = {
     "one": {

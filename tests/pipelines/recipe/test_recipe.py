@@ -1,5 +1,7 @@
 """Reading recipes."""
 
+import os
+
 import pytest
 
 from pipelines import InputError
@@ -120,7 +122,7 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path / "home"))
     text = GOOD.replace("me/model", "{path: ~/m, adapter: ~/a}") + "calibration: {text: ~/t.txt}"
     recipe = load(tmp_path, text)
     paths = [recipe.source.path, recipe.source.adapter, recipe.calibration.text]

@@ -2,7 +2,6 @@
 
 import io
 import os
-import pty
 import shutil
 import signal
 import subprocess
@@ -23,6 +22,7 @@ from tests.support.checkpoints import CHATML, make_checkpoint
 from tests.support.command import quantkiln
 from tests.support.engines import FLOAT_TARGETS, build, engine_for, kld, oracle_logits, random_ids
 from tests.support.parrot import END, parrot
+from tests.support.systems import not_on_windows
 
 
 @pytest.fixture(scope="module")
@@ -242,12 +242,13 @@ def test_a_truncated_artifact_is_refused(built, tmp_path, kind):
     assert (result.returncode, "does not load" in result.stderr) == (2, True)
 
 
+@not_on_windows
 def test_at_a_terminal_ctrl_c_stops_the_reply_and_not_the_chat():
     program = (
         "import time, pipelines.talk.chat as c, tests.support.parrot as p;"
         "c.run_chat(p.parrot(before_step=lambda: time.sleep(0.05)), c.Ask([]), None, None, False)"
     )
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     chat = subprocess.Popen(
         [sys.executable, "-c", program],
         stdin=theirs,

@@ -1,7 +1,6 @@
 """The server, through the real openai client. Its model says the last message back."""
 
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -326,15 +325,15 @@ def command(tiny, tmp_path, no_children):
                 server.kill()
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
-def test_the_command(command, sent):
+@pytest.mark.parametrize("end", [psutil.Popen.terminate, psutil.Popen.kill])
+def test_the_command(command, end):
     server, client = command
     texts = [ask_both_ways(client, HELLO, temperature=1, seed=s, max_tokens=9) for s in (1, 2)]
     assert (client.base_url.host, texts[0] != texts[1]) == ("127.0.0.1", True)
     assert client.models.list(extra_headers={"Host": "models.test", "Origin": "https://app.test"})
     with pytest.raises(openai.PermissionDeniedError, match="--allow-host"):
         client.models.list(extra_headers={"Host": "other.test"})
-    server.send_signal(sent)
+    end(server)
     log = server.communicate(timeout=60)[1]  # its children hold the pipe while they live
     assert "Traceback" not in log and "k3y" not in log
 
