@@ -38,7 +38,7 @@ def test_the_pretended_apple_gpu_lacks_what_a_real_one_does(monkeypatch):
     with AppleCard():
         there = torch.eye(2, device=MPS)
         assert (there @ there).cpu().double().trace() == 2
-        for mistake in (there.double, lambda: torch.ones(2).double().to(MPS), there.geqrf):
+        for mistake in (there.double, lambda: torch.ones(2).double().to(MPS), there.to_mkldnn):
             with pytest.raises((NotImplementedError, TypeError), match="Apple"):
                 mistake()
 

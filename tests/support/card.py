@@ -28,6 +28,9 @@ def plug_in(monkeypatch, free=lambda: 80 << 30, capability=(9, 0)):
     for name, answer in (answers | {"memory_reserved": 0, "memory_allocated": 0}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free(), 80 << 30))
+    # In a CUDA build of torch, optimizers would ask the driver.
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     # Triton's interpreter is too slow for a build.
     monkeypatch.setattr("quantizers.kernels.loops.can_fuse", lambda: False)
 

@@ -139,7 +139,7 @@ def test_deepseek_coder(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="cannot load the tokenizer"):
         build(folder, tmp_path / "out", ONNX)
     assert not (tmp_path / "out").exists()
-    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    transformers.LlamaTokenizer.from_pretrained(folder).save_pretrained(folder)
     with pytest.raises(InputError, match="loses the spaces between words"):
         tokenizer_of(folder)
 
