@@ -22,6 +22,8 @@ from converters.running.engine import (
 )
 from converters.tokenizer.template import Messages
 
+EMPTY_MODEL = '<ir_version: 10, opset_import: ["": 21]> empty (float[1] x) => (float[1] x) {}'
+
 
 def built_for(described: dict[str, Any]) -> str:
     options = described["decoder"].get("session_options", {}).get("provider_options", [])
@@ -61,7 +63,14 @@ class OnnxRuntimeGenAI(Engine):
 
     @staticmethod
     def text_alone(folder: Path) -> EngineText:
-        return OnnxText(str(folder))
+        """DirectML's release makes a tokenizer only from a model, so it gets an empty one."""
+        from onnx.parser import parse_model
+
+        config, graph = genai.Config(str(folder)), parse_model(EMPTY_MODEL).SerializeToString()
+        config.clear_providers()
+        config.overlay(json.dumps({"model": {"decoder": {"filename": "empty"}}}))
+        config.add_model_data("empty", graph)
+        return OnnxText(genai.Model(config))
 
     def text(self) -> EngineText:
         return OnnxText(self.model)
