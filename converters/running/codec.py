@@ -3,9 +3,13 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
+from typing import Any
 
+from converters.errors import InputError
 from converters.tokenizer.settings import read_settings, spelled
+from converters.tokenizer.template import Messages, render_chat, without_training_marks
 from converters.tokenizer.vocabulary import (
     pieces_of,
     read_vocabulary,
@@ -53,6 +57,20 @@ def folder_codec(folder: Path, configured_stops: int | list[int] | None = None) 
         bos=bos,
         eos=eos,
     )
+
+
+def render(
+    codec: TextCodec,
+    messages: Messages,
+    tools: list[dict[str, Any]] | None = None,
+    variables: Mapping[str, Any] | None = None,
+    prompted: bool = True,
+) -> str:
+    if not codec.template:
+        raise InputError("The model has no chat template. Build it with source.chat_template.")
+    template = without_training_marks(codec.template)
+    further = {**(variables or {}), "tools": tools}
+    return render_chat(template, messages, prompted, codec.bos, codec.eos, date.today(), further)
 
 
 def spelled_ids(codec: TextCodec, text: str, unmasked: Callable[[str], str] = str) -> list[int]:

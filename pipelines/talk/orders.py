@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from converters.errors import InputError
-from converters.running.codec import TextCodec, text_ids
+from converters.running.codec import TextCodec, render, text_ids
 from converters.tokenizer.template import OWN_VARIABLES
 from pipelines.talk.dialects import HERMES, Schema
 from pipelines.talk.grammars import grammar
 from pipelines.talk.guide import Guide, Vocabulary
 from pipelines.talk.parts import END_THINK, THINK, Form
-from pipelines.talk.prompts import chat_ids, chat_stop_words, render
+from pipelines.talk.prompts import chat_ids, chat_stop_words
 from pipelines.talk.replies import Ask, Speaker, make_room
 from pipelines.talk.requests import ApiError, ApiRequest, ChatRequest, TextRequest, Tool
 from pipelines.talk.sampling import SamplerOptions

@@ -3,13 +3,11 @@
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date
 from functools import partial
 from typing import Any
 
-from converters.errors import InputError
-from converters.running.codec import TextCodec, any_of, spelled_ids
-from converters.tokenizer.template import Messages, render_chat, without_training_marks
+from converters.running.codec import TextCodec, any_of, render, spelled_ids
+from converters.tokenizer.template import Messages
 from converters.tokenizer.turns import SYSTEM_BREAK, layout_of, stop_words, takes_system
 from pipelines.talk.tools import Tool, Turn
 
@@ -50,21 +48,6 @@ def chat_ids(
 def chat_stop_words(codec: TextCodec) -> list[str]:
     spellings = [text for text, special in codec.specials.items() if special.id in codec.stops]
     return stop_words(layout_of(partial(render, codec)), spellings)
-
-
-def render(
-    codec: TextCodec,
-    messages: Messages,
-    tools: list[Tool] | None = None,
-    variables: Mapping[str, Any] | None = None,
-) -> str:
-    if not codec.template:
-        raise InputError("The model has no chat template. Build it with source.chat_template.")
-    template, further = (
-        without_training_marks(codec.template),
-        {**(variables or {}), "tools": tools},
-    )
-    return render_chat(template, messages, True, codec.bos, codec.eos, date.today(), further)
 
 
 def _with_one_system(codec: TextCodec, messages: Messages) -> Messages:

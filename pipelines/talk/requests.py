@@ -157,7 +157,7 @@ class ApiRequest(BaseModel, strict=True, extra="forbid"):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float = Field(1, ge=0.01, le=2)
     repeat_penalty: float = Field(1, ge=0, le=2)
-    repeat_last_n: int | None = Field(None, ge=-1)
+    repeat_last_n: int | None = Field(None, ge=-1, lt=2**31)
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
     ] = {}

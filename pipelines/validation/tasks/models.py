@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import date
 from itertools import takewhile
 from typing import Any
 
@@ -16,9 +15,9 @@ from torch import Tensor
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.registry import Artifact
-from converters.running.codec import Special, TextCodec, spelled_ids, text_ids
+from converters.running.codec import Special, TextCodec, render, spelled_ids, text_ids
 from converters.running.engine import EngineOptions
-from converters.tokenizer.template import Messages, render_chat, without_training_marks
+from converters.tokenizer.template import Messages
 from pipelines.validation.samples import GREEDY
 from quantizers.model.forward import final_states, logits
 from quantizers.model.sampling import sample, sampling_batches
@@ -62,11 +61,7 @@ class Harnessed(TemplateLM):
     def apply_chat_template(
         self, chat_history: Messages, add_generation_prompt: bool = True
     ) -> str:
-        if not (codec := self.codec).template:
-            raise InputError("The model has no chat template. Leave out apply_chat_template.")
-        template = without_training_marks(codec.template)
-        day = date.today()
-        text = render_chat(template, chat_history, add_generation_prompt, codec.bos, codec.eos, day)
+        text = render(self.codec, chat_history, prompted=add_generation_prompt)
         last = chat_history[-1]["content"].strip()
         # Without the prompt, the model is to go on with the last message.
         return text if add_generation_prompt else text[: text.rindex(last) + len(last)]

@@ -116,6 +116,7 @@ def said(content, role="user", **more):
     ("body", "param"),
     [
         ({"n": 17}, "n"),
+        ({"repeat_last_n": 2**63}, "repeat_last_n"),
         ({"best_of": 2}, "best_of"),
         ({"logprobs": 0}, "logprobs"),
         ({"tools": [{"type": "function"}]}, "tools.0.function"),
