@@ -58,6 +58,7 @@ DIFFERENCES = {
 
 
 def run_builder(source, folder, provider):
+    pytest.importorskip("onnxruntime_genai", "0.18")  # each release's builder has other graphs
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "path", list(sys.path))  # it adds folders of generic names
         from onnxruntime_genai.models.builder import create_model, parse_extra_options
