@@ -69,6 +69,13 @@ def _explained(repo: str) -> Iterator[None]:
         ) from None
 
 
+def _snapshot(repo: str, revision: str | None, offline: bool = False) -> Path:
+    """The commit's folder, which the cache remembers. No file is fetched, or has to be there."""
+    return Path(
+        snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=offline)
+    )
+
+
 def _listing(repo: str, revision: str | None) -> set[str] | Path:
     """The files' names; or, with the Hub out of reach, an earlier download."""
     try:
@@ -79,7 +86,7 @@ def _listing(repo: str, revision: str | None) -> set[str] | Path:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
         if status == 429 or status >= 500:
             with suppress(errors.LocalEntryNotFoundError):
-                return Path(snapshot_download(repo, revision=revision, local_files_only=True))
+                return _snapshot(repo, revision, offline=True)
         raise
     return {sibling.rfilename for sibling in info.siblings or ()}
 
@@ -90,8 +97,7 @@ def list_files(repo: str, revision: str | None) -> tuple[Path, set[str]]:
         listed = _listing(repo, revision)
         if isinstance(listed, Path):
             return listed, {path.name for path in listed.iterdir()}
-        # Fetches nothing, but the cache remembers the revision's commit.
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=[])), listed
+        return _snapshot(repo, revision), listed
 
 
 def downloaded_folder(repo: str, commit: str, name: str) -> Path | None:

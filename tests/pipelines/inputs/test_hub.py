@@ -32,6 +32,9 @@ class Hub(BaseHTTPRequestHandler):
             status = 503
         elif "/me/model" not in self.path:
             status, error = 404, "RepoNotFound"
+        elif "/tree/" in self.path:
+            listed = [{"path": path, "size": len(data)} for path, data in files.items()]
+            body = json.dumps([{"type": "file", "oid": COMMIT} | each for each in listed]).encode()
         elif self.path.startswith("/api/"):
             siblings = [{"rfilename": file} for file in files]
             body = json.dumps({"id": "me/model", "sha": COMMIT, "siblings": siblings}).encode()
