@@ -22,6 +22,7 @@ from converters.tokenizer.vocabulary import (
     is_byte_level,
     match_engines_spacing,
     read_vocabulary,
+    spellings_of,
     vocabulary_path,
     with_plain_indents,
 )
@@ -52,7 +53,7 @@ def read_tokenizer(
     warnings = mend_splitting(codec)
 
     roles = _roles(codec, path, settings, family)
-    _mark_special(codec, [codec.id_to_token(i) for i in roles.values() if i is not None])
+    _mark_special(codec, spellings_of(codec, (i for i in roles.values() if i is not None)))
     added = codec.get_added_tokens_decoder()
     plain = {token.content for token in added.values() if not token.special}
     _mark_special(codec, sorted(plain & special_spellings(settings)))
@@ -69,7 +70,7 @@ def read_tokenizer(
         raise InputError(
             f"{folder} names no end-of-sequence token. Set eos_token in tokenizer_config.json."
         )
-    _mark_special(codec, [codec.id_to_token(stop) for stop in stops])
+    _mark_special(codec, spellings_of(codec, stops))
     warnings += [
         f"The configs give {ordinary} as a stop id, but it is not a special token; it is not used."
         for ordinary in sorted(set(configured) - set(added))
@@ -185,7 +186,7 @@ def _prefix(
     else:
         adds_bos = bos in codec.encode("").ids or vocabulary.name == "tokenizer.model"
         prefix = _ids(bos) if settings.get("add_bos_token", adds_bos) else []
-    tokens = [(codec.id_to_token(index), index) for index in prefix]
+    tokens = list(zip(spellings_of(codec, prefix), prefix, strict=True))
     single = [*(spelling for spelling, _ in tokens), "$A"]
     codec.post_processor = processors.TemplateProcessing(single=single, special_tokens=tokens)
     return tuple(prefix)

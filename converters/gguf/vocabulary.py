@@ -7,7 +7,7 @@ from tokenizers import models, normalizers
 
 from converters.errors import InputError
 from converters.tokenizer.tokenizer import Tokenizer
-from converters.tokenizer.vocabulary import unmerged_ids
+from converters.tokenizer.vocabulary import spellings_of, unmerged_ids
 
 # llama.cpp has its splitting rules built in. A name also says whether words are looked up whole.
 PRE_TOKENIZERS = {
@@ -86,11 +86,11 @@ def _merged_runs(tokenizer: Tokenizer) -> set[str]:
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     spec, pre = tokenizer.spec(), pre_tokenizer(tokenizer)
     added = tokenizer.codec.get_added_tokens_decoder()
-    spellings = [tokenizer.codec.id_to_token(index) for index in range(rows)]
+    spellings = spellings_of(tokenizer.codec, range(rows))
     runs = _merged_runs(tokenizer) if pre == "default" else set()
 
-    def token_type(index: int, spelling: str | None) -> TokenType:
-        if spelling is None:
+    def token_type(index: int, spelling: str) -> TokenType:
+        if not spelling:
             return TokenType.UNUSED
         if pre == "default" and spelling == spec["model"]["unk_token"]:
             return TokenType.UNKNOWN

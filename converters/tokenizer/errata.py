@@ -6,7 +6,7 @@ from hashlib import sha256
 from tokenizers import Tokenizer
 
 from converters.tokenizer.splitting import rule_of, splitter_for
-from converters.tokenizer.vocabulary import without_added
+from converters.tokenizer.vocabulary import spellings_of, without_added
 
 # Mistral's Tekken vocabulary, less the special tokens, which each model names anew.
 TEKKEN_IDS = range(1000, 1 << 17)
@@ -21,7 +21,7 @@ def mend_splitting(codec: Tokenizer) -> list[str]:
     """Returns warnings."""
     if codec.get_vocab_size(with_added_tokens=False) != TEKKEN_IDS.stop:
         return []
-    words = " ".join(str(codec.id_to_token(index)) for index in TEKKEN_IDS)
+    words = " ".join(spellings_of(codec, TEKKEN_IDS))
     if sha256(words.encode()).hexdigest() != TEKKEN_DIGEST or rule_of(codec) != "Llama 3":
         return []
     codec.pre_tokenizer = splitter_for("Tekken")
@@ -30,5 +30,5 @@ def mend_splitting(codec: Tokenizer) -> list[str]:
 
 def without_rowless(codec: Tokenizer, spellings: Collection[str], rows: int) -> Tokenizer:
     """Less those of these tokens that lie past the embedding's end. No other id moves."""
-    last = [codec.id_to_token(index) for index in range(rows, codec.get_vocab_size())]
+    last = spellings_of(codec, range(rows, codec.get_vocab_size()))
     return without_added(codec, last) if set(last) <= set(spellings) else codec

@@ -13,7 +13,7 @@ from converters.errors import InputError
 from converters.tokenizer.sentencepiece_model import SPACE
 from converters.tokenizer.splitting import rule_of
 from converters.tokenizer.template import Messages, MessagesRefusedError, render_chat
-from converters.tokenizer.vocabulary import pieces_of
+from converters.tokenizer.vocabulary import pieces_of, spellings_of
 
 # Some templates print the date. Texts that shape a model must not depend on the day of the build.
 FIXED_DAY = date(2025, 1, 1)
@@ -98,7 +98,7 @@ class Tokenizer:
         return dict(json.loads(self.codec.to_str()))
 
     def spelling(self, token: int | None) -> str:
-        return "" if token is None else str(self.codec.id_to_token(token))
+        return "" if token is None else spellings_of(self.codec, [token])[0]
 
     def encode(self, text: str) -> list[int]:
         """Without the prefix."""

@@ -1,7 +1,7 @@
 """A checkpoint's vocabulary, whichever files hold it, as one `tokenizers.Tokenizer`."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -68,6 +68,12 @@ def read_vocabulary(path: Path, rule: str | None = None) -> Tokenizer:
             "tokenizer.json of the model that this one was made from."
         )
     return codec
+
+
+def spellings_of(codec: Tokenizer, ids: Iterable[int]) -> list[str]:
+    """Empty for an unused id. From tokenizers 0.23, `id_to_token` normalizes some added tokens."""
+    added = codec.get_added_tokens_decoder()
+    return [added[i].content if i in added else codec.id_to_token(i) or "" for i in ids]
 
 
 def without_added(codec: Tokenizer, spellings: Collection[str]) -> Tokenizer:
@@ -141,4 +147,6 @@ def match_engines_spacing(codec: Tokenizer, leading: bool) -> Tokenizer | None:
     for token in normalized:
         kept = {key: getattr(token, key) for key in ("lstrip", "rstrip", "special")}
         codec.add_tokens([AddedToken(token.content, normalized=False, **kept)])
+    # Until this is set again, a token that was once normalized is decoded with that space.
+    codec.normalizer = codec.normalizer
     return before

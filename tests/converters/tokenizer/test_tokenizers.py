@@ -308,3 +308,14 @@ def test_the_tokenizer_check_finds(sound, tmp_path, fault):
     kind, change, message = PLANTED[fault]
     change(shutil.copytree(sound / kind, tmp_path / kind))
     assert message in faults(sound / "model", tmp_path, kind)["tokenizer"]
+
+
+def test_special_tokens_that_are_saved_as_normalized_keep_their_spellings(tmp_path):
+    make_checkpoint(tmp_path, "llama2")
+    spec = tokenizer_of(tmp_path).spec()
+    spec["added_tokens"] = [token | {"normalized": True} for token in spec["added_tokens"]]
+    write(tmp_path / CODEC, spec)
+    tokenizer = tokenizer_of(tmp_path)
+    assert list(map(tokenizer.spelling, (tokenizer.bos, *tokenizer.stops))) == ["<s>", "</s>"]
+    assert tokenizer.codec.get_vocab() == spec["model"]["vocab"]
+    assert tokenizer.codec.decode([tokenizer.bos] * 2, skip_special_tokens=False) == "<s><s>"
