@@ -166,8 +166,8 @@ def test_trained_predictors_reach_the_recall_on_unseen_text(relu, tmp_path, targ
     assert record["predictors"]["ranks"] == [32, 32]
     for layer in record["sparsity"]:
         assert layer["recall"] == pytest.approx(recall, abs=0.25 * (1 - recall) + 0.01)
-        # Picking at random would take the recall's own share.
-        assert 1 - layer["predicted_sparsity"] < recall - 0.03
+        # Picking at random would skip those that fire as often as the others.
+        assert 1 - layer["recall"] < layer["predicted_sparsity"] / 2
 
 
 def test_imported_predictors_are_stored_as_given_and_the_counts_are_true(relu, tmp_path):
