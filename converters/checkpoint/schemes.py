@@ -23,6 +23,12 @@ class Scheme:
     asymmetric: bool = False
     reordered: bool = False  # each column says which group it is in
 
+    @property
+    def name(self) -> str:
+        if self.integer:
+            return f"int{self.bits}"
+        return "FP8" if self.bits == 8 else "NVFP4"
+
 
 def _settings(config: Config) -> Config | None:
     return config.section("quantization_config") or config.section("compression_config")

@@ -41,6 +41,11 @@ class Source:
     multimodal: bool = False  # and this is only its language model
     card: Card = field(default_factory=Card)
 
+    @property
+    def quantization(self) -> str:
+        """How the checkpoint is stored, such as "FP8" or "int4". It is empty for float weights."""
+        return " and ".join(dict.fromkeys(scheme.name for scheme in self.saved.schemes))
+
     def weight(self, name: str) -> Tensor:
         """A tensor or a piece of one. It may be a view of a mapped file: never write to it."""
         if name not in self.saved.tensors:

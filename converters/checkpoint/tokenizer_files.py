@@ -87,6 +87,13 @@ def read_tokenizer(
     tokenizer = Tokenizer(
         codec, prefix, stops, bos, roles["unk"], roles["pad"], template, as_saved, template, tidies
     )
+    # The recipe's template replaces all of the checkpoint's, which are in another prompt format.
+    named = {} if chat_template else settings.get("named_templates", {})
+    tokenizer = replace(
+        tokenizer,
+        named_templates={n: without_training_marks(family.respelled(t)) for n, t in named.items()},
+        padding_side=side if (side := settings.get("padding_side")) in ("left", "right") else None,
+    )
     tokenizer = fitted(_with_turn_markers(tokenizer))
     return tokenizer, warnings + _doubts(tokenizer)
 

@@ -16,12 +16,16 @@ SETTINGS_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+# transformers saves every template but the default one here, as NAME.jinja.
+TEMPLATE_FOLDER = "additional_chat_templates"
 _TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """All of them under tokenizer_config.json's keys, with `added_tokens` and `eos_token_id`."""
-    template = folder / "chat_template.jinja"
+    """All of them under tokenizer_config.json's keys, with `added_tokens` and `eos_token_id`.
+
+    `chat_template` is the default template, and `named_templates` has the others by name.
+    """
     config = read_json(folder / "tokenizer_config.json")
     roles = read_json(folder / "special_tokens_map.json")
     layers = (
@@ -31,14 +35,29 @@ def read_settings(folder: Path) -> dict[str, Any]:
         {
             "added_tokens": read_json(folder / "added_tokens.json") or None,
             "eos_token_id": read_json(folder / "generation_config.json").get("eos_token_id"),
-            "chat_template": read_small(template) if template.is_file() else None,
+            "chat_template": _template_files(folder),
         },
     )
     settings = {k: v for layer in layers for k, v in layer.items() if v not in (None, [], {})}
-    if isinstance(several := settings.get("chat_template"), list):
-        by_name = {e.get("name"): e.get("template") for e in several if isinstance(e, dict)}
-        settings["chat_template"] = by_name.get("default")
+    settings.pop("named_templates", None)
+    if "chat_template" in settings:
+        named = _by_name(settings["chat_template"])
+        settings |= {"chat_template": named.pop("default", None), "named_templates": named}
     return settings
+
+
+def _template_files(folder: Path) -> dict[str, str]:
+    paths = {path.stem: path for path in sorted(folder.glob(f"{TEMPLATE_FOLDER}/*.jinja"))}
+    paths["default"] = folder / "chat_template.jinja"
+    return {name: read_small(path) for name, path in paths.items() if path.is_file()}
+
+
+def _by_name(saved: object) -> dict[str, str]:
+    """Return the templates by name, whether one was saved, or a list or mapping of them."""
+    if isinstance(saved, list):
+        saved = {str(e.get("name")): e.get("template") for e in saved if isinstance(e, dict)}
+    named = saved if isinstance(saved, dict) else {"default": saved}
+    return {name: text for name, text in named.items() if isinstance(text, str)}
 
 
 def spelled(token: object) -> str | None:

@@ -1,8 +1,9 @@
 """A checkpoint's tokenizer, with the special ids and the chat template that go with it."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from typing import Any
@@ -37,6 +38,8 @@ class Tokenizer:
     as_saved: tokenizers.Tokenizer | None = None  # where tokenizer.json puts spaces otherwise
     saved_template: str | None = None  # before it was fitted to the engines
     tidies: bool = False  # its files let decoding drop the space before punctuation; ours do not
+    named_templates: Mapping[str, str] = field(default_factory=dict)  # such as tool_use
+    padding_side: str | None = None  # if the checkpoint states one
 
     @cached_property
     def chats(self) -> bool:
