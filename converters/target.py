@@ -43,6 +43,13 @@ class Target(Section):
     effort: Literal["default", "best"] = Field(
         default="default", description="best also tunes the rounded model against the source."
     )
+    smoothing: bool | None = Field(
+        default=None,
+        description="Rescale channels before quantizing. By default only the types that gain most.",
+    )
+    kld_limit: Limit | None = Field(
+        default=None, description="This target's own validation.max_kld. It changes no file."
+    )
 
     @classmethod
     def spellings(cls) -> dict[str, str]:

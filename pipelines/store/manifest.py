@@ -140,6 +140,7 @@ class Record(Measured):
     tensors: AbsentIfEmpty[dict[str, str]] = {}
     search: OrAbsent[Search] = None
     tuning: OrAbsent[Tuning] = None
+    smoothed: AbsentIfEmpty[bool] = False
 
 
 class Address(Entry):
@@ -170,6 +171,9 @@ class ScoredOrigin(Origin):
 class SourceRecord(ScoredOrigin):
     name: str
     fingerprint: str = Field(min_length=1)
+    content_sha256: OrAbsent[str] = None  # of all of the source that reaches the files
+    tasks_sha256: OrAbsent[str] = None  # of the tasks' definitions and data
+    quantization: AbsentIfEmpty[str] = ""  # how the checkpoint was stored, unless as floats
     chats: bool
     licence: dict[str, str]
     description: AbsentIfEmpty[str] = ""
