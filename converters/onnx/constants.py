@@ -124,4 +124,4 @@ def _coded(
         points = unpack_bits(points ^ flip, bits) if points.dtype == np.uint8 else points
         return (values - spread(points)) * spread(scales[rows])
 
-    return FileTensor((len(codes), columns), bits, decode, width)
+    return FileTensor((len(codes), columns), bits, decode, width, group=width)

@@ -32,6 +32,7 @@ class FileTensor:
     decode: Callable[[Rows], NDArray[Any]]
     run: int = 32  # how many inputs share a step where an engine rounds them to 8 bits
     transposed: bool = False  # `decode` gives columns
+    group: int = 32  # how many weights share a scale, at most
 
     def taking(self, rows: Rows) -> "FileTensor":
         shape = (len(rows), *self.shape[1:])
