@@ -23,7 +23,7 @@ def read_contents(folder: Path, source: Source) -> Contents:
     nodes = model.get_ordered_ops()
     tensors = named_tensors(decoder, list(_steps(nodes, decoder.hidden)))
     claims = [*header.config_claims(folder, source), *graph_claims(model, decoder, context)]
-    interleaved = not any(map(_swaps_halves, nodes))
+    interleaved = not any(map(_swaps_halves, nodes)) or any(map(_reorders_channels, nodes))
     return Contents(in_source_order(decoder, tensors, interleaved), claims, context)
 
 
@@ -87,3 +87,11 @@ def _swaps_halves(node: ov.Node) -> bool:
     if first is None or first.get_type_name() != "Multiply":
         return False
     return bool(np.all(small_constant(inputs_of(first)[1]) == -1))
+
+
+def _reorders_channels(node: ov.Node) -> bool:
+    """Whether it turns a head's interleaved pairs into halves, ahead of the rotation."""
+    if node.get_type_name() != "Gather" or node.get_input_partial_shape(0).rank != 4:
+        return False
+    order = small_constant(inputs_of(node)[1])
+    return order is not None and order.ravel()[:2].tolist() == [0, 2]
