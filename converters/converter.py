@@ -153,6 +153,10 @@ class Converter(ABC, Generic[AnyTarget]):
     def type_name(self, grid: Grid | None) -> str:
         return grid_name(grid) if grid else "fp16"
 
+    def label(self, source: Source, target: AnyTarget, grids: Mapping[str, Grid]) -> str | None:
+        """Return the type that names a file with these grids, where the format names one."""
+        return target.type
+
     def costs(self, decoder: Decoder, target: AnyTarget, size: int, calibrated: bool) -> Costs:
         return Costs(size)
 
@@ -186,6 +190,10 @@ class Converter(ABC, Generic[AnyTarget]):
         start, file = f"{name}/" * (len(records) > 1), records[name]["path"].partition("/")[2]
         own = {start + each: publication.folder / each for each in records[name]["files"]}
         return Placed((start + file).rstrip("/") or ".", own)
+
+    def files_beside(self, record: Mapping[str, Any], published: Collection[str]) -> list[str]:
+        """Name what `place` put beside a target, given all that we published in its repository."""
+        return []
 
     def card_values(self, name: str, records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """For its lines in the card, as `own`."""

@@ -29,9 +29,10 @@ class Artifact:
         return sum(file.stat().st_size for file in self.format.weight_files(self.path))
 
 
-def artifact_of(target: Target, folder: Path) -> Artifact:
-    kind = FORMATS[target.format]
-    return Artifact(target.format, kind, folder / kind.file_name.format(target.type or "mixed"))
+def artifact_of(target: Target, folder: Path, retyped: bool = False) -> Artifact:
+    """`retyped` is the file plan's: such a file is named as a mix, not by the target's type."""
+    kind, label = FORMATS[target.format], target.type if target.type and not retyped else "mixed"
+    return Artifact(target.format, kind, folder / kind.file_name.format(label))
 
 
 def find_artifact(path: Path) -> Artifact:

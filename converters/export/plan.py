@@ -49,6 +49,7 @@ class FilePlan:
     ratio: tuple[float, Grid] | None = None  # the share to keep narrow, and the grid of the rest
     in_float16: Collection[str] | None = None  # tensors that must fit it; None: the matrices
     least_tokens: int = 0  # of calibration text, for a sound result
+    retyped: bool = False  # pins have changed so much that the target's type no longer names it
 
 
 def integer_options(group: int | None, symmetric: bool | None) -> list[tuple[int, bool]]:

@@ -63,8 +63,13 @@ def _picoseconds(grid: Grid | None) -> int:
 
 
 def nearest_preset(decoder: Decoder, grids: Mapping[str, Grid]) -> str:
-    """A file must name one preset. A mix names that of its median weight's type."""
-    sizes = {name: prod(shape) for name, shape in decoder.matrices().items()}
+    """Return the preset of the median weight's type, since a file must name one.
+
+    Only the blocks count. A preset stores the embedding and the head wider than its name says, and
+    in a small model they are most of the weights.
+    """
+    matrices, outside = decoder.matrices(), ("embedding", decoder.head)
+    sizes = {name: prod(shape) for name, shape in matrices.items() if name not in outside}
     types = matrix_types(decoder, "f16", grids)
     below = 0
     for name in sorted(sizes, key=lambda name: tensor_bytes((256,), types[name])):

@@ -1,6 +1,7 @@
 """GGUF's answers to the pipelines."""
 
 import re
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +45,7 @@ class GgufConverter(Converter[GgufTarget]):
         pre_tokenizer(tokenizer)
         stop_keys(tokenizer)
         fitted = preset_types(source, target.type or "f16")
-        grids = {name: GRIDS[stored] for name, (*_, stored) in fitted.items() if stored in GRIDS}
+        grids = _preset_grids(source, target.type or "f16")
         warnings = [*substitutions(fitted), *modelfile_warnings(tokenizer)]
         if len(tokenizer.prefix) > 1:
             prefix = "".join(map(tokenizer.spelling, tokenizer.prefix))
@@ -65,13 +66,21 @@ class GgufConverter(Converter[GgufTarget]):
     def type_name(self, grid: Grid | None) -> str:
         return TYPE_NAMES[grid] if grid else "F16"
 
+    def label(self, source: Source, target: GgufTarget, grids: Mapping[str, Grid]) -> str:
+        """A preset names the file unless pins have changed the type of its median weight."""
+        nearest = nearest_preset(source.decoder, grids)
+        if not target.type:
+            return nearest
+        unpinned = nearest_preset(source.decoder, _preset_grids(source, target.type))
+        return target.type if nearest == unpinned else nearest
+
     def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
         """llama.cpp maps the file, and lays its commonest types out anew."""
         return Costs(int(0.85 * size) * target.quantized)
 
     def write(self, export: Export[GgufTarget]) -> dict[str, Any]:
         source, path = export.source, export.path
-        preset = export.target.type or nearest_preset(source.decoder, export.grids)
+        preset = self.label(source, export.target, export.grids)
         with export.writing() as tensors:
             types = writer.write(path, source, preset, export.grids, tensors)
             (export.folder / MODELFILE).write_bytes(modelfile(path.name, source).encode())
@@ -90,7 +99,13 @@ class GgufConverter(Converter[GgufTarget]):
 
     contents = staticmethod(read_contents)
     place = staticmethod(publishing.place)
+    files_beside = staticmethod(publishing.files_beside)
     card_values = staticmethod(publishing.card_values)
+
+
+def _preset_grids(source: Source, preset: str) -> dict[str, Grid]:
+    fitted = preset_types(source, preset)
+    return {name: GRIDS[stored] for name, (*_, stored) in fitted.items() if stored in GRIDS}
 
 
 def _check_switch(rope: Rope) -> None:

@@ -1,7 +1,7 @@
 """A GGUF in a repository: its name, Ollama's files, and the parts of a large one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from converters.gguf.writer import write_header
 
 # For the three keys that number a part.
 NUMBERING_BYTES = 256
+# The Hub hands these two to Ollama, for every GGUF in the repository.
+TEMPLATE, PARAMS = "template", "params"
 
 
 def place(publication: Publication) -> Placed:
@@ -25,7 +27,7 @@ def place(publication: Publication) -> Placed:
     record, presets = records[name], [r["preset"] for r in records.values() if r.get("preset")]
     if record.get("preset") not in PRESETS:
         raise InputError(f"The manifest has no known preset for {name}. Build again.")
-    plain = record["settings"]["type"] and presets.count(record["preset"]) == 1
+    plain = record["settings"]["type"] == record["preset"] and presets.count(record["preset"]) == 1
     stem = "-".join([publication.model_name, *([] if plain else [name]), record["preset"].upper()])
     (path,) = (folder / file for file in record["files"] if file.endswith(".gguf"))
     if path.stat().st_size > publication.split_size:
@@ -37,10 +39,18 @@ def place(publication: Publication) -> Placed:
     template, parameters = hub_settings(text)
     beside: dict[str, Content] = {
         MODELFILE if len(presets) == 1 else f"{stem}.{MODELFILE}": with_file(text, file).encode(),
-        **({"template": template.encode()} if template else {}),
-        "params": json.dumps(parameters, indent=2).encode(),
+        **({TEMPLATE: template.encode()} if template else {}),
+        PARAMS: json.dumps(parameters, indent=2).encode(),
     }
     return Placed(file, {file: path}, beside)
+
+
+def files_beside(record: Mapping[str, Any], published: Collection[str]) -> list[str]:
+    """A file that has no Modelfile named after it was published alone, and has the plain one."""
+    if len(record["files"]) > 1:
+        return []
+    own = f"{record['path'].removesuffix('.gguf')}.{MODELFILE}"
+    return [own if own in published else MODELFILE, TEMPLATE, PARAMS]
 
 
 def card_values(name: str, records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
