@@ -10,7 +10,7 @@ from pipelines.inputs.readme import description_of, read_readme
 
 MOST_ITEMS = 200
 # These are published, so nothing that could be a local path is taken.
-_LANGUAGE = r"[a-z]{2,3}(-[A-Za-z]{2,8})?|code|multilingual"
+_LANGUAGE = r"[a-z]{2,3}(-[A-Za-z0-9]{2,8}){0,3}|code|multilingual"
 _HUB_ID = r"[A-Za-z0-9][\w.-]{0,95}(/[\w.-]{1,96})?"
 _DATA_FILE = r".*\.(jsonl?|csv|txt|parquet|arrow)"
 _TAG = r"\w[\w .+-]{0,63}"
@@ -38,7 +38,7 @@ def read_card(folders: Sequence[Path], repositories: Sequence[str | None]) -> Ca
     linked = terms.get("license_link", "").startswith("https://")
     return Card(
         description=description_of(body),
-        languages=listed(_LANGUAGE, languages),
+        languages=listed(_LANGUAGE, (tag.replace("_", "-") for tag in languages)),
         datasets=listed(_HUB_ID, datasets),
         tags=listed(
             _TAG, (tag for tag in own.get("tags", []) if not _OF_THE_SOURCE.fullmatch(tag))

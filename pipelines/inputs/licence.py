@@ -25,8 +25,7 @@ def licence_terms(folders: Sequence[Path]) -> Terms:
     licences = {_name(terms): terms for card in reversed(cards) for terms in card}
     strict = sorted(name for name in licences if name not in PERMISSIVE)
     if len(strict) > 1:
-        joined = re.sub(r"[^a-z0-9.]+", "-", " and ".join(strict))
-        binding = {"license": "other", "license_name": joined}
+        binding = {"license": "other", "license_name": as_identifier(" and ".join(strict))}
     elif strict:
         binding = licences[strict[0]]
     else:
@@ -36,6 +35,11 @@ def licence_terms(folders: Sequence[Path]) -> Terms:
         return binding
     names = (" and ".join(map(_name, card)) for card in cards)
     return binding | dict(zip(DECLARED, names, strict=False))
+
+
+def as_identifier(name: str) -> str:
+    """Spell a `license_name` as the Hub requires."""
+    return re.sub(r"[^a-z0-9.]+", "-", name.lower()).strip("-") or "other"
 
 
 def _name(terms: Terms) -> str:

@@ -1,8 +1,10 @@
 """Which file to take."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from converters.registry import FORMATS
 from pipelines.store.manifest import Record
 from pipelines.validation.uncertainty import difference_error
 
@@ -39,6 +41,22 @@ def choice(targets: Targets) -> Advice:
 
 def quality(kld: float) -> str:
     return next((word for most, word in QUALITIES.items() if kld <= most), "poor")
+
+
+def choices_by_engine(targets: Targets) -> dict[str, Advice]:
+    """Compare only files that can replace each other: those for one engine on one device."""
+    groups: dict[str, dict[str, Record]] = defaultdict(dict)
+    for name, record in targets.items():
+        if record.passed:
+            groups[runs_on(record)][name] = record
+    return {engine: choice(group) for engine, group in groups.items()}
+
+
+def runs_on(record: Record) -> str:
+    """Name the engine, and the device if the file was built for another than the CPU."""
+    keys, engine = dict(record.settings), FORMATS[record.format].runs_on
+    device = keys.get("provider") or keys.get("device") or "cpu"
+    return engine if device == "cpu" else f"{engine} ({device.upper()})"
 
 
 def choices_by_format(targets: Targets) -> dict[str, Advice]:

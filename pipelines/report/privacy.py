@@ -20,6 +20,14 @@ IN_MESSAGE = re.compile(
     """,
     re.VERBOSE,
 )
+# An author's prose also has lists such as C++/Python/Java, commands such as /think, and routes.
+IN_PROSE = re.compile(
+    rf"""(?P<address>\b(?:https?|hf)://\S+)
+    | (?: \b[A-Za-z]:[\\/]+ | (?<![\w.<\\+\#%>)\]])(?:/+(?!v\d/|api/)|\\\\)(?=[\w.-]+[\\/]) )
+      (?:{_FOLDER})+
+    """,
+    re.VERBOSE,
+)
 
 
 def without_paths(manifest: Manifest) -> Manifest:
@@ -28,12 +36,12 @@ def without_paths(manifest: Manifest) -> Manifest:
     known = {path: f"./{PureWindowsPath(path).name}" for path in _local_places(values)}
     home = re.escape(str(Path.home())) if Path.home().name else "(?!)"
 
-    def message(text: str) -> str:
+    def shortened(text: str, paths: re.Pattern[str]) -> str:
         # The manifest's own places may be spelled in ways that no pattern would find.
         for path in sorted(known, key=len, reverse=True):
             text = re.sub(rf"(?<![\w./]){re.escape(path)}(?![\w-])", lambda m: known[m[0]], text)
         text = re.sub(rf"(?<![\w.]){home}(?![\w\\/-])", "~", text)
-        return IN_MESSAGE.sub(lambda found: found["address"] or "./", text)
+        return paths.sub(lambda found: found["address"] or "./", text)
 
     def public(value: Any, key: str) -> Any:
         if key in PLACES and isinstance(value, str):
@@ -42,11 +50,14 @@ def without_paths(manifest: Manifest) -> Manifest:
             return value
         if key == "replies" and "checks" not in value:  # the model's words, not a target's name
             return value
+        if key == "prompts" and isinstance(value, list):  # the recipe's, which the replies quote
+            return value
         if isinstance(value, dict):
             return {name: public(item, name) for name, item in value.items()}
         if isinstance(value, list):
             return [public(item, "") for item in value]
-        return message(value) if isinstance(value, str) else value
+        paths = IN_PROSE if key == "description" else IN_MESSAGE
+        return shortened(value, paths) if isinstance(value, str) else value
 
     return Manifest.model_validate(public(values, ""))
 

@@ -2,10 +2,11 @@
 
 import gguf
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, ModelCardData
 
 import pipelines
 from converters.gguf.reader import read_gguf
+from pipelines.inputs.card import read_card
 from pipelines.inputs.readme import description_of
 from tests.support.engines import build
 
@@ -51,11 +52,48 @@ The second section is left out, though it has a whole sentence.
         ),
         ("[" * 10**5, ""),
         (linked := "A small model that runs anywhere. The paper: https://a.test/1", linked),
+        (
+            "It *thinks* between `<think>` tags, with 2*3 heads, as `__init__` says.",
+            "It thinks between <think> tags, with 2*3 heads, as __init__ says.",
+        ),
+        ("# A\n\n## Citation\n\nIf you find this model helpful, then please cite our paper.", ""),
     ],
-    ids=["template", "long", "table", "brackets", "link"],
+    ids=["template", "long", "table", "brackets", "link", "code", "citation"],
 )
 def test_descriptions(body, description):
     assert description_of(body) == description
+
+
+def test_the_card_that_peft_saves_gives_a_description_only_once_it_is_filled_in():
+    assert description_of(ModelCard.from_template(ModelCardData()).text) == ""
+    said = "This adapter teaches the model to answer like a pirate."
+    filled = ModelCard.from_template(ModelCardData(), model_description=said)
+    assert description_of(filled.text) == said
+
+
+WESTERN = "Un modèle “français” pour la conversação – rien de plus, rien de moins."
+CHINESE = "这是一个用于对话的小模型。" * 4
+
+
+@pytest.mark.parametrize(
+    ("encoding", "keys", "prose", "description"),
+    [
+        ("cp1252", "author: José\n", WESTERN, WESTERN),
+        ("utf-16", "", WESTERN, WESTERN),
+        ("gbk", "author: 张三\n", f"{CHINESE} It chats, in Chinese and also in English.", ""),
+        ("utf-8", "title: Pirate: the model\n", CHINESE, CHINESE),
+        ("utf-8", "model-index:\n" + "- name: one more result\n" * 10_000, CHINESE, CHINESE),
+    ],
+    ids=["cp1252", "utf-16", "gbk", "invalid-yaml", "long-results"],
+)
+def test_the_licence_is_read_however_the_card_was_saved(
+    tmp_path, encoding, keys, prose, description
+):
+    text = f"---\n{keys}license: cc-by-nc-4.0\nlanguage:\n- pt_BR\n---\n# A\n\n{prose}\n"
+    (tmp_path / "README.md").write_text(text, encoding, newline="\r\n")
+    card = read_card([tmp_path], [None])
+    assert (card.licence, card.languages) == ({"license": "cc-by-nc-4.0"}, ("pt-BR",))
+    assert card.description == description
 
 
 @pytest.mark.usefixtures("no_children")
@@ -67,10 +105,11 @@ def test_the_card_and_the_gguf_keep_what_is_true_and_public(folder, tmp_path, hu
     assert file in pipelines.publish(tmp_path / "out", "me/pirate")["me/pirate"]
     files = hub.repos["me/pirate"].files
     card = ModelCard(files["README.md"].decode())
-    assert (card.data.language, card.data.datasets) == (["en", "no", "zh-Hans"], ["me/sea-tales"])
+    assert (card.data.language, card.data.datasets) == (["en", "no", "zh"], ["me/sea-tales"])
+    assert card.data["language_bcp47"] == ["zh-Hans"]
     assert card.data.tags == ["quantkiln", "gguf", "conversational", "pirate"]
     said = r"A pirate model that says arr often, trained in ./one for fun \& \<script\> profit."
-    assert f"\n\n{said}\n\n./Pirate" in card.text
+    assert f"The source's card says:\n\n> {said}\n\n## Which" in card.text
     assert "<|im_start|>system\n{system_prompt}<|im_end|>\n<|im_start|>user\n{prompt}" in card.text
     row = f"| [t](https://huggingface.co/me/pirate/blob/main/{file}) | llama.cpp and Ollama | "
     assert row in card.text and "| 0.5 GB | near lossless |" in card.text

@@ -114,6 +114,23 @@ def test_paths_in_messages_are_cut(built, message, shown):
     }
 
 
+@pytest.mark.parametrize(
+    ("prose", "shown"),
+    [
+        ("It speaks English/French/German/Spanish and C++/Python/Java/Go.", None),
+        ("Add /think and/or /no_think, and post to /v1/chat/completions.", None),
+        ("Tuned from /nas/a b/base (and C:\\Users\\a b\\lora).", "Tuned from ./base (and ./lora)."),
+    ],
+)
+def test_only_paths_are_cut_from_the_authors_prose(built, prose, shown):
+    manifest = read(built / "manifest.json")
+    manifest["source"]["description"] = prose
+    manifest["recipe"]["validation"]["prompts"] = ["What is /usr/bin/env?"]
+    public = without_paths(Manifest(**manifest))
+    assert public.source.description == (shown or prose)
+    assert public.recipe.validation.prompts == ("What is /usr/bin/env?",)
+
+
 def test_the_report_and_the_summary_have_no_path(tiny, tmp_path, monkeypatch, cache):
     def fail(function, first, *rest):
         if function.endswith(":observe"):
@@ -214,3 +231,47 @@ def test_another_model_does_not_take_a_repository_unasked(out, published):
     change(out, lambda m: m["source"].update(path="me/other", fingerprint="0"))
     assert "holds another model, ./model" in publish(out, "--repo", "me/x", status=2)
     assert "me/other" in published("me/x", "--replace")[0]["README.md"]
+
+
+def card_of(out):
+    return publish(out, "--repo", "me/x", "--dry-run")
+
+
+def test_a_file_that_the_report_advises_against_gets_no_praise(out):
+    def add_larger_copies(manifest):
+        first = manifest["targets"]["a"]
+        for name, device in (("b", "cpu"), ("c", "gpu")):
+            shutil.copytree(out / "a", out / name)
+            larger = {"weight_bytes": first["weight_bytes"] + 1}
+            manifest["targets"][name] = first | larger | {"settings": F16 | {"device": device}}
+
+    change(out, add_larger_copies)
+    card = card_of(out)
+    qualities = dict(re.findall(r"^\| \[(\w)\].* \| (.*) \|$", card, re.MULTILINE))
+    assert qualities == {"a": "near lossless", "b": "take `a` instead", "c": "near lossless"}
+    assert "Not `b`: `a` is no larger" in card
+    assert "- For llama.cpp and Ollama (GPU): `c`." in card
+    assert "b is not worth taking" in publish(out, "--repo", "me/{target}", "--dry-run")
+
+
+def test_the_card_tells_of_a_quantized_source_and_of_smoothing(out):
+    assert not re.search("already quantized|LoRA", card_of(out))
+    change(out, lambda m: m["source"].update(quantization="FP8"))
+    change(out, lambda m: m["targets"]["a"].update(smoothed=True))
+    card = card_of(out)
+    assert "The source was already quantized, to FP8." in card
+    assert re.search("`a` were rescaled.* approximately.\n.*`smoothing: false`, or merge", card)
+
+
+def test_a_stored_description_that_is_boilerplate_is_left_out(out):
+    said = "Use the code below to get started with the model."
+    change(out, lambda m: m["source"].update(description=said))
+    assert said not in card_of(out)
+
+
+def test_a_licences_name_is_spelled_as_the_hub_requires(out, published):
+    terms = {"license": "Other", "license_name": "Tongyi Qianwen_Research"}
+    change(out, lambda m: m["source"].update(licence=terms))
+    card = ModelCard(published()[0]["README.md"])
+    assert (card.data.license, card.data.license_name) == ("other", "tongyi-qianwen-research")
+    assert "under Tongyi Qianwen_Research" in card.text
