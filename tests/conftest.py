@@ -11,7 +11,7 @@ from huggingface_hub import constants
 import converters  # noqa: F401  (switches usage reporting off before any engine is imported)
 from converters import child
 from converters.powerinfer.library import SETTING
-from pipelines.publishing import retries
+from pipelines.inputs import hub_client
 from pipelines.store.cache import cache_folder
 from tests.support.checkpoints import make_checkpoint
 from tests.support.writable_hub import TOKEN, writable_hub
@@ -79,7 +79,7 @@ def hub(monkeypatch, tmp_path):
     with writable_hub() as hub:
         hub.waits = []
         clock = SimpleNamespace(sleep=hub.waits.append, time=time.time)
-        monkeypatch.setattr(retries, "time", clock)
+        monkeypatch.setattr(hub_client, "time", clock)
         monkeypatch.setattr(huggingface_hub.utils._http, "time", clock)
         monkeypatch.setattr(signal, "signal", lambda *_: None)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.address)

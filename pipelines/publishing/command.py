@@ -19,6 +19,7 @@ from pipelines.publishing.terms import unmet, whole_terms
 from pipelines.publishing.upload import upload
 from pipelines.recipe.reading import checked
 from pipelines.recipe.sections import Publish
+from pipelines.report.advice import choices_by_engine
 from pipelines.store.output import staging
 
 
@@ -45,19 +46,24 @@ def run_publish(
         terms = whole_terms(manifest.source)
         manifest = manifest.changed(source=manifest.source.changed(licence=terms))
         found = repositories(folder, manifest, names, wanted, room, replace)
+        for choice in choices_by_engine(manifest.targets).values():
+            for name in filter(names.__contains__, choice.outdone):
+                better = choice.outdone[name]
+                say(f"Warning: {name} is not worth taking, as {better} is no larger and as good.")
         if "license" not in terms:
             say("Warning: the model's README.md declares no licence, and the card says so.")
         for repository in found:
             for warning in unmet(repository.id, repository.duties, licence_names(repository.files)):
                 say(f"Warning: {warning}")
         if dry_run:
-            click.echo("\n\n".join(map(_preview, found)))
+            click.echo("\n\n".join(_preview(each, wanted.private) for each in found))
         else:
             found = upload(found, wanted.private)
         return {repository.id: list(repository.files) for repository in found}
 
 
-def _preview(repository: Repository) -> str:
+def _preview(repository: Repository, private: bool) -> str:
     rows = [(f"  {path}", spelled(size_of(content))) for path, content in repository.files.items()]
     rows += [(f"  {CARD}", "below"), (f"  {RECORD}", "the manifest")]
-    return f"{repository.id} would get:\n{table(rows, '<>')}\n\n{model_card(repository)}"
+    place = f"{repository.id}, which must be private," if private else repository.id
+    return f"{place} would get:\n{table(rows, '<>')}\n\n{model_card(repository)}"

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +34,7 @@ class Repository:
     files: Files  # all but CARD and RECORD
     replaces: bool  # targets that were published earlier, and are not among these, may go
     duties: Sequence[Duties] = ()
-    kept: Collection[str] = ()  # those of the manifest's targets that are there already
+    kept: Records = field(default_factory=dict)  # the manifest's targets that are there already
     beside: Callable[[Records], "Repository"] | None = None  # laid out again, to keep these
 
 

@@ -9,16 +9,20 @@ import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
+from converters.checkpoint.licence import CARD
 from converters.converter import Content
 from converters.errors import InputError
 from converters.sizes import spelled
+from pipelines.inputs.hub_client import retried
 from pipelines.progress import say
-from pipelines.publishing.changes import SECOND_CARD, RemoteState, beside_earlier, changes
+from pipelines.publishing.changes import SECOND_CARD, changes
+from pipelines.publishing.earlier import RemoteState, beside_earlier
 from pipelines.publishing.layout import RECORD, Repository, size_of
-from pipelines.publishing.retries import explained, retried
+from pipelines.publishing.refusals import explained
 
 # The library would wait for ever.
 LONGEST_SILENCE = 600
+EMPTY = RemoteState(None, {}, None)
 
 # An operation remembers that its file was uploaded.
 Additions = dict[tuple[str, Content], hub.CommitOperationAdd]
@@ -32,10 +36,12 @@ def upload(repositories: Sequence[Repository], private: bool) -> list[Repository
         with explained(repository.id):
             if not retried(partial(_exists, api, repository.id)):
                 absent.append(repository.id)
+                remote = EMPTY
             else:
                 remote = retried(partial(_read, api, repository.id, private))
-                repositories[index] = beside_earlier(repository, remote)
-                changes(repositories[index], remote)
+            repositories[index] = beside_earlier(repository, remote)
+            if isinstance(card := changes(repositories[index], remote).added.get(CARD), bytes):
+                retried(partial(_validate_card, api, card.decode()))
     for repo in absent:
         with explained(repo):
             retried(partial(api.create_repo, repo, private=private or None, exist_ok=True))
@@ -75,13 +81,28 @@ def _exists(api: hub.HfApi, repo: str) -> bool:
     return True
 
 
+def _validate_card(api: hub.HfApi, card: str) -> None:
+    """Ask the Hub now, since the library asks only at the commit, after the uploads.
+
+    `ModelCard.validate` would ignore HF_ENDPOINT, and send no token.
+    """
+    answer = hub.get_session().post(
+        f"{api.endpoint}/api/validate-yaml",
+        json={"content": card, "repoType": "model"},
+        headers=build_hf_headers(token=api.token),
+    )
+    hf_raise_for_status(answer)
+
+
 def _read(api: hub.HfApi, repo: str, private: bool) -> RemoteState:
+    """Read the main branch. Every upload and commit follows this check of the visibility."""
+    # Asked without a revision, since a repository may have no main branch yet.
+    if private and not api.model_info(repo).private:
+        raise InputError(f"{repo} is public already. Make it private, or choose another --repo.")
     try:
         info = api.model_info(repo, revision="main", files_metadata=True)
     except RevisionNotFoundError:
-        return RemoteState(None, {}, None)
-    if private and info.private is False:
-        raise InputError(f"{repo} is public already. Make it private, or choose another --repo.")
+        return EMPTY
     ids = {f.rfilename: f.lfs.sha256 if f.lfs else f.blob_id for f in info.siblings or ()}
     if RECORD not in ids:
         return RemoteState(info.sha, ids, None)

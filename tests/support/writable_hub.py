@@ -28,14 +28,27 @@ ROUTES = {
     "commit": f"POST /api/models/{REPO}/commit/main",
     "resolve": f"(GET|HEAD) /{REPO}/resolve/\\w+/(?P<path>.+)",
 }
+METADATA = {
+    "license": r"apache-2\.0|mit|other",
+    "license_name": r"[a-z0-9.-]+",
+    "language": r"[a-z]{2,3}|code|multilingual",
+}
 # Faults other than a status: the connection closes before the request is carried out, or after.
 DROP, DROP_AFTER = "drop", "drop after"
+
+
+@dataclass
+class Refusal:
+    status: int
+    body: dict = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)
 
 
 @dataclass
 class Repo:
     private: bool = False
     commits: list = field(default_factory=lambda: [{".gitattributes": b"*.gguf filter=lfs\n"}])
+    has_main: bool = True
 
     @property
     def files(self):
@@ -71,6 +84,9 @@ class Handler(BaseHTTPRequestHandler):
                 return None
             if isinstance(fault, int):
                 return self.reply(fault, b"<html>A proxy's page</html>")
+            if isinstance(fault, Refusal):
+                self.extra |= fault.headers
+                return self.reply(fault.status, fault.body)
             reading = route in ("info", "refs", "tree", "resolve", "put")
             if not reading and self.headers["Authorization"] != f"Bearer {TOKEN}":
                 return self.reply(401, {"error": "Invalid credentials in Authorization header"})
@@ -109,13 +125,23 @@ class Handler(BaseHTTPRequestHandler):
 
     def validate(self):
         front = yaml.safe_load(json.loads(self.body)["content"].split("---\n")[1])
-        known = front.get("license") in (None, "apache-2.0", "mit", "other")
-        return (200, {}) if known else (400, {"errors": [{"message": "unknown license"}]})
+        errors = [
+            {"message": f'"{key}" with value "{value}" is not valid'}
+            for key, pattern in METADATA.items()
+            for value in (
+                front.get(key, []) if key == "language" else filter(None, [front.get(key)])
+            )
+            if not re.fullmatch(pattern, value)
+        ]
+        return (400, {"errors": errors}) if errors else (200, {})
 
     def access(self):
         return 200, b"OK"
 
     def info(self):
+        if "/revision/" in self.path and not self.repo.has_main:
+            self.extra["X-Error-Code"] = "RevisionNotFound"
+            return 404, {}
         siblings = [{"rfilename": f["path"], "blobId": f["oid"], **f} for f in self.tree()[1]]
         about = {"id": self.repo_id, "sha": self.repo.sha, "private": self.repo.private}
         return 200, about | {"siblings": siblings}
@@ -182,13 +208,15 @@ class Handler(BaseHTTPRequestHandler):
             return 404, {}
         content = self.repo.files[path]
         self.extra |= {"X-Repo-Commit": self.repo.sha, "ETag": content_id(content)}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return 206, content[int(wanted[1]) : int(wanted[2]) + 1]
         return 200, content
 
 
 @contextmanager
 def writable_hub():
-    """`faults` has, for a route, what its next requests meet: None, a status, a drop, or a
-    function that gives one of those."""
+    """`faults` has, for a route, what its next requests meet: None, a status, a `Refusal`, a
+    drop, or a function that gives one of those."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.address, hub.lock = f"http://127.0.0.1:{hub.server_port}", threading.Lock()
         hub.repos, hub.stored, hub.faults, hub.requests, hub.received = {}, {}, {}, [], []

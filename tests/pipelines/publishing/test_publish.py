@@ -261,7 +261,7 @@ def test_only_our_own_stale_files_are_deleted(build, hub):
     for name in ("half", "ort", "ov"):
         change(build, lambda m, n=name: (m["targets"].pop(n), m["recipe"]["targets"].pop(n)))
     hub.received.clear()
-    assert "or give --replace" in publish(build, "--repo", "me/all", status=2)
+    assert "holds ort, changed there" in publish(build, "--repo", "me/all", status=2)
     assert "deleted Tiny-1.0-F16.Modelfile" in publish(build, "--repo", "me/all", "--replace")
     ours = {"README.quantkiln.md", "quantkiln.json", "USE_POLICY.md", "Tiny-1.0-Q8_0.gguf"}
     assert repo.files.keys() == ours | {"Modelfile", "template", "params", *theirs}
@@ -320,7 +320,8 @@ def test_a_commit_by_someone_else_in_the_meantime_is_kept(built, hub):
 
 def test_a_licence_that_the_hub_does_not_know_is_explained(build, hub):
     change(build, lambda m: m["source"].update(licence={"license": "mine"}))
-    assert "Check that the license" in publish(build, "--only", "q8", status=2)
+    assert '"license" with value "mine" is not valid' in publish(build, "--only", "q8", status=2)
+    assert not WRITES.intersection(hub.requests)
 
 
 def test_a_target_from_before_the_recipe_changed_is_refused(tiny, tmp_path, no_children):
