@@ -12,7 +12,7 @@ from pipelines.publishing.eligible import has_plain_paths
 from pipelines.publishing.layout import RECORD, Repository
 from pipelines.store.manifest import Manifest, Record, SourceRecord
 
-OTHER_SOURCE_FILES = "built with another tokenizer, chat template, sampling setting or licence"
+OTHER_SOURCE_FILES = "built with another tokenizer, template, sampling, licence or card metadata"
 # A manifest with no hash of its source or of its tasks is compared by what it does record.
 _SOURCE_SHOWN = attrgetter(
     *("source.revision", "source.chats", "source.prompt_format", "source.licence"),
