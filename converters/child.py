@@ -1,13 +1,16 @@
 """Running a function in a child process: engines and exporters may crash, and hoard memory."""
 
 import ctypes
+import faulthandler
 import os
 import pickle
 import platform
+import re
 import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,12 +18,15 @@ from pkgutil import resolve_name
 from subprocess import PIPE
 from typing import Any, BinaryIO
 
+from converters.crash_log import with_log
+
 ROOT = Path(__file__).resolve().parent.parent
 # -P keeps the user's folder, which may be a checkpoint with code in it, off the import path.
 _START = (
     "import runpy, sys; runpy.run_path(sys.argv[1])['import_own_packages']();"
     "from converters.child import serve; serve()"
 )
+LONGEST_LOG = 1 << 20
 _PR_SET_PDEATHSIG = 1
 _NO_MEMORY = 0xC0000017
 _WINDOWS_FAULTS = {
@@ -64,7 +70,10 @@ def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Call
                 raise _death(child.wait(), log) from None
             if kind == "item":
                 return answer
-            raise ChildError(answer) if kind == "failed" else StopIteration
+            if kind == "done":
+                raise StopIteration
+            message, trace = answer
+            raise ChildError(with_log(message, _printed(log) + trace))
 
         try:
             yield send
@@ -90,16 +99,30 @@ def summary(error: BaseException) -> str:
     return " ".join(str(error).split())[-400:] or type(error).__name__
 
 
+def logged(error: BaseException) -> str:
+    """Return the exception on one line, which names a file that has its traceback."""
+    if isinstance(error, ChildError):  # it names the child's own
+        return str(error)
+    return with_log(summary(error), "".join(traceback.format_exception(error)))
+
+
+def _printed(log: BinaryIO) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - LONGEST_LOG))
+    return log.read().decode(errors="replace")
+
+
 def _death(status: int, log: BinaryIO) -> ChildError:
-    log.seek(0)
-    last_words = " | ".join(log.read().decode(errors="replace").strip().splitlines()[-3:])[-400:]
+    printed = _printed(log)
+    own_words = re.split("Fatal Python error|Windows fatal exception", printed)[0]
+    last_words = " | ".join(own_words.strip().splitlines()[-3:])[-400:]
     how = (
         f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
     )
     how = f"died of {_WINDOWS_FAULTS[status]}" if status in _WINDOWS_FAULTS else how
     starved = status in (-9, _NO_MEMORY)
     kind, hint = (KilledError, ", as when memory runs out") if starved else (ChildError, "")
-    return kind(f"the child process {how}{hint}. {last_words}".strip())
+    message = f"the child process {how}{hint}. {last_words}".strip()
+    return kind(with_log(message, printed) if printed else message)
 
 
 def results(function: str, arguments: tuple[Any, ...]) -> Generator[Any, Any, None]:
@@ -121,6 +144,7 @@ def serve() -> None:
     # Libraries print to standard output, so the replies take another descriptor.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    faulthandler.enable()
 
     def reply(kind: str, value: Any) -> None:
         pickle.dump((kind, value), replies, pickle.HIGHEST_PROTOCOL)
@@ -134,4 +158,4 @@ def serve() -> None:
     except StopIteration:
         reply("done", None)
     except Exception as error:
-        reply("failed", summary(error))
+        reply("failed", (summary(error), traceback.format_exc()))

@@ -2,9 +2,13 @@
 
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import click
+
+from converters.crash_log import with_log
 from converters.errors import InputError
 from pipelines.progress import RESUME, say
 
@@ -22,7 +26,16 @@ def plain_errors(after_interrupt: str = RESUME) -> Iterator[None]:
     except InputError as error:
         say("\n".join(f"Error: {line}" for line in str(error).splitlines()))
         sys.exit(REFUSED)
-    except (OSError, MemoryError, RuntimeError) as error:
+    except OSError as error:
+        say(f"Error: {error}")
+        sys.exit(FAILED)
+    except click.ClickException:
+        raise
+    except Exception as error:
         # torch and OpenVINO report a lack of memory or disk as a RuntimeError.
-        say(f"Error: {str(error) or 'out of memory.'}")
+        explained = isinstance(error, MemoryError | RuntimeError)
+        message = (
+            (str(error) or "out of memory.") if explained else f"Quantkiln crashed: {error!r:.400}"
+        )
+        say(f"Error: {with_log(message, traceback.format_exc())}")
         sys.exit(FAILED)

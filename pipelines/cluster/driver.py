@@ -15,7 +15,7 @@ import torch
 from ray.exceptions import RayError, RayTaskError
 
 from converters.checkpoint.weights import SavedWeights
-from converters.child import summary
+from converters.child import logged, summary
 from converters.errors import InputError
 from pipelines.building.build_folder import BuildFolder, enter, open_folder, whole_record
 from pipelines.building.builder import TARGET_FAULTS, explained_disk
@@ -114,7 +114,7 @@ def _record(build: Build, job: Job, done: Any, folder: BuildFolder) -> None:
     try:
         record, staged = _result(done)
     except TARGET_FAULTS as error:
-        record, staged = failed(job, summary(error)), None
+        record, staged = failed(job, logged(error)), None
     place = build.order.staging / job.name
     with explained_disk(build.plan):
         if staged and staged.exists():
@@ -133,7 +133,7 @@ def _result(task: Any) -> Any:
             cause = cause.cause
         if isinstance(cause, (InputError, OSError, *TARGET_FAULTS)):
             raise cause from None
-        raise RuntimeError(f"A node failed: {summary(cause)}") from None
+        raise RuntimeError(f"A node failed: {summary(cause)}") from error
     except RayError as error:
         raise RuntimeError(
             f"Ray lost a task ({type(error).__name__}), as when memory runs out or a node lacks "
