@@ -1,8 +1,10 @@
 """Reaching a cluster, and what a task asks of a node."""
 
 import logging
+import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -22,7 +24,7 @@ def connected(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield  # the caller's own connection
         return
-    address = address.strip()
+    address, on_sigterm = address.strip(), signal.getsignal(signal.SIGTERM)
     try:
         if address != "auto":
             # Ray itself would try for minutes.
@@ -36,6 +38,8 @@ def connected(address: str) -> Iterator[None]:
             f"--ray: no cluster answers at {address!r:.100}. On one of its nodes, give its head's "
             "HOST:PORT, or auto. If it has a token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
         ) from None
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in a handler that exits with 1
     with redirect_stdout(sys.stderr):  # where Ray prints its own notices
         try:
             yield

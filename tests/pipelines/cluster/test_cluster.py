@@ -1,14 +1,18 @@
 """`--ray`, on two nodes that the test starts."""
 
+import signal
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+import ray
 
 import pipelines
 from pipelines import InputError
+from pipelines.cli.process import plain_errors
 from pipelines.cluster import nodes, tasks
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
@@ -72,6 +76,19 @@ def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tin
             assert {p.name for p in (tmp_path / "spread" / name / target).iterdir()} == set(
                 record["files"]
             )
+
+
+def test_sigterm_still_interrupts_once_ray_is_connected(monkeypatch):
+    def init(*_, **__):
+        ray._private.utils.set_sigterm_handler(lambda *_: sys.exit(1))  # as ray.init does
+
+    monkeypatch.setattr(ray, "init", init)
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        with pytest.raises(SystemExit, match="130"), plain_errors(), nodes.connected("auto"):
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @pytest.mark.parametrize("address", ["", "local", "ray://127.0.0.1", "127.0.0.1:{port}"])
