@@ -1,11 +1,15 @@
 """What runs in a child process, since the harness is slow to import and prints much."""
 
 import hashlib
+import inspect
 import json
+import linecache
 import math
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import is_dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import lm_eval
@@ -13,25 +17,40 @@ from lm_eval.tasks import TaskManager
 
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import read_source
-from converters.files import read_text
 from converters.registry import Artifact
 from converters.running.engine import EngineOptions
 from pipelines.store.manifest import TaskScores
 from pipelines.validation.tasks.models import ArtifactModel, Harnessed, SourceModel
 
 BOOTSTRAPS = 1000
+# These keys of a task say where its files lie, which changes no score.
+PLACES = ("dataset_path", "dataset_kwargs", "metadata")
 
 
 def content_hash(names: Sequence[str]) -> Iterator[str]:
-    """Of the tasks' own files and their data, which it fetches."""
-    found = hashlib.sha256()
-    for path in filter(os.path.isfile, names):
-        found.update(read_text(Path(path)).encode())
-    for name, task in _manager(names).load(list(names))["tasks"].items():
-        found.update(name.encode())
-        for document in task.eval_docs:
-            found.update(json.dumps(document, default=str).encode())
+    """Hash the tasks as the harness has loaded them, with all that they include, and their data."""
+    found, loaded = hashlib.sha256(), _manager(names).load(list(names))
+
+    def add(value: object) -> None:
+        found.update(json.dumps(value, default=_content).encode())
+
+    for name, group in loaded["groups"].items():
+        add([name, group.child_names, group.aggregate_metric_list])
+    for name, task in loaded["tasks"].items():
+        add([name, {key: value for key, value in vars(task.config).items() if key not in PLACES}])
+        examples = task.fewshot_docs() if task.config.num_fewshot else None
+        for document in chain(task.eval_docs, examples or ()):
+            add(document)
     yield found.hexdigest()
+
+
+def _content(value: Any) -> object:
+    """Return a JSON value for any other. A function stands for its whole file, with its helpers."""
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.isfunction(value):
+        return [value.__name__, linecache.getlines(value.__code__.co_filename)]
+    return vars(value) if is_dataclass(value) else str(value)
 
 
 def of_artifact(

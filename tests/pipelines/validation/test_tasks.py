@@ -1,6 +1,8 @@
 """Task scores and a recipe's own prompts. The oracle is the harness's transformers model."""
 
 import json
+import linecache
+from pathlib import Path
 
 import lm_eval
 import pytest
@@ -14,6 +16,7 @@ from pipelines import InputError
 from pipelines.publishing.card import model_card
 from pipelines.publishing.layout import Repository
 from pipelines.store.manifest import Manifest
+from pipelines.validation.tasks.harness import content_hash
 from pipelines.validation.tasks.models import SourceModel
 from stand_ins.sources import open_source
 from tests.support.checkpoints import make_checkpoint
@@ -119,6 +122,43 @@ def test_changed_data_is_scored_again(tiny, tmp_path):
 
     before, after = scores(1), scores(2)
     assert before[0] != after[0] == pytest.approx(after[1], rel=1e-3)
+
+
+def including_task(folder):
+    """Write a task whose prompt comes from an included file, by way of a function's helper."""
+    base = yaml.safe_load(Path(write_tasks(folder, 2)[1]).read_bytes())
+    del base["doc_to_target"]
+    (folder / "base.yaml").write_text(yaml.safe_dump(base | {"description": "one"}), "utf-8")
+    code = "def helper():\n    return 'one'\ndef target(doc):\n    return helper()\n"
+    (folder / "utils.py").write_text(code, "utf-8")
+    task = "include: base.yaml\ndoc_to_target: !function utils.target\n"
+    (folder / "task.yaml").write_text(task, "utf-8")
+    return str(folder / "task.yaml")
+
+
+def reword(path):
+    path.write_bytes(path.read_bytes().replace(b"one", b"another"))
+
+
+def test_a_tasks_hash_follows_every_file_that_it_reads(tmp_path):
+    task = including_task(tmp_path)
+    (first,), (again,) = content_hash([task]), content_hash([task])
+    hashes = {first, again}
+    assert len(hashes) == 1
+    for name in ("base.yaml", "utils.py"):
+        reword(tmp_path / name)
+        linecache.clearcache()
+        hashes.update(content_hash([task]))
+    assert len(hashes) == 3
+
+
+def test_scores_from_before_an_included_file_changed_are_not_published(tiny, tmp_path):
+    how = {"validation": LITTLE_TEXT | {"tasks": including_task(tmp_path)}}
+    pipelines.build(tiny, tmp_path / "out", to="gguf:f16", overrides=how)
+    reword(tmp_path / "base.yaml")
+    pipelines.build(tiny, tmp_path / "out", to="gguf:f32")
+    with pytest.raises(InputError, match="gguf-f16 was built before"):
+        pipelines.publish(tmp_path / "out", "me/x", dry_run=True)
 
 
 @pytest.mark.parametrize(
