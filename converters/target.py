@@ -89,6 +89,12 @@ class Target(Section):
         return self
 
     @model_validator(mode="after")
+    def _can_smooth(self) -> Self:
+        if self.smoothing and (self.method == QUICKEST_METHOD or not self.quantized):
+            raise ValueError("smoothing: true needs a quantized target, by gptq or awq")
+        return self
+
+    @model_validator(mode="after")
     def _can_pin(self) -> Self:
         if self.tensors and (self.method in self.own_methods or not self.quantized):
             raise ValueError("tensors needs a quantized target, by one of our own methods")

@@ -58,20 +58,24 @@ def searched_grids(plan: Plan, job: Job, folder: Path) -> tuple[Mapping[str, Gri
 
     mix = smallest_meeting(limit, choices, within, partial(measure, text, search.trials))
     if plan.limit_text:
-        mix = stepped_up(
-            limit, choices, within, partial(measure, plan.limit_text, search.steps), mix
-        )
+        on_limit_text = partial(measure, plan.limit_text, search.steps)
+        mix = stepped_up(limit, choices, within, on_limit_text, mix)
+        if mix.grids and not mix.harm and (kld := on_limit_text(mix)) > limit:
+            raise RuntimeError(
+                f"the types that its tensors key pins have a KLD of {kld:.4f} by themselves. "
+                "Pin wider types, or raise max_kld."
+            )
     return mix.grids, search
 
 
 def kld_limit(target: Target, wanted: Validation) -> float | None:
-    return min(filter(None, (target.max_kld, wanted.max_kld)), default=None)
+    return min(filter(None, (target.max_kld, target.kld_limit or wanted.max_kld)), default=None)
 
 
 def smallest_meeting(
     limit: float, choices: Choices, within: Callable[[int], Mix], measure: Callable[[Mix], float]
 ) -> Mix:
-    """Each trial corrects the scale of the estimates. If none passes, everything stays float."""
+    """Each trial corrects the scale of the estimates. If none passes, the mix is the largest."""
     best, too_small, scale = within(choices.most_bytes), 0, 1.0
     for trial in range(MOST_TRIALS):
         mix = _smallest_within(choices, within, AIMED_AT * limit / scale)
@@ -98,7 +102,7 @@ def stepped_up(
     measure: Callable[[Mix], float],
     mix: Mix,
 ) -> Mix:
-    """The mix, or the first larger one that meets the limit. At worst everything stays float."""
+    """The mix, or the first larger one that meets the limit. At worst it is the largest."""
     aim = FIRST_STEP
     while mix.harm and (kld := measure(mix)) > limit:
         mix, aim = _smallest_within(choices, within, mix.harm * aim * limit / kld), aim**2
@@ -110,4 +114,15 @@ def _smallest_within(choices: Choices, within: Callable[[int], Mix], harm: float
     while budgets[-1] < choices.most_bytes:
         budgets.append(int(budgets[-1] * (1 + RESOLUTION)) + 1)
     index = bisect_left(budgets, True, key=lambda budget: within(budget).harm <= harm)
-    return within(budgets[index]) if index < len(budgets) else Mix({}, choices.most_bytes, 0.0)
+    return within(budgets[index]) if index < len(budgets) else _largest(choices)
+
+
+def _largest(choices: Choices) -> Mix:
+    """Keep every matrix float unless `tensors` pins it. No search goes on from this mix."""
+    grids = {
+        name: grid
+        for names, sizes in choices.options.items()
+        for name in names
+        if None not in sizes and (grid := max(sizes, key=sizes.__getitem__))
+    }
+    return Mix(grids, choices.most_bytes, 0.0)

@@ -1,12 +1,13 @@
 """The table of a build or a validation: for a terminal, a page, or Markdown."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from converters.registry import FORMATS
 from pipelines.progress import table
-from pipelines.store.manifest import Measured, ScoredOrigin, Scores
+from pipelines.store.manifest import Measured, Record, ScoredOrigin, Scores
 from pipelines.validation.uncertainty import stated_error
 
 HEADINGS = ("target", "format", "MB", "perplexity", "KLD", "top-1", "tokens/s", "verdict")
@@ -86,10 +87,10 @@ def figure(record: Scores, key: str, error: bool = True) -> str:
 
 
 def all_notes(targets: Mapping[str, Measured]) -> list[str]:
-    return [f"{name}: {note}" for name, record in targets.items() for note in _notes(record)]
+    return [f"{name}: {note}" for name, record in targets.items() for note in _notes(name, record)]
 
 
-def _notes(record: Measured) -> Iterator[str]:
+def _notes(name: str, record: Measured) -> Iterator[str]:
     yield from FORMATS[record.format].converter.notes(record.plain())
     if layers := record.sparsity:
         firing, picked = (1 - fmean(layer[key] for layer in layers) for key in SPARSITIES)
@@ -98,9 +99,26 @@ def _notes(record: Measured) -> Iterator[str]:
     if record.engine and record.engine.note:
         yield record.engine.note
     if record.earlier_recipe:
-        yield "built or judged before the recipe changed"
+        yield "built or judged before the recipe or one of its files changed"
     if record.passed is False and record.path is None and record.weight_bytes:
         yield "these files were not kept, and its folder has the earlier ones"
     for check in record.checks:
         if not check.passed:
             yield f"failed the {check.name} check: {check.detail}"
+    failures = {check.name for check in record.checks if not check.passed}
+    if "kld" in failures and failures <= {"kld", "perplexity"}:
+        yield from _cure(name, record)
+
+
+def _cure(name: str, record: Measured) -> Iterator[str]:
+    """Name the way to accept a file that is faithful to the source, and only loses too much."""
+    source = record.validation and record.validation.source_perplexity
+    if not (record.kld and record.perplexity and source):
+        return
+    built = isinstance(record, Record)
+    if isinstance(record, Record) and record.settings.max_kld:
+        return
+    # The default limit on perplexity follows the limit on KLD.
+    limit = f"{1.1 * max(record.kld, math.log(record.perplexity / source)):.2g}"
+    option = f"--set targets.{name}.kld_limit={limit}" if built else f"--max-kld {limit}"
+    yield f"it passed every check for damage. Use more bits, or accept this loss with {option}"

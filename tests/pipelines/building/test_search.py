@@ -73,6 +73,20 @@ def test_a_mix_that_misses_its_limit_on_the_validation_text_grows(tiny, tmp_path
     assert build(tiny, tmp_path / "b", targets)["targets"]["t"]["files"] == record["files"]
 
 
+@pytest.mark.usefixtures("cache")
+def test_pins_that_miss_the_limit_by_themselves_are_named(tiny, tmp_path):
+    target = {"format": "gguf", "max_kld": 1e-7, "method": "rtn", "tensors": {"down": "Q4_0"}}
+    record = build(tiny, tmp_path, {"t": target})["targets"]["t"]
+    assert "its tensors key pins have a KLD of" in failed_checks(record)["build"]
+
+
+def test_a_search_that_runs_out_of_bytes_ends_on_the_pinned_types():
+    pinned = Choices(CHOICES.options | {("a", "b"): {"narrow": 100}}, 0)
+    first = Mix({}, 4000, 1.0)
+    found = search.stepped_up(0.05, pinned, lambda _: first, lambda _: 1.0, first)
+    assert found.grids == {"a": "narrow", "b": "narrow"}
+
+
 def recipe(source="a/b", **sections):
     targets = {"t": {"format": "gguf", "max_kld": 1}}
     return Recipe.model_validate({"source": {"path": str(source)}, "targets": targets} | sections)
