@@ -4,13 +4,20 @@ name: CI
 
 on:
   push:
+  # New releases of the dependencies are tried, and GitHub drops a cache after seven idle days.
+  schedule:
+    - cron: "17 3 * * 1,4"
   workflow_dispatch:
+    inputs:
+      reset_baseline:
+        description: Accept this build as the new baseline
+        type: boolean
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: ${{ github.ref_type != 'tag' }}
 
 env:
@@ -89,19 +96,66 @@ jobs:
           path: ~/.cache/huggingface/hub
           key: models-${{ matrix.recipe }}-${{ hashFiles(format('recipes/{0}.yaml', matrix.recipe)) }}
           restore-keys: models-${{ matrix.recipe }}-
-      # The first manifest that passed since the recipe last changed, so that small losses add up.
-      - name: Cache the baseline
-        id: baseline
-        uses: actions/cache@v4
+      - name: Restore Quantkiln's cache
+        uses: actions/cache/restore@v4
         with:
-          path: artifacts/${{ matrix.recipe }}/manifest.json
-          key: baseline-${{ matrix.recipe }}-${{ hashFiles(format('recipes/{0}.yaml', matrix.recipe), 'pipelines/validation/texts/*.txt') }}
+          path: ~/.cache/quantkiln
+          key: work/${{ matrix.recipe }}/${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: work/${{ matrix.recipe }}/
       - run: make install
+      # Scores compare only on the same tokens, so each validation text has a baseline of its own.
+      - name: Name the baseline
+        id: text
+        shell: bash
+        run: |
+          tokens=$(.venv/bin/quantkiln plan "$recipe" --json | jq -r .validation.ids_sha256)
+          echo "key=baseline/$recipe/$tokens/" >> "$GITHUB_OUTPUT"
+        env:
+          HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
+      - name: Restore the baseline
+        id: baseline
+        if: ${{ !inputs.reset_baseline }}
+        uses: actions/cache/restore@v4
+        with:
+          path: baseline.json
+          key: ${{ steps.text.outputs.key }}${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: ${{ steps.text.outputs.key }}
       - run: make build summary="$GITHUB_STEP_SUMMARY"
         env:
-          baseline: ${{ steps.baseline.outputs.cache-hit == 'true' && format('artifacts/{0}/manifest.json', matrix.recipe) || '' }}
+          baseline: ${{ steps.baseline.outputs.cache-matched-key && 'baseline.json' || '' }}
           # For gated sources only.
           HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
+      # A target that was compared keeps its first figures, so that small losses add up.
+      - name: Add new targets to the baseline
+        run: |
+          touch baseline.json
+          jq --slurpfile old baseline.json \
+            '{targets: (.targets | with_entries(.value = ($old[0].targets[.key] // .value)))}' \
+            "artifacts/$recipe/manifest.json" > renewed.json
+          mv renewed.json baseline.json
+      - name: Save the baseline
+        uses: actions/cache/save@v4
+        with:
+          path: baseline.json
+          key: ${{ steps.text.outputs.key }}${{ github.run_id }}-${{ github.run_attempt }}
+      # Also after a failure, so that the next run resumes.
+      - name: Prune Quantkiln's cache
+        id: prune
+        if: ${{ always() }}
+        run: .venv/bin/quantkiln cache --prune --keep 3GB
+      - name: Save Quantkiln's cache
+        if: ${{ always() && steps.prune.outcome == 'success' }}
+        uses: actions/cache/save@v4
+        with:
+          path: ~/.cache/quantkiln
+          key: work/${{ matrix.recipe }}/${{ github.run_id }}-${{ github.run_attempt }}
+      - name: Upload the tracebacks
+        if: ${{ failure() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.recipe }}-logs
+          path: /tmp/quantkiln-*.log
+          if-no-files-found: ignore
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -112,7 +166,7 @@ jobs:
 
   publish:
     if: github.ref_type == 'tag'
-    needs: [test, build]
+    needs: [test, platforms, build]
     runs-on: ubuntu-latest
     timeout-minutes: 120
     strategy:

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipelines.building.staleness import content_hash, is_stale
 from pipelines.planning.plan import Plan
 from pipelines.progress import say
 from pipelines.report.page import report_page
@@ -12,6 +13,8 @@ from pipelines.store.manifest import Hashes, Manifest, Record
 from pipelines.store.output import check_same_model, commit, earlier_manifest
 from pipelines.validation.baseline import compared
 
+SOURCE_SCORES = ("perplexity", "replies", "tasks", "tasks_sha256")
+
 
 @dataclass
 class BuildFolder:
@@ -19,6 +22,7 @@ class BuildFolder:
     manifest: Manifest
     owned: dict[str, Hashes]  # the files of earlier builds, by folder
     verdicts: dict[str, bool | None]  # on those folders, but for the outdated ones
+    contents: dict[str, str | None]  # the content hash of each job's inputs as the build began
     faults: dict[str, Record] = field(default_factory=dict)  # that left an earlier target in place
 
     @property
@@ -43,26 +47,24 @@ def open_folder(plan: Plan, heading: Manifest) -> BuildFolder:
     owned = {name: f for name, f in earlier.own_files().items() if (output / name).is_dir()}
     same = earlier.source.fingerprint == source.fingerprint
     records = {
-        name: record.changed(earlier_recipe=True) if _is_stale(record, earlier, heading) else record
+        name: record.changed(
+            earlier_recipe=record.earlier_recipe or is_stale(plan, name, earlier, source)
+        )
         for name, record in earlier.targets.items()
         if same and name in owned and (plan.keeps_others or name in plan.recipe.targets)
     }
     if not source.perplexity and any(r.passed and not r.earlier_recipe for r in records.values()):
-        scored = earlier.source
-        heading = heading.changed(
-            source=source.changed(
-                perplexity=scored.perplexity, replies=scored.replies, tasks=scored.tasks
-            )
+        scores = {key: getattr(earlier.source, key) for key in SOURCE_SCORES}
+        heading = heading.changed(source=source.changed(**scores))
+    if earlier.recipe.publish != plan.recipe.publish:
+        # The earlier files can still be published if this build fails, so `private` holds now.
+        kept = earlier.changed(
+            recipe=earlier.recipe.model_copy(update={"publish": plan.recipe.publish})
         )
+        commit(output, kept, report_page(kept))
     verdicts = {name: record.passed for name, record in earlier.targets.items() if record.files}
-    return BuildFolder(plan, heading.changed(targets=records), owned, verdicts)
-
-
-def _is_stale(record: Record, earlier: Manifest, heading: Manifest) -> bool:
-    """The new recipe did not make or judge it. Validating its target clears that."""
-    sections = {"source", "validation", *["calibration"] * bool(record.calibration)}
-    before, now = (each.recipe.model_dump(include=sections) for each in (earlier, heading))
-    return before != now or earlier.flatters(record)
+    contents = {job.name: content_hash(plan, source, job.target) for job in plan.jobs}
+    return BuildFolder(plan, heading.changed(targets=records), owned, verdicts, contents)
 
 
 def whole_record(folder: BuildFolder, name: str) -> Record | None:
@@ -75,7 +77,10 @@ def whole_record(folder: BuildFolder, name: str) -> Record | None:
 def enter(folder: BuildFolder, name: str, record: Record, staged: Path) -> None:
     """Files that passed are deleted only for others that passed."""
     plan, records = folder.plan, folder.manifest.targets
-    record = compared(record, plan.baseline.get(name))
+    record = record.changed(content_sha256=folder.contents[name])
+    if plan.baseline:
+        tolerance = plan.recipe.validation.baseline_tolerance
+        record = compared(name, record, plan.baseline, tolerance)
     # Looked at only now, since the user may have edited a file in the meantime.
     replaced = folder.intact(name)
     unchanged = record.files == folder.owned.get(name)
@@ -92,8 +97,7 @@ def enter(folder: BuildFolder, name: str, record: Record, staged: Path) -> None:
         return
 
     if unchanged and record.passed is None and (earlier := records.get(name)) and earlier.passed:
-        stale = earlier.earlier_recipe or dict(earlier.settings) != dict(record.settings)
-        record = earlier.changed(inputs_sha256=record.inputs_sha256, earlier_recipe=stale)
+        record = earlier.changed(inputs_sha256=record.inputs_sha256)
     records = records | {name: record}
     records = {each: records[each] for each in plan.recipe.targets if each in records} | records
     written = {each for each in records if records[each].files}

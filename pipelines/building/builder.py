@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from converters.child import ChildError, summary
+from converters.child import ChildError, logged
 from converters.errors import gathering
 from converters.tokenizer.tokenizer import Tokenizer
 from converters.tokenizer.turns import takes_system
 from pipelines.building.build_folder import enter, open_folder, whole_record
 from pipelines.building.overflow import check_finite, check_range, largest_values
 from pipelines.building.records import failed, made, reusable, validated
+from pipelines.building.staleness import source_hash
 from pipelines.inputs.companions import download_companion
 from pipelines.inputs.device import release
 from pipelines.inputs.licence import licence_terms
@@ -100,6 +101,8 @@ def heading(plan: Plan, reference: Reference | None) -> Manifest:
         **dict(model.origin),
         name=source.name,
         fingerprint=model.fingerprint,
+        content_sha256=source_hash(model),
+        quantization=source.quantization,
         chats=source.tokenizer.chats,
         licence=licence_terms(model.folders),
         description=card.description,
@@ -109,6 +112,7 @@ def heading(plan: Plan, reference: Reference | None) -> Manifest:
         prompt_format=_prompt_format(source.tokenizer),
         perplexity=reference.perplexity if reference else None,
         tasks=reference.tasks.of_source if reference and reference.tasks else {},
+        tasks_sha256=reference.tasks.content if reference and reference.tasks else None,
         replies=source_replies(model, prompts_for(reference) if reference else []),
         warnings=plan.warnings,
     )
@@ -133,7 +137,7 @@ def build_target(
         try:
             record, folder = made(plan, job, staged), staged
         except TARGET_FAULTS as error:
-            return failed(job, summary(error))
+            return failed(job, logged(error))
     release(plan.model.device)
     scores = validated(plan, job, folder, record.files, reference) if reference else Scores()
     return record.changed(**dict(scores))

@@ -14,6 +14,7 @@ from converters.sizes import size_bytes
 from pipelines.building.calibration import calibration_of
 from pipelines.building.mixing import chosen_grids
 from pipelines.building.search import kld_limit, searched_grids
+from pipelines.building.staleness import source_hash
 from pipelines.building.writing import write_target
 from pipelines.inputs.companions import companion_hashes
 from pipelines.planning.estimates import running_memory
@@ -77,7 +78,7 @@ def made(plan: Plan, job: Job, staged: Path) -> Record:
         memory_bytes=running_memory(plan, job, written),
         inputs_sha256=inputs,
         calibration=used.changed(device=model.device.type) if used else None,
-        warnings=list(job.file.warnings),
+        warnings=[*job.file.warnings, *content.pop("warnings", ())],
         files={p.relative_to(staged).as_posix(): remembered_hash(model.cache, p) for p in paths},
         search=chosen.search,
         **content,
@@ -86,7 +87,9 @@ def made(plan: Plan, job: Job, staged: Path) -> Record:
 
 def validated(plan: Plan, job: Job, folder: Path, files: Hashes, reference: Reference) -> Scores:
     model, target, wanted = plan.model, job.target, plan.recipe.validation
-    wanted = wanted.model_copy(update={"max_kld": kld_limit(target, wanted)})
+    wanted = wanted.model_copy(
+        update={"max_kld": kld_limit(target, wanted), "baseline_tolerance": None}
+    )
     artifact, prompts = artifact_of(target, folder), prompts_for(reference)
     library, settings = job.converter.engine_inputs()
     # Speed and the engine's kernels belong to the machine, and a cache may serve several.
@@ -115,16 +118,10 @@ def _inputs(plan: Plan, job: Job) -> str:
         text = (text, trials.windows, held_on, limit, recipe.validation.engine_precision)
     if trials and job.target.tuned:
         text = (text, trials.windows, plan.further_windows)
-    licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
-    source = (
-        model.fingerprint,
-        model.tokenizer_digest,
-        model.source.name,
-        licences,
-        model.source.card,
-    )
+    source = (source_hash(model), model.source.name, model.source.card)
     further = (companion_hashes(job.companion, model.cache), job.method and job.method.transforms)
-    return digest(source, model.source.sampling, job.target, text, further, whole_version())
+    target = job.target.model_copy(update={"kld_limit": None})
+    return digest(source, target, text, further, whole_version())
 
 
 def _choose(plan: Plan, job: Job, staged: Path) -> ChosenGrids:

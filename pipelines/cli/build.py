@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
@@ -34,26 +36,41 @@ def plan(as_json: bool, **options: Any) -> None:
     type=click.File("a", encoding="utf-8", lazy=False),
     help="Append the scorecard to this file, as Markdown.",
 )
+@click.option("--json", "as_json", is_flag=True, help="Print each outcome as JSON, on one line.")
 @plain_errors()
-def build(summary: TextIO | None, **options: Any) -> None:
+def build(summary: TextIO | None, as_json: bool, **options: Any) -> None:
     """Build and validate the targets of each RECIPE, a path or a shipped recipe's name.
 
     With --to, each argument is a model: quantkiln build OWNER/NAME --to gguf:Q4_K_M --to onnx
     """
-    plans, failed = planned_recipes(**options), False
-    from pipelines.report.privacy import without_paths
-    from pipelines.report.scorecard import as_markdown, markdown_scorecard, scorecard
-    from pipelines.run import run_builds
+    with _errors_in(summary):
+        plans, failed = planned_recipes(**options), False
+        from pipelines.report.outcome import outcome_json, outcome_markdown, outcome_text
+        from pipelines.run import run_builds
 
-    for name, manifest in run_builds(plans, options["ray"]):
-        built = {job.name: manifest.targets[job.name] for job in plans[name].jobs}
-        click.echo(f"\n{name}, in {plans[name].output}\n\n{scorecard(manifest.source, built)}")
-        if summary:
-            public = without_paths(manifest.changed(targets=built))
-            card = markdown_scorecard(public.source, public.targets)
-            print(f"## {as_markdown(name)}\n\n{card}\n", file=summary)
-        failed |= any(record.passed is False for record in built.values())
+        for name, manifest in run_builds(plans, options["ray"]):
+            plan = plans[name]
+            records = {job.name: manifest.targets[job.name] for job in plan.jobs}
+            built = manifest.changed(targets=records)
+            outcome = (name, plan.output, built, plan.baseline)
+            click.echo(json.dumps(outcome_json(*outcome)) if as_json else outcome_text(*outcome))
+            if summary:
+                print(outcome_markdown(name, built, plan.baseline), file=summary, flush=True)
+            failed |= any(record.passed is False for record in records.values())
     sys.exit(FAILED if failed else 0)
+
+
+@contextmanager
+def _errors_in(summary: TextIO | None) -> Iterator[None]:
+    """Say in the summary why a build ended before it had a scorecard."""
+    try:
+        yield
+    except Exception as error:
+        if summary:
+            from pipelines.report.outcome import failure_markdown
+
+            print(failure_markdown(error), file=summary)
+        raise
 
 
 def planned_recipes(

@@ -45,7 +45,7 @@ BUILD_OPTIONS = (
     click.option(
         "--baseline",
         metavar="MANIFEST",
-        help="Fail a target whose KLD exceeds this earlier manifest's by more than its error.",
+        help="Fail a target whose KLD, perplexity or size is clearly above this earlier build's.",
     ),
     click.option("--ray", metavar="ADDRESS", help="Build on this Ray cluster."),
 )

@@ -1,21 +1,37 @@
 """Keeping the scored text out of calibration, where it would flatter the scores."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from math import ceil
 
 from torch import Tensor
 
 from converters.checkpoint.source import Source
 from converters.errors import InputError
+from converters.target import Target
 from pipelines.inputs.texts import text_windows, window_length
-from pipelines.recipe.sections import Calibration
+from pipelines.planning.trials import trial_samples
+from pipelines.recipe.sections import Calibration, Recipe
 from pipelines.validation.reference import ScoringText
 
 # Unrelated texts share no run of this many ids.
 RUN = 32
 # What the scored text has this often is its records' frame, such as a system prompt.
 FRAME_REPEATS = 3
+
+
+def windows_for(
+    targets: Collection[Target],
+    source: Source,
+    recipe: Recipe,
+    scored: ScoringText | None,
+    warnings: list[str],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the sequences on which these targets calibrate, score their trials and are tuned."""
+    tuning = any(target.tuned for target in targets)
+    searching = tuning or any(target.max_kld for target in targets)
+    spare, further = trial_samples(recipe) * searching, recipe.calibration.samples * tuning
+    return unscored_windows(source, recipe.calibration, spare, further, scored, warnings)
 
 
 def unscored_windows(

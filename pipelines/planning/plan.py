@@ -8,7 +8,7 @@ from torch import Tensor
 from pipelines.inputs.model import Model
 from pipelines.planning.jobs import Job, plan_job
 from pipelines.recipe.sections import Recipe
-from pipelines.store.manifest import Scores
+from pipelines.validation.baseline import Baseline
 from pipelines.validation.reference import ScoringText
 
 
@@ -26,7 +26,7 @@ class Plan:
     scoring_text: ScoringText | None
     trial_text: ScoringText | None  # for max_kld's search, and held out from tuning
     limit_text: ScoringText | None  # on which max_kld must hold, validated or not
-    baseline: dict[str, Scores]
+    baseline: Baseline | None
     own_warnings: list[str]
     recipe_file: str | None = None  # to leave in the output, where the user wrote none
 

@@ -12,13 +12,12 @@ from pipelines.inputs.device import DEVICES
 from pipelines.inputs.model import Model, open_model
 from pipelines.inputs.texts import check_text_exists, window_length
 from pipelines.planning.jobs import Job, needs_text, plan_job
-from pipelines.planning.overlap import unscored_windows
+from pipelines.planning.overlap import windows_for
 from pipelines.planning.plan import Plan
 from pipelines.planning.request import Place, Request
-from pipelines.planning.trials import search_text, trial_samples
+from pipelines.planning.trials import search_text
 from pipelines.recipe.sections import Recipe
 from pipelines.store.cache import cache_folder
-from pipelines.store.manifest import Scores
 from pipelines.store.output import check_free, check_same_model
 from pipelines.store.paths import writable_folder
 from pipelines.validation.artifact import check_prompts
@@ -55,26 +54,25 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
             scored = scoring_text(source, recipe.validation)
             check_prompts(source, recipe.validation)
 
-        baseline: dict[str, Scores] = {}
+        baseline = None
         with noting():
             if request.baseline and not request.validate:
                 raise InputError("--baseline compares scores. Leave out --no-validate.")
             if request.baseline and scored:
-                baseline = read_baseline(request.baseline, names, scored, warnings)
+                baseline = read_baseline(request.baseline, recipe.targets, names, scored)
+                warnings += baseline.warnings
 
         targets = {name: recipe.targets[name] for name in names}
         text_given = recipe.calibration.text is not None
         calibrated = any(needs_text(target, text_given) for target in targets.values())
-        tuning = any(target.tuned for target in targets.values())
-        searching = tuning or any(target.max_kld for target in targets.values())
+        searching = any(target.tuned or target.max_kld for target in targets.values())
         given = further = trial_text = None
         tokens = sampled = 0
         with noting():
             spare = None
             if calibrated and text_given:
-                extra, more = trial_samples(recipe) * searching, recipe.calibration.samples * tuning
-                given, spare, further = unscored_windows(
-                    source, recipe.calibration, extra, more, scored, warnings
+                given, spare, further = windows_for(
+                    targets.values(), source, recipe, scored, warnings
                 )
             if calibrated:
                 context = window_length(recipe.calibration, source.decoder.context)

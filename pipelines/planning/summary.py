@@ -19,6 +19,7 @@ from pipelines.planning.jobs import Job, needs_text
 from pipelines.planning.plan import Plan
 from pipelines.progress import table
 from pipelines.store.paths import nearest_existing
+from pipelines.validation.reference import text_used
 from quantizers.methods import QUICKEST_METHOD
 
 LONG_SECONDS = 3600
@@ -112,9 +113,11 @@ def plan_json(plan: Plan) -> dict[str, Any]:
             "warnings": list(job.file.warnings),
         }
 
+    text = plan.scoring_text
     return {
         "source": plan.model.origin.plain(),
         "targets": {job.name: target(job) for job in plan.jobs},
+        "validation": text and text_used(text.name, text.windows).plain(),
         "disk_bytes": disk_bytes(plan),
         "warnings": plan.warnings + room_warnings(plan),
     }

@@ -66,6 +66,10 @@ class Validation(Section):
     max_perplexity_ratio: Limit | None = Field(
         default=None, description="A target fails above this multiple of the source's perplexity."
     )
+    baseline_tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = Field(
+        default=None,
+        description="With --baseline: the share by which KLD, perplexity and size may rise.",
+    )
     engine_precision: Literal["default", "f32"] = Field(
         default="default", description="f32 turns off OpenVINO's reduced precision."
     )
@@ -127,16 +131,14 @@ def companion_keys() -> set[str]:
 class Recipe(Section):
     source: SourceSettings
     calibration: Calibration = Calibration()
-    # Not stored, since each target has it from then on.
-    method: str | None = Field(
-        default=None, exclude=True, description="For the targets that name none."
-    )
+    method: str | None = Field(default=None, description="For the targets that name none.")
     targets: dict[str, FormatsTarget] = Field(min_length=1)
     validation: Validation = Validation()
     publish: Publish = Publish()
 
     def as_yaml(self, exclude: set[str] | None = None) -> str:
         values = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
+        values.pop("method", None)  # each target states its own
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=100)
 
     @model_validator(mode="before")

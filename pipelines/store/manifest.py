@@ -89,6 +89,10 @@ class Scores(Entry):
     baseline_kld: OrAbsent[float] = None
     baseline_kld_stderr: OrAbsent[float] = None
     baseline_kld_by_window: OrAbsent[list[float]] = None
+    baseline_perplexity: OrAbsent[float] = None
+    baseline_source_perplexity: OrAbsent[float] = None
+    baseline_weight_bytes: OrAbsent[int] = None
+    baseline_note: OrAbsent[str] = None  # why nothing was compared, or with what
     earlier_recipe: AbsentIfEmpty[bool] = False
 
     @property
@@ -134,6 +138,7 @@ class Record(Measured):
     build_seconds: OrAbsent[float] = None
     memory_bytes: OrAbsent[int] = None  # to run it; an estimate
     inputs_sha256: OrAbsent[str] = None
+    content_sha256: OrAbsent[str] = None  # of the source and the texts, whatever code read them
     calibration: OrAbsent[TextUsed] = None
     warnings: list[str] = []
     files: AbsentIfEmpty[Hashes] = {}

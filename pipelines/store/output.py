@@ -37,11 +37,16 @@ def earlier_manifest(output: Path) -> Manifest | None:
     return read_manifest(path, "Move it, or choose another --output") if path else None
 
 
+def held_targets(output: Path, manifest: Manifest) -> list[str]:
+    """Name the folders that still have a file of the manifest's."""
+    owned = manifest.own_files().items()
+    return [name for name, files in owned if any((output / name / f).exists() for f in files)]
+
+
 def check_same_model(output: Path, origin: Origin, fingerprint: Callable[[], str | None]) -> None:
     if not (earlier := earlier_manifest(output)):
         return
-    owned = earlier.own_files().items()
-    held = [name for name, files in owned if any((output / name / f).exists() for f in files)]
+    held = held_targets(output, earlier)
     if held and not earlier.source.is_of(origin, fingerprint):
         raise InputError(
             f"{output} holds a build of another model, {earlier.source.described}. Choose "
@@ -73,7 +78,7 @@ def leave_recipe(path: Path, recipe: Recipe) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and (old := path.read_bytes()) != signed(old.partition(b"\n")[2]):
         aside = path.rename(_free_place(path, Path()))
-        say(f"Warning: {path} was edited, so it is kept as {aside}.")
+        say(f"Warning: {path} was edited. --to does not read it, and keeps it as {aside}.")
     path.write_bytes(signed(recipe.as_yaml().encode()))
     say(f"The recipe is {path}.")
 
@@ -111,9 +116,9 @@ def commit(
     output: Path,
     manifest: Manifest,
     report: str,
-    name: str,
-    replaced: Sequence[str],
-    set_aside: bool,
+    name: str = "",
+    replaced: Sequence[str] = (),
+    set_aside: bool = False,
 ) -> None:
     """Write the manifest and report, and give the target `name` its place if it is staged.
 

@@ -1,6 +1,8 @@
-"""`--baseline`: failing a target that scores worse than in an earlier manifest."""
+"""`--baseline`: failing a target that is clearly worse than in an earlier manifest."""
 
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -8,56 +10,143 @@ from pydantic import TypeAdapter, ValidationError
 
 from converters.errors import InputError
 from converters.files import read_json
+from converters.sizes import spelled
+from converters.target import Target
+from pipelines.recipe.sections import FormatsTarget
 from pipelines.store.hashes import digest
 from pipelines.store.manifest import MANIFEST, Record, Scores
 from pipelines.validation.checks import check
 from pipelines.validation.reference import ScoringText
 from pipelines.validation.uncertainty import difference_error
 
-# A float artifact's KLD has next to no error, yet moves by this much from one CPU to another.
-LEAST_ERROR = 1e-4
-KEYS = ("kld", "kld_stderr", "kld_by_window")
+# By default the KLD may rise by this share, for what differs between two equally good builds on
+# any text, and by three standard errors, for the luck of this text.
+KLD_TOLERANCE, STANDARD_ERRORS = 0.05, 3
+# Damage to a few sequences inflates the standard error, so it counts up to this share of the KLD.
+LARGEST_ERROR = 0.1
+FEWEST_SEQUENCES = 4  # from which a standard error is trusted
+# A float artifact's KLD, and the logarithm of a perplexity, move this much between CPUs.
+LEAST_RISE = 1e-4
+OTHER_TOLERANCE = 0.1  # for the size and the source's perplexity
+KEYS = ("kld", "kld_stderr", "kld_by_window", "perplexity", "source_perplexity", "weight_bytes")
+
+
+class BaselineScores(Scores):
+    """A target as a baseline has it, which may be by any release or by `validate --json`."""
+
+    settings: FormatsTarget | None = None
+    weight_bytes: int | None = None
+    source_perplexity: float | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    scores: dict[str, BaselineScores]  # what each target is held to
+    notes: dict[str, str]  # why a target is not compared, or is compared with another
+    dropped: list[str]  # the baseline's targets that the recipe no longer has
+
+    @property
+    def warnings(self) -> list[str]:
+        lacking = [name for name in self.notes if name not in self.scores]
+        return [f"The baseline has no score for {name}, which is not compared." for name in lacking]
 
 
 def read_baseline(
-    given: str | PathLike[str], names: list[str], text: ScoringText, warnings: list[str]
-) -> dict[str, Scores]:
-    """What each of the targets is held to."""
+    given: str | PathLike[str],
+    targets: Mapping[str, Target],
+    names: Sequence[str],
+    text: ScoringText,
+) -> Baseline:
+    """Match each name with the baseline's target of that name, or else of the same settings."""
     path = Path(os.path.expanduser(given))
     path = path / MANIFEST if path.is_dir() else path
-    if not path.is_file():
-        raise InputError(f"--baseline: there is no {path}. Correct the path.")
-    try:
-        earlier = TypeAdapter(dict[str, Scores]).validate_python(read_json(path).get("targets"))
-    except ValidationError:
-        raise InputError(f"--baseline: {path} has no scores. Name a build's {MANIFEST}.") from None
-    bars = {}
+    earlier = _read_targets(path)
+    dropped = [name for name in earlier if name not in targets]
+    scores, notes = {}, {}
     for name in names:
-        scores = earlier.get(name, Scores())
-        # A failed build must not lower the bar for the next one.
-        inherited = scores.passed is False and scores.baseline_kld is not None
-        bar = Scores(**{key: getattr(scores, "baseline_" * inherited + key) for key in KEYS})
-        if bar.kld is None:
-            warnings.append(f"The baseline has no score for {name}, which is not compared.")
-        elif scores.validation and scores.validation.ids_sha256 != digest(text.windows):
+        renamed = (
+            old for old in dropped if dict(earlier[old].settings or {}) == dict(targets[name])
+        )
+        old = name if name in earlier else next(renamed, None)
+        if old is None:
+            notes[name] = "not compared: the baseline has no target of this name or these settings"
+            continue
+        if old != name:
+            dropped.remove(old)
+            notes[name] = f"compared with the baseline's {old}, which has the same settings"
+        record = earlier[old]
+        if (held_to := _held_to(record)).kld is None:
+            why = "failed" if record.passed is False else "was not validated"
+            notes[name] = f"not compared: it {why} in the baseline, and has no score there"
+        elif record.validation and record.validation.ids_sha256 != digest(text.windows):
             raise InputError(
-                f"--baseline: {name} was scored on other tokens in {path}. Use the same validation "
+                f"--baseline: {old} was scored on other tokens in {path}. Use the same validation "
                 "text, samples and context, or leave out --baseline."
             )
         else:
-            bars[name] = bar
-    return bars
+            scores[name] = held_to
+    return Baseline(scores, notes, dropped)
 
 
-def compared(record: Record, before: Scores | None) -> Record:
-    """The record, with the baseline's check."""
-    if before is None or before.kld is None:
+def _read_targets(path: Path) -> dict[str, BaselineScores]:
+    if not path.is_file():
+        raise InputError(f"--baseline: there is no {path}. Correct the path.")
+    try:
+        targets = read_json(path).get("targets")
+        return TypeAdapter(dict[str, BaselineScores]).validate_python(targets)
+    except ValidationError:
+        raise InputError(f"--baseline: {path} has no scores. Name a build's {MANIFEST}.") from None
+
+
+def _held_to(record: BaselineScores) -> BaselineScores:
+    """A failed build passes on its own baseline, so that building twice accepts no loss."""
+    if record.passed is False and record.baseline_kld is not None:
+        return BaselineScores(**{key: getattr(record, f"baseline_{key}") for key in KEYS})
+    return record.changed(source_perplexity=_source_perplexity(record))
+
+
+def _source_perplexity(record: Scores) -> float | None:
+    return record.validation.source_perplexity if record.validation else None
+
+
+def compared(name: str, record: Record, baseline: Baseline, tolerance: float | None) -> Record:
+    """Return the record with the baseline's figures and check, or the reason that it has none."""
+    record = record.changed(baseline_note=baseline.notes.get(name))
+    if (before := baseline.scores.get(name)) is None:
         return record
     record = record.changed(**{f"baseline_{key}": getattr(before, key) for key in KEYS})
-    if record.kld is None:
+    if record.kld is None or before.kld is None:
         return record
-    error = max(difference_error(record, before), LEAST_ERROR)
-    held = record.kld - before.kld <= error
-    detail = f"KLD {record.kld:.4f}; it was {before.kld:.4f}, and may rise by {error:.4f}"
+
+    most = before.kld + allowed_rise(record, before, tolerance, bool(record.settings.max_kld))
+    findings = {
+        f"KLD {record.kld:.4f}; it was {before.kld:.4f}, and may be {most:.4f}": record.kld <= most
+    }
+    share = OTHER_TOLERANCE if tolerance is None else tolerance
+    if (size := record.weight_bytes) and (old_size := before.weight_bytes):
+        sizes = f"{spelled(size)}; it was {spelled(old_size)}"
+        findings[f"Size {sizes}, and may rise by {share:.0%}"] = size <= old_size * (1 + share)
+    # Each KLD is from its own source, and so cannot show that new weights are worse.
+    now, then = _source_perplexity(record), before.source_perplexity
+    if now and then and abs(now / then - 1) > LEAST_RISE:
+        said = f"The weights differ: the source's perplexity is {now:.2f}; it was {then:.2f}"
+        findings[f"{said}, and may rise by {share:.0%}"] = now <= then * (1 + share)
+    held = all(findings.values())
+    detail = ". ".join(finding for finding, passed in findings.items() if passed == held)
     checks = [*record.checks, check("baseline", held, detail)]
     return record.changed(passed=record.passed and held, checks=checks)
+
+
+def allowed_rise(now: Scores, before: Scores, tolerance: float | None, searched: bool) -> float:
+    """Return how much higher than before the KLD may be.
+
+    A file that was `searched` for `max_kld` lands anywhere a little under its limit, and so gets
+    the widest default.
+    """
+    kld = before.kld or 0.0
+    if tolerance is not None:
+        return max(tolerance * kld, LEAST_RISE)
+    error = LARGEST_ERROR * kld
+    if not searched and len(now.kld_by_window or ()) >= FEWEST_SEQUENCES:
+        error = min(error, difference_error(now, before))
+    return max(KLD_TOLERANCE * kld + STANDARD_ERRORS * error, LEAST_RISE)

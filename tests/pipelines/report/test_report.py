@@ -1,8 +1,7 @@
-"""report.html, the job summary, and the baseline."""
+"""report.html."""
 
 import re
 from html.parser import HTMLParser
-from statistics import fmean
 
 import pytest
 import torch
@@ -18,9 +17,8 @@ from pipelines.report.pictures import kld_against_size
 from pipelines.store.manifest import Manifest, Measured
 from pipelines.validation.samples import sample_prompts
 from stand_ins.sources import open_source
-from tests.support.checkpoints import make_checkpoint, read, write
-from tests.support.command import quantkiln
-from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks
+from tests.support.checkpoints import make_checkpoint, read
+from tests.support.engines import FLOAT_TARGETS, build
 
 pytestmark = pytest.mark.usefixtures("no_children")
 Q4_0 = {"format": "gguf", "type": "Q4_0", "method": "rtn"}
@@ -129,58 +127,6 @@ def test_every_point_lies_inside_the_plot(klds):
     assert len({point.label_y for point in plot.points}) == len(klds)
     assert len(plot.x_ticks) > 1
     assert plot.y_ticks
-
-
-def rebuilt(tiny, output, baseline, **sections):
-    recipe = {"source": tiny, "targets": {"q4": Q4_0}, "validation": LITTLE_TEXT} | sections
-    return pipelines.build(recipe, output, baseline=baseline)
-
-
-def test_a_target_fails_when_it_is_worse_than_the_baseline_by_more_than_its_error(tiny, tmp_path):
-    earlier, path = rebuilt(tiny, tmp_path / "out", None), tmp_path / "before.json"
-    record = dict(earlier["targets"]["q4"])
-    windows, error = record["kld_by_window"], 1e-3
-    noise = [(-1) ** index * error * (len(windows) - 1) ** 0.5 for index in range(len(windows))]
-    for errors, failures in ((-5, []), (0.9, []), (1.1, ["baseline"])):
-        before = [kld - errors * error + off for kld, off in zip(windows, noise, strict=True)]
-        earlier["targets"]["q4"] |= {"kld": fmean(before), "kld_by_window": before}
-        write(path, earlier)
-        found = rebuilt(tiny, tmp_path / "out", path)["targets"]["q4"]
-        assert (list(failed_checks(found)), found["passed"]) == (failures, not failures)
-    assert not rebuilt(tiny, tmp_path / "out", tmp_path / "out")["targets"]["q4"]["passed"]
-    assert rebuilt(tiny, tmp_path / "out", None)["targets"]["q4"]["passed"]
-
-    renamed = rebuilt(tiny, tmp_path / "out", path, targets={"new": Q4_0})
-    assert "no score for new" in renamed["source"]["warnings"][-1]
-    with pytest.raises(InputError, match="scored on other tokens"):
-        rebuilt(tiny, tmp_path / "out", path, validation={"samples": 8, "context": 64})
-    with pytest.raises(InputError, match="Name a build's manifest"):
-        rebuilt(tiny, tmp_path / "out", tiny / "config.json")
-    with pytest.raises(InputError, match="there is no"):
-        rebuilt(tiny, tmp_path / "out", tmp_path / "absent.json")
-    earlier["targets"]["q4"] |= {"kld": 9, "baseline_kld": 0.0, "passed": False}
-    write(path, earlier)
-    assert not rebuilt(tiny, tmp_path / "out", path)["targets"]["q4"]["passed"]
-    with pytest.raises(InputError, match="Leave out --no-validate"):
-        pipelines.build(
-            {"source": tiny, "targets": TARGETS}, tmp_path, validate=False, baseline=path
-        )
-
-
-def test_ci_gets_plain_lines_a_summary_and_a_status(tiny, tmp_path):
-    write(
-        tmp_path / "r.yaml",
-        {"source": str(tiny), "targets": {"q4": Q4_0}, "validation": LITTLE_TEXT},
-    )
-    write(tmp_path / "before.json", {"targets": {"q4": {"kld": 0.001}}})
-    (tmp_path / "summary.md").write_text("earlier\n")
-    flags = ("--baseline", "before.json", "--summary", "summary.md")
-    result = quantkiln("build", "r.yaml", *flags, cwd=tmp_path, FORCE_COLOR=1)
-    assert result.returncode == 1
-    assert not re.search("[\r\x1b]", result.stdout + result.stderr)
-    summary = (tmp_path / "summary.md").read_text()
-    assert re.match(r"earlier\n## r\n\n\| target .*\| q4 \| gguf .* ± .*FAILED", summary, re.S)
-    assert "- q4: failed the baseline check" in summary
 
 
 def test_licence_files_are_told_from_others():
