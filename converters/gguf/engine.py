@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing, redirect_stderr
 from importlib.metadata import version
@@ -14,7 +15,8 @@ import numpy as np
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from converters.errors import InputError
-from converters.running.codec import Special, TextCodec
+from converters.gguf.vocabulary import STOP_KEYS
+from converters.running.codec import Special, TextCodec, Tools, any_of
 from converters.running.engine import (
     Engine,
     EngineOptions,
@@ -23,11 +25,15 @@ from converters.running.engine import (
     chosen_device,
     tokens_per_second,
 )
+from converters.running.stack import with_large_stack
 from converters.tokenizer.template import Messages
 
 # GGUF has no key for a prefix of several tokens.
 LONG_PREFIXES = dict.fromkeys(("chatglm", "glm4"), ("[gMASK]", "<sop>", "sop"))
 LONGEST_PIECE = 4096
+# llama.cpp splits some vocabularies' text by std::regex, which takes over 300 bytes of stack for
+# each character of a word or of a run of whitespace.
+LONGEST_RUN = 400_000
 
 
 class Llama(llama_cpp.Llama):
@@ -57,6 +63,7 @@ class LlamaCpp(Engine):
             keys = header.metadata
         most = _most_context(options, keys, keys["general.architecture"])
         self.longest = options.longest(most)
+        self.cache_bytes_per_token = _cache_bytes_per_token(keys) if self.device == "cpu" else 0
         self._load(options.context(most), all_logits=False)
 
     def _load(self, context: int, all_logits: bool) -> None:
@@ -85,26 +92,62 @@ class LlamaCpp(Engine):
 
     def codec(self) -> TextCodec:
         llama, text, ids = self.llama, self.text(), range(self.rows)
-        assert self.vocabulary
         hidden = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
         strips = (llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP, llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP)
+        ordinary = self._ordinary_ids()
+        # llama.cpp does not look for control tokens in plain text, so we look for these.
+        added = {
+            text.spelling(token): token
+            for token in ordinary
+            if self._attributes(token) & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        }
         specials = {
             text.spelling(token): Special(token, *(bool(marks & strip) for strip in strips))
             for token in ids
-            if (marks := llama_cpp.llama_vocab_get_attr(self.vocabulary, token)) & hidden
+            if (marks := self._attributes(token)) & hidden and token not in ordinary
         }
         long_prefix = LONG_PREFIXES.get(llama.metadata["general.architecture"], ())
-        return TextCodec(
+        splitter = any_of(added)
+
+        def encode_plain(plain: str) -> list[int]:
             # Not by `llama`, which `reserve` closes.
-            encode_plain=lambda plain: self.llama.tokenize(plain.encode(), False, special=False),
-            pieces=list(map(text.piece, ids)),
+            return [
+                token
+                for part in filter(None, splitter.split(plain))
+                for token in ([added[part]] if part in added else _tokenize(self.llama, part))
+            ]
+
+        return TextCodec(
+            encode_plain=encode_plain,
+            pieces=[text.piece(token, special=token in ordinary) for token in ids],
             specials=specials,
             prefix=[specials[each].id for each in long_prefix if each in specials] or text.prefix(),
-            stops=set(filter(self.stops_on, ids)),
+            stops=set(filter(self.stops_on, ids)) - ordinary,
             template=llama.metadata.get("tokenizer.chat_template"),
             bos=text.spelling(llama.token_bos()),
             eos=text.spelling(llama.token_eos()),
+            tool_template=llama.metadata.get("tokenizer.chat_template.tool_use"),
         )
+
+    def _attributes(self, token: int) -> int:
+        assert self.vocabulary
+        return int(llama_cpp.llama_vocab_get_attr(self.vocabulary, token))
+
+    def _ordinary_ids(self) -> set[int]:
+        """Return the text tokens that llama.cpp takes for control tokens by their spelling alone,
+        such as Gemma's `</s>`. Some files mistype a real stop token, which a key or the chat
+        template then names."""
+        keys, text = self.llama.metadata, self.text()
+        named = {keys.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", *STOP_KEYS)}
+        as_text = llama_cpp.LLAMA_TOKEN_ATTR_NORMAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        return {
+            token
+            for token in range(self.rows)
+            if (attributes := self._attributes(token)) & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
+            and attributes & as_text
+            and str(token) not in named
+            and text.spelling(token) not in keys.get("tokenizer.chat_template", "")
+        }
 
     def about(self) -> dict[str, Any]:
         return {
@@ -147,13 +190,13 @@ class LlamaCppText:
         self.room = ctypes.create_string_buffer(LONGEST_PIECE)
 
     def encode(self, text: str) -> list[int]:
-        return self.llama.tokenize(text.encode(), add_bos=False, special=True)
+        return _tokenize(self.llama, text, special=True)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         bos, eos = map(self.spelling, (self.llama.token_bos(), self.llama.token_eos()))
         formatter = Jinja2ChatFormatter(self.llama.metadata["tokenizer.chat_template"], eos, bos)
-        chat = formatter(messages=messages)  # type: ignore[arg-type]
-        return self.llama.tokenize(chat.prompt.encode(), not chat.added_special, special=True)
+        chat = formatter(messages=messages, tools=tools)  # type: ignore[arg-type]
+        return _tokenize(self.llama, chat.prompt, add_bos=not chat.added_special, special=True)
 
     def prefix(self) -> list[int]:
         return self.llama.tokenize(b"")
@@ -169,6 +212,30 @@ class LlamaCppText:
         room = self.room
         size = llama_cpp.llama_token_to_piece(self.vocabulary, token, room, len(room), 0, special)
         return ctypes.string_at(room, max(size, 0))
+
+
+def _tokenize(
+    llama: llama_cpp.Llama, text: str, add_bos: bool = False, special: bool = False
+) -> list[int]:
+    runs = (len(run) for pattern in (r"\s+", "[^ ]+") for run in re.findall(pattern, text))
+    if max(runs, default=0) > LONGEST_RUN:
+        raise InputError(
+            f"The text has a word or a run of whitespace of over {LONGEST_RUN:,} characters, "
+            "which llama.cpp cannot tokenize. Shorten it."
+        )
+    return with_large_stack(lambda: llama.tokenize(text.encode(), add_bos, special))
+
+
+def _cache_bytes_per_token(keys: Mapping[str, str]) -> int:
+    """Return the size of a token's keys and values in float16, or 0 if the file does not say."""
+
+    def count(name: str, default: int = 0) -> int:
+        return int(keys.get(f"{keys['general.architecture']}.{name}", default))
+
+    usual_size = count("embedding_length") // (count("attention.head_count") or 1)
+    sizes = count("attention.key_length", usual_size) + count("attention.value_length", usual_size)
+    blocks = count("block_count") // (count("full_attention_interval") or 1)
+    return 2 * blocks * count("attention.head_count_kv") * sizes
 
 
 def _header(path: Path) -> llama_cpp.Llama:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import onnxruntime_genai as genai
 
 from converters.files import read_json
 from converters.onnx import GENAI_CONFIG
-from converters.running.codec import TextCodec, folder_codec
+from converters.running.codec import TextCodec, Tools, folder_codec
 from converters.running.engine import (
     Engine,
     EngineOptions,
@@ -53,6 +54,10 @@ class OnnxRuntimeGenAI(Engine):
         usual = own if own in present else "cpu"
         self.device = chosen_device(options.device or usual, present, "onnxruntime-genai")
         self.continues = self.device != "dml"  # whether a generator takes ids a second time
+        if self.device == "cpu":
+            keys = ("num_hidden_layers", "num_key_value_heads", "head_size")
+            values = 2 * prod(self.described["decoder"].get(key, 0) for key in keys)
+            self.cache_bytes_per_token = values * (4 if own == "cpu" else 2)
         config = genai.Config(str(folder))
         if self.device != own:
             config.clear_providers()
@@ -148,9 +153,11 @@ class OnnxText:
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.tokenizer.encode(text)]
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         prompt = self.tokenizer.apply_chat_template(
-            json.dumps(messages), add_generation_prompt=True
+            json.dumps(messages),
+            tools=json.dumps(tools) if tools else None,
+            add_generation_prompt=True,
         )
         return self.encode(prompt)
 

@@ -13,7 +13,7 @@ from converters.files import read_json
 from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix_constants
 from converters.openvino.plan import SMALLEST_GROUP
-from converters.running.codec import TextCodec, folder_codec
+from converters.running.codec import TextCodec, Tools, folder_codec
 from converters.running.engine import (
     USUAL_CONTEXT,
     Engine,
@@ -120,8 +120,10 @@ class OpenVinoText:
         encoded = self.tokenizer.encode(text, add_special_tokens=prefixed)
         return list(encoded.input_ids.data[0].tolist())
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self.encode(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+    def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
+        return self.encode(
+            self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tools=tools)
+        )
 
     def prefix(self) -> list[int]:
         whole = self.encode("a", prefixed=True)

@@ -10,7 +10,7 @@ from gguf import TokenType
 from converters.gguf.vocabulary import BUILT_IN_STOPS
 from converters.powerinfer.library import Loaded
 from converters.powerinfer.reader import read_file
-from converters.running.codec import Special, TextCodec, spelled_ids
+from converters.running.codec import Special, TextCodec, Tools, spelled_ids
 from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
 from converters.tokenizer.template import Messages, render_chat
 
@@ -71,12 +71,14 @@ class PowerInferText:
     def encode(self, text: str) -> list[int]:
         return spelled_ids(self.codec, text)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         """The engine has no chat path; this is that of `quantkiln chat`."""
         known = self.codec
         template = known.template or ""
         return self.encode(
-            render_chat(template, messages, True, known.bos, known.eos, date.today())
+            render_chat(
+                template, messages, True, known.bos, known.eos, date.today(), {"tools": tools}
+            )
         )
 
     def prefix(self) -> list[int]:

@@ -17,6 +17,8 @@ from converters.tokenizer.vocabulary import (
     with_plain_indents,
 )
 
+Tools = list[dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Special:
@@ -37,6 +39,7 @@ class TextCodec:
     template: str | None
     bos: str
     eos: str
+    tool_template: str | None = None  # replaces `template` when there are tools
 
 
 def folder_codec(folder: Path, configured_stops: int | list[int] | None = None) -> TextCodec:
@@ -56,19 +59,20 @@ def folder_codec(folder: Path, configured_stops: int | list[int] | None = None) 
         template=settings.get("chat_template"),
         bos=bos,
         eos=eos,
+        tool_template=settings.get("named_templates", {}).get("tool_use"),
     )
 
 
 def render(
     codec: TextCodec,
     messages: Messages,
-    tools: list[dict[str, Any]] | None = None,
+    tools: Tools | None = None,
     variables: Mapping[str, Any] | None = None,
     prompted: bool = True,
 ) -> str:
     if not codec.template:
         raise InputError("The model has no chat template. Build it with source.chat_template.")
-    template = without_training_marks(codec.template)
+    template = without_training_marks((codec.tool_template if tools else None) or codec.template)
     further = {**(variables or {}), "tools": tools}
     return render_chat(template, messages, prompted, codec.bos, codec.eos, date.today(), further)
 

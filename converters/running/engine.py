@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from converters.errors import InputError
 from converters.files import read_json
-from converters.running.codec import TextCodec
+from converters.running.codec import TextCodec, Tools
 from converters.tokenizer.template import Messages
 
 Logits = NDArray[np.float32]
@@ -61,7 +61,7 @@ class EngineText(Protocol):
     def encode(self, text: str) -> list[int]:
         """With special tokens recognised, and no prefix added."""
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         """The ids that the engine's own chat path makes of a prompt."""
 
     def prefix(self) -> list[int]:
@@ -76,6 +76,7 @@ class Engine(ABC):
 
     context: int
     longest = 0  # to which `reserve` may grow the context, where the user has set none
+    cache_bytes_per_token = 0  # of main memory, where `reserve` allocates the KV cache at once
     short_context: int  # past it, longrope turns the whole sequence by other angles
     device: str
     continues = True  # whether it can rewind, and read more than one id after the start
@@ -115,7 +116,8 @@ class Engine(ABC):
     def stops_on(self, token: int) -> bool: ...
 
     def reserve(self, context: int) -> None:
-        """Begin a new sequence, which may grow so long."""
+        """Begin a new sequence, which may grow so long. If that fails, the engine is unusable
+        until another call succeeds."""
         self.context = context
         self.rewind(0)
 
