@@ -57,11 +57,3 @@ def runs_on(record: Record) -> str:
     keys, engine = dict(record.settings), FORMATS[record.format].runs_on
     device = keys.get("provider") or keys.get("device") or "cpu"
     return engine if device == "cpu" else f"{engine} ({device.upper()})"
-
-
-def choices_by_format(targets: Targets) -> dict[str, Advice]:
-    formats = dict.fromkeys(record.format for record in targets.values() if record.passed)
-    return {
-        kind: choice({name: record for name, record in targets.items() if record.format == kind})
-        for kind in formats
-    }

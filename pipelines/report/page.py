@@ -25,7 +25,7 @@ def report_page(manifest: Manifest) -> str:
         dict(manifest),
         formats=FORMATS,
         overall=advice.choice(targets),
-        choices=advice.choices_by_format(targets),
+        choices=advice.choices_by_engine(targets),
         rows=scorecard.rows(source.perplexity, targets, errors=True),
         task_rows=scorecard.task_rows(source, targets),
         plot=pictures.kld_against_size(targets),
