@@ -17,7 +17,7 @@ AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 # These reach the shell as variables, so that spaces and quotes in a path stay text.
 export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build publish install test test-programs lint lint-workflow bench bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
+.PHONY: build publish install test test-programs lint lint-workflow bench bench-baseline bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR] [baseline=MANIFEST] [summary=FILE]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output") \
@@ -50,6 +50,9 @@ bench: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) $(AUTOROUND_PYTHON) ## C
 
 bench-speed: install $(LLAMA_CPP) ## Build times against llama.cpp's: make bench-speed [model=1.7B | model=four-blocks] [resume=1]
 	$(BIN)/python -m benchmarks.speed "$$texts" "$$model" $(if $(resume),--resume)
+
+bench-baseline: install ## How often --baseline fails an equally good build, and one by rtn
+	$(BIN)/python -m benchmarks.baseline_noise "$$texts"
 
 bench-faults: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) ## Planted faults and sound files: which of them validation passes
 	$(BIN)/python -m benchmarks.faults "$$texts"

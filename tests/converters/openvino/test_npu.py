@@ -1,5 +1,7 @@
 """OpenVINO's NPU plugin, which can hand its static graphs to the CPU where there is no NPU."""
 
+from pathlib import Path
+
 import openvino as ov
 import openvino_genai
 import pytest
@@ -22,6 +24,8 @@ INT4 = {"format": "openvino", "type": "int4", "method": "rtn", "device": "NPU"}
 
 @pytest.fixture
 def on_npu(monkeypatch):
+    if not any(Path(ov.__file__).parent.rglob("*npu_plugin*")):
+        pytest.skip("this OpenVINO has no NPU plugin, as on macOS and ARM")
     static_shapes = openvino_engine._static_shapes
     monkeypatch.setattr(openvino_engine, "chosen_device", lambda wanted, *_: wanted)
     monkeypatch.setattr(openvino_engine, "_static_shapes", lambda n: static_shapes(n) | ON_THE_CPU)
