@@ -34,7 +34,12 @@ def matrix(node: ov.Node) -> FileTensor | None:
         return None
     *counts, columns = shape.to_shape()
     decode, bits = _decoder(node, len(counts)), origin.get_element_type().bitwidth
-    return FileTensor((prod(counts), columns), bits, lambda rows: decode(rows).reshape(-1, columns))
+    return FileTensor(
+        (prod(counts), columns),
+        bits,
+        lambda rows: decode(rows).reshape(-1, columns),
+        group=origin.shape[-1],
+    )
 
 
 def _decoder(node: ov.Node, axes: int) -> Callable[[Rows], NDArray[Any]]:
