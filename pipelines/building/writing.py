@@ -25,7 +25,7 @@ from quantizers.grids.grid import Grid
 def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) -> dict[str, Any]:
     """Fill `folder`, and return what the manifest says of its content."""
     model, target, windows = plan.model, job.target, calibration_of(plan, job)
-    artifact = artifact_of(target, folder)
+    artifact = artifact_of(target, folder, job.file.retyped)
 
     def resumed_parts(count: int, compute: Resume) -> list[Part]:
         given = companion_hashes(job.companion, model.cache)
