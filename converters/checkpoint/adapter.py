@@ -9,29 +9,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from converters.checkpoint.adapter_config import ADAPTER_CONFIG, module_settings, trained_name
 from converters.checkpoint.coded import Coded
+from converters.checkpoint.fused_lora import split_fused_factors
 from converters.checkpoint.layout import (
+    GATHER_ZERO3,
     WRAPPER,
-    PublishedLayout,
     check_floats,
     own_tensors,
+    published_layout,
     published_names,
 )
 from converters.config import Config
 from converters.errors import InputError
 from converters.families.family import Family
-from converters.files import read_json
+from quantizers.model.description import Decoder
 
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-MERGE_IT = "Merge it with peft's merge_and_unload, and convert the result"
-# With these the model computes something other than the base plus a product.
-VARIANTS = (
-    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
-    *("lora_bias", "target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
-)
-# Other ways to start an adapter, such as PiSSA, also change the base, and that is not saved.
-PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 _KEY = re.compile(
     r"(?P<module>.+?)(?:\.(?P<role>lora_\w+|base_layer|original_module|modules_to_save))?"
     r"(?:\.default)?(?:\.(?P<kind>weight|bias))?",
@@ -70,37 +64,23 @@ class Adapter:
     updates: dict[str, Update]
 
 
-def adapter_config(folder: Path) -> Config:
-    path = folder / ADAPTER_CONFIG
-    if not path.is_file():
-        raise InputError(f"{folder} has no {ADAPTER_CONFIG}. Give a folder that PEFT saved.")
-    config = Config(str(path), read_json(path))
-    if (kind := config.text("peft_type", "LORA")) != "LORA":
-        raise config.refuse(f"only LoRA adapters can be merged, not {kind:.40}", MERGE_IT)
-    unsupported = [key for key in VARIANTS if config.values.get(key)]
-    if config.values.get("init_lora_weights") not in PLAIN_STARTS:
-        unsupported.append("init_lora_weights")
-    if unsupported:
-        value = config.values[unsupported[0]]
-        raise config.refuse(f"{unsupported[0]}: {value!r:.60} is not supported", MERGE_IT)
-    return config
-
-
 def read_adapter(
     config: Config,
     saved: Mapping[str, Tensor],
     family: Family,
-    layout: PublishedLayout,
+    decoder: Decoder,
     origin: Path,
 ) -> Adapter:
     """Every stored tensor of the language model is used, or the adapter is refused."""
     if not saved:
-        raise InputError(f"{origin} holds no tensors. Save the adapter again.")
-    if not (stored := own_tensors(saved, family)):
+        raise InputError(f"{origin} holds no tensors. Save the adapter again. {GATHER_ZERO3}.")
+    if not (stored := own_tensors(saved, family, origin)):
         raise InputError(
             f"{origin} changes only vision, which is left out. Convert its base alone."
         )
     check_floats(stored, origin)
+    layout = published_layout(family, decoder)
+    stored, trained_as = split_fused_factors(stored, config, decoder.typical, origin)
     keys = {key: _KEY.fullmatch(key) for key in stored}
     owners = {
         key: f"{m['module']}.{m['kind'] or 'weight'}" if m else key for key, m in keys.items()
@@ -111,6 +91,7 @@ def read_adapter(
         by_name[names[owners[key]]].setdefault((found and found["role"]) or "whole", key)
 
     unused, adapter = dict(stored), Adapter({}, {}, {})
+    modules, factors = {}, {}
     for name in filter(layout.__contains__, by_name):
         roles = by_name[name]
         for into, kinds in (
@@ -123,11 +104,16 @@ def read_adapter(
         needed = ["lora_embedding_A", "lora_embedding_B"] if lookup else ["lora_A", "lora_B"]
         needed += ["lora_magnitude_vector"] * config.flag("use_dora", False)
         if all(role in roles for role in needed) and not (lookup and needed[2:]):
-            factors = [unused.pop(roles[role]) for role in needed]
+            factors[name] = [unused.pop(roles[role]) for role in needed]
             # Patterns go by the name that the module had in training.
-            module = WRAPPER.sub("", roles[needed[0]]).partition(".lora_")[0]
-            module = module.split("base_model.model.", 1)[-1]
-            adapter.updates[name] = _update(config, module, lookup, *factors)
+            module = roles[needed[0]].partition(".lora_")[0]
+            module = WRAPPER.sub("", trained_as.get(module, module))
+            modules[name] = trained_name(config, module.split("base_model.model.", 1)[-1])
+    ranks = module_settings(config, modules.values(), "r", "rank_pattern")
+    alphas = module_settings(config, modules.values(), "lora_alpha", "alpha_pattern")
+    for name, module in modules.items():
+        settings = ranks[module], alphas[module], layout[name] == ["embedding"]
+        adapter.updates[name] = _update(config, module, *settings, *factors[name])
     if unused:
         raise InputError(
             f"{origin} has {len(unused)} tensor(s) that cannot be merged into this base, such as "
@@ -139,13 +125,13 @@ def read_adapter(
 def _update(
     config: Config,
     module: str,
+    rank: float,
+    alpha: float,
     lookup: bool,
     a: Tensor,
     b: Tensor,
     lengths: Tensor | None = None,
 ) -> Update:
-    rank = _setting(config, module, "r", "rank_pattern")
-    alpha = _setting(config, module, "lora_alpha", "alpha_pattern")
     if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank):
         raise config.refuse(
             f"it gives {module:.200} a rank of {rank:g}, but its factors have shapes "
@@ -154,18 +140,6 @@ def _update(
         )
     scale = alpha / (rank**0.5 if config.flag("use_rslora", False) else rank)
     return Update(a.T, b.T, scale, lengths) if lookup else Update(b, a, scale, lengths)
-
-
-def _setting(config: Config, module: str, key: str, patterns_key: str) -> float:
-    """As in PEFT, the first pattern that matches the end of the module's name decides."""
-    if patterns := config.section(patterns_key):
-        for pattern in patterns.values:
-            try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    return patterns.number(pattern)
-            except re.error:
-                raise config.refuse(f"{pattern!r:.60} is not a regular expression") from None
-    return config.number(key)
 
 
 def check_fit(adapter: Adapter, tensors: Mapping[str, Tensor | Coded], origin: Path) -> None:

@@ -40,7 +40,8 @@ class Coded:
     def decoded(self) -> Tensor:
         parts, (height, width) = self.parts, self.scheme.block
         values = self._numbers(parts["weight"][self.rows.start : self.rows.stop], self.columns)
-        scales, zeros = torch.atleast_2d(parts["scale"].float()), parts.get("zero point")
+        scales, zeros = parts["scale"].float(), parts.get("zero point")
+        scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
         if "global scale" in parts:
             scales = scales / parts["global scale"].float().reshape(())
         if zeros is not None and zeros.dtype == torch.int32:  # packed down the columns
@@ -147,7 +148,8 @@ def _is_scale(tensor: Tensor, grid: tuple[int, ...]) -> bool:
 
 
 def _fills(tensor: Tensor, grid: tuple[int, ...]) -> bool:
-    return tensor.shape == grid or (grid == (1, 1) and tensor.shape in ((), (1,)))
+    """AutoRound saves a scale for each row as a vector."""
+    return grid in (tensor.shape, (*tensor.shape, 1), (*tensor.shape, 1, 1))
 
 
 def _is_sound(

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from converters.checkpoint.coded import FLOAT_TYPES, ROLES, Coded, read_coded
+from converters.checkpoint.purpose import VALUE_HEAD, check_generative_tensors
 from converters.checkpoint.schemes import FROM_FLOAT, Scheme
 from converters.checkpoint.shards import OTHER_MODELS
 from converters.errors import InputError, gathering
@@ -17,6 +18,10 @@ from converters.families.llama import MOST_EXPERTS
 from quantizers.model.description import Decoder
 
 SAME_SAVE = "Use the config.json that was saved with these weights"
+GATHER_ZERO3 = (
+    "Under DeepSpeed ZeRO-3, set stage3_gather_16bit_weights_on_model_save, or run the "
+    "checkpoint's zero_to_fp32.py"
+)
 # torch.compile, FSDP and activation checkpointing also wrap single blocks.
 WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
@@ -54,12 +59,18 @@ def published_shapes(layout: PublishedLayout, decoder: Decoder) -> dict[str, lis
     }
 
 
-def own_tensors(stored: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+def own_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> dict[str, Tensor]:
     """The language model's, and one for each expert."""
+    check_generative_tensors(stored, origin)
     found = {}
     for name, tensor in stored.items():
-        if family.wrapper and OTHER_MODELS.search(name):
+        if VALUE_HEAD.search(name) or (family.wrapper and OTHER_MODELS.search(name)):
             continue
+        if not tensor.numel() and tensor.dtype in FLOAT_TYPES and not _NOT_WEIGHTS.search(name):
+            raise InputError(
+                f"{origin}: {name:.200} is empty, because it was saved while it was partitioned "
+                f"among GPUs. {GATHER_ZERO3}."
+            )
         if (
             (fused := _FUSED_EXPERTS.fullmatch(name))
             and tensor.ndim == 3
@@ -106,7 +117,9 @@ def published_tensors(
     """Every stored tensor must have a place of its own."""
     layout = published_layout(family, decoder)
     shapes = published_shapes(layout, decoder)
-    own = {n: t for n, t in own_tensors(stored, family).items() if not _NOT_WEIGHTS.search(n)}
+    own = own_tensors(stored, family, origin)
+    own = {name: tensor for name, tensor in own.items() if not _NOT_WEIGHTS.search(name)}
+    _refuse_mlx(own, origin)
     floats, coded = _parted(own, origin) if schemes else (own, {})
     check_floats(floats, origin)
     names = published_names([*floats, *coded], layout, family)
@@ -127,6 +140,21 @@ def published_tensors(
             f"{surplus[0]:.200}. {cure}."
         )
     return placed
+
+
+def _refuse_mlx(stored: Mapping[str, Tensor], origin: Path) -> None:
+    """MLX keeps transformers' names and shapes only for dense float layers."""
+    for name, tensor in stored.items():
+        if name.endswith(".scales") and name.removesuffix("scales") + "weight" in stored:
+            raise InputError(
+                f"{origin} was quantized by MLX, whose weights cannot be read. {FROM_FLOAT}, or "
+                "write one with `mlx_lm.convert --dequantize`."
+            )
+        if ".switch_mlp." in name or (".conv1d." in name and tensor.shape[2:] == (1,)):
+            raise InputError(
+                f"{origin} was saved by MLX, which has a layout of its own for {name:.200}. Use "
+                "the model as transformers saves it."
+            )
 
 
 def _parted(
@@ -164,6 +192,11 @@ def check_shapes(
                     f"checkpoint{tying * (layout[missing[0]] == ['head'])}."
                 )
         for name, shape in published_shapes(layout, decoder).items():
+            if name in tensors and len(tensors[name].shape) == 1 < len(shape):
+                raise InputError(
+                    f"{origin}: {name} is flat, because it was saved while FSDP had it sharded. "
+                    "Save the model with FSDP's FULL_STATE_DICT."
+                )
             if name in tensors and list(tensors[name].shape) != shape:
                 raise InputError(
                     f"{origin}: {name} has shape {list(tensors[name].shape)}, but config.json "

@@ -48,9 +48,10 @@ def read_schemes(config: Config) -> list[Scheme]:
     if not settings or not method or method in UNREAD_METHODS:
         return []
     if method in FP8_METHODS:
-        if settings.has("weight_block_size"):
-            return [Scheme(False, 8, _block(settings, "weight_block_size"))]
-        return [Scheme(False, 8, (WHOLE, WHOLE)), Scheme(False, 8, (1, WHOLE))]
+        return _fp8_schemes(settings, "weight_block_size")
+    if method == "auto-round" and _is_plain_fp8(settings):
+        by_block = isinstance(settings.values.get("group_size"), list)
+        return _fp8_schemes(settings, "group_size" if by_block else "weight_block_size")
     if method != "compressed-tensors":
         cause = f"the model is already quantized by {method!r:.40}"
         raise config.refuse(f"{cause}, which may change what it computes", FROM_FLOAT)
@@ -67,6 +68,21 @@ def read_schemes(config: Config) -> list[Scheme]:
         if (layout := each.text("format", "dense")) not in _FORMATS:
             raise config.refuse(f"the format {layout!r:.40} is not supported", FROM_FLOAT)
     return [_scheme(weights) for group in groups if (weights := group.section("weights"))]
+
+
+def _fp8_schemes(settings: Config, block_key: str) -> list[Scheme]:
+    # AutoRound records these under its own name for the method, and also under fp8.
+    for key in filter(settings.values.get, ("rotation_config", "spinquant_config")):
+        cause = f"its {key} rotates weights and activations, which is not supported"
+        raise settings.refuse(cause, FROM_FLOAT)
+    if settings.has(block_key):
+        return [Scheme(False, 8, _block(settings, block_key))]
+    return [Scheme(False, 8, (WHOLE, WHOLE)), Scheme(False, 8, (1, WHOLE))]
+
+
+def _is_plain_fp8(settings: Config) -> bool:
+    """AutoRound's other types, such as int and mx_fp, have tensors of their own."""
+    return settings.values.get("bits") == 8 and settings.text("data_type", "int").startswith("fp")
 
 
 def _scheme(weights: Config) -> Scheme:

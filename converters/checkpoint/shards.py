@@ -25,6 +25,9 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_SHARD = re.compile(
+    r"((?:model|model\.safetensors|pytorch_model)-)\d{5}(-of-(\d{5})\.(?:safetensors|bin))"
+)
 # The other parts of a multimodal model, and a head that drafts further tokens.
 OTHER_MODELS = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\.")
 STORED_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16}
@@ -54,20 +57,52 @@ class Folder:
         return self.headers[name] if name in self.headers else map_shard(self.path / name)
 
 
+def holds_model(files: Collection[str]) -> bool:
+    """TRL saves a value head as pytorch_model.bin beside an adapter, but with no config.json."""
+    return "config.json" in files and any(f in WEIGHT_FILES or _SHARD.fullmatch(f) for f in files)
+
+
 def weights_entry(
     files: Collection[str], origin: object, choices: tuple[str, ...] = WEIGHT_FILES
 ) -> str:
-    """The file among `files` that holds the weights, or lists the shards that do."""
+    """The file among `files` that holds the weights, or lists the shards that do. Of shards that
+    have no index it is the first."""
     for name in choices:
         if name in files:
             return name
+    if choices == WEIGHT_FILES and (shards := sorted(filter(_SHARD.fullmatch, files))):
+        return _first_shard([s for s in shards if s.endswith(".safetensors")] or shards, origin)
+    if "zero_to_fp32.py" in files:
+        raise InputError(
+            f"{origin} holds only DeepSpeed's partitioned state. Gather the weights with its "
+            "zero_to_fp32.py, into this folder."
+        )
     raise InputError(f"{origin} has no weights. It needs one of: {', '.join(choices)}.")
+
+
+def _first_shard(shards: list[str], origin: object) -> str:
+    expected = _whole_set(shards[0])
+    if others := sorted(set(shards) - set(expected)):
+        raise InputError(
+            f"{origin} has no index, and shards of several saves, such as {shards[0]} and "
+            f"{others[-1]}. Remove the old ones."
+        )
+    if missing := sorted(set(expected) - set(shards)):
+        raise InputError(f"{origin} lacks the shard {missing[0]}. Download the whole checkpoint.")
+    return shards[0]
+
+
+def _whole_set(name: str) -> list[str]:
+    """Return the names of all the shards that were saved with this file."""
+    if not (found := _SHARD.fullmatch(name)):
+        return [name]
+    return [f"{found[1]}{number:05}{found[2]}" for number in range(1, int(found[3]) + 1)]
 
 
 def shard_names(entry: Path) -> list[str]:
     """Those that hold any of the language model."""
     if entry.suffix != ".json":
-        return [entry.name]
+        return _whole_set(entry.name)
     return sorted({shard for name, shard in _index(entry).items() if not OTHER_MODELS.search(name)})
 
 
@@ -83,24 +118,27 @@ def _index(path: Path) -> dict[str, str]:
 
 def stored_tensors(folder: Folder) -> dict[str, Tensor] | None:
     entry = folder.entry()
-    if entry.suffix != ".json":
-        return folder.shard(entry.name)
     shards = {}
     with gathering() as noting:
         for name in shard_names(entry):
             with noting():
                 shards[name] = folder.shard(name)
-    index = _index(entry)
+    index = _index(entry) if entry.suffix == ".json" else None
     stored: dict[str, Tensor] = {}
     for name, tensors in shards.items():
         if tensors is None:
             return None
-        listed = {key for key, shard in index.items() if shard == name}
+        listed = {key for key, shard in index.items() if shard == name} if index else set(tensors)
         if odd := sorted(listed ^ tensors.keys()):
             fault = "lists {} in {}, which lacks it" if odd[0] in listed else "omits {} of {}"
             raise InputError(
                 f"{entry} {fault.format(odd[0], name)}. The index and the shards are not from "
                 "one save: download or save the model again."
+            )
+        if twice := sorted(stored.keys() & tensors.keys()):
+            raise InputError(
+                f"{folder.path} has {twice[0]:.200} in two shards, which are not from one save. "
+                "Download or save the model again."
             )
         stored |= tensors
     return stored

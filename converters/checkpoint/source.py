@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from converters.checkpoint.card import Card
 from converters.checkpoint.coded import Coded, decoded
+from converters.checkpoint.defaults import default_warnings, with_defaults, with_saved_kv_heads
 from converters.checkpoint.sampling import Sampling, read_sampling
 from converters.checkpoint.schemes import read_schemes
 from converters.checkpoint.shards import Folder
@@ -17,7 +18,7 @@ from converters.checkpoint.tokenizer_files import read_tokenizer
 from converters.checkpoint.weights import SavedWeights, read_weights
 from converters.config import Config, read_config
 from converters.errors import InputError, Noting
-from converters.families import family_of, language_model, tying
+from converters.families import family_of, language_model, may_tie
 from converters.families.family import Family
 from converters.tokenizer.settings import read_settings
 from converters.tokenizer.tokenizer import Tokenizer
@@ -45,6 +46,16 @@ class Source:
     def quantization(self) -> str:
         """How the checkpoint is stored, such as "FP8" or "int4". It is empty for float weights."""
         return " and ".join(dict.fromkeys(scheme.name for scheme in self.saved.schemes))
+
+    @property
+    def adapted(self) -> frozenset[str]:
+        """The keys of `saved.tensors` that an adapter changes."""
+        return frozenset((*self.saved.updates, *self.saved.replaced))
+
+    @property
+    def without_adapter(self) -> "Source":
+        tensors = {**self.saved.tensors, **self.saved.replaced}
+        return replace(self, saved=replace(self.saved, tensors=tensors, updates={}, replaced={}))
 
     def weight(self, name: str) -> Tensor:
         """A tensor or a piece of one. It may be a view of a mapped file: never write to it."""
@@ -79,7 +90,7 @@ def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple
     config = language_model(config)
     family = family_of(config, settings)
     read_schemes(config)
-    decoder = family.describe(config)
+    decoder = family.describe(with_defaults(config, family))
     spec = decoder.typical
     if spec.heads % spec.kv_heads:
         raise config.refuse("the attention heads do not divide among the key/value heads")
@@ -108,9 +119,8 @@ def read_source(
     family, decoder = describe(config, settings)
     weights = SavedWeights(decoder)
     with noting():
-        weights = read_weights(
-            base, adapter, family, decoder, read_schemes(config), any(tying(whole))
-        )
+        _, decoder = describe(with_saved_kv_heads(config, family, decoder, base), settings)
+        weights = read_weights(base, adapter, family, decoder, read_schemes(config), may_tie(whole))
     decoder = weights.decoder
     tokenizer, warnings = read_tokenizer(
         folders, settings, config, family, decoder.vocab, chat_template
@@ -122,5 +132,10 @@ def read_source(
             f"{decoder.vocab} rows. Use the tokenizer that the model was trained with{cure}."
         )
     multimodal, sampling = config is not whole, read_sampling(folders)
-    notes = (*[TEXT_ONLY] * multimodal, *warnings, *weights.warnings)
+    notes = (
+        *[TEXT_ONLY] * multimodal,
+        *default_warnings(config, family),
+        *warnings,
+        *weights.warnings,
+    )
     return Source(name, config, family, decoder, tokenizer, weights, notes, sampling, multimodal)

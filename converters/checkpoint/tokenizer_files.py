@@ -1,6 +1,7 @@
 """Reading a checkpoint's tokenizer: its added tokens, special ids, prefix and chat template."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from converters.tokenizer.errata import mend_splitting, without_rowless
 from converters.tokenizer.fitting import fitted, has_saved_ids
 from converters.tokenizer.sentencepiece_model import own_roles
 from converters.tokenizer.settings import listed_tokens, special_spellings, spelled
+from converters.tokenizer.splitting import split_alike
 from converters.tokenizer.template import without_training_marks
 from converters.tokenizer.tokenizer import Tokenizer
 from converters.tokenizer.turns import layout_of
@@ -51,6 +53,8 @@ def read_tokenizer(
     _add_listed_tokens(codec, folder, settings)
     codec = without_rowless(with_plain_indents(codec), family.rowless_tokens, rows)
     warnings = mend_splitting(codec)
+    if folder != folders[0]:
+        warnings += _unlike_base(codec, path, folders[0], family)
 
     roles = _roles(codec, path, settings, family)
     _mark_special(codec, spellings_of(codec, (i for i in roles.values() if i is not None)))
@@ -98,15 +102,31 @@ def read_tokenizer(
     return tokenizer, warnings + _doubts(tokenizer)
 
 
+def _unlike_base(codec: tokenizers.Tokenizer, path: Path, base: Path, family: Family) -> list[str]:
+    """Warn if the adapter's tokenizer splits text otherwise. The base need not have a sound one."""
+    with suppress(InputError):
+        original = read_vocabulary(vocabulary_path([base]), family.splitting)
+        mend_splitting(original)
+        if not split_alike(codec, original):
+            return [
+                f"The adapter's {path.name} splits text differently from its base's, as when "
+                "transformers 5 drops a rule, such as SmolLM2's for digits, on saving. The files "
+                "get the adapter's. For the base's, copy its pre_tokenizer and normalizer into "
+                f"that file, or delete {path.name} if the adapter adds no tokens."
+            ]
+    return []
+
+
 def _roles(
     codec: tokenizers.Tokenizer, path: Path, settings: dict[str, Any], family: Family
 ) -> dict[str, int | None]:
-    """As the settings name them, or else as a SentencePiece vocabulary does itself."""
+    """As the settings name them, or else as a SentencePiece or Tekken vocabulary does itself."""
     own: dict[str, int | None] = {}
     if path.name == "tokenizer.model" and not is_byte_level(codec):
         own |= own_roles(path)
-    elif getattr(codec.model, "byte_fallback", False):
+    elif getattr(codec.model, "byte_fallback", False) or path.name == "tekken.json":
         usual = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+        usual |= {"pad": "<pad>"} if path.name == "tekken.json" else {}
         own |= {role: codec.token_to_id(spelling) for role, spelling in usual.items()}
     if family.prefix is not None:
         own.pop("bos", None)
@@ -139,7 +159,10 @@ def _with_turn_markers(tokenizer: Tokenizer) -> Tokenizer:
 
 def _doubts(tokenizer: Tokenizer) -> list[str]:
     if tokenizer.template and not tokenizer.sample_chats:
-        return ["The chat template refuses every plain conversation, so chat is not checked."]
+        return [
+            "The chat template refuses every plain conversation, so chat is not checked beyond "
+            "whether each engine can parse it."
+        ]
     if not has_saved_ids(tokenizer):
         return [
             "tokenizer.json puts a space after some of the template's markers only, which no "
@@ -155,10 +178,9 @@ def _ids(value: object) -> list[int]:
 def _add_listed_tokens(codec: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]) -> None:
     """Tokens beyond the base vocabulary, which tokenizer.json has and the other forms lack."""
     known = codec.get_added_tokens_decoder()
-    for index, token in sorted(listed_tokens(settings, folder).items()):
-        if index in known:
-            continue
-        codec.add_tokens([token])
+    new = {i: t for i, t in sorted(listed_tokens(settings, folder).items()) if i not in known}
+    codec.add_tokens(list(new.values()))  # in one call, since each rebuilds the matcher
+    for index, token in new.items():
         if codec.token_to_id(token.content) != index:
             raise InputError(
                 f"{folder}: the added token {token.content!r} should have id {index}, which does "
@@ -169,10 +191,13 @@ def _add_listed_tokens(codec: tokenizers.Tokenizer, folder: Path, settings: dict
 def _mark_special(codec: tokenizers.Tokenizer, spellings: list[str]) -> None:
     """Engines print any token that is not special. A new spelling takes the next id."""
     known = {token.content: token for token in codec.get_added_tokens_decoder().values()}
-    for spelling in spellings:
-        old = known.get(spelling, AddedToken(spelling))
-        new = AddedToken(spelling, lstrip=old.lstrip, rstrip=old.rstrip, special=True)
-        codec.add_special_tokens([new])
+    olds = (known.get(spelling, AddedToken(spelling)) for spelling in spellings)
+    codec.add_special_tokens(
+        [
+            AddedToken(old.content, lstrip=old.lstrip, rstrip=old.rstrip, special=True)
+            for old in olds
+        ]
+    )
 
 
 def _prefix(

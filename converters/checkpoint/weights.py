@@ -11,10 +11,10 @@ from converters.checkpoint.adapter import (
     ADAPTER_WEIGHTS,
     Adapter,
     Update,
-    adapter_config,
     check_fit,
     read_adapter,
 )
+from converters.checkpoint.adapter_config import adapter_config
 from converters.checkpoint.coded import Coded
 from converters.checkpoint.layout import (
     PublishedLayout,
@@ -24,6 +24,7 @@ from converters.checkpoint.layout import (
     published_tensors,
     unstacked,
 )
+from converters.checkpoint.purpose import VALUE_HEAD, VALUE_HEAD_LEFT_OUT, check_headless
 from converters.checkpoint.schemes import Scheme
 from converters.checkpoint.shards import Folder, shard_names, stored_tensors
 from converters.errors import InputError
@@ -44,6 +45,7 @@ class SavedWeights:
     updates: Mapping[str, Update] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
+    replaced: Matrices = field(default_factory=dict)  # the base's, where an adapter has its own
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -72,20 +74,29 @@ def read_weights(
         warnings.append(ALREADY_QUANTIZED)
     if may_tie and not all(name in tensors for name in tables):
         decoder = replace(decoder, tied=True)
+    if stored and any(layout[name] == ["head"] and name not in tensors for name in tables):
+        warnings += check_headless(stored, base.path, decoder.tied)
     if decoder.tied:
         tensors = _shared(tensors, tables)
     check_shapes(tensors, layout, decoder, base.path)
 
-    adapter = Adapter({}, {}, {})
+    adapter, names, replaced = Adapter({}, {}, {}), [*(stored or ())], {}
     if adapter_folder:
         config, path = adapter_config(adapter_folder.path), adapter_folder.entry(ADAPTER_WEIGHTS)
-        adapter = read_adapter(config, adapter_folder.shard(path.name) or {}, family, layout, path)
+        saved = adapter_folder.shard(path.name) or {}
+        adapter = read_adapter(config, saved, family, decoder, path)
+        names += saved
         tensors |= _shared(adapter.bases, tables) if decoder.tied else adapter.bases
+        replaced = {
+            n: tensors[n] for n, t in adapter.trained.items() if t.shape == tensors[n].shape
+        }
         tensors |= adapter.trained
         decoder = _with_new_tokens(decoder, {name: tensors[name] for name in tables}, path)
         check_shapes(tensors, layout, decoder, path)
         check_fit(adapter, tensors, path)
         files += [path, Path(config.origin)]
+    if any(map(VALUE_HEAD.search, names)):
+        warnings.append(VALUE_HEAD_LEFT_OUT)
 
     if decoder.tied and not _alike(tensors, adapter.updates, *tables):
         decoder = replace(decoder, tied=False)
@@ -99,7 +110,8 @@ def read_weights(
         for part, (name, rows) in places
         if name in adapter.updates
     }
-    return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings))
+    originals = {part: replaced[name][rows] for part, (name, rows) in places if name in replaced}
+    return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings), originals)
 
 
 def _as_configured(layout: PublishedLayout, decoder: Decoder) -> dict[str, Tensor | Coded]:

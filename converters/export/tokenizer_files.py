@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.source import Source
-from converters.tokenizer.searching import searching_by_split
-from converters.tokenizer.template import trimmed
+from converters.tokenizer.searching import portable
+from converters.tokenizer.settings import TEMPLATE_FOLDER
+from converters.tokenizer.template import on_template
 
 
 def write_json(path: Path, value: object) -> None:
@@ -43,12 +44,18 @@ def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
         "eos_token": tokenizer.spelling(tokenizer.stops[0]),
         "pad_token": tokenizer.spelling(ids["pad_token_id"]),
         "clean_up_tokenization_spaces": False,
+        # transformers would pad on the right, and a batch's replies would then follow padding.
+        "padding_side": tokenizer.padding_side or "left",
         "model_max_length": source.decoder.context,
     }
     if tokenizer.unknown is not None:
         settings["unk_token"] = tokenizer.spelling(tokenizer.unknown)
     if tokenizer.template:
-        settings["chat_template"] = template = trimmed(searching_by_split(tokenizer.template))
+        settings["chat_template"] = template = on_template(portable, tokenizer.template)
         (folder / "chat_template.jinja").write_bytes(template.encode())
+    for name, template in tokenizer.named_templates.items():
+        path = folder / TEMPLATE_FOLDER / f"{name}.jinja"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(on_template(portable, template).encode())
     write_json(folder / "tokenizer_config.json", settings)
     (folder / "tokenizer.json").write_bytes(json.dumps(spec, ensure_ascii=False).encode())

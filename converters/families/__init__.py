@@ -52,6 +52,13 @@ def tying(config: Config) -> list[bool]:
     return [each.flag(key, False) for each in both if each and each.has(key)]
 
 
+def may_tie(config: Config) -> bool:
+    """Whether a checkpoint that has no head is tied. These wrappers tie by default."""
+    unstated = not config.has("tie_word_embeddings")
+    by_default = config.text("model_type", "") in (GEMMA3.wrapper, MISTRAL.wrapper)
+    return any(tying(config)) or (unstated and by_default)
+
+
 def family_of(config: Config, settings: Mapping[str, Any] | None) -> Family:
     model_type = config.text("model_type", "")
     by_type = {family.model_type: family for family in FAMILIES.values()}

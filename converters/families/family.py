@@ -41,6 +41,8 @@ class Family:
     tensors: Mapping[str, tuple[str, ...]]
     architecture: Architecture
     plain_class: str  # in transformers, less ForCausalLM
+    # What that class assumes for keys that config.json omits, beyond those that `describe` knows.
+    defaults: Mapping[str, float] = field(default_factory=dict)
     plain_type: str | None = None  # that class's model_type, if not the family's
     own_keys: tuple[str, ...] = ()  # of config.json, which that class reads beyond Llama's
     wrapper: str | None = None  # the model_type of multimodal models around it
@@ -53,6 +55,13 @@ class Family:
     prefix: tuple[str, ...] | None = None  # starts every input; None: as the tokenizer's files say
     templates: Mapping[str, str] = field(default_factory=dict)  # that a recipe can name
     respelled: Callable[[str], str] = str  # a chat template, in our spelling of the tokens
+
+
+def size_defaults(*values: float, **others: float) -> dict[str, float]:
+    """Name a class's defaults, which come in this order."""
+    keys = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+    more = ("num_attention_heads", "max_position_embeddings", "rms_norm_eps")
+    return dict(zip(keys + more, values, strict=True)) | others
 
 
 def plus_one(decoder: Decoder, gain: Tensor) -> Tensor:

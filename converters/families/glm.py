@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from converters.config import Config
 from converters.families import chatglm, llama
-from converters.families.family import Family
+from converters.families.family import Family, size_defaults
 from quantizers.model.description import Decoder, with_blocks
 
 
@@ -21,6 +21,7 @@ GLM = Family(
     tensors=llama.ATTENTION_TENSORS | llama.FUSED_GATE,
     architecture=chatglm.ARCHITECTURE,
     plain_class="Glm",
+    defaults=size_defaults(151552, 4096, 13696, 40, 32, 131072, 1.5625e-7, num_key_value_heads=2),
     stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"),
     prefix=("[gMASK]", "<sop>"),
 )

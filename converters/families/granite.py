@@ -26,6 +26,7 @@ GRANITE = Family(
         *("o_bias", "ffn_bias", "rope table"),
     ),
     plain_class="Granite",
+    defaults=llama.LLAMA.defaults,
     own_keys=KEYS,
     stop_tokens=("<|end_of_text|>",),
 )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from converters.config import LARGEST_COUNT, Config
-from converters.families.family import MOST_BLOCKS, Architecture, Family
+from converters.families.family import MOST_BLOCKS, Architecture, Family, size_defaults
 from converters.families.rope import read_rope
 from quantizers.model.description import BlockSpec, Decoder, Experts, with_blocks
 
@@ -100,5 +100,6 @@ LLAMA = Family(
         "o_bias", "ffn_bias", "rope table", "experts"
     ),
     plain_class="Llama",
+    defaults=size_defaults(32000, 4096, 11008, 32, 32, 2048, 1e-6),
     stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "</s>"),
 )

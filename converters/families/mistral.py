@@ -4,8 +4,17 @@ from dataclasses import replace
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Family
+from converters.families.family import Family, size_defaults
 from quantizers.model.description import Decoder, with_blocks
+
+# What mistral-common builds for plain chat from its version 7 on. A tekken.json has no template.
+V7_TEKKEN = (
+    "{{ bos_token }}{% for message in messages %}{% if message['role'] == 'system' %}"
+    "{{ '[SYSTEM_PROMPT]' + message['content'] + '[/SYSTEM_PROMPT]' }}"
+    "{% elif message['role'] == 'user' %}{{ '[INST]' + message['content'] + '[/INST]' }}"
+    "{% elif message['role'] == 'assistant' %}{{ message['content'] + eos_token }}"
+    "{% else %}{{ raise_exception('This template has no tools') }}{% endif %}{% endfor %}"
+)
 
 
 def describe(config: Config) -> Decoder:
@@ -25,8 +34,10 @@ MISTRAL = Family(
     tensors=llama.TENSORS,
     architecture=llama.LLAMA.architecture,
     plain_class="Mistral",
+    defaults=size_defaults(32000, 4096, 14336, 32, 32, 131072, 1e-6, num_key_value_heads=8),
     wrapper="mistral3",
     stop_tokens=("</s>", "<|im_end|>"),
+    templates={"mistral-v7-tekken": V7_TEKKEN},
 )
 MIXTRAL = replace(
     MISTRAL,
@@ -43,7 +54,14 @@ MIXTRAL = replace(
         ),
     },
     plain_class="Mixtral",
+    defaults={
+        **MISTRAL.defaults,
+        "rms_norm_eps": 1e-5,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     own_keys=("num_experts", "num_local_experts", "num_experts_per_tok"),
     wrapper=None,
+    templates={},
     aliases={"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
 )

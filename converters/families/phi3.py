@@ -2,11 +2,14 @@
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Architecture, Family
+from converters.families.family import Architecture, Family, size_defaults
 from quantizers.model.description import Decoder
 
 
 def describe(config: Config) -> Decoder:
+    sections = filter(None, map(config.section, ("rope_parameters", "rope_scaling")))
+    if any(section.has("long_factor") for section in sections):
+        config = config.with_defaults(original_max_position_embeddings=4096)
     return llama.with_window(llama.unbiased(config), config)
 
 
@@ -23,5 +26,6 @@ PHI3 = Family(
         "phi3", ("partial rotation", "untied head", "rope.long_divisors", "rope.short_context")
     ),
     plain_class="Phi3",
+    defaults=size_defaults(32064, 3072, 8192, 32, 32, 4096, 1e-5),
     stop_tokens=("<|end|>", "<|assistant|>", "<|endoftext|>"),
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Architecture, Family
+from converters.families.family import Architecture, Family, size_defaults
 from quantizers.model.description import Decoder, with_blocks
 
 
@@ -44,6 +44,7 @@ QWEN2 = Family(
     tensors=llama.TENSORS,
     architecture=Architecture("qwen2", ("untied head",)),
     plain_class="Qwen2",
+    defaults=size_defaults(151936, 4096, 22016, 32, 32, 32768, 1e-6, num_key_value_heads=32),
     own_keys=("use_sliding_window", "sliding_window", "max_window_layers", "layer_types"),
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
 )
@@ -71,6 +72,8 @@ QWEN3_MOE = replace(
     },
     architecture=Architecture("qwen3moe").also("qk_norm", "experts"),
     plain_class="Qwen3Moe",
+    defaults=size_defaults(151936, 2048, 6144, 24, 32, 32768, 1e-6, num_key_value_heads=4)
+    | {"moe_intermediate_size": 768, "num_local_experts": 128, "num_experts_per_tok": 8},
     own_keys=(
         *("num_experts", "num_local_experts", "num_experts_per_tok", "norm_topk_prob"),
         *("intermediate_size", "moe_intermediate_size"),

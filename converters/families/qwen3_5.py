@@ -8,7 +8,7 @@ from torch import Tensor
 
 from converters.config import Config
 from converters.families import llama, qwen
-from converters.families.family import Architecture, Family, plus_one
+from converters.families.family import Architecture, Family, plus_one, size_defaults
 from quantizers.model.description import Decoder, Recurrence, with_blocks
 
 LINEAR = "linear_attention"
@@ -70,6 +70,7 @@ QWEN3_5 = Family(
         "qwen35", renamed={"ffn_norm.weight": "post_attention_norm.weight"}
     ).also("partial rotation", "qk_norm", "output_gate", "recurrence", "recurrence by block"),
     plain_class="Qwen3_5",
+    defaults=size_defaults(248320, 4096, 12288, 32, 16, 32768, 1e-6, num_key_value_heads=4),
     wrapper="qwen3_5",
     rewrites={
         **dict.fromkeys(("attn_norm", "ffn_norm", "q_norm", "k_norm", "final_norm"), plus_one),
@@ -93,5 +94,7 @@ QWEN3_5_MOE = replace(
     },
     architecture=replace(QWEN3_5.architecture, name="qwen35moe").also("experts", "experts.shared"),
     plain_class="Qwen3_5Moe",
+    defaults=size_defaults(248320, 2048, 512, 40, 16, 32768, 1e-6, num_key_value_heads=2)
+    | {"num_local_experts": 256, "num_experts_per_tok": 8},
     wrapper="qwen3_5_moe",
 )

@@ -23,7 +23,7 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
         case "linear":
             return replace(rope, divisors=(merged.number("factor"),) * (size // 2))
         case "llama3":
-            return replace(rope, divisors=_llama3_divisors(rope, merged))
+            return replace(rope, divisors=_llama3_divisors(rope, merged, context))
         case "longrope" | "su":
             return _longrope(rope, merged, context)
         case "yarn":
@@ -39,16 +39,17 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
     )
 
 
-def _llama3_divisors(rope: Rope, scaling: Config) -> tuple[float, ...]:
+def _llama3_divisors(rope: Rope, scaling: Config, context: int) -> tuple[float, ...]:
     """Long waves are slowed by the whole factor, short ones not at all, the rest in between."""
-    turns = scaling.count("original_max_position_embeddings") * rope.frequencies(0) / math.tau
+    original = scaling.count("original_max_position_embeddings", context)
+    turns = original * rope.frequencies(0) / math.tau
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     kept = torch.clamp((turns - low) / (high - low), 0, 1)
     return tuple((1 / ((1 - kept) / scaling.number("factor") + kept)).tolist())
 
 
 def _longrope(rope: Rope, scaling: Config, context: int) -> Rope:
-    original = scaling.count("original_max_position_embeddings")
+    original = scaling.count("original_max_position_embeddings", context)
     stretch = max(1.0, scaling.number("factor", context / original))
     amplitude = math.sqrt(1 + math.log(stretch) / math.log(original))
     return replace(

@@ -2,7 +2,7 @@
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Architecture, Family
+from converters.families.family import Architecture, Family, size_defaults
 from quantizers.model.description import Decoder, Rope, with_blocks
 
 PERIOD = 4
@@ -31,6 +31,7 @@ SMOLLM3 = Family(
         "smollm3", built_in=("rope by block",), beyond=_beyond, interleaved=True
     ),
     plain_class="SmolLM3",
+    defaults=size_defaults(128256, 2048, 11008, 36, 16, 32768, 1e-6, num_key_value_heads=4),
     own_keys=("no_rope_layers", "no_rope_layer_interval"),
     stop_tokens=("<|im_end|>", "<|end_of_text|>"),
 )

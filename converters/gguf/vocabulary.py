@@ -2,7 +2,7 @@
 
 import re
 
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFWriter, Keys, TokenType
 from tokenizers import models, normalizers
 
 from converters.errors import InputError
@@ -129,3 +129,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     writer.add_add_bos_token(tokenizer.prefix == (tokenizer.bos,))
     if tokenizer.template:
         writer.add_chat_template(tokenizer.template)
+    # The library would list the names in the order of a set, which differs from run to run.
+    for name, template in tokenizer.named_templates.items():
+        writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), template)
+    writer.add_array(Keys.Tokenizer.CHAT_TEMPLATES, list(tokenizer.named_templates))

@@ -31,6 +31,8 @@ def _without_collection() -> Iterator[None]:
 def write_tokenizer_models(folder: Path) -> None:
     """From the folder's tokenizer.json, which a family's own class would rebuild differently."""
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    if isinstance(tokenizer.chat_template, dict):  # the model's rt_info has room for one
+        tokenizer.chat_template = tokenizer.chat_template.get("default")
     codec = tokenizer.backend_tokenizer
     if rule := rule_of(codec):
         # The converter joins like steps into one pattern, which cuts elsewhere.

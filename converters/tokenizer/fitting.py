@@ -8,14 +8,48 @@ up for each.
 import itertools
 import re
 from dataclasses import replace
+from functools import partial
 
+import tokenizers
+
+from converters.errors import InputError
+from converters.limits import LimitError
 from converters.tokenizer.sentencepiece_model import space_like_sentencepiece
+from converters.tokenizer.template import on_template
 from converters.tokenizer.tokenizer import Tokenizer
 
 _PRINTED_CONTENT = re.compile(r"""(\[['"]content['"]\]|\.content\b)(?=\s*(\+|-?\}\}))""")
+# Templates such as tool_use and rag fail without these.
+_SAMPLE_INPUTS = (
+    "{% set tools = [{'type': 'function', 'function': {'name': 'f', 'description': 'F.', "
+    "'parameters': {'type': 'object', 'properties': {}}}}] %}"
+    "{% set documents = [{'title': 'T', 'text': 'Text.'}] %}"
+)
 
 
 def fitted(tokenizer: Tokenizer) -> Tokenizer:
+    result = _with_fitted_template(tokenizer)
+    named = tokenizer.named_templates.items()
+    fitting = {name: _fitted_named(result, tokenizer.codec, text) for name, text in named}
+    return replace(result, named_templates=fitting) if fitting else result
+
+
+def _fitted_named(tokenizer: Tokenizer, unfitted: tokenizers.Tokenizer, template: str) -> str:
+    """The default template has already decided how `tokenizer` treats spaces."""
+    given = _SAMPLE_INPUTS + template
+    alone = replace(tokenizer, template=given, saved_template=given)
+    try:
+        result = _with_fitted_template(replace(alone, codec=unfitted))
+        if result.adds_space != tokenizer.adds_space:
+            result = _with_fitted_template(replace(alone, as_saved=None))
+    except LimitError:
+        raise
+    except InputError:  # it needs other inputs, which only its users know
+        return template
+    return str(result.template).replace(_SAMPLE_INPUTS, "", 1)
+
+
+def _with_fitted_template(tokenizer: Tokenizer) -> Tokenizer:
     if not tokenizer.sample_chats:
         return tokenizer
     return _swallowing_in_template(_with_spaces_as_saved(_with_prefix(tokenizer)))
@@ -59,18 +93,19 @@ def _swallowing_in_template(tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer
     template, gap = str(tokenizer.template), r"(?:\s|\\n)+"
     gaps = "|".join([*(f"{gap}(?={m})" for m in before), *(f"(?<={m}){gap}" for m in after)])
+    without_gaps = partial(on_template, partial(re.compile(gaps).sub, ""))
 
     def does_it(choice: Tokenizer) -> bool:
         texts = [(choice.chat(chat), tokenizer.chat(chat)) for chat in tokenizer.sample_chats]
         return all(
-            not re.search(gaps, new) and tokenizer.encode(new) == tokenizer.encode(old)
+            without_gaps(new) == new and tokenizer.encode(new) == tokenizer.encode(old)
             for new, old in texts
         )
 
     choices = (
         replace(tokenizer, template=_PRINTED_CONTENT.sub(rf"\1{stripping}", text))
         for text, stripping in itertools.product(
-            (template, re.sub(gaps, "", template)), ("", ".lstrip()", ".rstrip()", ".strip()")
+            (template, without_gaps(template)), ("", ".lstrip()", ".rstrip()", ".strip()")
         )
     )
     return next(filter(does_it, choices), tokenizer)

@@ -6,7 +6,9 @@ keep Qwen3's earlier thoughts in the prompt, and fail on a system message for Sm
 
 import re
 
-from jinja2 import Environment
+from jinja2 import Environment, TemplateSyntaxError
+
+from converters.tokenizer.template import trimmed
 
 _LEXER = Environment(keep_trailing_newline=True)
 # The patterns see only code: each string but the empty one, and all other text, is a number.
@@ -19,6 +21,14 @@ _SEARCH = re.compile(
     rf"((?:\b(?:if|elif|and|or|not)|\()\s*)({_WORD})\s+(not )?in\s+({_VALUE})"
     r"(?=\s*(?:\)|-?%\}|-?\}\})|\s+(?:and|or|else)\b)"
 )
+
+
+def portable(template: str) -> str:
+    """Return an equal template that onnxruntime-genai and OpenVINO GenAI render as Jinja does."""
+    try:
+        return trimmed(searching_by_split(template))
+    except TemplateSyntaxError:  # a named template need not be sound for the others to work
+        return template
 
 
 def searching_by_split(template: str) -> str:

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from converters.errors import InputError
 from converters.files import check_size, refuse_pointer
+from converters.tokenizer.merges import merges_of
 
 SPACE = "▁"
 _SAMPLE = "Check  that 12 pieces, 你好 and\ttabs\ncome out alike."
@@ -39,16 +40,8 @@ def from_sentencepiece(path: Path) -> Tokenizer:
     spellings = [p.piece.replace(SPACE, " ") if p.piece in whole else p.piece for p in proto.pieces]
     ids = {spelling: index for index, spelling in enumerate(spellings)}
 
-    # SentencePiece joins the neighbours that make the best-scoring piece, so each way of cutting
-    # a piece in two is a merge of that piece's rank.
     normal = sorted((p for p in proto.pieces if p.type == kinds.NORMAL), key=lambda p: -p.score)
-    parts = {p.piece for p in normal}
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in (p.piece for p in normal)
-        for cut in range(1, len(piece))
-        if piece[:cut] in parts and piece[cut:] in parts
-    ]
+    merges = merges_of([p.piece for p in normal])
     unknown = spellings[model.unk_id()]
     codec = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     space_like_sentencepiece(codec, proto.normalizer_spec.add_dummy_prefix)

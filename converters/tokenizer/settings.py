@@ -1,5 +1,7 @@
 """The small files beside a vocabulary. Each version of transformers spreads the facts otherwise."""
 
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,14 @@ SETTINGS_FILES = (
 )
 # transformers saves every template but the default one here, as NAME.jinja.
 TEMPLATE_FOLDER = "additional_chat_templates"
+MOST_TEMPLATES = 16
 _TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def settings_files(files: Collection[str]) -> list[str]:
+    """Return those of a repository's files that `read_settings` reads."""
+    template = re.compile(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja")
+    return [name for name in files if name in SETTINGS_FILES or template.fullmatch(name)]
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -42,6 +51,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
     settings.pop("named_templates", None)
     if "chat_template" in settings:
         named = _by_name(settings["chat_template"])
+        if len(named) > MOST_TEMPLATES:
+            raise InputError(f"{folder} has over {MOST_TEMPLATES} chat templates. Remove some.")
         settings |= {"chat_template": named.pop("default", None), "named_templates": named}
     return settings
 
@@ -57,7 +68,12 @@ def _by_name(saved: object) -> dict[str, str]:
     if isinstance(saved, list):
         saved = {str(e.get("name")): e.get("template") for e in saved if isinstance(e, dict)}
     named = saved if isinstance(saved, dict) else {"default": saved}
-    return {name: text for name, text in named.items() if isinstance(text, str)}
+    # The names become those of files, and of GGUF's keys.
+    return {
+        re.sub("[^A-Za-z0-9]", "_", name[:64]): text
+        for name, text in named.items()
+        if name and isinstance(text, str)
+    }
 
 
 def spelled(token: object) -> str | None:

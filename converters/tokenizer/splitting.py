@@ -59,19 +59,34 @@ def rule_of(codec: Tokenizer) -> str | None:
     return next((rule for rule in RULES if _known_words(rule) == words), None)
 
 
+def split_alike(one: Tokenizer, other: Tokenizer) -> bool:
+    """Whether both give their models the same words. A space at the start of a text is left out
+    of it, since `match_engines_spacing` settles that."""
+
+    def words(codec: Tokenizer, text: str) -> list[str]:
+        text = codec.normalizer.normalize_str(text) if codec.normalizer else text
+        cut = codec.pre_tokenizer.pre_tokenize_str(text) if codec.pre_tokenizer else [(text, 0)]
+        return [word for word, _ in cut]
+
+    return all(words(one, f"a{text}") == words(other, f"a{text}") for text in _probes())
+
+
 @cache
 def _known_words(rule: str) -> list[list[str]]:
     return _words(splitter_for(rule))
 
 
 def _words(splitter: pre_tokenizers.PreTokenizer) -> list[list[str]]:
-    """Of every three kinds of character in a row, and of what rules count or spell out."""
+    return [[word for word, _ in splitter.pre_tokenize_str(text)] for text in _probes()]
+
+
+def _probes() -> list[str]:
+    """Return every three kinds of character in a row, and what rules count or spell out."""
     kinds = "aZÉ中あ한\u0301 \n\r\t\u30007²'./$🙂"
     endings = _ENDINGS.split("|")
-    texts = [
+    return [
         "".join(itertools.chain(*itertools.product(kinds, repeat=3))),
         *(f"it{ending}o" for ending in (*endings, *map(str.upper, endings))),
         *(character * 70 for character in kinds),
         "a".join(map(chr, range(0x300))),
     ]
-    return [[word for word, _ in splitter.pre_tokenize_str(text)] for text in texts]

@@ -1,19 +1,24 @@
-"""Chat templates. They come from checkpoints, so they run in jinja's sandbox."""
+"""Chat templates. They come from checkpoints, so they run in jinja's sandbox, within limits."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from converters.errors import InputError
+from converters.limits import LimitError, Result, limited
 
 Messages = list[dict[str, str]]
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+LONGEST_TEMPLATE = 1 << 18
+# A prompt may be this many times as long as its template and messages, and 64 Ki characters more.
+MOST_GROWTH = 16
+CURE = "Name another in source.chat_template"
 
 # As transformers sets it up.
 _JINJA = ImmutableSandboxedEnvironment(
@@ -27,12 +32,20 @@ class MessagesRefusedError(InputError):
 
 
 def _refuse(message: str) -> NoReturn:
-    raise MessagesRefusedError(f"The chat template refuses the messages: {message}")
+    raise MessagesRefusedError(f"The chat template refuses the messages: {message!s:.1000}")
 
 
-@cache
+@lru_cache(64)
 def _compile(template: str) -> Template:
     return _JINJA.from_string(template, {"raise_exception": _refuse})
+
+
+def on_template(function: Callable[..., Result], template: str, *arguments: Any) -> Result:
+    """Return `function(template, *arguments)`, within the limits. That is for rendering, and also
+    for our own patterns, which take quadratic time on some text."""
+    if len(template) > LONGEST_TEMPLATE:
+        raise LimitError(f"The chat template has over {LONGEST_TEMPLATE:,} characters. {CURE}.")
+    return limited("The chat template", CURE, function, template, *arguments)
 
 
 def without_training_marks(template: str) -> str:
@@ -64,23 +77,26 @@ def render_chat(
     today: date,
     variables: Mapping[str, Any] | None = None,
 ) -> str:
+    given = {"tools": None, "documents": None, **(variables or {})}
+    given |= {"messages": messages, "add_generation_prompt": prompt}
+    given |= {"bos_token": bos, "eos_token": eos, "strftime_now": today.strftime}
     try:
-        return _compile(template).render(
-            {"tools": None, "documents": None, **(variables or {})},
-            messages=messages,
-            add_generation_prompt=prompt,
-            bos_token=bos,
-            eos_token=eos,
-            strftime_now=today.strftime,
+        return on_template(_rendered, template, given)
+    except RecursionError:
+        raise InputError("The messages or tools are nested too deeply. Flatten them.") from None
+
+
+def _rendered(template: str, variables: dict[str, Any]) -> str:
+    try:
+        text = _compile(template).render(variables)
+        longest = MOST_GROWTH * (len(template) + len(repr(variables))) + (1 << 16)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # a template can call any method of a string or list
+        raise InputError(f"The chat template fails ({error!s:.400}). {CURE}.") from None
+    if len(text) > longest:
+        raise LimitError(
+            f"The chat template prints {len(text):,} characters, where the limit for these "
+            f"messages is {longest:,}. {CURE}."
         )
-    except (
-        TemplateError,
-        TypeError,
-        ValueError,
-        ArithmeticError,
-        LookupError,
-        RecursionError,
-    ) as error:
-        raise InputError(
-            f"The chat template fails ({error}). Name another in source.chat_template."
-        ) from None
+    return text

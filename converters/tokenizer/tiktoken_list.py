@@ -2,15 +2,17 @@
 
 import base64
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
 
 from converters.errors import InputError
 from converters.files import read_small
+from converters.tokenizer.merges import merges_of
 from converters.tokenizer.splitting import HIDDEN_BYTES, splitter_for
 
-LONGEST_WORD = 1024
 _STAND_INS = {byte: letter for letter, byte in HIDDEN_BYTES.items()}
 
 
@@ -26,20 +28,20 @@ def from_tiktoken(path: Path, rule: str | None) -> Tokenizer:
             f"{path} is a tiktoken list, and the rule that splits its text is only in the model's "
             "code. Put the model's tokenizer.json beside it; its edition for transformers has one."
         )
-    ids = {
+    codec = ranked_bpe(map(str.split, read_small(path).strip().splitlines()))
+    codec.pre_tokenizer = splitter_for(rule)
+    return codec
+
+
+def ranked_bpe(words: Iterable[Sequence[Any]], first: Sequence[str] = ()) -> Tokenizer:
+    """Each word is its bytes in base64 and its rank. `first` has the tokens before them."""
+    ranks = {
         base64.b64decode(word, validate=True).decode("latin-1").translate(_STAND_INS): int(rank)
-        for word, rank in map(str.split, read_small(path).strip().splitlines())
+        for word, rank in words
     }
-    if list(ids.values()) != list(range(len(ids))) or max(map(len, ids)) > LONGEST_WORD:
-        raise ValueError(f"its ranks do not count up, or a word has over {LONGEST_WORD} bytes")
-    # tiktoken joins the neighbours that make the earliest word, so each way of cutting a word in
-    # two is a merge of that word's rank.
-    merges = [
-        (word[:cut], word[cut:])
-        for word in ids
-        for cut in range(1, len(word))
-        if word[:cut] in ids and word[cut:] in ids
-    ]
-    codec = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
-    codec.pre_tokenizer, codec.decoder = splitter_for(rule), decoders.ByteLevel()
+    ids = {token: index for index, token in enumerate((*first, *ranks))}
+    if list(ranks.values()) != list(range(len(ids) - len(first))):
+        raise ValueError("its ranks do not count up")
+    codec = Tokenizer(models.BPE(ids, merges_of(ranks), ignore_merges=True))
+    codec.decoder = decoders.ByteLevel()
     return codec

@@ -14,7 +14,7 @@ from converters.errors import InputError
 from converters.tokenizer.sentencepiece_model import SPACE
 from converters.tokenizer.splitting import rule_of
 from converters.tokenizer.template import Messages, MessagesRefusedError, render_chat
-from converters.tokenizer.vocabulary import pieces_of, spellings_of
+from converters.tokenizer.vocabulary import added_spellings, pieces_of
 
 # Some templates print the date. Texts that shape a model must not depend on the day of the build.
 FIXED_DAY = date(2025, 1, 1)
@@ -24,6 +24,7 @@ CHAT: Messages = [
     {"role": "assistant", "content": "I am a model."},
     {"role": "user", "content": "你好! What is 12 + 30?"},
 ]
+Tools = list[dict[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class Tokenizer:
         """Whether there is a template, and it takes a user's turn with no system turn."""
         return self.takes(GREETING)
 
-    def takes(self, messages: Messages) -> bool:
+    def takes(self, messages: Messages, tools: Tools = None) -> bool:
         try:
-            return bool(self.template and self.chat(messages))
+            return bool(self.template and self.chat(messages, tools=tools))
         except MessagesRefusedError:
             return False
 
@@ -100,8 +101,14 @@ class Tokenizer:
         """The content of a tokenizer.json."""
         return dict(json.loads(self.codec.to_str()))
 
+    @cached_property
+    def _added_spellings(self) -> dict[int, str]:
+        return added_spellings(self.codec)
+
     def spelling(self, token: int | None) -> str:
-        return "" if token is None else spellings_of(self.codec, [token])[0]
+        if token is None:
+            return ""
+        return self._added_spellings.get(token) or self.codec.id_to_token(token) or ""
 
     def encode(self, text: str) -> list[int]:
         """Without the prefix."""
@@ -112,14 +119,18 @@ class Tokenizer:
         codecs = filter(None, (self.codec, self.as_saved))
         return [list(codec.encode(text, add_special_tokens=False).ids) for codec in codecs]
 
-    def chat_readings(self, messages: Messages, today: date = FIXED_DAY) -> list[list[int]]:
+    def chat_readings(
+        self, messages: Messages, today: date = FIXED_DAY, tools: Tools = None
+    ) -> list[list[int]]:
         """Our ids for a prompt, and those that the checkpoint's files give."""
         saved = replace(self, template=self.saved_template or self.template)
-        ours, theirs = (each.chat(messages, today=today) for each in (self, saved))
+        ours, theirs = (each.chat(messages, today=today, tools=tools) for each in (self, saved))
         return [self.encode(ours), self.readings(theirs)[-1]]
 
-    def chat(self, messages: Messages, prompt: bool = True, today: date = FIXED_DAY) -> str:
+    def chat(
+        self, messages: Messages, prompt: bool = True, today: date = FIXED_DAY, tools: Tools = None
+    ) -> str:
         if self.template is None:
             raise InputError("The model has no chat template. Name one in source.chat_template.")
         bos, eos = self.spelling(self.bos), self.spelling(self.stops[0])
-        return render_chat(self.template, messages, prompt, bos, eos, today)
+        return render_chat(self.template, messages, prompt, bos, eos, today, {"tools": tools})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from converters.errors import InputError
+from converters.limits import LimitError
 from converters.tokenizer.template import Messages
 
 Render = Callable[[Messages], str]
@@ -55,5 +56,7 @@ def _between(render: Render, *roles: str) -> list[str]:
     messages = [{"role": role, "content": f"{_MARK}-{i}"} for i, role in enumerate(roles)]
     try:
         return re.split(rf"{_MARK}-\d", render(messages))
+    except LimitError:
+        raise
     except InputError:
         return []

@@ -1,5 +1,6 @@
 """A checkpoint's vocabulary, whichever files hold it, as one `tokenizers.Tokenizer`."""
 
+import json
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -14,9 +15,11 @@ from converters.tokenizer.sentencepiece_model import (
     space_like_sentencepiece,
 )
 from converters.tokenizer.splitting import HIDDEN_BYTES
+from converters.tokenizer.steps import STEPS, try_steps
+from converters.tokenizer.tekken import from_tekken
 from converters.tokenizer.tiktoken_list import from_tiktoken, is_tiktoken_list
 
-FORMS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+FORMS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tekken.json",))
 LARGEST_VOCABULARY = 64 << 20
 
 
@@ -30,8 +33,8 @@ def vocabulary_path(folders: list[Path]) -> Path:
         if names := vocabulary_files([path.name for path in folder.iterdir()]):
             return folder / names[0]
     raise InputError(
-        f"{folders[0]} has no tokenizer. Copy tokenizer.json, tokenizer.model, or vocab.json and "
-        "merges.txt, from the original model."
+        f"{folders[0]} has no tokenizer. Copy tokenizer.json, tokenizer.model, tekken.json, or "
+        "vocab.json and merges.txt, from the original model."
     )
 
 
@@ -39,7 +42,12 @@ def read_vocabulary(path: Path, rule: str | None = None) -> Tokenizer:
     """`rule` splits the text of a tiktoken list, which has none of its own."""
     try:
         if path.name == "tokenizer.json":
-            codec = Tokenizer.from_str(read_small(path, LARGEST_VOCABULARY))
+            text = read_small(path, LARGEST_VOCABULARY)
+            try_steps(json.loads(text), path)  # loading already normalizes the added tokens
+            codec = Tokenizer.from_str(text)
+        elif path.name == "tekken.json":
+            codec = from_tekken(json.loads(read_small(path, LARGEST_VOCABULARY)))
+            try_steps({"pre_tokenizer": json.loads(codec.pre_tokenizer.__getstate__())}, path)
         elif path.name == "tokenizer.model":
             codec = (
                 from_tiktoken(path, rule) if is_tiktoken_list(path) else from_sentencepiece(path)
@@ -70,10 +78,15 @@ def read_vocabulary(path: Path, rule: str | None = None) -> Tokenizer:
     return codec
 
 
+def added_spellings(codec: Tokenizer) -> dict[int, str]:
+    """From tokenizers 0.23, `id_to_token` normalizes some of these."""
+    return {index: token.content for index, token in codec.get_added_tokens_decoder().items()}
+
+
 def spellings_of(codec: Tokenizer, ids: Iterable[int]) -> list[str]:
-    """Empty for an unused id. From tokenizers 0.23, `id_to_token` normalizes some added tokens."""
-    added = codec.get_added_tokens_decoder()
-    return [added[i].content if i in added else codec.id_to_token(i) or "" for i in ids]
+    """Empty for an unused id."""
+    added = added_spellings(codec)
+    return [added.get(i) or codec.id_to_token(i) or "" for i in ids]
 
 
 def without_added(codec: Tokenizer, spellings: Collection[str]) -> Tokenizer:
@@ -81,7 +94,7 @@ def without_added(codec: Tokenizer, spellings: Collection[str]) -> Tokenizer:
     if not spellings:
         return codec
     kept = Tokenizer(codec.model)
-    for step in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+    for step in STEPS:
         setattr(kept, step, getattr(codec, step))
     added = sorted(codec.get_added_tokens_decoder().items())
     kept.add_tokens([token for _, token in added if token.content not in spellings])
@@ -144,9 +157,14 @@ def match_engines_spacing(codec: Tokenizer, leading: bool) -> Tokenizer | None:
     before = Tokenizer.from_str(codec.to_str()) if by_splitter or normalized else None
     if by_splitter:
         space_like_sentencepiece(codec, leading=True)
-    for token in normalized:
-        kept = {key: getattr(token, key) for key in ("lstrip", "rstrip", "special")}
-        codec.add_tokens([AddedToken(token.content, normalized=False, **kept)])
+    codec.add_tokens(
+        [
+            AddedToken(
+                t.content, lstrip=t.lstrip, rstrip=t.rstrip, special=t.special, normalized=False
+            )
+            for t in normalized
+        ]
+    )
     # Until this is set again, a token that was once normalized is decoded with that space.
     codec.normalizer = codec.normalizer
     return before

@@ -17,19 +17,21 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from converters.checkpoint.adapter import ADAPTER_WEIGHTS
+from converters.checkpoint.adapter_config import ADAPTER_CONFIG
 from converters.checkpoint.licence import CARD, licence_names
+from converters.checkpoint.purpose import MODULES, check_generative_files
 from converters.checkpoint.shards import (
     STORED_TYPES,
-    WEIGHT_FILES,
     Folder,
+    holds_model,
     shard_names,
     weights_entry,
 )
 from converters.checkpoint.source import describe
 from converters.config import read_config
 from converters.errors import InputError
-from converters.tokenizer.settings import SETTINGS_FILES
+from converters.tokenizer.settings import settings_files
 from converters.tokenizer.vocabulary import vocabulary_files
 from pipelines.inputs.hub_client import HTTPError, TransportError
 from pipelines.recipe.addresses import hub_uri
@@ -116,7 +118,7 @@ def fetch_outline(repo: str, revision: str | None) -> Folder:
         if isinstance(files, Path):
             return Folder(files)
         adapts = ADAPTER_CONFIG in files
-        whole = not adapts or not files.isdisjoint(WEIGHT_FILES)
+        whole = not adapts or holds_model(files)
         first = "config.json" if whole else ADAPTER_CONFIG
         if first not in files:
             raise InputError(f"{repo} has no config.json. Name a model in Hugging Face's layout.")
@@ -127,9 +129,12 @@ def fetch_outline(repo: str, revision: str | None) -> Folder:
         def fetch(name: str) -> Path:
             return Path(hf_hub_download(repo, name, revision=folder.name))
 
+        if MODULES in files:
+            fetch(MODULES)
+        check_generative_files(folder, repo)
         if whole:
             describe(read_config(folder))
-        small = files & {*SETTINGS_FILES, ADAPTER_CONFIG, CARD}
+        small = files & {*settings_files(files), ADAPTER_CONFIG, CARD}
         for name in (*vocabulary_files(files), *small, *licence_names(files)):
             fetch(name)
         shards = [name for name in ADAPTER_WEIGHTS if adapts and name in files][:1]

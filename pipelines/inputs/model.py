@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from converters.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
+from converters.checkpoint.adapter import ADAPTER_WEIGHTS
+from converters.checkpoint.adapter_config import ADAPTER_CONFIG, adapter_config
 from converters.checkpoint.coded import FLOAT_TYPES
 from converters.checkpoint.outline import is_outline, outlined_source
+from converters.checkpoint.purpose import PIPELINE_TAGS, check_generative_files, not_generative
 from converters.checkpoint.schemes import UNREAD_METHODS, quant_method
-from converters.checkpoint.shards import WEIGHT_FILES, Folder, stored_tensors
+from converters.checkpoint.shards import Folder, holds_model, stored_tensors
 from converters.checkpoint.source import Source, read_source
 from converters.config import Config, read_config
 from converters.errors import InputError, Noting
@@ -25,6 +27,7 @@ from converters.files import read_small
 from pipelines.inputs.card import read_card
 from pipelines.inputs.device import check_device, chosen_device, has_room
 from pipelines.inputs.hub import fetch_files, fetch_outline
+from pipelines.inputs.readme import read_readme
 from pipelines.recipe.addresses import hub_address, locate
 from pipelines.recipe.naming import own_name
 from pipelines.recipe.sections import SourceSettings
@@ -145,6 +148,8 @@ def open_model(
     adapter = _place(wanted.adapter) if wanted.adapter else None
     if not adapter and _is_adapter(base):
         base, adapter = _base_of(base), base
+    for place in filter(None, (base, adapter)):
+        _check_generative(place)
     telling = wanted.name or own_name((adapter or base).path)
     name = telling or Path((adapter or base).path).name
     if only_planned and not adapter and is_outline(base.folder):
@@ -227,9 +232,18 @@ def _place(address: str, revision: str | None = None) -> Location:
     return Location(address, None, Folder(path))
 
 
+def _check_generative(place: Location) -> None:
+    check_generative_files(place.folder.path, place.path)
+    # Qwen3-Reranker is saved just as a chat model is, and only its card says otherwise.
+    for tag in read_readme(place.folder.path)[0].get("pipeline_tag", []):
+        if tag in PIPELINE_TAGS:
+            sign = f"its README.md says pipeline_tag: {tag}; remove that if it is wrong"
+            raise not_generative(place.path, PIPELINE_TAGS[tag], sign)
+
+
 def _is_adapter(place: Location) -> bool:
     names = place.folder.names()
-    whole = not names.isdisjoint(WEIGHT_FILES)
+    whole = holds_model(names)
     if whole and ADAPTER_CONFIG in names and not names.isdisjoint(ADAPTER_WEIGHTS):
         raise InputError(
             f"{place.path} holds both a model and an adapter, which may be merged into it already. "

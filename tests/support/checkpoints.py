@@ -184,7 +184,7 @@ def save_weights(folder, oracle, pickled):
     for file in set(shards.values()):
         part = {name: state[name] for name in state if shards[name] == file}
         (torch.save if pickled else save_file)(part, folder / file)
-    write(folder / f"{stem}.{suffix}.index.json", {"weight_map": shards})
+    write(folder / f"{stem}.{suffix}.index.json", {"metadata": {}, "weight_map": shards})
 
 
 def resave(folder, change):

@@ -54,4 +54,6 @@ def hub_settings(text: str) -> tuple[str | None, dict[str, Any]]:
 def modelfile_warnings(tokenizer: Tokenizer) -> list[str]:
     if tokenizer.template and not parts_of(tokenizer):
         return [f"Ollama will refuse to chat. {NO_FORM}."]
+    if "tool_use" in tokenizer.named_templates:
+        return ["A Modelfile has one template, so Ollama gets the default one and not tool_use."]
     return []

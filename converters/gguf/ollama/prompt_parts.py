@@ -13,7 +13,8 @@ from itertools import cycle, pairwise, product
 from typing import Any
 
 from converters.errors import InputError
-from converters.tokenizer.tokenizer import FIXED_DAY, GREETING, Tokenizer
+from converters.limits import LimitError
+from converters.tokenizer.tokenizer import FIXED_DAY, GREETING, Tokenizer, Tools
 from converters.tokenizer.turns import SYSTEM_BREAK
 
 # Text with slots, by what came before and what comes now: a kind of message, a start or the end.
@@ -229,7 +230,7 @@ def _walk(
     start: str,
     kinds: list[str],
     call: str = "",
-    tools: object = None,
+    tools: Tools = None,
     slots: Mapping[str, str] | None = None,
 ) -> list[tuple[tuple[str, str], str | None]]:
     """A conversation's steps, unless the template refuses it. They end with None at a message
@@ -303,17 +304,22 @@ def _slotted(text: str) -> str:
 
 
 class _Today(date):
-    def strftime(self, form: str) -> str:
-        """Ollama knows the day, but not its name or the time."""
-        text = re.sub(_DATE_FORMATS, lambda found: slot("date", found[0]), form)
-        return _MARK if "%" in SLOT.sub("", text) else text
+    """It prints the format that it is asked for, between two more such characters as a slot's."""
+
+    strftime = "\ufdd2{}\ufdd3".format  # type: ignore[assignment]
 
 
-def _render(tokenizer: Tokenizer, messages: list[Any], tools: object = None) -> str | None:
-    if tools:
-        template = f"{{% set tools = {json.dumps(tools)} %}}\n{tokenizer.template}"
-        tokenizer = replace(tokenizer, template=template)
+def _date_slots(asked: re.Match[str]) -> str:
+    """Ollama knows the day, but not its name or the time."""
+    text = re.sub(_DATE_FORMATS, lambda found: slot("date", found[0]), asked[1])
+    return _MARK if "%" in SLOT.sub("", text) else text
+
+
+def _render(tokenizer: Tokenizer, messages: list[Any], tools: Tools = None) -> str | None:
     try:
-        return tokenizer.chat(messages, today=_Today.fromordinal(1))
+        shown = tokenizer.chat(messages, today=_Today.fromordinal(1), tools=tools)
+    except LimitError:
+        raise
     except InputError:
         return None
+    return re.sub("\ufdd2([^\ufdd2\ufdd3]*)\ufdd3", _date_slots, shown)

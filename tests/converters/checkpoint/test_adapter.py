@@ -134,7 +134,7 @@ def with_config(**changes):
 
 Q = "base_model.model.model.layers.1.self_attn.q_proj"
 FAULTS = {
-    "such as v_head.weight": with_tensors(lambda ts: ts | {"v_head.weight": torch.ones(1, 64)}),
+    "such as probe.weight": with_tensors(lambda ts: ts | {"probe.weight": torch.ones(1, 64)}),
     f"such as {Q}.lora_A": with_tensors(
         lambda ts: {n: ts[n] for n in ts if f"{Q}.lora_B" not in n}
     ),

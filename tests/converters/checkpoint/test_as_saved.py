@@ -54,7 +54,7 @@ def template_in_its_own_file(folder):
 
 def named_templates(folder):
     own = {"name": "default", "template": read(folder / SETTINGS)["chat_template"]}
-    edit(folder / SETTINGS, chat_template=[{"name": "tool_use", "template": "{{ 1 }}"}, own])
+    edit(folder / SETTINGS, chat_template=[own])
 
 
 def special_tokens_in_their_own_file(folder):

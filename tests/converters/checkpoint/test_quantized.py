@@ -97,7 +97,20 @@ def nvfp4():
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 16}
 UNEVEN = INT4 | {"symmetric": False, "actorder": "group"}
 BY_ROW = {"type": "float", "strategy": "channel"}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 8, "data_type": "fp", "fmt": "e4m3"}
+
+
+def fp8_with_a_vector_of_scales():
+    stored, matrix = fp8((1, 64))
+    return stored | {"weight_scale": stored["weight_scale"].flatten()}, matrix
+
+
 KINDS = {
+    "AutoRound's blocks": (
+        AUTO_ROUND | {"group_size": [48, 48]},
+        lambda: fp8((48, 48), "weight_scale_inv"),
+    ),
+    "AutoRound's rows": (AUTO_ROUND | {"group_size": -1}, fp8_with_a_vector_of_scales),
     "blocks": (FP8, lambda: fp8((48, 48), "weight_scale_inv")),
     "one scale": ({"quant_method": "fp8"}, lambda: fp8(SHAPE, "weight_scale_inv")),
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, lambda: fp8((1, 64))),
@@ -146,6 +159,8 @@ def test_a_matrix_is_decoded_and_its_header_is_enough_to_plan(folder, kind):
     for each in (source, read_source(outline(folder), None, "tiny", None)):
         assert each.derived_matrices() == {"0.up": SHAPE}
         assert each.warnings == (ALREADY_QUANTIZED,)
+        names = {"uneven": "int4", "mixed": "int8", "nvfp4": "NVFP4"}
+        assert each.quantization == (kind if kind[:3] == "int" else names.get(kind, "FP8"))
 
 
 def test_fused_rows_are_decoded_before_an_adapter_is_merged(tmp_path):

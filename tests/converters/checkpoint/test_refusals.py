@@ -62,7 +62,6 @@ def test_bad_configs(folder, tmp_path, config, message):
         (SHARD, "<!doctype html><title>Sign in</title>", f"{SHARD} is cut short, or is not"),
         pytest.param("config.json", '{"a":' * 99 + "1" + "}" * 99, "64 levels", id="deep"),
         pytest.param("config.json", "[" * 10**5, "64 levels", id="deeper"),
-        (INDEX, None, "has no weights"),
         (INDEX, '{"weight_map": {"a": "../x"}}', "beside their index"),
         ("chat_template.jinja", "{{ ''.__class__.__mro__ }}", "The chat template fails"),
     ],
@@ -72,6 +71,12 @@ def test_bad_files(folder, tmp_path, file, content, message):
     if content:
         (folder / file).write_text(content)
     assert message in refusal(folder, tmp_path)
+
+
+def test_a_folder_with_no_weights(folder, tmp_path):
+    for path in folder.glob("model*"):
+        path.unlink()
+    assert "has no weights" in refusal(folder, tmp_path)
 
 
 @pytest.mark.parametrize("file", ["config.json", INDEX, "tokenizer.json", SHARD])
@@ -107,7 +112,7 @@ def test_an_index_that_disagrees_with_its_shards(folder, tmp_path, name, message
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"score.weight": torch.ones(2, 64)}, "no place for, such as score.weight"),
+        ({"probe.weight": torch.ones(2, 64)}, "no place for, such as probe.weight"),
         ({f"module.{UP}": torch.ones(128, 64)}, f"no place for, such as module.{UP}"),
         ({UP: torch.ones(64, 128)}, f"{UP} has shape [64, 128]"),
         ({UP: torch.ones(4096, 1).byte()}, f"{UP} is uint8, so the weights are already quantized"),
