@@ -33,7 +33,15 @@ from converters.config import read_config
 from converters.errors import InputError
 from converters.tokenizer.settings import settings_files
 from converters.tokenizer.vocabulary import vocabulary_files
-from pipelines.inputs.hub_client import HTTPError, TransportError
+from pipelines.inputs.hub_client import (
+    HTTPError,
+    TransportError,
+    asked_to_retry,
+    honouring_retry_after,
+    hub_reason,
+    response_of,
+    retried,
+)
 from pipelines.recipe.addresses import hub_uri
 
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -44,10 +52,12 @@ UNREACHABLE = (TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNot
 def _explained(repo: str) -> Iterator[None]:
     """The library's own messages may quote headers and signed addresses, so none is passed on."""
     try:
-        yield
-    except errors.GatedRepoError:
+        with honouring_retry_after():
+            yield
+    except errors.GatedRepoError as error:
         raise InputError(
-            f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then {LOG_IN}."
+            f"{repo} is gated.{hub_reason(error)} Accept its licence at "
+            f"https://huggingface.co/{repo}, then {LOG_IN}."
         ) from None
     except errors.RevisionNotFoundError:
         raise InputError(f"{repo} has no such revision. Name a branch, tag or commit.") from None
@@ -59,31 +69,27 @@ def _explained(repo: str) -> Iterator[None]:
             f"Check the spelling; if it is private, {LOG_IN}."
         ) from None
     except (errors.HfHubHTTPError, *UNREACHABLE) as error:
-        # A refused download arrives wrapped in the error for an unreachable one.
-        causes = (error, error.__cause__)
-        answers = (cause.response for cause in causes if isinstance(cause, errors.HfHubHTTPError))
-        status = next((answer.status_code for answer in answers), None)
+        response = response_of(error)
+        status = None if response is None else response.status_code
         cause = f"answered {status} for" if status else "cannot be reached to fetch"
         access = f"If it is gated, accept its licence and {LOG_IN}. " * (status in (401, 403))
         raise InputError(
-            f"The Hub {cause} {repo}. {access}Check the connection, set HF_ENDPOINT to a mirror, "
-            "or use a local copy."
+            f"The Hub {cause} {repo}.{hub_reason(error)} {access}Check the connection, set "
+            "HF_ENDPOINT to a mirror, or use a local copy."
         ) from None
 
 
 def _snapshot(repo: str, revision: str | None, offline: bool = False) -> Path:
     """The commit's folder, which the cache remembers. No file is fetched, or has to be there."""
-    return Path(
-        snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=offline)
-    )
+    resolve = partial(snapshot_download, repo, revision=revision, allow_patterns=[])
+    return Path(retried(partial(resolve, local_files_only=offline), asked_to_retry))
 
 
 def _listing(repo: str, revision: str | None) -> set[str] | Path:
     """The files' names; or, with the Hub out of reach, an earlier download."""
     try:
-        info = HfApi().model_info(
-            repo, revision=revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT
-        )
+        ask = partial(HfApi().model_info, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
+        info = retried(partial(ask, repo, revision=revision), asked_to_retry)
     except (*UNREACHABLE, errors.HfHubHTTPError) as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
         if status == 429 or status >= 500:
@@ -153,7 +159,8 @@ def _header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None
     if not name.endswith(".safetensors"):
         return None
     try:
-        listed = HfApi().parse_safetensors_file_metadata(repo, name, revision=commit).tensors
+        parse = partial(HfApi().parse_safetensors_file_metadata, repo, name, revision=commit)
+        listed = retried(parse, asked_to_retry).tensors
         return {
             key: torch.empty(
                 about.shape, dtype=STORED_TYPES.get(about.dtype, torch.uint8), device="meta"
