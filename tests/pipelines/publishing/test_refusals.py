@@ -5,6 +5,8 @@ from email.utils import formatdate
 
 import pytest
 
+from converters.errors import InputError
+from pipelines.inputs.hub import fetch_files, fetch_outline, list_files
 from tests.pipelines.publishing.test_publish import STEPS, WRITES, publish
 from tests.support.engines import build
 from tests.support.writable_hub import SIGNATURE, Refusal, Repo
@@ -67,3 +69,27 @@ def test_a_repository_that_turns_out_public_gets_no_commit(built, hub, step):
     assert "is public already" in publish(built, "--repo", "me/x", "--private", status=2)
     assert "commit" not in hub.requests
     assert step == "put" or not hub.received
+
+
+@pytest.fixture
+def model(hub, tiny):
+    files = {path.name: path.read_bytes() for path in tiny.iterdir()}
+    hub.repos["me/model"] = Repo(commits=[files])
+    return files
+
+
+def test_each_request_of_a_download_waits_as_asked(hub, model):
+    hub.faults = {route: [BUSY, None] * 100 for route in ("info", "tree", "resolve")}
+    outline = fetch_outline("me/model", None)
+    fetch_files("me/model", outline.path.name, outline.headers)
+    assert list_files("me/model", None)[1] == model.keys()
+    assert outline.headers
+    assert all((outline.path / name).read_bytes() == model[name] for name in outline.headers)
+    refused = sum(100 - faults.count(BUSY) for faults in hub.faults.values())
+    assert long_waits(hub) == [42] * refused
+
+
+def test_a_refused_download_shows_the_hubs_reason(hub, model):
+    hub.faults["info"] = [Refusal(403, {"error": "This token may not read public repositories"})]
+    with pytest.raises(InputError, match="It says: This token may not read public repositories"):
+        fetch_outline("me/model", None)
