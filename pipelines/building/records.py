@@ -56,7 +56,7 @@ def made(plan: Plan, job: Job, staged: Path) -> Record:
     chosen = ChosenGrids(**stored)
     staged.mkdir()
     content = write_target(plan, job, chosen.grids, staged)
-    artifact = artifact_of(target, staged)
+    artifact = artifact_of(target, staged, job.file.retyped)
     written = artifact.weight_bytes()
     if target.size and written > size_bytes(target.size, model.source.decoder.parameters):
         raise RuntimeError(
@@ -90,7 +90,7 @@ def validated(plan: Plan, job: Job, folder: Path, files: Hashes, reference: Refe
     wanted = wanted.model_copy(
         update={"max_kld": kld_limit(target, wanted), "baseline_tolerance": None}
     )
-    artifact, prompts = artifact_of(target, folder), prompts_for(reference)
+    artifact, prompts = artifact_of(target, folder, job.file.retyped), prompts_for(reference)
     library, settings = job.converter.engine_inputs()
     # Speed and the engine's kernels belong to the machine, and a cache may serve several.
     machine = (platform.node(), torch.get_num_threads(), library and file_hash(library), settings)

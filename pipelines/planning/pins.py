@@ -39,7 +39,8 @@ def with_pins(
             types[name] = converter.type_name(grid)
             grids.pop(name, None)
             grids |= {name: grid} if grid else {}
-    return replace(file, grids=grids, types=types, size_range=(size, size))
+    retyped = converter.label(source, target, grids) != target.type
+    return replace(file, grids=grids, types=types, size_range=(size, size), retyped=retyped)
 
 
 def _matching(decoder: Decoder, choices: Choices, pattern: str) -> list[tuple[str, ...]]:

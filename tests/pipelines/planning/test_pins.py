@@ -1,8 +1,10 @@
 """A target's `tensors`."""
 
+import gguf
 import pytest
 
 import pipelines
+from converters.gguf.reader import read_gguf
 from pipelines import InputError
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import LITTLE_TEXT, build, failed_checks
@@ -56,3 +58,30 @@ def test_matrices_that_a_file_stacks_are_pinned_together(tmp_path):
 def test_refused_pins(tiny, tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
         build(tiny, tmp_path, {"t": {"format": "gguf", "type": "Q4_0"} | keys})
+
+
+@pytest.mark.parametrize(
+    ("pins", "file", "preset", "published"),
+    [
+        ({"*": "Q4_0"}, "model-mixed.gguf", "Q4_0", "m-t-Q4_0.gguf"),
+        (
+            {"head": "F16", "embedding": "F16", "0.v": "F16"},
+            "model-Q8_0.gguf",
+            "Q8_0",
+            "m-Q8_0.gguf",
+        ),
+    ],
+)
+def test_a_file_is_named_by_what_the_pins_leave_in_it(
+    tiny, tmp_path, hub, pins, file, preset, published
+):
+    target = {"format": "gguf", "type": "Q8_0", "method": "rtn", "tensors": pins}
+    recipe = {"source": {"path": str(tiny), "name": "m"}, "targets": {"t": target}}
+    record = pipelines.build(recipe | {"validation": LITTLE_TEXT}, tmp_path / "out")["targets"]["t"]
+    assert (record["path"], record["preset"]) == (f"t/{file}", preset)
+    keys, _ = read_gguf(tmp_path / "out" / record["path"])
+    assert keys["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{preset}"]
+    assert published in pipelines.publish(tmp_path / "out", "me/x")["me/x"]
+    card = hub.repos["me/x"].files["README.md"].decode()
+    assert f"llama-cli -hf me/x:{preset}\n" in card
+    assert f"{list(record['tensors'].values()).count(preset)} × {preset}" in card
