@@ -11,7 +11,7 @@ from pipelines.store.hashes import file_hash
 from pipelines.store.manifest import MANIFEST, Manifest, Record, read_manifest
 
 # They go into the card's commands.
-PLAIN_PATH = r"(\w[\w .+-]*/)?\w[\w .+-]*"
+PLAIN_PATH = r"(\w[\w .+-]*/)*\w[\w .+-]*"
 
 
 def read_build(folder: Path) -> Manifest:

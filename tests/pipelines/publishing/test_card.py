@@ -218,6 +218,7 @@ def test_scores_that_an_earlier_version_called_too_good_are_not_published(out, b
     def flatter(manifest):
         manifest["source"]["warnings"] = ["It overlaps, so the scores are too good. Validate on"]
         manifest["targets"]["a"]["calibration"] = manifest["targets"]["a"]["validation"]
+        del manifest["targets"]["a"]["content_sha256"]  # which that version did not write
 
     change(out, flatter)
     assert "scores are too good" in publish(out, "--repo", "me/x", "--dry-run", status=2)

@@ -361,6 +361,17 @@ def test_targets_are_added_to_a_repository_one_by_one(built, hub, tmp_path, caps
     assert set(repo.files) == ALWAYS | {"Tiny-1.0-F16.gguf", "Modelfile", "template", "params"}
 
 
+def test_a_target_with_a_folder_of_its_own_files_stays(build, hub):
+    file = "additional_chat_templates/tool_use.jinja"
+    (build / "ort" / file).parent.mkdir()
+    (build / "ort" / file).write_bytes(b"{{ tools }}")
+    hashes = {file: hashlib.sha256(b"{{ tools }}").hexdigest()}
+    change(build, lambda m: m["targets"]["ort"]["files"].update(hashes))
+    for name in ("ort", "q8"):
+        publish(build, "--repo", "me/all", "--only", name)
+    assert f"ort/{file}" in hub.repos["me/all"].files
+
+
 def test_a_target_that_was_scored_on_other_text_is_not_added(built, hub, tmp_path):
     publish(built, "--repo", "me/all", "--only", "q8")
     other = another_build(built, tmp_path, "half", samples=2)
