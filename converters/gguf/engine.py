@@ -25,7 +25,7 @@ from converters.running.engine import (
     chosen_device,
     tokens_per_second,
 )
-from converters.running.stack import with_large_stack
+from converters.running.stack import with_stack_for
 from converters.tokenizer.template import Messages
 
 # GGUF has no key for a prefix of several tokens.
@@ -218,12 +218,12 @@ def _tokenize(
     llama: llama_cpp.Llama, text: str, add_bos: bool = False, special: bool = False
 ) -> list[int]:
     runs = (len(run) for pattern in (r"\s+", "[^ ]+") for run in re.findall(pattern, text))
-    if max(runs, default=0) > LONGEST_RUN:
+    if (longest := max(runs, default=0)) > LONGEST_RUN:
         raise InputError(
             f"The text has a word or a run of whitespace of over {LONGEST_RUN:,} characters, "
             "which llama.cpp cannot tokenize. Shorten it."
         )
-    return with_large_stack(lambda: llama.tokenize(text.encode(), add_bos, special))
+    return with_stack_for(longest, lambda: llama.tokenize(text.encode(), add_bos, special))
 
 
 def _cache_bytes_per_token(keys: Mapping[str, str]) -> int:

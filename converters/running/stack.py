@@ -6,14 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Result = TypeVar("Result")
-# Windows allows a thread less than 256 MiB. Only the pages that are touched take memory.
-STACK_BYTES = 255 << 20
+# llama.cpp's tokenizer and llguidance's compiler take at most half as much on x86-64.
+STACK_PER_CHARACTER = 1 << 10
+USUAL_MIB, MOST_MIB = 8, 255  # Windows allows a thread less than 256 MiB
 
 
-def with_large_stack(function: Callable[[], Result]) -> Result:
-    """Call `function` in a thread of its own, since a stack overflow would end the process."""
+def with_stack_for(characters: int, function: Callable[[], Result]) -> Result:
+    """Call `function` in a thread whose stack is large enough to recurse over so many characters,
+    since an overflow would end the process."""
+    mebibytes = min(USUAL_MIB + (STACK_PER_CHARACTER * characters >> 20), MOST_MIB)
     with ThreadPoolExecutor(1) as pool:
-        usual = threading.stack_size(STACK_BYTES)
+        usual = threading.stack_size(mebibytes << 20)
         try:
             result = pool.submit(function)
         finally:

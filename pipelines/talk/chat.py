@@ -13,7 +13,15 @@ from converters.running.codec import text_ids
 from converters.tokenizer.template import Messages
 from pipelines.progress import say
 from pipelines.talk.prompts import chat_ids, chat_stop_words
-from pipelines.talk.replies import REPLY_SHARE, Ask, Reply, Speaker, generate
+from pipelines.talk.replies import (
+    REPLY_SHARE,
+    Ask,
+    Reply,
+    Speaker,
+    generate,
+    make_room,
+    no_memory_for,
+)
 
 EXIT, CLEAR = "/exit", "/clear"
 # A terminal would obey these.
@@ -50,6 +58,7 @@ def run_chat(
             continue
         if dropped := (len(asked) - len(turns)) // 2:
             which = "turn is" if dropped == 1 else f"{dropped} turns are"
+            context = speaker.engine.context
             say(f"[The context of {context} tokens is full: the oldest {which} dropped.]")
         reply = _answer(speaker, replace(options, prompt=ids), typed, timing)
         turns.append({"role": "assistant", "content": reply.text})
@@ -58,6 +67,7 @@ def run_chat(
 def _continue_text(speaker: Speaker, options: Ask, prompt: str, timing: bool) -> None:
     (text,) = _given(prompt)
     ids = text_ids(speaker.codec, _text(text))
+    make_room(speaker, len(ids))
     _check_room(speaker, ids)
     say("[The model has no chat template, so it continues the text.]")
     _answer(speaker, replace(options, prompt=ids, trim=False), typed=False, timing=timing)
@@ -81,20 +91,24 @@ def _fitted(
     speaker: Speaker, opening: Messages, turns: Messages, room: int
 ) -> tuple[Messages, list[int]]:
     """The latest turns that leave `room`, or else the last question alone, and their ids."""
-    ids = chat_ids(speaker.codec, opening + turns)
-    while len(turns) > 1 and len(ids) + max(room, 1) > speaker.engine.context:
-        turns = turns[2:]
+    while True:
         ids = chat_ids(speaker.codec, opening + turns)
+        make_room(speaker, len(ids))
+        if len(turns) == 1 or len(ids) + max(room, 1) <= speaker.engine.context:
+            break
+        turns = turns[2:]
     _check_room(speaker, ids)
     return turns, ids
 
 
 def _check_room(speaker: Speaker, ids: list[int]) -> None:
-    if len(ids) >= speaker.engine.context:
+    if len(ids) >= (longest := speaker.context_sizes[-1]):
         raise InputError(
-            f"The prompt has {len(ids)} tokens, and the context room for {speaker.engine.context}. "
+            f"The prompt has {len(ids)} tokens, and the context room for {longest}. "
             "Shorten it, or raise --max-length."
         )
+    if len(ids) >= speaker.engine.context:
+        raise InputError(no_memory_for(len(ids)))
 
 
 def _given(prompt: str | None) -> Iterator[str]:

@@ -7,9 +7,10 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.errors import InputError
+from converters.running.stack import with_stack_for
 from pipelines.talk.dialects import calls_start
-from pipelines.talk.parts import THINK, Form, thought_and_answer
+from pipelines.talk.parts import Form, thought_and_answer
+from pipelines.talk.schemas import unenforceable
 
 SPECIAL = b"\xff"  # llguidance's mark of a token that no text matches
 
@@ -37,64 +38,88 @@ class Vocabulary:
         tokens += [*(bytes([byte]) for byte in range(256)), SPECIAL + b"<end>"]
         self.ids_of = _Tokens(tokens, len(pieces), len(tokens) - 1)
         self.tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.ids_of))
-        self.think = [index for index, piece in enumerate(pieces) if piece == THINK.encode()]
 
     def matcher(self, grammar: str) -> llguidance.LLMatcher:
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_logit_bias()
+        def compiled() -> llguidance.LLMatcher:
+            limits = llguidance.LLParserLimits(verbose_errors=False)
+            matcher = llguidance.LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
+            matcher.compute_logit_bias()
+            return matcher
+
+        # llguidance recurses for each reference and property, up to its limit on a schema's size.
+        matcher = with_stack_for(len(grammar), compiled)
         if matcher.is_error():
-            raise InputError(f"The schema cannot be enforced: {matcher.get_error():.300}")
+            raise unenforceable(matcher.get_error())
         return matcher
+
+    def matches(self, grammar: str, text: str) -> bool:
+        matcher = self.matcher(grammar)
+        return matcher.consume_tokens(self.ids_of(text.encode())) and matcher.is_accepting()
 
 
 class Guide:
-    """For one reply. Unless the grammar is `forced`, it takes over where the calls start."""
+    """For one reply. Unless the grammars are `forced`, they take over where the calls start.
+
+    The reply may follow any of them. They cannot be one grammar, whose lexer would take the start
+    of a JSON answer for that of a call and never go back.
+    """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
-        fresh: llguidance.LLMatcher,
+        fresh: Sequence[llguidance.LLMatcher],
         form: Form,
         forced: bool,
-        may_think: bool,
+        openers: list[int],
     ) -> None:
+        """`openers` are the ids with which the model may open a thought."""
         self.vocabulary, self.fresh, self.form, self.forced = vocabulary, fresh, form, forced
-        self.openers, self.said = vocabulary.think * may_think, b""
-        self.matcher = fresh.deep_copy() if forced and not form.thinking else None
+        self.openers, self.said = openers, b""
+        self.matchers = self._after("") if forced and not form.thinking else []
 
     def allowed(self) -> NDArray[np.bool_] | None:
         count, stops = len(self.vocabulary.pieces), self.vocabulary.stops
-        if not self.matcher and not self.forced:
+        if not self.matchers and not self.forced:
             return None
-        if not self.matcher:  # a thought must be followed by the answer
+        if not self.matchers:  # a thought must be followed by the answer
             mask = np.ones(count, np.bool_)
             mask[stops] = False
             return mask
-        mask = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8, count) > 0
-        mask[stops] = self.matcher.is_accepting()
+        mask = np.zeros(count, np.bool_)
+        for matcher in self.matchers:
+            mask |= np.frombuffer(matcher.compute_logit_bias(), np.uint8, count) > 0
+            if matcher.is_error():
+                raise unenforceable(matcher.get_error())
+        mask[stops] = any(matcher.is_accepting() for matcher in self.matchers)
         mask[self.openers] |= not self.said
-        if self.matcher.is_error() or not mask.any():
-            raise InputError(f"The schema cannot be enforced: {self.matcher.get_error():.300}")
+        if not mask.any():
+            raise unenforceable("the model has no token that fits it.")
         return mask
 
     def accept(self, token: int) -> bool:
         """Returns whether the reply is complete."""
         opens = token in self.openers and not self.said
         self.said += self.vocabulary.pieces[token]
-        if self.matcher and not opens:
-            self.matcher.consume_token(token)
+        if self.matchers and not opens:
+            # If all have failed they stay, so that the next step reports why.
+            self.matchers = [m for m in self.matchers if m.consume_token(token)] or self.matchers
         else:
-            self.matcher = self._taking_over()
-        return bool(self.matcher and self.matcher.is_stopped() and not self.matcher.is_error())
+            self.matchers = self._taking_over()
+        done = (matcher.is_stopped() and not matcher.is_error() for matcher in self.matchers)
+        return bool(self.matchers) and all(done)
 
-    def _taking_over(self) -> llguidance.LLMatcher | None:
+    def _taking_over(self) -> list[llguidance.LLMatcher]:
         _, answer = thought_and_answer(self.form, self.said.decode(errors="surrogateescape"))
         if answer is None:
-            return None
-        start = calls_start(self.form.dialect, answer) if self.form.dialect else None
-        if start is None and not self.forced:
-            return None
-        matcher = self.fresh.deep_copy()
-        so_far = answer[0 if self.forced else start :].encode(errors="surrogateescape")
-        return matcher if matcher.consume_tokens(self.vocabulary.ids_of(so_far)) else None
+            return []
+        if self.forced:
+            return self._after(answer)
+        assert self.form.dialect
+        start = calls_start(self.form.dialect, self.form.tools, answer)
+        return [] if start is None else self._after(answer[start:])
+
+    def _after(self, text: str) -> list[llguidance.LLMatcher]:
+        """Return new matchers for the grammars that take this start."""
+        ids = self.vocabulary.ids_of(text.encode(errors="surrogateescape"))
+        copies = (matcher.deep_copy() for matcher in self.fresh)
+        return [matcher for matcher in copies if matcher.consume_tokens(ids)]

@@ -12,6 +12,7 @@ THINK, END_THINK = "<think>", "</think>"
 class Form:
     thinking: bool = False  # the prompt has opened a thought
     dialect: Dialect | None = None  # where tools may be called
+    tools: tuple[str, ...] = ()  # their names
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,15 @@ def parts_of(form: Form, text: str, ended: bool) -> ReplyParts:
         return ReplyParts(before_any(thought, [] if ended else [END_THINK]).rstrip())
     if not (dialect := form.dialect):
         return ReplyParts(thought.rstrip(), answer)
-    if (at := calls_start(dialect, answer)) is not None:
-        return ReplyParts(thought.rstrip(), answer[:at].rstrip(), answer[at:])
-    if not ended and (dialect.anywhere or dialect.trigger.startswith(answer)):
+    calls = ""
+    if (at := calls_start(dialect, form.tools, answer)) is not None:
+        # The whitespace goes with the calls, which are given as text if they cannot be read.
+        at = len(answer[:at].rstrip())
+        answer, calls = answer[:at], answer[at:]
+    elif not ended:
+        answer = answer[: calls_start(dialect, form.tools, answer, possible=True)]
         answer = before_any(answer, [dialect.trigger]).rstrip()
-    return ReplyParts(thought.rstrip(), answer)
+    return ReplyParts(thought.rstrip(), answer.replace(dialect.trigger, ""), calls)
 
 
 def before_any(text: str, words: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from converters.child import summary
@@ -33,6 +34,15 @@ class Speaker:
     engine: Engine
     codec: TextCodec
     known: list[int] = field(default_factory=list)  # the ids in the engine's cache
+
+    def __post_init__(self) -> None:
+        self.context_sizes = sizes = [self.engine.context]
+        while sizes[-1] < self.engine.longest:
+            sizes.append(min(2 * sizes[-1], self.engine.longest))
+
+
+class EngineLostError(RuntimeError):
+    """The engine cannot be used again."""
 
 
 class Guiding(Protocol):
@@ -99,15 +109,38 @@ def load_speaker(path: str, wanted: EngineOptions, timing: bool = False) -> Spea
     return speaker
 
 
-def make_room(speaker: Speaker, prompt_tokens: int) -> None:
-    """Agents' prompts are long, and few others are: the cache grows only when one comes."""
-    engine, context = speaker.engine, speaker.engine.context
-    while context < engine.longest and prompt_tokens > (1 - REPLY_SHARE) * context:
-        context = min(2 * context, engine.longest)
-    if context > engine.context:
-        speaker.known = []
+def make_room(speaker: Speaker, tokens: int) -> bool:
+    """Grow the context until so many tokens leave room for a reply, as far as memory allows.
+
+    Few conversations are long, so the KV cache starts small. Returns whether it was emptied.
+    """
+    engine, before, emptied = speaker.engine, speaker.engine.context, False
+    outgrown = [size for size in speaker.context_sizes if tokens > (1 - REPLY_SHARE) * size]
+    helpful = [s for s in speaker.context_sizes[: len(outgrown) + 1] if s > max(before, tokens)]
+    for size in reversed(helpful):
+        # The system may grant more memory than it has, and then kill the process that uses it.
+        if (size - before) * engine.cache_bytes_per_token <= psutil.virtual_memory().available:
+            speaker.known, emptied = [], True
+            if _reserved(engine, size):
+                say(f"[The context is now {size} tokens.]")
+                return True
+        say(f"[There is no memory for a context of {size} tokens.]")
+    if emptied and not _reserved(engine, before):
+        raise EngineLostError("The engine ran out of memory. Try a lower --max-length.")
+    return emptied
+
+
+def no_memory_for(tokens: int) -> str:
+    return f"There is no memory for a prompt of {tokens} tokens. Shorten it, or free some memory."
+
+
+def _reserved(engine: Engine, context: int) -> bool:
+    try:
         engine.reserve(context)
-        say(f"[The context is now {context} tokens.]")
+    except Exception as error:  # each engine has its own types
+        say(f"[{summary(error)}]")
+        return False
+    return True
 
 
 def generate(
@@ -134,7 +167,6 @@ def reply_steps(speaker: Speaker, ask: Ask, reply: Reply) -> Iterator[str]:
     # Until a step ends well, the cache counts as lost.
     known, unread, speaker.known = unread[: reply.reused_tokens], unread[reply.reused_tokens :], []
     engine.rewind(len(known))
-    most = min(ask.most_tokens or engine.context, engine.context - len(ask.prompt))
     choose, held = sampler(ask.sampling, ask.prompt), ""
     guide, pieces = ask.guide() if ask.guide else None, ask.pieces or codec.pieces
     decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
@@ -146,7 +178,7 @@ def reply_steps(speaker: Speaker, ask: Ask, reply: Reply) -> Iterator[str]:
         if reply.finish != "cancelled":
             return
         speaker.known, certain = [], ""
-        piece = PIECE_TOKENS if engine.continues else engine.context
+        piece, short = PIECE_TOKENS if engine.continues else engine.context, engine.short_context
         if len(known) <= short < len(known) + len(unread):
             engine.rewind(0)
             known, unread, piece = [], known + unread, max(piece, short + 1)
@@ -155,6 +187,8 @@ def reply_steps(speaker: Speaker, ask: Ask, reply: Reply) -> Iterator[str]:
         if unread:
             continue
         logits = logits[: len(pieces)]  # further rows are padding
+        if not np.isfinite(logits.max()):
+            raise RuntimeError("The model's logits are not finite, as when float16 overflows.")
         allowed = guide.allowed() if guide else None
         token = choose(logits if allowed is None else np.where(allowed, logits, -np.inf))
         unread, ends = [token], token in codec.stops
@@ -171,8 +205,17 @@ def reply_steps(speaker: Speaker, ask: Ask, reply: Reply) -> Iterator[str]:
             held, reply.finish = held[: min(stops)], "stop"
         elif ends or (guide and guide.accept(token)):
             reply.finish = "stop"
-        elif reply.tokens == most:
+        elif reply.tokens == ask.most_tokens:
             reply.finish = "length"
+        elif (length := len(known) + 1) in speaker.context_sizes:
+            emptied = length == engine.context and make_room(speaker, length)
+            if length == engine.context:
+                reply.finish = "length"
+            # Reading again changes the rounding, so a seeded reply does it where the context could
+            # have grown, even if an earlier request has grown it.
+            if emptied or (ask.sampling.seed is not None and length < engine.context):
+                engine.rewind(0)
+                known, unread = [], known + unread
         certain = before_any(held, ask.stop_words if reply.finish == "cancelled" else ())
         reply.text, held = reply.text + certain, held[len(certain) :]
 

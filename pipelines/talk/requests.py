@@ -16,7 +16,7 @@ from pydantic_core import from_json
 # These do not change the answer here: OpenAI's, Open WebUI's, Ollama's and llama-server's.
 IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-    *("prompt_cache_retention", "reasoning_effort", "verbosity", "prediction"),
+    *("prompt_cache_retention", "verbosity", "prediction"),
     *("chat_id", "session_id", "id", "keep_alive", "num_ctx", "num_keep", "num_batch"),
     *("num_gpu", "num_thread", "use_mmap", "use_mlock", "cache_prompt"),
 )
@@ -33,6 +33,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 COMPLETION_TOKENS = 16  # OpenAI's default
 MOST_CHOICES, MOST_LOGPROBS, MOST_TOOLS = 16, 20, 128
+MOST_PROPERTIES = 5000  # of one object, as at OpenAI; llguidance's time grows with their square
 
 
 class ApiError(Exception):
@@ -81,7 +82,19 @@ def _sound_schema(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
+def _within_limits(value: Any) -> Any:
+    if isinstance(value, dict):
+        lists = (value.get(key) for key in ("properties", "required"))
+        if any(isinstance(each, dict | list) and len(each) > MOST_PROPERTIES for each in lists):
+            raise ValueError(f"an object may have at most {MOST_PROPERTIES} properties")
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            _within_limits(child)
+    return value
+
+
 Object = dict[str, Any]
+BoundedSchema = Annotated[Object, AfterValidator(_within_limits)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Lenient = BeforeValidator(_without_nulls)
 
@@ -114,9 +127,10 @@ class Message(BaseModel, strict=True):
 class Function(BaseModel, strict=True):
     name: ToolName
     description: str = ""
-    parameters: Annotated[Object, AfterValidator(_sound_schema)] = Field(
+    parameters: Annotated[BoundedSchema, AfterValidator(_sound_schema)] = Field(
         default_factory=lambda: {"type": "object", "properties": {}}
     )
+    enforced: bool = Field(False, alias="strict", exclude=True)  # the model is not shown it
 
 
 class Tool(BaseModel, strict=True):
@@ -125,7 +139,7 @@ class Tool(BaseModel, strict=True):
 
 
 class JsonSchema(BaseModel, strict=True):
-    definition: Object = Field(alias="schema")
+    definition: BoundedSchema = Field(alias="schema")
     enforced: bool = Field(False, alias="strict")
 
 
@@ -162,6 +176,7 @@ class ApiRequest(BaseModel, strict=True, extra="forbid"):
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
     seed: int | None = None
+    reasoning_effort: str = ""
 
 
 class ChatRequest(ApiRequest):

@@ -97,7 +97,7 @@ def _choice(request: ApiRequest, delta: Delta, offset: int) -> Json:
 
 
 def _call(call: Call) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    function = {"name": call.name, "arguments": call.arguments}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 

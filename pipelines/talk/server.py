@@ -27,10 +27,11 @@ from pipelines.progress import say
 from pipelines.talk import responses
 from pipelines.talk.callers import Callers, refusal
 from pipelines.talk.requests import ApiError, ApiRequest, ChatRequest, TextRequest, parsed
-from pipelines.talk.worker import ACCEPTED, ENGINE_DIED, EngineLine, relay
+from pipelines.talk.worker import ACCEPTED, EngineLine, relay
 
 LARGEST_BODY = 2 << 20
 CLIENT_GONE = 499
+ENGINE_LOST = "The engine's process died, and could not be started again."
 
 
 @dataclass
@@ -73,7 +74,7 @@ def run_server(service: Service, listener: socket.socket) -> None:
     threading.Thread(target=end_with_the_engine, daemon=True).start()
     server.run([listener])
     if service.engine_died.is_set():
-        raise RuntimeError(ENGINE_DIED)
+        raise RuntimeError(ENGINE_LOST)
 
 
 def application(service: Service) -> fastapi.FastAPI:
@@ -210,7 +211,7 @@ async def _attend(
         try:
             relay(service.engine, request, report, over.is_set)
         except (ChildError, ValueError):  # the latter from a pipe that is closed
-            report(ApiError(500, ENGINE_DIED))
+            report(ApiError(500, ENGINE_LOST))
             service.engine_died.set()
 
     # With the body read, the only message left to receive is that of a disconnection.

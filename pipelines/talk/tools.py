@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from converters.errors import InputError
-from pipelines.talk.dialects import DIALECTS, HERMES, Call, Dialect, spelled
+from pipelines.talk.dialects import DIALECTS, HERMES, Call, Dialect, spelled, without_whitespace
 
 Turn = dict[str, Any]
 Tool = dict[str, Any]  # as the API spells it
@@ -46,7 +46,7 @@ def tool_style(render: Callable[[list[Turn], list[Tool]], str]) -> ToolStyle:
     ]
     with suppress(InputError):
         text = render(turns, [{"type": "function", "function": tool}])
-        dialect = next((each for each in DIALECTS if each.sign in text), None)
+        dialect = next((each for each in DIALECTS if each.sign in without_whitespace(text)), None)
         if dialect and "MARK-TOOL" in text:
             return ToolStyle(dialect, True, "MARK-CALL" in text, "MARK-RESULT" in text)
     return ToolStyle()
@@ -84,7 +84,9 @@ def _turn(style: ToolStyle, message: Turn, names: dict[str, str]) -> Turn:
         return plain
     if style.prints_calls:
         return plain | {"tool_calls": [call | {"id": _short(call["id"])} for call in calls]}
-    written = spelled(style.dialect, [Call(**call["function"]) for call in calls])
+    functions = (call["function"] for call in calls)
+    made = [Call(f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions]
+    written = spelled(style.dialect, made)
     return plain | {"content": f"{message['content']}\n{written}".strip()}
 
 

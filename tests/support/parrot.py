@@ -12,7 +12,7 @@ START, END = 256, 257
 
 
 class Parrot:
-    device, continues, longest = "cpu", True, 0
+    device, continues, longest, cache_bytes_per_token = "cpu", True, 0, 0
 
     def __init__(self, context, template, before_step):
         self.context, self.before_step, self.ids, self.steps = context, before_step, [], 0
@@ -32,6 +32,10 @@ class Parrot:
     def rewind(self, length):
         del self.ids[length:]
 
+    def reserve(self, context):
+        self.context = self.short_context = context
+        self.rewind(0)
+
     def read(self, ids):
         self.before_step()
         self.ids, self.steps = self.ids + list(ids), self.steps + 1
@@ -44,20 +48,26 @@ class Parrot:
         return 100 * np.eye(258, dtype=np.float32)[token]
 
 
-def parrot(context=512, template=CHATML, before_step=lambda: None):
+def parrot(context=512, template=CHATML, before_step=lambda: None, longest=0):
     engine = Parrot(context, template, before_step)
+    engine.longest = longest
     return Speaker(engine, engine.codec)
 
 
 class Actor(Parrot):
     """It says its `line`, and where it may not, any token, shorter replies being likelier."""
 
-    MARKS = ("[TOOL_CALLS]", "<|tool_call|>")  # special, as in their families
+    MARKS = (
+        "[TOOL_CALLS]",
+        "<|tool_call|>",
+        "<|python_tag|>",
+        "[ARGS]",
+    )  # special, as in their families
 
     def __init__(self, template, line):
         super().__init__(8192, template, None)
         self.line, self.random, self.prompt = line, np.random.default_rng(0), ""
-        pieces = [*self.codec.pieces, b"<think>", b"\n</parameter>\n", b"", b""]
+        pieces = [*self.codec.pieces, b"<think>", b"\n</parameter>\n", *[b""] * len(self.MARKS)]
         marks = {mark: Special(260 + i, False, False) for i, mark in enumerate(self.MARKS)}
         self.codec = replace(self.codec, pieces=pieces, specials=self.codec.specials | marks)
         self.spellings = [piece.decode("latin-1") for piece in pieces[:260]] + list(self.MARKS)
@@ -73,7 +83,7 @@ class Actor(Parrot):
             self.said, self.prompt = "", "".join(self.spellings[token] for token in self.ids)
         else:
             self.said += self.spellings[ids[0]]
-        logits = self.random.normal(size=262).astype(np.float32)
+        logits = self.random.normal(size=len(self.spellings)).astype(np.float32)
         logits[[*b'"]},', 259]] += 2.5
         logits[258] -= 20  # a thought of its own would never end
         rest = (self.line + "<|im_end|>").removeprefix(self.said)

@@ -1,5 +1,6 @@
 """Our server on a free loopback port, and its engine, in threads of the test's process."""
 
+import json
 import threading
 from contextlib import contextmanager
 
@@ -9,6 +10,8 @@ import uvicorn
 from pipelines.talk.callers import allowed_callers
 from pipelines.talk.server import Service, application, reserve
 from pipelines.talk.worker import answer_requests
+
+QUESTION = [{"role": "user", "content": "How warm is Paris?"}]
 
 
 @contextmanager
@@ -42,3 +45,22 @@ def ask_both_ways(client, messages, **options):
     assert (text, counts.usage) == (whole.choices[0].message.content, whole.usage)
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
     return text, whole.choices[0].finish_reason
+
+
+def both_ways(client, messages=QUESTION, **options):
+    """The reasoning, content, calls and finish reason, which streaming must not change."""
+    options = {"model": "any", "messages": messages, "temperature": 0} | options
+    (whole,) = client.chat.completions.create(**options).choices
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**options, stream=True)]
+
+    def gathered(parts):
+        texts = (
+            "".join(getattr(part, key, None) or "" for part in parts)
+            for key in ("reasoning_content", "content")
+        )
+        calls = [call.function for part in parts for call in part.tool_calls or ()]
+        return *texts, [(call.name, json.loads(call.arguments)) for call in calls]
+
+    streamed = (*gathered([chunk.delta for chunk in chunks]), chunks[-1].finish_reason)
+    assert streamed == (*gathered([whole.message]), whole.finish_reason)
+    return streamed

@@ -9,12 +9,11 @@ import pytest
 
 from tests.support.checkpoints import CHATML
 from tests.support.parrot import actor, parrot
-from tests.support.serving import serving
+from tests.support.serving import QUESTION, both_ways, serving
 from tests.support.variants import published_template
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # text completions
 
-QUESTION = [{"role": "user", "content": "How warm is Paris?"}]
 WEATHER = {
     "type": "object",
     "properties": {
@@ -43,31 +42,13 @@ CALLS = {
     "qwen3.5": f"<tool_call>\n<function=weather>\n{TAGS}</function>\n</tool_call>",
     "llama3": f'{{"name": "weather", "parameters": {JSON}}}',
     "variants/mistral-nemo": f"[TOOL_CALLS]{LISTED}",
+    "next/ministral3": f"[TOOL_CALLS]weather[ARGS]{JSON}",
     "granite": f"<|tool_call|>{LISTED}",
     **dict.fromkeys(("gemma2", "phi4", "chatglm3"), HERMES),  # their templates take no tools
 }
 THOUGHT, NO_THOUGHT = (
     {"extra_body": {"chat_template_kwargs": {"enable_thinking": on}}} for on in (True, False)
 )
-
-
-def both_ways(client, messages=QUESTION, **options):
-    """The reasoning, content, calls and finish reason, which streaming must not change."""
-    options = {"model": "any", "messages": messages, "temperature": 0} | options
-    (whole,) = client.chat.completions.create(**options).choices
-    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**options, stream=True)]
-
-    def gathered(parts):
-        texts = (
-            "".join(getattr(part, key, None) or "" for part in parts)
-            for key in ("reasoning_content", "content")
-        )
-        calls = [call.function for part in parts for call in part.tool_calls or ()]
-        return *texts, [(call.name, json.loads(call.arguments)) for call in calls]
-
-    streamed = (*gathered([chunk.delta for chunk in chunks]), chunks[-1].finish_reason)
-    assert streamed == (*gathered([whole.message]), whole.finish_reason)
-    return streamed
 
 
 @pytest.fixture(autouse=True)

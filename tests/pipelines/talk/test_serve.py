@@ -16,7 +16,8 @@ import pytest
 
 from converters.running.engine import EngineOptions
 from pipelines.talk.callers import allowed_callers, refusal
-from pipelines.talk.replies import load_speaker
+from pipelines.talk.replies import Ask, generate, load_speaker
+from pipelines.talk.sampling import SamplerOptions
 from pipelines.talk.server import LARGEST_BODY
 from tests.support.command import quantkiln
 from tests.support.engines import FLOAT_TARGETS, build
@@ -285,7 +286,7 @@ def test_many_clients_each_get_their_own_answer():
 
 
 @pytest.mark.parametrize("kind", FLOAT_TARGETS)
-def test_the_context_grows_for_a_long_prompt_unless_it_was_set(
+def test_the_context_grows_for_a_long_prompt_or_reply_unless_it_was_set(
     tiny, tmp_path, monkeypatch, kind, no_children
 ):
     monkeypatch.setattr("converters.running.engine.USUAL_CONTEXT", 32)
@@ -298,6 +299,13 @@ def test_the_context_grows_for_a_long_prompt_unless_it_was_set(
             assert speaker.engine.context == (length or 32)
             answers.append(ask_both_ways(client, long, max_tokens=8))
     assert answers[0] == answers[1]
+    # And in the middle of a reply, which then goes on as if it had had the room from the start.
+    for length in (None, 256):
+        speaker = load_speaker(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
+        ask = Ask([5, 6, 7], SamplerOptions(logit_bias={2: -100}), most_tokens=40)
+        reply = generate(speaker, ask, len, lambda: False)
+        answers.append((reply.text, reply.tokens))
+    assert (answers[2], reply.tokens) == (answers[3], 40)
     with serving(load_speaker(tmp_path / "t", EngineOptions(32, threads=1))) as (client, _):
         assert post(client, {"messages": long}).json()["error"]["code"] == "context_length_exceeded"
 
@@ -339,13 +347,31 @@ def test_the_command(command, end):
     assert "Traceback" not in log and "k3y" not in log
 
 
-def test_the_server_ends_with_its_engine(command):
+def test_an_engine_that_dies_is_restarted(command, tmp_path):
     server, client = command
-    for child in server.children():
+
+    def kill_engine():
+        (child,) = server.children()
         child.kill()
+        until(lambda: child.status() == psutil.STATUS_ZOMBIE)
+
+    expected = ask_both_ways(client, HELLO, max_tokens=4)
+    kill_engine()  # while it is idle
+    assert ask_both_ways(client, HELLO, max_tokens=4) == expected
+
+    endless = {"n": 16, "logit_bias": {"100": 100}, "stream": True}
+    stream = client.chat.completions.create(model="", messages=HELLO, **endless)
+    kill_engine()
+    with pytest.raises(openai.APIError, match="was restarted"):
+        list(stream)
+    assert ask_both_ways(client, HELLO, max_tokens=4) == expected
+
+    # With no model to load, the server ends, so that whatever watches it notices.
+    next((tmp_path / "a").glob("*.gguf")).rename(tmp_path / "moved")
+    kill_engine()
     with pytest.raises(openai.InternalServerError):
         client.chat.completions.create(model="", messages=HELLO)
-    assert "engine's process died" in server.communicate(timeout=60)[1]
+    assert "could not be started again" in server.communicate(timeout=60)[1]
     assert server.returncode == 1
 
 
