@@ -1,14 +1,16 @@
 """Choosing a grid for each matrix: to fit a size, or to meet a ratio."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cache, partial
 from math import prod
 from operator import getitem
 
 import torch
 from torch import Tensor
 
+from converters.export.modules import fused_with, linear_modules
 from converters.export.plan import Choices
 from converters.sizes import size_bytes
 from pipelines.building.calibration import calibration_of
@@ -33,7 +35,7 @@ from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS, Sensitivity, sensi
 Harm = Callable[[str, Sequence[Grid]], list[float]]
 
 
-def harm_estimate(plan: Plan, job: Job) -> Harm:
+def harm_estimate(plan: Plan, job: Job, smoothed: bool = True) -> Harm:
     method, calibration = job.method, calibration_of(plan, job)
     assert method
     model = plan.model.as_seen_by(method)
@@ -47,6 +49,7 @@ def harm_estimate(plan: Plan, job: Job) -> Harm:
         klds = []
         for use, matrix in uses.items():
             found = Sensitivity(*(measured[f"{use}:{key.name}"] for key in fields(Sensitivity)))
+            found = found if smoothed else found.unsmoothed()
             share = correction(decoder, use)
             klds.append(estimated_klds(model.weight(matrix), grids, found, method, share))
         return [sum(parts) for parts in zip(*klds, strict=True)]
@@ -95,15 +98,32 @@ def best_mixes(choices: Choices, harm: Harm) -> Callable[[int], Mix]:
     return within
 
 
+def mixes_of(plan: Plan, job: Job) -> Callable[[int], Mix]:
+    """Return `best_mixes` for a target. A mix that is too wide to be smoothed is chosen again, by
+    estimates without smoothing."""
+    choices, decoder = job.file.choices, plan.model.source.decoder
+    assert choices
+    mixes = cache(lambda smoothed: best_mixes(choices, harm_estimate(plan, job, smoothed)))
+
+    def within(budget: int) -> Mix:
+        if job.may_smooth and job.smooths(decoder, (mix := mixes(True)(budget)).grids):
+            return mix
+        return mixes(False)(budget)
+
+    return within
+
+
 def least_harmed(model: Model, grids: Mapping[str, Grid], ratio: float, harm: Harm) -> set[str]:
     """The matrices, `ratio` of the weights at most, that lose least on their `grids`."""
-    costs = {}
+    costs: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    fused = fused_with(linear_modules(model.source))  # each such module is stored as one matrix
     with step("Choosing the 4-bit matrices", len(grids)) as tick:
         for name, grid in grids.items():
-            (costs[name],) = harm(name, [grid])
+            costs[fused.get(name, (name,))] += harm(name, [grid])[0]
             tick()
     shapes = model.source.decoder.shapes()
-    return cheapest_share(costs, {name: prod(shapes[name]) for name in grids}, ratio)
+    sizes = {names: sum(prod(shapes[name]) for name in names) for names in costs}
+    return {name for names in cheapest_share(costs, sizes, ratio) for name in names}
 
 
 def _sensitivities(model: Model, windows: Tensor) -> dict[str, Tensor]:
@@ -129,12 +149,17 @@ def chosen_grids(plan: Plan, job: Job) -> Mapping[str, Grid]:
     model, grids = plan.model, job.file.grids
     if not job.mixes:
         return grids if job.method else {}
-    harm = harm_estimate(plan, job)
     if job.file.choices and job.target.size:
         budget = size_bytes(job.target.size, model.source.decoder.parameters)
-        return best_mixes(job.file.choices, harm)(budget).grids
+        return mixes_of(plan, job)(budget).grids
     assert job.file.ratio
     ratio, wider = job.file.ratio
     narrow = {name: grid for name, grid in grids.items() if grid.bits < wider.bits}
-    kept = least_harmed(model, narrow, ratio, harm)
-    return {name: grid if name in kept else wider for name, grid in grids.items()}
+
+    def mixed(smoothed: bool) -> Mapping[str, Grid]:
+        kept = least_harmed(model, narrow, ratio, harm_estimate(plan, job, smoothed))
+        return {name: grid if name in kept else wider for name, grid in grids.items()}
+
+    if job.may_smooth and job.smooths(model.source.decoder, chosen := mixed(True)):
+        return chosen
+    return mixed(False)

@@ -17,6 +17,7 @@ from quantizers.grids.flat import flattened, unflattened
 from quantizers.grids.grid import Grid, Stored, Tensors
 from quantizers.methods import method_named
 from quantizers.methods.method import HEAD_HESSIAN, Calibrated, round_blocks
+from quantizers.methods.smoothing import is_smoothed
 from quantizers.model.description import in_block
 from quantizers.model.forward import first_stream
 
@@ -24,15 +25,21 @@ STATE_SECONDS = 20
 
 
 def rounded_tensors(
-    model: Model, name: str, grids: Mapping[str, Grid], calibration: Callable[[], Tensor] | None
+    model: Model,
+    name: str,
+    grids: Mapping[str, Grid],
+    calibration: Callable[[], Tensor] | None,
+    smoothing: bool | None = None,
 ) -> Tensors:
     """The model's tensors, by the method of that `name`: on their grids, or else float."""
     if not (method := method_named(name)) or not grids:
         return model.weight
     model, decoder, stored = model.as_seen_by(method), model.source.decoder, Part()
-    if calibration and (calibrated := method.calibrated):
+    smoothed = is_smoothed(method, decoder, grids, smoothing)
+    calibrated = method.calibrated if smoothed else method.unsmoothed or method.calibrated
+    if calibration and calibrated:
         windows, own = calibration(), {key: grid for key, grid in grids.items() if in_block(key)}
-        inputs = (model.cache_key, name, own, windows)
+        inputs = (model.cache_key, name, smoothed, own, windows)
         compute = partial(_round_blocks, model, name, calibrated, own, windows)
         for part in resumed(model.cache, "blocks", inputs, len(decoder.blocks) + 1, compute):
             stored |= part

@@ -38,7 +38,8 @@ def tuned_tensors(
     assert text and calibration and job.method
     model, rounded_on = plan.model.as_seen_by(job.method), calibration()
     windows = tuning_windows(plan, rounded_on)
-    inputs = (model.cache_key, job.target.method, grids, rounded_on, windows, text.windows)
+    method = (job.target.method, job.smooths(model.source.decoder, grids))
+    inputs = (model.cache_key, method, grids, rounded_on, windows, text.windows)
     compute = partial(_tune, model, grids, tensors, windows, source_reference(model, text))
     *_, gains = resumed(model.cache, "tuning", inputs, 1 + len(rounds_of(*windows.shape)), compute)
     klds = gains.pop(KLDS).tolist()

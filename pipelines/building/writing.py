@@ -15,7 +15,7 @@ from pipelines.building.tuning import tuned_tensors
 from pipelines.inputs.companions import companion_hashes
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
-from pipelines.progress import step
+from pipelines.progress import say, step
 from pipelines.store.cached_tensors import resumed
 from pipelines.store.scratch import scratch_tensor
 from pipelines.validation.fidelity.read_back import read_back
@@ -38,7 +38,9 @@ def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) 
             lambda entry, done: compute(partial(scratch_tensor, entry), done),
         )
 
-    tensors, account = rounded_tensors(model, target.method, grids, windows), {}
+    smoothed = job.smooths(model.source.decoder, grids)
+    tensors = rounded_tensors(model, target.method, grids, windows, smoothed)
+    account: dict[str, Any] = {"smoothed": smoothed}
     if target.tuned and grids:
         tensors, account["tuning"] = tuned_tensors(plan, job, grids, tensors)
     export = Export(
@@ -57,6 +59,10 @@ def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) 
         resumed=resumed_parts,
     )
     if job.converter.sparse or not job.method:  # it stores more than we round, or rounds by itself
-        return job.converter.write(export) | account
-    with read_back(artifact, export.source, export.tensors) as watched:
-        return job.converter.write(replace(export, tensors=watched)) | account
+        content = job.converter.write(export)
+    else:
+        with read_back(artifact, export.source, export.tensors) as watched:
+            content = job.converter.write(replace(export, tensors=watched))
+    for warning in content.get("warnings", ()):
+        say(f"Warning: {job.name}: {warning}")
+    return account | content

@@ -1,5 +1,6 @@
 """What its format would make of each of a recipe's targets, known before any weight is read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +13,11 @@ from converters.sizes import rounded_up, size_bytes
 from converters.target import Target
 from pipelines.inputs.companions import open_companion
 from pipelines.planning.pins import with_pins
+from quantizers.grids.grid import Grid
 from quantizers.methods import method_named
 from quantizers.methods.method import Calibrated, Method
+from quantizers.methods.smoothing import is_smoothed
+from quantizers.model.description import Decoder
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,14 @@ class Job:
     def mixes(self) -> bool:
         """Whether we choose the matrices' types from the weights."""
         return bool(self.method and (self.file.choices or self.file.ratio))
+
+    @property
+    def may_smooth(self) -> bool:
+        return bool(self.method and self.method.unsmoothed) and self.target.smoothing is not False
+
+    def smooths(self, decoder: Decoder, grids: Mapping[str, Grid]) -> bool:
+        """Return whether our method smooths this target when its matrices have these types."""
+        return bool(self.method and is_smoothed(self.method, decoder, grids, self.target.smoothing))
 
 
 def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job:

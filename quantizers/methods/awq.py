@@ -3,10 +3,12 @@
 Input channel j of a layer is multiplied by (mean |xⱼ|)^α, and whatever makes that channel is
 divided by the same, so the float model is unchanged. α is searched by the error of the layer's
 output; then each group's range is clipped where that lowers its activation-weighted error.
+Without smoothing α is 0, and only the clipping is left.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,19 +39,23 @@ class InputSums:
 
 
 def round_block(
-    spec: BlockSpec, weights: Weights, grids: Mapping[str, Grid], activations: Activations
+    spec: BlockSpec,
+    weights: Weights,
+    grids: Mapping[str, Grid],
+    activations: Activations,
+    alphas: Sequence[float] = ALPHAS,
 ) -> Rounded:
     block, results = load_block(spec, weights, activations.dtype), dict[str, Stored]()
     for sublayer in sublayers(spec):
         if sublayer is EXPERTS:
-            results |= _round_experts(spec, block, weights, grids, activations)
+            results |= _round_experts(spec, block, weights, grids, activations, alphas)
             continue
         reading, writing = _observe(spec, block, sublayer, activations.streams[0])
         parts = (sublayer.norm, *sublayer.readers, sublayer.writer)
         floats = {p: weights(p).float() for p in block if p.removesuffix("_bias") in parts}
         importance = {sublayer.writer: writing.hessian.diagonal()}
         for site, seen in zip(sites(sublayer), (reading, writing), strict=False):
-            scales = search_scales(spec, floats, site, seen, grids)
+            scales = search_scales(spec, floats, site, seen, grids, alphas)
             floats = fold(spec, floats, site, scales)
             energy = seen.hessian.diagonal() / for_users(spec, site, scales) ** 2
             importance |= dict.fromkeys(site.users, energy)
@@ -63,6 +69,7 @@ def _round_experts(
     weights: Weights,
     grids: Mapping[str, Grid],
     activations: Activations,
+    alphas: Sequence[float],
 ) -> dict[str, Stored]:
     """They share the norm's scales. All else goes by each one's own tokens."""
     (stream,), (shared, inner_site) = activations.streams, sites(EXPERTS)
@@ -70,7 +77,8 @@ def _round_experts(
     experts = [as_dense(names, block) for names in spec.feed_forwards]
     stride = max(1, len(experts) * spec.ffn // SEARCH_ROWS)
     sample = {p: torch.cat([own[p][::stride] for own in experts]).float() for p in shared.users}
-    scales = search_scales(spec, sample, shared, _observe(spec, block, EXPERTS, stream)[0], grids)
+    reading = _observe(spec, block, EXPERTS, stream)[0]
+    scales = search_scales(spec, sample, shared, reading, grids, alphas)
 
     results = shared_results(spec, weights, scales)
     for index, (own, seen) in enumerate(zip(experts, each_expert, strict=True)):
@@ -79,7 +87,7 @@ def _round_experts(
         inner = gate(spec, own, x).mul_(parts)
         writing = InputSums(gram(inner), inner.abs().sum(0, dtype=torch.float32))
         floats = {part: own[part] * scales for part in shared.users} | {"down": own["down"].float()}
-        inner_scales = search_scales(spec, floats, inner_site, writing, own_grids)
+        inner_scales = search_scales(spec, floats, inner_site, writing, own_grids, alphas)
         importance = dict.fromkeys(shared.users, (x * parts).square_().sum(0) / scales**2)
         importance["down"] = writing.hessian.diagonal() / inner_scales**2
         floats = fold(spec, floats, inner_site, inner_scales)
@@ -92,7 +100,12 @@ def round_head(decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor) 
 
 
 def search_scales(
-    spec: BlockSpec, block: Block, site: Site, seen: InputSums, grids: Mapping[str, Grid]
+    spec: BlockSpec,
+    block: Block,
+    site: Site,
+    seen: InputSums,
+    grids: Mapping[str, Grid],
+    alphas: Sequence[float] = ALPHAS,
 ) -> Tensor:
     magnitude = seen.magnitude
     if site.maker == "v":
@@ -113,7 +126,7 @@ def search_scales(
         ]
         return sum(float((linear(error, seen.hessian) * error).sum()) for error in errors)
 
-    return scales_for(min(ALPHAS, key=output_error))
+    return scales_for(min(alphas, key=output_error))
 
 
 def _clip(weight: Tensor, grid: Grid, importance: Tensor) -> Quantized:
@@ -143,4 +156,8 @@ def _observe(spec: BlockSpec, block: Block, sublayer: Sublayer, stream: Tensor) 
     return sums
 
 
-AWQ = Method(round_searched, Calibrated(round_block, round_head))
+AWQ = Method(
+    round_searched,
+    Calibrated(round_block, round_head),
+    unsmoothed=Calibrated(partial(round_block, alphas=(0.0,)), round_head),
+)

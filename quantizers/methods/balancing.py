@@ -33,5 +33,22 @@ def balancing_scales(energies: Tensor, sizes: Tensor) -> Tensor:
     return loudness**INPUT_POWER / sizes**COLUMN_POWER
 
 
+def smoothing_scales(energies: Tensor, matrices: Iterable[Tensor], smooth: bool) -> Tensor:
+    """Return the scales of the input that the matrices share, or ones if smoothing is off."""
+    if not smooth:
+        return torch.ones_like(energies)
+    return balancing_scales(energies, column_sizes(matrices))
+
+
+def norm_scales(energies: Tensor, matrices: Iterable[Tensor], smooth: bool) -> Tensor:
+    """Return the scales for a norm's output, with the common factor that changes it least.
+
+    Quantization is blind to that factor, but a LoRA that reads the output at run time is not.
+    """
+    scales = smoothing_scales(energies, matrices, smooth)
+    factor = (energies / scales**2).sum() / (energies / scales).sum()
+    return scales * factor.nan_to_num(1.0)
+
+
 def _relative(values: Tensor) -> Tensor:
     return (values / values.median()).nan_to_num_(1.0, 1.0)

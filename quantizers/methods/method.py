@@ -63,6 +63,7 @@ class Method:
     round_matrix: Callable[[Tensor, Grid, Tensor | None], Quantized]
     calibrated: Calibrated | None = None
     transforms: tuple[Transform, ...] = ()  # it sees the weights after these
+    unsmoothed: Calibrated | None = None  # replaces `calibrated`, if that one smooths
 
 
 @torch.no_grad()

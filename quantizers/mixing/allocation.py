@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from quantizers.methods.method import Method
 from quantizers.methods.rtn import rtn
 from quantizers.mixing.sensitivity import FEEDBACK, INPUT_BLOCKS, NEAREST, Sensitivity
 
+Key = TypeVar("Key")
 SAMPLED_ROWS = 64
 # Sizes are rounded up to whole cells, which wastes about one part in a thousand.
 CELLS = 1 << 17
@@ -65,7 +66,7 @@ def estimated_klds(
     return [kld(grid) for grid in grids]
 
 
-def cheapest_share(costs: Mapping[str, float], sizes: Mapping[str, int], ratio: float) -> set[str]:
+def cheapest_share(costs: Mapping[Key, float], sizes: Mapping[Key, int], ratio: float) -> set[Key]:
     """The matrices with the least cost for each weight, up to `ratio` of all the weights."""
     room = ratio * sum(sizes.values())
     chosen = set()

@@ -59,6 +59,11 @@ class Sensitivity:
     scales: Tensor  # [2, K]: what the columns are multiplied by before rounding
     noise: Tensor  # [2, INPUT_BLOCKS, K]
 
+    def unsmoothed(self) -> "Sensitivity":
+        """Without smoothing, the inputs are those that NEAREST sees."""
+        plain = [NEAREST, NEAREST]
+        return replace(self, scales=self.scales[plain], noise=self.noise[plain])
+
 
 class _Sums:
     """Over the tokens, for the matrices that share one input."""

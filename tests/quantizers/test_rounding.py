@@ -270,7 +270,7 @@ def test_gptq_turns_loud_channels_down_and_leaves_the_float_model_unchanged(mode
     for name in filter(in_block, floats):
         if name.endswith("_norm"):
             factors = smoothed[name] / floats[name]
-            assert factors[7] < 0.6 < factors[torch.arange(64) != 7].min()
+            assert factors[7] < 0.6 * factors[torch.arange(64) != 7].min()
     before, after = (
         final_states(decoder, w.get, windows, lambda: None) for w in (floats, smoothed)
     )
@@ -361,6 +361,7 @@ def test_a_token_that_rounding_made_huge_does_not_unteach_making_the_true_ones(t
     rounded[0, 9, 0] = 100
     activations = Activations([exact, rounded], torch.float32, torch.empty(32 * 64 * spec.ffn))
     with torch.no_grad():
-        round_sublayer(spec, block, FEED_FORWARD, block.get, {"down": GRIDS["Q8_0"]}, activations)
+        grids = {"down": GRIDS["Q8_0"]}
+        round_sublayer(spec, block, FEED_FORWARD, block.get, grids, activations, smooth=True)
     assert exact[:, 0].norm(dim=1).min() > 50 * exact.norm(dim=2).median()
     assert (exact - rounded)[:, 0].norm() < 0.2 * exact[:, 0].norm()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.sums import add_cross, add_gram, mirrored
-from quantizers.methods.balancing import balancing_scales, column_sizes
+from quantizers.methods.balancing import norm_scales, smoothing_scales
 from quantizers.methods.gptq.heads import head_metrics
 from quantizers.methods.gptq.steps import (
     longest_token,
@@ -30,6 +30,7 @@ def round_sublayer(
     weights: Weights,
     grids: Mapping[str, Grid],
     activations: Activations,
+    smooth: bool,
 ) -> dict[str, Stored]:
     """Move both streams past the sublayer. `block` computes on, unbalanced, for both."""
     writer, original = block[sublayer.writer], weights(sublayer.writer)
@@ -38,10 +39,10 @@ def round_sublayer(
     hessian, drift, inner_energies = _observe_readers(spec, block, sublayer, activations, outputs)
     correction = solve(drift, hessian).to(writer.dtype)
     readers = {part: weights(part) for part in sublayer.readers}
-    scales = balancing_scales(hessian.diagonal(), column_sizes(readers.values()))
+    scales = norm_scales(hessian.diagonal(), readers.values(), smooth)
     inner_scales, row_scales = torch.ones_like(inner_energies), {}
     if sublayer.maker:
-        inner_scales = balancing_scales(inner_energies, column_sizes([original]))
+        inner_scales = smoothing_scales(inner_energies, [original], smooth)
         row_scales[sublayer.maker] = inner_scales
     narrow = [part for part in "qk" if part in readers and part in grids and grids[part].bits < 8]
     metrics = head_metrics(spec, block, activations.streams[1]) if narrow else {}

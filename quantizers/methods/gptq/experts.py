@@ -14,7 +14,7 @@ from torch.linalg import vector_norm
 from quantizers.grids.grid import Grid, Stored
 from quantizers.kernels.products import linear
 from quantizers.kernels.sums import add_cross, add_gram, gram, mirrored
-from quantizers.methods.balancing import balancing_scales, column_sizes
+from quantizers.methods.balancing import norm_scales, smoothing_scales
 from quantizers.methods.gptq.steps import (
     RIDGE,
     longest_token,
@@ -42,6 +42,7 @@ def round_experts(
     weights: Weights,
     grids: Mapping[str, Grid],
     activations: Activations,
+    smooth: bool,
 ) -> dict[str, Stored]:
     assert not spec.post_norms and spec.residual_scale == 1
     dtype, device = activations.dtype, block[EXPERTS.norm].device
@@ -57,8 +58,8 @@ def round_experts(
 
     hessian, drift = _observe(spec, block, activations.streams[0], kept)
     correction = solve(drift, hessian).to(dtype)
-    sizes = column_sizes(floats[part] for floats, *_ in experts for part in EXPERTS.readers)
-    scales = balancing_scales(hessian.diagonal(), sizes)
+    projections = (floats[part] for floats, *_ in experts for part in EXPERTS.readers)
+    scales = norm_scales(hessian.diagonal(), projections, smooth)
     del hessian, drift
 
     def weighted(seen: Visitors, matrices: Block, run: slice) -> Tensor:
@@ -70,7 +71,7 @@ def round_experts(
     inner_scales = scales.new_empty(len(experts), spec.ffn)
     for index, (floats, own_grids, seen, inner) in enumerate(experts):
         energies = weighted(seen, floats, slice(spec.hidden)).float().square_().sum(0)
-        inner_scales[index] = balancing_scales(energies, column_sizes([floats["down"]]))
+        inner_scales[index] = smoothing_scales(energies, [floats["down"]], smooth)
         hessian = gram((inputs[seen.tokens].to(device) * seen.weights.to(device)).to(dtype))
         readers = {part: floats[part] for part in EXPERTS.readers}
         rows = {"up": inner_scales[index]}

@@ -1,0 +1,36 @@
+"""The rule for which files are smoothed.
+
+Smoothing lowers the quantization error, but it rescales the inputs of the linear layers. A LoRA
+that was trained on the source and is applied at run time then reads other inputs than it expects.
+That costs the same at every width, while the gain shrinks with the quantization error.
+`benchmarks/adapters.py` measures both.
+"""
+
+from collections.abc import Mapping
+from math import prod
+
+from quantizers.grids.grid import Grid
+from quantizers.methods.method import Method
+from quantizers.model.description import Decoder, in_block
+
+# A file is smoothed if the mean width of its blocks' codes is under this.
+SMOOTHED_BELOW_BITS = 5
+FLOAT_BITS = 16
+
+
+def is_smoothed(
+    method: Method, decoder: Decoder, grids: Mapping[str, Grid], wanted: bool | None
+) -> bool:
+    """`wanted` is the target's `smoothing` key, where None leaves the choice to the rule."""
+    if not (method.unsmoothed and grids):
+        return False
+    return mean_bits(decoder, grids) < SMOOTHED_BELOW_BITS if wanted is None else wanted
+
+
+def mean_bits(decoder: Decoder, grids: Mapping[str, Grid]) -> float:
+    """Return the mean width of a code in the blocks' matrices. Scales are not counted."""
+    counts = {name: prod(shape) for name, shape in decoder.matrices().items() if in_block(name)}
+    bits = sum(
+        n * (grids[name].bits if name in grids else FLOAT_BITS) for name, n in counts.items()
+    )
+    return bits / sum(counts.values())
