@@ -1,14 +1,16 @@
 """PowerInfer's answers to the pipelines."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from converters.checkpoint.source import Source
 from converters.converter import Companion, Converter, Costs, TextLimits
 from converters.errors import InputError
 from converters.export.plan import FilePlan
 from converters.powerinfer import PowerInferTarget
+from converters.powerinfer.chance import chance_warnings
 from converters.powerinfer.contents import read_contents
 from converters.powerinfer.library import (
     SETTING,
@@ -81,6 +83,12 @@ class PowerInferConverter(Converter[PowerInferTarget]):
                 "Unset it; `quantkiln validate` takes it."
             )
         return library, threshold
+
+    def notes(self, record: Mapping[str, Any]) -> list[str]:
+        """A replaced threshold says nothing of the file's own predictors."""
+        if threshold_override() is not None:
+            return []
+        return chance_warnings(record.get("sparsity", ()), "validation")
 
     write = staticmethod(write_sparse)
     contents = staticmethod(read_contents)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from converters.converter import Export, Part
 from converters.powerinfer import PowerInferTarget
+from converters.powerinfer.chance import chance_warnings
 from converters.powerinfer.plan import predictor_grid
 from converters.powerinfer.published import Published, read_published
 from converters.powerinfer.writer import SparseWriter, write_counts
@@ -19,7 +20,8 @@ from quantizers.model.layers import Block
 from quantizers.sparse import predictors
 from quantizers.sparse.feed_forward import PREDICTOR_PARTS, pass_attention, pass_feed_forward
 
-Found = Mapping[str, Tensor]  # a block's predictor, flattened, and its `rank` and `firings`
+Found = Mapping[str, Tensor]  # a block's predictor, flattened, its `rank`, `firings` and SHARES
+SHARES = ("predicted_sparsity", "recall")
 
 
 def possible_ranks(hidden: int, target: PowerInferTarget) -> list[int]:
@@ -45,7 +47,9 @@ def write_sparse(export: Export[PowerInferTarget]) -> dict[str, Any]:
         write_counts(export.folder, [each["firings"] for each in found])
     origin = {"path": given and given.path, "revision": given and given.revision}
     about = origin | {"ranks": ranks, "threshold": threshold}
-    return {"tensors": writer.types, "predictors": about}
+    shares = [{key: float(each[key]) for key in SHARES} for each in found]
+    warnings = chance_warnings(shares, "calibration")
+    return {"tensors": writer.types, "predictors": about, "warnings": warnings}
 
 
 def _blocks(
@@ -72,7 +76,8 @@ def _blocks(
             block |= {p: as_values(t).to(device) for p, t in _predictor(made, target).items()}
             tally = pass_feed_forward(spec, block, stream, _threshold(published))
             if new:
-                yield index, {**made, "firings": tally.firings}
+                shares = {key: torch.tensor(tally.shares()[key]) for key in SHARES}
+                yield index, {**made, **shares, "firings": tally.firings}
             del block, made
             tick()
 

@@ -19,7 +19,7 @@ from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_json
 from pipelines.recipe.reading import load_recipe
-from pipelines.report.scorecard import scorecard
+from pipelines.report.scorecard import all_notes, scorecard
 from pipelines.store.manifest import Manifest
 from pipelines.talk.replies import load_speaker
 from stand_ins.layouts import RELU_70B, write_hollow_weights
@@ -362,3 +362,17 @@ def test_the_70b_is_planned_from_one_file_larger_than_memory(relu, tmp_path, mon
     (folder / "model.safetensors").unlink()
     assert plan["tensor_count"] == 883
     assert max(plan["building_memory_bytes"], plan["engine_memory_bytes"]) < 16e9
+
+
+def test_a_predictor_no_better_than_chance_is_warned_of(relu, tmp_path, capsys):
+    given = Path(save_exact_predictors(relu[0], tmp_path / "given"))
+    state = torch.load(given / "model_1.pt")
+    torch.save(state | {"fc2.weight": state["fc2.weight"].roll(1, 0)}, given / "model_1.pt")
+    targets = {"shuffled": F16 | {"predictors": str(given)}, "trained": F16}
+    manifest = build(relu[0], tmp_path / "out", targets, validate=True, calibration=TEXT)
+    warning = "the predictors of 1 of 2 blocks (1) are no better than chance"
+    assert warning in " ".join(manifest["targets"]["shuffled"]["warnings"])
+    assert "chance" not in " ".join(manifest["targets"]["trained"]["warnings"])
+    assert f"Warning: shuffled: On the calibration text, {warning}" in capsys.readouterr().err
+    notes = [note for note in all_notes(Manifest(**manifest).targets) if "chance" in note]
+    assert len(notes) == 1 and notes[0].startswith(f"shuffled: On the validation text, {warning}")
