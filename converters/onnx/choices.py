@@ -72,7 +72,7 @@ def file_bytes(decoder: Decoder, kind: str, provider: str, grids: Mapping[str, G
 
 def _fixed_bytes(decoder: Decoder, provider: str) -> int:
     block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder, provider)
-    block += 10 * NODE_BYTES * widens_stream(decoder, provider)
+    block += 13 * NODE_BYTES * widens_stream(decoder, provider)
     blocks = sum(block + _feature_bytes(spec) for spec in decoder.blocks)
     ends = (
         (decoder.embedding_scale != 1) + (decoder.logit_divisor != 1) + 3 * bool(decoder.logit_cap)

@@ -14,7 +14,7 @@ from converters.export.plan import FilePlan, type_names
 from converters.export.tokenizer_files import special_ids, write_json, write_tokenizer
 from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.choices import choices, file_bytes
-from converters.onnx.plan import check_provider, integer_plan, model_type, widens_stream
+from converters.onnx.plan import check_provider, integer_plan, model_type
 from converters.onnx.tokenizer import tokenizer_spec
 from converters.readback.contents import Contents
 from converters.target import DEFAULT_GROUP
@@ -22,10 +22,6 @@ from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.description import Decoder
 
 QMOE_GROUP_BYTES = 6  # for each group of weights, beyond what the factor on the size covers
-FLOAT16_PRODUCTS = (
-    "Models with post-norms can overflow float16. The residual stream is kept in float32, but the "
-    "products are not: run quantkiln validate on the GPU itself."
-)
 
 
 class OnnxConverter(Converter[OnnxTarget]):
@@ -50,8 +46,6 @@ class OnnxConverter(Converter[OnnxTarget]):
         plan = with_right_context(plan, decoder, engine, not dml, STALE_CACHE, target.long_context)
         if kind == "fp32" or target.provider != "cpu":
             plan = replace(plan, in_float16=() if kind == "fp32" else tuple(decoder.shapes()))
-        if widens_stream(decoder, target.provider):
-            plan = replace(plan, warnings=(*plan.warnings, FLOAT16_PRODUCTS))
         if not kind:
             return replace(plan, choices=choices(decoder, target))
         size = file_bytes(decoder, kind, target.provider, plan.grids)

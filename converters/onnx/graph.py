@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
+from converters.export.headroom import headroom
 from converters.export.tensors import as_float
 from converters.onnx.builder import Builder
 from converters.onnx.experts import mix_experts
@@ -69,7 +70,6 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
         return graph.op("Cast", x, to=graph.element) if wide else x, stream
 
     def as_update(output: str, spec: BlockSpec, post_norm: str) -> str:
-        output = widened(output)
         if spec.post_norms:
             output = norm(output, widened(vector(post_norm)))
         return _times(graph, output, spec.residual_scale, wide)
@@ -116,20 +116,21 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
             do_rotary=int(rotates),
             rotary_interleaved=int(spec.rope.interleaved and rotates),
         )
-        return linear(mixed, f"{index}.o")[0]
+        return widened(linear(mixed, f"{index}.o")[0])
 
     def feed_forward(x: str, spec: BlockSpec, index: int) -> str:
         if spec.experts:
             router = graph.op("Transpose", vector(f"{index}.router"), perm=[1, 0])
-            return mix_experts(
-                graph, x, graph.op("MatMul", x, router), spec.experts, index, tensors
-            )
+            scores = graph.op("MatMul", x, router)
+            return widened(mix_experts(graph, x, scores, spec.experts, index, tensors))
         (gate,), (up,) = linear(x, f"{index}.gate"), linear(x, f"{index}.up")
         if spec.activation == "silu":
             activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
         else:
             activated = graph.op(ACTIVATIONS[spec.activation], gate)
-        return linear(graph.op("Mul", activated, up), f"{index}.down")[0]
+        factor = headroom(spec) if wide else 1
+        inner = graph.op("Mul", activated, _times(graph, up, 1 / factor))
+        return _times(graph, widened(linear(inner, f"{index}.down")[0]), factor, wide)
 
     head = table = tensors("embedding")
     shared = decoder.tied

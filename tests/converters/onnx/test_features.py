@@ -155,6 +155,9 @@ def test_the_builders_cuda_files_are_read_back_and_are_like_ours(tmp_path, famil
     )
     # Ours widens the embedding before it is scaled, and theirs after.
     start = ours.index("SimplifiedLayerNormalization")
+    for gelu in [index for index, role in enumerate(ours) if role == "FastGelu"][::-1]:
+        # Only ours scales the feed-forward layer down and up again.
+        assert (ours.pop(gelu + 5), ours.pop(gelu + 1)) == ("Mul", "Mul")
     assert (sorted(ours[:start]), ours[start:]) == (sorted(theirs[:start]), theirs[start:])
 
 
