@@ -33,6 +33,8 @@ class OpenVinoTarget(Target):
         searching = self.awq or self.scale_estimation
         if searching and self.method != "nncf":
             raise ValueError("awq and scale_estimation are NNCF's options; set method: nncf")
+        if self.method == "nncf" and self.smoothing not in (None, self.awq):
+            raise ValueError("NNCF smooths only with awq: true; remove smoothing, and set awq")
         if self.type is None and self.method == "nncf":
             raise ValueError("NNCF needs a type; give one, or remove method")
         if self.type != "int4" and (self.ratio < 1 or self.all_layers or searching):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from converters.export.modules import Modules
 from converters.export.plan import Choices, integer_options, vector_elements
 from converters.openvino import OpenVinoTarget
 from converters.openvino.plan import fitted
@@ -14,9 +15,10 @@ MASK_BYTES = 10000
 WINDOW_MASK_BYTES = 22000
 ROPE_BYTES = 6000
 FACTOR_BYTES = 1000  # a product with one number
-BLOCK_BYTES = 31900
+BLOCK_BYTES = 32700
 ROTATION_BYTES = 15600
 PARTIAL_ROTATION_BYTES = 9400
+REORDERING_BYTES = 3000
 SHARING_BYTES = 5300
 CAPPED_ATTENTION_BYTES = 7000
 BIAS_BYTES = 1000
@@ -29,7 +31,8 @@ ZERO_POINT_BYTES = 1400
 USUAL_SHARE = 0.925  # of those bounds
 
 
-def choices(decoder: Decoder, target: OpenVinoTarget) -> Choices:
+def choices(decoder: Decoder, target: OpenVinoTarget, modules: Modules) -> Choices:
+    """The matrices of a fused module are one constant, and so share a type."""
     group, symmetric, device = target.group_size, target.symmetric, target.device
     if device == "npu" and symmetric is None:
         symmetric = True  # Intel's guide asks for that
@@ -42,6 +45,9 @@ def choices(decoder: Decoder, target: OpenVinoTarget) -> Choices:
             if fitting := fitted(narrow, columns, device):
                 grids.append(fitting)
         options[name,] = {g: _data_bytes(rows, columns, g) + _xml_bytes(g) for g in (None, *grids)}
+    for names in (names for names in modules if len(names) > 1):
+        each = [options.pop((name,)) for name in names]
+        options[names] = {grid: sum(sizes[grid] for sizes in each) for grid in each[0]}
     return Choices(options, _graph_bytes(decoder) + 4 * vector_elements(decoder))
 
 
@@ -68,10 +74,11 @@ def _block_bytes(spec: BlockSpec) -> int:
         BLOCK_BYTES
         + ROTATION_BYTES * bool(spec.rope.size)
         + PARTIAL_ROTATION_BYTES * (0 < spec.rope.size < spec.head_size)
+        + REORDERING_BYTES * spec.rope.interleaved
         + (CAPPED_ATTENTION_BYTES if spec.score_cap else sharing)
         + BIAS_BYTES * (3 * spec.qkv_bias + spec.o_bias + 3 * spec.ffn_bias)
         + NORM_BYTES * 2 * (spec.qk_norm + spec.post_norms)
-        + FACTOR_BYTES * 2 * (spec.residual_scale != 1)
+        + FACTOR_BYTES * 2 * ((spec.residual_scale != 1) + spec.post_norms)
         + EXPERTS_BYTES * bool(spec.experts)
     )
 

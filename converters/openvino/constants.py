@@ -10,6 +10,7 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from converters.export.tensors import unpack_bits
+from converters.openvino.weights import FUSED
 from converters.readback.contents import FileTensor, Rows
 
 ARITHMETIC = {"Multiply": np.multiply, "Subtract": np.subtract}
@@ -110,4 +111,8 @@ def matrix_types(path: Path) -> dict[str, str]:
         return f"int{kind.bitwidth}_{'sym' if kind.is_signed() else 'asym'}{group}"
 
     constants = matrix_constants(ov.Core().read_model(path))
-    return {each.get_friendly_name(): type_name(each, grouped) for each, grouped in constants}
+    return {
+        name: type_name(constant, grouped)
+        for constant, grouped in constants
+        for name in constant.get_friendly_name().split(FUSED)
+    }

@@ -10,6 +10,7 @@ from converters import child
 from converters.checkpoint.source import Source
 from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
 from converters.export.context import STALE_CACHE, with_right_context
+from converters.export.modules import linear_modules
 from converters.export.plan import FilePlan, type_names
 from converters.export.tokenizer_files import write_tokenizer
 from converters.openvino import MODEL_FILE, OpenVinoTarget
@@ -41,7 +42,7 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
         plan = typed_plan(decoder, target)
         plan = with_right_context(plan, decoder, engine, True, STALE_CACHE, target.long_context)
         if not target.type:
-            return replace(plan, choices=choices(decoder, target))
+            return replace(plan, choices=choices(decoder, target, linear_modules(source)))
         backup = {name: BACKUP if grid.bits == 4 else grid for name, grid in plan.grids.items()}
         narrow, wide = (file_bytes(decoder, grids) for grids in (plan.grids, backup))
         size = round(target.ratio * narrow + (1 - target.ratio) * wide)
@@ -60,13 +61,13 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
 
     def write(self, export: Export[OpenVinoTarget]) -> dict[str, Any]:
         from converters.openvino.constants import matrix_types
-        from converters.openvino.writer import write_configs, write_model
+        from converters.openvino.writer import matmul_names, write_configs, write_model
 
         source, target, path = export.source, export.target, export.folder / MODEL_FILE
         first_path = export.folder / "float" / MODEL_FILE if target.by_nncf else path
         first_path.parent.mkdir(exist_ok=True)
         with export.writing() as tensors:
-            write_model(first_path, source.decoder, tensors, target.quantized)
+            write_model(first_path, source.decoder, tensors, matmul_names(source), target.quantized)
             self.write_tokenizer(export.folder, source)
             write_configs(export.folder, source)
         if target.by_nncf:
@@ -79,7 +80,12 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
         stored = matrix_types(path)
         types = {name: stored[name] for name in source.decoder.matrices()}
         found = shares(source.decoder, types, target.all_layers or not target.type)
-        return {"tensors": types} | ({"shares": found} if target.quantized else {})
+        content: dict[str, Any] = {"tensors": types}
+        if target.quantized:
+            content["shares"] = found
+        if target.awq:  # NNCF's AWQ rescales the layers' inputs too
+            content["smoothed"] = True
+        return content
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
         write_tokenizer(folder, source, source.tokenizer.spec())

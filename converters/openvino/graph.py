@@ -3,8 +3,12 @@
 The plugins and openvino-genai find attention, RoPE, RMSNorm and experts by the shape of their
 subgraphs, so an equivalent arrangement of the same operations can be much slower. Tests check that
 each of them is found.
+
+openvino-genai applies a LoRA to the MatMul whose name contains the name of the source's module. So
+each module is one MatMul of that name, with its rows in the source's order.
 """
 
+from collections.abc import Sequence
 from functools import cache, partial, reduce
 
 import numpy as np
@@ -14,9 +18,11 @@ import torch
 from openvino.op.util import Variable, VariableInfo
 from openvino.utils.node_factory import NodeFactory
 
-from converters.export.tensors import as_float
-from converters.openvino.weights import Keep, matrix_node
-from quantizers.grids.grid import Tensors
+from converters.export.headroom import headroom
+from converters.export.modules import Modules, fused_with
+from converters.export.tensors import as_float, rows_by_halves
+from converters.openvino.weights import FUSED, Keep, matrix_node
+from quantizers.grids.grid import Tensors, join_rows
 from quantizers.model.description import BlockSpec, Decoder, Experts, Rope
 
 MASKED = float(np.finfo(np.float16).min)
@@ -28,7 +34,7 @@ ACTIVATIONS = {
 }
 
 
-def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
+def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep, modules: Modules) -> ov.Model:
     input_ids, attention_mask, position_ids = (
         _input(name, 2, ov.Type.i64) for name in ("input_ids", "attention_mask", "position_ids")
     )
@@ -36,27 +42,41 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
     batch = ops.gather(ops.shape_of(input_ids), _ints(0), 0)
     mask_for = cache(partial(_mask, input_ids, attention_mask))
     rotations = {rope: _rotation(rope, position_ids) for rope in decoder.ropes}
-    sinks = []
+    sinks, fused, shapes = [], fused_with(modules), decoder.shapes()
+    projected: dict[str, ov.Node] = {}
 
-    def exact(name: str, *shape: int) -> ov.Node:
-        values = as_float(name, tensors(name), torch.float32).numpy()
-        return ops.constant(values.reshape(shape), name=name)
+    def exact(names: Sequence[str], *shape: int) -> ov.Node:
+        values = as_float(names[0], join_rows(list(map(tensors, names))), torch.float32).numpy()
+        return ops.constant(values.reshape(shape), name=FUSED.join(names))
+
+    def matmul(x: ov.Node, weight: ov.Node, *names: str) -> ov.Node:
+        return ops.matmul(x, weight, False, True, name=f"{modules.get(names, names[0])}/MatMul")
+
+    def project(x: ov.Node, names: tuple[str, ...], biased: bool) -> list[ov.Node]:
+        experts, matrix = decoder.experts_in(names[0]), join_rows(list(map(tensors, names)))
+        weight = matrix_node(FUSED.join(names), matrix, keep, [experts.count] if experts else [])
+        output = matmul(x, weight, *names)
+        if biased:
+            output = ops.add(output, exact([f"{name}_bias" for name in names], 1, 1, -1))
+        if len(names) == 1:
+            return [output]
+        return ops.variadic_split(output, 2, _ints(*(shapes[name][0] for name in names))).outputs()
 
     def linear(x: ov.Node, name: str, biased: bool = False) -> ov.Node:
-        experts = decoder.experts_in(name)
-        weight = matrix_node(name, tensors(name), keep, [experts.count] if experts else [])
-        product = ops.matmul(x, weight, False, True, name=f"{name}/MatMul")
-        return ops.add(product, exact(f"{name}_bias", 1, 1, -1)) if biased else product
+        if name not in projected:
+            names = fused.get(name, (name,))
+            projected.update(zip(names, project(x, names, biased), strict=True))
+        return projected.pop(name)
 
     def norm(x: ov.Node, gain: str, rank: int = 3) -> ov.Node:
         mean_square = ops.reduce_mean(ops.power(x, _scalar(2, rank)), _ints(-1), keep_dims=True)
         root = ops.sqrt(ops.add(mean_square, _scalar(decoder.epsilon, rank)))
         normed = ops.multiply(x, ops.divide(_scalar(1, rank), root))
-        return ops.multiply(exact(gain, *[1] * (rank - 1), -1), normed)
+        return ops.multiply(exact([gain], *[1] * (rank - 1), -1), normed)
 
     def heads(x: ov.Node, spec: BlockSpec, name: str, count: int, normed: bool) -> ov.Node:
-        projected = linear(x, name, spec.qkv_bias)
-        split = ops.reshape(projected, _ints(0, 0, count, spec.head_size), special_zero=True)
+        output = linear(x, name, spec.qkv_bias)
+        split = ops.reshape(output, _ints(0, 0, count, spec.head_size), special_zero=True)
         split = norm(split, f"{name}_norm", 4) if normed else split
         return ops.transpose(split, _ints(*HEADS_FIRST))
 
@@ -87,7 +107,8 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
 
     def feed_forward(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
         gate, up = (linear(x, f"{index}.{part}", spec.ffn_bias) for part in ("gate", "up"))
-        return linear(ops.multiply(_activated(spec, gate), up), f"{index}.down", spec.ffn_bias)
+        inner = ops.multiply(_activated(spec, gate), _times(up, 1 / headroom(spec)))
+        return _times(linear(inner, f"{index}.down", spec.ffn_bias), headroom(spec))
 
     def experts(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
         """As if every expert read every token. The plugins compute only the chosen ones, provided
@@ -95,7 +116,7 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
         assert spec.experts
         count, name = spec.experts.count, f"{index}.router"
         tokens = ops.reshape(x, _ints(-1, spec.hidden), special_zero=False)
-        scores = ops.matmul(tokens, exact(name, count, -1), False, True, name=f"{name}/MatMul")
+        scores = ops.matmul(tokens, exact([name], count, -1), False, True, name=f"{name}/MatMul")
         by_expert = _ints(count, -1, spec.hidden)
         copies = ops.reshape(ops.tile(tokens, _ints(count, 1)), by_expert, False)
         outputs = ops.reshape(feed_forward(copies, spec, index), by_expert, False)
@@ -117,7 +138,7 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep) -> ov.Model:
                 update = norm(update, f"{index}.{part}_post_norm")
             stream = ops.add(stream, _times(update, spec.residual_scale))
     x = norm(stream, "final_norm")
-    scores = ops.matmul(x, table, False, True) if decoder.tied else linear(x, "head")
+    scores = matmul(x, table, "head") if decoder.tied else linear(x, "head")
     logits = _capped(scores, 1 / decoder.logit_divisor, decoder.logit_cap)
     logits.output(0).get_tensor().set_names({"logits"})
     inputs = [input_ids, attention_mask, position_ids, beam_idx]
@@ -252,8 +273,13 @@ def _frequencies(rope: Rope, length: int) -> ov.Node:
 
 
 def _rotate(spec: BlockSpec, x: ov.Node, rotation: list[ov.Node]) -> ov.Node:
-    """Pairs are always (j, j + size/2) here; see `paired`."""
+    """The plugins fuse a rotation of the pairs (j, j + size/2), so interleaved ones are reordered.
+
+    Queries and keys are reordered alike, which leaves the scores as they were.
+    """
     size, end = spec.rope.size, np.iinfo(np.int64).max
+    if spec.rope.interleaved:
+        x = ops.gather(x, _ints(*rows_by_halves(spec, spec.head_size)), 3)
 
     def channels(of: ov.Node, start: int, stop: int) -> ov.Node:
         return ops.slice(of, _ints(start), _ints(stop), _ints(1), _ints(3))

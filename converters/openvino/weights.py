@@ -18,6 +18,7 @@ from quantizers.grids.grid import Quantized, Stored
 Keep = Callable[[Bytes], Bytes]
 ALIGNMENT = 64
 WIDENED = "/widened"
+FUSED = "+"  # joins the names of the tensors that one constant holds
 
 
 @contextmanager

@@ -7,20 +7,30 @@ import openvino as ov
 from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
 from converters.export.model_config import model_config
-from converters.export.tensors import paired
+from converters.export.modules import Modules, linear_modules
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
-from quantizers.grids.grid import Stored, Tensors
+from quantizers.grids.grid import Tensors
 from quantizers.model.description import Decoder
 
 
-def write_model(path: Path, decoder: Decoder, tensors: Tensors, compressed: bool) -> None:
-    def stored(name: str) -> Stored:
-        return paired(decoder, name, tensors(name), interleaved=False)
+def matmul_names(source: Source) -> Modules:
+    """An adapter for a multimodal model has one of two prefixes, by transformers' version."""
+    modules = linear_modules(source)
+    if not source.multimodal:
+        return modules
+    return {
+        names: f"language_model.{module}|{module.replace('model.', 'model.language_model.', 1)}"
+        for names, module in modules.items()
+    }
 
+
+def write_model(
+    path: Path, decoder: Decoder, tensors: Tensors, modules: Modules, compressed: bool
+) -> None:
     with spilling(path.parent, capacity=2 * decoder.parameters + (1 << 20)) as keep:
-        model = decoder_model(decoder, stored, keep)
+        model = decoder_model(decoder, tensors, keep, modules)
         _number_nodes(model)
         # GPUs compute in float16, which the largest activations would overflow.
         model.set_rt_info("8.0", ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])

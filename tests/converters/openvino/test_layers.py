@@ -13,7 +13,7 @@ from converters.openvino import MODEL_FILE, OpenVinoTarget
 from converters.openvino.choices import choices
 from converters.openvino.contents import read_contents
 from converters.openvino.engine import model_inputs
-from converters.openvino.writer import write_configs, write_model
+from converters.openvino.writer import matmul_names, write_configs, write_model
 from quantizers.model.description import Experts, Rope, with_blocks
 from stand_ins.sources import open_source
 from tests.converters.openvino.test_openvino import runtime_nodes
@@ -31,7 +31,7 @@ def write_floats(folder, source, decoder):
         return torch.cat([source.weight(piece) for piece in source.decoder.pieces_of(name)])
 
     folder.mkdir()
-    write_model(folder / MODEL_FILE, decoder, tensors, compressed=True)
+    write_model(folder / MODEL_FILE, decoder, tensors, matmul_names(source), compressed=True)
     write_configs(folder, source)
 
 
@@ -74,13 +74,16 @@ def test_layers_are_fused_and_the_pipeline_is_transformers(tmp_path, family, cha
     assert kld(expected[: len(IDS)], by_default(model_inputs(IDS.tolist(), 0))[0][0]) < 0.005
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "granite", "smollm3", "qwen3-moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma2", "gemma3", "granite", "smollm3", "qwen3-moe", "phi3", "glm4"]
+)
 def test_planned_bytes_are_a_close_bound(tmp_path, family):
     make_family(tmp_path / "source", family, num_hidden_layers=12)
     source = open_source(tmp_path / "source", "tiny")
     write_floats(tmp_path / "t", source, source.decoder)
     size = sum(path.stat().st_size for path in (tmp_path / "t").glob("openvino_model.*"))
-    planned = choices(source.decoder, OpenVinoTarget(format="openvino", size="9bpw")).most_bytes
+    target = OpenVinoTarget(format="openvino", size="9bpw")
+    planned = choices(source.decoder, target, matmul_names(source)).most_bytes
     assert size <= planned < 1.06 * size
 
 
