@@ -99,8 +99,8 @@ class ToyEngine(Engine):
     def encode(self, text):
         return self.tokenizer.encode(text)
 
-    def encode_chat(self, messages):
-        return self.encode(self.tokenizer.chat(messages))
+    def encode_chat(self, messages, tools=None):
+        return self.encode(self.tokenizer.chat(messages, tools=tools))
 
     def prefix(self):
         return list(self.tokenizer.prefix)

@@ -20,6 +20,7 @@ from converters.gguf.vocabulary import PRE_TOKENIZERS
 from converters.gguf.writer import SAMPLING_KEYS
 from converters.readback import header
 from converters.readback.contents import (
+    DEFAULT_TEMPLATE,
     Contents,
     FileTensor,
     in_source_order,
@@ -76,7 +77,13 @@ def described(
         *_text_claims(keys, source),
         *_vocabulary_claims(keys, source.tokenizer),
     ]
-    return Contents(in_source_order(decoder, tensors, graph.interleaved), claims, context)
+    templates = {
+        found[1] or DEFAULT_TEMPLATE: text
+        for key, text in keys.items()
+        if (found := re.fullmatch(r"tokenizer\.chat_template(?:\.(.+))?", key))
+    }
+    ordered = in_source_order(decoder, tensors, graph.interleaved)
+    return Contents(ordered, claims, context, templates)
 
 
 def file_tensor(raw: RawTensor) -> FileTensor:

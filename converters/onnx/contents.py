@@ -18,7 +18,13 @@ from converters.onnx.constants import SavedGraph, attributes
 from converters.onnx.experts import SWIGLU
 from converters.onnx.plan import model_type
 from converters.readback import header
-from converters.readback.contents import Contents, FileTensor, in_source_order, plain_tensor
+from converters.readback.contents import (
+    Contents,
+    FileTensor,
+    folder_templates,
+    in_source_order,
+    plain_tensor,
+)
 from converters.readback.header import Claim
 from converters.readback.roles import Step, named_tensors
 from quantizers.model.description import BlockSpec, Decoder
@@ -49,7 +55,8 @@ def read_contents(folder: Path, source: Source) -> Contents:
     claims += _rotation_claims(graph, decoder, rotations, context)
     if len(pairings := {interleaved for block in rotations for _, interleaved in block}) != 1:
         raise ValueError("its blocks do not all rotate their queries and keys alike")
-    return Contents(in_source_order(decoder, tensors, pairings.pop()), claims, context)
+    ordered = in_source_order(decoder, tensors, pairings.pop())
+    return Contents(ordered, claims, context, folder_templates(folder))
 
 
 def _with_blocks(graph: SavedGraph, count: int) -> Iterator[tuple[NodeProto, int]]:

@@ -1,9 +1,12 @@
 """The tokenizer as onnxruntime-genai reads it."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.source import Source
+from converters.export.tokenizer_files import write_tokenizer
 from converters.tokenizer.splitting import splitter_for
 
 # Given no rule, the engine cuts SentencePiece text by Llama 2's, which ChatGLM3's pieces cross.
@@ -15,6 +18,16 @@ SPLIT_BEFORE_SPACES = {
     "behavior": "Contiguous",
     "invert": False,
 }
+# Unless a template holds these words, the engine flattens each tool before rendering, and so drops
+# its `required` and `enum`. Release 0.14 always does.
+KEEP_TOOLS = "{#+ onnxruntime-genai passes tools unchanged if it finds tool.function here. #}"
+
+
+def write_onnx_tokenizer(folder: Path, source: Source) -> None:
+    tokenizer = source.tokenizer
+    if tokenizer.template and "tools" in tokenizer.template:
+        tokenizer = replace(tokenizer, template=tokenizer.template.removesuffix("\n") + KEEP_TOOLS)
+    write_tokenizer(folder, replace(source, tokenizer=tokenizer), tokenizer_spec(source))
 
 
 def tokenizer_spec(source: Source) -> dict[str, Any]:

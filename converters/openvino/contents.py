@@ -12,7 +12,7 @@ from converters.openvino import MODEL_FILE
 from converters.openvino.claims import ACTIVATIONS, ROUTING, attention_at, graph_claims
 from converters.openvino.constants import inputs_of, matrix, small_constant
 from converters.readback import header
-from converters.readback.contents import Contents, in_source_order, plain_tensor
+from converters.readback.contents import Contents, folder_templates, in_source_order, plain_tensor
 from converters.readback.roles import Step, named_tensors
 
 
@@ -24,7 +24,8 @@ def read_contents(folder: Path, source: Source) -> Contents:
     tensors = named_tensors(decoder, list(_steps(nodes, decoder.hidden)))
     claims = [*header.config_claims(folder, source), *graph_claims(model, decoder, context)]
     interleaved = not any(map(_swaps_halves, nodes)) or any(map(_reorders_channels, nodes))
-    return Contents(in_source_order(decoder, tensors, interleaved), claims, context)
+    ordered = in_source_order(decoder, tensors, interleaved)
+    return Contents(ordered, claims, context, folder_templates(folder))
 
 
 def _steps(nodes: Sequence[ov.Node], hidden: int) -> Iterator[Step]:

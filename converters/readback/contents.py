@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from torch import Tensor
 
 from converters.export.tensors import ROTATED, rows_by_halves
 from converters.readback.header import Claim
+from converters.tokenizer.settings import read_settings
 from quantizers.kernels.products import slabs
 from quantizers.model.description import Decoder
 
 Rows = NDArray[np.int64]
 SLAB_ELEMENTS = 1 << 19
+DEFAULT_TEMPLATE = "default"
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,14 @@ class Contents:
     tensors: Mapping[str, FileTensor]
     claims: Sequence[Claim]
     context: int  # as declared
+    # The chat templates by name, as `quantkiln chat` reads them. None if they are not read back.
+    templates: Mapping[str, str] | None = None
+
+
+def folder_templates(folder: Path) -> dict[str, str]:
+    settings = read_settings(folder)
+    default = {DEFAULT_TEMPLATE: text} if (text := settings.get("chat_template")) else {}
+    return {**default, **settings.get("named_templates", {})}
 
 
 def plain_tensor(array: NDArray[Any]) -> FileTensor:

@@ -17,6 +17,7 @@ from pipelines.inputs.model import Model
 from pipelines.progress import step
 from pipelines.recipe.sections import Validation
 from pipelines.store.manifest import Check, Scores
+from pipelines.validation.chat_checks import templates_check
 from pipelines.validation.checks import (
     LOOSEST_KLD,
     check,
@@ -46,7 +47,7 @@ from pipelines.validation.reference import (
 from pipelines.validation.samples import MOST_TOKENS, Prompt, as_text, prompt_ids, sample_prompts
 from pipelines.validation.scores import summarize, token_scores
 from pipelines.validation.tasks.scoring import artifact_tasks, source_tasks
-from pipelines.validation.text_checks import text_checks, text_questions
+from pipelines.validation.text_checks import text_checks, text_notes, text_questions
 
 PROBE = "pipelines.validation.probe"
 SHORTEST_ENGINE_CONTEXT, LONGEST_PROMPT = 128, 1024
@@ -112,6 +113,8 @@ def validate_artifact(
     limit = LOOSEST_KLD
     if contents:
         results += _fidelity(name, source, contents, asked, seen)
+        if contents.templates is not None and (tokenizer.template or tokenizer.named_templates):
+            results.append(templates_check(tokenizer, contents.templates))
         limit = default_limit(contents, MOST_SPARSE_BITS if converter.sparse else 32)
     figures = summarize(seen["scores"], text.kinds)
     ratio = figures["perplexity"] / reference.perplexity
@@ -121,6 +124,8 @@ def validate_artifact(
     if "stepwise" in seen:
         results.append(stepwise_check(*seen["stepwise"]))
         results += text_checks(tokenizer, asked.text, seen["text"])
+        if notes := text_notes(tokenizer, asked.text, seen["text"]):
+            seen["engine"]["note"] = " ".join(filter(None, [seen["engine"].get("note"), *notes]))
         figures["tokens_per_second"] = seen["speed"]
         figures["replies"] = as_text(tokenizer, prompts, seen["replies"])
     return Scores(

@@ -3,12 +3,19 @@
 import itertools
 import re
 from collections.abc import Sequence
-from datetime import date
 from os.path import commonprefix
 
 from converters.converter import TextLimits
 from converters.tokenizer.tokenizer import Tokenizer
 from pipelines.store.manifest import Check
+from pipelines.validation.chat_checks import (
+    chat_check,
+    chat_notes,
+    difference,
+    plain_chats,
+    refusal_of,
+    tool_chats,
+)
 from pipelines.validation.checks import check
 from pipelines.validation.text_probe import Failure, Plain, TextAnswers, TextQuestions
 
@@ -25,13 +32,17 @@ TEXTS = (
     " leading, and trailing  ",
 )
 RUN = 1024
+MOST_STRIPPING_TOKENS = 256
 
 
 def text_questions(tokenizer: Tokenizer, limits: TextLimits) -> TextQuestions:
     return TextQuestions(
         texts=[*TEXTS, *_added_texts(tokenizer, limits)],
         runs=[*map(tokenizer.encode, TEXTS), *_vocabulary_runs(tokenizer, limits.hidden)],
-        chats=tokenizer.sample_chats,
+        spaced=_spaced_texts(tokenizer),
+        chats=plain_chats(tokenizer),
+        tool_chats=tool_chats(tokenizer),
+        refusal=refusal_of(tokenizer),
         stops=tokenizer.stops[: limits.most_stops],
         most_prefix=limits.most_prefix,
         hidden=limits.hidden,
@@ -48,8 +59,29 @@ def text_checks(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -
 def tokenizer_checks(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> list[Check]:
     return [
         tokenizer_check(tokenizer, asked, seen["tokenizer"]),
-        *([chat_check(tokenizer, asked, seen["chat"])] if asked.chats else []),
+        *([chat_check(tokenizer, asked, seen)] if tokenizer.template else []),
     ]
+
+
+def text_notes(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> list[str]:
+    """Return what the engine gets wrong that no file can correct."""
+    pairs = zip(asked.spaced.items(), seen["spaced"], strict=False)
+    kept = [token for (token, text), ids in pairs if ids not in tokenizer.readings(text)]
+    notes = chat_notes(tokenizer, asked, seen)
+    if kept:
+        tokens = f"{kept[0]} and {len(kept) - 1} more" if kept[1:] else kept[0]
+        notes.append(
+            f"The engine keeps whitespace beside {tokens}, which the source's tokenizer removes. "
+            "Leave it out of prompts that do not go through the chat template."
+        )
+    return notes
+
+
+def _spaced_texts(tokenizer: Tokenizer) -> dict[str, str]:
+    """Put whitespace on both sides of each token that has `lstrip` or `rstrip`."""
+    tokens = [*tokenizer.markers, *tokenizer.codec.get_added_tokens_decoder().values()]
+    stripping = [token.content for token in tokens if token.lstrip or token.rstrip]
+    return {token: f"one \n{token}\n two" for token in stripping[:MOST_STRIPPING_TOKENS]}
 
 
 def _added_texts(tokenizer: Tokenizer, limits: TextLimits) -> list[str]:
@@ -107,7 +139,7 @@ def tokenizer_check(tokenizer: Tokenizer, asked: TextQuestions, found: Plain | F
     encoded, decoded, prefix = found
     for text, ids in zip(asked.texts, encoded, strict=True):
         if ids not in (expected := tokenizer.readings(text)):
-            return check("tokenizer", False, f"{text!r:.80}: {_difference(ids, expected[0])}")
+            return check("tokenizer", False, f"{text!r:.80}: {difference(ids, expected[0])}")
     for run, text in zip(asked.runs, decoded, strict=True):
         if fault := _misprint(tokenizer, run, text, asked.hidden):
             return check("tokenizer", False, fault)
@@ -149,20 +181,6 @@ def _tidied(text: bytes) -> bytes:
     return re.sub(rb" +(?=[.?!,']|n't|\Z)|(?<=') +", b"", text)
 
 
-def chat_check(
-    tokenizer: Tokenizer, asked: TextQuestions, found: list[list[int]] | Failure
-) -> Check:
-    if isinstance(found, Failure):
-        return check("chat", False, found.reason)
-    prefix = list(tokenizer.prefix)
-    for chat, ids in zip(asked.chats, found, strict=True):
-        if ids not in (expected := tokenizer.chat_readings(chat, date.today())):
-            return check("chat", False, _difference(ids, expected[0]))
-        if prefix and ids[: 2 * len(prefix)] == 2 * prefix:
-            return check("chat", False, f"the prompt starts with the prefix {prefix} twice")
-    return check("chat", True, f"the source's {len(found[0])} ids for a three-turn prompt")
-
-
 def stops_check(
     tokenizer: Tokenizer, stops: Sequence[int], found: Sequence[tuple[bool, str]] | Failure
 ) -> Check:
@@ -174,10 +192,3 @@ def stops_check(
             fault = f"prints {printed!r} for" if stopped else "does not stop on"
             return check("stops", False, f"the engine {fault} {spelling}")
     return check("stops", True, f"stops silently on {', '.join(spellings)}")
-
-
-def _difference(found: list[int], expected: list[int]) -> str:
-    pairs = enumerate(zip(found, expected, strict=False))
-    at = next((i for i, (a, b) in pairs if a != b), min(len(found), len(expected)))
-    shown = slice(at, at + 6)
-    return f"from position {at} the engine has {found[shown]}, the source {expected[shown]}"

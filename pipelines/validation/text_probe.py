@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,28 @@ from converters.child import summary
 from converters.format import Format
 from converters.running.engine import Engine, EngineText
 from converters.tokenizer.template import Messages
+from converters.tokenizer.tokenizer import GREETING, Tools
 
 TextAnswers = dict[str, Any]
 Plain = tuple[list[list[int]], list[str], list[int]]  # the texts' ids, the runs' text, the prefix
+REFUSAL_CHARACTERS = 16  # the rest may quote values, which each engine prints in its own way
 
 
 @dataclass(frozen=True)
 class TextQuestions:
     texts: list[str]
     runs: list[list[int]]  # to decode
+    spaced: dict[str, str]  # for each token that strips whitespace, a text that has some beside it
     chats: list[Messages]
+    tool_chats: list[tuple[Messages, Tools]]
+    refusal: str | None  # the template's own words, if it refuses every plain conversation
     stops: tuple[int, ...]  # that the engine must know
     most_prefix: int  # how many ids it can put before a plain prompt
     hidden: re.Pattern[str] | None  # spellings that it takes for special tokens
+
+    @property
+    def conversations(self) -> list[tuple[Messages, Tools]]:
+        return [*((chat, None) for chat in self.chats), *self.tool_chats]
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,9 @@ def observe_text(engine: Engine, asked: TextQuestions) -> TextAnswers:
     try:
         text = engine.text()
     except Exception as error:
-        return dict.fromkeys(("tokenizer", "chat", "stops"), Failure(summary(error)))
+        failure = Failure(summary(error))
+        answers: TextAnswers = dict.fromkeys(("tokenizer", "refusal", "stops"), failure)
+        return answers | {"chat": [failure] * len(asked.conversations), "spaced": []}
     stops = _attempt(lambda: [(engine.stops_on(i), text.decode([i])) for i in asked.stops])
     return observe_tokenizer(text, asked) | {"stops": stops}
 
@@ -45,8 +57,25 @@ def observe_tokenizer(text: EngineText, asked: TextQuestions) -> TextAnswers:
     def plain() -> Plain:
         return [*map(text.encode, asked.texts)], [*map(text.decode, asked.runs)], text.prefix()
 
-    chats = _attempt(lambda: [*map(text.encode_chat, asked.chats)])
-    return {"tokenizer": _attempt(plain), "chat": chats}
+    return {
+        "tokenizer": _attempt(plain),
+        "spaced": [_attempt(partial(text.encode, each)) for each in asked.spaced.values()],
+        "chat": [_attempt(partial(text.encode_chat, *each)) for each in asked.conversations],
+        "refusal": None if asked.refusal is None else _parse_failure(text, asked.refusal),
+    }
+
+
+def _parse_failure(text: EngineText, refusal: str) -> Failure | None:
+    """An engine that refuses in the template's own words has parsed it.
+
+    A syntax error may cite those words too, but then as source text, after a quotation mark.
+    """
+    try:
+        text.encode_chat(GREETING)
+    except Exception as error:
+        if not re.search(rf"""(?<!['"]){re.escape(refusal[:REFUSAL_CHARACTERS])}""", str(error)):
+            return Failure(summary(error))
+    return None
 
 
 def observe_files(

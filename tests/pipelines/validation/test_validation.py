@@ -97,7 +97,7 @@ def test_a_doubled_prefix_fails(folder):
     template = "{{ bos_token }}" + read(path)["chat_template"]
     edit(path, chat_template=template)
     (folder / "onnx" / "chat_template.jinja").write_text(template)
-    assert list(failures(folder, "onnx")) == ["chat"]
+    assert list(failures(folder, "onnx")) == ["templates", "chat"]
     # Also where the source's own template has the fault, so that the two agree.
     edit(folder / "source" / "tokenizer_config.json", chat_template=template)
     assert "twice" in failures(folder, "onnx")["chat"]
