@@ -10,7 +10,7 @@ from converters.child import ChildError
 from converters.export.plan import Choices
 from converters.registry import artifact_of
 from converters.target import Target
-from pipelines.building.mixing import Mix, best_mixes, harm_estimate
+from pipelines.building.mixing import Mix, mixes_of
 from pipelines.building.writing import write_target
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
@@ -36,7 +36,7 @@ def searched_grids(plan: Plan, job: Job, folder: Path) -> tuple[Mapping[str, Gri
     model, wanted, choices = plan.model, plan.recipe.validation, job.file.choices
     limit, text = kld_limit(job.target, wanted), plan.trial_text
     assert choices and limit and text
-    within = best_mixes(choices, harm_estimate(plan, job))
+    within = mixes_of(plan, job)
     search = Search(text=text.name, samples=len(text.windows), trials=[], steps=[])
 
     def measure(text: ScoringText, trials: list[Trial], mix: Mix) -> float:
