@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,13 @@ def render(
     return render_chat(template, messages, prompted, codec.bos, codec.eos, date.today(), further)
 
 
-def spelled_ids(codec: TextCodec, text: str, unmasked: Callable[[str], str] = str) -> list[int]:
-    """Special tokens are recognised by their spellings, and no prefix is added."""
+def spelled_ids(
+    codec: TextCodec, text: str, unmasked: Callable[[str], str] = str, enough: float = inf
+) -> list[int]:
+    """Special tokens are recognised by their spellings, and no prefix is added.
+
+    The rest of the text is left out once there are `enough` ids to refuse it as too long.
+    """
     parts = any_of(codec.specials).split(text)
     specials = [None, *(codec.specials[spelling] for spelling in parts[1::2]), None]
     ids: list[int] = []
@@ -87,12 +93,14 @@ def spelled_ids(codec: TextCodec, text: str, unmasked: Callable[[str], str] = st
         stretch = stretch.rstrip() if after and after.lstrip else stretch
         ids += codec.encode_plain(unmasked(stretch)) if stretch else []
         ids += [after.id] if after else []
+        if len(ids) >= enough:
+            break
     return ids
 
 
-def text_ids(codec: TextCodec, text: str) -> list[int]:
+def text_ids(codec: TextCodec, text: str, enough: float = inf) -> list[int]:
     """A raw prompt, whose writer spells the special tokens."""
-    ids, prefix = spelled_ids(codec, text), list(codec.prefix)
+    ids, prefix = spelled_ids(codec, text, enough=enough), list(codec.prefix)
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 

@@ -99,7 +99,7 @@ def order_of(request: ApiRequest, host: Host) -> ReplyOrder:
             order = replace(order, read_arguments=reader)
     else:
         assert isinstance(request, TextRequest)
-        ids = _fitting(host, "prompt", [request.prompt], lambda: text_ids(codec, request.prompt))
+        ids = _fitting(host, "prompt", [request.prompt], partial(text_ids, codec, request.prompt))
         guide = _guide(request, host, Form(), {}, openers=[])
         order = ReplyOrder(
             Ask(ids, stop_words=words, trim=False, guide=guide, likeliest=request.logprobs)
@@ -129,9 +129,10 @@ def _chat_prompt(request: ChatRequest, host: Host) -> list[int]:
     listed = [tool.model_dump() for tool in request.tools if request.tool_choice != "none"]
     codec, arranged = host.speaker.codec, partial(for_template, host.style)
 
-    def prompt() -> list[int]:
+    def prompt(enough: int) -> list[int]:
         variables = _effort_variables(codec, request.reasoning_effort)
-        ids = chat_ids(codec, messages, listed, variables | request.chat_template_kwargs, arranged)
+        variables |= request.chat_template_kwargs
+        ids = chat_ids(codec, messages, listed, variables, arranged, enough)
         if _must_not_think(request) and host.ends_with(ids, THINK):
             return ids + spelled_ids(codec, f"\n{END_THINK}\n\n")
         return ids
@@ -156,7 +157,9 @@ def _effort_variables(codec: TextCodec, effort: str) -> dict[str, Any]:
     return {"enable_thinking": True}
 
 
-def _fitting(host: Host, key: str, texts: list[str], prompt: Callable[[], list[int]]) -> list[int]:
+def _fitting(
+    host: Host, key: str, texts: list[str], prompt: Callable[[int], list[int]]
+) -> list[int]:
     context = host.speaker.context_sizes[-1]
     message = f"The prompt does not fit in the context of {context} tokens. Shorten it."
     too_long = ApiError(400, message, key, "context_length_exceeded")
@@ -164,7 +167,7 @@ def _fitting(host: Host, key: str, texts: list[str], prompt: Callable[[], list[i
     if sum(1 + len(text) // host.longest_piece for text in texts) > context:
         raise too_long
     with blamed_on(key):
-        ids = prompt()
+        ids = prompt(context)
     if len(ids) >= context:
         raise too_long
     if not ids:

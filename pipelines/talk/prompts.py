@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 from converters.running.codec import TextCodec, any_of, render, spelled_ids
@@ -21,6 +22,7 @@ def chat_ids(
     tools: Sequence[Tool] = (),
     variables: Mapping[str, Any] | None = None,
     arranged: Arrange = lambda messages, _: (list(messages), None),
+    enough: float = inf,
 ) -> list[int]:
     """Only the template's own spellings become special tokens: those in its inputs wear a mask."""
     masks: dict[str, str] = {}
@@ -42,7 +44,7 @@ def chat_ids(
 
     turns, listed = arranged(masked(messages), masked(tools))
     text = render(codec, _with_one_system(codec, turns), listed, masked(variables))
-    return spelled_ids(codec, text, unmasked)
+    return spelled_ids(codec, text, unmasked, enough)
 
 
 def chat_stop_words(codec: TextCodec) -> list[str]:

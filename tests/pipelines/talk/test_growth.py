@@ -1,6 +1,7 @@
 """The context grows with a prompt or a reply, and a lack of memory ends neither chat nor server."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -91,6 +92,15 @@ def test_an_engine_that_cannot_get_its_cache_back_ends_its_process():
     next(answers := answer_requests(short_of_memory(parrot(context=64, longest=1024), 0)))
     with pytest.raises(EngineLostError):
         answers.send(ChatRequest(messages=saying(LONG)))
+
+
+def test_tokenizing_stops_once_a_prompt_is_too_long():
+    speaker, texts = parrot(context=512), []
+    encode = speaker.codec.encode_plain
+    speaker.codec = replace(speaker.codec, encode_plain=lambda t: texts.append(t) or encode(t))
+    with serving(speaker) as (client, _), pytest.raises(openai.BadRequestError, match="not fit"):
+        ask_both_ways(client, saying("") * 500)
+    assert len(texts) == 128  # of 1,001: a turn is two texts and eight tokens
 
 
 def test_logits_that_are_not_numbers_are_an_error():
