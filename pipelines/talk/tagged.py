@@ -15,6 +15,7 @@ from llguidance import regex_to_lark
 from pipelines.talk.dialects import Schema, pattern
 from pipelines.talk.grammars import json_grammar, json_rule
 from pipelines.talk.schemas import (
+    TYPES,
     Branch,
     Document,
     choices_of,
@@ -139,14 +140,14 @@ def _other_than_text(document: Document, schema: Schema, types: set[str]) -> Sch
 
 
 def _python_words(branches: list[Branch]) -> list[str]:
-    allowed = set()
-    for branch in branches:
-        values = choices_of(branch) or (None, True, False)
-        spellings = {json.dumps(value) for value in values}
-        types = types_of(branch)
-        allowed |= spellings & {"null"} if "null" in types else set()
-        allowed |= spellings & {"true", "false"} if "boolean" in types else set()
-    return [word for word, spelling in PYTHON_SPELLINGS.items() if spelling in allowed]
+    """Return those of None, True and False that a branch allows."""
+    allowed = {
+        repr(value)
+        for branch in branches
+        for value in choices_of(branch) or (None, True, False)
+        if isinstance(value, bool | None) and TYPES[type(value)] in types_of(branch)
+    }
+    return sorted(allowed)
 
 
 def _text(branch: Branch, strict: bool) -> str:

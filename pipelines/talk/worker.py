@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from converters import child
-from converters.child import summary
+from converters.child import logged, summary
 from converters.errors import InputError
 from converters.running.engine import EngineOptions
 from pipelines.progress import say
@@ -132,7 +132,7 @@ def answer_requests(speaker: Speaker) -> Answers:
         except EngineLostError:
             raise
         except Exception as error:  # each engine has its own types
-            say(f"Error: {summary(error)}")
+            say(f"Error: {logged(error)}")
             yield ApiError(500, "The engine failed. The server's log has the cause.")
 
 
