@@ -12,7 +12,8 @@ V7_TEKKEN = (
     "{{ bos_token }}{% for message in messages %}{% if message['role'] == 'system' %}"
     "{{ '[SYSTEM_PROMPT]' + message['content'] + '[/SYSTEM_PROMPT]' }}"
     "{% elif message['role'] == 'user' %}{{ '[INST]' + message['content'] + '[/INST]' }}"
-    "{% elif message['role'] == 'assistant' %}{{ message['content'] + eos_token }}"
+    "{% elif message['role'] == 'assistant' %}"
+    "{{ message['content'].rstrip(' ') + eos_token }}"
     "{% else %}{{ raise_exception('This template has no tools') }}{% endif %}{% endfor %}"
 )
 

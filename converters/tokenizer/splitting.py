@@ -68,7 +68,7 @@ def split_alike(one: Tokenizer, other: Tokenizer) -> bool:
         cut = codec.pre_tokenizer.pre_tokenize_str(text) if codec.pre_tokenizer else [(text, 0)]
         return [word for word, _ in cut]
 
-    return all(words(one, f"a{text}") == words(other, f"a{text}") for text in _probes())
+    return all(words(one, f"a{text}") == words(other, f"a{text}") for text in probe_texts())
 
 
 @cache
@@ -77,10 +77,10 @@ def _known_words(rule: str) -> list[list[str]]:
 
 
 def _words(splitter: pre_tokenizers.PreTokenizer) -> list[list[str]]:
-    return [[word for word, _ in splitter.pre_tokenize_str(text)] for text in _probes()]
+    return [[word for word, _ in splitter.pre_tokenize_str(text)] for text in probe_texts()]
 
 
-def _probes() -> list[str]:
+def probe_texts() -> list[str]:
     """Return every three kinds of character in a row, and what rules count or spell out."""
     kinds = "aZÉ中あ한\u0301 \n\r\t\u30007²'./$🙂"
     endings = _ENDINGS.split("|")

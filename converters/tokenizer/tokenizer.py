@@ -13,6 +13,7 @@ import tokenizers
 from converters.errors import InputError
 from converters.tokenizer.sentencepiece_model import SPACE
 from converters.tokenizer.splitting import rule_of
+from converters.tokenizer.steps import encoded
 from converters.tokenizer.template import Messages, MessagesRefusedError, render_chat
 from converters.tokenizer.vocabulary import added_spellings, pieces_of
 
@@ -112,12 +113,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Without the prefix."""
-        return list(self.codec.encode(text, add_special_tokens=False).ids)
+        return list(encoded(self.codec, text).ids)
 
     def readings(self, text: str) -> list[list[int]]:
         """Every right way to encode a text; ours comes first."""
         codecs = filter(None, (self.codec, self.as_saved))
-        return [list(codec.encode(text, add_special_tokens=False).ids) for codec in codecs]
+        return [list(encoded(codec, text).ids) for codec in codecs]
 
     def chat_readings(
         self, messages: Messages, today: date = FIXED_DAY, tools: Tools = None

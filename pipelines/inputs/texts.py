@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from converters.errors import InputError
+from converters.tokenizer.steps import encoded
 from converters.tokenizer.tokenizer import Tokenizer
 from pipelines.inputs.hub import fetch_text
 from pipelines.inputs.text_files import kind_of, prose, records
@@ -91,7 +92,7 @@ def _leading_ids(stretches: Iterator[str], tokenizer: Tokenizer, count: int) -> 
             text += more
         if len(text) <= start:
             break
-        found = tokenizer.codec.encode(text[: end + MARGIN], add_special_tokens=False)
+        found = encoded(tokenizer.codec, text[: end + MARGIN])
         ids += [i for i, (at, _) in zip(found.ids, found.offsets, strict=True) if start <= at < end]
         text, start = text[end - MARGIN :], MARGIN
     return ids

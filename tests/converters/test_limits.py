@@ -88,6 +88,7 @@ def test_an_adapters_pattern_that_backtracks(tiny, tmp_path, impatient):
 
 
 SPLIT = {"type": "Split", "pattern": {"Regex": "(z+)+$"}, "behavior": "Isolated", "invert": False}
+BYTES = {"add_prefix_space": False, "trim_offsets": False}
 DOUBLE = {"type": "Replace", "pattern": {"String": "e"}, "content": "ee"}
 
 
@@ -100,6 +101,13 @@ def test_a_tokenizers_steps_are_tried_within_the_limits(folder, impatient, steps
     edit(folder / "tokenizer.json", **steps)
     with pytest.raises(InputError, match=r"tokenizer\.json.*(takes over|retry-limit)"):
         open_source(folder, "tiny")
+
+
+def test_a_pattern_that_backtracks_only_on_a_later_text(folder):
+    steps = [SPLIT | {"pattern": {"Regex": "Dear(z+)+$"}}, {"type": "ByteLevel"} | BYTES]
+    edit(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    with pytest.raises(InputError, match="The tokenizer fails on 'Dearzz"):
+        open_source(folder, "tiny").tokenizer.encode("Dear" + "z" * 60 + ".")
 
 
 def test_added_tokens_are_added_together(folder, monkeypatch):
