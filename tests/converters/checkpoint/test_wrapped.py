@@ -134,6 +134,7 @@ ADAPTERS = {
     "mistral": (True, {"modules_to_save": ["lm_head", "multi_modal_projector"]}),
     "qwen3.5": (True, {"modules_to_save": ["conv1d", "linear_attn.norm"]}),
     "mixtral": (False, {"target_modules": ["q_proj", "v_proj"]}),
+    "qwen3-moe": (False, {}),  # all-linear takes in the fused experts and the router
 }
 
 
@@ -146,16 +147,9 @@ def test_an_adapter_is_merged_as_peft_applies_it(tmp_path, family):
     assert distance(oracle, open_source(tmp_path / "base", "tiny")) > 1e-3
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "message"),
-    [
-        ("gemma3", {"target_modules": ["fc1"]}, "changes only vision"),
-        ("qwen3-moe", {"target_modules": [], "target_parameters": ["down_proj"]}, "merge_and_un"),
-    ],
-)
-def test_an_adapter_that_cannot_be_merged_is_refused(tmp_path, family, options, message):
-    adapted(tmp_path, family, family in WRAPPERS, **options)
-    with pytest.raises(InputError, match=message):
+def test_an_adapter_for_vision_alone_is_refused(tmp_path):
+    adapted(tmp_path, "gemma3", True, target_modules=["fc1"])
+    with pytest.raises(InputError, match="changes only vision"):
         merged(tmp_path)
 
 
