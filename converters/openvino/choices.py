@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from converters.export.modules import Modules
+from converters.export.modules import Modules, fused_with
 from converters.export.plan import Choices, integer_options, vector_elements
 from converters.openvino import OpenVinoTarget
 from converters.openvino.plan import fitted
@@ -18,13 +18,14 @@ FACTOR_BYTES = 1000  # a product with one number
 BLOCK_BYTES = 32700
 ROTATION_BYTES = 15600
 PARTIAL_ROTATION_BYTES = 9400
-REORDERING_BYTES = 3000
+REORDERING_BYTES = 2600
 SHARING_BYTES = 5300
 CAPPED_ATTENTION_BYTES = 7000
 BIAS_BYTES = 1000
 NORM_BYTES = 6250
 EXPERTS_BYTES = 15000
 FLOAT_BYTES = 1200
+SPLIT_BYTES = 1000
 SCALE_BYTES = 1250
 GROUP_BYTES = 1000
 ZERO_POINT_BYTES = 1400
@@ -37,26 +38,32 @@ def choices(decoder: Decoder, target: OpenVinoTarget, modules: Modules) -> Choic
     if device == "npu" and symmetric is None:
         symmetric = True  # Intel's guide asks for that
     options: dict[tuple[str, ...], dict[Grid | None, int]] = {}
-    for name, (rows, columns) in decoder.matrices().items():
+    for names, (rows, columns) in _constants(decoder, modules).items():
         grids = []
         for wanted, is_symmetric in integer_options(group, symmetric):
             grids.append(integer_grid(8, None, is_symmetric))
             narrow = integer_grid(4, None if wanted == -1 else wanted, is_symmetric)
             if fitting := fitted(narrow, columns, device):
                 grids.append(fitting)
-        options[name,] = {g: _data_bytes(rows, columns, g) + _xml_bytes(g) for g in (None, *grids)}
-    for names in (names for names in modules if len(names) > 1):
-        each = [options.pop((name,)) for name in names]
-        options[names] = {grid: sum(sizes[grid] for sizes in each) for grid in each[0]}
+        options[names] = {
+            g: _data_bytes(rows, columns, g) + _xml_bytes(names, g) for g in (None, *grids)
+        }
     return Choices(options, _graph_bytes(decoder) + 4 * vector_elements(decoder))
 
 
-def file_bytes(decoder: Decoder, grids: Mapping[str, Grid]) -> int:
+def file_bytes(decoder: Decoder, grids: Mapping[str, Grid], modules: Modules) -> int:
     """As expected, where `choices` has a bound."""
-    matrices = decoder.matrices().items()
-    xml = _graph_bytes(decoder) + sum(_xml_bytes(grids.get(name)) for name, _ in matrices)
-    data = sum(_data_bytes(rows, columns, grids.get(name)) for name, (rows, columns) in matrices)
+    constants = _constants(decoder, modules)
+    xml = _graph_bytes(decoder) + sum(_xml_bytes(names, grids.get(names[0])) for names in constants)
+    data = sum(_data_bytes(*shape, grids.get(names[0])) for names, shape in constants.items())
     return int(USUAL_SHARE * xml) + data + 4 * vector_elements(decoder)
+
+
+def _constants(decoder: Decoder, modules: Modules) -> dict[tuple[str, ...], tuple[int, int]]:
+    """Return the shape of each stored matrix, by the decoder's matrices that it holds."""
+    shapes, fused = decoder.matrices(), fused_with(modules)
+    stacks = dict.fromkeys(fused.get(name, (name,)) for name in shapes)
+    return {names: (sum(shapes[n][0] for n in names), shapes[names[0]][1]) for names in stacks}
 
 
 def _graph_bytes(decoder: Decoder) -> int:
@@ -83,11 +90,12 @@ def _block_bytes(spec: BlockSpec) -> int:
     )
 
 
-def _xml_bytes(grid: Grid | None) -> int:
+def _xml_bytes(names: tuple[str, ...], grid: Grid | None) -> int:
+    floats = FLOAT_BYTES + SPLIT_BYTES * (len(names) > 1)
     if not grid:
-        return FLOAT_BYTES
+        return floats
     optional = GROUP_BYTES * bool(grid.group) + ZERO_POINT_BYTES * bool(grid.offset)
-    return FLOAT_BYTES + SCALE_BYTES + optional
+    return floats + SCALE_BYTES + optional
 
 
 def _data_bytes(rows: int, columns: int, grid: Grid | None) -> int:

@@ -10,12 +10,11 @@ from converters import child
 from converters.checkpoint.source import Source
 from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
 from converters.export.context import STALE_CACHE, with_right_context
-from converters.export.modules import linear_modules
 from converters.export.plan import FilePlan, type_names
 from converters.export.tokenizer_files import write_tokenizer
 from converters.openvino import MODEL_FILE, OpenVinoTarget
 from converters.openvino.choices import choices, file_bytes
-from converters.openvino.plan import BACKUP, shares, typed_plan
+from converters.openvino.plan import BACKUP, matmul_names, shares, typed_plan
 from converters.readback.contents import Contents
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.description import Decoder
@@ -39,12 +38,12 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
 
     def plan(self, source: Source, target: OpenVinoTarget, companion: Companion | None) -> FilePlan:
         decoder, engine = source.decoder, "openvino-genai"
-        plan = typed_plan(decoder, target)
+        plan, modules = typed_plan(decoder, target), matmul_names(source, target)
         plan = with_right_context(plan, decoder, engine, True, STALE_CACHE, target.long_context)
         if not target.type:
-            return replace(plan, choices=choices(decoder, target, linear_modules(source)))
+            return replace(plan, choices=choices(decoder, target, modules))
         backup = {name: BACKUP if grid.bits == 4 else grid for name, grid in plan.grids.items()}
-        narrow, wide = (file_bytes(decoder, grids) for grids in (plan.grids, backup))
+        narrow, wide = (file_bytes(decoder, grids, modules) for grids in (plan.grids, backup))
         size = round(target.ratio * narrow + (1 - target.ratio) * wide)
         types = type_names(decoder, target.type, plan.grids)
         ratio = (target.ratio, BACKUP) if target.ratio < 1 else None
@@ -61,13 +60,15 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
 
     def write(self, export: Export[OpenVinoTarget]) -> dict[str, Any]:
         from converters.openvino.constants import matrix_types
-        from converters.openvino.writer import matmul_names, write_configs, write_model
+        from converters.openvino.writer import write_configs, write_model
 
         source, target, path = export.source, export.target, export.folder / MODEL_FILE
         first_path = export.folder / "float" / MODEL_FILE if target.by_nncf else path
         first_path.parent.mkdir(exist_ok=True)
         with export.writing() as tensors:
-            write_model(first_path, source.decoder, tensors, matmul_names(source), target.quantized)
+            write_model(
+                first_path, source.decoder, tensors, matmul_names(source, target), target.quantized
+            )
             self.write_tokenizer(export.folder, source)
             write_configs(export.folder, source)
         if target.by_nncf:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
+from converters.checkpoint.source import Source
 from converters.errors import InputError
+from converters.export.modules import Modules, linear_modules
 from converters.export.plan import FilePlan, grid_name, substitutions
 from converters.openvino import OpenVinoTarget
 from quantizers.grids.grid import Grid, integer_grid
@@ -16,6 +18,21 @@ BACKUP = integer_grid(8, None, symmetric=False)
 SMALLEST_GROUP = {"cpu": 16, "npu": 64}
 # With fewer it does not fold the blocks into one function, and then fails to compile them.
 FEWEST_NPU_BLOCKS = 5
+
+
+def matmul_names(source: Source, target: OpenVinoTarget) -> Modules:
+    """Return the modules that become one MatMul each, and the names by which adapters find them."""
+    modules = linear_modules(source)
+    if target.device == "npu" and (not target.type or target.ratio < 1 or target.tensors):
+        # The NPU plugin computes fused modules wrongly when the blocks differ in type.
+        modules = {names: module for names, module in modules.items() if len(names) == 1}
+    if not source.multimodal:
+        return modules
+    # Adapters for a multimodal model have one of two prefixes, by transformers' version.
+    return {
+        names: f"language_model.{module}|{module.replace('model.', 'model.language_model.', 1)}"
+        for names, module in modules.items()
+    }
 
 
 def ratio_defining(decoder: Decoder, all_layers: bool) -> dict[str, int]:

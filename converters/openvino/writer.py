@@ -7,23 +7,12 @@ import openvino as ov
 from converters.checkpoint.sampling import generation_keys
 from converters.checkpoint.source import Source
 from converters.export.model_config import model_config
-from converters.export.modules import Modules, linear_modules
+from converters.export.modules import Modules
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
 from quantizers.grids.grid import Tensors
 from quantizers.model.description import Decoder
-
-
-def matmul_names(source: Source) -> Modules:
-    """An adapter for a multimodal model has one of two prefixes, by transformers' version."""
-    modules = linear_modules(source)
-    if not source.multimodal:
-        return modules
-    return {
-        names: f"language_model.{module}|{module.replace('model.', 'model.language_model.', 1)}"
-        for names, module in modules.items()
-    }
 
 
 def write_model(

@@ -13,7 +13,8 @@ from converters.openvino import MODEL_FILE, OpenVinoTarget
 from converters.openvino.choices import choices
 from converters.openvino.contents import read_contents
 from converters.openvino.engine import model_inputs
-from converters.openvino.writer import matmul_names, write_configs, write_model
+from converters.openvino.plan import matmul_names
+from converters.openvino.writer import write_configs, write_model
 from quantizers.model.description import Experts, Rope, with_blocks
 from stand_ins.sources import open_source
 from tests.converters.openvino.test_openvino import runtime_nodes
@@ -22,6 +23,7 @@ from tests.support.families import make_family
 
 pytestmark = pytest.mark.usefixtures("no_children")
 IDS = random_ids(100)
+MIX = OpenVinoTarget(format="openvino", size="9bpw")
 
 
 def write_floats(folder, source, decoder):
@@ -31,7 +33,7 @@ def write_floats(folder, source, decoder):
         return torch.cat([source.weight(piece) for piece in source.decoder.pieces_of(name)])
 
     folder.mkdir()
-    write_model(folder / MODEL_FILE, decoder, tensors, matmul_names(source), compressed=True)
+    write_model(folder / MODEL_FILE, decoder, tensors, matmul_names(source, MIX), compressed=True)
     write_configs(folder, source)
 
 
@@ -82,8 +84,7 @@ def test_planned_bytes_are_a_close_bound(tmp_path, family):
     source = open_source(tmp_path / "source", "tiny")
     write_floats(tmp_path / "t", source, source.decoder)
     size = sum(path.stat().st_size for path in (tmp_path / "t").glob("openvino_model.*"))
-    target = OpenVinoTarget(format="openvino", size="9bpw")
-    planned = choices(source.decoder, target, matmul_names(source)).most_bytes
+    planned = choices(source.decoder, MIX, matmul_names(source, MIX)).most_bytes
     assert size <= planned < 1.06 * size
 
 
