@@ -306,7 +306,7 @@ def _slotted(text: str) -> str:
 class _Today(date):
     """It prints the format that it is asked for, between two more such characters as a slot's."""
 
-    strftime = "\ufdd2{}\ufdd3".format  # type: ignore[assignment]
+    strftime = "\ufdd2{}\ufdd3".format
 
 
 def _date_slots(asked: re.Match[str]) -> str:
