@@ -54,7 +54,7 @@ ENGINE_OPTIONS = (
     click.option(
         "--max-length",
         type=click.IntRange(8),
-        help="Tokens in the context, replies included.  [default: the model's, up to 4096]",
+        help="Tokens in the context, replies included.  [default: grows from 4096 to 32768]",
     ),
     click.option("--device", metavar="NAME", help="CPU, GPU, NPU, cuda or dml, as the engine has."),
     click.option(
