@@ -13,6 +13,7 @@ from converters.files import read_json
 from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix_constants
 from converters.openvino.plan import SMALLEST_GROUP
+from converters.openvino.weights import FUSED
 from converters.running.codec import TextCodec, Tools, folder_codec
 from converters.running.engine import (
     USUAL_CONTEXT,
@@ -134,12 +135,23 @@ class OpenVinoText:
 
 
 def _check_for_npu(folder: Path, model: ov.Model) -> None:
-    constants = matrix_constants(model)
-    widths = [each.shape[-1] for each, _ in constants if each.get_element_type().bitwidth == 4]
+    constants = [each for each, _ in matrix_constants(model)]
+    widths = [each.shape[-1] for each in constants if each.get_element_type().bitwidth == 4]
     if unfit := [width for width in widths if width % SMALLEST_GROUP["npu"]]:
         raise InputError(
             f"{folder} has 4-bit groups of {unfit[0]}, which the NPU plugin does not compile. "
             "Build a target with device: npu, or choose another --device."
+        )
+    # Only our own fused constants are named as 3.q+3.k+3.v.
+    fused = any(FUSED in each.get_friendly_name() for each in constants)
+    kinds = {
+        (each.get_friendly_name().split(".")[-1], str(each.get_element_type()), *each.shape)
+        for each in constants
+    }
+    if fused and len(kinds) > len({role for role, *_ in kinds}):
+        raise InputError(
+            f"{folder} has fused projections in blocks of different types, which the NPU plugin "
+            "computes wrongly. Build a target with device: npu, or choose another --device."
         )
 
 
