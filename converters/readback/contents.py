@@ -66,6 +66,10 @@ class Contents:
     # The chat templates by name, as `quantkiln chat` reads them. None if they are not read back.
     templates: Mapping[str, str] | None = None
 
+    @property
+    def least_bits(self) -> int:
+        return min(tensor.bits for tensor in self.tensors.values())
+
 
 def folder_templates(folder: Path) -> dict[str, str]:
     settings = read_settings(folder)

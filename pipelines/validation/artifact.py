@@ -32,7 +32,7 @@ from pipelines.validation.fidelity.checks import (
     readable_contents,
     replay_check,
     replay_checks,
-    tensors_check,
+    weight_checks,
 )
 from pipelines.validation.fidelity.inspection import Replay, inspect, misfits
 from pipelines.validation.fidelity.long_window import long_length, long_pieces
@@ -173,7 +173,7 @@ def _fidelity(
         replays.append(Replay(ids, torch.from_numpy(seen["long"])))
     with step(f"Comparing {name} with the source", len(source.decoder.blocks)) as tick:
         inspection = inspect(source, contents, replays if own is None else [], tick)
-    results = [tensors_check(contents, inspection), *replay_checks(replays, inspection)]
+    results = [*weight_checks(source, contents, inspection), *replay_checks(replays, inspection)]
     if own is not None and replays:
         results.append(replay_check("replay", replays[0], torch.from_numpy(own), noise=0))
     return results

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
+from math import ceil
 from os.path import commonprefix
 
 from converters.converter import TextLimits
@@ -32,6 +33,7 @@ TEXTS = (
     " leading, and trailing  ",
 )
 RUN = 1024
+MOST_ADDED = 8192  # Gemma 3 has 6,415
 MOST_STRIPPING_TOKENS = 256
 
 
@@ -88,6 +90,8 @@ def _added_texts(tokenizer: Tokenizer, limits: TextLimits) -> list[str]:
     """Every added token, and whitespace on each side of a marker. Where the engine has no way to
     swallow it the template leaves it out, which the chat check sees."""
     added = [token for _, token in sorted(tokenizer.codec.get_added_tokens_decoder().items())]
+    # Engines search each text for every added token, so trying them all takes quadratic time.
+    added = added[:: ceil(len(added) / MOST_ADDED) or 1]
     texts = [
         "one" + "two".join(token.content for token in added[start : start + 32]) + "three"
         for start in range(0, len(added), 32)

@@ -14,16 +14,22 @@ from converters.child import summary
 from converters.readback.contents import Contents
 from converters.readback.header import Claim
 from converters.registry import Artifact
+from converters.tokenizer.tokenizer import Tokenizer
 from pipelines.store.manifest import Check
 from pipelines.validation.checks import check, for_bits
+from pipelines.validation.fidelity.adapter import adapter_check
 from pipelines.validation.fidelity.inspection import Inspection, Replay
 from pipelines.validation.scores import mean_kld
 from quantizers.model.description import whole_of
 
 # For a matrix of at least so many bits. One that is zeroed, transposed or another has nearly 1.
 MOST_ERROR = ((16, 0.3), (4, 0.45), (3, 0.6), (0, 0.8))
-# Channels may drift by this much, and by this share of their matrices' error.
+# In a file with no quantized matrix. Narrowing to bfloat16 changes no weight by over 0.4%.
+MOST_FLOAT_ERROR = 0.005
+# Channels may drift by this much, and by this share of their matrices' error. Damage raises that
+# error, so it counts only up to what a sound file has whose coarsest matrix has so many bits.
 LEAST_DRIFT, DRIFT_SHARE = 0.03, 0.8
+SOUND_ERROR = ((16, 0.0), (8, 0.05), (5, 0.1), (4, 0.2), (3, 0.35), (0, 0.6))
 # An engine may be this far from our own pass, or so many times what 8-bit inputs cost there.
 LEAST_NOISE, NOISE_FACTOR = 0.02, 4
 
@@ -44,8 +50,15 @@ def header_check(claims: Sequence[Claim]) -> Check:
     return check("header", not faults, listed(faults) or f"the source's {len(claims)} values")
 
 
-def tensors_check(contents: Contents, inspection: Inspection) -> Check:
+def weight_checks(source: Source, contents: Contents, inspection: Inspection) -> list[Check]:
+    adapted = [adapter_check(inspection.projections)] if inspection.projections else []
+    return [tensors_check(source, contents, inspection), *adapted]
+
+
+def tensors_check(source: Source, contents: Contents, inspection: Inspection) -> Check:
     faults = list(dict.fromkeys(_unlike(contents, inspection)))
+    # A matrix that is wrong as a whole would list its rows too.
+    faults = faults or list(_outliers(source.tokenizer, inspection))
     worst = max(error for _, each in inspection.likenesses for error in each.errors.values())
     detail = f"all are the source's; the largest rounding error is {worst:.1%}"
     return check("tensors", not faults, listed(faults) or detail)
@@ -72,18 +85,34 @@ def listed(faults: Sequence[str]) -> str:
 def _unlike(contents: Contents, inspection: Inspection) -> Iterator[str]:
     # Error feedback moves a finely rounded matrix too, to repair what the others lose.
     usual = median(e for _, each in inspection.likenesses for e in each.errors.values())
+    coarsest = contents.least_bits
     for start, likeness in inspection.likenesses:
         unlike = set()
         for part, error in likeness.errors.items():
             bits = contents.tensors[start + whole_of(part)].bits
-            if error > for_bits(MOST_ERROR, bits):
+            if error > (MOST_FLOAT_ERROR if coarsest >= 16 else for_bits(MOST_ERROR, bits)):
                 unlike.add(part)
-                yield f"{start}{part} is {error:.0%} unlike the source's"
+                yield f"{start}{part} is {100 * error:.3g}% unlike the source's"
         for parts, drift in likeness.drifts.items():
             error = max(usual, *(likeness.errors.get(part, 0) for part in parts))
+            error = min(error, for_bits(SOUND_ERROR, coarsest))
             if drift > LEAST_DRIFT + DRIFT_SHARE * error and unlike.isdisjoint(parts):
                 names = " → ".join(start + part for part in parts)
                 yield f"{names} is {drift:.0%} off the source's scale"
+
+
+def _outliers(tokenizer: Tokenizer, inspection: Inspection) -> Iterator[str]:
+    named = set()
+    for start, likeness in inspection.likenesses:
+        for each in likeness.outliers:
+            names = " → ".join(start + part for part in each.parts)
+            where = f"{each.axis} {each.index}"
+            if not start and each.axis == "row" and (token := tokenizer.spelling(each.index)):
+                where += f" ({token:.40})"
+            if (names, where) not in named:
+                named.add((names, where))
+                others = f", and {each.count - 1} more are wrong" if each.count > 1 else ""
+                yield f"{where} of {names} {each.fault}{others}"
 
 
 def _difference(claim: Claim) -> str:

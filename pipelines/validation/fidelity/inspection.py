@@ -5,18 +5,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
 from converters.readback.contents import Contents, FileTensor
+from pipelines.validation.fidelity.adapter import Projection, project, sampled_rows
 from pipelines.validation.fidelity.likeness import Likeness, block_likeness, table_likeness
+from pipelines.validation.fidelity.tables import misplaced_rows, suspicion
 from quantizers.grids.grid import grouped, integer_grid
 from quantizers.kernels.products import SLAB_ELEMENTS, linear
 from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import Sublayer, Tick, block_weights, finished, run_block, sublayers
 from quantizers.model.layers import Block, rms_norm
+
+TABLES = ("embedding", "head")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Replay:
 @dataclass(frozen=True)
 class Inspection:
     likenesses: list[tuple[str, Likeness]]  # each with the start of its tensors' names
+    projections: dict[str, list[Projection]]  # of each matrix that an adapter changes
     logits: list[Tensor]  # ours, for each replay
     coarse_logits: Tensor | None  # for the first, with every product's inputs rounded to 8 bits
 
@@ -51,6 +55,8 @@ def inspect(
 ) -> Inspection:
     """The contents have no `misfits`. Ticks for each block."""
     decoder, tensors, likenesses = source.decoder, contents.tensors, []
+    adapted, base, coarsest = source.adapted, source.without_adapter, contents.least_bits
+    projections: dict[str, list[Projection]] = {}
     looked_up = (tensors["embedding"].taking(each.ids.numpy()).values() for each in replays)
     streams = [each[None] * decoder.embedding_scale for each in looked_up]
     coarse = streams[:1]
@@ -60,8 +66,12 @@ def inspect(
         for part, tensor in stored.items():
             pieces = spec.pieces_of(part)
             block |= dict(zip(pieces, tensor.values().chunk(len(pieces)), strict=True))
-        likeness = block_likeness(spec, block, block_weights(source.weight, index))
-        likenesses.append((f"{index}.", likeness))
+        weights = block_weights(source.weight, index)
+        likenesses.append((f"{index}.", block_likeness(spec, block, weights, stored, coarsest)))
+        for piece in likenesses[-1][1].errors:
+            if (name := f"{index}.{piece}") in adapted:
+                matrices = (block[piece], weights(piece), base.weight(name))
+                projections[name] = [project(*map(sampled_rows, matrices))]
         streams = [run_block(spec, block, stream) for stream in streams]
         coarse = [_run_coarsely(spec, block, stored, stream) for stream in coarse]
         del block
@@ -75,17 +85,50 @@ def inspect(
     ]
     logits = [torch.empty(len(each), decoder.vocab) for each in states]
     for name, norms in (("embedding", {}), ("head", {"final_norm": gain})):
-        table = source.weight(decoder.head if norms else name)
-        # Every so-manyth row, since a run of them may be all unused tokens.
-        stride = ceil(table.numel() / SLAB_ELEMENTS)
-        for rows in (slice(start, None, stride) for start in range(stride)):
-            found = tensors[name].taking(np.arange(decoder.vocab)[rows]).values()
-            original = {name: table[rows], "final_norm": source.weight("final_norm")}
-            likenesses.append(("", table_likeness(name, norms | {name: found}, original)))
+        for rows, found in _compared_table(name, norms, source, contents, likenesses, projections):
             for each, into in zip(states, logits, strict=True) if norms else ():
                 into[:, rows] = linear(each, found)
     logits = [finished(decoder, each) for each in logits]
-    return Inspection(likenesses, logits[: len(replays)], logits[-1] if coarse else None)
+    coarse_logits = logits[-1] if coarse else None
+    return Inspection(likenesses, projections, logits[: len(replays)], coarse_logits)
+
+
+def _compared_table(
+    name: str,
+    norms: Block,
+    source: Source,
+    contents: Contents,
+    likenesses: list[tuple[str, Likeness]],
+    projections: dict[str, list[Projection]],
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the rows of the embedding or head in runs, and add what comparing them shows."""
+    decoder, stored = source.decoder, contents.tensors[name]
+    saved = decoder.head if norms else name
+    table, ids = source.weight(saved), torch.arange(decoder.vocab)
+    base = source.without_adapter.weight(saved) if saved in source.adapted else None
+    # A tied embedding may hold the quantized head's values as floats.
+    twins = [contents.tensors[each] for each in TABLES] if decoder.tied else [stored]
+    as_stored = min(twins, key=lambda each: each.bits)
+    suspicions, coarsest = torch.zeros(decoder.vocab), contents.least_bits
+    # Every so-manyth row, since a run of them may be all unused tokens.
+    stride = ceil(table.numel() / SLAB_ELEMENTS)
+    for rows in (slice(start, None, stride) for start in range(stride)):
+        found = stored.taking(ids[rows].numpy()).values()
+        original = {name: table[rows], "final_norm": source.weight("final_norm")}
+        likeness, fitted, scales = table_likeness(
+            name, norms | {name: found}, original, as_stored, coarsest
+        )
+        outliers = [
+            replace(each, index=int(ids[rows][each.index])) if each.axis == "row" else each
+            for each in likeness.outliers
+        ]
+        likenesses.append(("", replace(likeness, outliers=outliers)))
+        suspicions[rows] = suspicion(fitted)
+        if base is not None:
+            projections.setdefault(name, []).append(project(found, table[rows], base[rows]))
+        yield rows, found
+    misplaced = list(misplaced_rows(name, stored, table, scales, suspicions))
+    likenesses.append(("", Likeness({}, {}, misplaced)))
 
 
 def _run_coarsely(

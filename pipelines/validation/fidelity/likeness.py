@@ -6,19 +6,32 @@ as the source's with a scale for each channel, and the scales at a channel's two
 Rounding leaves an error after that fit, but next to no drift in the channels' sizes.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
+from converters.readback.contents import FileTensor
+from pipelines.validation.fidelity.channels import (
+    TINY,
+    Channels,
+    Outlier,
+    block_row_outliers,
+    direction_outliers,
+    fitted_channels,
+    scale_outliers,
+    share,
+    table_row_outliers,
+)
+from quantizers.grids.grid import grouped, integer_grid
 from quantizers.kernels.products import slabs
-from quantizers.model.description import BlockSpec
+from quantizers.model.description import BlockSpec, whole_of
 from quantizers.model.forward import FEED_FORWARD, Weights, sublayers
 from quantizers.model.layers import Block
 
 SLAB_ELEMENTS = 1 << 17
-TINY = 1e-30
 # No rounding takes a whole row to zero that has this share of the mean row's squared length.
 ORDINARY_ROW = 0.01
 # Weights this small, as a dead expert's, are beyond float16 scales, and need only stay small.
@@ -31,19 +44,7 @@ class Likeness:
 
     errors: dict[str, float]  # of each matrix
     drifts: dict[tuple[str, ...], float]  # of the channels that pass through these tensors
-
-
-@dataclass(frozen=True)
-class Channels:
-    scales: Tensor  # from the source's to the file's
-    sizes: Tensor  # squared lengths, which say how much each matters
-
-    def then(self, other: "Channels") -> "Channels":
-        return Channels(self.scales * other.scales, self.sizes * other.sizes)
-
-    @property
-    def drift(self) -> float:
-        return _share(((self.scales - 1).square() * self.sizes).sum(), self.sizes.sum())
+    outliers: list[Outlier]
 
 
 @dataclass(frozen=True)
@@ -53,43 +54,88 @@ class Fit:
     columns: Channels
 
 
-def block_likeness(spec: BlockSpec, found: Block, source: Weights) -> Likeness:
-    """By the names of the block's pieces."""
-    fits, drifts = dict[str, Fit](), dict[tuple[str, ...], float]()
+def block_likeness(
+    spec: BlockSpec, found: Block, source: Weights, stored: Mapping[str, FileTensor], coarsest: int
+) -> Likeness:
+    """By the names of the block's pieces. `coarsest` is the least bits of the file's matrices."""
+    fits, drifts, outliers = dict[str, Fit](), dict[tuple[str, ...], float](), list[Outlier]()
     mixer, layers = sublayers(spec)[0], spec.feed_forwards
-    makers = ["v", *(names["up"] for names in layers), *["q", "k"] * (not spec.qk_norm)]
+    # For each output projection, the projection whose rows are its inputs.
+    feeding = {mixer.writer: None if spec.recurrence else "v"}
+    feeding |= {names["down"]: names["up"] for names in layers}
+    makers = {*feeding.values(), *["q", "k"] * (not spec.qk_norm)}
     gating = [names[part] for names in layers for part in FEED_FORWARD.readers]
     for norm, readers in (("attn_norm", mixer.readers), ("ffn_norm", gating + spec.routers)):
-        moved = _moved(found[norm], source(norm))
+        gain = source(norm)
+        moved = _moved(found[norm], gain)
         for name in readers:
-            fits[name] = fit = _fit(found[name], source(name), moved)
+            fits[name] = fit = _fit(found[name], source(name), stored[whole_of(name)], moved)
             drifts[norm, name] = max(fit.columns.drift, 0 if name in makers else fit.rows.drift)
-    for name in (mixer.writer, *(names["down"] for names in layers)):
-        fits[name] = _fit(found[name], source(name), scales_rows=False)
+            outliers += _norm_outliers((norm, name), fit.columns, gain, coarsest)
+            if name in feeding.values():
+                outliers += direction_outliers(name, fit.rows)
+            elif name not in makers:
+                outliers += scale_outliers((name,), "row", fit.rows, coarsest)
+            outliers += block_row_outliers(name, fit.rows, coarsest)
 
-    if spec.recurrence:
-        drifts["out",] = fits["out"].columns.drift
-    else:
-        k, v = (_for_query_heads(spec, fits[part].rows) for part in "kv")
-        if not spec.qk_norm:
-            drifts["attn_norm", "q", "k"] = k.then(fits["q"].rows).drift
-        drifts["attn_norm", "v", "o"] = v.then(fits["o"].columns).drift
-    for _, up, down in (names.values() for names in layers):
-        drifts["ffn_norm", up, down] = fits[up].rows.then(fits[down].columns).drift
+    for name, maker in feeding.items():
+        weight, tensor = source(name), stored[whole_of(name)]
+        fits[name] = fit = _fit(found[name], weight, tensor, scales_rows=False)
+        parts, channels, expected = (name,), fit.columns, torch.ones(weight.shape[1])
+        if maker:
+            made = _for_query_heads(spec, fits["v"].rows) if maker == "v" else fits[maker].rows
+            parts, channels = (maker, name), made.then(fit.columns)
+            # A wrong row's scale says nothing about its column's.
+            sound = made.resolved & (made.errors < made.scales.square() * made.sizes)
+            expected = torch.where(sound, 1 / made.scales, fit.columns.scales)
+        norm = "attn_norm" if name == mixer.writer else "ffn_norm"
+        drifts[(norm, *parts) if maker else parts] = channels.drift
+        rows, columns = _refit(found[name], weight, tensor, expected)
+        outliers += scale_outliers((name,), "row", rows, coarsest)
+        outliers += block_row_outliers(name, rows, coarsest)
+        outliers += scale_outliers(parts, "column", columns, coarsest)
+
+    if "q" in makers and not spec.recurrence:
+        channels = _for_query_heads(spec, fits["k"].rows).then(fits["q"].rows)
+        drifts["attn_norm", "q", "k"] = channels.drift
+        outliers += scale_outliers(("k", "q"), "row", channels, coarsest)
     for name in (each for each in found if each not in (*fits, "attn_norm", "ffn_norm")):
         expected, matrix = source(name).float(), name.removesuffix("_bias")
         if matrix in ("q", "k", "v", "up"):
             expected = expected * fits[matrix].rows.scales
-        drifts[name,] = _share((found[name] - expected).square().sum(), expected.square().sum())
-    return Likeness({name: fit.error for name, fit in fits.items()}, drifts)
+        drifts[name,] = share((found[name] - expected).square().sum(), expected.square().sum())
+    return Likeness({name: fit.error for name, fit in fits.items()}, drifts, outliers)
 
 
-def table_likeness(name: str, found: Block, source: Block) -> Likeness:
-    """Of the embedding, or of some of the head's rows, which come with `final_norm`."""
-    norm = "final_norm"
-    moved = _moved(found[norm], source[norm]) if norm in found else None
-    fit = _fit(found[name], source[name], moved)
-    return Likeness({name: fit.error}, {tuple(found): max(fit.rows.drift, fit.columns.drift)})
+def table_likeness(
+    name: str, found: Block, source: Block, stored: FileTensor, coarsest: int
+) -> tuple[Likeness, Channels, Tensor]:
+    """Compare some rows of the embedding, or of the head, which comes with `final_norm`.
+
+    Also return those rows, and the scales of the columns.
+    """
+    norm, ones = "final_norm", torch.ones(found[name].shape[1])
+    gain = source[norm] if norm in found else ones
+    moved = _moved(found.get(norm, ones), gain)
+    fit = _fit(found[name], source[name], stored, moved)
+    # Tuning changes the final norm's gains, which no row should be charged for.
+    scales = moved * fit.columns.scales.where(fit.columns.resolved, 1)
+    rows = _fit(found[name], source[name], stored, scales).rows
+    outliers = [
+        *table_row_outliers(name, rows),
+        *scale_outliers((name,), "row", rows, coarsest),
+        *_norm_outliers(tuple(found), fit.columns, gain, coarsest),
+    ]
+    drift = max(fit.rows.drift, fit.columns.drift)
+    return Likeness({name: fit.error}, {tuple(found): drift}, outliers), rows, scales
+
+
+def _norm_outliers(
+    parts: tuple[str, ...], columns: Channels, gain: Tensor, coarsest: int
+) -> Iterator[Outlier]:
+    """A faint gain has few digits in float16, and its column hardly matters."""
+    resolved = columns.resolved & (gain.abs() > FAINT)
+    return scale_outliers(parts, "column", replace(columns, resolved=resolved), coarsest)
 
 
 def _moved(found_gain: Tensor, source_gain: Tensor) -> Tensor:
@@ -98,36 +144,52 @@ def _moved(found_gain: Tensor, source_gain: Tensor) -> Tensor:
 
 
 def _for_query_heads(spec: BlockSpec, channels: Channels) -> Channels:
-    sharing = spec.heads // spec.kv_heads
-    heads = (each.view(spec.kv_heads, -1) for each in (channels.scales, channels.sizes))
-    return Channels(*(each.repeat_interleave(sharing, 0).flatten() for each in heads))
+    heads = torch.arange(len(channels.scales)).view(spec.kv_heads, -1)
+    return channels.taking(heads.repeat_interleave(spec.heads // spec.kv_heads, 0).flatten())
+
+
+def _refit(
+    found: Tensor, source: Tensor, stored: FileTensor, moved: Tensor
+) -> tuple[Channels, Channels]:
+    """Return the rows and the columns of an output projection whose columns should be `moved`."""
+    if not stored.transposed:
+        fit = _fit(found, source, stored, moved)
+        return fit.rows, fit.columns
+    fit = _fit(found.T, source.T, stored)  # its groups lie within columns
+    return fit.columns, replace(fit.rows, scales=fit.rows.scales / moved)
 
 
 def _fit(
-    found: Tensor, source: Tensor, moved: Tensor | None = None, scales_rows: bool = True
+    found: Tensor,
+    source: Tensor,
+    stored: FileTensor,
+    moved: Tensor | None = None,
+    scales_rows: bool = True,
 ) -> Fit:
     """By least squares: a scale for each row, and then for each column."""
-    rows, columns = torch.zeros(3, len(found)), torch.zeros(3, found.shape[1])
-    for run in slabs(len(found), found.shape[1], SLAB_ELEMENTS):
+    height, width = found.shape
+    rows, columns = torch.zeros(4, height), torch.zeros(4, width)
+    groups = integer_grid(2, min(stored.group, width))
+    # A step is the group's peak over 2^(bits − 1), and rounding's variance is step² / 12.
+    variance = 4.0 ** (1 - max(stored.bits, 2)) / 12
+    for run in slabs(height, width, SLAB_ELEMENTS):
         f, w = found[run], source[run].to(torch.float32, copy=True)
         w = w if moved is None else w.mul_(moved)
-        rows[:, run] = torch.stack([vecdot(f, f), vecdot(f, w), vecdot(w, w)])
+        noise = grouped(w.abs(), groups).amax(-1).square_().mul_(variance)
+        row_noise = noise.mean(1) * width
+        rows[:, run] = torch.stack([vecdot(f, f), vecdot(f, w), vecdot(w, w), row_noise])
         if scales_rows:
-            w *= (rows[1, run] / rows[2, run].clamp(min=TINY))[:, None]
-        columns += torch.stack([vecdot(a, b, dim=0) for a, b in ((f, f), (f, w), (w, w))])
+            scales = (rows[1, run] / rows[2, run].clamp(min=TINY))[:, None]
+            w, noise = w.mul_(scales), noise.mul_(scales.square())
+        columns[:3] += torch.stack([vecdot(a, b, dim=0) for a, b in ((f, f), (f, w), (w, w))])
+        columns[3] += noise.sum(0).repeat_interleave(groups.width(width))[:width]
     found_size, source_size = (rows[[0, 2]].sum(1) / found.numel()).sqrt()
     if source_size < FAINT:
-        unweighted = (Channels(torch.ones(n), torch.zeros(n)) for n in found.shape)
-        return Fit(float(not found_size < 10 * FAINT), *unweighted)
-    by_row, by_column = (
-        Channels(both / sizes.clamp(min=TINY), sizes) for _, both, sizes in (rows, columns)
-    )
-    squares, both, _ = columns.double()
-    error = _share((squares - by_column.scales * both).sum().clamp(min=0), squares.sum())
+        unweighted = (fitted_channels(torch.zeros(4, n)) for n in found.shape)
+        unscaled = (replace(each, scales=each.scales + 1) for each in unweighted)
+        return Fit(float(not found_size < 10 * FAINT), *unscaled)
+    by_row, by_column = fitted_channels(rows), fitted_channels(columns)
+    squares, both, *_ = columns.double()
+    error = share((squares - by_column.scales * both).sum().clamp(min=0), squares.sum())
     blank = (rows[0] == 0) & (rows[2] > ORDINARY_ROW * rows[2].mean())
     return Fit(1.0 if blank.any() else error, by_row, by_column)
-
-
-def _share(squares: Tensor, total: Tensor) -> float:
-    """At most 1, which also stands for what is not a number."""
-    return float((squares / total.clamp(min=TINY)).sqrt().nan_to_num(1.0, 1.0).clamp(max=1))
