@@ -1,12 +1,14 @@
 """Which files validation passes, on SmolLM2-135M: ours with a fault planted, and sound ones.
 
-python -m benchmarks.faults TEXTS [--resume]
+python -m benchmarks.faults TEXTS [--resume] [--only PATTERN]
 """
 
 import argparse
+import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,87 +16,156 @@ from benchmarks import peers
 from benchmarks.contest import Contest, Entry, built, made, once
 from benchmarks.running import WORK, conclude, print_table
 from converters.registry import find_artifact
-from pipelines.inputs.model import open_model
+from pipelines.inputs.model import Model, open_model
 from pipelines.recipe.sections import SourceSettings, Validation
 from pipelines.validation.artifact import validate_artifact
+from pipelines.validation.fidelity.checks import readable_contents, weight_checks
+from pipelines.validation.fidelity.inspection import inspect
 from pipelines.validation.reference import scoring_text, source_reference
-from stand_ins.planting import FOUR_BIT_TYPES, Plant, header_faults, tensor_faults
+from stand_ins.planting import (
+    FOUR_BIT_TYPES,
+    Plant,
+    header_faults,
+    row_faults,
+    tensor_faults,
+    write_adapter,
+)
 from stand_ins.sources import SMALL_MODEL
 
 CALIBRATION_WINDOWS = 8
 DAMAGED_BLOCKS = (0, 15, 29)
 # A fault must show without the scores' help, so little text is scored, and under no limit.
 BRIEFLY = Validation(samples=1, context=256, max_kld=1e9, max_perplexity_ratio=1e300)
+# These are sound, but a model this small loses more in them than the default limits allow.
+TOO_COARSE = ("gguf-IQ1_S", "onnx-56MB-best", "openvino-int4--1-True")
+ANY_LOSS = Validation(max_kld=1e9, max_perplexity_ratio=1e300)
 RTN = {"method": "rtn"}
+# The adapter changes each matrix by this share of its norm, a thirtieth of the error of 4 bits.
+ADAPTER_SIZE = 0.003
+FLOATS: dict[str, Entry] = {"gguf": {"type": "f16"} | RTN}
+FLOATS |= {kind: {"type": "fp16"} for kind in ("onnx", "openvino")}
+CALIBRATED: dict[str, list[Entry]] = {"gguf": [{"type": "Q4_0"}]}
 OURS: dict[str, list[Entry]] = {
     "gguf": [
         *({"type": kind} | RTN for kind in ("f16", "Q8_0", "Q4_K_M", "Q4_0", "Q2_K")),
-        *({"type": "Q4_0"}, {"size": "76MB"}),
+        *({"type": "Q4_0"}, {"size": "76MB"}, {"type": "IQ1_S"}),
     ],
     "onnx": [
         *({"type": "int8"} | RTN, {"type": "int4"} | RTN),
         {"type": "int4", "group_size": 128} | RTN,
         {"type": "int4", "provider": "dml", "symmetric": False} | RTN,
         {"type": "int4", "method": "awq", "group_size": 64},
+        {"size": "56MB", "effort": "best"},
     ],
     "openvino": [
         *({"type": "fp16"}, {"type": "int8"} | RTN, {"type": "int4"} | RTN, {"type": "int4"}),
         {"type": "int4", "method": "nncf", "group_size": 64},
+        {"type": "int4", "group_size": -1, "all_layers": True},
     ],
 }
 
 
+def opened(contest: Contest) -> Model:
+    return open_model(SourceSettings(path=str(contest.checkpoint)), cache=contest.work / "cache")
+
+
 def validated(contest: Contest, path: Path, wanted: Validation) -> Entry:
-    model = open_model(SourceSettings(path=str(contest.checkpoint)), cache=contest.work / "cache")
+    model = opened(contest)
     reference = source_reference(model, scoring_text(model.source, wanted))
     record = validate_artifact(path.name, find_artifact(path), reference, wanted)
     return record.plain() | {"failed": [c.name for c in record.checks if not c.passed]}
 
 
+def by_weights(contest: Contest, path: Path) -> Entry:
+    """Run only validation's checks of the weights, which need no engine."""
+    source = opened(contest).source
+    contents = readable_contents(find_artifact(path), source)
+    checks = weight_checks(source, contents, inspect(source, contents, [], lambda: None))
+    failed = {check.name: check.detail for check in checks if not check.passed}
+    return {"failed": list(failed), "details": failed}
+
+
+def four_bits(kind: str) -> Entry:
+    return {"type": FOUR_BIT_TYPES[kind]} | RTN
+
+
+def name_of(kind: str, target: Entry) -> str:
+    return "-".join(map(str, (kind, *target.values())))
+
+
 def ours(contest: Contest, kind: str, target: Entry) -> Entry:
-    name = "-".join(map(str, (kind, *target.values())))
-    return built(contest, name, {"format": kind} | target)
+    return built(contest, name_of(kind, target), {"format": kind} | target)
 
 
-def vendors(contest: Contest) -> Iterator[Entry]:
+def sound_files(contest: Contest) -> dict[str, Callable[[], Entry]]:
+    """Return, by name, a function that makes each sound file."""
     source = contest.checkpoint
-    about = ("gguf", "llama.cpp", "the converter's")
-    floats = made(contest, "converted", about, lambda f: peers.llama_convert(source, f / "a.gguf"))
-    yield floats
+
+    def converted() -> Entry:
+        about = ("gguf", "llama.cpp", "the converter's")
+        return made(
+            contest, "converted", about, lambda f: peers.llama_convert(source, f / "a.gguf")
+        )
 
     def quantize(preset: str, folder: Path) -> peers.Made:
-        return peers.llama_quantize(Path(floats["path"]), preset, folder / "a.gguf")
+        return peers.llama_quantize(Path(converted()["path"]), preset, folder / "a.gguf")
 
     def build_onnx(options: tuple[str, ...], folder: Path) -> peers.Made:
         return peers.genai_builder(source, folder, *options)
 
+    files: dict[str, Callable[[], Entry]] = {
+        name_of(kind, target): partial(ours, contest, kind, target)
+        for kind, targets in OURS.items()
+        for target in targets
+    }
+    files["converted"] = converted
     for preset in ("Q8_0", "Q4_K_M", "Q4_0", "Q2_K"):
-        yield made(contest, preset, ("gguf", "llama.cpp", preset), partial(quantize, preset))
+        about = ("gguf", "llama.cpp", preset)
+        files[preset] = partial(made, contest, preset, about, partial(quantize, preset))
     for name, options in {"defaults": (), "k_quant_last": ("algo_config=k_quant_last",)}.items():
-        yield made(contest, name, ("onnx", "genai builder", name), partial(build_onnx, options))
+        about = ("onnx", "genai builder", name)
+        files[name] = partial(made, contest, name, about, partial(build_onnx, options))
     text = (source, contest.calibration_text, contest.samples)
     about = ("openvino", "NNCF", "ratio 0.8, AWQ, scale estimation")
-    yield made(contest, "nncf", about, lambda folder: peers.nncf(*text, folder))
+    return files | {"nncf": partial(made, contest, "nncf", about, partial(peers.nncf, *text))}
 
 
-def planted(contest: Contest, kind: str) -> dict[str, list[str]]:
-    """The checks that each fault fails."""
-    entry = ours(contest, kind, {"type": FOUR_BIT_TYPES[kind]} | RTN)
-    sound = find_artifact(Path(entry["path"])).folder
-    source = open_model(SourceSettings(path=str(contest.checkpoint))).source
+def with_adapter(contest: Contest) -> Contest:
+    def step(folder: Path) -> Entry:
+        base = contest.checkpoint
+        write_adapter(folder, base, opened(contest).source, ADAPTER_SIZE)
+        return {"path": str(folder.resolve())}
 
-    def attempt(plant: Plant, folder: Path) -> Entry:
+    return replace(
+        contest, source=once(contest, "adapter", step)["path"], work=contest.work / "merged"
+    )
+
+
+def faults_of(contest: Contest, kind: str) -> dict[str, Callable[[Path], Entry]]:
+    """Return, by name, a function that plants each fault and gives the checks that fail."""
+    sound = find_artifact(Path(ours(contest, kind, four_bits(kind))["path"])).folder
+    source = opened(contest).source
+
+    def attempt(plant: Plant, judge: Callable[[Contest, Path], Entry], folder: Path) -> Entry:
         plant(copy := shutil.copytree(sound, folder / "copy"))
-        record = validated(contest, copy, BRIEFLY)
+        record = judge(contest, copy)
         shutil.rmtree(copy)
         return record
 
-    faults = tensor_faults(kind, source, DAMAGED_BLOCKS) | header_faults(kind, sound)
+    def without_adapter(target: Entry, _: Path) -> Entry:
+        return by_weights(with_adapter(contest), Path(ours(contest, kind, target)["path"]))
+
+    briefly = partial(validated, wanted=BRIEFLY)
+    in_weights = tensor_faults(kind, source, DAMAGED_BLOCKS)
+    in_weights |= row_faults(kind, source, DAMAGED_BLOCKS)
+    in_header: dict[str, Plant] = {"nothing": lambda _: None} | header_faults(kind, sound)
     return {
-        name: once(contest, f"{kind} faults/{name.replace(':', '')}", partial(attempt, plant))[
-            "failed"
-        ]
-        for name, plant in ({"nothing": lambda _: None} | faults).items()
+        **{name: partial(attempt, plant, briefly) for name, plant in in_header.items()},
+        **{name: partial(attempt, plant, by_weights) for name, plant in in_weights.items()},
+        **{
+            f"adapter-missing {name_of(kind, target)}": partial(without_adapter, target)
+            for target in (FLOATS[kind], four_bits(kind), *CALIBRATED.get(kind, ()))
+        },
     }
 
 
@@ -102,6 +173,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", type=Path, help="has wikitext-calibration.txt")
     parser.add_argument("--resume", action="store_true", help="keep the steps that have finished")
+    parser.add_argument(
+        "--only", type=re.compile, default="", help="run the steps whose names match this pattern"
+    )
     wanted, work = parser.parse_args(), WORK / "faults"
     if not wanted.resume:
         shutil.rmtree(work, ignore_errors=True)
@@ -109,8 +183,13 @@ def main() -> None:
 
     rows, goals = [], {}
     for kind in FOUR_BIT_TYPES:
-        results = planted(contest, kind)
-        goals[f"{kind} passes with nothing planted"] = not results.pop("nothing")
+        results = {
+            name: once(contest, step, attempt)["failed"]
+            for name, attempt in faults_of(contest, kind).items()
+            if wanted.only.search(step := f"{kind} faults/{name.replace(':', '')}")
+        }
+        if "nothing" in results:
+            goals[f"{kind} passes with nothing planted"] = not results.pop("nothing")
         for verb, count in Counter(name.split()[0] for name in results).items():
             failed = [checks for name, checks in results.items() if name.startswith(verb)]
             firsts = Counter(checks[0] for checks in failed if checks)
@@ -120,12 +199,18 @@ def main() -> None:
         goals[f"{kind}: all {len(results)} faults fail; missed: {missed}"] = not missed
     print_table(("Format", "Fault", "Planted", "Failed", "First by"), rows)
 
-    def judge(entry: Entry) -> Entry:
+    def judge(against: Contest, entry: Entry) -> Entry:
         path, name = Path(entry["path"]), f"{entry['name']}/verdict"
-        return entry | once(contest, name, lambda _: validated(contest, path, Validation()))
+        limits = ANY_LOSS if entry["name"] in TOO_COARSE else Validation()
+        return entry | once(against, name, lambda _: validated(against, path, limits))
 
-    entries = [ours(contest, kind, target) for kind, each in OURS.items() for target in each]
-    sound = list(map(judge, [*entries, *vendors(contest)]))
+    files = sound_files(contest)
+    sound = [judge(contest, files[name]()) for name in files if wanted.only.search(f"sound/{name}")]
+    for kind in FOUR_BIT_TYPES:
+        for target in (four_bits(kind), *CALIBRATED.get(kind, ())):
+            if wanted.only.search(f"merged/{name_of(kind, target)}"):
+                entry = judge(merged := with_adapter(contest), ours(merged, kind, target))
+                sound.append(entry | {"settings": f"{entry['settings']}, with the adapter"})
     shown = ("format", "maker", "settings", "kld", "failed")
     print_table([key.capitalize() for key in shown], ([e[key] for key in shown] for e in sound))
     conclude(goals | {f"all {len(sound)} sound files pass": all(e["passed"] for e in sound)})

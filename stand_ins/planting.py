@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -12,10 +12,14 @@ from xml.etree import ElementTree
 import gguf
 import numpy as np
 import onnx
+import torch
+from safetensors.torch import save_file
 
+from converters.checkpoint.layout import published_layout
 from converters.checkpoint.source import Source
 from converters.export.tensors import pack_bits, unpack_bits
 from converters.gguf.plan import file_tensors
+from quantizers.model.description import in_block
 
 Plant = Callable[[Path], None]  # takes the target's folder
 # One grid, as each format names it.
@@ -27,6 +31,7 @@ OTHER_WORDS = {"llama": "gemma", "gpt2": "bert", "smollm": "falcon", "gpt-2": "q
 OTHER_WORDS |= {"silu": "relu", "assistant": "Assistant"}
 CONFIGS = {"onnx": ("genai_config.json", "config.json")}
 CONFIGS |= {"openvino": ("config.json", "generation_config.json")}
+ADAPTER_RANK = 16
 
 
 def tensor_faults(kind: str, source: Source, blocks: Sequence[int]) -> dict[str, Plant]:
@@ -65,6 +70,68 @@ def tensor_faults(kind: str, source: Source, blocks: Sequence[int]) -> dict[str,
     return faults | {"dropped final_norm": partial(drop, "final_norm")}
 
 
+def row_faults(kind: str, source: Source, blocks: Sequence[int]) -> dict[str, Plant]:
+    """Return faults of one row or two, each named by its kind, its tensor and its row."""
+    shapes, faults = source.decoder.shapes(), dict[str, Plant]()
+
+    def rows(folder: Path, name: str) -> list[np.ndarray]:
+        return [each.reshape(shapes[name][0], -1) for each in _arrays(kind, source, folder, name)]
+
+    def swap(name: str, row: int, folder: Path) -> None:
+        for array in rows(folder, name):
+            array[[row, row + 1]] = array[[row + 1, row]]
+
+    def copy(name: str, row: int, folder: Path) -> None:
+        for array in rows(folder, name):
+            array[row] = array[row + 1]
+
+    def scale(factor: float, name: str, row: int, folder: Path) -> None:
+        if kind == "gguf":  # each block of Q4_0 starts with its scale
+            scales = rows(folder, name)[0][row].view(np.float16)[::9]
+        else:
+            scales = rows(folder, name)[1][row].view(np.float16)
+        scales *= factor
+
+    def negate(name: str, row: int, folder: Path) -> None:
+        rows(folder, name)[0][row].view(np.float32)[:] *= -1
+
+    stop = source.tokenizer.stops[0]
+    for row in (stop - 1, stop):
+        faults[f"row-swapped embedding {row}"] = partial(swap, "embedding", row)
+    faults[f"row-copied embedding {stop}"] = partial(copy, "embedding", stop)
+    plans: list[tuple[str, Callable[[str, int, Path], None], tuple[str, ...]]] = [
+        ("swapped", swap, ("q", "k", "v", "o", "gate", "up", "down")),
+        ("copied", copy, ("up",)),
+        ("zeroed", partial(scale, 0), ("v",)),
+        ("scaled", partial(scale, 4), ("up", "down")),
+        ("negated", partial(scale, -1), ("k",)),
+        ("negated", negate, ("ffn_norm",)),
+    ]
+    places = cycle(blocks)
+    for verb, plant, parts in plans:
+        for name in (f"{next(places)}.{part}" for part in parts):
+            row = shapes[name][0] // 3
+            faults[f"row-{verb} {name} {row}"] = partial(plant, name, row)
+    return faults
+
+
+def write_adapter(folder: Path, base: Path, source: Source, size: float) -> Path:
+    """Write a random LoRA that changes each matrix of the blocks by `size` times its norm."""
+    random, tensors = torch.Generator().manual_seed(0), {}
+    for module, parts in published_layout(source.family, source.decoder).items():
+        if in_block(parts[0]) and (weight := source.weight(parts[0])).ndim == 2:
+            a = torch.randn(ADAPTER_RANK, weight.shape[1], generator=random)
+            b = torch.randn(len(weight), ADAPTER_RANK, generator=random)
+            b *= size * weight.float().norm() / (b @ a).norm()
+            stem = f"base_model.model.{module.removesuffix('.weight')}"
+            tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"base_model_name_or_path": str(base), "r": ADAPTER_RANK, "lora_alpha": ADAPTER_RANK}
+    (folder / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+    return folder
+
+
 def header_faults(kind: str, sound: Path) -> dict[str, Plant]:
     """Every value of the sound file's header, one at a time."""
     if kind == "gguf":
@@ -100,9 +167,11 @@ def _arrays(kind: str, source: Source, folder: Path, name: str) -> list[np.ndarr
     if kind == "openvino":
         data = np.memmap(folder / "openvino_model.bin", np.uint8, "r+")
         spans = _constant_spans(ElementTree.parse(folder / "openvino_model.xml"))
-        return [data[spans[key]] for key in (name, f"{name}/scale") if key in spans]
+        keys = (name, f"{name}/scale", f"{name}/zero_point")
+        return [data[spans[key]] for key in keys if key in spans]
     data, found = np.memmap(folder / "model.onnx.data", np.uint8, "r+"), []
-    for tensor in onnx.load(folder / "model.onnx", load_external_data=False).graph.initializer:
+    tensors = onnx.load(folder / "model.onnx", load_external_data=False).graph.initializer
+    for tensor in sorted(tensors, key=lambda each: each.name):
         parts = tensor.name.removesuffix(".codes").removesuffix(".scales").split("+")
         if name in parts:
             place = {entry.key: entry.value for entry in tensor.external_data}

@@ -21,9 +21,9 @@ from pipelines.validation.fidelity.channels import TINY
 SAMPLED_ELEMENTS = 1 << 20
 # The cosine between the quantization error and the update stays within this in one matrix, and
 # within so many of its standard deviations for independent errors. GPTQ's are not independent.
-MOST_COSINE, DEVIATIONS = 0.1, 6
+MOST_COSINE, DEVIATIONS = 0.05, 6
 # The mean cosine over many matrices stays within this.
-MOST_MEAN_COSINE = 0.005
+MOST_MEAN_COSINE = 0.002
 # Float32 cannot resolve a smaller update than this, relative to the matrix.
 SMALLEST_UPDATE = 1e-5
 
@@ -63,19 +63,17 @@ def project(found: Tensor, merged: Tensor, base: Tensor) -> Projection:
 def adapter_check(projections: Mapping[str, Sequence[Projection]]) -> Check:
     """Judge the adapted matrices together, and then each alone."""
     every = [each for several in projections.values() for each in several]
-    whole = sum(each.whole for each in every)
-    cure = "Check the adapter; a type that is too coarse can also lose a small update"
+    whole, found = sum(each.whole for each in every), sum(each.found for each in every)
+    held = f"{found / max(whole, TINY):z.0%} of the adapter's update"
     if _is_nearer_the_base(every):
-        held = sum(each.found for each in every) / whole
-        fault = f"it is nearer the base's weights than the merged ones: it holds {held:.0%}"
-        return check("adapter", False, f"{fault} of the update. {cure}")
+        fault = f"it is nearer the base's weights than the merged ones, and holds {held}"
+        return check("adapter", False, f"{fault}: it was made without this adapter, or lost it")
     if lacking := [name for name, several in projections.items() if _is_nearer_the_base(several)]:
         fault = f"{len(lacking)} of {len(projections)} adapted matrices, such as {lacking[0]},"
         return check("adapter", False, f"{fault} are nearer the base's than the merged ones")
     if sum(each.in_bfloat16 for each in every) / 2 <= _margin(every):
-        return check("adapter", True, "its update is too small to be told from quantization error")
-    held = sum(each.found for each in every) / whole
-    return check("adapter", True, f"the file holds {held:.0%} of its update")
+        return check("adapter", True, "the update is too small to tell from quantization error")
+    return check("adapter", True, f"it holds {held}")
 
 
 def _is_nearer_the_base(projections: Sequence[Projection]) -> bool:

@@ -22,7 +22,8 @@ COLUMN_SCALES = ((16, (0.98, 1.02)), (8, (0.6, 1.5)), (4, (0.15, 3.0)), (0, (-2.
 # embedding or head, which repairs nothing, by a far smaller one.
 BLOCK_ROW_ERROR, TABLE_ROW_ERROR = ((16, 0.02), (8, 0.25), (0, 0.5)), 0.02
 # To that comes so many times the error of rounding the source's row to its type.
-NOISE_FACTOR = 3
+# In q and k, GPTQ passes the errors of a head's other rows on to those that matter least.
+NOISE_FACTOR, QK_NOISE_FACTOR = 3, 16
 LEAST_COSINE = 0.5
 # A row that is smaller than this share of a typical one has no scale or direction to speak of.
 SMALL = 0.1
@@ -98,7 +99,8 @@ def block_row_outliers(part: str, rows: Channels, coarsest: int) -> Iterator[Out
         return
     squares, usual = rows.scales.square(), rows.scales[rows.resolved].median().square()
     sizes, noise = ((squares * x).clamp(min=usual * x.mean()) for x in (rows.sizes, rows.noise))
-    limits = for_bits(BLOCK_ROW_ERROR, coarsest) * sizes.sqrt() + NOISE_FACTOR * noise.sqrt()
+    factor = QK_NOISE_FACTOR if part in ("q", "k") else NOISE_FACTOR
+    limits = for_bits(BLOCK_ROW_ERROR, coarsest) * sizes.sqrt() + factor * noise.sqrt()
     yield from _error_outliers(part, rows.errors.sqrt(), limits, sizes.sqrt())
 
 

@@ -27,7 +27,8 @@ MOST_ERROR = ((16, 0.3), (4, 0.45), (3, 0.6), (0, 0.8))
 # In a file with no quantized matrix. Narrowing to bfloat16 changes no weight by over 0.4%.
 MOST_FLOAT_ERROR = 0.005
 # Channels may drift by this much, and by this share of their matrices' error. Damage raises that
-# error, so it counts only up to what a sound file has whose coarsest matrix has so many bits.
+# error, so it counts only up to what a sound file has whose coarsest matrix has so many bits, or
+# up to twice the error of plain rounding, where the source's outliers make that more.
 LEAST_DRIFT, DRIFT_SHARE = 0.03, 0.8
 SOUND_ERROR = ((16, 0.0), (8, 0.05), (5, 0.1), (4, 0.2), (3, 0.35), (0, 0.6))
 # An engine may be this far from our own pass, or so many times what 8-bit inputs cost there.
@@ -95,7 +96,7 @@ def _unlike(contents: Contents, inspection: Inspection) -> Iterator[str]:
                 yield f"{start}{part} is {100 * error:.3g}% unlike the source's"
         for parts, drift in likeness.drifts.items():
             error = max(usual, *(likeness.errors.get(part, 0) for part in parts))
-            error = min(error, for_bits(SOUND_ERROR, coarsest))
+            error = min(error, max(for_bits(SOUND_ERROR, coarsest), 2 * likeness.noise))
             if drift > LEAST_DRIFT + DRIFT_SHARE * error and unlike.isdisjoint(parts):
                 names = " → ".join(start + part for part in parts)
                 yield f"{names} is {drift:.0%} off the source's scale"

@@ -128,7 +128,7 @@ def _compared_table(
             projections.setdefault(name, []).append(project(found, table[rows], base[rows]))
         yield rows, found
     misplaced = list(misplaced_rows(name, stored, table, scales, suspicions))
-    likenesses.append(("", Likeness({}, {}, misplaced)))
+    likenesses.append(("", Likeness({}, {}, misplaced, noise=0)))
 
 
 def _run_coarsely(

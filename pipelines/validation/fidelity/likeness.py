@@ -45,6 +45,7 @@ class Likeness:
     errors: dict[str, float]  # of each matrix
     drifts: dict[tuple[str, ...], float]  # of the channels that pass through these tensors
     outliers: list[Outlier]
+    noise: float  # the largest error that plain rounding of the source would leave in a matrix
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Fit:
     error: float
     rows: Channels
     columns: Channels
+
+    @property
+    def noise(self) -> float:
+        return share(self.rows.noise.sum(), self.rows.sizes.sum())
 
 
 def block_likeness(
@@ -104,7 +109,8 @@ def block_likeness(
         if matrix in ("q", "k", "v", "up"):
             expected = expected * fits[matrix].rows.scales
         drifts[name,] = share((found[name] - expected).square().sum(), expected.square().sum())
-    return Likeness({name: fit.error for name, fit in fits.items()}, drifts, outliers)
+    errors = {name: fit.error for name, fit in fits.items()}
+    return Likeness(errors, drifts, outliers, max(fit.noise for fit in fits.values()))
 
 
 def table_likeness(
@@ -127,7 +133,7 @@ def table_likeness(
         *_norm_outliers(tuple(found), fit.columns, gain, coarsest),
     ]
     drift = max(fit.rows.drift, fit.columns.drift)
-    return Likeness({name: fit.error}, {tuple(found): drift}, outliers), rows, scales
+    return Likeness({name: fit.error}, {tuple(found): drift}, outliers, fit.noise), rows, scales
 
 
 def _norm_outliers(
