@@ -1,6 +1,6 @@
 """Which files validation passes, on SmolLM2-135M: ours with a fault planted, and sound ones.
 
-python -m benchmarks.faults TEXTS [--resume] [--only PATTERN]
+python -m benchmarks.faults TEXTS [--resume] [--only PATTERN] [--samples N]
 """
 
 import argparse
@@ -34,11 +34,11 @@ from stand_ins.sources import SMALL_MODEL
 
 CALIBRATION_WINDOWS = 8
 DAMAGED_BLOCKS = (0, 15, 29)
+ANY_LOSS: Entry = {"max_kld": 1e9, "max_perplexity_ratio": 1e300}
 # A fault must show without the scores' help, so little text is scored, and under no limit.
-BRIEFLY = Validation(samples=1, context=256, max_kld=1e9, max_perplexity_ratio=1e300)
+BRIEFLY = Validation(samples=1, context=256, **ANY_LOSS)
 # These are sound, but a model this small loses more in them than the default limits allow.
 TOO_COARSE = ("gguf-IQ1_S", "onnx-56MB-best", "openvino-int4--1-True")
-ANY_LOSS = Validation(max_kld=1e9, max_perplexity_ratio=1e300)
 RTN = {"method": "rtn"}
 # The adapter changes each matrix by this share of its norm, a thirtieth of the error of 4 bits.
 ADAPTER_SIZE = 0.003
@@ -176,6 +176,9 @@ def main() -> None:
     parser.add_argument(
         "--only", type=re.compile, default="", help="run the steps whose names match this pattern"
     )
+    parser.add_argument(
+        "--samples", type=int, default=Validation().samples, help="to score each sound file on"
+    )
     wanted, work = parser.parse_args(), WORK / "faults"
     if not wanted.resume:
         shutil.rmtree(work, ignore_errors=True)
@@ -201,7 +204,8 @@ def main() -> None:
 
     def judge(against: Contest, entry: Entry) -> Entry:
         path, name = Path(entry["path"]), f"{entry['name']}/verdict"
-        limits = ANY_LOSS if entry["name"] in TOO_COARSE else Validation()
+        loosened = ANY_LOSS if entry["name"] in TOO_COARSE else {}
+        limits = Validation(samples=wanted.samples, **loosened)
         return entry | once(against, name, lambda _: validated(against, path, limits))
 
     files = sound_files(contest)

@@ -65,12 +65,11 @@ def adapter_check(projections: Mapping[str, Sequence[Projection]]) -> Check:
     every = [each for several in projections.values() for each in several]
     whole, found = sum(each.whole for each in every), sum(each.found for each in every)
     held = f"{found / max(whole, TINY):z.0%} of the adapter's update"
-    if _is_nearer_the_base(every):
-        fault = f"it is nearer the base's weights than the merged ones, and holds {held}"
-        return check("adapter", False, f"{fault}: it was made without this adapter, or lost it")
-    if lacking := [name for name, several in projections.items() if _is_nearer_the_base(several)]:
-        fault = f"{len(lacking)} of {len(projections)} adapted matrices, such as {lacking[0]},"
-        return check("adapter", False, f"{fault} are nearer the base's than the merged ones")
+    lacking = [name for name, several in projections.items() if _is_nearer_the_base(several)]
+    if lacking or _is_nearer_the_base(every):
+        where = f" in matrices such as {lacking[0]}," if lacking else ","
+        fault = f"it is nearer the base's weights than the merged ones{where} and holds {held}"
+        return check("adapter", False, f"{fault}. It was made without this adapter, or lost it")
     if sum(each.in_bfloat16 for each in every) / 2 <= _margin(every):
         return check("adapter", True, "the update is too small to tell from quantization error")
     return check("adapter", True, f"it holds {held}")
