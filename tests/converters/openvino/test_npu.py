@@ -121,3 +121,12 @@ def test_chat_names_the_cure_for_small_groups(tiny, tmp_path, on_npu):
     build(tiny, tmp_path, {"t": INT4 | {"device": "cpu"}})
     with pytest.raises(InputError, match=r"groups of 32.*device: npu"):
         on_npu(tmp_path / "t")
+
+
+def test_fused_modules_in_blocks_of_different_types(tmp_path, on_npu):
+    make_checkpoint(tmp_path / "source", "phi3", **SIZES)
+    pinned = INT4 | {"group_size": 64, "tensors": {f"{i}.[qkv]": "int8" for i in (1, 2, 4)}}
+    build(tmp_path / "source", tmp_path, {"npu": pinned, "cpu": pinned | {"device": "cpu"}})
+    assert_as_on_the_cpu(on_npu(tmp_path / "npu", 64), tmp_path / "npu", 40)
+    with pytest.raises(InputError, match=r"fused projections.*device: npu"):
+        on_npu(tmp_path / "cpu")
