@@ -11,11 +11,11 @@ from converters.checkpoint.source import Source
 from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
 from converters.export.context import STALE_CACHE, with_right_context
 from converters.export.plan import FilePlan, type_names
-from converters.export.tokenizer_files import special_ids, write_json, write_tokenizer
+from converters.export.tokenizer_files import special_ids, write_json
 from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.choices import choices, file_bytes
 from converters.onnx.plan import check_provider, integer_plan, model_type
-from converters.onnx.tokenizer import tokenizer_spec
+from converters.onnx.tokenizer import write_onnx_tokenizer
 from converters.readback.contents import Contents
 from converters.target import DEFAULT_GROUP
 from converters.tokenizer.tokenizer import Tokenizer
@@ -66,11 +66,11 @@ class OnnxConverter(Converter[OnnxTarget]):
         source, target = export.source, export.target
         with export.writing() as tensors:
             write(export.folder, source, target, tensors)
-            write_tokenizer(export.folder, source, tokenizer_spec(source))
+            write_onnx_tokenizer(export.folder, source)
         return {"tensors": type_names(source.decoder, target.type or "fp16", export.grids)}
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
-        write_tokenizer(folder, source, tokenizer_spec(source))
+        write_onnx_tokenizer(folder, source)
         described = {"type": model_type(source), "context_length": source.decoder.context}
         write_json(folder / GENAI_CONFIG, {"model": described | special_ids(source)})
         return True
