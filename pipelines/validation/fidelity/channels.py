@@ -20,7 +20,9 @@ ROW_SCALES = ((16, (0.98, 1.02)), (8, (0.7, 1.25)), (4, (0.4, 1.6)), (0, (0.25, 
 COLUMN_SCALES = ((16, (0.98, 1.02)), (8, (0.6, 1.5)), (4, (0.15, 3.0)), (0, (-2.0, 5.0)))
 # A row of a block may be off by this share of its own or a typical row's norm, and a row of the
 # embedding or head, which repairs nothing, by a far smaller one.
-BLOCK_ROW_ERROR, TABLE_ROW_ERROR = ((16, 0.02), (8, 0.25), (0, 0.5)), 0.02
+INPUT_ROW_ERROR, TABLE_ROW_ERROR = ((16, 0.02), (8, 0.25), (0, 0.5)), 0.02
+# An output projection's row repairs one channel of the residual stream, which may be an outlier.
+OUTPUT_ROW_ERROR = ((16, 0.02), (8, 0.5), (0, 1.5))
 # To that comes so many times the error of rounding the source's row to its type.
 # In q and k, GPTQ passes the errors of a head's other rows on to those that matter least.
 NOISE_FACTOR, QK_NOISE_FACTOR = 3, 16
@@ -93,14 +95,14 @@ def direction_outliers(part: str, rows: Channels) -> Iterator[Outlier]:
         yield Outlier((part,), "row", index, count, fault)
 
 
-def block_row_outliers(part: str, rows: Channels, coarsest: int) -> Iterator[Outlier]:
+def block_row_outliers(part: str, rows: Channels, allowed: float) -> Iterator[Outlier]:
     """Small rows are held to a typical one's limit, as they take on the errors of others."""
     if not rows.resolved.any():
         return
     squares, usual = rows.scales.square(), rows.scales[rows.resolved].median().square()
     sizes, noise = ((squares * x).clamp(min=usual * x.mean()) for x in (rows.sizes, rows.noise))
     factor = QK_NOISE_FACTOR if part in ("q", "k") else NOISE_FACTOR
-    limits = for_bits(BLOCK_ROW_ERROR, coarsest) * sizes.sqrt() + factor * noise.sqrt()
+    limits = allowed * sizes.sqrt() + factor * noise.sqrt()
     yield from _error_outliers(part, rows.errors.sqrt(), limits, sizes.sqrt())
 
 

@@ -14,7 +14,10 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from converters.readback.contents import FileTensor
+from pipelines.validation.checks import for_bits
 from pipelines.validation.fidelity.channels import (
+    INPUT_ROW_ERROR,
+    OUTPUT_ROW_ERROR,
     TINY,
     Channels,
     Outlier,
@@ -81,7 +84,7 @@ def block_likeness(
                 outliers += direction_outliers(name, fit.rows)
             elif name not in makers:
                 outliers += scale_outliers((name,), "row", fit.rows, coarsest)
-            outliers += block_row_outliers(name, fit.rows, coarsest)
+            outliers += block_row_outliers(name, fit.rows, for_bits(INPUT_ROW_ERROR, coarsest))
 
     for name, maker in feeding.items():
         weight, tensor = source(name), stored[whole_of(name)]
@@ -97,7 +100,7 @@ def block_likeness(
         drifts[(norm, *parts) if maker else parts] = channels.drift
         rows, columns = _refit(found[name], weight, tensor, expected)
         outliers += scale_outliers((name,), "row", rows, coarsest)
-        outliers += block_row_outliers(name, rows, coarsest)
+        outliers += block_row_outliers(name, rows, for_bits(OUTPUT_ROW_ERROR, coarsest))
         outliers += scale_outliers(parts, "column", columns, coarsest)
 
     if "q" in makers and not spec.recurrence:
