@@ -82,7 +82,7 @@ def scale_outliers(
     scales = channels.scales
     excess = torch.maximum((1 - scales) / (1 - least), (scales - 1) / (most - 1))
     for index, count in _past_limit(excess.where(channels.resolved, 0)):
-        yield Outlier(parts, axis, index, count, f"has {scales[index]:.2f} times the source's")
+        yield Outlier(parts, axis, index, count, f"is scaled by {scales[index]:z.2f}")
 
 
 def direction_outliers(part: str, rows: Channels) -> Iterator[Outlier]:

@@ -112,7 +112,7 @@ def _outliers(tokenizer: Tokenizer, inspection: Inspection) -> Iterator[str]:
                 where += f" ({token:.40})"
             if (names, where) not in named:
                 named.add((names, where))
-                others = f", and {each.count - 1} more are wrong" if each.count > 1 else ""
+                others = f", the worst of {each.count}" if each.count > 1 else ""
                 yield f"{where} of {names} {each.fault}{others}"
 
 
