@@ -117,7 +117,7 @@ def row_faults(kind: str, source: Source, blocks: Sequence[int]) -> dict[str, Pl
 
 def write_adapter(folder: Path, base: Path, source: Source, size: float) -> Path:
     """Write a random LoRA that changes each matrix of the blocks by `size` times its norm."""
-    random, tensors = torch.Generator().manual_seed(0), {}
+    random, tensors = torch.Generator().manual_seed(0), dict[str, torch.Tensor]()
     for module, parts in published_layout(source.family, source.decoder).items():
         if in_block(parts[0]) and (weight := source.weight(parts[0])).ndim == 2:
             a = torch.randn(ADAPTER_RANK, weight.shape[1], generator=random)

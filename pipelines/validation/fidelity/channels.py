@@ -15,9 +15,15 @@ from pipelines.validation.checks import for_bits
 TINY = 1e-30
 # These go by the bits of the file's coarsest matrix, since GPTQ moves the others to repair it.
 # Rows shrink by clipping and grow by tuning.
-ROW_SCALES = ((16, (0.98, 1.02)), (8, (0.7, 1.25)), (4, (0.4, 1.6)), (0, (0.25, 1.9)))
+LEAST_ROW_SCALE = ((16, 0.98), (8, 0.7), (4, 0.4), (0, 0.25))
+MOST_ROW_SCALE = ((16, 1.02), (8, 1.25), (4, 1.6), (0, 1.9))
 # GPTQ may rewrite the one column that reads an outlier channel.
-COLUMN_SCALES = ((16, (0.98, 1.02)), (8, (0.6, 1.5)), (4, (0.15, 3.0)), (0, (-2.0, 5.0)))
+LEAST_COLUMN_SCALE = ((16, 0.98), (8, 0.6), (4, 0.15), (0, -2.0))
+MOST_COLUMN_SCALE = ((16, 1.02), (8, 1.5), (4, 3.0), (0, 5.0))
+SCALES = {
+    "row": (LEAST_ROW_SCALE, MOST_ROW_SCALE),
+    "column": (LEAST_COLUMN_SCALE, MOST_COLUMN_SCALE),
+}
 # A row of a block may be off by this share of its own or a typical row's norm, and a row of the
 # embedding or head, which repairs nothing, by a far smaller one.
 INPUT_ROW_ERROR, TABLE_ROW_ERROR = ((16, 0.02), (8, 0.25), (0, 0.5)), 0.02
@@ -78,7 +84,7 @@ def fitted_channels(sums: Tensor) -> Channels:
 def scale_outliers(
     parts: tuple[str, ...], axis: str, channels: Channels, coarsest: int
 ) -> Iterator[Outlier]:
-    least, most = for_bits(ROW_SCALES if axis == "row" else COLUMN_SCALES, coarsest)
+    least, most = (for_bits(limits, coarsest) for limits in SCALES[axis])
     scales = channels.scales
     excess = torch.maximum((1 - scales) / (1 - least), (scales - 1) / (most - 1))
     for index, count in _past_limit(excess.where(channels.resolved, 0)):

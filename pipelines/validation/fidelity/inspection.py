@@ -67,8 +67,9 @@ def inspect(
             pieces = spec.pieces_of(part)
             block |= dict(zip(pieces, tensor.values().chunk(len(pieces)), strict=True))
         weights = block_weights(source.weight, index)
-        likenesses.append((f"{index}.", block_likeness(spec, block, weights, stored, coarsest)))
-        for piece in likenesses[-1][1].errors:
+        likeness = block_likeness(spec, block, weights, stored, coarsest)
+        likenesses.append((f"{index}.", likeness))
+        for piece in likeness.errors:
             if (name := f"{index}.{piece}") in adapted:
                 matrices = (block[piece], weights(piece), base.weight(name))
                 projections[name] = [project(*map(sampled_rows, matrices))]

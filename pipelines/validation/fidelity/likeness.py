@@ -89,10 +89,11 @@ def block_likeness(
     for name, maker in feeding.items():
         weight, tensor = source(name), stored[whole_of(name)]
         fits[name] = fit = _fit(found[name], weight, tensor, scales_rows=False)
-        parts, channels, expected = (name,), fit.columns, torch.ones(weight.shape[1])
+        parts = (maker, name) if maker else (name,)
+        channels, expected = fit.columns, torch.ones(weight.shape[1])
         if maker:
             made = _for_query_heads(spec, fits["v"].rows) if maker == "v" else fits[maker].rows
-            parts, channels = (maker, name), made.then(fit.columns)
+            channels = made.then(fit.columns)
             # A wrong row's scale says nothing about its column's.
             sound = made.resolved & (made.errors < made.scales.square() * made.sizes)
             expected = torch.where(sound, 1 / made.scales, fit.columns.scales)
