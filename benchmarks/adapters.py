@@ -5,7 +5,6 @@ python -m benchmarks.adapters TEXTS [--samples N] [--resume]
 
 import argparse
 import shutil
-import sys
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -111,7 +110,6 @@ def main() -> None:
         klds = [e[use] for use in ("alone", "adapted") for e in (ours[True], ours[False], theirs)]
         sizes = f"{ours[smoothed]['bytes'] / 1e6:.1f}, {theirs['bytes'] / 1e6:.1f}"
         rows.append([name, preset, sizes, smoothed, *(f"{each:.4f}" for each in klds)])
-        print(*rows[-1], file=sys.stderr, flush=True)
         goal = f"{name} with the adapter is no worse than llama.cpp's {preset}"
         goals[goal] = ours[smoothed]["adapted"] <= theirs["adapted"]
     files = ("smoothed", "unsmoothed", "llama.cpp")
