@@ -115,12 +115,8 @@ def block_row_outliers(part: str, rows: Channels, allowed: float) -> Iterator[Ou
 def table_row_outliers(part: str, rows: Channels) -> Iterator[Outlier]:
     norms = rows.sizes.clamp(min=rows.sizes.mean() / 4).sqrt()
     limits = TABLE_ROW_ERROR * norms + NOISE_FACTOR * rows.noise.sqrt()
-    yield from _error_outliers(part, distances(rows), limits, norms)
-
-
-def distances(rows: Channels) -> Tensor:
-    """Return how far each row is from the source's, with no scale allowed."""
-    return (rows.errors + (rows.scales - 1).square() * rows.sizes).sqrt()
+    unscaled = rows.errors + (rows.scales - 1).square() * rows.sizes
+    yield from _error_outliers(part, unscaled.sqrt(), limits, norms)
 
 
 def share(squares: Tensor, total: Tensor) -> float:

@@ -12,7 +12,7 @@ from converters.checkpoint.source import Source
 from converters.readback.contents import Contents, FileTensor
 from pipelines.validation.fidelity.adapter import Projection, project, sampled_rows
 from pipelines.validation.fidelity.likeness import Likeness, block_likeness, table_likeness
-from pipelines.validation.fidelity.tables import misplaced_rows, suspicion
+from pipelines.validation.fidelity.misplaced import misplaced_rows, suspicion
 from quantizers.grids.grid import grouped, integer_grid
 from quantizers.kernels.products import SLAB_ELEMENTS, linear
 from quantizers.model.description import BlockSpec, Decoder
@@ -111,10 +111,14 @@ def _compared_table(
     twins = [contents.tensors[each] for each in TABLES] if decoder.tied else [stored]
     as_stored = min(twins, key=lambda each: each.bits)
     suspicions, coarsest = torch.zeros(decoder.vocab), contents.least_bits
+
+    def decoded(index: Tensor) -> Tensor:
+        return stored.taking(index.numpy()).values()
+
     # Every so-manyth row, since a run of them may be all unused tokens.
     stride = ceil(table.numel() / SLAB_ELEMENTS)
     for rows in (slice(start, None, stride) for start in range(stride)):
-        found = stored.taking(ids[rows].numpy()).values()
+        found = decoded(ids[rows])
         original = {name: table[rows], "final_norm": source.weight("final_norm")}
         likeness, fitted, scales = table_likeness(
             name, norms | {name: found}, original, as_stored, coarsest
@@ -128,7 +132,7 @@ def _compared_table(
         if base is not None:
             projections.setdefault(name, []).append(project(found, table[rows], base[rows]))
         yield rows, found
-    misplaced = list(misplaced_rows(name, stored, table, scales, suspicions))
+    misplaced = list(misplaced_rows(name, decoded, table, scales, suspicions))
     likenesses.append(("", Likeness({}, {}, misplaced, noise=0)))
 
 

@@ -28,6 +28,7 @@ from pipelines.validation.fidelity.channels import (
     share,
     table_row_outliers,
 )
+from pipelines.validation.fidelity.misplaced import misplaced_rows, suspicion
 from quantizers.grids.grid import grouped, integer_grid
 from quantizers.kernels.products import slabs
 from quantizers.model.description import BlockSpec, whole_of
@@ -77,7 +78,8 @@ def block_likeness(
         gain = source(norm)
         moved = _moved(found[norm], gain)
         for name in readers:
-            fits[name] = fit = _fit(found[name], source(name), stored[whole_of(name)], moved)
+            weight = source(name)
+            fits[name] = fit = _fit(found[name], weight, stored[whole_of(name)], moved)
             drifts[norm, name] = max(fit.columns.drift, 0 if name in makers else fit.rows.drift)
             outliers += _norm_outliers((norm, name), fit.columns, gain, coarsest)
             if name in feeding.values():
@@ -85,6 +87,8 @@ def block_likeness(
             elif name not in makers:
                 outliers += scale_outliers((name,), "row", fit.rows, coarsest)
             outliers += block_row_outliers(name, fit.rows, for_bits(INPUT_ROW_ERROR, coarsest))
+            suspicions = suspicion(fit.rows)
+            outliers += misplaced_rows(name, found[name].__getitem__, weight, moved, suspicions)
 
     for name, maker in feeding.items():
         weight, tensor = source(name), stored[whole_of(name)]

@@ -53,6 +53,16 @@ def test_swapped_rows_that_are_alike_fail_even_at_four_bits(tmp_path):
     assert "(<|im_" in weight_failures(tmp_path / "t", source)["tensors"]
 
 
+def test_swapped_neighbours_in_q_that_are_alike_fail(tmp_path):
+    """Rows 192 and 193 of SmolLM2's first q have a cosine of 0.64."""
+    make_checkpoint(source := tmp_path / "source", **WIDE)
+    q = "model.layers.0.self_attn.q_proj.weight"
+    changed(source, q, lambda w: w[8].mul_(0.77).add_(w[9], alpha=0.64))
+    build(source, tmp_path, {"t": FOUR_BITS["gguf"]})
+    changed(source, q, lambda w: w[8:10].copy_(w[8:10].flip(0)))
+    assert "of 0.q is nearer the source's row" in weight_failures(tmp_path / "t", source)["tensors"]
+
+
 def test_noise_in_a_matrix_does_not_excuse_a_wrong_scale(tiny, folder, tmp_path):
     changed(folder, GATE, lambda w: w.add_(torch.randn_like(w), alpha=0.35 * w.std()).mul_(1.2))
     build(folder, tmp_path, {"t": FOUR_BITS["gguf"] | {"type": "Q8_0"}})
