@@ -48,13 +48,14 @@ def choices(decoder: Decoder, target: OpenVinoTarget, modules: Modules) -> Choic
         options[names] = {
             g: _data_bytes(rows, columns, g) + _xml_bytes(names, g) for g in (None, *grids)
         }
-    return Choices(options, _graph_bytes(decoder) + 4 * vector_elements(decoder))
+    return Choices(options, _graph_bytes(decoder, modules) + 4 * vector_elements(decoder))
 
 
 def file_bytes(decoder: Decoder, grids: Mapping[str, Grid], modules: Modules) -> int:
     """As expected, where `choices` has a bound."""
     constants = _constants(decoder, modules)
-    xml = _graph_bytes(decoder) + sum(_xml_bytes(names, grids.get(names[0])) for names in constants)
+    xml = _graph_bytes(decoder, modules)
+    xml += sum(_xml_bytes(names, grids.get(names[0])) for names in constants)
     data = sum(_data_bytes(*shape, grids.get(names[0])) for names, shape in constants.items())
     return int(USUAL_SHARE * xml) + data + 4 * vector_elements(decoder)
 
@@ -66,13 +67,16 @@ def _constants(decoder: Decoder, modules: Modules) -> dict[tuple[str, ...], tupl
     return {names: (sum(shapes[n][0] for n in names), shapes[names[0]][1]) for names in stacks}
 
 
-def _graph_bytes(decoder: Decoder) -> int:
+def _graph_bytes(decoder: Decoder, modules: Modules) -> int:
     windows = {spec.window for spec in decoder.blocks}
     masks = sum(WINDOW_MASK_BYTES if window else MASK_BYTES for window in windows)
     factors = (decoder.embedding_scale != 1) + (decoder.logit_divisor != 1)
     factors += 3 * bool(decoder.logit_cap)
     shared = MODEL_BYTES + masks + ROPE_BYTES * len(decoder.ropes) + FACTOR_BYTES * factors
-    return shared + sum(map(_block_bytes, decoder.blocks))
+    biases = decoder.shapes().keys() & {
+        f"{names[0]}_bias" for names in _constants(decoder, modules)
+    }
+    return shared + BIAS_BYTES * len(biases) + sum(map(_block_bytes, decoder.blocks))
 
 
 def _block_bytes(spec: BlockSpec) -> int:
@@ -83,7 +87,6 @@ def _block_bytes(spec: BlockSpec) -> int:
         + PARTIAL_ROTATION_BYTES * (0 < spec.rope.size < spec.head_size)
         + REORDERING_BYTES * spec.rope.interleaved
         + (CAPPED_ATTENTION_BYTES if spec.score_cap else sharing)
-        + BIAS_BYTES * (3 * spec.qkv_bias + spec.o_bias + 3 * spec.ffn_bias)
         + NORM_BYTES * 2 * (spec.qk_norm + spec.post_norms)
         + FACTOR_BYTES * 2 * ((spec.residual_scale != 1) + spec.post_norms)
         + EXPERTS_BYTES * bool(spec.experts)

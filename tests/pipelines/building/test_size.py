@@ -40,7 +40,8 @@ def test_a_mix_fills_its_size_and_beats_one_type_of_that_size(model, tmp_path, k
     source, oracle = model
     plain = {"format": kind, "type": "Q4_0" if kind == "gguf" else "int4", "method": "rtn"}
     size = build(source, tmp_path, {"plain": plain})["targets"]["plain"]["weight_bytes"]
-    sizes = {"same": size, "larger": size * 3 // 2}
+    # Under the size of int8, past which each step to float16 is over 2% of so small a file.
+    sizes = {"same": size, "larger": size * 7 // 5}
     wanted = {name: {"format": kind, "size": s, "method": "rtn"} for name, s in sizes.items()}
     records = build(source, tmp_path, wanted)["targets"]
     for name, record in records.items():
