@@ -48,7 +48,7 @@ class Target(Section):
         description="Rescale channels before quantizing. By default only the types that gain most.",
     )
     kld_limit: Limit | None = Field(
-        default=None, description="This target's own validation.max_kld. It changes no file."
+        default=None, description="This target's own validation.max_kld."
     )
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from pipelines.building.build_folder import mark_private
 from pipelines.building.builder import run_here
 from pipelines.planning.plan import Plan
 from pipelines.store.manifest import Manifest
@@ -11,6 +12,7 @@ from pipelines.store.output import leave_recipe
 def run_builds(plans: Mapping[str, Plan], ray: str | None) -> Iterator[tuple[str, Manifest]]:
     """The manifests also have the faults that left an earlier target in place."""
     for plan in plans.values():
+        mark_private(plan)
         if plan.recipe_file:
             leave_recipe(plan.output / plan.recipe_file, plan.recipe)
     if ray is None:

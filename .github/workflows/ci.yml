@@ -125,24 +125,23 @@ jobs:
           baseline: ${{ steps.baseline.outputs.cache-matched-key && 'baseline.json' || '' }}
           # For gated sources only.
           HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
-      # A target that was compared keeps its first figures, so that small losses add up.
+      # Small losses must add up. A target that is marked as failed passes on the figures that it
+      # was held to, and a new one starts with its own.
       - name: Add new targets to the baseline
-        run: |
-          touch baseline.json
-          jq --slurpfile old baseline.json \
-            '{targets: (.targets | with_entries(.value = ($old[0].targets[.key] // .value)))}' \
-            "artifacts/$recipe/manifest.json" > renewed.json
-          mv renewed.json baseline.json
+        run: >-
+          jq '.targets[] |= if .baseline_kld != null then .passed = false else . end'
+          "artifacts/$recipe/manifest.json" > baseline.json
       - name: Save the baseline
         uses: actions/cache/save@v4
         with:
           path: baseline.json
           key: ${{ steps.text.outputs.key }}${{ github.run_id }}-${{ github.run_attempt }}
-      # Also after a failure, so that the next run resumes.
+      # Also after a failure, so that the next run resumes. Other branches only read it, or their
+      # copies would push the baseline out of GitHub's quota.
       - name: Prune Quantkiln's cache
         id: prune
-        if: ${{ always() }}
-        run: .venv/bin/quantkiln cache --prune --keep 3GB
+        if: ${{ always() && github.ref_name == github.event.repository.default_branch }}
+        run: .venv/bin/quantkiln cache --prune --keep 2GB
       - name: Save Quantkiln's cache
         if: ${{ always() && steps.prune.outcome == 'success' }}
         uses: actions/cache/save@v4

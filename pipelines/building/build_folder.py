@@ -10,7 +10,7 @@ from pipelines.progress import say
 from pipelines.report.page import report_page
 from pipelines.store.cache import remembered_hash
 from pipelines.store.manifest import Hashes, Manifest, Record
-from pipelines.store.output import check_same_model, commit, earlier_manifest
+from pipelines.store.output import check_same_model, commit, earlier_manifest, staging
 from pipelines.validation.baseline import compared
 
 SOURCE_SCORES = ("perplexity", "replies", "tasks", "tasks_sha256")
@@ -39,6 +39,18 @@ class BuildFolder:
         ]
 
 
+def mark_private(plan: Plan) -> None:
+    """Record `publish.private` before any work, since the folder's earlier files can be published
+    even if this build fails. Only a finished target makes a folder public again."""
+    if not plan.recipe.publish.private or not earlier_manifest(plan.output):
+        return
+    with staging(plan.output):
+        if (earlier := earlier_manifest(plan.output)) and not earlier.recipe.publish.private:
+            publish = earlier.recipe.publish.model_copy(update={"private": True})
+            kept = earlier.changed(recipe=earlier.recipe.model_copy(update={"publish": publish}))
+            commit(plan.output, kept, report_page(kept))
+
+
 def open_folder(plan: Plan, heading: Manifest) -> BuildFolder:
     output, source = plan.output, heading.source
     # Another build may have written the folder since this one was planned.
@@ -56,12 +68,6 @@ def open_folder(plan: Plan, heading: Manifest) -> BuildFolder:
     if not source.perplexity and any(r.passed and not r.earlier_recipe for r in records.values()):
         scores = {key: getattr(earlier.source, key) for key in SOURCE_SCORES}
         heading = heading.changed(source=source.changed(**scores))
-    if earlier.recipe.publish != plan.recipe.publish:
-        # The earlier files can still be published if this build fails, so `private` holds now.
-        kept = earlier.changed(
-            recipe=earlier.recipe.model_copy(update={"publish": plan.recipe.publish})
-        )
-        commit(output, kept, report_page(kept))
     verdicts = {name: record.passed for name, record in earlier.targets.items() if record.files}
     contents = {job.name: content_hash(plan, source, job.target) for job in plan.jobs}
     return BuildFolder(plan, heading.changed(targets=records), owned, verdicts, contents)

@@ -87,14 +87,17 @@ def _snapshot(repo: str, revision: str | None, offline: bool = False) -> Path:
 
 def _listing(repo: str, revision: str | None) -> set[str] | Path:
     """The files' names; or, with the Hub out of reach, an earlier download."""
+    earlier = None
+    with suppress(errors.LocalEntryNotFoundError):
+        earlier = _snapshot(repo, revision, offline=True)
     try:
         ask = partial(HfApi().model_info, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
-        info = retried(partial(ask, repo, revision=revision), asked_to_retry)
+        with honouring_retry_after(waiting=earlier is None):
+            info = retried(partial(ask, repo, revision=revision), asked_to_retry)
     except (*UNREACHABLE, errors.HfHubHTTPError) as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
-        if status == 429 or status >= 500:
-            with suppress(errors.LocalEntryNotFoundError):
-                return _snapshot(repo, revision, offline=True)
+        if earlier and (status == 429 or status >= 500):
+            return earlier
         raise
     return {sibling.rfilename for sibling in info.siblings or ()}
 

@@ -26,14 +26,20 @@ Result = TypeVar("Result")
 
 
 @contextmanager
-def honouring_retry_after() -> Iterator[None]:
-    """Make every request of huggingface_hub wait as long as the Hub asks, before anyone retries."""
+def honouring_retry_after(waiting: bool = True) -> Iterator[None]:
+    """Make every request of huggingface_hub wait as long as the Hub asks, before anyone retries.
+
+    Within that, `waiting=False` is for a request that will not be tried again.
+    """
     hooks = get_session().event_hooks["response"]
-    hooks.append(_wait_as_asked)
+    before = list(hooks)
+    hooks[:] = [hook for hook in before if hook is not _wait_as_asked]
+    if waiting:
+        hooks.append(_wait_as_asked)
     try:
         yield
     finally:
-        hooks.remove(_wait_as_asked)
+        hooks[:] = before
 
 
 def _wait_as_asked(response: Response) -> None:

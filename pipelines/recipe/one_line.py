@@ -34,7 +34,7 @@ def _name(keys: Keys) -> str:
     """Such as gguf-q4_k_m, or onnx-int4-provider-dml."""
     plain = ("format", "type", "size")
     words = [keys[key] for key in plain if key in keys]
-    # A limit changes no file, so a line that adds one means the same target.
+    # A limit only judges the file, so a line that adds one means the same target.
     further = sorted(keys.keys() - {*plain, "kld_limit"})
     words += [word for key in further for word in (key, keys[key])]
     return re.sub(r"[^\w.]+", "-", "-".join(map(str, words)).lower())[:100].strip("-.")

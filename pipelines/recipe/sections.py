@@ -138,7 +138,9 @@ class Recipe(Section):
 
     def as_yaml(self, exclude: set[str] | None = None) -> str:
         values = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
-        values.pop("method", None)  # each target states its own
+        if self.method:  # a target that has the default method must then say so
+            for name, target in self.targets.items():
+                values["targets"][name]["method"] = target.method
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=100)
 
     @model_validator(mode="before")

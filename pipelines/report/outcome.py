@@ -7,7 +7,7 @@ from typing import Any
 from converters.crash_log import without_secrets
 from pipelines.progress import table
 from pipelines.report import scorecard
-from pipelines.report.privacy import IN_MESSAGE, without_paths
+from pipelines.report.privacy import shortened, without_paths
 from pipelines.store.manifest import Manifest, Record
 from pipelines.validation.baseline import Baseline
 
@@ -38,7 +38,7 @@ def outcome_markdown(name: str, built: Manifest, baseline: Baseline | None) -> s
 
 def failure_markdown(error: Exception) -> str:
     lines = without_secrets(str(error) or type(error).__name__).splitlines()
-    public = (IN_MESSAGE.sub(lambda found: found["address"] or "./", line) for line in lines)
+    public = (shortened(line, {}) for line in lines)
     return "## The build stopped\n\n" + "".join(
         f"- {scorecard.as_markdown(line)}\n" for line in public
     )

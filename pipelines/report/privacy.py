@@ -1,7 +1,7 @@
 """A manifest that strangers may read: in a report, a job's summary or a repository."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -34,14 +34,6 @@ def without_paths(manifest: Manifest) -> Manifest:
     """Local paths are cut to their last names, wherever they stand."""
     values = manifest.plain()
     known = {path: f"./{PureWindowsPath(path).name}" for path in _local_places(values)}
-    home = re.escape(str(Path.home())) if Path.home().name else "(?!)"
-
-    def shortened(text: str, paths: re.Pattern[str]) -> str:
-        # The manifest's own places may be spelled in ways that no pattern would find.
-        for path in sorted(known, key=len, reverse=True):
-            text = re.sub(rf"(?<![\w./]){re.escape(path)}(?![\w-])", lambda m: known[m[0]], text)
-        text = re.sub(rf"(?<![\w.]){home}(?![\w\\/-])", "~", text)
-        return paths.sub(lambda found: found["address"] or "./", text)
 
     def public(value: Any, key: str) -> Any:
         if key in PLACES and isinstance(value, str):
@@ -57,9 +49,18 @@ def without_paths(manifest: Manifest) -> Manifest:
         if isinstance(value, list):
             return [public(item, "") for item in value]
         paths = IN_PROSE if key == "description" else IN_MESSAGE
-        return shortened(value, paths) if isinstance(value, str) else value
+        return shortened(value, known, paths) if isinstance(value, str) else value
 
     return Manifest.model_validate(public(values, ""))
+
+
+def shortened(text: str, known: Mapping[str, str], paths: re.Pattern[str] = IN_MESSAGE) -> str:
+    """Cut the local paths in a text. `known` gives the short forms of some of them."""
+    for path in sorted(known, key=len, reverse=True):
+        text = re.sub(rf"(?<![\w./]){re.escape(path)}(?![\w-])", lambda m: known[m[0]], text)
+    home = re.escape(str(Path.home())) if Path.home().name else "(?!)"
+    text = re.sub(rf"(?<![\w.]){home}(?![\w\\/-])", "~", text)
+    return paths.sub(lambda found: found["address"] or "./", text)
 
 
 def _local_places(values: dict[str, Any]) -> Iterator[str]:

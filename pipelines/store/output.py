@@ -26,6 +26,7 @@ from pipelines.store.paths import checked_spelling
 REPORT = "report.html"
 # Every report of ours has this near its start.
 SIGNATURE = b'<meta name="generator" content="Quantkiln">'
+RECIPE_SIGNATURE = b"# Written by quantkiln build --to"
 STAGING = ".quantkiln-staging"
 LOCK = ".quantkiln-lock"
 # In the staging folder. A target's name cannot start with a dot.
@@ -73,14 +74,21 @@ def leave_recipe(path: Path, recipe: Recipe) -> None:
     """Its first line shows whether it was edited since. If so, it is moved aside."""
 
     def signed(text: bytes) -> bytes:
-        return b"# Written by quantkiln build --to (%08x).\n" % zlib.crc32(text) + text
+        return RECIPE_SIGNATURE + b" (%08x).\n" % zlib.crc32(text) + text
 
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and (old := path.read_bytes()) != signed(old.partition(b"\n")[2]):
         aside = path.rename(_free_place(path, Path()))
-        say(f"Warning: {path} was edited. --to does not read it, and keeps it as {aside}.")
+        say(f"Warning: {path} was edited, so it is kept as {aside}.")
     path.write_bytes(signed(recipe.as_yaml().encode()))
     say(f"The recipe is {path}.")
+
+
+def left_recipe(output: Path) -> Path | None:
+    """Find the latest recipe that `leave_recipe` wrote in the folder, edited or not."""
+    files = filter(Path.is_file, output.glob("*.yaml"))
+    ours = [path for path in files if RECIPE_SIGNATURE in path.read_bytes()]
+    return max(ours, key=os.path.getmtime, default=None)
 
 
 def _in_the_way(path: Path) -> InputError:

@@ -77,7 +77,7 @@ def read_baseline(
         record = earlier[old]
         if (held_to := _held_to(record)).kld is None:
             why = "failed" if record.passed is False else "was not validated"
-            notes[name] = f"not compared: it {why} in the baseline, and has no score there"
+            notes[name] = f"not compared: it {why} in the baseline"
         elif record.validation and record.validation.ids_sha256 != digest(text.windows):
             raise InputError(
                 f"--baseline: {old} was scored on other tokens in {path}. Use the same validation "
@@ -100,7 +100,7 @@ def _read_targets(path: Path) -> dict[str, BaselineScores]:
 
 def _held_to(record: BaselineScores) -> BaselineScores:
     """A failed build passes on its own baseline, so that building twice accepts no loss."""
-    if record.passed is False and record.baseline_kld is not None:
+    if record.passed is False:
         return BaselineScores(**{key: getattr(record, f"baseline_{key}") for key in KEYS})
     return record.changed(source_perplexity=_source_perplexity(record))
 

@@ -102,6 +102,44 @@ def test_a_later_line_keeps_every_setting_of_its_folder(folder, tmp_path, hub, m
     assert changed["recipe"]["publish"] == before["publish"] | {"private": False}
 
 
+def stopped(monkeypatch, *arguments, **options):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("pipelines.run.run_here", interrupt)
+        pipelines.build(*arguments, **options)
+
+
+@pytest.mark.parametrize("how", ["a stopped line", "an edit"])
+def test_a_later_line_keeps_what_only_the_recipe_file_says(tiny, tmp_path, monkeypatch, how):
+    line = {"output": tmp_path, "to": "gguf:f16", "validate": False}
+    if how == "an edit":
+        pipelines.build(tiny, **line)
+        (path,) = tmp_path.glob("*.yaml")
+        path.write_bytes(path.read_bytes() + b"publish: {private: true}\n")
+    else:
+        stopped(monkeypatch, tiny, overrides={"publish.private": True}, **line)
+    assert pipelines.build(tiny, **line)["recipe"]["publish"]["private"]
+
+
+def test_a_stopped_build_makes_a_folder_private_but_never_public(tiny, tmp_path, monkeypatch):
+    recipe = {"source": tiny, "targets": {"a": F16}}
+    pipelines.build(recipe, tmp_path, validate=False)
+    for private in (True, False):
+        stopped(monkeypatch, recipe | {"publish": {"private": private}}, tmp_path)
+        assert read(tmp_path / MANIFEST)["recipe"]["publish"]["private"]
+
+
+def test_a_target_that_is_named_again_keeps_its_keys(tiny, tmp_path):
+    own = {"method": "rtn", "kld_limit": 0.9, "tensors": {"head": "F16"}}
+    overrides = {f"targets.gguf-q4_0.{key}": value for key, value in own.items()}
+    pipelines.build(tiny, tmp_path, to="gguf:Q4_0", overrides=overrides, validate=False)
+    targets = pipelines.plan(tiny, tmp_path, to="gguf:Q4_0,Q8_0")["targets"]
+    assert own.items() <= targets["gguf-q4_0"]["settings"].items()
+    assert targets["gguf-q8_0"]["settings"]["method"] == "gptq"
+
+
 def test_private_holds_though_the_build_that_set_it_failed(tiny, tmp_path):
     build(tiny, tmp_path, {"a": F16}, validate=True)
     strict = Q4_0 | {"method": "rtn", "kld_limit": 1e-9}

@@ -89,6 +89,12 @@ def test_each_request_of_a_download_waits_as_asked(hub, model):
     assert long_waits(hub) == [42] * refused
 
 
+def test_an_earlier_download_serves_at_once_when_the_hub_is_busy(hub, model):
+    first = fetch_outline("me/model", None)
+    hub.faults["info"] = [BUSY] * 10
+    assert (fetch_outline("me/model", None).path, long_waits(hub)) == (first.path, [])
+
+
 def test_a_refused_download_shows_the_hubs_reason(hub, model):
     hub.faults["info"] = [Refusal(403, {"error": "This token may not read public repositories"})]
     with pytest.raises(InputError, match="It says: This token may not read public repositories"):

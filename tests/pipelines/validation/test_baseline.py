@@ -136,6 +136,11 @@ def test_what_was_not_compared_is_said(run, earlier):
         assert any(each.startswith(note) for each in outcome["notes"])
 
 
+def test_a_broken_build_is_no_baseline(run, earlier):
+    earlier["targets"]["q4"] |= {"kld": 5.0, "passed": False}
+    assert "- q4: not compared: it failed in the baseline" in run()[2]
+
+
 def test_a_refusal_is_in_the_summary_without_its_path(run, tiny, tmp_path):
     for how, message in [
         ({"samples": 8}, "scored on other tokens"),
