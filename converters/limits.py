@@ -33,13 +33,16 @@ class LimitError(InputError):
     """An evaluation went past a limit. Trying it on other input would only take as long again."""
 
 
-def limited(what: str, cure: str, function: Callable[..., Result], *arguments: Any) -> Result:
+def limited(
+    what: str, cure: str, function: Callable[..., Result], *arguments: Any, seconds: float = 0
+) -> Result:
     """Return `function(*arguments)`, or refuse `what` if that takes too much time or memory.
 
-    The function's module must be quick to import, and it may raise only `InputError`.
+    The function's module must be quick to import, and it may raise only `InputError`. `seconds` is
+    added to its allowance.
     """
     try:
-        result = _EVALUATOR.evaluate(pickle.dumps((function, arguments)))
+        result = _EVALUATOR.evaluate(pickle.dumps((function, arguments)), seconds)
     except TimeoutError:
         raise LimitError(f"{what} takes over {MOST_OVERRUN:g} s of CPU time. {cure}.") from None
     except MemoryError:
@@ -73,23 +76,23 @@ class _Evaluator:
         self.process: psutil.Process | None = None
         atexit.register(self.running.close)
 
-    def evaluate(self, call: bytes) -> Any:
+    def evaluate(self, call: bytes, seconds: float) -> Any:
         with self.lock:
             if self.process:
                 with suppress(child.ChildError):  # it may have been killed while it was idle
-                    return self._watched(call)
+                    return self._watched(call, seconds)
             self.thread.submit(self._start).result()
-            return self._watched(call)
+            return self._watched(call, seconds)
 
     def _start(self) -> None:
         self.send = self.running.enter_context(child.started("converters.limits:serve_calls"))
         pid, self.clock = self.send(None)
         self.process, self.overrun = psutil.Process(pid), 0.0
 
-    def _watched(self, call: bytes) -> Any:
+    def _watched(self, call: bytes, seconds: float) -> Any:
         assert self.process
         # The child's CPU time at which this call has used its allowance, less earlier overruns.
-        due = self.clock + SECONDS_PER_CALL + SECONDS_PER_BYTE * len(call) - self.overrun
+        due = self.clock + SECONDS_PER_CALL + SECONDS_PER_BYTE * len(call) + seconds - self.overrun
         reply = self.thread.submit(self.send, call)
         try:
             while not wait([reply], _POLL_SECONDS).done:

@@ -20,7 +20,9 @@ VALUE_HEAD_LEFT_OUT = (
     "give no rewards."
 )
 _SCORING_HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs)\.")
-_SCORING_CLASS = re.compile("For(SequenceClassification|TokenClassification|QuestionAnswering)")
+_SCORING_CLASS = re.compile(
+    r"For(SequenceClassification|TokenClassification|QuestionAnswering)|(Reward|Critic)\w*"
+)
 _TASKS = dict.fromkeys(("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"), CLASSIFIER)
 _TASKS["FEATURE_EXTRACTION"] = EMBEDDING
 PIPELINE_TAGS = dict.fromkeys(("feature-extraction", "sentence-similarity"), EMBEDDING)

@@ -16,7 +16,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from converters.errors import InputError
 from converters.gguf.vocabulary import STOP_KEYS
-from converters.running.codec import Special, TextCodec, Tools, any_of
+from converters.running.codec import Special, TextCodec, any_of
 from converters.running.engine import (
     Engine,
     EngineOptions,
@@ -26,7 +26,7 @@ from converters.running.engine import (
     tokens_per_second,
 )
 from converters.running.stack import with_stack_for
-from converters.tokenizer.template import Messages
+from converters.tokenizer.template import Messages, Tools
 
 # GGUF has no key for a prefix of several tokens.
 LONG_PREFIXES = dict.fromkeys(("chatglm", "glm4"), ("[gMASK]", "<sop>", "sop"))

@@ -11,7 +11,7 @@ import onnxruntime_genai as genai
 
 from converters.files import read_json
 from converters.onnx import GENAI_CONFIG
-from converters.running.codec import TextCodec, Tools, folder_codec
+from converters.running.codec import TextCodec, folder_codec
 from converters.running.engine import (
     Engine,
     EngineOptions,
@@ -21,7 +21,7 @@ from converters.running.engine import (
     short_context,
     tokens_per_second,
 )
-from converters.tokenizer.template import Messages
+from converters.tokenizer.template import Messages, Tools
 
 EMPTY_MODEL = '<ir_version: 10, opset_import: ["": 21]> empty (float[1] x) => (float[1] x) {}'
 

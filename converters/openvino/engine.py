@@ -14,7 +14,7 @@ from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix_constants
 from converters.openvino.plan import SMALLEST_GROUP
 from converters.openvino.weights import FUSED
-from converters.running.codec import TextCodec, Tools, folder_codec
+from converters.running.codec import TextCodec, folder_codec
 from converters.running.engine import (
     USUAL_CONTEXT,
     Engine,
@@ -24,7 +24,7 @@ from converters.running.engine import (
     chosen_device,
     short_context,
 )
-from converters.tokenizer.template import Messages
+from converters.tokenizer.template import Messages, Tools
 
 FLOAT32_HINTS = {
     "INFERENCE_PRECISION_HINT": "f32",

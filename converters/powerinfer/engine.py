@@ -10,9 +10,9 @@ from gguf import TokenType
 from converters.gguf.vocabulary import BUILT_IN_STOPS
 from converters.powerinfer.library import Loaded
 from converters.powerinfer.reader import read_file
-from converters.running.codec import Special, TextCodec, Tools, spelled_ids
+from converters.running.codec import Special, TextCodec, spelled_ids
 from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
-from converters.tokenizer.template import Messages, render_chat
+from converters.tokenizer.template import Messages, Tools, render_chat
 
 
 class PowerInfer(Engine):

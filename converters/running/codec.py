@@ -10,15 +10,13 @@ from typing import Any
 
 from converters.errors import InputError
 from converters.tokenizer.settings import read_settings, spelled
-from converters.tokenizer.template import Messages, render_chat, without_training_marks
+from converters.tokenizer.template import Messages, Tools, render_chat, without_training_marks
 from converters.tokenizer.vocabulary import (
     pieces_of,
     read_vocabulary,
     vocabulary_path,
     with_plain_indents,
 )
-
-Tools = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)

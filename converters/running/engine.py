@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from converters.errors import InputError
 from converters.files import read_json
-from converters.running.codec import TextCodec, Tools
-from converters.tokenizer.template import Messages
+from converters.running.codec import TextCodec
+from converters.tokenizer.template import Messages, Tools
 
 Logits = NDArray[np.float32]
 LONGEST_TIMING = 10  # seconds

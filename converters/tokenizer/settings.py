@@ -50,7 +50,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
     settings = {k: v for layer in layers for k, v in layer.items() if v not in (None, [], {})}
     settings.pop("named_templates", None)
     if "chat_template" in settings:
-        named = _by_name(settings["chat_template"])
+        saved = (_by_name(layer.get("chat_template")) for layer in layers)
+        named = {name: text for templates in saved for name, text in templates.items()}
         if len(named) > MOST_TEMPLATES:
             raise InputError(f"{folder} has over {MOST_TEMPLATES} chat templates. Remove some.")
         settings |= {"chat_template": named.pop("default", None), "named_templates": named}

@@ -14,10 +14,13 @@ from converters.errors import InputError
 from converters.limits import LimitError, Result, limited
 
 Messages = list[dict[str, str]]
+Tools = list[dict[str, Any]]
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 LONGEST_TEMPLATE = 1 << 18
 # A prompt may be this many times as long as its template and messages, and 64 Ki characters more.
 MOST_GROWTH = 16
+# Gemma 4's template looks through all the messages for each of them.
+SECONDS_PER_PAIR, MOST_SECONDS = 2e-5, 30
 CURE = "Name another in source.chat_template"
 
 # As transformers sets it up.
@@ -40,12 +43,14 @@ def _compile(template: str) -> Template:
     return _JINJA.from_string(template, {"raise_exception": _refuse})
 
 
-def on_template(function: Callable[..., Result], template: str, *arguments: Any) -> Result:
+def on_template(
+    function: Callable[..., Result], template: str, *arguments: Any, seconds: float = 0
+) -> Result:
     """Return `function(template, *arguments)`, within the limits. That is for rendering, and also
     for our own patterns, which take quadratic time on some text."""
     if len(template) > LONGEST_TEMPLATE:
         raise LimitError(f"The chat template has over {LONGEST_TEMPLATE:,} characters. {CURE}.")
-    return limited("The chat template", CURE, function, template, *arguments)
+    return limited("The chat template", CURE, function, template, *arguments, seconds=seconds)
 
 
 def without_training_marks(template: str) -> str:
@@ -80,8 +85,9 @@ def render_chat(
     given = {"tools": None, "documents": None, **(variables or {})}
     given |= {"messages": messages, "add_generation_prompt": prompt}
     given |= {"bos_token": bos, "eos_token": eos, "strftime_now": today.strftime}
+    seconds = min(SECONDS_PER_PAIR * len(messages) ** 2, MOST_SECONDS)
     try:
-        return on_template(_rendered, template, given)
+        return on_template(_rendered, template, given, seconds=seconds)
     except RecursionError:
         raise InputError("The messages or tools are nested too deeply. Flatten them.") from None
 

@@ -14,7 +14,7 @@ from converters.errors import InputError
 from converters.tokenizer.sentencepiece_model import SPACE
 from converters.tokenizer.splitting import rule_of
 from converters.tokenizer.steps import encoded
-from converters.tokenizer.template import Messages, MessagesRefusedError, render_chat
+from converters.tokenizer.template import Messages, MessagesRefusedError, Tools, render_chat
 from converters.tokenizer.vocabulary import added_spellings, pieces_of
 
 # Some templates print the date. Texts that shape a model must not depend on the day of the build.
@@ -25,7 +25,6 @@ CHAT: Messages = [
     {"role": "assistant", "content": "I am a model."},
     {"role": "user", "content": "你好! What is 12 + 30?"},
 ]
-Tools = list[dict[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Tokenizer:
         """Whether there is a template, and it takes a user's turn with no system turn."""
         return self.takes(GREETING)
 
-    def takes(self, messages: Messages, tools: Tools = None) -> bool:
+    def takes(self, messages: Messages, tools: Tools | None = None) -> bool:
         try:
             return bool(self.template and self.chat(messages, tools=tools))
         except MessagesRefusedError:
@@ -121,7 +120,7 @@ class Tokenizer:
         return [list(encoded(codec, text).ids) for codec in codecs]
 
     def chat_readings(
-        self, messages: Messages, today: date = FIXED_DAY, tools: Tools = None
+        self, messages: Messages, today: date = FIXED_DAY, tools: Tools | None = None
     ) -> list[list[int]]:
         """Our ids for a prompt, and those that the checkpoint's files give."""
         saved = replace(self, template=self.saved_template or self.template)
@@ -129,7 +128,11 @@ class Tokenizer:
         return [self.encode(ours), self.readings(theirs)[-1]]
 
     def chat(
-        self, messages: Messages, prompt: bool = True, today: date = FIXED_DAY, tools: Tools = None
+        self,
+        messages: Messages,
+        prompt: bool = True,
+        today: date = FIXED_DAY,
+        tools: Tools | None = None,
     ) -> str:
         if self.template is None:
             raise InputError("The model has no chat template. Name one in source.chat_template.")

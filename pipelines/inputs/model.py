@@ -237,7 +237,7 @@ def _check_generative(place: Location) -> None:
     # Qwen3-Reranker is saved just as a chat model is, and only its card says otherwise.
     for tag in read_readme(place.folder.path)[0].get("pipeline_tag", []):
         if tag in PIPELINE_TAGS:
-            sign = f"its README.md says pipeline_tag: {tag}; remove that if it is wrong"
+            sign = f"its README.md says pipeline_tag: {tag}; if wrong, remove that in a local copy"
             raise not_generative(place.path, PIPELINE_TAGS[tag], sign)
 
 

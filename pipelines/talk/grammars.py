@@ -1,6 +1,7 @@
 """What a reply may be, in llguidance's form of Lark."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 from pipelines.talk.dialects import MOST_INDENT, Dialect, Schema, call_patterns, pattern
@@ -12,6 +13,8 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 INDENTED = {"whitespace_pattern": rf"[ \n]{{1,{MOST_INDENT}}}"}
 MOST_CALLS = 16  # it can also repeat a call for ever
 LEADING_SPACE = r"/[ \n]{1,2}/?"
+# llguidance has no lookaround and no backreference, and is not lenient about them.
+BEYOND_REGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9])")
 
 
 def json_grammar(schema: Schema, strict: bool) -> str:
@@ -48,7 +51,15 @@ def json_rule(schema: Schema, strict: bool, indented: bool = False) -> str:
     """Unless `strict`, a keyword that cannot be enforced is passed over."""
     layout = INDENTED if indented else LAYOUT
     options = {**layout, "lenient": not strict, "coerce_one_of": not strict}
+    if not strict:
+        schema = json.loads(json.dumps(schema), object_hook=regular)
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def regular(schema: Schema) -> Schema:
+    """Return the schema without its own `pattern`, if no grammar can enforce that."""
+    found = isinstance(regex := schema.get("pattern"), str) and BEYOND_REGULAR.search(regex)
+    return {key: value for key, value in schema.items() if key != "pattern"} if found else schema
 
 
 def _regex(text: str) -> str:

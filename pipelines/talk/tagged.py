@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from llguidance import regex_to_lark
 
 from pipelines.talk.dialects import Schema, pattern
-from pipelines.talk.grammars import json_grammar, json_rule
+from pipelines.talk.grammars import json_grammar, json_rule, regular
 from pipelines.talk.schemas import (
     TYPES,
     Branch,
@@ -155,7 +155,7 @@ def _text(branch: Branch, strict: bool) -> str:
     choices = choices_of(branch)
     texts = [json.dumps(each) for each in choices or () if isinstance(each, str)]
     limits = [_either(texts) if texts else ANY_TEXT]
-    for part in branch:
+    for part in branch if strict else map(regular, branch):
         if "minLength" in part or "maxLength" in part:
             most = int(part["maxLength"]) if "maxLength" in part else ""
             limits.append(f"/(?s:.{{{int(part.get('minLength', 0))},{most}}})/")
@@ -184,9 +184,20 @@ def _without_end() -> str:
 
 def _searching(regex: str) -> str:
     """A schema's pattern may match anywhere in the string, unless it is anchored."""
-    operators = re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]", "", regex)
-    before, after = ("" if anchor in operators else ANY_TEXT for anchor in "^$")
-    return f"({before} /(?:{regex_to_lark(regex, 'dw')})/ {after})"
+    # Escapes and classes are blanked, and then groups, which leaves the outermost bars.
+    operators = outermost = re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]", _blank, regex)
+    while (fewer := re.sub(r"\([^()]*\)", _blank, outermost)) != outermost:
+        outermost = fewer
+    rules = []
+    for found in re.finditer(r"(?:^|(?<=\|))[^|]*", outermost):
+        part = slice(*found.span())
+        before, after = ("" if anchor in operators[part] else ANY_TEXT for anchor in "^$")
+        rules.append(f"({before} /(?:{regex_to_lark(regex[part], 'dw')})/ {after})")
+    return _either(rules)
+
+
+def _blank(found: re.Match[str]) -> str:
+    return "_" * len(found[0])
 
 
 def _either(rules: list[str]) -> str:

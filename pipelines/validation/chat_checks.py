@@ -12,10 +12,11 @@ from converters.readback.contents import DEFAULT_TEMPLATE
 from converters.tokenizer.template import (
     Messages,
     MessagesRefusedError,
+    Tools,
     on_template,
     without_training_marks,
 )
-from converters.tokenizer.tokenizer import CHAT, GREETING, Tokenizer, Tools
+from converters.tokenizer.tokenizer import CHAT, GREETING, Tokenizer
 from pipelines.store.manifest import Check
 from pipelines.validation.checks import check
 from pipelines.validation.text_probe import Failure, TextAnswers, TextQuestions

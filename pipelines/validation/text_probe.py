@@ -10,8 +10,8 @@ from typing import Any
 from converters.child import summary
 from converters.format import Format
 from converters.running.engine import Engine, EngineText
-from converters.tokenizer.template import Messages
-from converters.tokenizer.tokenizer import GREETING, Tools
+from converters.tokenizer.template import Messages, Tools
+from converters.tokenizer.tokenizer import GREETING
 
 TextAnswers = dict[str, Any]
 Plain = tuple[list[list[int]], list[str], list[int]]  # the texts' ids, the runs' text, the prefix

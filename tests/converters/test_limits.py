@@ -69,6 +69,12 @@ def test_many_slow_renders_add_up(impatient):
             limits.limited("It", "Stop", exec, spin, {})
 
 
+def test_a_template_may_look_at_every_pair_of_messages(impatient):
+    pairs = "{% for a in messages %}{% for b in messages %}{% if a.role == b.content %}!{% endif %}"
+    for _ in range(4):
+        assert render(pairs + "{% endfor %}{% endfor %}ok", GREETING * 300) == "ok"
+
+
 def test_threads_get_their_own_prompts_and_long_ones_are_within_the_limits():
     chats = [[{"role": "user", "content": f"{n} " * 200}] * 2000 for n in range(4)]
     with ThreadPoolExecutor(4) as pool:

@@ -14,7 +14,8 @@ from typing import Any
 
 from converters.errors import InputError
 from converters.limits import LimitError
-from converters.tokenizer.tokenizer import FIXED_DAY, GREETING, Tokenizer, Tools
+from converters.tokenizer.template import Tools
+from converters.tokenizer.tokenizer import FIXED_DAY, GREETING, Tokenizer
 from converters.tokenizer.turns import SYSTEM_BREAK
 
 # Text with slots, by what came before and what comes now: a kind of message, a start or the end.
@@ -230,7 +231,7 @@ def _walk(
     start: str,
     kinds: list[str],
     call: str = "",
-    tools: Tools = None,
+    tools: Tools | None = None,
     slots: Mapping[str, str] | None = None,
 ) -> list[tuple[tuple[str, str], str | None]]:
     """A conversation's steps, unless the template refuses it. They end with None at a message
@@ -315,7 +316,7 @@ def _date_slots(asked: re.Match[str]) -> str:
     return _MARK if "%" in SLOT.sub("", text) else text
 
 
-def _render(tokenizer: Tokenizer, messages: list[Any], tools: Tools = None) -> str | None:
+def _render(tokenizer: Tokenizer, messages: list[Any], tools: Tools | None = None) -> str | None:
     try:
         shown = tokenizer.chat(messages, today=_Today.fromordinal(1), tools=tools)
     except LimitError:

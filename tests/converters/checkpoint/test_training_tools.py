@@ -102,6 +102,14 @@ def test_named_templates_are_read_from_their_folder(folder, place):
     assert model.tokenizer_digest != before
 
 
+def test_templates_that_lie_in_different_files_are_all_read(folder):
+    default = opened(folder).source.tokenizer.template
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_bytes(b"{{ tools }}")
+    found = opened(folder).source.tokenizer
+    assert (found.template, found.named_templates) == (default, {"tool_use": "{{ tools }}"})
+
+
 def saved_by(loader, **options):
     def save(folder):
         model = loader.from_pretrained(folder, **options)
@@ -172,6 +180,7 @@ CAUSES = {
     "reward model (its class is": saved_by(transformers.AutoModelForSequenceClassification),
     "reward model (it has the head score.weight": with_tensors({"score.weight": torch.ones(1, 64)}),
     "a reward model or critic": with_tensors(VALUE_HEAD, tie_word_embeddings=False),
+    "its class is …RewardModel": with_tensors(VALUE_HEAD, architectures=["RewardModel"]),
     "its task_type is SEQ_CLS": lambda folder: as_adapter(folder, task_type="SEQ_CLS"),
     f"{UP}.weight is empty, because": with_tensors({f"{UP}.weight": torch.empty(0)}),
     "lora_A.weight is empty, because": zero3_adapter,

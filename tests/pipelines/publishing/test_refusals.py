@@ -82,7 +82,8 @@ def test_each_request_of_a_download_waits_as_asked(hub, model):
     hub.faults = {route: [BUSY, None] * 100 for route in ("info", "tree", "resolve")}
     outline = fetch_outline("me/model", None)
     fetch_files("me/model", outline.path.name, outline.headers)
-    assert list_files("me/model", None)[1] == model.keys()
+    hub.repos["me/other"] = Repo(commits=[model])
+    assert list_files("me/other", None)[1] == model.keys()
     assert outline.headers
     assert all((outline.path / name).read_bytes() == model[name] for name in outline.headers)
     refused = sum(100 - faults.count(BUSY) for faults in hub.faults.values())

@@ -86,6 +86,9 @@ def llama():
         ({"description": "Anything."}, "1.5", 1.5),
         (TEXT | {"pattern": r"\d/"}, "a 1/2", "a 1/2"),
         (TEXT | {"pattern": "^(a|b)$|^c$"}, "c", "c"),
+        (TEXT | {"pattern": "^a|b$"}, "axx", "axx"),
+        (TEXT | {"pattern": "^(a|[|])|b$"}, "xxb", "xxb"),
+        (TEXT | {"pattern": r"^(?!\.)[a-z]+$"}, "name", "name"),
         (TEXT | {"format": "date-time"}, "2024-02-29T23:00:00Z", "2024-02-29T23:00:00Z"),
     ],
 )
