@@ -50,7 +50,7 @@ def once(contest: Contest, name: str, step: Callable[[Path], Entry]) -> Entry:
     if not kept.exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        kept.write_text(json.dumps(step(folder)))
+        kept.write_text(json.dumps(step(folder)), "utf-8")
     return json.loads(kept.read_bytes())
 
 
@@ -61,7 +61,7 @@ def untied(contest: Contest) -> Contest:
         for path in contest.checkpoint.glob("*.json"):
             shutil.copyfile(path, folder / path.name)
         config = json.loads((folder / "config.json").read_bytes()) | {"tie_word_embeddings": False}
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config), "utf-8")
         weight = open_source(contest.checkpoint, "tied").weight
         write_weights(folder, lambda name: weight("embedding" if name == "head" else name), False)
         return {"path": str(folder)}

@@ -39,7 +39,7 @@ def relay(original: Path, folder: Path, model_type: str, **changes: object) -> N
     """Biases are zero, each expert is the feed-forward layer, and the router is random."""
     shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     config = {**read_config(original).values, "model_type": model_type, **changes}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config), "utf-8")
     source, shapes = open_source(original, "original"), describe(read_config(folder))[1].pieces()
     factors = GRANITE_FACTORS if model_type == "granite" else {}
     torch.manual_seed(0)

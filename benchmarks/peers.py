@@ -68,7 +68,7 @@ def autoround(source: Path, text: Path, samples: int, folder: Path, *options: ob
     ids, path = tokenizer.encode(read_text(text)).ids, folder / "samples.json"
     # It takes texts, and drops any that comes to less than a whole window.
     texts = [tokenizer.decode(ids[i * CONTEXT : (i + 1) * CONTEXT + 8]) for i in range(samples)]
-    path.write_text(json.dumps(texts))
+    path.write_text(json.dumps(texts), "utf-8")
     script = Path(__file__).with_name("with_autoround.py")
     seconds = run(os.environ["AUTOROUND_PYTHON"], script, source, path, folder, *options).seconds
     (made,) = folder.rglob("*.gguf")

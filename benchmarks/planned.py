@@ -40,7 +40,7 @@ def measure(case: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
     for name, target in targets.items():
         recipe: dict[str, Any] = {"source": str(work / "source"), "targets": {name: target}}
         recipe["validation"] = {"samples": 1, "context": 32}
-        (path := work / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        (path := work / "recipe.yaml").write_text(yaml.safe_dump(recipe), "utf-8")
         plan = json.loads(quantkiln("plan", path, "--json", cache=work / "cache").output)
         planned = plan["targets"][name]
         memory = max(planned["building_memory_bytes"], planned["engine_memory_bytes"])

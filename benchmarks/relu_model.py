@@ -34,9 +34,9 @@ PENALTY = 3.0
 
 def train(folder: Path, text: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(CONFIG), "utf-8")
     tokens = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokens), "utf-8")
     pieces = sentencepiece_model(text.splitlines(), VOCABULARY)
     (folder / "tokenizer.model").write_bytes(pieces)
     codec = sentencepiece.SentencePieceProcessor(model_proto=pieces)

@@ -44,7 +44,7 @@ def shortened_model(folder: Path) -> Path:
 
 def edit_config(folder: Path, **changes: object) -> None:
     path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), "utf-8")
 
 
 def artifacts(output: Path) -> dict[str, dict[str, str]]:
@@ -57,7 +57,8 @@ def killed_builds(source: Path) -> dict[str, bool]:
     recipe, work = FOLDER / "recipe.yaml", FOLDER / "killed"
     calibration = {"samples": 8, "context": 64}
     recipe.write_text(
-        yaml.safe_dump({"source": str(source), "calibration": calibration, "targets": TARGETS})
+        yaml.safe_dump({"source": str(source), "calibration": calibration, "targets": TARGETS}),
+        "utf-8",
     )
     places = ("--output", work / "out", "--cache", work / "cache")
     command = (sys.executable, "-m", "quantkiln", "build", recipe, "--no-validate", *places)
@@ -66,7 +67,9 @@ def killed_builds(source: Path) -> dict[str, bool]:
     rows: list[tuple[object, ...]] = []
     while len(rows) < KILLS:
         shutil.rmtree(work, ignore_errors=True)
-        build = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        build = psutil.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, encoding="utf-8"
+        )
         time.sleep(moment := draw.uniform(0, seconds))
         children = []
         with suppress(psutil.Error):

@@ -68,7 +68,7 @@ def build(folder: Path, recipe: dict[str, Any], *flags: object) -> tuple[dict[st
     """The targets' records, and the run. Builds that share a parent folder share a cache."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "recipe.yaml"
-    path.write_text(yaml.safe_dump(recipe, sort_keys=False))
+    path.write_text(yaml.safe_dump(recipe, sort_keys=False), "utf-8")
     result = quantkiln("build", path, "--output", folder, *flags, cache=folder.parent / "cache")
     if not result.output:
         sys.exit(result.log)

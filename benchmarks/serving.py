@@ -33,7 +33,7 @@ REQUESTS, CLIENTS, QUEUE, MOST_GROWTH = 200, 16, 12, 1.02
 @contextmanager
 def served(path: Path) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     command = (sys.executable, "-m", "quantkiln", "serve", path, "--port=0", f"--queue={QUEUE}")
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with psutil.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as server:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
             with httpx.Client(base_url=url, timeout=300) as client:

@@ -39,7 +39,9 @@ def speed(program: Path, path: Path, variables: dict[str, str], threads: int) ->
 def dense_twins(work: Path, source: Path) -> dict[str, Path]:
     """The engine's dense graph computes SiLU, which takes the same time. For speed only."""
     twin = shutil.copytree(source, work / "silu", dirs_exist_ok=True)
-    (twin / "config.json").write_text(json.dumps(relu_model.CONFIG | {"hidden_act": "silu"}))
+    (twin / "config.json").write_text(
+        json.dumps(relu_model.CONFIG | {"hidden_act": "silu"}), "utf-8"
+    )
     targets = {kind: {"format": "gguf", "type": kind, "method": "rtn"} for kind in ("f16", "Q4_0")}
     records, _ = build(work / "dense", {"source": str(twin), "targets": targets}, "--no-validate")
     return {kind: work / "dense" / record["path"] for kind, record in records.items()}

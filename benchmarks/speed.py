@@ -42,7 +42,7 @@ def cold_build(contest: Contest, name: str, module: str, target: Entry) -> Entry
     def step(folder: Path) -> Entry:
         calibration = {"samples": contest.samples, "text": str(contest.calibration_text)}
         recipe = {"source": contest.source, "calibration": calibration, "targets": {"t": target}}
-        (path := folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        (path := folder / "recipe.yaml").write_text(yaml.safe_dump(recipe), "utf-8")
         flags = (path, "--no-validate", "--output", folder / "out", "--cache", folder / "cache")
         plan = json.loads(run(sys.executable, "-m", module, "plan", *flags, "--json").output)
         result = run(sys.executable, "-m", module, "build", *flags)

@@ -65,7 +65,7 @@ def write_weights(folder: Path, weight: Callable[[str], Tensor], pickled: bool) 
                 flush()
             shard[name] = torch.cat([weight(part) for part in parts])
     flush()
-    (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": index}))
+    (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": index}), "utf-8")
 
 
 def write_hollow_weights(folder: Path) -> None:
@@ -96,7 +96,9 @@ def copy_published(folder: Path, *published: Path) -> None:
 def published_outline(folder: Path, published: Path, changes: Mapping[str, object]) -> None:
     """All but the weights."""
     copy_published(folder, published)
-    (folder / "config.json").write_text(json.dumps({**read_config(folder).values, **changes}))
+    (folder / "config.json").write_text(
+        json.dumps({**read_config(folder).values, **changes}), "utf-8"
+    )
 
 
 def random_checkpoint(folder: Path, published: Path, **changes: object) -> None:

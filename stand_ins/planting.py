@@ -227,7 +227,7 @@ def _change_json(file: str, keys: Sequence[Any], folder: Path) -> None:
     for key in keys[:-1]:
         section = section[key]
     section[keys[-1]] = _changed(section[keys[-1]])
-    (folder / file).write_text(json.dumps(values))
+    (folder / file).write_text(json.dumps(values), "utf-8")
 
 
 def _change_attribute(key: str, folder: Path) -> None:

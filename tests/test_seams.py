@@ -184,7 +184,7 @@ def test_a_toy_format_and_method_build_validate_and_report(toys, tiny, tmp_path)
     assert torch.equal(gain_in(tmp_path / "a"), 2 * open_source(tiny, "t").weight("1.attn_norm"))
     assert find_artifact(tmp_path / "a").format is TOY
 
-    report = (tmp_path / "report.html").read_text()
+    report = (tmp_path / "report.html").read_text("utf-8")
     assert all(text in report for text in ("For the toy engine", "it tastes sweet", "loudness"))
     flags = ["--repo", "me/toys", "--dry-run"]
     card = CliRunner().invoke(cli.commands, ["publish", str(tmp_path), *flags]).output
@@ -233,9 +233,9 @@ def test_a_feature_that_a_writer_lacks_is_refused_by_name(
 
 @pytest.mark.usefixtures("no_children")
 def test_the_manuals_family_builds_and_passes(folder, tmp_path, monkeypatch):
-    example = re.findall("```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[
-        0
-    ]
+    example = re.findall(
+        "```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S
+    )[0]
     names = {"llama": llama, "Config": Config, "Decoder": Decoder}
     exec(example, names := names | {"replace": replace, "with_blocks": with_blocks})
     monkeypatch.setitem(FAMILIES, "windowed", names["WINDOWED"])

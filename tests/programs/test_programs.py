@@ -97,7 +97,7 @@ def test_llama_cli(built):
     folder, _, question, answer = built
     command = [program("llama-cli"), "-m", folder / "model-Q4_0.gguf", "-c", "512", "--temp", "0"]
     command += ["--single-turn", "--simple-io", "-p", question[0]["content"]]
-    result = subprocess.run(command, capture_output=True, text=True, input="", timeout=120)
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", input="", timeout=120)
     assert (result.returncode, answer in result.stdout) == (0, True)
 
 

@@ -17,7 +17,7 @@ def quantkiln(*arguments, cwd=None, program=(sys.executable, "-m", "quantkiln"),
         cwd=cwd,
         env=os.environ | {name: str(value) for name, value in environment.items()},
         capture_output=True,
-        text=True,
+        encoding="utf-8",
     )
     assert "Traceback" not in result.stderr, result.stderr
     return result

@@ -28,7 +28,7 @@ def two_nodes(cpus=1):
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         # Without this file the head asks the clouds' metadata servers where it runs, even with
         # usage statistics off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}", "utf-8")
         with psutil.Popen(
             [sys.executable, "-P", __file__, str(cpus)],
             env=os.environ | ENVIRONMENT | {"HOME": home, "RAY_TMPDIR": home},

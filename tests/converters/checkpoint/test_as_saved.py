@@ -80,7 +80,7 @@ def rope_parameters(folder):
 def other_files(folder):
     save_file({"tok_embeddings.weight": torch.ones(2)}, folder / "consolidated.safetensors")
     for name in ("optimizer.pt", "training_args.bin", "trainer_state.json", "pytorch_model.bin"):
-        (folder / name).write_text("not to be read")
+        (folder / name).write_text("not to be read", "utf-8")
     (folder / "checkpoint-500").mkdir()
 
 
@@ -220,7 +220,7 @@ def test_dead_channels_zero_blocks_and_a_singular_hessian(folder, tmp_path, meth
         return {name: t * ("layers.1." not in name) for name, t in tensors.items()}
 
     resave(folder, deaden)
-    (tmp_path / "same.txt").write_text("a " * 200)
+    (tmp_path / "same.txt").write_text("a " * 200, "utf-8")
     targets = {
         "type": {"format": "onnx", "type": "int4", "symmetric": False, "method": method},
         "size": {"format": "gguf", "size": "7bpw", "method": method},

@@ -69,7 +69,7 @@ def test_bad_configs(folder, tmp_path, config, message):
 def test_bad_files(folder, tmp_path, file, content, message):
     (folder / file).unlink(missing_ok=True)
     if content:
-        (folder / file).write_text(content)
+        (folder / file).write_text(content, "utf-8")
     assert message in refusal(folder, tmp_path)
 
 

@@ -23,7 +23,7 @@ GREEDY = {"temperature": 0}
 
 def with_settings(folder, settings, name="generation_config.json"):
     folder.mkdir(exist_ok=True)
-    (folder / name).write_text(json.dumps(settings))
+    (folder / name).write_text(json.dumps(settings), "utf-8")
     return folder
 
 
@@ -120,7 +120,7 @@ def test_the_gguf_and_its_modelfile_state_every_value(folder, tmp_path, no_child
     keys = llama_cpp.Llama(str(path), vocab_only=True, verbose=False).metadata
     names = ("temp", "top_k", "top_p", "min_p", "penalty_repeat")
     assert [float(keys[f"general.sampling.{name}"]) for name in names] == [0.6, 50, 0.7, 0, 1.5]
-    _, parameters = hub_settings(path.with_name("Modelfile").read_text())
+    _, parameters = hub_settings(path.with_name("Modelfile").read_text("utf-8"))
     assert json.dumps(parameters | {"stop": []}) == (
         '{"stop": [], "temperature": 0.6, "top_k": 50, "top_p": 0.7, "min_p": 0.0, '
         '"repeat_penalty": 1.5}'

@@ -148,8 +148,8 @@ def zero3_adapter(folder):
 def partitioned_state(folder):
     for path in folder.glob("model*"):
         path.unlink()
-    (folder / "zero_to_fp32.py").write_text("")
-    (folder / "optimizer.pt").write_text("")
+    (folder / "zero_to_fp32.py").write_text("", "utf-8")
+    (folder / "optimizer.pt").write_text("", "utf-8")
 
 
 def mlx_adapter(folder):
@@ -175,7 +175,7 @@ CAUSES = {
         transformers.AutoModel, tie_word_embeddings=False
     ),
     "a reranker (its README.md says": lambda folder: (folder / "README.md").write_text(
-        "---\npipeline_tag: text-ranking\n---\n"
+        "---\npipeline_tag: text-ranking\n---\n", "utf-8"
     ),
     "reward model (its class is": saved_by(transformers.AutoModelForSequenceClassification),
     "reward model (it has the head score.weight": with_tensors({"score.weight": torch.ones(1, 64)}),

@@ -117,7 +117,7 @@ def test_awkward_strings_tokenize_as_published(trained, kind):
     family, folder = trained
     inputs = (SHARED / "expected" / "inputs.inp").read_bytes().decode()
     texts = inputs.split("\n__ggml_vocab_test__\n")[:-1]
-    lines = (SHARED / "expected" / f"{family}.out").read_text().split("\n")
+    lines = (SHARED / "expected" / f"{family}.out").read_text("utf-8").split("\n")
     engine = engine_for(folder / kind)
     wrong = [
         text

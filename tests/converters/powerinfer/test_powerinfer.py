@@ -74,7 +74,7 @@ def save_exact_predictors(source, folder, threshold=None):
         gate = model.weight(f"{index}.gate") * model.weight(f"{index}.ffn_norm")
         torch.save({"fc1.weight": fc1, "fc2.weight": gate @ fc1.T}, folder / f"model_{index}.pt")
     if threshold is not None:
-        (folder / "config.json").write_text(json.dumps({"sparse_threshold": threshold}))
+        (folder / "config.json").write_text(json.dumps({"sparse_threshold": threshold}), "utf-8")
     return str(folder)
 
 
@@ -201,9 +201,9 @@ def test_imported_predictors_are_stored_as_given_and_the_counts_are_true(relu, t
     assert (counts - (gates[0][0] > 0).sum(0)).abs().mean() < 0.5
 
     torch.save(state | {"fc2.weight": -state["fc2.weight"]}, Path(given, "model_1.pt"))
-    (tmp_path / "out" / "t" / "activation" / "mine.txt").write_text("kept")
+    (tmp_path / "out" / "t" / "activation" / "mine.txt").write_text("kept", "utf-8")
     assert built()["sparsity"][1]["recall"] < 0.01
-    assert (tmp_path / "out" / "t" / "activation" / "mine.txt").read_text() == "kept"
+    assert (tmp_path / "out" / "t" / "activation" / "mine.txt").read_text("utf-8") == "kept"
     assert not list((tmp_path / "out").glob("*.old-*"))
     card = quantkiln("publish", tmp_path / "out", "--repo", "me/x", "--dry-run")
     assert str(tmp_path) not in card.stdout
@@ -218,7 +218,7 @@ def test_calibrated_rounding_beats_nearest_and_the_plan_has_the_size(relu, tmp_p
     assert records["awq"]["kld"] < 1.1 * records["rtn"]["kld"]
     for target in targets.values():
         target["predictors"] = "given"  # beside the recipe
-    (tmp_path / "r.yaml").write_text(json.dumps(recipe))
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe), "utf-8")
     plan = json.loads(quantkiln("plan", tmp_path / "r.yaml", "--json").stdout)["targets"]["gptq"]
     assert plan["least_bytes"] == plan["weight_bytes"] == records["gptq"]["weight_bytes"]
     assert plan["tensors"] == records["gptq"]["tensors"]

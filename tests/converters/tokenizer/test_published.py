@@ -35,7 +35,7 @@ def lay_out(folder, *names):
 
 
 def assert_published_ids(tokenizer, name):
-    lines = (SHARED / "expected" / f"{name}.out").read_text().splitlines()
+    lines = (SHARED / "expected" / f"{name}.out").read_text("utf-8").splitlines()
     assert [*map(tokenizer.encode, awkward_texts())] == [[*map(int, s.split())] for s in lines]
 
 
@@ -140,7 +140,7 @@ def test_glm_4s_tiktoken_list(tmp_path, try_engines):
 def test_a_tiktoken_list_needs_a_known_rule_and_its_ranks(tmp_path):
     path = lay_out(tmp_path, "variants/glm-4-9b-chat") / "tokenizer.model"
     for content in ("IQ== 0\nIg== 2\n", "IQ== 0\n?? 1\n", "IQ== 0\n" + "IiIi" * 400 + " 1\n"):
-        path.write_text(content)
+        path.write_text(content, "utf-8")
         with pytest.raises(InputError, match=r"tokenizer\.model cannot be read"):
             open_source(tmp_path, "glm")
     (tmp_path / SETTINGS).unlink()

@@ -59,7 +59,7 @@ def test_only_keeps_the_other_targets(tiny, tmp_path):
 
 def test_a_rebuild_replaces_our_files_and_keeps_the_users(tiny, tmp_path):
     build(tiny, tmp_path, {"a": F16})
-    (tmp_path / "a" / "notes.txt").write_text("mine")
+    (tmp_path / "a" / "notes.txt").write_text("mine", "utf-8")
     assert list(build(tiny, tmp_path, {"b": F16})["targets"]) == ["b"]
     build(tiny, tmp_path, {"a": Q4_0})
     assert visible(tmp_path / "a") == ["Modelfile", "model-Q4_0.gguf", "notes.txt"]
@@ -67,18 +67,18 @@ def test_a_rebuild_replaces_our_files_and_keeps_the_users(tiny, tmp_path):
 
 def test_a_file_that_is_edited_during_a_rebuild_is_kept(tiny, tmp_path, monkeypatch):
     def edit_and_make(*arguments):
-        (tmp_path / "a" / "Modelfile").write_text("mine")
+        (tmp_path / "a" / "Modelfile").write_text("mine", "utf-8")
         return records.made(*arguments)
 
     build(tiny, tmp_path, {"a": F16})
     monkeypatch.setattr(builder, "made", edit_and_make)
     build(tiny, tmp_path, {"a": Q4_0})
-    assert (tmp_path / "a.old-1" / "Modelfile").read_text() == "mine"
+    assert (tmp_path / "a.old-1" / "Modelfile").read_text("utf-8") == "mine"
 
 
 def test_a_folder_that_we_did_not_write_is_refused(tiny, tmp_path):
     (tmp_path / "a").mkdir()
-    (tmp_path / "a" / "config.json").write_text("mine")
+    (tmp_path / "a" / "config.json").write_text("mine", "utf-8")
     with pytest.raises(InputError, match="no build wrote it"):
         build(tiny, tmp_path, {"a": F32})
 
@@ -96,7 +96,7 @@ def test_bad_input_is_refused_before_any_work(tiny, tmp_path):
 
 def test_children_import_nothing_from_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "planted.py").write_text("def run(): pass")
+    (tmp_path / "planted.py").write_text("def run(): pass", "utf-8")
     with pytest.raises(child.ChildError, match="No module named 'planted'"):
         child.call("planted:run")
 
@@ -115,20 +115,20 @@ def test_usage_reporting_is_off_whatever_the_user_has_set():
 
 def test_a_users_file_with_a_new_artifacts_name_is_moved_aside(tiny, tmp_path):
     build(tiny, tmp_path, {"a": F16})
-    (tmp_path / "a" / "model-Q4_0.gguf").write_text("mine")
+    (tmp_path / "a" / "model-Q4_0.gguf").write_text("mine", "utf-8")
     build(tiny, tmp_path, {"a": Q4_0})
-    assert [path.read_text() for path in tmp_path.glob("a.old-*/*")] == ["mine"]
+    assert [path.read_text("utf-8") for path in tmp_path.glob("a.old-*/*")] == ["mine"]
 
 
 def test_an_artifact_that_the_user_has_edited_is_moved_aside(tiny, tmp_path):
     first = build(tiny, tmp_path, {"a": F32})["targets"]["a"]
-    (tmp_path / "a" / "genai_config.json").write_text("tuned by hand")
+    (tmp_path / "a" / "genai_config.json").write_text("tuned by hand", "utf-8")
     assert build(tiny, tmp_path, {"a": F32})["targets"]["a"]["files"] == first["files"]
-    assert (tmp_path / "a.old-1" / "genai_config.json").read_text() == "tuned by hand"
+    assert (tmp_path / "a.old-1" / "genai_config.json").read_text("utf-8") == "tuned by hand"
 
 
 def test_a_manifest_that_we_did_not_write_is_refused(tiny, tmp_path):
-    (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
+    (tmp_path / "manifest.json").write_text('{"name": "a web app"}', "utf-8")
     with pytest.raises(InputError, match="is not a manifest of this version"):
         build(tiny, tmp_path, {"a": F16})
 

@@ -38,10 +38,10 @@ def contents(folder):
 
 def start(source, folder, target, **how):
     (folder / "r.yaml").write_text(
-        yaml.safe_dump({"source": str(source), "targets": {"a": target}})
+        yaml.safe_dump({"source": str(source), "targets": {"a": target}}), "utf-8"
     )
     command = [sys.executable, "-m", "quantkiln", "build", "r.yaml", "--output", "out", *LITTLE]
-    return psutil.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, **how)
+    return psutil.Popen(command, cwd=folder, stderr=subprocess.PIPE, encoding="utf-8", **how)
 
 
 def has_engine(process):
@@ -92,7 +92,7 @@ def test_a_target_is_replaced_whole_wherever_the_renames_stop(tiny, tmp_path, mo
     for allowed in count():
         folder, calls = tmp_path / str(allowed), count()
         build(tiny, folder, {"a": F16})
-        (folder / "a" / "notes.txt").write_text("mine")
+        (folder / "a" / "notes.txt").write_text("mine", "utf-8")
 
         def failing(move, folder=folder, calls=calls, allowed=allowed):
             def moved(old, new):

@@ -70,7 +70,9 @@ def test_gguf_alone_plans_the_ladder(tiny, tmp_path):
 def test_one_line_beside_a_foreign_pipelines_leaves_a_recipe_that_builds_the_same(tiny, tmp_path):
     for package in ("pipelines", "converters"):
         (tmp_path / package).mkdir()
-        (tmp_path / package / "__init__.py").write_text("raise SystemExit('the wrong one')")
+        (tmp_path / package / "__init__.py").write_text(
+            "raise SystemExit('the wrong one')", "utf-8"
+        )
     how = {"cwd": tmp_path, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
     line = ("build", tiny, "--to", "gguf:Q8_0", "--name", "My Model", "--set", "method=rtn")
     assert quantkiln(*line, *LITTLE, **how).returncode == 0
@@ -163,7 +165,7 @@ def test_an_extra_alone_has_all_that_its_build_imports(tiny, tmp_path, extra):
     ]
     assert "nncf" in hidden
     hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
-    (tmp_path / "sitecustomize.py").write_text(hiding)
+    (tmp_path / "sitecustomize.py").write_text(hiding, "utf-8")
     line = ("build", tiny, "--to", f"{extra}:fp16", *LITTLE)
     assert quantkiln(*line, cwd=tmp_path, PYTHONPATH=tmp_path).returncode == 0
 

@@ -73,7 +73,7 @@ def hub(tiny):
 
 def build_from(hub, folder, source="me/model", token=TOKEN, more="", command="build"):
     (folder / "r.yaml").write_text(
-        f"source: {source}\ntargets: {{t: {{format: gguf, type: f16}}}}\n{more}"
+        f"source: {source}\ntargets: {{t: {{format: gguf, type: f16}}}}\n{more}", "utf-8"
     )
     address = f"http://127.0.0.1:{hub.server_port}"
     flags = [] if more else ["--no-validate"]
@@ -92,7 +92,7 @@ def test_only_what_is_needed_is_fetched_and_then_the_hub_may_go(hub, tmp_path):
     result = build_from(
         hub, tmp_path, more="validation: {text: 'hf://datasets/me/model/a.txt', samples: 1}"
     )
-    manifest = (tmp_path / "artifacts" / "r" / "manifest.json").read_text()
+    manifest = (tmp_path / "artifacts" / "r" / "manifest.json").read_text("utf-8")
     assert result.returncode == 0, result.stderr
     assert hub.fetched == hub.needed | {"a.txt"}
     assert json.loads(manifest)["source"]["revision"] == COMMIT
@@ -155,7 +155,7 @@ def test_predictors_are_fetched_for_a_build_and_not_for_a_plan(hub, tmp_path):
     hub.files = dict.fromkeys(["model_0.pt", "model_1.pt", "train.py"], state.getvalue())
     target = {"format": "powerinfer", "type": "Q4_0", "predictors": "https://hf.co/me/model"}
     recipe = {"source": "relu", "targets": {"t": target}, "calibration": {"samples": 1}}
-    (tmp_path / "r.yaml").write_text(json.dumps(recipe))
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe), "utf-8")
     variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": tmp_path / "hf"}
     for command, fetched in (("plan", set()), ("build", {"model_0.pt", "model_1.pt"})):
         flags = ("r.yaml", "--no-validate")

@@ -149,7 +149,7 @@ def test_what_would_be_misread_is_refused(tmp_path, tokenizer, monkeypatch, name
 def test_pieces_give_the_ids_of_the_whole(tmp_path, tokenizer, monkeypatch, kind):
     monkeypatch.setattr(texts, "PIECE", 301)
     monkeypatch.setattr(texts, "MARGIN", 200)
-    text = (TEXTS / f"{kind}.txt").read_text()
+    text = (TEXTS / f"{kind}.txt").read_text("utf-8")
     assert reads_as(tmp_path / "a.txt", text.encode(), tokenizer, text)
 
 
@@ -166,20 +166,20 @@ def test_a_huge_record_is_tokenized_only_as_far_as_needed(tmp_path, tokenizer):
 def checked(tiny, tmp_path, calibration, validation):
     recipe = {"source": str(tiny), "targets": {"t": {"format": "gguf", "type": "Q4_0"}}}
     for use, text in {"calibration": calibration, "validation": validation}.items():
-        (tmp_path / f"{use}.txt").write_text(text)
+        (tmp_path / f"{use}.txt").write_text(text, "utf-8")
         recipe[use] = {"text": str(tmp_path / f"{use}.txt"), "samples": 8, "context": 128}
     return preflight(load_recipe(recipe, None, {})[1], Request(tmp_path))
 
 
 def test_a_text_that_is_nearly_all_scored_is_refused(tiny, tmp_path):
-    prose = (TEXTS / "prose.txt").read_text()
+    prose = (TEXTS / "prose.txt").read_text("utf-8")
     for text in (prose[:2400], prose[:300] * 40):
         with pytest.raises(InputError, match="overlaps the calibration text"):
             checked(tiny, tmp_path, text, text)
 
 
 def test_a_system_prompt_in_every_record_is_no_overlap(tiny, tmp_path):
-    prose = (TEXTS / "prose.txt").read_text()
+    prose = (TEXTS / "prose.txt").read_text("utf-8")
     frame = "System: you are a careful assistant, who answers in a few plain words and no more.\n"
     records = [frame + prose[start : start + 200] for start in range(0, 6000, 200)]
     assert checked(tiny, tmp_path, "".join(records[:15]), "".join(records[15:])).warnings == []

@@ -51,7 +51,7 @@ def test_all_problems_are_listed_together(folder, tmp_path):
     edit(folder / "config.json", intermediate_size=96, num_hidden_layers=3)
     recipe = {"source": folder.name, "validation": {"context": 4096}}
     recipe |= {"targets": {"a": {"format": "gguf", "size": 100}}, "calibration": {"text": "no.txt"}}
-    (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe))
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe), "utf-8")
     plan, built = (quantkiln(command, "r.yaml", cwd=tmp_path) for command in ("plan", "build"))
     assert (plan.returncode, built.returncode, built.stderr) == (2, 2, plan.stderr)
     causes = ("no text file", "lacks the tensor", "has shape", "512 tokens at most", "does not fit")

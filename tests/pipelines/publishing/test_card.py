@@ -28,7 +28,9 @@ PRIVATE = ["drivers license scan.pdf", "license_key.txt", "Notice of termination
 
 def declare(folder, licence):
     folder.mkdir(exist_ok=True)
-    (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n" if licence else "# No key")
+    (folder / "README.md").write_text(
+        f"---\nlicense: {licence}\n---\n" if licence else "# No key", "utf-8"
+    )
     return folder
 
 
@@ -37,7 +39,7 @@ def built(tiny, tmp_path_factory, no_children):
     home = tmp_path_factory.mktemp("card")
     source = declare(shutil.copytree(tiny, home / "model"), "apache-2.0")
     for name in ("LICENSE", *PRIVATE):
-        (source / name).write_text("Some text.")
+        (source / name).write_text("Some text.", "utf-8")
     build(source, home / "out", {"a": F16}, validate=True)
     return home / "out"
 
@@ -60,7 +62,7 @@ def published(out, hub):
 
 def put(out, name, text):
     """As if the build had copied it from the source."""
-    (out / "a" / name).write_text(text)
+    (out / "a" / name).write_text(text, "utf-8")
     change(out, lambda m: m["targets"]["a"]["files"].update({name: file_hash(out / "a" / name)}))
 
 
@@ -148,8 +150,8 @@ def test_the_report_and_the_summary_have_no_path(tiny, tmp_path, monkeypatch, ca
     assert CliRunner().invoke(cli.commands, ["build", str(home / "r.yaml"), *flags]).exit_code == 1
     assert str(text) in read(home / "out/manifest.json")["source"]["warnings"][0]
     for page in (home / "out/report.html", home / "summary.md"):
-        assert "cannot open ./model-Q4" in page.read_text()
-        assert not re.search(f"alice|{tmp_path.parent}", page.read_text())
+        assert "cannot open ./model-Q4" in page.read_text("utf-8")
+        assert not re.search(f"alice|{re.escape(str(tmp_path.parent))}", page.read_text("utf-8"))
 
 
 def test_nor_has_a_repository(out, published):
@@ -193,7 +195,7 @@ def test_the_duties_are_word_for_word_those_of_the_licence(name):
     path = SHARED / "licenses" / f"{name.replace('.', '_')}.txt"
     (duties,) = duties_of({}, {"LICENSE": path})
     assert [duties] == duties_of({"license": name}, {})
-    text = " ".join(path.read_text().split())
+    text = " ".join(path.read_text("utf-8").split())
     assert duties.notice in text
     assert re.findall("prominently display “(.*?)”", text) == [duties.credit] * bool(duties.credit)
     assert "".join(re.findall("include “(.*?)” at the beginning", text)) == duties.name_start

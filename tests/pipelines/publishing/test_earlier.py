@@ -99,7 +99,7 @@ def test_a_target_of_other_source_files_does_not_stay(home, hub, hashed, edited)
     send(home / "first")
     if edited == "template":
         template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
-        (home / "final" / "chat_template.jinja").write_text(template)
+        (home / "final" / "chat_template.jinja").write_text(template, "utf-8")
     else:
         path = home / "final" / "generation_config.json"
         write(path, (read(path) if path.exists() else {}) | {"do_sample": True, "temperature": 0.3})

@@ -49,9 +49,9 @@ def built(tmp_path_factory, no_children):
     source, text = home / "Tiny 1.0", home / "a <b>|`text.txt"
     make_checkpoint(source)
     (source / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: Apache-2.0\r\n---\r\n# Tiny")
-    (source / "LICENSE").write_text("The terms.")
-    (source / "USE_POLICY.md").write_text("Be kind.")
-    (source / "licence_server.py").write_text("")
+    (source / "LICENSE").write_text("The terms.", "utf-8")
+    (source / "USE_POLICY.md").write_text("Be kind.", "utf-8")
+    (source / "licence_server.py").write_text("", "utf-8")
     shutil.copy(TEXTS / "prose.txt", text)
     texts = dict.fromkeys(("calibration", "validation"), LITTLE_TEXT | {"text": text})
     recipe = {"source": source, "targets": TARGETS, "publish": {"repo": "me/{model}-{format}"}}

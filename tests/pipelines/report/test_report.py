@@ -47,7 +47,10 @@ def built(tmp_path_factory, no_children):
 
 
 def test_the_page_has_the_figures_checks_types_and_replies(built):
-    manifest, page = read(built[0] / "manifest.json"), Page((built[0] / "report.html").read_text())
+    manifest, page = (
+        read(built[0] / "manifest.json"),
+        Page((built[0] / "report.html").read_text("utf-8")),
+    )
     record = manifest["targets"]["q4"]
     assert f"{record['kld']:.4f} ± {record['kld_stderr']:.4f}" in page.text
     assert all(check["detail"] in page.text for check in record["checks"])
@@ -78,11 +81,13 @@ def test_the_sources_replies_are_those_of_transformers_and_of_a_float_artifact(b
 
 def test_its_recipe_builds_the_same_files(built, tmp_path, monkeypatch):
     monkeypatch.chdir(built[0].parent)
-    recipe = Page(re.search("<pre>(.*?)</pre>", (built[0] / "report.html").read_text(), re.S)[1])
+    recipe = Page(
+        re.search("<pre>(.*?)</pre>", (built[0] / "report.html").read_text("utf-8"), re.S)[1]
+    )
     again = pipelines.build(yaml.safe_load(recipe.text), tmp_path, validate=False)["targets"]
     first = read(built[0] / "manifest.json")["targets"]
     assert [r["files"] for r in again.values()] == [r["files"] for r in first.values()]
-    assert "no target has passed" in (tmp_path / "report.html").read_text()
+    assert "no target has passed" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_text_from_models_and_recipes_stays_text(built):
@@ -99,7 +104,7 @@ def test_text_from_models_and_recipes_stays_text(built):
 
 
 def test_a_report_that_we_did_not_write_is_refused(tiny, tmp_path):
-    (tmp_path / "report.html").write_text("mine")
+    (tmp_path / "report.html").write_text("mine", "utf-8")
     with pytest.raises(InputError, match=r"report\.html exists, and no build wrote it"):
         build(tiny, tmp_path, {"a": Q4_0})
 
@@ -149,5 +154,5 @@ def test_licence_files_are_told_from_others():
     ],
 )
 def test_the_licence_comes_from_the_front_matter(tmp_path, card, terms):
-    (tmp_path / "README.md").write_text(card)
+    (tmp_path / "README.md").write_text(card, "utf-8")
     assert licence_terms([tmp_path]) == terms

@@ -154,7 +154,9 @@ def test_damaged_entries_are_computed_again(tiny, tmp_path, cache, damage, monke
 
 
 def test_two_builds_share_a_cache_and_the_work(tiny, tmp_path):
-    (tmp_path / "r.yaml").write_text(yaml.safe_dump({"source": str(tiny), "targets": {"a": MIX}}))
+    (tmp_path / "r.yaml").write_text(
+        yaml.safe_dump({"source": str(tiny), "targets": {"a": MIX}}), "utf-8"
+    )
 
     def run(output):
         return quantkiln(
@@ -192,6 +194,6 @@ def test_code_in_any_folder_is_part_of_the_key(tmp_path):
     keys = set()
     for name in (*packages, *packages[:1]):
         (tmp_path / name / "new" / str(len(keys))).mkdir(parents=True)
-        (tmp_path / name / "new" / str(len(keys)) / "step.py").write_text("")
+        (tmp_path / name / "new" / str(len(keys)) / "step.py").write_text("", "utf-8")
         keys.add(subprocess.check_output([sys.executable, "-c", show], cwd=tmp_path))
     assert len(keys) == 4

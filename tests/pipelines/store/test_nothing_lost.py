@@ -67,7 +67,7 @@ def test_no_validate_keeps_a_verdict_and_sets_files_that_passed_aside(tiny, good
     build(tiny, out, {"a": F16}, validation=STRICT)
     assert "before the recipe changed" in publish(out, *DRY, status=2)
 
-    (out / "a" / "notes.txt").write_text("mine")
+    (out / "a" / "notes.txt").write_text("mine", "utf-8")
     assert build(tiny, out, {"a": Q8_0})["targets"]["a"]["passed"] is None
     assert contents(out / "a.old-1") == contents(good / "a")
     assert visible(out / "a") == ["Modelfile", "model-Q8_0.gguf", "notes.txt"]
@@ -126,19 +126,19 @@ def test_a_model_that_came_there_after_planning_is_refused_too(folder, good, tmp
 
 def test_pruning_deletes_nothing_that_only_looks_like_an_entry(tmp_path):
     with stored.entry(tmp_path, "validation", 0) as ours:
-        stored.store_part(ours, "json", lambda path: path.write_text("1"))
+        stored.store_part(ours, "json", lambda path: path.write_text("1", "utf-8"))
     with stored.entry(tmp_path, "blocks", 0) as killed:
         pass
     killed.with_suffix(".lock").touch()
     (killed / "draft").mkdir()
-    (killed / "draft" / "block-0").write_text("half")
+    (killed / "draft" / "block-0").write_text("half", "utf-8")
     theirs = [ours / "notes.txt"] + [
         tmp_path / "validation" / (digit * 32) / name
         for digit, name in {"a": "labels.csv", "b": f"json.{'0' * 32}", "c": "draft/a.txt"}.items()
     ]
     for path in theirs:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("mine")
+        path.write_text("mine", "utf-8")
     assert sorted(entry.size for entry in stored.entries(tmp_path)) == [1, 4]
     stored.prune(tmp_path, 0)
     left = [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".lock"]

@@ -325,7 +325,7 @@ def command(tiny, tmp_path, no_children):
         "--allow-host=models.test",
         "--allow-origin=https://app.test",
     ]
-    with psutil.Popen(words, stderr=subprocess.PIPE, text=True) as server:
+    with psutil.Popen(words, stderr=subprocess.PIPE, encoding="utf-8") as server:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
             yield server, openai.OpenAI(base_url=url, api_key="k3y", max_retries=0)

@@ -135,6 +135,6 @@ def test_whitespace_that_an_engine_keeps_beside_phi_4s_tokens_is_reported(folder
     # Without the template's trimming, chat would have other ids too.
     template = read(folder / "tokenizer_config.json")["chat_template"]
     edit(tmp_path / "t" / "tokenizer_config.json", chat_template=template)
-    (tmp_path / "t" / "chat_template.jinja").write_text(template)
+    (tmp_path / "t" / "chat_template.jinja").write_text(template, "utf-8")
     (record,) = pipelines.validate(tmp_path / "t", folder, **LITTLE_TEXT)["targets"].values()
     assert list(failed_checks(record)) == ["chat"]

@@ -51,11 +51,13 @@ def write_tasks(folder, count=12):
         {"question": f"What lies near {WORDS[i % 5]}?", "choices": WORDS[i % 3 :], "answer": i % 4}
         for i in range(count)
     )
-    (data := folder / "data.jsonl").write_text("\n".join(map(json.dumps, documents)))
+    (data := folder / "data.jsonl").write_text("\n".join(map(json.dumps, documents)), "utf-8")
     shared = {"dataset_path": "json", "test_split": "test", "doc_to_text": "Q: {{question}}\nA:"}
     shared["dataset_kwargs"] = {"data_files": {"test": str(data)}, "cache_dir": str(folder / "c")}
     for name, keys in KINDS.items():
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name} | shared | keys))
+        (folder / f"{name}.yaml").write_text(
+            yaml.safe_dump({"task": name} | shared | keys), "utf-8"
+        )
     return [str(folder / f"{name}.yaml") for name in KINDS]
 
 
@@ -171,7 +173,7 @@ def test_scores_from_before_an_included_file_changed_are_not_published(tiny, tmp
 )
 def test_refusals_come_before_any_rounding(tiny, tmp_path, monkeypatch, keys, message):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "bad.yaml").write_text("description: not a task")
+    (tmp_path / "bad.yaml").write_text("description: not a task", "utf-8")
     with pytest.raises(InputError, match=message):
         build(tiny, "out", FLOAT_TARGETS, validate=True, validation=LITTLE_TEXT | keys)
     assert not (tmp_path / "out" / "gguf").exists()

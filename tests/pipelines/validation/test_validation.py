@@ -96,7 +96,7 @@ def test_a_doubled_prefix_fails(folder):
     path = folder / "onnx" / "tokenizer_config.json"
     template = "{{ bos_token }}" + read(path)["chat_template"]
     edit(path, chat_template=template)
-    (folder / "onnx" / "chat_template.jinja").write_text(template)
+    (folder / "onnx" / "chat_template.jinja").write_text(template, "utf-8")
     assert list(failures(folder, "onnx")) == ["templates", "chat"]
     # Also where the source's own template has the fault, so that the two agree.
     edit(folder / "source" / "tokenizer_config.json", chat_template=template)
@@ -135,7 +135,7 @@ assistant:
 def test_a_fine_tunes_template_and_added_token_work_everywhere(folder):
     added = {"500": {"content": "<|im_start|>", "normalized": True, "special": False}}
     edit(folder / "source" / "tokenizer_config.json", added_tokens_decoder=added)
-    (folder / "chat.jinja").write_text(MANY_LINES)
+    (folder / "chat.jinja").write_text(MANY_LINES, "utf-8")
     recipe = {"source": {"path": folder / "source", "chat_template": folder / "chat.jinja"}}
     pipelines.build(recipe | {"targets": FLOAT_TARGETS}, folder, validate=False)
     assert [failures(folder, kind) for kind in FLOAT_TARGETS] == [{}] * 3
