@@ -48,7 +48,7 @@ def continued(line: Recipe, output: Path) -> Recipe:
 
 def _folders_recipe(output: Path, manifest: Manifest | None) -> Recipe | None:
     """The recipe file is later than the manifest if it was edited, or its build was stopped."""
-    stored, path = manifest and manifest.recipe, left_recipe(output)
+    stored, path = manifest.recipe if manifest else None, left_recipe(output)
     if not path:
         return stored
     if (built := output / MANIFEST).exists() and path.stat().st_mtime < built.stat().st_mtime:

@@ -81,7 +81,7 @@ def refusal_of(tokenizer: Tokenizer) -> str | None:
     return None
 
 
-def _shows(tokenizer: Tokenizer, chat: Messages, tools: Tools, *texts: str) -> bool:
+def _shows(tokenizer: Tokenizer, chat: Messages, tools: Tools | None, *texts: str) -> bool:
     try:
         prompt = tokenizer.chat(chat, tools=tools)
     except LimitError:
@@ -139,7 +139,7 @@ def templates_check(tokenizer: Tokenizer, stored: Mapping[str, str]) -> Check:
 
 def _faults(
     tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers
-) -> Iterator[tuple[Messages, Tools, str]]:
+) -> Iterator[tuple[Messages, Tools | None, str]]:
     prefix = list(tokenizer.prefix)
     for (chat, tools), ids in zip(asked.conversations, seen["chat"], strict=True):
         if isinstance(ids, Failure):
@@ -150,7 +150,7 @@ def _faults(
             yield chat, tools, f"the prompt starts with the prefix {prefix} twice"
 
 
-def _features(chat: Messages, tools: Tools) -> list[str]:
+def _features(chat: Messages, tools: Tools | None) -> list[str]:
     roles = {turn["role"] for turn in chat}
     present = {
         "a system message": "system" in roles,
@@ -160,7 +160,7 @@ def _features(chat: Messages, tools: Tools) -> list[str]:
     return [name for name, there in present.items() if there]
 
 
-def _with_features(chat: Messages, tools: Tools, fault: str) -> str:
+def _with_features(chat: Messages, tools: Tools | None, fault: str) -> str:
     features = " and ".join(_features(chat, tools))
     return f"with {features}, {fault}" if features else fault
 

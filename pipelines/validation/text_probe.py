@@ -31,7 +31,7 @@ class TextQuestions:
     hidden: re.Pattern[str] | None  # spellings that it takes for special tokens
 
     @property
-    def conversations(self) -> list[tuple[Messages, Tools]]:
+    def conversations(self) -> list[tuple[Messages, Tools | None]]:
         return [*((chat, None) for chat in self.chats), *self.tool_chats]
 
 

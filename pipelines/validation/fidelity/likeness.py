@@ -134,6 +134,8 @@ def table_likeness(
     fit = _fit(found[name], source[name], stored, moved)
     # Tuning changes the final norm's gains, which no row should be charged for.
     scales = moved * fit.columns.scales.where(fit.columns.resolved, 1)
+    if norm in found and fit.rows.resolved.any():  # what all gains share was fitted to the rows
+        scales = scales * fit.rows.scales[fit.rows.resolved].median()
     rows = _fit(found[name], source[name], stored, scales).rows
     outliers = [
         *table_row_outliers(name, rows),
