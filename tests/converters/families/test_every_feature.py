@@ -147,7 +147,7 @@ def test_a_float_file_is_transformers_and_a_rounded_one_passes(tmp_path, family,
 def test_a_size_is_met_and_awq_passes(tmp_path, family, kind):
     widths = ("moe_intermediate_size", "shared_expert_intermediate_size")
     make_family(tmp_path / "source", family, intermediate_size=512, **dict.fromkeys(widths, 256))
-    size = {"gguf": "6bpw", "onnx": "7bpw", "openvino": "12bpw"}[kind]
+    size = {"gguf": "6bpw", "onnx": "7bpw", "openvino": "12.5bpw"}[kind]
     awq = {"format": kind, "type": FOUR_BIT_TYPES[kind], "method": "awq"}
     targets = {"awq": awq, "size": {"format": kind, "size": size}}
     records = build(tmp_path / "source", tmp_path, targets, validate=True)["targets"]
