@@ -1,5 +1,6 @@
 """OpenVINO: the runtime for logits, and openvino-genai for text."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from converters.files import read_json
 from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix_constants
 from converters.openvino.plan import SMALLEST_GROUP
-from converters.openvino.weights import FUSED
 from converters.running.codec import TextCodec, folder_codec
 from converters.running.engine import (
     USUAL_CONTEXT,
@@ -142,16 +142,17 @@ def _check_for_npu(folder: Path, model: ov.Model) -> None:
             f"{folder} has 4-bit groups of {unfit[0]}, which the NPU plugin does not compile. "
             "Build a target with device: npu, or choose another --device."
         )
-    # Only our own fused constants are named as 3.q+3.k+3.v.
-    fused = any(FUSED in each.get_friendly_name() for each in constants)
+    # Our constants are named as 3.q, and so are their MatMuls unless adapters are to find them.
+    ours = any(re.match(r"\d+\.", each.get_friendly_name()) for each in constants)
+    adaptable = ours and any("layers." in node.get_friendly_name() for node in model.get_ops())
     kinds = {
         (each.get_friendly_name().split(".")[-1], str(each.get_element_type()), *each.shape)
         for each in constants
     }
-    if fused and len(kinds) > len({role for role, *_ in kinds}):
+    if adaptable and len(kinds) > len({role for role, *_ in kinds}):
         raise InputError(
-            f"{folder} has fused projections in blocks of different types, which the NPU plugin "
-            "computes wrongly. Build a target with device: npu, or choose another --device."
+            f"{folder} has blocks of different types, in a form that the NPU plugin computes "
+            "wrongly. Build a target with device: npu, or choose another --device."
         )
 
 

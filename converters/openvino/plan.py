@@ -22,10 +22,10 @@ FEWEST_NPU_BLOCKS = 5
 
 def matmul_names(source: Source, target: OpenVinoTarget) -> Modules:
     """Return the modules that become one MatMul each, and the names by which adapters find them."""
-    modules = linear_modules(source)
     if target.device == "npu" and (not target.type or target.ratio < 1 or target.tensors):
-        # The NPU plugin computes fused modules wrongly when the blocks differ in type.
-        modules = {names: module for names, module in modules.items() if len(names) == 1}
+        # When the blocks differ in type, the NPU plugin computes such MatMuls wrongly.
+        return {}
+    modules = linear_modules(source)
     if not source.multimodal:
         return modules
     # Adapters for a multimodal model have one of two prefixes, by transformers' version.

@@ -123,10 +123,11 @@ def test_chat_names_the_cure_for_small_groups(tiny, tmp_path, on_npu):
         on_npu(tmp_path / "t")
 
 
-def test_fused_modules_in_blocks_of_different_types(tmp_path, on_npu):
-    make_checkpoint(tmp_path / "source", "phi3", **SIZES)
+@pytest.mark.parametrize("family", ["llama3", "phi3"])
+def test_blocks_of_different_types(tmp_path, on_npu, family):
+    make_checkpoint(tmp_path / "source", family, **SIZES)
     pinned = INT4 | {"group_size": 64, "tensors": {f"{i}.[qkv]": "int8" for i in (1, 2, 4)}}
     build(tmp_path / "source", tmp_path, {"npu": pinned, "cpu": pinned | {"device": "cpu"}})
     assert_as_on_the_cpu(on_npu(tmp_path / "npu", 64), tmp_path / "npu", 40)
-    with pytest.raises(InputError, match=r"fused projections.*device: npu"):
+    with pytest.raises(InputError, match=r"blocks of different types.*device: npu"):
         on_npu(tmp_path / "cpu")
