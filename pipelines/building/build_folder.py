@@ -46,8 +46,7 @@ def mark_private(plan: Plan) -> None:
         return
     with staging(plan.output):
         if (earlier := earlier_manifest(plan.output)) and not earlier.recipe.publish.private:
-            publish = earlier.recipe.publish.model_copy(update={"private": True})
-            kept = earlier.changed(recipe=earlier.recipe.model_copy(update={"publish": publish}))
+            kept = earlier.changed(recipe=earlier.recipe.as_private())
             commit(plan.output, kept, report_page(kept))
 
 

@@ -1,7 +1,7 @@
 """Telling whether a target that an earlier build left still matches its inputs.
 
 Inputs are compared by their content, since a file can change while the recipe that names it does
-not. Quantkiln's own version is left out: an upgrade makes no target stale.
+not. The hashes leave out Quantkiln's own version.
 """
 
 from dataclasses import replace

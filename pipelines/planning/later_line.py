@@ -55,8 +55,7 @@ def _folders_recipe(output: Path, manifest: Manifest | None) -> Recipe | None:
         return stored
     _, recipe = load_recipe(path, None, {})
     if stored and stored.publish.private:  # copying a folder may reorder its files' times
-        publish = recipe.publish.model_copy(update={"private": True})
-        return recipe.model_copy(update={"publish": publish})
+        return recipe.as_private()
     return recipe
 
 

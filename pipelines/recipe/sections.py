@@ -136,6 +136,10 @@ class Recipe(Section):
     validation: Validation = Validation()
     publish: Publish = Publish()
 
+    def as_private(self) -> "Recipe":
+        publish = self.publish.model_copy(update={"private": True})
+        return self.model_copy(update={"publish": publish})
+
     def as_yaml(self, exclude: set[str] | None = None) -> str:
         values = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
         if self.method:  # a target that has the default method must then say so
