@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -62,7 +63,8 @@ def test_a_stopped_build_leaves_the_last_one_and_no_child(tiny, tmp_path, sent):
     running.send_signal(signal.Signals[sent])
     message = running.communicate()[1]
     for left in psutil.wait_procs(children, timeout=2)[1]:
-        assert left.status() == psutil.STATUS_ZOMBIE
+        with suppress(psutil.NoSuchProcess):
+            assert left.status() == psutil.STATUS_ZOMBIE
     if sent == "SIGKILL":
         shutil.rmtree(tmp_path / "out" / output.STAGING)
     else:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import openai
@@ -353,7 +353,8 @@ def test_an_engine_that_dies_is_restarted(command, tmp_path):
     def kill_engine():
         (child,) = server.children()
         child.kill()
-        until(lambda: child.status() == psutil.STATUS_ZOMBIE)
+        with suppress(psutil.NoSuchProcess):  # a busy server collects its dead child at once
+            until(lambda: child.status() == psutil.STATUS_ZOMBIE)
 
     expected = ask_both_ways(client, HELLO, max_tokens=4)
     kill_engine()  # while it is idle
