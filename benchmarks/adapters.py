@@ -17,9 +17,9 @@ from torch import Tensor
 from benchmarks.contest import Contest, Entry, built, by_llama_cpp, once
 from benchmarks.running import WORK, conclude, print_table
 from converters.files import read_json, read_text
+from fixtures.lora import llama_cpp_logits, write_gguf_adapter
+from fixtures.sources import SMALL_MODEL
 from pipelines.validation.scores import mean_kld
-from stand_ins.lora import llama_cpp_logits, write_gguf_adapter
-from stand_ins.sources import SMALL_MODEL
 
 RANK, STEPS, LEARNING_RATE = 16, 40, 1e-3
 TOKENS = 256

@@ -12,9 +12,9 @@ from pathlib import Path
 from statistics import NormalDist, stdev
 
 from benchmarks.running import WORK, build, conclude, print_table
+from fixtures.sources import SMALL_MODEL
 from pipelines.store.manifest import Scores
 from pipelines.validation.baseline import allowed_rise
-from stand_ins.sources import SMALL_MODEL
 
 FOLDER = WORK / "baseline-noise"
 BUILDS, SAMPLES, CHARACTERS = 8, 8, 40_000

@@ -14,8 +14,8 @@ from typing import Any
 from benchmarks import peers
 from benchmarks.peers import Made
 from benchmarks.running import build, run, score
-from stand_ins.layouts import write_weights
-from stand_ins.sources import fetch_model, open_source
+from fixtures.layouts import write_weights
+from fixtures.sources import fetch_model, open_source
 
 OURS = "Quantkiln"
 # The built-in text has prose too, but that is not what the peers calibrate on.

@@ -16,13 +16,7 @@ from benchmarks import peers
 from benchmarks.contest import Contest, Entry, built, made, once
 from benchmarks.running import WORK, conclude, print_table
 from converters.registry import find_artifact
-from pipelines.inputs.model import Model, open_model
-from pipelines.recipe.sections import SourceSettings, Validation
-from pipelines.validation.artifact import validate_artifact
-from pipelines.validation.fidelity.checks import readable_contents, weight_checks
-from pipelines.validation.fidelity.inspection import inspect
-from pipelines.validation.reference import scoring_text, source_reference
-from stand_ins.planting import (
+from fixtures.planting import (
     FOUR_BIT_TYPES,
     Plant,
     header_faults,
@@ -30,7 +24,13 @@ from stand_ins.planting import (
     tensor_faults,
     write_adapter,
 )
-from stand_ins.sources import SMALL_MODEL
+from fixtures.sources import SMALL_MODEL
+from pipelines.inputs.model import Model, open_model
+from pipelines.recipe.sections import SourceSettings, Validation
+from pipelines.validation.artifact import validate_artifact
+from pipelines.validation.fidelity.checks import readable_contents, weight_checks
+from pipelines.validation.fidelity.inspection import inspect
+from pipelines.validation.reference import scoring_text, source_reference
 
 CALIBRATION_WINDOWS = 8
 DAMAGED_BLOCKS = (0, 15, 29)

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.running import WORK, conclude, print_table, quantkiln
+from fixtures.layouts import FOLDERS, random_checkpoint
 from pipelines.recipe.reading import load_recipe
-from stand_ins.layouts import FOLDERS, random_checkpoint
 
 MIB, GIB = 2**20, 2**30
 KNOWN_BYTES = {

@@ -14,10 +14,10 @@ import torch
 from benchmarks.running import WORK, build, conclude, print_table
 from converters.checkpoint.source import describe
 from converters.config import read_config
-from quantizers.model.description import part_of, whole_of
-from stand_ins.layouts import write_weights
-from stand_ins.planting import FOUR_BIT_TYPES
-from stand_ins.sources import SMALL_MODEL, fetch_model, open_source
+from fixtures.layouts import write_weights
+from fixtures.planting import FOUR_BIT_TYPES
+from fixtures.sources import SMALL_MODEL, fetch_model, open_source
+from quantizers.model.description import role_of, unsliced
 
 TARGETS = {kind: {"format": kind, "type": name} for kind, name in FOUR_BIT_TYPES.items()}
 LAYOUTS: dict[str, dict[str, object]] = {
@@ -45,8 +45,8 @@ def relay(original: Path, folder: Path, model_type: str, **changes: object) -> N
     torch.manual_seed(0)
 
     def weight(name: str) -> torch.Tensor:
-        if whole_of(name) in source.saved.tensors:
-            return source.weight(whole_of(name)) * factors.get(part_of(name), 1)
+        if unsliced(name) in source.saved.tensors:
+            return source.weight(unsliced(name)) * factors.get(role_of(name), 1)
         return torch.randn(shapes[name]) * 0.1 * name.endswith("router")
 
     write_weights(folder, weight, pickled=model_type == "aquila")

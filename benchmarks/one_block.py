@@ -13,16 +13,16 @@ import torch
 
 from benchmarks.running import WORK, conclude, print_table, run
 from converters.powerinfer import PowerInferTarget
+from fixtures.layouts import FOLDERS, RELU_70B, random_checkpoint
+from fixtures.sources import open_source
 from pipelines.planning.jobs import plan_job
 from pipelines.recipe.reading import load_recipe
 from pipelines.store.scratch import scratch_tensor
-from quantizers.grids.grid import as_values
-from quantizers.kernels.products import fast_dtype
-from quantizers.methods.method import round_blocks
+from quantizers.kernels.matmul import fast_dtype
+from quantizers.methods.method import quantize_blocks
 from quantizers.model.forward import first_stream
+from quantizers.qtypes.qtype import as_values
 from quantizers.sparse import predictors
-from stand_ins.layouts import FOLDERS, RELU_70B, random_checkpoint
-from stand_ins.sources import open_source
 
 SOURCE = WORK / "one-block"
 TARGETS = {"phi3-int4-awq": "int4-awq", "aquila-q4": "q4_0", "llama3.1-q4": "q4_k_m"}
@@ -32,7 +32,7 @@ TARGETS["relullama-70b"] = "q4_0"
 FEW_WINDOWS = 4
 
 
-def round_block(name: str) -> None:
+def quantize_block(name: str) -> None:
     """Runs in a process of its own, whose memory is watched. Prints the seconds."""
     _, recipe = load_recipe(name, None, {})
     source, target = open_source(SOURCE, name), recipe.targets[TARGETS[name]]
@@ -40,23 +40,23 @@ def round_block(name: str) -> None:
     samples = FEW_WINDOWS if sparse else recipe.calibration.samples
     shape = (samples, recipe.calibration.context)
     torch.manual_seed(0)
-    windows = torch.randint(source.tokenizer.size, shape)
+    sequences = torch.randint(source.tokenizer.size, shape)
     job = plan_job(source, name, target, text_given=True)
     method = job.calibrated_method
     assert method
-    decoder, grids, allocate = source.decoder, job.file.grids, partial(scratch_tensor, SOURCE)
+    decoder, qtypes, allocate = source.decoder, job.file.qtypes, partial(scratch_tensor, SOURCE)
     started = time.monotonic()
     streams = [
-        first_stream(decoder, source.weight, windows, allocate) for _ in range(method.streams)
+        first_stream(decoder, source.weight, sequences, allocate) for _ in range(method.streams)
     ]
-    dtype = fast_dtype(windows.device)
+    dtype = fast_dtype(sequences.device)
     rounded = dict(
-        next(round_blocks(method, decoder, source.weight, grids, streams, dtype, allocate))
+        next(quantize_blocks(method, decoder, source.weight, qtypes, streams, dtype, allocate))
     )
     if isinstance(target, PowerInferTarget):
         block = {key[2:]: as_values(rounded.pop(key), dtype) for key in list(rounded)}
         ranks = predictors.usual_ranks(source.decoder.hidden)[-1:]
-        predictors.train(block, streams[0], target.recall, ranks, grids["0.gate"])
+        predictors.train(block, streams[0], target.recall, ranks, qtypes["0.gate"])
     print(f"{time.monotonic() - started:.0f}")
 
 
@@ -66,7 +66,7 @@ def main(families: str, *names: str) -> None:
         shutil.rmtree(SOURCE, ignore_errors=True)
         folder, changes = (FOLDERS[name], {}) if name in FOLDERS else ("llama2", RELU_70B)
         random_checkpoint(SOURCE, Path(families, folder), **changes | {"num_hidden_layers": 1})
-        code = f"from benchmarks.one_block import round_block; round_block({name!r})"
+        code = f"from benchmarks.one_block import quantize_block; quantize_block({name!r})"
         runs[name] = run(sys.executable, "-c", code)
     shutil.rmtree(SOURCE)
     print_table(

@@ -10,10 +10,10 @@ from torch.nn.functional import cross_entropy, linear
 
 from converters.checkpoint.source import describe
 from converters.config import read_config
-from quantizers.kernels.products import fast_dtype
+from fixtures.layouts import sentencepiece_model, write_weights
+from quantizers.kernels.matmul import fast_dtype
 from quantizers.model.forward import ATTENTION, block_weights, load_block
 from quantizers.model.layers import rms_norm
-from stand_ins.layouts import sentencepiece_model, write_weights
 
 VOCABULARY = 1024
 CONFIG = {

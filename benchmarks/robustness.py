@@ -18,8 +18,8 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from benchmarks.running import WORK, conclude, print_table, quantkiln, run
+from fixtures.sources import SMALL_MODEL, fetch_model
 from pipelines.store.hashes import file_hash
-from stand_ins.sources import SMALL_MODEL, fetch_model
 
 FOLDER = WORK / "robustness"
 KILLS, BLOCKS = 20, 4

@@ -21,8 +21,8 @@ import psutil
 
 from benchmarks.decoding import vendors_loop
 from benchmarks.running import WORK, build, conclude, print_table, private_bytes
-from stand_ins.planting import FOUR_BIT_TYPES
-from stand_ins.sources import SMALL_MODEL
+from fixtures.planting import FOUR_BIT_TYPES
+from fixtures.sources import SMALL_MODEL
 
 FOLDER = WORK / "serving" / "built"
 ROUNDS, TOKENS, LEAST_SPEED = 21, 48, 0.9

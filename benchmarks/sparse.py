@@ -17,7 +17,7 @@ from unittest import mock
 from benchmarks import relu_model
 from benchmarks.running import WORK, build, conclude, print_table, quantkiln, run, score
 from converters.powerinfer.library import HOW, THRESHOLD_VARIABLE, library_path
-from stand_ins.layouts import RELU_70B, published_outline, write_hollow_weights
+from fixtures.layouts import RELU_70B, published_outline, write_hollow_weights
 
 WINDOWS = {"samples": 256, "context": 128}
 ROUNDS = 9

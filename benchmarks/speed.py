@@ -16,7 +16,7 @@ import yaml
 from benchmarks.contest import Contest, Entry, built, by_llama_cpp, decoding_speeds, once, scored
 from benchmarks.peers import CONTEXT
 from benchmarks.running import WORK, conclude, print_table, run
-from stand_ins.layouts import random_checkpoint
+from fixtures.layouts import random_checkpoint
 
 MODELS = {"135M": "Q4_0", "1.7B": "Q4_K_M", "four-blocks": "Q4_K_M"}
 # What runs the command, the target's key, and the most time as a share of llama.cpp's.

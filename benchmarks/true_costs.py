@@ -17,17 +17,17 @@ import torch
 from torch import Tensor
 
 from benchmarks.running import WORK, print_table
-from pipelines.building.calibration import default_windows
-from pipelines.building.mixing import chosen_grids, harm_estimate
-from pipelines.inputs.texts import text_windows
+from fixtures.sources import fetch_model
+from pipelines.building.allocation import chosen_qtypes, harm_estimate
+from pipelines.building.calibration import default_sequences
+from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.trials import search_text
 from pipelines.recipe.reading import load_recipe
-from quantizers.grids.grid import Grid, Quantized, Stored, as_values
 from quantizers.methods.gptq import GPTQ, steps
-from quantizers.methods.method import HEAD_HESSIAN, round_blocks
-from quantizers.model.description import Decoder, in_block, part_of
+from quantizers.methods.method import HEAD_HESSIAN, quantize_blocks
+from quantizers.model.description import Decoder, in_block, role_of
 from quantizers.model.forward import (
     Weights,
     block_weights,
@@ -41,21 +41,21 @@ from quantizers.model.forward import (
     run_block,
 )
 from quantizers.model.layers import rms_norm
-from stand_ins.sources import fetch_model
+from quantizers.qtypes.qtype import Quantized, QuantType, Stored, as_values
 
 DTYPE, STRETCHES = torch.bfloat16, 6
 Named = dict[str, Tensor]
 
 
 def values_and_errors(
-    decoder: Decoder, floats: Weights, grids: Mapping[str, Grid], windows: Tensor
+    decoder: Decoder, floats: Weights, qtypes: Mapping[str, QuantType], sequences: Tensor
 ) -> tuple[Named, Named]:
     """An error is taken from what the matrix was aimed at, which `gptq` does not keep."""
     errors: dict[int, Tensor] = {}  # by the address of the codes
 
-    def watched(round_matrix: Callable[..., Quantized]) -> Callable[..., Quantized]:
+    def watched(quantize_matrix: Callable[..., Quantized]) -> Callable[..., Quantized]:
         def call(aim: Tensor, *arguments: Any, **keys: Any) -> Quantized:
-            rounded = round_matrix(aim, *arguments, **keys)
+            rounded = quantize_matrix(aim, *arguments, **keys)
             errors[rounded.codes.data_ptr()] = (rounded.dequantize() - aim).to(DTYPE)
             return rounded
 
@@ -63,21 +63,21 @@ def values_and_errors(
 
     method = GPTQ.calibrated
     assert method
-    own = {name: grid for name, grid in grids.items() if in_block(name)}
-    streams = [first_stream(decoder, floats, windows, in_memory) for _ in range(method.streams)]
+    own = {name: qtype for name, qtype in qtypes.items() if in_block(name)}
+    streams = [first_stream(decoder, floats, sequences, in_memory) for _ in range(method.streams)]
     stored: dict[str, Stored] = {}
     damping_for = steps.damping_for
     with (
-        patch.object(steps, "round_with_feedback", watched(steps.round_with_feedback)),
+        patch.object(steps, "quantize_gptq", watched(steps.quantize_gptq)),
         patch.object(steps, "round_by_heads", watched(steps.round_by_heads)),
         # Just under the ridge, a writer's aim is worked out before it is rounded.
         patch.object(steps, "damping_for", lambda *sizes: damping_for(*sizes) - 1e-6),
     ):
-        for block in round_blocks(method, decoder, floats, own, streams, DTYPE):
+        for block in quantize_blocks(method, decoder, floats, own, streams, DTYPE):
             stored |= block
     hessian = as_values(stored.pop(HEAD_HESSIAN))
     named = {n: errors[q.codes.data_ptr()] for n, q in stored.items() if isinstance(q, Quantized)}
-    stored |= method.round_head(decoder, floats, grids["embedding"], hessian)
+    stored |= method.quantize_head(decoder, floats, qtypes["embedding"], hessian)
     values = {name: as_values(stored.pop(name), DTYPE) for name in list(stored)}
     return values, named | {"embedding": values["embedding"] - floats("embedding")}
 
@@ -118,21 +118,21 @@ def main() -> None:
     _, recipe = load_recipe(keys, None, {})
     plan = preflight(recipe, Request(WORK / "true-costs", cache=WORK / "cache", device="cpu"))
     (job,), source = plan.jobs, plan.model.source
-    decoder, grids, harm = source.decoder, chosen_grids(plan, job), harm_estimate(plan, job)
-    windows = default_windows(plan.model, wanted.samples, plan.calibration_context)
-    values, errors = values_and_errors(decoder, source.weight, grids, windows)
-    wikipedia = text_windows(
+    decoder, qtypes, harm = source.decoder, chosen_qtypes(plan, job), harm_estimate(plan, job)
+    sequences = default_sequences(plan.model, wanted.samples, plan.calibration_context)
+    values, errors = values_and_errors(decoder, source.weight, qtypes, sequences)
+    wikipedia = text_sequences(
         str(wanted.texts / "wikitext-calibration.txt"), source.tokenizer, 4, 512
     )
-    held_out = torch.cat([search_text(source, recipe, None).windows[::2], wikipedia])
+    held_out = torch.cat([search_text(source, recipe, None).sequences[::2], wikipedia])
     found = true_costs(decoder, source.weight, values, errors, held_out)
 
     def ratio(names: list[str]) -> str:
-        return f"{sum(found[n] for n in names) / sum(harm(n, [grids[n]])[0] for n in names):.2f}"
+        return f"{sum(found[n] for n in names) / sum(harm(n, [qtypes[n]])[0] for n in names):.2f}"
 
     blocks, length = range(len(decoder.blocks)), len(decoder.blocks) // STRETCHES
     runs = [blocks[start : start + length] for start in blocks[::length]]
-    parts = dict.fromkeys(part_of(name) for name in found if in_block(name))
+    parts = dict.fromkeys(role_of(name) for name in found if in_block(name))
     print_table(
         ("True cost / estimate", "All blocks", *(f"{run[0]} to {run[-1]}" for run in runs)),
         [

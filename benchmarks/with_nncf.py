@@ -10,14 +10,14 @@ from optimum.intel import OVConfig
 
 from converters.openvino.engine import model_inputs
 from converters.openvino.tokenizer import write_tokenizer_models
-from pipelines.inputs.texts import text_windows
-from stand_ins.sources import open_source
+from fixtures.sources import open_source
+from pipelines.inputs.texts import text_sequences
 
 
 def main(source: str, text: str, samples: str, output: str, gptq: str = "") -> None:
     main_export(source, output, task="text-generation-with-past", ov_config=OVConfig(dtype="fp16"))
     write_tokenizer_models(Path(output))
-    windows = text_windows(
+    sequences = text_sequences(
         text, open_source(Path(source), "peer").tokenizer, int(samples), 512
     ).tolist()
     core, path = ov.Core(), Path(output, "openvino_model.xml")
@@ -30,8 +30,8 @@ def main(source: str, text: str, samples: str, output: str, gptq: str = "") -> N
         awq=True,
         scale_estimation=True,
         gptq=bool(gptq),
-        dataset=nncf.Dataset([model_inputs(window, 0) for window in windows]),
-        subset_size=len(windows),
+        dataset=nncf.Dataset([model_inputs(window, 0) for window in sequences]),
+        subset_size=len(sequences),
     )
     ov.save_model(model, path, compress_to_fp16=False)
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from converters.export.plan import FilePlan, grid_name
+from converters.export.plan import FilePlan, qtype_name
 from converters.readback.contents import Contents
 from converters.target import Target
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.grids.grid import Grid, Stored, Tensors
 from quantizers.model.description import Decoder, features
 from quantizers.model.forward import Allocate, Tick
+from quantizers.qtypes.qtype import QuantType, Stored, Tensors
 
 AnyTarget = TypeVar("AnyTarget", bound=Target)
 Part = dict[str, Tensor]
@@ -67,9 +67,9 @@ class Export(Generic[AnyTarget]):
     folder: Path
     path: Path
     source: Source  # with the context that the artifact declares
-    grids: Mapping[str, Grid]
+    qtypes: Mapping[str, QuantType]
     tensors: Tensors
-    windows: Callable[[], Tensor] | None
+    sequences: Callable[[], Tensor] | None
     companion: Companion | None
     device: torch.device
     dtype: torch.dtype
@@ -150,10 +150,12 @@ class Converter(ABC, Generic[AnyTarget]):
     def contents(self, path: Path, source: Source) -> Contents:
         """Of any tool's artifact."""
 
-    def type_name(self, grid: Grid | None) -> str:
-        return grid_name(grid) if grid else "fp16"
+    def type_name(self, qtype: QuantType | None) -> str:
+        return qtype_name(qtype) if qtype else "fp16"
 
-    def label(self, source: Source, target: AnyTarget, grids: Mapping[str, Grid]) -> str | None:
+    def label(
+        self, source: Source, target: AnyTarget, qtypes: Mapping[str, QuantType]
+    ) -> str | None:
         """Return the type that names a file with these grids, where the format names one."""
         return target.type
 
@@ -177,7 +179,7 @@ class Converter(ABC, Generic[AnyTarget]):
         """A user's own build of the engine, and its settings. Refuses one that is wrong."""
         return None, None
 
-    def sparse_pass(self, path: Path, windows: Tensor) -> SparsePass | None:
+    def sparse_pass(self, path: Path, sequences: Tensor) -> SparsePass | None:
         return None
 
     def notes(self, record: Mapping[str, Any]) -> Iterable[str]:

@@ -4,7 +4,7 @@ import ast
 
 from tests.support.checkpoints import ROOT
 
-PACKAGES = ("benchmarks", "converters", "pipelines", "quantizers", "stand_ins", "tests")
+PACKAGES = ("benchmarks", "converters", "pipelines", "quantizers", "fixtures", "tests")
 
 
 def uses_the_locale(call):

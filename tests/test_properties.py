@@ -11,14 +11,14 @@ import torch
 import yaml
 
 from converters.export.tensors import pack_bits
-from converters.gguf.blocks import GRIDS, pack
+from converters.gguf.blocks import QTYPES, pack
 from converters.sizes import UNITS, parse_size
 from pipelines import InputError
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import Recipe
-from quantizers.grids.flat import flattened, unflattened
-from quantizers.grids.grid import integer_grid
 from quantizers.methods.rtn import rtn
+from quantizers.qtypes.packing import flattened, unflattened
+from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import FAMILIES, make_checkpoint
 from tests.support.engines import build
 
@@ -27,10 +27,10 @@ from tests.support.engines import build
 def test_gguf_blocks_of_any_shape_and_scale_read_back(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    for name, grid in GRIDS.items():
+    for name, qtype in QTYPES.items():
         shape = (draw.randint(1, 9), 256 * draw.randint(1, 3))
         weight = torch.randn(shape) ** draw.choice([1, 2, 3]) * 10 ** draw.uniform(-6, 1)
-        matrix = rtn(weight * (torch.rand(shape) < draw.random()), grid)
+        matrix = rtn(weight * (torch.rand(shape) < draw.random()), qtype)
         found = gguf.dequantize(pack(matrix), gguf.GGMLQuantizationType[name])
         np.testing.assert_allclose(found, matrix.dequantize(), 1e-5, 1e-6 * abs(found).max())
 
@@ -128,8 +128,8 @@ def test_a_slip_of_the_hand_is_read_or_refused_by_its_file(tmp_path):
 @pytest.mark.parametrize("columns", [64, 36])
 def test_a_rounding_comes_back_from_the_cache_which_holds_only_its_bits(bits, columns):
     torch.manual_seed(bits)
-    rounded = rtn(torch.randn(5, columns), grid := integer_grid(bits, 32, symmetric=False))
+    rounded = rtn(torch.randn(5, columns), qtype := integer_qtype(bits, 32, symmetric=False))
     flat = flattened({"w": rounded})
-    assert torch.equal(unflattened(flat, "w", grid).dequantize(), rounded.dequantize())
+    assert torch.equal(unflattened(flat, "w", qtype).dequantize(), rounded.dequantize())
     codes = sum(t.nbytes for t in flat.values() if t.dtype == torch.uint8)
     assert codes == 5 * columns * (bits if columns == 64 else 8) // 8

@@ -22,15 +22,15 @@ from converters.readback.header import Claim
 from converters.registry import FORMATS, find_artifact
 from converters.running.engine import Engine
 from converters.target import Target
+from fixtures.sources import open_source
 from pipelines import InputError, cli
-from quantizers.grids.grid import as_values, integer_grid
-from quantizers.grids.nearest import round_nearest, round_searched
 from quantizers.methods import METHODS
 from quantizers.methods.method import Calibrated, Method
 from quantizers.model.description import BlockSpec, Decoder, Rope, with_blocks
 from quantizers.model.forward import ATTENTION, final_states, logits, run_block
 from quantizers.model.sampling import sample
-from stand_ins.sources import open_source
+from quantizers.qtypes.nearest import quantize_nearest, quantize_with_search
+from quantizers.qtypes.qtype import as_values, integer_qtype
 from tests.support.checkpoints import ROOT, edit
 from tests.support.engines import FLOAT_TARGETS, build, failed_checks, kld, oracle_logits
 
@@ -47,16 +47,16 @@ class ToyConverter(Converter):
     """A pickle of the model, with its matrices on six bits."""
 
     def plan(self, source, target, companion):
-        grids = dict.fromkeys(source.decoder.matrices(), integer_grid(6, 32))
+        qtypes = dict.fromkeys(source.decoder.matrices(), integer_qtype(6, 32))
         size = 4 * source.decoder.parameters
-        return FilePlan(grids, types=dict.fromkeys(grids, "int6"), size_range=(size, size))
+        return FilePlan(qtypes, types=dict.fromkeys(qtypes, "int6"), size_range=(size, size))
 
     def write(self, export):
         decoder = export.source.decoder
         with export.writing() as tensors:
             values = {name: as_values(tensors(name)) for name in decoder.shapes()}
         torch.save((decoder, export.source.tokenizer, values), export.path)
-        return {"tensors": dict.fromkeys(export.grids, "int6"), "taste": export.target.flavour}
+        return {"tensors": dict.fromkeys(export.qtypes, "int6"), "taste": export.target.flavour}
 
     def contents(self, path, source):
         decoder, _, values = torch.load(path, weights_only=False)
@@ -141,22 +141,22 @@ class Louder:
         return lambda name: weights(name) * self.factor ** powers.get(name.partition(".")[2], 0)
 
 
-def by_loudness(spec, weights, grids, activations):
+def by_loudness(spec, weights, qtypes, activations):
     """Rounds the attention's readers for the inputs that they get."""
     block, (stream,) = {part: weights(part).float() for part in spec.shapes()}, activations.streams
     energy = ATTENTION.inputs(spec, block, stream)[0].square().sum((0, 1))
     stream.copy_(run_block(spec, block, stream))
     return block | {
-        part: round_searched(block[part], grid, energy if part in "qkv" else None)
-        for part, grid in grids.items()
+        part: quantize_with_search(block[part], qtype, energy if part in "qkv" else None)
+        for part, qtype in qtypes.items()
     }
 
 
-def plain_head(decoder, weights, grid, hessian):
-    return {decoder.head: round_nearest(weights(decoder.head), grid)}
+def plain_head(decoder, weights, qtype, hessian):
+    return {decoder.head: quantize_nearest(weights(decoder.head), qtype)}
 
 
-LOUDNESS = Method(round_searched, Calibrated(by_loudness, plain_head), (Louder(2.0),))
+LOUDNESS = Method(quantize_with_search, Calibrated(by_loudness, plain_head), (Louder(2.0),))
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def read_coded(
     if len({(each.bits, each.block) for each in fitting}) > 1:
         raise refuse("fits several of config.json's config_groups", FROM_FLOAT)
 
-    scheme, grid = fitting[0], _grid(fitting[0], shape)
+    scheme, qtype = fitting[0], _grid(fitting[0], shape)
     if all(each.asymmetric for each in fitting):
         need("zero point")
     if all(each.reordered for each in fitting):
@@ -126,7 +126,7 @@ def read_coded(
     if parts["weight"].dtype == torch.uint8:
         need("global scale")
     for role, tensor in parts.items():
-        if not _is_sound(role, tensor, scheme, shape, grid):
+        if not _is_sound(role, tensor, scheme, shape, qtype):
             raise refuse(f"has a {role} of {spelled(role)}, which does not fit it")
     return Coded(parts, scheme, range(rows), columns)
 
@@ -143,29 +143,29 @@ def _grid(scheme: Scheme, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(ceil(size / side) for size, side in zip(shape, scheme.block, strict=True))
 
 
-def _is_scale(tensor: Tensor, grid: tuple[int, ...]) -> bool:
-    return tensor.dtype in (*FLOAT_TYPES, *FP8_TYPES) and _fills(tensor, grid)
+def _is_scale(tensor: Tensor, qtype: tuple[int, ...]) -> bool:
+    return tensor.dtype in (*FLOAT_TYPES, *FP8_TYPES) and _fills(tensor, qtype)
 
 
-def _fills(tensor: Tensor, grid: tuple[int, ...]) -> bool:
+def _fills(tensor: Tensor, qtype: tuple[int, ...]) -> bool:
     """AutoRound saves a scale for each row as a vector."""
-    return grid in (tensor.shape, (*tensor.shape, 1), (*tensor.shape, 1, 1))
+    return qtype in (tensor.shape, (*tensor.shape, 1), (*tensor.shape, 1, 1))
 
 
 def _is_sound(
-    role: str, tensor: Tensor, scheme: Scheme, shape: Sequence[int], grid: tuple[int, ...]
+    role: str, tensor: Tensor, scheme: Scheme, shape: Sequence[int], qtype: tuple[int, ...]
 ) -> bool:
     """Values that are still on the Hub are checked once they are here."""
     match role:
         case "global scale":
             return _is_scale(tensor, (1, 1))
         case "zero point" if tensor.dtype == torch.int32:
-            return tensor.shape == (ceil(grid[0] * scheme.bits / 32), grid[1])
+            return tensor.shape == (ceil(qtype[0] * scheme.bits / 32), qtype[1])
         case "zero point":
-            return tensor.dtype != torch.uint8 and _fills(tensor, grid)
+            return tensor.dtype != torch.uint8 and _fills(tensor, qtype)
         case "g_idx":
             fits = tensor.shape == (shape[1],) and tensor.dtype in (torch.int32, torch.int64)
-            return fits and (tensor.is_meta or _are_groups(tensor, grid[1]))
+            return fits and (tensor.is_meta or _are_groups(tensor, qtype[1]))
         case "shape":
             return tensor.shape == (2,) and (tensor.is_meta or tensor.tolist() == list(shape))
     return True

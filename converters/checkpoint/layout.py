@@ -46,7 +46,7 @@ def published_layout(family: Family, decoder: Decoder) -> PublishedLayout:
             continue
         for index, spec in enumerate(decoder.blocks):
             if parts[0] in shapes[spec]:
-                for expert, pieces in enumerate(zip(*map(spec.pieces_of, parts), strict=True)):
+                for expert, pieces in enumerate(zip(*map(spec.slices_of, parts), strict=True)):
                     layout[pattern.format(index, expert)] = [f"{index}.{each}" for each in pieces]
     return layout
 

@@ -22,7 +22,7 @@ from converters.families import family_of, language_model, may_tie
 from converters.families.family import Family
 from converters.tokenizer.settings import read_settings
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder, is_matrix, part_of
+from quantizers.model.description import Decoder, is_matrix, role_of
 
 MOST_TOKENS = 1 << 20
 MOST_EXPERTS_IN_ALL = 1 << 16
@@ -60,14 +60,14 @@ class Source:
     def weight(self, name: str) -> Tensor:
         """A tensor or a piece of one. It may be a view of a mapped file: never write to it."""
         if name not in self.saved.tensors:
-            return torch.cat([self._piece(each) for each in self.decoder.pieces_of(name)])
+            return torch.cat([self._piece(each) for each in self.decoder.slices_of(name)])
         return self._piece(name)
 
     def _piece(self, name: str) -> Tensor:
         tensor = decoded(self.saved.tensors[name])
         if name in self.saved.updates:
             tensor = self.saved.updates[name].merged(tensor)
-        if rewrite := self.family.rewrites.get(part_of(name)):
+        if rewrite := self.family.rewrites.get(role_of(name)):
             tensor = rewrite(self.decoder, tensor)
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
@@ -80,7 +80,7 @@ class Source:
             and (
                 isinstance(tensor, Coded)
                 or name in self.saved.updates
-                or part_of(name) in self.family.rewrites
+                or role_of(name) in self.family.rewrites
             )
         }
 

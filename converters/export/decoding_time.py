@@ -6,18 +6,18 @@ from math import prod
 import numpy as np
 
 from converters.export.plan import DecodingTime
-from quantizers.grids.grid import Grid
 from quantizers.model.description import Decoder
+from quantizers.qtypes.qtype import QuantType
 
 PICOSECONDS_A_BLOCK = 45_000_000  # for all but its matrices
-Grids = Mapping[str, Grid | None]
+QuantTypes = Mapping[str, QuantType | None]
 
 
 def decoding_time(
     decoder: Decoder,
-    options: Mapping[tuple[str, ...], Iterable[Grid | None]],
-    picoseconds_a_weight: Callable[[Grid | None], int],
-    usual_files: Iterable[tuple[int, Grids]],
+    options: Mapping[tuple[str, ...], Iterable[QuantType | None]],
+    picoseconds_a_weight: Callable[[QuantType | None], int],
+    usual_files: Iterable[tuple[int, QuantTypes]],
     most_slowdown: float,
     worth: float,
 ) -> DecodingTime:
@@ -30,12 +30,14 @@ def decoding_time(
         multiplied["embedding"] = 0
     overhead = len(decoder.blocks) * PICOSECONDS_A_BLOCK // len(options)
 
-    def time(parts: tuple[str, ...], grid: Grid | None) -> int:
-        return overhead + picoseconds_a_weight(grid) * sum(multiplied[part] for part in parts)
+    def time(parts: tuple[str, ...], qtype: QuantType | None) -> int:
+        return overhead + picoseconds_a_weight(qtype) * sum(multiplied[part] for part in parts)
 
-    times = {parts: {grid: time(parts, grid) for grid in grids} for parts, grids in options.items()}
+    times = {
+        parts: {qtype: time(parts, qtype) for qtype in qtypes} for parts, qtypes in options.items()
+    }
     usual = sorted(
-        (size, sum(time(p, grids.get(p[0])) for p in options)) for size, grids in usual_files
+        (size, sum(time(p, qtypes.get(p[0])) for p in options)) for size, qtypes in usual_files
     )
     sizes, totals = zip(*usual, strict=True)
     return DecodingTime(

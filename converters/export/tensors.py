@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from converters.errors import InputError
-from quantizers.grids.grid import Quantized, Stored
 from quantizers.model.description import BlockSpec, Decoder
+from quantizers.qtypes.qtype import Quantized, Stored
 
 Bytes = NDArray[Any]  # uint8; numpy's types lose that in bit operations
 ROTATED = (".q", ".k", ".q_bias", ".k_bias", ".q_norm", ".k_norm")

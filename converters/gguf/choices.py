@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from math import prod
 
 from converters.checkpoint.source import Source
-from converters.export.decoding_time import Grids, decoding_time
+from converters.export.decoding_time import QuantTypes, decoding_time
 from converters.export.plan import Choices
-from converters.gguf.blocks import GRIDS, TYPE_NAMES
+from converters.gguf.blocks import QTYPES, TYPE_NAMES
 from converters.gguf.plan import file_tensors, preset_types
 from converters.gguf.presets import PRESETS
 from converters.gguf.writer import aligned, file_bytes, matrix_types, tensor_bytes
-from quantizers.grids.grid import Grid
 from quantizers.model.description import Decoder
+from quantizers.qtypes.qtype import QuantType
 
 # Measured on two cores with AVX-512. The first four are repacked at load; the others are not.
 PICOSECONDS_A_WEIGHT = (
@@ -40,29 +40,31 @@ def choices(source: Source, device: str) -> Choices:
     if device != "cpu":
         return Choices(options, fixed)
 
-    def preset_file(preset: str) -> tuple[int, Grids]:
-        grids = {name: GRIDS.get(fits) for name, (*_, fits) in preset_types(source, preset).items()}
-        return fixed + sum(sizes[grids[parts[0]]] for parts, sizes in options.items()), grids
+    def preset_file(preset: str) -> tuple[int, QuantTypes]:
+        qtypes = {
+            name: QTYPES.get(fits) for name, (*_, fits) in preset_types(source, preset).items()
+        }
+        return fixed + sum(sizes[qtypes[parts[0]]] for parts, sizes in options.items()), qtypes
 
     usual = map(preset_file, USUAL_PRESETS)
     speed = decoding_time(source.decoder, options, _picoseconds, usual, MOST_SLOWDOWN, TIME_WORTH)
     return Choices(options, fixed, speed)
 
 
-def _sizes(rows: int, columns: int) -> dict[Grid | None, int]:
+def _sizes(rows: int, columns: int) -> dict[QuantType | None, int]:
     """Of a matrix, in each type that fits its rows."""
-    sizes: dict[Grid | None, int] = {None: aligned(tensor_bytes((rows, columns), "F16"))}
-    for kind, grid in GRIDS.items():
-        if columns % (grid.nest or grid.width(columns)) == 0:
-            sizes[grid] = aligned(tensor_bytes((rows, columns), kind))
+    sizes: dict[QuantType | None, int] = {None: aligned(tensor_bytes((rows, columns), "F16"))}
+    for kind, qtype in QTYPES.items():
+        if columns % (qtype.super_block or qtype.width(columns)) == 0:
+            sizes[qtype] = aligned(tensor_bytes((rows, columns), kind))
     return sizes
 
 
-def _picoseconds(grid: Grid | None) -> int:
-    return PICOSECONDS_A_WEIGHT[TYPE_NAMES[grid] if grid else "F16"]
+def _picoseconds(qtype: QuantType | None) -> int:
+    return PICOSECONDS_A_WEIGHT[TYPE_NAMES[qtype] if qtype else "F16"]
 
 
-def nearest_preset(decoder: Decoder, grids: Mapping[str, Grid]) -> str:
+def nearest_preset(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> str:
     """Return the preset of the median weight's type, since a file must name one.
 
     Only the blocks count. A preset stores the embedding and the head wider than its name says, and
@@ -70,7 +72,7 @@ def nearest_preset(decoder: Decoder, grids: Mapping[str, Grid]) -> str:
     """
     matrices, outside = decoder.matrices(), ("embedding", decoder.head)
     sizes = {name: prod(shape) for name, shape in matrices.items() if name not in outside}
-    types = matrix_types(decoder, "f16", grids)
+    types = matrix_types(decoder, "f16", qtypes)
     below = 0
     for name in sorted(sizes, key=lambda name: tensor_bytes((256,), types[name])):
         below += sizes[name]

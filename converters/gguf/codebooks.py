@@ -7,41 +7,43 @@ import gguf
 import numpy as np
 
 from converters.export.tensors import Bytes, pack_bits, raw_bytes
-from quantizers.grids.grid import Grid, Quantized
 from quantizers.kernels.codebook import Codebook
+from quantizers.qtypes.qtype import Quantized, QuantType
 
 BLOCK = 256
 # IQ1's entries are −1, 0 and 1, and its shifts an eighth. Levels are whole numbers.
 IQ1_EIGHTHS = 8
 
 
-def _grid(name: str, group: int, least_scale: float, spread: float, **rules: Any) -> Grid:
+def _codebook_qtype(
+    name: str, group: int, least_scale: float, spread: float, **rules: Any
+) -> QuantType:
     decoder = getattr(gguf.quants, name)
     decoder.init_grid()
     ternary = "shift" in rules
     entries = decoder.grid[0, 0] * (IQ1_EIGHTHS if ternary else 1)
     book = Codebook(entries.astype(np.int8).tobytes().hex(), entries.shape[1], spread, **rules)
     scales = (least_scale, least_scale * (15 if ternary else 31))
-    return Grid(book.levels, group, None, BLOCK, scales, codebook=book)
+    return QuantType(book.levels, group, None, BLOCK, scales, codebook=book)
 
 
-VECTOR_GRIDS = {
-    "IQ1_S": _grid("IQ1_S", 32, 1 / 8, 7.0, shift="group"),
-    "IQ1_M": _grid("IQ1_S", 16, 1 / 8, 7.0, shift="vector"),
-    "IQ2_XXS": _grid("IQ2_XXS", 32, 1 / 8, 21.0, signs="even"),
-    "IQ2_XS": _grid("IQ2_XS", 16, 1 / 8, 21.0, signs="even"),
-    "IQ2_S": _grid("IQ2_S", 16, 1 / 8, 21.0, signs="any"),
-    "IQ3_XXS": _grid("IQ3_XXS", 32, 1 / 4, 28.0, signs="even"),
-    "IQ3_S": _grid("IQ3_S", 32, 1, 7.0, signs="any"),
+CODEBOOK_QTYPES = {
+    "IQ1_S": _codebook_qtype("IQ1_S", 32, 1 / 8, 7.0, shift="group"),
+    "IQ1_M": _codebook_qtype("IQ1_S", 16, 1 / 8, 7.0, shift="vector"),
+    "IQ2_XXS": _codebook_qtype("IQ2_XXS", 32, 1 / 8, 21.0, signs="even"),
+    "IQ2_XS": _codebook_qtype("IQ2_XS", 16, 1 / 8, 21.0, signs="even"),
+    "IQ2_S": _codebook_qtype("IQ2_S", 16, 1 / 8, 21.0, signs="any"),
+    "IQ3_XXS": _codebook_qtype("IQ3_XXS", 32, 1 / 4, 28.0, signs="even"),
+    "IQ3_S": _codebook_qtype("IQ3_S", 32, 1, 7.0, signs="any"),
 }
 
 
 def vector_fields(name: str, matrix: Quantized) -> list[Bytes]:
-    grid, book = matrix.grid, matrix.grid.codebook
-    assert book and matrix.units is not None
-    levels = np.array(grid.levels, np.int8)[matrix.codes.numpy()].reshape(-1, BLOCK)
-    d = raw_bytes(matrix.units[..., :1]).reshape(-1, 2)
-    s = (matrix.scales.float() / (2 * grid.scale_range[0])).byte().numpy().reshape(len(d), -1)
+    qtype, book = matrix.qtype, matrix.qtype.codebook
+    assert book and matrix.d_dmin is not None
+    levels = np.array(qtype.levels, np.int8)[matrix.codes.numpy()].reshape(-1, BLOCK)
+    d = raw_bytes(matrix.d_dmin[..., :1]).reshape(-1, 2)
+    s = (matrix.scales.float() / (2 * qtype.scale_range[0])).byte().numpy().reshape(len(d), -1)
     if book.shift:
         shifts = (levels + 4) % IQ1_EIGHTHS - 4
         down = (shifts[:, ::8] < 0).astype(np.uint8)

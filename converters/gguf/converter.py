@@ -15,15 +15,15 @@ from converters.errors import InputError
 from converters.export.context import with_right_context
 from converters.export.plan import FilePlan, substitutions
 from converters.gguf import GgufTarget, publishing, writer
-from converters.gguf.blocks import GRIDS, TYPE_NAMES
+from converters.gguf.blocks import QTYPES, TYPE_NAMES
 from converters.gguf.choices import choices, nearest_preset
 from converters.gguf.contents import read_contents
 from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
 from converters.gguf.plan import beyond_architecture, preset_types
 from converters.gguf.vocabulary import add_vocabulary, model_name, pre_tokenizer, stop_keys
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.grids.grid import Grid
 from quantizers.model.description import Decoder, Rope
+from quantizers.qtypes.qtype import QuantType
 
 CONTEXT_STEP = 256  # llama.cpp rounds the context that it allocates up to this
 AT_SWITCH = (
@@ -45,33 +45,33 @@ class GgufConverter(Converter[GgufTarget]):
         pre_tokenizer(tokenizer)
         stop_keys(tokenizer)
         fitted = preset_types(source, target.type or "f16")
-        grids = _preset_grids(source, target.type or "f16")
+        qtypes = _preset_qtypes(source, target.type or "f16")
         warnings = [*substitutions(fitted), *modelfile_warnings(tokenizer)]
         if len(tokenizer.prefix) > 1:
             prefix = "".join(map(tokenizer.spelling, tokenizer.prefix))
             warnings.append(
                 f"llama.cpp cannot add {prefix} itself: outside chat, start prompts with it."
             )
-        plan, graph = FilePlan(grids, tuple(warnings)), source.family.architecture
+        plan, graph = FilePlan(qtypes, tuple(warnings)), source.family.architecture
         plan = with_right_context(
             plan, decoder, "llama.cpp", graph.window_period > 0, AT_SWITCH, target.long_context
         )
         if not target.type:
             return replace(plan, choices=choices(source, target.device))
-        types = writer.matrix_types(decoder, target.type, grids)
+        types = writer.matrix_types(decoder, target.type, qtypes)
         size, count = writer.file_bytes(source, types), writer.tensor_count(source)
         plan = replace(plan, types=types, size_range=(size, size), tensor_count=count)
         return replace(plan, in_float16=()) if target.type in ("f32", "bf16") else plan
 
-    def type_name(self, grid: Grid | None) -> str:
-        return TYPE_NAMES[grid] if grid else "F16"
+    def type_name(self, qtype: QuantType | None) -> str:
+        return TYPE_NAMES[qtype] if qtype else "F16"
 
-    def label(self, source: Source, target: GgufTarget, grids: Mapping[str, Grid]) -> str:
+    def label(self, source: Source, target: GgufTarget, qtypes: Mapping[str, QuantType]) -> str:
         """A preset names the file unless pins have changed the type of its median weight."""
-        nearest = nearest_preset(source.decoder, grids)
+        nearest = nearest_preset(source.decoder, qtypes)
         if not target.type:
             return nearest
-        unpinned = nearest_preset(source.decoder, _preset_grids(source, target.type))
+        unpinned = nearest_preset(source.decoder, _preset_qtypes(source, target.type))
         return target.type if nearest == unpinned else nearest
 
     def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
@@ -80,9 +80,9 @@ class GgufConverter(Converter[GgufTarget]):
 
     def write(self, export: Export[GgufTarget]) -> dict[str, Any]:
         source, path = export.source, export.path
-        preset = self.label(source, export.target, export.grids)
+        preset = self.label(source, export.target, export.qtypes)
         with export.writing() as tensors:
-            types = writer.write(path, source, preset, export.grids, tensors)
+            types = writer.write(path, source, preset, export.qtypes, tensors)
             (export.folder / MODELFILE).write_bytes(modelfile(path.name, source).encode())
         return {"tensors": types, "preset": preset}
 
@@ -103,9 +103,9 @@ class GgufConverter(Converter[GgufTarget]):
     card_values = staticmethod(publishing.card_values)
 
 
-def _preset_grids(source: Source, preset: str) -> dict[str, Grid]:
+def _preset_qtypes(source: Source, preset: str) -> dict[str, QuantType]:
     fitted = preset_types(source, preset)
-    return {name: GRIDS[stored] for name, (*_, stored) in fitted.items() if stored in GRIDS}
+    return {name: QTYPES[stored] for name, (*_, stored) in fitted.items() if stored in QTYPES}
 
 
 def _check_switch(rope: Rope) -> None:

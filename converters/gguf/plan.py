@@ -4,9 +4,9 @@ from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.gguf import presets
 from converters.gguf.blocks import FLOATS
-from converters.gguf.codebooks import VECTOR_GRIDS
+from converters.gguf.codebooks import CODEBOOK_QTYPES
 from converters.gguf.network import rope_tables
-from quantizers.model.description import EXPERT_PARTS, Decoder, features
+from quantizers.model.description import MLP_ROLES, Decoder, features
 
 NARROWER_BLOCKS = {
     "Q2_K": "Q4_0",
@@ -14,7 +14,7 @@ NARROWER_BLOCKS = {
     "Q4_K": "Q5_0",
     "Q5_K": "Q5_1",
     "Q6_K": "Q8_0",
-    **dict.fromkeys(("IQ4_XS", *VECTOR_GRIDS), "IQ4_NL"),
+    **dict.fromkeys(("IQ4_XS", *CODEBOOK_QTYPES), "IQ4_NL"),
 }
 
 
@@ -36,7 +36,7 @@ NAMES = {
     "ffn_post_norm": "post_ffw_norm",
     "router": "ffn_gate_inp",
     "shared_router": "ffn_gate_inp_shexp",
-    **{f"shared_{part}": f"ffn_{part}_shexp" for part in EXPERT_PARTS},
+    **{f"shared_{part}": f"ffn_{part}_shexp" for part in MLP_ROLES},
     "qkv": "attn_qkv",
     "z": "attn_gate",
     **{part: f"ssm_{part}" for part in ("alpha", "beta", "out")},
@@ -78,7 +78,7 @@ def file_tensors(source: Source) -> dict[str, list[str]]:
         shapes = spec.shapes()
         for parts in (each for each in stacks if each[0] in shapes):
             name = family.architecture.renamed.get(BLOCK_TENSORS[parts], BLOCK_TENSORS[parts])
-            if spec.experts and parts[0] in EXPERT_PARTS:
+            if spec.experts and parts[0] in MLP_ROLES:
                 name = name.replace(".", "_exps.")
             named[f"blk.{index}.{name}"] = [f"{index}.{part}" for part in parts]
     named["output_norm.weight"] = ["final_norm"]

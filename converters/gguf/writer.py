@@ -18,8 +18,8 @@ from converters.gguf.network import rope_keys, rope_tables, scalar_keys, size_ke
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
 from converters.gguf.vocabulary import add_vocabulary
-from quantizers.grids.grid import Grid, Quantized, Stored, Tensors
 from quantizers.model.description import Decoder
+from quantizers.qtypes.qtype import Quantized, QuantType, Stored, Tensors
 
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
@@ -34,11 +34,11 @@ SAMPLER_ORDER = "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;x
 
 
 def write(
-    path: Path, source: Source, preset: str, grids: Mapping[str, Grid], tensors: Tensors
+    path: Path, source: Source, preset: str, qtypes: Mapping[str, QuantType], tensors: Tensors
 ) -> dict[str, str]:
     """Returns the type of each matrix."""
     decoder = source.decoder
-    types = matrix_types(decoder, preset, grids)
+    types = matrix_types(decoder, preset, qtypes)
     with closing(gguf.GGUFWriter(path, source.family.architecture.name)) as writer:
         _describe(writer, source, preset, types)
         write_header(writer)
@@ -50,10 +50,10 @@ def write(
     return types
 
 
-def matrix_types(decoder: Decoder, preset: str, grids: Mapping[str, Grid]) -> dict[str, str]:
+def matrix_types(decoder: Decoder, preset: str, qtypes: Mapping[str, QuantType]) -> dict[str, str]:
     unrounded = PRESETS[preset] if preset in FLOAT_PRESETS else "F16"
     matrices = decoder.matrices()
-    return {name: TYPE_NAMES[grids[name]] if name in grids else unrounded for name in matrices}
+    return {name: TYPE_NAMES[qtypes[name]] if name in qtypes else unrounded for name in matrices}
 
 
 def tensor_count(source: Source) -> int:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from math import prod
 
-from converters.export.decoding_time import Grids, decoding_time
+from converters.export.decoding_time import QuantTypes, decoding_time
 from converters.export.plan import Choices, integer_options, vector_elements
 from converters.onnx import OnnxTarget
 from converters.onnx.plan import fitted, rotates_apart, states_zero_points, widens_stream
-from quantizers.grids.grid import Grid, integer_grid
-from quantizers.model.description import EXPERT_PARTS, BlockSpec, Decoder, in_block
+from quantizers.model.description import MLP_ROLES, BlockSpec, Decoder, in_block
+from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # Upper bounds on the graph's own bytes, padding included.
 MODEL_BYTES = 4000
@@ -29,30 +29,32 @@ MOST_SLOWDOWN, TIME_WORTH = 0.95, 4.0
 
 def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
     provider, kinds = target.provider, integer_options(target.group_size, target.symmetric)
-    grids = [integer_grid(bits, group, symmetric) for bits in (4, 8) for group, symmetric in kinds]
-    narrowest = [integer_grid(2, *kind) for kind in kinds if kind[0] in TWO_BIT_GROUPS]
-    options: dict[tuple[str, ...], dict[Grid | None, int]] = {}
+    qtypes = [
+        integer_qtype(bits, group, symmetric) for bits in (4, 8) for group, symmetric in kinds
+    ]
+    narrowest = [integer_qtype(2, *kind) for kind in kinds if kind[0] in TWO_BIT_GROUPS]
+    options: dict[tuple[str, ...], dict[QuantType | None, int]] = {}
     for name, (rows, columns) in decoder.matrices().items():
         floats = 2 * rows * columns + FLOAT_BYTES
-        fitting = [fit for g in grids if (fit := fitted(g, decoder, name, columns, provider))]
+        fitting = [fit for g in qtypes if (fit := fitted(g, decoder, name, columns, provider))]
         if provider == "cpu" and in_block(name) and not decoder.experts_in(name):
-            fitting += [grid for grid in narrowest if columns % grid.width(columns) == 0]
+            fitting += [qtype for qtype in narrowest if columns % qtype.width(columns) == 0]
         # DirectML looks tokens up in a float16 table, whatever the head is.
         copy = floats if (provider, name) == ("dml", "embedding") else 0
         options[name,] = {None: floats} | {
-            grid: copy + _matrix_bytes(name, rows, columns, grid, provider)
-            for grid in fitting
+            qtype: copy + _matrix_bytes(name, rows, columns, qtype, provider)
+            for qtype in fitting
             if not copy or decoder.tied
         }
     fixed = _fixed_bytes(decoder, provider)
     for index, spec in enumerate(decoder.blocks):
         # On one grid, q, k and v are one product, which decodes faster than three on a CPU.
         sharing: list[tuple[str, ...]] = [("q", "k", "v")] * (provider == "cpu")
-        sharing += [EXPERT_PARTS] * bool(spec.experts)
+        sharing += [MLP_ROLES] * bool(spec.experts)
         for parts in sharing:
             names = tuple(f"{index}.{part}" for part in parts)
             each = [options.pop((name,)) for name in names]
-            options[names] = {grid: sum(sizes[grid] for sizes in each) for grid in each[0]}
+            options[names] = {qtype: sum(sizes[qtype] for sizes in each) for qtype in each[0]}
     if provider != "cpu":
         return Choices(options, fixed)
     usual = (_builders_file(decoder, *bits) for bits in ((4, 4), (4, 8), (8, 8), (16, 16)))
@@ -60,12 +62,12 @@ def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
     return Choices(options, fixed, speed)
 
 
-def file_bytes(decoder: Decoder, kind: str, provider: str, grids: Mapping[str, Grid]) -> int:
+def file_bytes(decoder: Decoder, kind: str, provider: str, qtypes: Mapping[str, QuantType]) -> int:
     size, width = _fixed_bytes(decoder, provider), 4 if kind == "fp32" else 2
     for name, (rows, columns) in decoder.matrices().items():
-        if name in grids:
-            size += _matrix_bytes(name, rows, columns, grids[name], provider)
-        if name not in grids or (provider, name) == ("dml", "embedding"):
+        if name in qtypes:
+            size += _matrix_bytes(name, rows, columns, qtypes[name], provider)
+        if name not in qtypes or (provider, name) == ("dml", "embedding"):
             size += width * rows * columns + FLOAT_BYTES
     return size
 
@@ -90,23 +92,23 @@ def _feature_bytes(spec: BlockSpec) -> int:
     return TENSOR_BYTES * tensors + NODE_BYTES * nodes
 
 
-def _builders_file(decoder: Decoder, block_bits: int, table_bits: int) -> tuple[int, Grids]:
+def _builders_file(decoder: Decoder, block_bits: int, table_bits: int) -> tuple[int, QuantTypes]:
     """As onnxruntime-genai's builder makes them: groups of 32, whose scales take a bit a weight."""
     matrices = decoder.matrices()
     bits = {name: block_bits if in_block(name) else table_bits for name in matrices}
     size = sum(prod(shape) * (bits[name] + 1) // 8 for name, shape in matrices.items())
-    return size, {name: integer_grid(b, 32) for name, b in bits.items() if b < 16}
+    return size, {name: integer_qtype(b, 32) for name, b in bits.items() if b < 16}
 
 
-def _picoseconds(grid: Grid | None) -> int:
-    group = (grid and grid.group) or 0
-    return PICOSECONDS_A_WEIGHT[grid.bits if grid else 16][(group > 32) + (group > 64)]
+def _picoseconds(qtype: QuantType | None) -> int:
+    group = (qtype and qtype.group) or 0
+    return PICOSECONDS_A_WEIGHT[qtype.bits if qtype else 16][(group > 32) + (group > 64)]
 
 
-def _matrix_bytes(name: str, rows: int, columns: int, grid: Grid, provider: str) -> int:
-    width = grid.width(columns)
+def _matrix_bytes(name: str, rows: int, columns: int, qtype: QuantType, provider: str) -> int:
+    width = qtype.width(columns)
     groups = -(-columns // width)
-    row = [groups * width * grid.bits // 8, 2 * groups]
-    if grid.offset or states_zero_points(name, provider):
-        row.append(-(-groups * grid.bits // 8))
+    row = [groups * width * qtype.bits // 8, 2 * groups]
+    if qtype.offset or states_zero_points(name, provider):
+        row.append(-(-groups * qtype.bits // 8))
     return rows * sum(row) + TENSOR_BYTES * len(row)

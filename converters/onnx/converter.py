@@ -48,8 +48,8 @@ class OnnxConverter(Converter[OnnxTarget]):
             plan = replace(plan, in_float16=() if kind == "fp32" else tuple(decoder.shapes()))
         if not kind:
             return replace(plan, choices=choices(decoder, target))
-        size = file_bytes(decoder, kind, target.provider, plan.grids)
-        return replace(plan, types=type_names(decoder, kind, plan.grids), size_range=(size, size))
+        size = file_bytes(decoder, kind, target.provider, plan.qtypes)
+        return replace(plan, types=type_names(decoder, kind, plan.qtypes), size_range=(size, size))
 
     def costs(self, decoder: Decoder, target: OnnxTarget, size: int, calibrated: bool) -> Costs:
         """onnxruntime lays quantized weights out anew, and widens float16 ones."""
@@ -67,7 +67,7 @@ class OnnxConverter(Converter[OnnxTarget]):
         with export.writing() as tensors:
             write(export.folder, source, target, tensors)
             write_onnx_tokenizer(export.folder, source)
-        return {"tensors": type_names(source.decoder, target.type or "fp16", export.grids)}
+        return {"tensors": type_names(source.decoder, target.type or "fp16", export.qtypes)}
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
         write_onnx_tokenizer(folder, source)

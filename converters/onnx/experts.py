@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from converters.export.tensors import as_float
 from converters.onnx import weights
 from converters.onnx.builder import Builder
-from quantizers.grids.grid import Grid, Quantized, Stored, Tensors
 from quantizers.model.description import Experts
+from quantizers.qtypes.qtype import Quantized, QuantType, Stored, Tensors
 
 # silu(gate) · up, with the rows of the two alternating in one tensor.
 SWIGLU = {"swiglu_fusion": 1, "activation_alpha": 1.0, "activation_beta": 0.0}
@@ -23,17 +23,17 @@ def mix_experts(
     inputs = [x, graph.op("Reshape", scores, graph.constant([-1, experts.count]))]
     settings: dict[str, Any] = {"k": experts.used, "normalize_routing_weights": 1}
     settings |= {"activation_type": "swiglu", **SWIGLU}
-    grid, first = _store(graph, experts.count, tensors, f"{index}.gate", f"{index}.up")
-    down_grid, second = _store(graph, experts.count, tensors, f"{index}.down")
-    assert grid == down_grid, "a block's experts were planned on one grid"
-    if grid:
-        settings |= {"expert_weight_bits": grid.bits, "block_size": grid.group}
+    qtype, first = _store(graph, experts.count, tensors, f"{index}.gate", f"{index}.up")
+    down_qtype, second = _store(graph, experts.count, tensors, f"{index}.down")
+    assert qtype == down_qtype, "a block's experts were planned on one grid"
+    if qtype:
+        settings |= {"expert_weight_bits": qtype.bits, "block_size": qtype.group}
         # Unless told otherwise, CUDA takes the bytes to be in the order of its own kernels.
         cpu = graph.provider == "cpu"
         settings |= (
             {"accuracy_level": weights.INT8_ACTIVATIONS} if cpu else {"weights_prepacked": 0}
         )
-        zero_points = ["", "", "", "", first[2], second[2]] if grid.offset else []
+        zero_points = ["", "", "", "", first[2], second[2]] if qtype.offset else []
         mixed = graph.op("QMoE", *inputs, *first[:2], "", *second[:2], *zero_points, **settings)
     else:
         mixed = graph.op("MoE", *inputs, *first, "", *second, **settings)
@@ -47,7 +47,7 @@ def mix_experts(
 
 def _store(
     graph: Builder, count: int, tensors: Tensors, *names: str
-) -> tuple[Grid | None, list[str]]:
+) -> tuple[QuantType | None, list[str]]:
     """As `weights.store`, but [experts, rows, columns], and packed an expert at a time."""
     name, stacks = "+".join(names), [tensors(each) for each in names]
 
@@ -62,9 +62,9 @@ def _store(
     codes = graph.stacked(f"{name}.codes", layers(weights.pack_codes))
     scales = graph.stacked(f"{name}.scales", layers(lambda matrix: matrix.scales.numpy()))
     values = [codes, weights.widen_scales(graph, scales)]
-    if stacks[0].grid.offset:
+    if stacks[0].qtype.offset:
         values.append(graph.stacked(f"{name}.zero_points", layers(weights.pack_zero_points)))
-    return stacks[0].grid, values
+    return stacks[0].qtype, values
 
 
 def _expert_of(stack: Stored, expert: int, count: int) -> Stored:

@@ -10,8 +10,8 @@ from converters.onnx.builder import Builder
 from converters.onnx.experts import mix_experts
 from converters.onnx.plan import rotates_apart, widens_stream
 from converters.onnx.weights import look_up, multiply, store
-from quantizers.grids.grid import Quantized, Stored, Tensors, join_rows
 from quantizers.model.description import BlockSpec, Decoder, Rope
+from quantizers.qtypes.qtype import Quantized, Stored, Tensors, join_rows
 
 OPSET = 21
 IR_VERSION = 10
@@ -33,9 +33,9 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
     def linear(x: str, *names: str) -> list[str]:
         """One product for each name, or one for all where they can be stacked."""
         parts = [tensors(name) for name in names]
-        grids = {part.grid if isinstance(part, Quantized) else None for part in parts}
+        qtypes = {part.qtype if isinstance(part, Quantized) else None for part in parts}
         stacks: list[tuple[tuple[str, ...], Stored]]
-        if len(grids) == 1 and not apart:
+        if len(qtypes) == 1 and not apart:
             stacks = [(names, join_rows(parts))]
         else:
             stacks = [((name,), part) for name, part in zip(names, parts, strict=True)]

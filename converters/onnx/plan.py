@@ -4,11 +4,11 @@ from math import gcd
 
 from converters.checkpoint.source import Source
 from converters.errors import InputError
-from converters.export.plan import FilePlan, grid_name, substitutions
+from converters.export.plan import FilePlan, qtype_name, substitutions
 from converters.onnx import OnnxTarget
 from converters.target import DEFAULT_GROUP
-from quantizers.grids.grid import Grid, integer_grid
 from quantizers.model.description import BlockSpec, Decoder
+from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 SMALLEST_GROUP = 16
 # Any other family is a plain `decoder`: the runtime refuses some names, and expects images under
@@ -35,7 +35,7 @@ def check_provider(decoder: Decoder, provider: str) -> None:
 
 
 def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
-    grids, changes, provider = {}, {}, target.provider
+    qtypes, changes, provider = {}, {}, target.provider
     of_experts = set()
     group, symmetric = target.group_size or DEFAULT_GROUP, target.symmetric is not False
     for name, (_, columns) in decoder.matrices().items():
@@ -43,15 +43,15 @@ def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
             continue
         # At 4 bits a head would cause about as much error as all the blocks together.
         bits = 8 if target.type == "int8" or name == decoder.head else 4
-        wanted = integer_grid(bits, group, symmetric)
+        wanted = integer_qtype(bits, group, symmetric)
         stored = fitted(wanted, decoder, name, columns, provider)
-        change = grid_name(wanted), grid_name(stored) if stored else "fp16"
+        change = qtype_name(wanted), qtype_name(stored) if stored else "fp16"
         if not decoder.experts_in(name):
             changes[name] = (columns, *change)
         elif stored != wanted:
             of_experts.add(change)
         if stored:
-            grids[name] = stored
+            qtypes[name] = stored
     warnings = list(substitutions(changes))
     warnings += [
         f"QMoE on {provider} is not made for {asked} in experts of this shape: "
@@ -62,7 +62,7 @@ def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
         warnings.append(
             "DirectML cannot look up quantized rows: the embedding is also kept in fp16."
         )
-    return FilePlan(grids, tuple(warnings))
+    return FilePlan(qtypes, tuple(warnings))
 
 
 def rotates_apart(decoder: Decoder, provider: str) -> bool:
@@ -83,37 +83,41 @@ def states_zero_points(name: str, provider: str) -> bool:
     return provider == "dml" or (provider, name) == ("cuda", "embedding")
 
 
-def fitted(grid: Grid, decoder: Decoder, name: str, columns: int, provider: str) -> Grid | None:
+def fitted(
+    qtype: QuantType, decoder: Decoder, name: str, columns: int, provider: str
+) -> QuantType | None:
     """DirectML allows no padding, neither of the last group nor of a row's 4-bit zero points.
 
     CUDA's lookup, too, reads the zero points as one unpadded run.
     """
     if decoder.experts_in(name):
-        return _fitted_to_experts(grid, decoder.spec_of(name), provider)
-    if provider != "dml" and (provider, name, grid.bits) != ("cuda", "embedding", 4):
-        return grid
-    return _dividing(grid, grid.width(columns), columns, 8 // grid.bits, SMALLEST_GROUP)
+        return _fitted_to_experts(qtype, decoder.spec_of(name), provider)
+    if provider != "dml" and (provider, name, qtype.bits) != ("cuda", "embedding", 4):
+        return qtype
+    return _dividing(qtype, qtype.width(columns), columns, 8 // qtype.bits, SMALLEST_GROUP)
 
 
-def _fitted_to_experts(grid: Grid, spec: BlockSpec, provider: str) -> Grid | None:
+def _fitted_to_experts(qtype: QuantType, spec: BlockSpec, provider: str) -> QuantType | None:
     """QMoE has one grid for gate, up and down, whose groups must fill the rows of all three.
 
     Otherwise the CPU expands an expert for each token.
     """
     columns = gcd(spec.hidden, spec.ffn)
-    group = grid.width(columns)
+    group = qtype.width(columns)
     if provider == "cpu":
-        return _dividing(grid, group, columns, 1, SMALLEST_GROUP)
+        return _dividing(qtype, group, columns, 1, SMALLEST_GROUP)
     # CUDA has tiles of 64 columns, groups of 32 to 128, and zero points from 64 on.
-    least, together = (64, 8 // grid.bits) if grid.offset else (32, 1)
+    least, together = (64, 8 // qtype.bits) if qtype.offset else (32, 1)
     group = min(max(group, least), 128)
-    return None if columns % 64 else _dividing(grid, group, columns, together, least)
+    return None if columns % 64 else _dividing(qtype, group, columns, together, least)
 
 
-def _dividing(grid: Grid, group: int, columns: int, together: int, least: int) -> Grid | None:
+def _dividing(
+    qtype: QuantType, group: int, columns: int, together: int, least: int
+) -> QuantType | None:
     """With `group` halved until runs of `together` groups fill a row."""
     while columns % (group * together):
         group //= 2
         if group < least:
             return None
-    return Grid(grid.levels, group, grid.offset)
+    return QuantType(qtype.levels, group, qtype.offset)

@@ -6,23 +6,23 @@ import torch
 from converters.export.tensors import Bytes, as_float, pack_bits
 from converters.onnx.builder import Builder
 from converters.onnx.plan import states_zero_points
-from quantizers.grids.grid import Quantized, Stored, grouped
+from quantizers.qtypes.qtype import Quantized, Stored, grouped
 
 INT8_ACTIVATIONS = 4
 
 
 def pack_codes(matrix: Quantized) -> Bytes:
     """[N, G, bytes in a group]"""
-    grid = matrix.grid
-    codes = grouped(matrix.codes, grid).numpy()
-    if grid.offset is None:
-        codes = codes + np.uint8(grid.levels[0] + 2 ** (grid.bits - 1))
-    return pack_bits(codes, grid.bits)
+    qtype = matrix.qtype
+    codes = grouped(matrix.codes, qtype).numpy()
+    if qtype.offset is None:
+        codes = codes + np.uint8(qtype.levels[0] + 2 ** (qtype.bits - 1))
+    return pack_bits(codes, qtype.bits)
 
 
 def pack_zero_points(matrix: Quantized) -> Bytes:
     """[N, bytes in a row]"""
-    bits = matrix.grid.bits
+    bits = matrix.qtype.bits
     middle = torch.full_like(matrix.scales, 2 ** (bits - 1))
     zeros = (middle if matrix.offsets is None else matrix.offsets).to(torch.uint8).numpy()
     return pack_bits(np.pad(zeros, [(0, 0), (0, -zeros.shape[1] % (8 // bits))]), bits)
@@ -50,8 +50,8 @@ def multiply(graph: Builder, x: str, matrix: Stored, values: list[str]) -> str:
         *values,
         K=columns,
         N=rows,
-        bits=matrix.grid.bits,
-        block_size=matrix.grid.group,
+        bits=matrix.qtype.bits,
+        block_size=matrix.qtype.group,
         accuracy_level=INT8_ACTIVATIONS if graph.provider == "cpu" else 0,
     )
 
@@ -66,12 +66,12 @@ def look_up(graph: Builder, ids: str, matrix: Stored, values: list[str]) -> str:
         table,
         ids,
         *values[1:],
-        bits=matrix.grid.bits,
-        block_size=matrix.grid.group,
+        bits=matrix.qtype.bits,
+        block_size=matrix.qtype.group,
         gather_axis=0,
         quantize_axis=1,
     )
-    if columns % matrix.grid.width(columns) == 0:
+    if columns % matrix.qtype.width(columns) == 0:
         return found
     return graph.op("Slice", found, *(graph.constant([bound]) for bound in (0, columns, -1)))
 

@@ -13,7 +13,7 @@ from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
 from converters.onnx.plan import model_type, rotates_apart
-from quantizers.grids.grid import Tensors
+from quantizers.qtypes.qtype import Tensors
 
 MODEL_FILE = "model.onnx"
 # The engine allocates its cache for this many tokens unless the caller asks otherwise.

@@ -6,8 +6,8 @@ from converters.export.modules import Modules, fused_with
 from converters.export.plan import Choices, integer_options, vector_elements
 from converters.openvino import OpenVinoTarget
 from converters.openvino.plan import fitted
-from quantizers.grids.grid import Grid, integer_grid
 from quantizers.model.description import BlockSpec, Decoder
+from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # Upper bounds on the bytes of the XML.
 MODEL_BYTES = 16000
@@ -37,26 +37,26 @@ def choices(decoder: Decoder, target: OpenVinoTarget, modules: Modules) -> Choic
     group, symmetric, device = target.group_size, target.symmetric, target.device
     if device == "npu" and symmetric is None:
         symmetric = True  # Intel's guide asks for that
-    options: dict[tuple[str, ...], dict[Grid | None, int]] = {}
+    options: dict[tuple[str, ...], dict[QuantType | None, int]] = {}
     for names, (rows, columns) in _constants(decoder, modules).items():
-        grids = []
+        qtypes = []
         for wanted, is_symmetric in integer_options(group, symmetric):
-            grids.append(integer_grid(8, None, is_symmetric))
-            narrow = integer_grid(4, None if wanted == -1 else wanted, is_symmetric)
+            qtypes.append(integer_qtype(8, None, is_symmetric))
+            narrow = integer_qtype(4, None if wanted == -1 else wanted, is_symmetric)
             if fitting := fitted(narrow, columns, device):
-                grids.append(fitting)
+                qtypes.append(fitting)
         options[names] = {
-            g: _data_bytes(rows, columns, g) + _xml_bytes(names, g) for g in (None, *grids)
+            g: _data_bytes(rows, columns, g) + _xml_bytes(names, g) for g in (None, *qtypes)
         }
     return Choices(options, _graph_bytes(decoder, modules) + 4 * vector_elements(decoder))
 
 
-def file_bytes(decoder: Decoder, grids: Mapping[str, Grid], modules: Modules) -> int:
+def file_bytes(decoder: Decoder, qtypes: Mapping[str, QuantType], modules: Modules) -> int:
     """As expected, where `choices` has a bound."""
     constants = _constants(decoder, modules)
     xml = _graph_bytes(decoder, modules)
-    xml += sum(_xml_bytes(names, grids.get(names[0])) for names in constants)
-    data = sum(_data_bytes(*shape, grids.get(names[0])) for names, shape in constants.items())
+    xml += sum(_xml_bytes(names, qtypes.get(names[0])) for names in constants)
+    data = sum(_data_bytes(*shape, qtypes.get(names[0])) for names, shape in constants.items())
     return int(USUAL_SHARE * xml) + data + 4 * vector_elements(decoder)
 
 
@@ -93,17 +93,17 @@ def _block_bytes(spec: BlockSpec) -> int:
     )
 
 
-def _xml_bytes(names: tuple[str, ...], grid: Grid | None) -> int:
+def _xml_bytes(names: tuple[str, ...], qtype: QuantType | None) -> int:
     floats = FLOAT_BYTES + SPLIT_BYTES * (len(names) > 1)
-    if not grid:
+    if not qtype:
         return floats
-    optional = GROUP_BYTES * bool(grid.group) + ZERO_POINT_BYTES * bool(grid.offset)
+    optional = GROUP_BYTES * bool(qtype.group) + ZERO_POINT_BYTES * bool(qtype.offset)
     return floats + SCALE_BYTES + optional
 
 
-def _data_bytes(rows: int, columns: int, grid: Grid | None) -> int:
-    if not grid:
+def _data_bytes(rows: int, columns: int, qtype: QuantType | None) -> int:
+    if not qtype:
         return 2 * rows * columns
-    groups = rows * columns // grid.width(columns)
-    zero_points = groups * grid.bits // 8 if grid.offset else 0
-    return rows * columns * grid.bits // 8 + 2 * groups + zero_points
+    groups = rows * columns // qtype.width(columns)
+    zero_points = groups * qtype.bits // 8 if qtype.offset else 0
+    return rows * columns * qtype.bits // 8 + 2 * groups + zero_points

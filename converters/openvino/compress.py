@@ -12,16 +12,16 @@ from converters.openvino.plan import SMALLEST_GROUP
 
 
 def compress(
-    float_path: Path, path: Path, target: OpenVinoTarget, windows: Sequence[Sequence[int]]
+    float_path: Path, path: Path, target: OpenVinoTarget, sequences: Sequence[Sequence[int]]
 ) -> None:
-    """`windows` may be empty."""
+    """`sequences` may be empty."""
     options = {}
     if target.type == "int4":
         options = target.model_dump(include={"ratio", "all_layers", "awq", "scale_estimation"})
         options["group_size"] = target.group or -1
-    if windows:
-        dataset = nncf.Dataset([model_inputs(window, 0) for window in windows])
-        options |= {"dataset": dataset, "subset_size": len(windows)}
+    if sequences:
+        dataset = nncf.Dataset([model_inputs(window, 0) for window in sequences])
+        options |= {"dataset": dataset, "subset_size": len(sequences)}
     # As for our own methods, a group that does not divide a row gives way to a smaller one.
     advanced = nncf.AdvancedCompressionParameters(
         group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,

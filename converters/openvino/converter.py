@@ -42,10 +42,10 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
         plan = with_right_context(plan, decoder, engine, True, STALE_CACHE, target.long_context)
         if not target.type:
             return replace(plan, choices=choices(decoder, target, modules))
-        backup = {name: BACKUP if grid.bits == 4 else grid for name, grid in plan.grids.items()}
-        narrow, wide = (file_bytes(decoder, grids, modules) for grids in (plan.grids, backup))
+        backup = {name: BACKUP if qtype.bits == 4 else qtype for name, qtype in plan.qtypes.items()}
+        narrow, wide = (file_bytes(decoder, qtypes, modules) for qtypes in (plan.qtypes, backup))
         size = round(target.ratio * narrow + (1 - target.ratio) * wide)
-        types = type_names(decoder, target.type, plan.grids)
+        types = type_names(decoder, target.type, plan.qtypes)
         ratio = (target.ratio, BACKUP) if target.ratio < 1 else None
         return replace(plan, types=types, size_range=(size, size), ratio=ratio)
 
@@ -72,10 +72,10 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
             self.write_tokenizer(export.folder, source)
             write_configs(export.folder, source)
         if target.by_nncf:
-            windows = export.windows().tolist() if export.windows else []
+            sequences = export.sequences().tolist() if export.sequences else []
             with export.step(f"Compressing {export.name} with NNCF", None):
                 child.call(
-                    "converters.openvino.compress:compress", first_path, path, target, windows
+                    "converters.openvino.compress:compress", first_path, path, target, sequences
                 )
             shutil.rmtree(first_path.parent)
         stored = matrix_types(path)

@@ -22,8 +22,8 @@ from converters.export.headroom import headroom
 from converters.export.modules import Modules, fused_with
 from converters.export.tensors import as_float, rows_by_halves
 from converters.openvino.weights import FUSED, Keep, matrix_node
-from quantizers.grids.grid import Tensors, join_rows
 from quantizers.model.description import BlockSpec, Decoder, Experts, Rope
+from quantizers.qtypes.qtype import Tensors, join_rows
 
 MASKED = float(np.finfo(np.float16).min)
 HEADS_FIRST = (0, 2, 1, 3)

@@ -7,13 +7,13 @@ from math import prod
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.export.modules import Modules, linear_modules
-from converters.export.plan import FilePlan, grid_name, substitutions
+from converters.export.plan import FilePlan, qtype_name, substitutions
 from converters.openvino import OpenVinoTarget
-from quantizers.grids.grid import Grid, integer_grid
 from quantizers.model.description import Decoder, in_block
+from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # What NNCF, too, gives the matrices that do not get 4 bits.
-BACKUP = integer_grid(8, None, symmetric=False)
+BACKUP = integer_qtype(8, None, symmetric=False)
 # The NPU plugin unpacks 4-bit codes 64 at a time.
 SMALLEST_GROUP = {"cpu": 16, "npu": 64}
 # With fewer it does not fold the blocks into one function, and then fails to compile them.
@@ -47,10 +47,10 @@ def typed_plan(decoder: Decoder, target: OpenVinoTarget) -> FilePlan:
         raise InputError(f"OpenVINO's NPU plugin {fault}. Remove device: npu.")
     symmetric = target.symmetric is not False
     if target.type == "int4":
-        wanted = integer_grid(4, target.group, symmetric)
-        return _narrow_grids(decoder, wanted, target.all_layers, target.device)
+        wanted = integer_qtype(4, target.group, symmetric)
+        return _narrow_qtypes(decoder, wanted, target.all_layers, target.device)
     wide = decoder.matrices() if target.type == "int8" else ()
-    return FilePlan(dict.fromkeys(wide, integer_grid(8, None, symmetric)))
+    return FilePlan(dict.fromkeys(wide, integer_qtype(8, None, symmetric)))
 
 
 def _npu_fault(decoder: Decoder) -> str | None:
@@ -72,9 +72,9 @@ def _npu_fault(decoder: Decoder) -> str | None:
     return None
 
 
-def _narrow_grids(decoder: Decoder, wanted: Grid, all_layers: bool, device: str) -> FilePlan:
+def _narrow_qtypes(decoder: Decoder, wanted: QuantType, all_layers: bool, device: str) -> FilePlan:
     matrices = decoder.matrices()
-    grids, changes = dict.fromkeys(matrices, BACKUP), {}
+    qtypes, changes = dict.fromkeys(matrices, BACKUP), {}
     for name in ratio_defining(decoder, all_layers):
         columns = matrices[name][1]
         stored = fitted(wanted, columns, device)
@@ -83,19 +83,19 @@ def _narrow_grids(decoder: Decoder, wanted: Grid, all_layers: bool, device: str)
                 f"OpenVINO's NPU plugin needs 4-bit rows that are multiples of "
                 f"{SMALLEST_GROUP[device]}, not {columns}. Remove group_size, or set type: int8."
             )
-        grids[name] = stored or BACKUP
-        changes[name] = (columns, grid_name(wanted), grid_name(grids[name]))
-    return FilePlan(grids, substitutions(changes))
+        qtypes[name] = stored or BACKUP
+        changes[name] = (columns, qtype_name(wanted), qtype_name(qtypes[name]))
+    return FilePlan(qtypes, substitutions(changes))
 
 
-def fitted(grid: Grid, columns: int, device: str) -> Grid | None:
+def fitted(qtype: QuantType, columns: int, device: str) -> QuantType | None:
     """For 4 bits. Groups are an axis of the stored tensor, so they must divide the row."""
     smallest = SMALLEST_GROUP[device]
-    if not grid.group:
-        return None if device == "npu" and columns % smallest else grid
-    sizes = (grid.group >> halvings for halvings in range(grid.group.bit_length()))
+    if not qtype.group:
+        return None if device == "npu" and columns % smallest else qtype
+    sizes = (qtype.group >> halvings for halvings in range(qtype.group.bit_length()))
     dividing = (size for size in sizes if size >= smallest and columns % size == 0)
-    return next((replace(grid, group=size) for size in dividing), None)
+    return next((replace(qtype, group=size) for size in dividing), None)
 
 
 def shares(

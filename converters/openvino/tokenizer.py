@@ -14,7 +14,7 @@ from openvino_tokenizers.utils import create_unpacked_string
 from transformers import PreTrainedTokenizerFast
 
 from converters.tokenizer.splitting import rule_of, splitter_for
-from converters.tokenizer.vocabulary import is_byte_level, pieces_of, unmerged_ids
+from converters.tokenizer.vocabulary import is_byte_level, slices_of, unmerged_ids
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def write_tokenizer_models(folder: Path) -> None:
 
 def _mend(codec: tokenizers.Tokenizer, encoder: ov.Model, decoder: ov.Model) -> None:
     """The converter has no `ignore_merges`, and takes tokens such as `ü` and `<img/>` for bytes."""
-    pieces, added = pieces_of(codec), codec.get_added_tokens_decoder()
+    pieces, added = slices_of(codec), codec.get_added_tokens_decoder()
     for index, token in added.items():
         pieces[index] = token.content.encode()
     if is_byte_level(codec):

@@ -13,7 +13,7 @@ import openvino.opset13 as ops
 import torch
 
 from converters.export.tensors import Bytes, as_float, pack_bits, raw_bytes
-from quantizers.grids.grid import Quantized, Stored
+from quantizers.qtypes.qtype import Quantized, Stored
 
 Keep = Callable[[Bytes], Bytes]
 ALIGNMENT = 64
@@ -72,23 +72,23 @@ def matrix_node(name: str, matrix: Stored, keep: Keep, experts: Sequence[int] = 
         stored = constant("", data, ov.Type.f16, [*rows, columns])
         return ops.convert(stored, ov.Type.f32, name=name + WIDENED)
 
-    grid = matrix.grid
-    shape = [*rows, columns // grid.group, grid.group] if grid.group else [*rows, columns]
-    kind = getattr(ov.Type, f"{'u' if grid.offset else 'i'}{grid.bits}")
+    qtype = matrix.qtype
+    shape = [*rows, columns // qtype.group, qtype.group] if qtype.group else [*rows, columns]
+    kind = getattr(ov.Type, f"{'u' if qtype.offset else 'i'}{qtype.bits}")
 
     def integers(suffix: str, values: Bytes, shape: Sequence[int], lowest: int = 0) -> ov.Node:
         # In one copy, since a stack of experts is large.
-        flat = np.pad(values.ravel(), (0, values.size % (8 // grid.bits)))
+        flat = np.pad(values.ravel(), (0, values.size % (8 // qtype.bits)))
         flat[: values.size] -= np.uint8(-lowest)
-        flat &= np.uint8(2**grid.bits - 1)
-        return ops.convert(constant(suffix, pack_bits(flat, grid.bits), kind, shape), ov.Type.f16)
+        flat &= np.uint8(2**qtype.bits - 1)
+        return ops.convert(constant(suffix, pack_bits(flat, qtype.bits), kind, shape), ov.Type.f16)
 
-    node = integers("", matrix.codes.numpy(), shape, grid.levels[0])
+    node = integers("", matrix.codes.numpy(), shape, qtype.levels[0])
     each_group = [*shape[:-1], 1]
     if matrix.offsets is not None:
         zero_points = matrix.offsets.to(torch.uint8).numpy()
         node = ops.subtract(node, integers("/zero_point", zero_points, each_group))
     node = ops.multiply(node, constant("/scale", raw_bytes(matrix.scales), ov.Type.f16, each_group))
-    if grid.group:
+    if qtype.group:
         node = ops.reshape(node, np.array([*rows, columns]), special_zero=False)
     return ops.convert(node, ov.Type.f32)

@@ -11,8 +11,8 @@ from converters.export.modules import Modules
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
-from quantizers.grids.grid import Tensors
 from quantizers.model.description import Decoder
+from quantizers.qtypes.qtype import Tensors
 
 
 def write_model(

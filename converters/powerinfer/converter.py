@@ -47,7 +47,7 @@ class PowerInferConverter(Converter[PowerInferTarget]):
         extremes = [(rank,) * len(decoder.blocks) for rank in sorted({possible[0], possible[-1]})]
         if companion and not companion.absent:
             extremes = [read_published(companion.folder, decoder).ranks]
-        writers = [SparseWriter(source, kind, plan.grids, ranks) for ranks in extremes]
+        writers = [SparseWriter(source, kind, plan.qtypes, ranks) for ranks in extremes]
         sizes = [writer.file_bytes() for writer in writers]
         return replace(
             plan,

@@ -5,10 +5,10 @@ from dataclasses import replace
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.export.plan import FilePlan
-from converters.gguf.blocks import GRIDS
+from converters.gguf.blocks import QTYPES
 from converters.gguf.presets import head_type
 from converters.gguf.vocabulary import pre_tokenizer
-from quantizers.grids.grid import Grid
+from quantizers.qtypes.qtype import QuantType
 
 BLOCK_TENSORS = {
     "attn_norm": "attn_norm",
@@ -42,8 +42,8 @@ def file_tensors(blocks: int, head: str = "head") -> dict[str, str]:
     }
 
 
-def predictor_grid(kind: str, rank: int) -> Grid | None:
-    return GRIDS[kind] if kind in GRIDS and rank % 32 == 0 else None
+def predictor_qtype(kind: str, rank: int) -> QuantType | None:
+    return QTYPES[kind] if kind in QTYPES and rank % 32 == 0 else None
 
 
 def typed_plan(source: Source, kind: str) -> FilePlan:
@@ -59,17 +59,17 @@ def typed_plan(source: Source, kind: str) -> FilePlan:
             f"PowerInfer shares neurons with a GPU in runs of {SPLIT_BATCH}, which do not divide "
             f"{decoder.typical.ffn}, so it can compute them on the CPU only."
         )
-    grids = {}
-    if kind in GRIDS:
+    qtypes = {}
+    if kind in QTYPES:
         for name in decoder.matrices():
-            grids[name] = replace(GRIDS[kind], transposed=name.endswith(".down"))
-        grids[decoder.head] = GRIDS[head_type(kind, decoder.hidden)]
-    return FilePlan(grids, tuple(warnings))
+            qtypes[name] = replace(QTYPES[kind], transposed=name.endswith(".down"))
+        qtypes[decoder.head] = QTYPES[head_type(kind, decoder.hidden)]
+    return FilePlan(qtypes, tuple(warnings))
 
 
 def _beyond_the_engine(source: Source, kind: str) -> str | None:
     spec, rope = source.decoder.typical, source.decoder.typical.rope
-    width, neurons = (32, 32) if kind in GRIDS else (8, 1)
+    width, neurons = (32, 32) if kind in QTYPES else (8, 1)
     if spec.activation != "relu":
         return "it always computes ReLU, and this model's SiLU is another function"
     if source.family.architecture.name != "llama":

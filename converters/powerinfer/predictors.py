@@ -10,13 +10,13 @@ from torch import Tensor
 from converters.converter import Export, Part
 from converters.powerinfer import PowerInferTarget
 from converters.powerinfer.chance import chance_warnings
-from converters.powerinfer.plan import predictor_grid
+from converters.powerinfer.plan import predictor_qtype
 from converters.powerinfer.published import Published, read_published
 from converters.powerinfer.writer import SparseWriter, write_counts
-from quantizers.grids.flat import flattened, unflattened
-from quantizers.grids.grid import Stored, as_values
 from quantizers.model.forward import Allocate, block_weights, first_stream, load_block
 from quantizers.model.layers import Block
+from quantizers.qtypes.packing import flattened, unflattened
+from quantizers.qtypes.qtype import Stored, as_values
 from quantizers.sparse import predictors
 from quantizers.sparse.feed_forward import PREDICTOR_PARTS, pass_attention, pass_feed_forward
 
@@ -41,7 +41,7 @@ def write_sparse(export: Export[PowerInferTarget]) -> dict[str, Any]:
         return export.tensors(name)
 
     ranks, threshold = [int(each["rank"]) for each in found], _threshold(published)
-    writer = SparseWriter(source, target.type, export.grids, ranks, threshold)
+    writer = SparseWriter(source, target.type, export.qtypes, ranks, threshold)
     with export.step(f"Writing {export.name}", None):
         writer.write(export.path, tensor)
         write_counts(export.folder, [each["firings"] for each in found])
@@ -60,12 +60,12 @@ def _blocks(
 ) -> Iterator[tuple[int, Part]]:
     """A predictor sees what it will see in the engine: rounded weights, and skipped neurons."""
     decoder, target, device = export.source.decoder, export.target, export.device
-    assert export.windows
+    assert export.sequences
 
     def weights(dtype: torch.dtype) -> Callable[[str], Tensor]:
         return lambda name: as_values(export.tensors(name), dtype).to(device)
 
-    stream = first_stream(decoder, weights(torch.float32), export.windows(), allocate)
+    stream = first_stream(decoder, weights(torch.float32), export.sequences(), allocate)
     title = "Counting the neurons' firings" if published else "Training predictors"
     with export.step(title, len(decoder.blocks)) as tick:
         for index, spec in enumerate(decoder.blocks):
@@ -89,22 +89,22 @@ def _make(
     if published:
         given = {part: published.tensors[f"{index}.{part}"] for part in PREDICTOR_PARTS}
         made = {part: matrix.half() for part, matrix in given.items()}
-        if grid := predictor_grid(target.type, published.ranks[index]):
+        if qtype := predictor_qtype(target.type, published.ranks[index]):
             given = {part: t.to(block["gate"].device, torch.float32) for part, t in given.items()}
-            made = predictors.round_predictor(block | given, stream, grid)
+            made = predictors.quantize_predictor(block | given, stream, qtype)
     else:
         ranks = possible_ranks(stream.shape[-1], target)
-        grid = predictor_grid(target.type, ranks[0])
-        made = predictors.train(block, stream, target.recall, ranks, grid)
+        qtype = predictor_qtype(target.type, ranks[0])
+        made = predictors.train(block, stream, target.recall, ranks, qtype)
     fc1 = made["fc1"]
     rank = len(fc1 if isinstance(fc1, Tensor) else fc1.codes)
     return flattened(made) | {"rank": torch.tensor(rank)}
 
 
 def _predictor(found: Found, target: PowerInferTarget) -> dict[str, Stored]:
-    grid = predictor_grid(target.type, int(found["rank"]))
+    qtype = predictor_qtype(target.type, int(found["rank"]))
     return {
-        part: unflattened(found, part, grid) if grid else found[part] for part in PREDICTOR_PARTS
+        part: unflattened(found, part, qtype) if qtype else found[part] for part in PREDICTOR_PARTS
     }
 
 

@@ -18,11 +18,11 @@ NOTE = (
 )
 
 
-def sparse_pass(path: Path, windows: Tensor) -> SparsePass:
+def sparse_pass(path: Path, sequences: Tensor) -> SparsePass:
     file = read_file(path)
-    if windows.max() >= file.decoder.vocab:
+    if sequences.max() >= file.decoder.vocab:
         raise ValueError("the text has ids that it lacks: it was made from another model")
-    decoder, stream, shares = file.decoder, embed(file.decoder, file.weight, windows), []
+    decoder, stream, shares = file.decoder, embed(file.decoder, file.weight, sequences), []
     for index, spec in enumerate(decoder.blocks):
         block = load_block(spec, block_weights(file.weight, index), torch.float32)
         block |= {part: file.weight(f"{index}.{part}") for part in PREDICTOR_PARTS}

@@ -15,9 +15,9 @@ from converters.checkpoint.source import Source
 from converters.gguf import writer as plain
 from converters.gguf.blocks import TYPE_NAMES
 from converters.powerinfer import MAGIC
-from converters.powerinfer.plan import file_tensors, predictor_grid
-from quantizers.grids.grid import Grid, Tensors
+from converters.powerinfer.plan import file_tensors, predictor_qtype
 from quantizers.model.description import Shapes
+from quantizers.qtypes.qtype import QuantType, Tensors
 from quantizers.sparse.feed_forward import PREDICTOR_PARTS
 
 THRESHOLD_KEY = "powerinfer.sparse_threshold"
@@ -30,7 +30,7 @@ class SparseWriter:
 
     source: Source
     kind: str
-    grids: Mapping[str, Grid]  # of the model's own matrices
+    qtypes: Mapping[str, QuantType]  # of the model's own matrices
     ranks: Sequence[int]  # of each block's predictor
     threshold: float = 0.0
 
@@ -50,13 +50,13 @@ class SparseWriter:
     @cached_property
     def types(self) -> dict[str, str]:
         """Of each matrix."""
-        grids = dict(self.grids)
+        qtypes = dict(self.qtypes)
         for index, rank in enumerate(self.ranks):
-            if grid := predictor_grid(self.kind, rank):
-                grids |= {f"{index}.{part}": grid for part in PREDICTOR_PARTS}
+            if qtype := predictor_qtype(self.kind, rank):
+                qtypes |= {f"{index}.{part}": qtype for part in PREDICTOR_PARTS}
         matrices = (name for name in self.names.values() if len(self.shapes[name]) == 2)
         return {
-            name: TYPE_NAMES[grids[name].stored] if name in grids else "F16" for name in matrices
+            name: TYPE_NAMES[qtypes[name].stored] if name in qtypes else "F16" for name in matrices
         }
 
     def file_bytes(self) -> int:

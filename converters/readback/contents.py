@@ -18,11 +18,11 @@ from torch import Tensor
 from converters.export.tensors import ROTATED, rows_by_halves
 from converters.readback.header import Claim
 from converters.tokenizer.settings import read_settings
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 from quantizers.model.description import Decoder
 
 Rows = NDArray[np.int64]
-SLAB_ELEMENTS = 1 << 19
+CHUNK_ELEMENTS = 1 << 19
 DEFAULT_TEMPLATE = "default"
 
 
@@ -53,7 +53,7 @@ class FileTensor:
                 values[run] = self.decode(rows[run])
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(fill, slabs(len(rows), prod(shape[1:]), SLAB_ELEMENTS)))
+            list(pool.map(fill, chunks(len(rows), prod(shape[1:]), CHUNK_ELEMENTS)))
         return torch.from_numpy(values.T if self.transposed else values)
 
 

@@ -12,8 +12,8 @@ from converters.errors import InputError
 from converters.tokenizer.settings import read_settings, spelled
 from converters.tokenizer.template import Messages, Tools, render_chat, without_training_marks
 from converters.tokenizer.vocabulary import (
-    pieces_of,
     read_vocabulary,
+    slices_of,
     vocabulary_path,
     with_plain_indents,
 )
@@ -51,7 +51,7 @@ def folder_codec(folder: Path, configured_stops: int | list[int] | None = None) 
     stops = [*(stops if isinstance(stops, list) else [stops]), codec.token_to_id(eos)]
     return TextCodec(
         encode_plain=lambda text: codec.encode(text, add_special_tokens=False).ids,
-        pieces=pieces_of(codec),
+        pieces=slices_of(codec),
         specials={t.content: Special(i, t.lstrip, t.rstrip) for i, t in added.items() if t.special},
         prefix=codec.encode("").ids,
         stops={stop for stop in stops if stop is not None},

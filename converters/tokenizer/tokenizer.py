@@ -15,7 +15,7 @@ from converters.tokenizer.sentencepiece_model import SPACE
 from converters.tokenizer.splitting import rule_of
 from converters.tokenizer.steps import encoded
 from converters.tokenizer.template import Messages, MessagesRefusedError, Tools, render_chat
-from converters.tokenizer.vocabulary import added_spellings, pieces_of
+from converters.tokenizer.vocabulary import added_spellings, slices_of
 
 # Some templates print the date. Texts that shape a model must not depend on the day of the build.
 FIXED_DAY = date(2025, 1, 1)
@@ -74,7 +74,7 @@ class Tokenizer:
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        return pieces_of(self.codec)
+        return slices_of(self.codec)
 
     @cached_property
     def rule(self) -> str | None:

@@ -113,7 +113,7 @@ def is_byte_level(codec: Tokenizer) -> bool:
     return "ByteLevel" in str(codec.decoder)
 
 
-def pieces_of(codec: Tokenizer) -> list[bytes]:
+def slices_of(codec: Tokenizer) -> list[bytes]:
     """What each id prints."""
     added, byte_level = codec.get_added_tokens_decoder(), is_byte_level(codec)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from converters.converter import Part
 from pipelines.inputs.built_in_text import built_in_ids, openers
 from pipelines.inputs.model import Model, kept_weights
-from pipelines.inputs.texts import cut_windows
+from pipelines.inputs.texts import cut_sequences
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.progress import step
@@ -23,30 +23,30 @@ SEED = 0
 
 def calibration_of(plan: Plan, job: Job) -> Callable[[], Tensor] | None:
     """What the model must write itself is written when it is first needed."""
-    given, samples = plan.given_windows, plan.recipe.calibration.samples
+    given, samples = plan.given_sequences, plan.recipe.calibration.samples
     if not job.calibrated:
         return None
     if given is not None:
         return lambda: given
-    return partial(default_windows, plan.model, samples, plan.calibration_context)
+    return partial(default_sequences, plan.model, samples, plan.calibration_context)
 
 
-def tuning_windows(plan: Plan, calibration: Tensor) -> Tensor:
+def distillation_sequences(plan: Plan, calibration: Tensor) -> Tensor:
     """As many again, shuffled. Rounding has fitted its own, so they only fill what a text lacks."""
     (count, context), tokenizer = calibration.shape, plan.model.source.tokenizer
-    if (further := plan.further_windows) is None:
+    if (further := plan.further_sequences) is None:
         ids = built_in_ids(tokenizer, 2 * count * context)
-        further = cut_windows(ids, tokenizer.prefix, len(ids) // context, context)[count:]
-    windows = torch.cat([calibration, further])[-count:]
-    return windows[torch.randperm(count, generator=torch.Generator().manual_seed(SEED))]
+        further = cut_sequences(ids, tokenizer.prefix, len(ids) // context, context)[count:]
+    sequences = torch.cat([calibration, further])[-count:]
+    return sequences[torch.randperm(count, generator=torch.Generator().manual_seed(SEED))]
 
 
-def default_windows(model: Model, samples: int, context: int) -> Tensor:
+def default_sequences(model: Model, samples: int, context: int) -> Tensor:
     tokenizer = model.source.tokenizer
     ids = built_in_ids(tokenizer, samples * context)
     if lacking := samples * context - len(ids):
         ids += written_ids(model, lacking, min(context, SAMPLE_TOKENS))
-    return cut_windows(ids, tokenizer.prefix, samples, context)
+    return cut_sequences(ids, tokenizer.prefix, samples, context)
 
 
 def written_ids(model: Model, count: int, length: int) -> list[int]:

@@ -16,7 +16,7 @@ LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 def largest_values(source: Source, tick: Tick) -> dict[str, float]:
     largest, decoder = {}, source.decoder
     for name in decoder.shapes():
-        ends = [torch.stack(source.weight(each).aminmax()) for each in decoder.pieces_of(name)]
+        ends = [torch.stack(source.weight(each).aminmax()) for each in decoder.slices_of(name)]
         largest[name] = float(torch.cat(ends).abs().max())
         tick()
     return largest

@@ -11,9 +11,9 @@ import torch
 from converters.checkpoint.licence import licence_files
 from converters.registry import artifact_of
 from converters.sizes import size_bytes
+from pipelines.building.allocation import chosen_qtypes
 from pipelines.building.calibration import calibration_of
-from pipelines.building.mixing import chosen_grids
-from pipelines.building.search import kld_limit, searched_grids
+from pipelines.building.search import kld_limit, searched_qtypes
 from pipelines.building.staleness import source_hash
 from pipelines.building.writing import write_target
 from pipelines.inputs.companions import companion_hashes
@@ -26,13 +26,13 @@ from pipelines.store.manifest import Entry, Hashes, Record, Scores, Search
 from pipelines.validation.artifact import prompts_for, validate_artifact
 from pipelines.validation.checks import check
 from pipelines.validation.reference import Reference, text_used
-from quantizers.grids.grid import Grid
+from quantizers.qtypes.qtype import QuantType
 
 
-class ChosenGrids(Entry):
+class ChosenTypes(Entry):
     """As the cache keeps them."""
 
-    grids: Mapping[str, Grid]
+    qtypes: Mapping[str, QuantType]
     search: Search | None = None
 
 
@@ -53,9 +53,9 @@ def made(plan: Plan, job: Job, staged: Path) -> Record:
     model, target, started = plan.model, job.target, time.monotonic()
     inputs = _inputs(plan, job)
     stored = cached_json(model.cache, "mix", inputs, lambda: _choose(plan, job, staged).plain())
-    chosen = ChosenGrids(**stored)
+    chosen = ChosenTypes(**stored)
     staged.mkdir()
-    content = write_target(plan, job, chosen.grids, staged)
+    content = write_target(plan, job, chosen.qtypes, staged)
     artifact = artifact_of(target, staged, job.file.retyped)
     written = artifact.weight_bytes()
     if target.size and written > size_bytes(target.size, model.source.decoder.parameters):
@@ -66,8 +66,8 @@ def made(plan: Plan, job: Job, staged: Path) -> Record:
     for name, path in licence_files(model.folders).items():
         shutil.copyfile(path, staged / name)
     used = None
-    if windows := calibration_of(plan, job):
-        used = text_used(plan.calibration_name, windows())
+    if sequences := calibration_of(plan, job):
+        used = text_used(plan.calibration_name, sequences())
     paths = filter(Path.is_file, sorted(staged.rglob("*")))
     return Record(
         format=target.format,
@@ -94,7 +94,7 @@ def validated(plan: Plan, job: Job, folder: Path, files: Hashes, reference: Refe
     library, settings = job.converter.engine_inputs()
     # Speed and the engine's kernels belong to the machine, and a cache may serve several.
     machine = (platform.node(), torch.get_num_threads(), library and file_hash(library), settings)
-    source = (model.fingerprint, model.tokenizer_digest, reference.text.windows, reference.tasks)
+    source = (model.fingerprint, model.tokenizer_digest, reference.text.sequences, reference.tasks)
     scores = cached_json(
         model.cache,
         "validation",
@@ -111,21 +111,21 @@ def _inputs(plan: Plan, job: Job) -> str:
     text: object = None
     if job.calibrated:
         own = (recipe.calibration.samples, recipe.calibration.context)
-        text = (own if plan.given_windows is None else plan.given_windows, model.cache_key)
+        text = (own if plan.given_sequences is None else plan.given_sequences, model.cache_key)
     if trials and job.target.max_kld:
-        held_on = plan.limit_text and plan.limit_text.windows
+        held_on = plan.limit_text and plan.limit_text.sequences
         limit = kld_limit(job.target, recipe.validation)
-        text = (text, trials.windows, held_on, limit, recipe.validation.engine_precision)
+        text = (text, trials.sequences, held_on, limit, recipe.validation.engine_precision)
     if trials and job.target.tuned:
-        text = (text, trials.windows, plan.further_windows)
+        text = (text, trials.sequences, plan.further_sequences)
     source = (source_hash(model), model.source.name, model.source.card)
     further = (companion_hashes(job.companion, model.cache), job.method and job.method.transforms)
     target = job.target.model_copy(update={"kld_limit": None})
     return digest(source, target, text, further, whole_version())
 
 
-def _choose(plan: Plan, job: Job, staged: Path) -> ChosenGrids:
+def _choose(plan: Plan, job: Job, staged: Path) -> ChosenTypes:
     if plan.trial_text and job.target.max_kld:
-        grids, search = searched_grids(plan, job, staged)
-        return ChosenGrids(grids=grids, search=search)
-    return ChosenGrids(grids=chosen_grids(plan, job))
+        qtypes, search = searched_qtypes(plan, job, staged)
+        return ChosenTypes(qtypes=qtypes, search=search)
+    return ChosenTypes(qtypes=chosen_qtypes(plan, job))

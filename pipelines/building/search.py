@@ -10,7 +10,7 @@ from converters.child import ChildError
 from converters.export.plan import Choices
 from converters.registry import artifact_of
 from converters.target import Target
-from pipelines.building.mixing import Mix, mixes_of
+from pipelines.building.allocation import Mix, mixes_of
 from pipelines.building.writing import write_target
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
@@ -20,7 +20,7 @@ from pipelines.recipe.sections import Validation
 from pipelines.store.manifest import Search, Trial
 from pipelines.validation.artifact import BadLogitsError, measured_kld
 from pipelines.validation.reference import ScoringText, source_reference
-from quantizers.grids.grid import Grid
+from quantizers.qtypes.qtype import QuantType
 
 # Shares of the limit. What is left over allows for the validation text being harder than this one.
 ACCEPTED, AIMED_AT, NEAR_ENOUGH = 0.87, 0.83, 0.78
@@ -31,19 +31,19 @@ LEAST_KLD = 1e-9
 RESOLUTION = 0.003
 
 
-def searched_grids(plan: Plan, job: Job, folder: Path) -> tuple[Mapping[str, Grid], Search]:
+def searched_qtypes(plan: Plan, job: Job, folder: Path) -> tuple[Mapping[str, QuantType], Search]:
     """The grids, and the manifest's account of the search. Trials come and go in `folder`."""
     model, wanted, choices = plan.model, plan.recipe.validation, job.file.choices
     limit, text = kld_limit(job.target, wanted), plan.trial_text
     assert choices and limit and text
     within = mixes_of(plan, job)
-    search = Search(text=text.name, samples=len(text.windows), trials=[], steps=[])
+    search = Search(text=text.name, samples=len(text.sequences), trials=[], steps=[])
 
     def measure(text: ScoringText, trials: list[Trial], mix: Mix) -> float:
         artifact, reference = artifact_of(job.target, folder), source_reference(model, text)
         folder.mkdir()
         try:
-            write_target(plan, job, mix.grids, folder)
+            write_target(plan, job, mix.qtypes, folder)
             with step("Scoring a trial"):
                 kld = measured_kld(artifact, reference, wanted)
             size = artifact.weight_bytes()
@@ -60,12 +60,12 @@ def searched_grids(plan: Plan, job: Job, folder: Path) -> tuple[Mapping[str, Gri
     if plan.limit_text:
         on_limit_text = partial(measure, plan.limit_text, search.steps)
         mix = stepped_up(limit, choices, within, on_limit_text, mix)
-        if mix.grids and not mix.harm and (kld := on_limit_text(mix)) > limit:
+        if mix.qtypes and not mix.harm and (kld := on_limit_text(mix)) > limit:
             raise RuntimeError(
                 f"the types that its tensors key pins have a KLD of {kld:.4f} by themselves. "
                 "Pin wider types, or raise max_kld."
             )
-    return mix.grids, search
+    return mix.qtypes, search
 
 
 def kld_limit(target: Target, wanted: Validation) -> float | None:
@@ -119,10 +119,10 @@ def _smallest_within(choices: Choices, within: Callable[[int], Mix], harm: float
 
 def _largest(choices: Choices) -> Mix:
     """Keep every matrix float unless `tensors` pins it. No search goes on from this mix."""
-    grids = {
-        name: grid
+    qtypes = {
+        name: qtype
         for names, sizes in choices.options.items()
         for name in names
-        if None not in sizes and (grid := max(sizes, key=sizes.__getitem__))
+        if None not in sizes and (qtype := max(sizes, key=sizes.__getitem__))
     }
-    return Mix(grids, choices.most_bytes, 0.0)
+    return Mix(qtypes, choices.most_bytes, 0.0)

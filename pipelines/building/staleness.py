@@ -12,7 +12,7 @@ from converters.target import Target
 from pipelines.inputs.companions import companion_hashes, open_companion
 from pipelines.inputs.model import Model
 from pipelines.planning.jobs import needs_text
-from pipelines.planning.overlap import windows_for
+from pipelines.planning.overlap import sequences_for
 from pipelines.planning.plan import Plan
 from pipelines.store.hashes import digest, file_hash
 from pipelines.store.manifest import Manifest, Record, SourceRecord
@@ -42,7 +42,7 @@ def content_hash(plan: Plan, source: SourceRecord, target: Target) -> str | None
         if needs_text(target, text_given):
             texts = (recipe.calibration.samples, plan.calibration_context)
             if text_given:
-                texts = windows_for([target], model.source, recipe, plan.limit_text, [])
+                texts = sequences_for([target], model.source, recipe, plan.limit_text, [])
     except InputError:
         return None
     further = companion and (companion.revision or companion_hashes(companion, model.cache))
@@ -68,7 +68,7 @@ def is_stale(plan: Plan, name: str, earlier: Manifest, source: SourceRecord) -> 
 def _judged_otherwise(plan: Plan, record: Record, earlier: Manifest, source: SourceRecord) -> bool:
     recipes = (earlier.recipe, plan.recipe)
     before, now = (recipe.validation.model_dump(exclude=_NOT_COMPARED) for recipe in recipes)
-    tokens = plan.limit_text and digest(plan.limit_text.windows)
+    tokens = plan.limit_text and digest(plan.limit_text.sequences)
     other_text = record.validation is not None and record.validation.ids_sha256 != tokens
     # A build that does not validate loads no tasks, and keeps the earlier scores of the source.
     other_tasks = plan.scoring_text is not None and (

@@ -10,8 +10,8 @@ from converters.converter import Export, Part, Resume
 from converters.export.context import as_declared
 from converters.registry import artifact_of
 from pipelines.building.calibration import calibration_of
-from pipelines.building.rounding import rounded_tensors
-from pipelines.building.tuning import tuned_tensors
+from pipelines.building.distillation import tuned_tensors
+from pipelines.building.quantization import quantized_tensors
 from pipelines.inputs.companions import companion_hashes
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
@@ -19,17 +19,19 @@ from pipelines.progress import say, step
 from pipelines.store.cached_tensors import resumed
 from pipelines.store.scratch import scratch_tensor
 from pipelines.validation.fidelity.read_back import read_back
-from quantizers.grids.grid import Grid
+from quantizers.qtypes.qtype import QuantType
 
 
-def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) -> dict[str, Any]:
+def write_target(
+    plan: Plan, job: Job, qtypes: Mapping[str, QuantType], folder: Path
+) -> dict[str, Any]:
     """Fill `folder`, and return what the manifest says of its content."""
-    model, target, windows = plan.model, job.target, calibration_of(plan, job)
+    model, target, sequences = plan.model, job.target, calibration_of(plan, job)
     artifact = artifact_of(target, folder, job.file.retyped)
 
     def resumed_parts(count: int, compute: Resume) -> list[Part]:
         given = companion_hashes(job.companion, model.cache)
-        inputs = (model.cache_key, target, windows() if windows else None, given)
+        inputs = (model.cache_key, target, sequences() if sequences else None, given)
         return resumed(
             model.cache,
             "predictors",
@@ -38,20 +40,20 @@ def write_target(plan: Plan, job: Job, grids: Mapping[str, Grid], folder: Path) 
             lambda entry, done: compute(partial(scratch_tensor, entry), done),
         )
 
-    smoothed = job.smooths(model.source.decoder, grids)
-    tensors = rounded_tensors(model, target.method, grids, windows, smoothed)
+    smoothed = job.smooths(model.source.decoder, qtypes)
+    tensors = quantized_tensors(model, target.method, qtypes, sequences, smoothed)
     account: dict[str, Any] = {"smoothed": smoothed}
-    if target.tuned and grids:
-        tensors, account["tuning"] = tuned_tensors(plan, job, grids, tensors)
+    if target.tuned and qtypes:
+        tensors, account["tuning"] = tuned_tensors(plan, job, qtypes, tensors)
     export = Export(
         name=job.name,
         target=target,
         folder=folder,
         path=artifact.path,
         source=as_declared(model.source, job.file),
-        grids=grids,
+        qtypes=qtypes,
         tensors=tensors,
-        windows=windows,
+        sequences=sequences,
         companion=job.companion,
         device=model.device,
         dtype=model.dtype,

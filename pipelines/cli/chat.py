@@ -49,9 +49,9 @@ def chat(
 ) -> None:
     """Talk to ARTIFACT, a target's folder or a .gguf file. Each line of the input is a turn."""
     from converters.running.engine import EngineOptions
-    from pipelines.talk.chat import run_chat
-    from pipelines.talk.replies import Ask, load_speaker
-    from pipelines.talk.sampling import SamplerOptions
+    from pipelines.serving.chat import run_chat
+    from pipelines.serving.replies import Ask, load_speaker
+    from pipelines.serving.sampling import SamplerOptions
 
     speaker = load_speaker(artifact, EngineOptions(max_length, device, gpu_layers), timing)
     options = Ask([], SamplerOptions(**sampling), max_tokens, list(filter(None, stop)))

@@ -41,9 +41,9 @@ def serve(
     """Serve ARTIFACT, a target's folder or a .gguf file, over the OpenAI API."""
     require("The server", "serve")
     from converters.running.engine import EngineOptions
-    from pipelines.talk.callers import allowed_callers
-    from pipelines.talk.server import Service, reserve, run_server
-    from pipelines.talk.worker import engine_process
+    from pipelines.serving.callers import allowed_callers
+    from pipelines.serving.server import Service, reserve, run_server
+    from pipelines.serving.worker import engine_process
 
     api_key = os.environ.get("QUANTKILN_API_KEY") if api_key is None else api_key
     # An unset variable in a script must not open the server.

@@ -11,8 +11,8 @@ import torch
 from converters.errors import InputError
 from converters.registry import FORMATS
 from pipelines.building import builder
+from pipelines.building.allocation import harm_estimate
 from pipelines.building.calibration import calibration_of
-from pipelines.building.mixing import harm_estimate
 from pipelines.inputs.companions import open_companion
 from pipelines.inputs.model import open_model
 from pipelines.planning.plan import Plan, with_model
@@ -41,8 +41,8 @@ def statistics(order: Order, fingerprint: str) -> None:
     """Put in the cache what the targets have in common."""
     with _opened(order, fingerprint) as (plan, _):
         for job in plan.jobs:
-            if windows := calibration_of(plan, job):
-                windows()
+            if sequences := calibration_of(plan, job):
+                sequences()
                 if job.mixes:
                     harm_estimate(plan, job)
 

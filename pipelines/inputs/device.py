@@ -35,10 +35,10 @@ def chosen_device(name: str, decoder: Decoder) -> torch.device:
         return torch.device(name)
     card, nvidia = torch.device("cuda"), torch.cuda.is_available() and not torch.version.hip
     able = nvidia and torch.cuda.get_device_capability() >= OLDEST_CARD
-    return card if able and has_room(card, decoder, 0) else torch.device("cpu")
+    return card if able and fits_on_gpu(card, decoder, 0) else torch.device("cpu")
 
 
-def has_room(device: torch.device, decoder: Decoder, size: int) -> bool:
+def fits_on_gpu(device: torch.device, decoder: Decoder, size: int) -> bool:
     """Whether it is a card that can keep `size` bytes more, and still work on a block."""
     return device.type != "cpu" and size + working_bytes(decoder) <= _free_bytes(device)
 

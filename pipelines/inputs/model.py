@@ -25,7 +25,7 @@ from converters.errors import InputError, Noting
 from converters.families import FAMILIES, language_model
 from converters.files import read_small
 from pipelines.inputs.card import read_card
-from pipelines.inputs.device import check_device, chosen_device, has_room
+from pipelines.inputs.device import check_device, chosen_device, fits_on_gpu
 from pipelines.inputs.hub import fetch_files, fetch_outline
 from pipelines.inputs.readme import read_readme
 from pipelines.recipe.addresses import hub_address, locate
@@ -37,7 +37,7 @@ from pipelines.store.hashes import digest
 from pipelines.store.manifest import Address, Origin
 from pipelines.store.paths import checked_spelling
 from pipelines.store.scratch import scratch_tensor
-from quantizers.kernels.products import byte_instructions, fast_dtype
+from quantizers.kernels.matmul import byte_instructions, fast_dtype
 from quantizers.methods.method import Method
 from quantizers.methods.transforms import Transform
 from quantizers.model.forward import Weights
@@ -79,7 +79,7 @@ class Model:
 
     def room(self, folder: Path, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """For activations: on the card while they fit, and else in memory or in `folder`."""
-        if has_room(self.device, self.source.decoder, prod(shape) * dtype.itemsize):
+        if fits_on_gpu(self.device, self.source.decoder, prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device=self.device)
         return scratch_tensor(folder, shape, dtype)
 
@@ -199,7 +199,7 @@ def kept_weights(model: Model, folder: Path) -> Weights:
         model.source.saved.tensors, key=lambda n: prod(model.source.saved.tensors[n].shape)
     ):
         tensor = kept[name] if name in kept else model.weight(name)
-        if not has_room(model.device, model.source.decoder, tensor.nbytes):
+        if not fits_on_gpu(model.device, model.source.decoder, tensor.nbytes):
             break
         kept[name] = tensor.to(model.device)
     return lambda name: kept[name].to(model.device) if name in kept else model.on_device(name)

@@ -26,7 +26,7 @@ def check_text_exists(address: str | None) -> None:
         raise InputError(f"There is no text file {address}. Correct the path.")
 
 
-def window_length(wanted: Calibration | Validation, longest: int) -> int:
+def sequence_length(wanted: Calibration | Validation, longest: int) -> int:
     """The default gives way to a model's shorter context; a length that was asked for cannot."""
     if wanted.context > longest and "context" in wanted.model_fields_set:
         raise InputError(
@@ -36,7 +36,7 @@ def window_length(wanted: Calibration | Validation, longest: int) -> int:
     return min(wanted.context, longest)
 
 
-def text_windows(
+def text_sequences(
     address: str, tokenizer: Tokenizer, samples: int, context: int, most: int = 0
 ) -> Tensor:
     """The text tokenized once and cut from its start: `samples` windows, or up to `most`."""
@@ -56,13 +56,13 @@ def text_windows(
         )
     # The prefix counts as the start of the text, as in llama-perplexity.
     count = min(most, len(ids) // context)
-    return cut_windows([*tokenizer.prefix, *ids], tokenizer.prefix, count, context)
+    return cut_sequences([*tokenizer.prefix, *ids], tokenizer.prefix, count, context)
 
 
-def cut_windows(ids: Sequence[int], prefix: Sequence[int], samples: int, context: int) -> Tensor:
-    windows = torch.tensor(ids[: samples * context], dtype=torch.int64).view(samples, context)
-    windows[:, : len(prefix)] = torch.tensor(prefix, dtype=torch.int64)
-    return windows
+def cut_sequences(ids: Sequence[int], prefix: Sequence[int], samples: int, context: int) -> Tensor:
+    sequences = torch.tensor(ids[: samples * context], dtype=torch.int64).view(samples, context)
+    sequences[:, : len(prefix)] = torch.tensor(prefix, dtype=torch.int64)
+    return sequences
 
 
 def _stretches(path: Path, tokenizer: Tokenizer) -> Generator[str, None, None]:

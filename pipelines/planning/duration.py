@@ -10,19 +10,19 @@ import torch
 
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
-from quantizers.grids.grid import is_coarse
-from quantizers.kernels.products import (
+from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
+from quantizers.distillation.training import rounds_of, steps_of
+from quantizers.kernels.matmul import (
     NARROWEST_ROUGH,
     byte_instructions,
     is_intel,
     operations_a_second,
 )
 from quantizers.methods.method import Calibrated
-from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
 from quantizers.model.description import BlockSpec, Decoder, is_matrix
 from quantizers.model.forward import sublayers
 from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
-from quantizers.tuning.distilling import rounds_of, steps_of
+from quantizers.qtypes.qtype import is_coarse
 
 START_SECONDS = 4
 # Work that is no product, in float32 operations that take as long. For each weight: writing it,
@@ -49,21 +49,26 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
     if plan.device != "cpu" or job.converter.sparse or (job.target.quantized and not job.method):
         return None
     decoder, fast = plan.model.source.decoder, plan.model.dtype
-    method, grids = job.calibrated_method if job.target.quantized else None, job.file.grids.values()
+    method, qtypes = (
+        job.calibrated_method if job.target.quantized else None,
+        job.file.qtypes.values(),
+    )
     once, rounding = Work(), _loops(WRITING * decoder.parameters)
     if method:
         tokens, context = plan.calibration_tokens, plan.calibration_context
-        rough = method.feedback and (job.mixes or is_coarse(grids))
+        rough = method.feedback and (job.mixes or is_coarse(qtypes))
         for spec in decoder.blocks:
             rounding += _block(spec, method, tokens, context, fast, rough)
         head = decoder.vocab * decoder.hidden
         rounding += _loops(head * (FEEDBACK_SEARCH if method.feedback else SEARCH))
-    elif job.mixes or any(grid.nest or not grid.uniform for grid in grids):
+    elif job.mixes or any(qtype.super_block or not qtype.uniform for qtype in qtypes):
         rounding += _loops(SEARCH * decoder.parameters)
     if job.target.tuned:
         rounding += _tuning(plan)
     shapes = decoder.shapes()
-    on_codebooks = sum(prod(shapes[name]) for name, grid in job.file.grids.items() if grid.codebook)
+    on_codebooks = sum(
+        prod(shapes[name]) for name, qtype in job.file.qtypes.items() if qtype.codebook
+    )
     rounding += _loops(CODEBOOK_SEARCH * on_codebooks)
     if job.calibrated and job.mixes:
         once += _mixing(decoder, min(SENSITIVITY_TOKENS, plan.calibration_tokens), fast)
@@ -143,7 +148,7 @@ def _tuning(plan: Plan) -> Work:
     """The source's pass, two of ours and one back; and the held-out text after each round."""
     decoder, tokens = plan.model.source.decoder, plan.calibration_tokens
     shape = (plan.recipe.calibration.samples, plan.calibration_context)
-    held_out = plan.trial_text.windows.numel() if plan.trial_text else 0
+    held_out = plan.trial_text.sequences.numel() if plan.trial_text else 0
     values = sum(8 * spec.hidden + spec.active_neurons for spec in decoder.blocks)
     decoding = DECODING * decoder.parameters * 2 * len(steps_of(*shape))
     passes = Work({plan.model.dtype: 8 * tokens * _all_used(decoder)})

@@ -8,10 +8,10 @@ from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.planning.trials import MOST_TRIALS
 from pipelines.store.scratch import MOST_IN_MEMORY
-from quantizers.mixing.sensitivity import SENSITIVITY_TOKENS
+from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
+from quantizers.distillation.training import LOGIT_TOKENS, ROUND_STEPS, STEP_TOKENS
 from quantizers.model.description import Decoder
 from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS, cache_bytes
-from quantizers.tuning.distilling import LOGIT_TOKENS, ROUND_STEPS, STEP_TOKENS
 
 PROCESS_BYTES = 600_000_000
 ENGINE_BYTES = 400_000_000
@@ -58,7 +58,7 @@ def engine_memory(plan: Plan, job: Job) -> int:
     if job.converter.sparse:  # our own pass takes more than its engine
         return PROCESS_BYTES + reference_memory(plan)
     weights = format_costs(plan, job).engine_memory
-    window = plan.scoring_text.windows.shape[1] if plan.scoring_text else 0
+    window = plan.scoring_text.sequences.shape[1] if plan.scoring_text else 0
     logits = LOGIT_COPIES * 4 * window * decoder.vocab
     # Our own pass comes before and after the engine's.
     return max(PROCESS_BYTES + ENGINE_BYTES + weights + logits, reference_memory(plan))
@@ -75,7 +75,7 @@ def running_memory(plan: Plan, job: Job, size: int) -> int:
 def reference_memory(plan: Plan) -> int:
     """To score the source: a block in float32, and every window's stream."""
     decoder, text = plan.model.source.decoder, plan.scoring_text
-    tokens, window = (text.windows.numel(), text.windows.shape[1]) if text else (0, 0)
+    tokens, window = (text.sequences.numel(), text.sequences.shape[1]) if text else (0, 0)
     values = _largest_block(decoder) + tokens * decoder.hidden + window * decoder.vocab
     return PROCESS_BYTES + 8 * values
 

@@ -13,11 +13,11 @@ from converters.sizes import rounded_up, size_bytes
 from converters.target import Target
 from pipelines.inputs.companions import open_companion
 from pipelines.planning.pins import with_pins
-from quantizers.grids.grid import Grid
 from quantizers.methods import method_named
 from quantizers.methods.method import Calibrated, Method
 from quantizers.methods.smoothing import is_smoothed
 from quantizers.model.description import Decoder
+from quantizers.qtypes.qtype import QuantType
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,11 @@ class Job:
     def may_smooth(self) -> bool:
         return bool(self.method and self.method.unsmoothed) and self.target.smoothing is not False
 
-    def smooths(self, decoder: Decoder, grids: Mapping[str, Grid]) -> bool:
+    def smooths(self, decoder: Decoder, qtypes: Mapping[str, QuantType]) -> bool:
         """Return whether our method smooths this target when its matrices have these types."""
-        return bool(self.method and is_smoothed(self.method, decoder, grids, self.target.smoothing))
+        return bool(
+            self.method and is_smoothed(self.method, decoder, qtypes, self.target.smoothing)
+        )
 
 
 def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job:

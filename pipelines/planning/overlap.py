@@ -9,7 +9,7 @@ from torch import Tensor
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.target import Target
-from pipelines.inputs.texts import text_windows, window_length
+from pipelines.inputs.texts import sequence_length, text_sequences
 from pipelines.planning.trials import trial_samples
 from pipelines.recipe.sections import Calibration, Recipe
 from pipelines.validation.reference import ScoringText
@@ -20,7 +20,7 @@ RUN = 32
 FRAME_REPEATS = 3
 
 
-def windows_for(
+def sequences_for(
     targets: Collection[Target],
     source: Source,
     recipe: Recipe,
@@ -31,10 +31,10 @@ def windows_for(
     tuning = any(target.tuned for target in targets)
     searching = tuning or any(target.max_kld for target in targets)
     spare, further = trial_samples(recipe) * searching, recipe.calibration.samples * tuning
-    return unscored_windows(source, recipe.calibration, spare, further, scored, warnings)
+    return unscored_sequences(source, recipe.calibration, spare, further, scored, warnings)
 
 
-def unscored_windows(
+def unscored_sequences(
     source: Source,
     wanted: Calibration,
     spare: int,
@@ -45,19 +45,19 @@ def unscored_windows(
     """The calibration text's first windows that are not in the scored text, `spare` more, and up
     to `further` after those."""
     assert wanted.text
-    context = window_length(wanted, source.decoder.context)
-    held_out = scored.windows.flatten().tolist() if scored else []
+    context = sequence_length(wanted, source.decoder.context)
+    held_out = scored.sequences.flatten().tolist() if scored else []
     needed = wanted.samples + spare
     reserve = needed + further + 2 * ceil(len(held_out) / context) + 2
     try:
-        windows = text_windows(wanted.text, source.tokenizer, needed, context, needed + reserve)
+        sequences = text_sequences(wanted.text, source.tokenizer, needed, context, needed + reserve)
     except InputError as error:
         why = f" ({spare} of the samples are held out, for max_kld or effort.)" * bool(spare)
         raise InputError(f"{error}{why * ('samples of' in str(error))}") from None
 
     length = min(RUN, context // 2)
     seen = _own_runs(held_out, length)
-    clean = [i for i, ids in enumerate(windows.tolist()) if seen.isdisjoint(_runs(ids, length))]
+    clean = [i for i, ids in enumerate(sequences.tolist()) if seen.isdisjoint(_runs(ids, length))]
     if clean[:needed] != list(range(needed)):
         overlap = f"The validation text overlaps the calibration text, {wanted.text}"
         if len(clean) < spare + wanted.samples / 2:
@@ -67,8 +67,8 @@ def unscored_windows(
             )
         count = min(wanted.samples, len(clean) - spare)
         warnings.append(f"{overlap}. Calibration skips that part, and takes {count} windows.")
-    windows, count = windows[clean], min(wanted.samples, len(clean) - spare)
-    return windows[:count], windows[count : count + spare], windows[count + spare :][:further]
+    sequences, count = sequences[clean], min(wanted.samples, len(clean) - spare)
+    return sequences[:count], sequences[count : count + spare], sequences[count + spare :][:further]
 
 
 def _own_runs(ids: Sequence[int], length: int) -> set[int]:

@@ -10,10 +10,10 @@ from converters.converter import Converter
 from converters.errors import InputError
 from converters.export.plan import Choices, FilePlan
 from converters.target import Target
-from quantizers.grids.grid import Grid
-from quantizers.model.description import Decoder, part_of
+from quantizers.model.description import Decoder, role_of
+from quantizers.qtypes.qtype import QuantType
 
-Options = Mapping[Grid | None, int]
+Options = Mapping[QuantType | None, int]
 
 
 def with_pins(
@@ -31,16 +31,16 @@ def with_pins(
     if file.choices:
         return replace(file, choices=_narrowed(choices, pins))
 
-    grids, types, (size, _) = dict(file.grids), dict(file.types or {}), file.size_range
+    qtypes, types, (size, _) = dict(file.qtypes), dict(file.types or {}), file.size_range
     for names, options in pins.items():
-        grid, new_bytes = next(iter(options.items()))
-        size += new_bytes - choices.options[names].get(grids.get(names[0]), new_bytes)
+        qtype, new_bytes = next(iter(options.items()))
+        size += new_bytes - choices.options[names].get(qtypes.get(names[0]), new_bytes)
         for name in names:
-            types[name] = converter.type_name(grid)
-            grids.pop(name, None)
-            grids |= {name: grid} if grid else {}
-    retyped = converter.label(source, target, grids) != target.type
-    return replace(file, grids=grids, types=types, size_range=(size, size), retyped=retyped)
+            types[name] = converter.type_name(qtype)
+            qtypes.pop(name, None)
+            qtypes |= {name: qtype} if qtype else {}
+    retyped = converter.label(source, target, qtypes) != target.type
+    return replace(file, qtypes=qtypes, types=types, size_range=(size, size), retyped=retyped)
 
 
 def _matching(decoder: Decoder, choices: Choices, pattern: str) -> list[tuple[str, ...]]:
@@ -48,10 +48,10 @@ def _matching(decoder: Decoder, choices: Choices, pattern: str) -> list[tuple[st
     found = [
         names
         for names in choices.options
-        if any(fnmatchcase(name, wanted) or part_of(name) == wanted for name in names)
+        if any(fnmatchcase(name, wanted) or role_of(name) == wanted for name in names)
     ]
     if not found:
-        parts = dict.fromkeys([*map(part_of, decoder.matrices()), "head"])
+        parts = dict.fromkeys([*map(role_of, decoder.matrices()), "head"])
         raise InputError(
             f"{pattern!r:.60} names no matrix. Write one of {', '.join(parts)}; or with its block, "
             f"as 0.down or '{len(decoder.blocks) - 1}.*'"
@@ -65,15 +65,15 @@ def _of_type(options: Options, kind: str, name: str, converter: Converter[Any]) 
     def spelled(text: str) -> str:
         return text.lower().replace("fp", "f")
 
-    types = {grid: converter.type_name(grid) for grid in options}
-    exact = [grid for grid in options if spelled(types[grid]) == spelled(kind)]
+    types = {qtype: converter.type_name(qtype) for qtype in options}
+    exact = [qtype for qtype in options if spelled(types[qtype]) == spelled(kind)]
     found = exact or [g for g in options if types[g].startswith(f"{kind.lower()}_")]
     if not found:
         known = (t.partition("_")[0] if t.startswith("int") else t for t in types.values())
         raise InputError(
             f"{name} cannot be {kind!r:.60}. Choose from {', '.join(dict.fromkeys(known))}"
         )
-    return {grid: options[grid] for grid in found}
+    return {qtype: options[qtype] for qtype in found}
 
 
 def _narrowed(choices: Choices, pins: Mapping[tuple[str, ...], Options]) -> Choices:

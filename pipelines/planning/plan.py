@@ -20,8 +20,8 @@ class Plan:
     device: str  # on a cluster the model here stays on the CPU
     jobs: list[Job]
     keeps_others: bool  # the records of targets that the recipe lacks
-    given_windows: Tensor | None  # for calibration, where the recipe names a text
-    further_windows: Tensor | None  # of that text, for tuning
+    given_sequences: Tensor | None  # for calibration, where the recipe names a text
+    further_sequences: Tensor | None  # of that text, for tuning
     sampled_tokens: int  # that the model must add to the built-in text
     scoring_text: ScoringText | None
     trial_text: ScoringText | None  # for max_kld's search, and held out from tuning

@@ -10,9 +10,9 @@ from converters.registry import FORMATS
 from pipelines.inputs.built_in_text import built_in_ids
 from pipelines.inputs.device import DEVICES
 from pipelines.inputs.model import Model, open_model
-from pipelines.inputs.texts import check_text_exists, window_length
+from pipelines.inputs.texts import check_text_exists, sequence_length
 from pipelines.planning.jobs import Job, needs_text, plan_job
-from pipelines.planning.overlap import windows_for
+from pipelines.planning.overlap import sequences_for
 from pipelines.planning.plan import Plan
 from pipelines.planning.request import Place, Request
 from pipelines.planning.trials import search_text
@@ -71,11 +71,11 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
         with noting():
             spare = None
             if calibrated and text_given:
-                given, spare, further = windows_for(
+                given, spare, further = sequences_for(
                     targets.values(), source, recipe, scored, warnings
                 )
             if calibrated:
-                context = window_length(recipe.calibration, source.decoder.context)
+                context = sequence_length(recipe.calibration, source.decoder.context)
                 tokens = recipe.calibration.samples * context
                 sampled = 0 if text_given else tokens - len(built_in_ids(source.tokenizer, tokens))
             if searching:
@@ -101,8 +101,8 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
         device=model.device.type if request.device == "auto" else request.device,
         jobs=jobs,
         keeps_others=bool(request.only),
-        given_windows=given,
-        further_windows=further,
+        given_sequences=given,
+        further_sequences=further,
         sampled_tokens=sampled,
         scoring_text=scored if request.validate else None,
         trial_text=trial_text,
@@ -140,7 +140,7 @@ def _check_model(wanted: Place, model: Model) -> None:
 
 
 def _check_window(job: Job, scored: ScoringText | None) -> None:
-    if scored and (context := job.file.context) and scored.windows.shape[1] > context:
+    if scored and (context := job.file.context) and scored.sequences.shape[1] > context:
         raise InputError(
             f"{job.name} declares {context:,} tokens, which is all that its engine gets right. "
             f"Set validation.context to at most {context}."

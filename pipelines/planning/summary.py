@@ -117,7 +117,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     return {
         "source": plan.model.origin.plain(),
         "targets": {job.name: target(job) for job in plan.jobs},
-        "validation": text and text_used(text.name, text.windows).plain(),
+        "validation": text and text_used(text.name, text.sequences).plain(),
         "disk_bytes": disk_bytes(plan),
         "warnings": plan.warnings + room_warnings(plan),
     }

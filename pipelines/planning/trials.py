@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from pipelines.inputs.texts import window_length
+from pipelines.inputs.texts import sequence_length
 from pipelines.recipe.sections import Recipe, Validation
 from pipelines.validation.reference import SHIPPED, ScoringText, scoring_text
 
@@ -21,6 +21,6 @@ def trial_samples(recipe: Recipe) -> int:
 def search_text(source: Source, recipe: Recipe, spare: Tensor | None) -> ScoringText:
     if spare is not None and len(spare):
         return ScoringText(str(recipe.calibration.text), spare)
-    context = min(CONTEXT, window_length(recipe.validation, source.decoder.context))
+    context = min(CONTEXT, sequence_length(recipe.validation, source.decoder.context))
     wanted = Validation(samples=min(SAMPLES, recipe.validation.samples), context=context)
     return scoring_text(source, wanted, SHIPPED / "search")

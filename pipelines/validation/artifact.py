@@ -75,7 +75,7 @@ def check_prompts(source: Source, wanted: Validation) -> None:
 
 
 def prompts_for(reference: Reference) -> list[Prompt]:
-    window, context = reference.text.windows.shape[1], _engine_context(reference)
+    window, context = reference.text.sequences.shape[1], _engine_context(reference)
     return sample_prompts(reference.source.tokenizer, window, context, reference.questions)
 
 
@@ -88,12 +88,12 @@ def validate_artifact(
 ) -> Scores:
     source, text = reference.source, reference.text
     tokenizer, converter = source.tokenizer, artifact.format.converter
-    used = text_used(text.name, text.windows).changed(source_perplexity=reference.perplexity)
+    used = text_used(text.name, text.sequences).changed(source_perplexity=reference.perplexity)
     contents, results = _read(artifact, source)
     sound = all(result.passed for result in results)
     length = long_length(source, contents.context) if contents and sound else 0
     asked = Questions(
-        windows=text.windows.tolist(),
+        sequences=text.sequences.tolist(),
         first_scored=text.scored.start,
         stops=tokenizer.stops,
         text=text_questions(tokenizer, converter.text_limits(tokenizer)),
@@ -142,8 +142,10 @@ def validate_artifact(
 def measured_kld(artifact: Artifact, reference: Reference, wanted: Validation) -> float:
     """That figure alone, with no check. Raises ChildError or BadLogitsError."""
     text, options = reference.text, _engine_options(reference, wanted)
-    windows = text.windows.tolist()
-    answers = child.stream(f"{PROBE}:read_windows", artifact, options, windows, text.scored.start)
+    sequences = text.sequences.tolist()
+    answers = child.stream(
+        f"{PROBE}:read_sequences", artifact, options, sequences, text.scored.start
+    )
     with closing(answers):
         scores = [_score(reference, *answer) for answer in enumerate(answers)]
     return float(summarize(scores)["kld"])
@@ -167,7 +169,7 @@ def _fidelity(
     replays, own = [], seen.get("own_opening")
     if "opening" in seen:
         logits = torch.from_numpy(seen["opening"])[: contents.context]
-        replays.append(Replay(torch.tensor(asked.windows[0][: len(logits)]), logits))
+        replays.append(Replay(torch.tensor(asked.sequences[0][: len(logits)]), logits))
     if "long" in seen:
         ids = torch.tensor([token for piece in asked.long for token in piece])
         replays.append(Replay(ids, torch.from_numpy(seen["long"])))
@@ -189,7 +191,7 @@ def _engine_options(reference: Reference, wanted: Validation) -> EngineOptions:
 
 
 def _engine_context(reference: Reference) -> int:
-    window = reference.text.windows.shape[1]
+    window = reference.text.sequences.shape[1]
     tokenizer, most = reference.source.tokenizer, reference.source.decoder.context
     asked = (len(prompt_ids(tokenizer, text)) + MOST_TOKENS + 1 for text in reference.questions)
     return min(most, max(window, SHORTEST_ENGINE_CONTEXT, *asked))
@@ -203,7 +205,7 @@ def _observe(
     probe = "observe_sparse" if artifact.format.converter.sparse else "observe"
     options = _engine_options(reference, wanted)
     answers = child.stream(f"{PROBE}:{probe}", artifact, options, asked)
-    with step(f"Validating {name}", len(asked.windows) + 1) as tick, closing(answers):
+    with step(f"Validating {name}", len(asked.sequences) + 1) as tick, closing(answers):
         for kind, value in answers:
             if kind == "logits":
                 seen["scores"].append(_score(reference, len(seen["scores"]), value))

@@ -78,7 +78,7 @@ def read_baseline(
         if (held_to := _held_to(record)).kld is None:
             why = "failed" if record.passed is False else "was not validated"
             notes[name] = f"not compared: it {why} in the baseline"
-        elif record.validation and record.validation.ids_sha256 != digest(text.windows):
+        elif record.validation and record.validation.ids_sha256 != digest(text.sequences):
             raise InputError(
                 f"--baseline: {old} was scored on other tokens in {path}. Use the same validation "
                 "text, samples and context, or leave out --baseline."

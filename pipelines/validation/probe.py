@@ -18,7 +18,7 @@ LONG_STEPS = 32  # the last ids of the long sequence are read one by one, and co
 
 @dataclass(frozen=True)
 class Questions:
-    windows: list[list[int]]
+    sequences: list[list[int]]
     first_scored: int
     text: TextQuestions
     stops: tuple[int, ...]  # end a sample reply
@@ -32,13 +32,13 @@ def observe(
 ) -> Iterator[tuple[str, Any]]:
     engine = artifact.format.engine(artifact.path, options)
     yield "engine", engine.about()
-    for index, window in enumerate(asked.windows):
+    for index, window in enumerate(asked.sequences):
         logits = engine.start(window[:-1])  # the last id is only ever an answer
         yield "logits", logits[asked.first_scored :]
         if not index:
             yield "opening", logits[:REPLAYED_TOKENS]
 
-    ids = asked.windows[0][:-1][: 3 * STEPWISE_TOKENS]
+    ids = asked.sequences[0][:-1][: 3 * STEPWISE_TOKENS]
     start = max(1, len(ids) - STEPWISE_TOKENS)
     at_once = engine.start(ids)[start:]
     engine.start(ids[:start])
@@ -59,11 +59,11 @@ def observe_sparse(
     """Our own pass first, which stands in for an engine that is not here."""
     import torch
 
-    from quantizers.kernels.products import linear
+    from quantizers.kernels.matmul import linear
 
     converter = artifact.format.converter
     on_engine = converter.engine_inputs()[0] is not None
-    own = converter.sparse_pass(artifact.path, torch.tensor(asked.windows)[:, :-1])
+    own = converter.sparse_pass(artifact.path, torch.tensor(asked.sequences)[:, :-1])
     assert own
     yield from (("engine", own.about), ("sparsity", own.shares))
     yield "own_opening", linear(own.states[0, :REPLAYED_TOKENS], own.head).numpy()
@@ -74,11 +74,11 @@ def observe_sparse(
     yield from observe(artifact, options, asked) if on_engine else ()
 
 
-def read_windows(
-    artifact: Artifact, options: EngineOptions, windows: list[list[int]], first_scored: int
+def read_sequences(
+    artifact: Artifact, options: EngineOptions, sequences: list[list[int]], first_scored: int
 ) -> Iterator[Logits]:
     engine = artifact.format.engine(artifact.path, options)
-    return (engine.start(window[:-1])[first_scored:] for window in windows)
+    return (engine.start(window[:-1])[first_scored:] for window in sequences)
 
 
 def _greedy(engine: Engine, prompt: list[int], most: int, asked: Questions) -> list[int]:

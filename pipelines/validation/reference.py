@@ -12,7 +12,7 @@ from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.files import read_text
 from pipelines.inputs.model import Model
-from pipelines.inputs.texts import cut_windows, text_windows, window_length
+from pipelines.inputs.texts import cut_sequences, sequence_length, text_sequences
 from pipelines.progress import step
 from pipelines.recipe.sections import Validation
 from pipelines.store.cached_tensors import cached_tensors
@@ -28,16 +28,16 @@ KINDS = ("prose", "code", "dialogue", "chinese")
 @dataclass(frozen=True)
 class ScoringText:
     name: str
-    windows: Tensor
+    sequences: Tensor
     kinds: tuple[str, ...] = ()  # of each window, for the shipped text
 
     @property
     def scored(self) -> slice:
         """The positions whose predictions count, as in llama-perplexity."""
-        return slice(self.windows.shape[1] // 2, self.windows.shape[1] - 1)
+        return slice(self.sequences.shape[1] // 2, self.sequences.shape[1] - 1)
 
     def answers(self, window: int) -> Tensor:
-        return self.windows[window, self.scored.start + 1 :]
+        return self.sequences[window, self.scored.start + 1 :]
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class Reference:
 
 
 def scoring_text(source: Source, wanted: Validation, shipped: Path = SHIPPED) -> ScoringText:
-    tokenizer, context = source.tokenizer, window_length(wanted, source.decoder.context)
+    tokenizer, context = source.tokenizer, sequence_length(wanted, source.decoder.context)
     if wanted.text is not None:
         return ScoringText(
-            wanted.text, text_windows(wanted.text, tokenizer, wanted.samples, context)
+            wanted.text, text_sequences(wanted.text, tokenizer, wanted.samples, context)
         )
 
     kinds = tuple(sorted((KINDS[i % len(KINDS)] for i in range(wanted.samples)), key=KINDS.index))
@@ -68,13 +68,13 @@ def scoring_text(source: Source, wanted: Validation, shipped: Path = SHIPPED) ->
                 f"The built-in validation text is too short for {wanted.samples} samples of "
                 f"{context}. Lower them, or name a text of your own."
             )
-        parts.append(cut_windows(ids, tokenizer.prefix, kinds.count(kind), context))
+        parts.append(cut_sequences(ids, tokenizer.prefix, kinds.count(kind), context))
     return ScoringText("built-in (model-written)", torch.cat(parts), kinds)
 
 
-def text_used(name: str, windows: Tensor) -> TextUsed:
-    samples, context = windows.shape
-    return TextUsed(text=name, samples=samples, context=context, ids_sha256=digest(windows))
+def text_used(name: str, sequences: Tensor) -> TextUsed:
+    samples, context = sequences.shape
+    return TextUsed(text=name, samples=samples, context=context, ids_sha256=digest(sequences))
 
 
 def source_logits(source: Source, states: Tensor) -> Tensor:
@@ -85,15 +85,15 @@ def source_reference(model: Model, text: ScoringText) -> Reference:
     source, decoder = model.source, model.source.decoder
 
     def compute() -> dict[str, Tensor]:
-        with step("Scoring the source", len(decoder.blocks) * len(text.windows)) as tick:
-            states = final_states(decoder, source.weight, text.windows, tick)[:, text.scored]
+        with step("Scoring the source", len(decoder.blocks) * len(text.sequences)) as tick:
+            states = final_states(decoder, source.weight, text.sequences, tick)[:, text.scored]
             losses = [
                 cross_entropy(source_logits(source, window), text.answers(index))
                 for index, window in enumerate(states)
             ]
         return {"states": states, "loss": torch.stack(losses).double().mean()}
 
-    stored = cached_tensors(model.cache, "reference", (model.fingerprint, text.windows), compute)
+    stored = cached_tensors(model.cache, "reference", (model.fingerprint, text.sequences), compute)
     if not stored["loss"] < 700:
         raise InputError(
             f"{model.source.name} computes values that are not finite. Its weights are damaged."

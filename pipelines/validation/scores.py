@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from pipelines.validation.uncertainty import standard_error
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 
-SLAB_ELEMENTS = 1 << 19
+CHUNK_ELEMENTS = 1 << 19
 
 
 def divergence(expected: Tensor, found: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def mean_kld(expected: Tensor, found: Tensor) -> float:
 def token_scores(expected: Tensor, logits: Tensor, answers: Tensor) -> Tensor:
     """[3, positions]: the loss, the KLD from the `expected` logits, and top-1 agreement."""
     parts = []
-    for rows in slabs(len(logits), logits.shape[1], SLAB_ELEMENTS):
+    for rows in chunks(len(logits), logits.shape[1], CHUNK_ELEMENTS):
         source, found = expected[rows].log_softmax(-1), logits[rows].log_softmax(-1)
         loss = -found.gather(1, answers[rows, None])[:, 0]
         agrees = found.max(-1).indices == source.max(-1).indices
@@ -34,9 +34,9 @@ def token_scores(expected: Tensor, logits: Tensor, answers: Tensor) -> Tensor:
     return torch.cat(parts, dim=1).double()
 
 
-def summarize(windows: list[Tensor], kinds: tuple[str, ...] = ()) -> dict[str, Any]:
+def summarize(sequences: list[Tensor], kinds: tuple[str, ...] = ()) -> dict[str, Any]:
     """From the `token_scores` of each window."""
-    scores = torch.stack(windows)
+    scores = torch.stack(sequences)
     losses, klds, agreements = scores.mean(2).T.tolist()
     perplexity = math.exp(min(fmean(losses), 600))
     by_kind = {

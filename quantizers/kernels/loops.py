@@ -23,29 +23,29 @@ WIDEST_FUSED = 256  # a wider group does not fit in the registers
 def nearest(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     if not inputs[0].is_cpu:
         tables = _tables_on(inputs[0].device, levels)
-        return tuple(_card_loops(inputs[0]).round_nearest(*tables, *inputs))
-    from quantizers.kernels.cpu.rounding import round_nearest
+        return tuple(_card_loops(inputs[0]).quantize_nearest(*tables, *inputs))
+    from quantizers.kernels.cpu.rounding import quantize_nearest
 
     uniform = levels[-1] - levels[0] == len(levels) - 1
-    return _compiled(round_nearest, inputs, *_tables(levels), uniform)
+    return _compiled(quantize_nearest, inputs, *_tables(levels), uniform)
 
 
 def with_feedback(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     if not inputs[0].is_cpu:
         tables = _tables_on(inputs[0].device, levels)
-        return tuple(_card_loops(inputs[0]).round_with_feedback(*tables, *inputs))
-    from quantizers.kernels.cpu.rounding import round_with_feedback
+        return tuple(_card_loops(inputs[0]).quantize_gptq(*tables, *inputs))
+    from quantizers.kernels.cpu.rounding import quantize_gptq
 
-    return _compiled(round_with_feedback, inputs, np.array(levels, np.float32), _tables(levels)[1])
+    return _compiled(quantize_gptq, inputs, np.array(levels, np.float32), _tables(levels)[1])
 
 
 def on_codebook(book: Codebook, *inputs: Tensor) -> tuple[Tensor, ...]:
     if not inputs[0].is_cpu:
-        return vectors.round_vectors(book, *inputs)
-    from quantizers.kernels.cpu.vectors import round_vectors
+        return vectors.quantize_vectors(book, *inputs)
+    from quantizers.kernels.cpu.vectors import quantize_vectors
 
     rules = book.shifts, book.signs is not None, book.signs == "even"
-    return _compiled(round_vectors, inputs, book.tree, *rules, *_tables(book.levels))
+    return _compiled(quantize_vectors, inputs, book.tree, *rules, *_tables(book.levels))
 
 
 def _card_loops(groups: Tensor) -> ModuleType:

@@ -13,17 +13,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantizers.grids.candidates import clip_trials
-from quantizers.grids.grid import Grid, Quantized, Stored
-from quantizers.grids.nearest import round_nearest, round_searched
-from quantizers.kernels.products import linear
-from quantizers.kernels.sums import add_gram, gram, mirrored
-from quantizers.methods.method import Activations, Calibrated, Method, Rounded
+from quantizers.kernels.hessian import add_gram, gram, mirrored
+from quantizers.kernels.matmul import linear
+from quantizers.methods.method import Activations, Calibrated, Method, QuantizedBlock
 from quantizers.methods.routing import put_expert, routed_inputs, shared_results
 from quantizers.methods.transforms import Site, fold, for_users, sites
 from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import EXPERTS, Sublayer, Weights, batches, load_block, sublayers
 from quantizers.model.layers import Block, as_dense, gate
+from quantizers.qtypes.candidates import clip_trials
+from quantizers.qtypes.nearest import quantize_nearest, quantize_with_search
+from quantizers.qtypes.qtype import Quantized, QuantType, Stored
 
 ALPHAS = tuple(step / 20 for step in range(20))
 # α is one number for a whole site, so a sample of each matrix's rows is enough to find it.
@@ -38,28 +38,28 @@ class InputSums:
     magnitude: Tensor
 
 
-def round_block(
+def quantize_block(
     spec: BlockSpec,
     weights: Weights,
-    grids: Mapping[str, Grid],
+    qtypes: Mapping[str, QuantType],
     activations: Activations,
     alphas: Sequence[float] = ALPHAS,
-) -> Rounded:
+) -> QuantizedBlock:
     block, results = load_block(spec, weights, activations.dtype), dict[str, Stored]()
     for sublayer in sublayers(spec):
         if sublayer is EXPERTS:
-            results |= _round_experts(spec, block, weights, grids, activations, alphas)
+            results |= _round_experts(spec, block, weights, qtypes, activations, alphas)
             continue
         reading, writing = _observe(spec, block, sublayer, activations.streams[0])
         parts = (sublayer.norm, *sublayer.readers, sublayer.writer)
         floats = {p: weights(p).float() for p in block if p.removesuffix("_bias") in parts}
         importance = {sublayer.writer: writing.hessian.diagonal()}
         for site, seen in zip(sites(sublayer), (reading, writing), strict=False):
-            scales = search_scales(spec, floats, site, seen, grids, alphas)
+            scales = search_scales(spec, floats, site, seen, qtypes, alphas)
             floats = fold(spec, floats, site, scales)
             energy = seen.hessian.diagonal() / for_users(spec, site, scales) ** 2
             importance |= dict.fromkeys(site.users, energy)
-        results |= _clipped(floats, grids, importance)
+        results |= _clipped(floats, qtypes, importance)
     return results
 
 
@@ -67,7 +67,7 @@ def _round_experts(
     spec: BlockSpec,
     block: Block,
     weights: Weights,
-    grids: Mapping[str, Grid],
+    qtypes: Mapping[str, QuantType],
     activations: Activations,
     alphas: Sequence[float],
 ) -> dict[str, Stored]:
@@ -78,25 +78,27 @@ def _round_experts(
     stride = max(1, len(experts) * spec.ffn // SEARCH_ROWS)
     sample = {p: torch.cat([own[p][::stride] for own in experts]).float() for p in shared.users}
     reading = _observe(spec, block, EXPERTS, stream)[0]
-    scales = search_scales(spec, sample, shared, reading, grids, alphas)
+    scales = search_scales(spec, sample, shared, reading, qtypes, alphas)
 
     results = shared_results(spec, weights, scales)
     for index, (own, seen) in enumerate(zip(experts, each_expert, strict=True)):
-        own_grids = as_dense(spec.feed_forwards[index], grids)
+        own_qtypes = as_dense(spec.feed_forwards[index], qtypes)
         x, parts = inputs[seen.tokens].to(scales.device), seen.weights.to(scales.device)
         inner = gate(spec, own, x).mul_(parts)
         writing = InputSums(gram(inner), inner.abs().sum(0, dtype=torch.float32))
         floats = {part: own[part] * scales for part in shared.users} | {"down": own["down"].float()}
-        inner_scales = search_scales(spec, floats, inner_site, writing, own_grids, alphas)
+        inner_scales = search_scales(spec, floats, inner_site, writing, own_qtypes, alphas)
         importance = dict.fromkeys(shared.users, (x * parts).square_().sum(0) / scales**2)
         importance["down"] = writing.hessian.diagonal() / inner_scales**2
         floats = fold(spec, floats, inner_site, inner_scales)
-        put_expert(results, spec, index, _clipped(floats, own_grids, importance))
+        put_expert(results, spec, index, _clipped(floats, own_qtypes, importance))
     return results
 
 
-def round_head(decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor) -> Rounded:
-    return {decoder.head: _clip(weights(decoder.head), grid, hessian.diagonal())}
+def quantize_head(
+    decoder: Decoder, weights: Weights, qtype: QuantType, hessian: Tensor
+) -> QuantizedBlock:
+    return {decoder.head: _clip(weights(decoder.head), qtype, hessian.diagonal())}
 
 
 def search_scales(
@@ -104,7 +106,7 @@ def search_scales(
     block: Block,
     site: Site,
     seen: InputSums,
-    grids: Mapping[str, Grid],
+    qtypes: Mapping[str, QuantType],
     alphas: Sequence[float] = ALPHAS,
 ) -> Tensor:
     magnitude = seen.magnitude
@@ -113,7 +115,7 @@ def search_scales(
     # A dead channel would get a scale of zero.
     magnitude = (magnitude / magnitude.max().clamp(min=1e-30)).clamp(min=1e-4)
     stride = max(1, max(len(block[user]) for user in site.users) // SEARCH_ROWS)
-    samples = [(block[user][::stride], grids[user]) for user in site.users if user in grids]
+    samples = [(block[user][::stride], qtypes[user]) for user in site.users if user in qtypes]
 
     def scales_for(alpha: float) -> Tensor:
         scales = magnitude**alpha
@@ -122,20 +124,24 @@ def search_scales(
     def output_error(alpha: float) -> float:
         columns = for_users(spec, site, scales_for(alpha))
         errors = [
-            round_nearest(w * columns, grid).dequantize() / columns - w for w, grid in samples
+            quantize_nearest(w * columns, qtype).dequantize() / columns - w for w, qtype in samples
         ]
         return sum(float((linear(error, seen.hessian) * error).sum()) for error in errors)
 
     return scales_for(min(alphas, key=output_error))
 
 
-def _clip(weight: Tensor, grid: Grid, importance: Tensor) -> Quantized:
+def _clip(weight: Tensor, qtype: QuantType, importance: Tensor) -> Quantized:
     # The floor keeps a channel that the text left quiet from being clipped away.
-    return round_nearest(weight, grid, clip_trials(grid), importance + 0.1 * importance.median())
+    return quantize_nearest(
+        weight, qtype, clip_trials(qtype), importance + 0.1 * importance.median()
+    )
 
 
-def _clipped(floats: Block, grids: Mapping[str, Grid], importance: Block) -> dict[str, Stored]:
-    return {p: _clip(w, grids[p], importance[p]) if p in grids else w for p, w in floats.items()}
+def _clipped(
+    floats: Block, qtypes: Mapping[str, QuantType], importance: Block
+) -> dict[str, Stored]:
+    return {p: _clip(w, qtypes[p], importance[p]) if p in qtypes else w for p, w in floats.items()}
 
 
 def _observe(spec: BlockSpec, block: Block, sublayer: Sublayer, stream: Tensor) -> list[InputSums]:
@@ -157,7 +163,7 @@ def _observe(spec: BlockSpec, block: Block, sublayer: Sublayer, stream: Tensor) 
 
 
 AWQ = Method(
-    round_searched,
-    Calibrated(round_block, round_head),
-    unsmoothed=Calibrated(partial(round_block, alphas=(0.0,)), round_head),
+    quantize_with_search,
+    Calibrated(quantize_block, quantize_head),
+    unsmoothed=Calibrated(partial(quantize_block, alphas=(0.0,)), quantize_head),
 )

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 
 INPUT_POWER = 0.25
 COLUMN_POWER = 0.6
@@ -21,7 +21,7 @@ WIDEST_COLUMN_RATIO = 4.0
 
 def column_sizes(matrices: Iterable[Tensor]) -> Tensor:
     """Root mean squares, relative to the median. Rows have their own steps, so all count alike."""
-    squares = (m[rows].float().square() for m in matrices for rows in slabs(*m.shape))
+    squares = (m[rows].float().square() for m in matrices for rows in chunks(*m.shape))
     shares = [(s / s.sum(1, keepdim=True).clamp_(min=1e-30)).sum(0) for s in squares]
     sizes = _relative(torch.stack(shares).sum(0)).sqrt_()
     return sizes.clamp_(1 / WIDEST_COLUMN_RATIO, WIDEST_COLUMN_RATIO)

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantizers.grids.grid import Grid, Quantized, Stored
-from quantizers.kernels.sums import add_gram, mirrored
+from quantizers.kernels.hessian import add_gram, mirrored
 from quantizers.methods.transforms import Transform
 from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import Allocate, Weights, batches, block_weights, in_memory, sublayers
 from quantizers.model.layers import rms_norm
+from quantizers.qtypes.qtype import Quantized, QuantType, Stored
 
 HEAD_HESSIAN = "head_hessian"
 
-Rounded = dict[str, Stored]
+QuantizedBlock = dict[str, Stored]
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,12 @@ class Activations:
 class Calibrated:
     """What a method needs of a text, and how it rounds with that. Names are a block's parts."""
 
-    round_block: Callable[[BlockSpec, Weights, Mapping[str, Grid], Activations], Rounded]
-    round_head: Callable[[Decoder, Weights, Grid, Tensor], Rounded]  # given its inputs' Hessian
+    quantize_block: Callable[
+        [BlockSpec, Weights, Mapping[str, QuantType], Activations], QuantizedBlock
+    ]
+    quantize_head: Callable[
+        [Decoder, Weights, QuantType, Tensor], QuantizedBlock
+    ]  # given its inputs' Hessian
     streams: int = 1
     keeps_inputs: bool = False
     feedback: bool = False  # later columns make up for a column's error
@@ -60,30 +64,30 @@ class Calibrated:
 @dataclass(frozen=True)
 class Method:
     # One matrix by itself, with each column's importance if that is known.
-    round_matrix: Callable[[Tensor, Grid, Tensor | None], Quantized]
+    quantize_matrix: Callable[[Tensor, QuantType, Tensor | None], Quantized]
     calibrated: Calibrated | None = None
     transforms: tuple[Transform, ...] = ()  # it sees the weights after these
     unsmoothed: Calibrated | None = None  # replaces `calibrated`, if that one smooths
 
 
 @torch.no_grad()
-def round_blocks(
+def quantize_blocks(
     method: Calibrated,
     decoder: Decoder,
     weights: Weights,
-    grids: Mapping[str, Grid],
+    qtypes: Mapping[str, QuantType],
     streams: Sequence[Tensor],
     dtype: torch.dtype,
     allocate: Allocate = in_memory,
     first: int = 0,
-) -> Iterator[Rounded]:
+) -> Iterator[QuantizedBlock]:
     """Yield each block from `first` on, which `streams` enter, and last the head's Hessian."""
     room = allocate((streams[0][..., 0].numel() * method.room(decoder),), dtype)
     for index, spec in enumerate(decoder.blocks[first:], first):
         names = {part: f"{index}.{part}" for part in spec.shapes()}
-        own = {part: grids[name] for part, name in names.items() if name in grids}
+        own = {part: qtypes[name] for part, name in names.items() if name in qtypes}
         activations = Activations(streams, dtype, room)
-        rounded = method.round_block(spec, block_weights(weights, index), own, activations)
+        rounded = method.quantize_block(spec, block_weights(weights, index), own, activations)
         yield {names[part]: rounded.pop(part) for part in list(rounded)}  # ours to hold no longer
 
     gain = weights("final_norm").to(dtype)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantizers.grids.grid import Quantized, Stored
-from quantizers.kernels.products import slabs
-from quantizers.model.description import BlockSpec, whole_of
+from quantizers.kernels.matmul import chunks
+from quantizers.model.description import BlockSpec, unsliced
 from quantizers.model.forward import BATCH_TOKENS, EXPERTS, Weights, batches
 from quantizers.model.layers import Block, rms_norm, route
+from quantizers.qtypes.qtype import Quantized, Stored
 
 # Tokens that only came near an expert count for this much of those that just reached it.
 NEAR_MISS = 0.5
@@ -26,7 +26,7 @@ class Visitors:
 
     def runs(self) -> Iterator[slice]:
         """Of the routed ones."""
-        return slabs(self.routed, 1, BATCH_TOKENS)
+        return chunks(self.routed, 1, BATCH_TOKENS)
 
 
 def routed_inputs(
@@ -65,11 +65,11 @@ def put_expert(
 ) -> None:
     """Copy one of the `feed_forwards` into its stacks, so that no expert is held twice."""
     for part, matrix in matrices.items():
-        whole = whole_of(name := spec.feed_forwards[index][part])
+        whole = unsliced(name := spec.feed_forwards[index][part])
         if whole == name:
             results[name] = matrix
             continue
-        count = len(spec.pieces_of(whole))
+        count = len(spec.slices_of(whole))
         if whole not in results:
             results[whole] = _room_for(matrix, count)
         for field, stack in _fields(results[whole]).items():
@@ -82,4 +82,4 @@ def _fields(matrix: Stored) -> dict[str, Tensor]:
 
 def _room_for(matrix: Stored, count: int) -> Stored:
     room = {name: t.new_empty(count * len(t), *t.shape[1:]) for name, t in _fields(matrix).items()}
-    return Quantized(matrix.grid, **room) if isinstance(matrix, Quantized) else room["values"]
+    return Quantized(matrix.qtype, **room) if isinstance(matrix, Quantized) else room["values"]

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from quantizers.grids.grid import Grid, Quantized
-from quantizers.grids.nearest import round_nearest, round_searched
 from quantizers.methods.method import Method
+from quantizers.qtypes.nearest import quantize_nearest, quantize_with_search
+from quantizers.qtypes.qtype import Quantized, QuantType
 
 
-def rtn(weight: Tensor, grid: Grid, importance: Tensor | None = None) -> Quantized:
+def rtn(weight: Tensor, qtype: QuantType, importance: Tensor | None = None) -> Quantized:
     """Nested and uneven grids suit the plain fit badly, so they get a search."""
-    plain = grid.uniform and not grid.nest
-    return round_nearest(weight, grid) if plain else round_searched(weight, grid)
+    plain = qtype.uniform and not qtype.super_block
+    return quantize_nearest(weight, qtype) if plain else quantize_with_search(weight, qtype)
 
 
 RTN = Method(rtn)

@@ -9,9 +9,9 @@ That costs the same at every width, while the gain shrinks with the quantization
 from collections.abc import Mapping
 from math import prod
 
-from quantizers.grids.grid import Grid
 from quantizers.methods.method import Method
 from quantizers.model.description import Decoder, in_block
+from quantizers.qtypes.qtype import QuantType
 
 # A file is smoothed if the mean width of its blocks' codes is under this.
 SMOOTHED_BELOW_BITS = 5
@@ -19,18 +19,18 @@ FLOAT_BITS = 16
 
 
 def is_smoothed(
-    method: Method, decoder: Decoder, grids: Mapping[str, Grid], wanted: bool | None
+    method: Method, decoder: Decoder, qtypes: Mapping[str, QuantType], wanted: bool | None
 ) -> bool:
     """`wanted` is the target's `smoothing` key, where None leaves the choice to the rule."""
-    if not (method.unsmoothed and grids):
+    if not (method.unsmoothed and qtypes):
         return False
-    return mean_bits(decoder, grids) < SMOOTHED_BELOW_BITS if wanted is None else wanted
+    return mean_bits(decoder, qtypes) < SMOOTHED_BELOW_BITS if wanted is None else wanted
 
 
-def mean_bits(decoder: Decoder, grids: Mapping[str, Grid]) -> float:
+def mean_bits(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> float:
     """Return the mean width of a code in the blocks' matrices. Scales are not counted."""
     counts = {name: prod(shape) for name, shape in decoder.matrices().items() if in_block(name)}
     bits = sum(
-        n * (grids[name].bits if name in grids else FLOAT_BITS) for name, n in counts.items()
+        n * (qtypes[name].bits if name in qtypes else FLOAT_BITS) for name, n in counts.items()
     )
     return bits / sum(counts.values())

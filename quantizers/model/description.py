@@ -18,7 +18,7 @@ from torch import Tensor
 Rotation = tuple[Tensor, Tensor]
 Shapes = dict[str, tuple[int, ...]]
 
-EXPERT_PARTS = ("gate", "up", "down")
+MLP_ROLES = ("gate", "up", "down")
 # These have two axes, but are small and decide much, so they stay as exact as the vectors.
 UNROUNDED_PARTS = ("router", "shared_router", "conv", "alpha", "beta")
 
@@ -154,18 +154,18 @@ class BlockSpec:
             "out": (self.hidden, values),
         }
 
-    def pieces_of(self, part: str) -> list[str]:
-        if self.experts and part in EXPERT_PARTS:
+    def slices_of(self, part: str) -> list[str]:
+        if self.experts and part in MLP_ROLES:
             return [piece(part, expert) for expert in range(self.experts.count)]
         return [part]
 
     @cached_property
     def feed_forwards(self) -> list[dict[str, str]]:
         """The pieces that are gate, up and down: of the dense layer, or of each expert."""
-        routed = zip(*map(self.pieces_of, EXPERT_PARTS), strict=True)
-        shared = [tuple(f"shared_{part}" for part in EXPERT_PARTS)]
+        routed = zip(*map(self.slices_of, MLP_ROLES), strict=True)
+        shared = [tuple(f"shared_{part}" for part in MLP_ROLES)]
         every = [*routed, *shared * bool(self.experts and self.experts.shared)]
-        return [dict(zip(EXPERT_PARTS, names, strict=True)) for names in every]
+        return [dict(zip(MLP_ROLES, names, strict=True)) for names in every]
 
     @property
     def routers(self) -> list[str]:
@@ -179,7 +179,7 @@ class BlockSpec:
     def pieces(self) -> Shapes:
         found: Shapes = {}
         for part, (rows, *rest) in self.shapes().items():
-            names = self.pieces_of(part)
+            names = self.slices_of(part)
             found |= dict.fromkeys(names, (rows // len(names), *rest))
         return found
 
@@ -254,15 +254,15 @@ class Decoder:
     def spec_of(self, name: str) -> BlockSpec:
         return self.blocks[int(name.partition(".")[0])]
 
-    def pieces_of(self, name: str) -> list[str]:
+    def slices_of(self, name: str) -> list[str]:
         if not in_block(name):
             return [name]
         index, _, part = name.partition(".")
-        return [f"{index}.{each}" for each in self.spec_of(name).pieces_of(part)]
+        return [f"{index}.{each}" for each in self.spec_of(name).slices_of(part)]
 
     def experts_in(self, name: str) -> Experts | None:
         """Whose matrices this tensor stacks."""
-        stacks = in_block(name) and part_of(name) in EXPERT_PARTS
+        stacks = in_block(name) and role_of(name) in MLP_ROLES
         return self.spec_of(name).experts if stacks else None
 
 
@@ -274,17 +274,17 @@ def piece(name: str, expert: int) -> str:
     return f"{name}#{expert}"
 
 
-def whole_of(name: str) -> str:
+def unsliced(name: str) -> str:
     """The tensor of which it is a piece."""
     return name.partition("#")[0]
 
 
-def part_of(name: str) -> str:
-    return whole_of(name).rpartition(".")[2]
+def role_of(name: str) -> str:
+    return unsliced(name).rpartition(".")[2]
 
 
 def is_matrix(name: str, shape: Sequence[int]) -> bool:
-    return len(shape) == 2 and part_of(name) not in UNROUNDED_PARTS
+    return len(shape) == 2 and role_of(name) not in UNROUNDED_PARTS
 
 
 def with_blocks(

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantizers.kernels.products import layer_product, slabs
-from quantizers.model.description import BlockSpec, Decoder, whole_of
+from quantizers.kernels.matmul import chunks, layer_product
+from quantizers.model.description import BlockSpec, Decoder, unsliced
 from quantizers.model.layers import Block, attend, capped, gate, mix_experts, product, rms_norm
 from quantizers.model.recurrence import recur
 
@@ -27,7 +27,7 @@ BATCH_TOKENS = 2048
 def load_block(spec: BlockSpec, weights: Weights, dtype: torch.dtype) -> Block:
     """Experts stay as they are stored, which for a mapped file takes no memory."""
     stored = {name: weights(name) for name in spec.pieces()}
-    return {name: t.to(dtype) if name == whole_of(name) else t for name, t in stored.items()}
+    return {name: t.to(dtype) if name == unsliced(name) else t for name, t in stored.items()}
 
 
 def block_weights(weights: Weights, index: int) -> Weights:
@@ -35,9 +35,9 @@ def block_weights(weights: Weights, index: int) -> Weights:
     return lambda part: weights(f"{index}.{part}")
 
 
-def batches(windows: Tensor) -> list[slice]:
+def batches(sequences: Tensor) -> list[slice]:
     """Runs of windows small enough for their activations to stay near the cache."""
-    return list(slabs(len(windows), windows.shape[1], BATCH_TOKENS))
+    return list(chunks(len(sequences), sequences.shape[1], BATCH_TOKENS))
 
 
 def embed(decoder: Decoder, weights: Weights, ids: Tensor) -> Tensor:
@@ -48,10 +48,15 @@ def in_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype)
 
 
-def first_stream(decoder: Decoder, weights: Weights, windows: Tensor, allocate: Allocate) -> Tensor:
-    stream, table = allocate((*windows.shape, decoder.hidden), torch.float32), weights("embedding")
-    for batch in batches(windows):
-        stream[batch].copy_(embed(decoder, lambda _: table, windows[batch]))
+def first_stream(
+    decoder: Decoder, weights: Weights, sequences: Tensor, allocate: Allocate
+) -> Tensor:
+    stream, table = (
+        allocate((*sequences.shape, decoder.hidden), torch.float32),
+        weights("embedding"),
+    )
+    for batch in batches(sequences):
+        stream[batch].copy_(embed(decoder, lambda _: table, sequences[batch]))
     return stream
 
 
@@ -111,17 +116,17 @@ def run_block(spec: BlockSpec, block: Block, stream: Tensor) -> Tensor:
 def final_states(
     decoder: Decoder,
     weights: Weights,
-    windows: Tensor,
+    sequences: Tensor,
     tick: Tick,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """The head's float32 inputs for `windows` of ids. Ticks for each window in each block."""
-    stream = embed(decoder, weights, windows)
+    """The head's float32 inputs for `sequences` of ids. Ticks for each window in each block."""
+    stream = embed(decoder, weights, sequences)
     for index, spec in enumerate(decoder.blocks):
         block = load_block(spec, block_weights(weights, index), dtype)
-        for batch in batches(windows):
+        for batch in batches(sequences):
             stream[batch] = run_block(spec, block, stream[batch])
-            for _ in windows[batch]:
+            for _ in sequences[batch]:
                 tick()
     return rms_norm(stream, weights("final_norm").float(), decoder.epsilon)
 
@@ -130,7 +135,7 @@ def final_states(
 def logits(decoder: Decoder, weights: Weights, states: Tensor) -> Tensor:
     head = weights(decoder.head)
     scores = states.new_empty(*states.shape[:-1], decoder.vocab, dtype=torch.float32)
-    for rows in slabs(*head.shape):
+    for rows in chunks(*head.shape):
         scores[..., rows] = layer_product(states, head[rows])
     return finished(decoder, scores)
 
@@ -150,6 +155,6 @@ def logit_slopes(decoder: Decoder, scores: Tensor) -> Tensor | float:
 def before_head(head: Tensor, gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """The gradient at its inputs, from that at its outputs."""
     pull = gradient.new_zeros(len(gradient), head.shape[1])
-    for rows in slabs(*head.shape):
+    for rows in chunks(*head.shape):
         pull += layer_product(gradient[:, rows].to(dtype), head[rows].T)
     return pull.to(dtype)

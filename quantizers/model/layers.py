@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, relu, scaled_dot_product_attention, silu
 
-from quantizers.kernels.products import layer_product, linear, slabs
-from quantizers.model.description import BlockSpec, Rope, Rotation, whole_of
+from quantizers.kernels.matmul import chunks, layer_product, linear
+from quantizers.model.description import BlockSpec, Rope, Rotation, unsliced
 
 Block = dict[str, Tensor]  # by the names of its pieces
 T = TypeVar("T")
@@ -103,7 +103,7 @@ def _causally(spec: BlockSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v, mask, is_causal=mask is None, scale=spec.attention_scale, enable_gqa=True
         )
     queries, parts = (q * spec.scale).unflatten(1, (k.shape[1], -1)), []
-    for run in slabs(length, 1, QUERY_RUN):
+    for run in chunks(length, 1, QUERY_RUN):
         some, seen = queries[..., run, :], slice(run.stop)
         scores = (some.flatten(2, 3) @ k[:, :, seen].mT).unflatten(2, some.shape[2:4])
         scores = capped(scores, spec.score_cap).add_(visible[run, seen].to(q.dtype).log_())
@@ -117,7 +117,7 @@ def gate(spec: BlockSpec, block: Block, x: Tensor) -> Tensor:
 
 def as_dense(names: Mapping[str, str], values: Mapping[str, T]) -> dict[str, T]:
     """One of `feed_forwards` under a dense layer's names. A piece has the grid of its stack."""
-    keys = {part: name if name in values else whole_of(name) for part, name in names.items()}
+    keys = {part: name if name in values else unsliced(name) for part, name in names.items()}
     return {part: values[key] for part, key in keys.items() if key in values}
 
 

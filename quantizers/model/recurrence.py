@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 from torch.nn.functional import silu, softplus
 
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 from quantizers.model.description import BlockSpec, Recurrence
 from quantizers.model.layers import Block, product, rms_norm
 
@@ -52,7 +52,7 @@ def recur(spec: BlockSpec, block: Block, x: Tensor, memory: Memory | None = None
     log_alpha = (softplus(product(block, "alpha", x).float()) * block["decay"]).mT
 
     outputs = []
-    for run in slabs(length, 1, CHUNK):
+    for run in chunks(length, 1, CHUNK):
         chunk = (each[:, :, run] for each in (q, k, v, log_alpha, beta))
         output, memory.state = _delta_rule(memory.state, *chunk)
         outputs.append(output * rule.head_size**-0.5)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 from quantizers.model.description import BlockSpec, Decoder, in_block
 from quantizers.model.forward import Sublayer, Tick, Weights, embed, logits, sublayers
 from quantizers.model.layers import attend_by, capped, rms_norm
@@ -23,7 +23,7 @@ Opener = tuple[Sequence[int], float]
 
 def sampling_batches(decoder: Decoder, count: int, length: int, dtype: torch.dtype) -> list[slice]:
     """Runs of sequences whose keys and values fit in CACHE_BYTES."""
-    return list(slabs(count, cache_bytes(decoder, length, dtype), CACHE_BYTES))
+    return list(chunks(count, cache_bytes(decoder, length, dtype), CACHE_BYTES))
 
 
 def cache_bytes(decoder: Decoder, length: int, dtype: torch.dtype) -> int:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantizers.kernels.products import linear
+from quantizers.kernels.matmul import linear
 from quantizers.model.description import BlockSpec
 from quantizers.model.forward import ATTENTION, FEED_FORWARD, batches
 from quantizers.model.layers import Block

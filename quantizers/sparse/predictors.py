@@ -18,12 +18,12 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 from torch.nn.functional import normalize
 
-from quantizers.grids.feedback import factorize, round_with_feedback
-from quantizers.grids.grid import Grid, Stored, as_values
-from quantizers.kernels.products import linear, slabs
-from quantizers.kernels.sums import add_cross, add_gram, mirrored
-from quantizers.kernels.triangles import damped_cholesky, solve_in_place
+from quantizers.kernels.cholesky import damped_cholesky, solve_in_place
+from quantizers.kernels.hessian import add_cross, add_gram, mirrored
+from quantizers.kernels.matmul import chunks, linear
 from quantizers.model.forward import BATCH_TOKENS, Block
+from quantizers.qtypes.error_feedback import factorize, quantize_gptq
+from quantizers.qtypes.qtype import QuantType, Stored, as_values
 
 RANK_SHARES = (1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of the stream's width
 RANK_STEP = 32
@@ -54,7 +54,7 @@ def usual_ranks(hidden: int) -> list[int]:
 
 @torch.no_grad()
 def train(
-    block: Block, stream: Tensor, recall: float, ranks: Sequence[int], grid: Grid | None
+    block: Block, stream: Tensor, recall: float, ranks: Sequence[int], qtype: QuantType | None
 ) -> Predictor:
     """The rank rises until few enough neurons are picked, and then while that saves work."""
     layer = _layer(block, stream)
@@ -62,7 +62,7 @@ def train(
     directions, firing = _directions(layer), float(layer.fired.float().mean())
     best, least_work = {}, torch.inf
     for rank in ranks:
-        predictor, picked = _fit(layer, directions[:rank], recall, grid)
+        predictor, picked = _fit(layer, directions[:rank], recall, qtype)
         work = rank * (hidden + neurons) + 3 * hidden * neurons * picked
         if work >= least_work:
             break
@@ -71,12 +71,12 @@ def train(
 
 
 @torch.no_grad()
-def round_predictor(block: Block, stream: Tensor, grid: Grid) -> Predictor:
+def quantize_predictor(block: Block, stream: Tensor, qtype: QuantType) -> Predictor:
     """One that was trained elsewhere, and is in the block."""
     layer = _layer(block, stream)
-    fc1 = _rounding(grid, layer.hessian)(block["fc1"])
+    fc1 = _rounding(qtype, layer.hessian)(block["fc1"])
     gram, _, _ = _hidden_moments(layer, as_values(fc1))
-    return {"fc1": fc1, "fc2": _rounding(grid, gram)(block["fc2"])}
+    return {"fc1": fc1, "fc2": _rounding(qtype, gram)(block["fc2"])}
 
 
 def _layer(block: Block, stream: Tensor) -> Layer:
@@ -90,7 +90,7 @@ def _layer(block: Block, stream: Tensor) -> Layer:
 
 
 def _scaled(tokens: Tensor, device: torch.device) -> Iterator[Tensor]:
-    for batch in slabs(len(tokens), 1, BATCH_TOKENS):
+    for batch in chunks(len(tokens), 1, BATCH_TOKENS):
         yield normalize(tokens[batch].to(device), dim=1)
 
 
@@ -110,9 +110,11 @@ def _directions(layer: Layer) -> Tensor:
     return torch.cat([LIFT * constant, lifted])
 
 
-def _fit(layer: Layer, rows: Tensor, recall: float, grid: Grid | None) -> tuple[Predictor, float]:
+def _fit(
+    layer: Layer, rows: Tensor, recall: float, qtype: QuantType | None
+) -> tuple[Predictor, float]:
     """Also returns the share of the neurons that it picks."""
-    fc1 = _rounding(grid, layer.hessian)(rows)
+    fc1 = _rounding(qtype, layer.hessian)(rows)
     gram, cross, mean = _hidden_moments(layer, as_values(fc1))
     fits = solve_in_place(torch.cat([cross, mean[None]]), damped_cholesky(gram, RIDGE))
     to_input, to_one = fits[:-1], fits[-1]
@@ -124,10 +126,10 @@ def _fit(layer: Layer, rows: Tensor, recall: float, grid: Grid | None) -> tuple[
 
     hidden = linear(layer.held_out, as_values(fc1)).relu_()
     ones = (hidden @ to_one).clamp_(min=1e-3)[:, None]
-    round_scores = _rounding(grid, gram)
+    round_scores = _rounding(qtype, gram)
     fc2: Stored = scores
     # Rounding blurs the scores, so they are raised again after it.
-    for _ in range(1 if grid is None else 3):
+    for _ in range(1 if qtype is None else 3):
         scores -= _cut(linear(hidden, as_values(fc2)).div_(ones)[layer.fired], recall) * to_one
         fc2 = round_scores(scores)
     picked = linear(hidden, as_values(fc2)) >= 0
@@ -153,8 +155,8 @@ def _cut(scores: Tensor, recall: float) -> float:
     return float(scores.kthvalue(missed + 1).values) if len(scores) else 0.0
 
 
-def _rounding(grid: Grid | None, hessian: Tensor) -> Callable[[Tensor], Stored]:
-    if grid is None:
+def _rounding(qtype: QuantType | None, hessian: Tensor) -> Callable[[Tensor], Stored]:
+    if qtype is None:
         return Tensor.half
-    factor = factorize(hessian, grid, RIDGE)
-    return lambda matrix: round_with_feedback(matrix, grid, factor)
+    factor = factorize(hessian, qtype, RIDGE)
+    return lambda matrix: quantize_gptq(matrix, qtype, factor)

@@ -19,8 +19,8 @@ from converters.families import FAMILIES
 from converters.tokenizer.settings import read_settings
 from converters.tokenizer.template import render_chat
 from converters.tokenizer.tokenizer import GREETING
+from fixtures.sources import open_source
 from pipelines import InputError
-from stand_ins.sources import open_source
 from tests.support.checkpoints import CHATML, edit
 from tests.support.engines import FLOAT_TARGETS
 

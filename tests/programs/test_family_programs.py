@@ -4,8 +4,8 @@ import httpx
 import pytest
 import torch
 
-from stand_ins.layouts import copy_published
-from stand_ins.sources import open_source
+from fixtures.layouts import copy_published
+from fixtures.sources import open_source
 from tests.programs.test_programs import llama_server, ollama
 from tests.support.checkpoints import SHARED, need_shared, read, write
 from tests.support.engines import build, oracle_logits

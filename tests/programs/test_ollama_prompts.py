@@ -10,7 +10,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from converters.gguf.ollama.modelfile import modelfile
-from stand_ins.sources import SMALL_MODEL, fetch_model, open_source
+from fixtures.sources import SMALL_MODEL, fetch_model, open_source
 from tests.programs.test_programs import ollama
 from tests.support.checkpoints import CHATML, SHARED, need_shared
 from tests.support.engines import FLOAT_TARGETS, build

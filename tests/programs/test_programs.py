@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from converters.tokenizer.tokenizer import CHAT
-from stand_ins.sources import SMALL_MODEL, fetch_model, open_source
+from fixtures.sources import SMALL_MODEL, fetch_model, open_source
 from tests.support.checkpoints import FAMILIES
 from tests.support.engines import build
 from tests.support.trained import ANSWER, QUESTION, make_trained

@@ -7,23 +7,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from converters.gguf.blocks import GRIDS
-from quantizers.grids.feedback import factorize, round_with_feedback
-from quantizers.grids.grid import integer_grid
-from quantizers.methods.awq import AWQ
-from quantizers.methods.gptq import GPTQ
-from quantizers.methods.rtn import RTN, rtn
-from quantizers.mixing import allocation
-from quantizers.mixing.allocation import (
+from converters.gguf.blocks import QTYPES
+from fixtures.sources import open_source
+from quantizers.allocation import knapsack
+from quantizers.allocation.corrections import correction
+from quantizers.allocation.knapsack import (
     cheapest_share,
     cheapest_within,
     estimated_klds,
     price_of_time,
 )
-from quantizers.mixing.corrections import correction
-from quantizers.mixing.sensitivity import DAMPING, _Sums, sensitivities
+from quantizers.allocation.sensitivity import DAMPING, _Sums, sensitivities
+from quantizers.methods.awq import AWQ
+from quantizers.methods.gptq import GPTQ
+from quantizers.methods.rtn import RTN, rtn
 from quantizers.model.forward import final_states, logits
-from stand_ins.sources import open_source
+from quantizers.qtypes.error_feedback import factorize, quantize_gptq
+from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import kld, random_ids
 
@@ -31,32 +31,32 @@ from tests.support.engines import kld, random_ids
 @pytest.mark.parametrize("family", ["llama2", "chatglm3"])
 def test_estimates_predict_the_kld_of_rounding_one_matrix(tmp_path, family):
     make_checkpoint(tmp_path, family, heads=4, kv_heads=2)
-    source, windows = open_source(tmp_path, "tiny"), random_ids(32 * 32).view(32, 32)
-    decoder, grid = source.decoder, integer_grid(6, 32)
-    found = sensitivities(decoder, source.weight, windows, torch.float32, lambda: None)
+    source, sequences = open_source(tmp_path, "tiny"), random_ids(32 * 32).view(32, 32)
+    decoder, qtype = source.decoder, integer_qtype(6, 32)
+    found = sensitivities(decoder, source.weight, sequences, torch.float32, lambda: None)
 
     def predictions(changed):
         weights = (source.saved.tensors | changed).get
-        return logits(decoder, weights, final_states(decoder, weights, windows, lambda: None))
+        return logits(decoder, weights, final_states(decoder, weights, sequences, lambda: None))
 
     for name in ("embedding", "0.q", "0.v", "0.o", "0.gate", "1.up", "1.down", "head"):
         weight = source.weight(name)
-        (estimate,) = estimated_klds(weight, [grid], found[name], RTN)
-        measured = kld(predictions({}), predictions({name: rtn(weight, grid).dequantize()}))
+        (estimate,) = estimated_klds(weight, [qtype], found[name], RTN)
+        measured = kld(predictions({}), predictions({name: rtn(weight, qtype).dequantize()}))
         assert measured == pytest.approx(estimate, rel=0.35), name
 
 
 def test_the_estimate_for_gptq_knows_what_feedback_repairs():
     torch.manual_seed(0)
     inputs = torch.randn(2000, 32) @ torch.randn(32, 256) + 2 * torch.randn(2000, 256)
-    weight, grid = torch.randn(64, 256), integer_grid(5, 32)
+    weight, qtype = torch.randn(64, 256), integer_qtype(5, 32)
     sums = _Sums([weight], balanced=False)
     sums.add(inputs, {"w": torch.ones(2000, 64)})
     sensitivity = sums.sensitivities()["w"]
-    rounded = round_with_feedback(weight, grid, factorize(inputs.T @ inputs, grid, DAMPING))
+    rounded = quantize_gptq(weight, qtype, factorize(inputs.T @ inputs, qtype, DAMPING))
     measured = float((inputs @ (rounded.dequantize() - weight).T).square().sum()) / (2 * 2000)
     (with_feedback,), (without,) = (
-        estimated_klds(weight, [grid], sensitivity, method) for method in (GPTQ, AWQ)
+        estimated_klds(weight, [qtype], sensitivity, method) for method in (GPTQ, AWQ)
     )
     assert measured < with_feedback < 0.5 * without
 
@@ -64,25 +64,25 @@ def test_the_estimate_for_gptq_knows_what_feedback_repairs():
 @pytest.mark.parametrize("name", ["Q8_0", "Q6_K"])
 def test_the_estimate_includes_the_engines_rounding_of_inputs(name):
     torch.manual_seed(0)
-    inputs, weight, grid = torch.randn(500, 512), torch.randn(64, 512), GRIDS[name]
+    inputs, weight, qtype = torch.randn(500, 512), torch.randn(64, 512), QTYPES[name]
     inputs[:, 3] *= 200
     weight[:, 3] = 0
     sums = _Sums([weight], balanced=False)
     sums.add(inputs, {"w": torch.ones(500, 64)})
-    (estimate,) = estimated_klds(weight, [grid], sums.sensitivities()["w"], RTN)
-    rounded_inputs = rtn(inputs, integer_grid(8, grid.nest or 32)).dequantize()
-    errors = rounded_inputs @ rtn(weight, grid).dequantize().T - inputs @ weight.T
+    (estimate,) = estimated_klds(weight, [qtype], sums.sensitivities()["w"], RTN)
+    rounded_inputs = rtn(inputs, integer_qtype(8, qtype.super_block or 32)).dequantize()
+    errors = rounded_inputs @ rtn(weight, qtype).dequantize().T - inputs @ weight.T
     assert estimate == pytest.approx(float(errors.square().sum()) / (2 * 500), rel=0.2)
 
 
 def test_a_correction_is_for_feedback_alone():
     torch.manual_seed(0)
-    weight, grid = torch.randn(64, 256), integer_grid(4, 32)
+    weight, qtype = torch.randn(64, 256), integer_qtype(4, 32)
     sums = _Sums([weight], balanced=False)
     sums.add(torch.randn(500, 256), {"w": torch.ones(500, 64)})
 
     def estimate(method, correction):
-        return estimated_klds(weight, [grid], sums.sensitivities()["w"], method, correction)[0]
+        return estimated_klds(weight, [qtype], sums.sensitivities()["w"], method, correction)[0]
 
     assert estimate(GPTQ, 2) == pytest.approx(2 * estimate(GPTQ, 1), rel=0.02)
     assert estimate(RTN, 2) == estimate(RTN, 1)
@@ -129,7 +129,7 @@ def test_the_knapsack_finds_the_best_mix_and_never_overflows(seed, monkeypatch):
     mixes = itertools.product(*(range(len(options)) for options in sizes))
     best = min((m for m in mixes if total(sizes, m) <= budget), key=lambda m: total(costs, m))
     assert cheapest_within(costs, sizes, budget) == list(best)
-    monkeypatch.setattr(allocation, "CELLS", 8)
+    monkeypatch.setattr(knapsack, "CELLS", 8)
     assert total(sizes, cheapest_within(costs, sizes, budget)) <= budget
 
 

@@ -12,20 +12,20 @@ import pipelines
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
-from quantizers.grids.candidates import candidates, feedback_trials, search_trials
-from quantizers.grids.feedback import factorize
-from quantizers.grids.nearest import round_nearest
 from quantizers.kernels import loops
-from tests.quantizers.test_rounding import ALL_GRIDS, layer, loss, with_feedback
-from tests.support.apple import MPS, AppleCard, plug_in_apple
-from tests.support.card import CUDA, Card, plug_in
+from quantizers.qtypes.candidates import candidates, feedback_trials, search_trials
+from quantizers.qtypes.error_feedback import factorize
+from quantizers.qtypes.nearest import quantize_nearest
+from tests.quantizers.test_methods import ALL_QTYPES, layer, loss, with_feedback
+from tests.support.apple import MPS, MockAppleGpu, plug_in_apple
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import LITTLE_TEXT, failed_checks
 from tests.support.families import CONFIGS, make_family
+from tests.support.mock_gpu import CUDA, MockGpu, plug_in
 
 
 def test_the_pretended_card_refuses_what_a_real_one_would():
-    with Card():
+    with MockGpu():
         there, here = torch.ones(2, device=CUDA), torch.ones(2)
         assert (there + here.to(there)).cpu().numpy().tolist() == [2, 2]
         for mistake in (lambda: there + here, lambda: here[there.long()], (2 * there).numpy):
@@ -35,7 +35,7 @@ def test_the_pretended_card_refuses_what_a_real_one_would():
 
 def test_the_pretended_apple_gpu_lacks_what_a_real_one_does(monkeypatch):
     plug_in_apple(monkeypatch)
-    with AppleCard():
+    with MockAppleGpu():
         there = torch.eye(2, device=MPS)
         assert (there @ there).cpu().double().trace() == 2
         for mistake in (there.double, lambda: torch.ones(2).double().to(MPS), there.to_mkldnn):
@@ -43,28 +43,28 @@ def test_the_pretended_apple_gpu_lacks_what_a_real_one_does(monkeypatch):
                 mistake()
 
 
-@pytest.mark.parametrize("name", ALL_GRIDS)
+@pytest.mark.parametrize("name", ALL_QTYPES)
 def test_the_cards_loops_round_as_the_compiled_ones(name, monkeypatch):
     plug_in(monkeypatch)
-    monkeypatch.setattr("quantizers.grids.feedback.fast_dtype", lambda _: torch.float32)
-    grid, (weight, hessian) = ALL_GRIDS[name], layer()
+    monkeypatch.setattr("quantizers.qtypes.error_feedback.fast_dtype", lambda _: torch.float32)
+    qtype, (weight, hessian) = ALL_QTYPES[name], layer()
     weight[0] = 0
 
     def both(weight, hessian):
-        nearest = round_nearest(weight, grid, search_trials(grid), hessian.diagonal())
-        return nearest, with_feedback(weight, grid, hessian, 0.5)
+        nearest = quantize_nearest(weight, qtype, search_trials(qtype), hessian.diagonal())
+        return nearest, with_feedback(weight, qtype, hessian, 0.5)
 
-    with Card():
+    with MockGpu():
         batched = both(weight.to(CUDA), hessian.to(CUDA))
     for found, expected in zip(batched, both(weight, hessian), strict=True):
         assert not found.codes.is_cpu
         # A near tie may fall the other way, and then the rest of its row differs too.
         alike = (found.dequantize() == expected.dequantize()).all(1).float().mean()
-        assert alike >= (0.5 if grid.codebook else 0.9)  # whose compiled costs are cut short
+        assert alike >= (0.5 if qtype.codebook else 0.9)  # whose compiled costs are cut short
         assert loss(weight, found, hessian) == pytest.approx(loss(weight, expected, hessian), 0.02)
 
 
-FUSED = [(name, 32) for name, grid in ALL_GRIDS.items() if not grid.codebook]
+FUSED = [(name, 32) for name, qtype in ALL_QTYPES.items() if not qtype.codebook]
 
 
 @pytest.mark.parametrize(("name", "width"), [*FUSED, ("Q4_0", 24)])
@@ -72,19 +72,23 @@ def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
     pytest.importorskip("triton")
     from quantizers.kernels.gpu import fused
 
-    grid, (weight, hessian) = ALL_GRIDS[name], layer()
+    qtype, (weight, hessian) = ALL_QTYPES[name], layer()
     groups = weight[:5, : 2 * width].reshape(5, 2, width).clone()
     groups[0] = 0
-    units = torch.full((5, 2, 2), float(groups.std()) / 2**grid.bits / 4) if grid.nest else None
-    tried = candidates(grid, groups, units, feedback_trials(grid))
-    factor = factorize(hessian[:width, :width], grid, 0.5)
-    tables = loops._tables_on(torch.device("cpu"), grid.levels)
+    d_dmin = (
+        torch.full((5, 2, 2), float(groups.std()) / 2**qtype.bits / 4)
+        if qtype.super_block
+        else None
+    )
+    tried = candidates(qtype, groups, d_dmin, feedback_trials(qtype))
+    factor = factorize(hessian[:width, :width], qtype, 0.5)
+    tables = loops._tables_on(torch.device("cpu"), qtype.levels)
 
     alone = groups, torch.rand(2, width), tried.steps, tried.bases
     together = groups[:, 0], groups[:, 1] / 20, factor.coupling.T, factor.costs
     together += tried.steps[:, 0], tried.bases[:, 0]
-    found = *fused.round_nearest(*tables, *alone), *fused.round_with_feedback(*tables, *together)
-    expected = *loops.nearest(grid.levels, *alone), *loops.with_feedback(grid.levels, *together)
+    found = *fused.quantize_nearest(*tables, *alone), *fused.quantize_gptq(*tables, *together)
+    expected = *loops.nearest(qtype.levels, *alone), *loops.with_feedback(qtype.levels, *together)
     # Not the choices themselves, since several candidates may be alike.
     for index in (0, 2, 3):
         torch.testing.assert_close(found[index], expected[index])
@@ -132,7 +136,7 @@ def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch,
     recipe |= {"calibration": LITTLE_TEXT, "validation": {"samples": 16, "context": 64}}
     expected = pipelines.build(recipe, tmp_path / "cpu", device="cpu")["targets"]
     plug_in(monkeypatch, cycle(each << 30 for each in free).__next__)
-    with Card():
+    with MockGpu():
         found = pipelines.build(recipe, tmp_path / "cuda", device="cuda")["targets"]
     for name, record in found.items():
         assert failed_checks(record) == {}
@@ -150,7 +154,7 @@ def test_a_build_needs_nothing_that_apples_gpu_lacks(tmp_path, monkeypatch, fami
     recipe = {"source": str(tmp_path / "source"), "targets": targets}
     recipe |= {"calibration": LITTLE_TEXT, "validation": LITTLE_TEXT}
     plug_in_apple(monkeypatch)
-    with AppleCard():
+    with MockAppleGpu():
         found = pipelines.build(recipe, tmp_path / "out", device="mps")["targets"]
     for record in found.values():
         assert failed_checks(record) == {}
@@ -159,10 +163,10 @@ def test_a_build_needs_nothing_that_apples_gpu_lacks(tmp_path, monkeypatch, fami
 
 def test_codebooks_need_nothing_that_apples_gpu_lacks(monkeypatch):
     plug_in_apple(monkeypatch)
-    grid, (weight, hessian) = ALL_GRIDS["IQ2_XS"], layer()
-    with AppleCard():
-        found = with_feedback(weight.to(MPS), grid, hessian.to(MPS), 0.5)
-    expected = with_feedback(weight, grid, hessian, 0.5)
+    qtype, (weight, hessian) = ALL_QTYPES["IQ2_XS"], layer()
+    with MockAppleGpu():
+        found = with_feedback(weight.to(MPS), qtype, hessian.to(MPS), 0.5)
+    expected = with_feedback(weight, qtype, hessian, 0.5)
     assert loss(weight, found, hessian) == pytest.approx(loss(weight, expected, hessian), 0.02)
 
 
@@ -175,7 +179,7 @@ def test_weights_and_activations_stay_on_a_card_that_has_room(tmp_path, monkeypa
     size, moved = (tmp_path / "source" / "model.safetensors").stat().st_size, {}
     for free in (80 << 30, 0):
         plug_in(monkeypatch, lambda free=free: free)
-        with Card() as card:
+        with MockGpu() as card:
             place = tmp_path / str(free)
             pipelines.build(recipe, place / "out", device="cuda", cache=place, validate=False)
         moved[free] = card.moved_bytes / size

@@ -3,21 +3,21 @@
 import pytest
 import torch
 
-from quantizers.grids.grid import integer_grid
+from fixtures.sources import open_source
+from quantizers.allocation.knapsack import estimated_klds
+from quantizers.allocation.sensitivity import sensitivities
 from quantizers.methods import method_named
-from quantizers.methods.method import round_blocks
+from quantizers.methods.method import quantize_blocks
 from quantizers.methods.routing import visitors
 from quantizers.methods.rtn import rtn
-from quantizers.mixing.allocation import estimated_klds
-from quantizers.mixing.sensitivity import sensitivities
-from quantizers.model.description import in_block, whole_of
+from quantizers.model.description import in_block, unsliced
 from quantizers.model.forward import final_states, first_stream, in_memory, logits
-from stand_ins.sources import open_source
+from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import resave
-from tests.support.engines import build, failed_checks, in_pieces, kld, random_ids
+from tests.support.engines import as_slices, build, failed_checks, kld, random_ids
 from tests.support.families import make_family
 
-GRID = integer_grid(4, 32)
+QTYPE = integer_qtype(4, 32)
 WINDOWS = random_ids(32 * 64).view(32, 64)
 
 
@@ -27,9 +27,9 @@ def model_of(folder, family, **changes):
     return source.decoder, {name: source.weight(name) for name in source.decoder.shapes()}
 
 
-def own_logits(decoder, stacks, windows):
-    weights = in_pieces(decoder, stacks)
-    return logits(decoder, weights, final_states(decoder, weights, windows, int))
+def own_logits(decoder, stacks, sequences):
+    weights = as_slices(decoder, stacks)
+    return logits(decoder, weights, final_states(decoder, weights, sequences, int))
 
 
 def test_an_expert_has_its_own_tokens_and_then_the_nearest():
@@ -49,17 +49,17 @@ def test_an_expert_that_no_token_chose_is_rounded_soundly(tmp_path, name):
     floats["0.o"] = floats["0.o"].index_fill(0, torch.tensor(0), 0.0)
     shunning = floats | {"0.router": floats["0.router"].clone()}
     shunning["0.router"][0, 0] = -40.0
-    method, weights = method_named(name).calibrated, in_pieces(decoder, shunning)
-    grids = {f"0.{part}": GRID for part in ("gate", "up", "down")}
+    method, weights = method_named(name).calibrated, as_slices(decoder, shunning)
+    qtypes = {f"0.{part}": QTYPE for part in ("gate", "up", "down")}
     streams = [first_stream(decoder, weights, WINDOWS, in_memory) for _ in range(method.streams)]
-    rounded = dict(next(round_blocks(method, decoder, weights, grids, streams, torch.float32)))
+    rounded = dict(next(quantize_blocks(method, decoder, weights, qtypes, streams, torch.float32)))
 
     # On another text it is the first choice.
     favouring = floats | {"0.router": shunning["0.router"].clone()}
     rounded["0.router"] = rounded["0.router"].clone()
     for router in (favouring["0.router"], rounded["0.router"]):
         router[0, 0] *= -1
-    plain = {part: rtn(floats[part], GRID) for part in grids}
+    plain = {part: rtn(floats[part], QTYPE) for part in qtypes}
     expected, found, nearest = (
         own_logits(decoder, favouring | changed, WINDOWS.flip(1))
         for changed in ({}, rounded, plain)
@@ -70,7 +70,7 @@ def test_an_expert_that_no_token_chose_is_rounded_soundly(tmp_path, name):
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma2", "granite"])
 def test_estimates_are_near_what_rounding_costs(tmp_path, family):
     decoder, floats = model_of(tmp_path, family, tie_word_embeddings=False)
-    weights, grid = in_pieces(decoder, floats), integer_grid(5, 32)
+    weights, qtype = as_slices(decoder, floats), integer_qtype(5, 32)
     found = sensitivities(decoder, weights, WINDOWS, torch.float32, int)
     expected, method = own_logits(decoder, floats, WINDOWS), method_named("rtn")
     # In the last block, errors change no later choice of experts.
@@ -78,9 +78,9 @@ def test_estimates_are_near_what_rounding_costs(tmp_path, family):
     for name in decoder.matrices():
         routed_later = decoder.typical.experts and name.endswith(("qkv", "z", "out", "embedding"))
         if (name.startswith(last) or not in_block(name)) and not routed_later:
-            pieces = [each for each in found if whole_of(each) == name]
-            estimate = sum(estimated_klds(weights(p), [grid], found[p], method)[0] for p in pieces)
-            changed = floats | {name: rtn(floats[name], grid)}
+            pieces = [each for each in found if unsliced(each) == name]
+            estimate = sum(estimated_klds(weights(p), [qtype], found[p], method)[0] for p in pieces)
+            changed = floats | {name: rtn(floats[name], qtype)}
             assert 0.4 < estimate / kld(expected, own_logits(decoder, changed, WINDOWS)) < 2, name
 
 

@@ -5,15 +5,15 @@ from functools import partial
 import pytest
 import torch
 
-from quantizers.grids.grid import integer_grid
+from fixtures.sources import open_source
 from quantizers.methods.gptq import heads
 from quantizers.methods.gptq.heads import head_metrics, round_by_heads
 from quantizers.methods.rtn import rtn
 from quantizers.model.forward import ATTENTION, block_weights, load_block
-from stand_ins.sources import open_source
+from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import make_checkpoint
 
-NEAREST = partial(rtn, grid=integer_grid(4, 32))
+NEAREST = partial(rtn, qtype=integer_qtype(4, 32))
 
 
 def cost(weight, rounded, metrics):

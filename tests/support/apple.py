@@ -9,7 +9,7 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.card import Card, OnCard
+from tests.support.mock_gpu import MockGpu, OnCard
 
 MPS = torch.device("mps")
 
@@ -45,7 +45,7 @@ class Metal(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-class AppleCard(Card):
+class MockAppleGpu(MockGpu):
     def compute(self, function, args, kwargs):
         with Metal():
             result = function(*args, **kwargs)

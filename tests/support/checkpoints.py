@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from converters.families.aquila import AQUILA
-from stand_ins.layouts import sentencepiece_model
+from fixtures.layouts import sentencepiece_model
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared" / "families"

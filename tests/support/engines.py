@@ -7,14 +7,14 @@ import torch
 import pipelines
 from converters.registry import find_artifact
 from converters.running.engine import EngineOptions
-from pipelines.building.calibration import default_windows
-from pipelines.building.rounding import rounded_tensors
+from pipelines.building.calibration import default_sequences
+from pipelines.building.quantization import quantized_tensors
 from pipelines.inputs.model import open_model
 from pipelines.planning.jobs import plan_job
 from pipelines.recipe.sections import Recipe
 from pipelines.store.output import LOCK
-from quantizers.grids.grid import as_values
 from quantizers.model.forward import final_states, logits
+from quantizers.qtypes.qtype import as_values
 
 FLOAT_TARGETS = {
     "gguf": {"format": "gguf", "type": "f16"},
@@ -48,28 +48,28 @@ def oracle_logits(oracle, ids):
         return oracle(ids[None]).logits[0]
 
 
-def in_pieces(decoder, stacks):
+def as_slices(decoder, stacks):
     """As the forward pass reads them."""
     pieces = {}
     for name, stack in stacks.items():
-        names = decoder.pieces_of(name)
+        names = decoder.slices_of(name)
         pieces |= zip(names, as_values(stack).chunk(len(names)), strict=True)
     return pieces.__getitem__
 
 
-def rounded_logits(folder, target, ids):
+def quantized_logits(folder, target, ids):
     """Our own decoder's logits with the values that a target's codes stand for."""
     recipe = Recipe.model_validate({"source": {"path": str(folder)}, "targets": {"t": target}})
     model, target = open_model(recipe.source), recipe.targets["t"]
 
-    def windows():
-        return default_windows(model, **LITTLE_TEXT)
+    def sequences():
+        return default_sequences(model, **LITTLE_TEXT)
 
     job = plan_job(model.source, "t", target, text_given=False)
-    tensors = rounded_tensors(model, target.method, job.file.grids, windows)
+    tensors = quantized_tensors(model, target.method, job.file.qtypes, sequences)
 
     decoder = model.source.decoder
-    weights = in_pieces(decoder, {name: tensors(name) for name in decoder.shapes()})
+    weights = as_slices(decoder, {name: tensors(name) for name in decoder.shapes()})
     return logits(decoder, weights, final_states(decoder, weights, ids[None], lambda: None))[0]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from converters.running.codec import Special, TextCodec
-from pipelines.talk.replies import Speaker
+from pipelines.serving.replies import Speaker
 from tests.support.checkpoints import CHATML
 
 START, END = 256, 257

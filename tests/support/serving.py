@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import openai
 import uvicorn
 
-from pipelines.talk.callers import allowed_callers
-from pipelines.talk.server import Service, application, reserve
-from pipelines.talk.worker import answer_requests
+from pipelines.serving.callers import allowed_callers
+from pipelines.serving.server import Service, application, reserve
+from pipelines.serving.worker import answer_requests
 
 QUESTION = [{"role": "user", "content": "How warm is Paris?"}]
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from stand_ins.sources import open_source
+from fixtures.sources import open_source
 from tests.support.checkpoints import make_checkpoint, save_weights
 
 QUESTION = [{"role": "user", "content": "What do bees make?"}]

@@ -20,7 +20,7 @@ from pipelines.validation.checks import check, for_bits
 from pipelines.validation.fidelity.adapter import adapter_check
 from pipelines.validation.fidelity.inspection import Inspection, Replay
 from pipelines.validation.scores import mean_kld
-from quantizers.model.description import whole_of
+from quantizers.model.description import unsliced
 
 # For a matrix of at least so many bits. One that is zeroed, transposed or another has nearly 1.
 MOST_ERROR = ((16, 0.3), (4, 0.45), (3, 0.6), (0, 0.8))
@@ -90,7 +90,7 @@ def _unlike(contents: Contents, inspection: Inspection) -> Iterator[str]:
     for start, likeness in inspection.likenesses:
         unlike = set()
         for part, error in likeness.errors.items():
-            bits = contents.tensors[start + whole_of(part)].bits
+            bits = contents.tensors[start + unsliced(part)].bits
             if error > (MOST_FLOAT_ERROR if coarsest >= 16 else for_bits(MOST_ERROR, bits)):
                 unlike.add(part)
                 yield f"{start}{part} is {100 * error:.3g}% unlike the source's"

@@ -13,11 +13,11 @@ from converters.readback.contents import Contents, FileTensor
 from pipelines.validation.fidelity.adapter import Projection, project, sampled_rows
 from pipelines.validation.fidelity.likeness import Likeness, block_likeness, table_likeness
 from pipelines.validation.fidelity.misplaced import misplaced_rows, suspicion
-from quantizers.grids.grid import grouped, integer_grid
-from quantizers.kernels.products import SLAB_ELEMENTS, linear
+from quantizers.kernels.matmul import CHUNK_ELEMENTS, linear
 from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import Sublayer, Tick, block_weights, finished, run_block, sublayers
 from quantizers.model.layers import Block, rms_norm
+from quantizers.qtypes.qtype import grouped, integer_qtype
 
 TABLES = ("embedding", "head")
 
@@ -64,7 +64,7 @@ def inspect(
         stored = {part: tensors[f"{index}.{part}"] for part in spec.shapes()}
         block: Block = {}
         for part, tensor in stored.items():
-            pieces = spec.pieces_of(part)
+            pieces = spec.slices_of(part)
             block |= dict(zip(pieces, tensor.values().chunk(len(pieces)), strict=True))
         weights = block_weights(source.weight, index)
         likeness = block_likeness(spec, block, weights, stored, coarsest)
@@ -116,7 +116,7 @@ def _compared_table(
         return stored.taking(index.numpy()).values()
 
     # Every so-manyth row, since a run of them may be all unused tokens.
-    stride = ceil(table.numel() / SLAB_ELEMENTS)
+    stride = ceil(table.numel() / CHUNK_ELEMENTS)
     for rows in (slice(start, None, stride) for start in range(stride)):
         found = decoded(ids[rows])
         original = {name: table[rows], "final_norm": source.weight("final_norm")}
@@ -151,6 +151,6 @@ def _run_coarsely(
 
 
 def _in_8_bits(x: Tensor, run: int) -> Tensor:
-    runs = grouped(x, integer_grid(8, run))
+    runs = grouped(x, integer_qtype(8, run))
     steps = runs.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return ((runs / steps).round() * steps).flatten(-2)[..., : x.shape[-1]]

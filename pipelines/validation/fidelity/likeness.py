@@ -29,13 +29,13 @@ from pipelines.validation.fidelity.channels import (
     table_row_outliers,
 )
 from pipelines.validation.fidelity.misplaced import misplaced_rows, suspicion
-from quantizers.grids.grid import grouped, integer_grid
-from quantizers.kernels.products import slabs
-from quantizers.model.description import BlockSpec, whole_of
+from quantizers.kernels.matmul import chunks
+from quantizers.model.description import BlockSpec, unsliced
 from quantizers.model.forward import FEED_FORWARD, Weights, sublayers
 from quantizers.model.layers import Block
+from quantizers.qtypes.qtype import grouped, integer_qtype
 
-SLAB_ELEMENTS = 1 << 17
+CHUNK_ELEMENTS = 1 << 17
 # No rounding takes a whole row to zero that has this share of the mean row's squared length.
 ORDINARY_ROW = 0.01
 # Weights this small, as a dead expert's, are beyond float16 scales, and need only stay small.
@@ -79,7 +79,7 @@ def block_likeness(
         moved = _moved(found[norm], gain)
         for name in readers:
             weight = source(name)
-            fits[name] = fit = _fit(found[name], weight, stored[whole_of(name)], moved)
+            fits[name] = fit = _fit(found[name], weight, stored[unsliced(name)], moved)
             drifts[norm, name] = max(fit.columns.drift, 0 if name in makers else fit.rows.drift)
             outliers += _norm_outliers((norm, name), fit.columns, gain, coarsest)
             if name in feeding.values():
@@ -91,7 +91,7 @@ def block_likeness(
             outliers += misplaced_rows(name, found[name].__getitem__, weight, moved, suspicions)
 
     for name, maker in feeding.items():
-        weight, tensor = source(name), stored[whole_of(name)]
+        weight, tensor = source(name), stored[unsliced(name)]
         fits[name] = fit = _fit(found[name], weight, tensor, scales_rows=False)
         parts = (maker, name) if maker else (name,)
         channels, expected = fit.columns, torch.ones(weight.shape[1])
@@ -185,10 +185,10 @@ def _fit(
     """By least squares: a scale for each row, and then for each column."""
     height, width = found.shape
     rows, columns = torch.zeros(4, height), torch.zeros(4, width)
-    groups = integer_grid(2, min(stored.group, width))
+    groups = integer_qtype(2, min(stored.group, width))
     # A step is the group's peak over 2^(bits − 1), and rounding's variance is step² / 12.
     variance = 4.0 ** (1 - max(stored.bits, 2)) / 12
-    for run in slabs(height, width, SLAB_ELEMENTS):
+    for run in chunks(height, width, CHUNK_ELEMENTS):
         f, w = found[run], source[run].to(torch.float32, copy=True)
         w = w if moved is None else w.mul_(moved)
         noise = grouped(w.abs(), groups).amax(-1).square_().mul_(variance)

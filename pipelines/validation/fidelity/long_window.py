@@ -6,7 +6,7 @@ from converters.checkpoint.source import Source
 from converters.files import read_text
 from pipelines.validation.probe import LONG_STEPS
 from pipelines.validation.reference import KINDS, SHIPPED
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 
 # Some engines give logits for every id of a piece, and those could fill the memory.
 PIECE_TOKENS = 128
@@ -34,5 +34,5 @@ def long_pieces(source: Source, length: int) -> list[list[int]]:
     # Past longrope's switch, a cache from before it is of no use.
     switch = source.decoder.typical.rope.short_context
     prompt = length - min(LONG_STEPS, length - 1 - switch * (switch < length))
-    runs = slabs(prompt, 1, prompt if 0 < switch < length else PIECE_TOKENS)
+    runs = chunks(prompt, 1, prompt if 0 < switch < length else PIECE_TOKENS)
     return [*(ids[run] for run in runs), *([token] for token in ids[prompt:])]

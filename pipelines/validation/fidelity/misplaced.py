@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pipelines.validation.fidelity.channels import TINY, Channels, Outlier
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 
 # So many rows are looked up, if their errors are so many times those of plain rounding.
 SUSPECTS, LEAST_SUSPICION = 32, 1.25
@@ -39,7 +39,7 @@ def misplaced_rows(
     ids = suspicions.topk(min(SUSPECTS, int((suspicions > LEAST_SUSPICION).sum()))).indices
     if not len(ids):
         return
-    suspects, runs = normalize(found(ids)), slabs(*source.shape)
+    suspects, runs = normalize(found(ids)), chunks(*source.shape)
     cosines = torch.cat([suspects @ normalize(source[run] * column_scales).T for run in runs], 1)
     # One minus the cosine is half the squared distance between two directions.
     best, own = cosines.max(1), cosines[torch.arange(len(ids)), ids]

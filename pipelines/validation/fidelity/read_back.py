@@ -13,7 +13,7 @@ from converters.checkpoint.source import Source
 from converters.readback.contents import Rows
 from converters.registry import Artifact
 from pipelines.validation.fidelity.checks import UnreadableError, listed, readable_contents
-from quantizers.grids.grid import Quantized, Stored, Tensors, as_values
+from quantizers.qtypes.qtype import Quantized, Stored, Tensors, as_values
 
 SAMPLED_ROWS = 32
 # Float tensors may be narrowed to bfloat16, and float16 has no smaller step than this.

@@ -90,8 +90,8 @@ class Harnessed(TemplateLM):
         totals = []
         for (text,) in (request.args for request in requests):
             ids, first = self.tok_encode(text), self.prefix_token_id
-            windows = get_rolling_token_windows(ids, first, self.max_length, context_len=1)
-            pairs = map(make_disjoint_window, windows)
+            sequences = get_rolling_token_windows(ids, first, self.max_length, context_len=1)
+            pairs = map(make_disjoint_window, sequences)
             found = self._loglikelihood_tokens([(None, before, new) for before, new in pairs])
             totals.append(sum(logprob for logprob, _ in found))
         return totals

@@ -49,7 +49,7 @@ def _reciprocal(step: np.float32) -> np.float32:
 
 
 @kernel
-def round_nearest(
+def quantize_nearest(
     groups: Floats,  # [N, G, width]
     importance: Floats,  # [G, width]
     steps: Floats,  # [N, G, trials]
@@ -103,7 +103,7 @@ def _nearest_level(x: Any, levels: Floats) -> Any:
 
 
 @kernel
-def round_with_feedback(
+def quantize_gptq(
     weights: Floats,  # [N, width], in the order of visiting
     carried: Floats,  # [N, width]: what the errors of earlier groups add to each weight
     coupling: Floats,  # [width, width]: the share of column i's error that column j takes on

@@ -146,7 +146,7 @@ def _keep_better(loss: Any, least: Any, found: Floats, kept: Floats, shift: np.f
 
 
 @kernel
-def round_vectors(
+def quantize_vectors(
     groups: Floats,  # [N, G, width]
     coupling: Floats,  # [width, width]: the share of column i's error that a later vector takes on
     metrics: Floats,  # [G, width, VECTOR]: a vector that misses by δ loses δᵀMδ

@@ -13,7 +13,7 @@ def reciprocals(steps: Tensor) -> Tensor:
     return torch.where(steps != 0, 1 / steps, 0)
 
 
-def round_nearest(
+def quantize_nearest(
     levels: Tensor,
     codes: Tensor,
     ends: tuple[int, int],
@@ -28,7 +28,7 @@ def round_nearest(
     return codes[slots.take_along_dim(choices[..., None, None], 2)[:, :, 0]], choices
 
 
-def round_with_feedback(
+def quantize_gptq(
     levels: Tensor,
     codes: Tensor,
     ends: tuple[int, int],

@@ -132,7 +132,7 @@ def tile_shape(trials: int, width: int) -> tuple[int, int, int]:
     return max(1, TILE_ELEMENTS // (trials * width)), trials, width
 
 
-def round_nearest(
+def quantize_nearest(
     levels: Tensor,
     table: Tensor,
     ends: tuple[int, int],
@@ -152,7 +152,7 @@ def round_nearest(
     return codes, choices
 
 
-def round_with_feedback(
+def quantize_gptq(
     levels: Tensor,
     table: Tensor,
     ends: tuple[int, int],

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from quantizers.kernels.codebook import VECTOR, Codebook
 from quantizers.kernels.gpu.batched import reciprocals
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 
 MOST_COSTS = 1 << 26
 
 
-def round_vectors(
+def quantize_vectors(
     book: Codebook, groups: Tensor, coupling: Tensor, metrics: Tensor, steps: Tensor
 ) -> tuple[Tensor, ...]:
     entries, levels = (groups.new_tensor(each) for each in (book.entries, book.levels))
@@ -19,8 +19,8 @@ def round_vectors(
     each_step = steps[..., None, None].expand(-1, -1, -1, len(book.shifts), 1)
     scaled = groups[:, :, None, None] * reciprocals(each_step)
     chosen, losses = torch.empty_like(scaled), torch.zeros_like(each_step)
-    for rows in slabs(len(groups), each_step[0].numel() * len(entries), MOST_COSTS):
-        for vector in slabs(groups.shape[2], 1, VECTOR):
+    for rows in chunks(len(groups), each_step[0].numel() * len(entries), MOST_COSTS):
+        for vector in chunks(groups.shape[2], 1, VECTOR):
             done, metric = slice(vector.start), metrics[:, None, None, vector]
             errors = scaled[rows, ..., done] - chosen[rows, ..., done]
             aims = scaled[rows, ..., vector] + errors @ coupling[done, vector]

@@ -18,57 +18,57 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantizers.grids.feedback import SLAB_ELEMENTS, factorize, round_with_feedback
-from quantizers.grids.grid import Grid, Stored, is_coarse, stack_rows
-from quantizers.grids.nearest import round_searched
-from quantizers.kernels.products import rough_layers, slabs
+from quantizers.kernels.matmul import chunks, rough_layers
 from quantizers.methods.balancing import norm_scales
 from quantizers.methods.gptq.dense import round_sublayer
 from quantizers.methods.gptq.experts import round_experts
 from quantizers.methods.gptq.steps import balance
-from quantizers.methods.method import Activations, Calibrated, Method, Rounded
+from quantizers.methods.method import Activations, Calibrated, Method, QuantizedBlock
 from quantizers.model.description import BlockSpec, Decoder
 from quantizers.model.forward import EXPERTS, Weights, load_block, sublayers
+from quantizers.qtypes.error_feedback import CHUNK_ELEMENTS, factorize, quantize_gptq
+from quantizers.qtypes.nearest import quantize_with_search
+from quantizers.qtypes.qtype import QuantType, Stored, is_coarse, stack_rows
 
 HEAD_DAMPING = 0.3
 
 
-def round_block(
+def quantize_block(
     spec: BlockSpec,
     weights: Weights,
-    grids: Mapping[str, Grid],
+    qtypes: Mapping[str, QuantType],
     activations: Activations,
     smooth: bool = True,
-) -> Rounded:
+) -> QuantizedBlock:
     block = load_block(spec, weights, activations.dtype)
     results: dict[str, Stored] = {}
-    with rough_layers(is_coarse(grids.values())):
+    with rough_layers(is_coarse(qtypes.values())):
         for sublayer in sublayers(spec):
             if sublayer is EXPERTS:
-                results |= round_experts(spec, block, weights, grids, activations, smooth)
+                results |= round_experts(spec, block, weights, qtypes, activations, smooth)
             else:
                 results |= round_sublayer(
-                    spec, block, sublayer, weights, grids, activations, smooth
+                    spec, block, sublayer, weights, qtypes, activations, smooth
                 )
     return results
 
 
 @torch.no_grad()
-def round_head(
-    decoder: Decoder, weights: Weights, grid: Grid, hessian: Tensor, smooth: bool = True
-) -> Rounded:
+def quantize_head(
+    decoder: Decoder, weights: Weights, qtype: QuantType, hessian: Tensor, smooth: bool = True
+) -> QuantizedBlock:
     """A tied head is not balanced, since that would change the embedding."""
     head = weights(decoder.head)
     scales = norm_scales(hessian.diagonal(), [head], smooth and not decoder.tied)
-    factor = factorize(balance(hessian, scales), grid, HEAD_DAMPING)
-    parts = slabs(len(head), decoder.hidden, SLAB_ELEMENTS)
-    rounded = stack_rows([round_with_feedback(head[s] * scales, grid, factor) for s in parts])
+    factor = factorize(balance(hessian, scales), qtype, HEAD_DAMPING)
+    parts = chunks(len(head), decoder.hidden, CHUNK_ELEMENTS)
+    rounded = stack_rows([quantize_gptq(head[s] * scales, qtype, factor) for s in parts])
     return {decoder.head: rounded, "final_norm": weights("final_norm") / scales}
 
 
 def _calibrated(smooth: bool) -> Calibrated:
-    block, head = partial(round_block, smooth=smooth), partial(round_head, smooth=smooth)
+    block, head = partial(quantize_block, smooth=smooth), partial(quantize_head, smooth=smooth)
     return Calibrated(block, head, streams=2, keeps_inputs=True, feedback=True)
 
 
-GPTQ = Method(round_searched, _calibrated(smooth=True), unsmoothed=_calibrated(smooth=False))
+GPTQ = Method(quantize_with_search, _calibrated(smooth=True), unsmoothed=_calibrated(smooth=False))

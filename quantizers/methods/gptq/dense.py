@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from quantizers.grids.grid import Grid, Stored
-from quantizers.kernels.sums import add_cross, add_gram, mirrored
+from quantizers.kernels.hessian import add_cross, add_gram, mirrored
 from quantizers.methods.balancing import norm_scales, smoothing_scales
 from quantizers.methods.gptq.heads import head_metrics
 from quantizers.methods.gptq.steps import (
@@ -21,6 +20,7 @@ from quantizers.methods.method import Activations
 from quantizers.model.description import BlockSpec
 from quantizers.model.forward import Sublayer, Weights, batches
 from quantizers.model.layers import Block, rms_norm
+from quantizers.qtypes.qtype import QuantType, Stored
 
 
 def round_sublayer(
@@ -28,7 +28,7 @@ def round_sublayer(
     block: Block,
     sublayer: Sublayer,
     weights: Weights,
-    grids: Mapping[str, Grid],
+    qtypes: Mapping[str, QuantType],
     activations: Activations,
     smooth: bool,
 ) -> dict[str, Stored]:
@@ -44,10 +44,10 @@ def round_sublayer(
     if sublayer.maker:
         inner_scales = smoothing_scales(inner_energies, [original], smooth)
         row_scales[sublayer.maker] = inner_scales
-    narrow = [part for part in "qk" if part in readers and part in grids and grids[part].bits < 8]
+    narrow = [part for part in "qk" if part in readers and part in qtypes and qtypes[part].bits < 8]
     metrics = head_metrics(spec, block, activations.streams[1]) if narrow else {}
     results, values = round_readers(
-        readers, grids, hessian, tokens, correction, scales, row_scales, metrics
+        readers, qtypes, hessian, tokens, correction, scales, row_scales, metrics
     )
     results[sublayer.norm] = weights(sublayer.norm) / scales
     if (bias := f"{sublayer.maker}_bias") in block:
@@ -56,8 +56,8 @@ def round_sublayer(
 
     hessian, drift = _observe_writer(spec, block | values, sublayer, activations, inputs, outputs)
     del values
-    if grid := grids.get(sublayer.writer):
-        rounded = round_writer(original, drift, grid, hessian, tokens, inner_scales)
+    if qtype := qtypes.get(sublayer.writer):
+        rounded = round_writer(original, drift, qtype, hessian, tokens, inner_scales)
         results[sublayer.writer], writer = rounded, unbalanced(rounded, writer.dtype, inner_scales)
     else:
         results[sublayer.writer] = original * inner_scales

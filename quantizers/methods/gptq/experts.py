@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from quantizers.grids.grid import Grid, Stored
-from quantizers.kernels.products import linear
-from quantizers.kernels.sums import add_cross, add_gram, gram, mirrored
+from quantizers.kernels.hessian import add_cross, add_gram, gram, mirrored
+from quantizers.kernels.matmul import linear
 from quantizers.methods.balancing import norm_scales, smoothing_scales
 from quantizers.methods.gptq.steps import (
     RIDGE,
@@ -29,6 +28,7 @@ from quantizers.methods.routing import Visitors, put_expert, routed_inputs, shar
 from quantizers.model.description import BlockSpec
 from quantizers.model.forward import EXPERTS, Weights, batches
 from quantizers.model.layers import Block, as_dense, gate
+from quantizers.qtypes.qtype import QuantType, Stored
 
 # The ridge grows once there are fewer tokens than this for each neuron that a token uses.
 TOKENS_A_NEURON = 4
@@ -40,7 +40,7 @@ def round_experts(
     spec: BlockSpec,
     block: Block,
     weights: Weights,
-    grids: Mapping[str, Grid],
+    qtypes: Mapping[str, QuantType],
     activations: Activations,
     smooth: bool,
 ) -> dict[str, Stored]:
@@ -52,7 +52,7 @@ def round_experts(
     ends = list(accumulate(seen.routed for seen in visitors))
     inners = room.view(-1, spec.ffn).tensor_split(ends)
     experts = [
-        (as_dense(names, block), as_dense(names, grids), seen, inner)
+        (as_dense(names, block), as_dense(names, qtypes), seen, inner)
         for names, seen, inner in zip(spec.feed_forwards, visitors, inners, strict=False)
     ]
 
@@ -69,14 +69,14 @@ def round_experts(
 
     results = shared_results(spec, weights, scales)
     inner_scales = scales.new_empty(len(experts), spec.ffn)
-    for index, (floats, own_grids, seen, inner) in enumerate(experts):
+    for index, (floats, own_qtypes, seen, inner) in enumerate(experts):
         energies = weighted(seen, floats, slice(spec.hidden)).float().square_().sum(0)
         inner_scales[index] = smoothing_scales(energies, [floats["down"]], smooth)
         hessian = gram((inputs[seen.tokens].to(device) * seen.weights.to(device)).to(dtype))
         readers = {part: floats[part] for part in EXPERTS.readers}
         rows = {"up": inner_scales[index]}
         rounded, values = round_readers(
-            readers, own_grids, hessian, len(seen.tokens), correction, scales, rows, {}
+            readers, own_qtypes, hessian, len(seen.tokens), correction, scales, rows, {}
         )
         put_expert(results, spec, index, rounded)
         for run in seen.runs():
@@ -85,8 +85,8 @@ def round_experts(
 
     longest = longest_token(exact)
     shares = token_weights(exact, longest)
-    for index, (floats, own_grids, seen, inner) in enumerate(experts):
-        if not (grid := own_grids.get("down")):
+    for index, (floats, own_qtypes, seen, inner) in enumerate(experts):
+        if not (qtype := own_qtypes.get("down")):
             put_expert(results, spec, index, {"down": floats["down"] * inner_scales[index]})
             continue
         hessian = gram(weighted(seen, floats, slice(seen.routed, None)))
@@ -104,7 +104,7 @@ def round_experts(
             MOST_REPAIR * vector_norm(floats["down"].float()) / vector_norm(repair).clamp(min=1e-30)
         )
         target = repair.mul_(most.clamp(max=1)).add_(floats["down"])
-        down = round_writer(target, None, grid, hessian, len(seen.tokens), inner_scales[index])
+        down = round_writer(target, None, qtype, hessian, len(seen.tokens), inner_scales[index])
         value = unbalanced(down, torch.float32, inner_scales[index])
         change = value.sub_(floats["down"]).to(dtype)
         put_expert(results, spec, index, {"down": down})

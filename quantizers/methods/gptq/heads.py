@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantizers.grids.grid import Quantized, stack_rows
-from quantizers.kernels.products import slabs
+from quantizers.kernels.matmul import chunks
 from quantizers.model.description import BlockSpec
 from quantizers.model.layers import Block, attend, output_taps, rms_norm
+from quantizers.qtypes.qtype import Quantized, stack_rows
 
 SAMPLED_TOKENS = 2048
 # The rows of a stage are rounded together, and cannot make up for each other.
@@ -61,7 +61,7 @@ def round_by_heads(
 
 
 def _stages(size: int) -> list[slice]:
-    return list(slabs(size, 1, -(-size // STAGES)))
+    return list(chunks(size, 1, -(-size // STAGES)))
 
 
 def _stage_coupling(metrics: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantizers.grids.feedback import factorize, round_with_feedback, visiting
-from quantizers.grids.grid import Grid, Quantized, Stored
-from quantizers.kernels.products import layer_product, slabs
-from quantizers.kernels.triangles import damped_cholesky, solve_in_place
+from quantizers.kernels.cholesky import damped_cholesky, solve_in_place
+from quantizers.kernels.matmul import chunks, layer_product
 from quantizers.methods.gptq.heads import round_by_heads
 from quantizers.model.layers import Block
+from quantizers.qtypes.error_feedback import factorize, quantize_gptq, visiting
+from quantizers.qtypes.qtype import Quantized, QuantType, Stored
 
 # Multiples of the median diag(H). Both are heavy on purpose: lighter ones fit the calibration
 # text better and every other kind of text worse.
@@ -45,7 +45,7 @@ def token_weights(vectors: Tensor, longest: float) -> Tensor:
 
 def round_readers(
     originals: Block,
-    grids: Mapping[str, Grid],
+    qtypes: Mapping[str, QuantType],
     hessian: Tensor,
     tokens: int,
     correction: Tensor,
@@ -57,21 +57,21 @@ def round_readers(
     rounded ones without either, to compute on."""
     balance(hessian, scales)
     orders = {
-        visiting(grids[part], len(scales)): grids[part] for part in originals if part in grids
+        visiting(qtypes[part], len(scales)): qtypes[part] for part in originals if part in qtypes
     }
     damping = damping_for(len(hessian), tokens)
-    factors = {order: factorize(hessian, grid, damping) for order, grid in orders.items()}
+    factors = {order: factorize(hessian, qtype, damping) for order, qtype in orders.items()}
     results: dict[str, Stored] = {}
     values = {}
     for part, weight in originals.items():
         divisors = row_scales.get(part, scales.new_ones(len(weight)))
         target = weight.to(torch.float32, copy=True)
-        if part in grids:
+        if part in qtypes:
             target += layer_product(weight.to(correction.dtype), correction.T)
         results[part] = target.mul_(scales).div_(divisors[:, None])
-        if grid := grids.get(part):
-            factor = factors[visiting(grid, len(scales))]
-            round_rows = partial(round_with_feedback, grid=grid, factor=factor)
+        if qtype := qtypes.get(part):
+            factor = factors[visiting(qtype, len(scales))]
+            round_rows = partial(quantize_gptq, qtype=qtype, factor=factor)
             if part in row_metrics:
                 results[part] = q = round_by_heads(target, row_metrics[part], round_rows)
             else:
@@ -81,16 +81,21 @@ def round_readers(
 
 
 def round_writer(
-    weight: Tensor, drift: Tensor | None, grid: Grid, hessian: Tensor, tokens: int, scales: Tensor
+    weight: Tensor,
+    drift: Tensor | None,
+    qtype: QuantType,
+    hessian: Tensor,
+    tokens: int,
+    scales: Tensor,
 ) -> Quantized:
     """Aimed at weight + `solve`(drift, hessian). Frees `hessian`."""
     damping, target = damping_for(len(hessian), tokens), weight.to(torch.float32, copy=True)
     if drift is not None and damping < RIDGE:  # otherwise one factor serves both
         target, drift = target.add_(solve(drift, hessian)), None
-    factor = factorize(balance(hessian, scales), grid, damping)
+    factor = factorize(balance(hessian, scales), qtype, damping)
     hessian.untyped_storage().resize_(0)
     drift = None if drift is None else drift.div_(scales)
-    return round_with_feedback(target.mul_(scales), grid, factor, drift)
+    return quantize_gptq(target.mul_(scales), qtype, factor, drift)
 
 
 def solve(drift: Tensor, hessian: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -107,11 +112,11 @@ def unbalanced(
 ) -> Tensor:
     """Its values, to compute on."""
     if divisors is None:
-        divisors = scales.new_ones(matrix.codes.shape[matrix.grid.transposed])
-    if matrix.grid.transposed:
-        stored = replace(matrix, grid=matrix.grid.stored)
+        divisors = scales.new_ones(matrix.codes.shape[matrix.qtype.transposed])
+    if matrix.qtype.transposed:
+        stored = replace(matrix, qtype=matrix.qtype.stored)
         return unbalanced(stored, dtype, 1 / divisors, 1 / scales).T
     values = scales.new_empty(matrix.codes.shape, dtype=dtype)
-    for rows in slabs(*values.shape):
+    for rows in chunks(*values.shape):
         values[rows] = matrix.rows(rows).dequantize().div_(scales).mul_(divisors[rows, None])
     return values

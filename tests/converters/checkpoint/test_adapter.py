@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.inputs.model import open_model
 from pipelines.recipe.sections import SourceSettings
-from stand_ins.sources import open_source
 from tests.support.checkpoints import edit, make_checkpoint
 from tests.support.engines import (
     FLOAT_TARGETS,

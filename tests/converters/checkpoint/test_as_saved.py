@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from stand_ins.sources import open_source
+from fixtures.sources import open_source
 from tests.support.checkpoints import edit, make_checkpoint, read, resave, write
 from tests.support.engines import (
     FLOAT_TARGETS,

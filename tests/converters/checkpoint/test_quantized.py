@@ -15,6 +15,7 @@ from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import describe, read_source
 from converters.checkpoint.weights import ALREADY_QUANTIZED, read_weights
 from converters.config import read_config
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.inputs import model as opening
 from pipelines.inputs.model import open_model
@@ -23,7 +24,6 @@ from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_text
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
-from stand_ins.sources import open_source
 from tests.support.checkpoints import SHARED, edit, make_checkpoint, need_shared, resave
 from tests.support.engines import (
     FLOAT_TARGETS,

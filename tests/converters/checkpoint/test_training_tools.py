@@ -12,10 +12,10 @@ from converters.checkpoint.purpose import VALUE_HEAD_LEFT_OUT
 from converters.checkpoint.source import describe
 from converters.config import Config
 from converters.families import FAMILIES
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.inputs.model import downloaded, open_model
 from pipelines.recipe.sections import SourceSettings
-from stand_ins.sources import open_source
 from tests.support.checkpoints import edit, read, resave, write
 from tests.support.families import make_family
 from tests.support.writable_hub import Repo

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import TEXT_ONLY, read_source
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.inputs.model import downloaded, open_model
 from pipelines.planning.preflight import preflight
@@ -19,7 +20,6 @@ from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
 from pipelines.store.manifest import Manifest
 from quantizers.model.forward import final_states, logits
-from stand_ins.sources import open_source
 from tests.support.checkpoints import edit, read, resave, write
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, kld, oracle_logits, random_ids
 from tests.support.families import WRAPPERS, make_family

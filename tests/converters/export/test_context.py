@@ -11,7 +11,7 @@ import torch
 from converters.errors import InputError
 from converters.openvino.engine import FLOAT32_HINTS
 from converters.running.engine import EngineOptions
-from pipelines.talk.replies import load_speaker
+from pipelines.serving.replies import load_speaker
 from tests.converters.families.test_families import LONGROPE
 from tests.support.checkpoints import make_checkpoint, read
 from tests.support.engines import FLOAT_TARGETS, build, engine_for, kld, oracle_logits, random_ids

@@ -12,7 +12,7 @@ import torch
 
 from converters.openvino import MODEL_FILE
 from converters.openvino.engine import FLOAT32_HINTS, model_inputs
-from stand_ins.sources import open_source
+from fixtures.sources import open_source
 from tests.converters.openvino.test_layers import write_floats
 from tests.support.checkpoints import read, write
 from tests.support.engines import build, kld, oracle_logits, random_ids

@@ -9,14 +9,14 @@ from converters.config import Config
 from converters.errors import InputError
 from converters.families import FAMILIES
 from converters.running.engine import EngineOptions
+from fixtures.layouts import write_hollow_weights
+from fixtures.sources import open_source
 from pipelines import cli
 from pipelines.planning.jobs import plan_job
 from pipelines.recipe.reading import load_recipe
+from pipelines.serving.replies import Ask, generate, load_speaker
+from pipelines.serving.sampling import SamplerOptions
 from pipelines.store.fingerprint import network_text
-from pipelines.talk.replies import Ask, generate, load_speaker
-from pipelines.talk.sampling import SamplerOptions
-from stand_ins.layouts import write_hollow_weights
-from stand_ins.sources import open_source
 from tests.support.checkpoints import SHARED, edit, need_shared, read, write
 from tests.support.engines import (
     FLOAT_TARGETS,

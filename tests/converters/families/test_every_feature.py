@@ -10,11 +10,11 @@ import transformers
 from converters.checkpoint.source import describe
 from converters.config import read_config
 from converters.errors import InputError
+from fixtures.planting import FOUR_BIT_TYPES
+from fixtures.sources import open_source
 from quantizers.model.description import with_blocks
 from quantizers.model.forward import final_states, logits
 from quantizers.model.sampling import sample
-from stand_ins.planting import FOUR_BIT_TYPES
-from stand_ins.sources import open_source
 from tests.support.engines import (
     FLOAT_TARGETS,
     build,

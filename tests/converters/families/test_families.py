@@ -11,11 +11,11 @@ from converters.config import Config
 from converters.running.codec import text_ids
 from converters.running.engine import EngineOptions
 from converters.tokenizer.tokenizer import CHAT as THREE_TURNS
-from pipelines.talk.chat import run_chat
-from pipelines.talk.prompts import chat_ids
-from pipelines.talk.replies import Ask, load_speaker
+from fixtures.sources import open_source
+from pipelines.serving.chat import run_chat
+from pipelines.serving.prompts import chat_ids
+from pipelines.serving.replies import Ask, load_speaker
 from quantizers.model.forward import final_states, logits
-from stand_ins.sources import open_source
 from tests.support.checkpoints import FAMILIES, SHARED, make_checkpoint, need_shared, read
 from tests.support.engines import (
     FLOAT_TARGETS,

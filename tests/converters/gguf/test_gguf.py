@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from converters.gguf import GgufTarget
-from converters.gguf.blocks import GRIDS, TYPE_NAMES, pack
-from converters.gguf.codebooks import VECTOR_GRIDS
+from converters.gguf.blocks import QTYPES, TYPE_NAMES, pack
+from converters.gguf.codebooks import CODEBOOK_QTYPES
 from converters.gguf.converter import GgufConverter
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
+from fixtures.sources import open_source
 from quantizers.methods.rtn import rtn
-from stand_ins.sources import open_source
 from tests.support.checkpoints import make_checkpoint
-from tests.support.engines import build, engine_for, kld, random_ids, rounded_logits
+from tests.support.engines import build, engine_for, kld, quantized_logits, random_ids
 
 
 def awkward_weights():
@@ -28,9 +28,9 @@ def awkward_weights():
     return weight
 
 
-@pytest.mark.parametrize("name", GRIDS)
+@pytest.mark.parametrize("name", QTYPES)
 def test_stock_decoders_read_back_our_values(name):
-    matrix, kind = rtn(awkward_weights(), GRIDS[name]), gguf.GGMLQuantizationType[name]
+    matrix, kind = rtn(awkward_weights(), QTYPES[name]), gguf.GGMLQuantizationType[name]
     packed, expected = pack(matrix), matrix.dequantize().numpy()
     np.testing.assert_allclose(gguf.dequantize(packed, kind), expected, rtol=1e-6, atol=1e-12)
 
@@ -43,16 +43,16 @@ def test_stock_decoders_read_back_our_values(name):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", VECTOR_GRIDS)
+@pytest.mark.parametrize("name", CODEBOOK_QTYPES)
 def test_a_codebook_is_decoded_to_the_bit(name):
     torch.manual_seed(0)
-    grid = GRIDS[name]
-    matrix = rtn(torch.randn(256, 1024) ** 3 / 4 + torch.randn(256, 1024), grid)
+    qtype = QTYPES[name]
+    matrix = rtn(torch.randn(256, 1024) ** 3 / 4 + torch.randn(256, 1024), qtype)
     found = gguf.dequantize(pack(matrix), gguf.GGMLQuantizationType[name])
     np.testing.assert_array_equal(found, matrix.dequantize().numpy())
-    levels = torch.tensor(grid.levels)[matrix.codes.long()].view(-1, grid.codebook.size)
-    entries = levels.abs() if grid.codebook.signs else (levels / 8).round()
-    assert len(entries.unique(dim=0)) > 0.99 * len(grid.codebook.entries)
+    levels = torch.tensor(qtype.levels)[matrix.codes.long()].view(-1, qtype.codebook.size)
+    entries = levels.abs() if qtype.codebook.signs else (levels / 8).round()
+    assert len(entries.unique(dim=0)) > 0.99 * len(qtype.codebook.entries)
 
 
 def tensor_types(path):
@@ -63,7 +63,7 @@ def types_by_llama_quantize(path, preset):
     """From the log of a dry run."""
     options, log = llama_cpp.llama_model_quantize_default_params(), []
     options.ftype, options.dry_run = gguf.LlamaFileType[f"MOSTLY_{preset}"], True
-    if PRESETS[preset] in VECTOR_GRIDS:
+    if PRESETS[preset] in CODEBOOK_QTYPES:
         options.imatrix = ctypes.pointer(llama_cpp.llama_model_imatrix_data())
     listener = llama_cpp.llama_log_callback(lambda _, text, __: log.append(text))
     llama_cpp.llama_log_set(listener, None)
@@ -91,10 +91,10 @@ def test_presets_choose_the_types_that_llama_quantize_does(tmp_path, family, siz
     build(tmp_path / "source", tmp_path, {"f16": {"format": "gguf", "type": "f16"}})
     for preset in PRESETS.keys() - set(FLOAT_PRESETS):
         expected = types_by_llama_quantize(tmp_path / "f16" / "model-f16.gguf", preset)
-        grids = GgufConverter().plan(source, GgufTarget(format="gguf", type=preset), None).grids
+        qtypes = GgufConverter().plan(source, GgufTarget(format="gguf", type=preset), None).qtypes
         matrices = source.decoder.matrices()
         found = {
-            name: TYPE_NAMES.get(grids.get(parts[0]), "F16")
+            name: TYPE_NAMES.get(qtypes.get(parts[0]), "F16")
             for name, parts in file_tensors(source).items()
             if parts[0] in matrices
         }
@@ -122,7 +122,7 @@ def test_the_engine_computes_with_our_codes(wide, tmp_path, preset, method):
     ids = random_ids(64)
     # What is left is the engine's rounding of activations to 8 bits.
     assert (
-        kld(rounded_logits(wide, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        kld(quantized_logits(wide, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
         < 0.003
     )
     assert (
@@ -137,7 +137,7 @@ def test_float_types(tiny, tmp_path, preset):
     record = build(tiny, tmp_path, {"t": target})["targets"]["t"]
     ids, types = random_ids(64), tensor_types(tmp_path / record["path"])
     assert (
-        kld(rounded_logits(tiny, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        kld(quantized_logits(tiny, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
         < 0.002
     )
     assert set(types.values()) == {"F32", preset.upper()}

@@ -7,7 +7,7 @@ from converters.gguf.ollama.go_template import go_template, refusal
 from converters.gguf.ollama.modelfile import NO_FORM, hub_settings, modelfile, modelfile_warnings
 from converters.gguf.ollama.prompt_parts import END, START, SYSTEM_START, parts_of, slot
 from converters.tokenizer.turns import TurnLayout, layout_of
-from stand_ins.sources import open_source
+from fixtures.sources import open_source
 from tests.support.checkpoints import CHATML, make_checkpoint
 from tests.support.variants import published_template
 

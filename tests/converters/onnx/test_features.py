@@ -10,9 +10,9 @@ from converters.errors import InputError
 from converters.onnx import OnnxTarget, weights
 from converters.onnx.constants import attributes
 from converters.onnx.converter import OnnxConverter
+from fixtures.sources import open_source
 from pipelines.planning.jobs import plan_job
 from pipelines.validation.fidelity.inspection import Replay, inspect, misfits
-from stand_ins.sources import open_source
 from tests.converters.onnx.test_gpu_graphs import operators, run_builder
 from tests.support.checkpoints import read, write
 from tests.support.engines import build, engine_for, kld, oracle_logits, random_ids
@@ -86,9 +86,9 @@ def test_a_mix_gives_a_blocks_experts_one_grid(tmp_path, provider):
     make_family(tmp_path, "qwen3-moe", hidden_size=256)
     options = planned(tmp_path, size="8bpw", provider=provider).choices.options
     offered = options["1.gate", "1.up", "1.down"]
-    assert {grid.group for grid in offered if grid} == {32, 64}
+    assert {qtype.group for qtype in offered if qtype} == {32, 64}
     assert None in offered
-    assert {grid.group for grid in options["1.o",] if grid} > {32, 64}
+    assert {qtype.group for qtype in options["1.o",] if qtype} > {32, 64}
 
 
 @pytest.mark.parametrize(

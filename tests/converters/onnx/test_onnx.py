@@ -7,7 +7,7 @@ import pytest
 
 from converters.onnx import weights
 from tests.support.checkpoints import make_checkpoint, read
-from tests.support.engines import build, engine_for, kld, random_ids, rounded_logits
+from tests.support.engines import build, engine_for, kld, quantized_logits, random_ids
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
@@ -30,7 +30,7 @@ def graph_of(folder):
 def test_the_engine_computes_with_our_codes(odd, tmp_path, monkeypatch, kind, symmetric, group):
     target = {"format": "onnx", "type": kind, "symmetric": symmetric, "group_size": group}
     ids = random_ids(64)
-    expected = rounded_logits(odd, target, ids)
+    expected = quantized_logits(odd, target, ids)
     build(odd, tmp_path, {"shipped": target})
     engine = engine_for(tmp_path / "shipped")
     assert kld(expected[:-1], engine.start(ids[:-1].tolist())) < 0.005
@@ -50,7 +50,7 @@ def test_a_tied_head_is_stored_once(odd, tmp_path, kind):
     assert tables == (["embedding.codes", "embedding.scales"] if "int" in kind else ["embedding"])
     ids = random_ids(32)
     assert (
-        kld(rounded_logits(odd, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        kld(quantized_logits(odd, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
         < 0.005
     )
 
@@ -68,7 +68,7 @@ def test_gpu_graphs_are_scored_on_the_cpu_and_say_so(tmp_path, family, provider)
     assert [list(each) for each in decoder["session_options"]["provider_options"]] == [[provider]]
     ids = random_ids(64)
     found = engine_for(tmp_path / "t").start(ids.tolist())
-    assert kld(rounded_logits(tmp_path / "source", target, ids), found) < 1e-3
+    assert kld(quantized_logits(tmp_path / "source", target, ids), found) < 1e-3
 
 
 def test_validation_steps_as_directml_requires(tiny, tmp_path):
@@ -103,7 +103,7 @@ def test_cudas_lookup_has_zero_points_without_padding(tmp_path):
     assert zeros.raw_data == b"\x88" * (520 * 96 // 16 // 2)
     ids = random_ids(32)
     found = engine_for(tmp_path / "t").start(ids.tolist())
-    assert kld(rounded_logits(tmp_path / "source", target, ids), found) < 1e-3
+    assert kld(quantized_logits(tmp_path / "source", target, ids), found) < 1e-3
 
 
 def test_the_dml_graph_keeps_to_what_directml_has(odd, tmp_path):

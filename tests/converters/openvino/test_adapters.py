@@ -5,7 +5,7 @@ import openvino_genai
 import pytest
 import torch
 
-from stand_ins.sources import open_source
+from fixtures.sources import open_source
 from tests.converters.openvino.test_layers import write_floats
 from tests.support.engines import build, failed_checks, oracle_logits, random_ids
 from tests.support.families import make_family

@@ -15,8 +15,8 @@ from converters.openvino.contents import read_contents
 from converters.openvino.engine import model_inputs
 from converters.openvino.plan import matmul_names
 from converters.openvino.writer import write_configs, write_model
+from fixtures.sources import open_source
 from quantizers.model.description import Experts, Rope, with_blocks
-from stand_ins.sources import open_source
 from tests.converters.openvino.test_openvino import runtime_nodes
 from tests.support.engines import build, failed_checks, kld, oracle_logits, random_ids
 from tests.support.families import make_family
@@ -30,7 +30,7 @@ def write_floats(folder, source, decoder):
     """With no tokenizer, which takes longer than the rest."""
 
     def tensors(name):
-        return torch.cat([source.weight(piece) for piece in source.decoder.pieces_of(name)])
+        return torch.cat([source.weight(piece) for piece in source.decoder.slices_of(name)])
 
     folder.mkdir()
     write_model(folder / MODEL_FILE, decoder, tensors, matmul_names(source, MIX), compressed=True)

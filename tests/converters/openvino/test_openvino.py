@@ -9,7 +9,14 @@ import pytest
 
 from converters.openvino.engine import model_inputs
 from tests.support.checkpoints import make_checkpoint
-from tests.support.engines import build, engine_for, kld, oracle_logits, random_ids, rounded_logits
+from tests.support.engines import (
+    build,
+    engine_for,
+    kld,
+    oracle_logits,
+    quantized_logits,
+    random_ids,
+)
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
@@ -40,7 +47,7 @@ def test_the_cpu_plugin_keeps_our_codes_compressed(tiny, tmp_path, options, weig
     products = [node for kind, node in runtime_nodes(tmp_path / "t") if kind == "FullyConnected"]
     assert Counter(node.get_input_element_type(1).get_type_name() for node in products) == weights
     assert (
-        kld(rounded_logits(tiny, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        kld(quantized_logits(tiny, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
         < 1e-5
     )
 

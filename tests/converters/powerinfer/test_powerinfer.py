@@ -15,17 +15,16 @@ from converters.powerinfer.library import SETTING, THRESHOLD_VARIABLE, library_p
 from converters.powerinfer.reader import read_file
 from converters.powerinfer.sparse_pass import sparse_pass
 from converters.running.engine import EngineOptions
+from fixtures.layouts import RELU_70B, write_hollow_weights
+from fixtures.sources import open_source
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_json
 from pipelines.recipe.reading import load_recipe
 from pipelines.report.scorecard import all_notes, scorecard
+from pipelines.serving.replies import load_speaker
 from pipelines.store.manifest import Manifest
-from pipelines.talk.replies import load_speaker
-from stand_ins.layouts import RELU_70B, write_hollow_weights
-from stand_ins.sources import open_source
-from tests.support.apple import AppleCard, plug_in_apple
-from tests.support.card import Card, plug_in
+from tests.support.apple import MockAppleGpu, plug_in_apple
 from tests.support.checkpoints import edit, make_checkpoint, resave
 from tests.support.command import quantkiln
 from tests.support.engines import (
@@ -38,6 +37,7 @@ from tests.support.engines import (
     oracle_logits,
     random_ids,
 )
+from tests.support.mock_gpu import MockGpu, plug_in
 
 pytestmark = pytest.mark.usefixtures("no_children")
 BUILD = os.environ.get(SETTING)
@@ -232,7 +232,7 @@ def test_a_build_that_lost_a_predictor_gives_the_same_bytes(relu, tmp_path, cach
 
 
 @pytest.mark.parametrize(
-    ("device", "plug", "card"), [("cuda", plug_in, Card), ("mps", plug_in_apple, AppleCard)]
+    ("device", "plug", "card"), [("cuda", plug_in, MockGpu), ("mps", plug_in_apple, MockAppleGpu)]
 )
 def test_predictors_train_on_the_card(relu, tmp_path, monkeypatch, device, plug, card):
     recipe = {"source": str(relu[0]), "targets": {"t": Q4_0}}

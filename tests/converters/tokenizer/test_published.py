@@ -14,10 +14,10 @@ from converters.tokenizer.errata import WRONG_RULE, mend_splitting
 from converters.tokenizer.searching import searching_by_split
 from converters.tokenizer.splitting import RULES, rule_of
 from converters.tokenizer.tokenizer import CHAT
+from fixtures.layouts import copy_published, write_hollow_weights
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.planning import tokenizer_trial
-from stand_ins.layouts import copy_published, write_hollow_weights
-from stand_ins.sources import open_source
 from tests.support.checkpoints import SHARED, edit, need_shared, read, write
 from tests.support.variants import awkward_texts, published_template
 

@@ -9,10 +9,10 @@ import transformers
 
 from converters.tokenizer.splitting import RULES
 from converters.tokenizer.tokenizer import CHAT
+from fixtures.sources import open_source
 from pipelines.inputs.model import open_model
 from pipelines.recipe.sections import SourceSettings
 from pipelines.validation.text_checks import TEXTS
-from stand_ins.sources import open_source
 from tests.support.checkpoints import CHATML, edit, read, write
 from tests.support.engines import FLOAT_TARGETS, build, failed_checks
 from tests.support.families import make_family

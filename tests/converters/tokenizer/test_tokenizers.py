@@ -14,6 +14,7 @@ from converters.gguf.vocabulary import pre_tokenizer
 from converters.registry import FORMATS
 from converters.tokenizer.splitting import RULES, rule_of, splitter_for
 from converters.tokenizer.tokenizer import CHAT
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.building import builder
 from pipelines.inputs.model import open_model
@@ -21,7 +22,6 @@ from pipelines.planning.tokenizer_trial import try_tokenizer
 from pipelines.recipe.sections import SourceSettings
 from pipelines.validation.text_checks import TEXTS, text_checks, text_questions
 from pipelines.validation.text_probe import observe_text
-from stand_ins.sources import open_source
 from tests.support.checkpoints import (
     FAMILIES,
     SHARED,

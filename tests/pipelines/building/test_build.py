@@ -8,7 +8,7 @@ import pytest
 import pipelines
 from converters import child
 from pipelines import InputError
-from pipelines.building import builder, records, rounding
+from pipelines.building import builder, quantization, records
 from tests.support.checkpoints import TEXTS, read
 from tests.support.command import quantkiln
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, visible
@@ -33,8 +33,10 @@ def test_the_manifest_describes_the_files(tiny, tmp_path):
 
 
 def test_targets_on_one_grid_share_a_rounding_and_builds_repeat(tiny, tmp_path, monkeypatch):
-    calls, round_blocks = [], rounding.round_blocks
-    monkeypatch.setattr(rounding, "round_blocks", lambda *a: calls.append(1) or round_blocks(*a))
+    calls, quantize_blocks = [], quantization.quantize_blocks
+    monkeypatch.setattr(
+        quantization, "quantize_blocks", lambda *a: calls.append(1) or quantize_blocks(*a)
+    )
     targets = {"a": Q4_0} | {
         kind: {"format": kind, "type": "int4"} for kind in ("onnx", "openvino")
     }

@@ -3,15 +3,15 @@
 import pytest
 
 from converters.export.plan import Choices
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.building import search
-from pipelines.building.mixing import Mix
-from pipelines.inputs.texts import text_windows
+from pipelines.building.allocation import Mix
+from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.trials import search_text
 from pipelines.recipe.sections import Recipe
-from stand_ins.sources import open_source
 from tests.support.checkpoints import TEXTS, make_checkpoint
 from tests.support.engines import build, failed_checks
 
@@ -84,7 +84,7 @@ def test_a_search_that_runs_out_of_bytes_ends_on_the_pinned_types():
     pinned = Choices(CHOICES.options | {("a", "b"): {"narrow": 100}}, 0)
     first = Mix({}, 4000, 1.0)
     found = search.stepped_up(0.05, pinned, lambda _: first, lambda _: 1.0, first)
-    assert found.grids == {"a": "narrow", "b": "narrow"}
+    assert found.qtypes == {"a": "narrow", "b": "narrow"}
 
 
 def recipe(source="a/b", **sections):
@@ -97,20 +97,20 @@ def test_trials_use_what_calibration_leaves_of_its_text(tiny, tmp_path):
     sections = {"calibration": {"text": text, "samples": 4}}
     sections["validation"] = {"text": str(TEXTS / "code.txt"), "samples": 8}
 
-    def trial_windows():
-        return preflight(recipe(tiny, **sections), Request(tmp_path)).trial_text.windows
+    def trial_sequences():
+        return preflight(recipe(tiny, **sections), Request(tmp_path)).trial_text.sequences
 
-    found = trial_windows()
-    assert found.equal(text_windows(text, source.tokenizer, 12, 512)[4:])
+    found = trial_sequences()
+    assert found.equal(text_sequences(text, source.tokenizer, 12, 512)[4:])
     sections["calibration"]["samples"] = 14
     with pytest.raises(InputError, match="8 of the samples are held out"):
-        trial_windows()
+        trial_sequences()
 
 
 @pytest.mark.parametrize("family", ["llama3", "aquila", "chatglm3"])
 def test_the_shipped_search_text_is_long_enough_for_the_largest_vocabularies(tmp_path, family):
     make_checkpoint(tmp_path, family, published=True)
-    assert search_text(open_source(tmp_path, "tiny"), recipe(), None).windows.shape == (
+    assert search_text(open_source(tmp_path, "tiny"), recipe(), None).sequences.shape == (
         8,
         512,
     )

@@ -6,12 +6,12 @@ from math import prod
 
 import pytest
 
-from converters.gguf.blocks import GRIDS, TYPE_NAMES
+from converters.gguf.blocks import QTYPES, TYPE_NAMES
 from converters.gguf.choices import choices
+from fixtures.sources import open_source
 from pipelines import InputError
-from pipelines.building.mixing import best_mixes
+from pipelines.building.allocation import best_mixes
 from quantizers.model.description import in_block
-from stand_ins.sources import open_source
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import (
     LITTLE_TEXT,
@@ -97,15 +97,15 @@ def test_a_slightly_better_but_slow_type_is_used_sparingly(model):
     sizes = {n: prod(s) for n, s in source.decoder.matrices().items()}
     harms = {"Q4_K": 1.0, "IQ4_XS": 1.0, "Q6_K": 0.7}
 
-    def harm(name, grids):
+    def harm(name, qtypes):
         stake = sizes[name] * 1e-9
-        return [stake * harms.get(TYPE_NAMES[grid], 9) for grid in grids]
+        return [stake * harms.get(TYPE_NAMES[qtype], 9) for qtype in qtypes]
 
     def slow_share(device):
         steps = choices(source, device)
         budget = steps.fixed_bytes + sum(sizes.values()) * 4.6 / 8
-        grids = best_mixes(steps, harm)(int(budget)).grids
-        slow = [name for name in sizes if in_block(name) and grids.get(name) != GRIDS["Q4_K"]]
+        qtypes = best_mixes(steps, harm)(int(budget)).qtypes
+        slow = [name for name in sizes if in_block(name) and qtypes.get(name) != QTYPES["Q4_K"]]
         return sum(map(sizes.get, slow)) / sum(sizes.values())
 
     assert slow_share("cpu") < 0.3 < 0.9 < slow_share("gpu")
@@ -138,7 +138,7 @@ def test_pinned_options_hold_for_every_matrix(tiny, tmp_path):
 
 @pytest.mark.usefixtures("cache")
 def test_a_file_over_its_size_is_never_delivered(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipelines.building.records.chosen_grids", lambda *_: {})
+    monkeypatch.setattr("pipelines.building.records.chosen_qtypes", lambda *_: {})
     record = build(tiny, tmp_path, {"t": {"format": "gguf", "size": "8bpw"}})["targets"]["t"]
     assert "more than its size" in failed_checks(record)["build"]
     assert not (tmp_path / "t").exists()

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from converters.errors import InputError
-from pipelines.building import mixing
+from fixtures.lora import llama_cpp_logits, write_gguf_adapter
+from pipelines.building import allocation
 from quantizers.methods.balancing import norm_scales, smoothing_scales
-from stand_ins.lora import llama_cpp_logits, write_gguf_adapter
 from tests.support.checkpoints import make_checkpoint, save_weights
 from tests.support.engines import build, kld, oracle_logits, random_ids
 from tests.support.families import make_family
@@ -76,13 +76,13 @@ def test_tuning_is_cached_apart_for_each_setting(tiny, tmp_path):
 
 @pytest.mark.parametrize(("tensors", "smoothed"), [({"*": "Q4_0"}, True), ({"*": "Q8_0"}, False)])
 def test_a_mix_is_estimated_as_it_is_quantized(tiny, tmp_path, monkeypatch, tensors, smoothed):
-    scales, real = [], mixing.estimated_klds
+    scales, real = [], allocation.estimated_klds
 
-    def estimated_klds(weight, grids, sensitivity, *rest):
+    def estimated_klds(weight, qtypes, sensitivity, *rest):
         scales.append(sensitivity.scales)
-        return real(weight, grids, sensitivity, *rest)
+        return real(weight, qtypes, sensitivity, *rest)
 
-    monkeypatch.setattr(mixing, "estimated_klds", estimated_klds)
+    monkeypatch.setattr(allocation, "estimated_klds", estimated_klds)
     targets = gguf_targets(t={"size": "1MB", "tensors": tensors})
     assert build(tiny, tmp_path, targets)["targets"]["t"].get("smoothed", False) == smoothed
     assert any((each != 1).any() for each in scales[-10:]) == smoothed

@@ -51,8 +51,8 @@ def test_the_default_recipe_ends_with_a_table(default_build):
 
 def test_validate_repeats_the_builds_figures_and_applies_limits(tiny, default_build):
     folder, _ = default_build
-    windows = ("--source", tiny, "--samples", 4, "--context", 64)
-    result = quantkiln("validate", folder / "q4_0", *windows, "--json", "--max-kld", 1e-4)
+    sequences = ("--source", tiny, "--samples", 4, "--context", 64)
+    result = quantkiln("validate", folder / "q4_0", *sequences, "--json", "--max-kld", 1e-4)
     (record,) = json.loads(result.stdout)["targets"].values()
     assert (result.returncode, record["passed"]) == (1, False)
     assert record["kld"] == pytest.approx(read(folder / "manifest.json")["targets"]["q4_0"]["kld"])

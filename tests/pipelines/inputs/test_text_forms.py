@@ -12,13 +12,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.inputs import text_files, texts
-from pipelines.inputs.texts import text_windows
+from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
-from stand_ins.sources import open_source
 from tests.support.checkpoints import TEXTS
 
 DOCUMENTS = [f'Paragraph {n}, on the "café"; it has\ntwo lines.' for n in range(9)]
@@ -52,7 +52,7 @@ def parquet(records):
 def reads_as(path, content, tokenizer, text):
     path.write_bytes(content)
     ids = tokenizer.encode(text)
-    return text_windows(str(path), tokenizer, 1, len(ids), 2).flatten().tolist() == ids
+    return text_sequences(str(path), tokenizer, 1, len(ids), 2).flatten().tolist() == ids
 
 
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(DOCUMENTS)]
@@ -142,7 +142,7 @@ def test_what_would_be_misread_is_refused(tmp_path, tokenizer, monkeypatch, name
     monkeypatch.setattr(text_files, "LONGEST_RECORD", 100_000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
-        text_windows(str(tmp_path / name), tokenizer, 2, 32)
+        text_sequences(str(tmp_path / name), tokenizer, 2, 32)
 
 
 @pytest.mark.parametrize("kind", ["prose", "code", "chinese"])
@@ -156,7 +156,7 @@ def test_pieces_give_the_ids_of_the_whole(tmp_path, tokenizer, monkeypatch, kind
 def test_a_huge_record_is_tokenized_only_as_far_as_needed(tmp_path, tokenizer):
     (tmp_path / "a.jsonl").write_bytes(lines([{"text": "Some words. " * 10**6}]))
     tracemalloc.start()
-    found = text_windows(str(tmp_path / "a.jsonl"), tokenizer, 2, 32)
+    found = text_sequences(str(tmp_path / "a.jsonl"), tokenizer, 2, 32)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found.flatten().tolist() == tokenizer.encode("Some words. " * 64)[:64]

@@ -8,16 +8,16 @@ import pyarrow.parquet
 import pytest
 import torch
 
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.building import calibration
 from pipelines.inputs import built_in_text
 from pipelines.inputs.model import open_model
-from pipelines.inputs.texts import text_windows
+from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
-from stand_ins.sources import open_source
 from tests.support.checkpoints import TEXTS
 
 DOCUMENTS = [f"Paragraph {n} is about the café.\nIt has two lines." for n in range(9)]
@@ -32,7 +32,7 @@ def tokenizer(tiny):
 def windows_of(path, content, tokenizer):
     if content is not None:
         path.write_bytes(content)
-    return text_windows(str(path), tokenizer, 2, 32).flatten().tolist()
+    return text_sequences(str(path), tokenizer, 2, 32).flatten().tolist()
 
 
 @pytest.mark.parametrize(
@@ -99,14 +99,14 @@ def test_the_model_adds_what_that_text_lacks_seeded_and_cached(tiny, tmp_path, m
         open_model(SourceSettings(path=str(tiny)), cache=tmp_path / name) for name in "ab"
     )
     monkeypatch.setattr(calibration, "built_in_ids", lambda *_: [9] * 96)
-    first = calibration.default_windows(model, 8, 48)
-    assert torch.equal(calibration.default_windows(again, 8, 48), first)
+    first = calibration.default_sequences(model, 8, 48)
+    assert torch.equal(calibration.default_sequences(again, 8, 48), first)
     assert first[:2].unique().tolist() == [9]
     assert len(first[2:].unique(dim=0)) == 6
     assert first.max() < model.source.tokenizer.size
     assert first[2, 0] == model.source.tokenizer.codec.token_to_id("<|im_start|>")
     monkeypatch.delattr(calibration, "sample")
-    assert torch.equal(calibration.default_windows(model, 8, 48), first)
+    assert torch.equal(calibration.default_sequences(model, 8, 48), first)
 
 
 def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):
@@ -122,8 +122,8 @@ def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):
 
     found = checked(16)
     codec = found.model.source.tokenizer.codec
-    scored = codec.decode(found.scoring_text.windows.flatten().tolist())
-    assert len(found.given_windows) == 16
-    assert scored[200:260] not in codec.decode(found.given_windows.flatten().tolist())
+    scored = codec.decode(found.scoring_text.sequences.flatten().tolist())
+    assert len(found.given_sequences) == 16
+    assert scored[200:260] not in codec.decode(found.given_sequences.flatten().tolist())
     assert "overlaps the calibration text" in found.warnings[0]
     assert checked(2).warnings == []

@@ -9,6 +9,7 @@ import yaml
 
 import pipelines
 from converters.checkpoint.licence import licence_names
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.inputs.licence import licence_terms
 from pipelines.report.advice import choice
@@ -16,7 +17,6 @@ from pipelines.report.page import report_page
 from pipelines.report.pictures import kld_against_size
 from pipelines.store.manifest import Manifest, Measured
 from pipelines.validation.samples import sample_prompts
-from stand_ins.sources import open_source
 from tests.support.checkpoints import make_checkpoint, read
 from tests.support.engines import FLOAT_TARGETS, build
 

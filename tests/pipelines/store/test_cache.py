@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from pipelines.building import calibration, rounding
+from pipelines.building import calibration, quantization
 from pipelines.store import cache as stored
 from pipelines.store.hashes import computing_version
 from tests.support.checkpoints import ROOT, TEXTS, edit, make_checkpoint, read, resave
@@ -106,7 +106,7 @@ def test_a_build_resumes_from_its_last_block(
     tmp_path, monkeypatch, cache, capsys, method, last_part
 ):
     make_checkpoint(tmp_path / "model", blocks=4)
-    monkeypatch.setattr(rounding, "STATE_SECONDS", 0)
+    monkeypatch.setattr(quantization, "STATE_SECONDS", 0)
     arguments = (tmp_path / "model", tmp_path / "out", {"a": Q4_0 | {"method": method}})
     unbroken = hashes(build(*arguments))
     for made in (cache, tmp_path / "out"):
@@ -119,7 +119,7 @@ def test_a_build_resumes_from_its_last_block(
         return path
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rounding, "store_part", stop_after)
+        patch.setattr(quantization, "store_part", stop_after)
         patch.setattr("pipelines.store.cached_tensors.store_part", stop_after)
         build(*arguments)
     assert hashes(build(*arguments)) == unbroken

@@ -11,12 +11,12 @@ import pipelines
 from converters.export.tokenizer_files import write_tokenizer
 from converters.onnx.tokenizer import tokenizer_spec
 from converters.registry import FORMATS, find_artifact
+from fixtures.sources import open_source
 from pipelines.report.scorecard import all_notes
 from pipelines.store.manifest import Measured
 from pipelines.validation.chat_checks import FLATTENED, chat_check, templates_check
 from pipelines.validation.text_checks import text_notes, text_questions
 from pipelines.validation.text_probe import observe_tokenizer
-from stand_ins.sources import open_source
 from tests.support.checkpoints import CHATML, edit, read
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks
 

@@ -11,9 +11,9 @@ from converters.gguf import blocks
 from converters.gguf.publishing import split
 from converters.readback import header
 from converters.registry import FORMATS
+from fixtures.planting import FOUR_BIT_TYPES, header_faults, tensor_faults
+from fixtures.sources import open_source
 from pipelines.recipe.sections import Validation
-from stand_ins.planting import FOUR_BIT_TYPES, header_faults, tensor_faults
-from stand_ins.sources import open_source
 from tests.converters.families.test_families import LLAMA3_SCALING, LONGROPE
 from tests.support.checkpoints import edit, make_checkpoint, resave
 from tests.support.engines import FLOAT_TARGETS, build, failed_checks

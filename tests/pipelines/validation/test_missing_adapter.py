@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import pipelines
-from stand_ins.planting import FOUR_BIT_TYPES, write_adapter
-from stand_ins.sources import open_source
+from fixtures.planting import FOUR_BIT_TYPES, write_adapter
+from fixtures.sources import open_source
 from tests.converters.checkpoint.test_adapter import WEIGHTS, adapted
 from tests.support.checkpoints import make_checkpoint, resave
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks

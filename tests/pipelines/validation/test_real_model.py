@@ -14,8 +14,8 @@ from converters.gguf import blocks, writer
 from converters.gguf.engine import Llama
 from converters.onnx import graph
 from converters.running.engine import EngineOptions
-from pipelines.talk.replies import load_speaker
-from stand_ins.sources import SMALL_MODEL
+from fixtures.sources import SMALL_MODEL
+from pipelines.serving.replies import load_speaker
 from tests.support.checkpoints import ROOT
 from tests.support.command import quantkiln
 from tests.support.engines import build, failed_checks

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from stand_ins.planting import FOUR_BIT_TYPES, row_faults
-from stand_ins.sources import open_source
+from fixtures.planting import FOUR_BIT_TYPES, row_faults
+from fixtures.sources import open_source
 from tests.support.checkpoints import make_checkpoint, resave
 from tests.support.engines import FLOAT_TARGETS, build
 from tests.support.families import make_family

@@ -12,13 +12,13 @@ from lm_eval.tasks import TaskManager
 from transformers import PreTrainedTokenizerFast
 
 import pipelines
+from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.publishing.card import model_card
 from pipelines.publishing.layout import Repository
 from pipelines.store.manifest import Manifest
 from pipelines.validation.tasks.harness import content_hash
 from pipelines.validation.tasks.models import SourceModel
-from stand_ins.sources import open_source
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build
 

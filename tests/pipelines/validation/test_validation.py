@@ -9,9 +9,9 @@ import torch
 
 import pipelines
 from converters.onnx.engine import OnnxRuntimeGenAI
+from fixtures.sources import open_source
 from pipelines.recipe.sections import Validation
 from pipelines.validation.reference import KINDS, scoring_text
-from stand_ins.sources import open_source
 from tests.support.checkpoints import FAMILIES, TEXTS, edit, make_checkpoint, read
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, engine_for, failed_checks, kld
 
@@ -46,16 +46,16 @@ def test_figures_follow_their_definitions(tmp_path):
     manifest = build(tmp_path / "source", tmp_path, {"t": target}, validate=True, validation=wanted)
 
     codec = open_source(tmp_path / "source", "tiny").tokenizer.codec
-    windows = torch.tensor(codec.encode((TEXTS / "prose.txt").read_text("utf-8")).ids[:120]).view(
+    sequences = torch.tensor(codec.encode((TEXTS / "prose.txt").read_text("utf-8")).ids[:120]).view(
         3, 40
     )
-    windows[:, 0] = 1
+    sequences[:, 0] = 1
     engine = engine_for(tmp_path / "t", context=128)
-    found = torch.tensor(np.stack([engine.start(ids[:-1].tolist())[20:] for ids in windows]))
-    expected = oracle(windows).logits[:, 20:39].detach()
+    found = torch.tensor(np.stack([engine.start(ids[:-1].tolist())[20:] for ids in sequences]))
+    expected = oracle(sequences).logits[:, 20:39].detach()
 
     def perplexity(logits):
-        return float(torch.nn.functional.cross_entropy(logits.mT, windows[:, 21:]).exp())
+        return float(torch.nn.functional.cross_entropy(logits.mT, sequences[:, 21:]).exp())
 
     record = manifest["targets"]["t"]
     assert manifest["source"]["perplexity"] == pytest.approx(perplexity(expected), rel=1e-4)
@@ -70,7 +70,7 @@ def test_figures_follow_their_definitions(tmp_path):
 def test_the_shipped_text_fills_the_default_windows(tmp_path, family):
     make_checkpoint(tmp_path, family, published=True)
     text = scoring_text(open_source(tmp_path, "tiny"), Validation())
-    assert text.windows.shape == (16, 512)
+    assert text.sequences.shape == (16, 512)
     assert [text.kinds.count(kind) for kind in KINDS] == [4, 4, 4, 4]
 
 

@@ -1,0 +1,112 @@
+"""Products of bytes, held against float64 on inputs as uneven as a real model's."""
+
+import pytest
+import torch
+
+from fixtures.sources import open_source
+from quantizers.allocation.sensitivity import sensitivities
+from quantizers.kernels import matmul
+from quantizers.kernels.hessian import add_cross, gram
+from quantizers.kernels.matmul import layer_product, rough_layers
+from quantizers.methods.gptq import GPTQ
+from quantizers.methods.method import quantize_blocks
+from quantizers.model.description import in_block
+from quantizers.model.forward import first_stream, in_memory
+from quantizers.qtypes.qtype import as_values, integer_qtype
+from tests.quantizers.test_experts import own_logits
+from tests.support.engines import kld, random_ids
+from tests.support.families import make_family
+
+FEATURES = torch.cpu.get_capabilities()
+pytestmark = pytest.mark.skipif(not FEATURES.get("avx2"), reason="products of bytes need AVX2")
+
+
+@pytest.fixture(params=["own", "avx2"], autouse=True)
+def processor(request, monkeypatch):
+    features = {**FEATURES, "amx_bf16": False} if request.param == "own" else {"avx2": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(matmul, "NARROWEST_ROUGH", 0)
+    torch.manual_seed(0)
+
+
+def uneven(tokens, channels, dtype):
+    """Heavy tails, a loud channel, a dead one, a huge token and an empty one."""
+    x = torch.randn(tokens, channels) ** 3
+    x[:, 3] *= 100
+    x[0] *= 1000
+    x[:, 4] = x[1] = 0
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("columns", [576, 1024])
+def test_every_tokens_output_is_near_and_errors_average_out(dtype, columns):
+    x, weight = uneven(400, columns, dtype), torch.randn(384, columns).to(dtype)
+    weight[:, 3] /= 100
+    expected = x.double() @ weight.double().T
+    with rough_layers(True):
+        found = torch.stack([layer_product(x, weight) for _ in range(9)])
+    assert found.dtype == dtype and not found[:, 1].any()
+    once, mean = (
+        ((each - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num()
+        for each in (found[0], found.double().mean(0))
+    )
+    assert 0.005 < once.mean() < 0.025 and once.max() < 0.08
+    assert mean.mean() < 0.5 * once.mean()
+    assert layer_product(x, weight).equal(matmul.linear(x, weight))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sums_keep_what_lies_under_a_huge_token(dtype):
+    a, b = uneven(1024, 400, dtype), uneven(1024, 600, dtype)
+    a[0], b[0] = a[0] / 10, b[0] / 10
+    add_cross(cross := torch.zeros(400, 600), a, b)
+    for found, left in ((cross, a.double()), (gram(b), b.double())):
+        sizes = left[1:].norm(dim=0).outer(b[1:].double().norm(dim=0))
+        assert ((found - left.T @ b.double()).abs() <= 0.03 * sizes).all()
+
+
+def test_a_long_product_and_its_gradient_are_near():
+    x, weight = torch.randn(400, 7000, requires_grad=True), torch.randn(390, 7000)
+    pull = torch.randn(400, 390)
+    with rough_layers(True):
+        found = layer_product(x, weight, torch.ones(390))
+    (gradient,) = torch.autograd.grad(found, x, pull)
+    for ours, exact in ((found - 1, x @ weight.T), (gradient, pull @ weight)):
+        assert 0.005 < (ours - exact).norm() / exact.norm() < 0.025
+
+
+def test_sums_of_steady_channels_do_not_overflow():
+    tokens = torch.randn(400).sign().expand(1000, -1).clone()
+    tokens[500:, ::2] = 0
+    torch.testing.assert_close(gram(tokens), tokens.T @ tokens, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bytes_cost_gptq_little_at_any_width(tiny, monkeypatch, bits):
+    source, sequences = open_source(tiny, "tiny"), random_ids(40 * 64).view(40, 64)
+    decoder, klds = source.decoder, []
+    qtypes = {name: integer_qtype(bits, 32) for name in decoder.matrices() if in_block(name)}
+    floats = {name: source.weight(name) for name in decoder.shapes()}
+    for side in (32, 1 << 30):
+        monkeypatch.setattr(matmul, "SHORTEST_BYTE_SIDE", side)
+        streams = [first_stream(decoder, source.weight, sequences[:24], in_memory) for _ in "ab"]
+        found = quantize_blocks(
+            GPTQ.calibrated, decoder, source.weight, qtypes, streams, torch.float32
+        )
+        rounded = floats | {name: as_values(t) for block in found for name, t in block.items()}
+        klds.append(kld(*(own_logits(decoder, each, sequences[24:]) for each in (floats, rounded))))
+    assert klds[0] != klds[1] and klds[0] < 1.15 * klds[1]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "qwen3.5"])
+def test_bytes_leave_the_sensitivities_as_they_were(tmp_path, monkeypatch, family):
+    make_family(tmp_path, family)
+    monkeypatch.setattr(matmul, "SHORTEST_BYTE_SIDE", 32)
+    source, sequences, stakes = open_source(tmp_path, "tiny"), random_ids(1024).view(8, 128), []
+    for rough in (True, False):
+        with rough_layers(rough):
+            found = sensitivities(source.decoder, source.weight, sequences, torch.float32, int)
+        stakes.append(torch.stack([s.rows[1].sum() * s.columns[1].sum() for s in found.values()]))
+    assert not stakes[0].equal(stakes[1])
+    torch.testing.assert_close(*stakes, rtol=0.3, atol=0)  # labels and experts are drawn anew

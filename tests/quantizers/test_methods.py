@@ -1,0 +1,367 @@
+"""The quantizers alone, on tensors."""
+
+from dataclasses import replace
+
+import gguf
+import pytest
+import torch
+
+from converters.gguf.blocks import QTYPES
+from fixtures.sources import open_source
+from quantizers.kernels import cholesky, matmul
+from quantizers.kernels.hessian import add_gram, mirrored
+from quantizers.methods import gptq, method_named
+from quantizers.methods.balancing import balancing_scales, column_sizes
+from quantizers.methods.gptq.dense import round_sublayer
+from quantizers.methods.gptq.steps import solve
+from quantizers.methods.method import Activations, quantize_blocks
+from quantizers.methods.rtn import rtn
+from quantizers.methods.transforms import fold, sites
+from quantizers.model.description import in_block, with_blocks
+from quantizers.model.forward import (
+    ATTENTION,
+    FEED_FORWARD,
+    block_weights,
+    final_states,
+    first_stream,
+    in_memory,
+    load_block,
+    logits,
+    run_block,
+)
+from quantizers.model.layers import attend
+from quantizers.model.sampling import sample
+from quantizers.qtypes import error_feedback
+from quantizers.qtypes.candidates import candidates, feedback_trials
+from quantizers.qtypes.error_feedback import factorize, quantize_gptq
+from quantizers.qtypes.nearest import quantize_nearest
+from quantizers.qtypes.qtype import Quantized, integer_qtype
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import kld, oracle_logits, random_ids
+from tests.support.families import make_family
+
+ALL_QTYPES = QTYPES | {
+    "int4-asym": integer_qtype(4, 32, symmetric=False),
+    "int4-ragged": integer_qtype(4, 96),
+    "int4-row": integer_qtype(4, None),
+    "int8-row-asym": integer_qtype(8, None, symmetric=False),
+}
+
+
+def layer(rows=40, columns=512):
+    """Weights, and the Hessian of correlated inputs of uneven size."""
+    torch.manual_seed(0)
+    inputs = torch.randn(2000, 48) @ torch.randn(48, columns) + 2 * torch.randn(2000, columns)
+    inputs *= torch.randn(columns).mul(0.5).exp()
+    return torch.randn(rows, columns) * 0.05, inputs.T @ inputs
+
+
+def loss(weight, matrix, hessian):
+    error = matrix.dequantize() - weight
+    return float((error @ hessian * error).sum())
+
+
+def round_all(method, decoder, floats, qtypes, sequences, dtype):
+    method = method_named(method).calibrated
+    streams = [
+        first_stream(decoder, floats.get, sequences, in_memory) for _ in range(method.streams)
+    ]
+    blocks = quantize_blocks(method, decoder, floats.get, qtypes, streams, dtype)
+    return {name: tensor for block in blocks for name, tensor in block.items()}
+
+
+def with_feedback(weight, qtype, hessian, damping=0.01):
+    return quantize_gptq(weight, qtype, factorize(hessian, qtype, damping))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_drift_is_repaired_as_by_a_whole_solve(transposed):
+    qtype, (weight, hessian) = replace(integer_qtype(4, 32), transposed=transposed), layer(64, 640)
+    drift = 0.02 * torch.randn_like(weight) @ hessian / 20
+    aim = weight + solve(drift.clone(), hessian, 0.5)
+    factor = factorize(hessian, qtype, 0.5)
+    halved = quantize_gptq(weight, qtype, factor, drift)
+    whole, none = (quantize_gptq(each, qtype, factor) for each in (aim, weight))
+    assert loss(aim, halved, hessian) == pytest.approx(loss(aim, whole, hessian), rel=0.03)
+    assert loss(aim, halved, hessian) < 0.95 * loss(aim, none, hessian)
+
+
+@pytest.mark.parametrize("name", ALL_QTYPES)
+def test_feedback_beats_nearest_rounding(name):
+    qtype, (weight, hessian) = ALL_QTYPES[name], layer()
+    nearest = rtn(weight, qtype)
+    bits = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1] / 32 if qtype.codebook else 0
+    most = 1.6 * 2**-bits if bits else 2.5 * 2.0**-qtype.bits
+    assert (nearest.dequantize() - weight).norm() < most * weight.norm()
+    assert loss(weight, with_feedback(weight, qtype, hessian), hessian) < 0.5 * loss(
+        weight, nearest, hessian
+    )
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "IQ4_NL", "int4-asym"])
+def test_compiled_loop_is_textbook_gptq(name):
+    """The paper's form, with the inverse Hessian, one row and one candidate at a time."""
+    qtype, (weight, hessian) = ALL_QTYPES[name], layer(rows=5, columns=96)
+    order, levels = factorize(hessian, qtype, 0.5).order, torch.tensor(qtype.levels).double()
+    damped = hessian.double() + 0.5 * hessian.diagonal().median() * torch.eye(96)
+    upper = torch.linalg.cholesky(damped[order][:, order].inverse(), upper=True)
+
+    def attempt(row, start, step, base):
+        row, cost = row.clone(), 0.0
+        for j in range(start, start + 32):
+            values = step * levels + base
+            value = values[(values - row[j]).abs().argmin()]
+            error = (row[j] - value) / upper[j, j]
+            row[j:] -= error * upper[j, j:]
+            cost += float(error**2)
+        return cost, row
+
+    expected = torch.empty_like(weight)
+    for index, row in enumerate(weight[:, order].double()):
+        for start in range(0, 96, 32):
+            tried = candidates(qtype, row[start : start + 32].float(), None, feedback_trials(qtype))
+            attempts = [attempt(row, start, *c) for c in zip(tried.steps, tried.bases, strict=True)]
+            row = min(attempts, key=lambda result: result[0])[1]
+        expected[index, order] = row.float()
+    torch.testing.assert_close(with_feedback(weight, qtype, hessian, 0.5).dequantize(), expected)
+
+
+def test_feedback_reaches_past_a_run_of_columns(monkeypatch):
+    qtype, (weight, hessian) = QTYPES["Q4_0"], layer(rows=130)
+    monkeypatch.setattr(error_feedback, "fast_dtype", lambda _: torch.float32)
+    in_runs = with_feedback(weight, qtype, hessian, 0.5)
+    monkeypatch.setattr(error_feedback, "RUN_COLUMNS", 512)
+    at_once = with_feedback(weight, qtype, hessian, 0.5)
+    assert (in_runs.codes == at_once.codes).all(1).float().mean() > 0.9
+
+
+def test_factoring_and_solving_by_panels_agree_with_lapack(monkeypatch):
+    monkeypatch.setattr(cholesky, "PANEL", 96)
+    (rows, hessian), order = layer(), torch.randperm(512)
+    damped = hessian[order][:, order].double() + hessian.diagonal().median() * torch.eye(512)
+    with torch.no_grad():
+        lower = cholesky.damped_cholesky(hessian, 1.0, order)
+        solved = cholesky.solve_in_place(rows.clone(), lower)
+    torch.testing.assert_close(lower, torch.linalg.cholesky(damped).float(), atol=1e-2, rtol=1e-3)
+    torch.testing.assert_close(solved.double() @ damped, rows.double(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_bfloat16_attention_is_the_float32_one(model, window):
+    decoder, x = with_blocks(model[0].decoder, window=window), torch.randn(2, 300, 64)
+    exact, fast = (
+        attend(
+            decoder.typical,
+            load_block(decoder.typical, block_weights(model[0].weight, 0), dtype),
+            x.to(dtype),
+        )
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (fast - exact).norm() < 0.03 * exact.norm()
+
+
+def test_columns_are_visited_group_by_group():
+    factor = factorize(torch.diag(torch.tensor([1.0, 5, 9, 2, 3, 4])), integer_qtype(4, 2), 0.1)
+    assert factor.order.tolist() == [2, 3, 1, 0, 5, 4]
+
+
+@pytest.mark.parametrize("name", ALL_QTYPES)
+def test_dead_inputs_and_zero_or_tiny_weights_stay_finite(name):
+    qtype, (weight, hessian) = ALL_QTYPES[name], layer(rows=4)
+    weight[0], weight[1], weight[2, :300] = 0, 1e-12, 0
+    hessian[:100], hessian[:, :100] = 0, 0
+    for matrix in (
+        rtn(weight, qtype),
+        *(with_feedback(weight, qtype, h) for h in (hessian, hessian * 0)),
+    ):
+        values = matrix.dequantize()
+        assert values.isfinite().all()
+        assert values[:2].abs().max() < 1e-6
+
+
+def test_nearest_rounding_picks_the_nearest_level():
+    qtype, (weight, _) = QTYPES["IQ4_NL"], layer()
+    matrix = quantize_nearest(weight, qtype)
+    options = matrix.scales.float().repeat_interleave(32, 1)[..., None] * torch.tensor(qtype.levels)
+    least = (options - weight[..., None]).abs().amin(-1)
+    torch.testing.assert_close((matrix.dequantize() - weight).abs(), least)
+
+
+@pytest.mark.parametrize("avoids_mkl", [False, True])
+def test_products_are_the_same_by_either_library(monkeypatch, avoids_mkl):
+    for module in ("products", "sums"):
+        monkeypatch.setattr(f"quantizers.kernels.{module}.avoids_mkl", lambda _: avoids_mkl)
+    torch.manual_seed(0)
+    tokens, total = torch.randn(100, 600), torch.zeros(600, 600)
+    with torch.no_grad():
+        add_gram(total, tokens)
+    torch.testing.assert_close(mirrored(total), tokens.T @ tokens, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("tokens", [1, 5, 6])
+def test_a_few_tokens_take_the_weights_as_they_are_stored(stored, tokens):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(tokens, 1, 77), torch.randn(77, 10).to(stored).T, torch.randn(10)
+    weight[9] *= 1e-6  # subnormal in float16
+    exact = x.double() @ weight.double().T
+    torch.testing.assert_close(matmul.linear(x, weight, bias), exact.float() + bias)
+    torch.testing.assert_close(matmul.linear(x, weight)[..., 9] * 1e6, exact[..., 9].float() * 1e6)
+
+
+def test_bfloat16_hessian_survives_a_huge_token():
+    torch.manual_seed(0)
+    tokens = torch.randn(1024, 600).bfloat16()
+    tokens[0] *= 300
+    total = torch.zeros(600, 600)
+    add_gram(total, tokens)
+    exact = tokens.double().T @ tokens.double()
+    assert (mirrored(total) - exact).abs().max() < 0.01 * 1024
+
+
+@pytest.fixture(scope="module", params=["llama3", "chatglm3"])
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    oracle = make_checkpoint(folder, request.param, heads=4, kv_heads=2)
+    return open_source(folder, "tiny"), oracle
+
+
+@pytest.mark.parametrize(
+    "site", sites(ATTENTION) + sites(FEED_FORWARD), ids=lambda site: site.maker
+)
+def test_awq_fold_leaves_the_float_block_unchanged(model, site):
+    decoder = model[0].decoder
+    block = load_block(decoder.typical, block_weights(model[0].weight, 0), torch.float32)
+    stream = torch.randn(1, 20, 64)
+    folded = fold(decoder.typical, block, site, torch.randn(len(block[site.maker])).exp())
+    assert not torch.allclose(folded[site.users[0]], block[site.users[0]])
+    expected = run_block(decoder.typical, block, stream)
+    torch.testing.assert_close(
+        run_block(decoder.typical, folded, stream), expected, atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_calibrated_methods_beat_rtn_on_unseen_ids(model, method, dtype):
+    source, decoder, qtype = model[0], model[0].decoder, integer_qtype(4, 32)
+    # Trained models have a few loud channels, which is what both methods exploit.
+    loud = torch.ones(64).index_fill_(0, torch.arange(0, 64, 16), 6.0) / 2
+    floats = {n: t * loud if n.endswith("_norm") else t for n, t in source.saved.tensors.items()}
+    qtypes = {name: qtype for name in decoder.matrices() if in_block(name)}
+    calibration, unseen = random_ids(40 * 64).view(40, 64).split([32, 8])
+
+    def predictions(changed):
+        values = {n: t.dequantize() if isinstance(t, Quantized) else t for n, t in changed.items()}
+        weights = (floats | values).get
+        return logits(decoder, weights, final_states(decoder, weights, unseen, lambda: None))
+
+    ours = predictions(round_all(method, decoder, floats, qtypes, calibration, dtype))
+    nearest = predictions({name: rtn(floats[name], qtype) for name in qtypes})
+    assert kld(predictions({}), ours) < 0.8 * kld(predictions({}), nearest)
+
+
+def test_gptq_turns_loud_channels_down_and_leaves_the_float_model_unchanged(model):
+    source, decoder = model[0], model[0].decoder
+    loud = torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
+    floats = {n: t * loud if n.endswith("_norm") else t for n, t in source.saved.tensors.items()}
+    sequences = random_ids(4 * 64).view(4, 64)
+    smoothed = floats | round_all("gptq", decoder, floats, {}, sequences, torch.float32)
+    for name in filter(in_block, floats):
+        if name.endswith("_norm"):
+            factors = smoothed[name] / floats[name]
+            assert factors[7] < 0.6 * factors[torch.arange(64) != 7].min()
+    before, after = (
+        final_states(decoder, w.get, sequences, lambda: None) for w in (floats, smoothed)
+    )
+    torch.testing.assert_close(after, before, atol=1e-3, rtol=1e-3)
+
+
+def test_balancing_grows_small_columns_but_not_without_bound():
+    weight = torch.randn(500, 8) * torch.tensor([1, 1, 1, 1, 1, 3, 0.3, 0])
+    scales = balancing_scales(torch.ones(8), column_sizes([weight]))
+    assert scales[:5].tolist() == pytest.approx([1] * 5, abs=0.1)
+    assert scales[5] < 0.7 < 1.8 < scales[6] < scales[7] < 3
+    assert balancing_scales(torch.zeros(8), column_sizes([0 * weight])).tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_only_a_head_of_its_own_is_balanced(model, tied):
+    decoder, states = replace(model[0].decoder, tied=tied), torch.randn(300, 64)
+    head, gain = torch.randn(100, 64), torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
+    weights, inputs = {decoder.head: head, "final_norm": gain}.get, states * gain
+    found = gptq.quantize_head(decoder, weights, QTYPES["Q8_0"], inputs.T @ inputs)
+    assert torch.equal(found["final_norm"], gain) == tied
+    scores = (states * found["final_norm"]) @ found[decoder.head].dequantize().T
+    assert (scores - inputs @ head.T).norm() < 0.01 * scores.norm()
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_a_product_widens_a_matrix_of_several_slabs(stored):
+    torch.manual_seed(0)
+    x = torch.randn(matmul.WIDENING_TOKENS + 1, 1, 2048)
+    weight, bias = torch.randn(2100, 2048).to(stored), torch.randn(2100)
+    assert weight.numel() > matmul.CHUNK_ELEMENTS
+    with torch.no_grad():
+        found = matmul.linear(x, weight, bias)
+    assert torch.allclose(found.double(), x.double() @ weight.double().T + bias, atol=1e-3)
+
+
+def test_cold_sampling_is_transformers_greedy_text(model):
+    source, oracle = model
+    openers, random = [[5], [7, 8, 9]], torch.Generator().manual_seed(0)
+    how = (24, 520, random, torch.float32, lambda: None)
+    for opener, ids in zip(
+        openers,
+        sample(source.decoder, source.weight, [(o, 1e-5) for o in openers], *how),
+        strict=True,
+    ):
+        assert ids[: len(opener)].tolist() == opener
+        assert torch.equal(
+            oracle_logits(oracle, ids).argmax(-1)[len(opener) - 1 : -1], ids[len(opener) :]
+        )
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_huge_tokens_error_is_not_repaired_at_the_cost_of_the_rest(tmp_path, family):
+    make_family(tmp_path, family)
+    source = open_source(tmp_path, "tiny")
+    decoder, sequences = source.decoder, random_ids(32 * 64).view(32, 64)
+    spec, weights = decoder.blocks[0], block_weights(source.weight, 0)
+    qtypes = {name[2:]: QTYPES["Q8_0"] for name in decoder.matrices() if name.startswith("0.")}
+    errors = []
+    for length in (30, 3000):
+        exact = first_stream(decoder, source.weight, sequences, in_memory)
+        exact[:, 0] *= length
+        rounded = exact.clone()
+        rounded[:, 0] *= 0.7
+        room = torch.empty(sequences.numel() * gptq.GPTQ.calibrated.room(decoder))
+        with torch.no_grad():
+            gptq.quantize_block(
+                spec, weights, qtypes, Activations([exact, rounded], torch.float32, room)
+            )
+        errors.append(float((exact - rounded)[:, 1:].norm()))
+    assert errors[1] < 3 * errors[0]
+
+
+def test_a_token_that_rounding_made_huge_does_not_unteach_making_the_true_ones(tmp_path):
+    make_family(tmp_path, "qwen3")
+    source = open_source(tmp_path, "tiny")
+    decoder, sequences = source.decoder, random_ids(32 * 64).view(32, 64)
+    spec = decoder.blocks[0]
+    block = load_block(spec, block_weights(source.weight, 0), torch.float32)
+    # The first neuron fires on the first channel alone, which only each window's first token has.
+    for part in FEED_FORWARD.readers:
+        block[part] = block[part].index_fill(0, torch.tensor(0), 0.0)
+        block[part][0, 0] = 5
+    exact = first_stream(decoder, source.weight, sequences, in_memory)
+    exact[..., 0] = 0
+    exact[:, 0, 0] = 100
+    rounded = exact.clone()
+    rounded[0, 9, 0] = 100
+    activations = Activations([exact, rounded], torch.float32, torch.empty(32 * 64 * spec.ffn))
+    with torch.no_grad():
+        qtypes = {"down": QTYPES["Q8_0"]}
+        round_sublayer(spec, block, FEED_FORWARD, block.get, qtypes, activations, smooth=True)
+    assert exact[:, 0].norm(dim=1).min() > 50 * exact.norm(dim=2).median()
+    assert (exact - rounded)[:, 0].norm() < 0.2 * exact[:, 0].norm()

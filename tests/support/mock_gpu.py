@@ -1,0 +1,74 @@
+"""A pretended card: it computes on the CPU, and refuses to mix its tensors with others."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+CUDA, GPUS = torch.device("cuda"), ("cuda", "mps")
+
+
+class OnCard(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    device, is_cpu = CUDA, False
+
+    def numpy(self):
+        raise TypeError("a tensor on the card has no numpy view")
+
+
+def on_card(value):
+    return isinstance(value, OnCard) or (isinstance(value, torch.device) and value.type in GPUS)
+
+
+def moved(tensor, card):
+    return tensor.as_subclass(OnCard if card else torch.Tensor)
+
+
+def plug_in(monkeypatch, free=lambda: 80 << 30, capability=(9, 0)):
+    answers = {"is_available": True, "is_bf16_supported": True, "get_device_capability": capability}
+    for name, answer in (answers | {"memory_reserved": 0, "memory_allocated": 0}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free(), 80 << 30))
+    # In a CUDA build of torch, optimizers would ask the driver.
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    # Triton's interpreter is too slow for a build.
+    monkeypatch.setattr("quantizers.kernels.loops.can_fuse", lambda: False)
+
+
+class MockGpu(TorchFunctionMode):
+    moved_bytes = 0  # either way
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, leaves = function.__name__, tree_leaves((args, kwargs))
+        kwargs = kwargs or {}
+        if not any(map(on_card, leaves)):
+            return function(*args, **kwargs)
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
+        if name in ("to", "cpu"):
+            places = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | torch.device)]
+            card = name == "to" and on_card(places[-1])
+            result = self.compute(function, args, kwargs) if card else function(*args, **kwargs)
+            if card == on_card(args[0]):
+                return mark(result)
+            self.moved_bytes += result.nbytes
+            return moved(result.clone(), card)
+        if name == "copy_":
+            self.moved_bytes += args[0].nbytes * (on_card(args[0]) != on_card(args[1]))
+            return function(*args)
+        # A card's tensor may be indexed by the host's, and combined with its scalars.
+        indexed = name in ("__getitem__", "__setitem__")
+        operands = [args[0], *args[2:]] if indexed else leaves
+        if any(isinstance(t, torch.Tensor) and t.ndim and not on_card(t) for t in operands):
+            raise RuntimeError(f"{name} was given tensors of both the host and the card")
+        result = self.compute(function, args, kwargs)
+        tree_map_only(torch.Tensor, mark, result)
+        return result
+
+    def compute(self, function, args, kwargs):
+        return function(*args, **kwargs)
+
+
+def mark(tensor):
+    """In place, so that autograd still knows the tensor."""
+    tensor.__class__ = OnCard
+    return tensor
