@@ -1,46 +1,50 @@
-"""Quantkiln from Python: the commands' work, as docs/usage.md describes it.
+"""This package decides what happens, and in which order. It also defines the Python API.
 
-Each raises `InputError` where its command would exit with 2. Imports wait inside the functions, so
-that importing this package, as `--help` does, costs nothing.
+Users reach these functions as `quantkiln.build` and so on; docs/usage.md describes them. Each
+imports what it needs when it is called, so that `import quantkiln` and `--help` stay fast.
 """
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from converters.errors import InputError
 
 __all__ = ["InputError", "build", "harness_model", "plan", "publish", "validate"]
 
-Place = str | PathLike[str]
+StrPath = str | PathLike[str]
 
 
 def build(
-    recipe: Place | Mapping[str, Any],
-    output: Place | None = None,
+    recipe: StrPath | Mapping[str, Any],
+    output: StrPath | None = None,
     *,
     to: Sequence[str] = (),
     name: str | None = None,
-    source: Place | None = None,
+    source: StrPath | None = None,
     only: Sequence[str] = (),
     overrides: Mapping[str, Any] | None = None,
     validate: bool = True,
-    cache: Place | None = None,
+    cache: StrPath | None = None,
     device: str = "auto",
-    baseline: Place | None = None,
+    baseline: StrPath | None = None,
     ray: str | None = None,
 ) -> dict[str, Any]:
-    """Build a recipe and return its manifest, in which a target that failed has `passed: False`.
+    """Build and validate a recipe's targets, and return the manifest.
 
-    `recipe` is a path, the name of a shipped recipe, or a recipe's content; with `to`, it is the
-    model. `overrides` maps dotted keys, such as `calibration.samples`, to values.
+    `recipe` is a path, the name of a shipped recipe, or a recipe as a mapping. With `to`, such as
+    `["gguf:Q4_K_M"]`, it is the model's Hub id or folder instead. `overrides` maps dotted recipe
+    keys, such as `calibration.samples`, to values. The other arguments are the options of
+    `quantkiln build`.
+
+    A target that fails raises nothing: its record in the manifest has `"passed": False`.
     """
     from pipelines.planning.recipes import plans_of
     from pipelines.planning.request import Request
 
-    changes = overrides or {}
     request = Request(
-        output, source, to, name, only, changes, validate, cache, device, baseline, ray
+        output, source, to, name, only, overrides or {}, validate, cache, device, baseline, ray
     )
     plans = plans_of([recipe], request)
     from pipelines.run import run_builds
@@ -50,38 +54,45 @@ def build(
 
 
 def plan(
-    recipe: Place | Mapping[str, Any], output: Place | None = None, **options: Any
+    recipe: StrPath | Mapping[str, Any], output: StrPath | None = None, **options: Any
 ) -> dict[str, Any]:
-    """What `build` would make and take, with the same arguments. Downloads no weights."""
+    """Return what `build` would write, and the memory, disk and time that it would take.
+
+    It takes the same arguments as `build`, and downloads no weights.
+    """
     from pipelines.planning.recipes import plans_of
     from pipelines.planning.request import Request
 
     options["overrides"] = options.get("overrides") or {}
-    (found,) = plans_of([recipe], Request(output, **options, only_planned=True)).values()
+    (build_plan,) = plans_of([recipe], Request(output, **options, only_planned=True)).values()
     from pipelines.planning.summary import plan_json
 
-    return plan_json(found)
+    return plan_json(build_plan)
 
 
 def validate(
-    artifacts: Place | Sequence[Place],
-    source: Place,
+    artifacts: StrPath | Sequence[StrPath],
+    source: StrPath,
     *,
-    adapter: Place | None = None,
+    adapter: StrPath | None = None,
     chat_template: str | None = None,
-    cache: Place | None = None,
+    cache: StrPath | None = None,
     **validation: Any,
 ) -> dict[str, Any]:
-    """Score artifacts made by any tool. `validation` are that section's keys in a recipe."""
+    """Compare artifacts made by any tool with their source model, and return the scores and checks.
+
+    An artifact is a target's folder or a .gguf file. `validation` takes the keys of a recipe's
+    `validation` section, such as `samples` and `max_kld`.
+    """
     from pipelines.validation.command import run_validation
 
     paths = [artifacts] if isinstance(artifacts, str | PathLike) else artifacts
-    places = {"path": source, "adapter": adapter, "chat_template": chat_template}
-    return run_validation(paths, places, validation, cache).plain()
+    source_settings = {"path": source, "adapter": adapter, "chat_template": chat_template}
+    return run_validation(paths, source_settings, validation, cache).plain()
 
 
 def publish(
-    build_dir: Place,
+    build_dir: StrPath,
     repo: str | None = None,
     *,
     only: Sequence[str] = (),
@@ -90,23 +101,26 @@ def publish(
     replace: bool = False,
     dry_run: bool = False,
 ) -> dict[str, list[str]]:
-    """Put a build on the Hub. Returns each repository's id, and the build's files in it."""
+    """Upload a build to the Hugging Face Hub, and return the build's files by repository id.
+
+    The arguments are the options of `quantkiln publish`. Every target that is published must have
+    passed validation.
+    """
     from pipelines.publishing.command import run_publish
 
-    keys = {"repo": repo, "private": private, "split_size": split_size}
-    return run_publish(build_dir, [only] if isinstance(only, str) else only, keys, replace, dry_run)
+    options = {"repo": repo, "private": private, "split_size": split_size}
+    names = [only] if isinstance(only, str) else only
+    return run_publish(build_dir, names, options, replace, dry_run)
 
 
 def harness_model(
-    artifact: Place,
+    artifact: StrPath,
     *,
     max_length: int = 2048,
     device: str | None = None,
     gpu_layers: int | None = None,
 ) -> Any:
-    """A target's folder or a .gguf file, as the `model` of `lm_eval.simple_evaluate`."""
-    from pathlib import Path
-
+    """Load a target's folder or a .gguf file as a `model` for `lm_eval.simple_evaluate`."""
     from converters.extras import require
     from converters.registry import find_artifact
     from converters.running.engine import EngineOptions
