@@ -1,4 +1,4 @@
-"""Everything that knows a file format."""
+"""This package holds everything that depends on a file format."""
 
 import os
 

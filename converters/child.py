@@ -1,4 +1,4 @@
-"""Running a function in a child process: engines and exporters may crash, and hoard memory."""
+"""Run a function in a child process, since engines and exporters can crash or hold on to memory."""
 
 import ctypes
 import faulthandler
@@ -21,12 +21,13 @@ from typing import Any, BinaryIO
 from converters.crash_log import with_log
 
 ROOT = Path(__file__).resolve().parent.parent
-# -P keeps the user's folder, which may be a checkpoint with code in it, off the import path.
-_START = (
+# The child runs with -P, which keeps the working directory off the import path. That directory may
+# be a checkpoint that contains code.
+_BOOTSTRAP = (
     "import runpy, sys; runpy.run_path(sys.argv[1])['import_own_packages']();"
     "from converters.child import serve; serve()"
 )
-LONGEST_LOG = 1 << 20
+MAX_LOG_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1
 _NO_MEMORY = 0xC0000017
 _WINDOWS_FAULTS = {
@@ -38,100 +39,106 @@ _WINDOWS_FAULTS = {
 
 
 class ChildError(Exception):
-    """The child failed; the message says how."""
+    """The child process failed, and the message says how."""
 
 
 class KilledError(ChildError):
-    """From outside, which says nothing of what it was doing."""
+    """The child was killed from outside, so its input is not necessarily at fault."""
 
 
 @contextmanager
 def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Callable[[Any], Any]]:
-    """Call the generator `module:name` in a child. Gives its `send`.
+    """Start the generator `module:name` in a child process, and yield its `send` method.
 
-    The two take turns: thread pools that share cores slow each other more than overlap gains.
+    Parent and child never run at the same time: thread pools that share cores slow each other down
+    by more than overlapping would gain.
     """
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)  # the child may need what we have freed
-    command = [sys.executable, "-P", "-c", _START, str(ROOT / "quantkiln.py"), str(os.getpid())]
+        ctypes.CDLL(None).malloc_trim(0)  # return freed memory, which the child may need
+    command = [sys.executable, "-P", "-c", _BOOTSTRAP, str(ROOT / "quantkiln.py"), str(os.getpid())]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log if quiet else None) as child,
     ):
-        unsent = [(function, arguments)]
+        first_message = [(function, arguments)]
 
         def send(value: Any) -> Any:
             assert child.stdin and child.stdout
             try:
-                pickle.dump(unsent.pop() if unsent else value, child.stdin)
+                pickle.dump(first_message.pop() if first_message else value, child.stdin)
                 child.stdin.flush()
-                kind, answer = pickle.load(child.stdout)
+                status, payload = pickle.load(child.stdout)
             except (EOFError, pickle.UnpicklingError, OSError):  # Windows has EINVAL for EPIPE
-                raise _death(child.wait(), log) from None
-            if kind == "item":
-                return answer
-            if kind == "done":
+                raise _exit_error(child.wait(), log) from None
+            if status == "item":
+                return payload
+            if status == "done":
                 raise StopIteration
-            message, trace = answer
-            raise ChildError(with_log(message, _printed(log) + trace))
+            message, trace = payload
+            raise ChildError(with_log(message, _read_log_tail(log) + trace))
 
         try:
             yield send
         finally:
             child.kill()
-            with suppress(OSError):  # what a dead child did not read
+            with suppress(OSError):  # flushing fails if the child left input unread
                 child.stdin.close()  # type: ignore[union-attr]
 
 
 def stream(function: str, *arguments: Any) -> Generator[Any, None, None]:
+    """Run the function `module:name` in a child process, and yield the items that it yields."""
     with started(function, *arguments) as send, suppress(StopIteration):
         while True:
             yield send(None)
 
 
 def call(function: str, *arguments: Any) -> None:
+    """Run the function `module:name` in a child process, and wait until it ends."""
     for _ in stream(function, *arguments):
         pass
 
 
 def summary(error: BaseException) -> str:
-    """An engine's exception on one line."""
+    """Return an exception's message as one short line."""
     return " ".join(str(error).split())[-400:] or type(error).__name__
 
 
 def logged(error: BaseException) -> str:
-    """Return the exception on one line, which names a file that has its traceback."""
-    if isinstance(error, ChildError):  # it names the child's own
+    """Save the traceback to a file, and return a one-line message that names the file."""
+    if isinstance(error, ChildError):  # its message already names the child's log
         return str(error)
     return with_log(summary(error), "".join(traceback.format_exception(error)))
 
 
-def _printed(log: BinaryIO) -> str:
-    log.seek(max(0, log.seek(0, os.SEEK_END) - LONGEST_LOG))
+def _read_log_tail(log: BinaryIO) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - MAX_LOG_BYTES))
     return log.read().decode(errors="replace")
 
 
-def _death(status: int, log: BinaryIO) -> ChildError:
-    printed = _printed(log)
-    own_words = re.split("Fatal Python error|Windows fatal exception", printed)[0]
-    last_words = " | ".join(own_words.strip().splitlines()[-3:])[-400:]
-    how = (
-        f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    )
-    how = f"died of {_WINDOWS_FAULTS[status]}" if status in _WINDOWS_FAULTS else how
-    starved = status in (-9, _NO_MEMORY)
-    kind, hint = (KilledError, ", as when memory runs out") if starved else (ChildError, "")
-    message = f"the child process {how}{hint}. {last_words}".strip()
-    return kind(with_log(message, printed) if printed else message)
+def _exit_error(status: int, log: BinaryIO) -> ChildError:
+    output = _read_log_tail(log)
+    before_stack_dump = re.split("Fatal Python error|Windows fatal exception", output)[0]
+    last_lines = " | ".join(before_stack_dump.strip().splitlines()[-3:])[-400:]
+    fault = signal.Signals(-status).name if status < 0 else _WINDOWS_FAULTS.get(status)
+    cause = f"died of {fault}" if fault else f"exited with status {status}"
+    killed = status in (-9, _NO_MEMORY)
+    hint = ", as when memory runs out" if killed else ""
+    message = f"the child process {cause}{hint}. {last_lines}".strip()
+    error_type = KilledError if killed else ChildError
+    return error_type(with_log(message, output) if output else message)
 
 
 def results(function: str, arguments: tuple[Any, ...]) -> Generator[Any, Any, None]:
+    """Call the function `module:name` in this process, and yield its items if it has any."""
     result = resolve_name(function)(*arguments)
     yield from result if isinstance(result, Iterator) else ()
 
 
-def _end_with(parent: int) -> None:
-    """Even if that is killed outright. On other systems a child ends at its next reply."""
+def _exit_with_parent(parent: int) -> None:
+    """On Linux, exit when the parent does, even if it is killed.
+
+    On other systems the child exits when it next tries to reply.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
@@ -139,15 +146,16 @@ def _end_with(parent: int) -> None:
 
 
 def serve() -> None:
-    _end_with(int(sys.argv[2]))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
-    # Libraries print to standard output, so the replies take another descriptor.
+    """Run the child's main loop: read a call from standard input, and reply with its items."""
+    _exit_with_parent(int(sys.argv[2]))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C and kills the child
+    # Libraries print to standard output, so replies use a separate file descriptor.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     faulthandler.enable()
 
-    def reply(kind: str, value: Any) -> None:
-        pickle.dump((kind, value), replies, pickle.HIGHEST_PROTOCOL)
+    def reply(status: str, value: Any) -> None:
+        pickle.dump((status, value), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
     try:

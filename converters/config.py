@@ -1,4 +1,4 @@
-"""A checkpoint's settings, read with their types checked."""
+"""Read a checkpoint's config.json, and check the type of each value."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -12,38 +12,50 @@ from converters.files import read_json
 LARGEST_COUNT = 1 << 24
 
 
-def _positive(value: Any) -> bool:
+def _is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < 1e30
+
+
+def _is_list(value: Any, length: int) -> bool:
+    return isinstance(value, list) and len(value) == length
 
 
 @dataclass(frozen=True)
 class Config:
-    origin: str
+    """This is a JSON object with typed getters.
+
+    A getter returns its default for a key that is absent or null, and raises `InputError` if there
+    is no default or the value has the wrong type.
+    """
+
+    origin: str  # the file's path, for error messages
     values: Mapping[str, Any]
 
-    def refuse(self, cause: str, cure: str = "Compare it with the original model's") -> InputError:
-        return InputError(f"{self.origin}: {cause}. {cure}.")
+    def refuse(self, cause: str, fix: str = "Compare it with the original model's") -> InputError:
+        """Return an error that names this file, the cause and the fix."""
+        return InputError(f"{self.origin}: {cause}. {fix}.")
 
-    def _get(self, key: str, default: Any, kind: str, valid: Callable[[Any], bool]) -> Any:
+    def _get(self, key: str, default: Any, expected: str, is_valid: Callable[[Any], bool]) -> Any:
         value = self.values.get(key)
         if value is None and default is None:
             raise self.refuse(f"{key} is missing")
-        if value is not None and not valid(value):
-            raise self.refuse(f"{key} must be {kind}, not {value!r:.60}")
+        if value is not None and not is_valid(value):
+            raise self.refuse(f"{key} must be {expected}, not {value!r:.60}")
         return default if value is None else value
 
     def count(self, key: str, default: int | None = None, most: int = LARGEST_COUNT) -> int:
-        kind = f"a positive whole number up to {most:,}"
-        return int(self._get(key, default, kind, lambda v: _positive(v) and v == int(v) <= most))
+        expected = f"a positive whole number up to {most:,}"
+        value = self._get(key, default, expected, lambda v: _is_positive(v) and v == int(v) <= most)
+        return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, default, "a positive number", _positive))
+        return float(self._get(key, default, "a positive number", _is_positive))
 
     def numbers(self, key: str, length: int) -> tuple[float, ...]:
-        def valid(value: Any) -> bool:
-            return isinstance(value, list) and len(value) == length and all(map(_positive, value))
+        def is_valid(value: Any) -> bool:
+            return _is_list(value, length) and all(map(_is_positive, value))
 
-        return tuple(map(float, self._get(key, None, f"{length} positive numbers", valid)))
+        return tuple(map(float, self._get(key, None, f"{length} positive numbers", is_valid)))
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, "true or false", lambda v: isinstance(v, bool)))
@@ -51,34 +63,34 @@ class Config:
     def text(self, key: str, default: str) -> str:
         return str(self._get(key, default, "text", lambda v: isinstance(v, str)))
 
-    def each_of(self, key: str, choices: Sequence[object], usual: Sequence[object]) -> list[Any]:
-        """One of the choices for each block."""
+    def each_of(self, key: str, choices: Sequence[object], default: Sequence[object]) -> list[Any]:
+        """Return a list such as `layer_types`, which has one of `choices` for each block."""
 
-        def valid(value: Any) -> bool:
-            fits = isinstance(value, list) and len(value) == len(usual)
-            return fits and all(each in choices for each in value)
+        def is_valid(value: Any) -> bool:
+            return _is_list(value, len(default)) and all(item in choices for item in value)
 
-        kind = f"a list of {len(usual)}, each {' or '.join(map(json.dumps, choices))}"
-        return list(self._get(key, usual, kind, valid))
+        expected = f"a list of {len(default)}, each {' or '.join(map(json.dumps, choices))}"
+        return list(self._get(key, default, expected, is_valid))
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def with_defaults(self, **usual: object) -> "Config":
-        """For absent keys. One that is null stays so."""
-        return Config(self.origin, {**usual, **self.values})
+    def with_defaults(self, **defaults: object) -> "Config":
+        """Return a copy with the absent keys filled in. A key that is null stays null."""
+        return Config(self.origin, {**defaults, **self.values})
 
     def section(self, key: str) -> "Config | None":
+        """Return a nested object, or None if it is absent or empty."""
         values = self._get(key, {}, "an object", lambda v: isinstance(v, dict))
         return Config(self.origin, values) if values else None
 
-    def require(self, **expected: object) -> None:
-        """Refuse settings that would make it another network; an absent one is as expected."""
-        for key, wanted in expected.items():
-            if (found := self.values.get(key)) not in (None, wanted):
+    def require(self, **supported: object) -> None:
+        """Reject values that would change the architecture. An absent key is accepted."""
+        for key, expected in supported.items():
+            if (actual := self.values.get(key)) not in (None, expected):
                 raise self.refuse(
-                    f"{key}: {json.dumps(found):.60} is not supported",
-                    f"Use a model with {key}: {json.dumps(wanted)}",
+                    f"{key}: {json.dumps(actual):.60} is not supported",
+                    f"Use a model with {key}: {json.dumps(expected)}",
                 )
 
 

@@ -1,4 +1,4 @@
-"""Keeping the traceback of a crash in a file, since a message has room for one line."""
+"""Save a crash's traceback to a file, since an error message is one line, and redact secrets."""
 
 import os
 import re
@@ -6,9 +6,11 @@ import tempfile
 from contextlib import suppress
 
 SECRET_VARIABLE = re.compile("TOKEN|SECRET|PASSWORD|API_?KEY", re.IGNORECASE)
-SHORTEST_SECRET = 8
-# These match a Hub token, and the password or the signed query of an address.
-SECRETS = (r"\bhf_\w{20,}", r"(?<=://)[^/\s@]+(?=@)", r"(?<=\?)[\w-]+=[^\s'\"]+")
+MIN_SECRET_LENGTH = 8
+_QUERY = r"\?[\w%.-]+=\S+"
+# These match a Hub token, an Authorization header, a URL's (perhaps signed) query, and a URL's user
+# and password. The last includes a query that starts before the @.
+SECRETS = (r"\bhf_\w{20,}", r"\bBearer \S+", _QUERY, rf"(?<=://)(?=[^/\s@]+@)({_QUERY}|[^/\s@])+")
 
 
 def with_log(message: str, details: str) -> str:
@@ -21,7 +23,8 @@ def with_log(message: str, details: str) -> str:
     return message
 
 
-def without_secrets(text: str) -> str:
+def without_secrets(text: str, mask: str = "***") -> str:
+    """Replace tokens, passwords, signed queries and secret environment variables with `mask`."""
     values = (value for name, value in os.environ.items() if SECRET_VARIABLE.search(name))
-    known = [re.escape(value) for value in values if len(value) >= SHORTEST_SECRET]
-    return re.sub("|".join([*known, *SECRETS]), "***", text)
+    literals = [re.escape(value) for value in values if len(value) >= MIN_SECRET_LENGTH]
+    return re.sub("|".join([*literals, *SECRETS]), mask, text)

@@ -1,29 +1,29 @@
-"""Refusing input."""
+"""Define the error for bad input, and a way to report several such errors at once."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-# Goes around a check whose failure need not stop the others.
+# This context manager wraps one check, so that its failure does not stop the later checks.
 Noting = Callable[[], AbstractContextManager[None]]
 
 
 class InputError(Exception):
-    """The input was refused. The message names the cause and the cure."""
+    """The input was rejected. The message names the cause and how to fix it."""
 
 
 @contextmanager
 def gathering() -> Iterator[Noting]:
-    """Ends with one refusal that lists every problem noted inside, a line each."""
-    problems: list[str] = []
+    """Yield a `Noting`, and on exit raise one `InputError` with a line for each deferred error."""
+    messages: list[str] = []
 
     @contextmanager
-    def noting() -> Iterator[None]:
+    def defer_error() -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            problems.append(str(error))
+            messages.append(str(error))
 
-    with noting():
-        yield noting
-    if problems:
-        raise InputError("\n".join(dict.fromkeys(problems)))
+    with defer_error():
+        yield defer_error
+    if messages:
+        raise InputError("\n".join(dict.fromkeys(messages)))

@@ -1,4 +1,4 @@
-"""The optional parts of an installation."""
+"""Check that the optional dependencies (pip extras) of a feature are installed."""
 
 from importlib.util import find_spec
 
@@ -16,8 +16,9 @@ EXTRAS = {
 }
 
 
-def require(what: str, *extras: str) -> None:
-    if lacking := [name for name in extras if not all(map(find_spec, EXTRAS[name]))]:
+def require(feature: str, *extras: str) -> None:
+    """Raise an error that gives the `pip` command if one of the extras is not installed."""
+    if missing := [name for name in extras if not all(map(find_spec, EXTRAS[name]))]:
         raise InputError(
-            f'{what} needs more packages. Run: pip install "quantkiln[{",".join(lacking)}]"'
+            f'{feature} needs more packages. Run: pip install "quantkiln[{",".join(missing)}]"'
         )

@@ -1,7 +1,8 @@
-"""Limits of time and memory on what a checkpoint makes us evaluate: templates and patterns.
+"""Limit the time and memory that a checkpoint's chat templates and regular expressions take.
 
-Nothing can interrupt a regular expression or a huge allocation from inside, and only Linux enforces
-a limit on memory. So the work is done in one long-lived child process, which is watched and killed.
+A process cannot interrupt its own regular expression or huge allocation, and only Linux enforces a
+memory limit. So they are evaluated in one long-lived child process, which the parent monitors and
+kills at a limit.
 """
 
 import atexit
@@ -21,34 +22,34 @@ from converters.errors import InputError
 
 Result = TypeVar("Result")
 
-MOST_MEMORY = 512 << 20
+MAX_MEMORY = 512 << 20
 # Each call has an allowance of CPU time that real templates stay far below. Overruns add up, so
-# that hundreds of slow renders are refused as soon as an endless one is.
+# that hundreds of slow renders reach the limit as quickly as one endless render.
 SECONDS_PER_CALL, SECONDS_PER_BYTE = 0.02, 1e-5
-MOST_OVERRUN = 3.0
+MAX_OVERRUN = 3.0  # seconds
 _POLL_SECONDS = 0.01
 
 
 class LimitError(InputError):
-    """An evaluation went past a limit. Trying it on other input would only take as long again."""
+    """An evaluation exceeded a limit. Retrying on other input would only take as long again."""
 
 
-def limited(
-    what: str, cure: str, function: Callable[..., Result], *arguments: Any, seconds: float = 0
+def run_limited(
+    subject: str, fix: str, function: Callable[..., Result], *arguments: Any, seconds: float = 0
 ) -> Result:
-    """Return `function(*arguments)`, or refuse `what` if that takes too much time or memory.
+    """Return `function(*arguments)`, or raise `LimitError` if it takes too much time or memory.
 
-    The function's module must be quick to import, and it may raise only `InputError`. `seconds` is
-    added to its allowance.
+    The error names `subject` and suggests `fix`. `seconds` is added to the call's allowance.
+    The function's module must be quick to import, and the function may raise only `InputError`.
     """
     try:
         result = _EVALUATOR.evaluate(pickle.dumps((function, arguments)), seconds)
     except TimeoutError:
-        raise LimitError(f"{what} takes over {MOST_OVERRUN:g} s of CPU time. {cure}.") from None
+        raise LimitError(f"{subject} takes over {MAX_OVERRUN:g} s of CPU time. {fix}.") from None
     except MemoryError:
-        raise LimitError(f"{what} takes over {MOST_MEMORY >> 20} MiB of memory. {cure}.") from None
+        raise LimitError(f"{subject} takes over {MAX_MEMORY >> 20} MiB of memory. {fix}.") from None
     except child.ChildError as error:
-        raise LimitError(f"{what} cannot be evaluated ({error}). {cure}.") from None
+        raise LimitError(f"{subject} cannot be evaluated ({error}). {fix}.") from None
     if isinstance(result, InputError):
         raise result
     return result
@@ -67,45 +68,48 @@ def serve_calls() -> Generator[Any, bytes, None]:
 
 
 class _Evaluator:
-    """The child process, which starts at the first call and again after it was killed."""
+    """This manages the child process, which starts at the first call and again after a kill."""
 
     def __init__(self) -> None:
-        self.lock, self.running = threading.Lock(), ExitStack()
-        # On Linux a child ends with the thread that started it, and this one lasts.
+        self.lock = threading.Lock()
+        self.exit_stack = ExitStack()
+        # On Linux a child is killed when the thread that started it exits, so a permanent thread
+        # starts it.
         self.thread = ThreadPoolExecutor(1)
         self.process: psutil.Process | None = None
-        atexit.register(self.running.close)
+        atexit.register(self.exit_stack.close)
 
     def evaluate(self, call: bytes, seconds: float) -> Any:
         with self.lock:
             if self.process:
                 with suppress(child.ChildError):  # it may have been killed while it was idle
-                    return self._watched(call, seconds)
+                    return self._call_and_monitor(call, seconds)
             self.thread.submit(self._start).result()
-            return self._watched(call, seconds)
+            return self._call_and_monitor(call, seconds)
 
     def _start(self) -> None:
-        self.send = self.running.enter_context(child.started("converters.limits:serve_calls"))
-        pid, self.clock = self.send(None)
-        self.process, self.overrun = psutil.Process(pid), 0.0
+        self.send = self.exit_stack.enter_context(child.started("converters.limits:serve_calls"))
+        pid, self.cpu_time = self.send(None)
+        self.process = psutil.Process(pid)
+        self.overrun = 0.0
 
-    def _watched(self, call: bytes, seconds: float) -> Any:
+    def _call_and_monitor(self, call: bytes, seconds: float) -> Any:
         assert self.process
-        # The child's CPU time at which this call has used its allowance, less earlier overruns.
-        due = self.clock + SECONDS_PER_CALL + SECONDS_PER_BYTE * len(call) + seconds - self.overrun
+        allowance = SECONDS_PER_CALL + SECONDS_PER_BYTE * len(call) + seconds
+        deadline = self.cpu_time + allowance - self.overrun  # in the child's CPU time
         reply = self.thread.submit(self.send, call)
         try:
             while not wait([reply], _POLL_SECONDS).done:
                 with suppress(psutil.NoSuchProcess):  # the reply will say how it died
-                    if self.process.memory_info().rss > MOST_MEMORY:
+                    if self.process.memory_info().rss > MAX_MEMORY:
                         raise MemoryError
-                    if sum(self.process.cpu_times()[:2]) > due + MOST_OVERRUN:
+                    if sum(self.process.cpu_times()[:2]) > deadline + MAX_OVERRUN:
                         raise TimeoutError
-            result, self.clock = reply.result()
-            self.overrun = max(0.0, self.clock - due)
+            result, self.cpu_time = reply.result()
+            self.overrun = max(0.0, self.cpu_time - deadline)
             if isinstance(result, MemoryError):
                 raise result
-            if self.overrun > MOST_OVERRUN:
+            if self.overrun > MAX_OVERRUN:
                 raise TimeoutError
             return result
         except BaseException:
@@ -113,7 +117,7 @@ class _Evaluator:
                 self.process.kill()
             self.process = None
             wait([reply])
-            self.running.close()
+            self.exit_stack.close()
             raise
 
 

@@ -1,15 +1,16 @@
-"""A target's `size`, as people write it."""
+"""Parse and format sizes as people write them, such as 4.5GB or 4.5bpw."""
 
 import re
 from contextlib import suppress
 from decimal import Decimal
+from math import ceil
 from typing import Any
 
 UNITS = {"b": 1}
 UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
-# Bytes, or bits per weight as in "4.5bpw".
+# A size is a number of bytes, or a string of bits per weight such as "4.5bpw".
 Size = int | str
 
 
@@ -17,12 +18,13 @@ def parse_size(value: Any) -> Size | None:
     if value is None:
         return None
     text = str(value).strip().lower()
-    found = re.fullmatch(r"(\d{0,15}\.?\d{1,15})\s*([a-z]+)", text + "b" * text.isdecimal())
-    if found and (number := Decimal(found[1])):
-        if found[2] == "bpw":
+    with_unit = f"{text}b" if text.isdecimal() else text
+    match = re.fullmatch(r"(\d{0,15}\.?\d{1,15})\s*([a-z]+)", with_unit)
+    if match and (number := Decimal(match[1])):
+        if match[2] == "bpw":
             return f"{number.normalize():f}bpw"
-        if found[2] in UNITS:
-            return max(1, int(number * UNITS[found[2]]))
+        if match[2] in UNITS:
+            return max(1, int(number * UNITS[match[2]]))
     raise ValueError(
         f"{value!r:.60} is not a size; write a positive number and its unit in full, as in 92MB, "
         "4.5GB, 4GiB or 4.5bpw"
@@ -30,7 +32,7 @@ def parse_size(value: Any) -> Size | None:
 
 
 def parse_bytes(value: Any) -> int:
-    """A size that belongs to no model."""
+    """Parse a size that is not a model's, and so cannot be in bits per weight."""
     with suppress(ValueError):
         if isinstance(size := parse_size(value), int):
             return size
@@ -44,12 +46,16 @@ def size_bytes(size: Size, parameters: int) -> int:
 
 
 def spelled(size: int) -> str:
+    """Format a number of bytes for display, as in "4.52 GB"."""
     unit = next((unit for unit in ("GB", "MB") if size >= UNITS[unit.lower()]), "kB")
     return f"{size / UNITS[unit.lower()]:.{2 if unit == 'GB' else 1}f} {unit}"
 
 
 def rounded_up(size: int, parameters: int) -> str:
-    """In both spellings, neither less than `size`, so that either can be copied into a recipe."""
+    """Format a size in bytes and in bits per weight.
+
+    Both are rounded up, so that either can be copied into a recipe as a size that fits.
+    """
     unit = next((unit for unit in ("GB", "MB") if size >= 10 * UNITS[unit.lower()]), "kB")
-    hundredths = (-(-100 * size // UNITS[unit.lower()]), -(-800 * size // parameters))
-    return f"{hundredths[0] / 100:.2f}{unit} ({hundredths[1] / 100:.2f}bpw)"
+    in_unit = ceil(100 * size / UNITS[unit.lower()]) / 100
+    return f"{in_unit:.2f}{unit} ({ceil(800 * size / parameters) / 100:.2f}bpw)"

@@ -1,1 +1,1 @@
-"""A folder in Hugging Face's layout, checked once and then read lazily."""
+"""This package validates a checkpoint in Hugging Face's layout once, and then reads it lazily."""

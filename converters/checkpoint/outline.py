@@ -1,4 +1,4 @@
-"""A source of which there is only config.json: enough to plan its size, memory and time."""
+"""Make a `Source` from config.json alone, which is enough to plan size, memory and time."""
 
 from pathlib import Path
 
@@ -14,9 +14,9 @@ from converters.families import language_model
 from converters.tokenizer.tokenizer import Tokenizer
 
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx"}
-CONFIG_ONLY = (
-    "There are no weights here, so this plan goes by config.json alone, and leaves out the "
-    "tokenizer. A build needs the whole checkpoint."
+WARNINGS = (
+    "There are no weights here, so this plan uses config.json alone, and leaves out the "
+    "tokenizer. A build needs the whole checkpoint.",
 )
 
 
@@ -26,17 +26,19 @@ def is_outline(folder: Folder) -> bool:
 
 
 def outlined_source(folder: Folder, name: str) -> Source:
-    whole = read_config(folder.path)
-    config, (family, decoder) = language_model(whole), describe(whole)
-    weights, sampling = SavedWeights(decoder), read_sampling([folder.path])
-    tokenizer, notes, multimodal = _bytewise_tokenizer(), (CONFIG_ONLY,), config is not whole
-    return Source(name, config, family, decoder, tokenizer, weights, notes, sampling, multimodal)
+    full_config = read_config(folder.path)
+    config = language_model(full_config)
+    family, decoder = describe(full_config)
+    tokenizer, weights = _placeholder_tokenizer(), SavedWeights(decoder)
+    sampling, multimodal = read_sampling([folder.path]), config is not full_config
+    return Source(name, config, family, decoder, tokenizer, weights, WARNINGS, sampling, multimodal)
 
 
-def _bytewise_tokenizer() -> Tokenizer:
+def _placeholder_tokenizer() -> Tokenizer:
+    """Return a tokenizer with one token for each byte, and an EOS token."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    codec = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    codec.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    codec.decoder = decoders.ByteLevel()
-    codec.add_special_tokens(["<|endoftext|>"])
-    return Tokenizer(codec, (), (len(alphabet),), None, None, None, None)
+    backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|endoftext|>"])
+    return Tokenizer(backend, (), (len(alphabet),), None, None, None, None)

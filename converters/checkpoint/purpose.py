@@ -1,4 +1,4 @@
-"""Recognising checkpoints that have a language model's layers, but do not generate text."""
+"""Reject checkpoints that have a language model's layers but do not generate text."""
 
 import re
 from collections.abc import Collection
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from converters.checkpoint.adapter_config import ADAPTER_CONFIG
 from converters.errors import InputError
-from converters.files import read_json, read_small
+from converters.files import read_bounded, read_json
 from converters.tokenizer.vocabulary import read_vocabulary
 
-# sentence-transformers lists in it the steps that follow the model, such as pooling.
+# In this file sentence-transformers lists the modules that follow the model, such as pooling.
 MODULES = "modules.json"
 EMBEDDING = "an embedding model"
 CLASSIFIER = "a classifier, reranker or reward model"
-# PPO trains this beside the language model's head.
+# PPO trains a value head alongside lm_head.
 VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
 VALUE_HEAD_LEFT_OUT = (
     "The value head that reinforcement learning saved is left out. The files generate text, and "
@@ -29,21 +29,22 @@ PIPELINE_TAGS = dict.fromkeys(("feature-extraction", "sentence-similarity"), EMB
 PIPELINE_TAGS["text-ranking"] = "a reranker"
 
 
-def not_generative(origin: object, kind: str, sign: str) -> InputError:
+def not_generative(origin: object, task: str, evidence: str) -> InputError:
+    """Return the error for a model that does not generate text."""
     return InputError(
-        f"{origin} is {kind} ({sign}), and Quantkiln converts only models that generate text. "
-        "Use the chat or base model that it was made from, or a tool for this kind of model."
+        f"{origin} is {task} ({evidence}), and Quantkiln converts only models that generate "
+        "text. Use the chat or base model that it was made from, or a tool for this kind of model."
     )
 
 
 def check_generative_files(folder: Path, origin: object) -> None:
-    """Refuse a model or adapter whose small files show another purpose."""
+    """Reject a model or adapter whose config files show that it has another task."""
     if (folder / MODULES).is_file():
-        kind = EMBEDDING if "Pooling" in read_small(folder / MODULES) else "a reranker or encoder"
-        raise not_generative(origin, kind, f"it has the {MODULES} of sentence-transformers")
+        task = EMBEDDING if "Pooling" in read_bounded(folder / MODULES) else "a reranker or encoder"
+        raise not_generative(origin, task, f"it has the {MODULES} of sentence-transformers")
     classes = str(read_json(folder / "config.json").get("architectures"))
-    if found := _SCORING_CLASS.search(classes):
-        raise not_generative(origin, CLASSIFIER, f"its class is …{found[0]}")
+    if match := _SCORING_CLASS.search(classes):
+        raise not_generative(origin, CLASSIFIER, f"its class is …{match[0]}")
     task = str(read_json(folder / ADAPTER_CONFIG).get("task_type"))
     if task in _TASKS:
         raise not_generative(origin, f"an adapter for {_TASKS[task]}", f"its task_type is {task}")
@@ -55,17 +56,17 @@ def check_generative_tensors(names: Collection[str], origin: Path) -> None:
 
 
 def check_headless(names: Collection[str], folder: Path, tied: bool) -> list[str]:
-    """Judge a checkpoint that has no lm_head, and return warnings."""
+    """Check that a checkpoint without lm_head can generate text, and return warnings."""
     if not tied and any(map(VALUE_HEAD.search, names)):
         raise not_generative(folder, "a reward model or critic", "its only head is a value head")
     if "embed_tokens.weight" not in names:
         return []
     if not tied:
         raise not_generative(folder, EMBEDDING, "AutoModel saved it, which leaves out lm_head")
-    saved = folder / "tokenizer.json"
-    if saved.is_file() and read_vocabulary(saved).encode("a").special_tokens_mask[-1]:
-        sign = "AutoModel saved it, and its tokenizer ends each text with a token to pool"
-        raise not_generative(folder, EMBEDDING, sign)
+    path = folder / "tokenizer.json"
+    if path.is_file() and read_vocabulary(path).encode("a").special_tokens_mask[-1]:
+        evidence = "AutoModel saved it, and its tokenizer ends each text with a token to pool"
+        raise not_generative(folder, EMBEDDING, evidence)
     return [
         "The weights were saved by AutoModel, as an embedding model's are. They are converted as a "
         "model that generates text, with the embedding as its head."

@@ -1,4 +1,4 @@
-"""How a model's makers want it sampled, as transformers reads that."""
+"""Read a model's default sampling settings, with the meaning that transformers gives them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,17 +7,20 @@ from pathlib import Path
 from converters.config import Config
 from converters.files import read_json
 
-# Under transformers' names. A temperature of 0 takes the likeliest token, and a top_k of 0 all.
-# Where the source says nothing it is empty, and each engine does as it usually does.
+# The keys are those of transformers. A temperature of 0 means greedy decoding, and a top_k of 0
+# means no limit. If the source sets nothing, this is empty and each engine uses its defaults.
 Sampling = Mapping[str, float]
-# What transformers samples with where a key is left out. Each engine has other values of its own.
-USUAL = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
+# These are transformers' defaults. Each engine has different ones.
+DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
 GREEDY = {"temperature": 0.0}
 
 
 def read_sampling(folders: Sequence[Path]) -> Sampling:
-    """An adapter's folder comes last, and overrides the base's. Early models used config.json."""
-    paths = [folders[0] / "config.json", *(each / "generation_config.json" for each in folders)]
+    """Read the last folder's generation_config.json, so that an adapter's overrides its base's.
+
+    If no folder has one, config.json is read, where early models kept these settings.
+    """
+    paths = [folders[0] / "config.json", *(folder / "generation_config.json" for folder in folders)]
     path = next(filter(Path.is_file, reversed(paths)))
     config = Config(str(path), read_json(path))
     penalty = _number(config, "repetition_penalty", 1) or 1
@@ -26,28 +29,33 @@ def read_sampling(folders: Sequence[Path]) -> Sampling:
         return penalties
     if not config.flag("do_sample", False):
         return GREEDY | penalties
-    temperature, top_k, top_p, min_p = (_number(config, *usual) for usual in USUAL.items())
-    # Each of these leaves one token, and some engine refuses each.
+    temperature, top_k, top_p, min_p = (_number(config, *default) for default in DEFAULTS.items())
+    # Each of these values amounts to greedy decoding, and each is rejected by some engine.
     if temperature == 0 or top_p == 0 or min_p >= 1:
         return GREEDY | penalties
-    model = read_json(paths[0])
-    # onnxruntime-genai refuses a top_k beyond the vocabulary.
-    cuts = 0 < top_k < (model.get("padded_vocab_size") or model.get("vocab_size") or math.inf)
-    chosen = (temperature, int(top_k) if cuts else 0, min(top_p, 1.0), min_p)
-    return dict(zip(USUAL, chosen, strict=True)) | penalties
+    model_config = read_json(paths[0])
+    vocab_size = model_config.get("padded_vocab_size") or model_config.get("vocab_size") or math.inf
+    # onnxruntime-genai rejects a top_k that is larger than the vocabulary.
+    values = (temperature, int(top_k) if 0 < top_k < vocab_size else 0, min(top_p, 1.0), min_p)
+    return dict(zip(DEFAULTS, values, strict=True)) | penalties
 
 
 def generation_keys(sampling: Sampling) -> dict[str, float]:
-    """For a generation_config.json. openvino-genai and transformers refuse a temperature of 0."""
-    draws = bool(sampling.get("temperature"))
-    return {"do_sample": draws} | {k: v for k, v in sampling.items() if draws or k not in USUAL}
+    """Return the settings as the keys of a generation_config.json.
+
+    Greedy decoding becomes `do_sample: false`, since openvino-genai and transformers reject a
+    temperature of 0.
+    """
+    do_sample = bool(sampling.get("temperature"))
+    kept = {key: value for key, value in sampling.items() if do_sample or key not in DEFAULTS}
+    return {"do_sample": do_sample} | kept
 
 
-def _number(config: Config, key: str, usual: float) -> float:
+def _number(config: Config, key: str, default: float) -> float:
     value = config.values.get(key)
     if value is None:
-        return usual
-    # vLLM writes -1 for all tokens.
+        return default
+    # vLLM writes a top_k of -1 to mean no limit.
     if type(value) not in (int, float) or not (-1 if key == "top_k" else 0) <= value < 1e30:
         raise config.refuse(f"{key} must be a number from 0, not {value!r:.60}", "Correct it")
     return float(value)

@@ -1,27 +1,33 @@
-"""What config.json says of weights that are already quantized."""
+"""Read the `quantization_config` of a checkpoint whose weights are already quantized."""
 
 from dataclasses import dataclass
 
 from converters.config import LARGEST_COUNT, Config
 
 FROM_FLOAT = "Start from the float checkpoint"
-WHOLE = LARGEST_COUNT  # as a block's side: all rows, or all columns
+WHOLE = LARGEST_COUNT  # in `Scheme.block`, this means all rows or all columns
 FP8_METHODS = ("fp8", "fbgemm_fp8")
-# These show in the tensors. Merging an adapter leaves their settings above float weights.
+# These methods cannot be dequantized. They are rejected by their tensors and not by the config,
+# because merging an adapter saves float weights and leaves the old config in place.
 UNREAD_METHODS = ("aqlm", "awq", "bitsandbytes", "eetq", "gptq", "hqq", "quanto", "torchao")
 _FORMATS = (
-    *("dense", "mixed-precision", "naive-quantized", "float-quantized", "int-quantized"),
-    *("pack-quantized", "nvfp4-pack-quantized"),
-)
+    "dense", "mixed-precision", "naive-quantized", "float-quantized", "int-quantized",
+    "pack-quantized", "nvfp4-pack-quantized",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, order=True)
 class Scheme:
+    """This describes how a checkpoint's weight is quantized.
+
+    Stored fingerprints hash this class's `repr`, so its name and fields must not change.
+    """
+
     integer: bool
     bits: int
     block: tuple[int, int]  # the rows and columns that share a scale
     asymmetric: bool = False
-    reordered: bool = False  # each column says which group it is in
+    reordered: bool = False  # act-order: g_idx gives each column's group
 
     @property
     def name(self) -> str:
@@ -30,28 +36,31 @@ class Scheme:
         return "FP8" if self.bits == 8 else "NVFP4"
 
 
-def _settings(config: Config) -> Config | None:
+def _quantization_config(config: Config) -> Config | None:
     return config.section("quantization_config") or config.section("compression_config")
 
 
 def quant_method(config: Config) -> str:
-    """Empty where none is named."""
-    if not (settings := _settings(config)):
+    """Return the config's `quant_method`, or an empty string if it names none."""
+    if not (settings := _quantization_config(config)):
         return ""
-    early = settings.has("load_in_8bit") or settings.has("load_in_4bit")
-    return settings.text("quant_method", "bitsandbytes" * early)
+    is_legacy_bnb = settings.has("load_in_8bit") or settings.has("load_in_4bit")
+    return settings.text("quant_method", "bitsandbytes" if is_legacy_bnb else "")
 
 
 def read_schemes(config: Config) -> list[Scheme]:
-    """Those that we decode. Which of them a matrix has, if any, shows in its tensors."""
-    settings, method = _settings(config), quant_method(config)
+    """Return the config's schemes that can be dequantized.
+
+    A weight's own tensors show which of them it uses, if any.
+    """
+    settings, method = _quantization_config(config), quant_method(config)
     if not settings or not method or method in UNREAD_METHODS:
         return []
     if method in FP8_METHODS:
         return _fp8_schemes(settings, "weight_block_size")
     if method == "auto-round" and _is_plain_fp8(settings):
-        by_block = isinstance(settings.values.get("group_size"), list)
-        return _fp8_schemes(settings, "group_size" if by_block else "weight_block_size")
+        has_blocks = isinstance(settings.values.get("group_size"), list)
+        return _fp8_schemes(settings, "group_size" if has_blocks else "weight_block_size")
     if method != "compressed-tensors":
         cause = f"the model is already quantized by {method!r:.40}"
         raise config.refuse(f"{cause}, which may change what it computes", FROM_FLOAT)
@@ -60,18 +69,18 @@ def read_schemes(config: Config) -> list[Scheme]:
     if transforms and transforms.section("config_groups"):
         cause = "its transform_config rotates weights and activations, which is not supported"
         raise config.refuse(cause, FROM_FLOAT)
-    if sparsity and (layout := sparsity.text("format", "dense")) != "dense":
-        raise config.refuse(f"sparse compression ({layout!r:.40}) is not supported", FROM_FLOAT)
-    listed = settings.section("config_groups") or Config(config.origin, {})
-    groups = list(filter(None, map(listed.section, listed.values)))
-    for each in (settings, *groups):
-        if (layout := each.text("format", "dense")) not in _FORMATS:
-            raise config.refuse(f"the format {layout!r:.40} is not supported", FROM_FLOAT)
+    if sparsity and (storage := sparsity.text("format", "dense")) != "dense":
+        raise config.refuse(f"sparse compression ({storage!r:.40}) is not supported", FROM_FLOAT)
+    config_groups = settings.section("config_groups") or Config(config.origin, {})
+    groups = list(filter(None, map(config_groups.section, config_groups.values)))
+    for section in (settings, *groups):
+        if (storage := section.text("format", "dense")) not in _FORMATS:
+            raise config.refuse(f"the format {storage!r:.40} is not supported", FROM_FLOAT)
     return [_scheme(weights) for group in groups if (weights := group.section("weights"))]
 
 
 def _fp8_schemes(settings: Config, block_key: str) -> list[Scheme]:
-    # AutoRound records these under its own name for the method, and also under fp8.
+    # AutoRound writes these keys whether quant_method is auto-round or fp8.
     for key in filter(settings.values.get, ("rotation_config", "spinquant_config")):
         cause = f"its {key} rotates weights and activations, which is not supported"
         raise settings.refuse(cause, FROM_FLOAT)
@@ -81,14 +90,14 @@ def _fp8_schemes(settings: Config, block_key: str) -> list[Scheme]:
 
 
 def _is_plain_fp8(settings: Config) -> bool:
-    """AutoRound's other types, such as int and mx_fp, have tensors of their own."""
+    """Return whether AutoRound used FP8. Its other types, such as int and mx_fp, are not read."""
     return settings.values.get("bits") == 8 and settings.text("data_type", "int").startswith("fp")
 
 
 def _scheme(weights: Config) -> Scheme:
-    kind, bits = weights.text("type", "int"), weights.count("num_bits", 8, most=8)
-    if kind != "int" and (kind, bits) not in (("float", 4), ("float", 8)):
-        raise weights.refuse(f"{bits}-bit weights of type {kind!r:.40} cannot be read", FROM_FLOAT)
+    dtype, bits = weights.text("type", "int"), weights.count("num_bits", 8, most=8)
+    if dtype != "int" and (dtype, bits) not in (("float", 4), ("float", 8)):
+        raise weights.refuse(f"{bits}-bit weights of type {dtype!r:.40} cannot be read", FROM_FLOAT)
     match weights.text("strategy", "group" if weights.has("group_size") else "tensor"):
         case "tensor":
             block = WHOLE, WHOLE
@@ -101,7 +110,7 @@ def _scheme(weights: Config) -> Scheme:
         case other:
             raise weights.refuse(f"the strategy {other!r:.40} is not supported", FROM_FLOAT)
     reordered = weights.values.get("actorder") in (True, "group", "dynamic")
-    return Scheme(kind == "int", bits, block, not weights.flag("symmetric", True), reordered)
+    return Scheme(dtype == "int", bits, block, not weights.flag("symmetric", True), reordered)
 
 
 def _block(settings: Config, key: str) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Weight files, mapped into memory: a tensor is read from disk when its values are used."""
+"""Find and memory-map weight files, so that a tensor is read from disk only when it is used."""
 
 import json
 import mmap
@@ -16,9 +16,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from converters.errors import InputError, gathering
-from converters.files import check_size, read_json, refuse_pointer
+from converters.files import check_not_lfs_pointer, check_size, read_json
 
-# In order of preference.
+# These are in order of preference.
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -28,23 +28,22 @@ WEIGHT_FILES = (
 _SHARD = re.compile(
     r"((?:model|model\.safetensors|pytorch_model)-)\d{5}(-of-(\d{5})\.(?:safetensors|bin))"
 )
-# The other parts of a multimodal model, and a head that drafts further tokens.
+# This matches the non-text parts of a multimodal model, and a multi-token prediction head.
 OTHER_MODELS = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\.")
 STORED_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16}
-STORED_TYPES |= {
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-}
+STORED_TYPES |= {"BF16": torch.bfloat16}
+STORED_TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 STORED_TYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_RESAVE = "The files are not all from one save: download or save the model again"
 
 
 @dataclass(frozen=True)
 class Folder:
-    """A checkpoint's files. Those with weights may still be on the Hub."""
+    """This is the folder of a model or adapter. Its weight files may still be on the Hub."""
 
     path: Path
-    # For each of those: tensors that have only a type and shape, or None if it is pickled.
+    # Each weight file that is still on the Hub maps to its meta tensors, or to None if it is
+    # pickled.
     headers: Mapping[str, dict[str, Tensor] | None] = field(default_factory=dict)
 
     def names(self) -> set[str]:
@@ -58,15 +57,17 @@ class Folder:
 
 
 def holds_model(files: Collection[str]) -> bool:
-    """TRL saves a value head as pytorch_model.bin beside an adapter, but with no config.json."""
+    """Return whether the files include a whole model, and not just an adapter.
+
+    Weights alone do not show that: TRL saves a value head as pytorch_model.bin beside an adapter.
+    """
     return "config.json" in files and any(f in WEIGHT_FILES or _SHARD.fullmatch(f) for f in files)
 
 
 def weights_entry(
     files: Collection[str], origin: object, choices: tuple[str, ...] = WEIGHT_FILES
 ) -> str:
-    """The file among `files` that holds the weights, or lists the shards that do. Of shards that
-    have no index it is the first."""
+    """Return the name of the weight file, of the shards' index, or else of the first shard."""
     for name in choices:
         if name in files:
             return name
@@ -81,7 +82,7 @@ def weights_entry(
 
 
 def _first_shard(shards: list[str], origin: object) -> str:
-    expected = _whole_set(shards[0])
+    expected = _sibling_shards(shards[0])
     if others := sorted(set(shards) - set(expected)):
         raise InputError(
             f"{origin} has no index, and shards of several saves, such as {shards[0]} and "
@@ -92,21 +93,22 @@ def _first_shard(shards: list[str], origin: object) -> str:
     return shards[0]
 
 
-def _whole_set(name: str) -> list[str]:
+def _sibling_shards(name: str) -> list[str]:
     """Return the names of all the shards that were saved with this file."""
-    if not (found := _SHARD.fullmatch(name)):
+    if not (match := _SHARD.fullmatch(name)):
         return [name]
-    return [f"{found[1]}{number:05}{found[2]}" for number in range(1, int(found[3]) + 1)]
+    return [f"{match[1]}{number:05}{match[2]}" for number in range(1, int(match[3]) + 1)]
 
 
 def shard_names(entry: Path) -> list[str]:
-    """Those that hold any of the language model."""
+    """Return the names of the shards that hold any of the language model."""
     if entry.suffix != ".json":
-        return _whole_set(entry.name)
-    return sorted({shard for name, shard in _index(entry).items() if not OTHER_MODELS.search(name)})
+        return _sibling_shards(entry.name)
+    weight_map = _read_weight_map(entry)
+    return sorted({shard for name, shard in weight_map.items() if not OTHER_MODELS.search(name)})
 
 
-def _index(path: Path) -> dict[str, str]:
+def _read_weight_map(path: Path) -> dict[str, str]:
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise InputError(f"{path} has no weight_map. Download it again.")
@@ -117,46 +119,43 @@ def _index(path: Path) -> dict[str, str]:
 
 
 def stored_tensors(folder: Folder) -> dict[str, Tensor] | None:
+    """Return every tensor by its saved name, or None if pickled shards are still on the Hub."""
     entry = folder.entry()
     shards = {}
     with gathering() as noting:
         for name in shard_names(entry):
             with noting():
                 shards[name] = folder.shard(name)
-    index = _index(entry) if entry.suffix == ".json" else None
+    index = _read_weight_map(entry) if entry.suffix == ".json" else None
     stored: dict[str, Tensor] = {}
     for name, tensors in shards.items():
         if tensors is None:
             return None
         listed = {key for key, shard in index.items() if shard == name} if index else set(tensors)
-        if odd := sorted(listed ^ tensors.keys()):
-            fault = "lists {} in {}, which lacks it" if odd[0] in listed else "omits {} of {}"
-            raise InputError(
-                f"{entry} {fault.format(odd[0], name)}. The index and the shards are not from "
-                "one save: download or save the model again."
-            )
-        if twice := sorted(stored.keys() & tensors.keys()):
-            raise InputError(
-                f"{folder.path} has {twice[0]:.200} in two shards, which are not from one save. "
-                "Download or save the model again."
-            )
+        if missing := sorted(listed - tensors.keys()):
+            raise InputError(f"{entry} lists {missing[0]} in {name}, which lacks it. {_RESAVE}.")
+        if unlisted := sorted(tensors.keys() - listed):
+            raise InputError(f"{entry} omits {unlisted[0]} of {name}. {_RESAVE}.")
+        if repeated := sorted(stored.keys() & tensors.keys()):
+            raise InputError(f"{folder.path} has {repeated[0]:.200} in two shards. {_RESAVE}.")
         stored |= tensors
     return stored
 
 
-def map_shard(path: Path, resave: str = "Save the model as safetensors") -> dict[str, Tensor]:
+def map_shard(path: Path, fix: str = "Save the model as safetensors") -> dict[str, Tensor]:
+    """Memory-map a weight file. `fix` is the advice for one that cannot be loaded as it is."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Download the whole checkpoint.")
     try:
-        refuse_pointer(path)
-        return (
-            _map_safetensors(path) if path.suffix == ".safetensors" else _map_pickle(path, resave)
-        )
+        check_not_lfs_pointer(path)
+        if path.suffix == ".safetensors":
+            return _map_safetensors(path)
+        return _map_pickle(path, fix)
     except PermissionError:
         raise InputError(f"{path} may not be read. Change its permissions.") from None
     except (SafetensorError, zipfile.BadZipFile, RuntimeError, ValueError, EOFError) as error:
         if "unable to mmap" in str(error):
-            raise InputError(f"{path} is larger than this machine's memory. {resave}.") from None
+            raise InputError(f"{path} is larger than this machine's memory. {fix}.") from None
         raise InputError(
             f"{path} is cut short, or is not a file of weights ({error!s:.200}). Download it again."
         ) from None
@@ -169,29 +168,29 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
             check_size(f"The header of {path}", length)
         with safe_open(path, framework="np"):  # checks the header
             header = json.loads(file.read(length))
-        # Windows and Linux reserve memory for all of a copy-on-write map, as safetensors makes.
+        # safetensors maps a file copy-on-write, for all of which Windows and Linux reserve memory.
+        # A read-only map needs none.
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def tensor(dtype: str, shape: list[int], data_offsets: list[int], **_: object) -> Tensor:
-        (start, end), kind = data_offsets, STORED_TYPES.get(dtype, torch.uint8)
+        start, end = (8 + length + offset for offset in data_offsets)
+        torch_dtype = STORED_TYPES.get(dtype, torch.uint8)
         if start == end:
-            return torch.empty(shape, dtype=kind)
-        values = torch.frombuffer(
-            memoryview(data)[8 + length + start : 8 + length + end], dtype=kind
-        )
+            return torch.empty(shape, dtype=torch_dtype)
+        values = torch.frombuffer(memoryview(data)[start:end], dtype=torch_dtype)
         return values[: prod(shape)].view(shape)
 
-    with warnings.catch_warnings(action="ignore"):  # that torch has no read-only tensors
-        return {name: tensor(**about) for name, about in header.items() if name != "__metadata__"}
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the buffer is read-only
+        return {name: tensor(**info) for name, info in header.items() if name != "__metadata__"}
 
 
-def _map_pickle(path: Path, resave: str) -> dict[str, Tensor]:
-    unsafe = InputError(f"{path} holds more than tensors, and loading it could run code. {resave}.")
+def _map_pickle(path: Path, fix: str) -> dict[str, Tensor]:
+    unsafe = InputError(f"{path} holds more than tensors, and loading it could run code. {fix}.")
     with path.open("rb") as file:
         if file.read(1) == pickle.PROTO:
             raise InputError(
                 f"{path} is a bare pickle, as PyTorch wrote before 1.6, and loading it could run "
-                f"code. {resave}."
+                f"code. {fix}."
             )
     with zipfile.ZipFile(path) as archive:
         sizes = (part.file_size for part in archive.infolist() if part.filename.endswith(".pkl"))

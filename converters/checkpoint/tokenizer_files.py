@@ -1,4 +1,4 @@
-"""Reading a checkpoint's tokenizer: its added tokens, special ids, prefix and chat template."""
+"""Read a checkpoint's tokenizer: its added tokens, special ids, prefix and chat template."""
 
 import re
 from contextlib import suppress
@@ -38,126 +38,150 @@ def read_tokenizer(
     rows: int,
     chat_template: str | None,
 ) -> tuple[Tokenizer, list[str]]:
-    """The tokenizer, and warnings. An adapter's folder comes last, and overrides the base's."""
-    path = vocabulary_path(folders)
-    folder, codec = path.parent, read_vocabulary(path, family.splitting)
-    if path.name == "vocab.json" and str(settings.get("tokenizer_class")).startswith("Qwen2"):
-        raise InputError(
-            f"{path} does not hold the rule by which Qwen2's tokenizer splits text. Put the "
-            "model's tokenizer.json beside it."
-        )
-    # Only tokenizer.json can list the family's own tokens; the other forms leave rows for them.
-    room = codec.get_vocab_size() + len(family.extra_tokens) <= rows
-    unlisted = room and path.name != "tokenizer.json"
-    _mark_special(codec, [t for t in family.extra_tokens if unlisted or codec.token_to_id(t)])
-    _add_listed_tokens(codec, folder, settings)
-    codec = without_rowless(with_plain_indents(codec), family.rowless_tokens, rows)
-    warnings = mend_splitting(codec)
-    if folder != folders[0]:
-        warnings += _unlike_base(codec, path, folders[0], family)
+    """Return the tokenizer and warnings. An adapter's folder comes last, and overrides the base's.
 
-    roles = _roles(codec, path, settings, family)
-    _mark_special(codec, spellings_of(codec, (i for i in roles.values() if i is not None)))
-    added = codec.get_added_tokens_decoder()
+    `rows` is the number of embedding rows, and `chat_template` is the recipe's, if it has one.
+    """
+    path = vocabulary_path(folders)
+    backend = _read_with_added_tokens(path, settings, family, rows)
+    warnings = mend_splitting(backend)
+    if path.parent != folders[0]:
+        warnings += _compare_with_base(backend, path, folders[0], family)
+
+    ids = _special_ids(backend, path, settings, family)
+    _mark_special(backend, spellings_of(backend, (i for i in ids.values() if i is not None)))
+    added = backend.get_added_tokens_decoder()
     plain = {token.content for token in added.values() if not token.special}
-    _mark_special(codec, sorted(plain & special_spellings(settings)))
-    configured = _ids(settings.get("eos_token_id")) + _ids(config.values.get("eos_token_id"))
-    starts = _ids(config.values.get("bos_token_id"))
-    if starts == [roles["unk"]] != [roles["bos"]] and roles["bos"] is not None:
-        # Early exports of LLaMA count both ids one too low.
-        configured = [index for index in configured if index != roles["bos"]]
-    by_family = [i for i in map(codec.token_to_id, family.stop_tokens) if i in added]
-    stops = tuple(
-        dict.fromkeys(_ids(roles["eos"]) + [i for i in configured if i in added] + by_family)
-    )
+    _mark_special(backend, sorted(plain & special_spellings(settings)))
+
+    eos_ids = _as_ids(settings.get("eos_token_id")) + _as_ids(config.values.get("eos_token_id"))
+    bos_ids = _as_ids(config.values.get("bos_token_id"))
+    if bos_ids == [ids["unk"]] and ids["bos"] not in (None, ids["unk"]):
+        # Early exports of LLaMA have both ids one too low, so their eos_token_id is really BOS.
+        eos_ids = [index for index in eos_ids if index != ids["bos"]]
+    candidates = [*eos_ids, *map(backend.token_to_id, family.stop_tokens)]
+    stops = tuple(dict.fromkeys(_as_ids(ids["eos"]) + [i for i in candidates if i in added]))
     if not stops:
         raise InputError(
-            f"{folder} names no end-of-sequence token. Set eos_token in tokenizer_config.json."
+            f"{path.parent} names no end-of-sequence token. Set eos_token in tokenizer_config.json."
         )
-    _mark_special(codec, spellings_of(codec, stops))
+    _mark_special(backend, spellings_of(backend, stops))
     warnings += [
         f"The configs give {ordinary} as a stop id, but it is not a special token; it is not used."
-        for ordinary in sorted(set(configured) - set(added))
+        for ordinary in sorted(set(eos_ids) - set(added))
     ]
 
-    probe = codec.encode("a")
-    starts += probe.ids[: sum(probe.special_tokens_mask[:1])]
-    starts += _ids(codec.token_to_id("<s>")) * (family.prefix is None)
-    bos = next((i for i in (roles["bos"], *starts) if i in added), None)
-    prefix = _prefix(codec, path, settings, family, bos)
-    template = _template(settings, family, chat_template, warnings)
-    as_saved = match_engines_spacing(codec, settings.get("add_prefix_space") is not False)
-    tidies = settings.get("clean_up_tokenization_spaces") is True
-    tokenizer = Tokenizer(
-        codec, prefix, stops, bos, roles["unk"], roles["pad"], template, as_saved, template, tidies
-    )
+    # If the settings name no BOS, try config.json's, one that encoding adds, and then <s>.
+    probe = backend.encode("a")
+    bos_ids += probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+    bos_ids += _as_ids(backend.token_to_id("<s>")) if family.prefix is None else []
+    bos = next((i for i in (ids["bos"], *bos_ids) if i in added), None)
+    prefix = _set_prefix(backend, path, settings, family, bos)
+    template = _default_template(settings, family, chat_template, warnings)
     # The recipe's template replaces all of the checkpoint's, which are in another prompt format.
     named = {} if chat_template else settings.get("named_templates", {})
     tokenizer = replace(
-        tokenizer,
+        Tokenizer(backend, prefix, stops, bos, ids["unk"], ids["pad"], template),
+        as_saved=match_engines_spacing(backend, settings.get("add_prefix_space") is not False),
+        saved_template=template,
+        tidies=settings.get("clean_up_tokenization_spaces") is True,
         named_templates={n: without_training_marks(family.respelled(t)) for n, t in named.items()},
         padding_side=side if (side := settings.get("padding_side")) in ("left", "right") else None,
     )
-    tokenizer = fitted(_with_turn_markers(tokenizer))
-    return tokenizer, warnings + _doubts(tokenizer)
+    tokenizer = fitted(_mark_turn_tokens(tokenizer))
+    return tokenizer, warnings + _chat_warnings(tokenizer)
 
 
-def _unlike_base(codec: tokenizers.Tokenizer, path: Path, base: Path, family: Family) -> list[str]:
-    """Warn if the adapter's tokenizer splits text otherwise. The base need not have a sound one."""
+def _read_with_added_tokens(
+    path: Path, settings: dict[str, Any], family: Family, rows: int
+) -> tokenizers.Tokenizer:
+    """Read the vocabulary, and add the tokens that the family or the settings define beyond it."""
+    backend = read_vocabulary(path, family.splitting)
+    if path.name == "vocab.json" and str(settings.get("tokenizer_class")).startswith("Qwen2"):
+        raise InputError(
+            f"{path} does not hold Qwen2's pre-tokenizer. Put the model's tokenizer.json beside it."
+        )
+    # Only tokenizer.json can list the family's extra tokens. The other formats leave rows for them.
+    has_spare_rows = backend.get_vocab_size() + len(family.extra_tokens) <= rows
+    unlisted = has_spare_rows and path.name != "tokenizer.json"
+    _mark_special(backend, [t for t in family.extra_tokens if unlisted or backend.token_to_id(t)])
+
+    known = backend.get_added_tokens_decoder()
+    new = {i: t for i, t in sorted(listed_tokens(settings, path.parent).items()) if i not in known}
+    backend.add_tokens(list(new.values()))  # in one call, since each call rebuilds the matcher
+    for index, token in new.items():
+        if backend.token_to_id(token.content) != index:
+            raise InputError(
+                f"{path.parent}: the added token {token.content!r} should have id {index}, which "
+                "does not follow from the vocabulary. Copy all tokenizer files from one model."
+            )
+    return without_rowless(with_plain_indents(backend), family.rowless_tokens, rows)
+
+
+def _compare_with_base(
+    backend: tokenizers.Tokenizer, path: Path, base: Path, family: Family
+) -> list[str]:
+    """Warn if the adapter's tokenizer splits text differently from its base's.
+
+    A base without a readable tokenizer is not an error.
+    """
     with suppress(InputError):
         original = read_vocabulary(vocabulary_path([base]), family.splitting)
         mend_splitting(original)
-        if not split_alike(codec, original):
+        if not split_alike(backend, original):
             return [
                 f"The adapter's {path.name} splits text differently from its base's, as when "
-                "transformers 5 drops a rule, such as SmolLM2's for digits, on saving. The files "
+                "transformers 5 drops a step, such as SmolLM2's for digits, on saving. The files "
                 "get the adapter's. For the base's, copy its pre_tokenizer and normalizer into "
                 f"that file, or delete {path.name} if the adapter adds no tokens."
             ]
     return []
 
 
-def _roles(
-    codec: tokenizers.Tokenizer, path: Path, settings: dict[str, Any], family: Family
+def _special_ids(
+    backend: tokenizers.Tokenizer, path: Path, settings: dict[str, Any], family: Family
 ) -> dict[str, int | None]:
-    """As the settings name them, or else as a SentencePiece or Tekken vocabulary does itself."""
-    own: dict[str, int | None] = {}
-    if path.name == "tokenizer.model" and not is_byte_level(codec):
-        own |= own_roles(path)
-    elif getattr(codec.model, "byte_fallback", False) or path.name == "tekken.json":
-        usual = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
-        usual |= {"pad": "<pad>"} if path.name == "tekken.json" else {}
-        own |= {role: codec.token_to_id(spelling) for role, spelling in usual.items()}
+    """Return the bos, eos, unk and pad ids from the settings, or else from the vocabulary."""
+    built_in: dict[str, int | None] = {}
+    if path.name == "tokenizer.model" and not is_byte_level(backend):
+        built_in |= own_roles(path)
+    elif getattr(backend.model, "byte_fallback", False) or path.name == "tekken.json":
+        defaults = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+        defaults |= {"pad": "<pad>"} if path.name == "tekken.json" else {}
+        built_in |= {name: backend.token_to_id(text) for name, text in defaults.items()}
     if family.prefix is not None:
-        own.pop("bos", None)
+        built_in.pop("bos", None)
 
-    def named(role: str) -> int | None:
-        spelling = spelled(settings.get(f"{role}_token"))
-        if not spelling:
-            return own.get(role)
+    def find(name: str) -> int | None:
+        text = spelled(settings.get(f"{name}_token"))
+        if not text:
+            return built_in.get(name)
         # Some trainers pad with an ordinary word, which replies must still print.
-        ordinary = role in ("unk", "pad") and not re.fullmatch(r"[<\[].+[>\]]", spelling)
-        return None if ordinary else codec.token_to_id(spelling)
+        ordinary = name in ("unk", "pad") and not re.fullmatch(r"[<\[].+[>\]]", text)
+        return None if ordinary else backend.token_to_id(text)
 
-    return {role: named(role) for role in ("bos", "eos", "unk", "pad")}
+    return {name: find(name) for name in ("bos", "eos", "unk", "pad")}
 
 
-def _with_turn_markers(tokenizer: Tokenizer) -> Tokenizer:
-    """Fine-tunes often add their template's tokens as plain ones, and keep the old stop id."""
+def _mark_turn_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    """Mark the added tokens that delimit turns as special, and stop on the end-of-turn token.
+
+    Fine-tunes often add their template's tokens as non-special ones, and keep the old stop id.
+    """
     if not (layout := layout_of(tokenizer.chat)):
         return tokenizer
     added = {t.content: i for i, t in tokenizer.codec.get_added_tokens_decoder().items()}
     between = layout.before_system + layout.after_user + layout.after_assistant
-    # Not words, nor the tags that a reply itself may hold.
-    markers = [t for t in added if t in between and re.fullmatch(r"[<\[](?!/?think).+[>\]]", t)]
-    _mark_special(tokenizer.codec, markers)
+    # Skip ordinary words, and the <think> tags that a reply itself may contain.
+    specials = [t for t in added if t in between and re.fullmatch(r"[<\[](?!/?think).+[>\]]", t)]
+    _mark_special(tokenizer.codec, specials)
     if any(tokenizer.spelling(stop) in layout.after_assistant for stop in tokenizer.stops):
         return tokenizer
-    closing = [added[text] for text in markers if layout.after_assistant.lstrip().startswith(text)]
-    return replace(tokenizer, stops=(*tokenizer.stops, *closing))
+    eot_ids = [added[t] for t in specials if layout.after_assistant.lstrip().startswith(t)]
+    return replace(tokenizer, stops=(*tokenizer.stops, *eot_ids))
 
 
-def _doubts(tokenizer: Tokenizer) -> list[str]:
+def _chat_warnings(tokenizer: Tokenizer) -> list[str]:
     if tokenizer.template and not tokenizer.sample_chats:
         return [
             "The chat template refuses every plain conversation, so chat is not checked beyond "
@@ -165,72 +189,59 @@ def _doubts(tokenizer: Tokenizer) -> list[str]:
         ]
     if not has_saved_ids(tokenizer):
         return [
-            "tokenizer.json puts a space after some of the template's markers only, which no "
-            "engine can. The artifacts put one after each, as SentencePiece does."
+            "tokenizer.json puts a space after some of the template's special tokens only, "
+            "which no engine can. The artifacts put one after each, as SentencePiece does."
         ]
     return []
 
 
-def _ids(value: object) -> list[int]:
+def _as_ids(value: object) -> list[int]:
+    """Return the valid ids in a config value, which may be an id, a list of them, or null."""
     return [i for i in (value if isinstance(value, list) else [value]) if type(i) is int and i >= 0]
 
 
-def _add_listed_tokens(codec: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]) -> None:
-    """Tokens beyond the base vocabulary, which tokenizer.json has and the other forms lack."""
-    known = codec.get_added_tokens_decoder()
-    new = {i: t for i, t in sorted(listed_tokens(settings, folder).items()) if i not in known}
-    codec.add_tokens(list(new.values()))  # in one call, since each rebuilds the matcher
-    for index, token in new.items():
-        if codec.token_to_id(token.content) != index:
-            raise InputError(
-                f"{folder}: the added token {token.content!r} should have id {index}, which does "
-                "not follow from the vocabulary. Copy all tokenizer files from one model."
-            )
+def _mark_special(backend: tokenizers.Tokenizer, contents: list[str]) -> None:
+    """Mark tokens as special, so that engines do not print them. A new one takes the next id."""
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    tokens = (known.get(text, AddedToken(text)) for text in contents)
+    marked = [AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, special=True) for t in tokens]
+    backend.add_special_tokens(marked)
 
 
-def _mark_special(codec: tokenizers.Tokenizer, spellings: list[str]) -> None:
-    """Engines print any token that is not special. A new spelling takes the next id."""
-    known = {token.content: token for token in codec.get_added_tokens_decoder().values()}
-    olds = (known.get(spelling, AddedToken(spelling)) for spelling in spellings)
-    codec.add_special_tokens(
-        [
-            AddedToken(old.content, lstrip=old.lstrip, rstrip=old.rstrip, special=True)
-            for old in olds
-        ]
-    )
-
-
-def _prefix(
-    codec: tokenizers.Tokenizer,
+def _set_prefix(
+    backend: tokenizers.Tokenizer,
     vocabulary: Path,
     settings: dict[str, Any],
     family: Family,
     bos: int | None,
 ) -> tuple[int, ...]:
-    """Find the ids that start every input, and make the codec add exactly those."""
+    """Find the ids that start every input, and make the post-processor add exactly those."""
     if family.prefix is not None:
-        prefix = [codec.token_to_id(spelling) for spelling in family.prefix]
+        prefix = [backend.token_to_id(text) for text in family.prefix]
         if None in prefix:
             raise InputError(
                 f"{vocabulary} lacks {' or '.join(family.prefix)}, which start every "
                 "input. Use the original tokenizer.model, with no tokenizer.json beside it."
             )
     else:
-        adds_bos = bos in codec.encode("").ids or vocabulary.name == "tokenizer.model"
-        prefix = _ids(bos) if settings.get("add_bos_token", adds_bos) else []
-    tokens = list(zip(spellings_of(codec, prefix), prefix, strict=True))
-    single = [*(spelling for spelling, _ in tokens), "$A"]
-    codec.post_processor = processors.TemplateProcessing(single=single, special_tokens=tokens)
+        adds_bos = bos in backend.encode("").ids or vocabulary.name == "tokenizer.model"
+        prefix = _as_ids(bos) if settings.get("add_bos_token", adds_bos) else []
+    tokens = list(zip(spellings_of(backend, prefix), prefix, strict=True))
+    single = [*(text for text, _ in tokens), "$A"]
+    backend.post_processor = processors.TemplateProcessing(single=single, special_tokens=tokens)
     return tuple(prefix)
 
 
-def _template(
-    settings: dict[str, Any], family: Family, chosen: str | None, warnings: list[str]
+def _default_template(
+    settings: dict[str, Any], family: Family, override: str | None, warnings: list[str]
 ) -> str | None:
-    """The recipe's or the checkpoint's. Models of one family were trained on different ones."""
-    template = chosen or settings.get("chat_template")
+    """Return the recipe's chat template, or else the checkpoint's.
+
+    The family supplies no default, because its models were trained on different templates.
+    """
+    template = override or settings.get("chat_template")
     if isinstance(template, str):
         return without_training_marks(family.respelled(template))
-    known = f", such as {' or '.join(family.templates)}" * bool(family.templates)
+    known = f", such as {' or '.join(family.templates)}" if family.templates else ""
     warnings.append(f"The model has no chat template; source.chat_template can give it one{known}.")
     return None

@@ -1,1 +1,1 @@
-"""A vocabulary, its special ids and its chat template."""
+"""This package reads a tokenizer's vocabulary, special token ids and chat template."""

@@ -1,4 +1,4 @@
-"""Mistakes in published vocabularies."""
+"""Correct known mistakes in published tokenizers."""
 
 from collections.abc import Collection
 from hashlib import sha256
@@ -8,27 +8,31 @@ from tokenizers import Tokenizer
 from converters.tokenizer.splitting import rule_of, splitter_for
 from converters.tokenizer.vocabulary import spellings_of, without_added
 
-# Mistral's Tekken vocabulary, less the special tokens, which each model names anew.
+# These identify Mistral's Tekken vocabulary. They skip the special tokens, which vary by model.
 TEKKEN_IDS = range(1000, 1 << 17)
 TEKKEN_DIGEST = "8b671978c0f6af659382c0ee6f7cb01f20c4eaf3f02d8fbb7bc1764980aba056"
 WRONG_RULE = (
-    "tokenizer.json has Mistral's Tekken vocabulary with Llama 3's rule for splitting text, a "
-    "mistake of its publisher. The artifacts get Tekken's rule, as Mistral's own tokenizer has it."
+    "tokenizer.json has Mistral's Tekken vocabulary with Llama 3's pre-tokenizer, by a mistake of "
+    "its publisher. The artifacts get Tekken's pre-tokenizer, as in Mistral's own tokenizer."
 )
 
 
-def mend_splitting(codec: Tokenizer) -> list[str]:
-    """Returns warnings."""
-    if codec.get_vocab_size(with_added_tokens=False) != TEKKEN_IDS.stop:
+def mend_splitting(backend: Tokenizer) -> list[str]:
+    """Fix, in place, a Tekken vocabulary that has Llama 3's pre-tokenizer. Return warnings."""
+    if backend.get_vocab_size(with_added_tokens=False) != TEKKEN_IDS.stop:
         return []
-    words = " ".join(spellings_of(codec, TEKKEN_IDS))
-    if sha256(words.encode()).hexdigest() != TEKKEN_DIGEST or rule_of(codec) != "Llama 3":
+    vocabulary = " ".join(spellings_of(backend, TEKKEN_IDS))
+    is_tekken = sha256(vocabulary.encode()).hexdigest() == TEKKEN_DIGEST
+    if not is_tekken or rule_of(backend) != "Llama 3":
         return []
-    codec.pre_tokenizer = splitter_for("Tekken")
+    backend.pre_tokenizer = splitter_for("Tekken")
     return [WRONG_RULE]
 
 
-def without_rowless(codec: Tokenizer, spellings: Collection[str], rows: int) -> Tokenizer:
-    """Less those of these tokens that lie past the embedding's end. No other id moves."""
-    last = spellings_of(codec, range(rows, codec.get_vocab_size()))
-    return without_added(codec, last) if set(last) <= set(spellings) else codec
+def without_rowless(backend: Tokenizer, tokens: Collection[str], embedding_rows: int) -> Tokenizer:
+    """Drop the tokens that have no embedding row, if all of them are among `tokens`.
+
+    They are the last ids, so no other id changes.
+    """
+    overflow = spellings_of(backend, range(embedding_rows, backend.get_vocab_size()))
+    return without_added(backend, overflow) if set(overflow) <= set(tokens) else backend

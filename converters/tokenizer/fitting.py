@@ -1,8 +1,11 @@
-"""Fitting a tokenizer and its chat template to the engines, so that chat keeps the source's ids.
+"""Adjust a tokenizer and its chat templates, so that the engines give chats the source's ids.
 
-Engines add a prefix to chat prompts or do not, know two ways to put leading spaces where
-tokenizer.json has four, and mostly ignore that a marker swallows whitespace. A template can make
-up for each.
+The engines differ from the tokenizers library in three ways, and a change to the template can make
+up for each:
+
+- Some add the prefix (usually BOS) to a chat prompt, and some do not.
+- They have two ways to add leading spaces, where tokenizer.json has four.
+- Most ignore `lstrip` and `rstrip`, by which a special token absorbs the whitespace next to it.
 """
 
 import itertools
@@ -19,7 +22,7 @@ from converters.tokenizer.template import on_template
 from converters.tokenizer.tokenizer import Tokenizer
 
 _PRINTED_CONTENT = re.compile(r"""(\[['"]content['"]\]|\.content\b)(?=\s*(\+|-?\}\}))""")
-# Templates such as tool_use and rag fail without these.
+# Named templates such as tool_use and rag fail to render without these variables.
 _SAMPLE_INPUTS = (
     "{% set tools = [{'type': 'function', 'function': {'name': 'f', 'description': 'F.', "
     "'parameters': {'type': 'object', 'properties': {}}}}] %}"
@@ -28,84 +31,92 @@ _SAMPLE_INPUTS = (
 
 
 def fitted(tokenizer: Tokenizer) -> Tokenizer:
-    result = _with_fitted_template(tokenizer)
+    """Return the tokenizer with its default and named templates adjusted for the engines."""
+    result = _adjust_default(tokenizer)
     named = tokenizer.named_templates.items()
-    fitting = {name: _fitted_named(result, tokenizer.codec, text) for name, text in named}
-    return replace(result, named_templates=fitting) if fitting else result
+    adjusted = {name: _adjust_named(result, tokenizer.codec, text) for name, text in named}
+    return replace(result, named_templates=adjusted) if adjusted else result
 
 
-def _fitted_named(tokenizer: Tokenizer, unfitted: tokenizers.Tokenizer, template: str) -> str:
-    """The default template has already decided how `tokenizer` treats spaces."""
-    given = _SAMPLE_INPUTS + template
-    alone = replace(tokenizer, template=given, saved_template=given)
+def _adjust_named(tokenizer: Tokenizer, unadjusted: tokenizers.Tokenizer, template: str) -> str:
+    """Adjust a named template without changing how `tokenizer` treats leading spaces.
+
+    That was decided for the default template, and all templates share one vocabulary.
+    """
+    with_inputs = _SAMPLE_INPUTS + template
+    as_default = replace(tokenizer, template=with_inputs, saved_template=with_inputs)
     try:
-        result = _with_fitted_template(replace(alone, codec=unfitted))
+        result = _adjust_default(replace(as_default, codec=unadjusted))
         if result.adds_space != tokenizer.adds_space:
-            result = _with_fitted_template(replace(alone, as_saved=None))
+            result = _adjust_default(replace(as_default, as_saved=None))
     except LimitError:
         raise
-    except InputError:  # it needs other inputs, which only its users know
+    except InputError:  # it needs other variables, which only its users know
         return template
     return str(result.template).replace(_SAMPLE_INPUTS, "", 1)
 
 
-def _with_fitted_template(tokenizer: Tokenizer) -> Tokenizer:
+def _adjust_default(tokenizer: Tokenizer) -> Tokenizer:
     if not tokenizer.sample_chats:
         return tokenizer
-    return _swallowing_in_template(_with_spaces_as_saved(_with_prefix(tokenizer)))
+    return _strip_in_template(_match_leading_spaces(_add_prefix(tokenizer)))
 
 
 def has_saved_ids(tokenizer: Tokenizer) -> bool:
-    """Whether chat has the ids of the checkpoint's own files, apart from the prefix."""
+    """Return whether chats encode to the same ids as in the checkpoint, apart from the prefix."""
     for chat in tokenizer.sample_chats:
-        ours, saved = tokenizer.chat_readings(chat)
-        if ours not in (saved, [*tokenizer.prefix, *saved]):
+        adjusted, original = tokenizer.chat_readings(chat)
+        if adjusted not in (original, [*tokenizer.prefix, *original]):
             return False
     return True
 
 
-def _with_prefix(tokenizer: Tokenizer) -> Tokenizer:
-    opening = tokenizer.encode(tokenizer.chat(tokenizer.sample_chats[0]))[:3]
-    if not tokenizer.prefix or tokenizer.prefix[0] in opening:
+def _add_prefix(tokenizer: Tokenizer) -> Tokenizer:
+    """Make the template print the prefix, unless it already does."""
+    first_ids = tokenizer.encode(tokenizer.chat(tokenizer.sample_chats[0]))[:3]
+    if not tokenizer.prefix or tokenizer.prefix[0] in first_ids:
         return tokenizer
-    spelled = "".join(map(tokenizer.spelling, tokenizer.prefix))
-    printed = "bos_token" if tokenizer.prefix == (tokenizer.bos,) else repr(spelled)
-    return replace(tokenizer, template=f"{{{{ {printed} }}}}{tokenizer.template}")
+    prefix_text = "".join(map(tokenizer.spelling, tokenizer.prefix))
+    expression = "bos_token" if tokenizer.prefix == (tokenizer.bos,) else repr(prefix_text)
+    return replace(tokenizer, template=f"{{{{ {expression} }}}}{tokenizer.template}")
 
 
-def _with_spaces_as_saved(tokenizer: Tokenizer) -> Tokenizer:
-    """Where the files put no space after a marker, the template spells the one at the start."""
+def _match_leading_spaces(tokenizer: Tokenizer) -> Tokenizer:
+    """Handle a checkpoint that adds a space at the very start only, not after special tokens.
+
+    The tokenizer then adds no spaces, and the template prints the first one if it is needed.
+    """
     if not (tokenizer.as_saved and tokenizer.adds_space) or has_saved_ids(tokenizer):
         return tokenizer
-    codec = type(tokenizer.codec).from_str(tokenizer.codec.to_str())
-    space_like_sentencepiece(codec, leading=False)
-    template, saved = str(tokenizer.template), str(tokenizer.saved_template)
-    spaced = template.removesuffix(saved) + "{{ ' ' }}" + saved
-    choices = (replace(tokenizer, codec=codec, template=text) for text in (template, spaced))
-    return next(filter(has_saved_ids, choices), tokenizer)
+    backend = type(tokenizer.codec).from_str(tokenizer.codec.to_str())
+    space_like_sentencepiece(backend, add_prefix_space=False)
+    template, original = str(tokenizer.template), str(tokenizer.saved_template)
+    spaced = template.removesuffix(original) + "{{ ' ' }}" + original
+    candidates = (replace(tokenizer, codec=backend, template=text) for text in (template, spaced))
+    return next(filter(has_saved_ids, candidates), tokenizer)
 
 
-def _swallowing_in_template(tokenizer: Tokenizer) -> Tokenizer:
-    """The template leaves out the whitespace that its markers would swallow."""
-    before = [re.escape(marker.content) for marker in tokenizer.markers if marker.lstrip]
-    after = [re.escape(marker.content) for marker in tokenizer.markers if marker.rstrip]
+def _strip_in_template(tokenizer: Tokenizer) -> Tokenizer:
+    """Make the template omit the whitespace that its special tokens would absorb."""
+    before = [re.escape(token.content) for token in tokenizer.markers if token.lstrip]
+    after = [re.escape(token.content) for token in tokenizer.markers if token.rstrip]
     if not (before or after) or tokenizer.swallows_like_phi3:
         return tokenizer
     template, gap = str(tokenizer.template), r"(?:\s|\\n)+"
     gaps = "|".join([*(f"{gap}(?={m})" for m in before), *(f"(?<={m}){gap}" for m in after)])
     without_gaps = partial(on_template, partial(re.compile(gaps).sub, ""))
 
-    def does_it(choice: Tokenizer) -> bool:
-        texts = [(choice.chat(chat), tokenizer.chat(chat)) for chat in tokenizer.sample_chats]
+    def is_equivalent(candidate: Tokenizer) -> bool:
+        texts = [(candidate.chat(chat), tokenizer.chat(chat)) for chat in tokenizer.sample_chats]
         return all(
             without_gaps(new) == new and tokenizer.encode(new) == tokenizer.encode(old)
             for new, old in texts
         )
 
-    choices = (
-        replace(tokenizer, template=_PRINTED_CONTENT.sub(rf"\1{stripping}", text))
-        for text, stripping in itertools.product(
+    candidates = (
+        replace(tokenizer, template=_PRINTED_CONTENT.sub(rf"\1{strip_call}", text))
+        for text, strip_call in itertools.product(
             (template, without_gaps(template)), ("", ".lstrip()", ".rstrip()", ".strip()")
         )
     )
-    return next(filter(does_it, choices), tokenizer)
+    return next(filter(is_equivalent, candidates), tokenizer)

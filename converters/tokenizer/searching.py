@@ -1,7 +1,8 @@
-"""A template's searches in text, spelled with `split`.
+"""Rewrite a chat template's substring tests and `replace` calls in terms of `split`.
 
-onnxruntime-genai's Jinja has no `replace`, and its `in` never finds a word in a text. So it would
-keep Qwen3's earlier thoughts in the prompt, and fail on a system message for SmolLM3.
+onnxruntime-genai's Jinja has no `replace`, and its `in` never finds a substring. Without the
+rewrite it would keep Qwen3's earlier reasoning in the prompt, and fail on a system message for
+SmolLM3.
 """
 
 import re
@@ -11,48 +12,49 @@ from jinja2 import Environment, TemplateSyntaxError
 from converters.tokenizer.template import trimmed
 
 _LEXER = Environment(keep_trailing_newline=True)
-# The patterns see only code: each string but the empty one, and all other text, is a number.
-_WORD = r"\0\d+\0"
+# These patterns must match only code. So non-empty strings, comments and plain text are first
+# replaced with numbered placeholders, which this pattern matches.
+_LITERAL = r"\0\d+\0"
 _VALUE = r"[A-Za-z_]\w*(?:\.\w+(?:\([^()]*\))?|\[[^][]*\])*?"
-_REPLACE = rf"""\.replace\(\s*({_WORD})\s*,\s*({_WORD}|''|"")\s*\)"""
-_REPLACES = re.compile(rf"(?<![\w.])({_VALUE})((?:{_REPLACE})+)")
-# Only between neighbours that bind less tightly than `in`.
-_SEARCH = re.compile(
-    rf"((?:\b(?:if|elif|and|or|not)|\()\s*)({_WORD})\s+(not )?in\s+({_VALUE})"
+_REPLACE = rf"""\.replace\(\s*({_LITERAL})\s*,\s*({_LITERAL}|''|"")\s*\)"""
+_REPLACE_CHAIN = re.compile(rf"(?<![\w.])({_VALUE})((?:{_REPLACE})+)")
+# This matches only where the operators on both sides bind less tightly than `in`.
+_SUBSTRING_TEST = re.compile(
+    rf"((?:\b(?:if|elif|and|or|not)|\()\s*)({_LITERAL})\s+(not )?in\s+({_VALUE})"
     r"(?=\s*(?:\)|-?%\}|-?\}\})|\s+(?:and|or|else)\b)"
 )
 
 
 def portable(template: str) -> str:
-    """Return an equal template that onnxruntime-genai and OpenVINO GenAI render as Jinja does."""
+    """Return an equivalent template that onnxruntime-genai and OpenVINO GenAI render correctly."""
     try:
         return trimmed(searching_by_split(template))
-    except TemplateSyntaxError:  # a named template need not be sound for the others to work
+    except TemplateSyntaxError:  # one broken named template must not stop the others
         return template
 
 
 def searching_by_split(template: str) -> str:
-    code, texts = [], list[str]()
-    for _, kind, text in _LEXER.lex(template):
-        if kind in ("data", "comment") or (kind == "string" and len(text) > 2):
-            code.append(f"\0{len(texts)}\0")
-            texts.append(text)
+    code, literals = [], list[str]()
+    for _, token_type, text in _LEXER.lex(template):
+        if token_type in ("data", "comment") or (token_type == "string" and len(text) > 2):
+            code.append(f"\0{len(literals)}\0")
+            literals.append(text)
         else:
             code.append(text)
-    respelled = _REPLACES.sub(_joined, _SEARCH.sub(_counted, "".join(code)))
-    return re.sub(_WORD, lambda found: texts[int(found[0][1:-1])], respelled)
+    rewritten = _SUBSTRING_TEST.sub(_rewrite_substring_test, "".join(code))
+    rewritten = _REPLACE_CHAIN.sub(_rewrite_replace_chain, rewritten)
+    return re.sub(_LITERAL, lambda match: literals[int(match[0][1:-1])], rewritten)
 
 
-def _counted(search: re.Match[str]) -> str:
-    before, word, negation, value = search.groups("")
-    found = (
-        f"((({value}.split({word}) | length) > 1) if {value} is string else ({word} in {value}))"
-    )
-    return f"{before}(not {found})" if negation else before + found
+def _rewrite_substring_test(match: re.Match[str]) -> str:
+    before, substring, negation, value = match.groups("")
+    by_split = f"(({value}.split({substring}) | length) > 1)"
+    test = f"({by_split} if {value} is string else ({substring} in {value}))"
+    return f"{before}(not {test})" if negation else before + test
 
 
-def _joined(replaces: re.Match[str]) -> str:
-    value = replaces[1]
-    for old, new in re.findall(_REPLACE, replaces[2]):
+def _rewrite_replace_chain(match: re.Match[str]) -> str:
+    value = match[1]
+    for old, new in re.findall(_REPLACE, match[2]):
         value = f"({value}.split({old}) | join({new}))"
     return value

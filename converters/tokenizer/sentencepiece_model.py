@@ -1,4 +1,4 @@
-"""A SentencePiece tokenizer.model, as a `tokenizers.Tokenizer` that gives the same ids."""
+"""Convert a SentencePiece tokenizer.model to a `tokenizers.Tokenizer` with the same ids."""
 
 from pathlib import Path
 
@@ -7,50 +7,57 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from converters.errors import InputError
-from converters.files import check_size, refuse_pointer
+from converters.files import check_not_lfs_pointer, check_size
 from converters.tokenizer.merges import merges_of
 
 SPACE = "▁"
 _SAMPLE = "Check  that 12 pieces, 你好 and\ttabs\ncome out alike."
 
 
-def space_like_sentencepiece(codec: Tokenizer, leading: bool) -> None:
-    """The engines put a space before every stretch of text between added tokens, or before none."""
-    codec.pre_tokenizer = None
-    marking = [normalizers.Prepend(SPACE)] * leading + [normalizers.Replace(" ", SPACE)]
-    codec.normalizer = normalizers.Sequence(marking)
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    codec.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * leading)
+def space_like_sentencepiece(backend: Tokenizer, add_prefix_space: bool) -> None:
+    """Make the tokenizer handle spaces as the engines' SentencePiece implementations do.
+
+    They add a space either before every span of text between added tokens, or before none.
+    """
+    backend.pre_tokenizer = None
+    encoding = [normalizers.Replace(" ", SPACE)]
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if add_prefix_space:
+        encoding.insert(0, normalizers.Prepend(SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    backend.normalizer = normalizers.Sequence(encoding)
+    backend.decoder = decoders.Sequence(decoding)
 
 
 def own_roles(path: Path) -> dict[str, int]:
+    """Return the BOS, EOS and unknown token ids that the model file defines."""
     model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
     ids = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id()}
-    return {role: index for role, index in ids.items() if index >= 0}
+    return {name: index for name, index in ids.items() if index >= 0}
 
 
 def from_sentencepiece(path: Path) -> Tokenizer:
     check_size(path, path.stat().st_size)
-    refuse_pointer(path)
+    check_not_lfs_pointer(path)
     content = path.read_bytes()
     model = sentencepiece.SentencePieceProcessor(model_proto=content)
-    proto, kinds = ModelProto.FromString(content), ModelProto.SentencePiece
-    # A piece that the model's maker defined is found whole, before any merge, as an added token is.
-    whole = {p.piece for p in proto.pieces if p.type == kinds.USER_DEFINED and len(p.piece) > 1}
-    spellings = [p.piece.replace(SPACE, " ") if p.piece in whole else p.piece for p in proto.pieces]
-    ids = {spelling: index for index, spelling in enumerate(spellings)}
+    proto = ModelProto.FromString(content)
+    # A user-defined piece is matched whole, before any merge, as an added token is.
+    added = {p.piece for p in proto.pieces if p.type == p.USER_DEFINED and len(p.piece) > 1}
+    tokens = [p.piece.replace(SPACE, " ") if p.piece in added else p.piece for p in proto.pieces]
+    ids = {token: index for index, token in enumerate(tokens)}
 
-    normal = sorted((p for p in proto.pieces if p.type == kinds.NORMAL), key=lambda p: -p.score)
+    normal = sorted((p for p in proto.pieces if p.type == p.NORMAL), key=lambda p: -p.score)
     merges = merges_of([p.piece for p in normal])
-    unknown = spellings[model.unk_id()]
-    codec = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    space_like_sentencepiece(codec, proto.normalizer_spec.add_dummy_prefix)
-    codec.add_tokens([AddedToken(p.replace(SPACE, " "), normalized=False) for p in sorted(whole)])
-    if codec.encode(_SAMPLE).ids != model.encode(_SAMPLE):
+    unk = tokens[model.unk_id()]
+    backend = Tokenizer(models.BPE(ids, merges, unk_token=unk, fuse_unk=True, byte_fallback=True))
+    space_like_sentencepiece(backend, proto.normalizer_spec.add_dummy_prefix)
+    backend.add_tokens([AddedToken(p.replace(SPACE, " "), normalized=False) for p in sorted(added)])
+    if backend.encode(_SAMPLE).ids != model.encode(_SAMPLE):
         raise InputError(
-            f"{path} is not a BPE model with byte fallback that leaves text as it is. Put the "
-            "model's tokenizer.json beside it."
+            f"{path} is not a BPE model with byte fallback and no normalization. Put the model's "
+            "tokenizer.json beside it."
         )
-    control = [p.piece for p in proto.pieces if p.type in (kinds.CONTROL, kinds.UNKNOWN)]
-    codec.add_special_tokens([AddedToken(piece, normalized=False) for piece in control])
-    return codec
+    control = [p.piece for p in proto.pieces if p.type in (p.CONTROL, p.UNKNOWN)]
+    backend.add_special_tokens([AddedToken(piece, normalized=False) for piece in control])
+    return backend

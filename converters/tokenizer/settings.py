@@ -1,4 +1,7 @@
-"""The small files beside a vocabulary. Each version of transformers spreads the facts otherwise."""
+"""Merge tokenizer_config.json and the other small files that accompany a vocabulary.
+
+Each version of transformers divides the settings among these files differently.
+"""
 
 import re
 from collections.abc import Collection
@@ -8,7 +11,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from converters.errors import InputError
-from converters.files import read_json, read_small
+from converters.files import read_bounded, read_json
 
 SETTINGS_FILES = (
     "tokenizer_config.json",
@@ -20,7 +23,7 @@ SETTINGS_FILES = (
 )
 # transformers saves every template but the default one here, as NAME.jinja.
 TEMPLATE_FOLDER = "additional_chat_templates"
-MOST_TEMPLATES = 16
+MAX_TEMPLATES = 16
 _TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -31,45 +34,47 @@ def settings_files(files: Collection[str]) -> list[str]:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """All of them under tokenizer_config.json's keys, with `added_tokens` and `eos_token_id`.
+    """Return the merged settings, under the keys of tokenizer_config.json.
 
+    `added_tokens` comes from added_tokens.json, and `eos_token_id` from generation_config.json.
     `chat_template` is the default template, and `named_templates` has the others by name.
     """
     config = read_json(folder / "tokenizer_config.json")
-    roles = read_json(folder / "special_tokens_map.json")
-    layers = (
+    special_map = read_json(folder / "special_tokens_map.json")
+    # Later files override earlier ones. As in transformers, special_tokens_map.json overrides only
+    # a config that is too old to have added_tokens_decoder.
+    files = (
         read_json(folder / "chat_template.json"),
-        # As in transformers, the map overrides only a config of the older kind.
-        *((roles, config) if "added_tokens_decoder" in config else (config, roles)),
+        *((special_map, config) if "added_tokens_decoder" in config else (config, special_map)),
         {
             "added_tokens": read_json(folder / "added_tokens.json") or None,
             "eos_token_id": read_json(folder / "generation_config.json").get("eos_token_id"),
-            "chat_template": _template_files(folder),
+            "chat_template": _read_template_files(folder),
         },
     )
-    settings = {k: v for layer in layers for k, v in layer.items() if v not in (None, [], {})}
+    settings = {k: v for file in files for k, v in file.items() if v not in (None, [], {})}
     settings.pop("named_templates", None)
     if "chat_template" in settings:
-        saved = (_by_name(layer.get("chat_template")) for layer in layers)
+        saved = (_templates_by_name(file.get("chat_template")) for file in files)
         named = {name: text for templates in saved for name, text in templates.items()}
-        if len(named) > MOST_TEMPLATES:
-            raise InputError(f"{folder} has over {MOST_TEMPLATES} chat templates. Remove some.")
+        if len(named) > MAX_TEMPLATES:
+            raise InputError(f"{folder} has over {MAX_TEMPLATES} chat templates. Remove some.")
         settings |= {"chat_template": named.pop("default", None), "named_templates": named}
     return settings
 
 
-def _template_files(folder: Path) -> dict[str, str]:
+def _read_template_files(folder: Path) -> dict[str, str]:
     paths = {path.stem: path for path in sorted(folder.glob(f"{TEMPLATE_FOLDER}/*.jinja"))}
     paths["default"] = folder / "chat_template.jinja"
-    return {name: read_small(path) for name, path in paths.items() if path.is_file()}
+    return {name: read_bounded(path) for name, path in paths.items() if path.is_file()}
 
 
-def _by_name(saved: object) -> dict[str, str]:
+def _templates_by_name(saved: object) -> dict[str, str]:
     """Return the templates by name, whether one was saved, or a list or mapping of them."""
     if isinstance(saved, list):
         saved = {str(e.get("name")): e.get("template") for e in saved if isinstance(e, dict)}
     named = saved if isinstance(saved, dict) else {"default": saved}
-    # The names become those of files, and of GGUF's keys.
+    # The names are used in file names and GGUF keys.
     return {
         re.sub("[^A-Za-z0-9]", "_", name[:64]): text
         for name, text in named.items()
@@ -78,12 +83,14 @@ def _by_name(saved: object) -> dict[str, str]:
 
 
 def spelled(token: object) -> str | None:
-    spelling = token.get("content") if isinstance(token, dict) else token
-    return spelling if isinstance(spelling, str) else None
+    """Return the string of a token that was saved as a string or as an `AddedToken`."""
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
 
 
 def special_spellings(settings: dict[str, Any]) -> set[str]:
-    tokens = [settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "pad")]
+    """Return the strings of all the tokens that the settings declare special."""
+    tokens = [settings.get(f"{name}_token") for name in ("bos", "eos", "unk", "pad")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         match settings.get(key):
             case list(listed):
@@ -94,14 +101,14 @@ def special_spellings(settings: dict[str, Any]) -> set[str]:
 
 
 def listed_tokens(settings: dict[str, Any], origin: Path) -> dict[int, AddedToken]:
+    """Return the tokens in added_tokens.json and `added_tokens_decoder`, by id."""
     try:
-        plain, full = (settings.get(key, {}) for key in ("added_tokens", "added_tokens_decoder"))
-        return {int(i): AddedToken(text, normalized=False) for text, i in plain.items()} | {
-            int(i): AddedToken(
-                token["content"], **{k: token[k] for k in _TOKEN_FIELDS if k in token}
-            )
-            for i, token in full.items()
-        }
+        plain = settings.get("added_tokens", {})
+        tokens = {int(index): AddedToken(text, normalized=False) for text, index in plain.items()}
+        for index, token in settings.get("added_tokens_decoder", {}).items():
+            flags = {key: token[key] for key in _TOKEN_FIELDS if key in token}
+            tokens[int(index)] = AddedToken(token["content"], **flags)
+        return tokens
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{origin}: the added tokens are malformed ({error}). Save the tokenizer again."

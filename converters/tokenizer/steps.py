@@ -1,7 +1,7 @@
-"""Trying the steps around a tokenizer's model within limits, before they run in our own process.
+"""Test a tokenizer's components in a limited child process, before they run in this one.
 
-A regular expression may backtrack for hours, and a chain of replacements may double a text over and
-over.
+A regular expression can backtrack for hours, and a chain of replacements can double a text's length
+again and again.
 """
 
 import json
@@ -13,47 +13,53 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 
 from converters.errors import InputError
-from converters.limits import LimitError, limited
+from converters.limits import LimitError, run_limited
 from converters.tokenizer.splitting import probe_texts
 
 STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
-CURE = "Use the tokenizer of the model that this one was made from"
-RUN, MOST_GROWTH = 100, 16
-_PASSED: set[str] = set()
+FIX = "Use the tokenizer of the model that this one was made from"
+RUN_LENGTH, MAX_GROWTH = 100, 16
+_CHECKED: set[str] = set()
 
 
-def try_steps(saved: Mapping[str, Any], origin: Path) -> None:
-    """`saved` has the steps as tokenizer.json spells them."""
-    steps = {key: saved.get(key) for key in STEPS}
+def try_steps(tokenizer_json: Mapping[str, Any], origin: Path) -> None:
+    """Raise `InputError` if the components fail, are too slow, or lengthen texts too much."""
+    components = {key: tokenizer_json.get(key) for key in STEPS}
     model = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
-    spec = json.dumps({**steps, "model": model}, ensure_ascii=False)
-    if spec not in _PASSED:
-        limited(f"{origin}: preparing a short text", CURE, _run_steps, spec, str(origin))
-        _PASSED.add(spec)
+    serialized = json.dumps({**components, "model": model}, ensure_ascii=False)
+    if serialized not in _CHECKED:
+        run_limited(f"{origin}: tokenizing a short text", FIX, _run_components, serialized, origin)
+        _CHECKED.add(serialized)
 
 
-def encoded(codec: Tokenizer, text: str) -> Encoding:
-    """Encode with no prefix. On a text that the trial had nothing like, a pattern is stopped
-    by its engine's own limit on retries, which tokenizers reports by a panic."""
+def encoded(backend: Tokenizer, text: str) -> Encoding:
+    """Encode a text without the prefix, and turn a panic in tokenizers into `LimitError`.
+
+    A pattern can still backtrack on a text unlike those that `try_steps` used. The regex engine
+    then stops at its own retry limit, which tokenizers reports by panicking.
+    """
     try:
-        return codec.encode(text, add_special_tokens=False)
+        return backend.encode(text, add_special_tokens=False)
     except BaseException as error:
-        if type(error).__name__ != "PanicException":  # it cannot be imported
+        if type(error).__name__ != "PanicException":  # the class cannot be imported
             raise
-        raise LimitError(f"The tokenizer fails on {text!r:.60} ({error}). {CURE}.") from None
+        raise LimitError(f"The tokenizer fails on {text!r:.60} ({error}). {FIX}.") from None
 
 
-def _run_steps(spec: str, origin: str) -> None:
-    """Backtracking shows on a run of what a pattern repeats, followed by something else."""
-    own = sorted(set(spec) - set(string.printable))[:RUN]
-    units = (*string.printable, *own, "é", "中", "ab", "a ", "a1", "Aa", "the quick fox ")
+def _run_components(serialized: str, origin: Path) -> None:
+    """Run the components on long runs of one unit followed by a different character.
+
+    That is the kind of text on which a pattern backtracks.
+    """
+    non_ascii = sorted(set(serialized) - set(string.printable))[:RUN_LENGTH]
+    units = (*string.printable, *non_ascii, "é", "中", "ab", "a ", "a1", "Aa", "the quick fox ")
     try:
-        codec = Tokenizer.from_str(spec)
-        for text in (*(f"{unit * RUN}\1." for unit in units), *probe_texts()):
-            sizes = [len(codec.encode(text))]
-            sizes.append(len(codec.normalizer.normalize_str(text)) if codec.normalizer else 0)
-            sizes.append(len(codec.decoder.decode([text])) if codec.decoder else 0)
-            if max(sizes) > MOST_GROWTH * len(text):
-                raise ValueError(f"it makes a text over {MOST_GROWTH} times as long")
+        backend = Tokenizer.from_str(serialized)
+        for text in (*(f"{unit * RUN_LENGTH}\1." for unit in units), *probe_texts()):
+            sizes = [len(backend.encode(text))]
+            sizes.append(len(backend.normalizer.normalize_str(text)) if backend.normalizer else 0)
+            sizes.append(len(backend.decoder.decode([text])) if backend.decoder else 0)
+            if max(sizes) > MAX_GROWTH * len(text):
+                raise ValueError(f"it makes a text over {MAX_GROWTH} times as long")
     except BaseException as error:  # a pattern that exhausts its retries makes tokenizers panic
-        raise InputError(f"{origin} cannot be read ({error!s:.200}). {CURE}.") from None
+        raise InputError(f"{origin} cannot be read ({error!s:.200}). {FIX}.") from None

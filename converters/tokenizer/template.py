@@ -1,4 +1,4 @@
-"""Chat templates. They come from checkpoints, so they run in jinja's sandbox, within limits."""
+"""Render chat templates. They are untrusted, so they run in Jinja's sandbox, within limits."""
 
 import json
 import re
@@ -11,19 +11,19 @@ from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from converters.errors import InputError
-from converters.limits import LimitError, Result, limited
+from converters.limits import LimitError, Result, run_limited
 
 Messages = list[dict[str, str]]
 Tools = list[dict[str, Any]]
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
-LONGEST_TEMPLATE = 1 << 18
+MAX_TEMPLATE_LENGTH = 1 << 18
 # A prompt may be this many times as long as its template and messages, and 64 Ki characters more.
-MOST_GROWTH = 16
-# Gemma 4's template looks through all the messages for each of them.
-SECONDS_PER_PAIR, MOST_SECONDS = 2e-5, 30
-CURE = "Name another in source.chat_template"
+MAX_GROWTH = 16
+# Gemma 4's template loops over all messages for each message, so the time limit is quadratic.
+SECONDS_PER_PAIR, MAX_SECONDS = 2e-5, 30
+FIX = "Name another in source.chat_template"
 
-# As transformers sets it up.
+# The environment has the same settings as in transformers.
 _JINJA = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
 )
@@ -31,30 +31,35 @@ _JINJA.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
 
 
 class MessagesRefusedError(InputError):
-    """The template is sound, but by its own rule does not take these messages."""
+    """The template works, but calls `raise_exception` for these messages."""
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise MessagesRefusedError(f"The chat template refuses the messages: {message!s:.1000}")
 
 
 @lru_cache(64)
 def _compile(template: str) -> Template:
-    return _JINJA.from_string(template, {"raise_exception": _refuse})
+    return _JINJA.from_string(template, {"raise_exception": _raise_exception})
 
 
 def on_template(
     function: Callable[..., Result], template: str, *arguments: Any, seconds: float = 0
 ) -> Result:
-    """Return `function(template, *arguments)`, within the limits. That is for rendering, and also
-    for our own patterns, which take quadratic time on some text."""
-    if len(template) > LONGEST_TEMPLATE:
-        raise LimitError(f"The chat template has over {LONGEST_TEMPLATE:,} characters. {CURE}.")
-    return limited("The chat template", CURE, function, template, *arguments, seconds=seconds)
+    """Return `function(template, *arguments)`, computed within the time and memory limits.
+
+    Besides rendering, this is for Quantkiln's own regular expressions, which take quadratic time on
+    some templates.
+    """
+    if len(template) > MAX_TEMPLATE_LENGTH:
+        raise LimitError(f"The chat template has over {MAX_TEMPLATE_LENGTH:,} characters. {FIX}.")
+    return run_limited("The chat template", FIX, function, template, *arguments, seconds=seconds)
 
 
 def without_training_marks(template: str) -> str:
-    """Only transformers knows `{% generation %}`, which marks the text to train on."""
+    """Neutralize `{% generation %}` tags. They mark text to train on, and only transformers has
+    them.
+    """
     return re.sub(
         r"(\{%-?)\s*(end)?generation\s*(-?%\})",
         lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}",
@@ -63,46 +68,49 @@ def without_training_marks(template: str) -> str:
 
 
 def trimmed(template: str) -> str:
-    """The same template for engines that keep the whitespace around block tags, or that drop the
-    indent before an expression."""
+    """Return an equivalent template that does not rely on `trim_blocks` and `lstrip_blocks`.
+
+    Some engines keep the whitespace around block tags, and some drop the indent before an
+    expression.
+    """
     parts: list[str] = []
-    for _, kind, text in _JINJA.lex(template):
-        if text == "{{" and kind == "variable_begin" and parts:
+    for _, token_type, text in _JINJA.lex(template):
+        if text == "{{" and token_type == "variable_begin" and parts:
             parts[-1] = re.sub(r"(?<=\n)[ \t]+\Z", r"{{ '\g<0>' }}", parts[-1])
-        parts.append(text.rstrip() if kind in ("block_end", "comment_end") else text)
+        parts.append(text.rstrip() if token_type in ("block_end", "comment_end") else text)
     return "".join(parts)
 
 
 def render_chat(
     template: str,
     messages: Messages,
-    prompt: bool,
+    add_generation_prompt: bool,
     bos: str,
     eos: str,
     today: date,
     variables: Mapping[str, Any] | None = None,
 ) -> str:
-    given = {"tools": None, "documents": None, **(variables or {})}
-    given |= {"messages": messages, "add_generation_prompt": prompt}
-    given |= {"bos_token": bos, "eos_token": eos, "strftime_now": today.strftime}
-    seconds = min(SECONDS_PER_PAIR * len(messages) ** 2, MOST_SECONDS)
+    context = {"tools": None, "documents": None, **(variables or {})}
+    context |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+    context |= {"bos_token": bos, "eos_token": eos, "strftime_now": today.strftime}
+    seconds = min(SECONDS_PER_PAIR * len(messages) ** 2, MAX_SECONDS)
     try:
-        return on_template(_rendered, template, given, seconds=seconds)
+        return on_template(_render, template, context, seconds=seconds)
     except RecursionError:
         raise InputError("The messages or tools are nested too deeply. Flatten them.") from None
 
 
-def _rendered(template: str, variables: dict[str, Any]) -> str:
+def _render(template: str, variables: dict[str, Any]) -> str:
     try:
         text = _compile(template).render(variables)
-        longest = MOST_GROWTH * (len(template) + len(repr(variables))) + (1 << 16)
+        max_length = MAX_GROWTH * (len(template) + len(repr(variables))) + (1 << 16)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # a template can call any method of a string or list
-        raise InputError(f"The chat template fails ({error!s:.400}). {CURE}.") from None
-    if len(text) > longest:
+        raise InputError(f"The chat template fails ({error!s:.400}). {FIX}.") from None
+    if len(text) > max_length:
         raise LimitError(
             f"The chat template prints {len(text):,} characters, where the limit for these "
-            f"messages is {longest:,}. {CURE}."
+            f"messages is {max_length:,}. {FIX}."
         )
     return text

@@ -1,4 +1,4 @@
-"""A tiktoken list, as a `tokenizers.Tokenizer` that gives the same ids."""
+"""Convert a tiktoken file to a `tokenizers.Tokenizer` that gives the same ids."""
 
 import base64
 import re
@@ -9,11 +9,15 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models
 
 from converters.errors import InputError
-from converters.files import read_small
+from converters.files import read_bounded
 from converters.tokenizer.merges import merges_of
 from converters.tokenizer.splitting import HIDDEN_BYTES, splitter_for
 
-_STAND_INS = {byte: letter for letter, byte in HIDDEN_BYTES.items()}
+_BYTE_TO_CHAR = {byte: char for char, byte in HIDDEN_BYTES.items()}
+
+
+def _from_base64(token: str) -> str:
+    return base64.b64decode(token, validate=True).decode("latin-1").translate(_BYTE_TO_CHAR)
 
 
 def is_tiktoken_list(path: Path) -> bool:
@@ -21,27 +25,24 @@ def is_tiktoken_list(path: Path) -> bool:
         return bool(re.fullmatch(rb"[A-Za-z0-9+/]+=* 0\r?\n", file.readline(64)))
 
 
-def from_tiktoken(path: Path, rule: str | None) -> Tokenizer:
-    """Each line has a word's bytes and its rank. `rule` cuts text into words."""
-    if not rule:
+def from_tiktoken(path: Path, pre_tokenizer_name: str | None) -> Tokenizer:
+    """Read a file in which each line has a token's bytes, in base64, and its rank."""
+    if not pre_tokenizer_name:
         raise InputError(
-            f"{path} is a tiktoken list, and the rule that splits its text is only in the model's "
-            "code. Put the model's tokenizer.json beside it; its edition for transformers has one."
+            f"{path} is a tiktoken list, and its pre-tokenizer is only in the model's code. Put "
+            "the model's tokenizer.json beside it; the model's release for transformers has one."
         )
-    codec = ranked_bpe(map(str.split, read_small(path).strip().splitlines()))
-    codec.pre_tokenizer = splitter_for(rule)
-    return codec
+    backend = ranked_bpe(map(str.split, read_bounded(path).strip().splitlines()))
+    backend.pre_tokenizer = splitter_for(pre_tokenizer_name)
+    return backend
 
 
-def ranked_bpe(words: Iterable[Sequence[Any]], first: Sequence[str] = ()) -> Tokenizer:
-    """Each word is its bytes in base64 and its rank. `first` has the tokens before them."""
-    ranks = {
-        base64.b64decode(word, validate=True).decode("latin-1").translate(_STAND_INS): int(rank)
-        for word, rank in words
-    }
-    ids = {token: index for index, token in enumerate((*first, *ranks))}
-    if list(ranks.values()) != list(range(len(ids) - len(first))):
-        raise ValueError("its ranks do not count up")
-    codec = Tokenizer(models.BPE(ids, merges_of(ranks), ignore_merges=True))
-    codec.decoder = decoders.ByteLevel()
-    return codec
+def ranked_bpe(tokens: Iterable[Sequence[Any]], special_tokens: Sequence[str] = ()) -> Tokenizer:
+    """Build a BPE tokenizer from pairs of base64 bytes and rank. `special_tokens` come first."""
+    ranks = {_from_base64(token): int(rank) for token, rank in tokens}
+    ids = {token: index for index, token in enumerate((*special_tokens, *ranks))}
+    if list(ranks.values()) != list(range(len(ids) - len(special_tokens))):
+        raise ValueError("its ranks are not consecutive")
+    backend = Tokenizer(models.BPE(ids, merges_of(ranks), ignore_merges=True))
+    backend.decoder = decoders.ByteLevel()
+    return backend

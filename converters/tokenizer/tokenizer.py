@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, with the special ids and the chat template that go with it."""
+"""Define a checkpoint's tokenizer, together with its special token ids and chat templates."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from converters.tokenizer.steps import encoded
 from converters.tokenizer.template import Messages, MessagesRefusedError, Tools, render_chat
 from converters.tokenizer.vocabulary import added_spellings, slices_of
 
-# Some templates print the date. Texts that shape a model must not depend on the day of the build.
+# Some templates print the date. Calibration texts must not depend on the day of the build.
 FIXED_DAY = date(2025, 1, 1)
 GREETING = [{"role": "user", "content": "Hello"}]
 CHAT: Messages = [
@@ -29,25 +29,31 @@ CHAT: Messages = [
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """This is a checkpoint's tokenizer, adjusted so that the engines can reproduce its ids.
+
+    `Model.tokenizer_digest` hashes the fields' values in this order.
+    """
+
     codec: tokenizers.Tokenizer
-    prefix: tuple[int, ...]  # starts every input
-    stops: tuple[int, ...]  # the first is the end-of-sequence id
+    prefix: tuple[int, ...]  # the ids that start every input, usually BOS or none
+    stops: tuple[int, ...]  # the ids that end a reply, with EOS first
     bos: int | None
     unknown: int | None
     padding: int | None
-    template: str | None
-    as_saved: tokenizers.Tokenizer | None = None  # where tokenizer.json puts spaces otherwise
-    saved_template: str | None = None  # before it was fitted to the engines
-    tidies: bool = False  # its files let decoding drop the space before punctuation; ours do not
+    template: str | None  # the default chat template
+    as_saved: tokenizers.Tokenizer | None = None  # if it adds leading spaces differently
+    saved_template: str | None = None  # the template before it was adjusted
+    tidies: bool = False  # the source's clean_up_tokenization_spaces, which artifacts omit
     named_templates: Mapping[str, str] = field(default_factory=dict)  # such as tool_use
     padding_side: str | None = None  # if the checkpoint states one
 
     @cached_property
     def chats(self) -> bool:
-        """Whether there is a template, and it takes a user's turn with no system turn."""
+        """Return whether there is a chat template, and it accepts a user message on its own."""
         return self.takes(GREETING)
 
     def takes(self, messages: Messages, tools: Tools | None = None) -> bool:
+        """Return whether there is a chat template, and it renders these messages."""
         try:
             return bool(self.template and self.chat(messages, tools=tools))
         except MessagesRefusedError:
@@ -55,7 +61,10 @@ class Tokenizer:
 
     @cached_property
     def sample_chats(self) -> list[Messages]:
-        """A conversation that the template takes, and again with whitespace next to each marker."""
+        """Return a chat that the template accepts, and a copy with whitespace around each message.
+
+        The list is empty if there is no template, or if it accepts none of the candidates.
+        """
         system = [{"role": "system", "content": "Be brief."}]
         for chat in (CHAT, system + CHAT, CHAT[:1], system + CHAT[:1]) if self.template else ():
             with suppress(MessagesRefusedError):
@@ -69,72 +78,80 @@ class Tokenizer:
 
     @property
     def adds_space(self) -> bool:
-        """Before each stretch of text, as SentencePiece does."""
+        """Return whether a space is added before each span of text, as in SentencePiece."""
         return bool(self.codec.encode("a").tokens[-1].startswith(SPACE))
 
     @cached_property
     def pieces(self) -> list[bytes]:
+        """Return the bytes that each id decodes to. Special tokens decode to nothing."""
         return slices_of(self.codec)
 
     @cached_property
     def rule(self) -> str | None:
-        """By which a byte-level vocabulary cuts text, if it is a known one."""
+        """Return the name of a byte-level vocabulary's pre-tokenizer, if it is a known one."""
         return rule_of(self.codec)
 
     @cached_property
     def markers(self) -> list[tokenizers.AddedToken]:
-        """The special tokens of a conversation, or with no template the stop tokens."""
+        """Return the special tokens that a chat contains, or the stop tokens if there is
+        no chat.
+        """
         text = "".join([*map(self.chat, self.sample_chats)] or map(self.spelling, self.stops))
         added = sorted(self.codec.get_added_tokens_decoder().items())
         return [token for _, token in added if token.special and token.content in text]
 
     @property
     def swallows_like_phi3(self) -> bool:
-        """The one way in which every engine can let markers swallow whitespace."""
-        plain = ("<unk>", "<s>", "<|endoftext|>")
-        known = all(self.codec.token_to_id(spelling) is not None for spelling in (*plain, "</s>"))
-        swallowing = [marker for marker in self.markers if marker.rstrip]
-        alike = all(m.rstrip == (m.content not in plain) and not m.lstrip for m in self.markers)
-        return known and alike and bool(swallowing)
+        """Return whether special tokens strip whitespace exactly as Phi-3's do.
+
+        That is the only use of `lstrip` and `rstrip` that every engine supports.
+        """
+        unstripped = ("<unk>", "<s>", "<|endoftext|>")
+        has_tokens = None not in map(self.codec.token_to_id, (*unstripped, "</s>"))
+        tokens = self.markers
+        same_flags = all(t.rstrip == (t.content not in unstripped) and not t.lstrip for t in tokens)
+        return has_tokens and same_flags and any(token.rstrip for token in tokens)
 
     def spec(self) -> dict[str, Any]:
-        """The content of a tokenizer.json."""
+        """Return the content of a tokenizer.json."""
         return dict(json.loads(self.codec.to_str()))
 
     @cached_property
-    def _added_spellings(self) -> dict[int, str]:
+    def _added_token_strings(self) -> dict[int, str]:
         return added_spellings(self.codec)
 
     def spelling(self, token: int | None) -> str:
+        """Return a token's string in the vocabulary, or an empty one for None or an unused id."""
         if token is None:
             return ""
-        return self._added_spellings.get(token) or self.codec.id_to_token(token) or ""
+        return self._added_token_strings.get(token) or self.codec.id_to_token(token) or ""
 
     def encode(self, text: str) -> list[int]:
-        """Without the prefix."""
+        """Encode a text without the prefix."""
         return list(encoded(self.codec, text).ids)
 
     def readings(self, text: str) -> list[list[int]]:
-        """Every right way to encode a text; ours comes first."""
-        codecs = filter(None, (self.codec, self.as_saved))
-        return [list(encoded(codec, text).ids) for codec in codecs]
+        """Return each acceptable encoding of a text: this tokenizer's, then the original's."""
+        backends = filter(None, (self.codec, self.as_saved))
+        return [list(encoded(backend, text).ids) for backend in backends]
 
     def chat_readings(
         self, messages: Messages, today: date = FIXED_DAY, tools: Tools | None = None
     ) -> list[list[int]]:
-        """Our ids for a prompt, and those that the checkpoint's files give."""
-        saved = replace(self, template=self.saved_template or self.template)
-        ours, theirs = (each.chat(messages, today=today, tools=tools) for each in (self, saved))
-        return [self.encode(ours), self.readings(theirs)[-1]]
+        """Return the ids of a chat prompt from this tokenizer, and from the original files."""
+        original = replace(self, template=self.saved_template or self.template)
+        ids = self.encode(self.chat(messages, today=today, tools=tools))
+        return [ids, self.readings(original.chat(messages, today=today, tools=tools))[-1]]
 
     def chat(
         self,
         messages: Messages,
-        prompt: bool = True,
+        add_generation_prompt: bool = True,
         today: date = FIXED_DAY,
         tools: Tools | None = None,
     ) -> str:
         if self.template is None:
             raise InputError("The model has no chat template. Name one in source.chat_template.")
         bos, eos = self.spelling(self.bos), self.spelling(self.stops[0])
-        return render_chat(self.template, messages, prompt, bos, eos, today, {"tools": tools})
+        extra = {"tools": tools}
+        return render_chat(self.template, messages, add_generation_prompt, bos, eos, today, extra)

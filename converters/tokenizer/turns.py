@@ -1,4 +1,4 @@
-"""The text that a chat template puts around the turns, found by rendering it with marks."""
+"""Find the text that a chat template puts around each turn, by rendering placeholders."""
 
 import re
 from collections.abc import Callable, Collection
@@ -10,52 +10,52 @@ from converters.limits import LimitError
 from converters.tokenizer.template import Messages
 
 Render = Callable[[Messages], str]
-# Between a system message and the first question, where a template has no place for the former.
+# If a template has no system role, this joins the system message to the first user message.
 SYSTEM_BREAK = "\n\n"
-_MARK = "QUANTKILN-TURN"
+_PLACEHOLDER = "QUANTKILN-TURN"
 
 
 @dataclass(frozen=True)
 class TurnLayout:
-    opening: str  # before the first question, with no system message
+    opening: str  # before the first user message, if there is no system message
     before_system: str
     after_system: str
     after_user: str
     after_assistant: str
-    ending: str  # after the last question
+    ending: str  # after the last user message, with the generation prompt
 
 
 def takes_system(render: Render) -> bool:
-    return len(_between(render, "system", "user")) == 3
+    return len(_text_around_messages(render, "system", "user")) == 3
 
 
 def layout_of(render: Render) -> TurnLayout | None:
-    """None if a conversation is not these same pieces, over and over."""
-    texts = _between(render, "user", "assistant", "user", "assistant", "user")
+    """Return the template's turn layout, or None if the text around the turns varies."""
+    texts = _text_around_messages(render, "user", "assistant", "user", "assistant", "user")
     if len(texts) != 6 or texts[1:3] != texts[3:5]:
         return None
     opening, after_user, after_assistant, *_, ending = texts
     if not takes_system(render):
         return TurnLayout(opening, opening, SYSTEM_BREAK, after_user, after_assistant, ending)
-    before, after, *rest = _between(render, "system", "user", "assistant", "user")
+    before, after, *rest = _text_around_messages(render, "system", "user", "assistant", "user")
     same = rest == [after_user, after_assistant, ending]
     return TurnLayout(opening, before, after, after_user, after_assistant, ending) if same else None
 
 
-def stop_words(layout: TurnLayout | None, stop_spellings: Collection[str]) -> list[str]:
-    """Where no stop token ends a reply, the text that opens the next turn does."""
-    if not layout or any(spelling in layout.after_assistant for spelling in stop_spellings):
+def stop_words(layout: TurnLayout | None, stop_tokens: Collection[str]) -> list[str]:
+    """Return the text that starts the next turn, if no stop token ends the assistant's turn."""
+    if not layout or any(token in layout.after_assistant for token in stop_tokens):
         return []
-    openers = [layout.after_assistant.strip(), layout.after_user.strip()]
-    either = commonprefix(openers).strip()  # noqa: RUF071  (these are no paths)
-    word = either if len(either) > 2 else openers[0]
+    turn_starts = [layout.after_assistant.strip(), layout.after_user.strip()]
+    common = commonprefix(turn_starts).strip()  # noqa: RUF071  (these are not paths)
+    word = common if len(common) > 2 else turn_starts[0]
     return [word] if word else []
 
 
-def _between(render: Render, *roles: str) -> list[str]:
-    messages = [{"role": role, "content": f"{_MARK}-{i}"} for i, role in enumerate(roles)]
+def _text_around_messages(render: Render, *roles: str) -> list[str]:
+    messages = [{"role": role, "content": f"{_PLACEHOLDER}-{i}"} for i, role in enumerate(roles)]
     try:
-        return re.split(rf"{_MARK}-\d", render(messages))
+        return re.split(rf"{_PLACEHOLDER}-\d", render(messages))
     except LimitError:
         raise
     except InputError:

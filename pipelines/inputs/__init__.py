@@ -1,1 +1,1 @@
-"""Models and texts, from a folder or the Hub."""
+"""This package opens models and texts, from a local folder or the Hugging Face Hub."""

@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face Hub: only the files needed, and the weights last."""
+"""Download from the Hugging Face Hub. Only the needed files are fetched, and the weights last."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -49,8 +49,11 @@ UNREACHABLE = (TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNot
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    """The library's own messages may quote headers and signed addresses, so none is passed on."""
+def _explain_errors(repo: str) -> Iterator[None]:
+    """Turn huggingface_hub's errors into `InputError`, and honour the Hub's Retry-After.
+
+    The library's own messages are dropped, since they may quote headers and signed URLs.
+    """
     try:
         with honouring_retry_after():
             yield
@@ -72,47 +75,47 @@ def _explained(repo: str) -> Iterator[None]:
         response = response_of(error)
         status = None if response is None else response.status_code
         cause = f"answered {status} for" if status else "cannot be reached to fetch"
-        access = f"If it is gated, accept its licence and {LOG_IN}. " * (status in (401, 403))
+        gated = f"If it is gated, accept its licence and {LOG_IN}. " if status in (401, 403) else ""
         raise InputError(
-            f"The Hub {cause} {repo}.{hub_reason(error)} {access}Check the connection, set "
+            f"The Hub {cause} {repo}.{hub_reason(error)} {gated}Check the connection, set "
             "HF_ENDPOINT to a mirror, or use a local copy."
         ) from None
 
 
-def _snapshot(repo: str, revision: str | None, offline: bool = False) -> Path:
-    """The commit's folder, which the cache remembers. No file is fetched, or has to be there."""
+def _snapshot_folder(repo: str, revision: str | None, offline: bool = False) -> Path:
+    """Resolve a revision to its folder in the cache, without fetching or needing any file."""
     resolve = partial(snapshot_download, repo, revision=revision, allow_patterns=[])
     return Path(retried(partial(resolve, local_files_only=offline), asked_to_retry))
 
 
-def _listing(repo: str, revision: str | None) -> set[str] | Path:
-    """The files' names; or, with the Hub out of reach, an earlier download."""
-    earlier = None
+def _list_or_cached(repo: str, revision: str | None) -> set[str] | Path:
+    """Return the repository's file names, or its cached folder if the Hub is unavailable."""
+    cached = None
     with suppress(errors.LocalEntryNotFoundError):
-        earlier = _snapshot(repo, revision, offline=True)
+        cached = _snapshot_folder(repo, revision, offline=True)
     try:
-        ask = partial(HfApi().model_info, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
-        with honouring_retry_after(waiting=earlier is None):
-            info = retried(partial(ask, repo, revision=revision), asked_to_retry)
+        model_info = partial(HfApi().model_info, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
+        with honouring_retry_after(waiting=cached is None):
+            info = retried(partial(model_info, repo, revision=revision), asked_to_retry)
     except (*UNREACHABLE, errors.HfHubHTTPError) as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
-        if earlier and (status == 429 or status >= 500):
-            return earlier
+        if cached and (status == 429 or status >= 500):
+            return cached
         raise
     return {sibling.rfilename for sibling in info.siblings or ()}
 
 
 def list_files(repo: str, revision: str | None) -> tuple[Path, set[str]]:
-    """Where they lie once they are fetched, in a folder named by the commit, and their names."""
-    with _explained(repo):
-        listed = _listing(repo, revision)
+    """Return a repository's snapshot folder, which is named by the commit, and its file names."""
+    with _explain_errors(repo):
+        listed = _list_or_cached(repo, revision)
         if isinstance(listed, Path):
             return listed, {path.name for path in listed.iterdir()}
-        return _snapshot(repo, revision), listed
+        return _snapshot_folder(repo, revision), listed
 
 
 def downloaded_folder(repo: str, commit: str, name: str) -> Path | None:
-    """Where an earlier download of this file lies, with no request."""
+    """Return the cached folder that holds this file, if any, without contacting the Hub."""
     with suppress(errors.HFValidationError):
         if isinstance(path := try_to_load_from_cache(repo, name, revision=commit), str):
             return Path(path).parent
@@ -120,20 +123,22 @@ def downloaded_folder(repo: str, commit: str, name: str) -> Path | None:
 
 
 def fetch_outline(repo: str, revision: str | None) -> Folder:
-    """A model's or adapter's small files, and its weights' headers. The folder is named by the
-    commit."""
-    with _explained(repo):
-        files = _listing(repo, revision)
+    """Fetch a model's or adapter's small files, and only the headers of its weight files.
+
+    The result is the snapshot folder, which is named by the commit.
+    """
+    with _explain_errors(repo):
+        files = _list_or_cached(repo, revision)
         if isinstance(files, Path):
             return Folder(files)
-        adapts = ADAPTER_CONFIG in files
-        whole = not adapts or holds_model(files)
-        first = "config.json" if whole else ADAPTER_CONFIG
-        if first not in files:
+        has_adapter = ADAPTER_CONFIG in files
+        has_model = not has_adapter or holds_model(files)
+        config_name = "config.json" if has_model else ADAPTER_CONFIG
+        if config_name not in files:
             raise InputError(f"{repo} has no config.json. Name a model in Hugging Face's layout.")
 
-        # By the revision's name, which the cache then remembers for when the Hub is out of reach.
-        folder = Path(hf_hub_download(repo, first, revision=revision)).parent
+        # Fetching by the revision's name makes the cache record its commit, for later use offline.
+        folder = Path(hf_hub_download(repo, config_name, revision=revision)).parent
 
         def fetch(name: str) -> Path:
             return Path(hf_hub_download(repo, name, revision=folder.name))
@@ -141,35 +146,34 @@ def fetch_outline(repo: str, revision: str | None) -> Folder:
         if MODULES in files:
             fetch(MODULES)
         check_generative_files(folder, repo)
-        if whole:
+        if has_model:
             describe(read_config(folder))
-        small = files & {*settings_files(files), ADAPTER_CONFIG, CARD}
-        for name in (*vocabulary_files(files), *small, *licence_names(files)):
+        settings = files & {*settings_files(files), ADAPTER_CONFIG, CARD}
+        for name in (*vocabulary_files(files), *settings, *licence_names(files)):
             fetch(name)
-        shards = [name for name in ADAPTER_WEIGHTS if adapts and name in files][:1]
+        shards = [name for name in ADAPTER_WEIGHTS if has_adapter and name in files][:1]
         if shards and shards[0].endswith(".bin"):
-            fetch(shards[0])  # it may add tokens, which the config does not tell
-        if whole:
+            fetch(shards[0])  # it may add tokens, which the config does not show
+        if has_model:
             entry = weights_entry(files, repo)
             shards += shard_names(fetch(entry) if entry.endswith(".json") else folder / entry)
         absent = [name for name in shards if name in files and not (folder / name).is_file()]
         with ThreadPoolExecutor(8) as pool:
-            headers = pool.map(partial(_header, repo, folder.name), absent)
+            headers = pool.map(partial(_fetch_header, repo, folder.name), absent)
             return Folder(folder, dict(zip(absent, headers, strict=True)))
 
 
-def _header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None:
+def _fetch_header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None:
+    """Return a safetensors file's tensors on the meta device, or None for a pickled file."""
     if not name.endswith(".safetensors"):
         return None
     try:
         parse = partial(HfApi().parse_safetensors_file_metadata, repo, name, revision=commit)
-        listed = retried(parse, asked_to_retry).tensors
-        return {
-            key: torch.empty(
-                about.shape, dtype=STORED_TYPES.get(about.dtype, torch.uint8), device="meta"
-            )
-            for key, about in listed.items()
-        }
+        header = {}
+        for key, info in retried(parse, asked_to_retry).tensors.items():
+            dtype = STORED_TYPES.get(info.dtype, torch.uint8)
+            header[key] = torch.empty(info.shape, dtype=dtype, device="meta")
+        return header
     except (errors.SafetensorsParsingError, struct.error, RecursionError, RuntimeError, TypeError):
         raise InputError(
             f"{name} in {repo} is not a file of weights. Try another revision."
@@ -177,7 +181,7 @@ def _header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None
 
 
 def fetch_files(repo: str, commit: str, names: Iterable[str]) -> None:
-    with _explained(repo):
+    with _explain_errors(repo):
         for name in names:
             try:
                 hf_hub_download(repo, name, revision=commit)
@@ -192,9 +196,10 @@ def fetch_files(repo: str, commit: str, names: Iterable[str]) -> None:
 
 
 def fetch_text(address: str) -> Path:
+    """Download the dataset file at an hf://datasets/ address, and return its local path."""
     uri = hub_uri(address)
     if not (uri and uri.type == "dataset" and Path(uri.path_in_repo).suffix):
         raise InputError(f"{address} does not name a file. Write hf://datasets/OWNER/NAME/FILE.")
-    with _explained(f"datasets/{uri.id}"):
+    with _explain_errors(f"datasets/{uri.id}"):
         path = hf_hub_download(uri.id, uri.path_in_repo, repo_type=uri.type, revision=uri.revision)
     return Path(path)

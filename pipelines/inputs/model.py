@@ -1,4 +1,4 @@
-"""A recipe's source, opened."""
+"""Open the model and adapter that a recipe's `source` names, in a folder or on the Hub."""
 
 import os
 import re
@@ -23,7 +23,7 @@ from converters.checkpoint.source import Source, read_source
 from converters.config import Config, read_config
 from converters.errors import InputError, Noting
 from converters.families import FAMILIES, language_model
-from converters.files import read_small
+from converters.files import read_bounded
 from pipelines.inputs.card import read_card
 from pipelines.inputs.device import check_device, chosen_device, fits_on_gpu
 from pipelines.inputs.hub import fetch_files, fetch_outline
@@ -42,13 +42,17 @@ from quantizers.methods.method import Method
 from quantizers.methods.transforms import Transform
 from quantizers.model.forward import Weights
 
-CODECS = ("codec", "as_saved")
-# What publishers add to the name of a quantized copy.
-_COPY = re.compile(r"([-_.](unsloth|bnb|gptq|awq|nf4|int[48]|[48]-?bits?))+$", re.IGNORECASE)
+BACKEND_FIELDS = ("codec", "as_saved")
+# Publishers append these suffixes to the name of a quantized copy of a model.
+_QUANT_SUFFIX = re.compile(
+    r"([-_.](unsloth|bnb|gptq|awq|nf4|int[48]|[48]-?bits?))+$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
 class Location:
+    """This is where a model or an adapter comes from, and its local folder."""
+
     path: str  # a folder, or a Hub id
     revision: str | None  # the commit, on the Hub
     folder: Folder
@@ -56,12 +60,14 @@ class Location:
 
 @dataclass(frozen=True)
 class Model:
+    """This is a source, with where it came from and the device and cache that work on it uses."""
+
     source: Source
     base: Location
     adapter: Location | None
     device: torch.device
     cache: Path
-    template: str | None  # in place of the checkpoint's
+    template: str | None  # the recipe's chat template, which replaces the checkpoint's
     transforms: tuple[Transform, ...] = ()
 
     def as_seen_by(self, method: Method) -> "Model":
@@ -75,6 +81,7 @@ class Model:
         return weights
 
     def on_device(self, name: str) -> Tensor:
+        """Return a weight on the compute device."""
         return self.weight(name).to(self.device)
 
     def room(self, folder: Path, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -88,14 +95,17 @@ class Model:
         return fast_dtype(self.device)
 
     @property
+    def locations(self) -> list[Location]:
+        return [self.base, self.adapter] if self.adapter else [self.base]
+
+    @property
     def folders(self) -> list[Path]:
-        return [place.folder.path for place in (self.base, self.adapter) if place]
+        return [location.folder.path for location in self.locations]
 
     @property
     def awaited(self) -> list[Mapping[str, Tensor] | None]:
-        """The header, if it has one, of each file of weights that is still on the Hub."""
-        places = filter(None, (self.base, self.adapter))
-        return [header for place in places for header in place.folder.headers.values()]
+        """Return the header of each weight file that is not downloaded; None if it is pickled."""
+        return [header for each in self.locations for header in each.folder.headers.values()]
 
     @property
     def origin(self) -> Origin:
@@ -122,102 +132,111 @@ class Model:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the network and its weights, wherever they lie."""
+        """Return a hash of the architecture and the weights, which does not depend on their path.
+
+        Manifests store it, so what it hashes must not change.
+        """
         saved = self.source.saved
         hashes = [remembered_hash(self.cache, path) for path in saved.files]
         return digest(network_text(self.source.decoder), hashes, *map(repr, saved.schemes))
 
     @cached_property
     def tokenizer_digest(self) -> str:
-        t = self.source.tokenizer
-        codecs = [codec.to_str() for key in CODECS if (codec := getattr(t, key))]
-        return digest(codecs, [getattr(t, key.name) for key in fields(t) if key.name not in CODECS])
+        """Return a hash of everything in the tokenizer, including its chat templates."""
+        tokenizer = self.source.tokenizer
+        backends = [each.to_str() for each in (tokenizer.codec, tokenizer.as_saved) if each]
+        others = (field.name for field in fields(tokenizer) if field.name not in BACKEND_FIELDS)
+        return digest(backends, [getattr(tokenizer, name) for name in others])
 
 
 def open_model(
-    wanted: SourceSettings,
+    settings: SourceSettings,
     device_name: str = "cpu",
     cache: Path | None = None,
-    noting: Noting = nullcontext,
-    only_planned: bool = False,
+    defer_error: Noting = nullcontext,
+    plan_only: bool = False,
 ) -> Model:
-    """Weights on the Hub stay there, until `downloaded`. One that is `only_planned` needs none."""
+    """Open and validate a model. Weights on the Hub stay there until `downloaded` is called.
+
+    With `plan_only`, a folder that has only config.json is enough.
+    """
     check_device(device_name)
-    template = _template(wanted.chat_template)
-    base = _place(wanted.path, wanted.revision)
-    adapter = _place(wanted.adapter) if wanted.adapter else None
+    template = _resolve_template(settings.chat_template)
+    base = _open_location(settings.path, settings.revision)
+    adapter = _open_location(settings.adapter) if settings.adapter else None
     if not adapter and _is_adapter(base):
-        base, adapter = _base_of(base), base
-    for place in filter(None, (base, adapter)):
-        _check_generative(place)
-    telling = wanted.name or own_name((adapter or base).path)
-    name = telling or Path((adapter or base).path).name
-    if only_planned and not adapter and is_outline(base.folder):
+        base, adapter = _open_base(base), base
+    locations = [base, adapter] if adapter else [base]
+    for location in locations:
+        _check_generative(location)
+    known_name = settings.name or own_name(locations[-1].path)
+    name = known_name or Path(locations[-1].path).name
+    if plan_only and not adapter and is_outline(base.folder):
         source = outlined_source(base.folder, name)
     else:
-        _check_readable(base, adapter)
-        changes = adapter.folder if adapter else None
-        source = read_source(base.folder, changes, name, template, noting)
-    places = list(filter(None, (base, adapter)))
-    on_hub = [place.path if place.revision else None for place in places]
-    source = replace(source, card=read_card([place.folder.path for place in places], on_hub))
-    source = replace(source, name=telling or _name_by_origin(source, base))
+        _check_quant_method(base, adapter)
+        adapter_folder = adapter.folder if adapter else None
+        source = read_source(base.folder, adapter_folder, name, template, defer_error)
+    hub_ids = [location.path if location.revision else None for location in locations]
+    source = replace(source, card=read_card([each.folder.path for each in locations], hub_ids))
+    source = replace(source, name=known_name or _fallback_name(source, base))
     device = chosen_device(device_name, source.decoder)
     return Model(source, base, adapter, device, cache or cache_folder(None), template)
 
 
 def downloaded(model: Model) -> Model:
-    """With all of its weights here."""
+    """Download the weights that are still on the Hub, and return the model reopened with them."""
 
-    def fetched(place: Location) -> Location:
-        if place.folder.headers:
-            fetch_files(place.path, place.folder.path.name, place.folder.headers)
-        return replace(place, folder=Folder(place.folder.path))
+    def fetch(location: Location) -> Location:
+        if location.folder.headers:
+            fetch_files(location.path, location.folder.path.name, location.folder.headers)
+        return replace(location, folder=Folder(location.folder.path))
 
     if not model.awaited:
         return model
-    base, adapter = fetched(model.base), fetched(model.adapter) if model.adapter else None
-    source = read_source(
-        base.folder, adapter.folder if adapter else None, model.source.name, model.template
-    )
-    return replace(
-        model, source=replace(source, card=model.source.card), base=base, adapter=adapter
-    )
+    base = fetch(model.base)
+    adapter = fetch(model.adapter) if model.adapter else None
+    adapter_folder = adapter.folder if adapter else None
+    source = read_source(base.folder, adapter_folder, model.source.name, model.template)
+    source = replace(source, card=model.source.card)
+    return replace(model, source=source, base=base, adapter=adapter)
 
 
 def kept_weights(model: Model, folder: Path) -> Weights:
-    """Sampling reads every matrix for every token, too often to merge or upload it each time."""
+    """Return a weight loader for generation, which reads every matrix for every token.
+
+    Matrices that must be dequantized or merged are computed once, into memory or a file in
+    `folder`. As many weights as fit are then kept on the GPU.
+    """
     shapes = model.source.derived_matrices()
     sizes = [shape.numel() for shape in shapes.values()]
-    room = scratch_tensor(folder, [sum(sizes)], torch.bfloat16).split(sizes)
-    kept = {
-        name: part.view(shape).copy_(model.source.weight(name))
-        for (name, shape), part in zip(shapes.items(), room, strict=True)
+    buffers = scratch_tensor(folder, [sum(sizes)], torch.bfloat16).split(sizes)
+    ready = {
+        name: buffer.view(shape).copy_(model.source.weight(name))
+        for (name, shape), buffer in zip(shapes.items(), buffers, strict=True)
     }
-    # The smallest first, since each upload also costs a wait.
-    for name in sorted(
-        model.source.saved.tensors, key=lambda n: prod(model.source.saved.tensors[n].shape)
-    ):
-        tensor = kept[name] if name in kept else model.weight(name)
+    # The smallest go first, since each upload to the GPU also has a fixed latency.
+    saved = model.source.saved.tensors
+    for name in sorted(saved, key=lambda name: prod(saved[name].shape)):
+        tensor = ready[name] if name in ready else model.weight(name)
         if not fits_on_gpu(model.device, model.source.decoder, tensor.nbytes):
             break
-        kept[name] = tensor.to(model.device)
-    return lambda name: kept[name].to(model.device) if name in kept else model.on_device(name)
+        ready[name] = tensor.to(model.device)
+    return lambda name: ready[name].to(model.device) if name in ready else model.on_device(name)
 
 
-def _name_by_origin(source: Source, base: Location) -> str:
-    """For a model in a folder whose name tells nothing."""
+def _fallback_name(source: Source, base: Location) -> str:
+    """Name a model whose folder has a generic name, after its base or its family and size."""
     recorded = str(source.config.values.get("_name_or_path"))
-    starts = [base.path, *filter(hub_address, (*source.card.base_models, recorded))]
-    if start := next(filter(None, map(own_name, starts)), None):
-        return f"{start}-finetune"
+    bases = [base.path, *filter(hub_address, (*source.card.base_models, recorded))]
+    if base_name := next(filter(None, map(own_name, bases)), None):
+        return f"{base_name}-finetune"
     count = source.decoder.parameters
-    return f"{source.family.name}-" + (
-        f"{count / 1e9:.2g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
-    )
+    size = f"{count / 1e9:.2g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    return f"{source.family.name}-{size}"
 
 
-def _place(address: str, revision: str | None = None) -> Location:
+def _open_location(address: str, revision: str | None = None) -> Location:
     if on_hub := hub_address(address):
         folder = fetch_outline(on_hub[0], revision or on_hub[1])
         return Location(on_hub[0], checked_spelling(folder.path).name, folder)
@@ -232,75 +251,78 @@ def _place(address: str, revision: str | None = None) -> Location:
     return Location(address, None, Folder(path))
 
 
-def _check_generative(place: Location) -> None:
-    check_generative_files(place.folder.path, place.path)
-    # Qwen3-Reranker is saved just as a chat model is, and only its card says otherwise.
-    for tag in read_readme(place.folder.path)[0].get("pipeline_tag", []):
+def _check_generative(location: Location) -> None:
+    check_generative_files(location.folder.path, location.path)
+    # Qwen3-Reranker is saved just as a chat model is, and only its model card says otherwise.
+    for tag in read_readme(location.folder.path)[0].get("pipeline_tag", []):
         if tag in PIPELINE_TAGS:
-            sign = f"its README.md says pipeline_tag: {tag}; if wrong, remove that in a local copy"
-            raise not_generative(place.path, PIPELINE_TAGS[tag], sign)
+            hint = f"its README.md says pipeline_tag: {tag}; if wrong, remove that in a local copy"
+            raise not_generative(location.path, PIPELINE_TAGS[tag], hint)
 
 
-def _is_adapter(place: Location) -> bool:
-    names = place.folder.names()
-    whole = holds_model(names)
-    if whole and ADAPTER_CONFIG in names and not names.isdisjoint(ADAPTER_WEIGHTS):
+def _is_adapter(location: Location) -> bool:
+    names = location.folder.names()
+    has_model = holds_model(names)
+    if has_model and ADAPTER_CONFIG in names and not names.isdisjoint(ADAPTER_WEIGHTS):
         raise InputError(
-            f"{place.path} holds both a model and an adapter, which may be merged into it already. "
+            f"{location.path} holds both a model and an adapter, which may already be merged. "
             f"To apply it, name it in source.adapter too; if not, move {ADAPTER_CONFIG} away."
         )
-    return ADAPTER_CONFIG in names and not whole
+    return ADAPTER_CONFIG in names and not has_model
 
 
-def _base_of(adapter: Location) -> Location:
+def _open_base(adapter: Location) -> Location:
+    """Open the base model that an adapter's config names."""
     config = adapter_config(adapter.folder.path)
-    named = config.text("base_model_name_or_path", "")
-    # A trainer records the path as it was typed, wherever it ran.
-    beside = (adapter.folder.path, adapter.folder.path.parent)
-    address = locate(named, next((f for f in beside if os.path.isdir(f / named)), Path()))
-    if not named or not (hub_address(address) or os.path.isdir(address)):
+    base_name = config.text("base_model_name_or_path", "")
+    # A trainer records the path as typed, relative to wherever it ran.
+    nearby = (adapter.folder.path, adapter.folder.path.parent)
+    address = locate(base_name, next((f for f in nearby if os.path.isdir(f / base_name)), Path()))
+    if not base_name or not (hub_address(address) or os.path.isdir(address)):
         raise config.refuse(
-            f"its base model, {named!r:.200}, is not here",
+            f"its base model, {base_name!r:.200}, is not here",
             "Name the base in source.path, and this adapter in source.adapter",
         )
-    return _place(address, config.text("revision", "") or None)
+    return _open_location(address, config.text("revision", "") or None)
 
 
-def _check_readable(base: Location, adapter: Location | None) -> None:
-    """From headers. With none to show that the settings are stale, they are believed."""
+def _check_quant_method(base: Location, adapter: Location | None) -> None:
+    """Reject a base that was quantized by a method that cannot be read, and suggest the fix.
+
+    The config is believed unless the headers show that all the weights are floats.
+    """
     config = language_model(read_config(base.folder.path))
     if (method := quant_method(config)) not in UNREAD_METHODS:
         return
     stored = stored_tensors(base.folder)
     if stored is not None and all(tensor.dtype in FLOAT_TYPES for tensor in stored.values()):
         return
-    guess = _original_of(base, config)
-    raise InputError(
-        f"{base.path}{', the base of this adapter,' * bool(adapter)} is already quantized by "
-        f"{method}, which cannot be read. Set source.path to the float model that it was made from"
-        + (f" (probably {guess})" if guess else "")
-        + (f", and source.adapter to {adapter.path}." if adapter else ".")
-    )
+    guess = _guess_float_model(base, config)
+    subject = f"{base.path}, the base of this adapter," if adapter else base.path
+    fix = "Set source.path to the float model that it was made from"
+    fix += f" (probably {guess})" if guess else ""
+    fix += f", and source.adapter to {adapter.path}" if adapter else ""
+    raise InputError(f"{subject} is already quantized by {method}, which cannot be read. {fix}.")
 
 
-def _original_of(copy: Location, config: Config) -> str | None:
+def _guess_float_model(copy: Location, config: Config) -> str | None:
+    """Guess the model that a quantized copy was made from, by `_name_or_path` or its own name."""
+    name = copy.path if copy.revision else Path(copy.path).name
     recorded = str(config.values.get("_name_or_path"))
-    names = [recorded] * bool(re.fullmatch(r"\w[\w.-]{,95}/[\w.-]{1,96}", recorded))
-    names.append(copy.path if copy.revision else Path(copy.path).name)
-    own = _COPY.search(names[-1]) or names[0] != names[-1]
-    return _COPY.sub("", names[0]) if own else None
+    guess = recorded if re.fullmatch(r"\w[\w.-]{,95}/[\w.-]{1,96}", recorded) else name
+    return _QUANT_SUFFIX.sub("", guess) if guess != name or _QUANT_SUFFIX.search(name) else None
 
 
-def _template(chosen: str | None) -> str | None:
-    """`source.chat_template` is a built-in template's name, a file, or a template itself."""
+def _resolve_template(value: str | None) -> str | None:
+    """Return the text of `source.chat_template`: a built-in name, a file, or a template itself."""
     named = {name: text for family in FAMILIES.values() for name, text in family.templates.items()}
-    if chosen is None or "{{" in chosen:
-        return chosen
-    if chosen in named:
-        return named[chosen]
-    if os.path.isfile(chosen):
-        return read_small(Path(chosen))
+    if value is None or "{{" in value:
+        return value
+    if value in named:
+        return named[value]
+    if os.path.isfile(value):
+        return read_bounded(Path(value))
     raise InputError(
-        f"source.chat_template: {chosen} is not a file, a Jinja template, or one of: "
+        f"source.chat_template: {value} is not a file, a Jinja template, or one of: "
         f"{', '.join(named)}."
     )

@@ -1,4 +1,4 @@
-"""Users' texts, read and cut into windows of ids."""
+"""Tokenize a user's calibration or validation text, and cut it into sequences."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -11,14 +11,14 @@ from converters.errors import InputError
 from converters.tokenizer.steps import encoded
 from converters.tokenizer.tokenizer import Tokenizer
 from pipelines.inputs.hub import fetch_text
-from pipelines.inputs.text_files import kind_of, prose, records
-from pipelines.inputs.text_records import document
+from pipelines.inputs.text_files import detect_file_type, read_plain_text, read_records
+from pipelines.inputs.text_records import record_text
 from pipelines.recipe.sections import Calibration, Validation
 
-MOST_TOKENS = 1 << 24
-# A tokenizer takes over 100 bytes for each character, so it gets a piece at a time, with a margin
+MAX_TOKENS = 1 << 24
+# Tokenizing takes over 100 bytes for each character, so it is done a chunk at a time, with a margin
 # on both sides. The ids are those of the whole text, unless one word is longer than the margin.
-PIECE, MARGIN = 1 << 14, 1 << 11
+CHUNK, MARGIN = 1 << 14, 1 << 11
 
 
 def check_text_exists(address: str | None) -> None:
@@ -26,32 +26,36 @@ def check_text_exists(address: str | None) -> None:
         raise InputError(f"There is no text file {address}. Correct the path.")
 
 
-def sequence_length(wanted: Calibration | Validation, longest: int) -> int:
-    """The default gives way to a model's shorter context; a length that was asked for cannot."""
-    if wanted.context > longest and "context" in wanted.model_fields_set:
+def sequence_length(settings: Calibration | Validation, max_length: int) -> int:
+    """Return the sequence length to use, given the model's context length.
+
+    The default is shortened to fit. A length that the recipe sets must fit, or it is an error.
+    """
+    if settings.context > max_length and "context" in settings.model_fields_set:
         raise InputError(
-            f"{type(wanted).__name__.lower()}.context is {wanted.context}, but the model reads "
-            f"{longest} tokens at most. Lower it."
+            f"{type(settings).__name__.lower()}.context is {settings.context}, but the model reads "
+            f"{max_length} tokens at most. Lower it."
         )
-    return min(wanted.context, longest)
+    return min(settings.context, max_length)
 
 
 def text_sequences(
     address: str, tokenizer: Tokenizer, samples: int, context: int, most: int = 0
 ) -> Tensor:
-    """The text tokenized once and cut from its start: `samples` windows, or up to `most`."""
-    wanted, most = samples * context, max(samples, most)
-    if wanted > MOST_TOKENS:
+    """Cut `samples` sequences from the start of a text, or up to `most` if it is long enough."""
+    needed = samples * context
+    most = max(samples, most)
+    if needed > MAX_TOKENS:
         raise InputError(
-            f"{samples} samples of {context} are over the limit of {MOST_TOKENS:,} tokens for a "
+            f"{samples} samples of {context} are over the limit of {MAX_TOKENS:,} tokens for a "
             "text. Lower samples or context."
         )
     path = fetch_text(address) if address.startswith("hf://") else Path(address)
-    with closing(_stretches(path, tokenizer)) as stretches:
-        ids = _leading_ids(stretches, tokenizer, most * context)
-    if len(ids) < wanted:
+    with closing(_read_chunks(path, tokenizer)) as chunks:
+        ids = _tokenize_start(chunks, tokenizer, most * context)
+    if len(ids) < needed:
         raise InputError(
-            f"{address} has {len(ids)} tokens, but {samples} samples of {context} need {wanted}. "
+            f"{address} has {len(ids)} tokens, but {samples} samples of {context} need {needed}. "
             "Use a longer text, or lower samples or context."
         )
     # The prefix counts as the start of the text, as in llama-perplexity.
@@ -60,39 +64,41 @@ def text_sequences(
 
 
 def cut_sequences(ids: Sequence[int], prefix: Sequence[int], samples: int, context: int) -> Tensor:
+    """Cut ids into sequences, and overwrite the start of each with the prefix."""
     sequences = torch.tensor(ids[: samples * context], dtype=torch.int64).view(samples, context)
     sequences[:, : len(prefix)] = torch.tensor(prefix, dtype=torch.int64)
     return sequences
 
 
-def _stretches(path: Path, tokenizer: Tokenizer) -> Generator[str, None, None]:
-    """Joined, they are the file's text."""
-    if (kind := kind_of(path)) == "prose":
-        yield from prose(path)
+def _read_chunks(path: Path, tokenizer: Tokenizer) -> Generator[str, None, None]:
+    """Yield the file's text in chunks, with a blank line between records."""
+    if (file_type := detect_file_type(path)) == "plain":
+        yield from read_plain_text(path)
         return
-    gap = ""
-    for place, record in records(path, kind):
+    separator = ""
+    for position, record in read_records(path, file_type):
         try:
-            text = document(record, tokenizer)
+            text = record_text(record, tokenizer)
         except InputError as error:
-            raise InputError(f"{path}, {place}: {error}") from None
+            raise InputError(f"{path}, {position}: {error}") from None
         if text:
-            yield gap
-            yield from (text[start : start + PIECE] for start in range(0, len(text), PIECE))
-            gap = "\n\n"
+            yield separator
+            yield from (text[start : start + CHUNK] for start in range(0, len(text), CHUNK))
+            separator = "\n\n"
 
 
-def _leading_ids(stretches: Iterator[str], tokenizer: Tokenizer, count: int) -> list[int]:
-    """At least `count`, if the text has as many."""
+def _tokenize_start(chunks: Iterator[str], tokenizer: Tokenizer, count: int) -> list[int]:
+    """Tokenize until there are at least `count` ids, or the text ends."""
     ids: list[int] = []
     text, start = "", 0
     while len(ids) < count:
-        end = start + PIECE
-        while len(text) < end + MARGIN and (more := next(stretches, None)) is not None:
+        end = start + CHUNK
+        while len(text) < end + MARGIN and (more := next(chunks, None)) is not None:
             text += more
         if len(text) <= start:
             break
-        found = encoded(tokenizer.codec, text[: end + MARGIN])
-        ids += [i for i, (at, _) in zip(found.ids, found.offsets, strict=True) if start <= at < end]
+        encoding = encoded(tokenizer.codec, text[: end + MARGIN])
+        tokens = zip(encoding.ids, encoding.offsets, strict=True)
+        ids += [token for token, (offset, _) in tokens if start <= offset < end]
         text, start = text[end - MARGIN :], MARGIN
     return ids

@@ -1,1 +1,1 @@
-"""What a recipe may say, and reading one."""
+"""This package defines a recipe's keys, and reads and validates recipes."""

@@ -1,4 +1,4 @@
-"""The recipe's JSON Schema, for editors. It allows the spellings that a recipe may have."""
+"""Generate the recipe's JSON Schema for editors, including the shorthands that it accepts."""
 
 import re
 from collections.abc import Iterable
@@ -14,12 +14,12 @@ Schema = dict[str, Any]
 
 def recipe_schema() -> Schema:
     schema = Recipe.model_json_schema()
-    sections, parts = schema["properties"], schema["$defs"]
+    sections, defs = schema["properties"], schema["$defs"]
     sections["source"] = {"anyOf": [{"type": "string", "minLength": 1}, sections["source"]]}
     for name in ("calibration", "validation", "publish"):
         sections[name] = {"anyOf": [{"$ref": sections[name]["$ref"]}, {"type": "null"}]}
-    parts["Publish"]["properties"]["split_size"]["type"] = ["integer", "string"]
-    parts["Target"] = {"oneOf": [_target_schema(name, f.target) for name, f in FORMATS.items()]}
+    defs["Publish"]["properties"]["split_size"]["type"] = ["integer", "string"]
+    defs["Target"] = {"oneOf": [_target_schema(name, f.target) for name, f in FORMATS.items()]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
@@ -30,15 +30,18 @@ def _target_schema(name: str, target: type[Target]) -> Schema:
         {"required": [key], "properties": {key: {"not": {"type": "null"}}}}
         for key in ("type", "size", "max_kld")
     ]
-    keys["type"].get("anyOf", [keys["type"]])[0].update(_any_case(target.spellings()))
+    keys["type"].get("anyOf", [keys["type"]])[0].update(_caseless_enum(target.spellings()))
     keys["format"]["enum"], keys["method"]["enum"] = [name], [*METHODS, *target.own_methods]
     for key in keys.keys() & CASELESS_KEYS:
-        keys[key].update(_any_case(keys[key].pop("enum")))
+        keys[key].update(_caseless_enum(keys[key].pop("enum")))
     return schema
 
 
-def _any_case(words: Iterable[str]) -> Schema:
-    """The list is for completion. JSON Schema's patterns have no flag for case."""
-    listed = list(words)
-    pattern = re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", "|".join(listed).lower())
-    return {"type": "string", "anyOf": [{"enum": listed}, {"pattern": f"^({pattern})$"}]}
+def _caseless_enum(words: Iterable[str]) -> Schema:
+    """Return a schema that accepts the words in any case.
+
+    The enum is for an editor's completion. JSON Schema's patterns have no flag to ignore case.
+    """
+    choices = list(words)
+    pattern = re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", "|".join(choices).lower())
+    return {"type": "string", "anyOf": [{"enum": choices}, {"pattern": f"^({pattern})$"}]}

@@ -1,24 +1,24 @@
-"""What a model is called where the recipe does not say."""
+"""Infer a model's name when the recipe gives none."""
 
 import re
 from pathlib import Path
 
 from pipelines.recipe.addresses import hub_address
 
-# What trainers and their users call a folder of weights, whatever model is in it.
-_WORD = (
+# Trainers and their users give these names to a folder of weights, whatever model is in it.
+_GENERIC_WORD = (
     "checkpoints?|ckpt|global|step|epoch|final|last|latest|best|merged|saved?|outputs?|results?"
     "|runs?|models?|weights|export|hf|lora|adapters?|dir|content|workspace|fp16|bf16|16bit"
 )
-_TELLS_NOTHING = re.compile(rf"(?:{_WORD}|[\d_. -])+", re.IGNORECASE)
+_GENERIC_NAME = re.compile(rf"(?:{_GENERIC_WORD}|[\d_. -])+", re.IGNORECASE)
 _HUB_CACHE = re.compile(r"models--(?:.+--)?(.+)")
 
 
 def own_name(address: str) -> str | None:
-    """Its repository's or its folder's, if that tells something.
+    """Return the name of the model's repository or folder, or None if that name is generic.
 
-    It will be published, so no folder above is read, but for that of a trainer's checkpoints: the
-    trainer, too, names the model after it.
+    The name will be published, so parent folders are not used. The exception is the run folder
+    above checkpoint-N, after which the trainer also names the model.
     """
     if on_hub := hub_address(address):
         return on_hub[0].partition("/")[2]
@@ -27,9 +27,9 @@ def own_name(address: str) -> str | None:
         return cached[1]
     if re.fullmatch(r"checkpoint-\d+", folder.name) and folder.parent != Path.home():
         folder = folder.parent
-    return None if _TELLS_NOTHING.fullmatch(folder.name or "-") else folder.name
+    return None if _GENERIC_NAME.fullmatch(folder.name or "-") else folder.name
 
 
 def file_stem(name: str) -> str:
-    """Of a recipe for that model, and so of its build's folder."""
+    """Return the file stem of a recipe for this model, which also names its build's folder."""
     return re.sub(r"[^\w.-]+", "-", name).lower()[:100].strip("-.") or "model"

@@ -1,4 +1,4 @@
-"""From a recipe's file or name, and the command line's changes, to a checked recipe."""
+"""Load a recipe from a file or a shipped name, apply overrides, and validate it."""
 
 import copy
 import difflib
@@ -19,11 +19,11 @@ from pipelines.recipe.addresses import locate
 from pipelines.recipe.sections import Recipe, companion_keys
 
 SHIPPED = Path(__file__).resolve().parents[2] / "recipes"
-LARGEST_RECIPE = 1 << 18
-MOST_VALUES = 20_000
-DEEPEST = 16
+MAX_RECIPE_BYTES = 1 << 18
+MAX_VALUES = 20_000
+MAX_DEPTH = 16
 
-Lines = dict[tuple[str, ...], int]
+Lines = dict[tuple[str, ...], int]  # the line number of each key path
 AnySection = TypeVar("AnySection", bound=Section)
 
 
@@ -37,53 +37,58 @@ def load_recipe(
     overrides: Mapping[str, Any],
     origin: str | None = None,
 ) -> tuple[str, Recipe]:
-    """Its name and content. Paths are relative to its file; those in changes, to this folder."""
+    """Return the recipe's name and its validated content.
+
+    Paths in the file are relative to the file, and those in `overrides` to the working directory.
+    """
     lines: Lines = {}
     if isinstance(recipe, Mapping):
         path, values = Path("recipe"), copy.deepcopy(dict(recipe))
     else:
-        path = _find(os.fspath(recipe))
-        values, lines = _parse(path)
-    values = {key: _anchored(key, value, path.parent) for key, value in values.items()}
+        path = _find_recipe(os.fspath(recipe))
+        values, lines = _parse_file(path)
+    values = {key: _resolve_paths(key, value, path.parent) for key, value in values.items()}
     if source is not None:
         # These belong to the model that is being replaced.
         cleared = dict.fromkeys(("source.revision", "source.name"))
         overrides = {"source.path": os.fspath(source), **cleared, **overrides}
     for key, value in overrides.items():
         key = "source.path" if key == "source" and isinstance(value, str | PathLike) else key
-        _assign(values, key, _anchored(key, value, Path()))
+        _set_dotted(values, key, _resolve_paths(key, value, Path()))
     return path.stem, checked(Recipe, values, origin or str(path), lines)
 
 
 def checked(model: type[AnySection], values: Any, origin: str, lines: Lines) -> AnySection:
+    """Validate values against a model, and raise `InputError` with a line for each mistake."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        problems = (_explain(model, problem, values, origin, lines) for problem in error.errors())
-        raise InputError("\n".join(problems)) from None
+        messages = (_explain_error(model, item, values, origin, lines) for item in error.errors())
+        raise InputError("\n".join(messages)) from None
 
 
 def checked_section(
     model: type[AnySection], name: str, keys: Mapping[str, Any], origin: str
 ) -> AnySection:
-    """One section alone, from a command's options. Those that are not given are None or empty."""
+    """Validate one section from a command's options, ignoring those that are None or empty."""
     given = {key: value for key, value in keys.items() if value not in (None, ())}
-    return checked(model, _anchored(name, given, Path()), origin, {})
+    return checked(model, _resolve_paths(name, given, Path()), origin, {})
 
 
 def parse_override(assignment: str, flag: str = "--set") -> tuple[str, Any]:
+    """Parse KEY=VALUE, where the value is YAML."""
     key, equals, value = assignment.partition("=")
     try:
         if key and equals:
             _key_lines(flag, yaml.compose(value, yaml.SafeLoader))
-            # To YAML a lone ~ is nothing.
+            # YAML would read a lone ~ as null, not as the home folder.
             return key.strip(), value if value == "~" else yaml.safe_load(value)
     except (yaml.YAMLError, ValueError, RecursionError):
         pass
     raise InputError(f"{flag} {assignment:.80}: expected KEY=VALUE, such as method=rtn.")
 
 
-def _find(recipe: str) -> Path:
+def _find_recipe(recipe: str) -> Path:
     path, shipped = Path(os.path.expanduser(recipe)), shipped_recipes()
     if path.is_file():
         return path
@@ -95,9 +100,9 @@ def _find(recipe: str) -> Path:
     )
 
 
-def _parse(path: Path) -> tuple[dict[str, Any], Lines]:
-    if path.stat().st_size > LARGEST_RECIPE:
-        raise InputError(f"{path} is over {LARGEST_RECIPE >> 10} KiB. Check that it is a recipe.")
+def _parse_file(path: Path) -> tuple[dict[str, Any], Lines]:
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise InputError(f"{path} is over {MAX_RECIPE_BYTES >> 10} KiB. Check that it is a recipe.")
     content = path.read_bytes()
     try:
         lines = _key_lines(path, yaml.compose(content, yaml.SafeLoader))
@@ -109,7 +114,7 @@ def _parse(path: Path) -> tuple[dict[str, Any], Lines]:
             "Indent with spaces, and put a space after each colon."
         ) from None
     except RecursionError:
-        raise _too_large(path) from None
+        raise _too_large_error(path) from None
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"{path} is not valid YAML ({reason}). Save it as UTF-8.") from None
@@ -118,20 +123,20 @@ def _parse(path: Path) -> tuple[dict[str, Any], Lines]:
     return values, lines
 
 
-def _too_large(origin: object) -> InputError:
+def _too_large_error(origin: object) -> InputError:
     return InputError(
-        f"{origin} is too large or too deeply nested: a recipe may have {MOST_VALUES:,} values "
-        f"once its aliases are expanded, in {DEEPEST} levels. Write it out plainly."
+        f"{origin} is too large or too deeply nested: a recipe may have {MAX_VALUES:,} values "
+        f"once its aliases are expanded, in {MAX_DEPTH} levels. Write it out plainly."
     )
 
 
 def _key_lines(origin: object, root: yaml.Node | None) -> Lines:
-    """The line of each key. Refuses repeated keys, of which YAML would silently keep the last."""
+    """Return each key's line number. Reject a repeated key, which YAML would silently override."""
     lines: Lines = {}
     pending: list[tuple[tuple[str, ...], yaml.Node | None]] = [((), root)]
     for keys, node in pending:
-        if len(pending) > MOST_VALUES or len(keys) > DEEPEST:
-            raise _too_large(origin)
+        if len(pending) > MAX_VALUES or len(keys) > MAX_DEPTH:
+            raise _too_large_error(origin)
         if isinstance(node, yaml.SequenceNode):
             pending += [((*keys, str(index)), item) for index, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
@@ -145,16 +150,16 @@ def _key_lines(origin: object, root: yaml.Node | None) -> Lines:
     return lines
 
 
-def _anchored(key: str, value: Any, base: Path) -> Any:
-    """The value of a dotted key, with every path in it made absolute."""
+def _resolve_paths(key: str, value: Any, base: Path) -> Any:
+    """Return the value of a dotted key, with every path in it made absolute."""
     nested = key.partition(".")[0] in ("source", "calibration", "validation", "targets")
-    if nested and isinstance(value, dict) and key.count(".") < DEEPEST:
-        return {inner: _anchored(f"{key}.{inner}", item, base) for inner, item in value.items()}
+    if nested and isinstance(value, dict) and key.count(".") < MAX_DEPTH:
+        return {name: _resolve_paths(f"{key}.{name}", item, base) for name, item in value.items()}
     if key in ("calibration", "validation", "publish") and value is None:
         return {}
     if key == "validation.tasks" and isinstance(value, list | tuple | str | PathLike):
         tasks = value if isinstance(value, list | tuple) else [value]
-        return [_anchored("validation.task", task, base) for task in tasks]
+        return [_resolve_paths("validation.task", task, base) for task in tasks]
     if not isinstance(value, str | PathLike) or not (text := os.fspath(value)):
         return value
     path = os.path.abspath(base / os.path.expanduser(text))
@@ -174,28 +179,29 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     return value
 
 
-def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
-    """Set a.b.c. A target's name may have dots in it."""
+def _set_dotted(values: dict[str, Any], dotted: str, value: Any) -> None:
+    """Set a key such as a.b.c in nested mappings. A target's name may itself contain dots."""
     for key in sorted(map(str, values), key=len, reverse=True):
         if dotted.startswith(f"{key}.") and isinstance(values.get(key), dict):
-            # Copied, since YAML's aliases make several keys share one value.
+            # Copy it, since a YAML alias makes several keys share one value.
             values[key] = dict(values[key])
-            return _assign(values[key], dotted.removeprefix(f"{key}."), value)
+            return _set_dotted(values[key], dotted.removeprefix(f"{key}."), value)
     first, *rest = dotted.split(".")
     for key in reversed(rest):
         value = {key: value}
     values[first] = value
 
 
-def _explain(
+def _explain_error(
     root: type[Section], problem: ErrorDetails, values: Any, origin: str, lines: Lines
 ) -> str:
-    place = [str(part) for part in problem["loc"]]
+    """Word one pydantic error for the user, with the file and line."""
+    key_path = [str(part) for part in problem["loc"]]
     match problem["type"]:
         case "extra_forbidden":
-            keys = list(_section_of(root, place, values).model_fields)
-            near = difflib.get_close_matches(place[-1].lower(), keys, n=1)
-            advice = f"Did you mean {near[0]}?" if near else f"Valid keys: {', '.join(keys)}."
+            keys = list(_enclosing_section(root, key_path, values).model_fields)
+            similar = difflib.get_close_matches(key_path[-1].lower(), keys, n=1)
+            advice = f"Did you mean {similar[0]}?" if similar else f"Valid keys: {', '.join(keys)}."
             message = f"unknown key. {advice}"
         case "missing":
             message = "this key is required."
@@ -208,16 +214,16 @@ def _explain(
         case _:
             rule = problem["msg"].replace("Input should", "should")
             message = f"{rule}, not {problem['input']!r:.60}."
-    known = (lines.get(tuple(place[:depth])) for depth in range(len(place), 0, -1))
-    line = next(filter(None, known), None)
-    return f"{origin}{f', line {line}' if line else ''}: {'.'.join(place)}: {message}"
+    ancestors = (lines.get(tuple(key_path[:depth])) for depth in range(len(key_path), 0, -1))
+    line = next(filter(None, ancestors), None)
+    return f"{origin}{f', line {line}' if line else ''}: {'.'.join(key_path)}: {message}"
 
 
-def _section_of(root: type[Section], place: list[str], values: Any) -> type[Section]:
-    """That in which the key at this place stands."""
-    if len(place) == 1:
+def _enclosing_section(root: type[Section], key_path: list[str], values: Any) -> type[Section]:
+    """Return the model of the section that contains the key at `key_path`."""
+    if len(key_path) == 1:
         return root
-    if place[0] != "targets":
-        return cast(type[Section], Recipe.model_fields[place[0]].annotation)
-    target = next(t for name, t in values["targets"].items() if str(name) == place[1])
+    if key_path[0] != "targets":
+        return cast(type[Section], Recipe.model_fields[key_path[0]].annotation)
+    target = next(t for name, t in values["targets"].items() if str(name) == key_path[1])
     return FORMATS[target["format"].lower()].target

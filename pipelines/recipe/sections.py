@@ -1,4 +1,4 @@
-"""What a recipe may say."""
+"""Define the sections of a recipe and their keys."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -11,16 +11,16 @@ from converters.sizes import parse_bytes
 from converters.target import CASELESS_KEYS, Limit, Section, Target
 from pipelines.recipe.addresses import hub_address
 
-Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20, description="How many windows.")]
-Context = Annotated[int, Field(strict=True, ge=8, le=1 << 20, description="Tokens in a window.")]
+Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20, description="How many sequences.")]
+Context = Annotated[int, Field(strict=True, ge=8, le=1 << 20, description="Tokens per sample.")]
 Text = Annotated[
     str | None,
     Field(
-        description="A text or data set (.txt, .jsonl, .json, .csv, .parquet, or packed as .gz), "
+        description="A text or data set (.txt, .jsonl, .json, .csv, .parquet, or their .gz), "
         "or hf://datasets/OWNER/NAME/FILE."
     ),
 ]
-Words = Annotated[str, Field(min_length=1, max_length=1 << 14)]
+NonEmptyText = Annotated[str, Field(min_length=1, max_length=1 << 14)]
 FOLDER_NAME = r"\w[\w.+-]{0,99}"
 
 
@@ -31,20 +31,20 @@ class SourceSettings(Section):
     name: str | None = Field(
         default=None,
         pattern=r"^\w[\w .+-]{0,79}$",
-        description="What the files and the card call the model.",
+        description="The model's name in the files and the model card.",
     )
     chat_template: str | None = Field(
-        default=None, description="Replaces the model's: a file, Jinja text or a built-in name."
+        default=None, description="A file, Jinja text or built-in name to use instead."
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _revision_in_address(cls, values: Any) -> Any:
+    def _split_revision(cls, values: Any) -> Any:
         match values:
-            case {"path": str(path)} if (found := hub_address(path)) and found[1]:
-                if values.get("revision") not in (None, found[1]):
-                    raise ValueError(f"the path names the revision {found[1]}; remove one of them")
-                return values | {"path": found[0], "revision": found[1]}
+            case {"path": str(path)} if (parsed := hub_address(path)) and parsed[1]:
+                if values.get("revision") not in (None, parsed[1]):
+                    raise ValueError(f"the path names the revision {parsed[1]}; remove one of them")
+                return values | {"path": parsed[0], "revision": parsed[1]}
         return values
 
 
@@ -54,7 +54,7 @@ class Calibration(Section):
     context: Context = 512
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -68,19 +68,19 @@ class Validation(Section):
     )
     baseline_tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = Field(
         default=None,
-        description="With --baseline: the share by which KLD, perplexity and size may rise.",
+        description="With --baseline: the fraction by which KLD, perplexity and size may rise.",
     )
     engine_precision: Literal["default", "f32"] = Field(
         default="default", description="f32 turns off OpenVINO's reduced precision."
     )
-    tasks: tuple[Words, ...] = Field(
-        default=(), max_length=100, description="Of lm-evaluation-harness: names, or YAML files."
+    tasks: tuple[NonEmptyText, ...] = Field(
+        default=(), max_length=100, description="lm-evaluation-harness task names or YAML files."
     )
     task_samples: int | None = Field(
         default=None, strict=True, ge=1, description="Questions from each task; by default all."
     )
-    prompts: Annotated[tuple[Words, ...], BeforeValidator(_listed)] = Field(
-        default=(), max_length=16, description="For the sample replies, in place of ours."
+    prompts: Annotated[tuple[NonEmptyText, ...], BeforeValidator(_as_list)] = Field(
+        default=(), max_length=16, description="Replaces the prompts of the sample replies."
     )
 
 
@@ -95,43 +95,46 @@ class Publish(Section):
 
     @field_validator("repo")
     @classmethod
-    def _names_a_repository(cls, repo: str | None) -> str | None:
+    def _normalize_repo(cls, repo: str | None) -> str | None:
         if repo is None:
             return None
-        # Stand-ins that are valid in a name, so that an address from a browser is read as well.
-        found = hub_address(re.sub(r"\{(model|format|target)\}", r"_0\1_0", repo.strip()))
-        if not found or found[1]:
+        # The placeholders are made valid in a repository name, so that a pasted URL parses too.
+        parsed = hub_address(re.sub(r"\{(model|format|target)\}", r"_0\1_0", repo.strip()))
+        if not parsed or parsed[1]:
             raise ValueError(
                 f"{repo!r:.100} is not a repository; write OWNER/NAME, which may have {{model}}, "
                 "{format} and {target} in it"
             )
-        return re.sub(r"_0(model|format|target)_0", r"{\1}", found[0])
+        return re.sub(r"_0(model|format|target)_0", r"{\1}", parsed[0])
 
 
 def known_format(name: str) -> str:
+    """Return the name if it is a format's, and raise `ValueError` otherwise."""
     if name not in FORMATS:
         raise ValueError(f"format must be one of: {', '.join(FORMATS)}")
     return name
 
 
-def _as_its_format(keys: Any) -> Any:
+def _validate_target(keys: Any) -> Any:
+    """Validate a target's keys with the model of its own format."""
     if not isinstance(keys, dict):
         return keys
     keys = keys | {k: keys[k].lower() for k in CASELESS_KEYS if isinstance(keys.get(k), str)}
     return FORMATS[known_format(str(keys.get("format")))].target.model_validate(keys)
 
 
-FormatsTarget = Annotated[SerializeAsAny[Target], BeforeValidator(_as_its_format)]
+FormatsTarget = Annotated[SerializeAsAny[Target], BeforeValidator(_validate_target)]
 
 
 def companion_keys() -> set[str]:
-    return {key for kind in FORMATS.values() if (key := kind.target.companion_key)}
+    """Return the keys by which targets name their extra input files."""
+    return {key for entry in FORMATS.values() if (key := entry.target.companion_key)}
 
 
 class Recipe(Section):
     source: SourceSettings
     calibration: Calibration = Calibration()
-    method: str | None = Field(default=None, description="For the targets that name none.")
+    method: str | None = Field(default=None, description="The default for all targets.")
     targets: dict[str, FormatsTarget] = Field(min_length=1)
     validation: Validation = Validation()
     publish: Publish = Publish()
@@ -149,25 +152,25 @@ class Recipe(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _method_for_all(cls, values: Any) -> Any:
+    def _apply_default_method(cls, values: Any) -> Any:
         match values:
             case {"method": str(method), "targets": dict(targets)}:
                 shared = {"method": method}
-                each = {n: shared | t if isinstance(t, dict) else t for n, t in targets.items()}
-                return values | {"targets": each}
+                merged = {n: shared | t if isinstance(t, dict) else t for n, t in targets.items()}
+                return values | {"targets": merged}
         return values
 
     @field_validator("targets", mode="before")
     @classmethod
-    def _numbers_as_names(cls, targets: Any) -> Any:
-        """To YAML, a target called 4 is a number."""
+    def _stringify_names(cls, targets: Any) -> Any:
+        """Turn numeric names into strings, since YAML reads a target called 4 as a number."""
         if not isinstance(targets, dict):
             return targets
         return {str(name) if type(name) is int else name: keys for name, keys in targets.items()}
 
     @field_validator("targets")
     @classmethod
-    def _names_are_folders(cls, targets: dict[str, Target]) -> dict[str, Target]:
+    def _check_target_names(cls, targets: dict[str, Target]) -> dict[str, Target]:
         for name in targets:
             if not re.fullmatch(FOLDER_NAME, name) or name in ("manifest.json", "report.html"):
                 raise ValueError(f"{name!r} cannot name a folder; use letters, digits, _ . + and -")

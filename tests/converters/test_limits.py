@@ -1,4 +1,4 @@
-"""Whatever a checkpoint makes us evaluate is refused once it takes too much time or memory."""
+"""A checkpoint's templates and patterns are refused once they take too much time or memory."""
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
@@ -28,8 +28,8 @@ ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% 
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_OVERRUN", 0.3)
+def short_time_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_OVERRUN", 0.3)
 
 
 def render(template, messages=GREETING):
@@ -47,29 +47,33 @@ def render(template, messages=GREETING):
     ],
     ids=["loops", "a power", "only for tools", "long output", "a long template"],
 )
-def test_plan_refuses_a_template_past_a_limit(folder, tmp_path, impatient, template, message):
+def test_plan_refuses_a_template_past_a_limit(
+    folder, tmp_path, short_time_limit, template, message
+):
     edit(folder / "tokenizer_config.json", chat_template=template)
     with pytest.raises(InputError, match=f"The chat template.* {message}"):
         pipelines.plan({"source": str(folder), "targets": {"t": FLOAT_TARGETS["gguf"]}}, tmp_path)
 
 
 def test_memory_is_limited_and_the_next_template_still_renders(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_MEMORY", 128 << 20)
-    hoard = "{% set kept = messages[0].content.center(200000000) %}"
+    monkeypatch.setattr(limits, "MAX_MEMORY", 128 << 20)
+    allocation = "{% set kept = messages[0].content.center(200000000) %}"
     with pytest.raises(InputError, match="takes over 128 MiB of memory"):
-        render(hoard + ENDLESS + "{{ kept[0] }}")
+        render(allocation + ENDLESS + "{{ kept[0] }}")
     assert render("{{ messages[0].content }}") == "Hello"
 
 
-def test_many_slow_renders_add_up(impatient):
-    """Each alone is far below the limit."""
-    spin = "import time\nend = time.process_time() + 0.08\nwhile time.process_time() < end: pass"
+def test_many_slow_renders_add_up(short_time_limit):
+    """Each render alone is far below the limit."""
+    busy_loop = (
+        "import time\nend = time.process_time() + 0.08\nwhile time.process_time() < end: pass"
+    )
     with pytest.raises(InputError, match="CPU time"):
         for _ in range(100):
-            limits.limited("It", "Stop", exec, spin, {})
+            limits.run_limited("It", "Stop", exec, busy_loop, {})
 
 
-def test_a_template_may_look_at_every_pair_of_messages(impatient):
+def test_a_template_may_look_at_every_pair_of_messages(short_time_limit):
     pairs = "{% for a in messages %}{% for b in messages %}{% if a.role == b.content %}!{% endif %}"
     for _ in range(4):
         assert render(pairs + "{% endfor %}{% endfor %}ok", GREETING * 300) == "ok"
@@ -83,11 +87,11 @@ def test_threads_get_their_own_prompts_and_long_ones_are_within_the_limits():
         assert prompt.count(chat[0]["content"]) == 2000
 
 
-def test_an_adapters_pattern_that_backtracks(tiny, tmp_path, impatient):
+def test_an_adapters_pattern_that_backtracks(tiny, tmp_path, short_time_limit):
     peft.LoraConfig(r=2, rank_pattern={"(.*.*)*x": 2}).save_pretrained(tmp_path)
     module = "base_model.model.model.layers.0.self_attn.q_proj"
     factors = {"lora_A": torch.ones(2, 64), "lora_B": torch.ones(64, 2)}
-    named = {f"{module}.{role}.weight": factor for role, factor in factors.items()}
+    named = {f"{module}.{name}.weight": factor for name, factor in factors.items()}
     save_file(named, tmp_path / "adapter_model.safetensors")
     with pytest.raises(InputError, match=r"rank_pattern takes over 0\.3 s"):
         read_source(Folder(tiny), Folder(tmp_path), "tiny", None)
@@ -99,25 +103,27 @@ DOUBLE = {"type": "Replace", "pattern": {"String": "e"}, "content": "ee"}
 
 
 @pytest.mark.parametrize(
-    "steps",
+    "components",
     [{"pre_tokenizer": SPLIT}, {"normalizer": {"type": "Sequence", "normalizers": [DOUBLE] * 40}}],
     ids=["backtracking", "doubling"],
 )
-def test_a_tokenizers_steps_are_tried_within_the_limits(folder, impatient, steps):
-    edit(folder / "tokenizer.json", **steps)
+def test_a_tokenizers_components_are_checked_within_the_limits(
+    folder, short_time_limit, components
+):
+    edit(folder / "tokenizer.json", **components)
     with pytest.raises(InputError, match=r"tokenizer\.json.*(takes over|retry-limit)"):
         open_source(folder, "tiny")
 
 
 def test_a_pattern_that_backtracks_only_on_a_later_text(folder):
-    steps = [SPLIT | {"pattern": {"Regex": "Dear(z+)+$"}}, {"type": "ByteLevel"} | BYTES]
-    edit(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    components = [SPLIT | {"pattern": {"Regex": "Dear(z+)+$"}}, {"type": "ByteLevel"} | BYTES]
+    edit(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": components})
     with pytest.raises(InputError, match="The tokenizer fails on 'Dearzz"):
         open_source(folder, "tiny").tokenizer.encode("Dear" + "z" * 60 + ".")
 
 
 def test_added_tokens_are_added_together(folder, monkeypatch):
-    """Each call rebuilds the matcher of them all, so a call for each takes quadratic time."""
+    """Each call rebuilds the added-token matcher, so one call per token takes quadratic time."""
     calls = []
     for name in ("add_tokens", "add_special_tokens", "get_added_tokens_decoder"):
         method = getattr(tokenizers.Tokenizer, name)

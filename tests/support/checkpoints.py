@@ -1,4 +1,4 @@
-"""Tiny checkpoints in each family's published layout, with transformers as their oracle."""
+"""Make tiny checkpoints in each family's published layout, with transformers as the oracle."""
 
 import json
 import shutil
@@ -54,19 +54,19 @@ def corpus():
 
 
 def byte_level_tokenizer(specials, size=500):
-    codec = tokenizers.Tokenizer(tokenizers.models.BPE())
-    codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    codec.decoder = tokenizers.decoders.ByteLevel()
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
-    codec.train_from_iterator(corpus(), trainer)
-    return codec
+    backend.train_from_iterator(corpus(), trainer)
+    return backend
 
 
-def own_files(folder, family):
-    """A tokenizer of 500 tokens in the form that the family publishes, and a config to match."""
+def write_tiny_tokenizer(folder, family):
+    """Write a 500-token tokenizer in the family's file format, and return a matching config."""
     config = {"model_type": "llama", "vocab_size": 520, "max_position_embeddings": 512}
     config |= {"rms_norm_eps": 1e-5, "hidden_act": "silu"}
     settings = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -88,12 +88,12 @@ def own_files(folder, family):
             "{% else %}{{ ' ' + m['content'] + ' ' + eos_token }}{% endif %}{% endfor %}"
         )
     elif family == "phi3":
-        markers = ["<|endoftext|>", "<|assistant|>", "<|end|>", "<|user|>"]
+        specials = ["<|endoftext|>", "<|assistant|>", "<|end|>", "<|user|>"]
         added = {
             str(500 + i): {"content": text, "special": True, "rstrip": i > 0, "normalized": False}
-            for i, text in enumerate(markers)
+            for i, text in enumerate(specials)
         }
-        settings |= {"eos_token": markers[0], "added_tokens_decoder": added}
+        settings |= {"eos_token": specials[0], "added_tokens_decoder": added}
         settings |= {"add_bos_token": False, "chat_template": PHI_TEMPLATE}
         config |= {"model_type": "phi3", "pad_token_id": 500, "eos_token_id": 500}
     elif family == "chatglm3":
@@ -105,7 +105,7 @@ def own_files(folder, family):
     return config
 
 
-def published_files(folder, family):
+def copy_published_files(folder, family):
     need_shared()
     for path in (SHARED / family).iterdir():
         if not path.name.endswith(".index.json"):
@@ -123,7 +123,9 @@ def resized(config, hidden, ffn, blocks, heads, kv_heads):
 
 
 def oracle_for(config):
-    """transformers' model for a published config, by the equivalences in docs/families.md."""
+    """Return transformers' model for a published config, by the equivalences in
+    docs/families.md.
+    """
     values = json.loads(json.dumps(config))
     for key in ("model_type", "auto_map", "architectures", "torch_dtype"):
         values.pop(key, None)
@@ -163,16 +165,20 @@ def chatglm_names(state, blocks):
         "mlp.dense_4h_to_h": "mlp.down_proj",
     }
     for index in range(blocks):
-        theirs, ours = f"transformer.encoder.layers.{index}.", f"model.layers.{index}."
-        tensors |= {f"{theirs}{a}.weight": state[f"{ours}{b}.weight"] for a, b in renamed.items()}
-        for kind in ("weight", "bias"):
-            fused = torch.cat([state[f"{ours}self_attn.{part}_proj.{kind}"] for part in "qkv"])
-            tensors[f"{theirs}self_attention.query_key_value.{kind}"] = fused
+        glm_prefix, hf_prefix = f"transformer.encoder.layers.{index}.", f"model.layers.{index}."
+        tensors |= {
+            f"{glm_prefix}{a}.weight": state[f"{hf_prefix}{b}.weight"] for a, b in renamed.items()
+        }
+        for suffix in ("weight", "bias"):
+            fused = torch.cat(
+                [state[f"{hf_prefix}self_attn.{part}_proj.{suffix}"] for part in "qkv"]
+            )
+            tensors[f"{glm_prefix}self_attention.query_key_value.{suffix}"] = fused
     return tensors
 
 
 def save_weights(folder, oracle, pickled):
-    """In two shards with an index, as the published models are."""
+    """Save the weights in two shards with an index, as published models are."""
     config = read(folder / "config.json")
     state = {name: tensor.detach().clone() for name, tensor in oracle.state_dict().items()}
     if config["model_type"] == "chatglm":
@@ -199,12 +205,15 @@ def resave(folder, change):
 
 
 def make_checkpoint(folder, family="llama3", published=False, config=None, **sizes):
-    """Random weights, large enough for attention to be sharp. Returns the oracle."""
+    """Save a tiny checkpoint, and return the oracle.
+
+    The weights are random, and large enough for attention to be sharp.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    base = (published_files if published else own_files)(folder, family)
+    base = (copy_published_files if published else write_tiny_tokenizer)(folder, family)
     values = resized(base, **(SMALL | sizes)) | (config or {})
     write(folder / "config.json", values)
-    if family == "aquila":  # it is published with none
+    if family == "aquila":  # Aquila is published without a chat template
         edit(folder / "tokenizer_config.json", chat_template=AQUILA.templates["aquila-chat"])
     torch.manual_seed(0)
     oracle = oracle_for(values).eval()

@@ -1,4 +1,4 @@
-"""Tiny models of the families that transformers has, with all that is special to each in play."""
+"""Make tiny models of the families that transformers has, using each one's special features."""
 
 import torch
 import transformers
@@ -14,7 +14,7 @@ GLM = {"head_dim": 16, "attention_bias": True}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 VISION |= {"num_attention_heads": 1, "image_size": 16, "patch_size": 8}
 
-# By the family's name: its model_type, and its keys as publishers spell them.
+# This gives each family's model_type, and its config keys as publishers write them.
 CONFIGS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "qwen2": ("qwen2", {"rope_theta": 1e6, "rope_scaling": YARN, "sliding_window": 24}),
@@ -59,7 +59,7 @@ CONFIGS["qwen3.5-moe"] = (
     | {"num_experts": 4, "num_experts_per_tok": 2}
     | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
 )
-# Around a family's language model: the model_type, and its vision's keys.
+# This gives the model_type and the vision config of the multimodal model around a family.
 WRAPPERS = {
     "gemma3": ("gemma3", VISION),
     "mistral": ("mistral3", VISION | {"model_type": "pixtral", "head_dim": 16}),
@@ -73,9 +73,9 @@ PLUS_ONE = ("gemma2", "gemma3", "qwen3.5", "qwen3.5-moe")
 
 
 def make_family(folder, family, wrapped=False, **changes):
-    """Saved by transformers, which is returned as the oracle."""
-    model_type, own = CONFIGS[family]
-    values, loader = SIZES | own | changes, transformers.AutoModelForCausalLM
+    """Save a tiny model with transformers, and return that model as the oracle."""
+    model_type, family_keys = CONFIGS[family]
+    values, loader = SIZES | family_keys | changes, transformers.AutoModelForCausalLM
     values = {"model_type": model_type, **values}
     if wrapped:
         outer, vision = WRAPPERS[family]
@@ -100,12 +100,9 @@ def make_family(folder, family, wrapped=False, **changes):
     oracle.save_pretrained(folder)
     write(folder / "config.json", values)
 
-    glm = family.startswith("glm")
-    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *["[gMASK]", "<sop>"] * glm]
+    prefix = ["[gMASK]", "<sop>"] if family.startswith("glm") else []
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *prefix]
     byte_level_tokenizer(specials).save(str(folder / "tokenizer.json"))
     settings = {"bos_token": specials[1], "eos_token": specials[2]}
-    write(
-        folder / "tokenizer_config.json",
-        settings | {"chat_template": "[gMASK]<sop>" * glm + CHATML},
-    )
+    write(folder / "tokenizer_config.json", settings | {"chat_template": "".join(prefix) + CHATML})
     return oracle

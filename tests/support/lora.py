@@ -1,4 +1,4 @@
-"""A random LoRA for a tiny model."""
+"""Make a random LoRA adapter for a tiny model."""
 
 import copy
 

@@ -1,11 +1,11 @@
-"""Tiny checkpoints with the tokenizers of published models that share a family's layout."""
+"""Make tiny checkpoints with the tokenizers of published models that share a family's layout."""
 
 import json
 import lzma
 
 from tests.support.checkpoints import SHARED, make_checkpoint, need_shared, read
 
-# The layout, and the folders that are copied over one another.
+# This gives each variant's family, and the shared folders that are copied over one another.
 VARIANTS = {
     "chatglm2": ("chatglm3", ["chatglm3", "variants/chatglm2-6b"]),
     "deepseek": ("llama3", ["variants/deepseek-coder-6.7b-instruct"]),
@@ -14,7 +14,7 @@ VARIANTS = {
 
 
 def make_variant(folder, name, **config):
-    """Returns the oracle."""
+    """Save a tiny checkpoint with a variant's published tokenizer, and return the oracle."""
     need_shared()
     family, sources = VARIANTS[name]
     published = read(SHARED / sources[-1] / "config.json")
@@ -42,6 +42,6 @@ def published_template(name):
 
 
 def awkward_texts():
-    """The 46 whose ids are in `expected`."""
+    """Return llama.cpp's 46 tokenizer test texts, whose ids are in the `expected` folder."""
     content = (SHARED / "expected" / "inputs.inp").read_bytes().decode()
     return content.split("\n__ggml_vocab_test__\n")[:-1]

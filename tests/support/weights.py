@@ -1,4 +1,4 @@
-"""Validation's checks of a file's weights, without its engine."""
+"""Run validation's checks of a file's weights, without its engine."""
 
 from converters.registry import find_artifact
 from pipelines.inputs.model import open_model

@@ -1,4 +1,4 @@
-"""LoRA adapters, with peft as their oracle."""
+"""LoRA adapters are merged as peft applies them."""
 
 import shutil
 
@@ -26,17 +26,17 @@ from tests.support.engines import (
 pytestmark = [pytest.mark.usefixtures("no_children"), pytest.mark.filterwarnings("ignore:::peft")]
 
 WEIGHTS, ONNX = "adapter_model.safetensors", {"t": FLOAT_TARGETS["onnx"]}
-TABLES = ["embed_tokens", "lm_head"]
+EMBED_AND_HEAD = ["embed_tokens", "lm_head"]
 
 
 def adapted(root, family="llama3", rows=None, pickled=False, **options):
-    """Saves `base` and `adapter` in `root`, and returns peft's model."""
+    """Save `base` and `adapter` in `root`, and return peft's model."""
     model = make_checkpoint(root / "base", family)
     model.name_or_path = str(root / "base")
     if rows:
         model.resize_token_embeddings(rows, mean_resizing=False)
-    usual = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
-    model = peft.get_peft_model(model, peft.LoraConfig(**usual | options)).eval()
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
+    model = peft.get_peft_model(model, peft.LoraConfig(**defaults | options)).eval()
     with torch.no_grad():
         for tensor in model.parameters():
             if tensor.requires_grad:
@@ -45,7 +45,7 @@ def adapted(root, family="llama3", rows=None, pickled=False, **options):
     return model
 
 
-def distance(oracle, artifact, rows=500):
+def engine_kld(oracle, artifact, rows=500):
     ids = random_ids(60, rows)
     return kld(oracle_logits(oracle, ids), engine_for(artifact).start(ids.tolist()))
 
@@ -61,14 +61,14 @@ CASES = {
     "one layer": {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": [1]},
     "fused": {"family": "phi3", "use_rslora": True, "rank_pattern": {"qkv_proj": 6}},
     "DoRA": {"family": "phi3", "use_dora": True},
-    "embedding and head": {"family": "llama2", "target_modules": TABLES},
+    "embedding and head": {"family": "llama2", "target_modules": EMBED_AND_HEAD},
     "a tied head alone": {"target_modules": ["lm_head"]},
     "a tied embedding alone": {"target_modules": ["embed_tokens"]},
     "whole norms": {"modules_to_save": ["input_layernorm", "norm"]},
-    "new rows": {"family": "llama2", "rows": 530, "modules_to_save": TABLES},
-    "new rows, tied": {"rows": 530, "modules_to_save": TABLES},
+    "new rows": {"family": "llama2", "rows": 530, "modules_to_save": EMBED_AND_HEAD},
+    "new rows, tied": {"rows": 530, "modules_to_save": EMBED_AND_HEAD},
     "new rows, untrained": {"rows": 530},
-    "new rows, adapted": {"family": "llama2", "rows": 530, "target_modules": TABLES},
+    "new rows, adapted": {"family": "llama2", "rows": 530, "target_modules": EMBED_AND_HEAD},
 }
 
 
@@ -76,36 +76,36 @@ CASES = {
 def test_the_engine_computes_what_peft_does(tmp_path, case):
     oracle = adapted(tmp_path, **CASES[case])
     build(tmp_path / "adapter", tmp_path, ONNX)
-    assert distance(oracle, tmp_path / "t", CASES[case].get("rows", 500)) < 1e-6
+    assert engine_kld(oracle, tmp_path / "t", CASES[case].get("rows", 500)) < 1e-6
     if "rows" not in CASES[case]:
         build(tmp_path / "base", tmp_path / "plain", ONNX)
-        assert distance(oracle, tmp_path / "plain" / "t") > 1e-3
+        assert engine_kld(oracle, tmp_path / "plain" / "t") > 1e-3
 
 
 def test_new_tokens_reach_every_engine(tmp_path):
-    oracle = adapted(tmp_path, rows=530, modules_to_save=TABLES)
+    oracle = adapted(tmp_path, rows=530, modules_to_save=EMBED_AND_HEAD)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "base")
     tokenizer.add_tokens([f"<tool{number}>" for number in range(30)], special_tokens=True)
     tokenizer.save_pretrained(tmp_path / "adapter")
     manifest = build(tmp_path / "adapter", tmp_path, FLOAT_TARGETS, validate=True)
-    for kind, record in manifest["targets"].items():
+    for format_name, record in manifest["targets"].items():
         assert failed_checks(record) == {}
-        assert distance(oracle, tmp_path / kind, 530) < 1e-4
-        assert engine_for(tmp_path / kind).text().encode("<tool29>")[-1] == 529
+        assert engine_kld(oracle, tmp_path / format_name, 530) < 1e-4
+        assert engine_for(tmp_path / format_name).text().encode("<tool29>")[-1] == 529
 
 
-def test_calibrated_rounding_sees_the_merged_weights(tmp_path):
+def test_calibrated_quantization_sees_the_merged_weights(tmp_path):
     oracle = adapted(tmp_path)
     source = {"path": str(tmp_path / "base"), "adapter": str(tmp_path / "adapter")}
     targets = {"t": {"format": "gguf", "size": "9bpw"}}
     manifest = build("", tmp_path, targets, validate=True, source=source)
     assert manifest["source"]["adapter"]["path"] == source["adapter"]
     assert manifest["targets"]["t"]["passed"]
-    assert distance(oracle, tmp_path / "t") < 0.01
+    assert engine_kld(oracle, tmp_path / "t") < 0.01
 
 
-def test_chatglms_own_names(tmp_path):
-    """peft needs ChatGLM3's remote code, so here the product is written out."""
+def test_an_adapter_with_chatglms_module_names(tmp_path):
+    """peft needs ChatGLM3's remote code, so the test computes B @ A itself."""
     make_checkpoint(tmp_path / "base", "chatglm3")
     peft.LoraConfig(r=2, lora_alpha=6).save_pretrained(tmp_path / "adapter")
     module = "base_model.model.transformer.encoder.layers.1.self_attention.query_key_value"
@@ -162,6 +162,6 @@ FAULTS = {
 def test_an_adapter_that_cannot_be_used_whole_is_refused(tmp_path, message):
     adapted(tmp_path)
     FAULTS[message](tmp_path / "adapter")
-    with pytest.raises(InputError) as refusal:
+    with pytest.raises(InputError) as raised:
         build(tmp_path / "adapter", tmp_path / "out", ONNX)
-    assert message in str(refusal.value)
+    assert message in str(raised.value)

@@ -1,4 +1,4 @@
-"""Checkpoints that are refused."""
+"""A malformed or unsupported checkpoint is rejected with its cause, before anything is written."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
 
-def refusal(folder, tmp_path, target=FLOAT_TARGETS["gguf"]):
+def build_error(folder, tmp_path, target=FLOAT_TARGETS["gguf"]):
     with pytest.raises(InputError) as error:
         build(folder, tmp_path / "out", {"t": target})
     assert not (tmp_path / "out").exists()
@@ -46,7 +46,7 @@ def refusal(folder, tmp_path, target=FLOAT_TARGETS["gguf"]):
 )
 def test_bad_configs(folder, tmp_path, config, message):
     edit(folder / "config.json", **config)
-    assert message in refusal(folder, tmp_path)
+    assert message in build_error(folder, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -70,13 +70,13 @@ def test_bad_files(folder, tmp_path, file, content, message):
     (folder / file).unlink(missing_ok=True)
     if content:
         (folder / file).write_text(content, "utf-8")
-    assert message in refusal(folder, tmp_path)
+    assert message in build_error(folder, tmp_path)
 
 
 def test_a_folder_with_no_weights(folder, tmp_path):
     for path in folder.glob("model*"):
         path.unlink()
-    assert "has no weights" in refusal(folder, tmp_path)
+    assert "has no weights" in build_error(folder, tmp_path)
 
 
 @pytest.mark.parametrize("file", ["config.json", INDEX, "tokenizer.json", SHARD])
@@ -84,7 +84,7 @@ def test_a_huge_file_or_header_is_not_read(folder, tmp_path, file):
     with (folder / file).open("wb") as sparse:
         sparse.write((90 << 20).to_bytes(8, "little"))
         sparse.truncate(100 << 20)
-    assert f"{file} is over the limit" in refusal(folder, tmp_path)
+    assert f"{file} is over the limit" in build_error(folder, tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama3", "aquila"])
@@ -93,7 +93,7 @@ def test_every_truncated_shard_is_named(tmp_path, family):
     shards = sorted((tmp_path / "model").glob("*-of-*"))
     for shard in shards:
         os.truncate(shard, shard.stat().st_size - 1000)
-    lines = refusal(tmp_path / "model", tmp_path).splitlines()
+    lines = build_error(tmp_path / "model", tmp_path).splitlines()
     assert [line.partition(" is cut short")[0] for line in lines] == list(map(str, shards))
 
 
@@ -102,11 +102,11 @@ def test_every_truncated_shard_is_named(tmp_path, family):
     [("extra", "lists extra in"), ("model.embed_tokens.weight", "omits model.e")],
 )
 def test_an_index_that_disagrees_with_its_shards(folder, tmp_path, name, message):
-    places = read(folder / INDEX)["weight_map"]
-    if not places.pop(name, None):
-        places[name] = SHARD
-    write(folder / INDEX, {"weight_map": places})
-    assert message in refusal(folder, tmp_path)
+    weight_map = read(folder / INDEX)["weight_map"]
+    if not weight_map.pop(name, None):
+        weight_map[name] = SHARD
+    write(folder / INDEX, {"weight_map": weight_map})
+    assert message in build_error(folder, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -124,22 +124,21 @@ def test_an_index_that_disagrees_with_its_shards(folder, tmp_path, name, message
     ],
 )
 @pytest.mark.parametrize("kind", ["f16", "Q4_0"])
-def test_bad_tensors(folder, tmp_path, changes, message, kind):
+def test_bad_tensors(folder, tmp_path, changes, message, type_name):
     resave(folder, lambda tensors: tensors | changes)
-    assert message in refusal(folder, tmp_path, {"format": "gguf", "type": kind})
+    assert message in build_error(folder, tmp_path, {"format": "gguf", "type": type_name})
 
 
-def test_a_wide_type_takes_a_large_value(folder, tmp_path):
+def test_bf16_accepts_a_value_that_overflows_float16(folder, tmp_path):
     resave(folder, lambda tensors: tensors | {UP: torch.full((128, 64), 1e6)})
-    assert build(folder, tmp_path, {"t": {"format": "gguf", "type": "bf16"}})["targets"]["t"][
-        "path"
-    ]
+    manifest = build(folder, tmp_path, {"t": {"format": "gguf", "type": "bf16"}})
+    assert manifest["targets"]["t"]["path"]
 
 
-def test_an_unknown_way_of_splitting_text(folder, tmp_path):
+def test_an_unknown_pre_tokenizer(folder, tmp_path):
     steps = [{"type": "Punctuation"}, read(folder / "tokenizer.json")["pre_tokenizer"]]
     edit(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
-    assert "no known name in llama.cpp" in refusal(folder, tmp_path)
+    assert "no known name in llama.cpp" in build_error(folder, tmp_path)
 
 
 @pytest.mark.parametrize("save", [torch.save, lambda x, path: path.write_bytes(pickle.dumps(x))])
@@ -150,5 +149,5 @@ def test_no_code_in_a_checkpoint_runs(tmp_path, save):
 
     make_checkpoint(tmp_path / "model", "aquila")
     save({"x": Payload()}, tmp_path / "model" / "pytorch_model-00001-of-00002.bin")
-    assert "could run code" in refusal(tmp_path / "model", tmp_path)
+    assert "could run code" in build_error(tmp_path / "model", tmp_path)
     assert not (tmp_path / "ran").exists()

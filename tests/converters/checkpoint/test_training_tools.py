@@ -1,4 +1,4 @@
-"""What training tools save is converted, or refused with its true cause, here and on the Hub."""
+"""What training tools save is converted, or refused with the real cause, locally and on the Hub."""
 
 import shutil
 
@@ -22,18 +22,18 @@ from tests.support.writable_hub import Repo
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
-CONFIG, CODEC, INDEX = "config.json", "tokenizer.json", "model.safetensors.index.json"
+CONFIG, TOKENIZER, INDEX = "config.json", "tokenizer.json", "model.safetensors.index.json"
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
 ADAPTER, UP = "adapter_model.safetensors", "model.layers.0.mlp.up_proj"
 VALUE_HEAD = {"v_head.summary.weight": torch.ones(1, 64), "v_head.summary.bias": torch.ones(1)}
 
 
-def opened(address):
+def open_path(address):
     return open_model(SourceSettings(path=str(address)))
 
 
 @pytest.fixture(params=["folder", "Hub"])
-def place(request):
+def address_of(request):
     """Return a function that gives a folder's address, after uploading it if the case asks."""
 
     def upload(folder):
@@ -45,13 +45,13 @@ def place(request):
     return upload if request.param == "Hub" else str
 
 
-def assert_same_weights(found, expected, **tolerances):
-    assert found.decoder == expected.decoder
+def assert_same_weights(actual, expected, **tolerances):
+    assert actual.decoder == expected.decoder
     for name in expected.decoder.shapes():
-        torch.testing.assert_close(found.weight(name), expected.weight(name), **tolerances)
+        torch.testing.assert_close(actual.weight(name), expected.weight(name), **tolerances)
 
 
-def without(path, *keys):
+def remove_keys(path, *keys):
     write(path, {key: value for key, value in read(path).items() if key not in keys})
 
 
@@ -60,8 +60,8 @@ def as_adapter(folder, model=None, **options):
     base = folder.rename(folder.with_name("base"))
     model = model or transformers.AutoModelForCausalLM.from_pretrained(base)
     model.name_or_path = str(base)
-    usual = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False}
-    model = peft.get_peft_model(model, peft.LoraConfig(**usual | options))
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False}
+    model = peft.get_peft_model(model, peft.LoraConfig(**defaults | options))
     model.save_pretrained(folder, save_embedding_layers=False)
     return model
 
@@ -72,42 +72,42 @@ def change_adapter(folder, change):
 
 
 @pytest.mark.parametrize("prefix", ["", "pretrained_model."])
-def test_a_value_head_is_left_out(folder, tiny, place, prefix):
+def test_a_value_head_is_left_out(folder, tiny, address_of, prefix):
     resave(folder, lambda tensors: {prefix + n: t for n, t in tensors.items()} | VALUE_HEAD)
-    source = downloaded(opened(place(folder))).source
+    source = downloaded(open_path(address_of(folder))).source
     assert source.warnings == (VALUE_HEAD_LEFT_OUT,)
-    assert_same_weights(source, opened(tiny).source)
+    assert_same_weights(source, open_path(tiny).source)
 
 
-def test_a_value_head_beside_an_adapter_or_in_it(folder, place):
+def test_a_value_head_beside_an_adapter_or_in_it(folder, address_of):
     as_adapter(folder)
-    clean = opened(shutil.copytree(folder, folder.with_name("clean"))).source
+    clean = open_path(shutil.copytree(folder, folder.with_name("clean"))).source
     torch.save(VALUE_HEAD, folder / "pytorch_model.bin")  # as TRL does
     change_adapter(folder, lambda tensors: tensors | VALUE_HEAD)
-    assert_same_weights(downloaded(opened(place(folder))).source, clean)
+    assert_same_weights(downloaded(open_path(address_of(folder))).source, clean)
 
 
-def test_shards_need_no_index(folder, tiny, place):
+def test_shards_need_no_index(folder, tiny, address_of):
     (folder / INDEX).unlink()
-    assert downloaded(opened(place(folder))).fingerprint == opened(tiny).fingerprint
+    assert downloaded(open_path(address_of(folder))).fingerprint == open_path(tiny).fingerprint
 
 
-def test_named_templates_are_read_from_their_folder(folder, place):
-    before = opened(folder).tokenizer_digest
+def test_named_templates_are_read_from_their_folder(folder, address_of):
+    before = open_path(folder).tokenizer_digest
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": "{{ tools }}"}
     tokenizer.save_chat_templates(str(folder), {}, None, True)
-    model = opened(place(folder))
+    model = open_path(address_of(folder))
     assert model.source.tokenizer.named_templates == {"tool_use": "{{ tools }}"}
     assert model.tokenizer_digest != before
 
 
 def test_templates_that_lie_in_different_files_are_all_read(folder):
-    default = opened(folder).source.tokenizer.template
+    default = open_path(folder).source.tokenizer.template
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "tool_use.jinja").write_bytes(b"{{ tools }}")
-    found = opened(folder).source.tokenizer
-    assert (found.template, found.named_templates) == (default, {"tool_use": "{{ tools }}"})
+    actual = open_path(folder).source.tokenizer
+    assert (actual.template, actual.named_templates) == (default, {"tool_use": "{{ tools }}"})
 
 
 def saved_by(loader, **options):
@@ -126,7 +126,7 @@ def sentence_transformer(*steps):
 
 
 def pooling_the_last_token(folder):
-    """As Qwen3-Embedding does, whose config names the class of a chat model."""
+    """Save the model as Qwen3-Embedding is saved, whose config names a chat model's class."""
     resave(folder, lambda tensors: {n.removeprefix("model."): t for n, t in tensors.items()})
     settings = {"pretrained_model_name_or_path": folder, "add_eos_token": True}
     transformers.PreTrainedTokenizerFast.from_pretrained(**settings).save_pretrained(folder)
@@ -200,19 +200,19 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("cause", CAUSES)
-def test_the_true_cause_is_named_before_any_weight_is_downloaded(folder, place, cause):
+def test_the_true_cause_is_named_before_any_weight_is_downloaded(folder, address_of, cause):
     CAUSES[cause](folder)
-    with pytest.raises(InputError) as refusal:
-        opened(place(folder))
-    assert cause in str(refusal.value)
-    assert "config.json" not in str(refusal.value).replace("adapter_config.json", "")
+    with pytest.raises(InputError) as raised:
+        open_path(address_of(folder))
+    assert cause in str(raised.value)
+    assert "config.json" not in str(raised.value).replace("adapter_config.json", "")
 
 
 def test_a_tied_model_that_automodel_saved_converts_with_a_warning(folder, tiny):
     saved_by(transformers.AutoModel)(folder)
-    source = opened(folder).source
+    source = open_path(folder).source
     assert "saved by AutoModel" in source.warnings[0]
-    assert_same_weights(source, opened(tiny).source)
+    assert_same_weights(source, open_path(tiny).source)
 
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -242,12 +242,12 @@ def fused_adapter(folder, family, options):
 @pytest.mark.parametrize("case", FUSED)
 def test_lora_on_fused_experts_merges_as_in_peft(tmp_path, case):
     merged = fused_adapter(tmp_path / "lora", *FUSED[case])
-    source = opened(tmp_path / "lora").source
+    source = open_path(tmp_path / "lora").source
     assert_same_weights(source, merged)
     assert not torch.allclose(source.weight("0.down"), source.without_adapter.weight("0.down"))
 
 
-def test_fused_factors_of_peft_before_0_19_are_those_of_the_transpose(tmp_path, place):
+def test_fused_factors_of_peft_before_0_19_are_those_of_the_transpose(tmp_path, address_of):
     def transposed(tensors):
         for key in [key for key in tensors if ".experts." in key and ".lora_A" in key]:
             a, b = tensors[key], tensors[other := key.replace("lora_A", "lora_B")]
@@ -258,38 +258,41 @@ def test_fused_factors_of_peft_before_0_19_are_those_of_the_transpose(tmp_path, 
     merged = fused_adapter(folder := tmp_path / "lora", "mixtral", {})
     change_adapter(folder, transposed)
     edit(folder / "adapter_config.json", peft_version="0.18.1")
-    assert_same_weights(downloaded(opened(place(folder))).source, merged)
+    assert_same_weights(downloaded(open_path(address_of(folder))).source, merged)
 
 
 @pytest.mark.parametrize(
     "family", [f for f in FAMILIES.values() if not f.plain_type], ids=lambda f: f.name
 )
 def test_an_omitted_key_has_the_default_of_transformers(family):
-    bare = {"model_type": family.model_type}
-    whole = transformers.AutoConfig.for_model(family.model_type).to_dict()
-    assert describe(Config("bare", bare))[1] == describe(Config("whole", whole))[1]
+    minimal = {"model_type": family.model_type}
+    complete = transformers.AutoConfig.for_model(family.model_type).to_dict()
+    assert describe(Config("bare", minimal))[1] == describe(Config("whole", complete))[1]
 
 
 @pytest.mark.parametrize("kv_heads", [8, 16])
-def test_the_tensors_say_how_many_key_heads_a_config_omits(tmp_path, place, kv_heads):
+def test_the_tensors_say_how_many_key_heads_a_config_omits(tmp_path, address_of, kv_heads):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": kv_heads, "rms_norm_eps": 1e-6}
     make_family(folder := tmp_path / "model", "mistral", **sizes)
-    stated = opened(folder).fingerprint
-    without(folder / CONFIG, "num_key_value_heads", "rms_norm_eps")
-    model = downloaded(opened(place(folder)))
+    stated = open_path(folder).fingerprint
+    remove_keys(folder / CONFIG, "num_key_value_heads", "rms_norm_eps")
+    model = downloaded(open_path(address_of(folder)))
     assert model.fingerprint == stated
     assert model.source.warnings == (
         "config.json has no rms_norm_eps, so it is 1e-06, as in transformers.",
     )
 
 
-def test_a_warning_when_an_adapters_tokenizer_lost_its_bases_rule(folder, place):
-    steps = [{"type": "Digits", "individual_digits": True}, read(folder / CODEC)["pre_tokenizer"]]
-    edit(folder / CODEC, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+def test_a_warning_when_an_adapters_pre_tokenizer_differs_from_its_bases(folder, address_of):
+    steps = [
+        {"type": "Digits", "individual_digits": True},
+        read(folder / TOKENIZER)["pre_tokenizer"],
+    ]
+    edit(folder / TOKENIZER, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
     as_adapter(folder)
     base = folder.with_name("base")
     transformers.PreTrainedTokenizerFast.from_pretrained(base).save_pretrained(folder)
-    assert opened(folder).source.warnings == ()
+    assert open_path(folder).source.warnings == ()
     transformers.GPT2Tokenizer.from_pretrained(base).save_pretrained(folder)  # SmolLM2's class
-    (warning,) = opened(place(folder)).source.warnings
+    (warning,) = open_path(address_of(folder)).source.warnings
     assert "splits text differently from its base's" in warning

@@ -1,4 +1,4 @@
-"""Second chat templates, the padding side and tekken.json reach the artifacts."""
+"""Named chat templates, the padding side and tekken.json reach the artifacts."""
 
 import base64
 
@@ -34,18 +34,20 @@ def test_a_second_template_and_left_padding_reach_every_format(folder, tmp_path)
     assert fields["tokenizer.chat_templates"].contents() == ["tool_use"]
     assert "not tool_use" in records["gguf"]["warnings"][0]
     source = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    for kind in ("onnx", "openvino"):
-        ours = transformers.AutoTokenizer.from_pretrained(tmp_path / kind)
+    for format_name in ("onnx", "openvino"):
+        exported = transformers.AutoTokenizer.from_pretrained(tmp_path / format_name)
         for tools in (None, TOOLS):
-            found, saved = (
-                t.apply_chat_template(CHAT, tools, tokenize=False) for t in (ours, source)
+            actual, expected = (
+                t.apply_chat_template(CHAT, tools, tokenize=False) for t in (exported, source)
             )
-            assert found == "<|endoftext|>" + saved
-            assert ("weather" in found) == bool(tools)
-        assert ours(["a", "a b c"], padding=True).attention_mask[0][0] == 0
+            assert actual == "<|endoftext|>" + expected
+            assert ("weather" in actual) == bool(tools)
+        assert exported(["a", "a b c"], padding=True).attention_mask[0][0] == 0
     engine = openvino_genai.Tokenizer(tmp_path / "openvino")
     assert engine.encode(["a", "a b c"]).attention_mask.data[0][0] == 0
-    assert engine.apply_chat_template(CHAT, False) == ours.apply_chat_template(CHAT, tokenize=False)
+    assert engine.apply_chat_template(CHAT, False) == exported.apply_chat_template(
+        CHAT, tokenize=False
+    )
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -55,25 +57,27 @@ def test_a_stated_padding_side_is_kept(folder, tmp_path, side):
     assert read(tmp_path / "t" / SETTINGS)["padding_side"] == side
 
 
-def with_only_tekken(folder, **more):
-    """Write the tiny vocabulary as a tekken.json, with more words than the model has."""
+def make_tekken_checkpoint(folder, **more):
+    """Write the tiny vocabulary as a tekken.json, with more tokens than the model has."""
     make_family(folder, "mistral")
-    words = sorted(open_source(folder, "tiny").tokenizer.pieces[3:], key=lambda word: len(word) > 1)
+    tokens = sorted(
+        open_source(folder, "tiny").tokenizer.pieces[3:], key=lambda token: len(token) > 1
+    )
     for name in ("tokenizer.json", SETTINGS):
         (folder / name).unlink()
-    vocab = [{"rank": i, "token_bytes": base64.b64encode(w).decode()} for i, w in enumerate(words)]
+    vocab = [{"rank": i, "token_bytes": base64.b64encode(w).decode()} for i, w in enumerate(tokens)]
     config = {"pattern": RULES["Tekken"][0], "version": "v7"}
     config |= {"default_vocab_size": 520, "default_num_special_tokens": 40}
     write(folder / "tekken.json", {"config": config, "vocab": vocab, **more})
-    return words
+    return tokens
 
 
 def test_tekken_json_is_enough(tmp_path):
-    words = with_only_tekken(folder := tmp_path / "model")
+    tokens = make_tekken_checkpoint(folder := tmp_path / "model")
     source = {"path": str(folder), "chat_template": "mistral-v7-tekken"}
     tokenizer = open_model(SourceSettings(**source)).source.tokenizer
     assert (tokenizer.prefix, tokenizer.stops, tokenizer.padding) == ((1,), (2,), 11)
-    assert tokenizer.pieces == [b""] * 40 + words[:480]
+    assert tokenizer.pieces == [b""] * 40 + tokens[:480]
     assert tokenizer.encode("[INST]<SPECIAL_39>") == [3, 39]
     assert all(tokenizer.codec.decode(tokenizer.encode(text)) == text for text in TEXTS)
     targets = {"t": FLOAT_TARGETS["gguf"]}
@@ -83,7 +87,7 @@ def test_tekken_json_is_enough(tmp_path):
 
 def test_tekken_json_on_the_hub_with_its_own_special_tokens(tmp_path, hub):
     named = [{"token_str": text} for text in ("<unk>", "<s>", "</s>", "[THINK]")]
-    with_only_tekken(folder := tmp_path / "model", special_tokens=named)
+    make_tekken_checkpoint(folder := tmp_path / "model", special_tokens=named)
     hub.repos["me/model"] = Repo(commits=[{p.name: p.read_bytes() for p in folder.iterdir()}])
     tokenizer = open_model(SourceSettings(path="me/model")).source.tokenizer
     assert tokenizer.encode("[THINK]<SPECIAL_4>") == [3, 4]

@@ -1,4 +1,4 @@
-"""Downloads, by the real client from a Hub of the test's own on loopback."""
+"""The real huggingface_hub client downloads from a mock Hub on the loopback interface."""
 
 import hashlib
 import io
@@ -22,7 +22,7 @@ class Hub(BaseHTTPRequestHandler):
         body = self.do_HEAD()
         if self.path.endswith(".safetensors") and "Range" not in self.headers:
             self.server.weights_sent += 1
-        broken = self.server.breaks and self.path.endswith(".safetensors")
+        broken = self.server.truncates_weights and self.path.endswith(".safetensors")
         self.wfile.write(b"" if broken and "Range" not in self.headers else body)
 
     def do_HEAD(self):
@@ -34,7 +34,9 @@ class Hub(BaseHTTPRequestHandler):
             status, error = 404, "RepoNotFound"
         elif "/tree/" in self.path:
             listed = [{"path": path, "size": len(data)} for path, data in files.items()]
-            body = json.dumps([{"type": "file", "oid": COMMIT} | each for each in listed]).encode()
+            body = json.dumps(
+                [{"type": "file", "oid": COMMIT} | entry for entry in listed]
+            ).encode()
         elif self.path.startswith("/api/"):
             siblings = [{"rfilename": file} for file in files]
             body = json.dumps({"id": "me/model", "sha": COMMIT, "siblings": siblings}).encode()
@@ -43,8 +45,8 @@ class Hub(BaseHTTPRequestHandler):
         else:
             self.server.fetched.add(name)
             body = files[name]
-            if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
-                status, body = 206, body[int(wanted[1]) : int(wanted[2]) + 1]
+            if byte_range := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+                status, body = 206, body[int(byte_range[1]) : int(byte_range[2]) + 1]
         self.send_response(status)
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
         for key, value in (headers | {"X-Error-Code": error, "Content-Length": len(body)}).items():
@@ -61,7 +63,7 @@ def hub(tiny):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in tiny.iterdir()}
         server.needed, server.fetched = set(server.files), set()
-        server.weights_sent, server.breaks, server.overloaded = 0, False, False
+        server.weights_sent, server.truncates_weights, server.overloaded = 0, False, False
         server.files |= dict.fromkeys(
             ["original/model.pth", "pytorch_model.bin", "modeling.py"], b""
         )
@@ -88,7 +90,7 @@ def build_from(hub, folder, source="me/model", token=TOKEN, more="", command="bu
     )
 
 
-def test_only_what_is_needed_is_fetched_and_then_the_hub_may_go(hub, tmp_path):
+def test_only_needed_files_are_fetched_and_later_builds_work_offline(hub, tmp_path):
     result = build_from(
         hub, tmp_path, more="validation: {text: 'hf://datasets/me/model/a.txt', samples: 1}"
     )
@@ -130,12 +132,12 @@ def test_a_wrong_shape_is_refused_before_the_weights(hub, tmp_path):
 
 
 def test_a_broken_download_is_explained_and_can_be_repeated(hub, tmp_path):
-    hub.breaks = True
+    hub.truncates_weights = True
     result = build_from(hub, tmp_path)
     assert result.returncode == 1
     assert "broke off" in result.stderr
     assert not (tmp_path / "artifacts").exists()
-    hub.breaks = False
+    hub.truncates_weights = False
     assert build_from(hub, tmp_path).returncode == 0
 
 
@@ -172,10 +174,10 @@ def test_predictors_are_fetched_for_a_build_and_not_for_a_plan(hub, tmp_path):
     [("", None), ("@v2", "v2"), ("@refs/convert/parquet", "refs/convert/parquet")],
 )
 def test_a_data_sets_address_may_name_any_revision(monkeypatch, place, revision):
-    asked = []
+    calls = []
     monkeypatch.setattr(
         "pipelines.inputs.hub.hf_hub_download",
-        lambda *a, **k: asked.append((*a, k["revision"])) or "t",
+        lambda *a, **k: calls.append((*a, k["revision"])) or "t",
     )
     fetch_text(f"hf://datasets/me/texts{place}/train/0.parquet")
-    assert asked == [("me/texts", "train/0.parquet", revision)]
+    assert calls == [("me/texts", "train/0.parquet", revision)]

@@ -1,4 +1,4 @@
-"""Data sets as people have them, and calibration that leaves the scored text alone."""
+"""Datasets are read in their common formats, and calibration avoids the validation text."""
 
 import bz2
 import csv
@@ -23,7 +23,7 @@ from tests.support.checkpoints import TEXTS
 
 DOCUMENTS = [f'Paragraph {n}, on the "café"; it has\ntwo lines.' for n in range(9)]
 PAIRS = [(f"What follows {n}?", f"It is {n + 1}, of course.") for n in range(9)]
-# As many are: it prints the roles that it knows.
+# Like many real templates, this one skips the roles that it does not know.
 TEMPLATE = (
     "{% for m in messages if m.role in ('system', 'user', 'assistant') %}"
     "[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -35,7 +35,7 @@ def tokenizer(tiny):
     return replace(open_source(tiny, "tiny").tokenizer, template=TEMPLATE)
 
 
-def lines(records):
+def jsonl(records):
     return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
@@ -59,12 +59,12 @@ RECORDS = [{"id": n, "text": text} for n, text in enumerate(DOCUMENTS)]
 FILES = {
     "a.json": json.dumps(RECORDS, indent=2).encode(),
     "strings.json": json.dumps(DOCUMENTS).encode("utf-16"),
-    "lines.json": lines(RECORDS),
-    "a.jsonl.txt": lines(RECORDS),
+    "lines.json": jsonl(RECORDS),
+    "a.jsonl.txt": jsonl(RECORDS),
     "a (1).txt": json.dumps(RECORDS).encode(),
-    "content.jsonl": lines({"content": text} for text in [None, *DOCUMENTS]),
-    "a.jsonl.gz": gzip.compress(lines(RECORDS)),
-    "c4.json.zst": pyarrow.compress(lines(RECORDS), "zstd", asbytes=True),
+    "content.jsonl": jsonl({"content": text} for text in [None, *DOCUMENTS]),
+    "a.jsonl.gz": gzip.compress(jsonl(RECORDS)),
+    "c4.json.zst": pyarrow.compress(jsonl(RECORDS), "zstd", asbytes=True),
     "a.gz": gzip.compress("\n\n".join(DOCUMENTS).encode()),
     "a.csv": table([("id", "text"), *enumerate(DOCUMENTS)]),
     "a.csv.txt": table([["My texts"], [], ("id", " Text"), *enumerate(DOCUMENTS)], delimiter=";"),
@@ -75,11 +75,11 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("block", [7, text_files.BLOCK])
+@pytest.mark.parametrize("chunk", [7, text_files.CHUNK])
 @pytest.mark.parametrize("name", FILES)
-def test_every_file_gives_the_same_text(tmp_path, tokenizer, monkeypatch, name, block):
+def test_every_file_gives_the_same_text(tmp_path, tokenizer, monkeypatch, name, chunk):
     if "json" in name:
-        monkeypatch.setattr(text_files, "BLOCK", block)
+        monkeypatch.setattr(text_files, "CHUNK", chunk)
     assert reads_as(tmp_path / name, FILES[name], tokenizer, "\n\n".join(DOCUMENTS))
 
 
@@ -104,7 +104,7 @@ CHATS = {
 def test_every_conversation_gives_the_same_text(tmp_path, tokenizer, form):
     records = [CHATS[form](*pair) for pair in PAIRS]
     text = "\n\n".join(f"[user]{q}[assistant]{a}" for q, a in PAIRS)
-    assert reads_as(tmp_path / "a.jsonl", lines(records), tokenizer, text)
+    assert reads_as(tmp_path / "a.jsonl", jsonl(records), tokenizer, text)
     assert reads_as(tmp_path / "a.json", json.dumps(records).encode(), tokenizer, text)
     if form in ("ShareGPT", "Alpaca", "TRL"):
         assert reads_as(tmp_path / "a.parquet", parquet(records), tokenizer, text)
@@ -113,21 +113,21 @@ def test_every_conversation_gives_the_same_text(tmp_path, tokenizer, form):
 def test_an_instruction_keeps_all_its_parts(tmp_path, tokenizer):
     record = {"system": "S", "history": [["A", "B"]], "instruction": "C", "input": "D", "output": 4}
     text = "[system]S[user]A[assistant]B[user]C\n\nD[assistant]4"
-    assert reads_as(tmp_path / "a.jsonl", lines([record]), tokenizer, text)
+    assert reads_as(tmp_path / "a.jsonl", jsonl([record]), tokenizer, text)
     base = replace(tokenizer, template=None)
-    assert reads_as(tmp_path / "a.jsonl", lines([record]), base, "\n\n".join("SABCD4"))
+    assert reads_as(tmp_path / "a.jsonl", jsonl([record]), base, "\n\n".join("SABCD4"))
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", lines(["a", turns("q", "a", ("user", "bob"))]), "line 2: .* the role 'bob'"),
-        ("a.jsonl", lines(turns("q", "a")), "line 1: It is a single message"),
-        ("a.jsonl", lines([turns("q", [{"type": "image"}])]), "should be text"),
+        ("a.jsonl", jsonl(["a", turns("q", "a", ("user", "bob"))]), "line 2: .* the role 'bob'"),
+        ("a.jsonl", jsonl(turns("q", "a")), "line 1: It is a single message"),
+        ("a.jsonl", jsonl([turns("q", [{"type": "image"}])]), "should be text"),
         ("a.txt", b'{"body": "a"}', "line 1: It has no text"),
         ("a.json", b'[\n"a",\n{"text": b}, "and a few more words"]', "line 3 is not JSON"),
         ("a.json", b"[" * 10**5, "line 1 is not JSON"),
-        ("a.jsonl", lines(["a" * 200_000]), "line 1 is over 100,000 characters"),
+        ("a.jsonl", jsonl(["a" * 200_000]), "line 1 is over 100,000 characters"),
         ("a.csv", b"id,text\n1,fine\n2,a, b", "line 3 .* more fields"),
         ("a.csv", b'text\n"open\nand on', "line 2 is not a row"),
         ("a.csv", b"id,body\n1,a", "no header that names a text"),
@@ -139,35 +139,37 @@ def test_an_instruction_keeps_all_its_parts(tmp_path, tokenizer):
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
 def test_what_would_be_misread_is_refused(tmp_path, tokenizer, monkeypatch, name, content, message):
-    monkeypatch.setattr(text_files, "LONGEST_RECORD", 100_000)
+    monkeypatch.setattr(text_files, "MAX_RECORD_CHARS", 100_000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         text_sequences(str(tmp_path / name), tokenizer, 2, 32)
 
 
-@pytest.mark.parametrize("kind", ["prose", "code", "chinese"])
-def test_pieces_give_the_ids_of_the_whole(tmp_path, tokenizer, monkeypatch, kind):
-    monkeypatch.setattr(texts, "PIECE", 301)
+@pytest.mark.parametrize("genre", ["prose", "code", "chinese"])
+def test_tokenizing_in_chunks_gives_the_ids_of_the_whole_text(
+    tmp_path, tokenizer, monkeypatch, genre
+):
+    monkeypatch.setattr(texts, "CHUNK", 301)
     monkeypatch.setattr(texts, "MARGIN", 200)
-    text = (TEXTS / f"{kind}.txt").read_text("utf-8")
+    text = (TEXTS / f"{genre}.txt").read_text("utf-8")
     assert reads_as(tmp_path / "a.txt", text.encode(), tokenizer, text)
 
 
 def test_a_huge_record_is_tokenized_only_as_far_as_needed(tmp_path, tokenizer):
-    (tmp_path / "a.jsonl").write_bytes(lines([{"text": "Some words. " * 10**6}]))
+    (tmp_path / "a.jsonl").write_bytes(jsonl([{"text": "Some words. " * 10**6}]))
     tracemalloc.start()
-    found = text_sequences(str(tmp_path / "a.jsonl"), tokenizer, 2, 32)
+    sequences = text_sequences(str(tmp_path / "a.jsonl"), tokenizer, 2, 32)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found.flatten().tolist() == tokenizer.encode("Some words. " * 64)[:64]
+    assert sequences.flatten().tolist() == tokenizer.encode("Some words. " * 64)[:64]
     assert peak < 6 * 12e6
 
 
-def checked(tiny, tmp_path, calibration, validation):
+def make_plan(tiny, tmp_path, calibration, validation):
     recipe = {"source": str(tiny), "targets": {"t": {"format": "gguf", "type": "Q4_0"}}}
-    for use, text in {"calibration": calibration, "validation": validation}.items():
-        (tmp_path / f"{use}.txt").write_text(text, "utf-8")
-        recipe[use] = {"text": str(tmp_path / f"{use}.txt"), "samples": 8, "context": 128}
+    for section, text in {"calibration": calibration, "validation": validation}.items():
+        (tmp_path / f"{section}.txt").write_text(text, "utf-8")
+        recipe[section] = {"text": str(tmp_path / f"{section}.txt"), "samples": 8, "context": 128}
     return preflight(load_recipe(recipe, None, {})[1], Request(tmp_path))
 
 
@@ -175,13 +177,15 @@ def test_a_text_that_is_nearly_all_scored_is_refused(tiny, tmp_path):
     prose = (TEXTS / "prose.txt").read_text("utf-8")
     for text in (prose[:2400], prose[:300] * 40):
         with pytest.raises(InputError, match="overlaps the calibration text"):
-            checked(tiny, tmp_path, text, text)
+            make_plan(tiny, tmp_path, text, text)
 
 
 def test_a_system_prompt_in_every_record_is_no_overlap(tiny, tmp_path):
     prose = (TEXTS / "prose.txt").read_text("utf-8")
-    frame = "System: you are a careful assistant, who answers in a few plain words and no more.\n"
-    records = [frame + prose[start : start + 200] for start in range(0, 6000, 200)]
-    assert checked(tiny, tmp_path, "".join(records[:15]), "".join(records[15:])).warnings == []
-    shared = checked(tiny, tmp_path, "".join(records[:16]), "".join(records[1:2] + records[16:]))
+    system_prompt = (
+        "System: you are a careful assistant, who answers in a few plain words and no more.\n"
+    )
+    records = [system_prompt + prose[start : start + 200] for start in range(0, 6000, 200)]
+    assert make_plan(tiny, tmp_path, "".join(records[:15]), "".join(records[15:])).warnings == []
+    shared = make_plan(tiny, tmp_path, "".join(records[:16]), "".join(records[1:2] + records[16:]))
     assert "Calibration skips" in shared.warnings[0]

@@ -1,4 +1,4 @@
-"""Calibration and validation texts."""
+"""Calibration and validation texts are read, cut into sequences and completed by the model."""
 
 import json
 from dataclasses import replace
@@ -29,7 +29,7 @@ def tokenizer(tiny):
     return open_source(tiny, "tiny").tokenizer
 
 
-def windows_of(path, content, tokenizer):
+def read_sequences(path, content, tokenizer):
     if content is not None:
         path.write_bytes(content)
     return text_sequences(str(path), tokenizer, 2, 32).flatten().tolist()
@@ -49,15 +49,15 @@ def windows_of(path, content, tokenizer):
         ("a.parquet", None),
     ],
 )
-def test_every_form_gives_the_same_windows(tmp_path, tokenizer, name, content):
+def test_every_encoding_gives_the_same_sequences(tmp_path, tokenizer, name, content):
     pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS}), tmp_path / "a.parquet")
-    assert windows_of(tmp_path / name, content, tokenizer) == tokenizer.encode(TEXT)[:64]
+    assert read_sequences(tmp_path / name, content, tokenizer) == tokenizer.encode(TEXT)[:64]
 
 
 def test_messages_go_through_the_template(tmp_path, tokenizer):
     line = json.dumps({"messages": [{"role": "user", "content": TEXT}]})
     expected = tokenizer.encode(f"<|im_start|>user\n{TEXT}")[:64]
-    assert windows_of(tmp_path / "a.jsonl", line.encode(), tokenizer) == expected
+    assert read_sequences(tmp_path / "a.jsonl", line.encode(), tokenizer) == expected
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,13 @@ def test_messages_go_through_the_template(tmp_path, tokenizer):
 )
 def test_bad_texts(tmp_path, tokenizer, name, content, message):
     with pytest.raises(InputError, match=message):
-        windows_of(tmp_path / name, content, tokenizer)
+        read_sequences(tmp_path / name, content, tokenizer)
 
 
 def test_the_built_in_text_is_mixed_and_its_chats_go_through_the_template(tokenizer):
-    assert {kind for kind, _ in built_in_text.pieces()[:4]} == set(built_in_text.KINDS)
+    assert {genre for genre, _ in built_in_text.passages()[:4]} == set(built_in_text.GENRES)
     ids = built_in_text.built_in_ids(tokenizer, 10**6)
-    question, answer = built_in_text.pieces()[0][1].split(built_in_text.TURN_BREAK)[:2]
+    question, answer = built_in_text.passages()[0][1].split(built_in_text.TURN_SEPARATOR)[:2]
     opening = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>"
     assert tokenizer.codec.decode(ids, skip_special_tokens=False).startswith(opening)
     plain = built_in_text.built_in_ids(replace(tokenizer, template=None), 10**6)
@@ -88,13 +88,15 @@ def test_the_built_in_text_is_mixed_and_its_chats_go_through_the_template(tokeni
 def test_the_built_in_text_shares_no_passage_with_the_validation_texts():
     def runs(paths):
         text = "".join("".join(path.read_text("utf-8").split()) for path in paths)
-        found = (text[start : start + 48] for start in range(len(text) - 48))
-        return {run for run in found if len(set(run)) > 8}
+        substrings = (text[start : start + 48] for start in range(len(text) - 48))
+        return {run for run in substrings if len(set(run)) > 8}
 
     assert not runs(built_in_text.FOLDER.glob("*.txt")) & runs(TEXTS.rglob("*.txt"))
 
 
-def test_the_model_adds_what_that_text_lacks_seeded_and_cached(tiny, tmp_path, monkeypatch):
+def test_the_model_generates_the_missing_sequences_with_a_seed_and_a_cache(
+    tiny, tmp_path, monkeypatch
+):
     model, again = (
         open_model(SourceSettings(path=str(tiny)), cache=tmp_path / name) for name in "ab"
     )
@@ -113,17 +115,17 @@ def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):
     path = TEXTS / "prose.txt"
     (tmp_path / "part.txt").write_bytes(path.read_bytes()[400:2000])
 
-    def checked(samples):
+    def make_plan(samples):
         calibration = {"text": str(path), "samples": samples, "context": 64}
         validation = {"text": str(tmp_path / "part.txt"), "samples": 4, "context": 64}
         recipe = {"source": str(tiny), "targets": {"t": {"format": "gguf", "type": "Q4_0"}}}
         recipe |= {"calibration": calibration, "validation": validation}
         return preflight(load_recipe(recipe, None, {})[1], Request(tmp_path))
 
-    found = checked(16)
-    codec = found.model.source.tokenizer.codec
-    scored = codec.decode(found.scoring_text.sequences.flatten().tolist())
-    assert len(found.given_sequences) == 16
-    assert scored[200:260] not in codec.decode(found.given_sequences.flatten().tolist())
-    assert "overlaps the calibration text" in found.warnings[0]
-    assert checked(2).warnings == []
+    plan = make_plan(16)
+    backend = plan.model.source.tokenizer.codec
+    scored = backend.decode(plan.scoring_text.sequences.flatten().tolist())
+    assert len(plan.given_sequences) == 16
+    assert scored[200:260] not in backend.decode(plan.given_sequences.flatten().tolist())
+    assert "overlaps the calibration text" in plan.warnings[0]
+    assert make_plan(2).warnings == []

@@ -1,4 +1,4 @@
-"""Reading recipes."""
+"""Recipes are read in every accepted form, and a mistake is reported with its line."""
 
 import os
 
@@ -40,7 +40,7 @@ def test_shipped_recipes_load_and_survive_the_manifest(name):
         GOOD + "calibration:\n",
     ],
 )
-def test_other_spellings_give_the_same_recipe(tmp_path, saved):
+def test_equivalent_forms_give_the_same_recipe(tmp_path, saved):
     assert load(tmp_path, saved) == load(tmp_path, GOOD)
 
 
@@ -88,9 +88,9 @@ def test_other_spellings_give_the_same_recipe(tmp_path, saved):
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):
-    with pytest.raises(InputError) as refusal:
+    with pytest.raises(InputError) as raised:
         load(tmp_path, text)
-    assert message in str(refusal.value)
+    assert message in str(raised.value)
 
 
 @pytest.mark.parametrize(
