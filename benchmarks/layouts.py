@@ -17,7 +17,7 @@ from converters.config import read_config
 from fixtures.layouts import write_weights
 from fixtures.planting import FOUR_BIT_TYPES
 from fixtures.sources import SMALL_MODEL, fetch_model, open_source
-from quantizers.model.description import role_of, unsliced
+from quantizers.model.names import role_of, unsliced
 
 TARGETS = {kind: {"format": kind, "type": name} for kind, name in FOUR_BIT_TYPES.items()}
 LAYOUTS: dict[str, dict[str, object]] = {
@@ -40,7 +40,10 @@ def relay(original: Path, folder: Path, model_type: str, **changes: object) -> N
     shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     config = {**read_config(original).values, "model_type": model_type, **changes}
     (folder / "config.json").write_text(json.dumps(config), "utf-8")
-    source, shapes = open_source(original, "original"), describe(read_config(folder))[1].pieces()
+    source, shapes = (
+        open_source(original, "original"),
+        describe(read_config(folder))[1].sliced_shapes(),
+    )
     factors = GRANITE_FACTORS if model_type == "granite" else {}
     torch.manual_seed(0)
 

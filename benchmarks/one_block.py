@@ -20,7 +20,8 @@ from pipelines.recipe.reading import load_recipe
 from pipelines.store.scratch import scratch_tensor
 from quantizers.kernels.matmul import fast_dtype
 from quantizers.methods.method import quantize_blocks
-from quantizers.model.forward import first_stream
+from quantizers.model.forward import embed_in_batches
+from quantizers.model.params import Params
 from quantizers.qtypes.qtype import as_values
 from quantizers.sparse import predictors
 
@@ -47,16 +48,16 @@ def quantize_block(name: str) -> None:
     decoder, qtypes, allocate = source.decoder, job.file.qtypes, partial(scratch_tensor, SOURCE)
     started = time.monotonic()
     streams = [
-        first_stream(decoder, source.weight, sequences, allocate) for _ in range(method.streams)
+        embed_in_batches(decoder, source.weight, sequences, allocate) for _ in range(method.streams)
     ]
     dtype = fast_dtype(sequences.device)
     rounded = dict(
         next(quantize_blocks(method, decoder, source.weight, qtypes, streams, dtype, allocate))
     )
     if isinstance(target, PowerInferTarget):
-        block = {key[2:]: as_values(rounded.pop(key), dtype) for key in list(rounded)}
+        block = Params({key[2:]: as_values(rounded.pop(key), dtype) for key in list(rounded)})
         ranks = predictors.usual_ranks(source.decoder.hidden)[-1:]
-        predictors.train(block, streams[0], target.recall, ranks, qtypes["0.gate"])
+        predictors.train(block, streams[0].residual, target.recall, ranks, qtypes["0.gate"])
     print(f"{time.monotonic() - started:.0f}")
 
 

@@ -12,8 +12,9 @@ from converters.checkpoint.source import describe
 from converters.config import read_config
 from fixtures.layouts import sentencepiece_model, write_weights
 from quantizers.kernels.matmul import fast_dtype
-from quantizers.model.forward import ATTENTION, block_weights, load_block
-from quantizers.model.layers import rms_norm
+from quantizers.model.forward import block_weights, load_block
+from quantizers.model.params import rms_norm
+from quantizers.model.state import BlockState
 
 VOCABULARY = 1024
 CONFIG = {
@@ -54,10 +55,10 @@ def train(folder: Path, text: str) -> None:
         ids = runs[torch.randint(len(runs), (BATCH,))]
         ids[:, 0] = codec.bos_id()
         stream, firing = weights["embedding"][ids[:, :-1]], torch.zeros(())
-        for index, spec in enumerate(decoder.blocks):
-            block = load_block(spec, block_weights(weights.__getitem__, index), dtype)
-            stream = ATTENTION.run(spec, block, stream)
-            x = rms_norm(stream, block["ffn_norm"], spec.epsilon)
+        for index, (attention, mlp) in enumerate(decoder.blocks):
+            block = load_block((attention, mlp), block_weights(weights.__getitem__, index), dtype)
+            stream = attention.forward(block, BlockState(stream)).state.residual
+            x = mlp.normalize(block, stream)
             gates = linear(x, block["gate"]).relu()
             stream = stream + linear(gates * linear(x, block["up"]), block["down"])
             firing += gates.mean() / len(decoder.blocks)

@@ -25,22 +25,23 @@ from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.trials import search_text
 from pipelines.recipe.reading import load_recipe
-from quantizers.methods.gptq import GPTQ, steps
+from quantizers.methods.gptq import GPTQ, projections
 from quantizers.methods.method import HEAD_HESSIAN, quantize_blocks
-from quantizers.model.description import Decoder, in_block, role_of
+from quantizers.model.decoder import Decoder
 from quantizers.model.forward import (
     Weights,
     block_weights,
     embed,
+    embed_in_batches,
     final_states,
-    finished,
-    first_stream,
     in_memory,
     load_block,
     logits,
     run_block,
+    scale_and_cap,
 )
-from quantizers.model.layers import rms_norm
+from quantizers.model.names import in_block, role_of
+from quantizers.model.params import rms_norm
 from quantizers.qtypes.qtype import Quantized, QuantType, Stored, as_values
 
 DTYPE, STRETCHES = torch.bfloat16, 6
@@ -64,14 +65,16 @@ def values_and_errors(
     method = GPTQ.calibrated
     assert method
     own = {name: qtype for name, qtype in qtypes.items() if in_block(name)}
-    streams = [first_stream(decoder, floats, sequences, in_memory) for _ in range(method.streams)]
+    streams = [
+        embed_in_batches(decoder, floats, sequences, in_memory) for _ in range(method.streams)
+    ]
     stored: dict[str, Stored] = {}
-    damping_for = steps.damping_for
+    damping_for = projections.damping_for
     with (
-        patch.object(steps, "quantize_gptq", watched(steps.quantize_gptq)),
-        patch.object(steps, "round_by_heads", watched(steps.round_by_heads)),
+        patch.object(projections, "quantize_gptq", watched(projections.quantize_gptq)),
+        patch.object(projections, "quantize_by_heads", watched(projections.quantize_by_heads)),
         # Just under the ridge, a writer's aim is worked out before it is rounded.
-        patch.object(steps, "damping_for", lambda *sizes: damping_for(*sizes) - 1e-6),
+        patch.object(projections, "damping_for", lambda *sizes: damping_for(*sizes) - 1e-6),
     ):
         for block in quantize_blocks(method, decoder, floats, own, streams, DTYPE):
             stored |= block
@@ -94,10 +97,12 @@ def true_costs(
     exact = final_states(decoder, floats, held_out, lambda: None, DTYPE)[:, scored]
     for ids, states in zip(held_out, exact, strict=True):
         stream = embed(decoder, weights, ids[None])
-        for index, spec in enumerate(decoder.blocks):
-            stream = run_block(spec, load_block(spec, block_weights(weights, index), DTYPE), stream)
-        normed = rms_norm(stream[0, scored], values["final_norm"], decoder.epsilon)
-        scores = finished(decoder, (normed @ weights("embedding").T).float())
+        for index, block in enumerate(decoder.blocks):
+            stream = run_block(
+                block, load_block(block, block_weights(weights, index), DTYPE), stream
+            )
+        normed = rms_norm(stream.residual[0, scored], values["final_norm"], decoder.epsilon)
+        scores = scale_and_cap(decoder, (normed @ weights("embedding").T).float())
         wanted = logits(decoder, floats, states).softmax(-1)
         torch.nn.functional.cross_entropy(scores, wanted).backward()
     return {name: float(amount.grad or 0) / 2 / len(held_out) for name, amount in amounts.items()}

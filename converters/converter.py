@@ -16,7 +16,8 @@ from converters.export.plan import FilePlan, qtype_name
 from converters.readback.contents import Contents
 from converters.target import Target
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder, features
+from quantizers.model.decoder import Decoder
+from quantizers.model.features import features
 from quantizers.model.forward import Allocate, Tick
 from quantizers.qtypes.qtype import QuantType, Stored, Tensors
 

@@ -1,1 +1,1 @@
-"""Arithmetic on tensors: no files, no recipes, no engines."""
+"""This package does arithmetic on tensors, and knows no files, recipes or engines."""

@@ -1,4 +1,4 @@
-"""A format, a method, a transform and a block's feature can each be added from outside."""
+"""A format, a method, a family and a layer kind can each be added from outside."""
 
 import ast
 import re
@@ -26,8 +26,12 @@ from fixtures.sources import open_source
 from pipelines import InputError, cli
 from quantizers.methods import METHODS
 from quantizers.methods.method import Calibrated, Method
-from quantizers.model.description import BlockSpec, Decoder, Rope, with_blocks
-from quantizers.model.forward import ATTENTION, final_states, logits, run_block
+from quantizers.model.decoder import Decoder, with_layers
+from quantizers.model.forward import final_states, load_block, logits, run_block
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.base import Layer
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.rope import Rope
 from quantizers.model.sampling import sample
 from quantizers.qtypes.nearest import quantize_nearest, quantize_with_search
 from quantizers.qtypes.qtype import as_values, integer_qtype
@@ -130,25 +134,14 @@ TOY = Format(
 )
 
 
-@dataclass(frozen=True)
-class Louder:
-    """Each attention's norm grows, and its readers shrink."""
-
-    factor: float
-
-    def __call__(self, decoder, weights):
-        powers = {"attn_norm": 1, "q": -1, "k": -1, "v": -1}
-        return lambda name: weights(name) * self.factor ** powers.get(name.partition(".")[2], 0)
-
-
-def by_loudness(spec, weights, qtypes, activations):
-    """Rounds the attention's readers for the inputs that they get."""
-    block, (stream,) = {part: weights(part).float() for part in spec.shapes()}, activations.streams
-    energy = ATTENTION.inputs(spec, block, stream)[0].square().sum((0, 1))
-    stream.copy_(run_block(spec, block, stream))
-    return block | {
-        part: quantize_with_search(block[part], qtype, energy if part in "qkv" else None)
-        for part, qtype in qtypes.items()
+def by_importance(block, weights, qtypes, activations):
+    """Quantize the attention's input projections by the importance of their inputs."""
+    params, (state,) = load_block(block, weights, torch.float32), activations.states
+    importance = block[0].normalize(params, state.residual).square().sum((0, 1))
+    state[:] = run_block(block, params, state)
+    return params | {
+        role: quantize_with_search(params[role], qtype, importance if role in "qkv" else None)
+        for role, qtype in qtypes.items()
     }
 
 
@@ -156,36 +149,31 @@ def plain_head(decoder, weights, qtype, hessian):
     return {decoder.head: quantize_nearest(weights(decoder.head), qtype)}
 
 
-LOUDNESS = Method(quantize_with_search, Calibrated(by_loudness, plain_head), (Louder(2.0),))
+IMATRIX = Method(quantize_with_search, Calibrated(by_importance, plain_head))
 
 
 @pytest.fixture
 def toys(monkeypatch):
     monkeypatch.setitem(FORMATS, "toy", TOY)
-    monkeypatch.setitem(METHODS, "loudness", f"{__name__}:LOUDNESS")
+    monkeypatch.setitem(METHODS, "imatrix", f"{__name__}:IMATRIX")
     monkeypatch.setattr("signal.signal", lambda *_: None)
-
-
-def gain_in(folder):
-    return torch.load(folder / FILE, weights_only=False)[2]["1.attn_norm"]
 
 
 def test_a_toy_format_and_method_build_validate_and_report(toys, tiny, tmp_path):
     """The engine runs in a child process, where neither is registered."""
     targets = {
-        "a": {"format": "Toy", "type": "SIX", "method": "loudness", "flavour": "sweet"},
-        "b": {"format": "gguf", "type": "Q8_0", "method": "loudness"},
+        "a": {"format": "Toy", "type": "SIX", "method": "imatrix", "flavour": "sweet"},
+        "b": {"format": "gguf", "type": "Q8_0", "method": "imatrix"},
     }
     records = build(tiny, tmp_path, targets, validate=True)["targets"]
     assert [(r["passed"], r["calibration"]["samples"]) for r in records.values()] == [(True, 4)] * 2
     made = {check["name"] for check in records["a"]["checks"]}
     assert made >= {"header", "tensors", "replay", "kld", "stepwise", "tokenizer", "chat", "stops"}
     assert 0 < records["a"]["kld"] < 0.05
-    assert torch.equal(gain_in(tmp_path / "a"), 2 * open_source(tiny, "t").weight("1.attn_norm"))
     assert find_artifact(tmp_path / "a").format is TOY
 
     report = (tmp_path / "report.html").read_text("utf-8")
-    assert all(text in report for text in ("For the toy engine", "it tastes sweet", "loudness"))
+    assert all(text in report for text in ("For the toy engine", "it tastes sweet", "imatrix"))
     flags = ["--repo", "me/toys", "--dry-run"]
     card = CliRunner().invoke(cli.commands, ["publish", str(tmp_path), *flags]).output
     assert "Play with a/model.toy." in card
@@ -193,25 +181,16 @@ def test_a_toy_format_and_method_build_validate_and_report(toys, tiny, tmp_path)
         build(tiny, tmp_path, {"a": {"format": "toy", "type": "six", "flavor": "sour"}})
 
 
-@pytest.mark.usefixtures("no_children")
-def test_a_transform_is_part_of_the_caches_keys(toys, tiny, tmp_path, monkeypatch):
-    targets = {"a": {"format": "toy", "type": "six", "method": "loudness"}}
-    build(tiny, tmp_path, targets)
-    before = gain_in(tmp_path / "a")
-    monkeypatch.setitem(globals(), "LOUDNESS", replace(LOUDNESS, transforms=(Louder(4.0),)))
-    build(tiny, tmp_path, targets)
-    assert torch.equal(gain_in(tmp_path / "a"), 2 * before)
-
-
-@dataclass(frozen=True)
-class Capped(BlockSpec):
-    soft_cap: float | None = None
+@dataclass(frozen=True, kw_only=True)
+class WithSinks(Attention):
+    sinks: bool = False
 
 
 CHANGES = {
-    "soft_cap": lambda index, spec: Capped(**vars(replace(spec)), soft_cap=50.0),
-    "activation gelu": lambda index, spec: replace(spec, activation="gelu"),
-    "epsilon by block": lambda index, spec: replace(spec, epsilon=1e-5 * (1 + index)),
+    "sinks": lambda index, attention, mlp: (WithSinks(**vars(attention), sinks=True), mlp),
+    "activation gelu": lambda index, attention, mlp: (attention, replace(mlp, activation="gelu")),
+    "epsilon by block": lambda index, attention, mlp: (replace(attention, epsilon=index + 1), mlp),
+    "order of layers": lambda index, attention, mlp: (mlp, attention),
 }
 
 
@@ -222,7 +201,7 @@ def test_a_feature_that_a_writer_lacks_is_refused_by_name(
 ):
     def describe(config):
         decoder = llama.describe(config)
-        blocks = (CHANGES[feature](*each) for each in enumerate(decoder.blocks))
+        blocks = (CHANGES[feature](index, *block) for index, block in enumerate(decoder.blocks))
         return replace(decoder, blocks=tuple(blocks))
 
     monkeypatch.setitem(FAMILIES, "llama", replace(llama.LLAMA, describe=describe))
@@ -237,7 +216,10 @@ def test_the_manuals_family_builds_and_passes(folder, tmp_path, monkeypatch):
         "```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S
     )[0]
     names = {"llama": llama, "Config": Config, "Decoder": Decoder}
-    exec(example, names := names | {"replace": replace, "with_blocks": with_blocks})
+    exec(
+        example,
+        names := names | {"replace": replace, "with_layers": with_layers, "Attention": Attention},
+    )
     monkeypatch.setitem(FAMILIES, "windowed", names["WINDOWED"])
     edit(folder / "config.json", model_type="windowed", sliding_window=100)
     records = build(folder, tmp_path / "out", FLOAT_TARGETS, validate=True)["targets"]
@@ -248,7 +230,7 @@ def test_the_manuals_family_builds_and_passes(folder, tmp_path, monkeypatch):
 def test_gguf_drops_no_tensor_that_it_has_no_name_for(tiny):
     source = open_source(tiny, "tiny")
     with pytest.raises(InputError, match=r"no name for 0\.attn_post_norm"):
-        file_tensors(replace(source, decoder=with_blocks(source.decoder, post_norms=True)))
+        file_tensors(replace(source, decoder=with_layers(source.decoder, Layer, post_norm=True)))
 
 
 def test_blocks_that_differ_run_and_sample_as_in_transformers():
@@ -260,8 +242,10 @@ def test_blocks_that_differ_run_and_sample_as_in_transformers():
         vocab_size=99, initializer_range=0.3, **sizes, **heads, **kinds
     )
     oracle = transformers.MinistralForCausalLM(config).eval()
-    plain = BlockSpec(32, config.rms_norm_eps, 2, 1, 16, Rope(10000.0, 16), 48)
-    decoder = Decoder(99, 64, (plain, replace(plain, window=4)))
+    common = {"hidden": 32, "epsilon": config.rms_norm_eps}
+    full = Attention(**common, heads=2, kv_heads=1, head_size=16, rope=Rope(10000.0, 16))
+    mlp = MLP(**common, intermediate=48)
+    decoder = Decoder(99, 64, ((full, mlp), (replace(full, window=4), mlp)))
     layout = published_layout(FAMILIES["llama"], decoder)
     weights = {layout[name][0]: tensor for name, tensor in oracle.state_dict().items()}.get
     random = torch.Generator().manual_seed(0)
@@ -276,7 +260,7 @@ def test_blocks_that_differ_run_and_sample_as_in_transformers():
         kld(expected, found(decoder))
         < 1e-6
         < 1e-2
-        < kld(expected, found(with_blocks(decoder, window=None)))
+        < kld(expected, found(with_layers(decoder, Attention, window=None)))
     )
 
 

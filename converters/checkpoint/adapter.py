@@ -23,7 +23,7 @@ from converters.checkpoint.layout import (
 from converters.config import Config
 from converters.errors import InputError
 from converters.families.family import Family
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _KEY = re.compile(
@@ -80,7 +80,7 @@ def read_adapter(
         )
     check_floats(stored, origin)
     layout = published_layout(family, decoder)
-    stored, trained_as = split_fused_factors(stored, config, decoder.typical, origin)
+    stored, trained_as = split_fused_factors(stored, config, decoder, origin)
     keys = {key: _KEY.fullmatch(key) for key in stored}
     owners = {
         key: f"{m['module']}.{m['kind'] or 'weight'}" if m else key for key, m in keys.items()

@@ -3,7 +3,8 @@
 from converters.checkpoint.shards import Folder, stored_tensors
 from converters.config import Config
 from converters.families.family import Family
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
 
 KV_HEADS = "num_key_value_heads"
 # A wrong value of any other key shows in the tensors' shapes.
@@ -25,10 +26,11 @@ def with_saved_kv_heads(config: Config, family: Family, decoder: Decoder, base: 
     default is. So the tensors decide."""
     if KV_HEADS in config.values or KV_HEADS not in family.defaults:
         return config
-    spec, stored = decoder.typical, stored_tensors(base) or {}
+    heads, stored = decoder.common(Attention, "heads"), stored_tensors(base) or {}
     keys = (tensor for name, tensor in stored.items() if ".self_attn.k_proj.weight" in name)
-    if any(tensor.shape[:1] == (spec.heads * spec.head_size,) for tensor in keys):
-        return config.with_defaults(**{KV_HEADS: spec.heads})
+    rows = {(heads * layer.head_size,) for layer in decoder.layers(Attention)}
+    if any(tuple(tensor.shape[:1]) in rows for tensor in keys):
+        return config.with_defaults(**{KV_HEADS: heads})
     return config
 
 

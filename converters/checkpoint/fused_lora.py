@@ -8,24 +8,26 @@ from torch import Tensor
 
 from converters.config import Config
 from converters.errors import InputError
-from quantizers.model.description import BlockSpec
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.moe import MoE
 
 # PEFT wraps the experts once for each parameter, and the keys do not say which wrapper has which.
 _FACTOR_A = re.compile(r"(.+\.experts)(\.base_layer)?\.lora_A(\.default)?\.weight")
 
 
 def split_fused_factors(
-    stored: Mapping[str, Tensor], config: Config, spec: BlockSpec, origin: Path
+    stored: Mapping[str, Tensor], config: Config, decoder: Decoder, origin: Path
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the tensors as if each expert's projections had been adapted as modules, and for each
     such module the name of the fused parameter that was trained."""
     tensors, trained_as = dict(stored), {}
     for key in stored:
         found, other = _FACTOR_A.fullmatch(key), key.replace(".lora_A", ".lora_B")
-        if not (found and spec.experts and other in stored):
+        if not (found and decoder.layers(MoE) and other in stored):
             continue
-        a, b, count = tensors.pop(key), tensors.pop(other), spec.experts.count
-        shapes = {"gate_up": (2 * spec.ffn, spec.hidden), "down": (spec.hidden, spec.ffn)}
+        a, b, count = tensors.pop(key), tensors.pop(other), decoder.common(MoE, "num_experts")
+        width = decoder.common(MoE, "intermediate")
+        shapes = {"gate_up": (2 * width, decoder.hidden), "down": (decoder.hidden, width)}
         paired = a.ndim == b.ndim == 2 and len(a) == b.shape[1] and len(a) % count == 0
         shape = (len(b), a.shape[1]) if paired else ()
         fused = next((name for name, own in shapes.items() if own in (shape, shape[::-1])), None)

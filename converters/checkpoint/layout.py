@@ -15,7 +15,7 @@ from converters.checkpoint.shards import OTHER_MODELS
 from converters.errors import InputError, gathering
 from converters.families.family import Family
 from converters.families.llama import MOST_EXPERTS
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 
 SAME_SAVE = "Use the config.json that was saved with these weights"
 GATHER_ZERO3 = (
@@ -39,20 +39,20 @@ PublishedLayout = Mapping[str, list[str]]
 
 def published_layout(family: Family, decoder: Decoder) -> PublishedLayout:
     """It has a head even where that is tied."""
-    layout, shapes = {}, {spec: spec.shapes() for spec in set(decoder.blocks)}
+    layout, shapes = {}, {layer: layer.shapes() for layer in set(decoder.all_layers)}
     for pattern, parts in family.tensors.items():
         if "{}" not in pattern:
             layout[pattern] = list(parts)
             continue
-        for index, spec in enumerate(decoder.blocks):
-            if parts[0] in shapes[spec]:
-                for expert, pieces in enumerate(zip(*map(spec.slices_of, parts), strict=True)):
+        for index, block in enumerate(decoder.blocks):
+            for layer in (layer for layer in block if parts[0] in shapes[layer]):
+                for expert, pieces in enumerate(zip(*map(layer.slices_of, parts), strict=True)):
                     layout[pattern.format(index, expert)] = [f"{index}.{each}" for each in pieces]
     return layout
 
 
 def published_shapes(layout: PublishedLayout, decoder: Decoder) -> dict[str, list[int]]:
-    shapes = replace(decoder, tied=False).pieces()
+    shapes = replace(decoder, tied=False).sliced_shapes()
     return {
         name: [sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:]]
         for name, parts in layout.items()
@@ -206,7 +206,7 @@ def check_shapes(
 
 def unstacked(layout: PublishedLayout, decoder: Decoder) -> dict[str, tuple[str, slice]]:
     """For each of the decoder's pieces: the published one that holds it, and in which rows."""
-    shapes, places = decoder.pieces(), {}
+    shapes, places = decoder.sliced_shapes(), {}
     for name, parts in layout.items():
         start = 0
         for part in filter(shapes.__contains__, parts):

@@ -22,7 +22,10 @@ from converters.families import family_of, language_model, may_tie
 from converters.families.family import Family
 from converters.tokenizer.settings import read_settings
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder, is_matrix, role_of
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.moe import MoE
+from quantizers.model.names import role_of, unsliced
 
 MOST_TOKENS = 1 << 20
 MOST_EXPERTS_IN_ALL = 1 << 16
@@ -73,10 +76,11 @@ class Source:
 
     def derived_matrices(self) -> dict[str, torch.Size]:
         """Those that `weight` computes anew each time."""
+        matrices = self.decoder.matrices()
         return {
             name: tensor.shape
             for name, tensor in self.saved.tensors.items()
-            if is_matrix(name, tensor.shape)
+            if unsliced(name) in matrices
             and (
                 isinstance(tensor, Coded)
                 or name in self.saved.updates
@@ -91,15 +95,14 @@ def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple
     family = family_of(config, settings)
     read_schemes(config)
     decoder = family.describe(with_defaults(config, family))
-    spec = decoder.typical
-    if spec.heads % spec.kv_heads:
-        raise config.refuse("the attention heads do not divide among the key/value heads")
-    for size in [rope.size for rope in decoder.ropes] or [0]:
-        if not 0 < size <= spec.head_size or size % 2:
+    for layer in set(decoder.layers(Attention)):
+        if layer.heads % layer.kv_heads:
+            raise config.refuse("the attention heads do not divide among the key/value heads")
+        if (size := layer.rope.size) > layer.head_size or size % 2 or not decoder.global_rope.size:
             raise config.refuse(f"{size} channels of a head cannot be rotated in pairs")
     if decoder.vocab > MOST_TOKENS:
         raise config.refuse(f"it has more than {MOST_TOKENS:,} tokens")
-    if spec.experts and spec.experts.count * len(decoder.blocks) > MOST_EXPERTS_IN_ALL:
+    if sum(layer.num_experts for layer in decoder.layers(MoE)) > MOST_EXPERTS_IN_ALL:
         raise config.refuse(f"it has more than {MOST_EXPERTS_IN_ALL:,} experts in all")
     return family, decoder
 

@@ -29,7 +29,7 @@ from converters.checkpoint.schemes import Scheme
 from converters.checkpoint.shards import Folder, shard_names, stored_tensors
 from converters.errors import InputError
 from converters.families.family import Family
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 
 ALREADY_QUANTIZED = (
     "The source is already quantized, so scores are against it and not the original, and its "

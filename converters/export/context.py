@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from converters.checkpoint.source import Source
 from converters.export.plan import FilePlan
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 
 STALE_CACHE = "keeps the cache of longrope's short factors when a chat grows past the switch"
 
@@ -18,7 +18,7 @@ def with_right_context(
     long_context: bool,
 ) -> FilePlan:
     """`at_switch` is what the engine does wrong where longrope changes its factors."""
-    rope, window = decoder.typical.rope, decoder.window
+    rope, window = decoder.global_rope, decoder.window
     short, full = rope.short_context, decoder.context
     switches = bool(rope.long_divisors) and short < full
     limits, notes = {}, []

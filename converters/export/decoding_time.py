@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from converters.export.plan import DecodingTime
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import QuantType
 
 PICOSECONDS_A_BLOCK = 45_000_000  # for all but its matrices
@@ -25,7 +25,7 @@ def decoding_time(
     multiplied = {name: prod(shape) for name, shape in decoder.matrices().items()}
     for name in multiplied:
         if experts := decoder.experts_in(name):
-            multiplied[name] = multiplied[name] // experts.count * experts.used
+            multiplied[name] = multiplied[name] // experts.num_experts * experts.top_k
     if not decoder.tied:
         multiplied["embedding"] = 0
     overhead = len(decoder.blocks) * PICOSECONDS_A_BLOCK // len(options)

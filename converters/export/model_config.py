@@ -5,16 +5,18 @@ from typing import Any
 from converters.checkpoint.source import Source
 from converters.config import Config
 from converters.export.tokenizer_files import rope_switch, special_ids
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
 
 
 def model_config(source: Source) -> dict[str, Any]:
     decoder, family = source.decoder, source.family
-    spec, model_type = decoder.typical, family.plain_type or family.model_type
+    model_type = family.plain_type or family.model_type
     rope = {
         **_rope_scaling(decoder, source.config),
-        "rope_theta": spec.rope.base,
-        "partial_rotary_factor": spec.rope.size / spec.head_size,
+        "rope_theta": decoder.global_rope.base,
+        "partial_rotary_factor": decoder.global_rope.size / decoder.common(Attention, "head_size"),
     }
     return {
         "architectures": [f"{family.plain_class}ForCausalLM"],
@@ -32,25 +34,25 @@ def model_config(source: Source) -> dict[str, Any]:
 
 
 def network_keys(source: Source) -> dict[str, Any]:
-    decoder, spec, published = source.decoder, source.decoder.typical, source.config.values
+    decoder, published = source.decoder, source.config.values
     return {
         "vocab_size": decoder.vocab,
         "hidden_size": decoder.hidden,
-        "intermediate_size": spec.ffn,
+        "intermediate_size": decoder.common(MLP, "intermediate"),
         "num_hidden_layers": len(decoder.blocks),
-        "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "head_dim": spec.head_size,
-        "hidden_act": spec.activation,
-        "attention_bias": spec.qkv_bias,
-        "mlp_bias": spec.ffn_bias,
+        "num_attention_heads": decoder.common(Attention, "heads"),
+        "num_key_value_heads": decoder.common(Attention, "kv_heads"),
+        "head_dim": decoder.common(Attention, "head_size"),
+        "hidden_act": decoder.common(MLP, "activation"),
+        "attention_bias": decoder.common(Attention, "qkv_bias"),
+        "mlp_bias": decoder.common(MLP, "ffn_bias"),
         "rms_norm_eps": decoder.epsilon,
         **{key: published[key] for key in source.family.own_keys if key in published},
     }
 
 
 def _rope_scaling(decoder: Decoder, published: Config) -> dict[str, Any]:
-    rope = decoder.typical.rope
+    rope = decoder.global_rope
     if rope.long_divisors:
         return {
             "rope_type": "longrope",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import QuantType
 
 

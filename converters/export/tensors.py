@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from converters.errors import InputError
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
 from quantizers.qtypes.qtype import Quantized, Stored
 
 Bytes = NDArray[Any]  # uint8; numpy's types lose that in bit operations
@@ -31,21 +32,21 @@ def raw_bytes(tensor: Tensor) -> Bytes:
     return tensor.contiguous().view(torch.uint8).numpy()
 
 
-def rows_by_halves(spec: BlockSpec, count: int) -> NDArray[np.int64]:
+def rows_by_halves(layer: Attention, count: int) -> NDArray[np.int64]:
     """The order of a ROTATED tensor's rows in which pairs (2j, 2j+1) become (j, j + size/2)."""
-    size = spec.rope.size
-    order = np.r_[0:size:2, 1:size:2, size : spec.head_size]
-    return np.arange(count).reshape(-1, spec.head_size)[:, order].ravel()
+    size = layer.rope.size
+    order = np.r_[0:size:2, 1:size:2, size : layer.head_size]
+    return np.arange(count).reshape(-1, layer.head_size)[:, order].ravel()
 
 
 def paired(decoder: Decoder, name: str, tensor: Stored, interleaved: bool) -> Stored:
     """For an engine that pairs rotated channels so. Queries and keys are reordered alike, which
     leaves the scores as they were."""
-    spec = decoder.typical
-    if interleaved == spec.rope.interleaved or not name.endswith(ROTATED):
+    layer = decoder.layer_of(name) if name.endswith(ROTATED) else None
+    if not isinstance(layer, Attention) or interleaved == layer.rope.interleaved:
         return tensor
     count = len(tensor.codes if isinstance(tensor, Quantized) else tensor)
-    order = rows_by_halves(spec, count)
+    order = rows_by_halves(layer, count)
     rows = torch.from_numpy(order.argsort() if interleaved else order)
     return tensor.rows(rows) if isinstance(tensor, Quantized) else tensor[rows]
 

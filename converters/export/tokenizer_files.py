@@ -27,7 +27,7 @@ def special_ids(source: Source) -> dict[str, Any]:
 
 def rope_switch(source: Source) -> dict[str, int]:
     """For config.json: the length past which a cache must be made again."""
-    rope = source.decoder.typical.rope
+    rope = source.decoder.global_rope
     return {"original_max_position_embeddings": rope.short_context} if rope.long_divisors else {}
 
 

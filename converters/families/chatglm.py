@@ -9,7 +9,10 @@ from typing import Any
 
 from converters.config import Config
 from converters.families.family import MOST_BLOCKS, Architecture, Family
-from quantizers.model.description import BlockSpec, Decoder, Rope, with_blocks
+from quantizers.model.decoder import Decoder, with_layers
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.rope import Rope
 
 # The prompts that the models' own code builds.
 TEMPLATE = (
@@ -50,25 +53,27 @@ def describe(config: Config) -> Decoder:
     )
     heads, head_size = config.count("num_attention_heads"), config.count("kv_channels")
     grouped = config.flag("multi_query_attention", False)
-    spec = BlockSpec(
-        hidden=config.count("hidden_size"),
-        epsilon=config.number("layernorm_epsilon"),
+    hidden, epsilon = config.count("hidden_size"), config.number("layernorm_epsilon")
+    attention = Attention(
+        hidden=hidden,
+        epsilon=epsilon,
         heads=heads,
         kv_heads=config.count("multi_query_group_num") if grouped else heads,
         head_size=head_size,
         rope=Rope(10000 * config.number("rope_ratio", 1.0), head_size // 2, interleaved=True),
-        ffn=config.count("ffn_hidden_size"),
         qkv_bias=config.flag("add_qkv_bias", False),
     )
-    blocks = (spec,) * config.count("num_layers", most=MOST_BLOCKS)
+    mlp = MLP(hidden=hidden, epsilon=epsilon, intermediate=config.count("ffn_hidden_size"))
+    blocks = ((attention, mlp),) * config.count("num_layers", most=MOST_BLOCKS)
     return Decoder(config.count("padded_vocab_size"), config.count("seq_length"), blocks)
 
 
 def describe_second(config: Config) -> Decoder:
     """Here rope_ratio divides the positions, and leaves the base alone."""
     decoder, ratio = describe(config), config.number("rope_ratio", 1.0)
-    divisors = (ratio,) * (decoder.typical.rope.size // 2) if ratio != 1 else None
-    return with_blocks(decoder, rope=replace(decoder.typical.rope, base=10000.0, divisors=divisors))
+    rope = decoder.global_rope
+    divisors = (ratio,) * (rope.size // 2) if ratio != 1 else None
+    return with_layers(decoder, Attention, rope=replace(rope, base=10000.0, divisors=divisors))
 
 
 ARCHITECTURE = Architecture("chatglm", ("partial rotation", "untied head"), interleaved=True)

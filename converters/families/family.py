@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from converters.config import Config
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 
 MOST_BLOCKS = 1024
 

@@ -7,7 +7,9 @@ from converters.config import Config
 from converters.families import llama
 from converters.families.family import Architecture, Family, plus_one
 from converters.families.rope import read_rope
-from quantizers.model.description import Decoder, with_blocks
+from quantizers.model.decoder import Decoder, with_layers
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
 
 GELU = "gelu_pytorch_tanh"
 # Their configs leave out whatever equals these.
@@ -21,7 +23,8 @@ def _either(config: Config, period: int) -> tuple[Decoder, list[bool]]:
     config = config.with_defaults(**USUAL, rms_norm_eps=1e-6, tie_word_embeddings=True)
     decoder = llama.describe(replace(config, values={**config.values, "hidden_act": None}))
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5
-    decoder = with_blocks(decoder, activation=GELU, post_norms=True, attention_scale=scale)
+    decoder = with_layers(decoder, Attention, attention_scale=scale, post_norm=True)
+    decoder = with_layers(decoder, MLP, activation=GELU, post_norm=True)
     decoder = replace(decoder, embedding_scale=decoder.hidden**0.5)
     decoder = replace(decoder, logit_cap=_cap(config, "final_logit_softcapping"))
     local = llama.sliding_blocks(config, [(i + 1) % period for i in range(len(decoder.blocks))])
@@ -35,7 +38,7 @@ def _cap(config: Config, key: str) -> float | None:
 def describe_second(config: Config) -> Decoder:
     config = config.with_defaults(attn_logit_softcapping=50, final_logit_softcapping=30)
     decoder, _ = _either(config.with_defaults(vocab_size=256000, max_position_embeddings=8192), 2)
-    return with_blocks(decoder, score_cap=_cap(config, "attn_logit_softcapping"))
+    return with_layers(decoder, Attention, score_cap=_cap(config, "attn_logit_softcapping"))
 
 
 def describe_third(config: Config) -> Decoder:
@@ -46,24 +49,27 @@ def describe_third(config: Config) -> Decoder:
     near = {"rope_parameters": by_kind.values.get(llama.SLIDING)}
     near["rope_theta"] = config.number("rope_local_base_freq", 1e4)
     decoder, local = _either(replace(config, values=far), config.count("sliding_window_pattern", 6))
-    rope = read_rope(replace(config, values=near), decoder.typical.head_size, decoder.context)
-    return with_blocks(with_blocks(decoder, qk_norm=True), local, rope=rope)
+    rope = read_rope(
+        replace(config, values=near), decoder.common(Attention, "head_size"), decoder.context
+    )
+    return with_layers(with_layers(decoder, Attention, qk_norm=True), Attention, local, rope=rope)
 
 
 def _beyond(blocks_of_27b: int, decoder: Decoder) -> str | None:
     """No key has the scores' scale: llama.cpp goes by the number of blocks."""
-    spec, is_27b = decoder.typical, len(decoder.blocks) == blocks_of_27b
-    if spec.scale != (spec.hidden // spec.heads if is_27b else spec.head_size) ** -0.5:
+    layers, is_27b = decoder.layers(Attention), len(decoder.blocks) == blocks_of_27b
+    if any(a.scale != (a.hidden // a.heads if is_27b else a.head_size) ** -0.5 for a in layers):
         return "query_pre_attn_scalar"
-    if not spec.qk_norm:
-        return None if spec.score_cap and decoder.logit_cap else "lack of soft caps"
-    scaled = any(s.rope.amplitude != 1 or (s.window and s.rope.divisors) for s in decoder.blocks)
-    unlike = len({each.rope for each in decoder.blocks if not each.window}) > 1
+    if not any(layer.qk_norm for layer in layers):
+        capped = decoder.logit_cap and all(layer.score_cap for layer in layers)
+        return None if capped else "lack of soft caps"
+    scaled = any(a.rope.amplitude != 1 or (a.window and a.rope.divisors) for a in layers)
+    unlike = len({layer.rope for layer in layers if not layer.window}) > 1
     return "RoPE in its local blocks" if scaled or unlike else None
 
 
 def _architecture(name: str, period: int, blocks_of_27b: int) -> Architecture:
-    features = ("own head size", "post_norms", "logit_cap", f"activation {GELU}")
+    features = ("own head size", "post_norm", "logit_cap", f"activation {GELU}")
     built_in, beyond = ("attention_scale", "embedding_scale"), partial(_beyond, blocks_of_27b)
     return Architecture(name, features, built_in, beyond, window_period=period)
 

@@ -5,13 +5,15 @@ from dataclasses import replace
 from converters.config import Config
 from converters.families import chatglm, llama
 from converters.families.family import Family, size_defaults
-from quantizers.model.description import Decoder, with_blocks
+from quantizers.model.decoder import Decoder, with_layers
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.base import Layer
 
 
 def describe(config: Config) -> Decoder:
     decoder = llama.unbiased(config.with_defaults(head_dim=128, partial_rotary_factor=0.5))
-    rope = replace(decoder.typical.rope, interleaved=True)
-    return with_blocks(decoder, rope=rope, qkv_bias=config.flag("attention_bias", True))
+    rope = replace(decoder.global_rope, interleaved=True)
+    return with_layers(decoder, Attention, rope=rope, qkv_bias=config.flag("attention_bias", True))
 
 
 GLM = Family(
@@ -29,13 +31,13 @@ GLM_0414 = replace(
     GLM,
     name="glm4-0414",
     model_type="glm4",
-    describe=lambda config: with_blocks(describe(config), post_norms=True),
+    describe=lambda config: with_layers(describe(config), Layer, post_norm=True),
     tensors={
         **GLM.tensors,
         **llama.layer_tensors(
             attn_post_norm="post_self_attn_layernorm", ffn_post_norm="post_mlp_layernorm"
         ),
     },
-    architecture=replace(chatglm.ARCHITECTURE, name="glm4").also("own head size", "post_norms"),
+    architecture=replace(chatglm.ARCHITECTURE, name="glm4").also("own head size", "post_norm"),
     plain_class="Glm4",
 )

@@ -5,14 +5,17 @@ from dataclasses import replace
 from converters.config import Config
 from converters.families import llama
 from converters.families.family import Architecture, Family
-from quantizers.model.description import Decoder, with_blocks
+from quantizers.model.decoder import Decoder, with_layers
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.base import Layer
 
 KEYS = ("attention_multiplier", "residual_multiplier", "embedding_multiplier", "logits_scaling")
 
 
 def describe(config: Config) -> Decoder:
     scores, residual, embedding, logits = (config.number(key, 1.0) for key in KEYS)
-    decoder = with_blocks(llama.describe(config), attention_scale=scores, residual_scale=residual)
+    decoder = with_layers(llama.describe(config), Attention, attention_scale=scores)
+    decoder = with_layers(decoder, Layer, residual_scale=residual)
     return replace(decoder, embedding_scale=embedding, logit_divisor=logits)
 
 

@@ -1,11 +1,15 @@
 """Llama 2 and 3, and the models laid out like them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from converters.config import LARGEST_COUNT, Config
 from converters.families.family import MOST_BLOCKS, Architecture, Family, size_defaults
 from converters.families.rope import read_rope
-from quantizers.model.description import BlockSpec, Decoder, Experts, with_blocks
+from quantizers.model.decoder import Decoder, map_layers, with_layers
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers.moe import MoE
 
 WIDEST = 1 << 17
 MOST_EXPERTS = 1024
@@ -20,27 +24,29 @@ def unbiased(config: Config) -> Decoder:
     heads = config.count("num_attention_heads")
     head_size = config.count("head_dim", hidden // heads, WIDEST)
     context = config.count("max_position_embeddings")
-    spec = BlockSpec(
+    epsilon = config.number("rms_norm_eps")
+    attention = Attention(
         hidden=hidden,
-        epsilon=config.number("rms_norm_eps"),
+        epsilon=epsilon,
         heads=heads,
         kv_heads=config.count("num_key_value_heads", heads),
         head_size=head_size,
         rope=read_rope(config, head_size, context),
-        ffn=config.count("intermediate_size"),
-        activation=activation,
     )
-    if spec.rope.yarn:  # people add it to a config, and leave the context as it was
-        factor, original = spec.rope.yarn
+    intermediate = config.count("intermediate_size")
+    mlp = MLP(hidden=hidden, epsilon=epsilon, intermediate=intermediate, activation=activation)
+    if attention.rope.yarn:  # people add it to a config, and leave the context as it was
+        factor, original = attention.rope.yarn
         context = max(context, min(int(factor * original), LARGEST_COUNT))
-    blocks = (spec,) * config.count("num_hidden_layers", most=MOST_BLOCKS)
+    blocks = ((attention, mlp),) * config.count("num_hidden_layers", most=MOST_BLOCKS)
     tied = config.flag("tie_word_embeddings", False)
     return Decoder(config.count("vocab_size"), context, blocks, tied)
 
 
 def describe(config: Config) -> Decoder:
     attention, ffn = config.flag("attention_bias", False), config.flag("mlp_bias", False)
-    return with_blocks(unbiased(config), qkv_bias=attention, o_bias=attention, ffn_bias=ffn)
+    decoder = with_layers(unbiased(config), Attention, qkv_bias=attention, o_bias=attention)
+    return with_layers(decoder, MLP, ffn_bias=ffn)
 
 
 def sliding_blocks(config: Config, usual: Sequence[object]) -> list[bool]:
@@ -52,13 +58,17 @@ def sliding_blocks(config: Config, usual: Sequence[object]) -> list[bool]:
 def with_window(decoder: Decoder, config: Config, where: Sequence[bool] = ()) -> Decoder:
     window = config.count("sliding_window", decoder.context)
     chosen = where or [True] * len(decoder.blocks)
-    return with_blocks(decoder, chosen, window=window if window < decoder.context else None)
+    return with_layers(
+        decoder, Attention, chosen, window=window if window < decoder.context else None
+    )
 
 
-def read_experts(config: Config, raw_shares: bool = False) -> Experts:
+def with_experts(decoder: Decoder, config: Config, **changes: Any) -> Decoder:
+    """Turn every MLP into a mixture of experts. `changes` are further fields of `MoE`."""
     key = "num_experts" if config.has("num_experts") else "num_local_experts"
     count = config.count(key, most=MOST_EXPERTS)
-    return Experts(count, config.count("num_experts_per_tok", most=count), raw_shares)
+    changes |= {"num_experts": count, "top_k": config.count("num_experts_per_tok", most=count)}
+    return map_layers(decoder, MLP, lambda mlp: MoE(**vars(mlp) | changes))
 
 
 def layer_tensors(**modules: str) -> dict[str, tuple[str, ...]]:
@@ -97,7 +107,7 @@ LLAMA = Family(
     describe=describe,
     tensors=TENSORS,
     architecture=Architecture("llama", interleaved=True).also(
-        "o_bias", "ffn_bias", "rope table", "experts"
+        "o_bias", "ffn_bias", "rope table", "MoE"
     ),
     plain_class="Llama",
     defaults=size_defaults(32000, 4096, 11008, 32, 32, 2048, 1e-6),

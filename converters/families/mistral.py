@@ -5,7 +5,7 @@ from dataclasses import replace
 from converters.config import Config
 from converters.families import llama
 from converters.families.family import Family, size_defaults
-from quantizers.model.description import Decoder, with_blocks
+from quantizers.model.decoder import Decoder
 
 # What mistral-common builds for plain chat from its version 7 on. A tekken.json has no template.
 V7_TEKKEN = (
@@ -25,7 +25,7 @@ def describe(config: Config) -> Decoder:
 
 def describe_experts(config: Config) -> Decoder:
     decoder = describe(config.with_defaults(sliding_window=None, rope_theta=1e6))
-    return with_blocks(decoder, experts=llama.read_experts(config))
+    return llama.with_experts(decoder, config)
 
 
 MISTRAL = Family(

@@ -3,7 +3,7 @@
 from converters.config import Config
 from converters.families import llama
 from converters.families.family import Architecture, Family, size_defaults
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 
 
 def describe(config: Config) -> Decoder:

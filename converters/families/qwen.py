@@ -5,7 +5,8 @@ from dataclasses import replace
 from converters.config import Config
 from converters.families import llama
 from converters.families.family import Architecture, Family, size_defaults
-from quantizers.model.description import Decoder, with_blocks
+from quantizers.model.decoder import Decoder, with_layers
+from quantizers.model.layers.attention import Attention
 
 
 def _with_window(decoder: Decoder, config: Config) -> Decoder:
@@ -19,21 +20,21 @@ def _with_window(decoder: Decoder, config: Config) -> Decoder:
 
 
 def describe_second(config: Config) -> Decoder:
-    return _with_window(with_blocks(llama.unbiased(config), qkv_bias=True), config)
+    return _with_window(with_layers(llama.unbiased(config), Attention, qkv_bias=True), config)
 
 
 def describe_third(config: Config) -> Decoder:
     decoder = llama.describe(config.with_defaults(head_dim=128))
-    return _with_window(with_blocks(decoder, qk_norm=True), config)
+    return _with_window(with_layers(decoder, Attention, qk_norm=True), config)
 
 
 def describe_experts(config: Config) -> Decoder:
     config.require(decoder_sparse_step=1, mlp_only_layers=[], use_sliding_window=False)
-    return with_blocks(
-        llama.describe(config),
-        qk_norm=True,
-        ffn=config.count("moe_intermediate_size"),
-        experts=llama.read_experts(config, raw_shares=not config.flag("norm_topk_prob", False)),
+    return llama.with_experts(
+        with_layers(llama.describe(config), Attention, qk_norm=True),
+        config,
+        intermediate=config.count("moe_intermediate_size"),
+        raw_routing_weights=not config.flag("norm_topk_prob", False),
     )
 
 
@@ -70,7 +71,7 @@ QWEN3_MOE = replace(
             down="mlp.experts.{}.down_proj",
         ),
     },
-    architecture=Architecture("qwen3moe").also("qk_norm", "experts"),
+    architecture=Architecture("qwen3moe").also("qk_norm", "MoE"),
     plain_class="Qwen3Moe",
     defaults=size_defaults(151936, 2048, 6144, 24, 32, 32768, 1e-6, num_key_value_heads=4)
     | {"moe_intermediate_size": 768, "num_local_experts": 128, "num_experts_per_tok": 8},

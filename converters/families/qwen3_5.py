@@ -9,7 +9,9 @@ from torch import Tensor
 from converters.config import Config
 from converters.families import llama, qwen
 from converters.families.family import Architecture, Family, plus_one, size_defaults
-from quantizers.model.description import Decoder, Recurrence, with_blocks
+from quantizers.model.decoder import Decoder, map_layers, with_layers
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.gated_delta_net import GatedDeltaNet
 
 LINEAR = "linear_attention"
 
@@ -18,38 +20,40 @@ def describe(config: Config) -> Decoder:
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
     size = config.count("linear_key_head_dim", 128)
     config.require(attention_bias=False, attn_output_gate=True, linear_value_head_dim=size)
-    rule = Recurrence(
+    decoder = with_layers(llama.unbiased(config), Attention, qk_norm=True, output_gate=True)
+    delta_net = GatedDeltaNet(
+        hidden=decoder.hidden,
+        epsilon=decoder.epsilon,
         key_heads=config.count("linear_num_key_heads", 16),
         value_heads=config.count("linear_num_value_heads", 32),
         head_size=size,
-        reach=config.count("linear_conv_kernel_dim", 4),
+        conv_kernel=config.count("linear_conv_kernel_dim", 4),
     )
-    if rule.value_heads % rule.key_heads:
+    if delta_net.value_heads % delta_net.key_heads:
         raise config.refuse("the recurrent value heads do not divide among the key heads")
-    decoder = with_blocks(llama.unbiased(config), qk_norm=True, output_gate=True)
     period = config.count("full_attention_interval", 4)
     usual = [LINEAR if (i + 1) % period else llama.FULL for i in range(len(decoder.blocks))]
     kinds = config.each_of("layer_types", (LINEAR, llama.FULL), usual)
-    return with_blocks(decoder, [kind == LINEAR for kind in kinds], recurrence=rule)
+    if llama.FULL not in kinds:
+        raise config.refuse("none of its blocks has full attention")
+    return map_layers(decoder, Attention, lambda _: delta_net, [kind == LINEAR for kind in kinds])
 
 
 def describe_experts(config: Config) -> Decoder:
     ffn = config.count("moe_intermediate_size", 512)
     config.require(shared_expert_intermediate_size=ffn)
-    experts = replace(llama.read_experts(config), shared=True)
-    return with_blocks(
-        describe(config.with_defaults(intermediate_size=ffn)), ffn=ffn, experts=experts
-    )
+    decoder = describe(config.with_defaults(intermediate_size=ffn))
+    return llama.with_experts(decoder, config, intermediate=ffn, shared_expert=True)
 
 
 def _tiled(decoder: Decoder, saved: Tensor, axis: int = 0, after_keys: bool = False) -> Tensor:
     """As saved, the value heads of one key head are neighbours. Ours take the keys in turn."""
-    rule = next(spec.recurrence for spec in decoder.blocks if spec.recurrence)
-    if rule.value_heads == rule.key_heads:
+    (delta_net,) = set(decoder.layers(GatedDeltaNet))
+    if delta_net.value_heads == delta_net.key_heads:
         return saved
-    start = sum(rule.widths[:2]) * after_keys
-    heads = torch.arange(start, saved.shape[axis]).view(rule.value_heads, -1)
-    values = heads.unflatten(0, (rule.key_heads, -1)).transpose(0, 1).flatten()
+    start = sum(delta_net.qkv_widths[:2]) * after_keys
+    heads = torch.arange(start, saved.shape[axis]).view(delta_net.value_heads, -1)
+    values = heads.unflatten(0, (delta_net.key_heads, -1)).transpose(0, 1).flatten()
     return saved.index_select(axis, torch.cat([torch.arange(start), values]))
 
 
@@ -68,7 +72,7 @@ QWEN3_5 = Family(
     tensors=llama.TENSORS | RECURRENT,
     architecture=Architecture(
         "qwen35", renamed={"ffn_norm.weight": "post_attention_norm.weight"}
-    ).also("partial rotation", "qk_norm", "output_gate", "recurrence", "recurrence by block"),
+    ).also("partial rotation", "qk_norm", "output_gate", "GatedDeltaNet", "GatedDeltaNet by block"),
     plain_class="Qwen3_5",
     defaults=size_defaults(248320, 4096, 12288, 32, 16, 32768, 1e-6, num_key_value_heads=4),
     wrapper="qwen3_5",
@@ -92,7 +96,7 @@ QWEN3_5_MOE = replace(
         **RECURRENT,
         **llama.layer_tensors(**SHARED, shared_router="mlp.shared_expert_gate"),
     },
-    architecture=replace(QWEN3_5.architecture, name="qwen35moe").also("experts", "experts.shared"),
+    architecture=replace(QWEN3_5.architecture, name="qwen35moe").also("MoE", "shared_expert"),
     plain_class="Qwen3_5Moe",
     defaults=size_defaults(248320, 2048, 512, 40, 16, 32768, 1e-6, num_key_value_heads=2)
     | {"num_local_experts": 256, "num_experts_per_tok": 8},

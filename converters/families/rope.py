@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from converters.config import Config
-from quantizers.model.description import Rope
+from quantizers.model.rope import Rope
 
 
 def read_rope(config: Config, head_size: int, context: int) -> Rope:

@@ -3,7 +3,9 @@
 from converters.config import Config
 from converters.families import llama
 from converters.families.family import Architecture, Family, size_defaults
-from quantizers.model.description import Decoder, Rope, with_blocks
+from quantizers.model.decoder import Decoder, with_layers
+from quantizers.model.layers.attention import Attention
+from quantizers.model.rope import NO_ROPE
 
 PERIOD = 4
 
@@ -14,11 +16,12 @@ def describe(config: Config) -> Decoder:
     period = config.count("no_rope_layer_interval", PERIOD)
     usual = [int((index + 1) % period != 0) for index in range(len(decoder.blocks))]
     rotates = config.each_of("no_rope_layers", (0, 1), usual)  # despite the name, 1 rotates
-    return with_blocks(decoder, [not each for each in rotates], rope=Rope(1.0, 0))
+    return with_layers(decoder, Attention, [not each for each in rotates], rope=NO_ROPE)
 
 
 def _beyond(decoder: Decoder) -> str | None:
-    usual = all(bool(s.rope.size) == bool(i % PERIOD) for i, s in enumerate(decoder.blocks, 1))
+    layers = enumerate(decoder.layers(Attention), 1)
+    usual = all(bool(layer.rope.size) == bool(number % PERIOD) for number, layer in layers)
     return None if usual else "no_rope_layers"
 
 

@@ -10,7 +10,7 @@ from converters.gguf.blocks import QTYPES, TYPE_NAMES
 from converters.gguf.plan import file_tensors, preset_types
 from converters.gguf.presets import PRESETS
 from converters.gguf.writer import aligned, file_bytes, matrix_types, tensor_bytes
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import QuantType
 
 # Measured on two cores with AVX-512. The first four are repacked at load; the others are not.

@@ -29,7 +29,9 @@ from converters.readback.contents import (
 )
 from converters.readback.header import Claim
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.moe import MoE
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 # llama.cpp's converter may join these.
@@ -73,7 +75,7 @@ def described(
         Claim("context_length", context, header.allowed_contexts(source)),
         *_size_claims(own, decoder, graph),
         *_window_claims(own, decoder, graph),
-        *_rope_claims(own, rope_tables, decoder.typical),
+        *_rope_claims(own, rope_tables, decoder),
         *_text_claims(keys, source),
         *_vocabulary_claims(keys, source.tokenizer),
     ]
@@ -100,55 +102,60 @@ def _claims(own: Mapping[str, Any], values: Mapping[str, tuple[Any, Any]]) -> It
 
 
 def _size_claims(own: Mapping[str, Any], decoder: Decoder, graph: Architecture) -> Iterator[Claim]:
-    spec, blocks = decoder.typical, len(decoder.blocks)
+    heads, blocks = decoder.common(Attention, "heads"), len(decoder.blocks)
+    scale = decoder.common(Attention, "scale")
     right: dict[str, Any] = {"expert_count": 0, "attention.causal": True}
-    right |= {"attention.scale": spec.scale, **size_keys(decoder), **scalar_keys(decoder, graph)}
-    head_size, period = decoder.hidden // spec.heads, own.get("full_attention_interval", 4)
-    scale = spec.scale if "attention_scale" in graph.built_in else spec.head_size**-0.5
+    right |= {"attention.scale": scale, **size_keys(decoder), **scalar_keys(decoder, graph)}
+    head_size, period = decoder.hidden // heads, own.get("full_attention_interval", 4)
+    if "attention_scale" not in graph.built_in:
+        scale = decoder.common(Attention, "head_size") ** -0.5
     usual = {
         **dict.fromkeys(("attention.key_length", "attention.value_length"), head_size),
         **dict.fromkeys(("residual_scale", "embedding_scale"), 1.0),
         "vocab_size": decoder.vocab,
         "expert_count": 0,
         "expert_feed_forward_length": own.get("feed_forward_length"),
-        "attention.head_count_kv": spec.heads,
+        "attention.head_count_kv": heads,
         "attention.causal": True,
         "attention.scale": scale,
         "attention.recurrent_layers": usual_pattern(graph, blocks, period),
     }
     # Beside experts, other tools state the width that a dense layer would have.
     unsaid = ["context_length", "rope.dimension_sections", "full_attention_interval"]
-    unsaid += ["feed_forward_length"] * bool(spec.experts)
+    unsaid += ["feed_forward_length"] * bool(decoder.layers(MoE))
     yield from _claims(own, {k: (usual.get(k), v) for k, v in right.items() if k not in unsaid})
     yield Claim("what llama.cpp cannot express", graph.beyond(decoder), (None,))
 
 
 def _window_claims(own: Mapping[str, Any], decoder: Decoder, graph: Architecture) -> list[Claim]:
     window, context = own.get("attention.sliding_window"), own["context_length"]
+    layers = decoder.layers(Attention)
     if not graph.window_period:
-        claims = [header.reach_claim("llama.cpp", None, context, s) for s in set(decoder.blocks)]
+        windows = {layer.window for layer in layers}
+        claims = [header.reach_claim("llama.cpp", None, context, each) for each in windows]
         if window is not None:
             key = "attention.sliding_window"
-            claims.append(header.reach_claim(key, window, decoder.context, decoder.typical))
+            longest = None if None in windows else decoder.window
+            claims.append(header.reach_claim(key, window, decoder.context, longest))
         return claims
     pattern = own.get("attention.sliding_window_pattern", 0)
     if isinstance(pattern, int):
         pattern = usual_pattern(graph, len(decoder.blocks), pattern)
     base = own.get("rope.freq_base_swa", 10000.0)
     claims = []
-    for local, spec in dict.fromkeys(zip(pattern, decoder.blocks, strict=False)):
+    for local, layer in dict.fromkeys(zip(pattern, layers, strict=False)):
         name = "attention.sliding_window"
-        claims.append(header.reach_claim(name, window if local else None, context, spec))
-        claims += [Claim("rope.freq_base_swa", base, (spec.rope.base,))] * bool(local)
+        claims.append(header.reach_claim(name, window if local else None, context, layer.window))
+        claims += [Claim("rope.freq_base_swa", base, (layer.rope.base,))] * bool(local)
     return claims
 
 
 def _rope_claims(
-    own: Mapping[str, Any], tables: Mapping[str, np.ndarray], spec: BlockSpec
+    own: Mapping[str, Any], tables: Mapping[str, np.ndarray], decoder: Decoder
 ) -> Iterator[Claim]:
-    rope, ones = spec.rope, np.ones(spec.rope.size // 2)
+    rope, ones = decoder.global_rope, np.ones(decoder.global_rope.size // 2)
     values: dict[str, tuple[Any, Any]] = {
-        "rope.dimension_count": (spec.head_size, rope.size),
+        "rope.dimension_count": (decoder.common(Attention, "head_size"), rope.size),
         "rope.freq_base": (10000.0, rope.base),
     }
     if rope.long_divisors:

@@ -22,7 +22,8 @@ from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_war
 from converters.gguf.plan import beyond_architecture, preset_types
 from converters.gguf.vocabulary import add_vocabulary, model_name, pre_tokenizer, stop_keys
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder, Rope
+from quantizers.model.decoder import Decoder
+from quantizers.model.rope import Rope
 from quantizers.qtypes.qtype import QuantType
 
 CONTEXT_STEP = 256  # llama.cpp rounds the context that it allocates up to this
@@ -41,7 +42,7 @@ class GgufConverter(Converter[GgufTarget]):
 
     def plan(self, source: Source, target: GgufTarget, companion: Companion | None) -> FilePlan:
         decoder, tokenizer = source.decoder, source.tokenizer
-        _check_switch(decoder.typical.rope)
+        _check_switch(decoder.global_rope)
         pre_tokenizer(tokenizer)
         stop_keys(tokenizer)
         fitted = preset_types(source, target.type or "f16")

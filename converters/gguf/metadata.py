@@ -6,6 +6,7 @@ import gguf
 
 from converters.checkpoint.source import Source
 from converters.gguf.vocabulary import model_name
+from quantizers.model.layers.moe import MoE
 
 HUB = "https://huggingface.co"
 
@@ -25,8 +26,8 @@ def add_metadata(writer: gguf.GGUFWriter, source: Source) -> None:
     )
     metadata.source_repo_url = card.repository and f"{HUB}/{card.repository}"
     stacks = (shape for name, shape in decoder.matrices().items() if decoder.experts_in(name))
-    of_experts, experts = sum(map(prod, stacks)), decoder.typical.experts
-    count = experts.count if experts else 0
+    of_experts = sum(map(prod, stacks))
+    count = max((layer.num_experts for layer in decoder.layers(MoE)), default=0)
     metadata.size_label = metadata.size_label or gguf.size_label(
         decoder.parameters, decoder.parameters - of_experts, of_experts // max(count, 1), count
     )

@@ -7,50 +7,54 @@ from torch import Tensor
 
 from converters.families.family import Architecture
 from converters.families.rope import yarn_amplitude, yarn_divisors
-from quantizers.model.description import Decoder, Rope
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.gated_delta_net import GatedDeltaNet
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers.moe import MoE
+from quantizers.model.rope import Rope
 
 # Whole numbers are written as u32, and others as f32.
 Keys = dict[str, Any]
 
 
 def size_keys(decoder: Decoder) -> Keys:
-    spec = decoder.typical
     keys: Keys = {
         "vocab_size": decoder.vocab,
         "context_length": decoder.context,
         "embedding_length": decoder.hidden,
-        "feed_forward_length": spec.ffn,
+        "feed_forward_length": decoder.common(MLP, "intermediate"),
         "block_count": len(decoder.blocks),
-        "attention.head_count": spec.heads,
-        "attention.head_count_kv": spec.kv_heads,
-        "attention.key_length": spec.head_size,
-        "attention.value_length": spec.head_size,
+        "attention.head_count": decoder.common(Attention, "heads"),
+        "attention.head_count_kv": decoder.common(Attention, "kv_heads"),
+        "attention.key_length": decoder.common(Attention, "head_size"),
+        "attention.value_length": decoder.common(Attention, "head_size"),
         "attention.layer_norm_rms_epsilon": decoder.epsilon,
     }
-    if spec.experts:
-        keys |= {"expert_count": spec.experts.count, "expert_used_count": spec.experts.used}
-        keys["expert_feed_forward_length"] = spec.ffn
-        keys |= {"expert_shared_feed_forward_length": spec.ffn} if spec.experts.shared else {}
-    if rule := next((each.recurrence for each in decoder.blocks if each.recurrence), None):
-        keys |= {"ssm.conv_kernel": rule.reach, "ssm.inner_size": rule.widths[2]}
-        keys |= {"ssm.state_size": rule.head_size, "ssm.group_count": rule.key_heads}
-        keys["ssm.time_step_rank"] = rule.value_heads
-        keys["attention.recurrent_layers"] = kinds = [bool(s.recurrence) for s in decoder.blocks]
-        keys["full_attention_interval"] = [*kinds, False].index(False) + 1  # for older releases
+    for moe in set(decoder.layers(MoE)):
+        keys |= {"expert_count": moe.num_experts, "expert_used_count": moe.top_k}
+        keys["expert_feed_forward_length"] = moe.intermediate
+        keys |= {"expert_shared_feed_forward_length": moe.intermediate} if moe.shared_expert else {}
+    for net in set(decoder.layers(GatedDeltaNet)):
+        keys |= {"ssm.conv_kernel": net.conv_kernel, "ssm.inner_size": net.qkv_widths[2]}
+        keys |= {"ssm.state_size": net.head_size, "ssm.group_count": net.key_heads}
+        keys["ssm.time_step_rank"] = net.value_heads
+        keys["attention.recurrent_layers"] = kinds = [net in block for block in decoder.blocks]
+        keys["full_attention_interval"] = kinds.index(False) + 1  # for older releases
         # Pairs take turns among three axes of position, which for text are all the same.
-        keys["rope.dimension_sections"] = [(spec.rope.size // 2 + i) // 3 for i in (2, 1, 0)] + [0]
+        pairs = decoder.global_rope.size // 2
+        keys["rope.dimension_sections"] = [(pairs + i) // 3 for i in (2, 1, 0)] + [0]
     return keys
 
 
 def scalar_keys(decoder: Decoder, graph: Architecture) -> Keys:
     """Those that the graph reads."""
-    spec = decoder.typical
     scalars = {
-        "attention_scale": ("attention.scale", spec.scale),
-        "residual_scale": ("residual_scale", spec.residual_scale),
+        "attention_scale": ("attention.scale", decoder.common(Attention, "scale")),
+        "residual_scale": ("residual_scale", decoder.common(Attention, "residual_scale")),
         "embedding_scale": ("embedding_scale", decoder.embedding_scale),
         "logit_divisor": ("logit_scale", decoder.logit_divisor),
-        "score_cap": ("attn_logit_softcapping", spec.score_cap),
+        "score_cap": ("attn_logit_softcapping", decoder.common(Attention, "score_cap")),
         "logit_cap": ("final_logit_softcapping", decoder.logit_cap),
     }
     return {k: float(v) for name, (k, v) in scalars.items() if name in graph.features and v}
@@ -67,11 +71,11 @@ def window_keys(decoder: Decoder, graph: Architecture) -> Keys:
     if not graph.window_period:
         return {}
     keys: Keys = {"attention.sliding_window": decoder.window or decoder.context}
-    local = [bool(spec.window) for spec in decoder.blocks]
+    local = [bool(layer.window) for layer in decoder.layers(Attention)]
     if local != usual_pattern(graph, len(local)):
         keys["attention.sliding_window_pattern"] = local
     if decoder.window:
-        keys["rope.freq_base_swa"] = decoder.blocks[local.index(True)].rope.base
+        keys["rope.freq_base_swa"] = decoder.layers(Attention)[local.index(True)].rope.base
     return keys
 
 

@@ -6,7 +6,11 @@ from converters.gguf import presets
 from converters.gguf.blocks import FLOATS
 from converters.gguf.codebooks import CODEBOOK_QTYPES
 from converters.gguf.network import rope_tables
-from quantizers.model.description import MLP_ROLES, Decoder, features
+from quantizers.model.decoder import Decoder, block_shapes
+from quantizers.model.features import features
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP_ROLES
+from quantizers.model.layers.moe import MoE
 
 NARROWER_BLOCKS = {
     "Q2_K": "Q4_0",
@@ -57,11 +61,12 @@ EVERYWHERE = (
 
 def beyond_architecture(source: Source) -> list[str]:
     """What llama.cpp's graph for the family would leave out, or get wrong."""
-    decoder, spec, graph = source.decoder, source.decoder.typical, source.family.architecture
+    decoder, graph = source.decoder, source.family.architecture
+    layers = decoder.layers(Attention)
     further = {
-        "partial rotation": spec.rope.size != spec.head_size,
-        "own head size": spec.hidden != spec.heads * spec.head_size,
-        "rope table": "rope_freqs.weight" in rope_tables(spec.rope),
+        "partial rotation": any(0 < each.rope.size < each.head_size for each in layers),
+        "own head size": any(each.hidden != each.heads * each.head_size for each in layers),
+        "rope table": "rope_freqs.weight" in rope_tables(decoder.global_rope),
         "untied head": not decoder.tied,
         graph.beyond(decoder) or "": True,
     }
@@ -74,11 +79,11 @@ def file_tensors(source: Source) -> dict[str, list[str]]:
     decoder, family = source.decoder, source.family
     stacks = [parts for parts in BLOCK_TENSORS if parts in family.tensors.values()]
     named = {"token_embd.weight": ["embedding"]}
-    for index, spec in enumerate(decoder.blocks):
-        shapes = spec.shapes()
+    for index, block in enumerate(decoder.blocks):
+        shapes = block_shapes(block)
         for parts in (each for each in stacks if each[0] in shapes):
             name = family.architecture.renamed.get(BLOCK_TENSORS[parts], BLOCK_TENSORS[parts])
-            if spec.experts and parts[0] in MLP_ROLES:
+            if decoder.experts_in(f"{index}.{parts[0]}"):
                 name = name.replace(".", "_exps.")
             named[f"blk.{index}.{name}"] = [f"{index}.{part}" for part in parts]
     named["output_norm.weight"] = ["final_norm"]
@@ -102,8 +107,9 @@ def preset_types(source: Source, preset: str) -> dict[str, tuple[int, str, str]]
 def _wanted(decoder: Decoder, preset: str, name: str) -> str:
     if name == decoder.head:
         return presets.head_type(preset, decoder.hidden)
-    spec, blocks = decoder.typical, len(decoder.blocks)
-    experts, sharing = spec.experts.count if spec.experts else 0, spec.heads // spec.kv_heads
+    blocks = len(decoder.blocks)
+    experts = max((layer.num_experts for layer in decoder.layers(MoE)), default=0)
+    sharing = decoder.common(Attention, "heads") // decoder.common(Attention, "kv_heads")
     match name.split("."):
         case ["embedding"]:
             return presets.embedding_type(preset)

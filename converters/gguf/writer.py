@@ -18,7 +18,7 @@ from converters.gguf.network import rope_keys, rope_tables, scalar_keys, size_ke
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
 from converters.gguf.vocabulary import add_vocabulary
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import Quantized, QuantType, Stored, Tensors
 
 SAMPLING_KEYS = {
@@ -42,7 +42,7 @@ def write(
     with closing(gguf.GGUFWriter(path, source.family.architecture.name)) as writer:
         _describe(writer, source, preset, types)
         write_header(writer)
-        for table in rope_tables(decoder.typical.rope).values():
+        for table in rope_tables(decoder.global_rope).values():
             writer.write_tensor_data(table.numpy())
         for parts in file_tensors(source).values():
             pieces = [tensor_data(source, part, tensors(part), types) for part in parts]
@@ -57,7 +57,7 @@ def matrix_types(decoder: Decoder, preset: str, qtypes: Mapping[str, QuantType])
 
 
 def tensor_count(source: Source) -> int:
-    return len(file_tensors(source)) + len(rope_tables(source.decoder.typical.rope))
+    return len(file_tensors(source)) + len(rope_tables(source.decoder.global_rope))
 
 
 def file_bytes(source: Source, types: Mapping[str, str]) -> int:
@@ -86,14 +86,14 @@ def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
 def _describe(
     writer: gguf.GGUFWriter, source: Source, preset: str, types: Mapping[str, str]
 ) -> None:
-    shapes, tables = source.decoder.shapes(), rope_tables(source.decoder.typical.rope)
+    shapes, tables = source.decoder.shapes(), rope_tables(source.decoder.global_rope)
     add_keys(writer, source, preset)
     for name, table in tables.items():
         declare(writer, name, table.shape, "F32")
     for name, parts in file_tensors(source).items():
         shape = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
         if experts := source.decoder.experts_in(parts[0]):
-            shape = (experts.count, shape[0] // experts.count, *shape[1:])
+            shape = (experts.num_experts, shape[0] // experts.num_experts, *shape[1:])
         declare(writer, name, shape, types.get(parts[0], "F32"))
 
 
@@ -124,7 +124,7 @@ def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     kinds = gguf.GGUFValueType
     keys = size_keys(decoder) | scalar_keys(decoder, graph) | window_keys(decoder, graph)
-    for key, value in (keys | rope_keys(decoder.typical.rope)).items():
+    for key, value in (keys | rope_keys(decoder.global_rope)).items():
         kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
         writer.add_key_value(f"{graph.name}.{key}", value, kind)
     _add_sampling(writer, source.sampling)

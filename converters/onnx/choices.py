@@ -7,7 +7,12 @@ from converters.export.decoding_time import QuantTypes, decoding_time
 from converters.export.plan import Choices, integer_options, vector_elements
 from converters.onnx import OnnxTarget
 from converters.onnx.plan import fitted, rotates_apart, states_zero_points, widens_stream
-from quantizers.model.description import MLP_ROLES, BlockSpec, Decoder, in_block
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.base import Layer
+from quantizers.model.layers.mlp import MLP, MLP_ROLES
+from quantizers.model.layers.moe import MoE
+from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # Upper bounds on the graph's own bytes, padding included.
@@ -47,10 +52,10 @@ def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
             if not copy or decoder.tied
         }
     fixed = _fixed_bytes(decoder, provider)
-    for index, spec in enumerate(decoder.blocks):
+    for index, mlp in enumerate(decoder.layers(MLP)):
         # On one grid, q, k and v are one product, which decodes faster than three on a CPU.
         sharing: list[tuple[str, ...]] = [("q", "k", "v")] * (provider == "cpu")
-        sharing += [MLP_ROLES] * bool(spec.experts)
+        sharing += [MLP_ROLES] * isinstance(mlp, MoE)
         for parts in sharing:
             names = tuple(f"{index}.{part}" for part in parts)
             each = [options.pop((name,)) for name in names]
@@ -75,7 +80,7 @@ def file_bytes(decoder: Decoder, kind: str, provider: str, qtypes: Mapping[str, 
 def _fixed_bytes(decoder: Decoder, provider: str) -> int:
     block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder, provider)
     block += 13 * NODE_BYTES * widens_stream(decoder, provider)
-    blocks = sum(block + _feature_bytes(spec) for spec in decoder.blocks)
+    blocks = block * len(decoder.blocks) + sum(map(_feature_bytes, decoder.all_layers))
     ends = (
         (decoder.embedding_scale != 1) + (decoder.logit_divisor != 1) + 3 * bool(decoder.logit_cap)
     )
@@ -83,12 +88,14 @@ def _fixed_bytes(decoder: Decoder, provider: str) -> int:
     return model + blocks + vector_elements(decoder) * (4 if provider == "cpu" else 2)
 
 
-def _feature_bytes(spec: BlockSpec) -> int:
-    """What a block's graph has beyond Llama's."""
-    biases = 3 * spec.qkv_bias + spec.o_bias + 3 * spec.ffn_bias
-    tensors = biases + 2 * spec.qk_norm + 2 * spec.post_norms + bool(spec.experts)
-    nodes = 7 * spec.qk_norm + 2 * spec.post_norms + 2 * (spec.residual_scale != 1)
-    nodes += 2 + 4 * spec.experts.raw_shares if spec.experts else 0
+def _feature_bytes(layer: Layer) -> int:
+    """Return the bytes that a layer's graph has beyond Llama's."""
+    tensors, nodes = int(layer.post_norm), layer.post_norm + (layer.residual_scale != 1)
+    tensors += sum(role.endswith("_bias") for role in layer.shapes())
+    if isinstance(layer, Attention) and layer.qk_norm:
+        tensors, nodes = tensors + 2, nodes + 7
+    if isinstance(layer, MoE):
+        tensors, nodes = tensors + 1, nodes + (6 if layer.raw_routing_weights else 2)
     return TENSOR_BYTES * tensors + NODE_BYTES * nodes
 
 

@@ -27,7 +27,10 @@ from converters.readback.contents import (
 )
 from converters.readback.header import Claim
 from converters.readback.roles import Step, named_tensors
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers.moe import MoE
 
 # Where the gain is among each norm's inputs.
 NORMS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}
@@ -49,8 +52,9 @@ def read_contents(folder: Path, source: Source) -> Contents:
     tensors["embedding"] = _without_padding(tensors["embedding"], decoder.hidden)
     claims = [*_config_claims(config, source), *header.config_claims(folder, source)]
     rotations: list[set[Rotation]] = [set() for _ in decoder.blocks]
+    attentions, mlps = decoder.layers(Attention), decoder.layers(MLP)
     for node, index in _with_blocks(graph, len(decoder.blocks)):
-        claims += _node_claims(node, decoder.blocks[index], context)
+        claims += _node_claims(node, attentions[index], mlps[index], context)
         rotations[index].update(filter(None, [_rotation(node)]))
     claims += _rotation_claims(graph, decoder, rotations, context)
     if len(pairings := {interleaved for block in rotations for _, interleaved in block}) != 1:
@@ -127,9 +131,9 @@ def _config_claims(config: Mapping[str, Any], source: Source) -> Iterator[Claim]
         "vocab_size": (decoder.vocab,),
         "context_length": header.allowed_contexts(source),
         "hidden_size": (decoder.hidden,),
-        "head_size": (decoder.typical.head_size,),
-        "num_attention_heads": (decoder.typical.heads,),
-        "num_key_value_heads": (decoder.typical.kv_heads,),
+        "head_size": (decoder.common(Attention, "head_size"),),
+        "num_attention_heads": (decoder.common(Attention, "heads"),),
+        "num_key_value_heads": (decoder.common(Attention, "kv_heads"),),
         "num_hidden_layers": (len(decoder.blocks),),
         **header.allowed_ids(source),
     }
@@ -140,28 +144,30 @@ def _config_claims(config: Mapping[str, Any], source: Source) -> Iterator[Claim]
     yield Claim(f"{origin}max_length", most, (min(most, described["context_length"]),))
 
 
-def _node_claims(node: NodeProto, spec: BlockSpec, context: int) -> Iterator[Claim]:
+def _node_claims(node: NodeProto, attention: Attention, mlp: MLP, context: int) -> Iterator[Claim]:
     settings, origin = attributes(node), f"{node.name}: "
     if node.op_type in NORMS:
-        yield Claim(f"{origin}epsilon", settings.get("epsilon"), (spec.epsilon,))
+        yield Claim(f"{origin}epsilon", settings.get("epsilon"), (attention.epsilon,))
     if node.op_type in ACTIVATIONS:
         exact = node.op_type == "Gelu" and settings.get("approximate") != b"tanh"
         found = "gelu" if exact else ACTIVATIONS[node.op_type]
-        yield Claim(f"{origin}activation", found, (spec.activation,))
+        yield Claim(f"{origin}activation", found, (mlp.activation,))
     if node.op_type in ATTENTIONS:
         allowed = {
-            "num_heads": (spec.heads,),
-            "kv_num_heads": (spec.kv_heads,),
-            "qk_norm_epsilon": (spec.epsilon,),
+            "num_heads": (attention.heads,),
+            "kv_num_heads": (attention.kv_heads,),
+            "qk_norm_epsilon": (attention.epsilon,),
         }
         yield from header.stated_claims(origin, settings, allowed)
         # An attribute that is absent or 0 stands for the usual scale, and for no cap.
-        yield Claim(f"{origin}scale", settings.get("scale") or spec.head_size**-0.5, (spec.scale,))
-        yield Claim(f"{origin}softcap", settings.get("softcap", 0.0), (spec.score_cap or 0.0,))
+        yield Claim(
+            f"{origin}scale", settings.get("scale") or attention.head_size**-0.5, (attention.scale,)
+        )
+        yield Claim(f"{origin}softcap", settings.get("softcap", 0.0), (attention.score_cap or 0.0,))
         window = max(0, settings.get("local_window_size", 0))
-        yield header.reach_claim(node.name, window, context, spec)
-    if node.op_type in EXPERTS and spec.experts:
-        right = {"k": spec.experts.used, "normalize_routing_weights": 1, **SWIGLU}
+        yield header.reach_claim(node.name, window, context, attention.window)
+    if node.op_type in EXPERTS and isinstance(mlp, MoE):
+        right = {"k": mlp.top_k, "normalize_routing_weights": 1, **SWIGLU}
         for key, value in (right | {"activation_type": b"swiglu"}).items():
             yield Claim(f"{origin}{key}", settings.get(key), (value,))
 
@@ -170,14 +176,16 @@ def _rotation_claims(
     graph: SavedGraph, decoder: Decoder, rotations: Sequence[set[Rotation]], context: int
 ) -> Iterator[Claim]:
     seen = set()
-    for index, (spec, found) in enumerate(zip(decoder.blocks, rotations, strict=True)):
-        yield Claim(f"block {index} rotates", bool(found), (bool(spec.rope.size),))
+    for index, (attention, found) in enumerate(
+        zip(decoder.layers(Attention), rotations, strict=True)
+    ):
+        yield Claim(f"block {index} rotates", bool(found), (bool(attention.rope.size),))
         for tables, _ in sorted(found):
-            if spec.rope.size and (tables, spec.rope) not in seen:
-                seen.add((tables, spec.rope))
+            if attention.rope.size and (tables, attention.rope) not in seen:
+                seen.add((tables, attention.rope))
                 second_rows = partial(_second_rows, graph, tables)
                 yield from header.rotation_claims(
-                    f"block {index}: ", spec.rope, context, second_rows
+                    f"block {index}: ", attention.rope, context, second_rows
                 )
 
 

@@ -19,7 +19,8 @@ from converters.onnx.tokenizer import write_onnx_tokenizer
 from converters.readback.contents import Contents
 from converters.target import DEFAULT_GROUP
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.moe import MoE
 
 QMOE_GROUP_BYTES = 6  # for each group of weights, beyond what the factor on the size covers
 
@@ -27,15 +28,15 @@ QMOE_GROUP_BYTES = 6  # for each group of weights, beyond what the factor on the
 class OnnxConverter(Converter[OnnxTarget]):
     features = (
         *("window", "window by block", "rope by block", *ROPE_FEATURES),
-        *("qkv_bias", "o_bias", "ffn_bias", "qk_norm", "post_norms"),
-        *("activation relu", "activation gelu_pytorch_tanh", "experts", "experts.raw_shares"),
+        *("qkv_bias", "o_bias", "ffn_bias", "qk_norm", "post_norm"),
+        *("activation relu", "activation gelu_pytorch_tanh", "MoE", "raw_routing_weights"),
         *("attention_scale", "score_cap", "residual_scale"),
         *("embedding_scale", "logit_divisor", "logit_cap"),
     )
 
     def lacks(self, source: Source) -> list[str]:
         """MoE's only gate is SiLU."""
-        gates = {spec.activation for spec in source.decoder.blocks if spec.experts} - {"silu"}
+        gates = {layer.activation for layer in source.decoder.layers(MoE)} - {"silu"}
         return [*super().lacks(source), *(f"experts with {gate}" for gate in sorted(gates))]
 
     def plan(self, source: Source, target: OnnxTarget, companion: Companion | None) -> FilePlan:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from converters.export.tensors import as_float
 from converters.onnx import weights
 from converters.onnx.builder import Builder
-from quantizers.model.description import Experts
+from quantizers.model.layers.moe import MoE
 from quantizers.qtypes.qtype import Quantized, QuantType, Stored, Tensors
 
 # silu(gate) · up, with the rows of the two alternating in one tensor.
@@ -17,14 +17,14 @@ SWIGLU = {"swiglu_fusion": 1, "activation_alpha": 1.0, "activation_beta": 0.0}
 
 
 def mix_experts(
-    graph: Builder, x: str, scores: str, experts: Experts, index: int, tensors: Tensors
+    graph: Builder, x: str, scores: str, experts: MoE, index: int, tensors: Tensors
 ) -> str:
     """`scores` are the router's."""
-    inputs = [x, graph.op("Reshape", scores, graph.constant([-1, experts.count]))]
-    settings: dict[str, Any] = {"k": experts.used, "normalize_routing_weights": 1}
+    inputs = [x, graph.op("Reshape", scores, graph.constant([-1, experts.num_experts]))]
+    settings: dict[str, Any] = {"k": experts.top_k, "normalize_routing_weights": 1}
     settings |= {"activation_type": "swiglu", **SWIGLU}
-    qtype, first = _store(graph, experts.count, tensors, f"{index}.gate", f"{index}.up")
-    down_qtype, second = _store(graph, experts.count, tensors, f"{index}.down")
+    qtype, first = _store(graph, experts.num_experts, tensors, f"{index}.gate", f"{index}.up")
+    down_qtype, second = _store(graph, experts.num_experts, tensors, f"{index}.down")
     assert qtype == down_qtype, "a block's experts were planned on one grid"
     if qtype:
         settings |= {"expert_weight_bits": qtype.bits, "block_size": qtype.group}
@@ -37,11 +37,11 @@ def mix_experts(
         mixed = graph.op("QMoE", *inputs, *first[:2], "", *second[:2], *zero_points, **settings)
     else:
         mixed = graph.op("MoE", *inputs, *first, "", *second, **settings)
-    if not experts.raw_shares:
+    if not experts.raw_routing_weights:
         return mixed
     # The CPU's QMoE divides the shares by their sum whatever it is told, so that is undone.
     chances, names = graph.op("Softmax", scores), [f"{index}.shares", f"{index}.chosen"]
-    shares = graph.op("TopK", chances, graph.constant([experts.used]), outputs=names)
+    shares = graph.op("TopK", chances, graph.constant([experts.top_k]), outputs=names)
     return graph.op("Mul", mixed, graph.op("ReduceSum", shares, graph.constant([-1])))
 
 

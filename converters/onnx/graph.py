@@ -10,7 +10,12 @@ from converters.onnx.builder import Builder
 from converters.onnx.experts import mix_experts
 from converters.onnx.plan import rotates_apart, widens_stream
 from converters.onnx.weights import look_up, multiply, store
-from quantizers.model.description import BlockSpec, Decoder, Rope
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.base import Layer
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers.moe import MoE
+from quantizers.model.rope import Rope
 from quantizers.qtypes.qtype import Quantized, Stored, Tensors, join_rows
 
 OPSET = 21
@@ -69,66 +74,66 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
             stream = outputs[3]
         return graph.op("Cast", x, to=graph.element) if wide else x, stream
 
-    def as_update(output: str, spec: BlockSpec, post_norm: str) -> str:
-        if spec.post_norms:
-            output = norm(output, widened(vector(post_norm)))
-        return _times(graph, output, spec.residual_scale, wide)
+    def as_update(output: str, layer: Layer, index: int) -> str:
+        if layer.post_norm:
+            output = norm(output, widened(vector(f"{index}.{layer.output_norm}")))
+        return _times(graph, output, layer.residual_scale, wide)
 
-    def norm_heads(x: str, spec: BlockSpec, heads: int, name: str) -> str:
-        each = graph.op("Reshape", x, graph.constant([0, -1, spec.head_size]))
-        joined = graph.constant([0, -1, heads * spec.head_size])
+    def norm_heads(x: str, layer: Attention, heads: int, name: str) -> str:
+        each = graph.op("Reshape", x, graph.constant([0, -1, layer.head_size]))
+        joined = graph.constant([0, -1, heads * layer.head_size])
         return graph.op("Reshape", norm(each, vector(name)), joined)
 
-    def rotate(x: str, spec: BlockSpec, heads: int) -> str:
-        partly = spec.rope.size < spec.head_size  # 0 stands for the whole head
+    def rotate(x: str, layer: Attention, heads: int) -> str:
+        partly = layer.rope.size < layer.head_size  # 0 stands for the whole head
         return graph.op(
             "RotaryEmbedding",
-            *(x, "position_ids", *tables[spec.rope]),
-            interleaved=int(spec.rope.interleaved),
+            *(x, "position_ids", *tables[layer.rope]),
+            interleaved=int(layer.rope.interleaved),
             num_heads=heads * partly,
-            rotary_embedding_dim=spec.rope.size * partly,
+            rotary_embedding_dim=layer.rope.size * partly,
         )
 
-    def attention(x: str, spec: BlockSpec, index: int) -> str:
+    def attention(x: str, layer: Attention, index: int) -> str:
         names = [f"{index}.{part}" for part in "qkv"]
         q, k, v = (*linear(x, *names), "", "")[:3]
-        if spec.qk_norm:
+        if layer.qk_norm:
             if not k:
                 widths = graph.constant([shapes[name][0] for name in names])
                 graph.op("Split", q, widths, outputs=[f"{name}.output" for name in names], axis=-1)
                 q, k, v = graph.nodes[-1].output
-            q = norm_heads(q, spec, spec.heads, f"{index}.q_norm")
-            k = norm_heads(k, spec, spec.kv_heads, f"{index}.k_norm")
-        rotates = bool(spec.rope.size) and not apart
-        if spec.rope.size and apart:
-            q, k = rotate(q, spec, spec.heads), rotate(k, spec, spec.kv_heads)
-        windowed = spec.window and graph.provider != "dml"
+            q = norm_heads(q, layer, layer.heads, f"{index}.q_norm")
+            k = norm_heads(k, layer, layer.kv_heads, f"{index}.k_norm")
+        rotates = bool(layer.rope.size) and not apart
+        if layer.rope.size and apart:
+            q, k = rotate(q, layer, layer.heads), rotate(k, layer, layer.kv_heads)
+        windowed = layer.window and graph.provider != "dml"
         mixed = graph.op(
             "GroupQueryAttention",
             *(q, k, v, f"past_key_values.{index}.key", f"past_key_values.{index}.value"),
-            *(last_positions, total_length, *(tables[spec.rope] if rotates else ())),
+            *(last_positions, total_length, *(tables[layer.rope] if rotates else ())),
             outputs=[f"{index}.mixed", f"present.{index}.key", f"present.{index}.value"],
-            num_heads=spec.heads,
-            kv_num_heads=spec.kv_heads,
-            scale=spec.scale,
-            softcap=spec.score_cap and float(spec.score_cap),
-            local_window_size=spec.window if windowed else -1,
+            num_heads=layer.heads,
+            kv_num_heads=layer.kv_heads,
+            scale=layer.scale,
+            softcap=layer.score_cap and float(layer.score_cap),
+            local_window_size=layer.window if windowed else -1,
             do_rotary=int(rotates),
-            rotary_interleaved=int(spec.rope.interleaved and rotates),
+            rotary_interleaved=int(layer.rope.interleaved and rotates),
         )
         return widened(linear(mixed, f"{index}.o")[0])
 
-    def feed_forward(x: str, spec: BlockSpec, index: int) -> str:
-        if spec.experts:
+    def feed_forward(x: str, layer: MLP, index: int) -> str:
+        if isinstance(layer, MoE):
             router = graph.op("Transpose", vector(f"{index}.router"), perm=[1, 0])
             scores = graph.op("MatMul", x, router)
-            return widened(mix_experts(graph, x, scores, spec.experts, index, tensors))
+            return widened(mix_experts(graph, x, scores, layer, index, tensors))
         (gate,), (up,) = linear(x, f"{index}.gate"), linear(x, f"{index}.up")
-        if spec.activation == "silu":
+        if layer.activation == "silu":
             activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
         else:
-            activated = graph.op(ACTIVATIONS[spec.activation], gate)
-        factor = headroom(spec) if wide else 1
+            activated = graph.op(ACTIVATIONS[layer.activation], gate)
+        factor = headroom(layer) if wide else 1
         inner = graph.op("Mul", activated, _times(graph, up, 1 / factor))
         return _times(graph, widened(linear(inner, f"{index}.down")[0]), factor, wide)
 
@@ -139,11 +144,12 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
     values = store(graph, "embedding", table)
     rows = widened(look_up(graph, "input_ids", table, values))
     stream, update = _times(graph, rows, decoder.embedding_scale, wide), None
-    for index, spec in enumerate(decoder.blocks):
+    blocks = zip(decoder.layers(Attention), decoder.layers(MLP), strict=True)
+    for index, (first, second) in enumerate(blocks):
         x, stream = add_and_norm(stream, update, f"{index}.attn_norm")
-        update = as_update(attention(x, spec, index), spec, f"{index}.attn_post_norm")
+        update = as_update(attention(x, first, index), first, index)
         x, stream = add_and_norm(stream, update, f"{index}.ffn_norm")
-        update = as_update(feed_forward(x, spec, index), spec, f"{index}.ffn_post_norm")
+        update = as_update(feed_forward(x, second, index), second, index)
     x, _ = add_and_norm(stream, update, "final_norm")
     if not shared:
         head = head if decoder.tied else tensors("head")
@@ -213,10 +219,10 @@ def _rotation(graph: Builder, rope: Rope, context: int, last_positions: str) -> 
 def _interface(
     decoder: Decoder, element: int, positions: bool
 ) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
-    spec = decoder.typical
+    kv_heads, head_size = (decoder.common(Attention, key) for key in ("kv_heads", "head_size"))
 
     def caches(prefix: str, length: str) -> list[ValueInfoProto]:
-        shape: list[str | int] = ["batch_size", spec.kv_heads, length, spec.head_size]
+        shape: list[str | int] = ["batch_size", kv_heads, length, head_size]
         return [
             helper.make_tensor_value_info(f"{prefix}.{index}.{part}", element, shape)
             for index in range(len(decoder.blocks))

@@ -7,7 +7,9 @@ from converters.errors import InputError
 from converters.export.plan import FilePlan, qtype_name, substitutions
 from converters.onnx import OnnxTarget
 from converters.target import DEFAULT_GROUP
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.moe import MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 SMALLEST_GROUP = 16
@@ -22,15 +24,15 @@ def model_type(source: Source) -> str:
 
 
 def check_provider(decoder: Decoder, provider: str) -> None:
-    if (head_size := decoder.typical.head_size) % 8:
+    if (head_size := decoder.common(Attention, "head_size")) % 8:
         raise InputError(
             f"onnxruntime's attention needs a head size that is a multiple of 8, not "
             f"{head_size}. Choose another format."
         )
     cure = "Choose provider: cpu or cuda, or another format."
-    if provider == "dml" and any(spec.experts for spec in decoder.blocks):
+    if provider == "dml" and decoder.layers(MoE):
         raise InputError(f"DirectML has no operator for this model's experts. {cure}")
-    if provider == "dml" and any(spec.score_cap for spec in decoder.blocks):
+    if provider == "dml" and any(layer.score_cap for layer in decoder.layers(Attention)):
         raise InputError(f"DirectML's attention ignores this model's cap on its scores. {cure}")
 
 
@@ -67,7 +69,8 @@ def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
 
 def rotates_apart(decoder: Decoder, provider: str) -> bool:
     """Whether RoPE needs nodes of its own, and so `position_ids`, as attention cannot do it."""
-    return provider == "dml" or any(s.rope.size % 16 or s.head_size % 16 for s in decoder.blocks)
+    layers = decoder.layers(Attention)
+    return provider == "dml" or any(each.rope.size % 16 or each.head_size % 16 for each in layers)
 
 
 def widens_stream(decoder: Decoder, provider: str) -> bool:
@@ -75,7 +78,7 @@ def widens_stream(decoder: Decoder, provider: str) -> bool:
 
     The gains of post-norms take Gemma's past float16's range.
     """
-    return provider != "cpu" and any(spec.post_norms for spec in decoder.blocks)
+    return provider != "cpu" and any(layer.post_norm for layer in decoder.all_layers)
 
 
 def states_zero_points(name: str, provider: str) -> bool:
@@ -90,19 +93,19 @@ def fitted(
 
     CUDA's lookup, too, reads the zero points as one unpadded run.
     """
-    if decoder.experts_in(name):
-        return _fitted_to_experts(qtype, decoder.spec_of(name), provider)
+    if moe := decoder.experts_in(name):
+        return _fitted_to_experts(qtype, moe, provider)
     if provider != "dml" and (provider, name, qtype.bits) != ("cuda", "embedding", 4):
         return qtype
     return _dividing(qtype, qtype.width(columns), columns, 8 // qtype.bits, SMALLEST_GROUP)
 
 
-def _fitted_to_experts(qtype: QuantType, spec: BlockSpec, provider: str) -> QuantType | None:
+def _fitted_to_experts(qtype: QuantType, moe: MoE, provider: str) -> QuantType | None:
     """QMoE has one grid for gate, up and down, whose groups must fill the rows of all three.
 
     Otherwise the CPU expands an expert for each token.
     """
-    columns = gcd(spec.hidden, spec.ffn)
+    columns = gcd(moe.hidden, moe.intermediate)
     group = qtype.width(columns)
     if provider == "cpu":
         return _dividing(qtype, group, columns, 1, SMALLEST_GROUP)

@@ -13,6 +13,7 @@ from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.builder import DATA_FILE, Builder
 from converters.onnx.graph import decoder_model
 from converters.onnx.plan import model_type, rotates_apart
+from quantizers.model.layers.attention import Attention
 from quantizers.qtypes.qtype import Tensors
 
 MODEL_FILE = "model.onnx"
@@ -32,7 +33,7 @@ def write(folder: Path, source: Source, target: OnnxTarget, tensors: Tensors) ->
 
 
 def _genai_config(source: Source, provider: str) -> dict[str, Any]:
-    decoder, spec = source.decoder, source.decoder.typical
+    decoder = source.decoder
     inputs = ["input_ids", "attention_mask"] + ["position_ids"] * rotates_apart(decoder, provider)
     options = [] if provider == "cpu" else [{provider: PROVIDER_OPTIONS[provider]}]
     return {
@@ -45,9 +46,9 @@ def _genai_config(source: Source, provider: str) -> dict[str, Any]:
                 "filename": MODEL_FILE,
                 "session_options": {"provider_options": options},
                 "hidden_size": decoder.hidden,
-                "head_size": spec.head_size,
-                "num_attention_heads": spec.heads,
-                "num_key_value_heads": spec.kv_heads,
+                "head_size": decoder.common(Attention, "head_size"),
+                "num_attention_heads": decoder.common(Attention, "heads"),
+                "num_key_value_heads": decoder.common(Attention, "kv_heads"),
                 "num_hidden_layers": len(decoder.blocks),
                 "inputs": {
                     **{name: name for name in inputs},

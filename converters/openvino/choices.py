@@ -6,7 +6,10 @@ from converters.export.modules import Modules, fused_with
 from converters.export.plan import Choices, integer_options, vector_elements
 from converters.openvino import OpenVinoTarget
 from converters.openvino.plan import fitted
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers.moe import MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # Upper bounds on the bytes of the XML.
@@ -68,7 +71,7 @@ def _constants(decoder: Decoder, modules: Modules) -> dict[tuple[str, ...], tupl
 
 
 def _graph_bytes(decoder: Decoder, modules: Modules) -> int:
-    windows = {spec.window for spec in decoder.blocks}
+    windows = {layer.window for layer in decoder.layers(Attention)}
     masks = sum(WINDOW_MASK_BYTES if window else MASK_BYTES for window in windows)
     factors = (decoder.embedding_scale != 1) + (decoder.logit_divisor != 1)
     factors += 3 * bool(decoder.logit_cap)
@@ -76,20 +79,21 @@ def _graph_bytes(decoder: Decoder, modules: Modules) -> int:
     biases = decoder.shapes().keys() & {
         f"{names[0]}_bias" for names in _constants(decoder, modules)
     }
-    return shared + BIAS_BYTES * len(biases) + sum(map(_block_bytes, decoder.blocks))
+    blocks = map(_block_bytes, decoder.layers(Attention), decoder.layers(MLP))
+    return shared + BIAS_BYTES * len(biases) + sum(blocks)
 
 
-def _block_bytes(spec: BlockSpec) -> int:
-    sharing = SHARING_BYTES * (spec.kv_heads < spec.heads)
+def _block_bytes(attention: Attention, mlp: MLP) -> int:
+    sharing = SHARING_BYTES * (attention.kv_heads < attention.heads)
     return (
         BLOCK_BYTES
-        + ROTATION_BYTES * bool(spec.rope.size)
-        + PARTIAL_ROTATION_BYTES * (0 < spec.rope.size < spec.head_size)
-        + REORDERING_BYTES * spec.rope.interleaved
-        + (CAPPED_ATTENTION_BYTES if spec.score_cap else sharing)
-        + NORM_BYTES * 2 * (spec.qk_norm + spec.post_norms)
-        + FACTOR_BYTES * 2 * ((spec.residual_scale != 1) + spec.post_norms)
-        + EXPERTS_BYTES * bool(spec.experts)
+        + ROTATION_BYTES * bool(attention.rope.size)
+        + PARTIAL_ROTATION_BYTES * (0 < attention.rope.size < attention.head_size)
+        + REORDERING_BYTES * attention.rope.interleaved
+        + (CAPPED_ATTENTION_BYTES if attention.score_cap else sharing)
+        + NORM_BYTES * 2 * (attention.qk_norm + attention.post_norm)
+        + FACTOR_BYTES * 2 * ((attention.residual_scale != 1) + attention.post_norm)
+        + EXPERTS_BYTES * isinstance(mlp, MoE)
     )
 
 

@@ -12,7 +12,11 @@ from openvino._offline_transformations import paged_attention_transformation
 from converters.openvino.constants import inputs_of, small_constant
 from converters.openvino.engine import model_inputs
 from converters.readback.header import Claim, reach_claim, rotation_claims
-from quantizers.model.description import Decoder, Rope
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers.moe import MoE
+from quantizers.model.rope import Rope
 
 ACTIVATIONS = {"Swish": "silu", "Sigmoid": "silu", "Relu": "relu", "Gelu": "gelu_pytorch_tanh"}
 FUSED_ATTENTION = "ScaledDotProductAttention"
@@ -22,23 +26,23 @@ WINDOW_PORT = 10
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionNodes:
     qkv: Sequence[ov.Node]
     mask: Sequence[ov.Node]  # if it has one
     scale: float | None  # None: it is computed
     cap: float | None = None
 
 
-def attention_at(node: ov.Node) -> Attention | None:
+def attention_at(node: ov.Node) -> AttentionNodes | None:
     """If the node is one, or is the last product of one that is written out."""
     kind, inputs = node.get_type_name(), inputs_of(node)
     if kind == FUSED_ATTENTION:
-        return Attention(inputs[:3], inputs[3:4], _number(inputs[4]) if inputs[4:] else None)
+        return AttentionNodes(inputs[:3], inputs[3:4], _number(inputs[4]) if inputs[4:] else None)
     if kind != "MatMul" or (chances := _scaled(inputs[0])[0]).get_type_name() != "Softmax":
         return None
     scores, *mask = inputs_of(inputs_of(chances)[0])
     product, scale, cap = _capped(scores)
-    return Attention([*inputs_of(product), inputs[1]], mask, scale, cap)
+    return AttentionNodes([*inputs_of(product), inputs[1]], mask, scale, cap)
 
 
 def graph_claims(model: ov.Model, decoder: Decoder, context: int) -> Iterator[Claim]:
@@ -48,31 +52,41 @@ def graph_claims(model: ov.Model, decoder: Decoder, context: int) -> Iterator[Cl
         yield from _node_claims(node, decoder)
     yield from _stream_claims(model, decoder)
     yield from _rope_claims(model, attentions, decoder, context)
-    for index, (attention, spec) in enumerate(zip(attentions, decoder.blocks, strict=False)):
+    for index, (attention, layer) in enumerate(
+        zip(attentions, decoder.layers(Attention), strict=False)
+    ):
         if attention.scale is not None:
-            yield Claim(f"block {index}: attention's scale", attention.scale, (spec.scale,))
-        yield Claim(f"block {index}: the scores' cap", attention.cap, (spec.score_cap,))
+            yield Claim(f"block {index}: attention's scale", attention.scale, (layer.scale,))
+        yield Claim(f"block {index}: the scores' cap", attention.cap, (layer.score_cap,))
     if any(node.get_type_name() == FUSED_ATTENTION for node in nodes):
         origin, windows = "paged attention", _paged_windows(model) if decoder.window else []
     else:
         origin, windows = "the mask", [_masked_window(each) for each in attentions]
-    for index, (window, spec) in enumerate(zip(windows, decoder.blocks, strict=False)):
-        yield reach_claim(f"block {index}: {origin}", window, context, spec)
+    for index, (window, layer) in enumerate(zip(windows, decoder.layers(Attention), strict=False)):
+        yield reach_claim(f"block {index}: {origin}", window, context, layer.window)
 
 
 def _node_claims(node: ov.Node, decoder: Decoder) -> Iterator[Claim]:
     """Of what is the same in all blocks."""
-    kind, origin, spec = node.get_type_name(), f"{node.get_friendly_name()}: ", decoder.typical
+    kind, origin = node.get_type_name(), f"{node.get_friendly_name()}: "
     if kind == "Sqrt" and inputs_of(node)[0].get_type_name() == "Add":
-        yield Claim(f"{origin}epsilon", _number(inputs_of(inputs_of(node)[0])[1]), (spec.epsilon,))
+        yield Claim(
+            f"{origin}epsilon", _number(inputs_of(inputs_of(node)[0])[1]), (decoder.epsilon,)
+        )
     if kind in ACTIVATIONS:
-        yield Claim(f"{origin}the activation", ACTIVATIONS[kind], (spec.activation,))
-    if kind == "TopK" and spec.experts:
+        yield Claim(
+            f"{origin}the activation", ACTIVATIONS[kind], (decoder.common(MLP, "activation"),)
+        )
+    if kind == "TopK" and decoder.layers(MoE):
         used = _number(inputs_of(node)[1])
-        yield Claim(f"{origin}the experts for a token", used, (spec.experts.used,))
-    if kind == ROUTING and spec.experts:
+        yield Claim(f"{origin}the experts for a token", used, (decoder.common(MoE, "top_k"),))
+    if kind == ROUTING and decoder.layers(MoE):
         raw = not _behind(inputs_of(node)[2:3], "ReduceSum")
-        yield Claim(f"{origin}the experts' shares are raw", raw, (spec.experts.raw_shares,))
+        yield Claim(
+            f"{origin}the experts' shares are raw",
+            raw,
+            (decoder.common(MoE, "raw_routing_weights"),),
+        )
 
 
 def _stream_claims(model: ov.Model, decoder: Decoder) -> Iterator[Claim]:
@@ -80,7 +94,7 @@ def _stream_claims(model: ov.Model, decoder: Decoder) -> Iterator[Claim]:
     yield Claim("the embedding's scale", _scaled(sums[0][0])[1], (decoder.embedding_scale,))
     for place, (_, update) in enumerate(sums):
         name = f"block {place // 2}: the scale of what it adds"
-        yield Claim(name, _scaled(update)[1], (decoder.typical.residual_scale,))
+        yield Claim(name, _scaled(update)[1], (decoder.common(MLP, "residual_scale"),))
     _, factor, cap = _capped(inputs_of(model.output("logits").get_node())[0])
     yield Claim("the logits' scale", factor, (1 / decoder.logit_divisor,))
     yield Claim("the logits' cap", cap, (decoder.logit_cap,))
@@ -94,20 +108,22 @@ def _joins_stream(node: ov.Node) -> bool:
 
 
 def _rope_claims(
-    model: ov.Model, attentions: Sequence[Attention], decoder: Decoder, context: int
+    model: ov.Model, attentions: Sequence[AttentionNodes], decoder: Decoder, context: int
 ) -> Iterator[Claim]:
     if not any(node.get_type_name() == "Cos" for node in model.get_ordered_ops()):
         raise ValueError("it does not compute RoPE from the positions")
     checked = set()
-    for index, (attention, spec) in enumerate(zip(attentions, decoder.blocks, strict=False)):
+    for index, (attention, layer) in enumerate(
+        zip(attentions, decoder.layers(Attention), strict=False)
+    ):
         for part, node in zip("qk", attention.qkv, strict=False):
             waves = [*_behind([node], "Cos"), *_behind([node], "Sin")]
-            yield Claim(f"block {index}: {part} rotates", bool(waves), (bool(spec.rope.size),))
-            use = (spec.rope, *(wave.get_name() for wave in waves))
-            if waves and spec.rope.size and use not in checked:
+            yield Claim(f"block {index}: {part} rotates", bool(waves), (bool(layer.rope.size),))
+            use = (layer.rope, *(wave.get_name() for wave in waves))
+            if waves and layer.rope.size and use not in checked:
                 checked.add(use)
-                second_position = partial(_second_position, model, waves, spec.rope)
-                yield from rotation_claims(f"block {index}: ", spec.rope, context, second_position)
+                second_position = partial(_second_position, model, waves, layer.rope)
+                yield from rotation_claims(f"block {index}: ", layer.rope, context, second_position)
 
 
 def _second_position(
@@ -134,7 +150,7 @@ def _paged_windows(model: ov.Model) -> list[int | None]:
     return [int(tensor.data.item()) for tensor in found.output_tensors]
 
 
-def _masked_window(attention: Attention) -> int | None:
+def _masked_window(attention: AttentionNodes) -> int | None:
     """From the comparison `key > query − window`."""
     for comparison in _behind(attention.mask, "Greater"):
         if offset := _number(inputs_of(inputs_of(comparison)[1])[-1]):

@@ -17,7 +17,8 @@ from converters.openvino.choices import choices, file_bytes
 from converters.openvino.plan import BACKUP, matmul_names, shares, typed_plan
 from converters.readback.contents import Contents
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.moe import MoE
 
 LIBRARY_BYTES = 900_000_000
 
@@ -25,15 +26,15 @@ LIBRARY_BYTES = 900_000_000
 class OpenVinoConverter(Converter[OpenVinoTarget]):
     features = (
         *("window", "window by block", "rope by block", *ROPE_FEATURES),
-        *("qkv_bias", "o_bias", "ffn_bias", "qk_norm", "post_norms"),
+        *("qkv_bias", "o_bias", "ffn_bias", "qk_norm", "post_norm"),
         *("attention_scale", "score_cap", "activation relu", "activation gelu_pytorch_tanh"),
         *("embedding_scale", "residual_scale", "logit_divisor", "logit_cap"),
-        *("experts", "experts.raw_shares"),
+        *("MoE", "raw_routing_weights"),
     )
 
     def lacks(self, source: Source) -> list[str]:
         """The plugins would compute every expert of another kind, from decompressed weights."""
-        kinds = {spec.activation for spec in source.decoder.blocks if spec.experts} - {"silu"}
+        kinds = {layer.activation for layer in source.decoder.layers(MoE)} - {"silu"}
         return [*super().lacks(source), *(f"experts with {kind}" for kind in sorted(kinds))]
 
     def plan(self, source: Source, target: OpenVinoTarget, companion: Companion | None) -> FilePlan:
@@ -51,7 +52,7 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
 
     def costs(self, decoder: Decoder, target: OpenVinoTarget, size: int, calibrated: bool) -> Costs:
         growth = 1.15
-        if decoder.typical.experts:  # the plugin repacks them, and may widen float16 to float32
+        if decoder.layers(MoE):  # the plugin repacks them, and may widen float16 to float32
             growth = 1.3 if target.quantized else 4
         if not target.by_nncf:
             return Costs(int(growth * size), LIBRARY_BYTES, staging_disk=size)

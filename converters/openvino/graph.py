@@ -8,7 +8,7 @@ openvino-genai applies a LoRA to the MatMul whose name contains the name of the 
 each module is one MatMul of that name, with its rows in the source's order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 
 import numpy as np
@@ -22,7 +22,12 @@ from converters.export.headroom import headroom
 from converters.export.modules import Modules, fused_with
 from converters.export.tensors import as_float, rows_by_halves
 from converters.openvino.weights import FUSED, Keep, matrix_node
-from quantizers.model.description import BlockSpec, Decoder, Experts, Rope
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.base import Layer
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers.moe import MoE
+from quantizers.model.rope import Rope
 from quantizers.qtypes.qtype import Tensors, join_rows
 
 MASKED = float(np.finfo(np.float16).min)
@@ -54,7 +59,9 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep, modules: Modul
 
     def project(x: ov.Node, names: tuple[str, ...], biased: bool) -> list[ov.Node]:
         experts, matrix = decoder.experts_in(names[0]), join_rows(list(map(tensors, names)))
-        weight = matrix_node(FUSED.join(names), matrix, keep, [experts.count] if experts else [])
+        weight = matrix_node(
+            FUSED.join(names), matrix, keep, [experts.num_experts] if experts else []
+        )
         output = matmul(x, weight, *names)
         if biased:
             output = ops.add(output, exact([f"{name}_bias" for name in names], 1, 1, -1))
@@ -74,53 +81,52 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep, modules: Modul
         normed = ops.multiply(x, ops.divide(_scalar(1, rank), root))
         return ops.multiply(exact([gain], *[1] * (rank - 1), -1), normed)
 
-    def heads(x: ov.Node, spec: BlockSpec, name: str, count: int, normed: bool) -> ov.Node:
-        output = linear(x, name, spec.qkv_bias)
-        split = ops.reshape(output, _ints(0, 0, count, spec.head_size), special_zero=True)
+    def heads(x: ov.Node, layer: Attention, name: str, count: int, normed: bool) -> ov.Node:
+        output = linear(x, name, layer.qkv_bias)
+        split = ops.reshape(output, _ints(0, 0, count, layer.head_size), special_zero=True)
         split = norm(split, f"{name}_norm", 4) if normed else split
         return ops.transpose(split, _ints(*HEADS_FIRST))
 
-    def cached(new: ov.Node, spec: BlockSpec, index: int, part: str) -> ov.Node:
+    def cached(new: ov.Node, layer: Attention, index: int, part: str) -> ov.Node:
         info = VariableInfo()
         info.variable_id = f"past_key_values.{index}.{part}present.{index}.{part}"
-        info.data_shape = ov.PartialShape([-1, spec.kv_heads, -1, spec.head_size])
+        info.data_shape = ov.PartialShape([-1, layer.kv_heads, -1, layer.head_size])
         info.data_type = ov.Type.f32
         variable = Variable(info)
-        shape = ops.concat([batch, _ints(spec.kv_heads, 0, spec.head_size)], 0)
+        shape = ops.concat([batch, _ints(layer.kv_heads, 0, layer.head_size)], 0)
         past = ops.read_value(ops.broadcast(_scalar(0), shape), variable)
         present = ops.concat([ops.gather(past, beam_idx, 0), new], -2)
         sinks.append(ops.assign(present, variable))
         return present
 
-    def attention(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
-        q = heads(x, spec, f"{index}.q", spec.heads, spec.qk_norm)
-        k = heads(x, spec, f"{index}.k", spec.kv_heads, spec.qk_norm)
-        v = heads(x, spec, f"{index}.v", spec.kv_heads, False)
-        if spec.rope.size:
-            q, k = (_rotate(spec, each, rotations[spec.rope]) for each in (q, k))
-        keys, values = cached(k, spec, index, "key"), cached(v, spec, index, "value")
-        attend = _capped_attention if spec.score_cap else _fused_attention
-        mixed = attend(spec, q, keys, values, mask_for(spec.window))
-        width = spec.heads * spec.head_size
+    def attention(x: ov.Node, layer: Attention, index: int) -> ov.Node:
+        q = heads(x, layer, f"{index}.q", layer.heads, layer.qk_norm)
+        k = heads(x, layer, f"{index}.k", layer.kv_heads, layer.qk_norm)
+        v = heads(x, layer, f"{index}.v", layer.kv_heads, False)
+        if layer.rope.size:
+            q, k = (_rotate(layer, each, rotations[layer.rope]) for each in (q, k))
+        keys, values = cached(k, layer, index, "key"), cached(v, layer, index, "value")
+        attend = _capped_attention if layer.score_cap else _fused_attention
+        mixed = attend(layer, q, keys, values, mask_for(layer.window))
+        width = layer.heads * layer.head_size
         joined = ops.reshape(ops.transpose(mixed, _ints(*HEADS_FIRST)), _ints(0, 0, width), True)
-        return linear(joined, f"{index}.o", spec.o_bias)
+        return linear(joined, f"{index}.o", layer.o_bias)
 
-    def feed_forward(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
-        gate, up = (linear(x, f"{index}.{part}", spec.ffn_bias) for part in ("gate", "up"))
-        inner = ops.multiply(_activated(spec, gate), _times(up, 1 / headroom(spec)))
-        return _times(linear(inner, f"{index}.down", spec.ffn_bias), headroom(spec))
+    def feed_forward(x: ov.Node, layer: MLP, index: int) -> ov.Node:
+        gate, up = (linear(x, f"{index}.{part}", layer.ffn_bias) for part in ("gate", "up"))
+        inner = ops.multiply(_activated(layer, gate), _times(up, 1 / headroom(layer)))
+        return _times(linear(inner, f"{index}.down", layer.ffn_bias), headroom(layer))
 
-    def experts(x: ov.Node, spec: BlockSpec, index: int) -> ov.Node:
+    def experts(x: ov.Node, layer: MoE, index: int) -> ov.Node:
         """As if every expert read every token. The plugins compute only the chosen ones, provided
         that they find these steps, the idle reshapes included."""
-        assert spec.experts
-        count, name = spec.experts.count, f"{index}.router"
-        tokens = ops.reshape(x, _ints(-1, spec.hidden), special_zero=False)
+        count, name = layer.num_experts, f"{index}.router"
+        tokens = ops.reshape(x, _ints(-1, layer.hidden), special_zero=False)
         scores = ops.matmul(tokens, exact([name], count, -1), False, True, name=f"{name}/MatMul")
-        by_expert = _ints(count, -1, spec.hidden)
+        by_expert = _ints(count, -1, layer.hidden)
         copies = ops.reshape(ops.tile(tokens, _ints(count, 1)), by_expert, False)
-        outputs = ops.reshape(feed_forward(copies, spec, index), by_expert, False)
-        shares = ops.transpose(_shares(spec.experts, scores), _ints(1, 0))
+        outputs = ops.reshape(feed_forward(copies, layer, index), by_expert, False)
+        shares = ops.transpose(_shares(layer, scores), _ints(1, 0))
         shares = ops.unsqueeze(ops.reshape(shares, _ints(count, -1), False), 2)
         total = ops.reduce_sum(ops.multiply(outputs, shares), _ints(0))
         return ops.reshape(total, ops.shape_of(x), False)
@@ -128,15 +134,14 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep, modules: Modul
     table = matrix_node("embedding", tensors("embedding"), keep)
     looked_up = ops.gather(table, ops.convert(input_ids, ov.Type.i32), 0)
     stream = _times(looked_up, decoder.embedding_scale)
-    for index, spec in enumerate(decoder.blocks):
-        for part, layer in (
-            ("attn", attention),
-            ("ffn", experts if spec.experts else feed_forward),
-        ):
-            update = layer(norm(stream, f"{index}.{part}_norm"), spec, index)
-            if spec.post_norms:
-                update = norm(update, f"{index}.{part}_post_norm")
-            stream = ops.add(stream, _times(update, spec.residual_scale))
+    subgraphs: dict[type[Layer], Callable[..., ov.Node]]
+    subgraphs = {Attention: attention, MLP: feed_forward, MoE: experts}
+    for index, block in enumerate(decoder.blocks):
+        for layer in block:
+            update = subgraphs[type(layer)](norm(stream, f"{index}.{layer.norm}"), layer, index)
+            if layer.post_norm:
+                update = norm(update, f"{index}.{layer.output_norm}")
+            stream = ops.add(stream, _times(update, layer.residual_scale))
     x = norm(stream, "final_norm")
     scores = matmul(x, table, "head") if decoder.tied else linear(x, "head")
     logits = _capped(scores, 1 / decoder.logit_divisor, decoder.logit_cap)
@@ -167,28 +172,28 @@ def _capped(x: ov.Node, factor: float, cap: float | None) -> ov.Node:
     return _times(ops.tanh(_times(x, factor / cap)), cap) if cap else _times(x, factor)
 
 
-def _activated(spec: BlockSpec, gate: ov.Node) -> ov.Node:
-    if spec.experts and spec.activation == "silu":
+def _activated(layer: MLP, gate: ov.Node) -> ov.Node:
+    if isinstance(layer, MoE) and layer.activation == "silu":
         # `ops.swish` adds a second input, with which the plugins do not recognise experts.
         return NodeFactory("opset13").create("Swish", gate.outputs())
-    return ACTIVATIONS[spec.activation](gate)
+    return ACTIVATIONS[layer.activation](gate)
 
 
 def _fused_attention(
-    spec: BlockSpec, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
+    layer: Attention, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
 ) -> ov.Node:
     def for_each_query_head(x: ov.Node) -> ov.Node:
-        copies = _ints(1, 1, spec.heads // spec.kv_heads, 1, 1)
+        copies = _ints(1, 1, layer.heads // layer.kv_heads, 1, 1)
         spread = ops.broadcast(ops.unsqueeze(x, 2), copies, broadcast_spec="BIDIRECTIONAL")
-        return ops.reshape(spread, _ints(0, spec.heads, -1, spec.head_size), special_zero=True)
+        return ops.reshape(spread, _ints(0, layer.heads, -1, layer.head_size), special_zero=True)
 
-    if spec.kv_heads < spec.heads:
+    if layer.kv_heads < layer.heads:
         keys, values = for_each_query_head(keys), for_each_query_head(values)
-    return ops.scaled_dot_product_attention(q, keys, values, mask, _scalar(spec.scale))
+    return ops.scaled_dot_product_attention(q, keys, values, mask, _scalar(layer.scale))
 
 
 def _capped_attention(
-    spec: BlockSpec, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
+    layer: Attention, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
 ) -> ov.Node:
     """Written out, since no fused attention has a cap. openvino-genai then does not page it."""
 
@@ -196,16 +201,18 @@ def _capped_attention(
         """Queries that share keys are taken as one head's, so the cache is not copied for each."""
         return ops.reshape(x, _ints(0, count, -1, 0), special_zero=True)
 
-    scores = in_heads(spec.heads, ops.matmul(in_heads(spec.kv_heads, q), keys, False, True))
-    chances = ops.softmax(ops.add(_capped(scores, spec.scale, spec.score_cap), mask), 3)
-    return in_heads(spec.heads, ops.matmul(in_heads(spec.kv_heads, chances), values, False, False))
+    scores = in_heads(layer.heads, ops.matmul(in_heads(layer.kv_heads, q), keys, False, True))
+    chances = ops.softmax(ops.add(_capped(scores, layer.scale, layer.score_cap), mask), 3)
+    return in_heads(
+        layer.heads, ops.matmul(in_heads(layer.kv_heads, chances), values, False, False)
+    )
 
 
-def _shares(experts: Experts, scores: ov.Node) -> ov.Node:
+def _shares(experts: MoE, scores: ov.Node) -> ov.Node:
     """[tokens, experts], with 0 for those that are not chosen."""
-    best = ops.topk(ops.softmax(scores, 1), np.int64(experts.used), 1, "max", "value")
+    best = ops.topk(ops.softmax(scores, 1), np.int64(experts.top_k), 1, "max", "value")
     shares, chosen = best.outputs()
-    if not experts.raw_shares:
+    if not experts.raw_routing_weights:
         shares = ops.divide(shares, ops.reduce_sum(shares, _ints(1), keep_dims=True))
     zeros = ops.broadcast(_scalar(0), ops.shape_of(scores))
     return ops.scatter_elements_update(zeros, chosen, shares, np.int64(1))
@@ -272,19 +279,19 @@ def _frequencies(rope: Rope, length: int) -> ov.Node:
     return ops.constant(rope.frequencies(length).numpy().reshape(1, -1, 1))
 
 
-def _rotate(spec: BlockSpec, x: ov.Node, rotation: list[ov.Node]) -> ov.Node:
+def _rotate(layer: Attention, x: ov.Node, rotation: list[ov.Node]) -> ov.Node:
     """The plugins fuse a rotation of the pairs (j, j + size/2), so interleaved ones are reordered.
 
     Queries and keys are reordered alike, which leaves the scores as they were.
     """
-    size, end = spec.rope.size, np.iinfo(np.int64).max
-    if spec.rope.interleaved:
-        x = ops.gather(x, _ints(*rows_by_halves(spec, spec.head_size)), 3)
+    size, end = layer.rope.size, np.iinfo(np.int64).max
+    if layer.rope.interleaved:
+        x = ops.gather(x, _ints(*rows_by_halves(layer, layer.head_size)), 3)
 
     def channels(of: ov.Node, start: int, stop: int) -> ov.Node:
         return ops.slice(of, _ints(start), _ints(stop), _ints(1), _ints(3))
 
-    turning = x if size == spec.head_size else channels(x, 0, size)
+    turning = x if size == layer.head_size else channels(x, 0, size)
     negated = ops.multiply(channels(turning, size // 2, end), _scalar(-1))
     swapped = ops.concat([negated, channels(turning, 0, size // 2)], -1)
     turned = ops.add(ops.multiply(turning, rotation[0]), ops.multiply(swapped, rotation[1]))

@@ -9,7 +9,10 @@ from converters.errors import InputError
 from converters.export.modules import Modules, linear_modules
 from converters.export.plan import FilePlan, qtype_name, substitutions
 from converters.openvino import OpenVinoTarget
-from quantizers.model.description import Decoder, in_block
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.moe import MoE
+from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # What NNCF, too, gives the matrices that do not get 4 bits.
@@ -54,20 +57,20 @@ def typed_plan(decoder: Decoder, target: OpenVinoTarget) -> FilePlan:
 
 
 def _npu_fault(decoder: Decoder) -> str | None:
-    blocks = decoder.blocks
-    if any(spec.experts for spec in blocks):
+    if decoder.layers(MoE):
         return "does not compile these experts"
     # Attention with a cap is written out, so the plugin leaves its masks alone.
-    reaches = {min(s.window or decoder.context, decoder.context) for s in blocks if not s.score_cap}
+    windows = {layer.window for layer in decoder.layers(Attention) if not layer.score_cap}
+    reaches = {min(window or decoder.context, decoder.context) for window in windows}
     if len(reaches) > 1:
         return (
             f"goes wrong on prompts of over {decoder.window:,} tokens "
             "when only some blocks have a sliding window"
         )
-    if len(blocks) < FEWEST_NPU_BLOCKS:
+    if len(decoder.blocks) < FEWEST_NPU_BLOCKS:
         return (
             f"compiles models of at least {FEWEST_NPU_BLOCKS} blocks, "
-            f"and this one has {len(blocks)}"
+            f"and this one has {len(decoder.blocks)}"
         )
     return None
 

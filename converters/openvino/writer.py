@@ -11,7 +11,7 @@ from converters.export.modules import Modules
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.openvino.graph import decoder_model
 from converters.openvino.weights import mark_decompression, spilling
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import Tensors
 
 
@@ -41,7 +41,7 @@ def _number_nodes(model: ov.Model) -> None:
 
 def write_configs(folder: Path, source: Source) -> None:
     generation = special_ids(source) | generation_keys(source.sampling)
-    if source.decoder.context == source.decoder.typical.rope.short_context:
+    if source.decoder.context == source.decoder.global_rope.short_context:
         generation["max_length"] = source.decoder.context  # openvino-genai reads no other limit
     write_json(folder / "generation_config.json", generation)
     write_json(folder / "config.json", model_config(source))

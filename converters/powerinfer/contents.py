@@ -7,7 +7,7 @@ from converters.checkpoint.source import Source
 from converters.gguf.contents import described, file_tensor
 from converters.powerinfer.reader import read_file
 from converters.readback.contents import Contents, FileTensor
-from quantizers.sparse.feed_forward import PREDICTOR_PARTS
+from quantizers.sparse.feed_forward import PREDICTOR_ROLES
 
 
 def read_contents(path: Path, source: Source) -> Contents:
@@ -15,7 +15,7 @@ def read_contents(path: Path, source: Source) -> Contents:
     tensors = {
         name: _transposed(file_tensor(raw)) if name.endswith(".down") else file_tensor(raw)
         for name, raw in file.tensors.items()
-        if not name.endswith(PREDICTOR_PARTS)
+        if not name.endswith(PREDICTOR_ROLES)
     }
     return described(file.keys, {}, tensors, source)
 

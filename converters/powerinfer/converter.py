@@ -24,7 +24,8 @@ from converters.powerinfer.published import CONFIG, check_range, predictor_files
 from converters.powerinfer.sparse_pass import sparse_pass
 from converters.powerinfer.writer import SparseWriter
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.mlp import MLP
 from quantizers.sparse.predictors import LEAST_TOKENS_A_CHANNEL
 
 # For each weight of a gate, while its predictor is trained at the highest rank.
@@ -61,7 +62,7 @@ class PowerInferConverter(Converter[PowerInferTarget]):
         self, decoder: Decoder, target: PowerInferTarget, size: int, calibrated: bool
     ) -> Costs:
         """Its engine maps the file."""
-        hidden, ffn = decoder.hidden, decoder.typical.ffn
+        hidden, ffn = decoder.hidden, decoder.common(MLP, "intermediate")
         kept = 2 * len(decoder.blocks) * hidden * (hidden + ffn)
         return Costs(0, PREDICTING_BYTES * ffn * hidden, cache_disk=kept, streams=1)
 

@@ -8,6 +8,8 @@ from converters.export.plan import FilePlan
 from converters.gguf.blocks import QTYPES
 from converters.gguf.presets import head_type
 from converters.gguf.vocabulary import pre_tokenizer
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
 from quantizers.qtypes.qtype import QuantType
 
 BLOCK_TENSORS = {
@@ -54,10 +56,10 @@ def typed_plan(source: Source, kind: str) -> FilePlan:
     if len(tokenizer.stops) > 1:
         first = tokenizer.spelling(tokenizer.stops[0])
         warnings.append(f"PowerInfer's own programs stop on {first} alone.")
-    if decoder.typical.ffn % SPLIT_BATCH:
+    if (ffn := decoder.common(MLP, "intermediate")) % SPLIT_BATCH:
         warnings.append(
             f"PowerInfer shares neurons with a GPU in runs of {SPLIT_BATCH}, which do not divide "
-            f"{decoder.typical.ffn}, so it can compute them on the CPU only."
+            f"{ffn}, so it can compute them on the CPU only."
         )
     qtypes = {}
     if kind in QTYPES:
@@ -68,20 +70,21 @@ def typed_plan(source: Source, kind: str) -> FilePlan:
 
 
 def _beyond_the_engine(source: Source, kind: str) -> str | None:
-    spec, rope = source.decoder.typical, source.decoder.typical.rope
+    decoder, rope = source.decoder, source.decoder.global_rope
+    ffn, head_size = decoder.common(MLP, "intermediate"), decoder.common(Attention, "head_size")
     width, neurons = (32, 32) if kind in QTYPES else (8, 1)
-    if spec.activation != "relu":
+    if decoder.common(MLP, "activation") != "relu":
         return "it always computes ReLU, and this model's SiLU is another function"
     if source.family.architecture.name != "llama":
         return f"it has no {source.family.name} architecture"
-    if spec.ffn <= MOST_HEADS:
-        return f"it needs an intermediate_size over {MOST_HEADS}, not {spec.ffn}"
-    if spec.hidden % width or spec.ffn % neurons:
+    if ffn <= MOST_HEADS:
+        return f"it needs an intermediate_size over {MOST_HEADS}, not {ffn}"
+    if decoder.hidden % width or ffn % neurons:
         return (
             f"for {kind} it needs a hidden_size that is a multiple of {width}, and an "
             f"intermediate_size of {neurons}"
         )
-    if not rope.size == spec.head_size == spec.hidden / spec.heads:
+    if not rope.size == head_size == decoder.hidden / decoder.common(Attention, "heads"):
         return "it needs heads that fill hidden_size, and that are rotated whole"
     if rope.divisors and not rope.linear_factor:
         return "it has no RoPE scaling of this kind"

@@ -13,12 +13,12 @@ from converters.powerinfer.chance import chance_warnings
 from converters.powerinfer.plan import predictor_qtype
 from converters.powerinfer.published import Published, read_published
 from converters.powerinfer.writer import SparseWriter, write_counts
-from quantizers.model.forward import Allocate, block_weights, first_stream, load_block
-from quantizers.model.layers import Block
+from quantizers.model.forward import Allocate, block_weights, embed_in_batches, load_block
+from quantizers.model.params import Params
 from quantizers.qtypes.packing import flattened, unflattened
 from quantizers.qtypes.qtype import Stored, as_values
 from quantizers.sparse import predictors
-from quantizers.sparse.feed_forward import PREDICTOR_PARTS, pass_attention, pass_feed_forward
+from quantizers.sparse.feed_forward import PREDICTOR_ROLES, run_dense, run_sparse
 
 Found = Mapping[str, Tensor]  # a block's predictor, flattened, its `rank`, `firings` and SHARES
 SHARES = ("predicted_sparsity", "recall")
@@ -36,7 +36,7 @@ def write_sparse(export: Export[PowerInferTarget]) -> dict[str, Any]:
 
     def tensor(name: str) -> Stored:
         index, _, part = name.rpartition(".")
-        if part in PREDICTOR_PARTS:
+        if part in PREDICTOR_ROLES:
             return _predictor(found[int(index)], target)[part]
         return export.tensors(name)
 
@@ -65,16 +65,18 @@ def _blocks(
     def weights(dtype: torch.dtype) -> Callable[[str], Tensor]:
         return lambda name: as_values(export.tensors(name), dtype).to(device)
 
-    stream = first_stream(decoder, weights(torch.float32), export.sequences(), allocate)
+    stream = embed_in_batches(decoder, weights(torch.float32), export.sequences(), allocate)
     title = "Counting the neurons' firings" if published else "Training predictors"
     with export.step(title, len(decoder.blocks)) as tick:
-        for index, spec in enumerate(decoder.blocks):
-            block = load_block(spec, block_weights(weights(export.dtype), index), export.dtype)
-            pass_attention(spec, block, stream)
+        for index, (attention, mlp) in enumerate(decoder.blocks):
+            block = load_block(
+                (attention, mlp), block_weights(weights(export.dtype), index), export.dtype
+            )
+            run_dense(attention, block, stream)
             new = index >= len(done)
-            made = _make(block, stream, target, published, index) if new else done[index]
+            made = _make(block, stream.residual, target, published, index) if new else done[index]
             block |= {p: as_values(t).to(device) for p, t in _predictor(made, target).items()}
-            tally = pass_feed_forward(spec, block, stream, _threshold(published))
+            tally = run_sparse(mlp, block, stream, _threshold(published))
             if new:
                 shares = {key: torch.tensor(tally.shares()[key]) for key in SHARES}
                 yield index, {**made, **shares, "firings": tally.firings}
@@ -83,15 +85,15 @@ def _blocks(
 
 
 def _make(
-    block: Block, stream: Tensor, target: PowerInferTarget, published: Published | None, index: int
+    block: Params, stream: Tensor, target: PowerInferTarget, published: Published | None, index: int
 ) -> Found:
     made: predictors.Predictor
     if published:
-        given = {part: published.tensors[f"{index}.{part}"] for part in PREDICTOR_PARTS}
+        given = {part: published.tensors[f"{index}.{part}"] for part in PREDICTOR_ROLES}
         made = {part: matrix.half() for part, matrix in given.items()}
         if qtype := predictor_qtype(target.type, published.ranks[index]):
             given = {part: t.to(block["gate"].device, torch.float32) for part, t in given.items()}
-            made = predictors.quantize_predictor(block | given, stream, qtype)
+            made = predictors.quantize_predictor(block.replace(given), stream, qtype)
     else:
         ranks = possible_ranks(stream.shape[-1], target)
         qtype = predictor_qtype(target.type, ranks[0])
@@ -104,7 +106,7 @@ def _make(
 def _predictor(found: Found, target: PowerInferTarget) -> dict[str, Stored]:
     qtype = predictor_qtype(target.type, int(found["rank"]))
     return {
-        part: unflattened(found, part, qtype) if qtype else found[part] for part in PREDICTOR_PARTS
+        part: unflattened(found, part, qtype) if qtype else found[part] for part in PREDICTOR_ROLES
     }
 
 

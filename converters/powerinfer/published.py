@@ -13,8 +13,9 @@ from converters.checkpoint.shards import map_shard
 from converters.errors import InputError
 from converters.export.tensors import as_float
 from converters.files import read_json
-from quantizers.model.description import Decoder
-from quantizers.sparse.feed_forward import PREDICTOR_PARTS
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.mlp import MLP
+from quantizers.sparse.feed_forward import PREDICTOR_ROLES
 
 CONFIG = "config.json"
 CURE = "Name the predictors of this model, or leave out predictors to train them."
@@ -41,20 +42,20 @@ def predictor_files(present: Collection[str], blocks: int, origin: object) -> li
 def read_published(folder: Path, decoder: Decoder) -> Published:
     names = predictor_files([path.name for path in folder.iterdir()], len(decoder.blocks), folder)
     tensors: dict[str, Tensor] = {}
-    spec, ranks = decoder.typical, []
+    ffn, ranks = decoder.common(MLP, "intermediate"), []
     for index, name in enumerate(names):
         state = map_shard(folder / name, "Save its state_dict() with torch.save")
         match {key: tuple(t.shape) for key, t in state.items() if t.is_floating_point()}:
-            case {"fc1.weight": (rank, spec.hidden), "fc2.weight": (spec.ffn, inner)} if (
-                rank == inner > 0 and len(state) == 2
+            case {"fc1.weight": (rank, decoder.hidden), "fc2.weight": (rows, inner)} if (
+                rows == ffn and rank == inner > 0 and len(state) == 2
             ):
                 ranks.append(rank)
             case shapes:
                 raise InputError(
-                    f"{folder / name} must hold just fc1.weight (R, {spec.hidden}) and "
-                    f"fc2.weight ({spec.ffn}, R), not {shapes!s:.200}. {CURE}"
+                    f"{folder / name} must hold just fc1.weight (R, {decoder.hidden}) and "
+                    f"fc2.weight ({ffn}, R), not {shapes!s:.200}. {CURE}"
                 )
-        tensors |= {f"{index}.{part}": state[f"{part}.weight"] for part in PREDICTOR_PARTS}
+        tensors |= {f"{index}.{part}": state[f"{part}.weight"] for part in PREDICTOR_ROLES}
     threshold = read_json(folder / CONFIG).get("sparse_threshold") or 0
     if type(threshold) not in (int, float) or not math.isfinite(threshold):
         raise InputError(f"{folder / CONFIG}: sparse_threshold is not a number. Correct it.")

@@ -14,7 +14,10 @@ from converters.gguf.reader import MALFORMED, RawTensor, read_gguf
 from converters.powerinfer.library import threshold_override
 from converters.powerinfer.plan import file_tensors
 from converters.powerinfer.writer import THRESHOLD_KEY
-from quantizers.model.description import BlockSpec, Decoder, Rope
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,17 @@ def _decoder(keys: Mapping[str, Any]) -> Decoder:
     hidden, heads = own["embedding_length"], own["attention.head_count"]
     factor = own["rope.scaling.factor"] if own.get("rope.scaling.type") == "linear" else 1.0
     size = hidden // heads
-    spec = BlockSpec(
+    epsilon = own["attention.layer_norm_rms_epsilon"]
+    attention = Attention(
         hidden=hidden,
-        epsilon=own["attention.layer_norm_rms_epsilon"],
+        epsilon=epsilon,
         heads=heads,
         kv_heads=own.get("attention.head_count_kv", heads),
         head_size=size,
         rope=Rope(own.get("rope.freq_base", 10000.0), size, True, (factor,) * (size // 2)),
-        ffn=own["feed_forward_length"],
-        activation="relu",
     )
-    blocks = (spec,) * min(own["block_count"], MOST_BLOCKS)
+    mlp = MLP(
+        hidden=hidden, epsilon=epsilon, intermediate=own["feed_forward_length"], activation="relu"
+    )
+    blocks = ((attention, mlp),) * min(own["block_count"], MOST_BLOCKS)
     return Decoder(len(keys["tokenizer.ggml.tokens"]), own["context_length"], blocks)

@@ -9,8 +9,8 @@ from converters.converter import SparsePass
 from converters.powerinfer.library import SETTING
 from converters.powerinfer.reader import read_file
 from quantizers.model.forward import block_weights, embed, load_block
-from quantizers.model.layers import rms_norm
-from quantizers.sparse.feed_forward import PREDICTOR_PARTS, pass_attention, pass_feed_forward
+from quantizers.model.params import rms_norm
+from quantizers.sparse.feed_forward import PREDICTOR_ROLES, run_dense, run_sparse
 
 NOTE = (
     "PowerInfer did not run. The figures are from Quantkiln's own sparse pass over the file, and "
@@ -22,14 +22,14 @@ def sparse_pass(path: Path, sequences: Tensor) -> SparsePass:
     file = read_file(path)
     if sequences.max() >= file.decoder.vocab:
         raise ValueError("the text has ids that it lacks: it was made from another model")
-    decoder, stream, shares = file.decoder, embed(file.decoder, file.weight, sequences), []
-    for index, spec in enumerate(decoder.blocks):
-        block = load_block(spec, block_weights(file.weight, index), torch.float32)
-        block |= {part: file.weight(f"{index}.{part}") for part in PREDICTOR_PARTS}
-        pass_attention(spec, block, stream)
-        shares.append(pass_feed_forward(spec, block, stream, file.threshold).shares())
-        del block
+    decoder, state, shares = file.decoder, embed(file.decoder, file.weight, sequences), []
+    for index, (attention, mlp) in enumerate(decoder.blocks):
+        params = load_block((attention, mlp), block_weights(file.weight, index), torch.float32)
+        params |= {part: file.weight(f"{index}.{part}") for part in PREDICTOR_ROLES}
+        run_dense(attention, params, state)
+        shares.append(run_sparse(mlp, params, state, file.threshold).shares())
+        del params
     about = {"name": "Quantkiln's sparse pass", "version": "in float32", "device": "cpu"}
     engine = about | {"settings": {"threshold": file.threshold}, "ran": False, "note": NOTE}
-    states = rms_norm(stream, file.weight("final_norm"), decoder.epsilon)
+    states = rms_norm(state.residual, file.weight("final_norm"), decoder.epsilon)
     return SparsePass(engine, shares, states, file.weight("head"))

@@ -16,9 +16,9 @@ from converters.gguf import writer as plain
 from converters.gguf.blocks import TYPE_NAMES
 from converters.powerinfer import MAGIC
 from converters.powerinfer.plan import file_tensors, predictor_qtype
-from quantizers.model.description import Shapes
+from quantizers.model.names import Shapes
 from quantizers.qtypes.qtype import QuantType, Tensors
-from quantizers.sparse.feed_forward import PREDICTOR_PARTS
+from quantizers.sparse.feed_forward import PREDICTOR_ROLES
 
 THRESHOLD_KEY = "powerinfer.sparse_threshold"
 COUNTS = "activation"
@@ -41,10 +41,11 @@ class SparseWriter:
     @cached_property
     def shapes(self) -> Shapes:
         """As stored."""
-        spec, shapes = self.source.decoder.typical, self.source.decoder.shapes()
+        shapes = self.source.decoder.shapes()
+        ffn, hidden = shapes["0.up"]
         for index, rank in enumerate(self.ranks):
-            shapes[f"{index}.down"] = spec.ffn, spec.hidden
-            shapes[f"{index}.fc1"], shapes[f"{index}.fc2"] = (rank, spec.hidden), (spec.ffn, rank)
+            shapes[f"{index}.down"] = ffn, hidden
+            shapes[f"{index}.fc1"], shapes[f"{index}.fc2"] = (rank, hidden), (ffn, rank)
         return shapes
 
     @cached_property
@@ -53,7 +54,7 @@ class SparseWriter:
         qtypes = dict(self.qtypes)
         for index, rank in enumerate(self.ranks):
             if qtype := predictor_qtype(self.kind, rank):
-                qtypes |= {f"{index}.{part}": qtype for part in PREDICTOR_PARTS}
+                qtypes |= {f"{index}.{part}": qtype for part in PREDICTOR_ROLES}
         matrices = (name for name in self.names.values() if len(self.shapes[name]) == 2)
         return {
             name: TYPE_NAMES[qtypes[name].stored] if name in qtypes else "F16" for name in matrices

@@ -19,7 +19,8 @@ from converters.export.tensors import ROTATED, rows_by_halves
 from converters.readback.header import Claim
 from converters.tokenizer.settings import read_settings
 from quantizers.kernels.matmul import chunks
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
 
 Rows = NDArray[np.int64]
 CHUNK_ELEMENTS = 1 << 19
@@ -92,11 +93,12 @@ def in_source_order(
     decoder: Decoder, tensors: Mapping[str, FileTensor], interleaved: bool
 ) -> dict[str, FileTensor]:
     """Undo the reordering of q and k for an engine that pairs rotated channels the other way."""
-    spec, ordered = decoder.typical, dict(tensors)
-    if interleaved == spec.rope.interleaved:
-        return ordered
+    ordered = dict(tensors)
     for name, shape in decoder.shapes().items():
-        if name.endswith(ROTATED) and name in tensors and tensors[name].shape == shape:
-            rows = rows_by_halves(spec, shape[0])
+        layer = decoder.layer_of(name) if name.endswith(ROTATED) else None
+        if not isinstance(layer, Attention) or interleaved == layer.rope.interleaved:
+            continue
+        if name in tensors and tensors[name].shape == shape:
+            rows = rows_by_halves(layer, shape[0])
             ordered[name] = tensors[name].taking(rows if interleaved else rows.argsort())
     return ordered

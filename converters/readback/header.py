@@ -15,7 +15,9 @@ from converters.export.model_config import network_keys
 from converters.export.tokenizer_files import rope_switch
 from converters.families import family_of
 from converters.files import read_json
-from quantizers.model.description import BlockSpec, Decoder, Rope
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.attention import Attention
+from quantizers.model.rope import Rope
 
 # Exporters store some constants as float16.
 RELATIVE, ABSOLUTE = 2e-3, 6e-8
@@ -52,13 +54,13 @@ def allowed_contexts(source: Source) -> tuple[int, ...]:
     """A file may stop where its engine would go wrong, or leave out what YaRN adds."""
     decoder = source.decoder
     stated = source.config.count("max_position_embeddings", decoder.context)
-    limits = (decoder.context, decoder.window, decoder.typical.rope.short_context, stated)
+    limits = (decoder.context, decoder.window, decoder.global_rope.short_context, stated)
     return tuple(filter(None, limits))
 
 
-def reach_claim(name: str, window: int | None, context: int, spec: BlockSpec) -> Claim:
+def reach_claim(name: str, window: int | None, context: int, source_window: int | None) -> Claim:
     """`window` is the one that the engine applies, within the `context` that the file declares."""
-    found, right = (min(each or context, context) for each in (window, spec.window))
+    found, right = (min(each or context, context) for each in (window, source_window))
     return Claim(f"{name}: the tokens that attention reaches", found, (right,))
 
 
@@ -116,8 +118,9 @@ def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
         yield from _position_claims(whole, source.decoder)
     elif "sliding_window" in config:
         context = config.get("max_position_embeddings") or source.decoder.context
-        spec = max(source.decoder.blocks, key=lambda spec: bool(spec.window))
-        yield reach_claim(f"{origin}sliding_window", config["sliding_window"], context, spec)
+        yield reach_claim(
+            f"{origin}sliding_window", config["sliding_window"], context, source.decoder.window
+        )
     generation = read_json(folder / "generation_config.json")
     allowed = {**allowed_ids(source), **allowed_sampling(source)}
     yield from stated_claims("generation_config.json: ", generation, allowed)
@@ -126,14 +129,20 @@ def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
 def _position_claims(config: Config, decoder: Decoder) -> Iterator[Claim]:
     """Of each kind of block, as the file's own class would read the config."""
     stated, origin = family_of(config, None).describe(config), f"{config.origin}: "
-    share = {"partial_rotary_factor": (decoder.typical.rope.size / decoder.typical.head_size,)}
+    share = {
+        "partial_rotary_factor": (
+            decoder.global_rope.size / decoder.common(Attention, "head_size"),
+        )
+    }
     yield from stated_claims(origin, (config.section("rope_parameters") or config).values, share)
-    for found, spec in dict.fromkeys(zip(stated.blocks, decoder.blocks, strict=False)):
-        yield reach_claim(f"{origin}sliding_window", found.window, stated.context, spec)
-        yield Claim(f"{origin}the channels that rotate", found.rope.size, (spec.rope.size,))
-        if found.rope.size == spec.rope.size > 0:
+    for found, layer in dict.fromkeys(
+        zip(stated.layers(Attention), decoder.layers(Attention), strict=False)
+    ):
+        yield reach_claim(f"{origin}sliding_window", found.window, stated.context, layer.window)
+        yield Claim(f"{origin}the channels that rotate", found.rope.size, (layer.rope.size,))
+        if found.rope.size == layer.rope.size > 0:
             second_position = partial(_second_position, found.rope)
-            yield from rotation_claims(origin, spec.rope, stated.context, second_position)
+            yield from rotation_claims(origin, layer.rope, stated.context, second_position)
 
 
 def _second_position(rope: Rope, length: int) -> list[NDArray[Any]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from converters.readback.contents import FileTensor, split_rows
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 
 Kind = Literal["lookup", "norm", "scale", "product", "bias", "attention", "activation"]
 

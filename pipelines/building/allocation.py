@@ -20,15 +20,10 @@ from pipelines.planning.plan import Plan
 from pipelines.progress import step
 from pipelines.store.cached_tensors import cached_tensors
 from quantizers.allocation.corrections import correction
-from quantizers.allocation.knapsack import (
-    cheapest_share,
-    cheapest_within,
-    estimated_klds,
-    price_of_time,
-    relative_error,
-)
+from quantizers.allocation.estimates import estimated_klds, relative_error
+from quantizers.allocation.knapsack import cheapest_share, cheapest_within, time_penalty
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS, Sensitivity, sensitivities
-from quantizers.kernels.matmul import rough_layers
+from quantizers.kernels.matmul import layer_matmul
 from quantizers.qtypes.qtype import QuantType
 
 # The harm that a matrix would do on each of some grids.
@@ -38,9 +33,11 @@ Harm = Callable[[str, Sequence[QuantType]], list[float]]
 def harm_estimate(plan: Plan, job: Job, smoothed: bool = True) -> Harm:
     method, calibration = job.method, calibration_of(plan, job)
     assert method
-    model = plan.model.as_seen_by(method)
+    model = plan.model
     if calibration is None:
-        return lambda name, qtypes: [relative_error(model.weight(name), qtype) for qtype in qtypes]
+        return lambda name, qtypes: [
+            relative_error(model.source.weight(name), qtype) for qtype in qtypes
+        ]
     decoder, measured = model.source.decoder, _sensitivities(model, calibration())
 
     def harm(name: str, qtypes: Sequence[QuantType]) -> list[float]:
@@ -51,7 +48,7 @@ def harm_estimate(plan: Plan, job: Job, smoothed: bool = True) -> Harm:
             found = Sensitivity(*(measured[f"{use}:{key.name}"] for key in fields(Sensitivity)))
             found = found if smoothed else found.unsmoothed()
             share = correction(decoder, use)
-            klds.append(estimated_klds(model.weight(matrix), qtypes, found, method, share))
+            klds.append(estimated_klds(model.source.weight(matrix), qtypes, found, method, share))
         return [sum(parts) for parts in zip(*klds, strict=True)]
 
     return harm
@@ -80,7 +77,7 @@ def best_mixes(choices: Choices, harm: Harm) -> Callable[[int], Mix]:
         room, priced = budget - choices.fixed_bytes, costs
         if limit := choices.time:
             times = [list(options.values()) for options in limit.times.values()]
-            price = price_of_time(costs, sizes, times, room, limit.most_time(budget), limit.worth)
+            price = time_penalty(costs, sizes, times, room, limit.most_time(budget), limit.worth)
             priced = [
                 [cost + price * time for cost, time in zip(*options, strict=True)]
                 for options in zip(costs, times, strict=True)
@@ -138,9 +135,11 @@ def _sensitivities(model: Model, sequences: Tensor) -> dict[str, Tensor]:
     def measure() -> dict[str, Tensor]:
         allocate = partial(model.room, model.cache)
         # For one window at a time, bytes outrun float32 but not bfloat16.
-        rough = rough_layers(model.dtype == torch.float32)
-        with step("Measuring sensitivities", 2 * len(decoder.blocks)) as tick, rough:
-            found = sensitivities(decoder, model.on_device, few, model.dtype, tick, allocate)
+        matmul = layer_matmul(int8=model.dtype == torch.float32)
+        with step("Measuring sensitivities", 2 * len(decoder.blocks)) as tick:
+            found = sensitivities(
+                decoder, model.on_device, few, model.dtype, tick, allocate, matmul
+            )
         return {f"{name}:{key}": t for name, each in found.items() for key, t in vars(each).items()}
 
     return cached_tensors(model.cache, "sensitivities", (model.cache_key, few), measure)

@@ -19,9 +19,9 @@ from pipelines.store.cached_tensors import resumed
 from pipelines.store.manifest import Tuning
 from pipelines.validation.reference import Reference, source_logits, source_reference
 from pipelines.validation.scores import mean_kld
-from quantizers.distillation.scales import Gains, as_weights, unit_gains, with_gains
-from quantizers.distillation.training import rate_for, rounds_of, steps_of, tuned_gains
-from quantizers.kernels.matmul import rough_layers
+from quantizers.distillation.scales import LearnedScales, as_weights, initial_scales, with_scales
+from quantizers.distillation.training import learning_rate, rounds_of, steps_of, train_scales
+from quantizers.kernels.matmul import layer_matmul
 from quantizers.model.forward import final_states, logits
 from quantizers.qtypes.qtype import Quantized, QuantType, Stored, Tensors, as_values, is_coarse
 
@@ -36,7 +36,7 @@ def tuned_tensors(
     """`tensors` are as rounded. Also returns the manifest's account."""
     text, calibration = plan.trial_text, calibration_of(plan, job)
     assert text and calibration and job.method
-    model, rounded_on = plan.model.as_seen_by(job.method), calibration()
+    model, rounded_on = plan.model, calibration()
     sequences = distillation_sequences(plan, rounded_on)
     method = (job.target.method, job.smooths(model.source.decoder, qtypes))
     inputs = (model.cache_key, method, qtypes, rounded_on, sequences, text.sequences)
@@ -46,7 +46,7 @@ def tuned_tensors(
     )
     klds = gains.pop(KLDS).tolist()
     account = Tuning(text=text.name, samples=len(text.sequences), klds=klds, kld=_kept(klds))
-    return with_gains(tensors, gains), account
+    return with_scales(tensors, gains), account
 
 
 def _tune(
@@ -60,24 +60,33 @@ def _tune(
 ) -> Iterator[tuple[int, Part]]:
     """Each part has the best gains so far, and the KLD before tuning and after each round."""
     decoder, tensors = model.source.decoder, _at_hand(model, tensors, folder)
-    best: Gains
+    best: LearnedScales
     if done:
         best = dict(done[-1])
         klds = best.pop(KLDS).tolist()
     else:
-        best, klds = unit_gains(decoder, qtypes), [_held_out_kld(model, tensors, reference)]
+        best, klds = initial_scales(decoder, qtypes), [_held_out_kld(model, tensors, reference)]
         yield 0, _part(best, klds)
     rounded, allocate = as_weights(decoder, tensors, model.dtype), partial(model.room, folder)
     # For so few tokens at a time, bytes outrun float32 but not bfloat16.
     rough = model.dtype == torch.float32 and is_coarse(qtypes.values())
     rounds = [sequences[run] for run in rounds_of(*sequences.shape)]
     for index, some in list(enumerate(rounds, 1))[len(klds) - 1 :]:
-        title, rate = f"Tuning, round {index} of {len(rounds)}", rate_for(klds[0], index - 1)
-        with step(title, len(steps_of(*some.shape))) as tick, rough_layers(rough):
-            gains = tuned_gains(
-                decoder, model.on_device, rounded, best, some, rate, model.dtype, allocate, tick
+        title, rate = f"Tuning, round {index} of {len(rounds)}", learning_rate(klds[0], index - 1)
+        with step(title, len(steps_of(*some.shape))) as tick:
+            gains = train_scales(
+                decoder,
+                model.on_device,
+                rounded,
+                best,
+                some,
+                rate,
+                model.dtype,
+                allocate,
+                tick,
+                layer_matmul(rough),
             )
-        kld = _held_out_kld(model, with_gains(tensors, gains), reference)
+        kld = _held_out_kld(model, with_scales(tensors, gains), reference)
         before, klds = _kept(klds), [*klds, kld]
         kept = _kept(klds) < before
         say(f"The held-out KLD went from {before:.4f} to {kld:.4f}{': undone' * (not kept)}.")
@@ -90,7 +99,7 @@ def _kept(klds: list[float]) -> float:
     return reduce(lambda best, kld: kld if kld < (1 - LEAST_FALL) * best else best, klds)
 
 
-def _part(gains: Gains, klds: list[float]) -> Part:
+def _part(gains: LearnedScales, klds: list[float]) -> Part:
     return {**gains, KLDS: torch.tensor(klds, dtype=torch.float64)}
 
 

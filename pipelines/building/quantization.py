@@ -16,8 +16,8 @@ from pipelines.store.cached_tensors import cached_tensors, resumed
 from quantizers.methods import method_named
 from quantizers.methods.method import HEAD_HESSIAN, Calibrated, quantize_blocks
 from quantizers.methods.smoothing import is_smoothed
-from quantizers.model.description import in_block
-from quantizers.model.forward import first_stream
+from quantizers.model.forward import embed_in_batches
+from quantizers.model.names import in_block
 from quantizers.qtypes.packing import flattened, unflattened
 from quantizers.qtypes.qtype import QuantType, Stored, Tensors
 
@@ -33,8 +33,8 @@ def quantized_tensors(
 ) -> Tensors:
     """The model's tensors, by the method of that `name`: on their grids, or else float."""
     if not (method := method_named(name)) or not qtypes:
-        return model.weight
-    model, decoder, stored = model.as_seen_by(method), model.source.decoder, Part()
+        return model.source.weight
+    decoder, stored = model.source.decoder, Part()
     smoothed = is_smoothed(method, decoder, qtypes, smoothing)
     calibrated = method.calibrated if smoothed else method.unsmoothed or method.calibrated
     if calibration and calibrated:
@@ -60,11 +60,11 @@ def quantized_tensors(
 
     def tensor(key: str) -> Stored:
         if key not in qtypes:
-            return stored[key] if key in stored else model.weight(key)
+            return stored[key] if key in stored else model.source.weight(key)
         if f"{key}:scales" in stored:
             return unflattened(stored, key, qtypes[key])
         # Also an embedding that is only looked up, which has no inputs to calibrate on.
-        return method.quantize_matrix(model.weight(key), qtypes[key], None)
+        return method.quantize_matrix(model.source.weight(key), qtypes[key], None)
 
     return tensor
 
@@ -81,8 +81,11 @@ def _quantize_blocks(
     """Now and then the streams that leave a block are stored, for a later build to go on from."""
     decoder, weights = model.source.decoder, model.on_device
     allocate, blocks = partial(model.room, folder), len(decoder.blocks)
-    streams = [first_stream(decoder, weights, sequences, allocate) for _ in range(method.streams)]
-    if first := _restore(streams, folder, len(done)):
+    streams = [
+        embed_in_batches(decoder, weights, sequences, allocate) for _ in range(method.streams)
+    ]
+    tensors = [tensor for state in streams for tensor in state.tensors()]
+    if first := _restore(tensors, folder, len(done)):
         say(f"Resuming after block {first} of {blocks}.")
     results = quantize_blocks(
         method, decoder, weights, qtypes, streams, model.dtype, allocate, first
@@ -92,7 +95,7 @@ def _quantize_blocks(
         for index in range(first, blocks + 1):
             yield index, flattened(next(results))  # unnamed, so that it is freed before the next
             if index < blocks and time.monotonic() - saved_at >= STATE_SECONDS:
-                store_part(folder, f"state-{index + 1}", partial(_save, streams))
+                store_part(folder, f"state-{index + 1}", partial(_save, tensors))
                 drop_parts(folder, f"state-{saved}")
                 saved, saved_at = index + 1, time.monotonic()
             tick()
@@ -109,8 +112,8 @@ def _restore(streams: Sequence[Tensor], folder: Path, latest: int) -> int:
     for index in range(latest, 0, -1):
         if path := find_part(folder, f"state-{index}"):
             with path.open("rb") as file:
-                room = torch.empty(streams[0].shape[1:])
                 for window in (window for stream in streams for window in stream):
+                    room = torch.empty(window.shape)
                     file.readinto(room.numpy().data)
                     window.copy_(room)
             return index

@@ -119,7 +119,7 @@ def _inputs(plan: Plan, job: Job) -> str:
     if trials and job.target.tuned:
         text = (text, trials.sequences, plan.further_sequences)
     source = (source_hash(model), model.source.name, model.source.card)
-    further = (companion_hashes(job.companion, model.cache), job.method and job.method.transforms)
+    further = companion_hashes(job.companion, model.cache)
     target = job.target.model_copy(update={"kld_limit": None})
     return digest(source, target, text, further, whole_version())
 

@@ -11,7 +11,7 @@ from pipelines.inputs.hub import fetch_files, list_files
 from pipelines.recipe.addresses import hub_address
 from pipelines.store.cache import remembered_hash
 from pipelines.store.paths import checked_spelling
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
 
 
 def open_companion(target: Target, decoder: Decoder) -> Companion | None:

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from converters.errors import InputError
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder, block_shapes
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
 OLDEST_CARD = (7, 5)  # that torch's usual builds have kernels for
@@ -60,7 +60,7 @@ def release(device: torch.device) -> None:
 
 
 def working_bytes(decoder: Decoder) -> int:
-    shapes = [spec.shapes().values() for spec in set(decoder.blocks)]
+    shapes = [block_shapes(block).values() for block in set(decoder.blocks)]
     block = max(sum(map(prod, each)) for each in shapes)
     widest = max(shape[-1] for each in shapes for shape in each)
     rounding = BLOCK_BYTES * block + HESSIAN_COPIES * 4 * widest**2

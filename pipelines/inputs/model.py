@@ -38,8 +38,6 @@ from pipelines.store.manifest import Address, Origin
 from pipelines.store.paths import checked_spelling
 from pipelines.store.scratch import scratch_tensor
 from quantizers.kernels.matmul import byte_instructions, fast_dtype
-from quantizers.methods.method import Method
-from quantizers.methods.transforms import Transform
 from quantizers.model.forward import Weights
 
 BACKEND_FIELDS = ("codec", "as_saved")
@@ -68,21 +66,10 @@ class Model:
     device: torch.device
     cache: Path
     template: str | None  # the recipe's chat template, which replaces the checkpoint's
-    transforms: tuple[Transform, ...] = ()
-
-    def as_seen_by(self, method: Method) -> "Model":
-        return replace(self, transforms=method.transforms) if method.transforms else self
-
-    @cached_property
-    def weight(self) -> Weights:
-        weights: Weights = self.source.weight
-        for transform in self.transforms:
-            weights = transform(self.source.decoder, weights)
-        return weights
 
     def on_device(self, name: str) -> Tensor:
         """Return a weight on the compute device."""
-        return self.weight(name).to(self.device)
+        return self.source.weight(name).to(self.device)
 
     def room(self, folder: Path, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """For activations: on the card while they fit, and else in memory or in `folder`."""
@@ -122,13 +109,7 @@ class Model:
     @property
     def cache_key(self) -> object:
         """For results that are computed on the device."""
-        return (
-            self.fingerprint,
-            self.transforms,
-            self.device,
-            self.dtype,
-            byte_instructions(self.device),
-        )
+        return self.fingerprint, self.device, self.dtype, byte_instructions(self.device)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -218,7 +199,7 @@ def kept_weights(model: Model, folder: Path) -> Weights:
     # The smallest go first, since each upload to the GPU also has a fixed latency.
     saved = model.source.saved.tensors
     for name in sorted(saved, key=lambda name: prod(saved[name].shape)):
-        tensor = ready[name] if name in ready else model.weight(name)
+        tensor = ready[name] if name in ready else model.source.weight(name)
         if not fits_on_gpu(model.device, model.source.decoder, tensor.nbytes):
             break
         ready[name] = tensor.to(model.device)

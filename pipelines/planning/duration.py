@@ -19,8 +19,9 @@ from quantizers.kernels.matmul import (
     operations_a_second,
 )
 from quantizers.methods.method import Calibrated
-from quantizers.model.description import BlockSpec, Decoder, is_matrix
-from quantizers.model.forward import sublayers
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.base import Layer
+from quantizers.model.layers.moe import MoE
 from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
 from quantizers.qtypes.qtype import is_coarse
 
@@ -57,7 +58,7 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
     if method:
         tokens, context = plan.calibration_tokens, plan.calibration_context
         rough = method.feedback and (job.mixes or is_coarse(qtypes))
-        for spec in decoder.blocks:
+        for spec in decoder.all_layers:
             rounding += _block(spec, method, tokens, context, fast, rough)
         head = decoder.vocab * decoder.hidden
         rounding += _loops(head * (FEEDBACK_SEARCH if method.feedback else SEARCH))
@@ -81,30 +82,22 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
     return START_SECONDS + sum(count / operations_a_second(kind) for kind, count in work.items())
 
 
-def _used_weights(spec: BlockSpec) -> int:
-    """By one token."""
-    shapes, mixer = spec.shapes(), sublayers(spec)[0]
-    mixing = sum(prod(shapes[part]) for part in (*mixer.readers, mixer.writer))
-    return mixing + 3 * spec.hidden * spec.active_neurons
-
-
 def _all_used(decoder: Decoder) -> int:
-    return sum(map(_used_weights, decoder.blocks)) + decoder.vocab * decoder.hidden
+    return sum(layer.flops(0) // 2 for layer in decoder.all_layers) + decoder.vocab * decoder.hidden
 
 
-def _inputs(spec: BlockSpec) -> list[tuple[int, float, int]]:
+def _inputs(layer: Layer) -> list[tuple[int, float, int]]:
     """Each kind of input that has Hessians: its width, how many a token adds to, and how many."""
-    mixed = spec.shapes()[sublayers(spec)[0].writer][1]
-    used, count = spec.active_neurons / spec.ffn, len(spec.feed_forwards)
-    return [(spec.hidden, 1, 1), (mixed, 1, 1), (spec.hidden, used, count), (spec.ffn, used, count)]
+    width, count = layer.shapes()[layer.output_projection][1], len(layer.output_slices())
+    return [(each, layer.inner_width() / width, count) for each in (layer.hidden, width)]
 
 
 def _block(
-    spec: BlockSpec, method: Calibrated, tokens: int, context: int, fast: torch.dtype, rough: bool
+    spec: Layer, method: Calibrated, tokens: int, context: int, fast: torch.dtype, rough: bool
 ) -> Work:
-    weights = sum(prod(shape) for part, shape in spec.shapes().items() if is_matrix(part, shape))
-    layers, attention = 2 * _used_weights(spec), 2 * context * spec.heads * spec.head_size
-    rough = rough and spec.hidden >= NARROWEST_ROUGH and not spec.experts
+    weights = sum(map(prod, spec.matrices().values()))
+    layers, attention = spec.flops(0), spec.flops(context) - spec.flops(0)
+    rough = rough and spec.hidden >= NARROWEST_ROUGH and not isinstance(spec, MoE)
     sums, exact = 0.0, 0.0
     for width, visited, count in _inputs(spec):
         sums += tokens * visited * width**2
@@ -114,7 +107,7 @@ def _block(
         else:
             exact += count * width**2 * 8000
     passes, searches = method.streams * tokens, FEEDBACK_SEARCH if method.feedback else CLIPPING
-    loops = weights * searches + PASSING * passes * (8 * spec.hidden + spec.active_neurons)
+    loops = weights * searches + PASSING * passes * (3 * spec.hidden + spec.inner_width())
     work = Work({fast: passes * (attention + layers * (not rough))}) + _loops(loops)
     work[torch.float32] += int(exact)
     return work + _in_bytes(sums + passes * layers * rough, fast)
@@ -134,7 +127,7 @@ def _in_bytes(operations: float, fast: torch.dtype) -> Work:
 
 def _mixing(decoder: Decoder, tokens: int, fast: torch.dtype) -> Work:
     """Two passes forward and one back, and pricing the types."""
-    widths = [width for spec in decoder.blocks for width, *_ in _inputs(spec)]
+    widths = [width for spec in decoder.all_layers for width, *_ in _inputs(spec)]
     sums = _in_bytes(tokens * sum(width**2 for width in widths), fast)
     loops = _loops(sum((PRICING + BACKWARD * tokens) * width for width in widths))
     exact = Work({torch.float32: sum(width**3 // 3 for width in widths)})
@@ -149,7 +142,7 @@ def _tuning(plan: Plan) -> Work:
     decoder, tokens = plan.model.source.decoder, plan.calibration_tokens
     shape = (plan.recipe.calibration.samples, plan.calibration_context)
     held_out = plan.trial_text.sequences.numel() if plan.trial_text else 0
-    values = sum(8 * spec.hidden + spec.active_neurons for spec in decoder.blocks)
+    values = sum(3 * spec.hidden + spec.inner_width() for spec in decoder.all_layers)
     decoding = DECODING * decoder.parameters * 2 * len(steps_of(*shape))
     passes = Work({plan.model.dtype: 8 * tokens * _all_used(decoder)})
     scoring = Work(

@@ -10,8 +10,8 @@ from pipelines.planning.trials import MOST_TRIALS
 from pipelines.store.scratch import MOST_IN_MEMORY
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
 from quantizers.distillation.training import LOGIT_TOKENS, ROUND_STEPS, STEP_TOKENS
-from quantizers.model.description import Decoder
-from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS, cache_bytes
+from quantizers.model.decoder import Decoder, block_shapes
+from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS
 
 PROCESS_BYTES = 600_000_000
 ENGINE_BYTES = 400_000_000
@@ -46,7 +46,7 @@ def building_memory(plan: Plan, job: Job) -> int:
         if job.target.tuned:
             steps += [_tuning(plan) + block, reference_memory(plan)]
         if plan.sampled_tokens:
-            each = cache_bytes(decoder, SAMPLE_TOKENS, plan.model.dtype)
+            each = decoder.cache_bytes(SAMPLE_TOKENS, plan.model.dtype)
             steps.append(
                 min(CACHE_BYTES, each * (plan.sampled_tokens // SAMPLE_TOKENS + 1)) + block
             )
@@ -68,7 +68,7 @@ def running_memory(plan: Plan, job: Job, size: int) -> int:
     """For those who download it: its weights as the engine holds them, and the usual context."""
     decoder = plan.model.source.decoder
     costs = job.converter.costs(decoder, job.target, size, job.calibrated)
-    cache = cache_bytes(decoder, min(USUAL_CONTEXT, decoder.context), costs.cache_dtype)
+    cache = decoder.cache_bytes(min(USUAL_CONTEXT, decoder.context), costs.cache_dtype)
     return ENGINE_BYTES + max(size, costs.engine_memory) + cache
 
 
@@ -101,9 +101,9 @@ def _largest_block(decoder: Decoder) -> int:
     return max(
         sum(
             prod(shape) // (EXPERTS_A_WEIGHT if decoder.experts_in(f"{index}.{part}") else 1)
-            for part, shape in spec.shapes().items()
+            for part, shape in block_shapes(block).items()
         )
-        for index, spec in enumerate(decoder.blocks)
+        for index, block in enumerate(decoder.blocks)
     )
 
 
@@ -134,5 +134,5 @@ def _activations(plan: Plan, job: Job) -> list[int]:
     decoder, tokens = plan.model.source.decoder, plan.calibration_tokens
     if not (method := job.calibrated_method):
         return []
-    inputs = plan.model.dtype.itemsize * tokens * method.room(decoder)
+    inputs = plan.model.dtype.itemsize * tokens * method.buffer_width(decoder)
     return [*[4 * tokens * decoder.hidden] * method.streams, inputs]

@@ -13,10 +13,11 @@ from converters.sizes import rounded_up, size_bytes
 from converters.target import Target
 from pipelines.inputs.companions import open_companion
 from pipelines.planning.pins import with_pins
-from quantizers.methods import method_named
-from quantizers.methods.method import Calibrated, Method
+from quantizers.methods import QUICKEST_METHOD, method_named
+from quantizers.methods.method import Calibrated, Method, uncalibrated_layers
 from quantizers.methods.smoothing import is_smoothed
-from quantizers.model.description import Decoder
+from quantizers.model.decoder import Decoder
+from quantizers.model.layers.mlp import MLP
 from quantizers.qtypes.qtype import QuantType
 
 
@@ -64,11 +65,16 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
             each
             for each, kind in FORMATS.items()
             if not kind.converter.lacks(source)
-            if not kind.converter.sparse or decoder.typical.activation == "relu"
+            if not kind.converter.sparse or decoder.common(MLP, "activation") == "relu"
         ]
         raise InputError(
             f"targets.{name}: {target.format} cannot hold this model's {', '.join(lacking)}. "
             + (f"Choose {' or '.join(able)}." if able else "No format here can.")
+        )
+    if needs_text(target, text_given) and (unknown := uncalibrated_layers(decoder)):
+        raise InputError(
+            f"targets.{name}: calibration does not reach every matrix of this model's "
+            f"{', '.join(unknown)} layers. Give the target a type, and method: {QUICKEST_METHOD}."
         )
     companion = open_companion(target, decoder)
     file = converter.plan(source, target, companion)

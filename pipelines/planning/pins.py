@@ -10,7 +10,8 @@ from converters.converter import Converter
 from converters.errors import InputError
 from converters.export.plan import Choices, FilePlan
 from converters.target import Target
-from quantizers.model.description import Decoder, role_of
+from quantizers.model.decoder import Decoder
+from quantizers.model.names import role_of
 from quantizers.qtypes.qtype import QuantType
 
 Options = Mapping[QuantType | None, int]

@@ -115,7 +115,9 @@ def validate_artifact(
         results += _fidelity(name, source, contents, asked, seen)
         if contents.templates is not None and (tokenizer.template or tokenizer.named_templates):
             results.append(templates_check(tokenizer, contents.templates))
-        limit = default_limit(contents, MOST_SPARSE_BITS if converter.sparse else 32)
+        limit = default_limit(
+            source.decoder, contents, MOST_SPARSE_BITS if converter.sparse else 32
+        )
     figures = summarize(seen["scores"], text.kinds)
     ratio = figures["perplexity"] / reference.perplexity
     results += quality_checks(figures["kld"], ratio, limit, wanted)

@@ -11,7 +11,8 @@ from converters.running.engine import Logits
 from pipelines.recipe.sections import Validation
 from pipelines.store.manifest import Check
 from pipelines.validation.scores import mean_kld
-from quantizers.model.description import in_block, is_matrix
+from quantizers.model.decoder import Decoder
+from quantizers.model.names import in_block
 
 # For matrices of at least so many bits: the most KLD that passes by default. Plain rounding of a
 # small model comes near it.
@@ -24,9 +25,10 @@ def check(name: str, passed: bool, detail: str) -> Check:
     return Check(name=name, passed=bool(passed), detail=detail)
 
 
-def default_limit(contents: Contents, most_bits: int) -> float:
+def default_limit(decoder: Decoder, contents: Contents, most_bits: int) -> float:
     """A mix's is the mean over its blocks' weights."""
-    matrices = [t for n, t in contents.tensors.items() if in_block(n) and is_matrix(n, t.shape)]
+    names = decoder.matrices()
+    matrices = [t for n, t in contents.tensors.items() if in_block(n) and n in names]
     limits = [for_bits(DEFAULT_KLD, min(matrix.bits, most_bits)) for matrix in matrices]
     return round(fmean(limits, [math.prod(matrix.shape) for matrix in matrices]), 3)
 

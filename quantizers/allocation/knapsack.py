@@ -1,123 +1,73 @@
-"""Spending bytes where they buy the most: which grid each matrix gets."""
+"""These functions choose among options that each have a cost, such as a KLD, and a size."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-
-from quantizers.allocation.sensitivity import FEEDBACK, INPUT_BLOCKS, NEAREST, Sensitivity
-from quantizers.kernels.matmul import chunks
-from quantizers.methods.method import Method
-from quantizers.methods.rtn import rtn
-from quantizers.qtypes.qtype import QuantType
 
 Key = TypeVar("Key")
-SAMPLED_ROWS = 64
-# Sizes are rounded up to whole cells, which wastes about one part in a thousand.
+# The dynamic program has so many cells. Sizes are rounded up to cells, which wastes about 0.1%.
 CELLS = 1 << 17
-PRICES: list[float] = np.geomspace(1e-24, 1e6, 1 << 14).tolist()
-
-
-def relative_error(weight: Tensor, qtype: QuantType) -> float:
-    """All that can be said of a grid's harm with no text."""
-    noise = energy = 0.0
-    for rows in chunks(*weight.shape):
-        slab = weight[rows].float()
-        noise += float((rtn(slab, qtype).dequantize() - slab).square_().sum())
-        energy += float(slab.square().sum())
-    return noise / max(energy, 1e-30)
-
-
-def estimated_klds(
-    weight: Tensor,
-    qtypes: Sequence[QuantType],
-    sensitivity: Sensitivity,
-    method: Method,
-    correction: float = 1.0,
-) -> list[float]:
-    """Of the matrix on each grid, from a sample of rows drawn in proportion to what is at stake.
-
-    The `correction` is for rounding with feedback, and not for the engine's rounding of inputs.
-    """
-    kind = FEEDBACK if method.calibrated and method.calibrated.feedback else NEAREST
-    rows, scales = sensitivity.rows[kind], sensitivity.scales[kind]
-    weighings = torch.cat([sensitivity.columns[kind, None], sensitivity.noise[kind]]).T
-    sums = torch.cat([weight[s].float().square() @ weighings for s in chunks(*weight.shape)])
-    energies, input_klds = sums[:, 0], sensitivity.rows[FEEDBACK] @ sums[:, 1:]
-    stakes = (rows * energies).double().cumsum(0)
-    if not stakes[-1] > 0:
-        return [0.0] * len(qtypes)
-    marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * stakes[-1]
-    drawn = torch.searchsorted(stakes, marks)
-    at_stake = stakes[-1] * (correction if kind == FEEDBACK else 1)
-    sample, columns = weight[drawn] * scales, sensitivity.columns[kind] / scales**2
-
-    def kld(qtype: QuantType) -> float:
-        rounded = method.quantize_matrix(sample, qtype, columns)
-        noise = (rounded.dequantize() - sample).square_() @ columns
-        # An engine rounds inputs in the widest blocks that the weights have.
-        block = bisect_left(INPUT_BLOCKS[:-1], qtype.super_block or qtype.group or 0)
-        return float(at_stake * (noise / energies[drawn]).mean() + input_klds[block])
-
-    return [kld(qtype) for qtype in qtypes]
+MULTIPLIERS: list[float] = np.geomspace(1e-24, 1e6, 1 << 14).tolist()
 
 
 def cheapest_share(costs: Mapping[Key, float], sizes: Mapping[Key, int], ratio: float) -> set[Key]:
-    """The matrices with the least cost for each weight, up to `ratio` of all the weights."""
-    room = ratio * sum(sizes.values())
+    """Choose the items with the least cost for their size, up to `ratio` of the total size."""
+    remaining = ratio * sum(sizes.values())
     chosen = set()
     for name in sorted(costs, key=lambda name: costs[name] / sizes[name]):
-        if sizes[name] <= room:
+        if sizes[name] <= remaining:
             chosen.add(name)
-            room -= sizes[name]
+            remaining -= sizes[name]
     return chosen
 
 
 def cheapest_within(
     costs: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], budget: int
 ) -> list[int]:
-    """One option of each item, for the least total cost within a budget that the smallest meet.
+    """Choose one option of each item, for the least total cost within the budget.
 
-    This is the multiple-choice knapsack problem, solved by dynamic programming.
+    This is the multiple-choice knapsack problem, solved by dynamic programming. The smallest
+    options must fit in the budget.
     """
     if budget >= sum(map(max, sizes)):
         return [int(np.argmin(options)) for options in costs]
-    room = budget - sum(map(min, sizes))
-    cell = max(1, -(-room // CELLS))
+    spare = budget - sum(map(min, sizes))
+    cell = max(1, -(-spare // CELLS))
+    # An option's width is how many more cells it takes than the item's smallest.
     widths = [[-(-(size - min(options)) // cell) for size in options] for options in sizes]
 
-    least = np.zeros(room // cell + 1)  # for the items so far, in at most so many cells
-    picks = []
+    least_cost = np.zeros(spare // cell + 1)  # of the items so far, in at most so many cells
+    best_options = []
     for item_costs, item_widths in zip(costs, widths, strict=True):
-        totals = np.full((len(item_costs), len(least)), np.inf)
+        totals = np.full((len(item_costs), len(least_cost)), np.inf)
         for total, cost, width in zip(totals, item_costs, item_widths, strict=True):
-            total[width:] = least[: max(0, len(least) - width)] + cost
-        least = totals.min(0)
-        picks.append(totals.argmin(0).astype(np.uint8))
+            total[width:] = least_cost[: max(0, len(least_cost) - width)] + cost
+        least_cost = totals.min(0)
+        best_options.append(totals.argmin(0).astype(np.uint8))
 
-    chosen, cells = [], len(least) - 1
-    for pick, item_widths in zip(picks[::-1], widths[::-1], strict=True):
-        chosen.append(int(pick[cells]))
+    chosen, cells = [], len(least_cost) - 1
+    for best, item_widths in zip(best_options[::-1], widths[::-1], strict=True):
+        chosen.append(int(best[cells]))
         cells -= item_widths[chosen[-1]]
     return chosen[::-1]
 
 
-def price_of_time(
+def time_penalty(
     costs: Sequence[Sequence[float]],
     sizes: Sequence[Sequence[int]],
     times: Sequence[Sequence[float]],
     budget: int,
-    most_time: float,
-    worth: float,
+    max_time: float,
+    max_tradeoff: float,
 ) -> float:
-    """The least cost for a unit of time at which the cheapest mix in the budget is fast enough.
+    """Return the least λ for which the mix that minimizes cost + λ · time decodes in `max_time`.
 
-    Cost comes first, so it stops short where 1% less time would cost `worth`% more.
-    Bytes get a price too, so that each item chooses by itself. That is close, and quick.
+    Quality comes first, so λ stops short where 1% less time would cost `max_tradeoff`% more. The
+    byte budget gets a Lagrange multiplier too, so that each item chooses alone. That is close to
+    the knapsack's answer, and much quicker.
     """
     longest = max(map(len, costs))
     cost, size, time = (
@@ -125,17 +75,19 @@ def price_of_time(
         for table in (costs, sizes, times)
     )
 
-    def spent(table: NDArray[Any], for_time: float, for_bytes: float) -> float:
-        picks = (cost + for_time * time + for_bytes * size).argmin(1)
-        return float(table[np.arange(len(table)), picks].sum())
+    def total(table: NDArray[Any], per_time: float, per_byte: float) -> float:
+        chosen = (cost + per_time * time + per_byte * size).argmin(1)
+        return float(table[np.arange(len(table)), chosen].sum())
 
-    def high_enough(for_time: float) -> bool:
-        for_bytes = _least_price(lambda price: spent(size, for_time, price) <= budget)
-        taken, lost = (spent(table, for_time, for_bytes) for table in (time, cost))
-        return taken <= most_time or for_time * taken >= worth * lost
+    def is_enough(per_time: float) -> bool:
+        per_byte = _least_multiplier(lambda each: total(size, per_time, each) <= budget)
+        total_time, total_cost = (total(table, per_time, per_byte) for table in (time, cost))
+        return total_time <= max_time or per_time * total_time >= max_tradeoff * total_cost
 
-    return _least_price(high_enough)
+    return _least_multiplier(is_enough)
 
 
-def _least_price(enough: Callable[[float], bool]) -> float:
-    return 0.0 if enough(0.0) else PRICES[bisect_left(PRICES[:-1], True, key=enough)]
+def _least_multiplier(is_enough: Callable[[float], bool]) -> float:
+    return (
+        0.0 if is_enough(0.0) else MULTIPLIERS[bisect_left(MULTIPLIERS[:-1], True, key=is_enough)]
+    )

@@ -1,12 +1,16 @@
-"""How much the model's predictions suffer from noise in each matrix.
+"""A matrix's sensitivity says how much the model's predictions suffer from noise in it.
 
-An error Δ in a matrix costs a KLD of about ½ Σₜ (gₜ·Δxₜ)², where x is its input and g the gradient
-at its output for labels sampled from the model. That is factored as Σᵣⱼ rowsᵣ · columnsⱼ · Δᵣⱼ².
-The engine's rounding of x to 8 bits, with variance noiseⱼ, costs Σᵣⱼ rowsᵣ · noiseⱼ · Wᵣⱼ² more.
+To second order, an error Δ in a matrix costs a KLD of ½ Σₜ (gₜ·Δxₜ)². Here xₜ is its input for
+token t, and gₜ the gradient at its output for labels that are sampled from the model (the Fisher
+information). We approximate that by one factor for each row and one for each column:
+
+    KLD ≈ Σᵣⱼ rowsᵣ · columnsⱼ · Δᵣⱼ²
+
+Engines also quantize x to int8, with a variance of noiseⱼ. That adds Σᵣⱼ rowsᵣ · noiseⱼ · Wᵣⱼ².
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,106 +19,55 @@ from torch.nn.functional import pad
 
 from quantizers.kernels.cholesky import damped_cholesky
 from quantizers.kernels.hessian import HEAVY_TOKEN, add_gram, mirrored
-from quantizers.kernels.matmul import layer_product
-from quantizers.methods.balancing import balancing_scales, column_sizes
-from quantizers.model.description import BlockSpec, Decoder
+from quantizers.kernels.matmul import Matmul, linear
+from quantizers.methods.smoothing_scales import channel_scales, column_rms
+from quantizers.model.decoder import Decoder
 from quantizers.model.forward import (
-    EXPERTS,
-    FEED_FORWARD,
     Allocate,
-    Sublayer,
     Tick,
     Weights,
-    before_head,
     block_weights,
     embed,
+    head_backward,
     in_memory,
     load_block,
-    logit_slopes,
     logits,
-    sublayers,
+    scale_and_cap_derivative,
 )
-from quantizers.model.layers import Block, as_dense, mix_by, output_taps, rms_norm, route
+from quantizers.model.layers.base import Layer
+from quantizers.model.layers.moe import MoE
+from quantizers.model.params import Params, gradient_probes, rms_norm
 from quantizers.model.sampling import draw
+from quantizers.model.state import BlockState, backward
 
-# Less than gptq's own damping, part of which only guards against overfitting.
+# This is less than gptq's own damping, part of which only guards against overfitting.
 DAMPING = 0.2
 SENSITIVITY_TOKENS = 4096
+# These index a Sensitivity's tensors: for rounding to nearest, and for GPTQ's error feedback.
 NEAREST, FEEDBACK = 0, 1
-# The widths of the blocks in which engines round inputs.
-INPUT_BLOCKS = (32, 64, 128, 256)
+# Engines quantize a matmul's inputs in groups of one of these widths.
+INPUT_GROUPS = (32, 64, 128, 256)
 SAMPLED_EXPERTS = 4
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Each has a row for NEAREST rounding and one for rounding with FEEDBACK.
+    """Each tensor has an entry for NEAREST and one for FEEDBACK.
 
-    Feedback leaves of a column's error only what later columns cannot make up for, and fits the
-    few tokens that stand far out from the rest almost exactly.
+    With error feedback, a column's factor is its squared Cholesky pivot, not its diag(H): only what
+    later columns cannot compensate for is left. Tokens with massive activations are then fitted
+    almost exactly, so they are left out of the rows' factors.
     """
 
-    rows: Tensor  # [2, N]
-    columns: Tensor  # [2, K]
-    scales: Tensor  # [2, K]: what the columns are multiplied by before rounding
-    noise: Tensor  # [2, INPUT_BLOCKS, K]
+    rows: Tensor  # [2, rows]
+    columns: Tensor  # [2, columns]
+    scales: Tensor  # [2, columns]: the smoothing scales that the columns get before quantization
+    noise: Tensor  # [2, INPUT_GROUPS, columns]
 
     def unsmoothed(self) -> "Sensitivity":
         """Without smoothing, the inputs are those that NEAREST sees."""
         plain = [NEAREST, NEAREST]
         return replace(self, scales=self.scales[plain], noise=self.noise[plain])
-
-
-class _Sums:
-    """Over the tokens, for the matrices that share one input."""
-
-    def __init__(self, matrices: Sequence[Tensor], balanced: bool) -> None:
-        columns, device = matrices[0].shape[1], matrices[0].device
-        self.sizes = column_sizes(matrices) if balanced else None
-        self.hessian = torch.zeros(columns, columns, device=device)
-        self.noise = torch.zeros(2, len(INPUT_BLOCKS), columns, device=device)
-        self.energy, self.tokens = torch.zeros(2, 1, device=device), 0
-        self.rows: dict[str, Tensor] = {}
-
-    def add(self, inputs: Tensor, squared_gradients: dict[str, Tensor]) -> None:
-        add_gram(self.hessian, inputs)
-        energy = inputs.float().square().sum(1)
-        ordinary = energy <= HEAVY_TOKEN**2 * energy.median()
-        ordinary[0] = False
-        shares = torch.stack([energy, energy * ordinary])
-        self.energy += shares.sum(1, keepdim=True)
-        self.tokens += len(inputs)
-        for name, squares in squared_gradients.items():
-            self.rows[name] = shares @ squares + self.rows.get(name, 0)
-        for noise, scales in zip(self.noise, self._scales(), strict=True):
-            noise += _input_noise(inputs[ordinary] / scales) * scales**2
-
-    def _scales(self) -> Tensor:
-        energies = self.hessian.diagonal()
-        scales = energies.new_ones(2, len(energies))
-        if self.sizes is not None:
-            scales[FEEDBACK] = balancing_scales(energies, self.sizes)
-        return scales
-
-    def sensitivities(self) -> dict[str, Sensitivity]:
-        diagonal = self.hessian.diagonal()
-        order, pivots = diagonal.argsort(stable=True), torch.empty_like(diagonal)
-        pivots[order] = damped_cholesky(mirrored(self.hessian), DAMPING, order).diagonal()
-        columns = torch.stack([diagonal, pivots**2]) / (2 * self.tokens)
-        energy = self.energy.clamp(min=1e-30)
-        scales, noise = self._scales(), self.noise / (2 * self.tokens)
-        return {n: Sensitivity(r / energy, columns, scales, noise) for n, r in self.rows.items()}
-
-
-def _input_noise(inputs: Tensor) -> Tensor:
-    """[INPUT_BLOCKS, K], summed over the tokens: a uniform error has a variance of step² / 12."""
-    columns, narrowest = inputs.shape[1], INPUT_BLOCKS[0]
-    peaks = pad(inputs.abs(), (0, -columns % INPUT_BLOCKS[-1]))
-    peaks, noise = peaks.unflatten(1, (-1, narrowest)).amax(2), []
-    for width in INPUT_BLOCKS:
-        steps = peaks.unflatten(1, (-1, width // narrowest)).amax(2) / 127
-        noise.append((steps.square().sum(0) / 12).repeat_interleave(width)[:columns])
-    return torch.stack(noise)
 
 
 @torch.no_grad()
@@ -125,122 +78,200 @@ def sensitivities(
     dtype: torch.dtype,
     tick: Tick,
     allocate: Allocate = in_memory,
+    matmul: Matmul = linear,
 ) -> dict[str, Sensitivity]:
-    """By a backward pass that holds one block. Ticks twice a block.
+    """Measure every matrix, by a forward and a backward pass that each hold one block at a time.
 
-    `embedding` is for looking up and `head` for the logits, also where they are one matrix. A few
-    experts stand for all of their block's.
+    It ticks twice for each block. `embedding` stands for the lookup and `head` for the logits, even
+    where they are one matrix. A few expert slices stand for all the experts of their layer.
     """
-    shape = (len(decoder.blocks), 2, *sequences.shape, decoder.hidden)
-    entering, streams = allocate(shape, torch.float32), embed(decoder, weights, sequences)
-    for index, spec in enumerate(decoder.blocks):
-        block = load_block(spec, block_weights(weights, index), dtype)
-        for sublayer, kept in zip(sublayers(spec), entering[index], strict=True):
-            kept.copy_(streams)
-            for stream in streams.split(1):
-                stream.copy_(sublayer.run(spec, block, stream))
+    state, depth = embed(decoder, weights, sequences), len(decoder.all_layers)
+    # The backward pass recomputes each layer from its stored input (gradient checkpointing).
+    checkpoints = state.map(lambda tensor: allocate((depth, *tensor.shape), torch.float32))
+    position = 0
+    for index, block in enumerate(decoder.blocks):
+        params = load_block(block, block_weights(weights, index), dtype, matmul)
+        for layer in block:
+            checkpoints[position] = state
+            position += 1
+            for row in range(len(sequences)):
+                state[row, None] = layer.forward(params, state[row, None]).state
         tick()
 
-    gradients, found = _through_head(decoder, weights, streams, dtype)
-    for index, spec in reversed(list(enumerate(decoder.blocks))):
-        block = load_block(spec, block_weights(weights, index), dtype)
-        for sublayer, kept in list(zip(sublayers(spec), entering[index], strict=True))[::-1]:
-            through = _through_experts if sublayer is EXPERTS else _through_sublayer
-            parts = through(spec, block, sublayer, kept.to(gradients), gradients)
-            found |= {f"{index}.{part}": sensitivity for part, sensitivity in parts}
+    grad, head = _measure_head(decoder, weights, state.residual, dtype, matmul)
+    grads = replace(state.map(torch.zeros_like), residual=grad)
+    measured = {"head": head}
+    for index, block in reversed(list(enumerate(decoder.blocks))):
+        params = load_block(block, block_weights(weights, index), dtype, matmul)
+        for layer in reversed(block):
+            position -= 1
+            inputs = checkpoints[position].to(grad.device)
+            if isinstance(layer, MoE):
+                by_role = _measure_experts(layer, params, inputs.residual, grad)
+            else:
+                by_role = _measure_layer(layer, params, inputs, grads)
+            measured |= {f"{index}.{role}": each for role, each in by_role.items()}
         tick()
 
-    squares = gradients.flatten(0, 1).square() * decoder.embedding_scale**2
+    squares = grad.flatten(0, 1).square() * decoder.embedding_scale**2
     rows = torch.zeros(decoder.vocab).index_add_(0, sequences.flatten(), squares.sum(1).cpu())
     columns = squares.sum(0) / (2 * len(squares) * squares.sum().clamp(min=1e-30))
     rows, columns = rows.expand(2, -1), columns.expand(2, -1)
-    no_noise = torch.zeros_like(found["head"].noise)
-    return found | {"embedding": Sensitivity(rows, columns, torch.ones_like(columns), no_noise)}
+    lookup = Sensitivity(rows, columns, torch.ones_like(columns), torch.zeros_like(head.noise))
+    return measured | {"embedding": lookup}
 
 
-def _through_head(
-    decoder: Decoder, weights: Weights, streams: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, dict[str, Sensitivity]]:
-    """The loss's gradients at the last stream, and the head's sensitivity."""
+def _measure_head(
+    decoder: Decoder, weights: Weights, residuals: Tensor, dtype: torch.dtype, matmul: Matmul
+) -> tuple[Tensor, Sensitivity]:
+    """Return the loss's gradient at the final residual stream, and the head's sensitivity."""
     head = weights(decoder.head)
-    sums = _Sums([head], balanced=not decoder.tied)
-    random, gradients = torch.Generator().manual_seed(0), []
-    for stream in streams:
+    sums = _TokenSums([head], smoothed=not decoder.tied)
+    random, grads = torch.Generator().manual_seed(0), []
+    for residual in residuals:
         with torch.enable_grad():
-            stream = stream.detach().requires_grad_()
-            states = rms_norm(stream, weights("final_norm").to(dtype), decoder.epsilon)
-        scores = logits(decoder, lambda _: head, states)
-        chances, slopes = scores.softmax(-1), logit_slopes(decoder, scores)
+            residual = residual.detach().requires_grad_()
+            normed = rms_norm(residual, weights("final_norm").to(dtype), decoder.epsilon)
+        scores = logits(decoder, lambda _: head, normed, matmul)
+        probs, derivative = scores.softmax(-1), scale_and_cap_derivative(decoder, scores)
         del scores
-        sums.add(states, {"head": (1 - chances).mul_(chances).mul_(slopes**2)})
-        chances[torch.arange(len(chances)), draw(chances, random)] -= 1
-        pull = before_head(head, chances.mul_(slopes), dtype)
-        gradients += torch.autograd.grad(states, stream, pull)
-    return torch.stack(gradients), sums.sensitivities()
+        # The expected square of a logit's gradient is known exactly: p(1 − p).
+        sums.add(normed, {"head": (1 - probs).mul_(probs).mul_(derivative**2)})
+        # The cross-entropy's gradient at the logits is p − one_hot(label).
+        probs[torch.arange(len(probs)), draw(probs, random)] -= 1
+        grad_normed = head_backward(head, probs.mul_(derivative), dtype, matmul)
+        grads += torch.autograd.grad(normed, residual, grad_normed)
+    return torch.stack(grads), sums.sensitivities()["head"]
 
 
-def _through_sublayer(
-    spec: BlockSpec, block: Block, sublayer: Sublayer, streams: Tensor, gradients: Tensor
-) -> Iterator[tuple[str, Sensitivity]]:
-    """Move `gradients` from the sublayer's output to its input."""
-    writer = block[sublayer.writer]
-    reading = _Sums([block[part] for part in sublayer.readers], balanced=True)
-    writing = _Sums([writer], balanced=sublayer.maker is not None)
-    for stream, gradient in zip(streams, gradients, strict=True):
-        taps = output_taps(block, sublayer.readers, len(stream))
+def _measure_layer(
+    layer: Layer, params: Params, inputs: BlockState, grads: BlockState
+) -> dict[str, Sensitivity]:
+    """Measure a layer's matrices, and move `grads` from its output to its input, in place."""
+    out, roles = layer.output_projection, layer.input_projections
+    smoothed = any(pair.consumers == (out,) and not pair.heads for pair in layer.scale_pairs())
+    input_sums = _TokenSums([params[role] for role in roles], smoothed=True)
+    output_sums = _TokenSums([params[out]], smoothed)
+    sequences, tokens, _ = inputs.residual.shape
+    for row in range(sequences):
+        state, grad = inputs[row, None].requiring_grad(), grads[row, None]
+        probes = gradient_probes(params, roles, tokens)
         with torch.enable_grad():
-            stream = stream.detach().requires_grad_()
-            normed, inner = (x[0] for x in sublayer.inputs(spec, block | taps, stream[None]))
-        at_output = _at_output(spec, block, sublayer, inner, gradient)
-        pull = layer_product(at_output.to(writer.dtype), writer.T)
-        at_stream, *at_taps = torch.autograd.grad(inner, [stream, *taps.values()], pull)
-        squares = (at_tap.float().square() for at_tap in at_taps)
-        reading.add(normed, dict(zip(sublayer.readers, squares, strict=True)))
-        writing.add(inner, {sublayer.writer: at_output.square()})
-        gradient += at_stream
-    yield from (reading.sensitivities() | writing.sensitivities()).items()
+            normed, inner, shared = layer.inputs(params.replace(probes), state)
+        grad_output = _grad_output(layer, params, inner[0], grad.residual[0])
+        grad_inner = params.matmul(grad_output.to(params[out].dtype), params[out].T)
+        grad_state, grad_probes = backward(
+            BlockState(inner, shared),
+            BlockState(grad_inner[None], grad.shared),
+            state,
+            list(probes.values()),
+        )
+        squares = (each.float().square() for each in grad_probes)
+        input_sums.add(normed[0], dict(zip(roles, squares, strict=True)))
+        output_sums.add(inner[0], {out: grad_output.square()})
+        grads[row, None] = replace(grad_state, residual=grad.residual + grad_state.residual)
+    return input_sums.sensitivities() | output_sums.sensitivities()
 
 
-def _at_output(
-    spec: BlockSpec, block: Block, sublayer: Sublayer, inner: Tensor, gradient: Tensor
-) -> Tensor:
-    """The gradient at the writer's output, from that at the stream."""
-    if not spec.post_norms:
-        return gradient * spec.residual_scale
-    output = sublayer.output(block, inner).float().requires_grad_()
+def _grad_output(layer: Layer, params: Params, inner: Tensor, grad_residual: Tensor) -> Tensor:
+    """Return the gradient at the output projection's output."""
+    if not layer.post_norm:
+        return grad_residual * layer.residual_scale
+    output = layer.output(params, inner).float().requires_grad_()
     with torch.enable_grad():
-        update = sublayer.update(spec, block, output)
-    return torch.autograd.grad(update, output, gradient.to(update))[0]
+        update = layer.update(params, output)
+    return torch.autograd.grad(update, output, grad_residual.to(update))[0]
 
 
-def _through_experts(
-    spec: BlockSpec, block: Block, sublayer: Sublayer, streams: Tensor, gradients: Tensor
-) -> Iterator[tuple[str, Sensitivity]]:
-    """Experts are drawn in proportion to how much their outputs matter, and measured as dense
-    layers of whose output each token takes its share."""
-    gain, after = block[sublayer.norm], gradients.clone()
-    all_shares, stakes = [], torch.zeros(len(spec.feed_forwards), device=gain.device)
-    for stream, gradient in zip(streams, gradients, strict=True):
+def _measure_experts(
+    layer: MoE, params: Params, residuals: Tensor, grads: Tensor
+) -> dict[str, Sensitivity]:
+    """Measure some experts, and move `grads` from the layer's output to its input, in place.
+
+    Experts are sampled by how much their outputs matter. Each is then measured as a dense MLP whose
+    output is multiplied by its routing weights.
+    """
+    norm, grad_outputs = params[layer.norm], grads.clone()
+    routing_weights, importance = [], torch.zeros(len(layer.expert_names), device=norm.device)
+    for residual, grad in zip(residuals, grads, strict=True):
         with torch.enable_grad():
-            stream = stream.detach().requires_grad_()
-            normed = rms_norm(stream, gain, spec.epsilon)
-            _, shares = route(spec, block, normed)
-            output = mix_by(shares, spec, block, normed)
-        at_stream, at_shares = torch.autograd.grad(output, [stream, shares], gradient)
-        stakes += (shares * at_shares).square_().sum(0)
-        all_shares.append(shares.detach())
-        gradient += at_stream
+            residual = residual.detach().requires_grad_()
+            normed = layer.normalize(params, residual)
+            _, weights = layer.route(params, normed)
+            output = layer.sum_experts(params, normed, weights)
+        grad_residual, grad_weights = torch.autograd.grad(output, [residual, weights], grad)
+        importance += (weights * grad_weights).square_().sum(0)
+        routing_weights.append(weights.detach())
+        grad += grad_residual
 
-    assert spec.experts
-    routed = stakes[: spec.experts.count].cpu().double() + 1e-30
-    marks = (torch.arange(SAMPLED_EXPERTS).double() + 0.5) / SAMPLED_EXPERTS * routed.sum()
-    draws = Counter(torch.searchsorted(routed.cumsum(0), marks).tolist())
-    stands_for = {
-        e: float(n / SAMPLED_EXPERTS * routed.sum() / routed[e]) for e, n in draws.items()
-    }
-    for expert, times in (stands_for | dict.fromkeys(range(len(routed), len(stakes)), 1.0)).items():
-        names = spec.feed_forwards[expert]
-        own = {part: matrix.to(gain.dtype) for part, matrix in as_dense(names, block).items()}
-        pull = after * torch.stack(all_shares)[..., expert, None]
-        for part, found in _through_sublayer(spec, block | own, FEED_FORWARD, streams, pull):
-            yield names[part], replace(found, rows=found.rows * times)
+    routed = importance[: layer.num_experts].cpu().double() + 1e-30
+    quantiles = (torch.arange(SAMPLED_EXPERTS).double() + 0.5) / SAMPLED_EXPERTS * routed.sum()
+    draws = Counter(torch.searchsorted(routed.cumsum(0), quantiles).tolist())
+    # These importance-sampling weights let the sampled experts stand for all.
+    factors = {e: float(n / SAMPLED_EXPERTS * routed.sum() / routed[e]) for e, n in draws.items()}
+    if layer.shared_expert:
+        factors[layer.num_experts] = 1.0
+    measured = {}
+    for index, factor in factors.items():
+        matrices = {role: w.to(norm.dtype) for role, w in layer.for_expert(index, params).items()}
+        grad_expert = BlockState(grad_outputs * torch.stack(routing_weights)[..., index, None])
+        expert = params.replace(matrices)
+        by_role = _measure_layer(layer.expert, expert, BlockState(residuals), grad_expert)
+        for role, each in by_role.items():
+            measured[layer.expert_names[index][role]] = replace(each, rows=each.rows * factor)
+    return measured
+
+
+class _TokenSums:
+    """This accumulates statistics over the tokens, for matrices that share one input."""
+
+    def __init__(self, matrices: Sequence[Tensor], smoothed: bool) -> None:
+        columns, device = matrices[0].shape[1], matrices[0].device
+        self.column_rms = column_rms(matrices) if smoothed else None
+        self.hessian = torch.zeros(columns, columns, device=device)
+        self.noise = torch.zeros(2, len(INPUT_GROUPS), columns, device=device)
+        self.total_weight = torch.zeros(2, 1, device=device)
+        self.tokens = 0
+        self.rows: dict[str, Tensor] = {}
+
+    def add(self, inputs: Tensor, squared_grads: dict[str, Tensor]) -> None:
+        """Add one sequence. A token's gradient is weighted by the squared norm of its input."""
+        add_gram(self.hessian, inputs)
+        squared_norms = inputs.float().square().sum(1)
+        ordinary = squared_norms <= HEAVY_TOKEN**2 * squared_norms.median()
+        ordinary[0] = False  # the first token is the attention sink
+        token_weights = torch.stack([squared_norms, squared_norms * ordinary])
+        self.total_weight += token_weights.sum(1, keepdim=True)
+        self.tokens += len(inputs)
+        for role, squares in squared_grads.items():
+            self.rows[role] = token_weights @ squares + self.rows.get(role, 0)
+        for noise, scales in zip(self.noise, self._scales(), strict=True):
+            noise += _int8_variance(inputs[ordinary] / scales) * scales**2
+
+    def _scales(self) -> Tensor:
+        scales = self.hessian.new_ones(2, len(self.hessian))
+        if self.column_rms is not None:
+            scales[FEEDBACK] = channel_scales(self.hessian.diagonal(), self.column_rms)
+        return scales
+
+    def sensitivities(self) -> dict[str, Sensitivity]:
+        diagonal = self.hessian.diagonal()
+        order, pivots = diagonal.argsort(stable=True), torch.empty_like(diagonal)
+        pivots[order] = damped_cholesky(mirrored(self.hessian), DAMPING, order).diagonal()
+        columns = torch.stack([diagonal, pivots**2]) / (2 * self.tokens)
+        total = self.total_weight.clamp(min=1e-30)
+        scales, noise = self._scales(), self.noise / (2 * self.tokens)
+        return {
+            n: Sensitivity(rows / total, columns, scales, noise) for n, rows in self.rows.items()
+        }
+
+
+def _int8_variance(inputs: Tensor) -> Tensor:
+    """Sum the rounding variance, step² / 12, over the tokens. It is [INPUT_GROUPS, columns]."""
+    columns, narrowest = inputs.shape[1], INPUT_GROUPS[0]
+    absmax = pad(inputs.abs(), (0, -columns % INPUT_GROUPS[-1]))
+    absmax, variances = absmax.unflatten(1, (-1, narrowest)).amax(2), []
+    for width in INPUT_GROUPS:
+        steps = absmax.unflatten(1, (-1, width // narrowest)).amax(2) / 127
+        variances.append((steps.square().sum(0) / 12).repeat_interleave(width)[:columns])
+    return torch.stack(variances)

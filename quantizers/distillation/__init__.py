@@ -1,1 +1,1 @@
-"""`effort: best`: tuning a rounded model against the float one."""
+"""`effort: best` distils the float model into a few learned scales of the quantized one."""

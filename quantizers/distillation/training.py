@@ -1,6 +1,7 @@
-"""Tuning the gains end to end, by Adam on the KLD from the float model (as in mlx-lm's DWQ).
+"""The learned scales are trained end to end, by Adam on the KLD from the float model.
 
-A step goes forward and then back, and holds one block at a time. It needs no gradient of a matrix.
+This follows mlx-lm's DWQ. The float model is the teacher, and the quantized one the student. A step
+holds one block at a time, forward and then backward, and needs no gradient of any matrix.
 """
 
 from collections.abc import Callable
@@ -9,131 +10,148 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantizers.distillation.scales import Gains
-from quantizers.kernels.matmul import chunks
-from quantizers.model.description import Decoder
+from quantizers.distillation.scales import LearnedScales
+from quantizers.kernels.matmul import Matmul, chunks, linear
+from quantizers.model.decoder import Decoder
 from quantizers.model.forward import (
     Allocate,
     Tick,
     Weights,
-    before_head,
     block_weights,
     embed,
     final_states,
+    head_backward,
     load_block,
-    logit_slopes,
     logits,
     run_block,
+    scale_and_cap_derivative,
 )
-from quantizers.model.layers import Block, rms_norm
+from quantizers.model.params import Params, rms_norm
+from quantizers.model.state import BlockState, backward
 
-STEP_TOKENS, ROUND_STEPS = 1024, 16
-# Times the root of the KLD. Adam's own noise costs the square of its rate, and so a fixed share.
-RATE = 0.007
-WARMING_STEPS = 2
+STEP_TOKENS = 1024
+ROUND_STEPS = 16
+# This is multiplied by the root of the KLD. Adam's own noise costs the square of the learning rate,
+# and so a fixed share of the KLD.
+LEARNING_RATE = 0.007
+WARMUP_STEPS = 2
 LOGIT_TOKENS = 512
 
 
 def steps_of(count: int, context: int) -> list[slice]:
-    """Runs of so many windows."""
+    """Split `count` sequences into the batches of single steps."""
     return list(chunks(count, context, STEP_TOKENS))
 
 
 def rounds_of(count: int, context: int) -> list[slice]:
+    """Split `count` sequences into rounds of training. The held-out KLD is measured after each."""
     return list(chunks(count, 1, ROUND_STEPS * steps_of(count, context)[0].stop))
 
 
-def rate_for(kld: float, earlier_rounds: int) -> float:
-    return float(RATE * (min(kld, 1) / (1 + earlier_rounds)) ** 0.5)
+def learning_rate(kld: float, earlier_rounds: int) -> float:
+    return float(LEARNING_RATE * (min(kld, 1) / (1 + earlier_rounds)) ** 0.5)
 
 
 @torch.no_grad()
-def tuned_gains(
+def train_scales(
     decoder: Decoder,
-    floats: Weights,
-    rounded: Weights,
-    start: Gains,
+    teacher: Weights,
+    student: Weights,
+    start: LearnedScales,
     sequences: Tensor,
     rate: float,
     dtype: torch.dtype,
     allocate: Allocate,
     tick: Tick,
-) -> Gains:
-    """After one round over the windows, in which the rate falls to nothing. Ticks for each step."""
-    wanted, head = (
-        final_states(decoder, floats, sequences, lambda: None, dtype),
-        floats(decoder.head),
+    matmul: Matmul = linear,
+) -> LearnedScales:
+    """Train for one round, in which the learning rate falls to zero. It ticks for each step."""
+    targets = final_states(decoder, teacher, sequences, lambda: None, dtype, matmul)
+    teacher_head, steps = teacher(decoder.head), steps_of(*sequences.shape)
+    scales = {name: scale.clone() for name, scale in start.items()}
+    optimizer = torch.optim.Adam(scales.values(), betas=(0.8, 0.99), eps=1e-12)
+    checkpoints = embed(decoder, teacher, sequences[steps[0]]).map(
+        lambda tensor: allocate((len(decoder.blocks), *tensor.shape), torch.float32)
     )
-    gains, steps = {name: gain.clone() for name, gain in start.items()}, steps_of(*sequences.shape)
-    optimizer = torch.optim.Adam(gains.values(), betas=(0.8, 0.99), eps=1e-12)
-    entering = allocate((len(decoder.blocks), *wanted[steps[0]].shape), torch.float32)
-    for done, batch in enumerate(steps):
-        pull = partial(_pull, decoder, head, wanted[batch].to(dtype), rounded(decoder.head))
-        found = gradients(decoder, rounded, gains, sequences[batch], pull, dtype, entering)
-        for name, gradient in found.items():
-            gains[name].grad = gradient.cpu().nan_to_num_(0, 0, 0)
-        warmth = min(1, (done + 1) / WARMING_STEPS)
-        optimizer.param_groups[0]["lr"] = rate * warmth * (1 - done / len(steps))
+    for step, batch in enumerate(steps):
+        heads = (teacher_head, student(decoder.head))
+        loss_grad = partial(_kld_grad, decoder, *heads, matmul, targets[batch].to(dtype))
+        ids = sequences[batch]
+        grads = gradients(decoder, student, scales, ids, loss_grad, dtype, checkpoints, matmul)
+        for name, grad in grads.items():
+            scales[name].grad = grad.cpu().nan_to_num_(0, 0, 0)
+        warmup = min(1, (step + 1) / WARMUP_STEPS)
+        optimizer.param_groups[0]["lr"] = rate * warmup * (1 - step / len(steps))
         optimizer.step()
         tick()
-    return gains
+    return scales
 
 
 @torch.no_grad()
 def gradients(
     decoder: Decoder,
-    rounded: Weights,
-    gains: Gains,
+    student: Weights,
+    scales: LearnedScales,
     ids: Tensor,
-    pull: Callable[[Tensor], Tensor],
+    loss_grad: Callable[[Tensor], Tensor],
     dtype: torch.dtype,
-    entering: Tensor,
+    checkpoints: BlockState,
+    matmul: Matmul = linear,
 ) -> dict[str, Tensor]:
-    """At the gains, of a loss whose gradient at the head's inputs is their `pull`."""
-    stream, entering = embed(decoder, rounded, ids), entering[:, : len(ids)]
-    leaves = {
-        name: gain.to(stream.device).detach().requires_grad_() for name, gain in gains.items()
-    }
-    found: dict[str, Tensor] = {}
+    """Return a loss's gradients at the scales. `loss_grad` gives its gradient at the head's inputs.
 
-    def block(index: int) -> Block:
-        loaded = load_block(decoder.blocks[index], block_weights(rounded, index), dtype)
-        for part in (part for part in list(loaded) if f"{index}.{part}" in leaves):
-            gain = leaves[f"{index}.{part}"]
-            if loaded[part].ndim == 1:
-                loaded[part] = (rounded(f"{index}.{part}") * gain).to(dtype)
+    Each block's input is stored in `checkpoints`, and the backward pass recomputes from there.
+    """
+    state, checkpoints = embed(decoder, student, ids), checkpoints[:, : len(ids)]
+    device = state.residual.device
+    leaves = {name: scale.to(device).detach().requires_grad_() for name, scale in scales.items()}
+
+    def scaled_block(index: int) -> Params:
+        params = load_block(decoder.blocks[index], block_weights(student, index), dtype, matmul)
+        for role in (role for role in list(params) if f"{index}.{role}" in leaves):
+            scale = leaves[f"{index}.{role}"]
+            if params[role].ndim == 1:
+                params[role] = (student(f"{index}.{role}") * scale).to(dtype)
             else:
-                loaded[f"{part}_gain"] = gain.to(dtype)
-        return loaded
+                params[f"{role}_scale"] = scale.to(dtype)
+        return params
 
-    def back(prefix: str, stream: Tensor, output: Tensor, gradient: Tensor) -> Tensor:
-        own = {name: leaf for name, leaf in leaves.items() if name.startswith(prefix)}
-        at_stream, *at_gains = torch.autograd.grad(output, [stream, *own.values()], gradient)
-        found.update(zip(own, at_gains, strict=True))
-        return at_stream
-
-    for index, spec in enumerate(decoder.blocks):
-        entering[index].copy_(stream)
-        stream = run_block(spec, block(index), stream)
+    for index, block in enumerate(decoder.blocks):
+        checkpoints[index] = state
+        state = run_block(block, scaled_block(index), state)
     with torch.enable_grad():
-        norm = (rounded("final_norm") * leaves["final_norm"]).to(dtype)
-        states = rms_norm(stream.requires_grad_(), norm, decoder.epsilon)
-    gradient = back("final_norm", stream, states, pull(states.detach()))
-    for index, spec in reversed(list(enumerate(decoder.blocks))):
-        stream = entering[index].to(gradient.device, copy=True).requires_grad_()
+        state = state.requiring_grad()
+        final_norm = (student("final_norm") * leaves["final_norm"]).to(dtype)
+        normed = rms_norm(state.residual, final_norm, decoder.epsilon)
+    grad_normed = BlockState(loss_grad(normed.detach()))
+    grad, (grad_norm,) = backward(BlockState(normed), grad_normed, state, [leaves["final_norm"]])
+    grads = {"final_norm": grad_norm}
+    for index, block in reversed(list(enumerate(decoder.blocks))):
+        state = checkpoints[index].to(device).requiring_grad()
+        names = [name for name in leaves if name.startswith(f"{index}.")]
         with torch.enable_grad():
-            gradient = back(f"{index}.", stream, run_block(spec, block(index), stream), gradient)
-    return found
+            after = run_block(block, scaled_block(index), state)
+        grad, grad_scales = backward(after, grad, state, [leaves[name] for name in names])
+        grads.update(zip(names, grad_scales, strict=True))
+    return grads
 
 
-def _pull(
-    decoder: Decoder, float_head: Tensor, wanted: Tensor, head: Tensor, states: Tensor
+def _kld_grad(
+    decoder: Decoder,
+    teacher_head: Tensor,
+    student_head: Tensor,
+    matmul: Matmul,
+    targets: Tensor,
+    states: Tensor,
 ) -> Tensor:
-    """The KLD's gradient at the logits is the difference of the two models' chances."""
-    exact, rounded, parts = wanted.flatten(0, 1), states.flatten(0, 1), []
-    for run in chunks(len(exact), 1, LOGIT_TOKENS):
-        excess = logits(decoder, lambda _: float_head, exact[run]).softmax(-1).neg_()
-        scores = logits(decoder, lambda _: head, rounded[run])
-        excess.add_(scores.softmax(-1)).mul_(logit_slopes(decoder, scores))
-        parts.append(before_head(head, excess, states.dtype))
-    return torch.cat(parts).view_as(states)
+    """Return the KLD's gradient at the student's final `states`, given the teacher's.
+
+    At the logits, that gradient is the student's probabilities minus the teacher's.
+    """
+    teacher, student, grads = targets.flatten(0, 1), states.flatten(0, 1), []
+    for tokens in chunks(len(teacher), 1, LOGIT_TOKENS):
+        grad = logits(decoder, lambda _: teacher_head, teacher[tokens], matmul).softmax(-1).neg_()
+        scores = logits(decoder, lambda _: student_head, student[tokens], matmul)
+        grad.add_(scores.softmax(-1)).mul_(scale_and_cap_derivative(decoder, scores))
+        grads.append(head_backward(student_head, grad, states.dtype, matmul))
+    return torch.cat(grads).view_as(states)

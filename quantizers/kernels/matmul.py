@@ -1,9 +1,7 @@
 """Matrix products, in the fastest precision that the device has."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import count
 from statistics import median
@@ -23,7 +21,7 @@ SHORTEST_BYTE_SIDE = 384
 NARROWEST_ROUGH = 768
 TIMING_SECONDS = 0.3
 
-_rough_seeds: ContextVar[Iterator[int] | None] = ContextVar("rough_seeds", default=None)
+Matmul = Callable[..., Tensor]  # takes the arguments of `linear`
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -52,27 +50,24 @@ def suits_bytes(device: torch.device, *sides: int) -> bool:
     return min(sides) >= SHORTEST_BYTE_SIDE and bool(byte_instructions(device))
 
 
-@contextmanager
-def rough_layers(allowed: bool) -> Iterator[None]:
-    """Within it, `layer_product` may be 1% off, and in another way at each call."""
-    token = _rough_seeds.set(count() if allowed else None)
-    try:
-        yield
-    finally:
-        _rough_seeds.reset(token)
+def layer_matmul(int8: bool) -> Matmul:
+    """Return the matmul for a model's own layers.
 
+    With `int8`, large ones run in int8 where that is faster. They are then about 1% off, with
+    other errors at each call.
+    """
+    seeds = count()
 
-def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`, for the model's own layers."""
-    seeds = _rough_seeds.get()
-    wide = min(weight.shape) >= NARROWEST_ROUGH
-    if not (seeds and wide and suits_bytes(x.device, x[..., 0].numel())):
-        return linear(x, weight, bias)
-    from quantizers.kernels.cpu.int8_matmul import RoughLinear
+    def int8_where_faster(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if min(weight.shape) < NARROWEST_ROUGH or not suits_bytes(x.device, x[..., 0].numel()):
+            return linear(x, weight, bias)
+        from quantizers.kernels.cpu.int8_matmul import RoughLinear
 
-    product: Tensor = RoughLinear.apply(x.flatten(0, -2), weight, next(seeds))
-    product = product.view(*x.shape[:-1], -1)
-    return product if bias is None else product.add_(bias)
+        product: Tensor = RoughLinear.apply(x.flatten(0, -2), weight, next(seeds))
+        product = product.view(*x.shape[:-1], -1)
+        return product if bias is None else product.add_(bias)
+
+    return int8_where_faster if int8 else linear
 
 
 def chunks(rows: int, width: int, elements: int = CHUNK_ELEMENTS) -> Iterator[slice]:

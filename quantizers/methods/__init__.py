@@ -1,4 +1,4 @@
-"""The methods, by name. Each is imported on first use, so that reading a recipe needs no torch."""
+"""A quantization method is imported on first use, so that reading a recipe needs no torch."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -15,5 +15,5 @@ DEFAULT_METHOD, QUICKEST_METHOD = "gptq", "rtn"
 
 
 def method_named(name: str) -> "Method | None":
-    """None for one that a format's own exporter carries out."""
+    """Return None for a method that a format's own exporter carries out, such as NNCF."""
     return resolve_name(METHODS[name]) if name in METHODS else None

@@ -1,4 +1,4 @@
-"""What a method is, and running one over a model's blocks."""
+"""This is the interface of a quantization method, and the loop that runs one over the blocks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,67 +7,78 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.hessian import add_gram, mirrored
-from quantizers.methods.transforms import Transform
-from quantizers.model.description import BlockSpec, Decoder
-from quantizers.model.forward import Allocate, Weights, batches, block_weights, in_memory, sublayers
-from quantizers.model.layers import rms_norm
+from quantizers.model.decoder import Block, Decoder, block_shapes
+from quantizers.model.forward import Allocate, Weights, batches, block_weights, in_memory
+from quantizers.model.layers.base import Layer
+from quantizers.model.layers.moe import MoE
+from quantizers.model.params import rms_norm
+from quantizers.model.state import BlockState
 from quantizers.qtypes.qtype import Quantized, QuantType, Stored
 
 HEAD_HESSIAN = "head_hessian"
 
+# These are the tensors to store. Those that are not quantized may have changed too, by smoothing.
 QuantizedBlock = dict[str, Stored]
 
 
 @dataclass(frozen=True)
 class Activations:
-    """The calibration text as it enters a block. The method moves it on, in place."""
+    """This is the calibration text as it enters a block. A method advances it in place."""
 
-    streams: Sequence[Tensor]  # all that one block hands to the next; the last is the head's
-    dtype: torch.dtype  # for products
-    room: Tensor  # flat, for what the method keeps of each token
+    states: Sequence[BlockState]  # one for each stream; the head is calibrated on the last
+    dtype: torch.dtype  # for matmuls
+    buffer: Tensor  # flat scratch space, for what the method keeps of each token
 
-    def rooms(self, *widths: int) -> list[Tensor]:
-        """Side by side in `room`, each [windows, tokens, width]."""
-        shape = self.streams[0].shape[:2]
+    def buffers(self, *widths: int) -> list[Tensor]:
+        """Cut a [sequences, tokens, width] tensor from `buffer` for each width."""
+        shape = self.states[0].residual.shape[:2]
         sizes = [shape.numel() * width for width in widths]
-        parts = zip(self.room[: sum(sizes)].split(sizes), widths, strict=True)
-        return [part.view(*shape, width) for part, width in parts]
+        flat = self.buffer[: sum(sizes)].split(sizes)
+        return [each.view(*shape, width) for each, width in zip(flat, widths, strict=True)]
 
 
 @dataclass(frozen=True)
 class Calibrated:
-    """What a method needs of a text, and how it rounds with that. Names are a block's parts."""
+    """This is how a method quantizes with calibration text. Within a block, names are roles."""
 
-    quantize_block: Callable[
-        [BlockSpec, Weights, Mapping[str, QuantType], Activations], QuantizedBlock
-    ]
-    quantize_head: Callable[
-        [Decoder, Weights, QuantType, Tensor], QuantizedBlock
-    ]  # given its inputs' Hessian
-    streams: int = 1
-    keeps_inputs: bool = False
-    feedback: bool = False  # later columns make up for a column's error
+    quantize_block: Callable[[Block, Weights, Mapping[str, QuantType], Activations], QuantizedBlock]
+    # The last argument is the Hessian of the head's inputs.
+    quantize_head: Callable[[Decoder, Weights, QuantType, Tensor], QuantizedBlock]
+    streams: int = 1  # how many copies of the residual stream it advances
+    keeps_inputs: bool = False  # it stores an output projection's inputs for the whole text
+    feedback: bool = False  # later columns compensate for a column's error, as in GPTQ
 
-    def room(self, decoder: Decoder) -> int:
-        """The most values that it keeps of a token: a writer's inputs, its outputs if they are
-        normalised, and the inputs of experts, which are rounded one by one."""
+    def buffer_width(self, decoder: Decoder) -> int:
+        """Count the most values that it keeps for a token at any one time."""
 
-        def kept(spec: BlockSpec) -> int:
-            mixed = spec.shapes()[sublayers(spec)[0].writer][1]
-            inner = max(mixed, spec.active_neurons)
-            own = self.keeps_inputs * (inner + spec.hidden * spec.post_norms)
-            return own + spec.hidden * bool(spec.experts)
+        def width(layer: Layer) -> int:
+            # Experts are quantized one by one, so their shared inputs are kept.
+            kept = layer.hidden if isinstance(layer, MoE) else 0
+            if self.keeps_inputs:
+                kept += layer.inner_width() + (layer.hidden if layer.post_norm else 0)
+            return kept
 
-        return max(map(kept, set(decoder.blocks)))
+        return max(map(width, set(decoder.all_layers)))
 
 
 @dataclass(frozen=True)
 class Method:
-    # One matrix by itself, with each column's importance if that is known.
+    # This quantizes one matrix alone. The last argument is each column's importance, if known.
     quantize_matrix: Callable[[Tensor, QuantType, Tensor | None], Quantized]
     calibrated: Calibrated | None = None
-    transforms: tuple[Transform, ...] = ()  # it sees the weights after these
-    unsmoothed: Calibrated | None = None  # replaces `calibrated`, if that one smooths
+    unsmoothed: Calibrated | None = None  # the variant of `calibrated` without smoothing
+
+
+def uncalibrated_layers(decoder: Decoder) -> list[str]:
+    """Name the layer kinds that have a matrix whose inputs calibration does not observe."""
+    return sorted(
+        {
+            type(layer).__name__
+            for layer in decoder.all_layers
+            if not isinstance(layer, MoE)
+            if layer.matrices().keys() - {*layer.input_projections, layer.output_projection}
+        }
+    )
 
 
 @torch.no_grad()
@@ -76,23 +87,25 @@ def quantize_blocks(
     decoder: Decoder,
     weights: Weights,
     qtypes: Mapping[str, QuantType],
-    streams: Sequence[Tensor],
+    states: Sequence[BlockState],
     dtype: torch.dtype,
     allocate: Allocate = in_memory,
     first: int = 0,
 ) -> Iterator[QuantizedBlock]:
-    """Yield each block from `first` on, which `streams` enter, and last the head's Hessian."""
-    room = allocate((streams[0][..., 0].numel() * method.room(decoder),), dtype)
-    for index, spec in enumerate(decoder.blocks[first:], first):
-        names = {part: f"{index}.{part}" for part in spec.shapes()}
-        own = {part: qtypes[name] for part, name in names.items() if name in qtypes}
-        activations = Activations(streams, dtype, room)
-        rounded = method.quantize_block(spec, block_weights(weights, index), own, activations)
-        yield {names[part]: rounded.pop(part) for part in list(rounded)}  # ours to hold no longer
+    """Yield each quantized block from `first` on, which `states` enter, then the head's Hessian."""
+    residual = states[-1].residual
+    buffer = allocate((residual[..., 0].numel() * method.buffer_width(decoder),), dtype)
+    activations = Activations(states, dtype, buffer)
+    for index, block in enumerate(decoder.blocks[first:], first):
+        names = {role: f"{index}.{role}" for role in block_shapes(block)}
+        by_role = {role: qtypes[name] for role, name in names.items() if name in qtypes}
+        results = method.quantize_block(block, block_weights(weights, index), by_role, activations)
+        # Popping leaves the caller with the only references, so that it can free the block.
+        yield {names[role]: results.pop(role) for role in list(results)}
 
-    gain = weights("final_norm").to(dtype)
-    hessian = torch.zeros(decoder.hidden, decoder.hidden, device=gain.device)
-    for batch in batches(streams[-1]):
-        states = rms_norm(streams[-1][batch].to(gain.device), gain, decoder.epsilon)
-        add_gram(hessian, states.flatten(0, 1))
+    final_norm = weights("final_norm").to(dtype)
+    hessian = torch.zeros(decoder.hidden, decoder.hidden, device=final_norm.device)
+    for batch in batches(residual):
+        normed = rms_norm(residual[batch].to(final_norm.device), final_norm, decoder.epsilon)
+        add_gram(hessian, normed.flatten(0, 1))
     yield {HEAD_HESSIAN: mirrored(hessian)}

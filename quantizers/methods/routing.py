@@ -1,4 +1,4 @@
-"""The calibration text as each expert sees it."""
+"""Each expert is calibrated on the tokens that are routed to it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,79 +7,82 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.matmul import chunks
-from quantizers.model.description import BlockSpec, unsliced
-from quantizers.model.forward import BATCH_TOKENS, EXPERTS, Weights, batches
-from quantizers.model.layers import Block, rms_norm, route
+from quantizers.model.forward import BATCH_TOKENS, Weights, batches
+from quantizers.model.layers.moe import MoE
+from quantizers.model.names import unsliced
+from quantizers.model.params import Params
 from quantizers.qtypes.qtype import Quantized, Stored
 
-# Tokens that only came near an expert count for this much of those that just reached it.
+# A token that nearly chose an expert is weighted by this share of its lowest routing weight.
 NEAR_MISS = 0.5
 
 
 @dataclass(frozen=True)
-class Visitors:
-    """The tokens that an expert's statistics come from. Those routed to it come first."""
+class ExpertTokens:
+    """One expert's statistics come from these tokens: the routed ones, then any near misses."""
 
-    tokens: Tensor
-    weights: Tensor  # [tokens, 1]: how much of the expert's error reaches each one's output
-    routed: int
+    indices: Tensor
+    weights: Tensor  # [tokens, 1]: the share of the expert's error that reaches each one's output
+    routed: int  # how many of them were routed to the expert
 
-    def runs(self) -> Iterator[slice]:
-        """Of the routed ones."""
+    def routed_batches(self) -> Iterator[slice]:
         return chunks(self.routed, 1, BATCH_TOKENS)
 
 
 def routed_inputs(
-    spec: BlockSpec, block: Block, stream: Tensor, room: Tensor
-) -> tuple[Tensor, list[Visitors]]:
-    """The experts' inputs [tokens, hidden], which are kept in `room`, and each one's visitors."""
-    gain, routes = block[EXPERTS.norm], []
-    for batch in batches(stream):
-        normed = rms_norm(stream[batch].to(gain.device), gain, spec.epsilon)
-        room[batch].copy_(normed)
-        routes.append(torch.stack(route(spec, block, normed.flatten(0, 1))).cpu())
-    chances, shares = torch.cat(routes, dim=1)
-    return room.flatten(0, 1), list(visitors(chances, shares, least=spec.hidden))
+    layer: MoE, params: Params, residual: Tensor, buffer: Tensor
+) -> tuple[Tensor, list[ExpertTokens]]:
+    """Return the experts' inputs [tokens, hidden], kept in `buffer`, and each expert's tokens."""
+    routes = []
+    for batch in batches(residual):
+        normed = layer.normalize(params, residual[batch].to(params[layer.norm].device))
+        buffer[batch].copy_(normed)
+        routes.append(torch.stack(layer.route(params, normed.flatten(0, 1))).cpu())
+    probs, weights = torch.cat(routes, dim=1)
+    return buffer.flatten(0, 1), list(expert_tokens(probs, weights, minimum=layer.hidden))
 
 
-def visitors(chances: Tensor, shares: Tensor, least: int) -> Iterator[Visitors]:
-    """An expert with fewer than `least` tokens also gets those that came nearest to choosing it,
-    which on another text might. `chances` and `shares` are [tokens, experts]."""
-    last_chosen, least_share = (each.where(shares > 0, 1.0).amin(1) for each in (chances, shares))
-    for chance, share in zip(chances.T, shares.T, strict=True):
-        routed = share.nonzero()[:, 0]
-        lacking = max(0, min(least, len(share)) - len(routed))
-        near = (chance / last_chosen).index_fill_(0, routed, -1.0).topk(lacking).indices
-        weights = torch.cat([share[routed], NEAR_MISS * least_share[near]])
-        yield Visitors(torch.cat([routed, near]), weights[:, None], len(routed))
+def expert_tokens(probs: Tensor, weights: Tensor, minimum: int) -> Iterator[ExpertTokens]:
+    """Yield each expert's tokens. The router's `probs` and `weights` are [tokens, experts].
+
+    An expert with fewer than `minimum` tokens also gets those that came nearest to choosing it,
+    since similar tokens of another text might choose it.
+    """
+    lowest_prob, lowest_weight = (each.where(weights > 0, 1.0).amin(1) for each in (probs, weights))
+    for prob, weight in zip(probs.T, weights.T, strict=True):
+        routed = weight.nonzero()[:, 0]
+        missing = max(0, min(minimum, len(weight)) - len(routed))
+        near = (prob / lowest_prob).index_fill_(0, routed, -1.0).topk(missing).indices
+        token_weights = torch.cat([weight[routed], NEAR_MISS * lowest_weight[near]])
+        yield ExpertTokens(torch.cat([routed, near]), token_weights[:, None], len(routed))
 
 
-def shared_results(spec: BlockSpec, weights: Weights, scales: Tensor) -> dict[str, Stored]:
-    """The norm and the routers, once the experts' inputs are divided by `scales`."""
-    routers = {router: weights(router) * scales for router in spec.routers}
-    return {EXPERTS.norm: weights(EXPERTS.norm) / scales, **routers}
+def smoothed_norm_and_routers(layer: MoE, weights: Weights, scales: Tensor) -> dict[str, Stored]:
+    """Return the norm and the routers for experts whose inputs are divided by `scales`."""
+    routers = {router: weights(router) * scales for router in layer.routers}
+    return {layer.norm: weights(layer.norm) / scales, **routers}
 
 
-def put_expert(
-    results: dict[str, Stored], spec: BlockSpec, index: int, matrices: Mapping[str, Stored]
+def store_expert(
+    results: dict[str, Stored], layer: MoE, index: int, matrices: Mapping[str, Stored]
 ) -> None:
-    """Copy one of the `feed_forwards` into its stacks, so that no expert is held twice."""
-    for part, matrix in matrices.items():
-        whole = unsliced(name := spec.feed_forwards[index][part])
-        if whole == name:
+    """Copy one expert's matrices into their stacks in `results`, so that none is held twice."""
+    for role, matrix in matrices.items():
+        name = layer.expert_names[index][role]
+        stack = unsliced(name)
+        if stack == name:  # the shared expert is not stacked
             results[name] = matrix
             continue
-        count = len(spec.slices_of(whole))
-        if whole not in results:
-            results[whole] = _room_for(matrix, count)
-        for field, stack in _fields(results[whole]).items():
-            stack.unflatten(0, (count, -1))[index].copy_(_fields(matrix)[field])
+        if stack not in results:
+            results[stack] = _empty_stack(matrix, layer.num_experts)
+        for field, stacked in _fields(results[stack]).items():
+            stacked.unflatten(0, (layer.num_experts, -1))[index].copy_(_fields(matrix)[field])
 
 
 def _fields(matrix: Stored) -> dict[str, Tensor]:
     return matrix.tensors() if isinstance(matrix, Quantized) else {"values": matrix}
 
 
-def _room_for(matrix: Stored, count: int) -> Stored:
-    room = {name: t.new_empty(count * len(t), *t.shape[1:]) for name, t in _fields(matrix).items()}
-    return Quantized(matrix.qtype, **room) if isinstance(matrix, Quantized) else room["values"]
+def _empty_stack(matrix: Stored, count: int) -> Stored:
+    empty = {name: t.new_empty(count * len(t), *t.shape[1:]) for name, t in _fields(matrix).items()}
+    return Quantized(matrix.qtype, **empty) if isinstance(matrix, Quantized) else empty["values"]

@@ -1,4 +1,4 @@
-"""`method: rtn`: each weight goes to its nearest level, with no text."""
+"""`method: rtn` rounds each weight to its nearest level, and needs no calibration text."""
 
 from torch import Tensor
 
@@ -8,9 +8,9 @@ from quantizers.qtypes.qtype import Quantized, QuantType
 
 
 def rtn(weight: Tensor, qtype: QuantType, importance: Tensor | None = None) -> Quantized:
-    """Nested and uneven grids suit the plain fit badly, so they get a search."""
-    plain = qtype.uniform and not qtype.super_block
-    return quantize_nearest(weight, qtype) if plain else quantize_with_search(weight, qtype)
+    """K-quants and non-uniform types get a search for their scales, as absmax suits them badly."""
+    absmax = qtype.uniform and not qtype.super_block
+    return quantize_nearest(weight, qtype) if absmax else quantize_with_search(weight, qtype)
 
 
 RTN = Method(rtn)

@@ -1,4 +1,4 @@
-"""The rule for which files are smoothed.
+"""One fixed rule decides which files are smoothed.
 
 Smoothing lowers the quantization error, but it rescales the inputs of the linear layers. A LoRA
 that was trained on the source and is applied at run time then reads other inputs than it expects.
@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from math import prod
 
 from quantizers.methods.method import Method
-from quantizers.model.description import Decoder, in_block
+from quantizers.model.decoder import Decoder
+from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType
 
 # A file is smoothed if the mean width of its blocks' codes is under this.
@@ -19,12 +20,12 @@ FLOAT_BITS = 16
 
 
 def is_smoothed(
-    method: Method, decoder: Decoder, qtypes: Mapping[str, QuantType], wanted: bool | None
+    method: Method, decoder: Decoder, qtypes: Mapping[str, QuantType], smoothing: bool | None
 ) -> bool:
-    """`wanted` is the target's `smoothing` key, where None leaves the choice to the rule."""
+    """`smoothing` is the target's key of that name. None leaves the choice to the rule."""
     if not (method.unsmoothed and qtypes):
         return False
-    return mean_bits(decoder, qtypes) < SMOOTHED_BELOW_BITS if wanted is None else wanted
+    return mean_bits(decoder, qtypes) < SMOOTHED_BELOW_BITS if smoothing is None else smoothing
 
 
 def mean_bits(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> float:

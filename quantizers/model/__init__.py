@@ -1,1 +1,1 @@
-"""The description of a decoder, its forward pass, and sampling from it."""
+"""This package describes a decoder as blocks of layers, and runs it one block at a time."""

@@ -1,115 +1,77 @@
-"""The forward pass, one block at a time.
+"""The forward pass holds one block's weights at a time.
 
-The residual stream is float32; products run in the type of the block. All work runs on the device
-where `Weights` puts its tensors. What grows with the text lies wherever `Allocate` has room, and
-visits that device a batch at a time.
+The residual stream is float32, and matmuls run in the type that the block was loaded in. All work
+runs on the device where `Weights` puts its tensors. Tensors that grow with the text lie wherever
+`Allocate` puts them, which may be a mapped file, and are moved to that device a batch at a time.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from quantizers.kernels.matmul import chunks, layer_product
-from quantizers.model.description import BlockSpec, Decoder, unsliced
-from quantizers.model.layers import Block, attend, capped, gate, mix_experts, product, rms_norm
-from quantizers.model.recurrence import recur
+from quantizers.kernels.matmul import Matmul, chunks, linear
+from quantizers.model.decoder import Block, Decoder
+from quantizers.model.names import unsliced
+from quantizers.model.params import Params, rms_norm, soft_cap
+from quantizers.model.state import BlockState
 
-Weights = Callable[[str], Tensor]
-Tick = Callable[[], None]
-# Makes an empty tensor for values that grow with the text, and so may not fit in memory.
-Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+Weights = Callable[[str], Tensor]  # returns the tensor or expert slice of that name
+Tick = Callable[[], None]  # advances a progress bar
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]  # like torch.empty
 
 BATCH_TOKENS = 2048
 
 
-def load_block(spec: BlockSpec, weights: Weights, dtype: torch.dtype) -> Block:
-    """Experts stay as they are stored, which for a mapped file takes no memory."""
-    stored = {name: weights(name) for name in spec.pieces()}
-    return {name: t.to(dtype) if name == unsliced(name) else t for name, t in stored.items()}
-
-
 def block_weights(weights: Weights, index: int) -> Weights:
-    """By the names of its parts."""
-    return lambda part: weights(f"{index}.{part}")
+    """Return the weights of one block, by their roles."""
+    return lambda role: weights(f"{index}.{role}")
+
+
+def load_block(
+    block: Block, weights: Weights, dtype: torch.dtype, matmul: Matmul = linear
+) -> Params:
+    """Convert a block's tensors to `dtype`. Experts stay as stored, so they take no memory."""
+    stored = {name: weights(name) for layer in block for name in layer.sliced_shapes()}
+    return Params({n: t.to(dtype) if n == unsliced(n) else t for n, t in stored.items()}, matmul)
 
 
 def batches(sequences: Tensor) -> list[slice]:
-    """Runs of windows small enough for their activations to stay near the cache."""
+    """Split the sequences into batches whose activations stay near the processor's cache."""
     return list(chunks(len(sequences), sequences.shape[1], BATCH_TOKENS))
-
-
-def embed(decoder: Decoder, weights: Weights, ids: Tensor) -> Tensor:
-    return weights("embedding")[ids].float().mul_(decoder.embedding_scale)
 
 
 def in_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype)
 
 
-def first_stream(
+def initial_state(decoder: Decoder, embeddings: Tensor) -> BlockState:
+    """Return the state that enters the first block, given the tokens' rows of the embedding."""
+    residual = embeddings.float() * decoder.embedding_scale
+    widths = (item for layer in decoder.all_layers for item in layer.shared_widths().items())
+    return BlockState(residual, {n: residual.new_zeros(*residual.shape[:2], w) for n, w in widths})
+
+
+def embed(decoder: Decoder, weights: Weights, ids: Tensor) -> BlockState:
+    return initial_state(decoder, weights("embedding")[ids])
+
+
+def embed_in_batches(
     decoder: Decoder, weights: Weights, sequences: Tensor, allocate: Allocate
-) -> Tensor:
-    stream, table = (
-        allocate((*sequences.shape, decoder.hidden), torch.float32),
-        weights("embedding"),
-    )
+) -> BlockState:
+    """Return `embed` of a text whose state may not fit in memory."""
+    table = weights("embedding")
+    one_token = initial_state(decoder, table[None, :1])
+    state = one_token.map(lambda t: allocate((*sequences.shape, t.shape[-1]), torch.float32))
     for batch in batches(sequences):
-        stream[batch].copy_(embed(decoder, lambda _: table, sequences[batch]))
-    return stream
+        state[batch] = initial_state(decoder, table[sequences[batch]])
+    return state
 
 
-@dataclass(frozen=True)
-class Sublayer:
-    """Half a block: stream += writer · inner(readers · norm(stream))."""
-
-    norm: str
-    readers: tuple[str, ...]
-    inner: Callable[[BlockSpec, Block, Tensor], Tensor]
-    writer: str
-    post_norm: str
-    maker: str | None = None  # the reader whose rows are the writer's inputs, one for one
-
-    def inputs(self, spec: BlockSpec, block: Block, stream: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the readers, and of the writer."""
-        normed = rms_norm(stream, block[self.norm], spec.epsilon)
-        return normed, self.inner(spec, block, normed)
-
-    def output(self, block: Block, inner: Tensor) -> Tensor:
-        """Experts have each their own writer, and have applied it."""
-        return product(block, self.writer, inner) if self.writer in block else inner
-
-    def update(self, spec: BlockSpec, block: Block, output: Tensor) -> Tensor:
-        """What the writer's output adds to the stream."""
-        if spec.post_norms:
-            output = rms_norm(output, block[self.post_norm], spec.epsilon)
-        return output if spec.residual_scale == 1 else output.float() * spec.residual_scale
-
-    def step(self, spec: BlockSpec, block: Block, stream: Tensor) -> tuple[Tensor, ...]:
-        """The residual step: the stream after it, both `inputs`, and the `output`."""
-        normed, inner = self.inputs(spec, block, stream)
-        output = self.output(block, inner)
-        return stream + self.update(spec, block, output), normed, inner, output
-
-    def run(self, spec: BlockSpec, block: Block, stream: Tensor) -> Tensor:
-        return self.step(spec, block, stream)[0]
-
-
-ATTENTION = Sublayer("attn_norm", ("q", "k", "v"), attend, "o", "attn_post_norm")
-RECURRENCE = replace(ATTENTION, readers=("qkv", "z", "alpha", "beta"), inner=recur, writer="out")
-FEED_FORWARD = Sublayer("ffn_norm", ("gate", "up"), gate, "down", "ffn_post_norm", maker="up")
-EXPERTS = replace(FEED_FORWARD, inner=mix_experts)
-
-
-def sublayers(spec: BlockSpec) -> tuple[Sublayer, Sublayer]:
-    return RECURRENCE if spec.recurrence else ATTENTION, EXPERTS if spec.experts else FEED_FORWARD
-
-
-def run_block(spec: BlockSpec, block: Block, stream: Tensor) -> Tensor:
-    for sublayer in sublayers(spec):
-        stream = sublayer.run(spec, block, stream)
-    return stream
+def run_block(block: Block, params: Params, state: BlockState) -> BlockState:
+    for layer in block:
+        state = layer.forward(params, state).state
+    return state
 
 
 @torch.no_grad()
@@ -119,42 +81,45 @@ def final_states(
     sequences: Tensor,
     tick: Tick,
     dtype: torch.dtype = torch.float32,
+    matmul: Matmul = linear,
 ) -> Tensor:
-    """The head's float32 inputs for `sequences` of ids. Ticks for each window in each block."""
-    stream = embed(decoder, weights, sequences)
-    for index, spec in enumerate(decoder.blocks):
-        block = load_block(spec, block_weights(weights, index), dtype)
+    """Return the head's float32 inputs for sequences of ids. It ticks for each in each block."""
+    state = embed(decoder, weights, sequences)
+    for index, block in enumerate(decoder.blocks):
+        params = load_block(block, block_weights(weights, index), dtype, matmul)
         for batch in batches(sequences):
-            stream[batch] = run_block(spec, block, stream[batch])
+            state[batch] = run_block(block, params, state[batch])
             for _ in sequences[batch]:
                 tick()
-    return rms_norm(stream, weights("final_norm").float(), decoder.epsilon)
+    return rms_norm(state.residual, weights("final_norm").float(), decoder.epsilon)
 
 
 @torch.no_grad()
-def logits(decoder: Decoder, weights: Weights, states: Tensor) -> Tensor:
+def logits(decoder: Decoder, weights: Weights, states: Tensor, matmul: Matmul = linear) -> Tensor:
     head = weights(decoder.head)
     scores = states.new_empty(*states.shape[:-1], decoder.vocab, dtype=torch.float32)
     for rows in chunks(*head.shape):
-        scores[..., rows] = layer_product(states, head[rows])
-    return finished(decoder, scores)
+        scores[..., rows] = matmul(states, head[rows])
+    return scale_and_cap(decoder, scores)
 
 
-def finished(decoder: Decoder, scores: Tensor) -> Tensor:
-    """The logits, from the head's output."""
+def scale_and_cap(decoder: Decoder, scores: Tensor) -> Tensor:
+    """Turn the head's output into logits."""
     scaled = scores if decoder.logit_divisor == 1 else scores / decoder.logit_divisor
-    return capped(scaled, decoder.logit_cap)
+    return soft_cap(scaled, decoder.logit_cap)
 
 
-def logit_slopes(decoder: Decoder, scores: Tensor) -> Tensor | float:
-    """The derivative of `finished`, where it gave these. It overwrites them."""
+def scale_and_cap_derivative(decoder: Decoder, logits: Tensor) -> Tensor | float:
+    """Return the derivative of `scale_and_cap` where it gave these logits, which it overwrites."""
     cap = decoder.logit_cap
-    return (1 - scores.div_(cap).square_() if cap else 1) / decoder.logit_divisor
+    return (1 - logits.div_(cap).square_() if cap else 1) / decoder.logit_divisor
 
 
-def before_head(head: Tensor, gradient: Tensor, dtype: torch.dtype) -> Tensor:
-    """The gradient at its inputs, from that at its outputs."""
-    pull = gradient.new_zeros(len(gradient), head.shape[1])
+def head_backward(
+    head: Tensor, grad_output: Tensor, dtype: torch.dtype, matmul: Matmul = linear
+) -> Tensor:
+    """Return the gradient at the head's input, given that at its output."""
+    grad_input = grad_output.new_zeros(len(grad_output), head.shape[1])
     for rows in chunks(*head.shape):
-        pull += layer_product(gradient[:, rows].to(dtype), head[rows].T)
-    return pull.to(dtype)
+        grad_input += matmul(grad_output[:, rows].to(dtype), head[rows].T)
+    return grad_input.to(dtype)

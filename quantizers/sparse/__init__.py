@@ -1,1 +1,1 @@
-"""Feed-forward layers that compute only the neurons that a predictor picks."""
+"""A sparse MLP computes only the neurons that a small predictor picks, as PowerInfer does."""

@@ -1,29 +1,29 @@
-"""The feed-forward layer as PowerInfer computes it: only the neurons that a predictor picks.
+"""This runs an MLP as PowerInfer does, on only the neurons that a predictor picks.
 
-A block has two more matrices, `fc1` and `fc2`. They read the stream before its norm.
+The predictor is two more matrices, `fc1` and `fc2`. It reads the residual stream before the norm.
 """
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from quantizers.kernels.matmul import linear
-from quantizers.model.description import BlockSpec
-from quantizers.model.forward import ATTENTION, FEED_FORWARD, batches
-from quantizers.model.layers import Block
+from quantizers.model.forward import batches
+from quantizers.model.layers.base import Layer
+from quantizers.model.params import Params
+from quantizers.model.state import BlockState
 
-PREDICTOR_PARTS = ("fc1", "fc2")
+PREDICTOR_ROLES = ("fc1", "fc2")
 
 
 @dataclass(frozen=True)
-class Tally:
-    """Counts over the pairs of a token and a neuron, in one block."""
+class NeuronCounts:
+    """These count pairs of a token and a neuron, in one block."""
 
     firings: Tensor  # for each neuron
     picked: int
-    caught: int  # fired, and was picked
+    true_positives: int  # fired, and was picked
     pairs: int
 
     def shares(self) -> dict[str, float]:
@@ -31,7 +31,7 @@ class Tally:
         return {
             "sparsity": 1 - fired / self.pairs,
             "predicted_sparsity": 1 - self.picked / self.pairs,
-            "recall": self.caught / fired if fired else 1.0,
+            "recall": self.true_positives / fired if fired else 1.0,
         }
 
 
@@ -40,29 +40,27 @@ def predict(fc1: Tensor, fc2: Tensor, inputs: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def pass_attention(spec: BlockSpec, block: Block, stream: Tensor) -> None:
-    for batch in batches(stream):
-        visiting = stream[batch].to(block["q"].device)
-        stream[batch].copy_(ATTENTION.run(spec, block, visiting))
+def run_dense(layer: Layer, params: Params, state: BlockState) -> None:
+    """Advance the state past a layer, in place."""
+    for batch in batches(state.residual):
+        state[batch] = layer.forward(params, state[batch].to(params[layer.norm].device)).state
 
 
 @torch.no_grad()
-def pass_feed_forward(spec: BlockSpec, block: Block, stream: Tensor, threshold: float) -> Tally:
-    """The predictor is float32, whatever the block's type."""
-    firings, picked, caught = torch.zeros(spec.ffn, dtype=torch.int64), 0, 0
-
-    def only(chosen: Tensor, _: BlockSpec, block: Block, x: Tensor) -> Tensor:
-        nonlocal picked, caught
-        gates = linear(x, block["gate"]).relu_()
+def run_sparse(mlp: Layer, params: Params, state: BlockState, threshold: float) -> NeuronCounts:
+    """Advance the state past a ReLU MLP, in place. The predictor always runs in float32."""
+    firings = torch.zeros(mlp.inner_width(), dtype=torch.int64)
+    picked = true_positives = 0
+    for batch in batches(state.residual):
+        residual = state.residual[batch].to(params["gate"].device)
+        chosen = predict(params["fc1"], params["fc2"], residual) >= threshold
+        x = mlp.normalize(params, residual)
+        gates = linear(x, params["gate"]).relu_()
         fired = gates > 0
-        firings.add_(fired.sum((0, 1)).cpu())
+        firings += fired.sum((0, 1)).cpu()
         picked += int(chosen.count_nonzero())
-        caught += int((chosen & fired).count_nonzero())
-        return gates.mul_(chosen).mul_(linear(x, block["up"]))
-
-    for batch in batches(stream):
-        visiting = stream[batch].to(block["gate"].device)
-        chosen = predict(block["fc1"], block["fc2"], visiting) >= threshold
-        sparse = replace(FEED_FORWARD, inner=partial(only, chosen))
-        stream[batch].copy_(sparse.run(spec, block, visiting))
-    return Tally(firings, picked, caught, stream[..., 0].numel() * spec.ffn)
+        true_positives += int((chosen & fired).count_nonzero())
+        inner = gates.mul_(chosen).mul_(linear(x, params["up"]))
+        state.residual[batch].copy_(residual + mlp.output(params, inner))
+    pairs = state.residual[..., 0].numel() * len(firings)
+    return NeuronCounts(firings, picked, true_positives, pairs)

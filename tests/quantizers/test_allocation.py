@@ -1,4 +1,4 @@
-"""Estimating what each matrix costs, and choosing by it."""
+"""Bit allocation estimates what each matrix costs, and chooses types by that."""
 
 import itertools
 import random
@@ -11,17 +11,15 @@ from converters.gguf.blocks import QTYPES
 from fixtures.sources import open_source
 from quantizers.allocation import knapsack
 from quantizers.allocation.corrections import correction
-from quantizers.allocation.knapsack import (
-    cheapest_share,
-    cheapest_within,
-    estimated_klds,
-    price_of_time,
-)
-from quantizers.allocation.sensitivity import DAMPING, _Sums, sensitivities
+from quantizers.allocation.estimates import estimated_klds
+from quantizers.allocation.knapsack import cheapest_share, cheapest_within, time_penalty
+from quantizers.allocation.sensitivity import DAMPING, _TokenSums, sensitivities
 from quantizers.methods.awq import AWQ
 from quantizers.methods.gptq import GPTQ
 from quantizers.methods.rtn import RTN, rtn
+from quantizers.model.decoder import with_layers
 from quantizers.model.forward import final_states, logits
+from quantizers.model.layers.base import Layer
 from quantizers.qtypes.error_feedback import factorize, quantize_gptq
 from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import make_checkpoint
@@ -29,7 +27,7 @@ from tests.support.engines import kld, random_ids
 
 
 @pytest.mark.parametrize("family", ["llama2", "chatglm3"])
-def test_estimates_predict_the_kld_of_rounding_one_matrix(tmp_path, family):
+def test_estimates_predict_the_kld_of_quantizing_one_matrix(tmp_path, family):
     make_checkpoint(tmp_path, family, heads=4, kv_heads=2)
     source, sequences = open_source(tmp_path, "tiny"), random_ids(32 * 32).view(32, 32)
     decoder, qtype = source.decoder, integer_qtype(6, 32)
@@ -46,15 +44,15 @@ def test_estimates_predict_the_kld_of_rounding_one_matrix(tmp_path, family):
         assert measured == pytest.approx(estimate, rel=0.35), name
 
 
-def test_the_estimate_for_gptq_knows_what_feedback_repairs():
+def test_the_estimate_for_gptq_knows_what_feedback_corrects():
     torch.manual_seed(0)
     inputs = torch.randn(2000, 32) @ torch.randn(32, 256) + 2 * torch.randn(2000, 256)
     weight, qtype = torch.randn(64, 256), integer_qtype(5, 32)
-    sums = _Sums([weight], balanced=False)
+    sums = _TokenSums([weight], smoothed=False)
     sums.add(inputs, {"w": torch.ones(2000, 64)})
     sensitivity = sums.sensitivities()["w"]
-    rounded = quantize_gptq(weight, qtype, factorize(inputs.T @ inputs, qtype, DAMPING))
-    measured = float((inputs @ (rounded.dequantize() - weight).T).square().sum()) / (2 * 2000)
+    quantized = quantize_gptq(weight, qtype, factorize(inputs.T @ inputs, qtype, DAMPING))
+    measured = float((inputs @ (quantized.dequantize() - weight).T).square().sum()) / (2 * 2000)
     (with_feedback,), (without,) = (
         estimated_klds(weight, [qtype], sensitivity, method) for method in (GPTQ, AWQ)
     )
@@ -62,23 +60,23 @@ def test_the_estimate_for_gptq_knows_what_feedback_repairs():
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q6_K"])
-def test_the_estimate_includes_the_engines_rounding_of_inputs(name):
+def test_the_estimate_includes_the_engines_int8_inputs(name):
     torch.manual_seed(0)
     inputs, weight, qtype = torch.randn(500, 512), torch.randn(64, 512), QTYPES[name]
     inputs[:, 3] *= 200
     weight[:, 3] = 0
-    sums = _Sums([weight], balanced=False)
+    sums = _TokenSums([weight], smoothed=False)
     sums.add(inputs, {"w": torch.ones(500, 64)})
     (estimate,) = estimated_klds(weight, [qtype], sums.sensitivities()["w"], RTN)
-    rounded_inputs = rtn(inputs, integer_qtype(8, qtype.super_block or 32)).dequantize()
-    errors = rounded_inputs @ rtn(weight, qtype).dequantize().T - inputs @ weight.T
+    int8_inputs = rtn(inputs, integer_qtype(8, qtype.super_block or 32)).dequantize()
+    errors = int8_inputs @ rtn(weight, qtype).dequantize().T - inputs @ weight.T
     assert estimate == pytest.approx(float(errors.square().sum()) / (2 * 500), rel=0.2)
 
 
 def test_a_correction_is_for_feedback_alone():
     torch.manual_seed(0)
     weight, qtype = torch.randn(64, 256), integer_qtype(4, 32)
-    sums = _Sums([weight], balanced=False)
+    sums = _TokenSums([weight], smoothed=False)
     sums.add(torch.randn(500, 256), {"w": torch.ones(500, 64)})
 
     def estimate(method, correction):
@@ -88,27 +86,23 @@ def test_a_correction_is_for_feedback_alone():
     assert estimate(RTN, 2) == estimate(RTN, 1)
 
 
-def test_corrections_go_by_part_and_depth_and_fade_out_for_narrow_models(tiny):
+def test_corrections_go_by_role_and_depth_and_fade_out_for_narrow_models(tiny):
     narrow = open_source(tiny, "tiny").decoder
-    wide = replace(narrow, blocks=(replace(narrow.typical, hidden=4096),) * 32)
+    wide = with_layers(replace(narrow, blocks=narrow.blocks[:1] * 32), Layer, hidden=4096)
     names = ("0.up", "18.up", "18.shared_up", "18.down#3", "18.q")
     first, middle, shared, down, q = (correction(wide, name) for name in names)
     assert first < q < middle == shared < down
-    assert [correction(narrow, name) for name in ("0.up", "1.down", "head", "1.q")] == [
-        1,
-        1,
-        1,
-        0.6,
-    ]
+    faded = [correction(narrow, name) for name in ("0.up", "1.down", "head", "1.q")]
+    assert faded[0] == faded[1] == faded[2] > faded[3]
 
 
-def test_a_price_on_time_buys_speed_only_while_it_is_cheap():
+def test_the_time_penalty_buys_speed_only_while_it_is_cheap():
     # The slow option is 1% to 5 times better. Either fits.
     costs = [[fast, 1.0] for fast in torch.logspace(0.005, 0.7, 40).tolist()]
     sizes, times = [[4, 5]] * 40, [[1.0, 2.0]] * 40
 
-    def time_within(most_time):
-        price = price_of_time(costs, sizes, times, 200, most_time, 1.0)
+    def time_within(max_time):
+        price = time_penalty(costs, sizes, times, 200, max_time, 1.0)
         priced = torch.tensor(costs) + price * torch.tensor(times)
         return sum(times[0][pick] for pick in cheapest_within(priced.tolist(), sizes, 200))
 

@@ -1,24 +1,25 @@
-"""What the methods and the estimates make of experts."""
+"""The methods and the estimates treat each expert by the tokens that are routed to it."""
 
 import pytest
 import torch
 
 from fixtures.sources import open_source
-from quantizers.allocation.knapsack import estimated_klds
+from quantizers.allocation.estimates import estimated_klds
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.methods import method_named
 from quantizers.methods.method import quantize_blocks
-from quantizers.methods.routing import visitors
+from quantizers.methods.routing import expert_tokens
 from quantizers.methods.rtn import rtn
-from quantizers.model.description import in_block, unsliced
-from quantizers.model.forward import final_states, first_stream, in_memory, logits
+from quantizers.model.forward import embed_in_batches, final_states, in_memory, logits
+from quantizers.model.layers.moe import MoE
+from quantizers.model.names import in_block, unsliced
 from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import resave
 from tests.support.engines import as_slices, build, failed_checks, kld, random_ids
 from tests.support.families import make_family
 
 QTYPE = integer_qtype(4, 32)
-WINDOWS = random_ids(32 * 64).view(32, 64)
+SEQUENCES = random_ids(32 * 64).view(32, 64)
 
 
 def model_of(folder, family, **changes):
@@ -33,16 +34,16 @@ def own_logits(decoder, stacks, sequences):
 
 
 def test_an_expert_has_its_own_tokens_and_then_the_nearest():
-    chances = torch.tensor([[0.6, 0.3, 0.1], [0.5, 0.1, 0.4], [0.9, 0.06, 0.04], [0.2, 0.7, 0.1]])
-    shares = (chances == chances.amax(1, keepdim=True)).float()
-    busy, quiet, idle = visitors(chances, shares, least=2)
-    assert (busy.tokens.tolist(), busy.routed) == ([0, 1, 2], 3)
-    assert (quiet.tokens.tolist(), quiet.weights.tolist()) == ([3, 0], [[1.0], [0.5]])
-    assert (idle.tokens.tolist(), idle.routed) == ([1, 0], 0)
+    probs = torch.tensor([[0.6, 0.3, 0.1], [0.5, 0.1, 0.4], [0.9, 0.06, 0.04], [0.2, 0.7, 0.1]])
+    weights = (probs == probs.amax(1, keepdim=True)).float()
+    busy, rare, idle = expert_tokens(probs, weights, minimum=2)
+    assert (busy.indices.tolist(), busy.routed) == ([0, 1, 2], 3)
+    assert (rare.indices.tolist(), rare.weights.tolist()) == ([3, 0], [[1.0], [0.5]])
+    assert (idle.indices.tolist(), idle.routed) == ([1, 0], 0)
 
 
 @pytest.mark.parametrize("name", ["gptq", "awq"])
-def test_an_expert_that_no_token_chose_is_rounded_soundly(tmp_path, name):
+def test_an_expert_that_no_token_chose_is_quantized_soundly(tmp_path, name):
     decoder, floats = model_of(tmp_path, "mixtral", num_hidden_layers=1)
     # One channel is always positive, and the router holds it against the first expert.
     floats["embedding"] = floats["embedding"].index_fill(1, torch.tensor(0), 1.0)
@@ -50,54 +51,56 @@ def test_an_expert_that_no_token_chose_is_rounded_soundly(tmp_path, name):
     shunning = floats | {"0.router": floats["0.router"].clone()}
     shunning["0.router"][0, 0] = -40.0
     method, weights = method_named(name).calibrated, as_slices(decoder, shunning)
-    qtypes = {f"0.{part}": QTYPE for part in ("gate", "up", "down")}
-    streams = [first_stream(decoder, weights, WINDOWS, in_memory) for _ in range(method.streams)]
-    rounded = dict(next(quantize_blocks(method, decoder, weights, qtypes, streams, torch.float32)))
+    qtypes = {f"0.{role}": QTYPE for role in ("gate", "up", "down")}
+    states = [
+        embed_in_batches(decoder, weights, SEQUENCES, in_memory) for _ in range(method.streams)
+    ]
+    quantized = dict(next(quantize_blocks(method, decoder, weights, qtypes, states, torch.float32)))
 
     # On another text it is the first choice.
     favouring = floats | {"0.router": shunning["0.router"].clone()}
-    rounded["0.router"] = rounded["0.router"].clone()
-    for router in (favouring["0.router"], rounded["0.router"]):
+    quantized["0.router"] = quantized["0.router"].clone()
+    for router in (favouring["0.router"], quantized["0.router"]):
         router[0, 0] *= -1
-    plain = {part: rtn(floats[part], QTYPE) for part in qtypes}
+    plain = {role: rtn(floats[role], QTYPE) for role in qtypes}
     expected, found, nearest = (
-        own_logits(decoder, favouring | changed, WINDOWS.flip(1))
-        for changed in ({}, rounded, plain)
+        own_logits(decoder, favouring | changed, SEQUENCES.flip(1))
+        for changed in ({}, quantized, plain)
     )
     assert 0 < kld(expected, found) < 1.1 * kld(expected, nearest)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma2", "granite"])
-def test_estimates_are_near_what_rounding_costs(tmp_path, family):
+def test_estimates_are_near_what_quantization_costs(tmp_path, family):
     decoder, floats = model_of(tmp_path, family, tie_word_embeddings=False)
     weights, qtype = as_slices(decoder, floats), integer_qtype(5, 32)
-    found = sensitivities(decoder, weights, WINDOWS, torch.float32, int)
-    expected, method = own_logits(decoder, floats, WINDOWS), method_named("rtn")
+    found = sensitivities(decoder, weights, SEQUENCES, torch.float32, int)
+    expected, method = own_logits(decoder, floats, SEQUENCES), method_named("rtn")
     # In the last block, errors change no later choice of experts.
     last = f"{len(decoder.blocks) - 1}."
     for name in decoder.matrices():
-        routed_later = decoder.typical.experts and name.endswith(("qkv", "z", "out", "embedding"))
+        routed_later = decoder.layers(MoE) and name.endswith(("qkv", "z", "out", "embedding"))
         if (name.startswith(last) or not in_block(name)) and not routed_later:
-            pieces = [each for each in found if unsliced(each) == name]
-            estimate = sum(estimated_klds(weights(p), [qtype], found[p], method)[0] for p in pieces)
+            slices = [each for each in found if unsliced(each) == name]
+            estimate = sum(estimated_klds(weights(p), [qtype], found[p], method)[0] for p in slices)
             changed = floats | {name: rtn(floats[name], qtype)}
-            assert 0.4 < estimate / kld(expected, own_logits(decoder, changed, WINDOWS)) < 2, name
+            assert 0.4 < estimate / kld(expected, own_logits(decoder, changed, SEQUENCES)) < 2, name
 
 
 @pytest.mark.usefixtures("no_children")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_quiet_and_dead_experts_in_bfloat16_stay_what_they_were(
+def test_small_and_dead_experts_in_bfloat16_stay_what_they_were(
     tmp_path, monkeypatch, cache, dtype
 ):
     monkeypatch.setattr("pipelines.inputs.model.fast_dtype", lambda _: dtype)
     make_family(tmp_path / "source", "qwen3-moe")
     factors = {"1": 0.1, "2": 1e-8}
 
-    def quietened(saved):
+    def shrunk(saved):
         numbers = {name: name.partition("experts.")[2][:1] for name in saved}
         return {name: (t * factors.get(numbers[name], 1)).bfloat16() for name, t in saved.items()}
 
-    resave(tmp_path / "source", quietened)
+    resave(tmp_path / "source", shrunk)
     targets = {"t": {"format": "gguf", "type": "Q4_0"}}
     record = build(tmp_path / "source", tmp_path, targets, validate=True)["targets"]["t"]
     assert failed_checks(record) == {}

@@ -7,11 +7,11 @@ from fixtures.sources import open_source
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.kernels import matmul
 from quantizers.kernels.hessian import add_cross, gram
-from quantizers.kernels.matmul import layer_product, rough_layers
+from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods.gptq import GPTQ
 from quantizers.methods.method import quantize_blocks
-from quantizers.model.description import in_block
-from quantizers.model.forward import first_stream, in_memory
+from quantizers.model.forward import embed_in_batches, in_memory
+from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import as_values, integer_qtype
 from tests.quantizers.test_experts import own_logits
 from tests.support.engines import kld, random_ids
@@ -44,8 +44,8 @@ def test_every_tokens_output_is_near_and_errors_average_out(dtype, columns):
     x, weight = uneven(400, columns, dtype), torch.randn(384, columns).to(dtype)
     weight[:, 3] /= 100
     expected = x.double() @ weight.double().T
-    with rough_layers(True):
-        found = torch.stack([layer_product(x, weight) for _ in range(9)])
+    int8_matmul = layer_matmul(int8=True)
+    found = torch.stack([int8_matmul(x, weight) for _ in range(9)])
     assert found.dtype == dtype and not found[:, 1].any()
     once, mean = (
         ((each - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num()
@@ -53,7 +53,7 @@ def test_every_tokens_output_is_near_and_errors_average_out(dtype, columns):
     )
     assert 0.005 < once.mean() < 0.025 and once.max() < 0.08
     assert mean.mean() < 0.5 * once.mean()
-    assert layer_product(x, weight).equal(matmul.linear(x, weight))
+    assert layer_matmul(int8=False)(x, weight).equal(matmul.linear(x, weight))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -69,8 +69,7 @@ def test_sums_keep_what_lies_under_a_huge_token(dtype):
 def test_a_long_product_and_its_gradient_are_near():
     x, weight = torch.randn(400, 7000, requires_grad=True), torch.randn(390, 7000)
     pull = torch.randn(400, 390)
-    with rough_layers(True):
-        found = layer_product(x, weight, torch.ones(390))
+    found = layer_matmul(int8=True)(x, weight, torch.ones(390))
     (gradient,) = torch.autograd.grad(found, x, pull)
     for ours, exact in ((found - 1, x @ weight.T), (gradient, pull @ weight)):
         assert 0.005 < (ours - exact).norm() / exact.norm() < 0.025
@@ -90,7 +89,9 @@ def test_bytes_cost_gptq_little_at_any_width(tiny, monkeypatch, bits):
     floats = {name: source.weight(name) for name in decoder.shapes()}
     for side in (32, 1 << 30):
         monkeypatch.setattr(matmul, "SHORTEST_BYTE_SIDE", side)
-        streams = [first_stream(decoder, source.weight, sequences[:24], in_memory) for _ in "ab"]
+        streams = [
+            embed_in_batches(decoder, source.weight, sequences[:24], in_memory) for _ in "ab"
+        ]
         found = quantize_blocks(
             GPTQ.calibrated, decoder, source.weight, qtypes, streams, torch.float32
         )
@@ -105,8 +106,8 @@ def test_bytes_leave_the_sensitivities_as_they_were(tmp_path, monkeypatch, famil
     monkeypatch.setattr(matmul, "SHORTEST_BYTE_SIDE", 32)
     source, sequences, stakes = open_source(tmp_path, "tiny"), random_ids(1024).view(8, 128), []
     for rough in (True, False):
-        with rough_layers(rough):
-            found = sensitivities(source.decoder, source.weight, sequences, torch.float32, int)
+        arguments = (source.decoder, source.weight, sequences, torch.float32, int)
+        found = sensitivities(*arguments, matmul=layer_matmul(int8=rough))
         stakes.append(torch.stack([s.rows[1].sum() * s.columns[1].sum() for s in found.values()]))
     assert not stakes[0].equal(stakes[1])
     torch.testing.assert_close(*stakes, rtol=0.3, atol=0)  # labels and experts are drawn anew

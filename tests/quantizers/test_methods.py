@@ -1,4 +1,4 @@
-"""The quantizers alone, on tensors."""
+"""These tests run the quantization methods on tensors, with no file or engine."""
 
 from dataclasses import replace
 
@@ -11,26 +11,25 @@ from fixtures.sources import open_source
 from quantizers.kernels import cholesky, matmul
 from quantizers.kernels.hessian import add_gram, mirrored
 from quantizers.methods import gptq, method_named
-from quantizers.methods.balancing import balancing_scales, column_sizes
-from quantizers.methods.gptq.dense import round_sublayer
-from quantizers.methods.gptq.steps import solve
+from quantizers.methods.awq import fold
+from quantizers.methods.gptq.dense import quantize_layer
+from quantizers.methods.gptq.projections import ridge_solve
 from quantizers.methods.method import Activations, quantize_blocks
 from quantizers.methods.rtn import rtn
-from quantizers.methods.transforms import fold, sites
-from quantizers.model.description import in_block, with_blocks
+from quantizers.methods.smoothing_scales import channel_scales, column_rms
 from quantizers.model.forward import (
-    ATTENTION,
-    FEED_FORWARD,
     block_weights,
+    embed_in_batches,
     final_states,
-    first_stream,
     in_memory,
     load_block,
     logits,
     run_block,
 )
-from quantizers.model.layers import attend
+from quantizers.model.names import in_block
+from quantizers.model.params import Params
 from quantizers.model.sampling import sample
+from quantizers.model.state import BlockState
 from quantizers.qtypes import error_feedback
 from quantizers.qtypes.candidates import candidates, feedback_trials
 from quantizers.qtypes.error_feedback import factorize, quantize_gptq
@@ -61,12 +60,12 @@ def loss(weight, matrix, hessian):
     return float((error @ hessian * error).sum())
 
 
-def round_all(method, decoder, floats, qtypes, sequences, dtype):
+def quantize_all(method, decoder, floats, qtypes, sequences, dtype):
     method = method_named(method).calibrated
-    streams = [
-        first_stream(decoder, floats.get, sequences, in_memory) for _ in range(method.streams)
+    states = [
+        embed_in_batches(decoder, floats.get, sequences, in_memory) for _ in range(method.streams)
     ]
-    blocks = quantize_blocks(method, decoder, floats.get, qtypes, streams, dtype)
+    blocks = quantize_blocks(method, decoder, floats.get, qtypes, states, dtype)
     return {name: tensor for block in blocks for name, tensor in block.items()}
 
 
@@ -75,15 +74,15 @@ def with_feedback(weight, qtype, hessian, damping=0.01):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_drift_is_repaired_as_by_a_whole_solve(transposed):
+def test_a_drift_is_corrected_as_by_a_whole_solve(transposed):
     qtype, (weight, hessian) = replace(integer_qtype(4, 32), transposed=transposed), layer(64, 640)
     drift = 0.02 * torch.randn_like(weight) @ hessian / 20
-    aim = weight + solve(drift.clone(), hessian, 0.5)
+    target = weight + ridge_solve(drift.clone(), hessian, 0.5)
     factor = factorize(hessian, qtype, 0.5)
     halved = quantize_gptq(weight, qtype, factor, drift)
-    whole, none = (quantize_gptq(each, qtype, factor) for each in (aim, weight))
-    assert loss(aim, halved, hessian) == pytest.approx(loss(aim, whole, hessian), rel=0.03)
-    assert loss(aim, halved, hessian) < 0.95 * loss(aim, none, hessian)
+    whole, none = (quantize_gptq(each, qtype, factor) for each in (target, weight))
+    assert loss(target, halved, hessian) == pytest.approx(loss(target, whole, hessian), rel=0.03)
+    assert loss(target, halved, hessian) < 0.95 * loss(target, none, hessian)
 
 
 @pytest.mark.parametrize("name", ALL_QTYPES)
@@ -148,13 +147,10 @@ def test_factoring_and_solving_by_panels_agree_with_lapack(monkeypatch):
 
 @pytest.mark.parametrize("window", [None, 150])
 def test_bfloat16_attention_is_the_float32_one(model, window):
-    decoder, x = with_blocks(model[0].decoder, window=window), torch.randn(2, 300, 64)
+    attention, x = replace(model[0].decoder.blocks[0][0], window=window), torch.randn(2, 300, 64)
+    weights = block_weights(model[0].weight, 0)
     exact, fast = (
-        attend(
-            decoder.typical,
-            load_block(decoder.typical, block_weights(model[0].weight, 0), dtype),
-            x.to(dtype),
-        )
+        attention.inner(load_block((attention,), weights, dtype), x.to(dtype), {})
         for dtype in (torch.float32, torch.bfloat16)
     )
     assert (fast - exact).norm() < 0.03 * exact.norm()
@@ -188,8 +184,8 @@ def test_nearest_rounding_picks_the_nearest_level():
 
 
 @pytest.mark.parametrize("avoids_mkl", [False, True])
-def test_products_are_the_same_by_either_library(monkeypatch, avoids_mkl):
-    for module in ("products", "sums"):
+def test_matmuls_are_the_same_by_either_library(monkeypatch, avoids_mkl):
+    for module in ("matmul", "hessian"):
         monkeypatch.setattr(f"quantizers.kernels.{module}.avoids_mkl", lambda _: avoids_mkl)
     torch.manual_seed(0)
     tokens, total = torch.randn(100, 600), torch.zeros(600, 600)
@@ -226,28 +222,28 @@ def model(request, tmp_path_factory):
     return open_source(folder, "tiny"), oracle
 
 
-@pytest.mark.parametrize(
-    "site", sites(ATTENTION) + sites(FEED_FORWARD), ids=lambda site: site.maker
-)
-def test_awq_fold_leaves_the_float_block_unchanged(model, site):
-    decoder = model[0].decoder
-    block = load_block(decoder.typical, block_weights(model[0].weight, 0), torch.float32)
-    stream = torch.randn(1, 20, 64)
-    folded = fold(decoder.typical, block, site, torch.randn(len(block[site.maker])).exp())
-    assert not torch.allclose(folded[site.users[0]], block[site.users[0]])
-    expected = run_block(decoder.typical, block, stream)
-    torch.testing.assert_close(
-        run_block(decoder.typical, folded, stream), expected, atol=1e-4, rtol=1e-4
-    )
+def test_awq_fold_leaves_the_float_block_unchanged(model):
+    block, state = model[0].decoder.blocks[0], BlockState(torch.randn(1, 20, 64))
+    params = load_block(block, block_weights(model[0].weight, 0), torch.float32)
+    expected = run_block(block, params, state).residual
+    pairs = [pair for layer in block for pair in layer.scale_pairs() if not pair.consumer_rows]
+    assert [pair.producer for pair in pairs] == ["attn_norm", "v", "ffn_norm", "up"]
+    for pair in pairs:
+        folded = Params(fold(params, pair, torch.randn(len(params[pair.producer])).exp()))
+        assert not torch.allclose(folded[pair.consumers[0]], params[pair.consumers[0]])
+        found = run_block(block, folded, state).residual
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 def test_calibrated_methods_beat_rtn_on_unseen_ids(model, method, dtype):
     source, decoder, qtype = model[0], model[0].decoder, integer_qtype(4, 32)
-    # Trained models have a few loud channels, which is what both methods exploit.
-    loud = torch.ones(64).index_fill_(0, torch.arange(0, 64, 16), 6.0) / 2
-    floats = {n: t * loud if n.endswith("_norm") else t for n, t in source.saved.tensors.items()}
+    # Trained models have a few outlier channels, which is what both methods exploit.
+    outliers = torch.ones(64).index_fill_(0, torch.arange(0, 64, 16), 6.0) / 2
+    floats = {
+        n: t * outliers if n.endswith("_norm") else t for n, t in source.saved.tensors.items()
+    }
     qtypes = {name: qtype for name in decoder.matrices() if in_block(name)}
     calibration, unseen = random_ids(40 * 64).view(40, 64).split([32, 8])
 
@@ -256,17 +252,19 @@ def test_calibrated_methods_beat_rtn_on_unseen_ids(model, method, dtype):
         weights = (floats | values).get
         return logits(decoder, weights, final_states(decoder, weights, unseen, lambda: None))
 
-    ours = predictions(round_all(method, decoder, floats, qtypes, calibration, dtype))
+    ours = predictions(quantize_all(method, decoder, floats, qtypes, calibration, dtype))
     nearest = predictions({name: rtn(floats[name], qtype) for name in qtypes})
     assert kld(predictions({}), ours) < 0.8 * kld(predictions({}), nearest)
 
 
-def test_gptq_turns_loud_channels_down_and_leaves_the_float_model_unchanged(model):
+def test_gptq_shrinks_outlier_channels_and_leaves_the_float_model_unchanged(model):
     source, decoder = model[0], model[0].decoder
-    loud = torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
-    floats = {n: t * loud if n.endswith("_norm") else t for n, t in source.saved.tensors.items()}
+    outliers = torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
+    floats = {
+        n: t * outliers if n.endswith("_norm") else t for n, t in source.saved.tensors.items()
+    }
     sequences = random_ids(4 * 64).view(4, 64)
-    smoothed = floats | round_all("gptq", decoder, floats, {}, sequences, torch.float32)
+    smoothed = floats | quantize_all("gptq", decoder, floats, {}, sequences, torch.float32)
     for name in filter(in_block, floats):
         if name.endswith("_norm"):
             factors = smoothed[name] / floats[name]
@@ -277,27 +275,27 @@ def test_gptq_turns_loud_channels_down_and_leaves_the_float_model_unchanged(mode
     torch.testing.assert_close(after, before, atol=1e-3, rtol=1e-3)
 
 
-def test_balancing_grows_small_columns_but_not_without_bound():
+def test_smoothing_grows_small_columns_but_not_without_bound():
     weight = torch.randn(500, 8) * torch.tensor([1, 1, 1, 1, 1, 3, 0.3, 0])
-    scales = balancing_scales(torch.ones(8), column_sizes([weight]))
+    scales = channel_scales(torch.ones(8), column_rms([weight]))
     assert scales[:5].tolist() == pytest.approx([1] * 5, abs=0.1)
     assert scales[5] < 0.7 < 1.8 < scales[6] < scales[7] < 3
-    assert balancing_scales(torch.zeros(8), column_sizes([0 * weight])).tolist() == [1] * 8
+    assert channel_scales(torch.zeros(8), column_rms([0 * weight])).tolist() == [1] * 8
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_only_a_head_of_its_own_is_balanced(model, tied):
+def test_only_a_head_of_its_own_is_smoothed(model, tied):
     decoder, states = replace(model[0].decoder, tied=tied), torch.randn(300, 64)
-    head, gain = torch.randn(100, 64), torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
-    weights, inputs = {decoder.head: head, "final_norm": gain}.get, states * gain
+    head, norm = torch.randn(100, 64), torch.ones(64).index_fill_(0, torch.tensor(7), 50.0)
+    weights, inputs = {decoder.head: head, "final_norm": norm}.get, states * norm
     found = gptq.quantize_head(decoder, weights, QTYPES["Q8_0"], inputs.T @ inputs)
-    assert torch.equal(found["final_norm"], gain) == tied
+    assert torch.equal(found["final_norm"], norm) == tied
     scores = (states * found["final_norm"]) @ found[decoder.head].dequantize().T
     assert (scores - inputs @ head.T).norm() < 0.01 * scores.norm()
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
-def test_a_product_widens_a_matrix_of_several_slabs(stored):
+def test_a_matmul_widens_a_matrix_of_several_chunks(stored):
     torch.manual_seed(0)
     x = torch.randn(matmul.WIDENING_TOKENS + 1, 1, 2048)
     weight, bias = torch.randn(2100, 2048).to(stored), torch.randn(2100)
@@ -309,59 +307,68 @@ def test_a_product_widens_a_matrix_of_several_slabs(stored):
 
 def test_cold_sampling_is_transformers_greedy_text(model):
     source, oracle = model
-    openers, random = [[5], [7, 8, 9]], torch.Generator().manual_seed(0)
+    prompts, random = [[5], [7, 8, 9]], torch.Generator().manual_seed(0)
     how = (24, 520, random, torch.float32, lambda: None)
-    for opener, ids in zip(
-        openers,
-        sample(source.decoder, source.weight, [(o, 1e-5) for o in openers], *how),
+    for prompt, ids in zip(
+        prompts,
+        sample(source.decoder, source.weight, [(o, 1e-5) for o in prompts], *how),
         strict=True,
     ):
-        assert ids[: len(opener)].tolist() == opener
+        assert ids[: len(prompt)].tolist() == prompt
         assert torch.equal(
-            oracle_logits(oracle, ids).argmax(-1)[len(opener) - 1 : -1], ids[len(opener) :]
+            oracle_logits(oracle, ids).argmax(-1)[len(prompt) - 1 : -1], ids[len(prompt) :]
         )
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_a_huge_tokens_error_is_not_repaired_at_the_cost_of_the_rest(tmp_path, family):
+def test_the_error_of_a_massive_activation_is_not_corrected_at_the_cost_of_the_rest(
+    tmp_path, family
+):
     make_family(tmp_path, family)
     source = open_source(tmp_path, "tiny")
     decoder, sequences = source.decoder, random_ids(32 * 64).view(32, 64)
-    spec, weights = decoder.blocks[0], block_weights(source.weight, 0)
+    block, weights = decoder.blocks[0], block_weights(source.weight, 0)
     qtypes = {name[2:]: QTYPES["Q8_0"] for name in decoder.matrices() if name.startswith("0.")}
     errors = []
     for length in (30, 3000):
-        exact = first_stream(decoder, source.weight, sequences, in_memory)
+        exact = embed_in_batches(decoder, source.weight, sequences, in_memory).residual
         exact[:, 0] *= length
-        rounded = exact.clone()
-        rounded[:, 0] *= 0.7
-        room = torch.empty(sequences.numel() * gptq.GPTQ.calibrated.room(decoder))
+        quantized = exact.clone()
+        quantized[:, 0] *= 0.7
+        buffer = torch.empty(sequences.numel() * gptq.GPTQ.calibrated.buffer_width(decoder))
         with torch.no_grad():
             gptq.quantize_block(
-                spec, weights, qtypes, Activations([exact, rounded], torch.float32, room)
+                block,
+                weights,
+                qtypes,
+                Activations([BlockState(exact), BlockState(quantized)], torch.float32, buffer),
             )
-        errors.append(float((exact - rounded)[:, 1:].norm()))
+        errors.append(float((exact - quantized)[:, 1:].norm()))
     assert errors[1] < 3 * errors[0]
 
 
-def test_a_token_that_rounding_made_huge_does_not_unteach_making_the_true_ones(tmp_path):
+def test_a_false_massive_activation_does_not_suppress_the_true_ones(tmp_path):
     make_family(tmp_path, "qwen3")
     source = open_source(tmp_path, "tiny")
     decoder, sequences = source.decoder, random_ids(32 * 64).view(32, 64)
-    spec = decoder.blocks[0]
-    block = load_block(spec, block_weights(source.weight, 0), torch.float32)
-    # The first neuron fires on the first channel alone, which only each window's first token has.
-    for part in FEED_FORWARD.readers:
-        block[part] = block[part].index_fill(0, torch.tensor(0), 0.0)
-        block[part][0, 0] = 5
-    exact = first_stream(decoder, source.weight, sequences, in_memory)
+    _, mlp = decoder.blocks[0]
+    params = load_block((mlp,), block_weights(source.weight, 0), torch.float32)
+    # The first neuron fires on the first channel alone, which only each sequence's first token has.
+    for role in mlp.input_projections:
+        params[role] = params[role].index_fill(0, torch.tensor(0), 0.0)
+        params[role][0, 0] = 5
+    exact = embed_in_batches(decoder, source.weight, sequences, in_memory).residual
     exact[..., 0] = 0
     exact[:, 0, 0] = 100
-    rounded = exact.clone()
-    rounded[0, 9, 0] = 100
-    activations = Activations([exact, rounded], torch.float32, torch.empty(32 * 64 * spec.ffn))
+    quantized = exact.clone()
+    quantized[0, 9, 0] = 100
+    activations = Activations(
+        [BlockState(exact), BlockState(quantized)],
+        torch.float32,
+        torch.empty(32 * 64 * mlp.intermediate),
+    )
     with torch.no_grad():
         qtypes = {"down": QTYPES["Q8_0"]}
-        round_sublayer(spec, block, FEED_FORWARD, block.get, qtypes, activations, smooth=True)
+        quantize_layer(mlp, params, params.get, qtypes, activations, smooth=True)
     assert exact[:, 0].norm(dim=1).min() > 50 * exact.norm(dim=2).median()
-    assert (exact - rounded)[:, 0].norm() < 0.2 * exact[:, 0].norm()
+    assert (exact - quantized)[:, 0].norm() < 0.2 * exact[:, 0].norm()

@@ -20,7 +20,7 @@ from pipelines.validation.checks import check, for_bits
 from pipelines.validation.fidelity.adapter import adapter_check
 from pipelines.validation.fidelity.inspection import Inspection, Replay
 from pipelines.validation.scores import mean_kld
-from quantizers.model.description import unsliced
+from quantizers.model.names import unsliced
 
 # For a matrix of at least so many bits. One that is zeroed, transposed or another has nearly 1.
 MOST_ERROR = ((16, 0.3), (4, 0.45), (3, 0.6), (0, 0.8))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from math import ceil
 
 import torch
@@ -14,9 +13,10 @@ from pipelines.validation.fidelity.adapter import Projection, project, sampled_r
 from pipelines.validation.fidelity.likeness import Likeness, block_likeness, table_likeness
 from pipelines.validation.fidelity.misplaced import misplaced_rows, suspicion
 from quantizers.kernels.matmul import CHUNK_ELEMENTS, linear
-from quantizers.model.description import BlockSpec, Decoder
-from quantizers.model.forward import Sublayer, Tick, block_weights, finished, run_block, sublayers
-from quantizers.model.layers import Block, rms_norm
+from quantizers.model.decoder import Block, Decoder
+from quantizers.model.forward import Tick, block_weights, initial_state, run_block, scale_and_cap
+from quantizers.model.params import Params, rms_norm
+from quantizers.model.state import BlockState
 from quantizers.qtypes.qtype import grouped, integer_qtype
 
 TABLES = ("embedding", "head")
@@ -58,45 +58,46 @@ def inspect(
     adapted, base, coarsest = source.adapted, source.without_adapter, contents.least_bits
     projections: dict[str, list[Projection]] = {}
     looked_up = (tensors["embedding"].taking(each.ids.numpy()).values() for each in replays)
-    streams = [each[None] * decoder.embedding_scale for each in looked_up]
+    streams = [initial_state(decoder, each[None]) for each in looked_up]
     coarse = streams[:1]
-    for index, spec in enumerate(decoder.blocks):
-        stored = {part: tensors[f"{index}.{part}"] for part in spec.shapes()}
-        block: Block = {}
-        for part, tensor in stored.items():
-            pieces = spec.slices_of(part)
-            block |= dict(zip(pieces, tensor.values().chunk(len(pieces)), strict=True))
+    for index, layers in enumerate(decoder.blocks):
+        stored, block = {}, Params({})
+        for layer in layers:
+            for role in layer.shapes():
+                stored[role], slices = tensors[f"{index}.{role}"], layer.slices_of(role)
+                block.update(zip(slices, stored[role].values().chunk(len(slices)), strict=True))
         weights = block_weights(source.weight, index)
-        likeness = block_likeness(spec, block, weights, stored, coarsest)
+        likeness = block_likeness(layers, block, weights, stored, coarsest)
         likenesses.append((f"{index}.", likeness))
         for piece in likeness.errors:
             if (name := f"{index}.{piece}") in adapted:
                 matrices = (block[piece], weights(piece), base.weight(name))
                 projections[name] = [project(*map(sampled_rows, matrices))]
-        streams = [run_block(spec, block, stream) for stream in streams]
-        coarse = [_run_coarsely(spec, block, stored, stream) for stream in coarse]
+        streams = [run_block(layers, block, stream) for stream in streams]
+        coarse = [_run_coarsely(layers, block, stored, stream) for stream in coarse]
         del block
         tick()
 
     gain, head = tensors["final_norm"].values(), tensors["head"]
-    ends = [s[0, -len(each.logits) :] for s, each in zip(streams, replays, strict=True)]
+    ends = [s.residual[0, -len(each.logits) :] for s, each in zip(streams, replays, strict=True)]
     states = [rms_norm(stream, gain, decoder.epsilon) for stream in ends]
     states += [
-        _in_8_bits(rms_norm(stream[0], gain, decoder.epsilon), head.run) for stream in coarse
+        _in_8_bits(rms_norm(stream.residual[0], gain, decoder.epsilon), head.run)
+        for stream in coarse
     ]
     logits = [torch.empty(len(each), decoder.vocab) for each in states]
     for name, norms in (("embedding", {}), ("head", {"final_norm": gain})):
         for rows, found in _compared_table(name, norms, source, contents, likenesses, projections):
             for each, into in zip(states, logits, strict=True) if norms else ():
                 into[:, rows] = linear(each, found)
-    logits = [finished(decoder, each) for each in logits]
+    logits = [scale_and_cap(decoder, each) for each in logits]
     coarse_logits = logits[-1] if coarse else None
     return Inspection(likenesses, projections, logits[: len(replays)], coarse_logits)
 
 
 def _compared_table(
     name: str,
-    norms: Block,
+    norms: dict[str, Tensor],
     source: Source,
     contents: Contents,
     likenesses: list[tuple[str, Likeness]],
@@ -137,17 +138,17 @@ def _compared_table(
 
 
 def _run_coarsely(
-    spec: BlockSpec, block: Block, stored: Mapping[str, FileTensor], stream: Tensor
-) -> Tensor:
-    """As engines do, which tells how far a sound one may be from us on this model."""
-
-    def coarsely(sublayer: Sublayer, spec: BlockSpec, block: Block, x: Tensor) -> Tensor:
-        x = _in_8_bits(x, max(stored[part].run for part in sublayer.readers))
-        return _in_8_bits(sublayer.inner(spec, block, x), stored[sublayer.writer].run)
-
-    for sublayer in sublayers(spec):
-        stream = replace(sublayer, inner=partial(coarsely, sublayer)).run(spec, block, stream)
-    return stream
+    block: Block, params: Params, stored: Mapping[str, FileTensor], state: BlockState
+) -> BlockState:
+    """Run with int8 inputs, as engines do, to learn how far a sound one may be from our pass."""
+    for layer in block:
+        group = max(stored[role].run for role in layer.input_projections)
+        x, shared = _in_8_bits(layer.normalize(params, state.residual), group), dict(state.shared)
+        inner = _in_8_bits(layer.inner(params, x, shared), stored[layer.output_projection].run)
+        state = BlockState(
+            state.residual + layer.update(params, layer.output(params, inner)), shared
+        )
+    return state
 
 
 def _in_8_bits(x: Tensor, run: int) -> Tensor:

@@ -30,9 +30,10 @@ from pipelines.validation.fidelity.channels import (
 )
 from pipelines.validation.fidelity.misplaced import misplaced_rows, suspicion
 from quantizers.kernels.matmul import chunks
-from quantizers.model.description import BlockSpec, unsliced
-from quantizers.model.forward import FEED_FORWARD, Weights, sublayers
-from quantizers.model.layers import Block
+from quantizers.model.decoder import Block
+from quantizers.model.forward import Weights
+from quantizers.model.layers.base import ScalePair
+from quantizers.model.names import unsliced
 from quantizers.qtypes.qtype import grouped, integer_qtype
 
 CHUNK_ELEMENTS = 1 << 17
@@ -64,17 +65,23 @@ class Fit:
 
 
 def block_likeness(
-    spec: BlockSpec, found: Block, source: Weights, stored: Mapping[str, FileTensor], coarsest: int
+    block: Block,
+    found: Mapping[str, Tensor],
+    source: Weights,
+    stored: Mapping[str, FileTensor],
+    coarsest: int,
 ) -> Likeness:
     """By the names of the block's pieces. `coarsest` is the least bits of the file's matrices."""
     fits, drifts, outliers = dict[str, Fit](), dict[tuple[str, ...], float](), list[Outlier]()
-    mixer, layers = sublayers(spec)[0], spec.feed_forwards
-    # For each output projection, the projection whose rows are its inputs.
-    feeding = {mixer.writer: None if spec.recurrence else "v"}
-    feeding |= {names["down"]: names["up"] for names in layers}
-    makers = {*feeding.values(), *["q", "k"] * (not spec.qk_norm)}
-    gating = [names[part] for names in layers for part in FEED_FORWARD.readers]
-    for norm, readers in (("attn_norm", mixer.readers), ("ffn_norm", gating + spec.routers)):
+    pairs = [pair for layer in block for pair in layer.scale_pairs()]
+    # Each output projection may have a pair, with the projection whose rows are its inputs.
+    feeding = {pair.consumers[0]: pair for pair in pairs if not pair.consumer_rows}
+    outputs = {name: layer.norm for layer in block for name in layer.output_slices()}
+    producers = {feeding[name].producer for name in outputs if name in feeding}
+    row_pairs = [pair for pair in pairs if pair.consumer_rows]
+    makers = producers.union(*((pair.producer, *pair.consumers) for pair in row_pairs))
+    norms = {layer.norm: layer.scale_pairs()[0].consumers for layer in block}
+    for norm, readers in norms.items():
         gain = source(norm)
         moved = _moved(found[norm], gain)
         for name in readers:
@@ -82,7 +89,7 @@ def block_likeness(
             fits[name] = fit = _fit(found[name], weight, stored[unsliced(name)], moved)
             drifts[norm, name] = max(fit.columns.drift, 0 if name in makers else fit.rows.drift)
             outliers += _norm_outliers((norm, name), fit.columns, gain, coarsest)
-            if name in feeding.values():
+            if name in producers:
                 outliers += direction_outliers(name, fit.rows)
             elif name not in makers:
                 outliers += scale_outliers((name,), "row", fit.rows, coarsest)
@@ -90,31 +97,33 @@ def block_likeness(
             suspicions = suspicion(fit.rows)
             outliers += misplaced_rows(name, found[name].__getitem__, weight, moved, suspicions)
 
-    for name, maker in feeding.items():
+    for name, norm in outputs.items():
         weight, tensor = source(name), stored[unsliced(name)]
         fits[name] = fit = _fit(found[name], weight, tensor, scales_rows=False)
-        parts = (maker, name) if maker else (name,)
+        pair = feeding.get(name)
+        parts = (pair.producer, name) if pair else (name,)
         channels, expected = fit.columns, torch.ones(weight.shape[1])
-        if maker:
-            made = _for_query_heads(spec, fits["v"].rows) if maker == "v" else fits[maker].rows
+        if pair:
+            made = _for_consumers(pair, fits[pair.producer].rows)
             channels = made.then(fit.columns)
             # A wrong row's scale says nothing about its column's.
             sound = made.resolved & (made.errors < made.scales.square() * made.sizes)
             expected = torch.where(sound, 1 / made.scales, fit.columns.scales)
-        norm = "attn_norm" if name == mixer.writer else "ffn_norm"
-        drifts[(norm, *parts) if maker else parts] = channels.drift
+        drifts[(norm, *parts) if pair else parts] = channels.drift
         rows, columns = _refit(found[name], weight, tensor, expected)
         outliers += scale_outliers((name,), "row", rows, coarsest)
         outliers += block_row_outliers(name, rows, for_bits(OUTPUT_ROW_ERROR, coarsest))
         outliers += scale_outliers(parts, "column", columns, coarsest)
 
-    if "q" in makers and not spec.recurrence:
-        channels = _for_query_heads(spec, fits["k"].rows).then(fits["q"].rows)
-        drifts["attn_norm", "q", "k"] = channels.drift
-        outliers += scale_outliers(("k", "q"), "row", channels, coarsest)
-    for name in (each for each in found if each not in (*fits, "attn_norm", "ffn_norm")):
+    for pair in row_pairs:
+        key, query = pair.producer, pair.consumers[0]
+        channels = _for_consumers(pair, fits[key].rows).then(fits[query].rows)
+        norm = next(norm for norm, readers in norms.items() if key in readers)
+        drifts[norm, query, key] = channels.drift
+        outliers += scale_outliers((key, query), "row", channels, coarsest)
+    for name in (each for each in found if each not in (*fits, *norms)):
         expected, matrix = source(name).float(), name.removesuffix("_bias")
-        if matrix in ("q", "k", "v", "up"):
+        if matrix in makers:
             expected = expected * fits[matrix].rows.scales
         drifts[name,] = share((found[name] - expected).square().sum(), expected.square().sum())
     errors = {name: fit.error for name, fit in fits.items()}
@@ -122,7 +131,11 @@ def block_likeness(
 
 
 def table_likeness(
-    name: str, found: Block, source: Block, stored: FileTensor, coarsest: int
+    name: str,
+    found: Mapping[str, Tensor],
+    source: Mapping[str, Tensor],
+    stored: FileTensor,
+    coarsest: int,
 ) -> tuple[Likeness, Channels, Tensor]:
     """Compare some rows of the embedding, or of the head, which comes with `final_norm`.
 
@@ -159,9 +172,8 @@ def _moved(found_gain: Tensor, source_gain: Tensor) -> Tensor:
     return torch.where(found_gain == source_gain, 1.0, source_gain / found_gain)
 
 
-def _for_query_heads(spec: BlockSpec, channels: Channels) -> Channels:
-    heads = torch.arange(len(channels.scales)).view(spec.kv_heads, -1)
-    return channels.taking(heads.repeat_interleave(spec.heads // spec.kv_heads, 0).flatten())
+def _for_consumers(pair: ScalePair, channels: Channels) -> Channels:
+    return channels.taking(pair.for_consumers(torch.arange(len(channels.scales))))
 
 
 def _refit(

@@ -17,7 +17,7 @@ OVERSHOOT = 0.5
 def long_length(source: Source, declared: int) -> int:
     """0 if nothing changes within the context that the file declares."""
     decoder = source.decoder
-    ends = {decoder.window: OVERSHOOT, decoder.typical.rope.short_context: 0.0}
+    ends = {decoder.window: OVERSHOOT, decoder.global_rope.short_context: 0.0}
     crossed = [
         end + int(share * end) + LONG_STEPS for end, share in ends.items() if end and end < declared
     ]
@@ -32,7 +32,7 @@ def long_pieces(source: Source, length: int) -> list[list[int]]:
     text = tokenizer.encode("".join(read_text(SHIPPED / f"{kind}.txt") for kind in KINDS))
     ids = [*tokenizer.prefix, *islice(cycle(text), length)][:length]
     # Past longrope's switch, a cache from before it is of no use.
-    switch = source.decoder.typical.rope.short_context
+    switch = source.decoder.global_rope.short_context
     prompt = length - min(LONG_STEPS, length - 1 - switch * (switch < length))
     runs = chunks(prompt, 1, prompt if 0 < switch < length else PIECE_TOKENS)
     return [*(ids[run] for run in runs), *([token] for token in ids[prompt:])]

@@ -1,15 +1,19 @@
-"""`method: gptq`: error feedback, with each layer aimed at the float model's output.
+"""`method: gptq` is GPTQ, with each matrix aimed at the float model's output.
 
-Two residual streams pass through the model, one float and one quantized so far. With X and Y
-their inputs to a layer W, and D the first stream minus the second where the layer adds to it,
-what gets rounded is
+Two residual streams pass through the model: the float model's, and that of the model as it is
+quantized so far. Let X and Y be their inputs to a matrix W. If W is an output projection, let D be
+the float stream minus the quantized one where W adds to it, and otherwise zero. GPTQ, with the
+Hessian H = YᵀY, then quantizes not W but the target
 
-    T = W + [W(X − Y)ᵀY + DᵀY] (YᵀY + ridge·m·I)⁻¹
+    T = W + drift · (H + ridge·m·I)⁻¹,  where  drift = W(X − Y)ᵀY + DᵀY
 
-so each layer also repairs the error that it inherits (as in GPTAQ, arXiv 2504.02692). Behind a
-norm a layer's output cannot undo D, which is then left out.
+and m is the median of diag(H). So each matrix also corrects the error that it inherits from earlier
+ones, as in GPTAQ (arXiv 2504.02692). If a norm follows W, W cannot undo D, and D is left out.
 
-With `smooth`, the `balancing` scales are folded in first, wherever the file has a place for them.
+- `dense.py` collects these statistics for one layer, and `experts.py` for a mixture of experts.
+- `projections.py` turns them into targets, and folds the smoothing scales in.
+- `quantizers/qtypes/error_feedback.py` is GPTQ itself, for one matrix.
+- `output_hessian.py` adds error feedback between the rows of the query and key projections.
 """
 
 from collections.abc import Mapping
@@ -18,38 +22,37 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantizers.kernels.matmul import chunks, rough_layers
-from quantizers.methods.balancing import norm_scales
-from quantizers.methods.gptq.dense import round_sublayer
-from quantizers.methods.gptq.experts import round_experts
-from quantizers.methods.gptq.steps import balance
+from quantizers.kernels.matmul import chunks, layer_matmul
+from quantizers.methods.gptq.dense import quantize_layer
+from quantizers.methods.gptq.experts import quantize_experts
+from quantizers.methods.gptq.projections import smooth_hessian
 from quantizers.methods.method import Activations, Calibrated, Method, QuantizedBlock
-from quantizers.model.description import BlockSpec, Decoder
-from quantizers.model.forward import EXPERTS, Weights, load_block, sublayers
+from quantizers.methods.smoothing_scales import norm_scales
+from quantizers.model.decoder import Block, Decoder
+from quantizers.model.forward import Weights, load_block
+from quantizers.model.layers.moe import MoE
 from quantizers.qtypes.error_feedback import CHUNK_ELEMENTS, factorize, quantize_gptq
 from quantizers.qtypes.nearest import quantize_with_search
-from quantizers.qtypes.qtype import QuantType, Stored, is_coarse, stack_rows
+from quantizers.qtypes.qtype import QuantType, is_coarse, stack_rows
 
 HEAD_DAMPING = 0.3
 
 
 def quantize_block(
-    spec: BlockSpec,
+    block: Block,
     weights: Weights,
     qtypes: Mapping[str, QuantType],
     activations: Activations,
     smooth: bool = True,
 ) -> QuantizedBlock:
-    block = load_block(spec, weights, activations.dtype)
-    results: dict[str, Stored] = {}
-    with rough_layers(is_coarse(qtypes.values())):
-        for sublayer in sublayers(spec):
-            if sublayer is EXPERTS:
-                results |= round_experts(spec, block, weights, qtypes, activations, smooth)
-            else:
-                results |= round_sublayer(
-                    spec, block, sublayer, weights, qtypes, activations, smooth
-                )
+    matmul = layer_matmul(int8=is_coarse(qtypes.values()))
+    params = load_block(block, weights, activations.dtype, matmul)
+    results: QuantizedBlock = {}
+    for layer in block:
+        if isinstance(layer, MoE):
+            results |= quantize_experts(layer, params, weights, qtypes, activations, smooth)
+        else:
+            results |= quantize_layer(layer, params, weights, qtypes, activations, smooth)
     return results
 
 
@@ -57,13 +60,13 @@ def quantize_block(
 def quantize_head(
     decoder: Decoder, weights: Weights, qtype: QuantType, hessian: Tensor, smooth: bool = True
 ) -> QuantizedBlock:
-    """A tied head is not balanced, since that would change the embedding."""
+    """Quantize the head by plain GPTQ. A tied head is the embedding too, so it is not smoothed."""
     head = weights(decoder.head)
     scales = norm_scales(hessian.diagonal(), [head], smooth and not decoder.tied)
-    factor = factorize(balance(hessian, scales), qtype, HEAD_DAMPING)
-    parts = chunks(len(head), decoder.hidden, CHUNK_ELEMENTS)
-    rounded = stack_rows([quantize_gptq(head[s] * scales, qtype, factor) for s in parts])
-    return {decoder.head: rounded, "final_norm": weights("final_norm") / scales}
+    factor = factorize(smooth_hessian(hessian, scales), qtype, HEAD_DAMPING)
+    row_chunks = chunks(len(head), decoder.hidden, CHUNK_ELEMENTS)
+    matrix = stack_rows([quantize_gptq(head[rows] * scales, qtype, factor) for rows in row_chunks])
+    return {decoder.head: matrix, "final_norm": weights("final_norm") / scales}
 
 
 def _calibrated(smooth: bool) -> Calibrated:

@@ -1,4 +1,4 @@
-"""A sublayer whose matrices see every token."""
+"""This runs `gptq` on a layer whose matrices see every token. `__init__.py` defines the symbols."""
 
 from collections.abc import Mapping
 
@@ -6,115 +6,137 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.hessian import add_cross, add_gram, mirrored
-from quantizers.methods.balancing import norm_scales, smoothing_scales
-from quantizers.methods.gptq.heads import head_metrics
-from quantizers.methods.gptq.steps import (
-    longest_token,
-    round_readers,
-    round_writer,
-    solve,
+from quantizers.methods.gptq.output_hessian import output_hessians
+from quantizers.methods.gptq.projections import (
+    InputStatistics,
+    dequantize_unsmoothed,
+    quantize_input_projections,
+    quantize_output_projection,
+    ridge_solve,
+    token_norm_limit,
     token_weights,
-    unbalanced,
 )
-from quantizers.methods.method import Activations
-from quantizers.model.description import BlockSpec
-from quantizers.model.forward import Sublayer, Weights, batches
-from quantizers.model.layers import Block, rms_norm
-from quantizers.qtypes.qtype import QuantType, Stored
+from quantizers.methods.method import Activations, QuantizedBlock
+from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
+from quantizers.model.forward import Weights, batches
+from quantizers.model.layers.base import Layer
+from quantizers.model.params import Params
+from quantizers.qtypes.qtype import QuantType
 
 
-def round_sublayer(
-    spec: BlockSpec,
-    block: Block,
-    sublayer: Sublayer,
+def quantize_layer(
+    layer: Layer,
+    params: Params,
     weights: Weights,
     qtypes: Mapping[str, QuantType],
     activations: Activations,
     smooth: bool,
-) -> dict[str, Stored]:
-    """Move both streams past the sublayer. `block` computes on, unbalanced, for both."""
-    writer, original = block[sublayer.writer], weights(sublayer.writer)
-    inputs, outputs = activations.rooms(writer.shape[1], spec.hidden * spec.post_norms)
-    tokens = inputs.shape[:2].numel()
-    hessian, drift, inner_energies = _observe_readers(spec, block, sublayer, activations, outputs)
-    correction = solve(drift, hessian).to(writer.dtype)
-    readers = {part: weights(part) for part in sublayer.readers}
-    scales = norm_scales(hessian.diagonal(), readers.values(), smooth)
-    inner_scales, row_scales = torch.ones_like(inner_energies), {}
-    if sublayer.maker:
-        inner_scales = smoothing_scales(inner_energies, [original], smooth)
-        row_scales[sublayer.maker] = inner_scales
-    narrow = [part for part in "qk" if part in readers and part in qtypes and qtypes[part].bits < 8]
-    metrics = head_metrics(spec, block, activations.streams[1]) if narrow else {}
-    results, values = round_readers(
-        readers, qtypes, hessian, tokens, correction, scales, row_scales, metrics
-    )
-    results[sublayer.norm] = weights(sublayer.norm) / scales
-    if (bias := f"{sublayer.maker}_bias") in block:
-        results[bias] = weights(bias) / inner_scales
-    del hessian, drift, correction
+) -> QuantizedBlock:
+    """Quantize a layer's matrices, and advance both streams past it.
 
-    hessian, drift = _observe_writer(spec, block | values, sublayer, activations, inputs, outputs)
-    del values
-    if qtype := qtypes.get(sublayer.writer):
-        rounded = round_writer(original, drift, qtype, hessian, tokens, inner_scales)
-        results[sublayer.writer], writer = rounded, unbalanced(rounded, writer.dtype, inner_scales)
+    Smoothing changes only what is stored. Both streams are computed with unsmoothed weights.
+    """
+    _, quantized_state = activations.states
+    out, dtype, device = layer.output_projection, activations.dtype, params[layer.norm].device
+    out_weight = weights(out)
+    inners, outputs = activations.buffers(
+        layer.inner_width(), layer.hidden if layer.post_norm else 0
+    )
+    tokens = inners.shape[:2].numel()
+
+    # 1. Run the float layer, and collect the statistics of the input projections.
+    hessian, cross, inner_diagonal = _observe_inputs(layer, params, activations, outputs)
+    correction = ridge_solve(cross, hessian).to(dtype)
+
+    # 2. Choose the smoothing scales: those of the norm's output, and those between a projection
+    # such as `up` and the output projection. Only AWQ passes scales through attention.
+    originals = {role: weights(role) for role in layer.input_projections}
+    scales = norm_scales(hessian.diagonal(), originals.values(), smooth)
+    producers = [p.producer for p in layer.scale_pairs() if p.consumers == (out,) and not p.heads]
+    inner_scales = smoothing_scales(inner_diagonal, [out_weight], smooth and bool(producers))
+    row_scales = dict.fromkeys(producers, inner_scales)
+
+    # 3. Quantize the input projections. At 8 bits, feedback between rows gains nothing.
+    row_hessians = {}
+    if any(qtypes[role].bits < 8 for role in layer.score_heads() if role in qtypes):
+        row_hessians = output_hessians(layer, params, quantized_state)
+    statistics = InputStatistics(hessian, tokens, correction, scales)
+    results, dequantized = quantize_input_projections(
+        originals, qtypes, statistics, row_scales, row_hessians, params.matmul
+    )
+    results[layer.norm] = weights(layer.norm) / scales
+    for bias in (f"{role}_bias" for role in producers if f"{role}_bias" in params):
+        results[bias] = weights(bias) / inner_scales
+    del hessian, cross, correction, statistics
+
+    # 4. Run the quantized input projections, and quantize the output projection on their results.
+    hessian, drift = _observe_inner(
+        layer, params.replace(dequantized), activations, inners, outputs
+    )
+    del dequantized
+    if qtype := qtypes.get(out):
+        matrix = quantize_output_projection(out_weight, drift, qtype, hessian, tokens, inner_scales)
+        results[out] = matrix
+        params = params.replace({out: dequantize_unsmoothed(matrix, dtype, inner_scales)})
     else:
-        results[sublayer.writer] = original * inner_scales
-    written, stream = block | {sublayer.writer: writer}, activations.streams[1]
-    for batch in batches(inputs):
-        output = sublayer.output(written, inputs[batch].to(writer.device))
-        stream[batch] += sublayer.update(spec, block, output).to(stream.device)
+        results[out] = out_weight * inner_scales
+
+    # 5. Advance the quantized stream.
+    for batch in batches(inners):
+        update = layer.update(params, layer.output(params, inners[batch].to(device)))
+        quantized_state.residual[batch] += update.to(quantized_state.residual.device)
     return results
 
 
-def _observe_readers(
-    spec: BlockSpec, block: Block, sublayer: Sublayer, activations: Activations, outputs: Tensor
+def _observe_inputs(
+    layer: Layer, params: Params, activations: Activations, outputs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """YᵀY, (X − Y)ᵀY and the energy of the writer's inputs. Moves the float stream on, and keeps
-    the writer's `outputs` where a norm follows."""
-    gain, writer = block[sublayer.norm], block[sublayer.writer]
-    hessian, drift = torch.zeros(2, spec.hidden, spec.hidden, device=gain.device)
-    energies = hessian.new_zeros(writer.shape[1])
-    exact, rounded = activations.streams
-    for batch in batches(exact):
-        after, x, inner, output = sublayer.step(spec, block, exact[batch].to(gain.device))
-        y = rms_norm(rounded[batch].to(gain.device), gain, spec.epsilon)
+    """Return YᵀY and (X − Y)ᵀY for the input projections, and diag(XᵀX) for the output projection.
+
+    This advances the float stream. If a norm follows the layer, it keeps the float `outputs`.
+    """
+    float_state, quantized_state = activations.states
+    device = params[layer.norm].device
+    hessian, cross = torch.zeros(2, layer.hidden, layer.hidden, device=device)
+    inner_diagonal = hessian.new_zeros(layer.inner_width())
+    for batch in batches(float_state.residual):
+        float_state[batch], x, inner, output = layer.forward(params, float_state[batch].to(device))
+        y = layer.normalize(params, quantized_state.residual[batch].to(device))
         add_gram(hessian, y.flatten(0, 1))
-        add_cross(drift, (x - y).flatten(0, 1), y.flatten(0, 1))
-        exact[batch].copy_(after)
-        energies += inner.square_().sum((0, 1))
-        if spec.post_norms:
+        add_cross(cross, (x - y).flatten(0, 1), y.flatten(0, 1))
+        inner_diagonal += inner.square_().sum((0, 1))
+        if layer.post_norm:
             outputs[batch].copy_(output)
-    return mirrored(hessian), drift, energies
+    return mirrored(hessian), cross, inner_diagonal
 
 
-def _observe_writer(
-    spec: BlockSpec,
-    block: Block,
-    sublayer: Sublayer,
-    activations: Activations,
-    inputs: Tensor,
-    outputs: Tensor,
+def _observe_inner(
+    layer: Layer, params: Params, activations: Activations, inners: Tensor, outputs: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """YᵀY and W(X − Y)ᵀY + DᵀY, for a block whose readers are rounded. Keeps Y in `inputs`."""
-    (exact, rounded), writer = activations.streams, block[sublayer.writer]
-    columns, device = writer.shape[1], writer.device
-    hessian, drift = (torch.zeros(rows, columns, device=device) for rows in (columns, len(writer)))
-    longest = longest_token(exact)
-    shares = token_weights(exact, longest).to(device)
-    widest_miss = longest_token(outputs) if spec.post_norms else longest / spec.residual_scale
-    for batch in batches(exact):
-        stream = rounded[batch].to(device)
-        _, y = sublayer.inputs(spec, block, stream)
-        inputs[batch].copy_(y)
-        if spec.post_norms:
-            wanted = outputs[batch].to(device, torch.float32, copy=True)
+    """Return YᵀY and the drift for the output projection, and keep its inputs Y in `inners`.
+
+    The float stream has passed the layer already, and the quantized stream has not.
+    """
+    float_state, quantized_state = activations.states
+    float_stream, device = float_state.residual, params[layer.norm].device
+    hessian = torch.zeros(layer.inner_width(), layer.inner_width(), device=device)
+    drift = hessian.new_zeros(layer.hidden, layer.inner_width())
+    limit = token_norm_limit(float_stream)
+    stream_weights = token_weights(float_stream, limit).to(device)
+    error_limit = token_norm_limit(outputs) if layer.post_norm else limit / layer.residual_scale
+    for batch in batches(float_stream):
+        state = quantized_state[batch].to(device)
+        _, y, shared = layer.inputs(params, state)
+        inners[batch].copy_(y)
+        for name, tensor in shared.items():
+            quantized_state.shared[name][batch].copy_(tensor)
+        if layer.post_norm:
+            target = outputs[batch].to(device, torch.float32, copy=True)
         else:
-            wanted = (exact[batch].to(device) - stream).div_(spec.residual_scale)
-        missing = wanted.sub_(sublayer.output(block, y))  # (X − Y)Wᵀ + D
-        share = shares[batch].minimum(token_weights(missing, widest_miss))
-        missing, y = missing.mul_(share).to(y.dtype), y.mul_(share.to(y.dtype))
+            target = (float_stream[batch].to(device) - state.residual).div_(layer.residual_scale)
+        error = target.sub_(layer.output(params, y))  # (X − Y)Wᵀ + D
+        weight = stream_weights[batch].minimum(token_weights(error, error_limit))
+        error, y = error.mul_(weight).to(y.dtype), y.mul_(weight.to(y.dtype))
         add_gram(hessian, y.flatten(0, 1))
-        add_cross(drift, missing.flatten(0, 1), y.flatten(0, 1))
+        add_cross(drift, error.flatten(0, 1), y.flatten(0, 1))
     return mirrored(hessian), drift

@@ -1,7 +1,7 @@
-"""A sublayer of experts. Each has its own Hessians, from its `visitors`.
+"""This runs `gptq` on a mixture of experts. Each expert has Hessians from its own tokens.
 
-They share the norm, and so its balancing scales and the correction of its output. Their `down`
-matrices are aimed one after another, each at what the earlier ones have left.
+The experts share the norm, and so its smoothing scales and the correction of its output. Their
+`down` matrices are quantized in turn, and each corrects what error the earlier ones have left.
 """
 
 from collections.abc import Mapping
@@ -13,114 +13,132 @@ from torch.linalg import vector_norm
 
 from quantizers.kernels.hessian import add_cross, add_gram, gram, mirrored
 from quantizers.kernels.matmul import linear
-from quantizers.methods.balancing import norm_scales, smoothing_scales
-from quantizers.methods.gptq.steps import (
+from quantizers.methods.gptq.projections import (
     RIDGE,
-    longest_token,
-    round_readers,
-    round_writer,
-    solve,
+    InputStatistics,
+    dequantize_unsmoothed,
+    quantize_input_projections,
+    quantize_output_projection,
+    ridge_solve,
+    token_norm_limit,
     token_weights,
-    unbalanced,
 )
-from quantizers.methods.method import Activations
-from quantizers.methods.routing import Visitors, put_expert, routed_inputs, shared_results
-from quantizers.model.description import BlockSpec
-from quantizers.model.forward import EXPERTS, Weights, batches
-from quantizers.model.layers import Block, as_dense, gate
-from quantizers.qtypes.qtype import QuantType, Stored
+from quantizers.methods.method import Activations, QuantizedBlock
+from quantizers.methods.routing import (
+    ExpertTokens,
+    routed_inputs,
+    smoothed_norm_and_routers,
+    store_expert,
+)
+from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
+from quantizers.model.forward import Weights, batches
+from quantizers.model.layers.moe import MoE
+from quantizers.model.params import Params
+from quantizers.model.state import BlockState
+from quantizers.qtypes.qtype import QuantType
 
-# The ridge grows once there are fewer tokens than this for each neuron that a token uses.
-TOKENS_A_NEURON = 4
-# Of a matrix's size. A quiet expert would have to change beyond recognition to mend the stream.
-MOST_REPAIR = 0.1
+# The ridge grows once an expert has fewer tokens than this for each neuron that a token uses.
+TOKENS_PER_NEURON = 4
+# A correction's norm is at most this share of the matrix's. An expert with small outputs would
+# otherwise change beyond recognition to correct the stream.
+MAX_CORRECTION = 0.1
 
 
-def round_experts(
-    spec: BlockSpec,
-    block: Block,
+def quantize_experts(
+    layer: MoE,
+    params: Params,
     weights: Weights,
     qtypes: Mapping[str, QuantType],
     activations: Activations,
     smooth: bool,
-) -> dict[str, Stored]:
-    assert not spec.post_norms and spec.residual_scale == 1
-    dtype, device = activations.dtype, block[EXPERTS.norm].device
-    exact, stream = (each.flatten(0, 1) for each in activations.streams)
-    kept, room = activations.rooms(spec.hidden, spec.active_neurons)
-    inputs, visitors = routed_inputs(spec, block, activations.streams[1], kept)
-    ends = list(accumulate(seen.routed for seen in visitors))
-    inners = room.view(-1, spec.ffn).tensor_split(ends)
-    experts = [
-        (as_dense(names, block), as_dense(names, qtypes), seen, inner)
-        for names, seen, inner in zip(spec.feed_forwards, visitors, inners, strict=False)
-    ]
+) -> QuantizedBlock:
+    """Quantize every expert, and advance both streams past the layer."""
+    assert not layer.post_norm and layer.residual_scale == 1
+    dtype, device = activations.dtype, params[layer.norm].device
+    float_state, quantized_state = activations.states
+    float_stream, stream = (state.residual.flatten(0, 1) for state in activations.states)
+    normed, inner_buffer = activations.buffers(layer.hidden, layer.inner_width())
+    inputs, routing = routed_inputs(layer, params, quantized_state.residual, normed)
+    experts = [layer.expert_params(index, params) for index in range(len(routing))]
+    ends = list(accumulate(tokens.routed for tokens in routing))
+    inners = inner_buffer.view(-1, layer.intermediate).tensor_split(ends)
 
-    hessian, drift = _observe(spec, block, activations.streams[0], kept)
-    correction = solve(drift, hessian).to(dtype)
-    projections = (floats[part] for floats, *_ in experts for part in EXPERTS.readers)
+    def weighted_inner(expert: Params, tokens: ExpertTokens, batch: slice) -> Tensor:
+        """Return the inputs of `down`, multiplied by the tokens' routing weights."""
+        inner = layer.expert.inner(expert, inputs[tokens.indices[batch]].to(device), {})
+        return inner.mul_(tokens.weights[batch].to(inner))
+
+    # 1. Run the float layer, and collect what all the experts share.
+    hessian, cross = _observe_inputs(layer, params, float_state, normed)
+    correction = ridge_solve(cross, hessian).to(dtype)
+    projections = (expert[role] for expert in experts for role in layer.input_projections)
     scales = norm_scales(hessian.diagonal(), projections, smooth)
-    del hessian, drift
+    results = smoothed_norm_and_routers(layer, weights, scales)
+    del hessian, cross
 
-    def weighted(seen: Visitors, matrices: Block, run: slice) -> Tensor:
-        """The inputs of `down`, each as large as its part in the output."""
-        inner = gate(spec, matrices, inputs[seen.tokens[run]].to(device))
-        return inner.mul_(seen.weights[run].to(inner))
-
-    results = shared_results(spec, weights, scales)
-    inner_scales = scales.new_empty(len(experts), spec.ffn)
-    for index, (floats, own_qtypes, seen, inner) in enumerate(experts):
-        energies = weighted(seen, floats, slice(spec.hidden)).float().square_().sum(0)
-        inner_scales[index] = smoothing_scales(energies, [floats["down"]], smooth)
-        hessian = gram((inputs[seen.tokens].to(device) * seen.weights.to(device)).to(dtype))
-        readers = {part: floats[part] for part in EXPERTS.readers}
-        rows = {"up": inner_scales[index]}
-        rounded, values = round_readers(
-            readers, own_qtypes, hessian, len(seen.tokens), correction, scales, rows, {}
+    # 2. Quantize each `gate` and `up`, and advance the quantized stream with the float `down`.
+    inner_scales = scales.new_empty(len(experts), layer.intermediate)
+    for index, (expert, tokens, inner) in enumerate(zip(experts, routing, inners, strict=False)):
+        diagonal = weighted_inner(expert, tokens, slice(layer.hidden)).float().square_().sum(0)
+        inner_scales[index] = smoothing_scales(diagonal, [expert["down"]], smooth)
+        hessian = gram((inputs[tokens.indices].to(device) * tokens.weights.to(device)).to(dtype))
+        matrices, dequantized = quantize_input_projections(
+            {role: expert[role] for role in layer.input_projections},
+            layer.for_expert(index, qtypes),
+            InputStatistics(hessian, len(tokens.indices), correction, scales),
+            row_scales={"up": inner_scales[index]},
+            row_hessians={},
+            matmul=params.matmul,
         )
-        put_expert(results, spec, index, rounded)
-        for run in seen.runs():
-            inner[run].copy_(z := weighted(seen, floats | values, run))
-            stream[seen.tokens[run]] += linear(z, floats["down"]).to(stream.device)
+        store_expert(results, layer, index, matrices)
+        for batch in tokens.routed_batches():
+            y = weighted_inner(expert.replace(dequantized), tokens, batch)
+            inner[batch].copy_(y)
+            stream[tokens.indices[batch]] += linear(y, expert["down"]).to(stream.device)
 
-    longest = longest_token(exact)
-    shares = token_weights(exact, longest)
-    for index, (floats, own_qtypes, seen, inner) in enumerate(experts):
-        if not (qtype := own_qtypes.get("down")):
-            put_expert(results, spec, index, {"down": floats["down"] * inner_scales[index]})
+    # 3. Quantize each `down` towards the float stream, and add its change to the quantized stream.
+    limit = token_norm_limit(float_stream)
+    stream_weights = token_weights(float_stream, limit)
+    for index, (expert, tokens, inner) in enumerate(zip(experts, routing, inners, strict=False)):
+        down, down_scales = expert["down"], inner_scales[index]
+        if not (qtype := layer.for_expert(index, qtypes).get("down")):
+            store_expert(results, layer, index, {"down": down * down_scales})
             continue
-        hessian = gram(weighted(seen, floats, slice(seen.routed, None)))
-        drift = hessian.new_zeros(spec.hidden, spec.ffn)
-        for run in seen.runs():
-            tokens = seen.tokens[run]
-            missing = exact[tokens].to(device) - stream[tokens].to(device)
-            share = shares[tokens].to(device).minimum(token_weights(missing, longest))
-            z = inner[run].to(device) * share.to(dtype)
-            add_gram(hessian, z)
-            add_cross(drift, missing.mul_(share).to(z), z)
-        ridge = RIDGE * max(1, TOKENS_A_NEURON * spec.active_neurons / max(seen.routed, 1))
-        repair = solve(drift, mirrored(hessian), ridge)
-        most = (
-            MOST_REPAIR * vector_norm(floats["down"].float()) / vector_norm(repair).clamp(min=1e-30)
-        )
-        target = repair.mul_(most.clamp(max=1)).add_(floats["down"])
-        down = round_writer(target, None, qtype, hessian, len(seen.tokens), inner_scales[index])
-        value = unbalanced(down, torch.float32, inner_scales[index])
-        change = value.sub_(floats["down"]).to(dtype)
-        put_expert(results, spec, index, {"down": down})
-        for run in seen.runs():
-            stream[seen.tokens[run]] += linear(inner[run].to(device), change).to(stream.device)
+        hessian = gram(weighted_inner(expert, tokens, slice(tokens.routed, None)))  # near misses
+        drift = hessian.new_zeros(down.shape)
+        for batch in tokens.routed_batches():
+            rows = tokens.indices[batch]
+            error = float_stream[rows].to(device) - stream[rows].to(device)
+            weight = stream_weights[rows].to(device).minimum(token_weights(error, limit))
+            y = inner[batch].to(device) * weight.to(dtype)
+            add_gram(hessian, y)
+            add_cross(drift, error.mul_(weight).to(y), y)
+        ridge = RIDGE * max(1, TOKENS_PER_NEURON * layer.inner_width() / max(tokens.routed, 1))
+        target = _corrected(down, ridge_solve(drift, mirrored(hessian), ridge))
+        count = len(tokens.indices)
+        matrix = quantize_output_projection(target, None, qtype, hessian, count, down_scales)
+        store_expert(results, layer, index, {"down": matrix})
+        change = dequantize_unsmoothed(matrix, torch.float32, down_scales).sub_(down).to(dtype)
+        for batch in tokens.routed_batches():
+            update = linear(inner[batch].to(device), change)
+            stream[tokens.indices[batch]] += update.to(stream.device)
     return results
 
 
-def _observe(spec: BlockSpec, block: Block, exact: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """YᵀY and (X − Y)ᵀY over all tokens. Moves the float stream on."""
-    device = block["router"].device
-    hessian, drift = torch.zeros(2, spec.hidden, spec.hidden, device=device)
-    for batch in batches(exact):
-        after, x, *_ = EXPERTS.step(spec, block, exact[batch].to(device))
-        y = inputs[batch].to(device).flatten(0, 1)
+def _corrected(weight: Tensor, correction: Tensor) -> Tensor:
+    share = MAX_CORRECTION * vector_norm(weight.float()) / vector_norm(correction).clamp(min=1e-30)
+    return correction.mul_(share.clamp(max=1)).add_(weight)
+
+
+def _observe_inputs(
+    layer: MoE, params: Params, float_state: BlockState, normed: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return YᵀY and (X − Y)ᵀY over all tokens, where Y is `normed`. Advance the float stream."""
+    device = params[layer.norm].device
+    hessian, cross = torch.zeros(2, layer.hidden, layer.hidden, device=device)
+    for batch in batches(normed):
+        float_state[batch], x, *_ = layer.forward(params, float_state[batch].to(device))
+        y = normed[batch].to(device).flatten(0, 1)
         add_gram(hessian, y)
-        add_cross(drift, x.flatten(0, 1) - y, y)
-        exact[batch].copy_(after)
-    return mirrored(hessian), drift
+        add_cross(cross, x.flatten(0, 1) - y, y)
+    return mirrored(hessian), cross

@@ -193,7 +193,7 @@ def test_su_is_longrope(tmp_path):
     for kind in ("su", "longrope"):
         scaling = {"type": kind, "short_factor": [1.5] * 16, "long_factor": [4] * 16}
         edit(tmp_path / CONFIG, rope_scaling=scaling)
-        ropes.append(open_source(tmp_path, "tiny").decoder.typical.rope)
+        ropes.append(open_source(tmp_path, "tiny").decoder.global_rope)
     assert ropes[0] == ropes[1]
     assert (ropes[0].divisors[0], ropes[0].long_divisors[0], ropes[0].short_context) == (
         1.5,
@@ -238,7 +238,7 @@ def test_new_and_old_rope_keys_agree(folder):
     parameters = {"rope_type": "linear", "factor": 2, "rope_theta": config.pop("rope_theta")}
     write(folder / "config.json", config | {"rope_parameters": parameters})
     assert open_source(folder, "tiny").decoder == old
-    assert (old.typical.rope.base, old.typical.rope.divisors[0]) == (100000, 2)
+    assert (old.global_rope.base, old.global_rope.divisors[0]) == (100000, 2)
 
 
 def test_aquila_ignores_its_config_class_default_ids(tmp_path):

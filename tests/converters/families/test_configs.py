@@ -17,6 +17,7 @@ from pipelines.recipe.reading import load_recipe
 from pipelines.serving.replies import Ask, generate, load_speaker
 from pipelines.serving.sampling import SamplerOptions
 from pipelines.store.fingerprint import network_text
+from quantizers.model.layers.attention import Attention
 from tests.support.checkpoints import SHARED, edit, need_shared, read, write
 from tests.support.engines import (
     FLOAT_TARGETS,
@@ -77,8 +78,9 @@ def test_published_configs_plan(tmp_path, name):
 def test_gemma_3_has_its_classes_defaults():
     need_shared()
     _, decoder = describe(Config("4B", read(SHARED / "gemma3" / "config.json")))
-    local, far = decoder.blocks[0], decoder.blocks[5]
-    assert [i for i, spec in enumerate(decoder.blocks) if not spec.window] == [5, 11, 17, 23, 29]
+    layers = decoder.layers(Attention)
+    local, far = layers[0], layers[5]
+    assert [i for i, layer in enumerate(layers) if not layer.window] == [5, 11, 17, 23, 29]
     assert (local.window, local.rope.base, local.rope.divisors) == (1024, 1e4, None)
     assert (far.rope.base, far.rope.linear_factor, far.scale) == (1e6, 8, 1 / 16)
     assert (decoder.context, decoder.tied, decoder.logit_cap) == (131072, True, None)

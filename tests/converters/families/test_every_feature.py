@@ -12,8 +12,10 @@ from converters.config import read_config
 from converters.errors import InputError
 from fixtures.planting import FOUR_BIT_TYPES
 from fixtures.sources import open_source
-from quantizers.model.description import with_blocks
+from quantizers.model.decoder import map_layers, with_layers
 from quantizers.model.forward import final_states, logits
+from quantizers.model.layers.attention import Attention
+from quantizers.model.layers.moe import MoE
 from quantizers.model.sampling import sample
 from tests.support.engines import (
     FLOAT_TARGETS,
@@ -55,26 +57,29 @@ def each_left_out(source):
     for key in ("embedding_scale", "logit_divisor", "logit_cap"):
         if getattr(decoder, key) != (usual := getattr(type(decoder), key)):
             yield key, replace(decoder, **{key: usual}), weights
-    for key in fields(decoder.typical):
-        special = {getattr(spec, key.name) for spec in decoder.blocks} - {key.default}
-        reshapes = key.name in ("experts", "recurrence", "output_gate")
-        usual_scale = key.name == "attention_scale" and special == {decoder.typical.head_size**-0.5}
-        if key.default is not MISSING and special and not (reshapes or usual_scale):
-            yield key.name, with_blocks(decoder, **{key.name: key.default}), weights
+    for layer in set(decoder.all_layers):
+        for key in fields(layer):
+            value = getattr(layer, key.name)
+            reshapes = key.name in ("shared_expert", "output_gate")
+            usual_scale = key.name == "attention_scale" and value == layer.head_size**-0.5
+            if key.default not in (MISSING, value) and not (reshapes or usual_scale):
+                yield (
+                    key.name,
+                    with_layers(decoder, type(layer), **{key.name: key.default}),
+                    weights,
+                )
 
-    def turned(**changes):
-        blocks = (replace(spec, rope=replace(spec.rope, **changes)) for spec in decoder.blocks)
-        return replace(decoder, blocks=tuple(blocks))
+    def with_rope(**changes):
+        return map_layers(decoder, Attention, lambda a: replace(a, rope=replace(a.rope, **changes)))
 
-    spec = decoder.typical
     plain = {"divisors": None, "amplitude": 1.0, "interleaved": False}
-    for key, usual in (plain | {"size": spec.head_size}).items():
-        if getattr(spec.rope, key) != usual:
-            yield key, turned(**{key: usual}), weights
-    if len({each.rope for each in decoder.blocks}) > 1:
-        yield "rope by block", with_blocks(decoder, rope=spec.rope), weights
-    for change in ({"used": 1}, {"raw_shares": True}) if spec.experts else ():
-        yield change, with_blocks(decoder, experts=replace(spec.experts, **change)), weights
+    for key, usual in (plain | {"size": decoder.common(Attention, "head_size")}).items():
+        if getattr(decoder.global_rope, key) != usual:
+            yield key, with_rope(**{key: usual}), weights
+    if len({each.rope for each in decoder.layers(Attention)}) > 1:
+        yield "rope by block", with_layers(decoder, Attention, rope=decoder.global_rope), weights
+    for change in ({"top_k": 1}, {"raw_routing_weights": True}) if decoder.layers(MoE) else ():
+        yield change, with_layers(decoder, MoE, **change), weights
     for part in source.family.rewrites:
         if any(name.endswith(part) for name in decoder.shapes()):
             others = {key: way for key, way in source.family.rewrites.items() if key != part}
@@ -158,5 +163,5 @@ def test_a_size_is_met_and_awq_passes(tmp_path, family, kind):
 @pytest.mark.parametrize("kind", ["onnx", "openvino"])
 def test_a_family_that_a_format_cannot_hold_is_told_those_that_can(tmp_path, kind):
     make_family(tmp_path / "source", "qwen3.5")
-    with pytest.raises(InputError, match=rf"{kind} cannot hold .*recurrence.*\. Choose gguf\.$"):
+    with pytest.raises(InputError, match=rf"{kind} cannot hold .*GatedDeltaNet.*\. Choose gguf\.$"):
         build(tmp_path / "source", tmp_path / "out", {"t": FLOAT_TARGETS[kind]})

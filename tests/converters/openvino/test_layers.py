@@ -16,7 +16,9 @@ from converters.openvino.engine import model_inputs
 from converters.openvino.plan import matmul_names
 from converters.openvino.writer import write_configs, write_model
 from fixtures.sources import open_source
-from quantizers.model.description import Experts, Rope, with_blocks
+from quantizers.model.decoder import map_layers
+from quantizers.model.layers.base import Layer
+from quantizers.model.rope import Rope
 from tests.converters.openvino.test_openvino import runtime_nodes
 from tests.support.engines import build, failed_checks, kld, oracle_logits, random_ids
 from tests.support.families import make_family
@@ -131,8 +133,8 @@ def test_experts_that_the_plugin_does_not_recognise_are_refused(tmp_path):
         ("granite", 1, {"residual_scale": 1.0}, "block 1: the scale of what it adds"),
         ("granite", None, {"logit_divisor": 1.0}, "the logits' scale"),
         ("smollm3", 3, {"rope": Rope(5e6, 16)}, "rotates"),
-        ("mixtral", 1, {"experts": Experts(4, 1)}, "the experts for a token"),
-        ("mixtral", 1, {"experts": Experts(4, 2, True)}, "the experts' shares are raw"),
+        ("mixtral", 1, {"top_k": 1}, "the experts for a token"),
+        ("mixtral", 1, {"raw_routing_weights": True}, "the experts' shares are raw"),
     ],
 )
 def test_a_fault_in_one_block_is_named(tmp_path, family, block, fault, claim):
@@ -141,7 +143,11 @@ def test_a_fault_in_one_block_is_named(tmp_path, family, block, fault, claim):
     if block is None:
         wrong = replace(source.decoder, **fault)
     else:
-        wrong = with_blocks(source.decoder, (index == block for index in range(4)), **fault)
+
+        def planted(layer):
+            return replace(layer, **{key: v for key, v in fault.items() if hasattr(layer, key)})
+
+        wrong = map_layers(source.decoder, Layer, planted, (index == block for index in range(4)))
     write_floats(tmp_path / "t", source, wrong)
     failed = failed_claims(tmp_path / "t", source)
     assert failed and all(claim in name for name in failed)

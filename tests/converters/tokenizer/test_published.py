@@ -128,7 +128,7 @@ def test_smollm3_has_llama_3s_vocabulary_and_no_prefix(tmp_path, try_engines):
 def test_glm_4s_tiktoken_list(tmp_path, try_engines):
     source = open_source(lay_out(tmp_path, "variants/glm-4-9b-chat"), "glm", UNSPACED)
     tokenizer = source.tokenizer
-    assert (source.family.name, source.decoder.typical.rope.base) == ("chatglm4", 5e6)
+    assert (source.family.name, source.decoder.global_rope.base) == ("chatglm4", 5e6)
     assert (tokenizer.prefix, tokenizer.stops) == ((151331, 151333), (151329, 151336, 151338))
     assert tokenizer.chat(CHAT[:1]) == "[gMASK]<sop><|user|>\nHello, who are you?<|assistant|>"
     # As tiktoken gives them, with the pattern in the model's code.

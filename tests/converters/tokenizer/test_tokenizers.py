@@ -90,7 +90,7 @@ def test_chatglm2_divides_positions_and_has_its_own_prompt(tmp_path):
 def test_chatglm2_is_known_by_any_file_that_names_it(tmp_path):
     make_variant(tmp_path, "chatglm2", rope_ratio=16, _name_or_path="runs/best")
     source = open_source(tmp_path, "tiny")
-    assert (source.decoder.typical.rope.base, source.decoder.typical.rope.linear_factor) == (
+    assert (source.decoder.global_rope.base, source.decoder.global_rope.linear_factor) == (
         10000,
         16,
     )

@@ -40,7 +40,7 @@ def spoiled(cache, monkeypatch):
 
     def tuned_tensors(plan, job, qtypes, tensors):
         gains = {"final_norm": torch.full((plan.model.source.decoder.hidden,), 1.06)}
-        return real(plan, job, qtypes, distillation.with_gains(tensors, gains))
+        return real(plan, job, qtypes, distillation.with_scales(tensors, gains))
 
     monkeypatch.setattr("pipelines.building.writing.tuned_tensors", tuned_tensors)
 
@@ -95,7 +95,7 @@ def test_rounds_that_do_harm_leave_the_default_file(tiny, tmp_path, monkeypatch)
 
 @pytest.mark.usefixtures("spoiled")
 def test_it_resumes_after_a_round_to_the_same_bytes(tiny, tmp_path, monkeypatch):
-    expected, real, calls = tuned(tiny, tmp_path / "a"), distillation.tuned_gains, []
+    expected, real, calls = tuned(tiny, tmp_path / "a"), distillation.train_scales, []
 
     def stopping(*arguments):
         calls.append(arguments)
@@ -104,7 +104,7 @@ def test_it_resumes_after_a_round_to_the_same_bytes(tiny, tmp_path, monkeypatch)
         return real(*arguments)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    monkeypatch.setattr(distillation, "tuned_gains", stopping)
+    monkeypatch.setattr(distillation, "train_scales", stopping)
     with pytest.raises(KeyboardInterrupt):
         tuned(tiny, tmp_path / "b")
     found = tuned(tiny, tmp_path / "b")

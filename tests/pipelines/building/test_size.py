@@ -11,7 +11,10 @@ from converters.gguf.choices import choices
 from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.building.allocation import best_mixes
-from quantizers.model.description import in_block
+from quantizers.model.decoder import with_layers
+from quantizers.model.layers.base import Layer
+from quantizers.model.layers.mlp import MLP
+from quantizers.model.names import in_block
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import (
     LITTLE_TEXT,
@@ -92,8 +95,8 @@ def test_spare_bytes_go_to_float_matrices(tiny, tmp_path, kind):
 def test_a_slightly_better_but_slow_type_is_used_sparingly(model):
     source = open_source(model[0], "tiny")
     # So wide that the matrices take most of the time.
-    wide = replace(source.decoder.typical, hidden=2048, ffn=8192)
-    source = replace(source, decoder=replace(source.decoder, blocks=(wide,) * 8))
+    wide = with_layers(with_layers(source.decoder, Layer, hidden=2048), MLP, intermediate=8192)
+    source = replace(source, decoder=replace(source.decoder, blocks=wide.blocks[:1] * 8))
     sizes = {n: prod(s) for n, s in source.decoder.matrices().items()}
     harms = {"Q4_K": 1.0, "IQ4_XS": 1.0, "Q6_K": 0.7}
 

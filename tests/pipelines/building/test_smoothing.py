@@ -7,7 +7,7 @@ import torch
 from converters.errors import InputError
 from fixtures.lora import llama_cpp_logits, write_gguf_adapter
 from pipelines.building import allocation
-from quantizers.methods.balancing import norm_scales, smoothing_scales
+from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
 from tests.support.checkpoints import make_checkpoint, save_weights
 from tests.support.engines import build, kld, oracle_logits, random_ids
 from tests.support.families import make_family

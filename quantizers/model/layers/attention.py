@@ -1,0 +1,132 @@
+"""This is causal grouped-query attention, with the variations that the families have."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from quantizers.kernels.matmul import chunks
+from quantizers.model.layers.base import Layer, ScalePair
+from quantizers.model.names import Shapes
+from quantizers.model.params import Params, rms_norm, soft_cap
+from quantizers.model.rope import Rope
+from quantizers.model.state import Shared
+
+QUERY_CHUNK = 128
+
+
+@dataclass
+class KVCache:
+    keys_and_values: Tensor  # [2, sequences, kv_heads, length, head_size]
+    cos: Tensor
+    sin: Tensor
+    position: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Layer):
+    norm = "attn_norm"
+    input_projections = ("q", "k", "v")
+    output_projection = "o"
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope
+    window: int | None = None  # a sliding window of so many positions, the token's own included
+    qkv_bias: bool = False
+    o_bias: bool = False
+    qk_norm: bool = False  # each query and key head is normalized before it is rotated
+    attention_scale: float | None = None  # of the scores, if not 1/√head_size
+    score_cap: float | None = None  # scores become cap · tanh(score / cap)
+    output_gate: bool = False  # each head's rows of q are followed by those of a sigmoid gate
+
+    @property
+    def scale(self) -> float:
+        return self.attention_scale or float(self.head_size**-0.5)
+
+    def own_shapes(self) -> Shapes:
+        width, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        rows = {"q": 2 * width if self.output_gate else width, "k": keys, "v": keys}
+        shapes: Shapes = {role: (count, self.hidden) for role, count in rows.items()}
+        if self.qkv_bias:
+            shapes |= {f"{role}_bias": (count,) for role, count in rows.items()}
+        if self.qk_norm:
+            shapes |= {"q_norm": (self.head_size,), "k_norm": (self.head_size,)}
+        shapes["o"] = (self.hidden, width)
+        return shapes | {"o_bias": (self.hidden,)} if self.o_bias else shapes
+
+    def scale_pairs(self) -> list[ScalePair]:
+        # The output is a weighted sum of values, so a scale passes from v through to o.
+        heads = (self.kv_heads, self.heads)
+        pairs = [*super().scale_pairs(), ScalePair("v", ("o",), heads)]
+        return pairs if self.qk_norm else [*pairs, ScalePair("k", ("q",), heads, True)]
+
+    def score_heads(self) -> dict[str, int]:
+        return {"q": self.heads, "k": self.kv_heads}
+
+    def flops(self, context: int) -> int:
+        return super().flops(context) + 2 * context * self.heads * self.head_size
+
+    def new_cache(self, sequences: int, length: int, like: Tensor) -> KVCache:
+        cos, sin = self.rope.rotation(length)
+        shape = (2, sequences, self.kv_heads, length, self.head_size)
+        return KVCache(like.new_empty(shape), cos.to(like), sin.to(like))
+
+    def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
+        return 2 * length * self.kv_heads * self.head_size * dtype.itemsize
+
+    def inner(
+        self, params: Params, x: Tensor, shared: Shared, cache: KVCache | None = None
+    ) -> Tensor:
+        q, k, v = (
+            params.project(role, x).unflatten(-1, (heads, -1)).transpose(1, 2)
+            for role, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads))
+        )
+        if self.output_gate:
+            q, gate = q.chunk(2, dim=-1)
+        if self.qk_norm:
+            q = rms_norm(q, params["q_norm"], self.epsilon)
+            k = rms_norm(k, params["k_norm"], self.epsilon)
+        if cache:
+            cos, sin = cache.cos[cache.position], cache.sin[cache.position]
+        else:
+            cos, sin = self.rope.rotation(x.shape[1])
+        q, k = self.rope.rotate(q, cos, sin), self.rope.rotate(k, cos, sin)
+        output = self._decode(q, k, v, cache) if cache else self._attend(q, k, v)
+        return (output * gate.sigmoid() if self.output_gate else output).transpose(1, 2).flatten(2)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attend over whole sequences. Each argument is [sequences, heads, tokens, head_size]."""
+        length = q.shape[2]
+        window = min(length, self.window or length)
+        visible = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+        # torch's fused attention has no soft cap, and on a CPU it gains nothing from bfloat16.
+        if not (self.score_cap or (q.is_cpu and q.dtype == torch.bfloat16)):
+            mask = visible if window < length else None
+            return scaled_dot_product_attention(
+                q, k, v, mask, is_causal=mask is None, scale=self.attention_scale, enable_gqa=True
+            )
+        grouped, outputs = (q * self.scale).unflatten(1, (k.shape[1], -1)), []
+        for chunk in chunks(length, 1, QUERY_CHUNK):
+            queries, past = grouped[..., chunk, :], slice(chunk.stop)
+            scores = (queries.flatten(2, 3) @ k[:, :, past].mT).unflatten(2, queries.shape[2:4])
+            scores = soft_cap(scores, self.score_cap).add_(visible[chunk, past].to(q.dtype).log_())
+            outputs.append((scores.softmax(-1).flatten(2, 3) @ v[:, :, past]).view(queries.shape))
+        return torch.cat(outputs, dim=3).flatten(1, 2)
+
+    def _decode(self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> Tensor:
+        """Add one token to the cache, and attend from it."""
+        cache.keys_and_values[0, :, :, cache.position] = k[:, :, 0]
+        cache.keys_and_values[1, :, :, cache.position] = v[:, :, 0]
+        cache.position += 1
+        start = max(0, cache.position - (self.window or cache.position))
+        keys, values = cache.keys_and_values[:, :, :, start : cache.position]
+        # The query heads that share a key head are treated as tokens, so no key is copied.
+        queries = q.reshape(len(q), self.kv_heads, -1, self.head_size)
+        if self.score_cap:
+            output = soft_cap(queries @ keys.mT * self.scale, self.score_cap).softmax(-1) @ values
+        else:
+            output = scaled_dot_product_attention(queries, keys, values, scale=self.attention_scale)
+        return output.reshape(q.shape)

@@ -1,0 +1,112 @@
+"""A mixture of experts routes each token to a few of many MLPs, and sums their outputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from quantizers.kernels.matmul import linear
+from quantizers.model.layers.base import ScalePair
+from quantizers.model.layers.mlp import MLP, MLP_ROLES
+from quantizers.model.names import Shapes, expert_slice, unsliced
+from quantizers.model.params import Params
+from quantizers.model.state import Shared
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoE(MLP):
+    """The fields of `MLP` describe one expert. Each expert has Hessians of its own."""
+
+    float_matrices = ("router", "shared_router")
+
+    num_experts: int
+    top_k: int
+    raw_routing_weights: bool = False  # the chosen experts' weights are not divided by their sum
+    shared_expert: bool = False  # one more expert takes every token, weighted by a sigmoid gate
+
+    @cached_property
+    def expert(self) -> MLP:
+        return MLP(**{field.name: getattr(self, field.name) for field in fields(MLP)})
+
+    @cached_property
+    def expert_names(self) -> list[dict[str, str]]:
+        """Map `gate`, `up` and `down` to each expert's matrices. The shared expert is last."""
+        names = [{r: expert_slice(r, e) for r in MLP_ROLES} for e in range(self.num_experts)]
+        return [*names, {r: f"shared_{r}" for r in MLP_ROLES}] if self.shared_expert else names
+
+    @property
+    def routers(self) -> tuple[str, ...]:
+        return ("router", "shared_router") if self.shared_expert else ("router",)
+
+    def own_shapes(self) -> Shapes:
+        one = super().own_shapes()
+        shapes: Shapes = {"router": (self.num_experts, self.hidden)}
+        shapes |= {role: (self.num_experts * one[role][0], one[role][1]) for role in MLP_ROLES}
+        if self.shared_expert:
+            shapes["shared_router"] = (1, self.hidden)
+            shapes |= {f"shared_{role}": one[role] for role in ("down", "gate", "up")}
+        return shapes | {role: shape for role, shape in one.items() if role not in MLP_ROLES}
+
+    def slices_of(self, role: str) -> list[str]:
+        if role not in MLP_ROLES:
+            return [role]
+        return [expert_slice(role, expert) for expert in range(self.num_experts)]
+
+    def output_slices(self) -> list[str]:
+        return [names["down"] for names in self.expert_names]
+
+    def scale_pairs(self) -> list[ScalePair]:
+        inputs = (names[role] for names in self.expert_names for role in self.input_projections)
+        inner = [ScalePair(names["up"], (names["down"],)) for names in self.expert_names]
+        return [ScalePair(self.norm, (*inputs, *self.routers)), *inner]
+
+    def inner_width(self) -> int:
+        return self.intermediate * (self.top_k + self.shared_expert)
+
+    def flops(self, context: int) -> int:
+        return self.expert.flops(context) * (self.top_k + self.shared_expert)
+
+    def for_expert(self, index: int, values: Mapping[str, T]) -> dict[str, T]:
+        """Pick one expert's values, under an MLP's roles. A slice takes the value of its stack."""
+        keys = {r: n if n in values else unsliced(n) for r, n in self.expert_names[index].items()}
+        return {role: values[key] for role, key in keys.items() if key in values}
+
+    def expert_params(self, index: int, params: Params) -> Params:
+        return Params(self.for_expert(index, params), params.matmul)
+
+    def route(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's probabilities of the experts, and its routing weights.
+
+        An expert that is not chosen has a routing weight of 0.
+        """
+        probs = linear(x.float(), params["router"].float()).softmax(-1)
+        weights, chosen = probs.topk(self.top_k)
+        if not self.raw_routing_weights:
+            weights = weights / weights.sum(-1, keepdim=True)
+        weights = torch.zeros_like(probs).scatter(-1, chosen, weights)
+        if not self.shared_expert:
+            return probs, weights
+        gate = linear(x.float(), params["shared_router"].float()).sigmoid()
+        return torch.cat([probs, torch.ones_like(gate)], -1), torch.cat([weights, gate], -1)
+
+    def sum_experts(self, params: Params, x: Tensor, routing_weights: Tensor) -> Tensor:
+        inputs, weights = x.flatten(0, -2), routing_weights.flatten(0, -2)
+        total = torch.zeros_like(inputs, dtype=torch.float32)
+        for index in weights.any(0).nonzero()[:, 0].tolist():
+            expert = self.expert_params(index, params)
+            tokens = weights[:, index].nonzero()[:, 0]
+            outputs = expert.project("down", self.expert.inner(expert, inputs[tokens], {}))
+            total.index_add_(0, tokens, outputs * weights[tokens, index, None])
+        return total.view(x.shape)
+
+    def inner(self, params: Params, x: Tensor, shared: Shared, cache: None = None) -> Tensor:
+        return self.sum_experts(params, x, self.route(params, x)[1])
+
+    def output(self, params: Params, inner: Tensor) -> Tensor:
+        """Return `inner` as it is, since each expert has applied its own output projection."""
+        return inner
