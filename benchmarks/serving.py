@@ -1,4 +1,4 @@
-"""The server's speed beside the bare engine's, and its behaviour under load.
+"""This benchmark compares the server's speed with the bare engine's, and tests it under load.
 
 python -m benchmarks.serving
 """
@@ -25,13 +25,16 @@ from fixtures.planting import FOUR_BIT_TYPES
 from fixtures.sources import SMALL_MODEL
 
 FOLDER = WORK / "serving" / "built"
-ROUNDS, TOKENS, LEAST_SPEED = 21, 48, 0.9
+ROUNDS, TOKENS = 21, 48
+MIN_SPEED_RATIO = 0.9
 STORY = "Once upon a time there was a lighthouse keeper who"
-REQUESTS, CLIENTS, QUEUE, MOST_GROWTH = 200, 16, 12, 1.02
+REQUESTS, CLIENTS, QUEUE = 200, 16, 12
+MAX_MEMORY_GROWTH = 1.02
+GOOD_OUTCOMES = {"own answer", "429", "dropped", "malformed, 400"}
 
 
 @contextmanager
-def served(path: Path) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+def run_server(path: Path) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     command = (sys.executable, "-m", "quantkiln", "serve", path, "--port=0", f"--queue={QUEUE}")
     with psutil.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as server:
         try:
@@ -46,9 +49,9 @@ def events(response: httpx.Response) -> Iterator[dict]:
     return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
 
 
-def speeds(client: httpx.Client, path: Path) -> list[float]:
-    """The bare engine's greedy tokens per second, and the server's shares: greedy and sampling."""
-    text, decode_speed = vendors_loop(path, 4096)
+def measure_speeds(client: httpx.Client, path: Path) -> list[float]:
+    """Return the bare engine's tokens per second, and the server's greedy and sampling ratios."""
+    tokenizer, decode_speed = vendors_loop(path, 4096)
 
     def streamed(temperature: float) -> float:
         body = {"prompt": STORY, "max_tokens": TOKENS, "temperature": temperature, "stream": True}
@@ -59,31 +62,32 @@ def speeds(client: httpx.Client, path: Path) -> list[float]:
         return (end["usage"]["completion_tokens"] - 1) / (last - first)
 
     def bare() -> float:
-        """A mean, as the server's is, and without the prompt's time."""
+        """Return the mean speed, as for the server. Subtracting two runs cancels the prefill."""
         times = [time.perf_counter()]
         for count in (3, TOKENS + 2):
             decode_speed(prompt, count)
             times.append(time.perf_counter())
         return (TOKENS - 1) / (times[2] - 2 * times[1] + times[0])
 
-    prompt = text.encode(STORY)
-    ways, rounds, draw = (bare, partial(streamed, 0), partial(streamed, 1)), [], random.Random(0)
+    prompt = tokenizer.encode(STORY)
+    measures = (bare, partial(streamed, 0), partial(streamed, 1))
+    rounds, rng = [], random.Random(0)
     for _ in range(ROUNDS):
-        found = {}
-        for index in draw.sample(range(len(ways)), len(ways)):
+        speed = {}
+        for index in rng.sample(range(len(measures)), len(measures)):
             time.sleep(0.3)  # the other engine's threads spin for a while
-            found[index] = ways[index]()
-        rounds.append([found[0], found[1] / found[0], found[2] / found[0]])
+            speed[index] = measures[index]()
+        rounds.append([speed[0], speed[1] / speed[0], speed[2] / speed[0]])
     return list(map(median, zip(*rounds, strict=True)))
 
 
-def question(index: int) -> dict:
-    """One for each client, with a seed, so that its answer is known."""
+def chat_request(index: int) -> dict:
+    """Return one of `CLIENTS` requests. Each has a seed, so that its answer is known."""
     message = {"role": "user", "content": f"Write a sentence about the number {index % CLIENTS}."}
     return {"messages": [message], "seed": index % CLIENTS, "max_tokens": 16}
 
 
-def answer(client: httpx.Client, body: dict, stream: bool) -> str | int:
+def complete(client: httpx.Client, body: dict, stream: bool) -> str | int:
     with client.stream("POST", "chat/completions", json=body | {"stream": stream}) as response:
         if response.is_error:
             return response.status_code
@@ -92,55 +96,48 @@ def answer(client: httpx.Client, body: dict, stream: bool) -> str | int:
         return json.loads(response.read())["choices"][0]["message"]["content"]
 
 
-def under_load(client: httpx.Client, server: psutil.Process) -> tuple[Counter, list[int]]:
-    """What became of the requests in two waves, and the memory after each."""
-    expected = [answer(client, question(index), False) for index in range(CLIENTS)]
+def run_load_test(client: httpx.Client, server: psutil.Process) -> tuple[Counter, list[int]]:
+    """Send two waves of requests. Return their outcomes, and the server's memory after each."""
+    expected = [complete(client, chat_request(index), False) for index in range(CLIENTS)]
     assert len(set(expected)) == CLIENTS
 
-    def one(index: int) -> str:
+    def send_one(index: int) -> str:
         if index % 10 == 0:
             return f"malformed, {client.post('chat/completions', content='{').status_code}"
         if index % 10 == 1:
-            body = question(index) | {"stream": True, "max_tokens": 2000}
+            body = chat_request(index) | {"stream": True, "max_tokens": 2000}
             with client.stream("POST", "chat/completions", json=body) as response:
                 with suppress(StopIteration):
                     next(chunks := events(response)), next(chunks)
                 return "dropped"
-        found = answer(client, question(index), stream=index % 3 == 0)
-        if found == 429:
+        result = complete(client, chat_request(index), stream=index % 3 == 0)
+        if result == 429:
             time.sleep(1)  # as Retry-After asks
             return "429"
-        return "own answer" if found == expected[index % CLIENTS] else "WRONG"
+        return "own answer" if result == expected[index % CLIENTS] else "WRONG"
 
     outcomes, memory = Counter[str](), []
     for _ in range(2):
         with ThreadPoolExecutor(CLIENTS) as pool:
-            outcomes.update(pool.map(one, range(REQUESTS)))
+            outcomes.update(pool.map(send_one, range(REQUESTS)))
         memory.append(private_bytes(server))
     return outcomes, memory
 
 
 def main() -> None:
-    targets = {
-        kind: {"format": kind, "type": t, "method": "rtn"} for kind, t in FOUR_BIT_TYPES.items()
-    }
+    targets = {f: {"format": f, "type": t, "method": "rtn"} for f, t in FOUR_BIT_TYPES.items()}
     build(FOLDER, {"source": SMALL_MODEL, "targets": targets}, "--no-validate")
     rows, goals = [], {}
-    for kind in FOUR_BIT_TYPES:
-        with served(FOLDER / kind) as (client, server):
-            bare, *shares = speeds(client, FOLDER / kind)
-            outcomes, (first, second) = under_load(client, server)
-        counts = "; ".join(f"{name}: {count}" for name, count in sorted(outcomes.items()))
+    for name in FOUR_BIT_TYPES:
+        with run_server(FOLDER / name) as (client, server):
+            bare, *ratios = measure_speeds(client, FOLDER / name)
+            outcomes, (first, second) = run_load_test(client, server)
+        counts = "; ".join(f"{outcome}: {count}" for outcome, count in sorted(outcomes.items()))
         memory = f"{first / 1e6:.0f}, {second / 1e6:.0f}"
-        rows.append((kind, f"{bare:.0f}", *(f"{share:.2f}" for share in shares), counts, memory))
-        goals[f"{kind}: decoding ≥ {LEAST_SPEED}"] = min(shares) >= LEAST_SPEED
-        goals[f"{kind}: answers"] = set(outcomes) <= {
-            "own answer",
-            "429",
-            "dropped",
-            "malformed, 400",
-        }
-        goals[f"{kind}: flat memory"] = second <= MOST_GROWTH * first
+        rows.append((name, f"{bare:.0f}", *(f"{ratio:.2f}" for ratio in ratios), counts, memory))
+        goals[f"{name}: decoding ≥ {MIN_SPEED_RATIO}"] = min(ratios) >= MIN_SPEED_RATIO
+        goals[f"{name}: answers"] = set(outcomes) <= GOOD_OUTCOMES
+        goals[f"{name}: flat memory"] = second <= MAX_MEMORY_GROWTH * first
     print_table(("Format", "Bare tokens/s", "Greedy", "Sampling", "Requests", "MB"), rows)
     conclude(goals)
 

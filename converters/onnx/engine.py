@@ -1,7 +1,7 @@
-"""onnxruntime-genai."""
+"""This engine runs an ONNX folder on onnxruntime-genai."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -11,32 +11,26 @@ import onnxruntime_genai as genai
 
 from converters.files import read_json
 from converters.onnx import GENAI_CONFIG
-from converters.running.codec import TextCodec, folder_codec
-from converters.running.engine import (
-    Engine,
-    EngineOptions,
-    EngineText,
-    Logits,
-    chosen_device,
-    short_context,
-    tokens_per_second,
-)
+from converters.running.codec import TextCodec, load_codec
+from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
 from converters.tokenizer.template import Messages, Tools
 
 EMPTY_MODEL = '<ir_version: 10, opset_import: ["": 21]> empty (float[1] x) => (float[1] x) {}'
 
 
-def built_for(described: dict[str, Any]) -> str:
+def _configured_provider(described: dict[str, Any]) -> str:
+    """Return the execution provider that the model was built for."""
     options = described["decoder"].get("session_options", {}).get("provider_options", [])
     return str(next((name.lower() for option in options for name in option), "cpu"))
 
 
-def has_provider(name: str) -> bool:
-    return name == "cpu" or bool(getattr(genai, f"is_{name}_available", lambda: False)())
+def _available_providers(*names: str) -> list[str]:
+    checks = {name: getattr(genai, f"is_{name}_available", None) for name in names}
+    return [name for name, check in checks.items() if name == "cpu" or (check and check())]
 
 
-def force_token(generator: Any, token: int) -> None:
-    """Make it the engine's own next choice."""
+def _force_token(generator: Any, token: int) -> None:
+    """Make the generator sample this token next."""
     forced = np.zeros_like(generator.get_logits())
     forced[..., token] = 100
     generator.set_logits(forced)
@@ -45,57 +39,59 @@ def force_token(generator: Any, token: int) -> None:
 
 class OnnxRuntimeGenAI(Engine):
     def __init__(self, folder: Path, options: EngineOptions) -> None:
-        self.folder, self.described = folder, read_json(folder / GENAI_CONFIG)["model"]
+        self.folder = folder
+        self.described = read_json(folder / GENAI_CONFIG)["model"]
         declared = self.described["context_length"]
-        self.context, self.longest = options.context(declared), options.longest(declared)
-        self.short_context = short_context(folder, declared)
-        self.built_for = own = built_for(self.described)
-        present = list(filter(has_provider, dict.fromkeys(("cpu", "cuda", "dml", own))))
-        usual = own if own in present else "cpu"
-        self.device = chosen_device(options.device or usual, present, "onnxruntime-genai")
-        self.continues = self.device != "dml"  # whether a generator takes ids a second time
+        self.context, self.max_context = options.context(declared), options.max_context(declared)
+        hf_config = read_json(folder / "config.json")
+        self.short_context = int(hf_config.get("original_max_position_embeddings", declared))
+        self.built_for = _configured_provider(self.described)
+        available = _available_providers("cpu", "cuda", "dml", self.built_for)
+        default = self.built_for if self.built_for in available else "cpu"
+        self.device = chosen_device(options.device or default, available, "onnxruntime-genai")
+        self.continues = self.device != "dml"  # DirectML allows only one `append_tokens`
         if self.device == "cpu":
             keys = ("num_hidden_layers", "num_key_value_heads", "head_size")
             values = 2 * prod(self.described["decoder"].get(key, 0) for key in keys)
-            self.cache_bytes_per_token = values * (4 if own == "cpu" else 2)
+            self.cache_bytes_per_token = values * (4 if self.built_for == "cpu" else 2)
         config = genai.Config(str(folder))
-        if self.device != own:
+        if self.device != self.built_for:
             config.clear_providers()
             if self.device != "cpu":
                 config.append_provider(self.device)
         self.model = genai.Model(config)
-        self._begin()
+        self._reset()
 
     @staticmethod
     def text_alone(folder: Path) -> EngineText:
-        """DirectML's release makes a tokenizer only from a model, so it gets an empty one."""
+        """Load the tokenizer with an empty graph, since DirectML's release requires a model."""
         from onnx.parser import parse_model
 
-        config, graph = genai.Config(str(folder)), parse_model(EMPTY_MODEL).SerializeToString()
+        config = genai.Config(str(folder))
         config.clear_providers()
         config.overlay(json.dumps({"model": {"decoder": {"filename": "empty"}}}))
-        config.add_model_data("empty", graph)
-        return OnnxText(genai.Model(config))
+        config.add_model_data("empty", parse_model(EMPTY_MODEL).SerializeToString())
+        return OnnxTokenizer(genai.Model(config))
 
     def text(self) -> EngineText:
-        return OnnxText(self.model)
+        return OnnxTokenizer(self.model)
 
     def codec(self) -> TextCodec:
-        return folder_codec(self.folder, self.described.get("eos_token_id"))
+        return load_codec(self.folder, self.described.get("eos_token_id"))
 
     def about(self) -> dict[str, Any]:
-        about = {
+        info = {
             "name": "onnxruntime-genai",
             "version": genai.__version__,
             "device": self.device,
             "settings": {"max_length": self.context},
         }
         if self.device != self.built_for:
-            about["note"] = f"Built for {self.built_for}, which is absent here: scored on the CPU."
-        return about
+            info["note"] = f"Built for {self.built_for}, which is absent here: scored on the CPU."
+        return info
 
-    def _begin(self, ids: Sequence[int] = (), **search: Any) -> None:
-        self.generator: Any = None  # free its cache first
+    def _reset(self, ids: Sequence[int] = (), **search: Any) -> None:
+        self.generator: Any = None  # free the old KV cache first
         parameters = genai.GeneratorParams(self.model)
         parameters.set_search_options(max_length=self.context, do_sample=False, **search)
         self.generator, self.ids = genai.Generator(self.model, parameters), list(ids)
@@ -104,49 +100,49 @@ class OnnxRuntimeGenAI(Engine):
 
     def reserve(self, context: int) -> None:
         self.context = context
-        self._begin()
+        self._reset()
 
     def rewind(self, length: int) -> None:
         if self.continues and length < len(self.ids):
             self.generator.rewind_to(length)
             del self.ids[length:]
         elif length < len(self.ids):
-            self._begin()
+            self._reset()
 
     def read(self, ids: Sequence[int]) -> Logits:
-        first = not self.ids
+        is_prompt = not self.ids
         self.ids += ids
-        if self.continues or first:
+        if self.continues or is_prompt:
             self.generator.append_tokens(np.array(ids, np.int32))
         elif ids[0] in np.ravel(self.described["eos_token_id"]):
-            self._begin(self.ids)  # as the engine's own choice it would end the sequence
+            self._reset(self.ids)  # forcing a stop token would end the sequence
         else:
-            (token,) = ids  # DirectML takes a further id only as the engine's own choice
-            force_token(self.generator, token)
+            (token,) = ids  # after the prompt, DirectML only takes tokens that it sampled
+            _force_token(self.generator, token)
             return np.asarray(self.generator.get_logits()[0, -1], np.float32)
-        # A millisecond sooner than get_logits.
+        # This is a millisecond faster than `get_logits`.
         return np.asarray(self.generator.get_output("logits")[0, -1], np.float32)
 
     def start(self, ids: Sequence[int]) -> Logits:
-        self._begin(ids)
+        self._reset(ids)
         logits = np.array(self.generator.get_output("logits")[0], np.float32)
         if len(logits) == len(ids):
             return logits
         # Some exporters keep only the last position's logits.
-        self._begin()
+        self._reset()
         return np.stack(list(map(self.step, ids)))
 
     def stops_on(self, token: int) -> bool:
-        self._begin([token])
-        force_token(self.generator, token)
+        self._reset([token])
+        _force_token(self.generator, token)
         return bool(self.generator.is_done())
 
-    def decode_speed(self, ids: Sequence[int], count: int) -> float:
-        self._begin(ids, min_length=len(ids) + count)
-        return tokens_per_second(self.generator.generate_next_token() for _ in range(count))
+    def greedy_steps(self, ids: Sequence[int], count: int) -> Iterator[object]:
+        self._reset(ids, min_length=len(ids) + count)
+        return (self.generator.generate_next_token() for _ in range(count))
 
 
-class OnnxText:
+class OnnxTokenizer:
     def __init__(self, model: Any) -> None:
         self.tokenizer = genai.Tokenizer(model)
 
@@ -163,9 +159,9 @@ class OnnxText:
 
     def prefix(self) -> list[int]:
         self.tokenizer.update_options(add_special_tokens="true")
-        whole = self.encode("a")
+        with_prefix = self.encode("a")
         self.tokenizer.update_options(add_special_tokens="false")
-        return whole[: len(whole) - len(self.encode("a"))]
+        return with_prefix[: len(with_prefix) - len(self.encode("a"))]
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(map(self.tokenizer.create_stream().decode, ids))

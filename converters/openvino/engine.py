@@ -1,4 +1,4 @@
-"""OpenVINO: the runtime for logits, and openvino-genai for text."""
+"""This engine gets its logits from the OpenVINO runtime, and its tokenizer from openvino-genai."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from converters.files import read_json
 from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix_constants
 from converters.openvino.plan import SMALLEST_GROUP
-from converters.running.codec import TextCodec, folder_codec
+from converters.running.codec import TextCodec, load_codec
 from converters.running.engine import (
     USUAL_CONTEXT,
     Engine,
@@ -22,7 +22,6 @@ from converters.running.engine import (
     EngineText,
     Logits,
     chosen_device,
-    short_context,
 )
 from converters.tokenizer.template import Messages, Tools
 
@@ -34,6 +33,7 @@ FLOAT32_HINTS = {
 
 
 def model_inputs(ids: Sequence[int], past: int) -> dict[str, np.ndarray]:
+    """Return the model's inputs for `ids`, with `past` tokens already in the KV cache."""
     return {
         "input_ids": np.array([ids], np.int64),
         "attention_mask": np.ones((1, past + len(ids)), np.int64),
@@ -45,34 +45,35 @@ def model_inputs(ids: Sequence[int], past: int) -> dict[str, np.ndarray]:
 class OpenVINO(Engine):
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         config, core = read_json(folder / "config.json"), ov.Core()
-        declared = (
-            config.get("max_position_embeddings") or config.get("seq_length") or USUAL_CONTEXT
-        )
+        declared = config.get("max_position_embeddings") or config.get("seq_length")
+        declared = declared or USUAL_CONTEXT
         self.device = chosen_device(options.device or "CPU", core.available_devices, "OpenVINO")
-        self.folder, self.continues = folder, not self.device.startswith("NPU")
-        # The NPU plugin reads a prompt in chunks, and turns the first by longrope's short factors.
-        most = declared if self.continues else min(declared, short_context(folder, declared))
-        self.context = options.context(most)
-        self.longest = options.longest(most) if self.continues else self.context
-        self.short_context = short_context(folder, declared)
-        hints = FLOAT32_HINTS if options.float32 else {}
-        if not self.continues:
+        self.folder = folder
+        self.short_context = int(config.get("original_max_position_embeddings", declared))
+        self.continues = not self.device.startswith("NPU")
+        if self.continues:
+            self.context = options.context(declared)
+            self.max_context = options.max_context(declared)
+            hints = FLOAT32_HINTS if options.float32 else {}
+        else:
+            # The NPU plugin prefills in chunks, and gives the first one longrope's short factors.
+            self.context = self.max_context = options.context(min(declared, self.short_context))
             model = core.read_model(folder / MODEL_FILE)
             _check_for_npu(folder, model)
             hints = _static_shapes(self.context) | _attention_hints(model)
         self.compiled = core.compile_model(folder / MODEL_FILE, self.device, hints)
         self.request, self.length = self.compiled.create_infer_request(), 0
-        self.names = {name for port in self.compiled.inputs for name in port.get_names()}
+        self.input_names = {name for port in self.compiled.inputs for name in port.get_names()}
 
     @staticmethod
     def text_alone(folder: Path) -> EngineText:
-        return OpenVinoText(folder)
+        return OpenVinoTokenizer(folder)
 
     def text(self) -> EngineText:
-        return OpenVinoText(self.folder)
+        return OpenVinoTokenizer(self.folder)
 
     def codec(self) -> TextCodec:
-        return folder_codec(self.folder)
+        return load_codec(self.folder)
 
     def about(self) -> dict[str, Any]:
         values = {hint: self.compiled.get_property(hint) for hint in FLOAT32_HINTS}
@@ -96,9 +97,9 @@ class OpenVINO(Engine):
 
     def _infer(self, ids: Sequence[int]) -> Any:
         inputs = model_inputs(ids, self.length)
-        given = {name: inputs[name] for name in self.names & inputs.keys()}
+        inputs = {name: inputs[name] for name in self.input_names & inputs.keys()}
         self.length += len(ids)
-        return self.request.infer(given, share_outputs=True)["logits"][0]
+        return self.request.infer(inputs, share_outputs=True)["logits"][0]
 
     def read(self, ids: Sequence[int]) -> Logits:
         return np.asarray(self._infer(ids)[-1], np.float32)
@@ -109,16 +110,16 @@ class OpenVINO(Engine):
 
     def stops_on(self, token: int) -> bool:
         config = genai.GenerationConfig(self.folder / "generation_config.json")
-        config.validate()  # as its pipeline would
+        config.validate()  # as `LLMPipeline` would
         return token in config.stop_token_ids or token == config.eos_token_id
 
 
-class OpenVinoText:
+class OpenVinoTokenizer:
     def __init__(self, folder: Path) -> None:
         self.tokenizer = genai.Tokenizer(folder)
 
-    def encode(self, text: str, prefixed: bool = False) -> list[int]:
-        encoded = self.tokenizer.encode(text, add_special_tokens=prefixed)
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        encoded = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return list(encoded.input_ids.data[0].tolist())
 
     def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
@@ -127,29 +128,31 @@ class OpenVinoText:
         )
 
     def prefix(self) -> list[int]:
-        whole = self.encode("a", prefixed=True)
-        return whole[: len(whole) - len(self.encode("a"))]
+        with_prefix = self.encode("a", add_special_tokens=True)
+        return with_prefix[: len(with_prefix) - len(self.encode("a"))]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids)))
 
 
 def _check_for_npu(folder: Path, model: ov.Model) -> None:
-    constants = [each for each, _ in matrix_constants(model)]
-    widths = [each.shape[-1] for each in constants if each.get_element_type().bitwidth == 4]
-    if unfit := [width for width in widths if width % SMALLEST_GROUP["npu"]]:
+    """Refuse a model that the NPU plugin cannot compile, or would compute wrongly."""
+    constants = [constant for constant, _ in matrix_constants(model)]
+    group_sizes = [c.shape[-1] for c in constants if c.get_element_type().bitwidth == 4]
+    if bad := [size for size in group_sizes if size % SMALLEST_GROUP["npu"]]:
         raise InputError(
-            f"{folder} has 4-bit groups of {unfit[0]}, which the NPU plugin does not compile. "
+            f"{folder} has 4-bit groups of {bad[0]}, which the NPU plugin does not compile. "
             "Build a target with device: npu, or choose another --device."
         )
-    # Our constants are named as 3.q, and so are their MatMuls unless adapters are to find them.
-    ours = any(re.match(r"\d+\.", each.get_friendly_name()) for each in constants)
-    adaptable = ours and any("layers." in node.get_friendly_name() for node in model.get_ops())
-    kinds = {
-        (each.get_friendly_name().split(".")[-1], str(each.get_element_type()), *each.shape)
-        for each in constants
+    # Quantkiln gives its constants names like `3.q`. Their MatMuls get the same names, unless
+    # LoRA adapters must find them by transformers' names, which contain `layers.`.
+    is_ours = any(re.match(r"\d+\.", c.get_friendly_name()) for c in constants)
+    has_lora_names = any("layers." in node.get_friendly_name() for node in model.get_ops())
+    layouts = {
+        (c.get_friendly_name().split(".")[-1], str(c.get_element_type()), *c.shape)
+        for c in constants
     }
-    if adaptable and len(kinds) > len({role for role, *_ in kinds}):
+    if is_ours and has_lora_names and len(layouts) > len({role for role, *_ in layouts}):
         raise InputError(
             f"{folder} has blocks of different types, in a form that the NPU plugin computes "
             "wrongly. Build a target with device: npu, or choose another --device."
@@ -157,14 +160,17 @@ def _check_for_npu(folder: Path, model: ov.Model) -> None:
 
 
 def _attention_hints(model: ov.Model) -> dict[str, str]:
-    """The NPU plugin's usual way with long prompts goes wrong when blocks differ in their masks."""
+    """Select static attention if the blocks' masks differ.
+
+    The NPU plugin's default attention then computes long prompts wrongly.
+    """
     nodes = (n for n in model.get_ops() if n.get_type_name() == "ScaledDotProductAttention")
     masks = {mask.get_name() for node in nodes for mask in inputs_of(node)[3:4]}
     return {"NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"} if len(masks) > 1 else {}
 
 
 def _static_shapes(context: int) -> dict[str, str]:
-    """What openvino-genai tells an NPU."""
+    """Return the properties that openvino-genai sets for an NPU."""
     return {
         "NPU_USE_NPUW": "YES",
         "NPUW_LLM": "YES",

@@ -1,1 +1,1 @@
-"""What the formats share in running a file on its stock engine."""
+"""This package has the interface to the inference engines, and the code that they share."""

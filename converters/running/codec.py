@@ -1,4 +1,4 @@
-"""An artifact's way from text to ids and back, as chat needs it."""
+"""Chat, the server and the tasks convert between text and token ids with a `TextCodec`."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -22,38 +22,39 @@ from converters.tokenizer.vocabulary import (
 @dataclass(frozen=True)
 class Special:
     id: int
-    lstrip: bool  # it swallows the whitespace before it
+    lstrip: bool  # as in transformers: the token absorbs the whitespace before it
     rstrip: bool
 
 
 @dataclass(frozen=True)
 class TextCodec:
-    """How an artifact turns text into ids and back."""
+    """An artifact's tokenizer and chat template are held here in one form for all engines."""
 
-    encode_plain: Callable[[str], list[int]]  # takes no spelling for a special token
-    pieces: Sequence[bytes]  # what each id prints
-    specials: Mapping[str, Special]
-    prefix: Sequence[int]
-    stops: Collection[int]
+    encode_plain: Callable[[str], list[int]]  # treats special token strings as plain text
+    pieces: Sequence[bytes]  # the bytes of each token id; empty for a special token
+    specials: Mapping[str, Special]  # by token string
+    prefix: Sequence[int]  # the ids that start every prompt, such as BOS
+    stops: Collection[int]  # the ids that end a completion
     template: str | None
     bos: str
     eos: str
     tool_template: str | None = None  # replaces `template` when there are tools
 
 
-def folder_codec(folder: Path, configured_stops: int | list[int] | None = None) -> TextCodec:
-    codec = with_plain_indents(read_vocabulary(vocabulary_path([folder])))
+def load_codec(folder: Path, eos_token_id: int | list[int] | None = None) -> TextCodec:
+    """Load the codec from a folder's Hugging Face tokenizer files."""
+    tokenizer = with_plain_indents(read_vocabulary(vocabulary_path([folder])))
     settings = read_settings(folder)
-    codec.encode_special_tokens = True
-    added = codec.get_added_tokens_decoder()
+    tokenizer.encode_special_tokens = True
+    added = tokenizer.get_added_tokens_decoder()
     bos, eos = (spelled(settings.get(f"{role}_token")) or "" for role in ("bos", "eos"))
-    stops = configured_stops or settings.get("eos_token_id") or []
-    stops = [*(stops if isinstance(stops, list) else [stops]), codec.token_to_id(eos)]
+    stops = eos_token_id or settings.get("eos_token_id") or []
+    stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.token_to_id(eos)]
     return TextCodec(
-        encode_plain=lambda text: codec.encode(text, add_special_tokens=False).ids,
-        pieces=slices_of(codec),
+        encode_plain=lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
+        pieces=slices_of(tokenizer),
         specials={t.content: Special(i, t.lstrip, t.rstrip) for i, t in added.items() if t.special},
-        prefix=codec.encode("").ids,
+        prefix=tokenizer.encode("").ids,
         stops={stop for stop in stops if stop is not None},
         template=settings.get("chat_template"),
         bos=bos,
@@ -69,39 +70,45 @@ def render(
     variables: Mapping[str, Any] | None = None,
     prompted: bool = True,
 ) -> str:
+    """Apply the chat template. If there are tools, the `tool_use` template takes its place."""
     if not codec.template:
         raise InputError("The model has no chat template. Build it with source.chat_template.")
     template = without_training_marks((codec.tool_template if tools else None) or codec.template)
-    further = {**(variables or {}), "tools": tools}
-    return render_chat(template, messages, prompted, codec.bos, codec.eos, date.today(), further)
+    extra = {**(variables or {}), "tools": tools}
+    return render_chat(template, messages, prompted, codec.bos, codec.eos, date.today(), extra)
 
 
 def spelled_ids(
-    codec: TextCodec, text: str, unmasked: Callable[[str], str] = str, enough: float = inf
+    codec: TextCodec, text: str, unescape: Callable[[str], str] = str, limit: float = inf
 ) -> list[int]:
-    """Special tokens are recognised by their spellings, and no prefix is added.
+    """Tokenize a text, in which special token strings become special tokens. No prefix is added.
 
-    The rest of the text is left out once there are `enough` ids to refuse it as too long.
+    `unescape` is applied to the text between the special tokens. Tokenizing stops once there are
+    `limit` ids, so that a text that is too long can be refused early.
     """
+    # The parts alternate between plain text and special token strings.
     parts = any_of(codec.specials).split(text)
-    specials = [None, *(codec.specials[spelling] for spelling in parts[1::2]), None]
+    specials = [None, *(codec.specials[string] for string in parts[1::2]), None]
     ids: list[int] = []
-    for before, stretch, after in zip(specials, parts[::2], specials[1:], strict=False):
-        stretch = stretch.lstrip() if before and before.rstrip else stretch
-        stretch = stretch.rstrip() if after and after.lstrip else stretch
-        ids += codec.encode_plain(unmasked(stretch)) if stretch else []
-        ids += [after.id] if after else []
-        if len(ids) >= enough:
+    for before, segment, after in zip(specials, parts[::2], specials[1:], strict=False):
+        segment = segment.lstrip() if before and before.rstrip else segment
+        segment = segment.rstrip() if after and after.lstrip else segment
+        if segment:
+            ids += codec.encode_plain(unescape(segment))
+        if after:
+            ids.append(after.id)
+        if len(ids) >= limit:
             break
     return ids
 
 
-def text_ids(codec: TextCodec, text: str, enough: float = inf) -> list[int]:
-    """A raw prompt, whose writer spells the special tokens."""
-    ids, prefix = spelled_ids(codec, text, enough=enough), list(codec.prefix)
+def text_ids(codec: TextCodec, text: str, limit: float = inf) -> list[int]:
+    """Tokenize a raw prompt, and add the prefix unless the text already starts with it."""
+    ids, prefix = spelled_ids(codec, text, limit=limit), list(codec.prefix)
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
-def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """Compile a pattern that captures any one of the strings, and prefers the longest."""
+    longest_first = sorted(filter(None, strings), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -1,11 +1,11 @@
-"""What validation, chat and the server ask of a stock engine."""
+"""Validation, chat and the server run every format through the `Engine` interface."""
 
 import os
 import platform
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,71 +15,82 @@ import psutil
 from numpy.typing import NDArray
 
 from converters.errors import InputError
-from converters.files import read_json
 from converters.running.codec import TextCodec
 from converters.tokenizer.template import Messages, Tools
 
 Logits = NDArray[np.float32]
-LONGEST_TIMING = 10  # seconds
-# Engines allocate their cache for the whole context, which some models put at 131,072.
-USUAL_CONTEXT, LONGEST_CONTEXT = 4096, 32768
+MAX_TIMING_SECONDS = 10
+# Engines allocate the KV cache for the whole context, and some models declare 131,072 tokens. So
+# the context starts small, and grows on demand.
+USUAL_CONTEXT = 4096
+DEFAULT_MAX_CONTEXT = 32768
+
+
+class EngineLostError(RuntimeError):
+    """The engine cannot be used again."""
 
 
 def usual_threads() -> int:
-    """One for each core that this process may use. Engines spin, so more would starve them."""
+    """Return the number of physical cores that this process may use.
+
+    An engine's threads busy-wait, so more threads than cores would starve each other.
+    """
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         # All threads wait for the slowest, so the efficiency cores are left out.
         return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
-    limited = hasattr(os, "sched_getaffinity")
-    allowed = len(os.sched_getaffinity(0)) if limited else psutil.cpu_count()
+    has_affinity = hasattr(os, "sched_getaffinity")
+    allowed = len(os.sched_getaffinity(0)) if has_affinity else psutil.cpu_count()
     return int(min(psutil.cpu_count(logical=False) or 1, allowed))
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """None leaves the choice to the artifact."""
+    """These options say how to load an engine. None selects the artifact's default."""
 
     max_length: int | None = None
     device: str | None = None
     gpu_layers: int | None = None
     threads: int = field(default_factory=usual_threads)
-    scoring: bool = False  # `start` will be called; a length past the artifact's is cut short
+    scoring: bool = False  # enables `Engine.score`, and clamps `max_length` to the model's
     float32: bool = False  # switch off any reduced precision that the engine would choose
 
     def context(self, declared: int) -> int:
+        """Return the context length to start with, for a model that declares that many tokens."""
         if self.max_length and self.max_length > declared and not self.scoring:
             raise InputError(f"--max-length: this model takes {declared} tokens at most.")
         return min(declared, self.max_length or USUAL_CONTEXT)
 
-    def longest(self, declared: int) -> int:
-        return min(declared, self.max_length or LONGEST_CONTEXT)
+    def max_context(self, declared: int) -> int:
+        """Return the length to which the context may grow."""
+        return min(declared, self.max_length or DEFAULT_MAX_CONTEXT)
 
 
 class EngineText(Protocol):
-    """The engine's own tokenizer."""
+    """This is the tokenizer built into an engine. Validation compares it with the source's."""
 
     def encode(self, text: str) -> list[int]:
-        """With special tokens recognised, and no prefix added."""
+        """Tokenize a text. Special tokens are recognised, and no prefix is added."""
 
     def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
-        """The ids that the engine's own chat path makes of a prompt."""
+        """Apply the chat template and tokenize the prompt, as the engine's own chat API does."""
 
     def prefix(self) -> list[int]:
-        """What the engine puts before a plain prompt, when it is asked for special tokens."""
+        """Return the ids, such as BOS, that the engine adds before a plain prompt."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """What a user would see of these ids."""
+        """Return the text that a user would see for these ids."""
 
 
 class Engine(ABC):
-    """One sequence on one device."""
+    """An engine runs an artifact on one device, and holds the KV cache of one sequence."""
 
-    context: int
-    longest = 0  # to which `reserve` may grow the context, where the user has set none
-    cache_bytes_per_token = 0  # of main memory, where `reserve` allocates the KV cache at once
-    short_context: int  # past it, longrope turns the whole sequence by other angles
+    context: int  # the current context length, in tokens
+    max_context = 0  # the length to which `reserve` may grow the context
+    cache_bytes_per_token = 0  # the RAM that `reserve` allocates up front; 0 if none or unknown
+    short_context: int  # past this length, longrope applies its long factors to the whole sequence
     device: str
-    continues = True  # whether it can rewind, and read more than one id after the start
+    # If false, the engine can only rewind to 0, and takes one token at a time after the prompt.
+    continues = True
     takes_gpu_layers = False
 
     @abstractmethod
@@ -87,7 +98,7 @@ class Engine(ABC):
 
     @staticmethod
     def text_alone(folder: Path) -> EngineText:
-        """Of what `Converter.write_tokenizer` wrote."""
+        """Load the tokenizer that `Converter.write_tokenizer` wrote, without a model."""
         raise NotImplementedError
 
     @abstractmethod
@@ -98,63 +109,64 @@ class Engine(ABC):
 
     @abstractmethod
     def about(self) -> dict[str, Any]:
-        """Its name, version, device and settings."""
+        """Return the engine's name, version, device and settings, for the manifest."""
 
     @abstractmethod
     def rewind(self, length: int) -> None:
-        """Forget all but the first `length` ids."""
+        """Truncate the sequence and its KV cache to `length` tokens."""
 
     @abstractmethod
     def read(self, ids: Sequence[int]) -> Logits:
-        """Add ids to the sequence; the logits [vocabulary] after the last, until the next call."""
+        """Append the ids to the sequence, and return the last position's logits [vocabulary].
+
+        The next call may overwrite the array.
+        """
 
     @abstractmethod
     def start(self, ids: Sequence[int]) -> Logits:
-        """Begin a new sequence; logits [len(ids), vocabulary]."""
+        """Start a new sequence, and return every position's logits [len(ids), vocabulary]."""
 
     @abstractmethod
-    def stops_on(self, token: int) -> bool: ...
+    def stops_on(self, token: int) -> bool:
+        """Return whether the engine's own generation loop stops at this token."""
 
     def reserve(self, context: int) -> None:
-        """Begin a new sequence, which may grow so long. If that fails, the engine is unusable
-        until another call succeeds."""
+        """Resize the context, and start a new sequence.
+
+        If this fails, the engine is unusable until another call succeeds.
+        """
         self.context = context
         self.rewind(0)
 
     def step(self, token: int) -> Logits:
+        """Append one token, and return a copy of the logits."""
         return self.read([token]).copy()
 
+    def greedy_steps(self, ids: Sequence[int], count: int) -> Iterator[object]:
+        """Decode `count` tokens after the prompt `ids`, and yield after each one.
+
+        An engine that has a generation loop of its own overrides this, so that its loop is timed.
+        """
+        self.rewind(0)
+        for _ in range(count):
+            ids = [int(self.read(ids).argmax())]
+            yield ids
+
     def decode_speed(self, ids: Sequence[int], count: int) -> float:
-        """Tokens per second over `count` greedy steps after a prompt."""
-
-        def steps(unread: Sequence[int]) -> Iterator[None]:
-            self.rewind(0)
-            for _ in range(count):
-                unread = [int(self.read(unread).argmax())]
-                yield None
-
-        return tokens_per_second(steps(ids))
+        """Return the median tokens per second of `greedy_steps`, not counting the prefill."""
+        times: list[float] = []
+        for _ in self.greedy_steps(ids, count):
+            times.append(time.perf_counter())
+            if len(times) > 3 and times[-1] - times[0] > MAX_TIMING_SECONDS:
+                break
+        return 1 / float(np.median(np.diff(times)))
 
 
-def tokens_per_second(steps: Iterable[object]) -> float:
-    """The pace of a generation loop after its first step, which also reads the prompt."""
-    times: list[float] = []
-    for _ in steps:
-        times.append(time.perf_counter())
-        if len(times) > 3 and times[-1] - times[0] > LONGEST_TIMING:
-            break
-    return 1 / float(np.median(np.diff(times)))
-
-
-def short_context(folder: Path, context: int) -> int:
-    return int(read_json(folder / "config.json").get("original_max_position_embeddings", context))
-
-
-def chosen_device(wanted: str, present: Sequence[str], engine: str) -> str:
-    """`GPU` also names `GPU.0`."""
-    for device in present:
-        if wanted.lower() in (device.lower(), device.lower().partition(".")[0]):
+def chosen_device(name: str, available: Sequence[str], engine: str) -> str:
+    """Return the available device that was requested. `GPU` also matches `GPU.0`."""
+    for device in available:
+        if name.lower() in (device.lower(), device.lower().partition(".")[0]):
             return device
     raise InputError(
-        f"--device: {engine} has no {wanted!r:.40} here. Choose from: {', '.join(present)}."
+        f"--device: {engine} has no {name!r:.40} here. Choose from: {', '.join(available)}."
     )

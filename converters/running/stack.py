@@ -1,4 +1,4 @@
-"""Calling native code that recurses as deeply as its input is long."""
+"""Some native code recurses as deeply as its input is long, so it is called on a large stack."""
 
 import threading
 from collections.abc import Callable
@@ -6,22 +6,26 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Result = TypeVar("Result")
-# llama.cpp's tokenizer and llguidance's compiler take at most half as much on x86-64.
-STACK_PER_CHARACTER = 1 << 10
-SHALLOW = 256  # characters, for which any stack has room
-USUAL_MIB, MOST_MIB = 8, 255  # Windows allows a thread less than 256 MiB
+# llama.cpp's tokenizer and llguidance's compiler need at most half of this on x86-64.
+STACK_BYTES_PER_CHARACTER = 1 << 10
+SAFE_LENGTH = 256  # in characters; any stack is large enough for these
+BASE_STACK_MIB = 8
+MAX_STACK_MIB = 255  # Windows limits a thread's stack to less than 256 MiB
 
 
-def with_stack_for(characters: int, function: Callable[[], Result]) -> Result:
-    """Call `function` in a thread whose stack is large enough to recurse over so many characters,
-    since an overflow would end the process."""
-    if characters <= SHALLOW:  # a prompt may be thousands of short texts, and threads start slowly
+def call_with_large_stack(characters: int, function: Callable[[], Result]) -> Result:
+    """Call `function` in a thread whose stack can hold a recursion over that many characters.
+
+    A stack overflow would end the whole process.
+    """
+    # A prompt may consist of thousands of short texts, and threads start slowly.
+    if characters <= SAFE_LENGTH:
         return function()
-    mebibytes = min(USUAL_MIB + (STACK_PER_CHARACTER * characters >> 20), MOST_MIB)
+    mebibytes = min(BASE_STACK_MIB + (STACK_BYTES_PER_CHARACTER * characters >> 20), MAX_STACK_MIB)
     with ThreadPoolExecutor(1) as pool:
-        usual = threading.stack_size(mebibytes << 20)
+        previous_size = threading.stack_size(mebibytes << 20)
         try:
-            result = pool.submit(function)
+            future = pool.submit(function)
         finally:
-            threading.stack_size(usual)
-        return result.result()
+            threading.stack_size(previous_size)
+        return future.result()

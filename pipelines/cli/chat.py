@@ -1,4 +1,4 @@
-"""`quantkiln chat`."""
+"""This module defines the `quantkiln chat` command."""
 
 import math
 from typing import Any
@@ -9,30 +9,30 @@ from pipelines.cli.options import ENGINE_OPTIONS, with_options
 from pipelines.cli.process import plain_errors
 
 
-def _number(name: str, least: float, most: float, default: float, about: str) -> Any:
-    def a_number(_: click.Context, __: click.Parameter, value: float) -> float:
+def _float_option(name: str, low: float, high: float, default: float, text: str) -> Any:
+    def reject_nan(_: click.Context, __: click.Parameter, value: float) -> float:
         if math.isnan(value):
             raise click.BadParameter("nan is not a number.")
         return value
 
-    kind = click.FloatRange(least, most)
-    return click.option(name, type=kind, default=default, callback=a_number, help=about)
+    bounds = click.FloatRange(low, high)
+    return click.option(name, type=bounds, default=default, callback=reject_nan, help=text)
 
 
 @click.command(context_settings={"show_default": True})
 @with_options(ENGINE_OPTIONS)
-@click.option("--prompt", metavar="TEXT", help="Answer this and exit; - reads all of the input.")
+@click.option("--prompt", metavar="TEXT", help="Answer this and exit; - reads all of stdin.")
 @click.option("--system", metavar="TEXT", help="The system message.")
-@click.option("--max-tokens", type=click.IntRange(1), help="The most tokens in a reply.")
-@click.option("--stop", metavar="TEXT", multiple=True, help="End a reply before this; repeatable.")
-@_number("--temperature", 0, 2, 0, "0 always takes the likeliest token.")
-@click.option("--top-k", type=click.IntRange(0), default=0, help="Only this many; 0 for all.")
-@_number("--top-p", 0, 1, 1, "Only the likeliest tokens that add up to this.")
-@_number("--min-p", 0, 1, 0, "Only tokens with this share of the best one's chance.")
-@_number("--repetition-penalty", 0.01, 2, 1, "Shrinks the logit of a token seen before.")
-@_number("--presence-penalty", -2, 2, 0, "Off the logit of a token that the reply has.")
-@_number("--frequency-penalty", -2, 2, 0, "The same, for each time that it has it.")
-@click.option("--seed", type=int, help="Makes sampling repeatable.")
+@click.option("--max-tokens", type=click.IntRange(1), help="Limit a reply to this many tokens.")
+@click.option("--stop", metavar="TEXT", multiple=True, help="End a reply at this text; repeatable.")
+@_float_option("--temperature", 0, 2, 0, "0 means greedy decoding.")
+@click.option("--top-k", type=click.IntRange(0), default=0, help="Keep the top k; 0 for all.")
+@_float_option("--top-p", 0, 1, 1, "Keep the top tokens whose probabilities add up to this.")
+@_float_option("--min-p", 0, 1, 0, "Keep tokens with this fraction of the top probability.")
+@_float_option("--repetition-penalty", 0.01, 2, 1, "Penalize tokens in the prompt or the reply.")
+@_float_option("--presence-penalty", -2, 2, 0, "Subtract from the logits of tokens in the reply.")
+@_float_option("--frequency-penalty", -2, 2, 0, "Subtract this for each occurrence in the reply.")
+@click.option("--seed", type=int, help="Make sampling repeatable.")
 @click.option("--timing", is_flag=True, help="Show the load time and each reply's speeds.")
 @plain_errors(after_interrupt="")
 def chat(
@@ -47,12 +47,12 @@ def chat(
     timing: bool,
     **sampling: Any,
 ) -> None:
-    """Talk to ARTIFACT, a target's folder or a .gguf file. Each line of the input is a turn."""
+    """Chat with ARTIFACT, a target's folder or a .gguf file. Each line of the input is a turn."""
     from converters.running.engine import EngineOptions
     from pipelines.serving.chat import run_chat
     from pipelines.serving.replies import Ask, load_speaker
     from pipelines.serving.sampling import SamplerOptions
 
-    speaker = load_speaker(artifact, EngineOptions(max_length, device, gpu_layers), timing)
-    options = Ask([], SamplerOptions(**sampling), max_tokens, list(filter(None, stop)))
-    run_chat(speaker, options, system, prompt, timing)
+    generator = load_speaker(artifact, EngineOptions(max_length, device, gpu_layers), timing)
+    request = Ask([], SamplerOptions(**sampling), max_tokens, list(filter(None, stop)))
+    run_chat(generator, request, system, prompt, timing)

@@ -1,6 +1,7 @@
-"""`quantkiln serve`."""
+"""This module defines the `quantkiln serve` command."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -14,16 +15,17 @@ from pipelines.cli.process import plain_errors
 @click.command(context_settings={"show_default": True})
 @with_options(ENGINE_OPTIONS)
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
-@click.option("--api-key", metavar="KEY", help="Require it.  [default: $QUANTKILN_API_KEY]")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free port.")
+@click.option("--api-key", metavar="KEY", help="Require this key.  [default: $QUANTKILN_API_KEY]")
+@click.option("--allow-host", metavar="NAME", multiple=True, help="Accept this Host; repeatable.")
 @click.option(
-    "--allow-host", metavar="NAME", multiple=True, help="Also answer under it; repeatable."
-)
-@click.option(
-    "--allow-origin", metavar="URL", multiple=True, help="Let this site's pages call; repeatable."
+    "--allow-origin",
+    metavar="URL",
+    multiple=True,
+    help="Accept this site; repeatable.",
 )
 @click.option("--name", metavar="ID", help="The model's id.  [default: from the artifact's path]")
-@click.option("--queue", type=click.IntRange(0), default=16, help="Requests that may wait.")
+@click.option("--queue", type=click.IntRange(0), default=16, help="How many requests may wait.")
 @plain_errors(after_interrupt="")
 def serve(
     artifact: str,
@@ -41,21 +43,22 @@ def serve(
     """Serve ARTIFACT, a target's folder or a .gguf file, over the OpenAI API."""
     require("The server", "serve")
     from converters.running.engine import EngineOptions
-    from pipelines.serving.callers import allowed_callers
-    from pipelines.serving.server import Service, reserve, run_server
-    from pipelines.serving.worker import engine_process
+    from pipelines.serving.access import make_access_policy
+    from pipelines.serving.server import Service, bind_socket, run_server
+    from pipelines.serving.worker import EngineProcess
 
     api_key = os.environ.get("QUANTKILN_API_KEY") if api_key is None else api_key
-    # An unset variable in a script must not open the server.
-    if api_key is not None and not api_key.strip():
+    # An empty key, as from an unset variable in a script, must not turn authentication off.
+    if api_key is not None and not (api_key := api_key.strip()):
         raise InputError("The API key is empty. Give one, or leave it out to require none.")
     if not host.strip():
         raise InputError("--host is empty. Give an address, or 0.0.0.0 for all of them.")
-    wanted = EngineOptions(max_length, device, gpu_layers)
+    options = EngineOptions(max_length, device, gpu_layers)
     path = Path(os.path.abspath(artifact))
     name = name or (path.stem if path.is_file() else f"{path.parent.name}-{path.name}")
-    with reserve(host, port) as listener:
+    with bind_socket(host, port) as listener:
         address = listener.getsockname()[0]
-        callers = allowed_callers(host, address, bool(api_key), allow_host, allow_origin)
-        with engine_process(artifact, wanted) as engine:
-            run_server(Service(engine, name, api_key and api_key.strip(), queue, callers), listener)
+        access = make_access_policy(host, address, bool(api_key), allow_host, allow_origin)
+        with closing(EngineProcess(artifact, options)) as engine:
+            engine.start()
+            run_server(Service(engine.send, name, api_key, queue, access), listener)

@@ -1,1 +1,13 @@
-"""Talking to an artifact: in the terminal, or over the OpenAI API. Nothing here imports torch."""
+"""This package runs an artifact as a terminal chat, or behind the OpenAI API. It needs no torch.
+
+A request to the server passes through these modules:
+
+1. `server` receives it, `access` checks its Host and Origin, and `requests` validates its body.
+2. `worker` sends it to the engine's process, where `prepare` tokenizes the prompt (`prompts`,
+   `tool_prompts`) and compiles its grammars (`grammars`, `xml_arguments`).
+3. `generator` decodes the completion, with `sampling` and `constrained_decoding`.
+4. `output_parser` and `tool_parsers` split off reasoning and tool calls, and `responses` makes the
+   JSON.
+
+`chat` uses only `prompts`, `generator` and `sampling`.
+"""

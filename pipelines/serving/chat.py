@@ -1,10 +1,10 @@
-"""`quantkiln chat`. Replies go to standard output, all else to standard error."""
+"""This is the loop of `quantkiln chat`. Replies go to stdout, and everything else to stderr."""
 
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TextIO
 
@@ -14,121 +14,134 @@ from converters.tokenizer.template import Messages
 from pipelines.progress import say
 from pipelines.serving.prompts import chat_ids, chat_stop_words
 from pipelines.serving.replies import (
-    REPLY_SHARE,
+    COMPLETION_FRACTION,
+    OUT_OF_MEMORY,
     Ask,
-    Reply,
-    Speaker,
+    Completion,
+    TextGenerator,
     generate,
-    make_room,
-    no_memory_for,
+    grow_context,
 )
 
 EXIT, CLEAR = "/exit", "/clear"
-# A terminal would obey these.
+# Control characters are removed from a reply, because a terminal would execute them.
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
 
 
 def run_chat(
-    speaker: Speaker, options: Ask, system: str | None, prompt: str | None, timing: bool
+    generator: TextGenerator, request: Ask, system: str | None, prompt: str | None, timing: bool
 ) -> None:
-    """`options` holds all but the prompt."""
-    context, typed = speaker.engine.context, prompt is None and sys.stdin.isatty()
-    if prompt is not None and not system and not speaker.codec.template:
-        return _continue_text(speaker, options, prompt, timing)
-    opening = [{"role": "system", "content": _text(system)}] if system else []
-    # A missing template, or a system message that leaves no room, is refused before any typing.
-    _fitted(speaker, opening, [{"role": "user", "content": "?"}], 0)
-    options = replace(options, stop_words=[*options.stop_words, *chat_stop_words(speaker.codec)])
-    room = min(options.most_tokens or context, int(REPLY_SHARE * context))
-    turns: Messages = []
-    for question in _typed_lines() if typed else _given(prompt):
-        if prompt is None and question.lower() == EXIT:
+    """Answer `prompt`, or else each line of stdin. `request` has the settings for every turn."""
+    codec, initial_context = generator.codec, generator.engine.context
+    interactive = prompt is None and sys.stdin.isatty()
+    if prompt is not None and not system and not codec.template:
+        return _complete_text(generator, request, prompt, timing)
+    preamble = [{"role": "system", "content": _check_utf8(system)}] if system else []
+    # Refuse a missing template, or a system message that is too long, before the user types.
+    _fit_to_context(generator, preamble, [{"role": "user", "content": "?"}], 0)
+    request = replace(request, stop_words=[*request.stop_words, *chat_stop_words(codec)])
+    reserved = int(COMPLETION_FRACTION * initial_context)
+    reserved = min(reserved, request.most_tokens or reserved)
+    history: Messages = []
+    for line in _read_terminal() if interactive else _read_input(prompt):
+        if prompt is None and line.lower() == EXIT:
             return
-        if prompt is None and question.lower() == CLEAR:
-            turns = []
-            say("[The conversation is forgotten.]")
+        if prompt is None and line.lower() == CLEAR:
+            history = []
+            say("[The conversation is cleared.]")
             continue
         try:
-            asked = [*turns, {"role": "user", "content": _text(question)}]
-            turns, ids = _fitted(speaker, opening, asked, room)
+            messages = [*history, {"role": "user", "content": _check_utf8(line)}]
+            history, ids = _fit_to_context(generator, preamble, messages, reserved)
         except InputError as error:
-            if not typed:
+            if not interactive:
                 raise
             say(str(error))
             continue
-        if dropped := (len(asked) - len(turns)) // 2:
-            which = "turn is" if dropped == 1 else f"{dropped} turns are"
-            context = speaker.engine.context
-            say(f"[The context of {context} tokens is full: the oldest {which} dropped.]")
-        reply = _answer(speaker, replace(options, prompt=ids), typed, timing)
-        turns.append({"role": "assistant", "content": reply.text})
+        if dropped := (len(messages) - len(history)) // 2:
+            turns = "turn is" if dropped == 1 else f"{dropped} turns are"
+            context = generator.engine.context
+            say(f"[The context of {context} tokens is full: the oldest {turns} dropped.]")
+        reply = _print_reply(generator, replace(request, prompt=ids), interactive, timing)
+        history.append({"role": "assistant", "content": reply})
 
 
-def _continue_text(speaker: Speaker, options: Ask, prompt: str, timing: bool) -> None:
-    (text,) = _given(prompt)
-    ids = text_ids(speaker.codec, _text(text))
-    make_room(speaker, len(ids))
-    _check_room(speaker, ids)
+def _complete_text(generator: TextGenerator, request: Ask, prompt: str, timing: bool) -> None:
+    (text,) = _read_input(prompt)
+    ids = text_ids(generator.codec, _check_utf8(text))
+    grow_context(generator, len(ids))
+    _check_length(generator, ids)
     say("[The model has no chat template, so it continues the text.]")
-    _answer(speaker, replace(options, prompt=ids, trim=False), typed=False, timing=timing)
+    request = replace(request, prompt=ids, lstrip=False)
+    _print_reply(generator, request, interactive=False, timing=timing)
 
 
-def _answer(speaker: Speaker, ask: Ask, typed: bool, timing: bool) -> Reply:
-    with _noting_ctrl_c() as pressed:
-        reply = generate(speaker, ask, _show, pressed)
+def _print_reply(generator: TextGenerator, request: Ask, interactive: bool, timing: bool) -> str:
+    """Generate a reply, print it as it comes, and return it."""
+    # Ctrl-C only sets a flag. An exception inside an engine's step would leave its cache undefined.
+    interrupted = threading.Event()
+    previous_handler = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        completion = generate(generator, request, _print_text, interrupted.is_set)
+    finally:
+        signal.signal(signal.SIGINT, previous_handler)
     print(flush=True)
-    if reply.finish == "cancelled" and not typed:
+    if not completion.finish_reason and not interactive:
         raise KeyboardInterrupt
-    if reply.finish == "length":
-        limit = "--max-tokens" if reply.tokens == ask.most_tokens else "--max-length"
-        say(f"[The reply was cut at {limit}.]")
-    if timing and reply.tokens:
-        say(_timing(reply, len(ask.prompt)))
-    return reply
+    if completion.finish_reason == "length":
+        flag = "--max-tokens" if completion.tokens == request.most_tokens else "--max-length"
+        say(f"[The reply was cut at {flag}.]")
+    if timing and completion.tokens:
+        say(_format_timing(completion, len(request.prompt)))
+    return completion.text
 
 
-def _fitted(
-    speaker: Speaker, opening: Messages, turns: Messages, room: int
+def _fit_to_context(
+    generator: TextGenerator, preamble: Messages, messages: Messages, reserved: int
 ) -> tuple[Messages, list[int]]:
-    """The latest turns that leave `room`, or else the last question alone, and their ids."""
+    """Drop the oldest turns until `reserved` tokens are free, or only the last message is left.
+
+    Return the remaining messages, and the prompt's ids.
+    """
     while True:
-        ids = chat_ids(speaker.codec, opening + turns)
-        make_room(speaker, len(ids))
-        if len(turns) == 1 or len(ids) + max(room, 1) <= speaker.engine.context:
+        ids = chat_ids(generator.codec, preamble + messages)
+        grow_context(generator, len(ids))
+        if len(messages) == 1 or len(ids) + max(reserved, 1) <= generator.engine.context:
             break
-        turns = turns[2:]
-    _check_room(speaker, ids)
-    return turns, ids
+        messages = messages[2:]
+    _check_length(generator, ids)
+    return messages, ids
 
 
-def _check_room(speaker: Speaker, ids: list[int]) -> None:
-    if len(ids) >= (longest := speaker.context_sizes[-1]):
+def _check_length(generator: TextGenerator, ids: list[int]) -> None:
+    if len(ids) >= (max_context := generator.context_sizes[-1]):
         raise InputError(
-            f"The prompt has {len(ids)} tokens, and the context room for {longest}. "
+            f"The prompt has {len(ids)} tokens, and the context holds {max_context}. "
             "Shorten it, or raise --max-length."
         )
-    if len(ids) >= speaker.engine.context:
-        raise InputError(no_memory_for(len(ids)))
+    if len(ids) >= generator.engine.context:
+        raise InputError(OUT_OF_MEMORY.format(len(ids)))
 
 
-def _given(prompt: str | None) -> Iterator[str]:
+def _read_input(prompt: str | None) -> Iterator[str]:
+    """Yield the user's messages: `prompt`, all of stdin if that is "-", or else stdin's lines."""
     if prompt is None:
-        yield from filter(None, map(str.strip, _piped()))
-    elif (whole := _piped().read().strip() if prompt == "-" else prompt).strip():
-        yield whole
+        yield from filter(None, map(str.strip, _utf8_stdin()))
+    elif (text := _utf8_stdin().read().strip() if prompt == "-" else prompt).strip():
+        yield text
     else:
         raise InputError("--prompt is empty. Give it a question.")
 
 
-def _piped() -> TextIO:
+def _utf8_stdin() -> TextIO:
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
     return sys.stdin
 
 
-def _typed_lines() -> Iterator[str]:
+def _read_terminal() -> Iterator[str]:
     with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` editing and a history)
-    say(f"Ctrl-C stops a reply, {CLEAR} starts afresh, and {EXIT} ends the chat.")
+        import readline  # noqa: F401  (gives `input` line editing and a history)
+    say(f"Ctrl-C stops a reply, {CLEAR} clears the conversation, and {EXIT} ends the chat.")
     while True:
         try:
             if line := input("> ").strip():
@@ -140,32 +153,22 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _text(given: str) -> str:
-    if "\0" in given or given != given.encode(errors="replace").decode():
+def _check_utf8(text: str) -> str:
+    if "\0" in text or text != text.encode(errors="replace").decode():
         raise InputError("The input is not UTF-8 text. Save or send it as UTF-8.")
-    return given
+    return text
 
 
-@contextmanager
-def _noting_ctrl_c() -> Iterator[Callable[[], bool]]:
-    """An exception in the middle of an engine's step would leave its cache unknown."""
-    pressed = threading.Event()
-    before = signal.signal(signal.SIGINT, lambda *_: pressed.set())
-    try:
-        yield pressed.is_set
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
-def _show(text: str) -> None:
+def _print_text(text: str) -> None:
     print(text.translate(_CONTROLS) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def _timing(reply: Reply, prompt_tokens: int) -> str:
-    read, decoded = prompt_tokens - reply.reused_tokens, reply.tokens - 1
-    speed = f" at {decoded / reply.decode_seconds:.1f} tokens/s" if decoded else ""
+def _format_timing(completion: Completion, prompt_tokens: int) -> str:
+    prefilled = prompt_tokens - completion.cached_tokens
+    decoded = completion.tokens - 1
+    speed = f" at {decoded / completion.decode_seconds:.1f} tokens/s" if decoded else ""
     return (
-        f"[first token {reply.first_token_seconds:.2f} s; prompt {read} tokens at "
-        f"{read / reply.first_token_seconds:.1f} tokens/s, {reply.reused_tokens} reused; "
-        f"decode {decoded} tokens{speed}]"
+        f"[first token {completion.first_token_seconds:.2f} s; prompt {prefilled} tokens at "
+        f"{prefilled / completion.first_token_seconds:.1f} tokens/s, "
+        f"{completion.cached_tokens} reused; decode {decoded} tokens{speed}]"
     )

@@ -1,8 +1,8 @@
-"""From text and messages to ids."""
+"""This module turns chat messages into a prompt's token ids."""
 
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from math import inf
 from typing import Any
@@ -10,55 +10,62 @@ from typing import Any
 from converters.running.codec import TextCodec, any_of, render, spelled_ids
 from converters.tokenizer.template import Messages
 from converters.tokenizer.turns import SYSTEM_BREAK, layout_of, stop_words, takes_system
-from pipelines.serving.tools import Tool, Turn
-
-# Puts tools and their calls into the form that a template takes.
-Arrange = Callable[[Sequence[Turn], Sequence[Tool]], tuple[list[Turn], list[Tool] | None]]
+from pipelines.serving.json_schema import Json
+from pipelines.serving.tool_prompts import ToolSupport, adapt_to_template
 
 
 def chat_ids(
     codec: TextCodec,
-    messages: Sequence[Turn],
-    tools: Sequence[Tool] = (),
+    messages: Sequence[Json],
+    tools: Sequence[Json] = (),
     variables: Mapping[str, Any] | None = None,
-    arranged: Arrange = lambda messages, _: (list(messages), None),
-    enough: float = inf,
+    tool_support: ToolSupport | None = None,
+    limit: float = inf,
 ) -> list[int]:
-    """Only the template's own spellings become special tokens: those in its inputs wear a mask."""
-    masks: dict[str, str] = {}
+    """Apply the chat template, and tokenize the result up to about `limit` ids.
+
+    Only the template itself can produce special tokens. A special token's string in a message, a
+    tool or a variable is swapped for a random placeholder while rendering, and so stays text.
+    """
+    placeholders: dict[str, str] = {}
     special = any_of(codec.specials)
 
-    def mask(found: re.Match[str]) -> str:
-        return masks.setdefault(found[0], f"{secrets.randbits(128):039}")
+    def placeholder(match: re.Match[str]) -> str:
+        return placeholders.setdefault(match[0], f"{secrets.randbits(128):039}")
 
-    def masked(value: Any) -> Any:
+    def escape(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {masked(key): masked(item) for key, item in value.items()}
+            return {escape(key): escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(masked, value))
-        return special.sub(mask, value) if isinstance(value, str) else value
+            return list(map(escape, value))
+        return special.sub(placeholder, value) if isinstance(value, str) else value
 
-    def unmasked(stretch: str) -> str:
-        spellings = {mask: spelling for spelling, mask in masks.items()}
-        return any_of(spellings).sub(lambda found: spellings[found[0]], stretch)
+    def unescape(text: str) -> str:
+        originals = {value: key for key, value in placeholders.items()}
+        return any_of(originals).sub(lambda match: originals[match[0]], text)
 
-    turns, listed = arranged(masked(messages), masked(tools))
-    text = render(codec, _with_one_system(codec, turns), listed, masked(variables))
-    return spelled_ids(codec, text, unmasked, enough)
+    support = tool_support or ToolSupport()
+    messages, tools = adapt_to_template(support, escape(messages), escape(tools))
+    text = render(codec, _merge_system_messages(codec, messages), tools or None, escape(variables))
+    return spelled_ids(codec, text, unescape, limit)
 
 
 def chat_stop_words(codec: TextCodec) -> list[str]:
-    spellings = [text for text, special in codec.specials.items() if special.id in codec.stops]
-    return stop_words(layout_of(partial(render, codec)), spellings)
+    """Return the strings that end a reply, for a template whose turns end with no stop token."""
+    stop_strings = [text for text, special in codec.specials.items() if special.id in codec.stops]
+    return stop_words(layout_of(partial(render, codec)), stop_strings)
 
 
-def _with_one_system(codec: TextCodec, messages: Messages) -> Messages:
-    """Templates drop or refuse a system message that is not first, and some drop any."""
-    orders = [message["content"] for message in messages if message["role"] == "system"]
-    turns = [message for message in messages if message["role"] != "system"]
-    if not orders:
-        return turns
+def _merge_system_messages(codec: TextCodec, messages: Messages) -> Messages:
+    """Join the system messages into one at the front, or else into the first other message.
+
+    Templates drop or refuse a system message that is not first, and some drop every one.
+    """
+    system = [message["content"] for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    if not system:
+        return others
     if takes_system(partial(render, codec)):
-        return [{"role": "system", "content": SYSTEM_BREAK.join(orders)}, *turns]
-    first, *rest = turns or [{"role": "user", "content": ""}]
-    return [first | {"content": SYSTEM_BREAK.join([*orders, first["content"]])}, *rest]
+        return [{"role": "system", "content": SYSTEM_BREAK.join(system)}, *others]
+    first, *rest = others or [{"role": "user", "content": ""}]
+    return [first | {"content": SYSTEM_BREAK.join([*system, first["content"]])}, *rest]

@@ -1,4 +1,4 @@
-"""Generating a reply, on an engine that keeps what it has read."""
+"""The generator decodes completions on an engine, and reuses its KV cache between requests."""
 
 import codecs
 import os
@@ -8,223 +8,236 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from converters.child import summary
 from converters.errors import InputError
 from converters.registry import find_artifact
 from converters.running.codec import TextCodec
-from converters.running.engine import Engine, EngineOptions, Logits
+from converters.running.engine import Engine, EngineLostError, EngineOptions, Logits
 from pipelines.progress import say
-from pipelines.serving.parts import before_any
-from pipelines.serving.sampling import SamplerOptions, sampler
+from pipelines.serving.output_parser import strip_partial
+from pipelines.serving.sampling import SamplerOptions, make_sampler
 
-# A prompt is read in pieces, which bounds the logits' memory and the wait for a cancellation.
-PIECE_TOKENS = 256
-REPLY_SHARE = 0.25  # of the context, left for a reply where that can be done
-LEAST_LOGPROB = -9999  # JSON has no infinity
+if TYPE_CHECKING:  # chat must work without llguidance, which is in the `serve` extra
+    from pipelines.serving.constrained_decoding import GrammarConstraint
+
+# Prefilling in chunks bounds the logits' memory, and the wait for a cancellation.
+PREFILL_CHUNK = 256
+COMPLETION_FRACTION = 0.25  # the part of the context that is kept free for a completion
+MIN_LOGPROB = -9999  # JSON has no infinity
+OUT_OF_MEMORY = "There is no memory for a prompt of {} tokens. Shorten it, or free some memory."
 
 
 @dataclass
-class Speaker:
+class TextGenerator:
     engine: Engine
     codec: TextCodec
-    known: list[int] = field(default_factory=list)  # the ids in the engine's cache
+    known: list[int] = field(default_factory=list)  # the tokens in the engine's KV cache
 
     def __post_init__(self) -> None:
+        # The context grows by doubling, through these sizes.
         self.context_sizes = sizes = [self.engine.context]
-        while sizes[-1] < self.engine.longest:
-            sizes.append(min(2 * sizes[-1], self.engine.longest))
-
-
-class EngineLostError(RuntimeError):
-    """The engine cannot be used again."""
-
-
-class Guiding(Protocol):
-    def allowed(self) -> NDArray[np.bool_] | None: ...
-
-    def accept(self, token: int) -> bool:
-        """Returns whether the reply is complete."""
+        while sizes[-1] < self.engine.max_context:
+            sizes.append(min(2 * sizes[-1], self.engine.max_context))
 
 
 @dataclass(frozen=True)
 class Ask:
-    prompt: Sequence[int]  # shorter than the context
+    prompt: Sequence[int]  # must be shorter than the context
     sampling: SamplerOptions = field(default_factory=SamplerOptions)
     most_tokens: int | None = None
     stop_words: Sequence[str] = ()
-    trim: bool = True  # drop the whitespace that opens the reply
-    reuse: bool = True
-    guide: Callable[[], Guiding] | None = None
-    pieces: Sequence[bytes] = ()  # what each id prints, in place of the codec's
-    likeliest: int | None = None  # note each token's chance, and those of so many others
+    lstrip: bool = True  # drop the completion's leading whitespace
+    cache_prompt: bool = True  # reuse the KV cache for the prefix shared with the last request
+    make_constraint: "Callable[[], GrammarConstraint] | None" = None
+    token_bytes: Sequence[bytes] = ()  # overrides the codec's bytes for each token
+    top_logprobs: int | None = None  # if set, record logprobs, with this many alternatives
 
 
 @dataclass(frozen=True)
-class Chance:
-    piece: bytes
+class Logprob:
+    token: bytes
     logprob: float
-
-
-@dataclass(frozen=True)
-class Chosen:
-    taken: Chance
-    likeliest: list[Chance]
+    top_logprobs: Sequence["Logprob"] = ()  # the most likely tokens at the same position
 
 
 @dataclass
-class Reply:
+class Completion:
     text: str = ""
-    finish: str = "cancelled"  # or stop, or length
+    finish_reason: str | None = None  # "stop" or "length"; None if unfinished or cancelled
     tokens: int = 0
-    reused_tokens: int = 0
+    cached_tokens: int = 0  # the prompt's tokens that were already in the KV cache
     first_token_seconds: float = 0
     decode_seconds: float = 0
-    chosen: list[Chosen] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
 
 
-def load_speaker(path: str, wanted: EngineOptions, timing: bool = False) -> Speaker:
-    started = time.perf_counter()
+def load_speaker(path: str, options: EngineOptions, timing: bool = False) -> TextGenerator:
+    start_time = time.perf_counter()
     artifact = find_artifact(Path(os.path.expanduser(path)))
-    kind = artifact.format.engine
-    if wanted.gpu_layers is not None and not kind.takes_gpu_layers:
+    engine_class = artifact.format.engine
+    if options.gpu_layers is not None and not engine_class.takes_gpu_layers:
         raise InputError("--gpu-layers is for GGUF files. Use --device to move the whole model.")
     try:
-        engine = kind(artifact.path, wanted)
-        speaker = Speaker(engine, engine.codec())
+        engine = engine_class(artifact.path, options)
+        generator = TextGenerator(engine, engine.codec())
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # each engine has its own types
+    except Exception as error:  # each engine has its own exception types
         raise InputError(
             f"{artifact.path} does not load ({summary(error)}). Build or download it again."
         ) from None
     if timing:
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - start_time
         say(f"[load {seconds:.2f} s; on {engine.device}; context {engine.context} tokens]")
-    return speaker
+    return generator
 
 
-def make_room(speaker: Speaker, tokens: int) -> bool:
-    """Grow the context until so many tokens leave room for a reply, as far as memory allows.
+def grow_context(generator: TextGenerator, tokens: int) -> bool:
+    """Grow the context to hold that many tokens and a completion, as far as memory allows.
 
-    Few conversations are long, so the KV cache starts small. Returns whether it was emptied.
+    Return whether the KV cache was cleared. It starts small because few conversations are long.
     """
-    engine, before, emptied = speaker.engine, speaker.engine.context, False
-    outgrown = [size for size in speaker.context_sizes if tokens > (1 - REPLY_SHARE) * size]
-    helpful = [s for s in speaker.context_sizes[: len(outgrown) + 1] if s > max(before, tokens)]
-    for size in reversed(helpful):
-        # The system may grant more memory than it has, and then kill the process that uses it.
-        if (size - before) * engine.cache_bytes_per_token <= psutil.virtual_memory().available:
-            speaker.known, emptied = [], True
-            if _reserved(engine, size):
+    engine, sizes = generator.engine, generator.context_sizes
+    old_size = engine.context
+    too_small = [size for size in sizes if tokens > (1 - COMPLETION_FRACTION) * size]
+    candidates = [size for size in sizes[: len(too_small) + 1] if size > max(old_size, tokens)]
+    cleared = False
+    for size in reversed(candidates):
+        # The system may overcommit memory, and then kill the process that uses it.
+        if (size - old_size) * engine.cache_bytes_per_token <= psutil.virtual_memory().available:
+            generator.known = []
+            cleared = True
+            if _try_reserve(engine, size):
                 say(f"[The context is now {size} tokens.]")
                 return True
         say(f"[There is no memory for a context of {size} tokens.]")
-    if emptied and not _reserved(engine, before):
+    if cleared and not _try_reserve(engine, old_size):
         raise EngineLostError("The engine ran out of memory. Try a lower --max-length.")
-    return emptied
+    return cleared
 
 
-def no_memory_for(tokens: int) -> str:
-    return f"There is no memory for a prompt of {tokens} tokens. Shorten it, or free some memory."
-
-
-def _reserved(engine: Engine, context: int) -> bool:
+def _try_reserve(engine: Engine, context: int) -> bool:
     try:
         engine.reserve(context)
-    except Exception as error:  # each engine has its own types
+    except Exception as error:  # each engine has its own exception types
         say(f"[{summary(error)}]")
         return False
     return True
 
 
 def generate(
-    speaker: Speaker, ask: Ask, show: Callable[[str], object], cancelled: Callable[[], bool]
-) -> Reply:
-    reply = Reply()
-    for text in reply_steps(speaker, ask, reply):
+    generator: TextGenerator,
+    request: Ask,
+    on_text: Callable[[str], object],
+    is_cancelled: Callable[[], bool],
+) -> Completion:
+    completion = Completion()
+    for text in generate_steps(generator, request, completion):
         if text:
-            show(text)
-        if cancelled():
+            on_text(text)
+        if is_cancelled():
             break
-    return reply
+    return completion
 
 
-def reply_steps(speaker: Speaker, ask: Ask, reply: Reply) -> Iterator[str]:
-    """Fills in `reply`, and may be left between any two steps. Each gives the text that has become
-    certain: whole characters, and no start of a stop word."""
-    engine, codec = speaker.engine, speaker.codec
-    started, unread = time.perf_counter(), list(ask.prompt)
-    short = engine.short_context
-    if ask.reuse and engine.continues and not len(unread) <= short < len(speaker.known):
-        # The last id is read again, for its logits.
-        reply.reused_tokens = sum(takewhile(bool, map(eq, speaker.known, unread[:-1])))
-    # Until a step ends well, the cache counts as lost.
-    known, unread, speaker.known = unread[: reply.reused_tokens], unread[reply.reused_tokens :], []
-    engine.rewind(len(known))
-    choose, held = sampler(ask.sampling, ask.prompt), ""
-    guide, pieces = ask.guide() if ask.guide else None, ask.pieces or codec.pieces
+def generate_steps(generator: TextGenerator, request: Ask, completion: Completion) -> Iterator[str]:
+    """Fill in `completion`, and yield its new text after each call of the engine.
+
+    The caller may stop at any yield. Text is held back while it is part of a character, or could be
+    the start of a stop word.
+    """
+    start_time = time.perf_counter()
+    engine = generator.engine
+    completion.cached_tokens = reused = _reusable_prefix(generator, request)
+    # `cached` is in the engine's KV cache, and `pending` has yet to be evaluated.
+    cached, pending = list(request.prompt[:reused]), list(request.prompt[reused:])
+    # While the engine works, its cache is recorded as empty, in case the engine raises.
+    generator.known = []
+    engine.rewind(reused)
+    sample = make_sampler(request.sampling, request.prompt)
+    constraint = request.make_constraint() if request.make_constraint else None
+    token_bytes = request.token_bytes or generator.codec.pieces
     decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
 
-    certain = ""
+    new_text = held_back = ""
     while True:
-        speaker.known = known
-        yield certain
-        if reply.finish != "cancelled":
+        generator.known = cached
+        yield new_text
+        if completion.finish_reason:
             return
-        speaker.known, certain = [], ""
-        piece, short = PIECE_TOKENS if engine.continues else engine.context, engine.short_context
-        if len(known) <= short < len(known) + len(unread):
+        generator.known, new_text = [], ""
+
+        # Evaluate a chunk of the prompt, or the last sampled token.
+        chunk = PREFILL_CHUNK if engine.continues else engine.context
+        if len(cached) <= engine.short_context < len(cached) + len(pending):
+            # longrope switches to its long factors here, so the cached keys are stale.
             engine.rewind(0)
-            known, unread, piece = [], known + unread, max(piece, short + 1)
-        logits = engine.read(unread[:piece])
-        known, unread = known + unread[:piece], unread[piece:]
-        if unread:
+            cached, pending = [], cached + pending
+            chunk = max(chunk, engine.short_context + 1)
+        logits = engine.read(pending[:chunk])
+        cached, pending = cached + pending[:chunk], pending[chunk:]
+        if pending:
             continue
-        logits = logits[: len(pieces)]  # further rows are padding
+
+        # Sample the next token.
+        logits = logits[: len(token_bytes)]  # any further rows are padding
         if not np.isfinite(logits.max()):
             raise RuntimeError("The model's logits are not finite, as when float16 overflows.")
-        allowed = guide.allowed() if guide else None
-        token = choose(logits if allowed is None else np.where(allowed, logits, -np.inf))
-        unread, ends = [token], token in codec.stops
-        if ask.likeliest is not None and not ends:
-            reply.chosen.append(_chosen(logits, token, ask.likeliest, pieces))
-        reply.tokens += 1
-        seconds = time.perf_counter() - started
-        reply.first_token_seconds = reply.first_token_seconds or seconds
-        reply.decode_seconds = seconds - reply.first_token_seconds
+        allowed = constraint.allowed_tokens() if constraint else None
+        token = sample(logits if allowed is None else np.where(allowed, logits, -np.inf))
+        pending = [token]
+        is_stop_token = token in generator.codec.stops
+        if request.top_logprobs is not None and not is_stop_token:
+            completion.logprobs.append(_logprob(logits, token, request.top_logprobs, token_bytes))
+        completion.tokens += 1
+        seconds = time.perf_counter() - start_time
+        completion.first_token_seconds = completion.first_token_seconds or seconds
+        completion.decode_seconds = seconds - completion.first_token_seconds
 
-        held += "" if ends else decode(pieces[token])
-        held = held.lstrip() if ask.trim and not reply.text else held
-        if stops := [at for word in ask.stop_words if (at := held.find(word)) >= 0]:
-            held, reply.finish = held[: min(stops)], "stop"
-        elif ends or (guide and guide.accept(token)):
-            reply.finish = "stop"
-        elif reply.tokens == ask.most_tokens:
-            reply.finish = "length"
-        elif (length := len(known) + 1) in speaker.context_sizes:
-            emptied = length == engine.context and make_room(speaker, length)
+        # Detokenize it, and check whether the completion is finished.
+        held_back += "" if is_stop_token else decode(token_bytes[token])
+        held_back = held_back.lstrip() if request.lstrip and not completion.text else held_back
+        if stops := [held_back.find(word) for word in request.stop_words if word in held_back]:
+            held_back = held_back[: min(stops)]
+            completion.finish_reason = "stop"
+        elif is_stop_token or (constraint and constraint.advance(token)):
+            completion.finish_reason = "stop"
+        elif completion.tokens == request.most_tokens:
+            completion.finish_reason = "length"
+        elif (length := len(cached) + 1) in generator.context_sizes:
+            cleared = length == engine.context and grow_context(generator, length)
             if length == engine.context:
-                reply.finish = "length"
-            # Reading again changes the rounding, so a seeded reply does it where the context could
-            # have grown, even if an earlier request has grown it.
-            if emptied or (ask.sampling.seed is not None and length < engine.context):
+                completion.finish_reason = "length"
+            # A second prefill changes the logits slightly. To stay repeatable, a seeded request
+            # makes one wherever the context could have grown, even if it had grown already.
+            if cleared or (request.sampling.seed is not None and length < engine.context):
                 engine.rewind(0)
-                known, unread = [], known + unread
-        certain = before_any(held, ask.stop_words if reply.finish == "cancelled" else ())
-        reply.text, held = reply.text + certain, held[len(certain) :]
+                cached, pending = [], cached + pending
+        new_text = strip_partial(held_back, () if completion.finish_reason else request.stop_words)
+        completion.text += new_text
+        held_back = held_back[len(new_text) :]
 
 
-def _chosen(logits: Logits, token: int, count: int, pieces: Sequence[bytes]) -> Chosen:
-    """The model's own chances, before any penalty, temperature or grammar."""
+def _reusable_prefix(generator: TextGenerator, request: Ask) -> int:
+    """Return how many of the prompt's tokens can be taken from the KV cache."""
+    # Keys that were cached under longrope's long factors are wrong for a short prompt.
+    stale = len(request.prompt) <= generator.engine.short_context < len(generator.known)
+    if stale or not request.cache_prompt or not generator.engine.continues:
+        return 0
+    # The last token is always evaluated again, to get its logits.
+    return sum(takewhile(bool, map(eq, generator.known, request.prompt[:-1])))
+
+
+def _logprob(logits: Logits, token: int, top_n: int, token_bytes: Sequence[bytes]) -> Logprob:
+    """Return the token's logprob from the raw logits, before any penalty, temperature or mask."""
     shifted = logits - logits.max()
-    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), LEAST_LOGPROB)
-    best = np.argpartition(-logprobs, count)[:count]
-    ids = [token, *best[np.argsort(-logprobs[best])]]
-    taken, *likeliest = (Chance(pieces[index], float(logprobs[index])) for index in ids)
-    return Chosen(taken, likeliest)
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), MIN_LOGPROB)
+    top_ids = np.argpartition(-logprobs, top_n)[:top_n]
+    top_ids = top_ids[np.argsort(-logprobs[top_ids])]
+    top = [Logprob(token_bytes[index], float(logprobs[index])) for index in top_ids]
+    return Logprob(token_bytes[token], float(logprobs[token]), top)

@@ -1,30 +1,28 @@
-"""The OpenAI API's responses, whole and in chunks."""
+"""This module builds the OpenAI API's responses, either complete or as server-sent events."""
 
 import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
 
-from pipelines.serving.dialects import Call
-from pipelines.serving.replies import Chance, Chosen
+from pipelines.serving.json_schema import Json
+from pipelines.serving.replies import Logprob
 from pipelines.serving.requests import ApiError, ApiRequest, ChatRequest
-
-Json = dict[str, Any]
+from pipelines.serving.tool_parsers import ParsedToolCall
 
 
 @dataclass
 class Delta:
-    """What one choice has gained."""
+    """A delta holds what was added to the choice `index` since its previous delta."""
 
     index: int
     content: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
-    chosen: list[Chosen] | None = None
-    finish: str | None = None
+    tool_calls: list[ParsedToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None
+    finish_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,89 +35,88 @@ class Usage:
 Events = AsyncIterator[Delta | Usage | ApiError]
 
 
-def whole(request: ApiRequest, model: str, deltas: Sequence[Delta], usage: Usage) -> Json:
+def full_response(request: ApiRequest, model: str, deltas: Sequence[Delta], usage: Usage) -> Json:
     choices = []
     for index in range(request.n):
-        own = [delta for delta in deltas if delta.index == index]
-        content, reasoning = "".join(d.content for d in own), "".join(d.reasoning for d in own)
-        chosen = None if own[-1].chosen is None else [c for d in own for c in d.chosen or ()]
-        total = Delta(index, content, reasoning, own[-1].calls, chosen, own[-1].finish)
-        choices.append(_choice(request, total, offset=0))
+        parts = [delta for delta in deltas if delta.index == index]
+        merged = replace(parts[-1], content="".join(part.content for part in parts))
+        merged.reasoning = "".join(part.reasoning for part in parts)
+        if merged.logprobs is not None:
+            merged.logprobs = [logprob for part in parts for logprob in part.logprobs or ()]
+        choices.append(_choice(request, merged, text_offset=0))
     return _envelope(request, model) | {"choices": choices, "usage": _usage(usage)}
 
 
-async def chunks(request: ApiRequest, model: str, events: Events) -> AsyncIterator[str]:
-    chats, counted = isinstance(request, ChatRequest), request.stream_options.include_usage
-    envelope = _envelope(request, model) | ({"usage": None} if counted else {})
+async def stream_response(request: ApiRequest, model: str, events: Events) -> AsyncIterator[str]:
+    include_usage = request.stream_options.include_usage
+    envelope = _envelope(request, model) | ({"usage": None} if include_usage else {})
+    if isinstance(request, ChatRequest):
+        role = {"delta": {"role": "assistant", "content": ""}}
+        for index in range(request.n):
+            yield _sse(envelope | {"choices": [_choice(request, Delta(index), 0) | role]})
     offsets = [0] * request.n
-    for index in range(request.n * chats):
-        opening = _choice(request, Delta(index), 0) | {
-            "delta": {"role": "assistant", "content": ""}
-        }
-        yield _event(envelope | {"choices": [opening]})
     async for event in events:
         if isinstance(event, Delta):
-            yield _event(envelope | {"choices": [_choice(request, event, offsets[event.index])]})
-            offsets[event.index] += sum(len(_text(each.taken)) for each in event.chosen or ())
+            yield _sse(envelope | {"choices": [_choice(request, event, offsets[event.index])]})
+            offsets[event.index] += sum(len(_text(logprob)) for logprob in event.logprobs or ())
         elif isinstance(event, ApiError):
-            yield _event(event.body)
-        elif counted:
-            yield _event(envelope | {"choices": [], "usage": _usage(event)})
+            yield _sse(event.body)
+        elif include_usage:
+            yield _sse(envelope | {"choices": [], "usage": _usage(event)})
     yield "data: [DONE]\n\n"
 
 
 def _envelope(request: ApiRequest, model: str) -> Json:
-    kind, short = "text_completion", "cmpl"
+    prefix, object_type = "cmpl", "text_completion"
     if isinstance(request, ChatRequest):
-        kind, short = "chat.completion" + ".chunk" * request.stream, "chatcmpl"
-    name = f"{short}-{secrets.token_hex(12)}"
-    return {"id": name, "object": kind, "created": int(time.time()), "model": model}
+        prefix = "chatcmpl"
+        object_type = "chat.completion.chunk" if request.stream else "chat.completion"
+    response_id = f"{prefix}-{secrets.token_hex(12)}"
+    return {"id": response_id, "object": object_type, "created": int(time.time()), "model": model}
 
 
-def _choice(request: ApiRequest, delta: Delta, offset: int) -> Json:
-    choice, chosen = {"index": delta.index, "finish_reason": delta.finish}, delta.chosen
+def _choice(request: ApiRequest, delta: Delta, text_offset: int) -> Json:
+    choice = {"index": delta.index, "finish_reason": delta.finish_reason}
     if not isinstance(request, ChatRequest):
-        listed = None if chosen is None else _text_logprobs(chosen, offset)
-        return choice | {"text": delta.content, "logprobs": listed}
+        logprobs = None if delta.logprobs is None else _text_logprobs(delta.logprobs, text_offset)
+        return choice | {"text": delta.content, "logprobs": logprobs}
     calls = [
-        _call(call) | ({"index": index} if request.stream else {})
-        for index, call in enumerate(delta.calls)
+        _tool_call(call) | ({"index": index} if request.stream else {})
+        for index, call in enumerate(delta.tool_calls)
     ]
-    said = {"content": delta.content, "reasoning_content": delta.reasoning, "tool_calls": calls}
-    said = {key: value for key, value in said.items() if value}
-    message = {"role": "assistant", "content": None if calls else ""} | said
-    listed = None if chosen is None else {"content": list(map(_chat_logprob, chosen))}
-    return (
-        choice
-        | ({"delta": said} if request.stream else {"message": message})
-        | {"logprobs": listed}
-    )
+    fields = {"content": delta.content, "reasoning_content": delta.reasoning, "tool_calls": calls}
+    fields = {key: value for key, value in fields.items() if value}
+    message = {"role": "assistant", "content": None if calls else ""} | fields
+    body = {"delta": fields} if request.stream else {"message": message}
+    logprobs = None if delta.logprobs is None else _chat_logprobs(delta.logprobs)
+    return choice | body | {"logprobs": logprobs}
 
 
-def _call(call: Call) -> Json:
+def _tool_call(call: ParsedToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
-def _text(chance: Chance) -> str:
-    return chance.piece.decode(errors="replace")
+def _text(logprob: Logprob) -> str:
+    return logprob.token.decode(errors="replace")
 
 
-def _chat_logprob(chosen: Chosen) -> Json:
-    def entry(chance: Chance) -> Json:
-        return {"token": _text(chance), "logprob": chance.logprob, "bytes": list(chance.piece)}
+def _chat_logprobs(logprobs: Sequence[Logprob]) -> Json:
+    def entry(item: Logprob) -> Json:
+        return {"token": _text(item), "logprob": item.logprob, "bytes": list(item.token)}
 
-    return entry(chosen.taken) | {"top_logprobs": list(map(entry, chosen.likeliest))}
+    content = [entry(p) | {"top_logprobs": list(map(entry, p.top_logprobs))} for p in logprobs]
+    return {"content": content}
 
 
-def _text_logprobs(chosen: Sequence[Chosen], offset: int) -> Json:
-    tokens = [_text(each.taken) for each in chosen]
+def _text_logprobs(logprobs: Sequence[Logprob], text_offset: int) -> Json:
+    tokens = list(map(_text, logprobs))
     return {
         "tokens": tokens,
-        "token_logprobs": [each.taken.logprob for each in chosen],
-        # Of pieces that print alike, the likeliest stays.
-        "top_logprobs": [{_text(c): c.logprob for c in each.likeliest[::-1]} for each in chosen],
-        "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+        "token_logprobs": [item.logprob for item in logprobs],
+        # They are reversed so that, of two tokens with the same text, the more likely one is kept.
+        "top_logprobs": [{_text(t): t.logprob for t in p.top_logprobs[::-1]} for p in logprobs],
+        "text_offset": list(accumulate(map(len, tokens), initial=text_offset))[:-1],
     }
 
 
@@ -132,5 +129,5 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _event(value: Json) -> str:
+def _sse(value: Json) -> str:
     return f"data: {json.dumps(value)}\n\n"

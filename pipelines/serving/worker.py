@@ -1,72 +1,79 @@
-"""The server's engine, in a child process: onnxruntime-genai never lets another thread run.
+"""The server's engine runs in a child process, because onnxruntime-genai never releases the GIL.
 
-It is sent a request. Back come ACCEPTED, the Deltas and the Usage, or at any point an ApiError;
-and last None. Each is answered with whether the request is cancelled. Between requests, None asks
-whether the process still lives.
+The server and this worker take turns. The server sends a request. The worker answers with ACCEPTED,
+then Deltas and HEARTBEATs, then the Usage, and finally None; an ApiError can cut this short at any
+point. The server replies to each of these with whether the request has been cancelled. Between
+requests, it sends None to check that the worker is alive.
 """
 
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from converters import child
 from converters.child import logged, summary
 from converters.errors import InputError
-from converters.running.engine import EngineOptions
+from converters.running.engine import EngineLostError, EngineOptions
 from pipelines.progress import say
-from pipelines.serving.dialects import read_calls
-from pipelines.serving.orders import Host, ReplyOrder, blamed_on, order_of
-from pipelines.serving.parts import ReplyParts, parts_of
-from pipelines.serving.replies import EngineLostError, Reply, Speaker, load_speaker, reply_steps
+from pipelines.serving.output_parser import ParsedOutput, parse_output
+from pipelines.serving.prepare import PreparedRequest, ServedModel, as_bad_request, prepare_request
+from pipelines.serving.replies import Completion, TextGenerator, generate_steps, load_speaker
 from pipelines.serving.requests import ApiError, ApiRequest
 from pipelines.serving.responses import Delta, Usage
+from pipelines.serving.tool_parsers import parse_tool_calls
 
 # Each write wakes the client, which takes a core from the engine if they share a machine.
 SECONDS_BETWEEN_WRITES = 0.1
 ACCEPTED = "accepted"
+HEARTBEAT = "heartbeat"  # carries no output, but lets the server cancel the request
 ENGINE_DIED = "The engine's process died, as when memory runs out. Try a lower --max-length."
 RESTARTED = "The engine died on this request, and was restarted. The server's log has the cause."
 
-EngineLine = Callable[[Any], Any]
-Answers = Generator[object, Any, None]
+EngineChannel = Callable[[Any], Any]
+WorkerLoop = Generator[object, Any, None]
 
 
 class RestartedError(Exception):
-    """The engine's process died, and a new one waits for a request."""
+    """The engine's process died, and a new one is ready for a request."""
 
 
 class EngineProcess:
-    """The child process, which is started again whenever it dies."""
+    """This runs the worker in a child process, and restarts it whenever it dies."""
 
-    def __init__(self, artifact: str, wanted: EngineOptions) -> None:
-        self.artifact, self.wanted = artifact, wanted
-        self.running, self.lock, self.closed = ExitStack(), threading.Lock(), False
+    def __init__(self, artifact: str, options: EngineOptions) -> None:
+        self.artifact, self.options = artifact, options
+        self.exit_stack = ExitStack()
+        self.lock = threading.Lock()
+        self.closed = False
 
     def start(self) -> None:
-        """On Linux the child ends with the thread that calls this, so that thread must live on."""
+        """Start the worker. On Linux it dies with the calling thread, which must live on."""
         with self.lock:
-            self.running.close()
+            self.exit_stack.close()
             if self.closed:
                 raise RuntimeError("The server is shutting down.")
-            function = f"{__name__}:load_and_answer"
-            started = child.started(function, self.artifact, self.wanted, quiet=False)
-            self.line = self.running.enter_context(started)
+            function = f"{__name__}:run_worker"
+            worker = child.started(function, self.artifact, self.options, quiet=False)
+            self.channel = self.exit_stack.enter_context(worker)
         try:
-            refusal = self.line(None)
+            load_error = self.channel(None)
         except child.KilledError:
             raise RuntimeError(ENGINE_DIED) from None
         except child.ChildError as error:
             raise RuntimeError(f"{self.artifact} does not load: {error}") from None
-        if refusal:
-            raise refusal
+        if load_error:
+            raise load_error
 
     def send(self, value: Any) -> Any:
-        """Raises a ChildError only if the engine cannot be started again."""
+        """Send a value to the worker, and return its answer.
+
+        If the worker has died, raise `RestartedError`, or `ChildError` if it cannot be restarted.
+        """
         try:
-            return self.line(value)
+            return self.channel(value)
         except child.ChildError as error:
             if self.closed:
                 raise
@@ -81,100 +88,107 @@ class EngineProcess:
     def close(self) -> None:
         with self.lock:
             self.closed = True
-            self.running.close()
+            self.exit_stack.close()
 
 
-@contextmanager
-def engine_process(artifact: str, wanted: EngineOptions) -> Iterator[EngineLine]:
-    with closing(EngineProcess(artifact, wanted)) as process:
-        process.start()
-        yield process.send
-
-
-def relay(
-    send: EngineLine,
+def run_request(
+    send: EngineChannel,
     request: ApiRequest,
-    report: Callable[[object], None],
-    cancelled: Callable[[], bool],
+    emit: Callable[[object], None],
+    is_cancelled: Callable[[], bool],
 ) -> None:
-    """The server's side of one request."""
-    with suppress(RestartedError):  # an engine that died while idle costs no request
+    """Run the server's side of the protocol for one request, and `emit` the worker's outputs."""
+    with suppress(RestartedError):  # if the engine died while idle, no request fails
         send(None)
     try:
         value = send(request)
         while value is not None:
-            if value != "":
-                report(value)
-            value = send(cancelled())
+            if value != HEARTBEAT:
+                emit(value)
+            value = send(is_cancelled())
     except RestartedError:
-        report(ApiError(500, RESTARTED, code="engine_restarted"))
+        emit(ApiError(500, RESTARTED, code="engine_restarted"))
 
 
-def load_and_answer(artifact: str, wanted: EngineOptions) -> Answers:
+def run_worker(artifact: str, options: EngineOptions) -> WorkerLoop:
+    """Load the model in the child process, and handle requests. A load error is yielded first."""
     try:
-        speaker = load_speaker(artifact, wanted, timing=True)
+        generator = load_speaker(artifact, options, timing=True)
     except (InputError, OSError, MemoryError) as error:
         yield error
     else:
-        yield from answer_requests(speaker)
+        yield from handle_requests(generator)
 
 
-def answer_requests(speaker: Speaker) -> Answers:
-    host = Host(speaker)
+def handle_requests(generator: TextGenerator) -> WorkerLoop:
+    """Run the worker's side of the protocol for ever."""
+    model = ServedModel(generator)
     while True:
-        if (request := (yield None)) is None:
+        request = yield None
+        if request is None:
             continue
         try:
-            with blamed_on("response_format"):  # a grammar may grow past its limits on the way
-                yield from _answer(host, request)
+            # A grammar can exceed llguidance's limits in the middle of a completion.
+            with as_bad_request("response_format"):
+                yield from _handle_request(model, request)
         except ApiError as error:
             yield error
         except EngineLostError:
             raise
-        except Exception as error:  # each engine has its own types
+        except Exception as error:  # each engine has its own exception types
             say(f"Error: {logged(error)}")
             yield ApiError(500, "The engine failed. The server's log has the cause.")
 
 
-def _answer(host: Host, request: ApiRequest) -> Answers:
-    order, replies = order_of(request, host), [Reply() for _ in range(request.n)]
-    if (yield ACCEPTED):
+def _handle_request(model: ServedModel, request: ApiRequest) -> WorkerLoop:
+    prepared = prepare_request(request, model)
+    if (yield ACCEPTED):  # a true value means that the request is cancelled
         return
-    ask = order.ask
-    for index, reply in enumerate(replies):
-        for delta in _deltas(host.speaker, replace(order, ask=ask), index, reply):
+    completions = [Completion() for _ in range(request.n)]
+    generation = prepared.generation
+    for index, completion in enumerate(completions):
+        steps = generate_steps(model.generator, generation, completion)
+        for delta in _stream_deltas(prepared, index, completion, steps):
             if (yield delta):
                 return
-        seed = None if ask.sampling.seed is None else ask.sampling.seed + 1
-        ask = replace(ask, sampling=replace(ask.sampling, seed=seed), reuse=True)
-    yield Usage(len(ask.prompt), sum(reply.tokens for reply in replies), replies[0].reused_tokens)
+        # Each further choice has its own seed, and shares the prompt's KV cache.
+        seed = None if request.seed is None else request.seed + index + 1
+        sampling = replace(generation.sampling, seed=seed)
+        generation = replace(generation, sampling=sampling, cache_prompt=True)
+    tokens = sum(completion.tokens for completion in completions)
+    yield Usage(len(generation.prompt), tokens, completions[0].cached_tokens)
 
 
-def _deltas(speaker: Speaker, order: ReplyOrder, index: int, reply: Reply) -> Iterator[Delta | str]:
-    """An empty string, where nothing is new, only asks whether to go on."""
-    sent, counted, due = ReplyParts(), 0, 0.0
+def _stream_deltas(
+    prepared: PreparedRequest, index: int, completion: Completion, steps: Iterator[str]
+) -> Iterator[Delta | str]:
+    """Run the `steps` that fill in one choice's completion, and yield its deltas."""
+    output = prepared.output_format
+    sent, sent_logprobs = ParsedOutput(), 0
 
-    def gained(ended: bool) -> Delta:
-        nonlocal sent, counted
-        now = (
-            parts_of(order.form, reply.text, ended)
-            if order.form
-            else ReplyParts(content=reply.text)
-        )
-        chosen = None if order.ask.likeliest is None else reply.chosen[counted:]
-        content, reasoning = now.content[len(sent.content) :], now.reasoning[len(sent.reasoning) :]
-        sent, counted = now, len(reply.chosen)
-        return Delta(index, content, reasoning, chosen=chosen)
+    def next_delta(finished: bool) -> Delta:
+        nonlocal sent, sent_logprobs
+        parsed = parse_output(output, completion.text, finished)
+        delta = Delta(index, parsed.content[len(sent.content) :])
+        delta.reasoning = parsed.reasoning[len(sent.reasoning) :]
+        if prepared.generation.top_logprobs is not None:
+            delta.logprobs = completion.logprobs[sent_logprobs:]
+        sent, sent_logprobs = parsed, len(completion.logprobs)
+        return delta
 
-    for _ in reply_steps(speaker, order.ask, reply):
-        if time.monotonic() >= due:
-            delta = gained(ended=False)
-            yield delta if delta.content or delta.reasoning or delta.chosen else ""
-            due = time.monotonic() + SECONDS_BETWEEN_WRITES * bool(reply.text)
-    last = replace(gained(ended=True), finish=reply.finish)
-    if sent.calls and order.form and order.form.dialect:
-        dialect, names = order.form.dialect, order.form.tools
-        last.calls = list(read_calls(dialect, names, order.read_arguments, sent.calls))
-        last.content += "" if last.calls else sent.calls
-        last.finish = "tool_calls" if last.calls and reply.finish == "stop" else reply.finish
+    next_write = 0.0
+    for _ in steps:
+        if time.monotonic() >= next_write:
+            delta = next_delta(finished=False)
+            yield delta if delta.content or delta.reasoning or delta.logprobs else HEARTBEAT
+            if completion.text:  # the first text is sent without delay
+                next_write = time.monotonic() + SECONDS_BETWEEN_WRITES
+    last = replace(next_delta(finished=True), finish_reason=completion.finish_reason)
+    if (text := sent.tool_call_text) and output and output.tool_format:
+        fmt, names = output.tool_format, output.tool_names
+        last.tool_calls = list(parse_tool_calls(fmt, names, prepared.parse_arguments, text))
+        if not last.tool_calls:
+            last.content += text
+        elif last.finish_reason == "stop":
+            last.finish_reason = "tool_calls"
     yield last

@@ -22,7 +22,7 @@ def test_engines_get_a_thread_for_each_core_that_they_may_use(monkeypatch, allow
     assert usual_threads() == threads
 
 
-def test_apples_efficiency_cores_get_none(monkeypatch):
+def test_apples_efficiency_cores_get_no_thread(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
     answers = {"hw.perflevel0.physicalcpu": b"6\n", "hw.perflevel1.physicalcpu": b"2\n"}

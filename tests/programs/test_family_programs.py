@@ -1,4 +1,4 @@
-"""Each family's keys and tensors in other releases of llama.cpp: its server's, and Ollama's."""
+"""These tests run each family in other releases of llama.cpp: llama-server's and Ollama's."""
 
 import httpx
 import pytest
@@ -12,17 +12,17 @@ from tests.support.engines import build, oracle_logits
 from tests.support.families import CONFIGS, make_family
 
 PROMPT = "def f(x):\n\n\t\tif x:\n        return 12  # The keeper wrote down the weather every hour"
-# Where Ollama knows only what the published models have.
+# Ollama supports these families only with the settings of their published models.
 AS_PUBLISHED = {
     "gemma3": {"sliding_window_pattern": 6, "num_hidden_layers": 6, "rope_local_base_freq": 1e4}
     | {"vocab_size": 262208, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
-    | {"sliding_window": 64},  # its window is a token too long, which shows in a short one
+    | {"sliding_window": 64},  # Ollama's window is a token too long, which a short one shows
     "glm4-0414": {"head_dim": 16},
 }
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_the_likeliest_tokens_have_transformers_chances(tmp_path, family):
+def test_the_top_logprobs_match_transformers(tmp_path, family):
     oracle = make_family(tmp_path / "source", family, **AS_PUBLISHED.get(family, {}))
     if family == "gemma3":  # Ollama reads its vocabulary as SentencePiece, whatever the file says
         need_shared()
@@ -31,7 +31,7 @@ def test_the_likeliest_tokens_have_transformers_chances(tmp_path, family):
         write(tmp_path / "source" / "config.json", config)
     build(tmp_path / "source", tmp_path, {"t": {"format": "gguf", "type": "f32"}})
     tokenizer, words = open_source(tmp_path / "source", "tiny").tokenizer, PROMPT.split(" ")
-    # Half a character, or a token that prints nothing, would come with no chances.
+    # The servers give no logprobs for half a character, or for a token that has no text.
     for count in range(len(words), 0, -1):
         ids = [*tokenizer.prefix, *tokenizer.encode(prompt := " ".join(words[:count]))]
         best = oracle_logits(oracle, torch.tensor(ids))[-1].log_softmax(-1).topk(3)
@@ -42,7 +42,7 @@ def test_the_likeliest_tokens_have_transformers_chances(tmp_path, family):
     with llama_server(tmp_path / "t" / "model-f32.gguf") as url:
         body = {"prompt": ids, "n_predict": 1, "n_probs": 3, "temperature": 0}
         (first,) = httpx.post(f"{url}/completion", json=body).json()["completion_probabilities"]
-    assert [each["logprob"] for each in first["top_logprobs"]] == pytest.approx(expected, abs=0.03)
+    assert [top["logprob"] for top in first["top_logprobs"]] == pytest.approx(expected, abs=0.03)
 
     with ollama(tmp_path) as (url, create):
         create(tmp_path / "t" / "Modelfile")
@@ -50,5 +50,5 @@ def test_the_likeliest_tokens_have_transformers_chances(tmp_path, family):
         body |= {"top_logprobs": 3, "options": {"num_predict": 1, "temperature": 0}}
         answer = httpx.post(f"{url}/api/generate", json=body, timeout=120).json()
     assert "error" not in answer
-    found = [each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]]
-    assert found == pytest.approx(expected, abs=0.03)
+    logprobs = [top["logprob"] for top in answer["logprobs"][0]["top_logprobs"]]
+    assert logprobs == pytest.approx(expected, abs=0.03)

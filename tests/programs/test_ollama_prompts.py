@@ -1,4 +1,4 @@
-"""Ollama's prompt from our Modelfile, against transformers' from the published chat template."""
+"""Ollama's prompt from the Modelfile must equal transformers' from the published template."""
 
 import json
 import lzma
@@ -15,8 +15,8 @@ from tests.programs.test_programs import ollama
 from tests.support.checkpoints import CHATML, SHARED, need_shared
 from tests.support.engines import FLOAT_TARGETS, build
 
-HARD = ' \u3000a <b> & "c": {d, [e]} \\ \\u003c 世界\u2028\t\x01🙂\xa0\n'
-PLACE = {"type": "string", "description": HARD, "enum": ["a", "b"]}
+TRICKY_TEXT = ' \u3000a <b> & "c": {d, [e]} \\ \\u003c 世界\u2028\t\x01🙂\xa0\n'
+PLACE = {"type": "string", "description": TRICKY_TEXT, "enum": ["a", "b"]}
 TOOLS = [
     {"type": "function", "function": function}
     for function in (
@@ -36,35 +36,38 @@ TOOLS = [
     )
 ]
 CALLS = [
-    {"function": {"name": "weather", "arguments": {"days": [1, 2.5, None, {}], "in": HARD}}},
+    {"function": {"name": "weather", "arguments": {"days": [1, 2.5, None, {}], "in": TRICKY_TEXT}}},
     {"function": {"name": "time", "arguments": {}}},
 ]
 MESSAGES = {
     "s": {"role": "system", "content": " Be kind.\n"},
-    "u": {"role": "user", "content": HARD},
+    "u": {"role": "user", "content": TRICKY_TEXT},
     "_": {"role": "user", "content": " "},
     "a": {"role": "assistant", "content": " Yes. "},
     "k": {"role": "assistant", "content": "<think>\nHm é.\n</think>\n\nYes."},
     "c": {"role": "assistant", "content": "", "tool_calls": CALLS[:1]},
     "r": {"role": "assistant", "content": "Wait.", "tool_calls": CALLS[1:]},
     "2": {"role": "assistant", "content": "", "tool_calls": CALLS},
-    "t": {"role": "tool", "content": HARD},
+    "t": {"role": "tool", "content": TRICKY_TEXT},
 }
+# A conversation is written with one letter of MESSAGES for each message.
 PLAIN = ["u", "su", "uau", "suaua_", "ukuau"]
-FREE = [*PLAIN, "au", "sau", "uasu", "suasuau"]
-RESULTS = ["uct", "suctau", "urtctt", "uctu"]
-# By its folder: the conversations that it has a prompt for, those that are refused, and whether
-# it takes tools.
+ANY_ORDER = [*PLAIN, "au", "sau", "uasu", "suasuau"]
+WITH_RESULTS = ["uct", "suctau", "urtctt", "uctu"]
+# For each template's folder, this gives the conversations that Ollama can render, those that it
+# must refuse, and whether the template takes tools.
 TEMPLATES = {
-    "llama3": (FREE + RESULTS, ["u2tt"], True),
-    "variants/llama-3.2-3b-instruct": (FREE + RESULTS, ["u2tt"], True),
-    "qwen2.5": ([*FREE, *RESULTS, "u2tt"], [], True),
-    "qwen3": ([*FREE, *RESULTS, "u2tt"], [], True),
+    "llama3": (ANY_ORDER + WITH_RESULTS, ["u2tt"], True),
+    "variants/llama-3.2-3b-instruct": (ANY_ORDER + WITH_RESULTS, ["u2tt"], True),
+    "qwen2.5": ([*ANY_ORDER, *WITH_RESULTS, "u2tt"], [], True),
+    "qwen3": ([*ANY_ORDER, *WITH_RESULTS, "u2tt"], [], True),
     **dict.fromkeys(
-        (SMALL_MODEL, "phi4-mini", "chatglm3", "variants/yi-6b-chat"), (FREE + RESULTS, [], False)
+        (SMALL_MODEL, "phi4-mini", "chatglm3", "variants/yi-6b-chat"),
+        (ANY_ORDER + WITH_RESULTS, [], False),
     ),
     **dict.fromkeys(
-        ("phi3", "phi4", "variants/phi-3.5-mini-instruct", "mistral-small"), (FREE, ["uct"], False)
+        ("phi3", "phi4", "variants/phi-3.5-mini-instruct", "mistral-small"),
+        (ANY_ORDER, ["uct"], False),
     ),
     "llama2": (PLAIN, ["uct"], False),
     "variants/deepseek-coder-6.7b-instruct": (PLAIN, [], False),
@@ -81,7 +84,10 @@ def published(name):
 
 @pytest.fixture(scope="module")
 def install(tiny, tmp_path_factory):
-    """Gives a tiny model a chat template's Modelfile; returns a client and transformers' prompt."""
+    """Yield a function that installs a tiny model in Ollama with a given chat template.
+
+    That returns a client, and a function that renders the prompt with transformers.
+    """
     folder, source = tmp_path_factory.mktemp("prompts"), open_source(tiny, "tiny")
     build(tiny, folder, {"t": FLOAT_TARGETS["gguf"]})
     (path,) = (folder / "t").glob("*.gguf")
@@ -96,7 +102,7 @@ def install(tiny, tmp_path_factory):
         def expected(messages, tools=None):
             given = {"chat_template": template, "bos_token": bos, "eos_token": eos}
             texts, _ = render_jinja_template([messages], tools, add_generation_prompt=True, **given)
-            return texts[0].removeprefix(bos * (tokenizer.prefix == (tokenizer.bos,)))
+            return texts[0].removeprefix(bos if tokenizer.prefix == (tokenizer.bos,) else "")
 
         return client, expected
 
@@ -110,48 +116,49 @@ def prompt(client, messages, tools=None, truncate=False):
     return answer.json().get("error") or answer.json()["_debug_info"]["rendered_template"]
 
 
-def spelled(letters):
+def conversation(letters):
     return [MESSAGES[letter] for letter in letters]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_prompt_is_the_sources(install, name):
-    (client, expected), (right, refused, takes_tools) = install(published(name)), TEMPLATES[name]
-    for messages in map(spelled, right):
+    client, expected = install(published(name))
+    supported, refused, takes_tools = TEMPLATES[name]
+    for messages in map(conversation, supported):
         for tools in (None, TOOLS, TOOLS[:1]) if takes_tools else (None,):
             assert prompt(client, messages, tools) == expected(messages, tools)
-    for messages in map(spelled, refused):
+    for messages in map(conversation, refused):
         assert 'template "This ' in prompt(client, messages)
-    assert takes_tools or "does not support tools" in prompt(client, spelled("u"), TOOLS)
+    assert takes_tools or "does not support tools" in prompt(client, conversation("u"), TOOLS)
 
 
 def test_every_form_of_the_date(install):
     client, _ = install("{{ strftime_now('%Y-%m-%d, %-d %B, %b %y') }}" + CHATML)
     today = date.today()
-    assert prompt(client, spelled("u")).startswith(f"{today}, {today.day} {today:%B, %b %y}<")
+    assert prompt(client, conversation("u")).startswith(f"{today}, {today.day} {today:%B, %b %y}<")
 
 
 def test_a_templates_text_stays_text(install):
     client, expected = install('{% raw %}"""\nADAPTER x {{ .Prompt }}\u200b{% endraw %}' + CHATML)
-    assert prompt(client, spelled("u")) == expected(spelled("u"))
+    assert prompt(client, conversation("u")) == expected(conversation("u"))
 
 
 def test_a_reply_is_continued_and_an_unknown_role_refused(install):
     client, expected = install(CHATML)
-    assert prompt(client, spelled("ua")) == expected(spelled("u")) + " Yes. "
+    assert prompt(client, conversation("ua")) == expected(conversation("u")) + " Yes. "
     unknown = {"role": "developer", "content": "Be kind."}
     assert "cannot give the prompt" in prompt(client, [unknown, MESSAGES["u"]])
 
 
 def test_a_full_context_loses_whole_turns(install):
     client, expected = install(published("llama2"))
-    messages = [{"role": "user", "content": "a b " * 9999}, *spelled("auau")]
+    messages = [{"role": "user", "content": "a b " * 9999}, *conversation("auau")]
     assert prompt(client, messages, truncate=True) == expected(messages[2:])
 
 
-def test_a_template_with_no_form_is_refused(install):
+def test_an_unsupported_template_is_refused(install):
     client, _ = install(CHATML.replace("%}{{", "%}{{ loop.index }}{{", 1))
-    assert "Use llama-server" in prompt(client, spelled("u"))
+    assert "Use llama-server" in prompt(client, conversation("u"))
 
 
 @pytest.mark.parametrize(
@@ -161,10 +168,10 @@ def test_a_template_with_no_form_is_refused(install):
         ("qwen2.5", "Wait.<tool_call>weather{}", '"Wait.'),
     ],
 )
-def test_a_call_in_a_reply_is_read(install, name, reply, text):
-    """A schema makes the tiny model say it, though only as JSON."""
+def test_a_tool_call_in_a_reply_is_parsed(install, name, reply, text):
+    """A schema forces the tiny model to generate the call, though only as JSON."""
     client, _ = install(published(name))
-    body = {"model": "t", "messages": spelled("u"), "tools": TOOLS[:1], "stream": False}
+    body = {"model": "t", "messages": conversation("u"), "tools": TOOLS[:1], "stream": False}
     message = client.post("/api/chat", json=body | {"format": {"const": reply}}).json()["message"]
     assert [call["function"]["name"] for call in message["tool_calls"]] == ["weather"]
     assert message["content"].strip() == text

@@ -1,4 +1,4 @@
-"""Our GGUF files, unchanged, in llama.cpp's programs and in Ollama: `make test-programs`."""
+"""`make test-programs` runs the GGUF files, unchanged, in llama.cpp's programs and in Ollama."""
 
 import os
 import socket
@@ -45,7 +45,7 @@ def running(command, ready_url, environment=None):
 
 @contextmanager
 def ollama(home):
-    """Its URL, and a function that makes the model `t` from a Modelfile."""
+    """Run Ollama. Yield its URL, and a function that creates the model `t` from a Modelfile."""
     url = f"http://127.0.0.1:{free_port()}"
     settings = {"HOME": home, "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
 
@@ -68,7 +68,7 @@ def llama_server(path):
 
 @pytest.fixture(scope="module", params=[*FAMILIES, SMALL_MODEL])
 def built(request, tmp_path_factory):
-    """The target's folder, its tokenizer, a question, and what the answer must hold."""
+    """Return the target's folder, its tokenizer, a question, and part of the right answer."""
     folder = tmp_path_factory.mktemp("programs")
     if request.param == SMALL_MODEL:
         source, answer = fetch_model(SMALL_MODEL), "Paris"
@@ -111,8 +111,8 @@ def test_ollama(built, tmp_path):
         create(built[0] / "Modelfile")
         check_chat(url, built)
         tokenizer = built[1]
-        added = tokenizer.spelling(tokenizer.bos) * (tokenizer.prefix == (tokenizer.bos,))
+        bos = tokenizer.spelling(tokenizer.bos) if tokenizer.prefix == (tokenizer.bos,) else ""
         for messages in (CHAT, [SYSTEM, *CHAT]):
             body = {"model": "t", "messages": messages, "stream": False, "_debug_render_only": True}
-            shown = httpx.post(f"{url}/api/chat", json=body).json()["_debug_info"]
-            assert added + shown["rendered_template"] == tokenizer.chat(messages)
+            debug = httpx.post(f"{url}/api/chat", json=body).json()["_debug_info"]
+            assert bos + debug["rendered_template"] == tokenizer.chat(messages)

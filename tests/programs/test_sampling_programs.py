@@ -1,4 +1,4 @@
-"""The source's sampling settings in llama-server and Ollama, with none in the request."""
+"""llama-server and Ollama must use the source's sampling settings if a request sets none."""
 
 import httpx
 import pytest
@@ -14,7 +14,7 @@ from tests.support.engines import FLOAT_TARGETS, build, random_ids
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-def test_llama_server_draws_as_transformers_does(tmp_path, settings):
+def test_llama_server_samples_as_transformers_does(tmp_path, settings):
     oracle, ids = make_checkpoint(tmp_path / "source"), random_ids(60)
     build(with_settings(tmp_path / "source", settings), tmp_path, {"t": FLOAT_TARGETS["gguf"]})
     body = {"prompt": ids.tolist(), "n_predict": 1, "n_probs": 999, "post_sampling_probs": True}
@@ -23,8 +23,8 @@ def test_llama_server_draws_as_transformers_does(tmp_path, settings):
         answers = (httpx.post(f"{url}/completion", json=body | {"seed": s}) for s in range(20))
         answer = next(answer.json() for answer in answers if answer.is_success)
     expected = source_chances(oracle, settings, ids)
-    found = {top["id"]: top["prob"] for top in answer["completion_probabilities"][0]["top_probs"]}
-    assert sum(abs(found.get(token, 0) - chance) for token, chance in enumerate(expected)) < 0.05
+    probs = {top["id"]: top["prob"] for top in answer["completion_probabilities"][0]["top_probs"]}
+    assert sum(abs(probs.get(token, 0) - p) for token, p in enumerate(expected)) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_llama_server_draws_as_transformers_does(tmp_path, settings):
         (SETTINGS[2], {"temperature": 0}),
     ],
 )
-def test_ollama_draws_as_if_asked_for_them(folder, tmp_path, settings, options):
+def test_ollama_samples_as_if_the_request_had_set_them(folder, tmp_path, settings, options):
     build(with_settings(folder, settings), tmp_path, {"t": FLOAT_TARGETS["gguf"]})
 
     def text(**options):

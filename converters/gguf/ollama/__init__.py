@@ -1,1 +1,1 @@
-"""A GGUF's Modelfile."""
+"""This package writes the Modelfile with which Ollama runs a GGUF file."""

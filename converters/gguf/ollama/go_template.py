@@ -1,175 +1,191 @@
-"""A chat template's parts as one of Ollama's Go templates.
+"""This module writes a chat template's `TemplateTable` as one of Ollama's Go templates.
 
-Those have no arithmetic and no string functions: `len (slice S 1)` stands for a length less one.
+Go templates have no arithmetic and no string functions. For example, `len (slice S 1)` stands for
+the length of S minus one, and `printf "%.3s" S` for its first three characters.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from converters.gguf.ollama.prompt_parts import (
+from converters.gguf.ollama.template_analysis import (
     END,
+    END_THINK,
     ROLES,
     SLOT,
     START,
     SYSTEM_START,
-    THOUGHT_END,
-    Calls,
-    Parts,
+    TemplateTable,
+    Transitions,
 )
 from converters.tokenizer.turns import SYSTEM_BREAK
 
-# Not strftime's, which follow the locale.
-MONTHS = (
-    *("January", "February", "March", "April", "May", "June", "July", "August"),
-    *("September", "October", "November", "December"),
-)
+# strftime's names would depend on the locale.
+MONTHS = "January February March April May June July August September October November December"
+# This is the Go expression for each slot's value.
 VALUES = {
     "content": "$content",
     "system": "$system",
     "name": ".Function.Name",
     "arguments": ".Function.Arguments",
 }
+_LEADING_SYSTEM = """{{ $system := "" }}
+{{- with index .Messages 0 }}{{ if eq .Role "system" }}{{ $system = .Content }}{{ end }}{{ end }}"""
+_NOTE_TOOLS = '{{ if .Tools }}{{ $before = print "tools " $before }}{{ end }}'
+_JOIN_SYSTEM_LAST = (
+    '{{ if and $system (eq .Role "user") (eq (len (slice $.Messages $n)) 1) }}'
+    f"{{{{ $content = print $system {json.dumps(SYSTEM_BREAK)} $content }}}}{{{{ end }}}}"
+)
 
 
-def go_template(parts: Parts, bos: str) -> str:
-    """`bos` is what Ollama puts before the prompt itself."""
-    starts = (START, SYSTEM_START)
-    steps = dict(parts.steps) | {(f"tools {a}", b): t for (a, b), t in parts.tool_starts.items()}
-    steps = {key: t.removeprefix(bos * key[0].endswith(starts)) for key, t in steps.items()}
-    # A reply that comes last is continued.
-    steps |= {(kind, END): "" for kind, role in ROLES.items() if role == "assistant"}
-    in_place = ("system", "user") in steps
-    firsts = [parts.steps, *filter(None, [parts.tool_starts])]
-    never_first = [k for k in ROLES if k != "user" and any((START, k) not in s for s in firsts)]
+def go_template(table: TemplateTable, bos: str) -> str:
+    """Return the Go template. It leaves out `bos`, which Ollama adds to the prompt itself.
+
+    The template loops over the messages. `$kind` is the current message's type and `$before` the
+    previous one's, and together they select the transition to print.
+    """
+    steps = table.transitions | {(f"tools {a}", b): t for (a, b), t in table.tool_starts.items()}
+    steps |= {key: t.removeprefix(bos) for key, t in steps.items() if key[0].endswith(START)}
+    # If the last message is the assistant's, the model continues it.
+    steps |= {(name, END): "" for name, role in ROLES.items() if role == "assistant"}
+    # If the template has no place for a later system message, Ollama's `.System` collects them all.
+    system_in_place = ("system", "user") in steps
+    starts = [table.transitions, table.tool_starts or table.transitions]
+    never_first = [t for t in ROLES if t != "user" and any((START, t) not in s for s in starts)]
     lines = [
-        '{{ $system := "" }}' if in_place else "{{ $system := .System }}",
-        '{{ with index .Messages 0 }}{{ if eq .Role "system" }}{{ $system = .Content }}'
-        "{{ end }}{{ end }}" * in_place,
-        *map(_refusing_switch, parts.switches),
+        _LEADING_SYSTEM if system_in_place else "{{ $system := .System }}",
+        *map(_refuse_switch, table.switches),
         f'{{{{ $before := "{START}" }}}}'
         f'{{{{ if $system }}}}{{{{ $before = "{SYSTEM_START}" }}}}{{{{ end }}}}',
-        '{{ if .Tools }}{{ $before = print "tools " $before }}{{ end }}' * bool(parts.tool_starts),
+        _NOTE_TOOLS if table.tool_starts else "",
         "{{ $start := $before }}",
         "{{ range $n, $_ := .Messages }}",
         '{{ $kind := .Role }}{{ if eq $kind "tool" }}{{ $kind = "result" }}{{ end }}',
-        _call_kinds(parts.calls) if parts.calls else "",
-        '{{ if eq $kind "system" }}{{ continue }}{{ end }}' * (not in_place),
+        _classify_calls(table.calls.tag) if table.calls else "",
+        "" if system_in_place else '{{ if eq $kind "system" }}{{ continue }}{{ end }}',
         # When the context is full, Ollama may start anywhere in the conversation.
-        f"{{{{ if and (eq $before $start) (eq $kind {_all(never_first)}) }}}}"
+        f"{{{{ if and (eq $before $start) (eq $kind {_quote_all(never_first)}) }}}}"
         "{{ continue }}{{ end }}",
         "{{ $content := .Content }}",
-        '{{ if and $system (eq .Role "user") (eq (len (slice $.Messages $n)) 1) }}'
-        f"{{{{ $content = print $system {_quoted(SYSTEM_BREAK)} $content }}}}{{{{ end }}}}"
-        * parts.system_last,
-        *([] if parts.after_thought is None else _without_thought(parts.after_thought)),
+        _JOIN_SYSTEM_LAST if table.system_last else "",
+        *_drop_reasoning(table.strip_after_reasoning),
         '{{ $step := print $before ", " $kind }}{{ $before = $kind }}',
-        *_choice({key: text for key, text in steps.items() if key[1] != END}, parts),
+        *_select_transition({key: text for key, text in steps.items() if key[1] != END}, table),
         "{{ end }}",
         "{{ if eq $before $start }}"
-        + refusal("There is no question, or it does not fit the context: raise num_ctx")
+        + raise_error("There is no question, or it does not fit the context: raise num_ctx")
         + "{{ end }}",
         f'{{{{ $step := print $before ", {END}" }}}}',
-        *_choice({key: text for key, text in steps.items() if key[1] == END}, parts),
+        *_select_transition({key: text for key, text in steps.items() if key[1] == END}, table),
     ]
-    for name, body in _definitions().items():
+    for name, body in _subtemplates().items():
         if any(f'{{{{ template "{name}" ' in line for line in lines):
             lines += [f'{{{{ define "{name}" }}}}', *body, "{{ end }}"]
+    # The hyphen makes Go trim the line break before each line.
     return "\n".join(line.replace("{{", "{{-", 1) for line in lines if line)
 
 
-def refusal(message: str) -> str:
-    """A template can raise no error but by calling one that is not there, whose name is shown."""
-    return f"{{{{ template {_quoted(message)} $.Messages }}}}"
+def raise_error(message: str) -> str:
+    """Return an action that fails with this message.
+
+    A Go template cannot raise an error, so this calls a missing template, whose name Ollama shows.
+    """
+    return f"{{{{ template {_quote(message)} $.Messages }}}}"
 
 
-def _quoted(text: str) -> str:
-    """So that nothing in it is an action or ends the Modelfile's string. Ollama drops characters
-    that do not print from a Modelfile."""
-    spelled = json.dumps(text, ensure_ascii=False)
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in spelled)
+def _quote(text: str) -> str:
+    """Return a Go string literal, so that the text cannot act as code or end the TEMPLATE value.
+
+    Unprintable characters are escaped, because Ollama drops them from a Modelfile.
+    """
+    literal = json.dumps(text, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in literal)
 
 
-def _all(texts: Iterable[str]) -> str:
-    return " ".join(map(_quoted, texts))
+def _quote_all(texts: Iterable[str]) -> str:
+    return " ".join(map(_quote, texts))
 
 
-def _refusing_switch(word: str) -> str:
-    here = f'printf "%.{len(word)}s" (slice $system $i)'
-    cause = f"This Modelfile cannot follow {word} in a system message. Use llama-server"
+def _refuse_switch(word: str) -> str:
+    substring = f'printf "%.{len(word)}s" (slice $system $i)'
+    message = f"This Modelfile cannot follow {word} in a system message. Use llama-server"
     return (
-        f"{{{{ range $i := len $system }}}}{{{{ if eq ({here}) {_quoted(word)} }}}}"
-        f"{refusal(cause)}{{{{ end }}}}{{{{ end }}}}"
+        f"{{{{ range $i := len $system }}}}{{{{ if eq ({substring}) {_quote(word)} }}}}"
+        f"{raise_error(message)}{{{{ end }}}}{{{{ end }}}}"
     )
 
 
-def _call_kinds(calls: Calls) -> str:
-    """In a reply, Ollama looks for the first bare text under `if .ToolCalls`, or else a brace."""
+def _classify_calls(tag: str) -> str:
+    """Set `$kind` for a message with tool calls, and tell Ollama the tag that starts a call.
+
+    Ollama takes the first literal text under `if .ToolCalls` as that tag, or else a brace.
+    """
     return (
-        f"{{{{ if .ToolCalls }}}}{{{{ if false }}}}{calls.tag.strip('{')}{{{{ end }}}}"
+        f"{{{{ if .ToolCalls }}}}{{{{ if false }}}}{tag.strip('{')}{{{{ end }}}}"
         '{{ $kind = "call" }}{{ if .Content }}{{ $kind = "remark" }}{{ end }}{{ end }}'
     )
 
 
-def _without_thought(gap: str) -> list[str]:
-    size = len(THOUGHT_END)
+def _drop_reasoning(strip: str | None) -> list[str]:
+    """Return the lines that remove an earlier reply's reasoning, and then any leading `strip`."""
+    if strip is None:
+        return []
+    lstrip = f'{{{{ range len $content }}}}{{{{ if eq (printf "%.1s" $content) {_quote(strip)} }}}}'
     return [
         '{{ if and (eq .Role "assistant") (gt (len (slice $.Messages $n)) 1) }}',
         "{{ $all := .Content }}{{ range $i := len $all }}",
-        f'{{{{ if eq (printf "%.{size}s" (slice $all $i)) "{THOUGHT_END}" }}}}',
-        f"{{{{ $content = slice (slice $all $i) {size} }}}}",
-        f'{{{{ range len $content }}}}{{{{ if eq (printf "%.1s" $content) {_quoted(gap)} }}}}'
-        "{{ $content = slice $content 1 }}{{ end }}{{ end }}" * bool(gap),
+        f'{{{{ if eq (printf "%.{len(END_THINK)}s" (slice $all $i)) "{END_THINK}" }}}}',
+        f"{{{{ $content = slice (slice $all $i) {len(END_THINK)} }}}}",
+        lstrip + "{{ $content = slice $content 1 }}{{ end }}{{ end }}" if strip else "",
         "{{ end }}{{ end }}{{ end }}",
     ]
 
 
-def _choice(steps: Mapping[tuple[str, str], str], parts: Parts) -> list[str]:
-    keys = {
-        text: [", ".join(key) for key in steps if steps[key] == text] for text in steps.values()
-    }
-    lines = [
-        f"{{{{ {'else ' * bool(i)}if eq $step {_all(keys[text])} }}}}{_printed(text, parts)}"
-        for i, text in enumerate(keys)
-    ]
-    cause = "This Modelfile cannot give the prompt for messages of these roles in this order"
-    return [*lines, f"{{{{ else }}}}{refusal(cause)}{{{{ end }}}}"]
+def _select_transition(steps: Transitions, table: TemplateTable) -> list[str]:
+    """Return an if-else chain on `$step`, with one branch for each distinct text."""
+    lines: list[str] = []
+    for text in dict.fromkeys(steps.values()):
+        keys = _quote_all(", ".join(key) for key in steps if steps[key] == text)
+        keyword = "else if" if lines else "if"
+        lines.append(f"{{{{ {keyword} eq $step {keys} }}}}{_print(text, table)}")
+    message = "This Modelfile cannot give the prompt for messages of these roles in this order"
+    return [*lines, f"{{{{ else }}}}{raise_error(message)}{{{{ end }}}}"]
 
 
-def _printed(text: str, parts: Parts) -> str:
+def _print(text: str, table: TemplateTable) -> str:
+    """Return the actions that print a text with its slots filled in."""
     return "".join(
-        _filled(*piece.split(":"), parts=parts) if i % 2 else f"{{{{ {_quoted(piece)} }}}}"
-        for i, piece in enumerate(SLOT.split(text))
-        if piece
+        _print_slot(*part.split(":"), table=table) if i % 2 else f"{{{{ {_quote(part)} }}}}"
+        for i, part in enumerate(SLOT.split(text))
+        if part
     )
 
 
-def _filled(value: str, form: str, *, parts: Parts) -> str:
+def _print_slot(value: str, form: str, *, table: TemplateTable) -> str:
     if value == "date":
-        return _date(form)
-    if value == "calls" and (calls := parts.calls):
-        single = refusal("This model takes one tool call in a message")
-        between = single if calls.between is None else _printed(calls.between, parts)
-        return _each(".ToolCalls", between, _printed(calls.one, parts))
+        return _print_date(form)
+    if value == "calls" and (calls := table.calls):
+        error = raise_error("This model takes one tool call in a message")
+        separator = error if calls.separator is None else _print(calls.separator, table)
+        return _join(".ToolCalls", separator, _print(calls.call, table))
     if value == "tools":
-        return _each("$.Tools", _printed(parts.between_tools, parts), _tool(indent=form))
+        return _join("$.Tools", _print(table.tool_separator, table), _print_tool(indent=form))
     if form == "json":
         return f'{{{{ template "json" print "|" (json {VALUES[value]}) }}}}'
     return f'{{{{ template "{form}" {VALUES[value]} }}}}' if form else f"{{{{ {VALUES[value]} }}}}"
 
 
-def _each(items: str, between: str, one: str) -> str:
-    return (
-        f"{{{{ range $i, $_ := {items} }}}}{{{{ if $i }}}}{between}{{{{ end }}}}{one}{{{{ end }}}}"
-    )
+def _join(items: str, separator: str, body: str) -> str:
+    loop = f"{{{{ range $i, $_ := {items} }}}}"
+    return loop + "{{ if $i }}" + separator + "{{ end }}" + body + "{{ end }}"
 
 
-def _date(form: str) -> str:
-    """From YYYY-MM-DD."""
+def _print_date(form: str) -> str:
+    """Print one strftime field from Ollama's `currentDate`, which is YYYY-MM-DD."""
     if form in ("%b", "%B"):
         return "".join(
             f'{{{{ if eq (slice currentDate 5 7) "{number:02}" }}}}'
             f"{name[:3] if form == '%b' else name}{{{{ end }}}}"
-            for number, name in enumerate(MONTHS, 1)
+            for number, name in enumerate(MONTHS.split(), 1)
         )
     if form == "%-d":
         tens = '{{ if ne (slice currentDate 8 9) "0" }}{{ slice currentDate 8 9 }}{{ end }}'
@@ -178,8 +194,8 @@ def _date(form: str) -> str:
     return f"{{{{ slice currentDate {digits} }}}}"
 
 
-def _tool(indent: str) -> str:
-    """Ollama forgets the order of a tool's keys. This is the one that transformers gives them."""
+def _print_tool(indent: str) -> str:
+    """Print a tool as JSON. Ollama loses the order of its keys, so this restores transformers'."""
 
     def member(name: str, value: str) -> str:
         return f'(print `,"{name}":` (json {value}))'
@@ -197,18 +213,18 @@ def _tool(indent: str) -> str:
     )
 
 
-def _definitions() -> dict[str, list[str]]:
-    """Each comes before those that it calls."""
-    spaces = _all(c for c in map(chr, range(0x3001)) if c.isspace())
+def _subtemplates() -> dict[str, list[str]]:
+    """Return the templates that trim whitespace and format JSON, each before those it calls."""
+    spaces = _quote_all(c for c in map(chr, range(0x3001)) if c.isspace())
 
-    def left(name: str, then: str) -> list[str]:
+    def lstrip(name: str, then: str) -> list[str]:
         return [
             f'{{{{ $first := printf "%.1s" . }}}}{{{{ if eq $first {spaces} }}}}',
             f'{{{{ template "{name}" slice . (len $first) }}}}{{{{ else }}}}{then}{{{{ end }}}}',
         ]
 
-    # A space has up to three bytes.
-    right = [
+    # A whitespace character has up to three bytes in UTF-8.
+    rstrip = [
         "{{ $cut := . }}{{ $kept := . }}",
         "{{ range 3 }}{{ if $cut }}{{ $cut = slice $cut 0 (len (slice $cut 1)) }}",
         f"{{{{ if eq (slice $ (len $cut)) {spaces} }}}}{{{{ $kept = $cut }}}}",
@@ -216,15 +232,16 @@ def _definitions() -> dict[str, list[str]]:
         '{{ if eq (len $kept) (len .) }}{{ . }}{{ else }}{{ template "right" $kept }}{{ end }}',
     ]
     return {
-        "both": left("both", '{{ template "right" . }}'),
-        "left": left("left", "{{ . }}"),
-        "right": right,
+        "both": lstrip("both", '{{ template "right" . }}'),
+        "left": lstrip("left", "{{ . }}"),
+        "right": rstrip,
         "json": _JSON.splitlines(),
     }
 
 
-# Go's JSON as Python writes it: with spaces, perhaps indented, and with no escapes for HTML.
-# It is given one step of indentation, a bar, and the JSON. $skip has a dot for each byte to skip.
+# This template reformats Go's JSON as Python writes it: with spaces, optional indentation, and no
+# HTML escapes. Its input is one level of indentation, a `|`, and the JSON. `$skip` is a counter,
+# with one dot for each byte to skip.
 _JSON = r"""{{ $step := "" }}{{ $pad := "" }}{{ $skip := "" }}{{ $in := "head" }}
 {{ range $i := len . }}{{ $rest := slice $ $i }}{{ $c := slice $rest 0 1 }}
 {{ if $skip }}{{ $skip = slice $skip 1 }}

@@ -1,4 +1,4 @@
-"""How chat and the server read and write text through llama.cpp's tokenizer."""
+"""These tests cover the codec that chat and the server build from llama.cpp's tokenizer."""
 
 import pytest
 import tokenizers
@@ -11,7 +11,7 @@ from tests.support.engines import FLOAT_TARGETS, build, engine_for
 from tests.support.families import make_family
 
 
-def converted(folder, tokenizer, output):
+def build_engine(folder, tokenizer, output):
     tokenizer.save(str(folder / "tokenizer.json"))
     build(folder, output, {"gguf": FLOAT_TARGETS["gguf"]})
     return engine_for(output / "gguf")
@@ -22,7 +22,7 @@ def test_a_long_run_is_tokenized_as_by_the_source(folder, tmp_path, no_children,
     """std::regex overflows an ordinary stack on each of these."""
     source = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     source.pre_tokenizer = splitter_for(rule)
-    engine = converted(folder, source, tmp_path)
+    engine = build_engine(folder, source, tmp_path)
     codec = engine.codec()
     for text in ("ACGT" * 7500, " " * 60_000, "-" * 60_000, "a" * LONGEST_RUN):
         assert codec.encode_plain(text) == source.encode(text).ids
@@ -32,14 +32,14 @@ def test_a_long_run_is_tokenized_as_by_the_source(folder, tmp_path, no_children,
 
 
 @pytest.mark.parametrize("ends_turns", [False, True])
-def test_a_text_token_spelled_like_a_stop_token(tmp_path, no_children, ends_turns):
-    """Gemma's `</s>` closes an HTML tag, but llama.cpp stops on that spelling in any model."""
+def test_a_text_token_that_looks_like_a_stop_token(tmp_path, no_children, ends_turns):
+    """Gemma's `</s>` closes an HTML tag, but llama.cpp stops on that string in any model."""
     make_family(folder := tmp_path / "source", "gemma3")
     source = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     source.add_tokens(["</s>"])
     template = CHATML.replace("<|im_end|>", "</s>") if ends_turns else CHATML
     edit(folder / "tokenizer_config.json", chat_template=template)
-    engine, token = converted(folder, source, tmp_path), source.token_to_id("</s>")
+    engine, token = build_engine(folder, source, tmp_path), source.token_to_id("</s>")
     codec = engine.codec()
     assert engine.stops_on(token)
     assert source.token_to_id("<|im_end|>") in codec.stops

@@ -1,11 +1,22 @@
-"""What goes into a Modelfile. Ollama itself reads them in tests/programs."""
+"""These tests cover a Modelfile's contents. In tests/programs, Ollama itself reads them."""
 
 import pytest
 
 from converters.families.aquila import AQUILA
-from converters.gguf.ollama.go_template import go_template, refusal
-from converters.gguf.ollama.modelfile import NO_FORM, hub_settings, modelfile, modelfile_warnings
-from converters.gguf.ollama.prompt_parts import END, START, SYSTEM_START, parts_of, slot
+from converters.gguf.ollama.go_template import go_template, raise_error
+from converters.gguf.ollama.modelfile import (
+    UNSUPPORTED,
+    hub_settings,
+    modelfile,
+    modelfile_warnings,
+)
+from converters.gguf.ollama.template_analysis import (
+    END,
+    START,
+    SYSTEM_START,
+    analyze_template,
+    slot,
+)
 from converters.tokenizer.turns import TurnLayout, layout_of
 from fixtures.sources import open_source
 from tests.support.checkpoints import CHATML, make_checkpoint
@@ -56,15 +67,15 @@ def test_the_hubs_files_from_the_first_releases_modelfile():
     assert hub_settings(text) == ("a\nb", {"stop": ["</s>"], "repeat_penalty": 1})
 
 
-def published_parts(tiny, name):
-    return parts_of(open_source(tiny, "tiny", published_template(name)).tokenizer)
+def published_table(tiny, name):
+    return analyze_template(open_source(tiny, "tiny", published_template(name)).tokenizer)
 
 
 def test_a_word_that_changes_the_prompt_is_refused_in_a_system_message(tiny):
-    parts = published_parts(tiny, "smollm3")
-    assert parts.switches == ("/no_think", "/think", "/system_override")
-    assert "cannot follow /no_think in a system message" in go_template(parts, "")
-    assert published_parts(tiny, "qwen3").switches == ()
+    table = published_table(tiny, "smollm3")
+    assert table.switches == ("/no_think", "/think", "/system_override")
+    assert "cannot follow /no_think in a system message" in go_template(table, "")
+    assert published_table(tiny, "qwen3").switches == ()
 
 
 @pytest.mark.parametrize(
@@ -72,19 +83,19 @@ def test_a_word_that_changes_the_prompt_is_refused_in_a_system_message(tiny):
     ["qwen3.5", "mistral", "variants/mistral-nemo", "gemma2", "gemma3", "smollm3", "granite"],
 )
 def test_the_system_message_has_one_place(tiny, name):
-    """Nemo's is before the last question."""
-    parts, last = published_parts(tiny, name), "nemo" in name
-    assert ("$content = print $system" in go_template(parts, "")) == last
-    assert (slot("system")[:-1] in parts.steps[SYSTEM_START, "user"]) != last
+    """Nemo's template puts it before the last user message."""
+    table, last = published_table(tiny, name), "nemo" in name
+    assert ("$content = print $system" in go_template(table, "")) == last
+    assert (slot("system")[:-1] in table.transitions[SYSTEM_START, "user"]) != last
 
 
 def test_the_date_is_left_to_ollama(tiny):
-    parts = published_parts(tiny, "variants/llama-3.2-3b-instruct")
+    table = published_table(tiny, "variants/llama-3.2-3b-instruct")
     today = " ".join(slot("date", form) for form in ("%d", "%b", "%Y"))
-    for opening in (parts.steps[START, "user"], parts.tool_starts[SYSTEM_START, "user"]):
+    for opening in (table.transitions[START, "user"], table.tool_starts[SYSTEM_START, "user"]):
         assert f"Today Date: {today}\n" in opening
-    assert "currentDate" in go_template(parts, "")
-    assert "2025" not in go_template(parts, "")
+    assert "currentDate" in go_template(table, "")
+    assert "2025" not in go_template(table, "")
 
 
 @pytest.mark.parametrize(
@@ -92,16 +103,16 @@ def test_the_date_is_left_to_ollama(tiny):
     [("llama3", "{", "    ", "json", False), ("qwen2.5", "<tool_call>", "", "", True)],
 )
 def test_tools_calls_and_results(tiny, name, tag, indent, result, several):
-    parts = published_parts(tiny, name)
-    assert slot("tools", indent) in parts.tool_starts[START, "user"]
-    assert parts.steps["call", "result"].endswith(slot("content", result))
-    assert (parts.calls.tag, parts.calls.between is not None) == (tag, several)
+    table = published_table(tiny, name)
+    assert slot("tools", indent) in table.tool_starts[START, "user"]
+    assert table.transitions["call", "result"].endswith(slot("content", result))
+    assert (table.calls.tag, table.calls.separator is not None) == (tag, several)
 
 
 def test_what_a_template_has_no_place_for_is_not_made_up(tiny):
-    parts = published_parts(tiny, "phi3")
-    assert (parts.calls, parts.tool_starts) == (None, {})
-    assert {kind for _, kind in parts.steps} == {"system", "user", "assistant", END}
+    table = published_table(tiny, "phi3")
+    assert (table.calls, table.tool_starts) == (None, {})
+    assert {current for _, current in table.transitions} == {"system", "user", "assistant", END}
 
 
 @pytest.mark.parametrize(
@@ -114,7 +125,7 @@ def test_what_a_template_has_no_place_for_is_not_made_up(tiny):
         "{{ strftime_now('%Y')[2:] }}" + CHATML,
     ],
 )
-def test_a_template_with_no_form_makes_ollama_refuse(tiny, template):
+def test_an_unsupported_template_makes_ollama_refuse(tiny, template):
     source = open_source(tiny, "tiny", template)
     assert "Ollama will refuse" in modelfile_warnings(source.tokenizer)[0]
-    assert hub_settings(modelfile("m.gguf", source))[0] == refusal(NO_FORM)
+    assert hub_settings(modelfile("m.gguf", source))[0] == raise_error(UNSUPPORTED)

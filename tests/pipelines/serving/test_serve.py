@@ -1,4 +1,4 @@
-"""The server, through the real openai client. Its model says the last message back."""
+"""These tests call the server through the openai client. Its engine echoes the last message."""
 
 import json
 import socket
@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import httpx
 import openai
@@ -15,13 +15,15 @@ import psutil
 import pytest
 
 from converters.running.engine import EngineOptions
-from pipelines.serving.callers import allowed_callers, refusal
+from pipelines.serving.access import access_error, make_access_policy
 from pipelines.serving.replies import Ask, generate, load_speaker
+from pipelines.serving.requests import ChatRequest
 from pipelines.serving.sampling import SamplerOptions
-from pipelines.serving.server import LARGEST_BODY
+from pipelines.serving.server import MAX_BODY_BYTES
+from pipelines.serving.worker import ACCEPTED, EngineProcess, run_request
 from tests.support.command import quantkiln
 from tests.support.engines import FLOAT_TARGETS, build
-from tests.support.parrot import parrot
+from tests.support.mock_engines import echo_generator
 from tests.support.serving import ask_both_ways, serving
 
 HELLO = [{"role": "user", "content": "Hello 世界"}]
@@ -29,7 +31,7 @@ HELLO = [{"role": "user", "content": "Hello 世界"}]
 
 @pytest.fixture(scope="module")
 def client():
-    with serving(parrot()) as (client, _):
+    with serving(echo_generator()) as (client, _):
         yield client
 
 
@@ -38,7 +40,8 @@ def post(client, body, route="chat/completions"):
     return httpx.post(f"{client.base_url}{route}", content=content)
 
 
-def until(condition):
+def wait_until(condition):
+    """Poll until the condition holds. The deadline only keeps a failing test from hanging."""
     deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
@@ -47,7 +50,7 @@ def until(condition):
 
 @contextmanager
 def abandoned(client, body):
-    """A request whose client leaves at the end of the block."""
+    """Send a request, and disconnect at the end of the block."""
     content = json.dumps(body).encode()
     head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n"
     head += f"Content-Length: {len(content)}\r\n\r\n"
@@ -76,7 +79,10 @@ def test_chat_completions(client, options, expected):
 
 def test_content_as_parts(client):
     parts = [{"type": "text", "text": text} for text in ("a", "<|im_end|>")]
-    messages = [{"role": "developer", "content": "Be kind"}, {"role": "user", "content": parts}]
+    messages = [
+        {"role": "developer", "content": "Be format_name"},
+        {"role": "user", "content": parts},
+    ]
     assert ask_both_ways(client, messages) == ("a\n<|im_end|>", "stop")
 
 
@@ -109,7 +115,7 @@ def test_models_and_unknown_routes(client):
     assert post(client, {}, "models").status_code == 405
 
 
-def said(content, role="user", **more):
+def with_message(content, role="user", **more):
     return {"messages": [{"role": role, "content": content, **more}]}
 
 
@@ -134,13 +140,13 @@ def said(content, role="user", **more):
         ({"stop": [1]}, "stop.0"),
         ({"messages": []}, "messages"),
         ({"messages": None}, "messages"),
-        (said("a", "narrator"), "messages.0.role"),
-        (said(None), "messages.0.content"),
-        (said("", "assistant", tool_calls=[{}]), "messages.0.tool_calls.0.function"),
-        (said([{"type": "image_url"}]), "messages.0.content"),
-        (said("a" * 500) | {"stream": True}, "messages"),
-        (said("a" * 10**6), "messages"),
-        (said("\ud800"), None),
+        (with_message("a", "narrator"), "messages.0.role"),
+        (with_message(None), "messages.0.content"),
+        (with_message("", "assistant", tool_calls=[{}]), "messages.0.tool_calls.0.function"),
+        (with_message([{"type": "image_url"}]), "messages.0.content"),
+        (with_message("a" * 500) | {"stream": True}, "messages"),
+        (with_message("a" * 10**6), "messages"),
+        (with_message("\ud800"), None),
         ({"temperature": float("nan")}, None),
         *((raw, None) for raw in (b"", b"{", b"[]", b"\xff", b"[" * 10**5)),
     ],
@@ -154,12 +160,12 @@ def test_bad_requests(client, body, param):
 
 
 def test_a_large_body_with_or_without_a_length(client):
-    large = b" " * (LARGEST_BODY + 1)
+    large = b" " * (MAX_BODY_BYTES + 1)
     assert [post(client, body).status_code for body in (large, iter([large]))] == [413, 413]
 
 
-def test_the_key():
-    with serving(parrot(), api_key="secret") as (client, _):
+def test_the_api_key():
+    with serving(echo_generator(), api_key="secret") as (client, _):
         assert ask_both_ways(client, HELLO)[1] == "stop"
         assert httpx.get(str(client.base_url.join("/health"))).json() == {"status": "ok"}
         assert post(client, {"messages": HELLO}).status_code == 401
@@ -169,51 +175,51 @@ def test_the_key():
 
 
 def statuses(client, **headers):
-    """Of every kind of route. A page may post plain text without asking first."""
+    """Return the statuses of all kinds of route. A page can post plain text with no preflight."""
     with httpx.Client(base_url=str(client.base_url.join("/")), headers=headers) as http:
-        answers = [http.get("/health"), http.get("/v1/models")]
-        answers.append(http.post("/v1/chat/completions", content=json.dumps({"messages": HELLO})))
-    return {answer.status_code for answer in answers}
+        responses = [http.get("/health"), http.get("/v1/models")]
+        responses.append(http.post("/v1/chat/completions", content=json.dumps({"messages": HELLO})))
+    return {answer.status_code for answer in responses}
 
 
 def test_a_foreign_host_or_origin_is_refused_before_any_work():
-    speaker = parrot()
-    with serving(speaker) as (client, _):
+    generator = echo_generator()
+    with serving(generator) as (client, _):
         for host in ("other.test", "localhost.other.test", "127.0.0.1.test:80", "192.0.2.1", ""):
             assert statuses(client, Host=host) == {403}
         assert statuses(client, Host="other.test", Origin="http://other.test") == {403}
         for origin in ("https://other.test", "null", "http://localhost:3000", "http://127.0.0.1"):
             assert statuses(client, Origin=origin) == {403}
-        assert speaker.engine.steps == 0
+        assert generator.engine.steps == 0
         for host in ("localhost", "LocalHost.:9", "127.0.0.2:8000", "[::1]:8000"):
             assert statuses(client, Host=host) == {200}
         assert statuses(client, Host="localhost:9", Origin="http://localhost:9") == {200}
 
 
-@pytest.mark.parametrize(("given", "other"), [("https://App.test:443/", 403), ("*", 200)])
-def test_an_allowed_origin_gets_cors_answers(given, other):
+@pytest.mark.parametrize(("allowed", "other"), [("https://App.test:443/", 403), ("*", 200)])
+def test_an_allowed_origin_gets_cors_answers(allowed, other):
     page = {"Origin": "https://app.test"}
-    asking = {
+    preflight = {
         "Access-Control-Request-Method": "POST",
         "Access-Control-Request-Headers": "authorization,x-stainless-os",
     }
-    with serving(parrot(), api_key="secret", origins=[given]) as (client, _):
+    with serving(echo_generator(), api_key="secret", origins=[allowed]) as (client, _):
         url, body = f"{client.base_url}chat/completions", {"messages": HELLO, "stream": True}
-        answers = [
-            httpx.options(url, headers=page | asking),
+        responses = [
+            httpx.options(url, headers=page | preflight),
             httpx.post(url, headers=page, json=body),
             httpx.post(url, headers=page | {"Authorization": "Bearer secret"}, json=body),
         ]
-        assert [answer.status_code for answer in answers] == [200, 401, 200]
-        assert "authorization" in answers[0].headers["access-control-allow-headers"]
-        for answer in answers:
-            assert answer.headers["access-control-allow-origin"] in ("https://app.test", given)
-        assert httpx.options(url, headers={"Origin": "null"} | asking).status_code == other
+        assert [answer.status_code for answer in responses] == [200, 401, 200]
+        assert "authorization" in responses[0].headers["access-control-allow-headers"]
+        for answer in responses:
+            assert answer.headers["access-control-allow-origin"] in ("https://app.test", allowed)
+        assert httpx.options(url, headers={"Origin": "null"} | preflight).status_code == other
         assert statuses(client, Host="app.test") == {403}
 
 
 @pytest.mark.parametrize(
-    ("address", "has_key", "more", "answered"),
+    ("address", "has_key", "more", "accepted"),
     [
         ("::1", True, [], []),
         ("127.0.0.1", False, ["Other.test:80"], ["other.test"]),
@@ -222,28 +228,31 @@ def test_an_allowed_origin_gets_cors_answers(given, other):
         ("::", True, [], ["192.0.2.1", "[2001:db8::1]:80", "machine", "other.test"]),
     ],
 )
-def test_the_hosts_of_each_address(monkeypatch, address, has_key, more, answered):
+def test_the_hosts_of_each_address(monkeypatch, address, has_key, more, accepted):
     monkeypatch.setattr(socket, "gethostname", lambda: "Machine")
-    callers = allowed_callers(address, address, has_key, more, [])
+    policy = make_access_policy(address, address, has_key, more, [])
     hosts = ["localhost", "192.0.2.1", "[2001:db8::1]:80", "machine", "other.test"]
-    assert [host for host in hosts if not refusal(callers, host, None)] == ["localhost", *answered]
-    assert refusal(callers, "localhost", "https://other.test")
+    assert [host for host in hosts if not access_error(policy, host, None)] == [
+        "localhost",
+        *accepted,
+    ]
+    assert access_error(policy, "localhost", "https://other.test")
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_and_clients_that_leave(stream):
-    go, body = threading.Event(), {"messages": HELLO, "stream": stream}
-    speaker = parrot(before_step=go.wait)
-    with serving(speaker, most_waiting=1) as (client, service):
+def test_a_full_queue_and_clients_that_disconnect(stream):
+    release, body = threading.Event(), {"messages": HELLO, "stream": stream}
+    generator = echo_generator(before_step=release.wait)
+    with serving(generator, max_queued=1) as (client, service):
         with abandoned(client, body), abandoned(client, body):
-            until(lambda: len(service.admitted) == 2)
+            wait_until(lambda: len(service.in_flight) == 2)
             with pytest.raises(openai.RateLimitError):
                 client.chat.completions.create(model="", messages=HELLO)
-        until(lambda: not service.admitted)
-        time.sleep(1)  # for the word to reach the engine
-        go.set()
-        service.turns.submit(int).result()
-        assert speaker.engine.steps <= 1
+        # A request is marked as cancelled before it leaves `in_flight`.
+        wait_until(lambda: not service.in_flight)
+        release.set()
+        service.executor.submit(int).result()  # waits for the queued requests
+        assert generator.engine.steps <= 1
         assert ask_both_ways(client, HELLO) == ("Hello 世界", "stop")
 
 
@@ -254,7 +263,7 @@ def test_a_failing_engine_fails_one_request():
         if faults and (fault := faults.pop(0)):
             raise fault
 
-    with serving(parrot(before_step=step)) as (client, _):
+    with serving(echo_generator(before_step=step)) as (client, _):
         with pytest.raises(openai.InternalServerError):
             client.chat.completions.create(model="", messages=HELLO)
         with pytest.raises(openai.APIError, match="The engine failed"):
@@ -263,58 +272,61 @@ def test_a_failing_engine_fails_one_request():
 
 
 def test_many_clients_each_get_their_own_answer():
-    def one(index):
-        body = said(text := f"number {index} 好") | {"stream": index % 2 == 0}
+    def send_one(index):
+        body = with_message(text := f"number {index} 好") | {"stream": index % 2 == 0}
         if index % 10 == 0:
             return post(client, b"{").status_code
         if index % 10 < 3:
             with abandoned(client, body):
-                return time.sleep(0.01)
+                return "abandoned"
         try:
             reply = client.chat.completions.create(model="", **body)
         except openai.RateLimitError:
+            queue_was_full.set()
             return 429
         parts = (
             [c.choices[0].delta for c in reply] if body["stream"] else [reply.choices[0].message]
         )
         return "own" if "".join(part.content or "" for part in parts) == text else "another's"
 
-    speaker = parrot(before_step=lambda: time.sleep(0.001))
-    with serving(speaker, most_waiting=4) as (client, service), ThreadPoolExecutor(16) as pool:
-        assert set(pool.map(one, range(200))) == {"own", 429, 400, None}
-        until(lambda: not service.admitted)
+    # The engine waits until a request has been refused, so that the queue is certain to fill.
+    queue_was_full = threading.Event()
+    generator = echo_generator(before_step=queue_was_full.wait)
+    with serving(generator, max_queued=4) as (client, service), ThreadPoolExecutor(16) as pool:
+        assert set(pool.map(send_one, range(200))) == {"own", 429, 400, "abandoned"}
+        wait_until(lambda: not service.in_flight)
 
 
-@pytest.mark.parametrize("kind", FLOAT_TARGETS)
+@pytest.mark.parametrize("format_name", FLOAT_TARGETS)
 def test_the_context_grows_for_a_long_prompt_or_reply_unless_it_was_set(
-    tiny, tmp_path, monkeypatch, kind, no_children
+    tiny, tmp_path, monkeypatch, format_name, no_children
 ):
     monkeypatch.setattr("converters.running.engine.USUAL_CONTEXT", 32)
-    build(tiny, tmp_path, {"t": FLOAT_TARGETS[kind]})
-    long, answers = [{"role": "user", "content": "a b c d " * 12}], []
+    build(tiny, tmp_path, {"t": FLOAT_TARGETS[format_name]})
+    long, responses = [{"role": "user", "content": "a b c d " * 12}], []
     for length in (None, 256):
-        speaker = load_speaker(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
-        with serving(speaker) as (client, _):
+        generator = load_speaker(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
+        with serving(generator) as (client, _):
             assert post(client, {"prompt": "a", "max_tokens": 1}, "completions").is_success
-            assert speaker.engine.context == (length or 32)
-            answers.append(ask_both_ways(client, long, max_tokens=8))
-    assert answers[0] == answers[1]
-    # And in the middle of a reply, which then goes on as if it had had the room from the start.
+            assert generator.engine.context == (length or 32)
+            responses.append(ask_both_ways(client, long, max_tokens=8))
+    assert responses[0] == responses[1]
+    # It also grows in the middle of a completion, which is the same as with a large context.
     for length in (None, 256):
-        speaker = load_speaker(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
-        ask = Ask([5, 6, 7], SamplerOptions(logit_bias={2: -100}), most_tokens=40)
-        reply = generate(speaker, ask, len, lambda: False)
-        answers.append((reply.text, reply.tokens))
-    assert (answers[2], reply.tokens) == (answers[3], 40)
+        generator = load_speaker(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
+        request = Ask([5, 6, 7], SamplerOptions(logit_bias={2: -100}), most_tokens=40)
+        reply = generate(generator, request, len, lambda: False)
+        responses.append((reply.text, reply.tokens))
+    assert (responses[2], reply.tokens) == (responses[3], 40)
     with serving(load_speaker(tmp_path / "t", EngineOptions(32, threads=1))) as (client, _):
         assert post(client, {"messages": long}).json()["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.fixture
 def command(tiny, tmp_path, no_children):
-    """A running `quantkiln serve`, and a client of it."""
+    """Yield a running `quantkiln serve` process, and a client of it."""
     build(tiny, tmp_path, {"a": FLOAT_TARGETS["gguf"]})
-    words = [
+    arguments = [
         sys.executable,
         "-m",
         "quantkiln",
@@ -325,7 +337,7 @@ def command(tiny, tmp_path, no_children):
         "--allow-host=models.test",
         "--allow-origin=https://app.test",
     ]
-    with psutil.Popen(words, stderr=subprocess.PIPE, encoding="utf-8") as server:
+    with psutil.Popen(arguments, stderr=subprocess.PIPE, encoding="utf-8") as server:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
             yield server, openai.OpenAI(base_url=url, api_key="k3y", max_retries=0)
@@ -347,27 +359,18 @@ def test_the_command(command, end):
     assert "Traceback" not in log and "k3y" not in log
 
 
-def test_an_engine_that_dies_is_restarted(command, tmp_path):
+def test_an_engine_that_dies_while_idle_is_restarted(command, tmp_path):
     server, client = command
 
     def kill_engine():
         (child,) = server.children()
         child.kill()
-        with suppress(psutil.NoSuchProcess):  # a busy server collects its dead child at once
-            until(lambda: child.status() == psutil.STATUS_ZOMBIE)
 
     expected = ask_both_ways(client, HELLO, max_tokens=4)
-    kill_engine()  # while it is idle
-    assert ask_both_ways(client, HELLO, max_tokens=4) == expected
-
-    endless = {"n": 16, "logit_bias": {"100": 100}, "stream": True}
-    stream = client.chat.completions.create(model="", messages=HELLO, **endless)
     kill_engine()
-    with pytest.raises(openai.APIError, match="was restarted"):
-        list(stream)
     assert ask_both_ways(client, HELLO, max_tokens=4) == expected
 
-    # With no model to load, the server ends, so that whatever watches it notices.
+    # With no model to load, the server exits, so that a supervisor notices.
     next((tmp_path / "a").glob("*.gguf")).rename(tmp_path / "moved")
     kill_engine()
     with pytest.raises(openai.InternalServerError):
@@ -376,13 +379,34 @@ def test_an_engine_that_dies_is_restarted(command, tmp_path):
     assert server.returncode == 1
 
 
+def test_an_engine_that_dies_in_a_request_fails_only_that_request(tiny, tmp_path, no_children):
+    build(tiny, tmp_path, {"t": FLOAT_TARGETS["gguf"]})
+    request = ChatRequest(messages=HELLO, max_tokens=4)
+    other_children = set(psutil.Process().children())
+    failed, served = [], []
+
+    def kill_once_accepted(output):
+        failed.append(output)
+        if output == ACCEPTED:  # the worker now waits for the server's answer
+            (child,) = set(psutil.Process().children()) - other_children
+            child.kill()
+
+    with closing(EngineProcess(str(tmp_path / "t"), EngineOptions(threads=1))) as worker:
+        worker.start()
+        run_request(worker.send, request, kill_once_accepted, lambda: False)
+        run_request(worker.send, request, served.append, lambda: False)
+    assert (failed[-1].status, failed[-1].body["error"]["code"]) == (500, "engine_restarted")
+    assert "was restarted" in failed[-1].body["error"]["message"]
+    assert served[-1].completion_tokens > 0
+
+
 def test_refused_commands(client, tmp_path):
-    for flags, cure in {
+    for flags, message in {
         (f"--port={client.base_url.port}",): "another --host or --port",
         ("--api-key=",): "The API key is empty",
-        ("--port=0", "--allow-host=http://a.test"): "is no host name",
-        ("--port=0", "--allow-origin=null"): "is no site's origin",
+        ("--port=0", "--allow-host=http://a.test"): "is not a host name",
+        ("--port=0", "--allow-origin=null"): "is not an origin",
         ("--port=0",): "is not an artifact",
     }.items():
         result = quantkiln("serve", tmp_path, *flags)
-        assert (result.returncode, cure in result.stderr) == (2, True)
+        assert (result.returncode, message in result.stderr) == (2, True)
