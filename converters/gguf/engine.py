@@ -16,7 +16,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from converters.errors import InputError
 from converters.gguf.vocabulary import STOP_KEYS
-from converters.running.codec import Special, TextCodec, any_of
+from converters.running.codec import Special, TextCodec, alternation
 from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
 from converters.running.stack import call_with_large_stack
 from converters.tokenizer.template import Messages, Tools
@@ -26,7 +26,7 @@ MULTI_TOKEN_PREFIXES = dict.fromkeys(("chatglm", "glm4"), ("[gMASK]", "<sop>", "
 MAX_TOKEN_BYTES = 4096
 # llama.cpp splits some vocabularies' text by std::regex, which takes over 300 bytes of stack for
 # each character of a word or of a run of whitespace.
-LONGEST_RUN = 400_000
+MAX_RUN_LENGTH = 400_000
 
 
 class Llama(llama_cpp.Llama):
@@ -102,7 +102,7 @@ class LlamaCpp(Engine):
             if (flags := self._attributes(token)) & special_flags and token not in text_tokens
         }
         prefix_strings = MULTI_TOKEN_PREFIXES.get(metadata["general.architecture"], ())
-        splitter = any_of(added)
+        splitter = alternation(added)
 
         def encode_plain(plain: str) -> list[int]:
             # `reserve` replaces `self.llama`, so it is looked up on each call.
@@ -215,9 +215,9 @@ def _tokenize(
     llama: llama_cpp.Llama, text: str, add_bos: bool = False, special: bool = False
 ) -> list[int]:
     runs = (len(run) for pattern in (r"\s+", "[^ ]+") for run in re.findall(pattern, text))
-    if (longest := max(runs, default=0)) > LONGEST_RUN:
+    if (longest := max(runs, default=0)) > MAX_RUN_LENGTH:
         raise InputError(
-            f"The text has a word or a run of whitespace of over {LONGEST_RUN:,} characters, "
+            f"The text has a word or a run of whitespace of over {MAX_RUN_LENGTH:,} characters, "
             "which llama.cpp cannot tokenize. Shorten it."
         )
     return call_with_large_stack(longest, lambda: llama.tokenize(text.encode(), add_bos, special))

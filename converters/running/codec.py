@@ -87,7 +87,7 @@ def spelled_ids(
     `limit` ids, so that a text that is too long can be refused early.
     """
     # The parts alternate between plain text and special token strings.
-    parts = any_of(codec.specials).split(text)
+    parts = alternation(codec.specials).split(text)
     specials = [None, *(codec.specials[string] for string in parts[1::2]), None]
     ids: list[int] = []
     for before, segment, after in zip(specials, parts[::2], specials[1:], strict=False):
@@ -108,7 +108,7 @@ def text_ids(codec: TextCodec, text: str, limit: float = inf) -> list[int]:
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
-def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+def alternation(strings: Iterable[str]) -> re.Pattern[str]:
     """Compile a pattern that captures any one of the strings, and prefers the longest."""
     longest_first = sorted(filter(None, strings), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -7,7 +7,7 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from converters.running.codec import TextCodec, any_of, render, spelled_ids
+from converters.running.codec import TextCodec, alternation, render, spelled_ids
 from converters.tokenizer.template import Messages
 from converters.tokenizer.turns import SYSTEM_BREAK, layout_of, stop_words, takes_system
 from pipelines.serving.json_schema import Json
@@ -28,7 +28,7 @@ def chat_ids(
     tool or a variable is swapped for a random placeholder while rendering, and so stays text.
     """
     placeholders: dict[str, str] = {}
-    special = any_of(codec.specials)
+    special = alternation(codec.specials)
 
     def placeholder(match: re.Match[str]) -> str:
         return placeholders.setdefault(match[0], f"{secrets.randbits(128):039}")
@@ -42,7 +42,7 @@ def chat_ids(
 
     def unescape(text: str) -> str:
         originals = {value: key for key, value in placeholders.items()}
-        return any_of(originals).sub(lambda match: originals[match[0]], text)
+        return alternation(originals).sub(lambda match: originals[match[0]], text)
 
     support = tool_support or ToolSupport()
     messages, tools = adapt_to_template(support, escape(messages), escape(tools))

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from converters.errors import InputError
-from converters.gguf.engine import LONGEST_RUN
+from converters.gguf.engine import MAX_RUN_LENGTH
 from converters.tokenizer.splitting import splitter_for
 from tests.support.checkpoints import CHATML, edit
 from tests.support.engines import FLOAT_TARGETS, build, engine_for
@@ -24,11 +24,11 @@ def test_a_long_run_is_tokenized_as_by_the_source(folder, tmp_path, no_children,
     source.pre_tokenizer = splitter_for(rule)
     engine = build_engine(folder, source, tmp_path)
     codec = engine.codec()
-    for text in ("ACGT" * 7500, " " * 60_000, "-" * 60_000, "a" * LONGEST_RUN):
+    for text in ("ACGT" * 7500, " " * 60_000, "-" * 60_000, "a" * MAX_RUN_LENGTH):
         assert codec.encode_plain(text) == source.encode(text).ids
     assert engine.text().encode("ACGT" * 7500) == source.encode("ACGT" * 7500).ids
     with pytest.raises(InputError, match="over 400,000 characters"):
-        codec.encode_plain("a" * (LONGEST_RUN + 1))
+        codec.encode_plain("a" * (MAX_RUN_LENGTH + 1))
 
 
 @pytest.mark.parametrize("ends_turns", [False, True])
