@@ -7,14 +7,14 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # whose version sorts higher.
 PIP_FLAGS := $(if $(filter cpu,$(torch)),--find-links https://download.pytorch.org/whl/cpu/torch/)
 CONDA ?= micromamba
-# Other makers' programs, for `lint-workflow`, `test-programs` and the benchmarks.
+# `lint-workflow`, `test-programs` and the benchmarks need these third-party programs.
 ACTIONLINT ?= .venv/actionlint/bin/actionlint
 OLLAMA ?= .venv/ollama/bin
 LLAMA_CPP ?= .venv/llama.cpp/bin
 LLAMA_CPP_CONVERTER ?= .venv/llama.cpp-source/convert_hf_to_gguf.py
 AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 
-# These reach the shell as variables, so that spaces and quotes in a path stay text.
+# These reach the shell as variables, so that spaces and quotes in a path are not interpreted.
 export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
 .PHONY: build publish install test test-programs lint lint-workflow bench bench-baseline bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
@@ -30,7 +30,7 @@ publish: install ## Publish a build on the Hub: make publish [recipe=NAME | outp
 install: .venv/.installed ## Install into .venv: make install [torch=cpu]
 
 # Tiny models gain nothing from threads, so each core gets a process.
-test: install ## Run the tests
+test: install ## Run the whole test suite
 	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-programs: install $(LLAMA_CPP) $(OLLAMA) ## Run our GGUF files in llama-cli, llama-server and Ollama
@@ -48,29 +48,29 @@ lint-workflow: $(ACTIONLINT) ## Check the GitHub workflow with actionlint
 bench: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) $(AUTOROUND_PYTHON) ## Compare with the other tools: make bench [texts=DIR] [model=1.7B] [resume=1]
 	$(BIN)/python -m benchmarks.vendors "$$texts" "$$model" $(if $(resume),--resume)
 
-bench-speed: install $(LLAMA_CPP) ## Build times against llama.cpp's: make bench-speed [model=1.7B | model=four-blocks] [resume=1]
+bench-speed: install $(LLAMA_CPP) ## Compare build times with llama.cpp's: make bench-speed [model=1.7B | model=four-blocks] [resume=1]
 	$(BIN)/python -m benchmarks.speed "$$texts" "$$model" $(if $(resume),--resume)
 
-bench-baseline: install ## How often --baseline fails an equally good build, and one by rtn
+bench-baseline: install ## Measure how often --baseline fails an equally good build, and one made with rtn
 	$(BIN)/python -m benchmarks.baseline_noise "$$texts"
 
-bench-faults: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) ## Planted faults and sound files: which of them validation passes
+bench-faults: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) ## Check that validation fails files with injected faults, and passes correct ones
 	$(BIN)/python -m benchmarks.faults "$$texts"
 
-bench-large: .venv/.bench ## The other families, peak memory on SmolLM2-1.7B, and the shipped recipes at full size
+bench-large: .venv/.bench ## Measure the other families, peak memory on SmolLM2-1.7B, and the shipped recipes at full size
 	$(BIN)/python -m benchmarks.layouts "$$texts"
 	$(BIN)/python -m benchmarks.large "$$texts"
 	$(BIN)/python -m benchmarks.full_size "$$texts/../families"
 	$(BIN)/python -m benchmarks.one_block "$$texts/../families"
 	$(BIN)/python -m benchmarks.planned "$$texts/../families"
 
-bench-robustness: install ## Killed builds, a warm rerun, and the time to a refusal
+bench-robustness: install ## Test killed builds, and time a cached rerun and the refusal of bad input
 	$(BIN)/python -m benchmarks.robustness
 
-bench-serving: install ## The server's speed, and 16 clients at once
+bench-serving: install ## Measure the server's speed, with one client and with 16
 	$(BIN)/python -m benchmarks.serving
 
-bench-sparse: install ## PowerInfer on a small ReLU model; QUANTKILN_POWERINFER names its build
+bench-sparse: install ## Measure PowerInfer on a small ReLU model; QUANTKILN_POWERINFER names its build
 	$(BIN)/python -m benchmarks.sparse "$$texts"
 
 help: ## List these targets

@@ -1,4 +1,4 @@
-# Gemma 2 2B in all three formats. The model is gated: accept its licence on the Hub and set HF_TOKEN.
+# Gemma 2 2B as GGUF, ONNX and OpenVINO. The model is gated: accept its licence on the Hub and set HF_TOKEN.
 source: google/gemma-2-2b-it
 
 targets:

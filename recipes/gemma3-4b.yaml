@@ -1,4 +1,5 @@
-# Gemma 3 4B, without its vision, in all three formats. The model is gated: accept its licence on the Hub and set HF_TOKEN.
+# Gemma 3 4B as GGUF, ONNX and OpenVINO. Its vision encoder is left out.
+# The model is gated: accept its licence on the Hub and set HF_TOKEN.
 source: google/gemma-3-4b-it
 
 targets:

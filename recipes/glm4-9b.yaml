@@ -1,4 +1,4 @@
-# GLM-4 9B in all three formats.
+# GLM-4 9B as GGUF, ONNX and OpenVINO.
 source: zai-org/GLM-4-9B-0414
 
 targets:

@@ -1,4 +1,4 @@
-# Granite 3.3 8B in all three formats.
+# Granite 3.3 8B as GGUF, ONNX and OpenVINO.
 source: ibm-granite/granite-3.3-8b-instruct
 
 targets:

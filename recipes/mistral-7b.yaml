@@ -1,4 +1,4 @@
-# Mistral 7B in all three formats.
+# Mistral 7B as GGUF, ONNX and OpenVINO.
 source: mistralai/Mistral-7B-Instruct-v0.3
 
 targets:

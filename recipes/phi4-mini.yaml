@@ -1,4 +1,4 @@
-# Phi-4-mini in all three formats.
+# Phi-4-mini as GGUF, ONNX and OpenVINO.
 source: microsoft/Phi-4-mini-instruct
 
 targets:

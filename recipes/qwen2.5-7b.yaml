@@ -1,4 +1,4 @@
-# Qwen2.5 7B in all three formats.
+# Qwen2.5 7B as GGUF, ONNX and OpenVINO.
 source: Qwen/Qwen2.5-7B-Instruct
 
 targets:

@@ -1,4 +1,4 @@
-# Qwen3 30B, of 128 experts, for llama.cpp.
+# Qwen3 30B, a mixture of 128 experts, for llama.cpp.
 source: Qwen/Qwen3-30B-A3B
 
 targets:

@@ -1,4 +1,4 @@
-# Qwen3 8B in all three formats.
+# Qwen3 8B as GGUF, ONNX and OpenVINO.
 source: Qwen/Qwen3-8B
 
 targets:

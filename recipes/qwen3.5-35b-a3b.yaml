@@ -1,4 +1,4 @@
-# Qwen3.5 35B, of 256 experts and without its vision, for llama.cpp.
+# Qwen3.5 35B, a mixture of 256 experts, for llama.cpp. Its vision encoder is left out.
 source: Qwen/Qwen3.5-35B-A3B
 
 targets:

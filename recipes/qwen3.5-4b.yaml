@@ -1,4 +1,4 @@
-# Qwen3.5 4B, without its vision, for llama.cpp.
+# Qwen3.5 4B for llama.cpp. Its vision encoder is left out.
 source: Qwen/Qwen3.5-4B
 
 targets:

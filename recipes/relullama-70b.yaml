@@ -1,4 +1,7 @@
+# ReluLLaMA 70B for PowerInfer.
 source: SparseLLM/ReluLLaMA-70B
+
 targets:
-  # Predictors are trained. For the published ones, add predictors: PowerInfer/ReluLLaMA-70B-Predictor
+  # The build trains the predictors. To use the published ones, add
+  # predictors: PowerInfer/ReluLLaMA-70B-Predictor
   q4_0: {format: powerinfer, type: Q4_0}

@@ -1,4 +1,4 @@
-# A small chat model in all three formats. It needs no token, no data set and no GPU.
+# A small chat model as GGUF, ONNX and OpenVINO. It needs no token, no data set and no GPU.
 source: HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Half the usual amount of the built-in calibration text keeps a first build short.

@@ -1,4 +1,4 @@
-# SmolLM3 3B in all three formats.
+# SmolLM3 3B as GGUF, ONNX and OpenVINO.
 source: HuggingFaceTB/SmolLM3-3B
 
 targets:

@@ -21,7 +21,7 @@ os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """CI has all that the tests need but PowerInfer, so any other skip there would hide a gap."""
+    """Turn a skip into a failure in CI, which has all that the tests need except PowerInfer."""
     report = yield
     if report.skipped and os.environ.get("CI") and SETTING not in report.longrepr[2]:
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
@@ -30,7 +30,7 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Our cache starts empty; downloads stay where they are."""
+    """Give the tests an empty Quantkiln cache, and keep the user's downloads."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
@@ -39,7 +39,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """An empty one, for tests that patch or watch what would otherwise be found there."""
+    """Return an empty cache, for a test that patches or observes work that would be cached."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
     return cache_folder(None)
 
@@ -61,7 +61,7 @@ def no_children():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A tiny Llama's folder, not to be changed."""
+    """Return the folder of a tiny Llama. All tests share it, so none may change it."""
     folder = tmp_path_factory.mktemp("tiny")
     make_checkpoint(folder)
     return folder
@@ -69,13 +69,13 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def folder(tiny, tmp_path):
-    """A copy of it."""
+    """Return a copy of the tiny Llama that a test may change."""
     return shutil.copytree(tiny, tmp_path / "a model é")
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Waits are noted, and not waited."""
+    """Point huggingface_hub at a mock Hub. Sleeps are recorded in `hub.waits`, and skipped."""
     with writable_hub() as hub:
         hub.waits = []
         clock = SimpleNamespace(sleep=hub.waits.append, time=time.time)

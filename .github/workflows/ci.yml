@@ -1,10 +1,10 @@
-# Every push is tested and built. A tag also publishes, which takes the secret HF_TOKEN and the
+# Every push is tested and built. A tag also publishes, which needs the secret HF_TOKEN and the
 # variable HF_OWNER. See docs/publishing.md.
 name: CI
 
 on:
   push:
-  # New releases of the dependencies are tried, and GitHub drops a cache after seven idle days.
+  # These runs try new releases of the dependencies, and keep GitHub from dropping idle caches.
   schedule:
     - cron: "17 3 * * 1,4"
   workflow_dispatch:
@@ -21,9 +21,9 @@ concurrency:
   cancel-in-progress: ${{ github.ref_type != 'tag' }}
 
 env:
-  # Names of files in recipes/.
+  # These are the names of files in recipes/.
   RECIPES: '["smollm2-135m"]'
-  # For `make install`: runners have no GPU.
+  # `make install` reads this. The runners have no GPU.
   torch: cpu
   # pip's cache hands the compiled llama.cpp to runners with other CPUs, so it is built for AVX2,
   # which they all have. pip ignores these flags when it looks a wheel up: if you change them,
@@ -47,7 +47,7 @@ jobs:
       # A plain clone lacks the published tokenizers, and with CI set their tests would fail.
       - run: make test CI=
 
-  # Both ends of the versions that pyproject.toml allows, on every system.
+  # This tests the oldest and the newest versions that pyproject.toml allows, on every system.
   platforms:
     runs-on: ${{ matrix.os }}
     timeout-minutes: 120
@@ -123,10 +123,10 @@ jobs:
       - run: make build summary="$GITHUB_STEP_SUMMARY"
         env:
           baseline: ${{ steps.baseline.outputs.cache-matched-key && 'baseline.json' || '' }}
-          # For gated sources only.
+          # Only gated sources need this.
           HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
-      # Small losses must add up. A target that is marked as failed passes on the figures that it
-      # was held to, and a new one starts with its own.
+      # The baseline must not move, or many small losses would pass one by one. A target that is
+      # marked as failed keeps its earlier baseline, and a new target starts with its own scores.
       - name: Add new targets to the baseline
         run: >-
           jq '.targets[] |= if .baseline_kld != null then .passed = false else . end'
@@ -136,8 +136,8 @@ jobs:
         with:
           path: baseline.json
           key: ${{ steps.text.outputs.key }}${{ github.run_id }}-${{ github.run_attempt }}
-      # Also after a failure, so that the next run resumes. Other branches only read it, or their
-      # copies would push the baseline out of GitHub's quota.
+      # The cache is saved after a failure too, so that the next run resumes. Other branches only
+      # read it, because their copies would push the baseline out of GitHub's quota.
       - name: Prune Quantkiln's cache
         id: prune
         if: ${{ always() && github.ref_name == github.event.repository.default_branch }}

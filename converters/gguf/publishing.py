@@ -1,4 +1,4 @@
-"""A GGUF in a repository: its name, Ollama's files, and the parts of a large one."""
+"""This module names a published GGUF file, adds Ollama's files, and splits a large file."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -8,72 +8,78 @@ from typing import Any
 
 import gguf
 
-from converters.converter import Content, Placed, Publication
+from converters.converter import Placed, Publication
 from converters.errors import InputError
 from converters.gguf.ollama.modelfile import MODELFILE, hub_settings, with_file
 from converters.gguf.presets import PRESETS
 from converters.gguf.writer import write_header
 
-# For the three keys that number a part.
-NUMBERING_BYTES = 256
-# The Hub hands these two to Ollama, for every GGUF in the repository.
+# This leaves space for the three `split.*` keys in each part's header.
+SPLIT_KEYS_BYTES = 256
+# The Hub serves these two files to Ollama, with every GGUF file in the repository.
 TEMPLATE, PARAMS = "template", "params"
 
 
 def place(publication: Publication) -> Placed:
-    """Ollama and llama.cpp find a file by the type at the end of its name. That of a mix is the
-    nearest one."""
+    """Return a target's files under the names that they get in the repository.
+
+    Ollama and llama.cpp find a file by the preset at the end of its name. A mix of types is named
+    after the nearest preset, with the target's name before it.
+    """
     name, records, folder = publication.name, publication.records, publication.folder
-    record, presets = records[name], [r["preset"] for r in records.values() if r.get("preset")]
-    if record.get("preset") not in PRESETS:
+    record, preset = records[name], records[name].get("preset")
+    presets = [other["preset"] for other in records.values() if other.get("preset")]
+    if preset not in PRESETS:
         raise InputError(f"The manifest has no known preset for {name}. Build again.")
-    plain = record["settings"]["type"] == record["preset"] and presets.count(record["preset"]) == 1
-    stem = "-".join([publication.model_name, *([] if plain else [name]), record["preset"].upper()])
+    unambiguous = record["settings"]["type"] == preset and presets.count(preset) == 1
+    prefix = publication.model_name if unambiguous else f"{publication.model_name}-{name}"
+    stem = f"{prefix}-{preset.upper()}"
     (path,) = (folder / file for file in record["files"] if file.endswith(".gguf"))
     if path.stat().st_size > publication.split_size:
         with publication.step(f"Splitting {name}", None):
             parts = split(path, publication.staging / f"{stem}.gguf", publication.split_size)
-        # Ollama takes no split file.
+        # Ollama cannot load a split file, so it gets no Modelfile.
         return Placed(parts[0].name, {part.name: part for part in parts})
-    file, text = f"{stem}.gguf", (folder / MODELFILE).read_bytes().decode()
-    template, parameters = hub_settings(text)
-    beside: dict[str, Content] = {
-        MODELFILE if len(presets) == 1 else f"{stem}.{MODELFILE}": with_file(text, file).encode(),
-        **({TEMPLATE: template.encode()} if template else {}),
-        PARAMS: json.dumps(parameters, indent=2).encode(),
+    file, modelfile = f"{stem}.gguf", (folder / MODELFILE).read_bytes().decode()
+    template, parameters = hub_settings(modelfile)
+    texts = {
+        MODELFILE if len(presets) == 1 else f"{stem}.{MODELFILE}": with_file(modelfile, file),
+        TEMPLATE: template,
+        PARAMS: json.dumps(parameters, indent=2),
     }
-    return Placed(file, {file: path}, beside)
+    return Placed(file, {file: path}, {key: text.encode() for key, text in texts.items() if text})
 
 
 def files_beside(record: Mapping[str, Any], published: Collection[str]) -> list[str]:
-    """A file that has no Modelfile named after it was published alone, and has the plain one."""
+    """Return the names of Ollama's files for a target that is on the Hub already.
+
+    A GGUF file that was alone when it was published has a Modelfile without a prefix.
+    """
     if len(record["files"]) > 1:
         return []
-    own = f"{record['path'].removesuffix('.gguf')}.{MODELFILE}"
-    return [own if own in published else MODELFILE, TEMPLATE, PARAMS]
+    prefixed = f"{record['path'].removesuffix('.gguf')}.{MODELFILE}"
+    return [prefixed if prefixed in published else MODELFILE, TEMPLATE, PARAMS]
 
 
 def card_values(name: str, records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """The tag picks this file and no other in `llama-cli -hf`, which searches the names for it."""
+    """Return the tag for `llama-cli -hf REPO:TAG`, or None if another file's name contains it."""
     preset = records[name]["preset"].upper()
     paths = [record["path"].upper() for record in records.values() if "preset" in record]
-    alone = sum(f"{preset}." in path or f"{preset}-" in path for path in paths) == 1
-    return {"tag": preset if alone else None}
+    unique = sum(f"{preset}." in path or f"{preset}-" in path for path in paths) == 1
+    return {"tag": preset if unique else None}
 
 
-def split(path: Path, whole: Path, most_bytes: int) -> list[Path]:
-    """The parts are named after `whole`, which is not written."""
+def split(path: Path, output: Path, max_bytes: int) -> list[Path]:
+    """Split a GGUF file, and return the parts. They are named after `output`, as in llama.cpp."""
     reader = gguf.GGUFReader(path)
-    # The library counts only the tensors' bytes. The first part has all the keys too.
-    spare = reader.data_offset + NUMBERING_BYTES + reader.alignment * len(reader.tensors)
-    least = spare + max(tensor.n_bytes for tensor in reader.tensors)
-    if most_bytes < least:
-        raise InputError(
-            f"{whole.name} cannot be cut into parts under {least:,} bytes. Raise the split size."
-        )
+    # gguf-py counts only the tensors' bytes, but the first part also holds all of the metadata.
+    overhead = reader.data_offset + SPLIT_KEYS_BYTES + reader.alignment * len(reader.tensors)
+    minimum = overhead + max(tensor.n_bytes for tensor in reader.tensors)
+    if max_bytes < minimum:
+        raise InputError(f"{output.name} needs parts of {minimum:,} bytes. Raise the split size.")
     architecture = reader.fields[gguf.Keys.General.ARCHITECTURE]
-    room = most_bytes - spare
-    with closing(gguf.GGUFWriter(whole, architecture.contents(), split_max_size=room)) as writer:
+    writer = gguf.GGUFWriter(output, architecture.contents(), split_max_size=max_bytes - overhead)
+    with closing(writer):
         for name, field in reader.fields.items():
             if field is not architecture and not name.startswith("GGUF."):
                 writer.add_key_value(name, field.contents(), *field.types)
@@ -85,4 +91,4 @@ def split(path: Path, whole: Path, most_bytes: int) -> list[Path]:
         write_header(writer)
         for tensor in reader.tensors:
             writer.write_tensor_data(tensor.data)
-        return writer.format_shard_names(whole)
+        return writer.format_shard_names(output)

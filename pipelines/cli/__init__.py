@@ -1,4 +1,4 @@
-"""The `quantkiln` command. Heavy imports wait inside the commands, so `--help` is instant."""
+"""This is the `quantkiln` command. Subcommands import heavy modules late, so `--help` is fast."""
 
 import sys
 
@@ -19,9 +19,10 @@ COMMANDS = [init, recipes, schema, plan, build, validate, publish, chat, serve, 
 @click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="quantkiln")
 def commands() -> None:
-    """Turn a Hugging Face model into measured GGUF, ONNX, OpenVINO and PowerInfer files.
+    """Turn a Hugging Face model into validated GGUF, ONNX, OpenVINO and PowerInfer files.
 
-    Exit status: 0 done, 1 a target or a step failed, 2 the input was refused, 130 interrupted.
+    The exit status is 0 on success, 1 if a target or a step failed, 2 if the input was refused,
+    and 130 after an interrupt.
     """
 
 

@@ -1,4 +1,7 @@
-"""Making large temporaries cheap. Fresh pages from the system cost an eighth of a build's time."""
+"""This module makes large temporary tensors cheap to allocate.
+
+By default glibc returns each one to the system, and page faults take an eighth of a build's time.
+"""
 
 import ctypes
 import os
@@ -8,7 +11,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def reuse_pages() -> None:
-    """It changes the whole process, so only the command calls it, and before importing torch."""
+    """Make malloc keep freed memory, and torch use transparent huge pages.
+
+    This affects the whole process, so only the command calls it. It must run before torch loads.
+    """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -1,9 +1,8 @@
-"""`quantkiln plan` and `quantkiln build`."""
+"""This module defines `quantkiln plan` and `quantkiln build`."""
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
@@ -20,11 +19,14 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print each plan as JSON, on one line.")
 @plain_errors()
 def plan(as_json: bool, **options: Any) -> None:
-    """Check each RECIPE, and show what it would make and take. Downloads no weights."""
-    plans = planned_recipes(**options, only_planned=True).values()
+    """Check each RECIPE, and show what building it would take.
+
+    This shows the files and the memory, disk and time that they need. It downloads no weights.
+    """
+    plans = _plan_recipes(**options, only_planned=True).values()
     from pipelines.planning.summary import plan_json, plan_text
 
-    lines = (json.dumps(plan_json(each)) for each in plans)
+    lines = map(json.dumps, map(plan_json, plans))
     click.echo("\n".join(lines) if as_json else "\n\n".join(map(plan_text, plans)))
 
 
@@ -36,49 +38,55 @@ def plan(as_json: bool, **options: Any) -> None:
     type=click.File("a", encoding="utf-8", lazy=False),
     help="Append the scorecard to this file, as Markdown.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print each outcome as JSON, on one line.")
+@click.option("--json", "as_json", is_flag=True, help="Print each result as JSON, on one line.")
 @plain_errors()
 def build(summary: TextIO | None, as_json: bool, **options: Any) -> None:
-    """Build and validate the targets of each RECIPE, a path or a shipped recipe's name.
+    """Build and validate the targets of each RECIPE.
 
-    With --to, each argument is a model: quantkiln build OWNER/NAME --to gguf:Q4_K_M --to onnx
+    A RECIPE is a YAML file, or a name that `quantkiln recipes` lists. With --to, give a model's
+    Hub id or folder instead:
+
+    \b
+      quantkiln build OWNER/NAME --to gguf:Q4_K_M --to onnx
     """
-    with _errors_in(summary):
-        plans, failed = planned_recipes(**options), False
-        from pipelines.report.outcome import outcome_json, outcome_markdown, outcome_text
+    plans, failed = {}, False
+    try:
+        plans = _plan_recipes(**options)
+        from pipelines.report.build_summary import summary_json, summary_markdown, summary_text
         from pipelines.run import run_builds
 
         for name, manifest in run_builds(plans, options["ray"]):
-            plan = plans[name]
-            records = {job.name: manifest.targets[job.name] for job in plan.jobs}
-            built = manifest.changed(targets=records)
-            outcome = (name, plan.output, built, plan.baseline)
-            click.echo(json.dumps(outcome_json(*outcome)) if as_json else outcome_text(*outcome))
+            records = {job.name: manifest.targets[job.name] for job in plans[name].jobs}
+            built, baseline = manifest.changed(targets=records), plans[name].baseline
+            result = (name, plans[name].output, built, baseline)
+            click.echo(json.dumps(summary_json(*result)) if as_json else summary_text(*result))
             if summary:
-                print(outcome_markdown(name, built, plan.baseline), file=summary, flush=True)
+                print(summary_markdown(name, built, baseline), file=summary, flush=True)
             failed |= any(record.passed is False for record in records.values())
+    except Exception as error:
+        if summary:
+            _write_failure(summary, error, plans.values())
+        raise
     sys.exit(FAILED if failed else 0)
 
 
-@contextmanager
-def _errors_in(summary: TextIO | None) -> Iterator[None]:
-    """Say in the summary why a build ended before it had a scorecard."""
-    try:
-        yield
-    except Exception as error:
-        if summary:
-            from pipelines.report.outcome import failure_markdown
+def _write_failure(summary: TextIO, error: Exception, plans: Iterable["Plan"]) -> None:
+    from pipelines.report.build_summary import failure_markdown
+    from pipelines.report.privacy import local_paths
 
-            print(failure_markdown(error), file=summary)
-        raise
+    paths: list[str] = []
+    for plan in plans:
+        paths += local_paths(plan.recipe.model_dump(mode="json"))
+        paths += (str(folder) for folder in (plan.output, plan.model.cache) if folder.is_absolute())
+    print(failure_markdown(error, paths), file=summary)
 
 
-def planned_recipes(
-    recipes: tuple[str, ...], changes: tuple[str, ...], no_validate: bool, **options: Any
+def _plan_recipes(
+    recipes: tuple[str, ...], assignments: tuple[str, ...], no_validate: bool, **options: Any
 ) -> dict[str, "Plan"]:
     from pipelines.planning.recipes import plans_of
     from pipelines.planning.request import Request
     from pipelines.recipe.reading import parse_override
 
-    overrides = dict(map(parse_override, changes))
+    overrides = dict(map(parse_override, assignments))
     return plans_of(recipes, Request(**options, overrides=overrides, validate=not no_validate))

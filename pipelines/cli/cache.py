@@ -1,4 +1,4 @@
-"""`quantkiln cache`."""
+"""This module defines `quantkiln cache`."""
 
 import click
 
@@ -10,23 +10,26 @@ from pipelines.progress import table
 
 
 @click.command("cache")
-@click.option("--prune", is_flag=True, help="Delete all entries that no build is computing.")
-@click.option("--keep", metavar="SIZE", help="Prune, but keep this much of the latest, as 20GB.")
+@click.option("--prune", is_flag=True, help="Delete every entry that no running build is using.")
+@click.option(
+    "--keep", metavar="SIZE", help="Prune the oldest entries down to a size, such as 2GB."
+)
 @cache_option
 @plain_errors()
 def show_cache(prune: bool, keep: str | None, cache: str | None) -> None:
     """Show what the cache holds, or prune it."""
-    from pipelines.store import cache as stored
+    from pipelines.store import cache as store
 
     try:
-        most = 0 if keep is None else parse_bytes(keep)
+        max_bytes = 0 if keep is None else parse_bytes(keep)
     except ValueError as error:
         raise InputError(f"--keep: {error}.") from None
-    root = stored.cache_folder(cache)
+    root = store.cache_folder(cache)
     if prune or keep:
-        stored.prune(root, most)
-    entries, rows = stored.entries(root), [("kind", "entries", "size", "")]
-    for kind, about in (stored.KINDS | {"total": str(root)}).items():
+        store.prune(root, max_bytes)
+    entries = store.entries(root)
+    rows = [("kind", "entries", "size", "")]
+    for kind, description in (store.KINDS | {"total": str(root)}).items():
         sizes = [entry.size for entry in entries if kind in (entry.folder.parent.name, "total")]
-        rows.append((kind, str(len(sizes)), spelled(sum(sizes)), about))
+        rows.append((kind, str(len(sizes)), spelled(sum(sizes)), description))
     click.echo(table(rows, "<>><"))

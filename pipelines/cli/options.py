@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Several commands share these options."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,13 +6,9 @@ import click
 
 Command = Callable[..., None]
 
-
 cache_option = click.option(
-    "--cache",
-    metavar="DIR",
-    help="Where to keep intermediate results.  [default: ~/.cache/quantkiln]",
+    "--cache", metavar="DIR", help="The folder for cached work.  [default: ~/.cache/quantkiln]"
 )
-
 
 BUILD_OPTIONS = (
     click.argument("recipes", metavar="RECIPE...", nargs=-1, required=True),
@@ -20,26 +16,25 @@ BUILD_OPTIONS = (
         "--to",
         metavar="FORMAT[:TYPE|:SIZE]",
         multiple=True,
-        help="Take a model in place of a recipe, and make this of it; repeatable.",
+        help="Build this target from a model, given in place of a recipe; repeatable.",
     ),
-    click.option("--name", metavar="NAME", help="What the files and the card call the model."),
+    click.option("--name", metavar="NAME", help="The model's name in files and the model card."),
     click.option("--output", metavar="DIR", help="Where to build.  [default: artifacts/<recipe>]"),
     click.option("--source", metavar="ID_OR_DIR", help="Use this model in place of the recipe's."),
-    click.option("--only", metavar="TARGET", multiple=True, help="Just this target; repeatable."),
+    click.option("--only", metavar="TARGET", multiple=True, help="Only this target; repeatable."),
     click.option(
         "--set",
-        "changes",
+        "assignments",
         metavar="KEY=VALUE",
         multiple=True,
-        help="Change a key of the recipe, such as calibration.samples=32; repeatable.",
+        help="Override a key of the recipe, such as calibration.samples=32; repeatable.",
     ),
     click.option("--no-validate", is_flag=True, help="Do not run the artifacts on their engines."),
     click.option(
         "--device",
         type=click.Choice(["auto", "cpu", "cuda", "mps"], case_sensitive=False),
         default="auto",
-        show_default=True,
-        help="Where statistics, sampling and calibrated rounding run. auto takes a card with room.",
+        help="Where to calibrate and quantize. The default, auto, uses a GPU with enough memory.",
     ),
     cache_option,
     click.option(
@@ -54,16 +49,18 @@ ENGINE_OPTIONS = (
     click.option(
         "--max-length",
         type=click.IntRange(8),
-        help="Tokens in the context, replies included.  [default: grows from 4096 to 32768]",
+        help="The context length in tokens, replies included.  [default: grows from 4096 to 32768]",
     ),
-    click.option("--device", metavar="NAME", help="CPU, GPU, NPU, cuda or dml, as the engine has."),
+    click.option("--device", metavar="NAME", help="The engine's device: CPU, GPU, NPU, cuda, dml."),
     click.option(
-        "--gpu-layers", type=click.IntRange(-1), help="GGUF: blocks to put on the GPU; -1 for all."
+        "--gpu-layers", type=click.IntRange(-1), help="GGUF layers on the GPU; -1 is all."
     ),
 )
 
 
 def with_options(options: Sequence[Callable[[Command], Command]]) -> Callable[[Command], Command]:
+    """Return a decorator that adds all of the options to a command, in their order."""
+
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)

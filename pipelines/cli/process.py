@@ -1,4 +1,4 @@
-"""The command's own process: its signals, and how it ends."""
+"""This module turns a command's exceptions and signals into messages and exit statuses."""
 
 import signal
 import sys
@@ -17,6 +17,7 @@ FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 @contextmanager
 def plain_errors(after_interrupt: str = RESUME) -> Iterator[None]:
+    """Print an error without its traceback, and exit with its status. SIGTERM acts as Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -33,9 +34,9 @@ def plain_errors(after_interrupt: str = RESUME) -> Iterator[None]:
         raise
     except Exception as error:
         # torch and OpenVINO report a lack of memory or disk as a RuntimeError.
-        explained = isinstance(error, MemoryError | RuntimeError)
-        message = (
-            (str(error) or "out of memory.") if explained else f"Quantkiln crashed: {error!r:.400}"
-        )
+        if isinstance(error, MemoryError | RuntimeError):
+            message = str(error) or "out of memory."
+        else:
+            message = f"Quantkiln crashed: {error!r:.400}"
         say(f"Error: {with_log(message, traceback.format_exc())}")
         sys.exit(FAILED)

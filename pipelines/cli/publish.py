@@ -1,9 +1,10 @@
-"""`quantkiln publish`."""
+"""This module defines `quantkiln publish`."""
 
 from typing import Any
 
 import click
 
+import pipelines
 from pipelines.cli.process import plain_errors
 
 
@@ -12,18 +13,17 @@ from pipelines.cli.process import plain_errors
 @click.option(
     "--repo",
     metavar="OWNER/NAME",
-    help="It may have {model}, {format} and {target} in it.  [default: the recipe's]",
+    help="The repository. {model}, {format} and {target} are filled in.  [default: the recipe's]",
 )
-@click.option("--only", metavar="TARGET", multiple=True, help="Just this target; repeatable.")
-@click.option("--private", is_flag=True, help="Make a new repository private; refuse a public one.")
-@click.option("--split-size", metavar="SIZE", help="Cut larger GGUF files.  [default: 48GB]")
-@click.option("--replace", is_flag=True, help="Delete other targets or models of ours there.")
-@click.option("--dry-run", is_flag=True, help="Show the files and the card, with no network.")
+@click.option("--only", metavar="TARGET", multiple=True, help="Only this target; repeatable.")
+@click.option("--private", is_flag=True, help="Create private repositories; refuse a public one.")
+@click.option("--split-size", metavar="SIZE", help="Split larger GGUF files.  [default: 48GB]")
+@click.option("--replace", is_flag=True, help="Delete what Quantkiln published there before.")
+@click.option("--dry-run", is_flag=True, help="Show the files and the model card; upload nothing.")
 @plain_errors()
-def publish(
-    build_dir: str, only: tuple[str, ...], replace: bool, dry_run: bool, **keys: Any
-) -> None:
-    """Put the targets of BUILD_DIR on the Hugging Face Hub, if they passed and are unchanged."""
-    from pipelines.publishing.command import run_publish
+def publish(**options: Any) -> None:
+    """Upload the targets in BUILD_DIR to the Hugging Face Hub.
 
-    run_publish(build_dir, only, keys, replace, dry_run)
+    Each target must have passed validation, and its files must not have changed since.
+    """
+    pipelines.publish(**options)

@@ -1,4 +1,4 @@
-"""`quantkiln init`, `recipes` and `schema`."""
+"""This module defines `quantkiln init`, `quantkiln recipes` and `quantkiln schema`."""
 
 import json
 from pathlib import Path
@@ -11,24 +11,27 @@ from pipelines.progress import say
 
 @click.command()
 @click.argument("source")
-@click.option("--output", metavar="FILE", help="Where to write it.  [default: <model>.yaml]")
+@click.option("--output", metavar="FILE", help="The recipe's file.  [default: <model>.yaml]")
 @plain_errors()
 def init(source: str, output: str | None) -> None:
-    """Write a commented recipe for SOURCE, the Hub id or folder of a model or LoRA adapter."""
+    """Write a commented recipe for SOURCE.
+
+    SOURCE is the Hub id or the folder of a model or a LoRA adapter.
+    """
     from pipelines.planning.starter import write_starter
     from pipelines.recipe.addresses import locate
     from pipelines.recipe.reading import checked
     from pipelines.recipe.sections import SourceSettings
 
-    wanted = checked(SourceSettings, {"path": locate(source, Path())}, "init", {})
-    path = write_starter(wanted, output)
+    settings = checked(SourceSettings, {"path": locate(source, Path())}, "init", {})
+    path = write_starter(settings, output)
     click.echo(path.read_bytes(), nl=False)
     say(f"Wrote {path}. Edit it, then give it to `quantkiln plan` and `quantkiln build`.")
 
 
 @click.command()
 def recipes() -> None:
-    """List the shipped recipes."""
+    """List the recipes that come with Quantkiln."""
     from pipelines.recipe.reading import load_recipe, shipped_recipes
 
     for name, path in shipped_recipes().items():

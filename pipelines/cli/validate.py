@@ -1,4 +1,4 @@
-"""`quantkiln validate`."""
+"""This module defines `quantkiln validate`."""
 
 import json
 import sys
@@ -18,45 +18,35 @@ from pipelines.cli.process import FAILED, plain_errors
 @click.option(
     "--chat-template",
     metavar="FILE_OR_NAME",
-    help="As a recipe's source.chat_template.  [default: the one in their build's manifest]",
+    help="The source's chat template.  [default: the one in their build's manifest]",
 )
-@click.option("--samples", type=int, help="How many windows to score.  [default: 16]")
-@click.option("--context", type=int, help="Tokens in a window.  [default: 512]")
-@click.option("--max-kld", type=float, help="Fail above this KLD.  [default: by the file's bits]")
-@click.option(
-    "--max-perplexity-ratio", type=float, help="Fail above this multiple of the source's."
-)
+@click.option("--samples", type=int, help="The number of sequences to score.  [default: 16]")
+@click.option("--context", type=int, help="The tokens in each sequence.  [default: 512]")
+@click.option("--max-kld", type=float, help="Fail above this KLD.  [default: set by the bit width]")
+@click.option("--max-perplexity-ratio", type=float, help="Fail above this ratio to the source's.")
 @click.option(
     "--engine-precision",
     type=click.Choice(["default", "f32"]),
     help="f32 turns off OpenVINO's reduced precision.",
 )
 @click.option(
-    "--task",
-    "tasks",
-    metavar="NAME_OR_FILE",
-    multiple=True,
-    help="Of lm-evaluation-harness; repeatable.",
+    "--task", "tasks", metavar="NAME_OR_FILE", multiple=True, help="An lm-eval task; repeatable."
 )
-@click.option("--task-samples", type=int, help="Questions from each task.  [default: all]")
-@click.option("--json", "as_json", is_flag=True, help="Print every figure and check as JSON.")
+@click.option("--task-samples", type=int, help="The questions to use per task.  [default: all]")
+@click.option("--json", "as_json", is_flag=True, help="Print every score and check as JSON.")
 @cache_option
 @plain_errors()
-def validate(
-    artifacts: tuple[str, ...],
-    source: str,
-    adapter: str | None,
-    chat_template: str | None,
-    as_json: bool,
-    cache: str | None,
-    **keys: Any,
-) -> None:
-    """Score each ARTIFACT, a target's folder or a .gguf file made by any tool, on its engine."""
+def validate(artifacts: tuple[str, ...], as_json: bool, cache: str | None, **options: Any) -> None:
+    """Run each ARTIFACT on its engine, and compare it with its source model.
+
+    An ARTIFACT is a target's folder or a .gguf file, and any tool may have made it.
+    """
     from pipelines.report.scorecard import scorecard
     from pipelines.validation.command import run_validation
 
-    places = {"path": source, "adapter": adapter, "chat_template": chat_template}
-    found = run_validation(artifacts, places, keys, cache)
-    table = scorecard(found.source, found.targets)
-    click.echo(json.dumps(found.plain(), indent=2) if as_json else table)
-    sys.exit(0 if all(record.passed for record in found.targets.values()) else FAILED)
+    source = {key: options.pop(key) for key in ("adapter", "chat_template")}
+    source["path"] = options.pop("source")
+    results = run_validation(artifacts, source, options, cache)
+    table = scorecard(results.source, results.targets)
+    click.echo(json.dumps(results.plain(), indent=2) if as_json else table)
+    sys.exit(0 if all(record.passed for record in results.targets.values()) else FAILED)

@@ -1,1 +1,1 @@
-"""Publishing a build on the Hugging Face Hub. Start at `command.py`."""
+"""This package publishes a build on the Hugging Face Hub. Start reading at `command.py`."""

@@ -1,7 +1,6 @@
-"""What a commit must add and delete, leaving alone all that we did not publish."""
+"""This module works out what a commit adds and deletes. Other people's files are left alone."""
 
 import hashlib
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from converters.checkpoint.licence import CARD, licence_names
@@ -9,22 +8,23 @@ from converters.converter import Content
 from converters.errors import InputError
 from converters.registry import FORMATS
 from pipelines.publishing.card import model_card
-from pipelines.publishing.earlier import (
+from pipelines.publishing.layout import HUB_MANIFEST, Files, Repository, size_of
+from pipelines.publishing.remote import (
     OTHER_SOURCE_FILES,
     RemoteState,
-    cannot_stay,
+    cannot_keep_error,
     kept_targets,
     our_files,
-    read_record,
+    parse_hub_manifest,
 )
-from pipelines.publishing.layout import RECORD, Files, Repository, size_of
-from pipelines.store.manifest import Record
 
-# Where the repository has a README.md of its owner's.
-SECOND_CARD = "README.quantkiln.md"
-# The Hub names a file in Git LFS by its SHA-256, and any other as Git does. Those are small.
+# The model card takes this name if the repository's owner wrote the README.md.
+FALLBACK_CARD = "README.quantkiln.md"
+# The Hub identifies a file in Git LFS by its SHA-256, and any other file by its Git blob id.
+# A file over this size is always in Git LFS.
 LARGEST_IN_GIT = 64 << 20
-OF_THE_FOLDER = {"outdated": True, "recipe": {"publish"}}
+# These manifest keys describe only the local build folder, and are not published.
+LOCAL_KEYS = {"outdated": True, "recipe": {"publish"}}
 
 
 @dataclass(frozen=True)
@@ -33,50 +33,51 @@ class Changes:
     deleted: list[str]
 
 
-def changes(repository: Repository, remote: RemoteState) -> Changes:
-    earlier, kept = read_record(repository.id, remote), kept_targets(repository, remote)
-    if [r.plain() for r in kept.values()] != [r.plain() for r in repository.kept.values()]:
+def compute_changes(repo: Repository, remote: RemoteState) -> Changes:
+    """Return the changes that turn `remote` into `repo`, or raise if they would destroy a file."""
+    old, kept = parse_hub_manifest(repo.id, remote), kept_targets(repo, remote)
+    if [r.plain() for r in kept.values()] != [r.plain() for r in repo.kept.values()]:
         raise InputError(
-            f"Other targets were published to {repository.id} in the meantime. Run the command "
-            "again; it sends only what is missing."
+            f"Other targets were published to {repo.id} in the meantime. Run the command again; "
+            "it sends only what is missing."
         )
-    published = earlier.published or {} if earlier else {}
-    ours = our_files(earlier, remote)
-    theirs = remote.ids.keys() - ours - {RECORD}
-    card = SECOND_CARD if CARD in theirs else CARD
-    files = repository.files | {card: model_card(repository).encode()}
-    records = repository.manifest.targets.values()
-    hashes = {path: sha256 for record in records for path, sha256 in record.files.items()}
-    local = {path: _content_ids(content, hashes.get(path)) for path, content in files.items()}
-    differing = [path for path in files if remote.ids.get(path) not in local[path]]
-    of_kept = {path for record in kept.values() for path in record.files}
-    if in_the_way := (theirs | of_kept - set(licence_names(of_kept))).intersection(differing):
+    ours = our_files(old, remote)
+    theirs = remote.content_ids.keys() - ours - {HUB_MANIFEST}
+    files = repo.files | {FALLBACK_CARD if CARD in theirs else CARD: model_card(repo).encode()}
+    hashes = {path: sha for r in repo.manifest.targets.values() for path, sha in r.files.items()}
+    local_ids = {path: _content_ids(content, hashes.get(path)) for path, content in files.items()}
+    differing = [path for path in files if remote.content_ids.get(path) not in local_ids[path]]
+
+    kept_files = {path for record in kept.values() for path in record.files}
+    protected = theirs | kept_files.difference(licence_names(kept_files))
+    if conflicts := protected.intersection(differing):
         raise InputError(
-            f"{repository.id} has {', '.join(sorted(in_the_way))}, which we did not publish as it "
-            "is now. Delete or rename that there, or choose another --repo."
+            f"{repo.id} has {', '.join(sorted(conflicts))}, which Quantkiln did not publish in its "
+            "present form. Delete or rename it there, or choose another --repo."
         )
-    staying = of_kept.union(*(_files_beside(record, published) for record in kept.values()))
-    # Where a hash of the source is lacking, the files that the targets share must tell instead.
-    hashed = earlier and earlier.source.content_sha256 and repository.manifest.source.content_sha256
-    shared = ours & (staying | set(licence_names(ours)))
+    published = (old.published or {}) if old else {}
+    for record in kept.values():  # what accompanies a kept target, such as a Modelfile, stays too
+        converter = FORMATS[record.format].converter
+        kept_files |= published.keys() & converter.files_beside(record.plain(), published)
+    # If either manifest has no hash of its source, the files that targets share show a change.
+    hashed = old and old.source.content_sha256 and repo.manifest.source.content_sha256
+    shared = ours & kept_files.union(licence_names(ours))
     if kept and not hashed and shared.intersection(differing):
-        raise cannot_stay(repository.id, kept, OTHER_SOURCE_FILES)
-    listed = {path: list(ids) for path, ids in local.items() if path not in theirs}
-    listed = dict(sorted(({path: published[path] for path in staying} | listed).items()))
-    record = repository.manifest.changed(published=listed).encoded(exclude=OF_THE_FOLDER)
+        raise cannot_keep_error(repo.id, kept, OTHER_SOURCE_FILES)
+
+    listed = {path: published[path] for path in kept_files}
+    listed |= {path: ids for path, ids in local_ids.items() if path not in theirs}
+    manifest = repo.manifest.changed(published=dict(sorted(listed.items())))
     added = {path: files[path] for path in differing}
-    added |= {RECORD: record} if record != remote.record else {}
-    return Changes(added, sorted(ours - files.keys() - staying))
+    if (manifest_json := manifest.encoded(exclude=LOCAL_KEYS)) != remote.manifest:
+        added[HUB_MANIFEST] = manifest_json
+    return Changes(added, sorted(ours - files.keys() - kept_files))
 
 
-def _files_beside(record: Record, published: Collection[str]) -> set[str]:
-    converter = FORMATS[record.format].converter
-    return set(converter.files_beside(record.plain(), published)).intersection(published)
-
-
-def _content_ids(content: Content, sha256: str | None) -> tuple[str, ...]:
+def _content_ids(content: Content, sha256: str | None) -> list[str]:
+    """Return the ids that the Hub may give this content. A large file is not read again."""
     if sha256 and size_of(content) > LARGEST_IN_GIT:
-        return (sha256,)
+        return [sha256]
     data = content if isinstance(content, bytes) else content.read_bytes()
-    in_git = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False)
-    return hashlib.sha256(data).hexdigest(), in_git.hexdigest()
+    blob_id = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False)
+    return [hashlib.sha256(data).hexdigest(), blob_id.hexdigest()]

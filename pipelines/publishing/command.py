@@ -1,8 +1,7 @@
-"""`quantkiln publish`, in order: check the build, lay it out, check access, upload, commit."""
+"""`quantkiln publish` checks a build, lays its files out in repositories, and uploads them."""
 
 import os
 from collections.abc import Mapping, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -13,57 +12,60 @@ from converters.errors import InputError
 from converters.sizes import spelled
 from pipelines.progress import say, table
 from pipelines.publishing.card import model_card
-from pipelines.publishing.eligible import check_targets, drop_private_files, read_build
-from pipelines.publishing.layout import RECORD, Repository, repositories, size_of
-from pipelines.publishing.terms import unmet, whole_terms
+from pipelines.publishing.eligibility import check_targets
+from pipelines.publishing.layout import HUB_MANIFEST, Repository, lay_out_repositories, size_of
+from pipelines.publishing.migrations import migrate
+from pipelines.publishing.obligations import licence_warnings
 from pipelines.publishing.upload import upload
 from pipelines.recipe.reading import checked
 from pipelines.recipe.sections import Publish
-from pipelines.report.advice import choices_by_engine
+from pipelines.report.ranking import rank_by_engine
+from pipelines.store.manifest import MANIFEST, read_manifest
 from pipelines.store.output import staging
 
 
 def run_publish(
-    build_dir: str | PathLike[str],
+    build_dir: str | os.PathLike[str],
     only: Sequence[str],
-    keys: Mapping[str, Any],
+    options: Mapping[str, Any],
     replace: bool,
     dry_run: bool,
 ) -> dict[str, list[str]]:
-    """Those `keys` that are set replace the recipe's `publish`. Returns each repository's files."""
+    """Publish a build, and return its files by repository id.
+
+    The `options` that are set override the recipe's `publish` section.
+    """
     folder = Path(os.path.expanduser(build_dir))
-    options = {key: value for key, value in keys.items() if value not in (None, False)}
-    read_build(folder)  # a folder that is no build is not written to
-    # Keeps builds out, and has room for the parts of a large file.
-    with staging(folder) as room:
-        manifest = read_build(folder)
-        wanted = checked(Publish, dict(manifest.recipe.publish) | dict(options), "publish", {})
-        if not wanted.repo:
+    overrides = {key: value for key, value in options.items() if value not in (None, False)}
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} has no {MANIFEST}. Give a build's folder, as artifacts/RECIPE.")
+    read_manifest(folder / MANIFEST, "Build again")  # refuse a foreign folder before writing to it
+    # The staging folder locks builds out, and holds the parts of a split file.
+    with staging(folder) as staging_dir:
+        manifest = migrate(read_manifest(folder / MANIFEST, "Build again"))
+        settings = checked(Publish, dict(manifest.recipe.publish) | overrides, "publish", {})
+        if not settings.repo:
             raise InputError("No repository is named. Give --repo OWNER/NAME.")
-        for file in drop_private_files(manifest):
-            say(f"{file} is left out, since that is not the name of a licence file.")
         names = check_targets(folder, manifest, only)
-        terms = whole_terms(manifest.source)
-        manifest = manifest.changed(source=manifest.source.changed(licence=terms))
-        found = repositories(folder, manifest, names, wanted, room, replace)
-        for choice in choices_by_engine(manifest.targets).values():
-            for name in filter(names.__contains__, choice.outdone):
-                better = choice.outdone[name]
-                say(f"Warning: {name} is not worth taking, as {better} is no larger and as good.")
-        if "license" not in terms:
-            say("Warning: the model's README.md declares no licence, and the card says so.")
-        for repository in found:
-            for warning in unmet(repository.id, repository.duties, licence_names(repository.files)):
+        repositories = lay_out_repositories(folder, manifest, names, settings, staging_dir, replace)
+        for ranking in rank_by_engine(manifest.targets).values():
+            for name, better in ranking.dominated.items():
+                if name in names:
+                    say(f"Warning: {name} is not recommended: {better} is no larger and as good.")
+        if "license" not in manifest.source.licence:
+            say("Warning: the source's README.md declares no licence, and the model card says so.")
+        for repo in repositories:
+            for warning in licence_warnings(repo.id, repo.obligations, licence_names(repo.files)):
                 say(f"Warning: {warning}")
         if dry_run:
-            click.echo("\n\n".join(_preview(each, wanted.private) for each in found))
+            click.echo("\n\n".join(_preview(repo, settings.private) for repo in repositories))
         else:
-            found = upload(found, wanted.private)
-        return {repository.id: list(repository.files) for repository in found}
+            repositories = upload(repositories, settings.private)
+        return {repo.id: list(repo.files) for repo in repositories}
 
 
-def _preview(repository: Repository, private: bool) -> str:
-    rows = [(f"  {path}", spelled(size_of(content))) for path, content in repository.files.items()]
-    rows += [(f"  {CARD}", "below"), (f"  {RECORD}", "the manifest")]
-    place = f"{repository.id}, which must be private," if private else repository.id
-    return f"{place} would get:\n{table(rows, '<>')}\n\n{model_card(repository)}"
+def _preview(repo: Repository, private: bool) -> str:
+    rows = [(f"  {path}", spelled(size_of(content))) for path, content in repo.files.items()]
+    rows += [(f"  {CARD}", "shown below"), (f"  {HUB_MANIFEST}", "the manifest")]
+    subject = f"{repo.id}, which must be private," if private else repo.id
+    return f"{subject} would get:\n{table(rows, '<>')}\n\n{model_card(repo)}"

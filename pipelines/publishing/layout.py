@@ -1,4 +1,4 @@
-"""Which file goes into which repository, and under which name."""
+"""This module decides which file goes into which repository, and under which name."""
 
 import re
 from collections import defaultdict
@@ -15,13 +15,14 @@ from converters.converter import Content, Publication
 from converters.errors import InputError
 from converters.registry import FORMATS
 from pipelines.progress import step
-from pipelines.publishing.terms import Duties, duties_of, notice_file
+from pipelines.publishing.obligations import Obligations, find_obligations, notice_file
 from pipelines.recipe.sections import Publish
-from pipelines.report.privacy import without_paths
+from pipelines.report.privacy import redact_manifest
 from pipelines.store.hashes import file_hash
 from pipelines.store.manifest import Manifest, Record
 
-RECORD = "quantkiln.json"
+# This is the manifest's name in a repository, where it also lists the files that we published.
+HUB_MANIFEST = "quantkiln.json"
 
 Files = dict[str, Content]
 Records = Mapping[str, Record]
@@ -29,13 +30,15 @@ Records = Mapping[str, Record]
 
 @dataclass(frozen=True)
 class Repository:
+    """A repository is described as it should be once it is published."""
+
     id: str
-    manifest: Manifest  # public; its targets' paths are those in the repository
-    files: Files  # all but CARD and RECORD
-    replaces: bool  # targets that were published earlier, and are not among these, may go
-    duties: Sequence[Duties] = ()
-    kept: Records = field(default_factory=dict)  # the manifest's targets that are there already
-    beside: Callable[[Records], "Repository"] | None = None  # laid out again, to keep these
+    manifest: Manifest  # with no local paths; its targets' paths are those in the repository
+    files: Files  # all except the model card and HUB_MANIFEST
+    replace: bool  # whether targets that were published earlier may be deleted
+    obligations: Sequence[Obligations] = ()
+    kept: Records = field(default_factory=dict)  # the targets that are on the Hub already, and stay
+    with_kept: Callable[[Records], "Repository"] | None = None  # lays it out again around these
 
 
 def size_of(content: Content) -> int:
@@ -43,62 +46,62 @@ def size_of(content: Content) -> int:
 
 
 def model_name(manifest: Manifest) -> str:
-    """Fit for a file, a repository and a command line."""
+    """Return the model's name in a form that is safe in a file name, a repository id or a shell."""
     words = re.findall(r"[A-Za-z0-9_]+(?:\.[A-Za-z0-9_]+)*", manifest.source.name)
     return "-".join(words)[:80].rstrip("-.") or "model"
 
 
-def repositories(
+def lay_out_repositories(
     folder: Path,
     manifest: Manifest,
     names: Sequence[str],
-    wanted: Publish,
-    staging: Path,
+    settings: Publish,
+    staging_dir: Path,
     replace: bool,
 ) -> list[Repository]:
-    """A target's place goes by all of the build's targets, so that `--only` moves no file."""
-    public, model = without_paths(manifest), model_name(manifest)
-    public = public.changed(source=public.source.changed(warnings=[]))  # they concern its own run
-    neighbours: dict[str, dict[str, Record]] = defaultdict(dict)
-    for name, record in public.targets.items():
-        repo = str(wanted.repo).format(model=model, format=record.format, target=name)
-        neighbours[repo][name] = record
+    """Return the repositories that the targets in `names` go into.
 
-    def laid_out(repo: str, kept: Records) -> Repository:
-        records, targets = neighbours[repo], dict(kept)
-        plain = {name: record.plain() for name, record in {**kept, **records}.items()}
+    A target's path depends on all of the build's targets, so that `--only` never moves a file.
+    """
+    public, model = redact_manifest(manifest), model_name(manifest)
+    public = public.changed(source=public.source.changed(warnings=[]))  # they concern only one run
+    records_by_repo: dict[str, dict[str, Record]] = defaultdict(dict)
+    for name, record in public.targets.items():
+        repo_id = str(settings.repo).format(model=model, format=record.format, target=name)
+        records_by_repo[repo_id][name] = record
+
+    def lay_out(repo_id: str, kept: Records) -> Repository:
+        records, targets = records_by_repo[repo_id], dict(kept)
+        as_dicts = {name: record.plain() for name, record in {**kept, **records}.items()}
         files: Files = {}
         licences: dict[str, Path] = {}
-        for name in filter(names.__contains__, records):
-            own = {file: folder / name / file for file in records[name].files}
+        for name in (name for name in records if name in names):
+            record, target_dir = records[name], folder / name
             publication = Publication(
-                name, folder / name, plain, model, wanted.split_size, staging, step
+                name, target_dir, as_dicts, model, settings.split_size, staging_dir, step
             )
-            placed = FORMATS[records[name].format].converter.place(publication)
-            known = {path: records[name].files[file] for file, path in own.items()}
+            placed = FORMATS[record.format].converter.place(publication)
+            known = {target_dir / file: sha256 for file, sha256 in record.files.items()}
             hashes = {file: known.get(p) or file_hash(p) for file, p in placed.files.items()}
-            licences |= {file: own[file] for file in licence_names(own)}
+            licences |= {file: target_dir / file for file in licence_names(record.files)}
             files |= {**placed.files, **placed.beside}
-            targets[name] = records[name].changed(path=placed.path, files=hashes)
-        targets = {name: targets[name] for name in plain if name in targets}
-        asked = {name: record.settings for name, record in targets.items()}
-        recipe = public.recipe.model_copy(update={"targets": asked})
-        duties = duties_of(public.source.licence, licences)
-        files = {**licences, **notice_file(duties, licences), **files}
-        shown = public.changed(recipe=recipe, targets=targets)
-        return Repository(repo, shown, files, replace, duties, kept, partial(laid_out, repo))
+            targets[name] = record.changed(path=placed.path, files=hashes)
+        targets = {name: targets[name] for name in as_dicts if name in targets}
+        target_settings = {name: record.settings for name, record in targets.items()}
+        recipe = public.recipe.model_copy(update={"targets": target_settings})
+        obligations = find_obligations(public.source.licence, licences)
+        files = {**licences, **notice_file(obligations, licences), **files}
+        hub_manifest = public.changed(recipe=recipe, targets=targets)
+        with_kept = partial(lay_out, repo_id)
+        return Repository(repo_id, hub_manifest, files, replace, obligations, kept, with_kept)
 
-    ids = [repo for repo, records in neighbours.items() if not records.keys().isdisjoint(names)]
-    for repo in ids:
-        _check_id(repo)
-    return [laid_out(repo, {}) for repo in ids]
-
-
-def _check_id(repo: str) -> None:
-    try:
-        validate_repo_id(repo)
-    except HFValidationError:
-        raise InputError(
-            f"{repo} cannot name a repository. Use up to 96 letters, digits, _ . and -, with no "
-            "-- or .. among them."
-        ) from None
+    repo_ids = [repo_id for repo_id, records in records_by_repo.items() if records.keys() & names]
+    for repo_id in repo_ids:
+        try:
+            validate_repo_id(repo_id)
+        except HFValidationError:
+            raise InputError(
+                f"{repo_id} cannot name a repository. Use up to 96 letters, digits, _ . and -, "
+                "with no -- or .. among them."
+            ) from None
+    return [lay_out(repo_id, {}) for repo_id in repo_ids]

@@ -1,1 +1,1 @@
-"""What people read of a build: its scorecard, and report.html."""
+"""This package presents a build to people: the scorecard, the CI summary and report.html."""

@@ -1,11 +1,11 @@
-"""report.html: one page, with no script and nothing to fetch."""
+"""This module renders report.html, a single page with no script and no external resource."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from converters.registry import FORMATS
 from converters.sizes import spelled
-from pipelines.report import advice, method, pictures, scorecard
-from pipelines.report.privacy import without_paths
+from pipelines.report import charts, methodology, ranking, scorecard
+from pipelines.report.privacy import redact_manifest
 from pipelines.store.manifest import Manifest
 
 TEMPLATES = Environment(
@@ -18,22 +18,18 @@ TEMPLATES = Environment(
 
 
 def report_page(manifest: Manifest) -> str:
-    manifest = without_paths(manifest)
-    source, targets = manifest.source, manifest.targets
-    replies = [source.replies, *(record.replies for record in targets.values())]
+    manifest = redact_manifest(manifest)
+    replies = [manifest.source.replies, *(record.replies for record in manifest.targets.values())]
     return TEMPLATES.get_template("page.html").render(
         dict(manifest),
+        manifest=manifest,
         formats=FORMATS,
-        overall=advice.choice(targets),
-        choices=advice.choices_by_engine(targets),
-        rows=scorecard.rows(source.perplexity, targets, errors=True),
-        task_rows=scorecard.task_rows(source, targets),
-        plot=pictures.kld_against_size(targets),
-        prompts=dict.fromkeys(prompt for each in replies for prompt in each),
-        recipe_text=method.recipe_text(manifest),
-        conditions=method.conditions(manifest),
-        method=method,
-        pictures=pictures,
+        format_colours={name: fmt.colours for name, fmt in FORMATS.items()},
+        overall=ranking.rank(manifest.targets),
+        rankings=ranking.rank_by_engine(manifest.targets),
+        prompts=dict.fromkeys(prompt for by_prompt in replies for prompt in by_prompt),
+        charts=charts,
+        methodology=methodology,
         scorecard=scorecard,
-        spelled=spelled,
+        human_size=spelled,
     )

@@ -1,28 +1,29 @@
-"""A manifest that strangers may read: in a report, a job's summary or a repository."""
+"""This module removes local paths from what others may read: reports, summaries, repositories."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from pipelines.recipe.sections import companion_keys
 from pipelines.store.manifest import Manifest
 
-# Under these keys a manifest has a place, which may be on this machine.
-PLACES = ("path", "adapter", "chat_template", "text", *companion_keys())
-LOCAL = re.compile(r"/|[A-Za-z]:[\\/]|\\\\")
-# In a message nothing marks a path's end, so a folder may have spaces, though not at its ends.
+# The values of these manifest keys may be local paths.
+PATH_KEYS = ("path", "adapter", "chat_template", "text", *companion_keys())
+ABSOLUTE_PATH = re.compile(r"/|[A-Za-z]:[\\/]|\\\\")
+# Nothing marks a path's end in a message, so a folder's name may have spaces, except at its ends.
 _FOLDER = r"""[^\\/\s](?:[^\\/\n:]*[^\\/\s:'"(\[=])?[\\/]+"""
-IN_MESSAGE = re.compile(
-    rf"""(?P<address>\b(?:https?|hf)://\S+)
+# Both patterns match either a URL, which is kept, or the folders of a path, which are removed.
+PATH_IN_MESSAGE = re.compile(
+    rf"""(?P<url>\b(?:https?|hf)://\S+)
     | (?: \b[A-Za-z]:[\\/]+ | (?<![\w.<\\])(?:/+|\\\\(?=[\w.-]+\\[\w$]{{2}})) ) (?:{_FOLDER})+
-    | (?<![\w./-])\w[\w.-]*/(?:[\w.-]{{2,}}/){{2,}}  # an engine's message, cut within a path
+    | (?<![\w./-])\w[\w.-]*/(?:[\w.-]{{2,}}/){{2,}}  # an engine's message, truncated inside a path
     """,
     re.VERBOSE,
 )
-# An author's prose also has lists such as C++/Python/Java, commands such as /think, and routes.
-IN_PROSE = re.compile(
-    rf"""(?P<address>\b(?:https?|hf)://\S+)
+# This one matches less, because prose also has C++/Python/Java, /think and /v1/chat/completions.
+PATH_IN_PROSE = re.compile(
+    rf"""(?P<url>\b(?:https?|hf)://\S+)
     | (?: \b[A-Za-z]:[\\/]+ | (?<![\w.<\\+\#%>)\]])(?:/+(?!v\d/|api/)|\\\\)(?=[\w.-]+[\\/]) )
       (?:{_FOLDER})+
     """,
@@ -30,42 +31,47 @@ IN_PROSE = re.compile(
 )
 
 
-def without_paths(manifest: Manifest) -> Manifest:
-    """Local paths are cut to their last names, wherever they stand."""
+def redact_manifest(manifest: Manifest) -> Manifest:
+    """Return the manifest with every local path shortened to its last name, in messages too."""
     values = manifest.plain()
-    known = {path: f"./{PureWindowsPath(path).name}" for path in _local_places(values)}
+    paths = set(local_paths(values))
 
-    def public(value: Any, key: str) -> Any:
-        if key in PLACES and isinstance(value, str):
-            return known.get(value, value)
-        if key == "prompt_format" and isinstance(value, str):  # its markers can look like paths
-            return value
-        if key == "replies" and "checks" not in value:  # the model's words, not a target's name
-            return value
-        if key == "prompts" and isinstance(value, list):  # the recipe's, which the replies quote
+    def redact(value: Any, key: str) -> Any:
+        if key in PATH_KEYS and isinstance(value, str):
+            return _last_name(value) if value in paths else value
+        # Special tokens, prompts and replies can look like paths, and are kept as they are.
+        is_target = isinstance(value, dict) and "format" in value  # a target may have any name
+        if key in ("prompt_format", "prompts", "replies") and not is_target:
             return value
         if isinstance(value, dict):
-            return {name: public(item, name) for name, item in value.items()}
+            return {name: redact(item, name) for name, item in value.items()}
         if isinstance(value, list):
-            return [public(item, "") for item in value]
-        paths = IN_PROSE if key == "description" else IN_MESSAGE
-        return shortened(value, known, paths) if isinstance(value, str) else value
+            return [redact(item, "") for item in value]
+        pattern = PATH_IN_PROSE if key == "description" else PATH_IN_MESSAGE
+        return redact_text(value, paths, pattern) if isinstance(value, str) else value
 
-    return Manifest.model_validate(public(values, ""))
-
-
-def shortened(text: str, known: Mapping[str, str], paths: re.Pattern[str] = IN_MESSAGE) -> str:
-    """Cut the local paths in a text. `known` gives the short forms of some of them."""
-    for path in sorted(known, key=len, reverse=True):
-        text = re.sub(rf"(?<![\w./]){re.escape(path)}(?![\w-])", lambda m: known[m[0]], text)
-    home = re.escape(str(Path.home())) if Path.home().name else "(?!)"
-    text = re.sub(rf"(?<![\w.]){home}(?![\w\\/-])", "~", text)
-    return paths.sub(lambda found: found["address"] or "./", text)
+    return Manifest.model_validate(redact(values, ""))
 
 
-def _local_places(values: dict[str, Any]) -> Iterator[str]:
+def redact_text(
+    text: str, paths: Collection[str], pattern: re.Pattern[str] = PATH_IN_MESSAGE
+) -> str:
+    """Shorten the known `paths` in a text, and then any others that the pattern finds."""
+    for path in sorted(paths, key=len, reverse=True):
+        text = re.sub(rf"(?<![\w./]){re.escape(path)}(?![\w-])", lambda m: _last_name(m[0]), text)
+    if Path.home().name:  # the home folder is not the root
+        text = re.sub(rf"(?<![\w.]){re.escape(str(Path.home()))}(?![\w\\/-])", "~", text)
+    return pattern.sub(lambda match: match["url"] or "./", text)
+
+
+def local_paths(values: dict[str, Any]) -> Iterator[str]:
+    """Yield the absolute paths in a manifest or a recipe. A template's own text is not a path."""
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _local_places(value)
-        elif key in PLACES and isinstance(value, str) and LOCAL.match(value) and "{{" not in value:
+            yield from local_paths(value)
+        elif key in PATH_KEYS and ABSOLUTE_PATH.match(str(value)) and "{{" not in value:
             yield value
+
+
+def _last_name(path: str) -> str:
+    return f"./{PureWindowsPath(path).name}"

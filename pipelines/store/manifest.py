@@ -1,4 +1,8 @@
-"""The manifest, which is written and read through this one model. docs/usage.md has its keys."""
+"""These pydantic models read and write manifest.json. docs/usage.md describes its keys.
+
+A field's name is its key in the stored JSON, so fields are never renamed. In those keys, a "window"
+is one sequence of the validation text, and "tuning" is distillation.
+"""
 
 import json
 import re
@@ -15,23 +19,24 @@ from pipelines.recipe.sections import FOLDER_NAME, FormatsTarget, Recipe, known_
 MANIFEST = "manifest.json"
 
 
-def _within_its_folder(path: str) -> str:
+def _check_inside_folder(path: str) -> str:
     if ".." in re.split(r"[\\/]", path) or PureWindowsPath(path).anchor:
-        raise ValueError("it leads out of the build")
+        raise ValueError("the path leads out of the build's folder")
     return path
 
 
 T = TypeVar("T")
+# These fields are left out of the JSON when they are None, or empty.
 OrAbsent = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 AbsentIfEmpty = Annotated[T, Field(exclude_if=lambda value: not value)]
-# A manifest may come from elsewhere, and files are deleted and uploaded by it.
-Hashes = dict[Annotated[str, AfterValidator(_within_its_folder)], str]
+# These paths are checked, because a manifest may be untrusted and decides what is deleted or sent.
+Hashes = dict[Annotated[str, AfterValidator(_check_inside_folder)], str]
 TaskScores = dict[str, dict[str, float]]  # by task and metric, as the harness names them
 FolderName = Annotated[str, Field(pattern=re.compile(rf"^{FOLDER_NAME}\Z"))]
 
 
 class Entry(BaseModel):
-    """Keys that it does not know, such as a format's own, are kept."""
+    """This is the immutable base of every model here. It keeps unknown keys, such as a format's."""
 
     model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
 
@@ -63,11 +68,11 @@ class EngineUsed(Entry):
     device: str
     settings: dict[str, Any]
     note: OrAbsent[str] = None
-    ran: OrAbsent[bool] = None  # False where our own pass stood in
+    ran: OrAbsent[bool] = None  # False if Quantkiln simulated the engine
 
 
 class Scores(Entry):
-    """All that validating a target decides."""
+    """These are the results of validating an artifact."""
 
     perplexity: float | None = None
     perplexity_stderr: float | None = None
@@ -76,7 +81,7 @@ class Scores(Entry):
     top1: float | None = None
     top1_stderr: float | None = None
     kld_by_window: OrAbsent[list[float]] = None
-    kld_by_kind: AbsentIfEmpty[dict[str, float]] = {}
+    kld_by_kind: AbsentIfEmpty[dict[str, float]] = {}  # by kind of text, such as prose or code
     sparsity: AbsentIfEmpty[list[dict[str, float]]] = []
     sparse_pass_perplexity: OrAbsent[float] = None
     tokens_per_second: float | None = None
@@ -92,8 +97,8 @@ class Scores(Entry):
     baseline_perplexity: OrAbsent[float] = None
     baseline_source_perplexity: OrAbsent[float] = None
     baseline_weight_bytes: OrAbsent[int] = None
-    baseline_note: OrAbsent[str] = None  # why nothing was compared, or with what
-    earlier_recipe: AbsentIfEmpty[bool] = False
+    baseline_note: OrAbsent[str] = None  # why nothing was compared, or which target was
+    earlier_recipe: AbsentIfEmpty[bool] = False  # the recipe or its inputs have changed since
 
     @property
     def engine_ran(self) -> bool:
@@ -101,12 +106,12 @@ class Scores(Entry):
 
     @property
     def engine_failed(self) -> bool:
-        """It may have been killed, which says nothing of the artifact."""
+        """Return whether the engine crashed or was killed, perhaps by no fault of the artifact."""
         return any(check.name == "engine" for check in self.checks)
 
 
 class Measured(Scores):
-    """Any tool's artifact."""
+    """These are the scores of an artifact that any tool may have made."""
 
     format: Annotated[str, AfterValidator(known_format)]
     path: str | None = None
@@ -120,6 +125,8 @@ class Trial(Entry):
 
 
 class Search(Entry):
+    """This records the search for the smallest mix of types that meets `max_kld`."""
+
     text: str
     samples: int
     trials: list[Trial]
@@ -127,18 +134,22 @@ class Search(Entry):
 
 
 class Tuning(Entry):
-    text: str  # held out
+    """This records how distillation changed the KLD on held-out text."""
+
+    text: str
     samples: int
-    klds: list[float]  # before tuning and after each round
-    kld: float  # of the rounds that were kept
+    klds: list[float]  # before distillation, and after each round
+    kld: float  # after the rounds that were kept
 
 
 class Record(Measured):
+    """This records a target that Quantkiln built: its settings, its files and its scores."""
+
     settings: FormatsTarget
     build_seconds: OrAbsent[float] = None
-    memory_bytes: OrAbsent[int] = None  # to run it; an estimate
-    inputs_sha256: OrAbsent[str] = None
-    content_sha256: OrAbsent[str] = None  # of the source and the texts, whatever code read them
+    memory_bytes: OrAbsent[int] = None  # an estimate of what running it takes
+    inputs_sha256: OrAbsent[str] = None  # of everything that decides the bytes, code included
+    content_sha256: OrAbsent[str] = None  # of the source and the texts alone
     calibration: OrAbsent[TextUsed] = None
     warnings: list[str] = []
     files: AbsentIfEmpty[Hashes] = {}
@@ -146,6 +157,7 @@ class Record(Measured):
     search: OrAbsent[Search] = None
     tuning: OrAbsent[Tuning] = None
     smoothed: AbsentIfEmpty[bool] = False
+    calibration_overlaps: bool = Field(default=False, exclude=True)  # set by a migration only
 
 
 class Address(Entry):
@@ -161,7 +173,7 @@ class Origin(Address):
     adapter: Address | None
     family: str
     parameters: int
-    multimodal: AbsentIfEmpty[bool] = False  # and only its language model was converted
+    multimodal: AbsentIfEmpty[bool] = False  # if so, only its language model was converted
 
     @property
     def described(self) -> str:
@@ -176,10 +188,10 @@ class ScoredOrigin(Origin):
 class SourceRecord(ScoredOrigin):
     name: str
     fingerprint: str = Field(min_length=1)
-    content_sha256: OrAbsent[str] = None  # of all of the source that reaches the files
+    content_sha256: OrAbsent[str] = None  # of everything in the source that affects the files
     tasks_sha256: OrAbsent[str] = None  # of the tasks' definitions and data
-    quantization: AbsentIfEmpty[str] = ""  # how the checkpoint was stored, unless as floats
-    chats: bool
+    quantization: AbsentIfEmpty[str] = ""  # how the checkpoint was quantized, if it was
+    chats: bool  # whether it has a chat template
     licence: dict[str, str]
     description: AbsentIfEmpty[str] = ""
     languages: AbsentIfEmpty[list[str]] = []
@@ -190,9 +202,9 @@ class SourceRecord(ScoredOrigin):
     warnings: list[str]
 
     def is_of(self, origin: Origin, fingerprint: Callable[[], str | None]) -> bool:
-        """New weights at the same address are the same model, and the same weights at a new one.
+        """Return whether `origin` is this model: it has the same path or id, or the same weights.
 
-        `fingerprint` reads all the weights, and so is asked last.
+        `fingerprint` reads all the weights, so it is called only if nothing else decides.
         """
         return self.described == origin.described or (
             self.parameters == origin.parameters and self.fingerprint == fingerprint()
@@ -204,28 +216,24 @@ class Manifest(Entry):
     source: SourceRecord
     recipe: Recipe
     versions: dict[str, str]
-    outdated: dict[FolderName, Hashes] = {}
+    outdated: dict[FolderName, Hashes] = {}  # earlier targets that the recipe no longer describes
     targets: dict[FolderName, Record] = {}
-    published: OrAbsent[dict[str, list[str]]] = None  # in a repository: our files there
+    published: OrAbsent[dict[str, list[str]]] = None  # on the Hub: our files' content ids
 
     def own_files(self) -> dict[str, Hashes]:
-        """For each target's folder, the files that builds wrote there."""
+        """Return the files that builds wrote, by the name of their target's folder."""
         return self.outdated | {name: r.files for name, r in self.targets.items() if r.files}
-
-    def flatters(self, record: Record) -> bool:
-        """Whether it was calibrated on the scored text, which a stored build may only warn of."""
-        warned = any("the scores are too good" in text for text in self.source.warnings)
-        return warned and record.calibration is not None
 
     def encoded(self, **options: Any) -> bytes:
         return json.dumps(self.plain(**options), indent=2, allow_nan=False).encode() + b"\n"
 
 
 def read_manifest(path: Path, cure: str) -> Manifest:
+    """Read a manifest. If it is invalid, the error ends with the sentence `cure`."""
     try:
         return Manifest.model_validate(read_json(path))
     except ValidationError as error:
-        fault = f"at {'.'.join(map(str, error.errors()[0]['loc'])):.80}"
+        reason = f"at {'.'.join(map(str, error.errors()[0]['loc'])):.80}"
     except InputError:
-        fault = "it is no JSON object"
-    raise InputError(f"{path} is not a manifest of this version of Quantkiln ({fault}). {cure}.")
+        reason = "it is not a JSON object"
+    raise InputError(f"{path} is not a manifest of this version of Quantkiln ({reason}). {cure}.")

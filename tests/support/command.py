@@ -1,9 +1,10 @@
-"""The `quantkiln` command, as a user runs it."""
+"""This runs the `quantkiln` command in a new process, as a user does."""
 
 import os
 import subprocess
 import sys
 
+# These flags keep calibration and validation short.
 LITTLE = [
     f"--set={section}.{key}"
     for section in ("calibration", "validation")

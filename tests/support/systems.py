@@ -1,4 +1,4 @@
-"""Marks for tests whose means, or whose subject, only some operating systems have."""
+"""These marks skip the tests that can run only on some operating systems."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A Hub on loopback that takes commits, with faults to inject."""
+"""This is a mock Hugging Face Hub on loopback. It accepts commits, and can inject faults."""
 
 import base64
 import hashlib
@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import yaml
 
 TOKEN, SIGNATURE = "hf_a_token_that_can_write", "a-signature-for-uploads"
-LEAST_IN_LFS = 50_000
+MIN_LFS_BYTES = 50_000
 REPO = r"(?P<repo>[\w.-]+/[\w.-]+)"
 ROUTES = {
     "create": "POST /api/repos/create",
@@ -28,17 +28,17 @@ ROUTES = {
     "commit": f"POST /api/models/{REPO}/commit/main",
     "resolve": f"(GET|HEAD) /{REPO}/resolve/\\w+/(?P<path>.+)",
 }
-METADATA = {
+VALID_METADATA = {
     "license": r"apache-2\.0|mit|other",
     "license_name": r"[a-z0-9.-]+",
     "language": r"[a-z]{2,3}|code|multilingual",
 }
-# Faults other than a status: the connection closes before the request is carried out, or after.
+# These faults close the connection, before or after the request has been carried out.
 DROP, DROP_AFTER = "drop", "drop after"
 
 
 @dataclass
-class Refusal:
+class ErrorResponse:
     status: int
     body: dict = field(default_factory=dict)
     headers: dict = field(default_factory=dict)
@@ -64,18 +64,22 @@ def git_id(content):
 
 
 def content_id(content):
-    return hashlib.sha256(content).hexdigest() if len(content) >= LEAST_IN_LFS else git_id(content)
+    return hashlib.sha256(content).hexdigest() if len(content) >= MIN_LFS_BYTES else git_id(content)
 
 
 class Handler(BaseHTTPRequestHandler):
-    def answer(self):
+    def dispatch(self):
+        """Answer with the route's next fault, or else by the method of the route's name."""
         hub, line = self.server, f"{self.command} {unquote(urlsplit(self.path).path)}"
-        self.body, self.extra = self.rfile.read(int(self.headers["Content-Length"] or 0)), {}
+        self.body, self.extra_headers = (
+            self.rfile.read(int(self.headers["Content-Length"] or 0)),
+            {},
+        )
         matches = ((name, re.fullmatch(route, line)) for name, route in ROUTES.items())
-        route, found = next((match for match in matches if match[1]), (None, None))
+        route, route_match = next((match for match in matches if match[1]), (None, None))
         if not route:
             return self.reply(404, {"error": "no such route"})
-        places = found.groupdict()
+        parameters = route_match.groupdict()
         with hub.lock:
             hub.requests.append(route)
             fault = hub.faults[route].pop(0) if hub.faults.get(route) else None
@@ -84,29 +88,29 @@ class Handler(BaseHTTPRequestHandler):
                 return None
             if isinstance(fault, int):
                 return self.reply(fault, b"<html>A proxy's page</html>")
-            if isinstance(fault, Refusal):
-                self.extra |= fault.headers
+            if isinstance(fault, ErrorResponse):
+                self.extra_headers |= fault.headers
                 return self.reply(fault.status, fault.body)
-            reading = route in ("info", "refs", "tree", "resolve", "put")
-            if not reading and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            is_public_route = route in ("info", "refs", "tree", "resolve", "put")
+            if not is_public_route and self.headers["Authorization"] != f"Bearer {TOKEN}":
                 return self.reply(401, {"error": "Invalid credentials in Authorization header"})
-            if "repo" in places:
-                self.repo_id = places.pop("repo")
+            if "repo" in parameters:
+                self.repo_id = parameters.pop("repo")
                 if self.repo_id not in hub.repos:
-                    self.extra["X-Error-Code"] = "RepoNotFound"
-                    return self.reply(404, {"error": "Repository not found"})
-                if not reading and not self.repo_id.startswith("me/"):
+                    self.extra_headers["X-Error-Code"] = "RepoNotFound"
+                    return self.reply(404, {"error": "Repository not route_match"})
+                if not is_public_route and not self.repo_id.startswith("me/"):
                     return self.reply(403, {"error": "Forbidden"})
                 self.repo = hub.repos[self.repo_id]
-            status, value = getattr(self, route)(**places)
+            status, value = getattr(self, route)(**parameters)
         return None if fault == DROP_AFTER else self.reply(status, value)
 
-    do_GET = do_HEAD = do_POST = do_PUT = answer  # noqa: N815
+    do_GET = do_HEAD = do_POST = do_PUT = dispatch  # noqa: N815
 
     def reply(self, status, value):
         body = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.send_response(status)
-        for key, text in (self.extra | {"Content-Length": len(body)}).items():
+        for key, text in (self.extra_headers | {"Content-Length": len(body)}).items():
             self.send_header(key, text)
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
@@ -115,21 +119,23 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def create(self):
-        asked = json.loads(self.body)
-        name = f"{asked['organization']}/{asked['name']}"
-        if asked["organization"] != "me":
+        request = json.loads(self.body)
+        name = f"{request['organization']}/{request['name']}"
+        if request["organization"] != "me":
             return 403, {"error": "Forbidden"}
         status = 409 if name in self.server.repos else 200
-        self.server.repos.setdefault(name, Repo(asked.get("visibility") == "private"))
+        self.server.repos.setdefault(name, Repo(request.get("visibility") == "private"))
         return status, {"url": f"{self.server.address}/{name}"}
 
     def validate(self):
-        front = yaml.safe_load(json.loads(self.body)["content"].split("---\n")[1])
+        front_matter = yaml.safe_load(json.loads(self.body)["content"].split("---\n")[1])
         errors = [
             {"message": f'"{key}" with value "{value}" is not valid'}
-            for key, pattern in METADATA.items()
+            for key, pattern in VALID_METADATA.items()
             for value in (
-                front.get(key, []) if key == "language" else filter(None, [front.get(key)])
+                front_matter.get(key, [])
+                if key == "language"
+                else filter(None, [front_matter.get(key)])
             )
             if not re.fullmatch(pattern, value)
         ]
@@ -140,37 +146,37 @@ class Handler(BaseHTTPRequestHandler):
 
     def info(self):
         if "/revision/" in self.path and not self.repo.has_main:
-            self.extra["X-Error-Code"] = "RevisionNotFound"
+            self.extra_headers["X-Error-Code"] = "RevisionNotFound"
             return 404, {}
         siblings = [{"rfilename": f["path"], "blobId": f["oid"], **f} for f in self.tree()[1]]
-        about = {"id": self.repo_id, "sha": self.repo.sha, "private": self.repo.private}
-        return 200, about | {"siblings": siblings}
+        summary = {"id": self.repo_id, "sha": self.repo.sha, "private": self.repo.private}
+        return 200, summary | {"siblings": siblings}
 
     def refs(self):
         return 200, {"branches": [{"name": "main", "targetCommit": self.repo.sha}]}
 
     def tree(self):
         def entry(path, content):
-            plain = {"type": "file", "path": path, "size": len(content), "oid": git_id(content)}
+            fields = {"type": "file", "path": path, "size": len(content), "oid": git_id(content)}
             lfs = dict.fromkeys(("sha256", "oid"), content_id(content))
             lfs |= {"size": len(content), "pointerSize": 130}
-            return plain | ({"lfs": lfs, "oid": "0" * 40} if len(content) >= LEAST_IN_LFS else {})
+            return fields | ({"lfs": lfs, "oid": "0" * 40} if len(content) >= MIN_LFS_BYTES else {})
 
         return 200, [entry(*file) for file in self.repo.files.items()]
 
     def preupload(self):
-        asked = json.loads(self.body)
-        ignored = asked.get("gitIgnore", self.repo.files.get(".gitignore", b"").decode()).split()
+        request = json.loads(self.body)
+        ignored = request.get("gitIgnore", self.repo.files.get(".gitignore", b"").decode()).split()
 
         def mode(file):
-            how = "lfs" if file["size"] >= LEAST_IN_LFS else "regular"
+            upload_mode = "lfs" if file["size"] >= MIN_LFS_BYTES else "regular"
             return {
                 "path": file["path"],
-                "uploadMode": how,
+                "uploadMode": upload_mode,
                 "shouldIgnore": file["path"] in ignored,
             }
 
-        return 200, {"files": list(map(mode, asked["files"]))}
+        return 200, {"files": list(map(mode, request["files"]))}
 
     def batch(self):
         def action(oid):
@@ -204,19 +210,23 @@ class Handler(BaseHTTPRequestHandler):
 
     def resolve(self, path):
         if path not in self.repo.files:
-            self.extra["X-Error-Code"] = "EntryNotFound"
+            self.extra_headers["X-Error-Code"] = "EntryNotFound"
             return 404, {}
         content = self.repo.files[path]
-        self.extra |= {"X-Repo-Commit": self.repo.sha, "ETag": content_id(content)}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
-            return 206, content[int(wanted[1]) : int(wanted[2]) + 1]
+        self.extra_headers |= {"X-Repo-Commit": self.repo.sha, "ETag": content_id(content)}
+        if byte_range := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return 206, content[int(byte_range[1]) : int(byte_range[2]) + 1]
         return 200, content
 
 
 @contextmanager
 def writable_hub():
-    """`faults` has, for a route, what its next requests meet: None, a status, a `Refusal`, a
-    drop, or a function that gives one of those."""
+    """Run the mock Hub.
+
+    `hub.faults[route]` lists what the route's next requests get: None, a status, an
+    `ErrorResponse`, `DROP`, `DROP_AFTER`, or a function that returns one of those. `hub.requests`
+    records the routes that were called, and `hub.received` the ids of the uploaded LFS files.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.address, hub.lock = f"http://127.0.0.1:{hub.server_port}", threading.Lock()
         hub.repos, hub.stored, hub.faults, hub.requests, hub.received = {}, {}, {}, [], []

@@ -1,4 +1,4 @@
-"""Commands, exit statuses and installation."""
+"""These tests run the command in a process of its own, and from an installed copy."""
 
 import json
 import shutil
@@ -49,10 +49,10 @@ def test_the_default_recipe_ends_with_a_table(default_build):
     assert "Validating q4_0" in result.stderr
 
 
-def test_validate_repeats_the_builds_figures_and_applies_limits(tiny, default_build):
+def test_validate_repeats_the_builds_scores_and_applies_limits(tiny, default_build):
     folder, _ = default_build
-    sequences = ("--source", tiny, "--samples", 4, "--context", 64)
-    result = quantkiln("validate", folder / "q4_0", *sequences, "--json", "--max-kld", 1e-4)
+    flags = ("--source", tiny, "--samples", 4, "--context", 64)
+    result = quantkiln("validate", folder / "q4_0", *flags, "--json", "--max-kld", 1e-4)
     (record,) = json.loads(result.stdout)["targets"].values()
     assert (result.returncode, record["passed"]) == (1, False)
     assert record["kld"] == pytest.approx(read(folder / "manifest.json")["targets"]["q4_0"]["kld"])
@@ -99,8 +99,8 @@ def test_a_locale_that_is_not_utf8(tiny, tmp_path):
     assert read(tmp_path / "artifacts/r/manifest.json")["targets"]["模型"]["passed"]
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_runs_a_shipped_recipe_from_elsewhere(tiny, tmp_path, way):
+@pytest.mark.parametrize("installed_from", ["wheel", "git"])
+def test_an_installed_copy_runs_a_shipped_recipe_from_elsewhere(tiny, tmp_path, installed_from):
     project, site = tmp_path / "project", tmp_path / "site"
     for name in ("pipelines", "converters", "quantizers", "recipes"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -110,9 +110,10 @@ def test_an_installed_copy_runs_a_shipped_recipe_from_elsewhere(tiny, tmp_path, 
     def run(*command):
         subprocess.run(command, cwd=project, check=True, capture_output=True)
 
-    pip, alone = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation")
-    if way == "wheel":
-        run(*pip, "wheel", *alone, ".")
+    pip = (sys.executable, "-m", "pip")
+    offline = ("--no-deps", "--no-build-isolation")
+    if installed_from == "wheel":
+        run(*pip, "wheel", *offline, ".")
         (package,) = project.glob("*.whl")
     else:
         run("git", "init")
@@ -121,17 +122,18 @@ def test_an_installed_copy_runs_a_shipped_recipe_from_elsewhere(tiny, tmp_path, 
             "git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test"
         )
         package = f"git+{project.as_uri()}"
-    run(*pip, "install", *alone, "--target", site, package)
+    run(*pip, "install", *offline, "--target", site, package)
     shutil.rmtree(project)
 
-    how = {"cwd": tmp_path, "PYTHONPATH": site}
+    options = {"cwd": tmp_path, "PYTHONPATH": site}
     located = quantkiln(
-        "-c", "import pipelines; print(pipelines.__file__)", program=[sys.executable], **how
+        "-c",
+        "import quantkiln, pipelines; print(quantkiln.__file__, pipelines.__file__)",
+        program=[sys.executable],
+        **options,
     )
-    assert located.stdout.startswith(str(site))
+    assert located.stdout.count(str(site)) == 2
     arguments = ("build", "smollm2-135m", "--source", tiny, "--only", "q4_0", *LITTLE)
     (program,) = site.glob("bin/quantkiln*")
-    assert quantkiln(*arguments, program=[program], **how).returncode == 0
-    assert read(tmp_path / "artifacts" / "smollm2-135m" / "manifest.json")["targets"]["q4_0"][
-        "passed"
-    ]
+    assert quantkiln(*arguments, program=[program], **options).returncode == 0
+    assert read(tmp_path / "artifacts/smollm2-135m/manifest.json")["targets"]["q4_0"]["passed"]

@@ -1,4 +1,4 @@
-"""What strangers get to see: no private file or path, and the true terms."""
+"""What is published must have no private file or local path, and must state the right licence."""
 
 import json
 import re
@@ -12,21 +12,21 @@ from converters import child
 from converters.checkpoint.licence import licence_names
 from pipelines import cli
 from pipelines.inputs.licence import licence_terms
-from pipelines.publishing.terms import DUTIES, duties_of
-from pipelines.report.privacy import without_paths
+from pipelines.publishing.obligations import OBLIGATIONS, find_obligations
+from pipelines.report.privacy import redact_manifest
 from pipelines.store.hashes import file_hash
 from pipelines.store.manifest import Manifest
-from tests.pipelines.publishing.test_publish import change, publish
+from tests.pipelines.publishing.test_publish import edit_manifest, publish
 from tests.support.checkpoints import SHARED, TEXTS, need_shared, read, write
 from tests.support.engines import LITTLE_TEXT, build
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
 F16 = {"format": "gguf", "type": "f16"}
-PRIVATE = ["drivers license scan.pdf", "license_key.txt", "Notice of termination.docx"]
+PRIVATE_FILES = ["drivers license scan.pdf", "license_key.txt", "Notice of termination.docx"]
 
 
-def declare(folder, licence):
+def declare_licence(folder, licence):
     folder.mkdir(exist_ok=True)
     (folder / "README.md").write_text(
         f"---\nlicense: {licence}\n---\n" if licence else "# No key", "utf-8"
@@ -37,8 +37,8 @@ def declare(folder, licence):
 @pytest.fixture(scope="module")
 def built(tiny, tmp_path_factory, no_children):
     home = tmp_path_factory.mktemp("card")
-    source = declare(shutil.copytree(tiny, home / "model"), "apache-2.0")
-    for name in ("LICENSE", *PRIVATE):
+    source = declare_licence(shutil.copytree(tiny, home / "model"), "apache-2.0")
+    for name in ("LICENSE", *PRIVATE_FILES):
         (source / name).write_text("Some text.", "utf-8")
     build(source, home / "out", {"a": F16}, validate=True)
     return home / "out"
@@ -51,19 +51,25 @@ def out(built, tmp_path):
 
 @pytest.fixture
 def published(out, hub):
-    def files(repo="me/x", *flags):
-        said = publish(out, "--repo", repo, *flags)
-        return {
-            name: data.decode(errors="replace") for name, data in hub.repos[repo].files.items()
-        }, said
+    """Return a function that publishes `out`, and returns the files as text, and the output."""
 
-    return files
+    def run(repo="me/x", *flags):
+        output = publish(out, "--repo", repo, *flags)
+        files = hub.repos[repo].files
+        return {name: data.decode(errors="replace") for name, data in files.items()}, output
+
+    return run
 
 
-def put(out, name, text):
-    """As if the build had copied it from the source."""
-    (out / "a" / name).write_text(text, "utf-8")
-    change(out, lambda m: m["targets"]["a"]["files"].update({name: file_hash(out / "a" / name)}))
+def add_file(out, target, name, text):
+    """Add a file to a target, as if the build had copied it from the source."""
+    path = out / target / name
+    path.write_text(text, "utf-8")
+    edit_manifest(out, lambda m: m["targets"][target]["files"].update({name: file_hash(path)}))
+
+
+def dry_run(out, *flags, status=0):
+    return publish(out, "--repo", "me/x", "--dry-run", *flags, status=status)
 
 
 def test_only_whole_names_are_licence_files(built):
@@ -77,18 +83,8 @@ def test_only_whole_names_are_licence_files(built):
     assert licence_names(others + licences) == licences
 
 
-def test_private_files_in_an_earlier_versions_build_stay_here(out, published):
-    for name in (*PRIVATE, "adapter-license_key.txt"):
-        put(out, name, "secret")
-    (out / "a" / PRIVATE[0]).unlink()
-    files, said = published()
-    assert "a/license_key.txt is left out" in said
-    assert "LICENSE" in files
-    assert not re.search("secret|license_key|drivers|termination", json.dumps(files))
-
-
 @pytest.mark.parametrize(
-    ("message", "shown"),
+    ("message", "expected"),
     [
         (
             "Load model from /home/a b/out/a/model.onnx failed",
@@ -106,30 +102,30 @@ def test_private_files_in_an_earlier_versions_build_stay_here(out, published):
         ),
     ],
 )
-def test_paths_in_messages_are_cut(built, message, shown):
+def test_paths_in_messages_are_redacted(built, message, expected):
     source = {"path": "/data/a: b /tiny", "warnings": [message], "replies": {"?": "/usr/bin/env"}}
     manifest = read(built / "manifest.json")
     source = manifest["source"] = manifest["source"] | source
-    assert without_paths(Manifest(**manifest)).source.plain() == source | {
+    assert redact_manifest(Manifest(**manifest)).source.plain() == source | {
         "path": "./tiny",
-        "warnings": [shown or message],
+        "warnings": [expected or message],
     }
 
 
 @pytest.mark.parametrize(
-    ("prose", "shown"),
+    ("prose", "expected"),
     [
         ("It speaks English/French/German/Spanish and C++/Python/Java/Go.", None),
         ("Add /think and/or /no_think, and post to /v1/chat/completions.", None),
         ("Tuned from /nas/a b/base (and C:\\Users\\a b\\lora).", "Tuned from ./base (and ./lora)."),
     ],
 )
-def test_only_paths_are_cut_from_the_authors_prose(built, prose, shown):
+def test_only_paths_are_redacted_from_the_authors_prose(built, prose, expected):
     manifest = read(built / "manifest.json")
     manifest["source"]["description"] = prose
     manifest["recipe"]["validation"]["prompts"] = ["What is /usr/bin/env?"]
-    public = without_paths(Manifest(**manifest))
-    assert public.source.description == (shown or prose)
+    public = redact_manifest(Manifest(**manifest))
+    assert public.source.description == (expected or prose)
     assert public.recipe.validation.prompts == ("What is /usr/bin/env?",)
 
 
@@ -154,10 +150,28 @@ def test_the_report_and_the_summary_have_no_path(tiny, tmp_path, monkeypatch, ca
         assert not re.search(f"alice|{re.escape(str(tmp_path.parent))}", page.read_text("utf-8"))
 
 
-def test_nor_has_a_repository(out, published):
+def test_the_summary_of_a_stopped_build_has_none_of_the_recipes_paths(tiny, tmp_path, monkeypatch):
+    # The general patterns stop at a folder whose name ends in ( or =.
+    source = shutil.copytree(tiny, tmp_path / "clients (" / "alice" / "m")
+    output = tmp_path / "runs =" / "alice" / "out"
+
+    def fail(plans, ray):
+        raise OSError(f"cannot copy {source}/config.json to {output}")
+
+    monkeypatch.setattr("pipelines.run.run_builds", fail)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    flags = ["--to", "gguf:f16", "--output", str(output), "--summary", str(tmp_path / "s.md")]
+    assert CliRunner().invoke(cli.commands, ["build", str(source), *flags]).exit_code == 1
+    summary = (tmp_path / "s.md").read_text("utf-8")
+    assert summary == "## The build stopped\n\n- cannot copy ./m/config.json to ./out\n\n"
+
+
+def test_a_repository_has_no_local_path(out, published):
     record = {"warnings": ["see /home/alice/x.json"]}
-    change(out, lambda m: m["targets"]["a"].update(record))
-    change(out, lambda m: m["targets"]["a"]["checks"][0].update(detail="by /home/alice/lib.so"))
+    edit_manifest(out, lambda m: m["targets"]["a"].update(record))
+    edit_manifest(
+        out, lambda m: m["targets"]["a"]["checks"][0].update(detail="by /home/alice/lib.so")
+    )
     assert "alice" not in json.dumps(published()[0])
 
 
@@ -174,73 +188,48 @@ def test_nor_has_a_repository(out, published):
     ],
 )
 def test_neither_licence_loosens_the_other(tmp_path, model, adapter, terms):
-    found = licence_terms([declare(tmp_path / "model", model), declare(tmp_path / "lora", adapter)])
-    assert (found.get("license"), found.get("license_name")) == terms
-
-
-def test_an_earlier_versions_adapter_has_its_card_read_again(out, tmp_path):
-    adapter = {"path": str(declare(tmp_path / "lora", "cc-by-nc-4.0")), "revision": None}
-    change(out, lambda m: m["source"].update(adapter=adapter))
-    shown = publish(out, "--repo", "me/x", "--dry-run")
-    card = ModelCard(shown[shown.index("---\n") :])
-    assert card.data.license == "cc-by-nc-4.0"
-    assert re.search("under apache-2.0.*\nSo does the adapter's licence, cc-by-nc-4.0", card.text)
-    shutil.rmtree(adapter["path"])
-    assert "Build again" in publish(out, "--repo", "me/x", "--dry-run", status=2)
+    combined = licence_terms(
+        [declare_licence(tmp_path / "model", model), declare_licence(tmp_path / "lora", adapter)]
+    )
+    assert (combined.get("license"), combined.get("license_name")) == terms
 
 
 @pytest.mark.parametrize("name", ["llama2", "llama3", "llama3.1", "llama3.2"])
-def test_the_duties_are_word_for_word_those_of_the_licence(name):
+def test_the_obligations_are_word_for_word_those_of_the_licence(name):
     need_shared()
     path = SHARED / "licenses" / f"{name.replace('.', '_')}.txt"
-    (duties,) = duties_of({}, {"LICENSE": path})
-    assert [duties] == duties_of({"license": name}, {})
+    (obligations,) = find_obligations({}, {"LICENSE": path})
+    assert [obligations] == find_obligations({"license": name}, {})
     text = " ".join(path.read_text("utf-8").split())
-    assert duties.notice in text
-    assert re.findall("prominently display “(.*?)”", text) == [duties.credit] * bool(duties.credit)
-    assert "".join(re.findall("include “(.*?)” at the beginning", text)) == duties.name_start
+    assert obligations.notice in text
+    expected_credits = [obligations.credit] if obligations.credit else []
+    assert re.findall("prominently display “(.*?)”", text) == expected_credits
+    assert "".join(re.findall("include “(.*?)” at the beginning", text)) == obligations.name_prefix
 
 
 def test_a_llama_gets_its_credit_and_notice(out, published):
-    notice = DUTIES["llama3.1"].notice
-    put(out, "LICENSE", "LLAMA 3.1 COMMUNITY LICENSE AGREEMENT")
-    files, said = published("me/tuned")
+    notice = OBLIGATIONS["llama3.1"].notice
+    add_file(out, "a", "LICENSE", "LLAMA 3.1 COMMUNITY LICENSE AGREEMENT")
+    files, output = published("me/tuned")
     assert files["NOTICE"] == f"{notice}\n"
     assert "M\n\n**Built with Llama**\n\n" in files["README.md"]
-    assert "me/tuned does not" in said
-    put(out, "Notice", "Of the fine-tune.")
-    files, said = published("me/Llama-tuned")
+    assert "me/tuned does not" in output
+    add_file(out, "a", "Notice", "Of the fine-tune.")
+    files, output = published("me/Llama-tuned")
     assert (files["Notice"], files["NOTICE.txt"]) == ("Of the fine-tune.", f"{notice}\n")
-    assert "Warning" not in said
-    put(out, "Notice", notice)
+    assert "Warning" not in output
+    add_file(out, "a", "Notice", notice)
     assert "NOTICE.txt" not in published("me/Llama-tuned")[0]
 
 
-def test_scores_that_an_earlier_version_called_too_good_are_not_published(out, built):
-    def flatter(manifest):
-        manifest["source"]["warnings"] = ["It overlaps, so the scores are too good. Validate on"]
-        manifest["targets"]["a"]["calibration"] = manifest["targets"]["a"]["validation"]
-        del manifest["targets"]["a"]["content_sha256"]  # which that version did not write
-
-    change(out, flatter)
-    assert "scores are too good" in publish(out, "--repo", "me/x", "--dry-run", status=2)
-    # This replaces the warnings.
-    build(built.parent / "model", out, {"a": F16})
-    assert "Build it again" in publish(out, "--repo", "me/x", "--dry-run", status=2)
-
-
-def test_another_model_does_not_take_a_repository_unasked(out, published):
+def test_another_model_replaces_a_repository_only_with_the_flag(out, published):
     published()
-    change(out, lambda m: m["source"].update(path="me/other", fingerprint="0"))
+    edit_manifest(out, lambda m: m["source"].update(path="me/other", fingerprint="0"))
     assert "holds another model, ./model" in publish(out, "--repo", "me/x", status=2)
     assert "me/other" in published("me/x", "--replace")[0]["README.md"]
 
 
-def card_of(out):
-    return publish(out, "--repo", "me/x", "--dry-run")
-
-
-def test_a_file_that_the_report_advises_against_gets_no_praise(out):
+def test_a_file_that_the_report_advises_against_gets_no_quality_label(out):
     def add_larger_copies(manifest):
         first = manifest["targets"]["a"]
         for name, device in (("b", "cpu"), ("c", "gpu")):
@@ -248,33 +237,27 @@ def test_a_file_that_the_report_advises_against_gets_no_praise(out):
             larger = {"weight_bytes": first["weight_bytes"] + 1}
             manifest["targets"][name] = first | larger | {"settings": F16 | {"device": device}}
 
-    change(out, add_larger_copies)
-    card = card_of(out)
+    edit_manifest(out, add_larger_copies)
+    card = dry_run(out)
     qualities = dict(re.findall(r"^\| \[(\w)\].* \| (.*) \|$", card, re.MULTILINE))
-    assert qualities == {"a": "near lossless", "b": "take `a` instead", "c": "near lossless"}
-    assert "Not `b`: `a` is no larger" in card
-    assert "- For llama.cpp and Ollama (GPU): `c`." in card
-    assert "b is not worth taking" in publish(out, "--repo", "me/{target}", "--dry-run")
+    assert qualities == {"a": "near lossless", "b": "use `a` instead", "c": "near lossless"}
+    assert "Skip `b`: `a` is no larger" in card
+    assert "- For llama.cpp and Ollama (GPU), use `c`." in card
+    assert "b is not recommended" in publish(out, "--repo", "me/{target}", "--dry-run")
 
 
-def test_the_card_tells_of_a_quantized_source_and_of_smoothing(out):
-    assert not re.search("already quantized|LoRA", card_of(out))
-    change(out, lambda m: m["source"].update(quantization="FP8"))
-    change(out, lambda m: m["targets"]["a"].update(smoothed=True))
-    card = card_of(out)
+def test_the_card_mentions_a_quantized_source_and_of_smoothing(out):
+    assert not re.search("already quantized|LoRA", dry_run(out))
+    edit_manifest(out, lambda m: m["source"].update(quantization="FP8"))
+    edit_manifest(out, lambda m: m["targets"]["a"].update(smoothed=True))
+    card = dry_run(out)
     assert "The source was already quantized, to FP8." in card
     assert re.search("`a` were rescaled.* approximately.\n.*`smoothing: false`, or merge", card)
 
 
-def test_a_stored_description_that_is_boilerplate_is_left_out(out):
-    said = "Use the code below to get started with the model."
-    change(out, lambda m: m["source"].update(description=said))
-    assert said not in card_of(out)
-
-
 def test_a_licences_name_is_spelled_as_the_hub_requires(out, published):
     terms = {"license": "Other", "license_name": "Tongyi Qianwen_Research"}
-    change(out, lambda m: m["source"].update(licence=terms))
+    edit_manifest(out, lambda m: m["source"].update(licence=terms))
     card = ModelCard(published()[0]["README.md"])
     assert (card.data.license, card.data.license_name) == ("other", "tongyi-qianwen-research")
     assert "under Tongyi Qianwen_Research" in card.text

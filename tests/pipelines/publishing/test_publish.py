@@ -1,4 +1,4 @@
-"""Publishing, by the real client to a Hub of the test's own on loopback."""
+"""These tests publish with the real huggingface_hub client, to a mock Hub on loopback."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from pipelines import cli
 from pipelines.publishing import changes
 from pipelines.publishing.card import model_card
 from pipelines.publishing.layout import Repository
-from pipelines.report.privacy import without_paths
+from pipelines.report.privacy import redact_manifest
 from pipelines.store.manifest import Manifest
 from tests.support.checkpoints import TEXTS, make_checkpoint, read, write
 from tests.support.command import quantkiln
@@ -25,7 +25,7 @@ from tests.support.engines import LITTLE_TEXT, engine_for
 from tests.support.writable_hub import (
     DROP,
     DROP_AFTER,
-    LEAST_IN_LFS,
+    MIN_LFS_BYTES,
     SIGNATURE,
     TOKEN,
     Repo,
@@ -39,8 +39,8 @@ TARGETS = {
 }
 GGUF_FILES = {"Tiny-1.0-Q8_0.gguf", "Tiny-1.0-F16.gguf", "template", "params"}
 GGUF_FILES |= {"Tiny-1.0-Q8_0.Modelfile", "Tiny-1.0-F16.Modelfile"}
-ALWAYS = {".gitattributes", "README.md", "quantkiln.json", "LICENSE", "USE_POLICY.md"}
-WRITES = {"create", "preupload", "batch", "put", "commit"}
+COMMON_FILES = {".gitattributes", "README.md", "quantkiln.json", "LICENSE", "USE_POLICY.md"}
+WRITE_ROUTES = {"create", "preupload", "batch", "put", "commit"}
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +62,12 @@ def built(tmp_path_factory, no_children):
 
 @pytest.fixture
 def build(built, tmp_path):
+    """Return a copy of the build that a test may change."""
     return shutil.copytree(built, tmp_path / "build")
 
 
 def publish(folder, *flags, status=0):
+    """Run the command, check its exit status and that no secret shows, and return its output."""
     result = CliRunner().invoke(
         cli.commands, ["publish", str(folder), *flags], catch_exceptions=False
     )
@@ -75,7 +77,7 @@ def publish(folder, *flags, status=0):
     return result.output
 
 
-def change(build, edit):
+def edit_manifest(build, edit):
     manifest = read(build / "manifest.json")
     edit(manifest)
     write(build / "manifest.json", manifest)
@@ -86,12 +88,12 @@ def same_logits(published, original):
     return np.array_equal(engine_for(published).start(ids), engine_for(original).start(ids))
 
 
-def run_the_cards_programs(repo, capsys):
-    programs = re.findall(r"```python\n(.*?)```", repo.files["README.md"].decode(), re.DOTALL)
-    for program in programs:
-        exec(program, {})
+def run_card_examples(repo, capsys):
+    examples = re.findall(r"```python\n(.*?)```", repo.files["README.md"].decode(), re.DOTALL)
+    for example in examples:
+        exec(example, {})
         assert capsys.readouterr().out.strip()
-    return len(programs)
+    return len(examples)
 
 
 def test_each_format_is_published_downloaded_and_loaded(built, hub, tmp_path, capsys):
@@ -100,7 +102,7 @@ def test_each_format_is_published_downloaded_and_loaded(built, hub, tmp_path, ca
     assert result.returncode == 0, result.stderr
     assert not re.search("[\r\x1b]", result.stdout + result.stderr)
     assert [len(repo.commits) for repo in hub.repos.values()] == [2, 2, 2]
-    assert set(hub.repos["me/Tiny-1.0-gguf"].files) == ALWAYS | GGUF_FILES
+    assert set(hub.repos["me/Tiny-1.0-gguf"].files) == COMMON_FILES | GGUF_FILES
 
     for name, record in read(built / "manifest.json")["targets"].items():
         repo = f"me/Tiny-1.0-{record['format']}"
@@ -108,7 +110,7 @@ def test_each_format_is_published_downloaded_and_loaded(built, hub, tmp_path, ca
         path = read(tmp_path / name / "quantkiln.json")["targets"][name]["path"]
         assert path == "." or record["format"] == "gguf"
         assert same_logits(f"{folder}/{path}", built / record["path"])
-    assert sum(run_the_cards_programs(repo, capsys) for repo in hub.repos.values()) == 2
+    assert sum(run_card_examples(repo, capsys) for repo in hub.repos.values()) == 2
 
     sent = [content for repo in hub.repos.values() for content in repo.files.values()]
     everything = b"\n".join([*sent, result.stdout.encode(), result.stderr.encode()])
@@ -116,46 +118,46 @@ def test_each_format_is_published_downloaded_and_loaded(built, hub, tmp_path, ca
         assert private.encode() not in everything
 
 
-def test_one_repository_takes_them_all(built, hub, capsys):
+def test_one_repository_can_hold_every_format(built, hub, capsys):
     publish(built, "--repo", "https://huggingface.co/me/all", "--private")
     repo = hub.repos["me/all"]
     assert repo.private
-    assert {path.split("/")[0] for path in repo.files} == ALWAYS | GGUF_FILES | {"ort", "ov"}
-    assert run_the_cards_programs(repo, capsys) == 2
+    assert {path.split("/")[0] for path in repo.files} == COMMON_FILES | GGUF_FILES | {"ort", "ov"}
+    assert run_card_examples(repo, capsys) == 2
     assert repo.files["Tiny-1.0-F16.Modelfile"].startswith(b"FROM ./Tiny-1.0-F16.gguf\nTEMPLATE")
     assert "<|im_end|>" in json.loads(repo.files["params"])["stop"]
     assert repo.files["template"] in repo.files["Tiny-1.0-F16.Modelfile"]
 
 
-def test_large_files_are_known_by_the_manifests_hashes(built, hub, monkeypatch):
-    monkeypatch.setattr(changes, "LARGEST_IN_GIT", LEAST_IN_LFS)
+def test_large_files_are_identified_by_the_manifests_hashes(built, hub, monkeypatch):
+    monkeypatch.setattr(changes, "LARGEST_IN_GIT", MIN_LFS_BYTES)
     flags = ("--repo", "me/all", "--split-size", "110kB")
     publish(built, *flags)
     files = hub.repos["me/all"].files
     listed = json.loads(files["quantkiln.json"])["published"]
-    large = [path for path in listed if len(files[path]) > LEAST_IN_LFS]
+    large = [path for path in listed if len(files[path]) > MIN_LFS_BYTES]
     assert {"ort", "ov"} < {path.split("/")[0] for path in large}
     assert any("-00001-of-" in path for path in large)
     assert all(listed[path] == [hashlib.sha256(files[path]).hexdigest()] for path in large)
     assert "Up to date" in publish(built, *flags)
 
 
-def test_the_card_has_the_figures_the_licence_and_the_recipe(built, hub):
+def test_the_card_has_the_scores_the_licence_and_the_recipe(built, hub):
     publish(built)
     text = hub.repos["me/Tiny-1.0-gguf"].files["README.md"].decode()
     card, record = ModelCard(text), read(built / "manifest.json")["targets"]["q8"]
     assert (card.data.license, card.data.base_model) == ("apache-2.0", None)
-    figures = {result.metric_name: result.metric_value for result in card.data.eval_results}
-    assert figures["Perplexity (q8)"] == pytest.approx(record["perplexity"])
+    metrics = {result.metric_name: result.metric_value for result in card.data.eval_results}
+    assert metrics["Perplexity (q8)"] == pytest.approx(record["perplexity"])
     assert f"| {record['kld']:.4f} ± {record['kld_stderr']:.4f} |" in text
     assert "llama-cli -hf me/Tiny-1.0-gguf:Q8_0\nollama run hf.co/me/Tiny-1.0-gguf:Q8_0" in text
-    assert r"scored on 4 windows of 64 tokens; text: ./a \<b\>\|\`text.txt." in text
+    assert r"scored on 4 sequences of 64 tokens; text: ./a \<b\>\|\`text.txt." in text
     recipe = yaml.safe_load(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
     assert recipe["targets"] == {name: TARGETS[name] for name in ("q8", "half")}
 
 
 @pytest.mark.parametrize(
-    ("revision", "adapter", "lineage"),
+    ("revision", "adapter", "expected"),
     [
         ("c0" * 20, None, ("me/base", "quantized")),
         ("c0" * 20, {"path": "me/lora", "revision": "c1" * 20}, ("me/lora", "quantized")),
@@ -163,28 +165,28 @@ def test_the_card_has_the_figures_the_licence_and_the_recipe(built, hub):
         (None, None, (None, None)),
     ],
 )
-def test_the_base_model_is_named_only_if_it_is_on_the_hub(built, revision, adapter, lineage):
+def test_the_base_model_is_named_only_if_it_is_on_the_hub(built, revision, adapter, expected):
     manifest = read(built / "manifest.json")
     manifest["source"] |= {"path": "me/base", "revision": revision, "adapter": adapter}
     manifest["source"]["name"] = '"; rm -r ~ #\n<script>'
-    text = model_card(Repository("me/x", without_paths(Manifest(**manifest)), {}, []))
+    text = model_card(Repository("me/x", redact_manifest(Manifest(**manifest)), {}, []))
     assert (
         ModelCard(text).data.base_model,
         ModelCard(text).data.get("base_model_relation"),
-    ) == lineage
+    ) == expected
     assert not re.search("alice|<script>|rm -r", text)
 
 
 def test_a_dry_run_shows_the_files_and_the_card_with_no_network(built, hub, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
-    shown = publish(built, "--dry-run", "--repo", "me/all")
+    output = publish(built, "--dry-run", "--repo", "me/all")
     assert hub.requests == []
     assert "needs a token" in publish(built, status=2)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     publish(built, "--repo", "me/all")
     files = hub.repos["me/all"].files
-    assert files["README.md"].decode() in shown
-    assert all(f"  {path} " in shown for path in files.keys() - {".gitattributes"})
+    assert files["README.md"].decode() in output
+    assert all(f"  {path} " in output for path in files.keys() - {".gitattributes"})
 
 
 @pytest.mark.parametrize(
@@ -196,13 +198,13 @@ def test_a_dry_run_shows_the_files_and_the_card_with_no_network(built, hub, monk
         (lambda m: m["targets"].pop("ort"), "ort has not been built"),
         (
             lambda m: m["targets"]["ort"]["files"].update(LICENSE="0" * 64),
-            "ort/LICENSE is missing, or",
+            "ort/LICENSE is missing, or has changed",
         ),
         (lambda m: m["targets"]["ort"]["files"].update(gone="0" * 64), "ort/gone is missing"),
     ],
 )
 def test_only_what_passed_and_is_unchanged_is_published(build, hub, edit, message):
-    change(build, edit)
+    edit_manifest(build, edit)
     assert re.search(message, publish(build, status=2))
     assert hub.requests == []
     publish(build, "--only", "q8")
@@ -220,9 +222,9 @@ def test_bad_input_is_refused_with_no_network(build, hub, tmp_path):
     ]:
         assert message in publish(build, *flags, status=2)
     assert "has no manifest.json" in publish(tmp_path / "absent", status=2)
-    change(build, lambda m: m["recipe"].pop("publish"))
+    edit_manifest(build, lambda m: m["recipe"].pop("publish"))
     assert "Give --repo" in publish(build, status=2)
-    change(build, lambda m: m["targets"]["ort"]["files"].update({"../manifest.json": "0"}))
+    edit_manifest(build, lambda m: m["targets"]["ort"]["files"].update({"../manifest.json": "0"}))
     assert "is not a manifest of this version" in publish(build, status=2)
     assert hub.requests == []
 
@@ -243,14 +245,14 @@ def test_a_second_run_sends_nothing(built, hub):
     publish(built)
     hub.requests.clear()
     assert publish(built).count("Up to date") == 3
-    assert not WRITES.intersection(hub.requests)
+    assert not WRITE_ROUTES.intersection(hub.requests)
 
 
 def test_only_our_own_stale_files_are_deleted(build, hub):
     theirs = {"README.md": b"Mine", "old-Q2_K.gguf": b"GGUF", "LICENSE": b"The terms."}
     theirs[".gitignore"] = b"Tiny-1.0-Q8_0.gguf"
     repo = hub.repos["me/all"] = Repo(commits=[theirs])
-    assert "the card is README.quantkiln.md" in publish(build, "--repo", "me/all")
+    assert "the model card is README.quantkiln.md" in publish(build, "--repo", "me/all")
     before = set(repo.files)
     publish(build, "--repo", "me/all", "--only", "q8")
     assert set(repo.files) == before
@@ -259,7 +261,7 @@ def test_only_our_own_stale_files_are_deleted(build, hub):
     repo.commits.append(repo.files | theirs)
     assert "has ort/genai_config.json, which" in publish(build, "--repo", "me/all", status=2)
     for name in ("half", "ort", "ov"):
-        change(build, lambda m, n=name: (m["targets"].pop(n), m["recipe"]["targets"].pop(n)))
+        edit_manifest(build, lambda m, n=name: (m["targets"].pop(n), m["recipe"]["targets"].pop(n)))
     hub.received.clear()
     assert "holds ort, changed there" in publish(build, "--repo", "me/all", status=2)
     assert "deleted Tiny-1.0-F16.Modelfile" in publish(build, "--repo", "me/all", "--replace")
@@ -278,16 +280,16 @@ def test_access_to_every_repository_is_checked_before_any_upload(built, hub, mon
     monkeypatch.setenv("HF_TOKEN", "hf_another")
     assert "answered 401" in publish(built, status=2)
     assert (list(hub.repos), hub.waits) == (["me/open"], [])
-    assert WRITES.intersection(hub.requests) == {"create"}
+    assert WRITE_ROUTES.intersection(hub.requests) == {"create"}
 
 
-STEPS = ("access", "create", "info", "preupload", "batch", "put", "validate", "commit")
+PUBLISH_ROUTES = ("access", "create", "info", "preupload", "batch", "put", "validate", "commit")
 
 
-@pytest.mark.parametrize("step", STEPS)
-def test_passing_faults_are_retried_and_make_one_commit(built, hub, step):
-    hub.faults[step] = [429, 503, DROP, DROP_AFTER]
-    if step == "access":
+@pytest.mark.parametrize("route", PUBLISH_ROUTES)
+def test_temporary_faults_are_retried_and_make_one_commit(built, hub, route):
+    hub.faults[route] = [429, 503, DROP, DROP_AFTER]
+    if route == "access":
         hub.repos["me/x"] = Repo()
     assert "Published" in publish(built, "--repo", "me/x", "--only", "q8")
     assert len(hub.waits) == 4
@@ -296,18 +298,19 @@ def test_passing_faults_are_retried_and_make_one_commit(built, hub, step):
 
 
 @pytest.mark.parametrize("fault", [429, 503, DROP, 403])
-@pytest.mark.parametrize("step", ["put", "commit"])
-def test_a_lasting_fault_publishes_nothing_and_the_rest_is_sent_later(built, hub, step, fault):
+@pytest.mark.parametrize("route", ["put", "commit"])
+def test_a_persistent_fault_publishes_nothing_and_the_rest_is_sent_later(built, hub, route, fault):
     flags = ("--repo", "me/x", "--only", "q8", "--only", "half")
-    hub.faults[step] = [None] * (step == "put") + [fault] * 20
+    successes = 1 if route == "put" else 0  # one file arrives, and must not be sent again
+    hub.faults[route] = [None] * successes + [fault] * 20
     publish(built, *flags, status=2 if fault == 403 else 1)
-    assert hub.requests.count(step) - (step == "put") == (1 if fault == 403 else 6)
+    assert hub.requests.count(route) - successes == (1 if fault == 403 else 6)
     assert len(hub.repos["me/x"].commits) == 1
     assert hub.received
     hub.faults.clear()
     publish(built, *flags)
     assert len(hub.received) == len(set(hub.received)) == 2
-    assert set(hub.repos["me/x"].files) == ALWAYS | GGUF_FILES
+    assert set(hub.repos["me/x"].files) == COMMON_FILES | GGUF_FILES
 
 
 def test_a_commit_by_someone_else_in_the_meantime_is_kept(built, hub):
@@ -319,9 +322,9 @@ def test_a_commit_by_someone_else_in_the_meantime_is_kept(built, hub):
 
 
 def test_a_licence_that_the_hub_does_not_know_is_explained(build, hub):
-    change(build, lambda m: m["source"].update(licence={"license": "mine"}))
+    edit_manifest(build, lambda m: m["source"].update(licence={"license": "mine"}))
     assert '"license" with value "mine" is not valid' in publish(build, "--only", "q8", status=2)
-    assert not WRITES.intersection(hub.requests)
+    assert not WRITE_ROUTES.intersection(hub.requests)
 
 
 def test_a_target_from_before_the_recipe_changed_is_refused(tiny, tmp_path, no_children):
@@ -335,8 +338,8 @@ def test_a_target_from_before_the_recipe_changed_is_refused(tiny, tmp_path, no_c
     assert "max_kld: 0.01" in publish(tmp_path, *flags)
 
 
-def another_build(built, output, name, **validation):
-    """Of one target, as on another day and machine."""
+def build_elsewhere(built, output, name, **validation):
+    """Build one target again in a new folder, as on another machine."""
     recipe = read(built / "manifest.json")["recipe"]
     recipe |= {"targets": {name: TARGETS[name]}, "validation": recipe["validation"] | validation}
     pipelines.build(recipe, output / name)
@@ -345,20 +348,25 @@ def another_build(built, output, name, **validation):
 
 def test_targets_are_added_to_a_repository_one_by_one(built, hub, tmp_path, capsys):
     for name in ("ort", "q8", "ov", "half", "q8"):
-        publish(another_build(built, tmp_path, name), "--repo", "me/all")
+        publish(build_elsewhere(built, tmp_path, name), "--repo", "me/all")
     repo = hub.repos["me/all"]
     record = json.loads(repo.files["quantkiln.json"])
-    assert {name: each["path"] for name, each in record["targets"].items()} == {
+    assert {name: target["path"] for name, target in record["targets"].items()} == {
         "ort": ".",
         "q8": "Tiny-1.0-Q8_0.gguf",
         "ov": "ov",
         "half": "Tiny-1.0-F16.gguf",
     }
     assert record["published"].keys() == repo.files.keys() - {".gitattributes", "quantkiln.json"}
-    assert run_the_cards_programs(repo, capsys) == 2
+    assert run_card_examples(repo, capsys) == 2
     assert "Up to date" in publish(tmp_path / "q8", "--repo", "me/all")
     publish(tmp_path / "half", "--repo", "me/all", "--replace")
-    assert set(repo.files) == ALWAYS | {"Tiny-1.0-F16.gguf", "Modelfile", "template", "params"}
+    assert set(repo.files) == COMMON_FILES | {
+        "Tiny-1.0-F16.gguf",
+        "Modelfile",
+        "template",
+        "params",
+    }
 
 
 def test_a_target_with_a_folder_of_its_own_files_stays(build, hub):
@@ -366,7 +374,7 @@ def test_a_target_with_a_folder_of_its_own_files_stays(build, hub):
     (build / "ort" / file).parent.mkdir()
     (build / "ort" / file).write_bytes(b"{{ tools }}")
     hashes = {file: hashlib.sha256(b"{{ tools }}").hexdigest()}
-    change(build, lambda m: m["targets"]["ort"]["files"].update(hashes))
+    edit_manifest(build, lambda m: m["targets"]["ort"]["files"].update(hashes))
     for name in ("ort", "q8"):
         publish(build, "--repo", "me/all", "--only", name)
     assert f"ort/{file}" in hub.repos["me/all"].files
@@ -374,5 +382,5 @@ def test_a_target_with_a_folder_of_its_own_files_stays(build, hub):
 
 def test_a_target_that_was_scored_on_other_text_is_not_added(built, hub, tmp_path):
     publish(built, "--repo", "me/all", "--only", "q8")
-    other = another_build(built, tmp_path, "half", samples=2)
+    other = build_elsewhere(built, tmp_path, "half", samples=2)
     assert "scored on other text" in publish(other, "--repo", "me/all", status=2)

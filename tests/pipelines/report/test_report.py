@@ -1,4 +1,4 @@
-"""report.html."""
+"""These tests cover report.html, its ranking of files, and the reading of licences."""
 
 import re
 from html.parser import HTMLParser
@@ -12,9 +12,9 @@ from converters.checkpoint.licence import licence_names
 from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.inputs.licence import licence_terms
-from pipelines.report.advice import choice
+from pipelines.report.charts import kld_against_size
 from pipelines.report.page import report_page
-from pipelines.report.pictures import kld_against_size
+from pipelines.report.ranking import rank
 from pipelines.store.manifest import Manifest, Measured
 from pipelines.validation.samples import sample_prompts
 from tests.support.checkpoints import make_checkpoint, read
@@ -40,17 +40,16 @@ class Page(HTMLParser):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory, no_children):
+    """Return the build's folder, and the same model in transformers."""
     folder = tmp_path_factory.mktemp("reported")
-    oracle = make_checkpoint(folder / "tiny")
+    reference = make_checkpoint(folder / "tiny")
     build(folder / "tiny", folder / "out", TARGETS, validate=True)
-    return folder / "out", oracle
+    return folder / "out", reference
 
 
-def test_the_page_has_the_figures_checks_types_and_replies(built):
-    manifest, page = (
-        read(built[0] / "manifest.json"),
-        Page((built[0] / "report.html").read_text("utf-8")),
-    )
+def test_the_page_has_the_scores_checks_types_and_replies(built):
+    manifest = read(built[0] / "manifest.json")
+    page = Page((built[0] / "report.html").read_text("utf-8"))
     record = manifest["targets"]["q4"]
     assert f"{record['kld']:.4f} ± {record['kld_stderr']:.4f}" in page.text
     assert all(check["detail"] in page.text for check in record["checks"])
@@ -62,12 +61,13 @@ def test_the_page_has_the_figures_checks_types_and_replies(built):
 
 
 def test_the_sources_replies_are_those_of_transformers_and_of_a_float_artifact(built):
-    (output, oracle), manifest = built, read(built[0] / "manifest.json")
+    output, reference = built
+    manifest = read(output / "manifest.json")
     tokenizer = open_source(output.parent / "tiny", "tiny").tokenizer
     prompts = sample_prompts(tokenizer, 64, 128)
     assert len(prompts) == 3
     for prompt in prompts:
-        ids = oracle.generate(
+        ids = reference.generate(
             torch.tensor([prompt.ids]),
             max_new_tokens=16,
             do_sample=False,
@@ -79,7 +79,7 @@ def test_the_sources_replies_are_those_of_transformers_and_of_a_float_artifact(b
     assert manifest["targets"]["exact"]["replies"] == manifest["source"]["replies"]
 
 
-def test_its_recipe_builds_the_same_files(built, tmp_path, monkeypatch):
+def test_the_pages_recipe_builds_the_same_files(built, tmp_path, monkeypatch):
     monkeypatch.chdir(built[0].parent)
     recipe = Page(
         re.search("<pre>(.*?)</pre>", (built[0] / "report.html").read_text("utf-8"), re.S)[1]
@@ -90,16 +90,16 @@ def test_its_recipe_builds_the_same_files(built, tmp_path, monkeypatch):
     assert "no target has passed" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_text_from_models_and_recipes_stays_text(built):
+def test_text_from_models_and_recipes_is_escaped(built):
     manifest, markup = read(built[0] / "manifest.json"), '"></pre></title><marquee>'
-    plain = [tag for tag, _ in Page(report_page(Manifest(**manifest))).tags]
+    expected_tags = [tag for tag, _ in Page(report_page(Manifest(**manifest))).tags]
     record = manifest["targets"]["q4"]
     manifest["source"] |= {"name": markup, "path": markup}
     manifest["recipe"]["source"]["chat_template"] = record["checks"][0]["detail"] = markup
     record["replies"] = dict.fromkeys(record["replies"], markup)
     record["tensors"]["0.q"] += markup
     page = Page(report_page(Manifest(**manifest)))
-    assert [tag for tag, _ in page.tags] == plain
+    assert [tag for tag, _ in page.tags] == expected_tags
     assert page.text.count(markup) >= 9
 
 
@@ -118,11 +118,11 @@ def scores(**files):
     }
 
 
-def test_a_file_is_advised_only_if_no_smaller_one_is_as_good():
-    found = choice(
+def test_a_file_is_recommended_only_if_no_smaller_one_is_as_good():
+    ranking = rank(
         scores(a=(90, 0.06), b=(100, 0.03), c=(95, 0.1), d=(120, 0.029), broken=(50, 0.0))
     )
-    assert (found.worthwhile, found.outdone) == (["b", "a"], {"c": "a", "d": "b"})
+    assert (ranking.recommended, ranking.dominated) == (["b", "a"], {"c": "a", "d": "b"})
 
 
 @pytest.mark.parametrize("klds", [(0.0,), (0.05, 0.05), (0.0, 0.07, 40.0)])

@@ -1,4 +1,4 @@
-"""Publishing into a repository that holds an earlier publish."""
+"""These tests publish to a repository that already holds a published build."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import pipelines
-from tests.pipelines.publishing.test_publish import change, publish
+from tests.pipelines.publishing.test_publish import edit_manifest, publish
 from tests.support.checkpoints import make_checkpoint, read, write
 from tests.support.engines import LITTLE_TEXT
 from tests.support.writable_hub import DROP_AFTER
@@ -18,15 +18,15 @@ TASKS = {"quiz": {"acc": 0.625}}
 
 
 def build(source, output, **types):
-    targets = {n: {"format": "gguf", "type": kind, "method": "rtn"} for n, kind in types.items()}
+    targets = {n: {"format": "gguf", "type": qtype, "method": "rtn"} for n, qtype in types.items()}
     pipelines.build({"source": source, "targets": targets, "validation": LITTLE_TEXT}, output)
     return output
 
 
 @pytest.fixture(scope="module")
 def built(tiny, tmp_path_factory, no_children):
-    """Three builds of one model, as from three machines. The last has another type for `a`."""
-    home = tmp_path_factory.mktemp("earlier")
+    """Build one model three times, as on three machines. The last has another type for `a`."""
+    home = tmp_path_factory.mktemp("republish")
     source = shutil.copytree(tiny, home / "final")
     build(source, home / "first", a="Q8_0")
     build(source, home / "second", b="f16")
@@ -39,25 +39,25 @@ def home(built, tmp_path):
     return shutil.copytree(built, tmp_path / "home")
 
 
-def send(folder, *flags, status=0):
+def publish_build(folder, *flags, status=0):
     return publish(folder, "--repo", "me/x", *flags, status=status)
 
 
-def record_in(hub):
+def hub_manifest(hub):
     return json.loads(hub.repos["me/x"].files["quantkiln.json"])
 
 
 def set_source(folder, **keys):
-    change(folder, lambda manifest: manifest["source"].update(keys))
+    edit_manifest(folder, lambda manifest: manifest["source"].update(keys))
 
 
 def test_a_model_from_another_folder_of_the_same_name_is_another_model(home, hub, tmp_path):
     make_checkpoint(tmp_path / "b" / "final", ffn=96)
     other = build(tmp_path / "b" / "final", tmp_path / "other", a="Q8_0")
-    send(home / "first")
-    assert "holds another model, ./final" in send(other, status=2)
+    publish_build(home / "first")
+    assert "holds another model, ./final" in publish_build(other, status=2)
     assert len(hub.repos["me/x"].commits) == 2
-    send(other, "--replace")
+    publish_build(other, "--replace")
 
 
 @pytest.mark.parametrize(
@@ -73,30 +73,30 @@ def test_new_weights_are_the_same_model_only_under_the_same_hub_ids(home, hub, k
     for name in ("first", "retyped"):
         source = {"path": "me/base", "revision": "c0" * 20, "fingerprint": name, "licence": terms}
         set_source(home / name, **source | keys)
-    send(home / "first")
-    send(home / "retyped", status=status)
+    publish_build(home / "first")
+    publish_build(home / "retyped", status=status)
 
 
 def test_no_modelfile_names_a_deleted_file(home, hub):
-    def named():
+    def gguf_names():
         files = hub.repos["me/x"].files
         modelfiles = (text for path, text in files.items() if path.endswith("Modelfile"))
-        found = sorted(re.match(r"FROM \./(.*)", text.decode())[1] for text in modelfiles)
-        return found, sorted(path for path in files if path.endswith(".gguf"))
+        referenced = sorted(re.match(r"FROM \./(.*)", text.decode())[1] for text in modelfiles)
+        return referenced, sorted(path for path in files if path.endswith(".gguf"))
 
     for name in ("first", "second", "retyped"):
-        send(home / name)
-        in_modelfiles, present = named()
+        publish_build(home / name)
+        in_modelfiles, present = gguf_names()
         assert in_modelfiles == present
     assert len(present) == 2
 
 
-@pytest.mark.parametrize("hashed", [True, False], ids=["hashed", "stored"])
+@pytest.mark.parametrize("hashed", [True, False], ids=["hashed", "unhashed"])
 @pytest.mark.parametrize("edited", ["template", "sampling"])
-def test_a_target_of_other_source_files_does_not_stay(home, hub, hashed, edited):
+def test_a_target_of_other_source_files_is_not_kept(home, hub, hashed, edited):
     if not hashed:
         set_source(home / "first", content_sha256=None)
-    send(home / "first")
+    publish_build(home / "first")
     if edited == "template":
         template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
         (home / "final" / "chat_template.jinja").write_text(template, "utf-8")
@@ -104,25 +104,25 @@ def test_a_target_of_other_source_files_does_not_stay(home, hub, hashed, edited)
         path = home / "final" / "generation_config.json"
         write(path, (read(path) if path.exists() else {}) | {"do_sample": True, "temperature": 0.3})
     later = build(home / "final", home / "later", b="f16")
-    assert "also holds a, built with another" in send(later, status=2)
+    assert "also holds a, built with another" in publish_build(later, status=2)
     assert len(hub.repos["me/x"].commits) == 2
-    send(later, "--replace")
-    assert list(record_in(hub)["targets"]) == ["b"]
+    publish_build(later, "--replace")
+    assert list(hub_manifest(hub)["targets"]) == ["b"]
 
 
 def test_a_change_that_only_the_hash_shows_is_enough(home, hub):
     set_source(home / "first", content_sha256="of a template that differs only for tools")
     set_source(home / "second", content_sha256="of the present template")
-    send(home / "first")
-    assert "also holds a, built with another" in send(home / "second", status=2)
+    publish_build(home / "first")
+    assert "also holds a, built with another" in publish_build(home / "second", status=2)
 
 
 def test_a_target_that_was_published_with_no_hash_stays_if_nothing_differs(home, hub):
     set_source(home / "first", content_sha256=None)
-    send(home / "first")
+    publish_build(home / "first")
     hub.faults["commit"] = [DROP_AFTER]
-    send(home / "second")
-    assert list(record_in(hub)["targets"]) == ["a", "b"]
+    publish_build(home / "second")
+    assert list(hub_manifest(hub)["targets"]) == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -135,12 +135,12 @@ def test_a_target_that_was_published_with_no_hash_stays_if_nothing_differs(home,
     ],
 )
 def test_scores_on_other_task_files_do_not_stay(home, hub, earlier, stays):
-    change(home / "first", lambda m: m["targets"]["a"].update(tasks=TASKS))
+    edit_manifest(home / "first", lambda m: m["targets"]["a"].update(tasks=TASKS))
     set_source(home / "first", **{"tasks": TASKS} | earlier)
     set_source(home / "second", tasks=TASKS, tasks_sha256="now")
-    send(home / "first")
-    send(home / "second")
-    assert record_in(hub)["targets"]["a"].get("tasks") == (TASKS if stays else None)
+    publish_build(home / "first")
+    publish_build(home / "second")
+    assert hub_manifest(hub)["targets"]["a"].get("tasks") == (TASKS if stays else None)
 
 
 def test_a_target_of_another_calibration_text_is_marked(home, hub):
@@ -149,16 +149,16 @@ def test_a_target_of_another_calibration_text_is_marked(home, hub):
         record["calibration"] = record["validation"] | {"ids_sha256": name}
 
     for name in ("first", "second"):
-        change(home / name, calibrate)
-        send(home / name)
+        edit_manifest(home / name, calibrate)
+        publish_build(home / name)
     assert b"a: built before the recipe changed" in hub.repos["me/x"].files["README.md"]
 
 
 def test_a_target_that_arrives_in_the_meantime_is_not_deleted(home, hub):
-    send(home / "first")
+    publish_build(home / "first")
     repo = hub.repos["me/x"]
     theirs = repo.commits.pop()
     hub.faults["commit"] = [lambda: repo.commits.append(theirs)]
-    assert "in the meantime" in send(home / "second", status=2)
-    send(home / "second")
-    assert list(record_in(hub)["targets"]) == ["a", "b"]
+    assert "in the meantime" in publish_build(home / "second", status=2)
+    publish_build(home / "second")
+    assert list(hub_manifest(hub)["targets"]) == ["a", "b"]

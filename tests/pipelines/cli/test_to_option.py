@@ -1,4 +1,4 @@
-"""`build SOURCE --to ...`, names, missing extras, and the Python functions."""
+"""These tests cover `build SOURCE --to ...`, the names of models, and missing extras."""
 
 import os
 import re
@@ -39,9 +39,9 @@ QUICK = {"method": "rtn", "validation": LITTLE_TEXT}
         (["gguf:max_kld=0.05"], {"gguf-max_kld-0.05": {"max_kld": 0.05}}),
     ],
 )
-def test_what_to_stands_for(specs, expected):
-    kind = {"format": specs[0].partition(":")[0].lower()}
-    assert targets_of(specs) == {name: kind | keys for name, keys in expected.items()}
+def test_to_expands_into_targets(specs, expected):
+    format_key = {"format": specs[0].partition(":")[0].lower()}
+    assert targets_of(specs) == {name: format_key | keys for name, keys in expected.items()}
 
 
 @pytest.mark.parametrize(
@@ -56,55 +56,55 @@ def test_what_to_stands_for(specs, expected):
         ("a/b", (), "If that is a model, add --to"),
     ],
 )
-def test_refused_lines(recipe, to, message):
+def test_invalid_values_of_to_are_refused(recipe, to, message):
     with pytest.raises(InputError, match=message):
         pipelines.plan(recipe, to=to)
 
 
-def test_gguf_alone_plans_the_ladder(tiny, tmp_path):
+def test_gguf_alone_plans_the_usual_types(tiny, tmp_path):
     targets = pipelines.plan(tiny, tmp_path, to="gguf")["targets"]
     assert [*targets][2::3] == ["gguf-q4_k_m", "gguf-q8_0"]
     assert list(tmp_path.iterdir()) == []
 
 
-def test_one_line_beside_a_foreign_pipelines_leaves_a_recipe_that_builds_the_same(tiny, tmp_path):
+def test_to_works_beside_a_users_packages_and_saves_an_equivalent_recipe(tiny, tmp_path):
     for package in ("pipelines", "converters"):
         (tmp_path / package).mkdir()
         (tmp_path / package / "__init__.py").write_text(
             "raise SystemExit('the wrong one')", "utf-8"
         )
-    how = {"cwd": tmp_path, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
-    line = ("build", tiny, "--to", "gguf:Q8_0", "--name", "My Model", "--set", "method=rtn")
-    assert quantkiln(*line, *LITTLE, **how).returncode == 0
-    again = quantkiln("build", "artifacts/my-model/my-model.yaml", **how)
+    options = {"cwd": tmp_path, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    arguments = ("build", tiny, "--to", "gguf:Q8_0", "--name", "My Model", "--set", "method=rtn")
+    assert quantkiln(*arguments, *LITTLE, **options).returncode == 0
+    again = quantkiln("build", "artifacts/my-model/my-model.yaml", **options)
     assert "gguf-q8_0 is up to date" in again.stderr
     assert read(tmp_path / "artifacts/my-model/manifest.json")["source"]["name"] == "My Model"
 
 
 @pytest.mark.usefixtures("no_children")
-def test_a_second_line_adds_to_the_folder_and_spares_an_edited_recipe(tiny, tmp_path):
-    how = {"output": tmp_path, "name": "m", "overrides": QUICK}
-    pipelines.build(tiny, to="gguf:Q8_0", **how)
+def test_a_second_to_adds_to_the_folder_and_keeps_an_edited_recipe(tiny, tmp_path):
+    options = {"output": tmp_path, "name": "m", "overrides": QUICK}
+    pipelines.build(tiny, to="gguf:Q8_0", **options)
     edited = (tmp_path / "m.yaml").read_bytes() + b"# mine\n"
     (tmp_path / "m.yaml").write_bytes(edited)
     for to in ("gguf:f16", "gguf:Q4_0"):
-        targets = pipelines.build(tiny, to=to, **how)["targets"]
+        targets = pipelines.build(tiny, to=to, **options)["targets"]
     assert [record["passed"] for record in targets.values()] == [True] * 3
     assert list(yaml.safe_load((tmp_path / "m.yaml").read_bytes())["targets"]) == list(targets)
     assert [path.read_bytes() for path in tmp_path.glob("m.yaml.old-*")] == [edited]
 
 
 def test_a_recipes_method_is_for_the_targets_that_name_none(tiny):
-    plain = {"format": "gguf", "type": "Q4_0"}
+    target = {"format": "gguf", "type": "Q4_0"}
     keys = {
         "source": tiny,
         "method": "RTN",
-        "targets": {"a": plain, "b": plain | {"method": "gptq"}},
+        "targets": {"a": target, "b": target | {"method": "gptq"}},
     }
     _, recipe = load_recipe(keys, None, {})
     _, again = load_recipe(yaml.safe_load(recipe.as_yaml()), None, {})
-    for each in (recipe, again):
-        assert [target.method for target in each.targets.values()] == ["rtn", "gptq"]
+    for loaded in (recipe, again):
+        assert [target.method for target in loaded.targets.values()] == ["rtn", "gptq"]
 
 
 @pytest.mark.parametrize(
@@ -120,11 +120,11 @@ def test_a_recipes_method_is_for_the_targets_that_name_none(tiny):
         ("/content/lora_model", None),
     ],
 )
-def test_a_name_that_tells_something(address, name):
+def test_a_model_is_named_after_its_first_informative_folder(address, name):
     assert own_name(address) == name
 
 
-def test_a_folder_that_tells_nothing_is_called_after_its_base(folder, monkeypatch):
+def test_a_model_in_a_generic_folder_is_named_after_its_base(folder, monkeypatch):
     monkeypatch.setattr(Path, "home", lambda: folder.parent)
     folder = folder.rename(folder.with_name("checkpoint-500"))
     assert re.fullmatch(r"llama-0\.\d+M", open_model(SourceSettings(path=str(folder))).source.name)
@@ -149,13 +149,11 @@ def test_each_extra_is_declared():
 
 @pytest.mark.parametrize("extra", ["gguf", "onnx", "openvino"])
 def test_an_extra_alone_has_all_that_its_build_imports(tiny, tmp_path, extra):
-    needed, pending = (
-        {"quantkiln"},
-        [*PROJECT["dependencies"], *PROJECT["optional-dependencies"][extra]],
-    )
-    for each in map(Requirement, pending):
-        name = canonicalize_name(each.name)
-        if name not in needed and (not each.marker or each.marker.evaluate({"extra": ""})):
+    needed = {"quantkiln"}
+    pending = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"][extra]]
+    for requirement in map(Requirement, pending):
+        name, marker = canonicalize_name(requirement.name), requirement.marker
+        if name not in needed and (not marker or marker.evaluate({"extra": ""})):
             needed.add(name)
             pending += requires(name) or ()
     hidden = [
@@ -166,8 +164,8 @@ def test_an_extra_alone_has_all_that_its_build_imports(tiny, tmp_path, extra):
     assert "nncf" in hidden
     hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
     (tmp_path / "sitecustomize.py").write_text(hiding, "utf-8")
-    line = ("build", tiny, "--to", f"{extra}:fp16", *LITTLE)
-    assert quantkiln(*line, cwd=tmp_path, PYTHONPATH=tmp_path).returncode == 0
+    arguments = ("build", tiny, "--to", f"{extra}:fp16", *LITTLE)
+    assert quantkiln(*arguments, cwd=tmp_path, PYTHONPATH=tmp_path).returncode == 0
 
 
 def test_another_package_may_provide_the_onnx_engine(monkeypatch):

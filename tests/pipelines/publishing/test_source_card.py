@@ -1,4 +1,4 @@
-"""What the author's README.md passes on, to our card and to a GGUF's keys."""
+"""These tests cover what passes from the source's README.md to our card and a GGUF's metadata."""
 
 import gguf
 import pytest
@@ -66,9 +66,9 @@ def test_descriptions(body, description):
 
 def test_the_card_that_peft_saves_gives_a_description_only_once_it_is_filled_in():
     assert description_of(ModelCard.from_template(ModelCardData()).text) == ""
-    said = "This adapter teaches the model to answer like a pirate."
-    filled = ModelCard.from_template(ModelCardData(), model_description=said)
-    assert description_of(filled.text) == said
+    sentence = "This adapter teaches the model to answer like a pirate."
+    filled = ModelCard.from_template(ModelCardData(), model_description=sentence)
+    assert description_of(filled.text) == sentence
 
 
 WESTERN = "Un modèle “français” pour la conversação – rien de plus, rien de moins."
@@ -108,8 +108,8 @@ def test_the_card_and_the_gguf_keep_what_is_true_and_public(folder, tmp_path, hu
     assert (card.data.language, card.data.datasets) == (["en", "no", "zh"], ["me/sea-tales"])
     assert card.data["language_bcp47"] == ["zh-Hans"]
     assert card.data.tags == ["quantkiln", "gguf", "conversational", "pirate"]
-    said = r"A pirate model that says arr often, trained in ./one for fun \& \<script\> profit."
-    assert f"The source's card says:\n\n> {said}\n\n## Which" in card.text
+    sentence = r"A pirate model that says arr often, trained in ./one for fun \& \<script\> profit."
+    assert f"The source's model card says:\n\n> {sentence}\n\n## Which" in card.text
     assert "<|im_start|>system\n{system_prompt}<|im_end|>\n<|im_start|>user\n{prompt}" in card.text
     row = f"| [t](https://huggingface.co/me/pirate/blob/main/{file}) | llama.cpp and Ollama | "
     assert row in card.text and "| 0.5 GB | near lossless |" in card.text
@@ -117,9 +117,9 @@ def test_the_card_and_the_gguf_keep_what_is_true_and_public(folder, tmp_path, hu
 
     keys, _ = read_gguf(tmp_path / "out/t/model-f16.gguf")
     parameters = pipelines.plan(folder, tmp_path / "p", to="gguf:f16")["source"]["parameters"]
-    theirs = gguf.Metadata.load(model_path=folder, total_params=parameters)
+    expected = gguf.Metadata.load(model_path=folder, total_params=parameters)
     for key in ("basename", "finetune", "version", "size_label", "license"):
-        assert keys[f"general.{key}"] == getattr(theirs, key)
-    assert keys["general.base_model.0.repo_url"] == theirs.base_models[0]["repo_url"]
-    assert keys["general.dataset.0.repo_url"] == theirs.datasets[0]["repo_url"]
+        assert keys[f"general.{key}"] == getattr(expected, key)
+    assert keys["general.base_model.0.repo_url"] == expected.base_models[0]["repo_url"]
+    assert keys["general.dataset.0.repo_url"] == expected.datasets[0]["repo_url"]
     assert keys["general.tags"] == ["pirate", "text-generation"]
