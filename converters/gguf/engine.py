@@ -87,7 +87,7 @@ class LlamaCpp(Engine):
     def codec(self) -> TextCodec:
         metadata, tokenizer = self.llama.metadata, self.text()
         special_flags = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
-        strip_flags = (llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP, llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP)
+        strips = (llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP, llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP)
         ids = range(self.vocab_size)
         text_tokens = self._text_tokens_marked_as_control()
         # llama.cpp does not match control tokens in plain text, so `encode_plain` matches these.
@@ -97,7 +97,7 @@ class LlamaCpp(Engine):
             if self._attributes(token) & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
         }
         specials = {
-            tokenizer.token_string(token): Special(token, *(bool(flags & f) for f in strip_flags))
+            tokenizer.token_string(token): Special(token, *(bool(flags & f) for f in strips))
             for token in ids
             if (flags := self._attributes(token)) & special_flags and token not in text_tokens
         }
@@ -114,7 +114,7 @@ class LlamaCpp(Engine):
 
         return TextCodec(
             encode_plain=encode_plain,
-            pieces=[tokenizer.token_bytes(token, special=token in text_tokens) for token in ids],
+            pieces=[tokenizer.token_bytes(token, token in text_tokens) for token in ids],
             specials=specials,
             prefix=[specials[s].id for s in prefix_strings if s in specials] or tokenizer.prefix(),
             stops=set(filter(self.stops_on, ids)) - text_tokens,

@@ -46,14 +46,14 @@ def load_codec(folder: Path, eos_token_id: int | list[int] | None = None) -> Tex
     tokenizer = with_plain_indents(read_vocabulary(vocabulary_path([folder])))
     settings = read_settings(folder)
     tokenizer.encode_special_tokens = True
-    added = tokenizer.get_added_tokens_decoder()
+    added = {i: t for i, t in tokenizer.get_added_tokens_decoder().items() if t.special}
     bos, eos = (spelled(settings.get(f"{role}_token")) or "" for role in ("bos", "eos"))
     stops = eos_token_id or settings.get("eos_token_id") or []
     stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.token_to_id(eos)]
     return TextCodec(
         encode_plain=lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
         pieces=slices_of(tokenizer),
-        specials={t.content: Special(i, t.lstrip, t.rstrip) for i, t in added.items() if t.special},
+        specials={t.content: Special(i, t.lstrip, t.rstrip) for i, t in added.items()},
         prefix=tokenizer.encode("").ids,
         stops={stop for stop in stops if stop is not None},
         template=settings.get("chat_template"),

@@ -54,5 +54,5 @@ def chat(
     from pipelines.serving.sampling import SamplerOptions
 
     generator = load_speaker(artifact, EngineOptions(max_length, device, gpu_layers), timing)
-    request = Ask([], SamplerOptions(**sampling), max_tokens, list(filter(None, stop)))
+    request = Ask([], SamplerOptions(**sampling), max_tokens, [*filter(None, stop)])
     run_chat(generator, request, system, prompt, timing)

@@ -18,12 +18,7 @@ from pipelines.cli.process import plain_errors
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free port.")
 @click.option("--api-key", metavar="KEY", help="Require this key.  [default: $QUANTKILN_API_KEY]")
 @click.option("--allow-host", metavar="NAME", multiple=True, help="Accept this Host; repeatable.")
-@click.option(
-    "--allow-origin",
-    metavar="URL",
-    multiple=True,
-    help="Accept this site; repeatable.",
-)
+@click.option("--allow-origin", metavar="URL", multiple=True, help="Allow this site; repeatable.")
 @click.option("--name", metavar="ID", help="The model's id.  [default: from the artifact's path]")
 @click.option("--queue", type=click.IntRange(0), default=16, help="How many requests may wait.")
 @plain_errors(after_interrupt="")
@@ -59,6 +54,6 @@ def serve(
     with bind_socket(host, port) as listener:
         address = listener.getsockname()[0]
         access = make_access_policy(host, address, bool(api_key), allow_host, allow_origin)
-        with closing(EngineProcess(artifact, options)) as engine:
-            engine.start()
-            run_server(Service(engine.send, name, api_key, queue, access), listener)
+        with closing(EngineProcess(artifact, options)) as worker:
+            worker.start()
+            run_server(Service(worker.send, name, api_key, queue, access), listener)

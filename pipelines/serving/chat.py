@@ -20,7 +20,6 @@ from pipelines.serving.replies import (
     Completion,
     TextGenerator,
     generate,
-    grow_context,
 )
 
 EXIT, CLEAR = "/exit", "/clear"
@@ -69,7 +68,7 @@ def run_chat(
 def _complete_text(generator: TextGenerator, request: Ask, prompt: str, timing: bool) -> None:
     (text,) = _read_input(prompt)
     ids = text_ids(generator.codec, _check_utf8(text))
-    grow_context(generator, len(ids))
+    generator.grow_context(len(ids))
     _check_length(generator, ids)
     say("[The model has no chat template, so it continues the text.]")
     request = replace(request, prompt=ids, lstrip=False)
@@ -105,7 +104,7 @@ def _fit_to_context(
     """
     while True:
         ids = chat_ids(generator.codec, preamble + messages)
-        grow_context(generator, len(ids))
+        generator.grow_context(len(ids))
         if len(messages) == 1 or len(ids) + max(reserved, 1) <= generator.engine.context:
             break
         messages = messages[2:]

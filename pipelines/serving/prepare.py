@@ -17,7 +17,7 @@ from pipelines.serving.constrained_decoding import GrammarCompiler, GrammarConst
 from pipelines.serving.grammars import arguments_schema, json_grammar, json_rule, tool_call_grammar
 from pipelines.serving.output_parser import END_THINK, THINK, OutputFormat
 from pipelines.serving.prompts import chat_ids, chat_stop_words
-from pipelines.serving.replies import OUT_OF_MEMORY, Ask, TextGenerator, grow_context
+from pipelines.serving.replies import OUT_OF_MEMORY, Ask, TextGenerator
 from pipelines.serving.requests import ApiError, ApiRequest, ChatRequest, Function, Tool
 from pipelines.serving.sampling import SamplerOptions
 from pipelines.serving.tool_parsers import HERMES, ArgumentParser, ToolFormat, parse_json_arguments
@@ -190,7 +190,7 @@ def _tokenize_within_context(
         raise too_long
     if not ids:
         raise ApiError(400, "The prompt is empty.", param)
-    grow_context(model.generator, len(ids))
+    model.generator.grow_context(len(ids))
     if len(ids) >= model.generator.engine.context:
         raise ApiError(400, OUT_OF_MEMORY.format(len(ids)), param, "context_length_exceeded")
     return ids

@@ -44,6 +44,29 @@ class TextGenerator:
         while sizes[-1] < self.engine.max_context:
             sizes.append(min(2 * sizes[-1], self.engine.max_context))
 
+    def grow_context(self, tokens: int) -> bool:
+        """Grow the context to hold that many tokens and a completion, as far as memory allows.
+
+        Return whether the KV cache was cleared. It starts small because few conversations are long.
+        """
+        sizes, old_size = self.context_sizes, self.engine.context
+        too_small = [size for size in sizes if tokens > (1 - COMPLETION_FRACTION) * size]
+        candidates = [size for size in sizes[: len(too_small) + 1] if size > max(old_size, tokens)]
+        cleared = False
+        for size in reversed(candidates):
+            # The system may overcommit memory, and then kill the process that uses it.
+            extra_bytes = (size - old_size) * self.engine.cache_bytes_per_token
+            if extra_bytes <= psutil.virtual_memory().available:
+                self.known = []
+                cleared = True
+                if _try_reserve(self.engine, size):
+                    say(f"[The context is now {size} tokens.]")
+                    return True
+            say(f"[There is no memory for a context of {size} tokens.]")
+        if cleared and not _try_reserve(self.engine, old_size):
+            raise EngineLostError("The engine ran out of memory. Try a lower --max-length.")
+        return cleared
+
 
 @dataclass(frozen=True)
 class Ask:
@@ -95,30 +118,6 @@ def load_speaker(path: str, options: EngineOptions, timing: bool = False) -> Tex
         seconds = time.perf_counter() - start_time
         say(f"[load {seconds:.2f} s; on {engine.device}; context {engine.context} tokens]")
     return generator
-
-
-def grow_context(generator: TextGenerator, tokens: int) -> bool:
-    """Grow the context to hold that many tokens and a completion, as far as memory allows.
-
-    Return whether the KV cache was cleared. It starts small because few conversations are long.
-    """
-    engine, sizes = generator.engine, generator.context_sizes
-    old_size = engine.context
-    too_small = [size for size in sizes if tokens > (1 - COMPLETION_FRACTION) * size]
-    candidates = [size for size in sizes[: len(too_small) + 1] if size > max(old_size, tokens)]
-    cleared = False
-    for size in reversed(candidates):
-        # The system may overcommit memory, and then kill the process that uses it.
-        if (size - old_size) * engine.cache_bytes_per_token <= psutil.virtual_memory().available:
-            generator.known = []
-            cleared = True
-            if _try_reserve(engine, size):
-                say(f"[The context is now {size} tokens.]")
-                return True
-        say(f"[There is no memory for a context of {size} tokens.]")
-    if cleared and not _try_reserve(engine, old_size):
-        raise EngineLostError("The engine ran out of memory. Try a lower --max-length.")
-    return cleared
 
 
 def _try_reserve(engine: Engine, context: int) -> bool:
@@ -210,7 +209,7 @@ def generate_steps(generator: TextGenerator, request: Ask, completion: Completio
         elif completion.tokens == request.most_tokens:
             completion.finish_reason = "length"
         elif (length := len(cached) + 1) in generator.context_sizes:
-            cleared = length == engine.context and grow_context(generator, length)
+            cleared = length == engine.context and generator.grow_context(length)
             if length == engine.context:
                 completion.finish_reason = "length"
             # A second prefill changes the logits slightly. To stay repeatable, a seeded request
