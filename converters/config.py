@@ -12,7 +12,7 @@ from converters.files import read_json
 LARGEST_COUNT = 1 << 24
 
 
-def _is_positive(value: Any) -> bool:
+def _positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < 1e30
 
 
@@ -44,16 +44,15 @@ class Config:
         return default if value is None else value
 
     def count(self, key: str, default: int | None = None, most: int = LARGEST_COUNT) -> int:
-        expected = f"a positive whole number up to {most:,}"
-        value = self._get(key, default, expected, lambda v: _is_positive(v) and v == int(v) <= most)
-        return int(value)
+        rule = f"a positive whole number up to {most:,}"
+        return int(self._get(key, default, rule, lambda v: _positive(v) and v == int(v) <= most))
 
     def number(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, default, "a positive number", _is_positive))
+        return float(self._get(key, default, "a positive number", _positive))
 
     def numbers(self, key: str, length: int) -> tuple[float, ...]:
         def is_valid(value: Any) -> bool:
-            return _is_list(value, length) and all(map(_is_positive, value))
+            return _is_list(value, length) and all(map(_positive, value))
 
         return tuple(map(float, self._get(key, None, f"{length} positive numbers", is_valid)))
 
@@ -63,7 +62,7 @@ class Config:
     def text(self, key: str, default: str) -> str:
         return str(self._get(key, default, "text", lambda v: isinstance(v, str)))
 
-    def each_of(self, key: str, choices: Sequence[object], default: Sequence[object]) -> list[Any]:
+    def each_of(self, key: str, choices: Sequence[Any], default: Sequence[Any]) -> list[Any]:
         """Return a list such as `layer_types`, which has one of `choices` for each block."""
 
         def is_valid(value: Any) -> bool:

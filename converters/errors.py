@@ -13,7 +13,7 @@ class InputError(Exception):
 
 @contextmanager
 def gathering() -> Iterator[Noting]:
-    """Yield a `Noting`, and on exit raise one `InputError` with a line for each deferred error."""
+    """Yield a `Noting`, and on exit raise one `InputError` that lists the deferred errors."""
     messages: list[str] = []
 
     @contextmanager

@@ -279,7 +279,7 @@ def test_a_format_or_method_is_named_only_in_its_folder_and_the_registry():
     others = (
         "pipelines/store/hashes.py",
         "converters/extras.py",
-        "converters/checkpoint/schemes.py",
+        "converters/checkpoint/quantization_config.py",
     )
     strays = [
         (path, node.value)

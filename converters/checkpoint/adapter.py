@@ -1,119 +1,112 @@
-"""A LoRA adapter as PEFT saves it (Hu et al., arXiv 2106.09685), merged a matrix at a time."""
+"""Read a PEFT LoRA adapter (Hu et al., arXiv 2106.09685), and merge it one matrix at a time."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from converters.checkpoint.adapter_config import ADAPTER_CONFIG, module_settings, trained_name
-from converters.checkpoint.coded import Coded
 from converters.checkpoint.fused_lora import split_fused_factors
 from converters.checkpoint.layout import (
     GATHER_ZERO3,
     WRAPPER,
+    HfLayout,
     check_floats,
-    own_tensors,
+    hf_names,
     published_layout,
-    published_names,
+    text_tensors,
 )
+from converters.checkpoint.prequantized import Matrices
 from converters.config import Config
 from converters.errors import InputError
 from converters.families.family import Family
 from quantizers.model.decoder import Decoder
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# A saved key is a module's name, then perhaps PEFT's wrapper, the adapter's name and a parameter.
 _KEY = re.compile(
-    r"(?P<module>.+?)(?:\.(?P<role>lora_\w+|base_layer|original_module|modules_to_save))?"
-    r"(?:\.default)?(?:\.(?P<kind>weight|bias))?",
+    r"(?P<module>.+?)(?:\.(?P<wrapper>lora_\w+|base_layer|original_module|modules_to_save))?"
+    r"(?:\.default)?(?:\.(?P<parameter>weight|bias))?",
     re.DOTALL,
 )
 
 
 @dataclass(frozen=True)
-class Update:
-    """W + scale · up · down. With `lengths`, each row is then given its own (DoRA)."""
+class LoraUpdate:
+    """This is one matrix's LoRA update: W + scale · B · A.
 
-    up: Tensor
-    down: Tensor
+    With DoRA, each row of the sum is then rescaled to the norm in `magnitude`.
+    """
+
+    up: Tensor  # B
+    down: Tensor  # A
     scale: float
-    lengths: Tensor | None
+    magnitude: Tensor | None = None
 
-    def rows(self, index: slice) -> "Update":
-        lengths = None if self.lengths is None else self.lengths[index]
-        return Update(self.up[index], self.down, self.scale, lengths)
+    def rows(self, index: slice) -> "LoraUpdate":
+        magnitude = None if self.magnitude is None else self.magnitude[index]
+        return LoraUpdate(self.up[index], self.down, self.scale, magnitude)
 
-    def merged(self, weight: Tensor) -> Tensor:
-        """In float32, since a small update would vanish in the base's 16 bits."""
-        total = weight.to(torch.float32, copy=True)
-        total.addmm_(self.up.to(total), self.down.to(total), alpha=self.scale)
-        if self.lengths is not None:
-            total *= (self.lengths.to(total) / total.norm(dim=1).clamp_(min=1e-30))[:, None]
-        return total
+    def merge(self, weight: Tensor) -> Tensor:
+        """Return the updated weight in float32, since a small update would be lost in 16 bits."""
+        merged = weight.to(torch.float32, copy=True)
+        merged.addmm_(self.up.to(merged), self.down.to(merged), alpha=self.scale)
+        if self.magnitude is not None:
+            merged *= (self.magnitude.to(merged) / merged.norm(dim=1).clamp_(min=1e-30))[:, None]
+        return merged
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """Under the base's published names."""
+    """This holds an adapter's tensors, under the base model's Hugging Face names."""
 
-    bases: dict[str, Tensor]  # the base's own tensors, saved along when they were resized
-    trained: dict[str, Tensor]  # whole tensors that replace the base's
-    updates: dict[str, Update]
+    base_tensors: dict[str, Tensor]  # copies of base tensors, which PEFT saves if they are resized
+    replacements: dict[str, Tensor]  # fully trained tensors, as from modules_to_save
+    updates: dict[str, LoraUpdate]
 
 
 def read_adapter(
-    config: Config,
-    saved: Mapping[str, Tensor],
-    family: Family,
-    decoder: Decoder,
-    origin: Path,
+    config: Config, saved: Mapping[str, Tensor], family: Family, decoder: Decoder, origin: Path
 ) -> Adapter:
-    """Every stored tensor of the language model is used, or the adapter is refused."""
+    """Sort an adapter's tensors by what they do. Reject it unless every one can be used.
+
+    The tensors of a vision encoder or a value head are ignored.
+    """
     if not saved:
         raise InputError(f"{origin} holds no tensors. Save the adapter again. {GATHER_ZERO3}.")
-    if not (stored := own_tensors(saved, family, origin)):
-        raise InputError(
-            f"{origin} changes only vision, which is left out. Convert its base alone."
-        )
+    if not (stored := text_tensors(saved, family, origin)):
+        raise InputError(f"{origin} changes only vision, which is left out. Convert its base.")
     check_floats(stored, origin)
     layout = published_layout(family, decoder)
     stored, trained_as = split_fused_factors(stored, config, decoder, origin)
-    keys = {key: _KEY.fullmatch(key) for key in stored}
-    owners = {
-        key: f"{m['module']}.{m['kind'] or 'weight'}" if m else key for key, m in keys.items()
-    }
-    names = published_names(owners.values(), layout, family)
-    by_name: dict[str, dict[str, str]] = defaultdict(dict)
-    for key, found in keys.items():
-        by_name[names[owners[key]]].setdefault((found and found["role"]) or "whole", key)
-
     unused, adapter = dict(stored), Adapter({}, {}, {})
+    use_dora = config.flag("use_dora", False)
     modules, factors = {}, {}
-    for name in filter(layout.__contains__, by_name):
-        roles = by_name[name]
-        for into, kinds in (
-            (adapter.bases, ("base_layer", "original_module")),
-            (adapter.trained, ("modules_to_save", "whole")),
-        ):
-            for kind in filter(roles.__contains__, kinds):
-                into[name] = unused.pop(roles[kind])
-        lookup = layout[name] == ["embedding"]
-        needed = ["lora_embedding_A", "lora_embedding_B"] if lookup else ["lora_A", "lora_B"]
-        needed += ["lora_magnitude_vector"] * config.flag("use_dora", False)
-        if all(role in roles for role in needed) and not (lookup and needed[2:]):
-            factors[name] = [unused.pop(roles[role]) for role in needed]
-            # Patterns go by the name that the module had in training.
-            module = roles[needed[0]].partition(".lora_")[0]
+    for name, keys in _group_keys(stored, layout, family).items():
+        for wrapper in filter(keys.__contains__, ("base_layer", "original_module")):
+            adapter.base_tensors[name] = unused.pop(keys[wrapper])
+        for wrapper in filter(keys.__contains__, ("modules_to_save", "")):
+            adapter.replacements[name] = unused.pop(keys[wrapper])
+        is_embedding = layout[name] == ["embedding"]
+        needed = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A", "lora_B"]
+        needed += ["lora_magnitude_vector"] if use_dora else []
+        if keys.keys() >= set(needed) and not (is_embedding and use_dora):
+            factors[name] = [unused.pop(keys[wrapper]) for wrapper in needed]
+            # Rank and alpha patterns match the name that the module had in training.
+            module = keys[needed[0]].partition(".lora_")[0]
             module = WRAPPER.sub("", trained_as.get(module, module))
             modules[name] = trained_name(config, module.split("base_model.model.", 1)[-1])
     ranks = module_settings(config, modules.values(), "r", "rank_pattern")
     alphas = module_settings(config, modules.values(), "lora_alpha", "alpha_pattern")
     for name, module in modules.items():
-        settings = ranks[module], alphas[module], layout[name] == ["embedding"]
-        adapter.updates[name] = _update(config, module, *settings, *factors[name])
+        update = _lora_update(config, module, ranks[module], alphas[module], *factors[name])
+        if layout[name] == ["embedding"]:  # its factors are those of the transpose
+            update = replace(update, up=update.down.T, down=update.up.T)
+        adapter.updates[name] = update
     if unused:
         raise InputError(
             f"{origin} has {len(unused)} tensor(s) that cannot be merged into this base, such as "
@@ -122,16 +115,25 @@ def read_adapter(
     return adapter
 
 
-def _update(
-    config: Config,
-    module: str,
-    rank: float,
-    alpha: float,
-    lookup: bool,
-    a: Tensor,
-    b: Tensor,
-    lengths: Tensor | None = None,
-) -> Update:
+def _group_keys(
+    keys: Collection[str], layout: HfLayout, family: Family
+) -> dict[str, dict[str, str]]:
+    """Group keys by the base tensor that they belong to, and then by PEFT's wrapper, if any."""
+    matches = {key: match for key in keys if (match := _KEY.fullmatch(key))}
+    targets = {key: f"{m['module']}.{m['parameter'] or 'weight'}" for key, m in matches.items()}
+    names = hf_names(targets.values(), layout, family)
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, match in matches.items():
+        if (name := names[targets[key]]) in layout:
+            groups[name].setdefault(match["wrapper"] or "", key)
+    return groups
+
+
+def _lora_update(
+    config: Config, module: str, rank: float, alpha: float, *lora: Tensor
+) -> LoraUpdate:
+    """Check and combine a module's A, its B and, with DoRA, its magnitude vector."""
+    a, b, *magnitude = lora
     if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank):
         raise config.refuse(
             f"it gives {module:.200} a rank of {rank:g}, but its factors have shapes "
@@ -139,16 +141,15 @@ def _update(
             f"Use the {ADAPTER_CONFIG} that was saved with them",
         )
     scale = alpha / (rank**0.5 if config.flag("use_rslora", False) else rank)
-    return Update(a.T, b.T, scale, lengths) if lookup else Update(b, a, scale, lengths)
+    return LoraUpdate(b, a, scale, *magnitude)
 
 
-def check_fit(adapter: Adapter, tensors: Mapping[str, Tensor | Coded], origin: Path) -> None:
-    """`tensors` are the base's, with as many rows for tokens as the adapter has."""
+def check_updates(adapter: Adapter, tensors: Matrices, origin: Path) -> None:
+    """Check the updates' shapes against the base's tensors, after any embedding was resized."""
     for name, update in adapter.updates.items():
-        shape, lengths = [len(update.up), update.down.shape[1]], update.lengths
-        if shape != list(tensors[name].shape) or (
-            lengths is not None and lengths.shape != (shape[0],)
-        ):
+        shape = [len(update.up), update.down.shape[1]]
+        magnitude_fits = update.magnitude is None or update.magnitude.shape == (shape[0],)
+        if shape != list(tensors[name].shape) or not magnitude_fits:
             raise InputError(
                 f"{origin} updates {name} as {shape}, but the base has "
                 f"{list(tensors[name].shape)}. Use the base that it was trained on."

@@ -1,4 +1,4 @@
-"""Keys that a config.json omits, and for which transformers has a default."""
+"""Fill in the keys that a config.json omits with the defaults of transformers."""
 
 from converters.checkpoint.shards import Folder, stored_tensors
 from converters.config import Config
@@ -7,29 +7,31 @@ from quantizers.model.decoder import Decoder
 from quantizers.model.layers.attention import Attention
 
 KV_HEADS = "num_key_value_heads"
-# A wrong value of any other key shows in the tensors' shapes.
+# The default of one of these gets a warning. A wrong default for any other key is caught by the
+# tensors' shapes.
 UNCHECKED = ("max_position_embeddings", "rms_norm_eps", "num_experts_per_tok")
 
 
 def with_defaults(config: Config, family: Family) -> Config:
-    filled = config.with_defaults(**family.defaults)
-    if (
-        KV_HEADS in family.defaults
-        and filled.count("num_attention_heads") % family.defaults[KV_HEADS]
-    ):
+    """Apply the family's defaults, except a number of KV heads that does not divide the heads."""
+    filled, kv_heads = config.with_defaults(**family.defaults), family.defaults.get(KV_HEADS)
+    if kv_heads and filled.count("num_attention_heads") % kv_heads:
         return config.with_defaults(**{**family.defaults, KV_HEADS: None})
     return filled
 
 
 def with_saved_kv_heads(config: Config, family: Family, decoder: Decoder, base: Folder) -> Config:
-    """Older configs omit the key when there is one for each attention head, whatever the class's
-    default is. So the tensors decide."""
+    """Take an omitted `num_key_value_heads` from the shape of `k_proj`.
+
+    Older configs omit the key when it equals the number of attention heads, whatever the default of
+    their class is now.
+    """
     if KV_HEADS in config.values or KV_HEADS not in family.defaults:
         return config
     heads, stored = decoder.common(Attention, "heads"), stored_tensors(base) or {}
-    keys = (tensor for name, tensor in stored.items() if ".self_attn.k_proj.weight" in name)
+    k_projs = (tensor for name, tensor in stored.items() if ".self_attn.k_proj.weight" in name)
     rows = {(heads * layer.head_size,) for layer in decoder.layers(Attention)}
-    if any(tuple(tensor.shape[:1]) in rows for tensor in keys):
+    if any(tuple(tensor.shape[:1]) in rows for tensor in k_projs):
         return config.with_defaults(**{KV_HEADS: heads})
     return config
 

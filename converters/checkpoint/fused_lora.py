@@ -1,4 +1,4 @@
-"""LoRA factors on fused experts (PEFT's `target_parameters`), split into a pair for each expert."""
+"""Split LoRA factors on fused experts (PEFT's `target_parameters`) into a pair per expert."""
 
 import re
 from collections.abc import Mapping
@@ -18,41 +18,44 @@ _FACTOR_A = re.compile(r"(.+\.experts)(\.base_layer)?\.lora_A(\.default)?\.weigh
 def split_fused_factors(
     stored: Mapping[str, Tensor], config: Config, decoder: Decoder, origin: Path
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return the tensors as if each expert's projections had been adapted as modules, and for each
-    such module the name of the fused parameter that was trained."""
+    """Return the tensors as if each expert's projections had been adapted as separate modules.
+
+    The second result maps each such module to the fused parameter that was trained.
+    """
     tensors, trained_as = dict(stored), {}
     for key in stored:
-        found, other = _FACTOR_A.fullmatch(key), key.replace(".lora_A", ".lora_B")
-        if not (found and decoder.layers(MoE) and other in stored):
+        match, b_key = _FACTOR_A.fullmatch(key), key.replace(".lora_A", ".lora_B")
+        if not (match and decoder.layers(MoE) and b_key in stored):
             continue
-        a, b, count = tensors.pop(key), tensors.pop(other), decoder.common(MoE, "num_experts")
+        a, b, count = tensors.pop(key), tensors.pop(b_key), decoder.common(MoE, "num_experts")
         width = decoder.common(MoE, "intermediate")
         shapes = {"gate_up": (2 * width, decoder.hidden), "down": (decoder.hidden, width)}
         paired = a.ndim == b.ndim == 2 and len(a) == b.shape[1] and len(a) % count == 0
         shape = (len(b), a.shape[1]) if paired else ()
-        fused = next((name for name, own in shapes.items() if own in (shape, shape[::-1])), None)
+        fused = next((name for name in shapes if shapes[name] in (shape, shape[::-1])), None)
         if not fused:
             raise InputError(
                 f"{origin}: {key:.200} and its lora_B have shapes {list(a.shape)} and "
                 f"{list(b.shape)}, which do not fit the base's {count} experts. Use the base that "
                 "it was trained on."
             )
-        # A holds one expert's rows after another's, but in B the experts' columns alternate.
-        downs, ups = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
-        if shape != shapes[fused] or (shape[0] == shape[1] and _before_0_19(config)):
-            downs, ups = ups.mT, downs.mT
-        parts = fused.split("_")
-        for expert, (down, up) in enumerate(zip(downs, ups, strict=True)):
-            for part, rows in zip(parts, up.chunk(len(parts)), strict=True):
-                module = f"{found[1]}.{expert}.{part}_proj"
+        # In A each expert's rows are contiguous, but in B the experts' columns are interleaved.
+        a_slices = a.unflatten(0, (count, -1))
+        b_slices = b.unflatten(1, (-1, count)).permute(2, 0, 1)
+        if shape != shapes[fused] or (shape[0] == shape[1] and _is_peft_before_0_19(config)):
+            a_slices, b_slices = b_slices.mT, a_slices.mT
+        roles = fused.split("_")
+        for expert, (a_slice, b_slice) in enumerate(zip(a_slices, b_slices, strict=True)):
+            for role, rows in zip(roles, b_slice.chunk(len(roles)), strict=True):
+                module = f"{match[1]}.{expert}.{role}_proj"
                 if f"{module}.lora_A.weight" in tensors:
                     raise InputError(f"{origin} adapts {module:.200} twice. Save it again.")
-                tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": rows}
-                trained_as[module] = f"{found[1]}.{fused}_proj"
+                tensors |= {f"{module}.lora_A.weight": a_slice, f"{module}.lora_B.weight": rows}
+                trained_as[module] = f"{match[1]}.{fused}_proj"
     return tensors, trained_as
 
 
-def _before_0_19(config: Config) -> bool:
-    """Those versions of PEFT factor the transpose, which a square matrix's shape does not show."""
+def _is_peft_before_0_19(config: Config) -> bool:
+    """Return whether PEFT factored the transpose, which a square matrix's shape does not show."""
     numbers = re.findall(r"\d{1,9}", config.text("peft_version", "0"))
     return tuple(map(int, numbers[:2])) < (0, 19)

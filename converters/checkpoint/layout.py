@@ -1,4 +1,9 @@
-"""From the names that a trainer saved, through the family's published ones, to the decoder's."""
+"""Map a checkpoint's tensors to the decoder's, and check their shapes.
+
+A tensor has three names. A trainer may save it as `module.model.layers.0.mlp.up_proj.weight`. Its
+Hugging Face (HF) name, which the family's models are published with, lacks the `module.` wrapper.
+The decoder calls it `0.up`.
+"""
 
 import re
 from collections import defaultdict
@@ -8,61 +13,61 @@ from pathlib import Path
 
 from torch import Tensor
 
-from converters.checkpoint.coded import FLOAT_TYPES, ROLES, Coded, read_coded
-from converters.checkpoint.purpose import VALUE_HEAD, check_generative_tensors
-from converters.checkpoint.schemes import FROM_FLOAT, Scheme
+from converters.checkpoint.non_generative import VALUE_HEAD, check_generative_tensors
+from converters.checkpoint.prequantized import FLOAT_TYPES, KINDS, Prequantized, read_prequantized
+from converters.checkpoint.quantization_config import FROM_FLOAT, Scheme
 from converters.checkpoint.shards import OTHER_MODELS
 from converters.errors import InputError, gathering
 from converters.families.family import Family
 from converters.families.llama import MOST_EXPERTS
 from quantizers.model.decoder import Decoder
 
-SAME_SAVE = "Use the config.json that was saved with these weights"
+USE_OWN_CONFIG = "Use the config.json that was saved with these weights"
 GATHER_ZERO3 = (
     "Under DeepSpeed ZeRO-3, set stage3_gather_16bit_weights_on_model_save, or run the "
     "checkpoint's zero_to_fp32.py"
 )
-# torch.compile, FSDP and activation checkpointing also wrap single blocks.
+# torch.compile, FSDP and activation checkpointing also insert these in the middle of names.
 WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 # transformers 5 holds all of a block's experts in two tensors.
 _FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
-# What transformers recomputes, and how an engine was to round activations and its cache.
+# These are buffers that transformers recomputes, and scales for activations or the KV cache.
 _NOT_WEIGHTS = re.compile(
     r"inv_freq|\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
     r"|input_global_scale|input_scale_ub)$"
 )
 
-# Published names, and the decoder's pieces that are stacked in each.
-PublishedLayout = Mapping[str, list[str]]
+# This maps each HF name to the decoder's tensors or expert slices that it holds, stacked by rows.
+HfLayout = Mapping[str, list[str]]
 
 
-def published_layout(family: Family, decoder: Decoder) -> PublishedLayout:
-    """It has a head even where that is tied."""
+def published_layout(family: Family, decoder: Decoder) -> HfLayout:
+    """Return the layout of a family's checkpoint. It includes the head even if that is tied."""
     layout, shapes = {}, {layer: layer.shapes() for layer in set(decoder.all_layers)}
-    for pattern, parts in family.tensors.items():
+    for pattern, roles in family.tensors.items():
         if "{}" not in pattern:
-            layout[pattern] = list(parts)
+            layout[pattern] = list(roles)
             continue
         for index, block in enumerate(decoder.blocks):
-            for layer in (layer for layer in block if parts[0] in shapes[layer]):
-                for expert, pieces in enumerate(zip(*map(layer.slices_of, parts), strict=True)):
-                    layout[pattern.format(index, expert)] = [f"{index}.{each}" for each in pieces]
+            for layer in (layer for layer in block if roles[0] in shapes[layer]):
+                for expert, slices in enumerate(zip(*map(layer.slices_of, roles), strict=True)):
+                    layout[pattern.format(index, expert)] = [f"{index}.{name}" for name in slices]
     return layout
 
 
-def published_shapes(layout: PublishedLayout, decoder: Decoder) -> dict[str, list[int]]:
+def published_shapes(layout: HfLayout, decoder: Decoder) -> dict[str, list[int]]:
     shapes = replace(decoder, tied=False).sliced_shapes()
     return {
-        name: [sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:]]
-        for name, parts in layout.items()
+        name: [sum(shapes[tensor][0] for tensor in stacked), *shapes[stacked[0]][1:]]
+        for name, stacked in layout.items()
     }
 
 
-def own_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> dict[str, Tensor]:
-    """The language model's, and one for each expert."""
+def text_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> dict[str, Tensor]:
+    """Return only the language model's tensors, with fused experts split into one per expert."""
     check_generative_tensors(stored, origin)
-    found = {}
+    tensors = {}
     for name, tensor in stored.items():
         if VALUE_HEAD.search(name) or (family.wrapper and OTHER_MODELS.search(name)):
             continue
@@ -71,31 +76,26 @@ def own_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> d
                 f"{origin}: {name:.200} is empty, because it was saved while it was partitioned "
                 f"among GPUs. {GATHER_ZERO3}."
             )
-        if (
-            (fused := _FUSED_EXPERTS.fullmatch(name))
-            and tensor.ndim == 3
-            and tensor.dtype in FLOAT_TYPES
-        ):
-            parts = fused[2].split("_")
+        fused = _FUSED_EXPERTS.fullmatch(name)
+        if fused and tensor.ndim == 3 and tensor.dtype in FLOAT_TYPES:
+            roles = fused[2].split("_")
             for expert, matrix in enumerate(tensor[:MOST_EXPERTS]):
-                for part, rows in zip(parts, matrix.tensor_split(len(parts)), strict=True):
-                    found[f"{fused[1]}.{expert}.{part}_proj.weight"] = rows
+                for role, rows in zip(roles, matrix.tensor_split(len(roles)), strict=True):
+                    tensors[f"{fused[1]}.{expert}.{role}_proj.weight"] = rows
         else:
-            found[name] = tensor.squeeze(1) if tensor.ndim == 3 else tensor  # a convolution's
-    return found
+            tensors[name] = tensor.squeeze(1) if tensor.ndim == 3 else tensor  # a Conv1d's weight
+    return tensors
 
 
-def published_names(
-    names: Collection[str], layout: PublishedLayout, family: Family
-) -> dict[str, str]:
-    """Whatever stands before a name is a wrapper's. Names that fit no place stay as they are."""
-    by_ending = {re.sub(r"^(model|transformer)\.", "", name): name for name in layout}
-    found: dict[str, str] = {}
+def hf_names(names: Collection[str], layout: HfLayout, family: Family) -> dict[str, str]:
+    """Map saved names to HF names, ignoring any wrapper's prefix. Unknown names are unchanged."""
+    by_suffix = {re.sub(r"^(model|transformer)\.", "", name): name for name in layout}
+    mapping: dict[str, str] = {}
     for name in names:
         words = [family.aliases.get(word, word) for word in WRAPPER.sub("", name).split(".")[-16:]]
-        endings = (".".join(words[start:]) for start in range(len(words)))
-        found[name] = next((by_ending[end] for end in endings if end in by_ending), name)
-    return found
+        suffixes = (".".join(words[start:]) for start in range(len(words)))
+        mapping[name] = next((by_suffix[s] for s in suffixes if s in by_suffix), name)
+    return mapping
 
 
 def check_floats(stored: Mapping[str, Tensor], origin: Path) -> None:
@@ -107,43 +107,44 @@ def check_floats(stored: Mapping[str, Tensor], origin: Path) -> None:
             )
 
 
-def published_tensors(
+def hf_tensors(
     stored: Mapping[str, Tensor],
     family: Family,
     decoder: Decoder,
     schemes: Sequence[Scheme],
     origin: Path,
-) -> dict[str, Tensor | Coded]:
-    """Every stored tensor must have a place of its own."""
+) -> dict[str, Tensor | Prequantized]:
+    """Return the stored tensors by HF name. Each must map to a different name in the layout."""
     layout = published_layout(family, decoder)
     shapes = published_shapes(layout, decoder)
-    own = own_tensors(stored, family, origin)
-    own = {name: tensor for name, tensor in own.items() if not _NOT_WEIGHTS.search(name)}
-    _refuse_mlx(own, origin)
-    floats, coded = _parted(own, origin) if schemes else (own, {})
+    weights = text_tensors(stored, family, origin)
+    weights = {name: tensor for name, tensor in weights.items() if not _NOT_WEIGHTS.search(name)}
+    _check_not_mlx(weights, origin)
+    floats, quantized = _group_quantized(weights, origin) if schemes else (weights, {})
     check_floats(floats, origin)
-    names = published_names([*floats, *coded], layout, family)
-    placed: dict[str, Tensor | Coded] = {}
-    surplus = []
+    names = hf_names([*floats, *quantized], layout, family)
+    tensors: dict[str, Tensor | Prequantized] = {}
+    unexpected = []
     for name in sorted(names, key=len):
-        if (place := names[name]) not in layout or place in placed:
-            surplus.append(name)
-        elif name in coded:
-            placed[place] = read_coded(coded[name], shapes[place], schemes, f"{origin}: {name}")
+        if (hf_name := names[name]) not in layout or hf_name in tensors:
+            unexpected.append(name)
+        elif name in quantized:
+            label = f"{origin}: {name}"
+            tensors[hf_name] = read_prequantized(quantized[name], shapes[hf_name], schemes, label)
         else:
-            placed[place] = floats[name]
-    if surplus:
-        unmerged = any(".lora_" in name for name in surplus)
-        cure = "Save the adapter alone, with save_pretrained" if unmerged else SAME_SAVE
+            tensors[hf_name] = floats[name]
+    if unexpected:
+        unmerged = any(".lora_" in name for name in unexpected)
+        fix = "Save the adapter alone, with save_pretrained" if unmerged else USE_OWN_CONFIG
         raise InputError(
-            f"{origin} has {len(surplus)} tensor(s) that config.json has no place for, such as "
-            f"{surplus[0]:.200}. {cure}."
+            f"{origin} has {len(unexpected)} tensor(s) that config.json has no place for, such as "
+            f"{unexpected[0]:.200}. {fix}."
         )
-    return placed
+    return tensors
 
 
-def _refuse_mlx(stored: Mapping[str, Tensor], origin: Path) -> None:
-    """MLX keeps transformers' names and shapes only for dense float layers."""
+def _check_not_mlx(stored: Mapping[str, Tensor], origin: Path) -> None:
+    """Reject MLX's own layouts. It keeps transformers' names and shapes only for dense floats."""
     for name, tensor in stored.items():
         if name.endswith(".scales") and name.removesuffix("scales") + "weight" in stored:
             raise InputError(
@@ -157,10 +158,10 @@ def _refuse_mlx(stored: Mapping[str, Tensor], origin: Path) -> None:
             )
 
 
-def _parted(
+def _group_quantized(
     stored: Mapping[str, Tensor], origin: Path
 ) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
-    """The float tensors; and for each quantized weight, its tensors by role."""
+    """Return the float tensors, and for each quantized weight its codes, scales and so on."""
     floats, modules = {}, defaultdict[str, dict[str, Tensor]](dict)
     for name, tensor in stored.items():
         module, _, last = name.rpartition(".")
@@ -169,28 +170,27 @@ def _parted(
                 f"{origin}: {name} holds all of a block's experts quantized together, which is "
                 f"not supported. {FROM_FLOAT}, or one with a tensor for each expert."
             )
-        if last in ROLES and ROLES[last] not in modules[f"{module}.weight"]:
-            modules[f"{module}.weight"][ROLES[last]] = tensor
+        if last in KINDS and KINDS[last] not in modules[f"{module}.weight"]:
+            modules[f"{module}.weight"][KINDS[last]] = tensor
         else:
             floats[name] = tensor
-    for name, parts in list(modules.items()):
-        if parts.keys() == {"weight"} and parts["weight"].dtype in FLOAT_TYPES:
+    for name, group in list(modules.items()):
+        if group.keys() == {"weight"} and group["weight"].dtype in FLOAT_TYPES:
             floats[name] = modules.pop(name)["weight"]
     return floats, modules
 
 
 def check_shapes(
-    tensors: Mapping[str, Tensor | Coded], layout: PublishedLayout, decoder: Decoder, origin: Path
+    tensors: Mapping[str, Tensor | Prequantized], layout: HfLayout, decoder: Decoder, origin: Path
 ) -> None:
-    with gathering() as noting:
-        with noting():
+    with gathering() as defer_error:
+        with defer_error():
             if missing := [name for name in layout if name not in tensors]:
-                others = f" and {len(missing) - 1} more" * (len(missing) > 1)
-                tying = ", or set tie_word_embeddings if it has no head of its own"
-                raise InputError(
-                    f"{origin} lacks the tensor {missing[0]}{others}. Download the whole "
-                    f"checkpoint{tying * (layout[missing[0]] == ['head'])}."
-                )
+                others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+                fix = "Download the whole checkpoint"
+                if layout[missing[0]] == ["head"]:
+                    fix += ", or set tie_word_embeddings if it has no head of its own"
+                raise InputError(f"{origin} lacks the tensor {missing[0]}{others}. {fix}.")
         for name, shape in published_shapes(layout, decoder).items():
             if name in tensors and len(tensors[name].shape) == 1 < len(shape):
                 raise InputError(
@@ -200,15 +200,16 @@ def check_shapes(
             if name in tensors and list(tensors[name].shape) != shape:
                 raise InputError(
                     f"{origin}: {name} has shape {list(tensors[name].shape)}, but config.json "
-                    f"implies {shape}. {SAME_SAVE}."
+                    f"implies {shape}. {USE_OWN_CONFIG}."
                 )
 
 
-def unstacked(layout: PublishedLayout, decoder: Decoder) -> dict[str, tuple[str, slice]]:
-    """For each of the decoder's pieces: the published one that holds it, and in which rows."""
-    shapes, places = decoder.sliced_shapes(), {}
-    for name, parts in layout.items():
+def locate_rows(layout: HfLayout, decoder: Decoder) -> dict[str, tuple[str, slice]]:
+    """Return, for each decoder tensor or expert slice, the HF tensor and the rows that hold it."""
+    shapes, locations = decoder.sliced_shapes(), {}
+    for name, stacked in layout.items():
         start = 0
-        for part in filter(shapes.__contains__, parts):
-            places[part] = name, slice(start, start := start + shapes[part][0])
-    return places
+        for tensor in filter(shapes.__contains__, stacked):
+            locations[tensor] = name, slice(start, start + shapes[tensor][0])
+            start += shapes[tensor][0]
+    return locations

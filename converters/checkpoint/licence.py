@@ -7,7 +7,7 @@ from pathlib import Path
 from converters.files import MAX_JSON_BYTES
 
 CARD = "README.md"
-ADAPTERS = "adapter-"
+ADAPTER_PREFIX = "adapter-"
 # These must match a whole file name, since every match is published. An underscore also matches a
 # hyphen or a space.
 _STEMS = (
@@ -31,7 +31,7 @@ def licence_files(folders: Sequence[Path]) -> dict[str, Path]:
     """Return the licence files of a model and its adapter, by their names in an artifact."""
     return {
         prefix + name: path
-        for prefix, folder in zip(("", ADAPTERS), folders, strict=False)
+        for prefix, folder in zip(("", ADAPTER_PREFIX), folders, strict=False)
         for name in licence_names(path.name for path in folder.iterdir())
         if (path := folder / name).is_file() and path.stat().st_size <= MAX_JSON_BYTES
     }

@@ -1,4 +1,4 @@
-"""The one checked value that the rest of the pipeline knows a checkpoint by."""
+"""Define `Source`, the validated form of a checkpoint that the rest of the pipeline uses."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converters.checkpoint.card import Card
-from converters.checkpoint.coded import Coded, decoded
-from converters.checkpoint.defaults import default_warnings, with_defaults, with_saved_kv_heads
+from converters.checkpoint.defaults import (
+    default_warnings,
+    with_defaults,
+    with_saved_kv_heads,
+)
+from converters.checkpoint.model_card import Card
+from converters.checkpoint.prequantized import Prequantized, dequantize
+from converters.checkpoint.quantization_config import read_schemes
 from converters.checkpoint.sampling import Sampling, read_sampling
-from converters.checkpoint.schemes import read_schemes
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.tokenizer_files import read_tokenizer
 from converters.checkpoint.weights import SavedWeights, read_weights
@@ -27,13 +31,15 @@ from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.moe import MoE
 from quantizers.model.names import role_of, unsliced
 
-MOST_TOKENS = 1 << 20
-MOST_EXPERTS_IN_ALL = 1 << 16
+MAX_VOCAB_SIZE = 1 << 20
+MAX_TOTAL_EXPERTS = 1 << 16
 TEXT_ONLY = "Only the language model is converted. Vision is left out, so the files take no images."
 
 
 @dataclass(frozen=True)
 class Source:
+    """This is a validated checkpoint with its adapter, if any. Its weights are read on demand."""
+
     name: str
     config: Config
     family: Family
@@ -42,17 +48,17 @@ class Source:
     saved: SavedWeights
     warnings: tuple[str, ...]
     sampling: Sampling
-    multimodal: bool = False  # and this is only its language model
+    multimodal: bool = False  # if so, only the language model is converted
     card: Card = field(default_factory=Card)
 
     @property
     def quantization(self) -> str:
-        """How the checkpoint is stored, such as "FP8" or "int4". It is empty for float weights."""
+        """Return how the weights are stored, such as "FP8" or "int4", or "" for floats."""
         return " and ".join(dict.fromkeys(scheme.name for scheme in self.saved.schemes))
 
     @property
     def adapted(self) -> frozenset[str]:
-        """The keys of `saved.tensors` that an adapter changes."""
+        """Return the keys of `saved.tensors` that the adapter changes."""
         return frozenset((*self.saved.updates, *self.saved.replaced))
 
     @property
@@ -61,49 +67,54 @@ class Source:
         return replace(self, saved=replace(self.saved, tensors=tensors, updates={}, replaced={}))
 
     def weight(self, name: str) -> Tensor:
-        """A tensor or a piece of one. It may be a view of a mapped file: never write to it."""
-        if name not in self.saved.tensors:
-            return torch.cat([self._piece(each) for each in self.decoder.slices_of(name)])
-        return self._piece(name)
+        """Return a tensor or an expert slice, dequantized and with the adapter merged.
 
-    def _piece(self, name: str) -> Tensor:
-        tensor = decoded(self.saved.tensors[name])
+        It may be a view of a memory-mapped file, so never write to it.
+        """
+        if name not in self.saved.tensors:
+            return torch.cat([self._load(expert) for expert in self.decoder.slices_of(name)])
+        return self._load(name)
+
+    def _load(self, name: str) -> Tensor:
+        tensor = dequantize(self.saved.tensors[name])
         if name in self.saved.updates:
-            tensor = self.saved.updates[name].merged(tensor)
+            tensor = self.saved.updates[name].merge(tensor)
         if rewrite := self.family.rewrites.get(role_of(name)):
             tensor = rewrite(self.decoder, tensor)
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
     def derived_matrices(self) -> dict[str, torch.Size]:
-        """Those that `weight` computes anew each time."""
+        """Return the shapes of the matrices that `weight` has to compute on every call."""
         matrices = self.decoder.matrices()
         return {
             name: tensor.shape
             for name, tensor in self.saved.tensors.items()
-            if unsliced(name) in matrices
-            and (
-                isinstance(tensor, Coded)
-                or name in self.saved.updates
-                or role_of(name) in self.family.rewrites
-            )
+            if unsliced(name) in matrices and self._is_derived(name)
         }
+
+    def _is_derived(self, name: str) -> bool:
+        changed = name in self.saved.updates or role_of(name) in self.family.rewrites
+        return changed or isinstance(self.saved.tensors[name], Prequantized)
 
 
 def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple[Family, Decoder]:
-    """Refuse a model that cannot be converted. The tokenizer's settings may tell a family apart."""
+    """Return a config's family and decoder, or reject a model that cannot be converted.
+
+    `settings` are the tokenizer's, which some families need to be told apart.
+    """
     config = language_model(config)
     family = family_of(config, settings)
-    read_schemes(config)
+    read_schemes(config)  # this rejects a quantization method that cannot be read
     decoder = family.describe(with_defaults(config, family))
     for layer in set(decoder.layers(Attention)):
         if layer.heads % layer.kv_heads:
             raise config.refuse("the attention heads do not divide among the key/value heads")
         if (size := layer.rope.size) > layer.head_size or size % 2 or not decoder.global_rope.size:
             raise config.refuse(f"{size} channels of a head cannot be rotated in pairs")
-    if decoder.vocab > MOST_TOKENS:
-        raise config.refuse(f"it has more than {MOST_TOKENS:,} tokens")
-    if sum(layer.num_experts for layer in decoder.layers(MoE)) > MOST_EXPERTS_IN_ALL:
-        raise config.refuse(f"it has more than {MOST_EXPERTS_IN_ALL:,} experts in all")
+    if decoder.vocab > MAX_VOCAB_SIZE:
+        raise config.refuse(f"it has more than {MAX_VOCAB_SIZE:,} tokens")
+    if sum(layer.num_experts for layer in decoder.layers(MoE)) > MAX_TOTAL_EXPERTS:
+        raise config.refuse(f"it has more than {MAX_TOTAL_EXPERTS:,} experts in all")
     return family, decoder
 
 
@@ -112,33 +123,33 @@ def read_source(
     adapter: Folder | None,
     name: str,
     chat_template: str | None,
-    noting: Noting = nullcontext,
+    defer_error: Noting = nullcontext,
 ) -> Source:
-    """Where `noting` lets faulty weights pass, the source has none, and serves for other checks."""
-    whole = read_config(base.path)
-    config = language_model(whole)
+    """Read and validate a checkpoint and its adapter.
+
+    If `defer_error` holds back an error in the weights, the source has no weights, and serves only
+    to run the remaining checks.
+    """
+    outer = read_config(base.path)
+    config = language_model(outer)  # a multimodal model's config wraps its language model's
     folders = [folder.path for folder in (base, adapter) if folder]
     settings = {key: value for folder in folders for key, value in read_settings(folder).items()}
     family, decoder = describe(config, settings)
     weights = SavedWeights(decoder)
-    with noting():
+    with defer_error():
         _, decoder = describe(with_saved_kv_heads(config, family, decoder, base), settings)
-        weights = read_weights(base, adapter, family, decoder, read_schemes(config), may_tie(whole))
+        weights = read_weights(base, adapter, family, decoder, read_schemes(config), may_tie(outer))
     decoder = weights.decoder
     tokenizer, warnings = read_tokenizer(
         folders, settings, config, family, decoder.vocab, chat_template
     )
     if tokenizer.size > decoder.vocab and (weights.tensors or not adapter):
-        cure = ", and save the adapter with save_embedding_layers=True" if adapter else ""
+        fix = ", and save the adapter with save_embedding_layers=True" if adapter else ""
         raise InputError(
             f"{folders[-1]}: the tokenizer has {tokenizer.size} tokens but the embedding only "
-            f"{decoder.vocab} rows. Use the tokenizer that the model was trained with{cure}."
+            f"{decoder.vocab} rows. Use the tokenizer that the model was trained with{fix}."
         )
-    multimodal, sampling = config is not whole, read_sampling(folders)
-    notes = (
-        *[TEXT_ONLY] * multimodal,
-        *default_warnings(config, family),
-        *warnings,
-        *weights.warnings,
-    )
+    multimodal, sampling = config is not outer, read_sampling(folders)
+    notes = (*default_warnings(config, family), *warnings, *weights.warnings)
+    notes = (TEXT_ONLY, *notes) if multimodal else notes
     return Source(name, config, family, decoder, tokenizer, weights, notes, sampling, multimodal)

@@ -12,10 +12,10 @@ from tokenizers import AddedToken, processors
 from converters.config import Config
 from converters.errors import InputError
 from converters.families.family import Family
-from converters.tokenizer.errata import mend_splitting, without_rowless
-from converters.tokenizer.fitting import fitted, has_saved_ids
-from converters.tokenizer.sentencepiece_model import own_roles
-from converters.tokenizer.settings import listed_tokens, special_spellings, spelled
+from converters.tokenizer.compatibility import adjust_for_engines, has_original_ids
+from converters.tokenizer.errata import drop_unembedded, fix_tekken_pre_tokenizer
+from converters.tokenizer.sentencepiece_model import read_special_ids
+from converters.tokenizer.settings import declared_specials, extra_added_tokens, spelled
 from converters.tokenizer.splitting import split_alike
 from converters.tokenizer.template import without_training_marks
 from converters.tokenizer.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ def read_tokenizer(
     """
     path = vocabulary_path(folders)
     backend = _read_with_added_tokens(path, settings, family, rows)
-    warnings = mend_splitting(backend)
+    warnings = fix_tekken_pre_tokenizer(backend)
     if path.parent != folders[0]:
         warnings += _compare_with_base(backend, path, folders[0], family)
 
@@ -52,7 +52,7 @@ def read_tokenizer(
     _mark_special(backend, spellings_of(backend, (i for i in ids.values() if i is not None)))
     added = backend.get_added_tokens_decoder()
     plain = {token.content for token in added.values() if not token.special}
-    _mark_special(backend, sorted(plain & special_spellings(settings)))
+    _mark_special(backend, sorted(plain & declared_specials(settings)))
 
     eos_ids = _as_ids(settings.get("eos_token_id")) + _as_ids(config.values.get("eos_token_id"))
     bos_ids = _as_ids(config.values.get("bos_token_id"))
@@ -80,15 +80,16 @@ def read_tokenizer(
     template = _default_template(settings, family, chat_template, warnings)
     # The recipe's template replaces all of the checkpoint's, which are in another prompt format.
     named = {} if chat_template else settings.get("named_templates", {})
+    prefix_space = settings.get("add_prefix_space") is not False
     tokenizer = replace(
         Tokenizer(backend, prefix, stops, bos, ids["unk"], ids["pad"], template),
-        as_saved=match_engines_spacing(backend, settings.get("add_prefix_space") is not False),
+        as_saved=match_engines_spacing(backend, prefix_space),
         saved_template=template,
         tidies=settings.get("clean_up_tokenization_spaces") is True,
         named_templates={n: without_training_marks(family.respelled(t)) for n, t in named.items()},
         padding_side=side if (side := settings.get("padding_side")) in ("left", "right") else None,
     )
-    tokenizer = fitted(_mark_turn_tokens(tokenizer))
+    tokenizer = adjust_for_engines(_mark_turn_tokens(tokenizer))
     return tokenizer, warnings + _chat_warnings(tokenizer)
 
 
@@ -107,7 +108,9 @@ def _read_with_added_tokens(
     _mark_special(backend, [t for t in family.extra_tokens if unlisted or backend.token_to_id(t)])
 
     known = backend.get_added_tokens_decoder()
-    new = {i: t for i, t in sorted(listed_tokens(settings, path.parent).items()) if i not in known}
+    new = {
+        i: t for i, t in sorted(extra_added_tokens(settings, path.parent).items()) if i not in known
+    }
     backend.add_tokens(list(new.values()))  # in one call, since each call rebuilds the matcher
     for index, token in new.items():
         if backend.token_to_id(token.content) != index:
@@ -115,7 +118,7 @@ def _read_with_added_tokens(
                 f"{path.parent}: the added token {token.content!r} should have id {index}, which "
                 "does not follow from the vocabulary. Copy all tokenizer files from one model."
             )
-    return without_rowless(with_plain_indents(backend), family.rowless_tokens, rows)
+    return drop_unembedded(with_plain_indents(backend), family.rowless_tokens, rows)
 
 
 def _compare_with_base(
@@ -127,7 +130,7 @@ def _compare_with_base(
     """
     with suppress(InputError):
         original = read_vocabulary(vocabulary_path([base]), family.splitting)
-        mend_splitting(original)
+        fix_tekken_pre_tokenizer(original)
         if not split_alike(backend, original):
             return [
                 f"The adapter's {path.name} splits text differently from its base's, as when "
@@ -144,7 +147,7 @@ def _special_ids(
     """Return the bos, eos, unk and pad ids from the settings, or else from the vocabulary."""
     built_in: dict[str, int | None] = {}
     if path.name == "tokenizer.model" and not is_byte_level(backend):
-        built_in |= own_roles(path)
+        built_in |= read_special_ids(path)
     elif getattr(backend.model, "byte_fallback", False) or path.name == "tekken.json":
         defaults = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
         defaults |= {"pad": "<pad>"} if path.name == "tekken.json" else {}
@@ -187,7 +190,7 @@ def _chat_warnings(tokenizer: Tokenizer) -> list[str]:
             "The chat template refuses every plain conversation, so chat is not checked beyond "
             "whether each engine can parse it."
         ]
-    if not has_saved_ids(tokenizer):
+    if not has_original_ids(tokenizer):
         return [
             "tokenizer.json puts a space after some of the template's special tokens only, "
             "which no engine can. The artifacts put one after each, as SentencePiece does."

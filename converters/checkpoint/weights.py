@@ -1,4 +1,4 @@
-"""A checkpoint's weights and its adapter's, checked against the config and put in their places."""
+"""Load a checkpoint's weights and its adapter's, and check them against the config."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,22 +10,22 @@ from torch import Tensor
 from converters.checkpoint.adapter import (
     ADAPTER_WEIGHTS,
     Adapter,
-    Update,
-    check_fit,
+    LoraUpdate,
+    check_updates,
     read_adapter,
 )
 from converters.checkpoint.adapter_config import adapter_config
-from converters.checkpoint.coded import Coded
 from converters.checkpoint.layout import (
-    PublishedLayout,
+    HfLayout,
     check_shapes,
+    hf_tensors,
+    locate_rows,
     published_layout,
     published_shapes,
-    published_tensors,
-    unstacked,
 )
-from converters.checkpoint.purpose import VALUE_HEAD, VALUE_HEAD_LEFT_OUT, check_headless
-from converters.checkpoint.schemes import Scheme
+from converters.checkpoint.non_generative import VALUE_HEAD, VALUE_HEAD_LEFT_OUT, check_headless
+from converters.checkpoint.prequantized import Matrices, Prequantized
+from converters.checkpoint.quantization_config import Scheme
 from converters.checkpoint.shards import Folder, shard_names, stored_tensors
 from converters.errors import InputError
 from converters.families.family import Family
@@ -33,24 +33,25 @@ from quantizers.model.decoder import Decoder
 
 ALREADY_QUANTIZED = (
     "The source is already quantized, so scores are against it and not the original, and its "
-    "errors add to the files'. The float checkpoint gives better ones."
+    "quantization error adds to the artifacts'. The float checkpoint gives better artifacts."
 )
-Matrices = Mapping[str, Tensor | Coded]
 
 
 @dataclass(frozen=True)
 class SavedWeights:
+    """This holds the weights as they are on disk, under the decoder's names."""
+
     decoder: Decoder  # an adapter may add tokens, and a head may turn out not to be tied
-    tensors: Matrices = field(default_factory=dict)  # pieces, in mapped files
-    updates: Mapping[str, Update] = field(default_factory=dict)
+    tensors: Matrices = field(default_factory=dict)  # mapped views; experts are sliced
+    updates: Mapping[str, LoraUpdate] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
-    replaced: Matrices = field(default_factory=dict)  # the base's, where an adapter has its own
+    replaced: Matrices = field(default_factory=dict)  # base tensors that the adapter replaces
 
     @property
     def schemes(self) -> list[Scheme]:
-        """With the files, they decide the values."""
-        return sorted({each.scheme for each in self.tensors.values() if isinstance(each, Coded)})
+        """Return the quantization schemes in use. With the files, they determine the weights."""
+        return sorted({t.scheme for t in self.tensors.values() if isinstance(t, Prequantized)})
 
 
 def read_weights(
@@ -61,91 +62,100 @@ def read_weights(
     schemes: Sequence[Scheme],
     may_tie: bool,
 ) -> SavedWeights:
-    """With `may_tie`, a checkpoint that has no head is tied, whatever the decoder says."""
-    layout, warnings = published_layout(family, decoder), []
-    tables = [name for name, parts in layout.items() if parts in (["embedding"], ["head"])]
+    """Map and check the weights, without reading their values where that can be avoided.
+
+    With `may_tie`, a checkpoint that has no head is tied, whatever `decoder` says.
+    """
+    layout = published_layout(family, decoder)
+    warnings = []
+    # These are the HF names of the embedding and the head, which have a row for each token.
+    vocab_names = [name for name in layout if layout[name] in (["embedding"], ["head"])]
     files = [base.path / name for name in shard_names(base.entry())]
     if (stored := stored_tensors(base)) is None:
-        tensors = _as_configured(layout, decoder)
+        tensors = _meta_tensors(layout, decoder)
         warnings.append("The weights are pickled, so they are checked only once downloaded.")
     else:
-        tensors = published_tensors(stored, family, decoder, schemes, base.path)
-    if any(isinstance(each, Coded) for each in tensors.values()):
+        tensors = hf_tensors(stored, family, decoder, schemes, base.path)
+    if any(isinstance(tensor, Prequantized) for tensor in tensors.values()):
         warnings.append(ALREADY_QUANTIZED)
-    if may_tie and not all(name in tensors for name in tables):
+    if may_tie and not all(name in tensors for name in vocab_names):
         decoder = replace(decoder, tied=True)
-    if stored and any(layout[name] == ["head"] and name not in tensors for name in tables):
+    if stored and any(layout[name] == ["head"] and name not in tensors for name in vocab_names):
         warnings += check_headless(stored, base.path, decoder.tied)
     if decoder.tied:
-        tensors = _shared(tensors, tables)
+        tensors = _fill_tied(tensors, vocab_names)
     check_shapes(tensors, layout, decoder, base.path)
 
-    adapter, names, replaced = Adapter({}, {}, {}), [*(stored or ())], {}
+    saved_names = list(stored or ())
+    adapter, replaced = Adapter({}, {}, {}), {}
     if adapter_folder:
         config, path = adapter_config(adapter_folder.path), adapter_folder.entry(ADAPTER_WEIGHTS)
         saved = adapter_folder.shard(path.name) or {}
         adapter = read_adapter(config, saved, family, decoder, path)
-        names += saved
-        tensors |= _shared(adapter.bases, tables) if decoder.tied else adapter.bases
-        replaced = {
-            n: tensors[n] for n, t in adapter.trained.items() if t.shape == tensors[n].shape
-        }
-        tensors |= adapter.trained
-        decoder = _with_new_tokens(decoder, {name: tensors[name] for name in tables}, path)
+        saved_names += saved
+        resized, trained = adapter.base_tensors, adapter.replacements
+        tensors |= _fill_tied(resized, vocab_names) if decoder.tied else resized
+        replaced = {n: tensors[n] for n in trained if trained[n].shape == tensors[n].shape}
+        tensors |= trained
+        decoder = _resize_vocab(decoder, {name: tensors[name] for name in vocab_names}, path)
         check_shapes(tensors, layout, decoder, path)
-        check_fit(adapter, tensors, path)
+        check_updates(adapter, tensors, path)
         files += [path, Path(config.origin)]
-    if any(map(VALUE_HEAD.search, names)):
+    if any(map(VALUE_HEAD.search, saved_names)):
         warnings.append(VALUE_HEAD_LEFT_OUT)
 
-    if decoder.tied and not _alike(tensors, adapter.updates, *tables):
+    if decoder.tied and not _are_equal(tensors, adapter.updates, *vocab_names):
         decoder = replace(decoder, tied=False)
         warnings.append(
             "config.json ties the head to the embedding, but they differ; both are kept."
         )
-    places = unstacked(layout, decoder).items()
-    views = {part: tensors[name][rows] for part, (name, rows) in places}
-    updates = {
-        part: adapter.updates[name].rows(rows)
-        for part, (name, rows) in places
-        if name in adapter.updates
-    }
-    originals = {part: replaced[name][rows] for part, (name, rows) in places if name in replaced}
+    views, updates, originals = {}, {}, {}
+    for key, (name, rows) in locate_rows(layout, decoder).items():
+        views[key] = tensors[name][rows]
+        if name in adapter.updates:
+            updates[key] = adapter.updates[name].rows(rows)
+        if name in replaced:
+            originals[key] = replaced[name][rows]
     return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings), originals)
 
 
-def _as_configured(layout: PublishedLayout, decoder: Decoder) -> dict[str, Tensor | Coded]:
+def _meta_tensors(layout: HfLayout, decoder: Decoder) -> dict[str, Tensor | Prequantized]:
+    """Return placeholders with the config's shapes, for pickled weights that are on the Hub."""
     shapes = published_shapes(layout, decoder).items()
     return {name: torch.empty(shape, dtype=torch.float16, device="meta") for name, shape in shapes}
 
 
-def _shared(tensors: Matrices, tables: list[str]) -> dict[str, Tensor | Coded]:
-    """Trainers save a tied matrix under either of its names, or both."""
-    saved = [tensors[name] for name in tables if name in tensors]
-    return {**(dict.fromkeys(tables, saved[0]) if saved else {}), **tensors}
+def _fill_tied(tensors: Matrices, vocab_names: list[str]) -> dict[str, Tensor | Prequantized]:
+    """Put a tied matrix under both of its names. Trainers save it under either, or both."""
+    saved = [tensors[name] for name in vocab_names if name in tensors]
+    return {**(dict.fromkeys(vocab_names, saved[0]) if saved else {}), **tensors}
 
 
-def _with_new_tokens(decoder: Decoder, tables: Matrices, origin: Path) -> Decoder:
-    rows = {name: table.shape[:1].numel() for name, table in tables.items()}
+def _resize_vocab(decoder: Decoder, matrices: Matrices, origin: Path) -> Decoder:
+    """Return the decoder with the vocabulary size that the adapter's embedding and head have."""
+    rows = {name: matrix.shape[:1].numel() for name, matrix in matrices.items()}
     if len(set(rows.values())) > 1:
-        found = " and ".join(f"{name} {count}" for name, count in rows.items())
+        counts = " and ".join(f"{name} {count}" for name, count in rows.items())
         raise InputError(
-            f"{origin} gives {found} rows. Save the adapter with save_embedding_layers=True."
+            f"{origin} gives {counts} rows. Save the adapter with save_embedding_layers=True."
         )
     return replace(decoder, vocab=max(rows.values()))
 
 
-def _alike(tensors: Matrices, updates: Mapping[str, Update], one: str, other: str) -> bool:
-    """Values that are still on the Hub are taken to be as the config says."""
+def _are_equal(tensors: Matrices, updates: Mapping[str, LoraUpdate], one: str, other: str) -> bool:
+    """Return whether two tensors are equal once their updates are merged.
 
-    def equal(a: Tensor | Coded, b: Tensor | Coded) -> bool:
-        if isinstance(a, Coded) or isinstance(b, Coded):
+    Tensors that are still on the Hub count as equal, as the config says they are.
+    """
+
+    def equal(a: Tensor | Prequantized, b: Tensor | Prequantized) -> bool:
+        if isinstance(a, Prequantized) or isinstance(b, Prequantized):
             return a is b
         return a is b or a.is_meta or b.is_meta or a.equal(b.to(a.dtype))
 
     first, second = updates.get(one), updates.get(other)
     if first and second:
-        same = first.scale == second.scale and second.lengths is None
+        same = first.scale == second.scale and second.magnitude is None
         same = same and equal(first.up, second.up) and equal(first.down, second.down)
     else:
         same = not first and not second

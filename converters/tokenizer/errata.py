@@ -11,13 +11,13 @@ from converters.tokenizer.vocabulary import spellings_of, without_added
 # These identify Mistral's Tekken vocabulary. They skip the special tokens, which vary by model.
 TEKKEN_IDS = range(1000, 1 << 17)
 TEKKEN_DIGEST = "8b671978c0f6af659382c0ee6f7cb01f20c4eaf3f02d8fbb7bc1764980aba056"
-WRONG_RULE = (
+TEKKEN_WARNING = (
     "tokenizer.json has Mistral's Tekken vocabulary with Llama 3's pre-tokenizer, by a mistake of "
     "its publisher. The artifacts get Tekken's pre-tokenizer, as in Mistral's own tokenizer."
 )
 
 
-def mend_splitting(backend: Tokenizer) -> list[str]:
+def fix_tekken_pre_tokenizer(backend: Tokenizer) -> list[str]:
     """Fix, in place, a Tekken vocabulary that has Llama 3's pre-tokenizer. Return warnings."""
     if backend.get_vocab_size(with_added_tokens=False) != TEKKEN_IDS.stop:
         return []
@@ -26,10 +26,10 @@ def mend_splitting(backend: Tokenizer) -> list[str]:
     if not is_tekken or rule_of(backend) != "Llama 3":
         return []
     backend.pre_tokenizer = splitter_for("Tekken")
-    return [WRONG_RULE]
+    return [TEKKEN_WARNING]
 
 
-def without_rowless(backend: Tokenizer, tokens: Collection[str], embedding_rows: int) -> Tokenizer:
+def drop_unembedded(backend: Tokenizer, tokens: Collection[str], embedding_rows: int) -> Tokenizer:
     """Drop the tokens that have no embedding row, if all of them are among `tokens`.
 
     They are the last ids, so no other id changes.

@@ -5,7 +5,7 @@ from collections.abc import Collection
 MAX_TOKEN_LENGTH = 1024
 
 
-def merges_of(ranked: Collection[str]) -> list[tuple[str, str]]:
+def derive_merges(ranked: Collection[str]) -> list[tuple[str, str]]:
     """Return every split of a token into two tokens, in order of rank.
 
     SentencePiece and tiktoken merge whichever adjacent pair forms the best-ranked token, so each

@@ -9,7 +9,7 @@ import re
 
 from jinja2 import Environment, TemplateSyntaxError
 
-from converters.tokenizer.template import trimmed
+from converters.tokenizer.template import expand_trim_blocks
 
 _LEXER = Environment(keep_trailing_newline=True)
 # These patterns must match only code. So non-empty strings, comments and plain text are first
@@ -28,12 +28,12 @@ _SUBSTRING_TEST = re.compile(
 def portable(template: str) -> str:
     """Return an equivalent template that onnxruntime-genai and OpenVINO GenAI render correctly."""
     try:
-        return trimmed(searching_by_split(template))
+        return expand_trim_blocks(rewrite_with_split(template))
     except TemplateSyntaxError:  # one broken named template must not stop the others
         return template
 
 
-def searching_by_split(template: str) -> str:
+def rewrite_with_split(template: str) -> str:
     code, literals = [], list[str]()
     for _, token_type, text in _LEXER.lex(template):
         if token_type in ("data", "comment") or (token_type == "string" and len(text) > 2):

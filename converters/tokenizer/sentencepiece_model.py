@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from converters.errors import InputError
 from converters.files import check_not_lfs_pointer, check_size
-from converters.tokenizer.merges import merges_of
+from converters.tokenizer.merges import derive_merges
 
 SPACE = "▁"
 _SAMPLE = "Check  that 12 pieces, 你好 and\ttabs\ncome out alike."
@@ -29,7 +29,7 @@ def space_like_sentencepiece(backend: Tokenizer, add_prefix_space: bool) -> None
     backend.decoder = decoders.Sequence(decoding)
 
 
-def own_roles(path: Path) -> dict[str, int]:
+def read_special_ids(path: Path) -> dict[str, int]:
     """Return the BOS, EOS and unknown token ids that the model file defines."""
     model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
     ids = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id()}
@@ -48,7 +48,7 @@ def from_sentencepiece(path: Path) -> Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
 
     normal = sorted((p for p in proto.pieces if p.type == p.NORMAL), key=lambda p: -p.score)
-    merges = merges_of([p.piece for p in normal])
+    merges = derive_merges([p.piece for p in normal])
     unk = tokens[model.unk_id()]
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unk, fuse_unk=True, byte_fallback=True))
     space_like_sentencepiece(backend, proto.normalizer_spec.add_dummy_prefix)

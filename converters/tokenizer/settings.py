@@ -88,7 +88,7 @@ def spelled(token: object) -> str | None:
     return content if isinstance(content, str) else None
 
 
-def special_spellings(settings: dict[str, Any]) -> set[str]:
+def declared_specials(settings: dict[str, Any]) -> set[str]:
     """Return the strings of all the tokens that the settings declare special."""
     tokens = [settings.get(f"{name}_token") for name in ("bos", "eos", "unk", "pad")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -100,7 +100,7 @@ def special_spellings(settings: dict[str, Any]) -> set[str]:
     return set(filter(None, map(spelled, tokens)))
 
 
-def listed_tokens(settings: dict[str, Any], origin: Path) -> dict[int, AddedToken]:
+def extra_added_tokens(settings: dict[str, Any], origin: Path) -> dict[int, AddedToken]:
     """Return the tokens in added_tokens.json and `added_tokens_decoder`, by id."""
     try:
         plain = settings.get("added_tokens", {})

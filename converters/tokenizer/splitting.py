@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 # As in GPT-2's `bytes_to_unicode`, a byte-level vocabulary writes a visible Latin-1 byte as itself,
 # and the other bytes as characters from U+0100 on. The table maps those back.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte not in _VISIBLE), start=0x100))
+CHAR_TO_BYTE = dict(enumerate((byte for byte in range(256) if byte not in _VISIBLE), start=0x100))
 
 _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
 _GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -29,7 +29,7 @@ def _case_change_pattern(suffix: str, digits: str) -> str:
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 # A pre-tokenizer's patterns are applied in order. Each must be character for character as its
 # authors published it, since onnxruntime-genai recognises patterns by their text.
-RULES = {
+PRE_TOKENIZERS = {
     "GPT-2": (_GPT2,),
     "SmolLM": (r"\p{N}", _GPT2),
     "Llama 3": (_letter_run_pattern(r"\p{N}{1,3}"),),
@@ -48,7 +48,7 @@ def splitter_for(name: str, alternating: bool = False) -> pre_tokenizers.PreToke
     """
     steps = [
         pre_tokenizers.Split(Regex(pattern), "isolated", invert=alternating and index % 2 == 1)
-        for index, pattern in enumerate(RULES[name])
+        for index, pattern in enumerate(PRE_TOKENIZERS[name])
     ]
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return pre_tokenizers.Sequence([*steps, byte_level])
@@ -59,7 +59,7 @@ def rule_of(backend: Tokenizer) -> str | None:
     if not backend.pre_tokenizer:
         return None
     splits = [_split(backend.pre_tokenizer, text) for text in probe_texts()]
-    return next((name for name in RULES if _expected_splits(name) == splits), None)
+    return next((name for name in PRE_TOKENIZERS if _expected_splits(name) == splits), None)
 
 
 def split_alike(first: Tokenizer, second: Tokenizer) -> bool:

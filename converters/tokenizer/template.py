@@ -57,9 +57,7 @@ def on_template(
 
 
 def without_training_marks(template: str) -> str:
-    """Neutralize `{% generation %}` tags. They mark text to train on, and only transformers has
-    them.
-    """
+    """Disable `{% generation %}` tags, which mark text to train on and only transformers has."""
     return re.sub(
         r"(\{%-?)\s*(end)?generation\s*(-?%\})",
         lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}",
@@ -67,7 +65,7 @@ def without_training_marks(template: str) -> str:
     )
 
 
-def trimmed(template: str) -> str:
+def expand_trim_blocks(template: str) -> str:
     """Return an equivalent template that does not rely on `trim_blocks` and `lstrip_blocks`.
 
     Some engines keep the whitespace around block tags, and some drop the indent before an

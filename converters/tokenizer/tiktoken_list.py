@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders, models
 
 from converters.errors import InputError
 from converters.files import read_bounded
-from converters.tokenizer.merges import merges_of
-from converters.tokenizer.splitting import HIDDEN_BYTES, splitter_for
+from converters.tokenizer.merges import derive_merges
+from converters.tokenizer.splitting import CHAR_TO_BYTE, splitter_for
 
-_BYTE_TO_CHAR = {byte: char for char, byte in HIDDEN_BYTES.items()}
+_BYTE_TO_CHAR = {byte: char for char, byte in CHAR_TO_BYTE.items()}
 
 
 def _from_base64(token: str) -> str:
@@ -43,6 +43,6 @@ def ranked_bpe(tokens: Iterable[Sequence[Any]], special_tokens: Sequence[str] = 
     ids = {token: index for index, token in enumerate((*special_tokens, *ranks))}
     if list(ranks.values()) != list(range(len(ids) - len(special_tokens))):
         raise ValueError("its ranks are not consecutive")
-    backend = Tokenizer(models.BPE(ids, merges_of(ranks), ignore_merges=True))
+    backend = Tokenizer(models.BPE(ids, derive_merges(ranks), ignore_merges=True))
     backend.decoder = decoders.ByteLevel()
     return backend

@@ -11,11 +11,11 @@ from typing import Any
 import tokenizers
 
 from converters.errors import InputError
+from converters.tokenizer.components import safe_encode
 from converters.tokenizer.sentencepiece_model import SPACE
 from converters.tokenizer.splitting import rule_of
-from converters.tokenizer.steps import encoded
 from converters.tokenizer.template import Messages, MessagesRefusedError, Tools, render_chat
-from converters.tokenizer.vocabulary import added_spellings, slices_of
+from converters.tokenizer.vocabulary import added_token_strings, slices_of
 
 # Some templates print the date. Calibration texts must not depend on the day of the build.
 FIXED_DAY = date(2025, 1, 1)
@@ -43,7 +43,7 @@ class Tokenizer:
     template: str | None  # the default chat template
     as_saved: tokenizers.Tokenizer | None = None  # if it adds leading spaces differently
     saved_template: str | None = None  # the template before it was adjusted
-    tidies: bool = False  # the source's clean_up_tokenization_spaces, which artifacts omit
+    tidies: bool = False  # clean_up_tokenization_spaces, which artifacts omit
     named_templates: Mapping[str, str] = field(default_factory=dict)  # such as tool_use
     padding_side: str | None = None  # if the checkpoint states one
 
@@ -93,10 +93,9 @@ class Tokenizer:
 
     @cached_property
     def markers(self) -> list[tokenizers.AddedToken]:
-        """Return the special tokens that a chat contains, or the stop tokens if there is
-        no chat.
-        """
-        text = "".join([*map(self.chat, self.sample_chats)] or map(self.spelling, self.stops))
+        """Return the special tokens in a sample chat, or the stop tokens if there is none."""
+        chats = "".join(map(self.chat, self.sample_chats))
+        text = chats if self.sample_chats else "".join(map(self.spelling, self.stops))
         added = sorted(self.codec.get_added_tokens_decoder().items())
         return [token for _, token in added if token.special and token.content in text]
 
@@ -118,7 +117,7 @@ class Tokenizer:
 
     @cached_property
     def _added_token_strings(self) -> dict[int, str]:
-        return added_spellings(self.codec)
+        return added_token_strings(self.codec)
 
     def spelling(self, token: int | None) -> str:
         """Return a token's string in the vocabulary, or an empty one for None or an unused id."""
@@ -128,20 +127,21 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Encode a text without the prefix."""
-        return list(encoded(self.codec, text).ids)
+        return list(safe_encode(self.codec, text).ids)
 
     def readings(self, text: str) -> list[list[int]]:
         """Return each acceptable encoding of a text: this tokenizer's, then the original's."""
         backends = filter(None, (self.codec, self.as_saved))
-        return [list(encoded(backend, text).ids) for backend in backends]
+        return [list(safe_encode(backend, text).ids) for backend in backends]
 
     def chat_readings(
         self, messages: Messages, today: date = FIXED_DAY, tools: Tools | None = None
     ) -> list[list[int]]:
         """Return the ids of a chat prompt from this tokenizer, and from the original files."""
         original = replace(self, template=self.saved_template or self.template)
-        ids = self.encode(self.chat(messages, today=today, tools=tools))
-        return [ids, self.readings(original.chat(messages, today=today, tools=tools))[-1]]
+        text = self.chat(messages, today=today, tools=tools)
+        original_text = original.chat(messages, today=today, tools=tools)
+        return [self.encode(text), self.readings(original_text)[-1]]
 
     def chat(
         self,

@@ -9,13 +9,13 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from converters.errors import InputError
 from converters.files import read_bounded, read_json
+from converters.tokenizer.components import COMPONENTS, check_components
 from converters.tokenizer.sentencepiece_model import (
     SPACE,
     from_sentencepiece,
     space_like_sentencepiece,
 )
-from converters.tokenizer.splitting import HIDDEN_BYTES
-from converters.tokenizer.steps import STEPS, try_steps
+from converters.tokenizer.splitting import CHAR_TO_BYTE
 from converters.tokenizer.tekken import from_tekken
 from converters.tokenizer.tiktoken_list import from_tiktoken, is_tiktoken_list
 
@@ -45,11 +45,13 @@ def read_vocabulary(path: Path, pre_tokenizer_name: str | None = None) -> Tokeni
     try:
         if path.name == "tokenizer.json":
             text = read_bounded(path, MAX_VOCABULARY_BYTES)
-            try_steps(json.loads(text), path)  # loading already normalizes the added tokens
+            check_components(json.loads(text), path)  # loading already normalizes the added tokens
             backend = Tokenizer.from_str(text)
         elif path.name == "tekken.json":
             backend = from_tekken(json.loads(read_bounded(path, MAX_VOCABULARY_BYTES)))
-            try_steps({"pre_tokenizer": json.loads(backend.pre_tokenizer.__getstate__())}, path)
+            check_components(
+                {"pre_tokenizer": json.loads(backend.pre_tokenizer.__getstate__())}, path
+            )
         elif path.name == "tokenizer.model" and is_tiktoken_list(path):
             backend = from_tiktoken(path, pre_tokenizer_name)
         elif path.name == "tokenizer.model":
@@ -80,14 +82,14 @@ def read_vocabulary(path: Path, pre_tokenizer_name: str | None = None) -> Tokeni
     return backend
 
 
-def added_spellings(backend: Tokenizer) -> dict[int, str]:
+def added_token_strings(backend: Tokenizer) -> dict[int, str]:
     """Return the added tokens' strings. From tokenizers 0.23, `id_to_token` normalizes some."""
     return {index: token.content for index, token in backend.get_added_tokens_decoder().items()}
 
 
 def spellings_of(backend: Tokenizer, ids: Iterable[int]) -> list[str]:
     """Return each id's token string, which is empty for an unused id."""
-    added = added_spellings(backend)
+    added = added_token_strings(backend)
     return [added.get(i) or backend.id_to_token(i) or "" for i in ids]
 
 
@@ -96,7 +98,7 @@ def without_added(backend: Tokenizer, tokens: Collection[str]) -> Tokenizer:
     if not tokens:
         return backend
     result = Tokenizer(backend.model)
-    for component in STEPS:
+    for component in COMPONENTS:
         setattr(result, component, getattr(backend, component))
     added = sorted(backend.get_added_tokens_decoder().items())
     result.add_tokens([token for _, token in added if token.content not in tokens])
@@ -127,7 +129,7 @@ def slices_of(backend: Tokenizer) -> list[bytes]:
             return b"" if added[index].special else added[index].content.encode()
         token = backend.id_to_token(index) or ""
         if byte_level:
-            return token.translate(HIDDEN_BYTES).encode("latin-1", errors="replace")
+            return token.translate(CHAR_TO_BYTE).encode("latin-1", errors="replace")
         byte = re.fullmatch("<0x([0-9A-F]{2})>", token)
         return bytes.fromhex(byte[1]) if byte else token.replace(SPACE, " ").encode()
 

@@ -61,5 +61,6 @@ def _encode(tokenizer: Tokenizer, genre: str, turns: list[str]) -> list[int]:
         roles = cycle(("user", "assistant"))
         messages = [{"role": role, "content": t} for role, t in zip(roles, turns, strict=False)]
         with suppress(MessagesRefusedError):
-            return tokenizer.encode(tokenizer.chat(messages, add_generation_prompt=len(turns) == 1))
+            text = tokenizer.chat(messages, add_generation_prompt=len(turns) == 1)
+            return tokenizer.encode(text)
     return [*tokenizer.prefix, *tokenizer.encode("\n\n".join(turns))[:MAX_PASSAGE_TOKENS]]

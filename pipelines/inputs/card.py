@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from converters.checkpoint.card import Card
+from converters.checkpoint.model_card import Card
 from pipelines.inputs.licence import KEYS, licence_terms
 from pipelines.inputs.readme import description_of, read_readme
 
@@ -39,13 +39,14 @@ def read_card(folders: Sequence[Path], repositories: Sequence[str | None]) -> Ca
     tags = (tag for tag in metadata.get("tags", []) if not _SOURCE_ONLY_TAG.fullmatch(tag))
     bases = filter(None, repositories[:-1]) if len(folders) > 1 else metadata.get("base_model", [])
     terms = licence_terms(folders)
-    has_url = terms.get("license_link", "").startswith("https://")
+    # A link that is not a URL names a file beside the source's card.
+    dropped = None if terms.get("license_link", "").startswith("https://") else "license_link"
     return Card(
         description=description_of(body),
         languages=matching(_LANGUAGE, (tag.replace("_", "-") for tag in languages)),
         datasets=matching(_HUB_ID, datasets),
         tags=matching(_TAG, tags),
         base_models=matching(_HUB_ID, bases),
-        licence={k: terms[k] for k in KEYS if k in terms and (has_url or k != "license_link")},
+        licence={k: terms[k] for k in KEYS if k in terms and k != dropped},
         repository=repositories[-1],
     )

@@ -20,7 +20,7 @@ from huggingface_hub import (
 from converters.checkpoint.adapter import ADAPTER_WEIGHTS
 from converters.checkpoint.adapter_config import ADAPTER_CONFIG
 from converters.checkpoint.licence import CARD, licence_names
-from converters.checkpoint.purpose import MODULES, check_generative_files
+from converters.checkpoint.non_generative import MODULES, check_generative_files
 from converters.checkpoint.shards import (
     STORED_TYPES,
     Folder,

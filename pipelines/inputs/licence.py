@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from converters.checkpoint.licence import ADAPTERS
+from converters.checkpoint.licence import ADAPTER_PREFIX
 from pipelines.inputs.readme import read_readme
 
 KEYS = ("license", "license_name", "license_link")
@@ -24,7 +24,7 @@ def licence_terms(folders: Sequence[Path]) -> Terms:
     cards = [_read_declared(folder) for folder in folders]
     for terms in (terms for card in cards[1:] for terms in card):
         if not terms.get("license_link", "https://").startswith("https://"):
-            terms["license_link"] = ADAPTERS + terms["license_link"]
+            terms["license_link"] = ADAPTER_PREFIX + terms["license_link"]
     licences = {_licence_name(terms): terms for card in reversed(cards) for terms in card}
     strict = sorted(name for name in licences if name not in PERMISSIVE)
     if len(strict) > 1:

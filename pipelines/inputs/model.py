@@ -14,10 +14,14 @@ from torch import Tensor
 
 from converters.checkpoint.adapter import ADAPTER_WEIGHTS
 from converters.checkpoint.adapter_config import ADAPTER_CONFIG, adapter_config
-from converters.checkpoint.coded import FLOAT_TYPES
-from converters.checkpoint.outline import is_outline, outlined_source
-from converters.checkpoint.purpose import PIPELINE_TAGS, check_generative_files, not_generative
-from converters.checkpoint.schemes import UNREAD_METHODS, quant_method
+from converters.checkpoint.config_only import config_only_source, is_config_only
+from converters.checkpoint.non_generative import (
+    PIPELINE_TAGS,
+    check_generative_files,
+    not_generative,
+)
+from converters.checkpoint.prequantized import FLOAT_TYPES
+from converters.checkpoint.quantization_config import UNSUPPORTED_METHODS, quant_method
 from converters.checkpoint.shards import Folder, holds_model, stored_tensors
 from converters.checkpoint.source import Source, read_source
 from converters.config import Config, read_config
@@ -25,7 +29,7 @@ from converters.errors import InputError, Noting
 from converters.families import FAMILIES, language_model
 from converters.files import read_bounded
 from pipelines.inputs.card import read_card
-from pipelines.inputs.device import check_device, chosen_device, fits_on_gpu
+from pipelines.inputs.device import check_device, fits_on_gpu, select_device
 from pipelines.inputs.hub import fetch_files, fetch_outline
 from pipelines.inputs.readme import read_readme
 from pipelines.recipe.addresses import hub_address, locate
@@ -125,7 +129,7 @@ class Model:
     def tokenizer_digest(self) -> str:
         """Return a hash of everything in the tokenizer, including its chat templates."""
         tokenizer = self.source.tokenizer
-        backends = [each.to_str() for each in (tokenizer.codec, tokenizer.as_saved) if each]
+        backends = [t.to_str() for t in (tokenizer.codec, tokenizer.as_saved) if t]
         others = (field.name for field in fields(tokenizer) if field.name not in BACKEND_FIELDS)
         return digest(backends, [getattr(tokenizer, name) for name in others])
 
@@ -152,8 +156,8 @@ def open_model(
         _check_generative(location)
     known_name = settings.name or own_name(locations[-1].path)
     name = known_name or Path(locations[-1].path).name
-    if plan_only and not adapter and is_outline(base.folder):
-        source = outlined_source(base.folder, name)
+    if plan_only and not adapter and is_config_only(base.folder):
+        source = config_only_source(base.folder, name)
     else:
         _check_quant_method(base, adapter)
         adapter_folder = adapter.folder if adapter else None
@@ -161,7 +165,7 @@ def open_model(
     hub_ids = [location.path if location.revision else None for location in locations]
     source = replace(source, card=read_card([each.folder.path for each in locations], hub_ids))
     source = replace(source, name=known_name or _fallback_name(source, base))
-    device = chosen_device(device_name, source.decoder)
+    device = select_device(device_name, source.decoder)
     return Model(source, base, adapter, device, cache or cache_folder(None), template)
 
 
@@ -255,13 +259,13 @@ def _is_adapter(location: Location) -> bool:
 def _open_base(adapter: Location) -> Location:
     """Open the base model that an adapter's config names."""
     config = adapter_config(adapter.folder.path)
-    base_name = config.text("base_model_name_or_path", "")
+    name = config.text("base_model_name_or_path", "")
     # A trainer records the path as typed, relative to wherever it ran.
     nearby = (adapter.folder.path, adapter.folder.path.parent)
-    address = locate(base_name, next((f for f in nearby if os.path.isdir(f / base_name)), Path()))
-    if not base_name or not (hub_address(address) or os.path.isdir(address)):
+    address = locate(name, next((f for f in nearby if os.path.isdir(f / name)), Path()))
+    if not name or not (hub_address(address) or os.path.isdir(address)):
         raise config.refuse(
-            f"its base model, {base_name!r:.200}, is not here",
+            f"its base model, {name!r:.200}, is not here",
             "Name the base in source.path, and this adapter in source.adapter",
         )
     return _open_location(address, config.text("revision", "") or None)
@@ -273,7 +277,7 @@ def _check_quant_method(base: Location, adapter: Location | None) -> None:
     The config is believed unless the headers show that all the weights are floats.
     """
     config = language_model(read_config(base.folder.path))
-    if (method := quant_method(config)) not in UNREAD_METHODS:
+    if (method := quant_method(config)) not in UNSUPPORTED_METHODS:
         return
     stored = stored_tensors(base.folder)
     if stored is not None and all(tensor.dtype in FLOAT_TYPES for tensor in stored.values()):

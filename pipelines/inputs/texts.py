@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from converters.errors import InputError
-from converters.tokenizer.steps import encoded
+from converters.tokenizer.components import safe_encode
 from converters.tokenizer.tokenizer import Tokenizer
 from pipelines.inputs.hub import fetch_text
 from pipelines.inputs.text_files import detect_file_type, read_plain_text, read_records
@@ -97,7 +97,7 @@ def _tokenize_start(chunks: Iterator[str], tokenizer: Tokenizer, count: int) -> 
             text += more
         if len(text) <= start:
             break
-        encoding = encoded(tokenizer.codec, text[: end + MARGIN])
+        encoding = safe_encode(tokenizer.codec, text[: end + MARGIN])
         tokens = zip(encoding.ids, encoding.offsets, strict=True)
         ids += [token for token, (offset, _) in tokens if start <= offset < end]
         text, start = text[end - MARGIN :], MARGIN

@@ -123,9 +123,7 @@ def resized(config, hidden, ffn, blocks, heads, kv_heads):
 
 
 def oracle_for(config):
-    """Return transformers' model for a published config, by the equivalences in
-    docs/families.md.
-    """
+    """Return the transformers model that docs/families.md says is equivalent to a config."""
     values = json.loads(json.dumps(config))
     for key in ("model_type", "auto_map", "architectures", "torch_dtype"):
         values.pop(key, None)

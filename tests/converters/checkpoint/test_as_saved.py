@@ -21,12 +21,12 @@ from tests.support.engines import (
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
-CONFIG, SETTINGS, CODEC = "config.json", "tokenizer_config.json", "tokenizer.json"
+CONFIG, SETTINGS, TOKENIZER = "config.json", "tokenizer_config.json", "tokenizer.json"
 # ONNX's folder holds the same tokenizer files as OpenVINO's, and is quicker to write.
-TARGETS = {kind: FLOAT_TARGETS[kind] for kind in ("gguf", "onnx")}
+TARGETS = {name: FLOAT_TARGETS[name] for name in ("gguf", "onnx")}
 
 
-def files(folder, output):
+def built_files(folder, output):
     return {name: r["files"] for name, r in build(folder, output, TARGETS)["targets"].items()}
 
 
@@ -42,9 +42,9 @@ def renamed(rename):
 
 
 def merges_as_strings(folder):
-    spec = read(folder / CODEC)
+    spec = read(folder / TOKENIZER)
     spec["model"]["merges"] = [" ".join(pair) for pair in spec["model"]["merges"]]
-    write(folder / CODEC, spec)
+    write(folder / TOKENIZER, spec)
 
 
 def template_in_its_own_file(folder):
@@ -53,13 +53,13 @@ def template_in_its_own_file(folder):
 
 
 def named_templates(folder):
-    own = {"name": "default", "template": read(folder / SETTINGS)["chat_template"]}
-    edit(folder / SETTINGS, chat_template=[own])
+    default = {"name": "default", "template": read(folder / SETTINGS)["chat_template"]}
+    edit(folder / SETTINGS, chat_template=[default])
 
 
 def special_tokens_in_their_own_file(folder):
-    roles = {key: {"content": pop(folder / SETTINGS, key)} for key in ("bos_token", "eos_token")}
-    write(folder / "special_tokens_map.json", roles)
+    tokens = {key: {"content": pop(folder / SETTINGS, key)} for key in ("bos_token", "eos_token")}
+    write(folder / "special_tokens_map.json", tokens)
 
 
 def older_config_and_newer_map(folder):
@@ -69,7 +69,7 @@ def older_config_and_newer_map(folder):
 
 def padding_left_on(folder):
     truncation = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
-    edit(folder / CODEC, truncation=truncation)
+    edit(folder / TOKENIZER, truncation=truncation)
 
 
 def rope_parameters(folder):
@@ -93,7 +93,7 @@ def saved_on_windows(encoding):
     return save
 
 
-WAYS = {
+VARIATIONS = {
     "merges as strings": merges_as_strings,
     "chat_template.jinja": template_in_its_own_file,
     "named templates": named_templates,
@@ -124,11 +124,11 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_the_files_are_those_of_the_clean_checkpoint(folder, tmp_path, way):
-    clean = files(folder, tmp_path / "clean")
-    WAYS[way](folder)
-    assert files(folder, tmp_path / "saved") == clean
+@pytest.mark.parametrize("variation", VARIATIONS)
+def test_the_files_are_those_of_the_clean_checkpoint(folder, tmp_path, variation):
+    clean = built_files(folder, tmp_path / "clean")
+    VARIATIONS[variation](folder)
+    assert built_files(folder, tmp_path / "saved") == clean
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -143,19 +143,19 @@ def test_any_float_type(folder, tmp_path, dtype):
     assert quantized(tmp_path / "saved") == clean
 
 
-@pytest.mark.parametrize("place", [SETTINGS, "added_tokens.json", CODEC])
-def test_added_tokens_in_any_of_their_files(tmp_path, place):
+@pytest.mark.parametrize("file", [SETTINGS, "added_tokens.json", TOKENIZER])
+def test_added_tokens_in_any_of_their_files(tmp_path, file):
     folder = tmp_path / "model"
     make_checkpoint(folder, "phi3")
     clean = open_source(folder, "tiny").tokenizer
     listed = pop(folder / SETTINGS, "added_tokens_decoder")
-    if place == SETTINGS:
+    if file == SETTINGS:
         edit(folder / SETTINGS, added_tokens_decoder=listed)
-    elif place == CODEC:
-        write(folder / CODEC, clean.spec())
+    elif file == TOKENIZER:
+        write(folder / TOKENIZER, clean.spec())
         (folder / "tokenizer.model").unlink()
     else:
-        write(folder / place, {token["content"]: int(i) for i, token in listed.items()})
+        write(folder / file, {token["content"]: int(i) for i, token in listed.items()})
     saved = open_source(folder, "tiny").tokenizer
     assert saved.encode("<|user|>Hi<|end|>") == [503, *clean.encode("Hi"), 502]
     assert saved.stops == clean.stops == (500, 502, 501)
@@ -163,7 +163,7 @@ def test_added_tokens_in_any_of_their_files(tmp_path, place):
     assert [failed_checks(record) for record in records.values()] == [{}] * 3
 
 
-def test_plain_added_tokens_that_the_template_marks_turns_with(tmp_path):
+def test_added_tokens_that_delimit_turns_become_special(tmp_path):
     make_checkpoint(tmp_path, "llama2")
     write(tmp_path / "added_tokens.json", {"<|turn|>": 500, "<|done|>": 501, "<word>": 502})
     turns = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|done|>{% endfor %}"
@@ -181,25 +181,22 @@ def test_a_model_that_transformers_saved_again(tmp_path):
     oracle.save_pretrained(folder, max_shard_size="200KB")
     transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "old").save_pretrained(folder)
     records, ids = build(folder, tmp_path, FLOAT_TARGETS, validate=True)["targets"], random_ids(50)
-    for kind, record in records.items():
+    for name, record in records.items():
         assert failed_checks(record) == {}
-        found = engine_for(tmp_path / kind).start(ids.tolist())
-        assert kld(oracle_logits(oracle, ids), found) < 1e-4
+        logits = engine_for(tmp_path / name).start(ids.tolist())
+        assert kld(oracle_logits(oracle, ids), logits) < 1e-4
 
 
 def test_su_is_longrope(tmp_path):
     make_checkpoint(tmp_path, "phi3", config={"original_max_position_embeddings": 128})
     ropes = []
-    for kind in ("su", "longrope"):
-        scaling = {"type": kind, "short_factor": [1.5] * 16, "long_factor": [4] * 16}
+    for name in ("su", "longrope"):
+        scaling = {"type": name, "short_factor": [1.5] * 16, "long_factor": [4] * 16}
         edit(tmp_path / CONFIG, rope_scaling=scaling)
         ropes.append(open_source(tmp_path, "tiny").decoder.global_rope)
     assert ropes[0] == ropes[1]
-    assert (ropes[0].divisors[0], ropes[0].long_divisors[0], ropes[0].short_context) == (
-        1.5,
-        4,
-        128,
-    )
+    rope = ropes[0]
+    assert (rope.divisors[0], rope.long_divisors[0], rope.short_context) == (1.5, 4, 128)
 
 
 def test_a_head_that_differs_is_kept_with_a_warning(tmp_path):
@@ -207,19 +204,19 @@ def test_a_head_that_differs_is_kept_with_a_warning(tmp_path):
     edit(tmp_path / "model" / CONFIG, tie_word_embeddings=True)
     manifest, ids = build(tmp_path / "model", tmp_path, TARGETS), random_ids(50)
     assert "they differ" in manifest["source"]["warnings"][0]
-    for kind in TARGETS:
-        found = engine_for(tmp_path / kind).start(ids.tolist())
-        assert kld(oracle_logits(oracle, ids), found) < 1e-4
+    for name in TARGETS:
+        logits = engine_for(tmp_path / name).start(ids.tolist())
+        assert kld(oracle_logits(oracle, ids), logits) < 1e-4
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 def test_dead_channels_zero_blocks_and_a_singular_hessian(folder, tmp_path, method):
-    def deaden(tensors):
+    def zero_out(tensors):
         tensors["model.layers.0.input_layernorm.weight"][:40] = 0
         tensors["model.layers.0.mlp.up_proj.weight"][:64] = 0
         return {name: t * ("layers.1." not in name) for name, t in tensors.items()}
 
-    resave(folder, deaden)
+    resave(folder, zero_out)
     (tmp_path / "same.txt").write_text("a " * 200, "utf-8")
     targets = {
         "type": {"format": "onnx", "type": "int4", "symmetric": False, "method": method},

@@ -1,4 +1,4 @@
-"""Checkpoints that are published quantized."""
+"""Checkpoints that are already quantized are dequantized, or refused with the cause."""
 
 import re
 from dataclasses import replace
@@ -10,20 +10,22 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from converters.checkpoint.layout import published_layout, published_shapes
-from converters.checkpoint.schemes import Scheme, read_schemes
+from converters.checkpoint.quantization_config import Scheme, read_schemes
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import describe, read_source
 from converters.checkpoint.weights import ALREADY_QUANTIZED, read_weights
 from converters.config import read_config
 from fixtures.sources import open_source
 from pipelines import InputError
-from pipelines.inputs import model as opening
+from pipelines.inputs import model as inputs_model
 from pipelines.inputs.model import open_model
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_text
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
+from pipelines.store.fingerprint import network_text
+from pipelines.store.hashes import digest, file_hash
 from tests.support.checkpoints import SHARED, edit, make_checkpoint, need_shared, resave
 from tests.support.engines import (
     FLOAT_TARGETS,
@@ -44,28 +46,30 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [48, 48]}
 
 
 def compressed(layout, *groups, **more):
-    listed = {f"group_{index}": {"weights": each} for index, each in enumerate(groups)}
+    listed = {f"group_{index}": {"weights": item} for index, item in enumerate(groups)}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": listed, **more}
 
 
-def spread(by_block, block, shape=SHAPE):
-    return torch.kron(by_block.float(), torch.ones(block))[: shape[0], : shape[1]]
+def expand_blocks(per_block, block, shape=SHAPE):
+    return torch.kron(per_block.float(), torch.ones(block))[: shape[0], : shape[1]]
 
 
 def packed(codes, bits):
-    """Each row as one long number, cut into words."""
+    """Pack each row's codes into one long integer, and cut it into int32 words."""
     rows = [sum(c << bits * j for j, c in enumerate(row)) for row in codes.tolist()]
     size = 4 * ceil(codes.shape[1] * bits / 32)
     data = torch.tensor([list(row.to_bytes(size, "little")) for row in rows], dtype=torch.uint8)
     return data.view(torch.int32)
 
 
-# Each of these gives a module's tensors, and the matrix that they stand for.
+# Each of these returns a module's tensors, and the matrix that they dequantize to.
 def fp8(block, name="weight_scale", shape=SHAPE):
     codes = (50 * torch.randn(shape)).to(E4M3)
     scales = (1 + torch.rand([ceil(n / side) for n, side in zip(shape, block, strict=True)])) / 600
     stored = {"weight": codes, name: scales.squeeze() if block == SHAPE else scales}
-    return stored | {"input_scale": torch.ones(1)}, codes.float() * spread(scales, block, shape)
+    return stored | {"input_scale": torch.ones(1)}, codes.float() * expand_blocks(
+        scales, block, shape
+    )
 
 
 def int8():
@@ -91,11 +95,11 @@ def nvfp4():
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
     stored = {"weight_packed": packed(codes, 4).view(torch.uint8), "weight_scale": scales}
     stored |= {"weight_global_scale": torch.tensor([512.0]), "input_global_scale": torch.ones(1)}
-    return stored, values * spread(scales, (1, 16)) / 512
+    return stored, values * expand_blocks(scales, (1, 16)) / 512
 
 
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 16}
-UNEVEN = INT4 | {"symmetric": False, "actorder": "group"}
+ASYMMETRIC_ACT_ORDER = INT4 | {"symmetric": False, "actorder": "group"}
 BY_ROW = {"type": "float", "strategy": "channel"}
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 8, "data_type": "fp", "fmt": "e4m3"}
 
@@ -105,7 +109,7 @@ def fp8_with_a_vector_of_scales():
     return stored | {"weight_scale": stored["weight_scale"].flatten()}, matrix
 
 
-KINDS = {
+CASES = {
     "AutoRound's blocks": (
         AUTO_ROUND | {"group_size": [48, 48]},
         lambda: fp8((48, 48), "weight_scale_inv"),
@@ -121,7 +125,7 @@ KINDS = {
     ),
     "int8": (compressed("int-quantized", {"strategy": "channel", "symmetric": False}), int8),
     "int4": (compressed("pack-quantized", INT4), lambda: pack(4)),
-    "uneven": (compressed("pack-quantized", UNEVEN), lambda: pack(4, True, True)),
+    "act-order": (compressed("pack-quantized", ASYMMETRIC_ACT_ORDER), lambda: pack(4, True, True)),
     "int3": (compressed("pack-quantized", INT4 | {"num_bits": 3}), lambda: pack(3, True)),
     "mixed": (compressed("mixed-precision", BY_ROW, INT4, INT4 | {"num_bits": 8}), lambda: pack(8)),
     "nvfp4": (
@@ -133,40 +137,40 @@ KINDS = {
 
 def store(folder, settings, modules):
     def change(tensors):
-        for module, parts in modules.items():
+        for module, stored in modules.items():
             del tensors[f"{module}.weight"]
-            tensors |= {f"{module}.{last}": t for last, t in parts.items() if t is not None}
+            tensors |= {f"{module}.{last}": t for last, t in stored.items() if t is not None}
         return tensors
 
     resave(folder, change)
     edit(folder / "config.json", quantization_config=settings)
 
 
-def outline(folder):
-    """As the Hub gives it, with headers in place of weights."""
+def headers_only(folder):
+    """Return the folder as the Hub reader gives it, with headers in place of weights."""
     header = {name: t.to("meta") for name, t in load_file(folder / "model.safetensors").items()}
     return Folder(folder, {"model.safetensors": header})
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_matrix_is_decoded_and_its_header_is_enough_to_plan(folder, kind):
-    settings, make = KINDS[kind]
-    parts, expected = make()
-    store(folder, settings, {UP: parts})
+@pytest.mark.parametrize("case", CASES)
+def test_a_matrix_is_dequantized_and_its_header_is_enough_to_plan(folder, case):
+    settings, make = CASES[case]
+    stored, expected = make()
+    store(folder, settings, {UP: stored})
     source = open_source(folder, "tiny")
     assert torch.equal(source.weight("0.up"), expected)
-    assert torch.equal(source.saved.tensors["0.up"][50:101].decoded(), expected[50:101])
-    for each in (source, read_source(outline(folder), None, "tiny", None)):
-        assert each.derived_matrices() == {"0.up": SHAPE}
-        assert each.warnings == (ALREADY_QUANTIZED,)
-        names = {"uneven": "int4", "mixed": "int8", "nvfp4": "NVFP4"}
-        assert each.quantization == (kind if kind[:3] == "int" else names.get(kind, "FP8"))
+    assert torch.equal(source.saved.tensors["0.up"][50:101].dequantize(), expected[50:101])
+    for item in (source, read_source(headers_only(folder), None, "tiny", None)):
+        assert item.derived_matrices() == {"0.up": SHAPE}
+        assert item.warnings == (ALREADY_QUANTIZED,)
+        names = {"act-order": "int4", "mixed": "int8", "nvfp4": "NVFP4"}
+        assert item.quantization == (case if case[:3] == "int" else names.get(case, "FP8"))
 
 
-def test_fused_rows_are_decoded_before_an_adapter_is_merged(tmp_path):
+def test_fused_rows_are_dequantized_before_an_adapter_is_merged(tmp_path):
     make_checkpoint(tmp_path / "base", "phi3")
-    fused, (parts, matrix) = "model.layers.0.mlp.gate_up_proj", fp8((48, 48), shape=(256, 64))
-    store(tmp_path / "base", FP8, {fused: parts})
+    fused, (stored, matrix) = "model.layers.0.mlp.gate_up_proj", fp8((48, 48), shape=(256, 64))
+    store(tmp_path / "base", FP8, {fused: stored})
     peft.LoraConfig(r=2, lora_alpha=6).save_pretrained(tmp_path / "lora")
     a, b = torch.randn(2, 64), torch.randn(256, 2)
     factors = {f"{fused}.lora_A.weight": a, f"{fused}.lora_B.weight": b}
@@ -181,8 +185,8 @@ def test_experts_in_fp8_are_built_and_validated(tmp_path):
     oracle = make_family(folder, "qwen3-moe")
     for name, tensor in load_file(folder / "model.safetensors").items():
         if name.endswith("_proj.weight"):
-            made = fp8((48, 48), "weight_scale_inv", tensor.shape)
-            modules[name.removesuffix(".weight")], floats[name] = made
+            weight = fp8((48, 48), "weight_scale_inv", tensor.shape)
+            modules[name.removesuffix(".weight")], floats[name] = weight
     resave(folder, lambda tensors: tensors | floats)
     oracle = type(oracle).from_pretrained(folder)
     expected = oracle_logits(oracle, ids := random_ids(60))
@@ -195,21 +199,29 @@ def test_experts_in_fp8_are_built_and_validated(tmp_path):
 
 
 def test_a_plan_from_the_hub_warns_and_fetches_no_weights(folder, tmp_path, hub):
-    parts, expected = pack(4, True, True)
-    store(folder, KINDS["uneven"][0], {UP: parts})
+    stored, expected = pack(4, True, True)
+    store(folder, CASES["act-order"][0], {UP: stored})
     hub.repos["me/x"] = Repo(commits=[{path.name: path.read_bytes() for path in folder.iterdir()}])
     recipe = {"source": "me/x", "targets": {"t": FLOAT_TARGETS["gguf"]}}
     plan = preflight(load_recipe(recipe, None, {})[1], Request(tmp_path / "out"))
     assert ALREADY_QUANTIZED in plan_text(plan)
     assert not list(plan.model.folders[0].glob("*.safetensors"))
-    assert torch.equal(opening.downloaded(plan.model).weight("0.up"), expected)
+    assert torch.equal(inputs_model.downloaded(plan.model).weight("0.up"), expected)
 
 
-def test_the_fingerprint_knows_the_blocks(folder):
+def test_the_fingerprint_depends_on_the_block_size(folder):
     store(folder, FP8, {UP: fp8((48, 48))[0]})
     before = open_model(SourceSettings(path=str(folder))).fingerprint
     edit(folder / "config.json", quantization_config=FP8 | {"weight_block_size": [50, 50]})
     assert open_model(SourceSettings(path=str(folder))).fingerprint != before
+
+
+def test_the_fingerprint_of_a_quantized_source_hashes_the_released_text(folder):
+    store(folder, CASES["act-order"][0], {UP: pack(4, True, True)[0]})
+    model = open_model(SourceSettings(path=str(folder)))
+    scheme = "Scheme(integer=True, bits=4, block=(1, 16), asymmetric=True, reordered=True)"
+    hashes = [file_hash(folder / "model.safetensors")]
+    assert model.fingerprint == digest(network_text(model.source.decoder), hashes, scheme)
 
 
 @pytest.mark.parametrize("name", ["granite-3.3-8b-fp8", "qwen3-30b-a3b-fp8", "qwen3-32b-fp8"])
@@ -219,11 +231,11 @@ def test_published_configs(name):
     family, decoder = describe(config)
     decoder, header = replace(decoder, blocks=decoder.blocks[:1]), {}
     for key, shape in published_shapes(published_layout(family, decoder), decoder).items():
-        coded = key.endswith("_proj.weight")
-        header[key] = torch.empty(shape, dtype=E4M3 if coded else torch.bfloat16, device="meta")
-        if coded and "granite" in name:
+        is_fp8 = key.endswith("_proj.weight")
+        header[key] = torch.empty(shape, dtype=E4M3 if is_fp8 else torch.bfloat16, device="meta")
+        if is_fp8 and "granite" in name:
             header[f"{key}_scale"] = torch.empty(shape[0], 1, device="meta")
-        elif coded:
+        elif is_fp8:
             header[f"{key}_scale_inv"] = torch.empty([n // 128 for n in shape], device="meta")
     listed = Folder(folder, {"model.safetensors": header})
     saved = read_weights(listed, None, family, decoder, read_schemes(config), False)
@@ -239,10 +251,14 @@ FAULTS = {
     "may or may not have been applied": ("blocks", {}, {"weight": torch.ones(SHAPE)}),
     "not finite": ("blocks", {}, {"weight": torch.full(SHAPE, torch.nan).to(E4M3)}),
     "weight_block_size must be": ("blocks", {"weight_block_size": [0.5, 48]}, {}),
-    "its zero point is missing": ("uneven", {}, {"weight_zero_point": None}),
-    "zero point of int32 [4, 16]": ("uneven", {}, {"weight_zero_point": torch.ones(4, 16).int()}),
-    "its g_idx is missing": ("uneven", {}, {"weight_g_idx": None}),
-    "g_idx of int32 [64]": ("uneven", {}, {"weight_g_idx": torch.arange(64).int()}),
+    "its zero point is missing": ("act-order", {}, {"weight_zero_point": None}),
+    "zero point of int32 [4, 16]": (
+        "act-order",
+        {},
+        {"weight_zero_point": torch.ones(4, 16).int()},
+    ),
+    "its g_idx is missing": ("act-order", {}, {"weight_g_idx": None}),
+    "g_idx of int32 [64]": ("act-order", {}, {"weight_g_idx": torch.arange(64).int()}),
     "shape of int64 [2]": ("int4", {}, {"weight_shape": torch.tensor([128, 60])}),
     "which is not [128, 64]": ("int4", {}, {"weight_packed": torch.ones(128, 16).int()}),
     "its global scale is missing": ("nvfp4", {}, {"weight_global_scale": None}),
@@ -255,9 +271,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
-def test_what_cannot_be_decoded_rightly_is_refused(folder, tmp_path, message):
-    kind, changes, tensors = FAULTS[message]
-    settings, make = KINDS[kind]
+def test_what_cannot_be_dequantized_correctly_is_refused(folder, tmp_path, message):
+    case, changes, tensors = FAULTS[message]
+    settings, make = CASES[case]
     store(folder, settings | changes, {UP: make()[0] | tensors})
     with pytest.raises(InputError, match=re.escape(message)):
         build(folder, tmp_path / "out", {"t": FLOAT_TARGETS["gguf"]})
@@ -267,28 +283,24 @@ def test_what_cannot_be_decoded_rightly_is_refused(folder, tmp_path, message):
     ("repo", "method", "recorded", "guess"),
     [
         ("unsloth/Tiny-unsloth-bnb-4bit", "bitsandbytes", None, " (probably unsloth/Tiny)"),
-        ("you/Tiny-GPTQ", "gptq", "maker/Tiny", " (probably maker/Tiny)"),
+        ("you/Tiny-GPTQ", "gptq", "author/Tiny", " (probably author/Tiny)"),
         ("you/small", "awq", "/home/you/merged", ""),
     ],
 )
 @pytest.mark.parametrize("pickled", [False, True])
-def test_a_copy_that_cannot_be_read_is_told_its_cure_from_headers(
+def test_an_unreadable_quantized_copy_gets_advice_from_headers_alone(
     folder, tmp_path, monkeypatch, repo, method, recorded, guess, pickled
 ):
     store(folder, {"quant_method": method}, {UP: {"weight": torch.ones(4096, 1).byte()}})
     edit(folder / "config.json", _name_or_path=recorded)
-    listed = Folder(folder, {"pytorch_model.bin": None}) if pickled else outline(folder)
+    listed = Folder(folder, {"pytorch_model.bin": None}) if pickled else headers_only(folder)
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr(opening, "fetch_outline", lambda *_: listed)
+    monkeypatch.setattr(inputs_model, "fetch_outline", lambda *_: listed)
     peft.LoraConfig(base_model_name_or_path=repo).save_pretrained(lora := tmp_path / "lora")
     cause = f"is already quantized by {method}, which cannot be read."
-    cure = f"Set source.path to the float model that it was made from{guess}"
-    for path, message in {
-        repo: f"{repo} {cause} {cure}.",
-        str(
-            lora
-        ): f"{repo}, the base of this adapter, {cause} {cure}, and source.adapter to {lora}.",
-    }.items():
-        with pytest.raises(InputError) as refusal:
+    fix = f"Set source.path to the float model that it was made from{guess}"
+    with_adapter = f"{repo}, the base of this adapter, {cause} {fix}, and source.adapter to {lora}."
+    for path, message in {repo: f"{repo} {cause} {fix}.", str(lora): with_adapter}.items():
+        with pytest.raises(InputError) as raised:
             open_model(SourceSettings(path=path))
-        assert str(refusal.value) == message
+        assert str(raised.value) == message

@@ -123,7 +123,7 @@ def test_an_index_that_disagrees_with_its_shards(folder, tmp_path, name, message
         ({UP: torch.full((128, 64), 1e6)}, f"{UP} has a value of 1e+06, which overflows float16"),
     ],
 )
-@pytest.mark.parametrize("kind", ["f16", "Q4_0"])
+@pytest.mark.parametrize("type_name", ["f16", "Q4_0"])
 def test_bad_tensors(folder, tmp_path, changes, message, type_name):
     resave(folder, lambda tensors: tensors | changes)
     assert message in build_error(folder, tmp_path, {"format": "gguf", "type": type_name})

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from converters.checkpoint.purpose import VALUE_HEAD_LEFT_OUT
+from converters.checkpoint.non_generative import VALUE_HEAD_LEFT_OUT
 from converters.checkpoint.source import describe
 from converters.config import Config
 from converters.families import FAMILIES

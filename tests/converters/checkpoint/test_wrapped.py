@@ -1,4 +1,4 @@
-"""Multimodal models, experts and their adapters, in each layout that is published."""
+"""Multimodal models, experts and their adapters are read in each layout that is published."""
 
 import re
 
@@ -30,7 +30,7 @@ pytestmark = [pytest.mark.usefixtures("no_children"), pytest.mark.filterwarnings
 IDS, TIE, FACTORS = random_ids(40), "tie_word_embeddings", "adapter_model.safetensors"
 
 
-def distance(oracle, source):
+def forward_kld(oracle, source):
     decoder, weights = source.decoder, source.weight
     states = final_states(decoder, weights, IDS[None], lambda: None)
     return kld(oracle_logits(oracle, IDS), logits(decoder, weights, states)[0])
@@ -44,17 +44,17 @@ def as_in_transformers_4(name):
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_each_naming_gives_the_language_model(tmp_path, family):
     oracle = make_family(tmp_path, family, wrapped=True)
-    assert distance(oracle, open_source(tmp_path, "as saved")) < 1e-9
-    held = oracle.state_dict() | {"mtp.layers.0.mlp.up_proj.weight": torch.ones(128, 64)}
+    assert forward_kld(oracle, open_source(tmp_path, "as saved")) < 1e-9
+    state = oracle.state_dict() | {"mtp.layers.0.mlp.up_proj.weight": torch.ones(128, 64)}
     for renamed in (str, as_in_transformers_4):
-        resave(tmp_path, lambda _, way=renamed: {way(name): t for name, t in held.items()})
+        resave(tmp_path, lambda _, rename=renamed: {rename(name): t for name, t in state.items()})
         source = open_source(tmp_path, "tiny")
-        assert distance(oracle, source) < 1e-9
+        assert forward_kld(oracle, source) < 1e-9
         assert (source.warnings, source.decoder.tied) == ((TEXT_ONLY,), family == "gemma3")
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_where_wrapper_and_text_disagree_on_tying_the_header_decides(tmp_path, tied):
+def test_the_header_decides_tying_if_the_two_configs_disagree(tmp_path, tied):
     make_family(tmp_path, "mistral", wrapped=True, tie_word_embeddings=tied)
     header = {name: t.to("meta") for name, t in load_file(tmp_path / "model.safetensors").items()}
     text = read(tmp_path / "config.json")["text_config"]
@@ -70,7 +70,7 @@ def test_the_wrappers_stop_ids_count(tmp_path):
     assert 0 in open_source(tmp_path, "tiny").tokenizer.stops
 
 
-def test_the_plan_and_the_card_say_that_vision_is_left_out(tmp_path):
+def test_the_plan_and_the_model_card_say_that_vision_is_left_out(tmp_path):
     make_family(tmp_path / "source", "gemma3", wrapped=True)
     targets = {"t": FLOAT_TARGETS["gguf"]}
     recipe = {"source": str(tmp_path / "source"), "targets": targets, "validation": LITTLE_TEXT}
@@ -92,7 +92,7 @@ def test_a_shard_of_vision_alone_stays_on_the_hub(tmp_path, hub):
     hub.repos["me/x"] = Repo(commits=[{path.name: path.read_bytes() for path in folder.iterdir()}])
     model = downloaded(open_model(SourceSettings(path="me/x")))
     assert [path.name for path in model.folders[0].glob("*.safetensors")] == ["text.safetensors"]
-    assert distance(oracle, model.source) < 1e-9
+    assert forward_kld(oracle, model.source) < 1e-9
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3-moe"])
@@ -100,10 +100,10 @@ def test_experts_saved_fused(tmp_path, family):
     oracle = make_family(tmp_path, family)
     assert "model.layers.0.mlp.experts.gate_up_proj" in oracle.state_dict()
     resave(tmp_path, lambda _: oracle.state_dict())
-    assert distance(oracle, open_source(tmp_path, "tiny")) < 1e-9
+    assert forward_kld(oracle, open_source(tmp_path, "tiny")) < 1e-9
 
-    eight = {n: t.to(torch.float8_e4m3fn) for n, t in oracle.state_dict().items() if t.ndim == 3}
-    resave(tmp_path, lambda tensors: tensors | eight)
+    fp8 = {n: t.to(torch.float8_e4m3fn) for n, t in oracle.state_dict().items() if t.ndim == 3}
+    resave(tmp_path, lambda tensors: tensors | fp8)
     edit(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
     with pytest.raises(InputError, match="experts quantized together"):
         open_source(tmp_path, "tiny")
@@ -111,8 +111,8 @@ def test_experts_saved_fused(tmp_path, family):
 
 def adapted(root, family, wrapped, **options):
     model = make_family(root / "base", family, wrapped)
-    usual = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
-    model = peft.get_peft_model(model, peft.LoraConfig(**usual | options)).eval()
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
+    model = peft.get_peft_model(model, peft.LoraConfig(**defaults | options)).eval()
     with torch.no_grad():
         for tensor in model.parameters():
             if tensor.requires_grad:
@@ -143,8 +143,8 @@ def test_an_adapter_is_merged_as_peft_applies_it(tmp_path, family):
     wrapped, options = ADAPTERS[family]
     oracle = adapted(tmp_path, family, wrapped, **options)
     assert any("vis" in name for name in load_file(tmp_path / "adapter" / FACTORS)) == wrapped
-    assert distance(oracle, merged(tmp_path)) < 1e-9
-    assert distance(oracle, open_source(tmp_path / "base", "tiny")) > 1e-3
+    assert forward_kld(oracle, merged(tmp_path)) < 1e-9
+    assert forward_kld(oracle, open_source(tmp_path / "base", "tiny")) > 1e-3
 
 
 def test_an_adapter_for_vision_alone_is_refused(tmp_path):
@@ -162,7 +162,7 @@ def test_an_adapter_for_vision_alone_is_refused(tmp_path):
     ],
 )
 def test_an_adapter_on_one_expert(tmp_path, family, module):
-    """transformers 5 has no module for an expert, so here the product is written out."""
+    """transformers 5 has no module for an expert, so the test computes B @ A itself."""
     make_family(tmp_path / "base", family)
     base = open_source(tmp_path / "base", "tiny")
     peft.LoraConfig(r=2, alpha_pattern={module: 6}).save_pretrained(tmp_path / "adapter")

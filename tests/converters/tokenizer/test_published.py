@@ -1,5 +1,8 @@
-"""Published vocabularies and chat templates on the engines. The vocabularies are large, so each
-meets each engine once; Llama's, Phi-3's, ChatGLM3's and Aquila's do so with their families."""
+"""Published vocabularies and chat templates work on the engines.
+
+The vocabularies are large, so each is tried once on each engine. Those of Llama, Phi-3, ChatGLM3
+and Aquila are tried in their families' tests.
+"""
 
 from dataclasses import replace
 from datetime import date
@@ -10,9 +13,9 @@ import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from converters.families.chatglm import UNSPACED
-from converters.tokenizer.errata import WRONG_RULE, mend_splitting
-from converters.tokenizer.searching import searching_by_split
-from converters.tokenizer.splitting import RULES, rule_of
+from converters.tokenizer.errata import TEKKEN_WARNING, fix_tekken_pre_tokenizer
+from converters.tokenizer.searching import rewrite_with_split
+from converters.tokenizer.splitting import PRE_TOKENIZERS, rule_of
 from converters.tokenizer.tokenizer import CHAT
 from fixtures.layouts import copy_published, write_hollow_weights
 from fixtures.sources import open_source
@@ -23,11 +26,11 @@ from tests.support.variants import awkward_texts, published_template
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
-SETTINGS, CODEC = "tokenizer_config.json", "tokenizer.json"
+SETTINGS, TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 ENGINES = ("gguf", "onnx", "openvino")
 
 
-def lay_out(folder, *names):
+def copy_checkpoint(folder, *names):
     need_shared()
     copy_published(folder, *(SHARED / name for name in names))
     write_hollow_weights(folder)
@@ -41,21 +44,21 @@ def assert_published_ids(tokenizer, name):
 
 @pytest.fixture
 def try_engines(monkeypatch):
-    """The trial, never from the cache, and with the awkward texts."""
+    """Return a function that runs the tokenizer trial uncached, with llama.cpp's test texts too."""
     need_shared()
-    further = (*tokenizer_trial.FURTHER_TEXTS, *filter(None, awkward_texts()), "'The'")
-    monkeypatch.setattr(tokenizer_trial, "FURTHER_TEXTS", further)
+    texts = (*tokenizer_trial.FURTHER_TEXTS, *filter(None, awkward_texts()), "'The'")
+    monkeypatch.setattr(tokenizer_trial, "FURTHER_TEXTS", texts)
 
-    def try_engines(source, kinds=ENGINES):
+    def try_engines(source, formats=ENGINES):
         assert source.tokenizer.sample_chats
-        faults = {kind: tokenizer_trial.find_faults(source, kind) for kind in kinds}
-        assert faults == {kind: [] for kind in kinds}
+        faults = {name: tokenizer_trial.find_faults(source, name) for name in formats}
+        assert faults == {name: [] for name in formats}
 
     return try_engines
 
 
 def test_qwen(tmp_path, try_engines):
-    source = open_source(lay_out(tmp_path, "qwen3"), "qwen3")
+    source = open_source(copy_checkpoint(tmp_path, "qwen3"), "qwen3")
     tokenizer = source.tokenizer
     assert (tokenizer.prefix, tokenizer.stops) == ((), (151645, 151643))
     assert tokenizer.pieces[151667] == b"<think>"
@@ -63,32 +66,32 @@ def test_qwen(tmp_path, try_engines):
     try_engines(source)
 
 
-@pytest.mark.parametrize("removed", ["tokenizer.model", CODEC])
+@pytest.mark.parametrize("removed", ["tokenizer.model", TOKENIZER])
 def test_mistral_7b_in_either_form(tmp_path, try_engines, removed):
-    (lay_out(tmp_path, "mistral") / removed).unlink()
+    (copy_checkpoint(tmp_path, "mistral") / removed).unlink()
     source = open_source(tmp_path, "mistral")
     assert (source.tokenizer.prefix, source.tokenizer.stops) == ((1,), (2,))
     assert_published_ids(source.tokenizer, "mistral")
     try_engines(source)
 
 
-def test_mistral_small_gets_its_true_rule(tmp_path, try_engines):
-    source = open_source(lay_out(tmp_path, "mistral-small"), "small")
-    assert source.warnings == (WRONG_RULE,)
+def test_mistral_small_gets_tekkens_pre_tokenizer(tmp_path, try_engines):
+    source = open_source(copy_checkpoint(tmp_path, "mistral-small"), "small")
+    assert source.warnings == (TEKKEN_WARNING,)
     assert source.tokenizer.encode("'The'") == [1039, 1784, 1039]
-    assert mend_splitting(source.tokenizer.codec) == []
+    assert fix_tekken_pre_tokenizer(source.tokenizer.codec) == []
     try_engines(source)
 
-    spec = read(tmp_path / CODEC)
+    spec = read(tmp_path / TOKENIZER)
     ids = spec["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
-    write(tmp_path / CODEC, spec)
-    another = tokenizers.Tokenizer.from_file(str(tmp_path / CODEC))
-    assert (mend_splitting(another), rule_of(another)) == ([], "Llama 3")
+    write(tmp_path / TOKENIZER, spec)
+    another = tokenizers.Tokenizer.from_file(str(tmp_path / TOKENIZER))
+    assert (fix_tekken_pre_tokenizer(another), rule_of(another)) == ([], "Llama 3")
 
 
 def test_gemma_3_prints_indents_and_the_1b_leaves_out_the_image_token(tmp_path, try_engines):
-    source = open_source(lay_out(tmp_path, "gemma3", "variants/gemma-3-1b-it"), "1b")
+    source = open_source(copy_checkpoint(tmp_path, "gemma3", "variants/gemma-3-1b-it"), "1b")
     tokenizer, code = source.tokenizer, "if a:\n    b\n" + " " * 40 + "c"
     assert (tokenizer.size, tokenizer.prefix, tokenizer.stops) == (262144, (2,), (1, 106))
     assert b"".join(tokenizer.pieces[index] for index in tokenizer.encode(code)) == code.encode()
@@ -98,47 +101,48 @@ def test_gemma_3_prints_indents_and_the_1b_leaves_out_the_image_token(tmp_path, 
     write(tmp_path / "added_tokens.json", {"<word>": 262145})
     with pytest.raises(InputError, match="262146 tokens but the embedding only 262144"):
         open_source(tmp_path, "1b")
-    larger = open_source(lay_out(tmp_path, "gemma3"), "4b").tokenizer
+    larger = open_source(copy_checkpoint(tmp_path, "gemma3"), "4b").tokenizer
     assert larger.encode("<image_soft_token>") == [262144]
 
 
 def test_phi_4_mini(tmp_path, try_engines):
     """Under this name llama.cpp would look for Phi-3's tokens."""
-    source = open_source(lay_out(tmp_path, "phi4-mini"), "Phi-3 tuned")
+    source = open_source(copy_checkpoint(tmp_path, "phi4-mini"), "Phi-3 tuned")
     assert source.tokenizer.rule == "GPT-4o"
     assert_published_ids(source.tokenizer, "phi4-mini")
     try_engines(source)
 
 
 def test_smollm3_has_llama_3s_vocabulary_and_no_prefix(tmp_path, try_engines):
-    lay_out(tmp_path, "llama3", "smollm3")
+    copy_checkpoint(tmp_path, "llama3", "smollm3")
     for name in ("special_tokens_map.json", "generation_config.json"):
         (tmp_path / name).unlink()
     edit(tmp_path / "config.json", model_type="smollm3", eos_token_id=128012)
     listed = read(tmp_path / SETTINGS)["added_tokens_decoder"]
     added = [token | {"id": int(index)} for index, token in listed.items()]
     write(
-        tmp_path / CODEC, read(tmp_path / CODEC) | {"added_tokens": added, "post_processor": None}
+        tmp_path / TOKENIZER,
+        read(tmp_path / TOKENIZER) | {"added_tokens": added, "post_processor": None},
     )
     source = open_source(tmp_path, "smollm3")
     assert (source.tokenizer.prefix, source.tokenizer.stops[0]) == ((), 128012)
-    try_engines(source, ["gguf"])  # whose name for this rule brings a prefix by default
+    try_engines(source, ["gguf"])  # llama.cpp adds BOS by default for this pre-tokenizer
 
 
 def test_glm_4s_tiktoken_list(tmp_path, try_engines):
-    source = open_source(lay_out(tmp_path, "variants/glm-4-9b-chat"), "glm", UNSPACED)
+    source = open_source(copy_checkpoint(tmp_path, "variants/glm-4-9b-chat"), "glm", UNSPACED)
     tokenizer = source.tokenizer
     assert (source.family.name, source.decoder.global_rope.base) == ("chatglm4", 5e6)
     assert (tokenizer.prefix, tokenizer.stops) == ((151331, 151333), (151329, 151336, 151338))
     assert tokenizer.chat(CHAT[:1]) == "[gMASK]<sop><|user|>\nHello, who are you?<|assistant|>"
-    # As tiktoken gives them, with the pattern in the model's code.
+    # tiktoken gives these ids, with the pattern in the model's code.
     ids = "2132 13264 220 108714 100461 31310 84821 4412 3554 220 220 108683 105578 11157 99 247"
     assert tokenizer.encode("It'S 12345 Quantkilns,\n\n  量化窑 🦙") == [*map(int, ids.split())]
     try_engines(source)
 
 
-def test_a_tiktoken_list_needs_a_known_rule_and_its_ranks(tmp_path):
-    path = lay_out(tmp_path, "variants/glm-4-9b-chat") / "tokenizer.model"
+def test_a_tiktoken_list_needs_a_known_pre_tokenizer_and_valid_ranks(tmp_path):
+    path = copy_checkpoint(tmp_path, "variants/glm-4-9b-chat") / "tokenizer.model"
     for content in ("IQ== 0\nIg== 2\n", "IQ== 0\n?? 1\n", "IQ== 0\n" + "IiIi" * 400 + " 1\n"):
         path.write_text(content, "utf-8")
         with pytest.raises(InputError, match=r"tokenizer\.model cannot be read"):
@@ -151,7 +155,7 @@ def test_a_tiktoken_list_needs_a_known_rule_and_its_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("expression", "respelled"),
+    ("expression", "rewritten"),
     [
         ("1 if 'b' in m.text else 0", True),
         ("1 if 'x' not in m['text'] and not 'b' not in m.text.lower() else 0", True),
@@ -165,16 +169,16 @@ def test_a_tiktoken_list_needs_a_known_rule_and_its_ranks(tmp_path):
         ("\"if 'b' in m and m.replace('a', 'b')\"", False),
     ],
 )
-def test_searches_keep_their_meaning(expression, respelled):
+def test_a_template_rewritten_with_split_renders_the_same(expression, rewritten):
     old = "if 'a' in m and {{ " + expression + " }}"
-    new, given = searching_by_split(old), {"text": " a b a ", "words": ["abc"]}
-    assert (new != old) == respelled
+    new, given = rewrite_with_split(old), {"text": " a b a ", "words": ["abc"]}
+    assert (new != old) == rewritten
     assert jinja2.Template(new).render(m=given) == jinja2.Template(old).render(m=given)
 
 
-def test_qwen_3_5s_rule_is_spelled_as_published():
+def test_qwen_3_5s_pattern_is_the_published_one():
     need_shared()
-    assert RULES["Qwen3.5"] == (read(SHARED / "qwen3.5" / SETTINGS)["pretokenize_regex"],)
+    assert PRE_TOKENIZERS["Qwen3.5"] == (read(SHARED / "qwen3.5" / SETTINGS)["pretokenize_regex"],)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +189,7 @@ def test_the_other_templates_on_a_small_vocabulary(tiny, try_engines, name):
     tokenizer = source.tokenizer
     bos, eos = map(tokenizer.spelling, (tokenizer.bos, tokenizer.stops[0]))
     given = {"chat_template": template, "bos_token": bos, "eos_token": eos}
-    (theirs,), _ = render_jinja_template([CHAT], add_generation_prompt=True, **given)
-    unfitted = replace(tokenizer, template=tokenizer.saved_template)
-    assert unfitted.chat(CHAT, today=date.today()) == theirs
+    (expected,), _ = render_jinja_template([CHAT], add_generation_prompt=True, **given)
+    unadjusted = replace(tokenizer, template=tokenizer.saved_template)
+    assert unadjusted.chat(CHAT, today=date.today()) == expected
     try_engines(source)

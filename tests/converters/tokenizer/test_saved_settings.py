@@ -7,7 +7,7 @@ import openvino_genai
 import pytest
 import transformers
 
-from converters.tokenizer.splitting import RULES
+from converters.tokenizer.splitting import PRE_TOKENIZERS
 from converters.tokenizer.tokenizer import CHAT
 from fixtures.sources import open_source
 from pipelines.inputs.model import open_model
@@ -66,7 +66,7 @@ def make_tekken_checkpoint(folder, **more):
     for name in ("tokenizer.json", SETTINGS):
         (folder / name).unlink()
     vocab = [{"rank": i, "token_bytes": base64.b64encode(w).decode()} for i, w in enumerate(tokens)]
-    config = {"pattern": RULES["Tekken"][0], "version": "v7"}
+    config = {"pattern": PRE_TOKENIZERS["Tekken"][0], "version": "v7"}
     config |= {"default_vocab_size": 520, "default_num_special_tokens": 40}
     write(folder / "tekken.json", {"config": config, "vocab": vocab, **more})
     return tokens

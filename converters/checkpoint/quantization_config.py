@@ -9,7 +9,7 @@ WHOLE = LARGEST_COUNT  # in `Scheme.block`, this means all rows or all columns
 FP8_METHODS = ("fp8", "fbgemm_fp8")
 # These methods cannot be dequantized. They are rejected by their tensors and not by the config,
 # because merging an adapter saves float weights and leaves the old config in place.
-UNREAD_METHODS = ("aqlm", "awq", "bitsandbytes", "eetq", "gptq", "hqq", "quanto", "torchao")
+UNSUPPORTED_METHODS = ("aqlm", "awq", "bitsandbytes", "eetq", "gptq", "hqq", "quanto", "torchao")
 _FORMATS = (
     "dense", "mixed-precision", "naive-quantized", "float-quantized", "int-quantized",
     "pack-quantized", "nvfp4-pack-quantized",
@@ -54,7 +54,7 @@ def read_schemes(config: Config) -> list[Scheme]:
     A weight's own tensors show which of them it uses, if any.
     """
     settings, method = _quantization_config(config), quant_method(config)
-    if not settings or not method or method in UNREAD_METHODS:
+    if not settings or not method or method in UNSUPPORTED_METHODS:
         return []
     if method in FP8_METHODS:
         return _fp8_schemes(settings, "weight_block_size")

@@ -20,12 +20,12 @@ WARNINGS = (
 )
 
 
-def is_outline(folder: Folder) -> bool:
+def is_config_only(folder: Folder) -> bool:
     suffixes = {suffix for name in folder.names() for suffix in Path(name).suffixes}
     return suffixes.isdisjoint(WEIGHT_SUFFIXES)
 
 
-def outlined_source(folder: Folder, name: str) -> Source:
+def config_only_source(folder: Folder, name: str) -> Source:
     full_config = read_config(folder.path)
     config = language_model(full_config)
     family, decoder = describe(full_config)

@@ -30,7 +30,7 @@ _SAMPLE_INPUTS = (
 )
 
 
-def fitted(tokenizer: Tokenizer) -> Tokenizer:
+def adjust_for_engines(tokenizer: Tokenizer) -> Tokenizer:
     """Return the tokenizer with its default and named templates adjusted for the engines."""
     result = _adjust_default(tokenizer)
     named = tokenizer.named_templates.items()
@@ -62,7 +62,7 @@ def _adjust_default(tokenizer: Tokenizer) -> Tokenizer:
     return _strip_in_template(_match_leading_spaces(_add_prefix(tokenizer)))
 
 
-def has_saved_ids(tokenizer: Tokenizer) -> bool:
+def has_original_ids(tokenizer: Tokenizer) -> bool:
     """Return whether chats encode to the same ids as in the checkpoint, apart from the prefix."""
     for chat in tokenizer.sample_chats:
         adjusted, original = tokenizer.chat_readings(chat)
@@ -86,14 +86,15 @@ def _match_leading_spaces(tokenizer: Tokenizer) -> Tokenizer:
 
     The tokenizer then adds no spaces, and the template prints the first one if it is needed.
     """
-    if not (tokenizer.as_saved and tokenizer.adds_space) or has_saved_ids(tokenizer):
+    may_differ = tokenizer.as_saved and tokenizer.adds_space
+    if not may_differ or has_original_ids(tokenizer):
         return tokenizer
     backend = type(tokenizer.codec).from_str(tokenizer.codec.to_str())
     space_like_sentencepiece(backend, add_prefix_space=False)
     template, original = str(tokenizer.template), str(tokenizer.saved_template)
     spaced = template.removesuffix(original) + "{{ ' ' }}" + original
     candidates = (replace(tokenizer, codec=backend, template=text) for text in (template, spaced))
-    return next(filter(has_saved_ids, candidates), tokenizer)
+    return next(filter(has_original_ids, candidates), tokenizer)
 
 
 def _strip_in_template(tokenizer: Tokenizer) -> Tokenizer:
@@ -107,7 +108,7 @@ def _strip_in_template(tokenizer: Tokenizer) -> Tokenizer:
     without_gaps = partial(on_template, partial(re.compile(gaps).sub, ""))
 
     def is_equivalent(candidate: Tokenizer) -> bool:
-        texts = [(candidate.chat(chat), tokenizer.chat(chat)) for chat in tokenizer.sample_chats]
+        texts = [(candidate.chat(c), tokenizer.chat(c)) for c in tokenizer.sample_chats]
         return all(
             without_gaps(new) == new and tokenizer.encode(new) == tokenizer.encode(old)
             for new, old in texts

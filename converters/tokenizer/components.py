@@ -16,15 +16,15 @@ from converters.errors import InputError
 from converters.limits import LimitError, run_limited
 from converters.tokenizer.splitting import probe_texts
 
-STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 FIX = "Use the tokenizer of the model that this one was made from"
 RUN_LENGTH, MAX_GROWTH = 100, 16
 _CHECKED: set[str] = set()
 
 
-def try_steps(tokenizer_json: Mapping[str, Any], origin: Path) -> None:
+def check_components(tokenizer_json: Mapping[str, Any], origin: Path) -> None:
     """Raise `InputError` if the components fail, are too slow, or lengthen texts too much."""
-    components = {key: tokenizer_json.get(key) for key in STEPS}
+    components = {key: tokenizer_json.get(key) for key in COMPONENTS}
     model = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
     serialized = json.dumps({**components, "model": model}, ensure_ascii=False)
     if serialized not in _CHECKED:
@@ -32,11 +32,11 @@ def try_steps(tokenizer_json: Mapping[str, Any], origin: Path) -> None:
         _CHECKED.add(serialized)
 
 
-def encoded(backend: Tokenizer, text: str) -> Encoding:
+def safe_encode(backend: Tokenizer, text: str) -> Encoding:
     """Encode a text without the prefix, and turn a panic in tokenizers into `LimitError`.
 
-    A pattern can still backtrack on a text unlike those that `try_steps` used. The regex engine
-    then stops at its own retry limit, which tokenizers reports by panicking.
+    A pattern can still backtrack on a text unlike those that `check_components` used. The regex
+    engine then stops at its own retry limit, which tokenizers reports by panicking.
     """
     try:
         return backend.encode(text, add_special_tokens=False)

@@ -7,28 +7,29 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from converters.checkpoint.schemes import FROM_FLOAT, Scheme
+from converters.checkpoint.quantization_config import FROM_FLOAT, Scheme
 from converters.errors import InputError
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # This maps the last part of a tensor's name to what that tensor is in a quantized weight.
-ROLES = {"weight": "weight", "weight_packed": "weight", "weight_shape": "shape"}
-ROLES |= {"weight_scale": "scale", "weight_scale_inv": "scale"}  # both are multipliers
-ROLES |= {"weight_zero_point": "zero point", "weight_g_idx": "g_idx"}
-ROLES |= {"weight_global_scale": "global scale"}
+KINDS = {"weight": "weight", "weight_packed": "weight", "weight_shape": "shape"}
+KINDS |= {"weight_scale": "scale", "weight_scale_inv": "scale"}  # both are multipliers
+KINDS |= {"weight_zero_point": "zero point", "weight_g_idx": "g_idx"}
+KINDS |= {"weight_global_scale": "global scale"}
 _SAVE_AGAIN = "Download it again with its own config.json, or start from the float checkpoint"
+# These are the values of the 16 FP4 codes.
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 @dataclass(frozen=True)
-class Coded:
+class Prequantized:
     """This is a lazily dequantized weight: (code - zero point) · scale / global scale.
 
     Like a tensor, it has a shape and can be sliced by rows.
     """
 
-    tensors: Mapping[str, Tensor]  # keyed by the values of `ROLES`
+    tensors: Mapping[str, Tensor]  # keyed by the values of `KINDS`
     scheme: Scheme
     rows: range
     columns: int
@@ -37,10 +38,10 @@ class Coded:
     def shape(self) -> torch.Size:
         return torch.Size((len(self.rows), self.columns))
 
-    def __getitem__(self, rows: slice) -> "Coded":
+    def __getitem__(self, rows: slice) -> "Prequantized":
         return replace(self, rows=self.rows[rows])
 
-    def decoded(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         tensors, rows = self.tensors, self.rows
         height, width = self.scheme.block
         values = self._decode_codes(tensors["weight"][rows.start : rows.stop], self.columns)
@@ -74,14 +75,15 @@ class Coded:
         return codes.float()
 
 
-def decoded(matrix: Tensor | Coded) -> Tensor:
-    return matrix.decoded() if isinstance(matrix, Coded) else matrix
+Matrices = Mapping[str, Tensor | Prequantized]
+
+
+def dequantize(matrix: Tensor | Prequantized) -> Tensor:
+    return matrix.dequantize() if isinstance(matrix, Prequantized) else matrix
 
 
 def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
-    """Unpack `count` codes from each row. Code j starts at bit j · bits, counting from
-    the lowest.
-    """
+    """Unpack `count` codes from each row. Code j starts at bit j · bits, lowest bit first."""
     data, mask = words.flatten().view(torch.uint8).view(len(words), -1), (1 << bits) - 1
     if 8 % bits == 0:
         codes = [data >> shift & mask for shift in range(0, 8, bits)]
@@ -91,9 +93,9 @@ def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
     return pairs.index_select(1, starts // 8) >> (starts % 8).short() & mask
 
 
-def read_coded(
+def read_prequantized(
     tensors: Mapping[str, Tensor], shape: Sequence[int], schemes: Sequence[Scheme], origin: str
-) -> Coded:
+) -> Prequantized:
     """Find the one scheme that fits a weight's tensors, and validate them.
 
     `shape` comes from the config, since the header of a packed weight does not determine it.
@@ -137,7 +139,7 @@ def read_coded(
     for kind, tensor in tensors.items():
         if not _is_valid(kind, tensor, matches[0], shape):
             raise error(f"has a {kind} of {describe(kind)}, which does not fit it")
-    return Coded(tensors, matches[0], range(rows), columns)
+    return Prequantized(tensors, matches[0], range(rows), columns)
 
 
 def _codes_fit(codes: Tensor, scheme: Scheme, rows: int, columns: int) -> bool:
