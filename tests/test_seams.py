@@ -16,6 +16,7 @@ from converters.converter import Converter
 from converters.export.plan import FilePlan
 from converters.families import FAMILIES, llama
 from converters.format import Format
+from converters.gguf.architectures import ARCHITECTURES
 from converters.gguf.plan import file_tensors
 from converters.readback.contents import Contents, plain_tensor
 from converters.readback.header import Claim
@@ -222,6 +223,11 @@ def test_the_manuals_family_builds_and_passes(folder, tmp_path, monkeypatch):
     )
     monkeypatch.setitem(FAMILIES, "windowed", names["WINDOWED"])
     edit(folder / "config.json", model_type="windowed", sliding_window=100)
+    with pytest.raises(
+        InputError, match=r"gguf .* windowed architecture\. Choose onnx"
+    ):
+        build(folder, tmp_path / "out", FLOAT_TARGETS)
+    monkeypatch.setitem(ARCHITECTURES, "windowed", ARCHITECTURES["llama"])
     records = build(folder, tmp_path / "out", FLOAT_TARGETS, validate=True)["targets"]
     assert [failed_checks(record) for record in records.values()] == [{}] * 3
     assert "long" in [check["name"] for check in records["onnx"]["checks"]]

@@ -27,7 +27,6 @@ AQUILA = Family(
     model_type="aquila",
     describe=llama.describe,
     tensors=llama.TENSORS,
-    architecture=llama.LLAMA.architecture,
     plain_class="Llama",
     plain_type="llama",
     stop_tokens=("</s>",),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from converters.config import Config
-from converters.families.family import MOST_BLOCKS, Architecture, Family
+from converters.families.family import MOST_BLOCKS, Family
 from quantizers.model.decoder import Decoder, with_layers
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.mlp import MLP
@@ -76,7 +76,6 @@ def describe_second(config: Config) -> Decoder:
     return with_layers(decoder, Attention, rope=replace(rope, base=10000.0, divisors=divisors))
 
 
-ARCHITECTURE = Architecture("chatglm", ("partial rotation", "untied head"), interleaved=True)
 _LAYER = "transformer.encoder.layers.{}."
 
 CHATGLM3 = Family(
@@ -95,7 +94,6 @@ CHATGLM3 = Family(
         "transformer.encoder.final_layernorm.weight": ("final_norm",),
         "transformer.output_layer.weight": ("head",),
     },
-    architecture=ARCHITECTURE,
     plain_class="Glm",
     plain_type="glm",
     stop_tokens=("</s>", "<|user|>", "<|observation|>"),

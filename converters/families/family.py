@@ -1,7 +1,7 @@
 """What sets one family of checkpoints apart from the others."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -14,24 +14,6 @@ Rewrite = Callable[[Decoder, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """The graph that llama.cpp builds for one name. A model that needs more is refused there."""
-
-    name: str
-    # Besides those of the decoder: `partial rotation`, `own head size` (the heads do not fill the
-    # stream), `rope table` and `untied head`.
-    features: tuple[str, ...] = ("own head size", "untied head")
-    built_in: tuple[str, ...] = ()  # features that it has with no key
-    beyond: Callable[[Decoder], str | None] = lambda _: None  # a value that differs from its own
-    interleaved: bool = False
-    window_period: int = 0  # by default, every so-manyth block has no window; 0: none has one
-    renamed: Mapping[str, str] = field(default_factory=dict)  # tensors, from their usual names
-
-    def also(self, *features: str) -> "Architecture":
-        return replace(self, features=(*self.features, *features))
-
-
-@dataclass(frozen=True)
 class Family:
     name: str
     model_type: str
@@ -39,7 +21,6 @@ class Family:
     # Checkpoint names and the decoder's tensors that each holds, stacked by rows. The first {} is
     # the block, and a second the expert.
     tensors: Mapping[str, tuple[str, ...]]
-    architecture: Architecture
     plain_class: str  # in transformers, less ForCausalLM
     # What that class assumes for keys that config.json omits, beyond those that `describe` knows.
     defaults: Mapping[str, float] = field(default_factory=dict)

@@ -1,11 +1,10 @@
 """Gemma 2 and 3: four norms of 1 + w to a block, a GELU gate, and a window in most blocks."""
 
 from dataclasses import replace
-from functools import partial
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Architecture, Family, plus_one
+from converters.families.family import Family, plus_one
 from converters.families.rope import read_rope
 from quantizers.model.decoder import Decoder, with_layers
 from quantizers.model.layers.attention import Attention
@@ -55,25 +54,6 @@ def describe_third(config: Config) -> Decoder:
     return with_layers(with_layers(decoder, Attention, qk_norm=True), Attention, local, rope=rope)
 
 
-def _beyond(blocks_of_27b: int, decoder: Decoder) -> str | None:
-    """No key has the scores' scale: llama.cpp goes by the number of blocks."""
-    layers, is_27b = decoder.layers(Attention), len(decoder.blocks) == blocks_of_27b
-    if any(a.scale != (a.hidden // a.heads if is_27b else a.head_size) ** -0.5 for a in layers):
-        return "query_pre_attn_scalar"
-    if not any(layer.qk_norm for layer in layers):
-        capped = decoder.logit_cap and all(layer.score_cap for layer in layers)
-        return None if capped else "lack of soft caps"
-    scaled = any(a.rope.amplitude != 1 or (a.window and a.rope.divisors) for a in layers)
-    unlike = len({layer.rope for layer in layers if not layer.window}) > 1
-    return "RoPE in its local blocks" if scaled or unlike else None
-
-
-def _architecture(name: str, period: int, blocks_of_27b: int) -> Architecture:
-    features = ("own head size", "post_norm", "logit_cap", f"activation {GELU}")
-    built_in, beyond = ("attention_scale", "embedding_scale"), partial(_beyond, blocks_of_27b)
-    return Architecture(name, features, built_in, beyond, window_period=period)
-
-
 NORMS = {"attn_post_norm": "post_attention_layernorm", "ffn_norm": "pre_feedforward_layernorm"}
 NORMS["ffn_post_norm"] = "post_feedforward_layernorm"
 GEMMA2 = Family(
@@ -81,7 +61,6 @@ GEMMA2 = Family(
     model_type="gemma2",
     describe=describe_second,
     tensors=llama.TENSORS | llama.layer_tensors(**NORMS),
-    architecture=_architecture("gemma2", 2, 46).also("score_cap"),
     plain_class="Gemma2",
     own_keys=(
         *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
@@ -95,7 +74,6 @@ GEMMA3 = replace(
     name="gemma3",
     model_type="gemma3_text",
     describe=describe_third,
-    architecture=_architecture("gemma3", 6, 62).also("qk_norm", "rope by block", "untied head"),
     plain_class="Gemma3",
     own_keys=(
         *(*GEMMA2.own_keys, "sliding_window_pattern"),

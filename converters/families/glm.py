@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from converters.config import Config
-from converters.families import chatglm, llama
+from converters.families import llama
 from converters.families.family import Family, size_defaults
 from quantizers.model.decoder import Decoder, with_layers
 from quantizers.model.layers.attention import Attention
@@ -21,7 +21,6 @@ GLM = Family(
     model_type="glm",
     describe=describe,
     tensors=llama.ATTENTION_TENSORS | llama.FUSED_GATE,
-    architecture=chatglm.ARCHITECTURE,
     plain_class="Glm",
     defaults=size_defaults(151552, 4096, 13696, 40, 32, 131072, 1.5625e-7, num_key_value_heads=2),
     stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"),
@@ -38,6 +37,5 @@ GLM_0414 = replace(
             attn_post_norm="post_self_attn_layernorm", ffn_post_norm="post_mlp_layernorm"
         ),
     },
-    architecture=replace(chatglm.ARCHITECTURE, name="glm4").also("own head size", "post_norm"),
     plain_class="Glm4",
 )

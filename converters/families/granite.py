@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Architecture, Family
+from converters.families.family import Family
 from quantizers.model.decoder import Decoder, with_layers
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.base import Layer
@@ -24,10 +24,6 @@ GRANITE = Family(
     model_type="granite",
     describe=describe,
     tensors=llama.TENSORS,
-    architecture=Architecture("granite", interleaved=True).also(
-        *("attention_scale", "residual_scale", "embedding_scale", "logit_divisor"),
-        *("o_bias", "ffn_bias", "rope table"),
-    ),
     plain_class="Granite",
     defaults=llama.LLAMA.defaults,
     own_keys=KEYS,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from converters.config import LARGEST_COUNT, Config
-from converters.families.family import MOST_BLOCKS, Architecture, Family, size_defaults
+from converters.families.family import MOST_BLOCKS, Family, size_defaults
 from converters.families.rope import read_rope
 from quantizers.model.decoder import Decoder, map_layers, with_layers
 from quantizers.model.layers.attention import Attention
@@ -106,9 +106,6 @@ LLAMA = Family(
     model_type="llama",
     describe=describe,
     tensors=TENSORS,
-    architecture=Architecture("llama", interleaved=True).also(
-        "o_bias", "ffn_bias", "rope table", "MoE"
-    ),
     plain_class="Llama",
     defaults=size_defaults(32000, 4096, 11008, 32, 32, 2048, 1e-6),
     stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "</s>"),

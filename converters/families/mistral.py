@@ -33,7 +33,6 @@ MISTRAL = Family(
     model_type="mistral",
     describe=describe,
     tensors=llama.TENSORS,
-    architecture=llama.LLAMA.architecture,
     plain_class="Mistral",
     defaults=size_defaults(32000, 4096, 14336, 32, 32, 131072, 1e-6, num_key_value_heads=8),
     wrapper="mistral3",

@@ -2,7 +2,7 @@
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Architecture, Family, size_defaults
+from converters.families.family import Family, size_defaults
 from quantizers.model.decoder import Decoder
 
 
@@ -22,9 +22,6 @@ PHI3 = Family(
         "model.layers.{}.self_attn.qkv_proj.weight": ("q", "k", "v"),
         **llama.FUSED_GATE,
     },
-    architecture=Architecture(
-        "phi3", ("partial rotation", "untied head", "rope.long_divisors", "rope.short_context")
-    ),
     plain_class="Phi3",
     defaults=size_defaults(32064, 3072, 8192, 32, 32, 4096, 1e-5),
     stop_tokens=("<|end|>", "<|assistant|>", "<|endoftext|>"),

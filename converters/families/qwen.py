@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Architecture, Family, size_defaults
+from converters.families.family import Family, size_defaults
 from quantizers.model.decoder import Decoder, with_layers
 from quantizers.model.layers.attention import Attention
 
@@ -43,7 +43,6 @@ QWEN2 = Family(
     model_type="qwen2",
     describe=describe_second,
     tensors=llama.TENSORS,
-    architecture=Architecture("qwen2", ("untied head",)),
     plain_class="Qwen2",
     defaults=size_defaults(151936, 4096, 22016, 32, 32, 32768, 1e-6, num_key_value_heads=32),
     own_keys=("use_sliding_window", "sliding_window", "max_window_layers", "layer_types"),
@@ -54,7 +53,6 @@ QWEN3 = replace(
     name="qwen3",
     model_type="qwen3",
     describe=describe_third,
-    architecture=Architecture("qwen3").also("qk_norm"),
     plain_class="Qwen3",
 )
 QWEN3_MOE = replace(
@@ -71,7 +69,6 @@ QWEN3_MOE = replace(
             down="mlp.experts.{}.down_proj",
         ),
     },
-    architecture=Architecture("qwen3moe").also("qk_norm", "MoE"),
     plain_class="Qwen3Moe",
     defaults=size_defaults(151936, 2048, 6144, 24, 32, 32768, 1e-6, num_key_value_heads=4)
     | {"moe_intermediate_size": 768, "num_local_experts": 128, "num_experts_per_tok": 8},

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from converters.config import Config
 from converters.families import llama, qwen
-from converters.families.family import Architecture, Family, plus_one, size_defaults
+from converters.families.family import Family, plus_one, size_defaults
 from quantizers.model.decoder import Decoder, map_layers, with_layers
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.gated_delta_net import GatedDeltaNet
@@ -70,9 +70,6 @@ QWEN3_5 = Family(
     model_type="qwen3_5_text",
     describe=describe,
     tensors=llama.TENSORS | RECURRENT,
-    architecture=Architecture(
-        "qwen35", renamed={"ffn_norm.weight": "post_attention_norm.weight"}
-    ).also("partial rotation", "qk_norm", "output_gate", "GatedDeltaNet", "GatedDeltaNet by block"),
     plain_class="Qwen3_5",
     defaults=size_defaults(248320, 4096, 12288, 32, 16, 32768, 1e-6, num_key_value_heads=4),
     wrapper="qwen3_5",
@@ -96,7 +93,6 @@ QWEN3_5_MOE = replace(
         **RECURRENT,
         **llama.layer_tensors(**SHARED, shared_router="mlp.shared_expert_gate"),
     },
-    architecture=replace(QWEN3_5.architecture, name="qwen35moe").also("MoE", "shared_expert"),
     plain_class="Qwen3_5Moe",
     defaults=size_defaults(248320, 2048, 512, 40, 16, 32768, 1e-6, num_key_value_heads=2)
     | {"num_local_experts": 256, "num_experts_per_tok": 8},

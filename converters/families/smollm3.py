@@ -2,27 +2,19 @@
 
 from converters.config import Config
 from converters.families import llama
-from converters.families.family import Architecture, Family, size_defaults
+from converters.families.family import Family, size_defaults
 from quantizers.model.decoder import Decoder, with_layers
 from quantizers.model.layers.attention import Attention
 from quantizers.model.rope import NO_ROPE
-
-PERIOD = 4
 
 
 def describe(config: Config) -> Decoder:
     config.require(use_sliding_window=False)
     decoder = llama.describe(config.with_defaults(rope_theta=2e6, tie_word_embeddings=True))
-    period = config.count("no_rope_layer_interval", PERIOD)
+    period = config.count("no_rope_layer_interval", 4)
     usual = [int((index + 1) % period != 0) for index in range(len(decoder.blocks))]
     rotates = config.each_of("no_rope_layers", (0, 1), usual)  # despite the name, 1 rotates
     return with_layers(decoder, Attention, [not each for each in rotates], rope=NO_ROPE)
-
-
-def _beyond(decoder: Decoder) -> str | None:
-    layers = enumerate(decoder.layers(Attention), 1)
-    usual = all(bool(layer.rope.size) == bool(number % PERIOD) for number, layer in layers)
-    return None if usual else "no_rope_layers"
 
 
 SMOLLM3 = Family(
@@ -30,9 +22,6 @@ SMOLLM3 = Family(
     model_type="smollm3",
     describe=describe,
     tensors=llama.TENSORS,
-    architecture=Architecture(
-        "smollm3", built_in=("rope by block",), beyond=_beyond, interleaved=True
-    ),
     plain_class="SmolLM3",
     defaults=size_defaults(128256, 2048, 11008, 36, 16, 32768, 1e-6, num_key_value_heads=4),
     own_keys=("no_rope_layers", "no_rope_layer_interval"),

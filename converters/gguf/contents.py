@@ -11,8 +11,8 @@ import gguf
 import numpy as np
 
 from converters.checkpoint.source import Source
-from converters.families.family import Architecture
 from converters.families.rope import yarn_amplitude, yarn_divisors
+from converters.gguf.architectures import Architecture, architecture_of
 from converters.gguf.network import scalar_keys, size_keys, usual_pattern
 from converters.gguf.plan import file_tensors
 from converters.gguf.reader import RawTensor, read_gguf
@@ -69,7 +69,7 @@ def described(
     decoder, architecture = source.decoder, keys["general.architecture"]
     own = {key.removeprefix(f"{architecture}."): value for key, value in keys.items()}
     context = own["context_length"]
-    graph = source.family.architecture
+    graph = architecture_of(source)
     claims = [
         Claim("general.architecture", architecture, (graph.name, source.family.wrapper)),
         Claim("context_length", context, header.allowed_contexts(source)),
@@ -124,7 +124,7 @@ def _size_claims(own: Mapping[str, Any], decoder: Decoder, graph: Architecture) 
     unsaid = ["context_length", "rope.dimension_sections", "full_attention_interval"]
     unsaid += ["feed_forward_length"] * bool(decoder.layers(MoE))
     yield from _claims(own, {k: (usual.get(k), v) for k, v in right.items() if k not in unsaid})
-    yield Claim("what llama.cpp cannot express", graph.beyond(decoder), (None,))
+    yield Claim("what llama.cpp cannot express", graph.mismatch(decoder), (None,))
 
 
 def _window_claims(own: Mapping[str, Any], decoder: Decoder, graph: Architecture) -> list[Claim]:

@@ -15,11 +15,12 @@ from converters.errors import InputError
 from converters.export.context import with_right_context
 from converters.export.plan import FilePlan, substitutions
 from converters.gguf import GgufTarget, publishing, writer
+from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import QTYPES, TYPE_NAMES
 from converters.gguf.choices import choices, nearest_preset
 from converters.gguf.contents import read_contents
 from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
-from converters.gguf.plan import beyond_architecture, preset_types
+from converters.gguf.plan import preset_types, unsupported_features
 from converters.gguf.vocabulary import add_vocabulary, model_name, pre_tokenizer, stop_keys
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
@@ -38,7 +39,7 @@ HIDDEN = re.compile(
 
 
 class GgufConverter(Converter[GgufTarget]):
-    lacks = staticmethod(beyond_architecture)
+    lacks = staticmethod(unsupported_features)
 
     def plan(self, source: Source, target: GgufTarget, companion: Companion | None) -> FilePlan:
         decoder, tokenizer = source.decoder, source.tokenizer
@@ -53,7 +54,7 @@ class GgufConverter(Converter[GgufTarget]):
             warnings.append(
                 f"llama.cpp cannot add {prefix} itself: outside chat, start prompts with it."
             )
-        plan, graph = FilePlan(qtypes, tuple(warnings)), source.family.architecture
+        plan, graph = FilePlan(qtypes, tuple(warnings)), architecture_of(source)
         plan = with_right_context(
             plan, decoder, "llama.cpp", graph.window_period > 0, AT_SWITCH, target.long_context
         )
@@ -88,7 +89,7 @@ class GgufConverter(Converter[GgufTarget]):
         return {"tensors": types, "preset": preset}
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
-        path, architecture = folder / "text.gguf", source.family.architecture.name
+        path, architecture = folder / "text.gguf", architecture_of(source).name
         with closing(gguf.GGUFWriter(path, architecture)) as file:
             file.add_name(model_name(source.name, source.tokenizer))
             add_vocabulary(file, source.tokenizer, source.decoder.vocab)

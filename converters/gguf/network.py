@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converters.families.family import Architecture
 from converters.families.rope import yarn_amplitude, yarn_divisors
+from converters.gguf.architectures import Architecture
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.gated_delta_net import GatedDeltaNet

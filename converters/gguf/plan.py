@@ -2,7 +2,7 @@
 
 from converters.checkpoint.source import Source
 from converters.errors import InputError
-from converters.gguf import presets
+from converters.gguf import architectures, presets
 from converters.gguf.blocks import FLOATS
 from converters.gguf.codebooks import CODEBOOK_QTYPES
 from converters.gguf.network import rope_tables
@@ -53,36 +53,36 @@ BLOCK_TENSORS = {
     for parts, name in NAMES.items()
     for suffix, kind in (("", "weight"), ("_bias", "bias"))
 } | {("alpha_bias",): "ssm_dt.bias", ("decay",): "ssm_a"}
-EVERYWHERE = (
-    *("qkv_bias", "window", "window by block"),
-    *("rope.interleaved", "rope.divisors", "rope.yarn", "rope.amplitude"),
-)
 
 
-def beyond_architecture(source: Source) -> list[str]:
-    """What llama.cpp's graph for the family would leave out, or get wrong."""
-    decoder, graph = source.decoder, source.family.architecture
-    layers = decoder.layers(Attention)
-    further = {
-        "partial rotation": any(0 < each.rope.size < each.head_size for each in layers),
-        "own head size": any(each.hidden != each.heads * each.head_size for each in layers),
-        "rope table": "rope_freqs.weight" in rope_tables(decoder.global_rope),
-        "untied head": not decoder.tied,
-        graph.beyond(decoder) or "": True,
+def unsupported_features(source: Source) -> list[str]:
+    """Name what llama.cpp's graph for the model's family would leave out or get wrong."""
+    decoder, layers = source.decoder, source.decoder.layers(Attention)
+    if not (architecture := architectures.ARCHITECTURES.get(source.family.name)):
+        return [f"{source.family.name} architecture"]
+    applies = {
+        architectures.PARTIAL_ROPE: any(0 < a.rope.size < a.head_size for a in layers),
+        architectures.HEAD_DIM: any(a.hidden != a.heads * a.head_size for a in layers),
+        architectures.ROPE_FREQS: "rope_freqs.weight" in rope_tables(decoder.global_rope),
+        architectures.UNTIED: not decoder.tied,
+        "lack of attention": not layers,
     }
-    needed = features(decoder).union(name for name, found in further.items() if name and found)
-    return sorted(needed.difference(EVERYWHERE, graph.features, graph.built_in))
+    needed = features(decoder) | {name for name in applies if applies[name]}
+    if mismatch := architecture.mismatch(decoder):
+        needed.add(mismatch)
+    needed -= architectures.COMMON_FEATURES
+    return sorted(needed.difference(architecture.features, architecture.built_in))
 
 
 def file_tensors(source: Source) -> dict[str, list[str]]:
     """GGUF's names, and the decoder's tensors that are stacked in each."""
-    decoder, family = source.decoder, source.family
-    stacks = [parts for parts in BLOCK_TENSORS if parts in family.tensors.values()]
+    decoder, renamed = source.decoder, architectures.architecture_of(source).renamed
+    stacks = [parts for parts in BLOCK_TENSORS if parts in source.family.tensors.values()]
     named = {"token_embd.weight": ["embedding"]}
     for index, block in enumerate(decoder.blocks):
         shapes = block_shapes(block)
         for parts in (each for each in stacks if each[0] in shapes):
-            name = family.architecture.renamed.get(BLOCK_TENSORS[parts], BLOCK_TENSORS[parts])
+            name = renamed.get(BLOCK_TENSORS[parts], BLOCK_TENSORS[parts])
             if decoder.experts_in(f"{index}.{parts[0]}"):
                 name = name.replace(".", "_exps.")
             named[f"blk.{index}.{name}"] = [f"{index}.{part}" for part in parts]

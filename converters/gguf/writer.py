@@ -12,6 +12,7 @@ import numpy as np
 from converters.checkpoint.sampling import Sampling
 from converters.checkpoint.source import Source
 from converters.export.tensors import Bytes, as_float, paired, raw_bytes
+from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
 from converters.gguf.metadata import add_metadata
 from converters.gguf.network import rope_keys, rope_tables, scalar_keys, size_keys, window_keys
@@ -39,7 +40,7 @@ def write(
     """Returns the type of each matrix."""
     decoder = source.decoder
     types = matrix_types(decoder, preset, qtypes)
-    with closing(gguf.GGUFWriter(path, source.family.architecture.name)) as writer:
+    with closing(gguf.GGUFWriter(path, architecture_of(source).name)) as writer:
         _describe(writer, source, preset, types)
         write_header(writer)
         for table in rope_tables(decoder.global_rope).values():
@@ -61,7 +62,7 @@ def tensor_count(source: Source) -> int:
 
 
 def file_bytes(source: Source, types: Mapping[str, str]) -> int:
-    writer = gguf.GGUFWriter(None, source.family.architecture.name)
+    writer = gguf.GGUFWriter(None, architecture_of(source).name)
     _describe(writer, source, "f32", types)  # the preset changes no size
     return described_bytes(writer)
 
@@ -104,7 +105,7 @@ def write_header(writer: gguf.GGUFWriter) -> None:
 
 
 def tensor_data(source: Source, name: str, tensor: Stored, types: Mapping[str, str]) -> Bytes:
-    tensor = paired(source.decoder, name, tensor, source.family.architecture.interleaved)
+    tensor = paired(source.decoder, name, tensor, architecture_of(source).interleaved)
     if isinstance(tensor, Quantized):
         return pack(tensor)
     return raw_bytes(as_float(name, tensor, FLOATS[types.get(name, "F32")]))
@@ -116,7 +117,7 @@ def declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: st
 
 
 def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
-    decoder, graph = source.decoder, source.family.architecture
+    decoder, graph = source.decoder, architecture_of(source)
     add_metadata(writer, source)
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"]

@@ -13,14 +13,15 @@ from quantizers.model.layers.moe import MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 SMALLEST_GROUP = 16
-# Any other family is a plain `decoder`: the runtime refuses some names, and expects images under
-# others. Under `phi3` it also reads a sequence again at longrope's switch.
-OWN_MODEL_TYPES = ("llama", "chatglm", "phi3")
+# These are onnxruntime-genai's model types, by family. Any other family is a plain `decoder`: the
+# runtime refuses some names, and expects images under others. Under `phi3` it also processes a
+# sequence again when longrope switches its factors.
+MODEL_TYPES = dict.fromkeys(("llama", "aquila", "mistral", "mixtral"), "llama") | {"phi3": "phi3"}
+MODEL_TYPES |= dict.fromkeys(("chatglm2", "chatglm3", "chatglm4", "glm4"), "chatglm")
 
 
 def model_type(source: Source) -> str:
-    name = source.family.architecture.name
-    return name if name in OWN_MODEL_TYPES else "decoder"
+    return MODEL_TYPES.get(source.family.name, "decoder")
 
 
 def check_provider(decoder: Decoder, provider: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.export.plan import FilePlan
+from converters.gguf.architectures import ARCHITECTURES, LLAMA
 from converters.gguf.blocks import QTYPES
 from converters.gguf.presets import head_type
 from converters.gguf.vocabulary import pre_tokenizer
@@ -75,7 +76,7 @@ def _beyond_the_engine(source: Source, kind: str) -> str | None:
     width, neurons = (32, 32) if kind in QTYPES else (8, 1)
     if decoder.common(MLP, "activation") != "relu":
         return "it always computes ReLU, and this model's SiLU is another function"
-    if source.family.architecture.name != "llama":
+    if ARCHITECTURES.get(source.family.name) is not LLAMA:
         return f"it has no {source.family.name} architecture"
     if ffn <= MOST_HEADS:
         return f"it needs an intermediate_size over {MOST_HEADS}, not {ffn}"

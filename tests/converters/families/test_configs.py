@@ -97,7 +97,7 @@ AS_27B = {"query_pre_attn_scalar": 16, "intermediate_size": 32}
 # The family, its keys, and what llama.cpp lacks for that.
 VARIANTS = {
     "yarn-ramp": ("llama", {"rope_scaling": RAMP}, None),
-    "yarn-ramp-with-no-table": ("qwen3", {"rope_scaling": RAMP}, "rope table"),
+    "yarn-ramp-with-no-table": ("qwen3", {"rope_scaling": RAMP}, "per-frequency RoPE scaling"),
     "yarn-amplitude": ("qwen3", {"rope_scaling": YARN | {"attention_factor": 0.7}}, None),
     "yarn-mscale": ("llama", {"rope_scaling": YARN | {"mscale": 4.0, "mscale_all_dim": 1.0}}, None),
     "qwen-window": ("qwen2", SLIDING, None),
