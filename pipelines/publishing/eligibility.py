@@ -18,16 +18,16 @@ def check_targets(folder: Path, manifest: Manifest, only: Sequence[str]) -> list
     # An interrupted build has no record of some of its recipe's targets.
     known = list(dict.fromkeys([*manifest.recipe.targets, *manifest.targets]))
     names = list(dict.fromkeys(only)) or known
-    with gathering() as collect:
+    with gathering() as defer_error:
         for name in names:
-            with collect():
+            with defer_error():
                 if name not in known:
                     raise InputError(f"There is no target {name}. Choose from: {', '.join(known)}.")
                 _check_record(name, manifest.targets.get(name))
-    with gathering() as collect, step("Checking the files' hashes", len(names)) as tick:
+    with gathering() as defer_error, step("Checking the files' hashes", len(names)) as tick:
         for name in names:
             for file, sha256 in manifest.targets[name].files.items():
-                with collect():
+                with defer_error():
                     path = folder / name / file
                     if not path.is_file() or file_hash(path) != sha256:
                         raise InputError(f"{name}/{file} is missing, or has changed. Build again.")
