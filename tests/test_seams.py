@@ -223,9 +223,7 @@ def test_the_manuals_family_builds_and_passes(folder, tmp_path, monkeypatch):
     )
     monkeypatch.setitem(FAMILIES, "windowed", names["WINDOWED"])
     edit(folder / "config.json", model_type="windowed", sliding_window=100)
-    with pytest.raises(
-        InputError, match=r"gguf .* windowed architecture\. Choose onnx"
-    ):
+    with pytest.raises(InputError, match=r"gguf .* windowed architecture\. Choose onnx"):
         build(folder, tmp_path / "out", FLOAT_TARGETS)
     monkeypatch.setitem(ARCHITECTURES, "windowed", ARCHITECTURES["llama"])
     records = build(folder, tmp_path / "out", FLOAT_TARGETS, validate=True)["targets"]

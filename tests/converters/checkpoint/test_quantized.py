@@ -206,7 +206,7 @@ def test_a_plan_from_the_hub_warns_and_fetches_no_weights(folder, tmp_path, hub)
     plan = preflight(load_recipe(recipe, None, {})[1], Request(tmp_path / "out"))
     assert ALREADY_QUANTIZED in plan_text(plan)
     assert not list(plan.model.folders[0].glob("*.safetensors"))
-    assert torch.equal(inputs_model.downloaded(plan.model).weight("0.up"), expected)
+    assert torch.equal(inputs_model.downloaded(plan.model).source.weight("0.up"), expected)
 
 
 def test_the_fingerprint_depends_on_the_block_size(folder):
