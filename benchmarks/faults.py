@@ -1,4 +1,4 @@
-"""Which files validation passes, on SmolLM2-135M: ours with a fault planted, and sound ones.
+"""Checks on SmolLM2-135M that validation fails damaged files, and passes intact ones.
 
 python -m benchmarks.faults TEXTS [--resume] [--only PATTERN] [--samples N]
 """
@@ -16,14 +16,8 @@ from benchmarks import peers
 from benchmarks.contest import Contest, Entry, built, made, once
 from benchmarks.running import WORK, conclude, print_table
 from converters.registry import find_artifact
-from fixtures.planting import (
-    FOUR_BIT_TYPES,
-    Plant,
-    header_faults,
-    row_faults,
-    tensor_faults,
-    write_adapter,
-)
+from fixtures.lora import write_adapter
+from fixtures.planting import FOUR_BIT_TYPES, Fault, header_faults, row_faults, tensor_faults
 from fixtures.sources import SMALL_MODEL
 from pipelines.inputs.model import Model, open_model
 from pipelines.recipe.sections import SourceSettings, Validation
@@ -32,12 +26,12 @@ from pipelines.validation.fidelity.checks import readable_contents, weight_check
 from pipelines.validation.fidelity.inspection import inspect
 from pipelines.validation.reference import scoring_text, source_reference
 
-CALIBRATION_WINDOWS = 8
+CALIBRATION_SAMPLES = 8
 DAMAGED_BLOCKS = (0, 15, 29)
-ANY_LOSS: Entry = {"max_kld": 1e9, "max_perplexity_ratio": 1e300}
+NO_LIMITS: Entry = {"max_kld": 1e9, "max_perplexity_ratio": 1e300}
 # A fault must show without the scores' help, so little text is scored, and under no limit.
-BRIEFLY = Validation(samples=1, context=256, **ANY_LOSS)
-# These are sound, but a model this small loses more in them than the default limits allow.
+SHORT_VALIDATION = Validation(samples=1, context=256, **NO_LIMITS)
+# These are intact, but a model this small loses more in them than the default limits allow.
 TOO_COARSE = ("gguf-IQ1_S", "onnx-56MB-best", "openvino-int4--1-True")
 RTN = {"method": "rtn"}
 # The adapter changes each matrix by this share of its norm, a thirtieth of the error of 4 bits.
@@ -45,40 +39,42 @@ ADAPTER_SIZE = 0.003
 FLOATS: dict[str, Entry] = {"gguf": {"type": "f16"} | RTN}
 FLOATS |= {kind: {"type": "fp16"} for kind in ("onnx", "openvino")}
 CALIBRATED: dict[str, list[Entry]] = {"gguf": [{"type": "Q4_0"}]}
-OURS: dict[str, list[Entry]] = {
+OUR_TARGETS: dict[str, list[Entry]] = {
     "gguf": [
         *({"type": kind} | RTN for kind in ("f16", "Q8_0", "Q4_K_M", "Q4_0", "Q2_K")),
-        *({"type": "Q4_0"}, {"size": "76MB"}, {"type": "IQ1_S"}),
+        *({"type": kind} for kind in ("Q4_0", "IQ1_S")),
+        {"size": "76MB"},
     ],
     "onnx": [
-        *({"type": "int8"} | RTN, {"type": "int4"} | RTN),
+        *({"type": kind} | RTN for kind in ("int8", "int4")),
         {"type": "int4", "group_size": 128} | RTN,
         {"type": "int4", "provider": "dml", "symmetric": False} | RTN,
         {"type": "int4", "method": "awq", "group_size": 64},
         {"size": "56MB", "effort": "best"},
     ],
     "openvino": [
-        *({"type": "fp16"}, {"type": "int8"} | RTN, {"type": "int4"} | RTN, {"type": "int4"}),
+        *({"type": kind} | RTN for kind in ("int8", "int4")),
+        *({"type": kind} for kind in ("fp16", "int4")),
         {"type": "int4", "method": "nncf", "group_size": 64},
         {"type": "int4", "group_size": -1, "all_layers": True},
     ],
 }
 
 
-def opened(contest: Contest) -> Model:
+def load_model(contest: Contest) -> Model:
     return open_model(SourceSettings(path=str(contest.checkpoint)), cache=contest.work / "cache")
 
 
-def validated(contest: Contest, path: Path, wanted: Validation) -> Entry:
-    model = opened(contest)
-    reference = source_reference(model, scoring_text(model.source, wanted))
-    record = validate_artifact(path.name, find_artifact(path), reference, wanted)
+def validate(contest: Contest, path: Path, settings: Validation) -> Entry:
+    model = load_model(contest)
+    reference = source_reference(model, scoring_text(model.source, settings))
+    record = validate_artifact(path.name, find_artifact(path), reference, settings)
     return record.plain() | {"failed": [c.name for c in record.checks if not c.passed]}
 
 
-def by_weights(contest: Contest, path: Path) -> Entry:
+def check_weights(contest: Contest, path: Path) -> Entry:
     """Run only validation's checks of the weights, which need no engine."""
-    source = opened(contest).source
+    source = load_model(contest).source
     contents = readable_contents(find_artifact(path), source)
     checks = weight_checks(source, contents, inspect(source, contents, [], lambda: None))
     failed = {check.name: check.detail for check in checks if not check.passed}
@@ -93,12 +89,12 @@ def name_of(kind: str, target: Entry) -> str:
     return "-".join(map(str, (kind, *target.values())))
 
 
-def ours(contest: Contest, kind: str, target: Entry) -> Entry:
+def build_target(contest: Contest, kind: str, target: Entry) -> Entry:
     return built(contest, name_of(kind, target), {"format": kind} | target)
 
 
-def sound_files(contest: Contest) -> dict[str, Callable[[], Entry]]:
-    """Return, by name, a function that makes each sound file."""
+def intact_files(contest: Contest) -> dict[str, Callable[[], Entry]]:
+    """Return, by name, a function that makes each intact file."""
     source = contest.checkpoint
 
     def converted() -> Entry:
@@ -114,8 +110,8 @@ def sound_files(contest: Contest) -> dict[str, Callable[[], Entry]]:
         return peers.genai_builder(source, folder, *options)
 
     files: dict[str, Callable[[], Entry]] = {
-        name_of(kind, target): partial(ours, contest, kind, target)
-        for kind, targets in OURS.items()
+        name_of(kind, target): partial(build_target, contest, kind, target)
+        for kind, targets in OUR_TARGETS.items()
         for target in targets
     }
     files["converted"] = converted
@@ -133,35 +129,35 @@ def sound_files(contest: Contest) -> dict[str, Callable[[], Entry]]:
 def with_adapter(contest: Contest) -> Contest:
     def step(folder: Path) -> Entry:
         base = contest.checkpoint
-        write_adapter(folder, base, opened(contest).source, ADAPTER_SIZE)
+        write_adapter(folder, base, load_model(contest).source, ADAPTER_SIZE)
         return {"path": str(folder.resolve())}
 
-    return replace(
-        contest, source=once(contest, "adapter", step)["path"], work=contest.work / "merged"
-    )
+    adapter = once(contest, "adapter", step)["path"]
+    return replace(contest, source=adapter, work=contest.work / "merged")
 
 
-def faults_of(contest: Contest, kind: str) -> dict[str, Callable[[Path], Entry]]:
-    """Return, by name, a function that plants each fault and gives the checks that fail."""
-    sound = find_artifact(Path(ours(contest, kind, four_bits(kind))["path"])).folder
-    source = opened(contest).source
+def fault_trials(contest: Contest, kind: str) -> dict[str, Callable[[Path], Entry]]:
+    """Return, by name, a function that injects each fault and returns the checks that fail."""
+    intact = find_artifact(Path(build_target(contest, kind, four_bits(kind))["path"])).folder
+    source = load_model(contest).source
 
-    def attempt(plant: Plant, judge: Callable[[Contest, Path], Entry], folder: Path) -> Entry:
-        plant(copy := shutil.copytree(sound, folder / "copy"))
-        record = judge(contest, copy)
+    def attempt(inject: Fault, evaluate: Callable[[Contest, Path], Entry], folder: Path) -> Entry:
+        inject(copy := shutil.copytree(intact, folder / "copy"))
+        record = evaluate(contest, copy)
         shutil.rmtree(copy)
         return record
 
     def without_adapter(target: Entry, _: Path) -> Entry:
-        return by_weights(with_adapter(contest), Path(ours(contest, kind, target)["path"]))
+        path = Path(build_target(contest, kind, target)["path"])
+        return check_weights(with_adapter(contest), path)
 
-    briefly = partial(validated, wanted=BRIEFLY)
+    validate_briefly = partial(validate, settings=SHORT_VALIDATION)
     in_weights = tensor_faults(kind, source, DAMAGED_BLOCKS)
     in_weights |= row_faults(kind, source, DAMAGED_BLOCKS)
-    in_header: dict[str, Plant] = {"nothing": lambda _: None} | header_faults(kind, sound)
+    in_header: dict[str, Fault] = {"nothing": lambda _: None} | header_faults(kind, intact)
     return {
-        **{name: partial(attempt, plant, briefly) for name, plant in in_header.items()},
-        **{name: partial(attempt, plant, by_weights) for name, plant in in_weights.items()},
+        **{name: partial(attempt, inject, validate_briefly) for name, inject in in_header.items()},
+        **{name: partial(attempt, inject, check_weights) for name, inject in in_weights.items()},
         **{
             f"adapter-missing {name_of(kind, target)}": partial(without_adapter, target)
             for target in (FLOATS[kind], four_bits(kind), *CALIBRATED.get(kind, ()))
@@ -177,22 +173,22 @@ def main() -> None:
         "--only", type=re.compile, default="", help="run the steps whose names match this pattern"
     )
     parser.add_argument(
-        "--samples", type=int, default=Validation().samples, help="to score each sound file on"
+        "--samples", type=int, default=Validation().samples, help="to score each intact file on"
     )
-    wanted, work = parser.parse_args(), WORK / "faults"
-    if not wanted.resume:
+    args, work = parser.parse_args(), WORK / "faults"
+    if not args.resume:
         shutil.rmtree(work, ignore_errors=True)
-    contest = Contest(SMALL_MODEL, wanted.texts.resolve(), CALIBRATION_WINDOWS, work)
+    contest = Contest(SMALL_MODEL, args.texts.resolve(), CALIBRATION_SAMPLES, work)
 
     rows, goals = [], {}
     for kind in FOUR_BIT_TYPES:
         results = {
             name: once(contest, step, attempt)["failed"]
-            for name, attempt in faults_of(contest, kind).items()
-            if wanted.only.search(step := f"{kind} faults/{name.replace(':', '')}")
+            for name, attempt in fault_trials(contest, kind).items()
+            if args.only.search(step := f"{kind} faults/{name.replace(':', '')}")
         }
         if "nothing" in results:
-            goals[f"{kind} passes with nothing planted"] = not results.pop("nothing")
+            goals[f"{kind} passes with no fault"] = not results.pop("nothing")
         for verb, count in Counter(name.split()[0] for name in results).items():
             failed = [checks for name, checks in results.items() if name.startswith(verb)]
             firsts = Counter(checks[0] for checks in failed if checks)
@@ -200,24 +196,26 @@ def main() -> None:
             rows.append((kind, verb, count, firsts.total(), by))
         missed = [name for name, checks in results.items() if not checks]
         goals[f"{kind}: all {len(results)} faults fail; missed: {missed}"] = not missed
-    print_table(("Format", "Fault", "Planted", "Failed", "First by"), rows)
+    print_table(("Format", "Fault", "Injected", "Failed", "First failed check"), rows)
 
-    def judge(against: Contest, entry: Entry) -> Entry:
+    def evaluate(against: Contest, entry: Entry) -> Entry:
         path, name = Path(entry["path"]), f"{entry['name']}/verdict"
-        loosened = ANY_LOSS if entry["name"] in TOO_COARSE else {}
-        limits = Validation(samples=wanted.samples, **loosened)
-        return entry | once(against, name, lambda _: validated(against, path, limits))
+        loosened = NO_LIMITS if entry["name"] in TOO_COARSE else {}
+        limits = Validation(samples=args.samples, **loosened)
+        return entry | once(against, name, lambda _: validate(against, path, limits))
 
-    files = sound_files(contest)
-    sound = [judge(contest, files[name]()) for name in files if wanted.only.search(f"sound/{name}")]
+    files = intact_files(contest)
+    chosen = [name for name in files if args.only.search(f"intact/{name}")]
+    intact = [evaluate(contest, files[name]()) for name in chosen]
     for kind in FOUR_BIT_TYPES:
         for target in (four_bits(kind), *CALIBRATED.get(kind, ())):
-            if wanted.only.search(f"merged/{name_of(kind, target)}"):
-                entry = judge(merged := with_adapter(contest), ours(merged, kind, target))
-                sound.append(entry | {"settings": f"{entry['settings']}, with the adapter"})
+            if args.only.search(f"merged/{name_of(kind, target)}"):
+                merged = with_adapter(contest)
+                entry = evaluate(merged, build_target(merged, kind, target))
+                intact.append(entry | {"settings": f"{entry['settings']}, with the adapter"})
     shown = ("format", "maker", "settings", "kld", "failed")
-    print_table([key.capitalize() for key in shown], ([e[key] for key in shown] for e in sound))
-    conclude(goals | {f"all {len(sound)} sound files pass": all(e["passed"] for e in sound)})
+    print_table([key.capitalize() for key in shown], ([e[key] for key in shown] for e in intact))
+    conclude(goals | {f"all {len(intact)} intact files pass": all(e["passed"] for e in intact)})
 
 
 if __name__ == "__main__":

@@ -101,13 +101,14 @@ class TextLimits:
 
 
 @dataclass(frozen=True)
-class SparsePass:
-    """Our own pass over a file whose engine skips neurons."""
+class Simulation:
+    """The result of running a file in PyTorch, in the way that its engine would."""
 
-    about: dict[str, Any]  # for the record, if it stands in for the engine
-    shares: list[dict[str, float]]  # of each block's neurons
+    about: dict[str, Any]  # the manifest's `engine` entry, used where the engine is absent
     states: Tensor  # the head's inputs
     head: Tensor
+    scores: dict[str, Any]  # further keys for the manifest
+    perplexity_key: str  # the manifest's key for its perplexity, where the engine also ran
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,7 @@ class Placed:
 class Converter(ABC, Generic[AnyTarget]):
     features: Collection[str] = ()  # of blocks; a model with any other is refused
     sparse = False
+    effective_bits = 32  # the default KLD limit counts no matrix as wider than this
     engine_setting: str | None = None  # the variable that names a user's own build of the engine
 
     def lacks(self, source: Source) -> list[str]:
@@ -180,7 +182,12 @@ class Converter(ABC, Generic[AnyTarget]):
         """A user's own build of the engine, and its settings. Refuses one that is wrong."""
         return None, None
 
-    def sparse_pass(self, path: Path, sequences: Tensor) -> SparsePass | None:
+    def has_engine(self) -> bool:
+        """Return whether the engine can run here. If it cannot, `simulate` takes its place."""
+        return True
+
+    def simulate(self, path: Path, sequences: Tensor) -> Simulation | None:
+        """Run a file in PyTorch, if its engine computes something else than our decoder does."""
         return None
 
     def notes(self, record: Mapping[str, Any]) -> Iterable[str]:

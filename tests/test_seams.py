@@ -19,7 +19,7 @@ from converters.format import Format
 from converters.gguf.architectures import ARCHITECTURES
 from converters.gguf.plan import file_tensors
 from converters.readback.contents import Contents, plain_tensor
-from converters.readback.header import Claim
+from converters.readback.header import HeaderField
 from converters.registry import FORMATS, find_artifact
 from converters.running.engine import Engine
 from converters.target import Target
@@ -66,7 +66,7 @@ class ToyConverter(Converter):
     def contents(self, path, source):
         decoder, _, values = torch.load(path, weights_only=False)
         tensors = {name: replace(plain_tensor(t.numpy()), bits=6) for name, t in values.items()}
-        claims = [Claim("blocks", decoder.blocks, (source.decoder.blocks,))]
+        claims = [HeaderField("blocks", decoder.blocks, source.decoder.blocks)]
         return Contents({"head": tensors[decoder.head], **tensors}, claims, decoder.context)
 
     def notes(self, record):

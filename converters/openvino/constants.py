@@ -1,4 +1,4 @@
-"""The constants of a saved OpenVINO graph, decoded row by row."""
+"""Reads the constants of a saved OpenVINO graph, and dequantizes them by rows."""
 
 from collections.abc import Callable, Iterator
 from math import prod
@@ -14,7 +14,7 @@ from converters.openvino.weights import FUSED
 from converters.readback.contents import FileTensor, Rows
 
 ARITHMETIC = {"Multiply": np.multiply, "Subtract": np.subtract}
-PORTS = {"MatMul": 1, "Gather": 0}  # that take a matrix
+WEIGHT_PORTS = {"MatMul": 1, "Gather": 0}  # the index of the input that takes the matrix
 
 
 def inputs_of(node: ov.Node) -> list[ov.Node]:
@@ -22,19 +22,19 @@ def inputs_of(node: ov.Node) -> list[ov.Node]:
 
 
 def small_constant(node: ov.Node) -> NDArray[np.float32] | None:
-    """None if it is computed."""
+    """Return a constant's values as float32, or None if the node computes them."""
     while node.get_type_name() == "Convert":
         (node,) = inputs_of(node)
     return _floats(node) if node.get_type_name() == "Constant" else None
 
 
 def matrix(node: ov.Node) -> FileTensor | None:
-    """What a decompression pattern gives, with experts stacked by rows. None if it is none."""
+    """Return the matrix of a decompression subgraph, with experts stacked by rows, or None."""
     origin, shape = _origin(node), node.get_output_partial_shape(0)
     if origin.get_type_name() != "Constant" or shape.is_dynamic or len(shape) not in (2, 3):
         return None
     *counts, columns = shape.to_shape()
-    decode, bits = _decoder(node, len(counts)), origin.get_element_type().bitwidth
+    decode, bits = _row_reader(node, len(counts)), origin.get_element_type().bitwidth
     return FileTensor(
         (prod(counts), columns),
         bits,
@@ -43,15 +43,18 @@ def matrix(node: ov.Node) -> FileTensor | None:
     )
 
 
-def _decoder(node: ov.Node, axes: int) -> Callable[[Rows], NDArray[Any]]:
-    """Every tensor of the pattern has the matrix's rows as its first `axes`, or is one number."""
+def _row_reader(node: ov.Node, axes: int) -> Callable[[Rows], NDArray[Any]]:
+    """Return a function that computes some rows of a decompression subgraph.
+
+    Each of its constants is a scalar, or has the matrix's rows in its first `axes` dimensions.
+    """
     kind = node.get_type_name()
     if kind == "Constant":
         return lambda rows: _rows(node, axes, rows)
-    first = _decoder(inputs_of(node)[0], axes)
+    first = _row_reader(inputs_of(node)[0], axes)
     if kind not in ARITHMETIC:
         return first
-    second = _decoder(inputs_of(node)[1], axes)
+    second = _row_reader(inputs_of(node)[1], axes)
     return lambda rows: ARITHMETIC[kind](first(rows), second(rows))
 
 
@@ -76,7 +79,7 @@ def _rows(constant: ov.Node, axes: int, rows: Rows) -> NDArray[Any]:
 
 
 def _levels(kind: ov.Type) -> NDArray[np.float32]:
-    """What each of the sixteen codes stands for."""
+    """Return the value of each of the sixteen 4-bit codes."""
     every_code = np.array([low | (low + 1) << 4 for low in range(0, 16, 2)], np.uint8)
     return _floats(ov.op.Constant(ov.Tensor(every_code, ov.Shape([16]), kind)))
 
@@ -86,22 +89,23 @@ def _floats(constant: ov.Node) -> NDArray[np.float32]:
 
 
 def matrix_constants(model: ov.Model) -> Iterator[tuple[ov.Node, bool]]:
-    """The constant behind each product and each lookup of token ids, and whether it has groups."""
+    """Yield the constant of each matmul and embedding lookup, and whether it has groups."""
     for node in model.get_ordered_ops():
-        if (port := PORTS.get(node.get_type_name())) is not None:
+        if (port := WEIGHT_PORTS.get(node.get_type_name())) is not None:
             origin = _origin(inputs_of(node)[port])
             if origin.get_type_name() == "Constant" and len(origin.shape) > 1:
                 yield origin, len(origin.shape) > len(node.get_input_partial_shape(port))
 
 
 def _origin(node: ov.Node) -> ov.Node:
+    """Follow a decompression subgraph back to the node that holds the codes."""
     while node.get_type_name() in ("Convert", "Reshape", *ARITHMETIC):
         node = inputs_of(node)[0]
     return node
 
 
 def matrix_types(path: Path) -> dict[str, str]:
-    """Such as `int4_sym_g32`, by the constants' names."""
+    """Return each matrix's type, such as `int4_sym_g32`, by the name of its constant."""
 
     def type_name(constant: ov.Node, grouped: bool) -> str:
         kind = constant.get_element_type()

@@ -35,6 +35,7 @@ PREDICTING_BYTES = 48
 class PowerInferConverter(Converter[PowerInferTarget]):
     features = ("activation relu", "rope.divisors")
     sparse = True
+    effective_bits = 5  # skipped neurons lose quality too
     engine_setting = SETTING
 
     def plan(
@@ -85,6 +86,9 @@ class PowerInferConverter(Converter[PowerInferTarget]):
             )
         return library, threshold
 
+    def has_engine(self) -> bool:
+        return library_path() is not None
+
     def notes(self, record: Mapping[str, Any]) -> list[str]:
         """A replaced threshold says nothing of the file's own predictors."""
         if threshold_override() is not None:
@@ -93,4 +97,4 @@ class PowerInferConverter(Converter[PowerInferTarget]):
 
     write = staticmethod(write_sparse)
     contents = staticmethod(read_contents)
-    sparse_pass = staticmethod(sparse_pass)
+    simulate = staticmethod(sparse_pass)

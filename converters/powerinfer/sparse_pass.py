@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from converters.converter import SparsePass
+from converters.converter import Simulation
 from converters.powerinfer.library import SETTING
 from converters.powerinfer.reader import read_file
 from quantizers.model.forward import block_weights, embed, load_block
@@ -18,7 +18,7 @@ NOTE = (
 )
 
 
-def sparse_pass(path: Path, sequences: Tensor) -> SparsePass:
+def sparse_pass(path: Path, sequences: Tensor) -> Simulation:
     file = read_file(path)
     if sequences.max() >= file.decoder.vocab:
         raise ValueError("the text has ids that it lacks: it was made from another model")
@@ -32,4 +32,5 @@ def sparse_pass(path: Path, sequences: Tensor) -> SparsePass:
     about = {"name": "Quantkiln's sparse pass", "version": "in float32", "device": "cpu"}
     engine = about | {"settings": {"threshold": file.threshold}, "ran": False, "note": NOTE}
     states = rms_norm(state.residual, file.weight("final_norm"), decoder.epsilon)
-    return SparsePass(engine, shares, states, file.weight("head"))
+    scores = {"sparsity": shares}
+    return Simulation(engine, states, file.weight("head"), scores, "sparse_pass_perplexity")

@@ -1,1 +1,1 @@
-"""What the formats share in reading files back, to hold them against the source."""
+"""Reads an artifact's files back, in a form that all formats share, to compare with the source."""

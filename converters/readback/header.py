@@ -1,4 +1,4 @@
-"""The values that an artifact states, each beside what the source says of it."""
+"""Pairs each setting that an artifact states with the values that the source allows for it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,88 +20,97 @@ from quantizers.model.layers.attention import Attention
 from quantizers.model.rope import Rope
 
 # Exporters store some constants as float16.
-RELATIVE, ABSOLUTE = 2e-3, 6e-8
+RTOL, ATOL = 2e-3, 6e-8
 
-Allowed = Mapping[str, tuple[Any, ...]]  # no values: any will do
+Allowed = Mapping[str, tuple[Any, ...]]  # by key, the source's value first; () allows any
 
 
 @dataclass(frozen=True)
-class Claim:
+class HeaderField:
+    """One setting of an artifact, from its header, its JSON files or its graph."""
+
     name: str
-    found: Any
-    allowed: tuple[Any, ...]  # the source's own value first
+    actual: Any
+    expected: Any  # the source's value
+    alternatives: tuple[Any, ...] = ()  # other values that are also right
 
     @property
     def holds(self) -> bool:
-        return any(_same(self.found, value) for value in self.allowed)
+        return any(_same(self.actual, value) for value in (self.expected, *self.alternatives))
 
 
-def _same(found: Any, value: Any) -> bool:
-    if not isinstance(value, float | np.ndarray) or found is None or isinstance(found, str):
-        return bool(found == value)
-    return np.shape(found) == np.shape(value) and np.allclose(found, value, RELATIVE, ABSOLUTE)
+Fields = Iterator[HeaderField]
 
 
-def stated_claims(origin: str, values: Mapping[str, Any], allowed: Allowed) -> Iterator[Claim]:
-    """For keys that a file may leave out. Only ids come as lists, and each must hold."""
-    for key, right in allowed.items():
-        if right and (found := values.get(key)) is not None:
-            for each in found if isinstance(found, list) else [found]:
-                yield Claim(f"{origin}{key}", each, right)
+def _same(actual: Any, value: Any) -> bool:
+    if not isinstance(value, float | np.ndarray) or actual is None or isinstance(actual, str):
+        return bool(actual == value)
+    return np.shape(actual) == np.shape(value) and np.allclose(actual, value, RTOL, ATOL)
+
+
+def optional_fields(origin: str, values: Mapping[str, Any], allowed: Allowed) -> Fields:
+    """Yield a field for each key that the file has, or for each id in a list of ids."""
+    for key, choices in allowed.items():
+        if choices and (actual := values.get(key)) is not None:
+            for each in actual if isinstance(actual, list) else [actual]:
+                yield HeaderField(f"{origin}{key}", each, choices[0], choices[1:])
 
 
 def allowed_contexts(source: Source) -> tuple[int, ...]:
-    """A file may stop where its engine would go wrong, or leave out what YaRN adds."""
+    """Return the context lengths that a file may declare.
+
+    It may stop where its engine would go wrong, or leave out what YaRN adds.
+    """
     decoder = source.decoder
     stated = source.config.count("max_position_embeddings", decoder.context)
     limits = (decoder.context, decoder.window, decoder.global_rope.short_context, stated)
     return tuple(filter(None, limits))
 
 
-def reach_claim(name: str, window: int | None, context: int, source_window: int | None) -> Claim:
-    """`window` is the one that the engine applies, within the `context` that the file declares."""
-    found, right = (min(each or context, context) for each in (window, source_window))
-    return Claim(f"{name}: the tokens that attention reaches", found, (right,))
+def window_field(name: str, window: int | None, context: int, source: int | None) -> HeaderField:
+    """Compare the engine's sliding `window` with the `source`'s, within the declared `context`."""
+    actual, expected = (min(each or context, context) for each in (window, source))
+    return HeaderField(f"{name}: the attention span", actual, expected)
 
 
-def rotation_claims(
-    origin: str, rope: Rope, context: int, second_position: Callable[[int], list[NDArray[Any]]]
-) -> Iterator[Claim]:
-    """`second_position` gives the cosines and sines at position 1 of a sequence of some length.
+def rope_fields(
+    origin: str, rope: Rope, context: int, cos_sin: Callable[[int], list[NDArray[Any]]]
+) -> Fields:
+    """Yield the frequencies and the amplitude of a file's RoPE, on each side of longrope's switch.
 
+    `cos_sin(length)` returns the cosines and sines at position 1 of a sequence of that length.
     Their angles are the frequencies.
     """
     switches = rope.long_divisors and context > rope.short_context
     for length in (2, rope.short_context, rope.short_context + 1) if switches else (2,):
-        cos, sin = (np.asarray(wave, np.float64) for wave in second_position(length))
-        which = f" at {length} tokens" * (length > 2)
+        cos, sin = (np.asarray(table, np.float64) for table in cos_sin(length))
+        where = f" at {length} tokens" if length > 2 else ""
         frequencies = rope.frequencies(length).numpy()
-        yield Claim(f"{origin}RoPE's frequencies{which}", np.arctan2(sin, cos), (frequencies,))
-        yield Claim(
-            f"{origin}RoPE's amplitude{which}", np.hypot(cos, sin).mean(), (rope.amplitude,)
-        )
+        yield HeaderField(f"{origin}RoPE's frequencies{where}", np.arctan2(sin, cos), frequencies)
+        amplitude = np.hypot(cos, sin).mean()
+        yield HeaderField(f"{origin}RoPE's amplitude{where}", amplitude, rope.amplitude)
 
 
 def allowed_ids(source: Source) -> Allowed:
-    """Under transformers' keys. Exporters fill in a role that the source leaves open."""
+    """Return the special ids by transformers' keys. Exporters fill in any that the source lacks."""
     tokenizer = source.tokenizer
     stated = source.config.values.get("pad_token_id")
-    fillers = (tokenizer.padding, *tokenizer.stops, tokenizer.unknown, stated)
+    padding_ids = (tokenizer.padding, *tokenizer.stops, tokenizer.unknown, stated)
     return {
         "bos_token_id": () if tokenizer.bos is None else (tokenizer.bos,),
         "eos_token_id": tokenizer.stops,
         "unk_token_id": () if tokenizer.unknown is None else (tokenizer.unknown,),
-        "pad_token_id": tuple(index for index in fillers if index is not None),
+        "pad_token_id": tuple(index for index in padding_ids if index is not None),
     }
 
 
 def allowed_sampling(source: Source) -> Allowed:
-    """Exporters have other ways than 0 to say that a setting is not in use."""
+    """Return the sampling settings in use. Exporters mark an unused one in other ways than 0."""
     return {key: (value,) for key, value in source.sampling.items() if value}
 
 
-def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
-    """Of config.json and generation_config.json, by which libraries run a graph."""
+def config_fields(folder: Path, source: Source) -> Fields:
+    """Yield the fields of config.json and generation_config.json, which libraries go by."""
     config, family, origin = read_json(folder / "config.json"), source.family, "config.json: "
     values = network_keys(source) | rope_switch(source)
     allowed: dict[str, tuple[Any, ...]] = {
@@ -111,39 +120,34 @@ def config_claims(folder: Path, source: Source) -> Iterator[Claim]:
     }
     allowed |= {"max_position_embeddings": allowed_contexts(source), **allowed_ids(source)}
     allowed["model_type"] = family.plain_type or family.model_type, family.model_type
-    yield from stated_claims(origin, config, allowed)
+    yield from optional_fields(origin, config, allowed)
     known = config.get("model_type") in allowed["model_type"]
     if known and config.keys() & {"rope_parameters", "rope_theta"}:
-        whole = Config("config.json", config).with_defaults(**network_keys(source))
-        yield from _position_claims(whole, source.decoder)
+        completed = Config("config.json", config).with_defaults(**network_keys(source))
+        yield from _position_fields(completed, source.decoder)
     elif "sliding_window" in config:
         context = config.get("max_position_embeddings") or source.decoder.context
-        yield reach_claim(
-            f"{origin}sliding_window", config["sliding_window"], context, source.decoder.window
-        )
+        window = config["sliding_window"]
+        yield window_field(f"{origin}sliding_window", window, context, source.decoder.window)
     generation = read_json(folder / "generation_config.json")
     allowed = {**allowed_ids(source), **allowed_sampling(source)}
-    yield from stated_claims("generation_config.json: ", generation, allowed)
+    yield from optional_fields("generation_config.json: ", generation, allowed)
 
 
-def _position_claims(config: Config, decoder: Decoder) -> Iterator[Claim]:
-    """Of each kind of block, as the file's own class would read the config."""
+def _position_fields(config: Config, decoder: Decoder) -> Fields:
+    """Yield the sliding window and RoPE of each kind of block, as transformers reads them."""
     stated, origin = family_of(config, None).describe(config), f"{config.origin}: "
-    share = {
-        "partial_rotary_factor": (
-            decoder.global_rope.size / decoder.common(Attention, "head_size"),
-        )
-    }
-    yield from stated_claims(origin, (config.section("rope_parameters") or config).values, share)
-    for found, layer in dict.fromkeys(
-        zip(stated.layers(Attention), decoder.layers(Attention), strict=False)
-    ):
-        yield reach_claim(f"{origin}sliding_window", found.window, stated.context, layer.window)
-        yield Claim(f"{origin}the channels that rotate", found.rope.size, (layer.rope.size,))
-        if found.rope.size == layer.rope.size > 0:
-            second_position = partial(_second_position, found.rope)
-            yield from rotation_claims(origin, layer.rope, stated.context, second_position)
+    fraction = decoder.global_rope.size / decoder.common(Attention, "head_size")
+    values = (config.section("rope_parameters") or config).values
+    yield from optional_fields(origin, values, {"partial_rotary_factor": (fraction,)})
+    pairs = zip(stated.layers(Attention), decoder.layers(Attention), strict=False)
+    for actual, layer in dict.fromkeys(pairs):
+        yield window_field(f"{origin}sliding_window", actual.window, stated.context, layer.window)
+        yield HeaderField(f"{origin}RoPE's size", actual.rope.size, layer.rope.size)
+        if actual.rope.size == layer.rope.size > 0:
+            cos_sin = partial(_cos_sin, actual.rope)
+            yield from rope_fields(origin, layer.rope, stated.context, cos_sin)
 
 
-def _second_position(rope: Rope, length: int) -> list[NDArray[Any]]:
-    return [wave[1].numpy() for wave in rope.rotation(length)]
+def _cos_sin(rope: Rope, length: int) -> list[NDArray[Any]]:
+    return [table[1].numpy() for table in rope.rotation(length)]

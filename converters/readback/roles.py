@@ -1,126 +1,129 @@
-"""Which of a graph's constants is which of the decoder's tensors.
+"""Works out which constant of an ONNX or OpenVINO graph is which tensor of the decoder.
 
-It goes by what feeds what. Names differ from one exporter to the next, and say nothing of wiring.
+It follows the graph's edges. Names differ between exporters, and do not show how nodes are wired.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from converters.readback.contents import FileTensor, split_rows
 from quantizers.model.decoder import Decoder
 
-Kind = Literal["lookup", "norm", "scale", "product", "bias", "attention", "activation"]
+OpKind = Literal["lookup", "norm", "scale", "matmul", "bias", "attention", "activation"]
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """A node that tells a role. All others are looked through.
+class Op:
+    """A graph node that helps to identify a tensor. All other nodes are skipped.
 
-    A norm's first input is what it normalises. Experts are one `product` for each stack of
-    matrices, and the router's steps are among the inputs of neither.
+    A norm's first input is what it normalises. Experts are one `matmul` for each stack of
+    matrices, and the router's ops are not among their inputs.
     """
 
-    kind: Kind
-    inputs: Sequence[frozenset["Step"]]  # for each, the nearest steps that it comes from
+    kind: OpKind
+    inputs: Sequence[frozenset["Op"]]  # for each input, the nearest ops that feed it
     tensor: FileTensor | None = None
 
 
-def named_tensors(decoder: Decoder, steps: Sequence[Step]) -> dict[str, FileTensor]:
-    """`steps` are in the order of computation. Raises ValueError if they are no decoder's."""
+def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTensor]:
+    """Name the tensors of `ops`, given in topological order. Raises ValueError for other graphs."""
 
-    def of_kind(kind: Kind) -> list[Step]:
-        return [step for step in steps if step.kind == kind]
+    def of_kind(kind: OpKind) -> list[Op]:
+        return [op for op in ops if op.kind == kind]
 
-    *products, head = of_kind("product")
-    readers = {_feeder(p, "attention"): p for p in products if _nearest(p, "attention")}
-    downs = [product for product in products if _nearest(product, "activation")]
+    *matmuls, head = of_kind("matmul")
+    outputs = {_producer(p, "attention"): p for p in matmuls if _nearest(p, "attention")}
+    downs = [matmul for matmul in matmuls if _nearest(matmul, "activation")]
     attentions = of_kind("attention")
-    if not len(attentions) == len(downs) == len(readers):
+    if not len(attentions) == len(downs) == len(outputs):
         raise ValueError("its blocks are not each an attention and a gated feed-forward layer")
-    # What takes a step's output and nothing else.
-    after = {(s.kind, *s.inputs[0]): s for s in steps if s.inputs and len(s.inputs[0]) == 1}
+    # Each op that reads a single other op, by its own kind and that input.
+    after = {(s.kind, *s.inputs[0]): s for s in ops if s.inputs and len(s.inputs[0]) == 1}
 
-    named: list[tuple[str, Step]] = [("embedding", _only(of_kind("lookup"), "embedding"))]
+    named: list[tuple[str, Op]] = [("embedding", _only(of_kind("lookup"), "embedding"))]
     for index, (attention, down) in enumerate(zip(attentions, downs, strict=True)):
-        parts = dict(_block(attention, readers[attention], down))
-        for writer, norm in (("o", "attn_post_norm"), ("down", "ffn_post_norm")):
-            if bias := after.get(("bias", parts[writer])):
-                parts[f"{writer}_bias"] = bias
-            if step := after.get(("norm", bias or parts[writer])):
-                parts[norm] = step
-        for step in products:
-            if step not in parts.values() and parts["ffn_norm"] in _nearest(step, "norm"):
-                parts["router"] = step
-        named += [(f"{index}.{part}", step) for part, step in parts.items()]
-    named += [("final_norm", _feeder(head, "norm")), ("head", head)]
+        roles = dict(_block_roles(attention, outputs[attention], down))
+        for output, norm in (("o", "attn_post_norm"), ("down", "ffn_post_norm")):
+            if bias := after.get(("bias", roles[output])):
+                roles[f"{output}_bias"] = bias
+            if op := after.get(("norm", bias or roles[output])):
+                roles[norm] = op
+        for op in matmuls:
+            if op not in roles.values() and roles["ffn_norm"] in _nearest(op, "norm"):
+                roles["router"] = op
+        named += [(f"{index}.{role}", op) for role, op in roles.items()]
+    named += [("final_norm", _producer(head, "norm")), ("head", head)]
 
-    stacks: dict[Step, list[str]] = {}
-    for name, step in named:
-        stacks.setdefault(step, []).append(name)
-    weighted = (*of_kind("product"), *of_kind("bias"))
-    if surplus := sum(step not in stacks for step in weighted):
+    fused: dict[Op, list[str]] = {}
+    for name, op in named:
+        fused.setdefault(op, []).append(name)
+    weighted = (*of_kind("matmul"), *of_kind("bias"))
+    if surplus := sum(op not in fused for op in weighted):
         raise ValueError(f"it has {surplus} matrices or biases that the source has no place for")
     tensors: dict[str, FileTensor] = {}
-    for step, names in stacks.items():
-        tensors |= split_rows(decoder, names, _folded(step))
+    for op, names in fused.items():
+        tensors |= split_rows(decoder, names, _with_input_scales(op))
     return tensors
 
 
-def _block(attention: Step, o: Step, down: Step) -> Iterator[tuple[str, Step]]:
-    for part, found in zip("qkv", attention.inputs, strict=False):
-        # Where the three are one product, only the first input need be given.
-        step = _only(found or attention.inputs[0], f"{part} in a block")
-        if step.kind == "norm":
-            yield f"{part}_norm", step
-            step = _only(step.inputs[0], f"{part} before its norm")
-        step = yield from _biased(part, step)
-    yield "attn_norm", _feeder(step, "norm")
+def _block_roles(attention: Op, o: Op, down: Op) -> Iterator[tuple[str, Op]]:
+    """Yield the role and the op of a block's tensors, walking back from `o` and `down`."""
+    for role, candidates in zip("qkv", attention.inputs, strict=False):
+        # Where the three are one fused matmul, only the first input need be given.
+        op = _only(candidates or attention.inputs[0], f"{role} in a block")
+        if op.kind == "norm":
+            yield f"{role}_norm", op
+            op = _only(op.inputs[0], f"{role} before its norm")
+        op = yield from _projection(role, op)
+    yield "attn_norm", _producer(op, "norm")
     yield "o", o
-    gate = yield from _biased("gate", _only(_linear_before(_feeder(down, "activation")), "gate"))
-    yield "ffn_norm", _feeder(gate, "norm")
+    activation = _producer(down, "activation")
+    gate = yield from _projection("gate", _only(_linear_before(activation), "gate"))
+    yield "ffn_norm", _producer(gate, "norm")
     others = {each for each in _linear_before(down) if gate not in (each, *each.inputs[0])}
-    yield from _biased("up", _only(others or {gate}, "up in a block"))
+    yield from _projection("up", _only(others or {gate}, "up in a block"))
     yield "down", down
 
 
-def _biased(part: str, step: Step) -> Generator[tuple[str, Step], None, Step]:
-    """Returns the product."""
-    if step.kind == "bias":
-        yield f"{part}_bias", step
-        step = _feeder(step, "product")
-    yield part, step
-    return step
+def _projection(role: str, op: Op) -> Generator[tuple[str, Op], None, Op]:
+    """Yield a projection's bias, if it has one, and its matmul. Return the matmul."""
+    if op.kind == "bias":
+        yield f"{role}_bias", op
+        op = _producer(op, "matmul")
+    yield role, op
+    return op
 
 
-def _linear_before(step: Step) -> list[Step]:
-    return _nearest(step, "product") + _nearest(step, "bias")
+def _linear_before(op: Op) -> list[Op]:
+    return _nearest(op, "matmul") + _nearest(op, "bias")
 
 
-def _scales(step: Step) -> list[Step]:
-    """Those that multiply its input by a vector, as AWQ leaves them where it cannot fold one."""
-    found = [each for each in step.inputs[0] if each.kind == "scale"] if step.inputs else []
-    return [*found, *(further for each in found for further in _scales(each))]
+def _scales(op: Op) -> list[Op]:
+    """Return the ops that multiply its input by a vector. AWQ adds those that it cannot fold."""
+    candidates = [each for each in op.inputs[0] if each.kind == "scale"] if op.inputs else []
+    return [*candidates, *(further for each in candidates for further in _scales(each))]
 
 
-def _nearest(step: Step, kind: Kind) -> list[Step]:
-    return [each for s in (step, *_scales(step)) for each in s.inputs[0] if each.kind == kind]
+def _nearest(op: Op, kind: OpKind) -> list[Op]:
+    return [each for s in (op, *_scales(op)) for each in s.inputs[0] if each.kind == kind]
 
 
-def _feeder(step: Step, kind: Kind) -> Step:
-    return _only(_nearest(step, kind), f"{kind} before a {step.kind}")
+def _producer(op: Op, kind: OpKind) -> Op:
+    return _only(_nearest(op, kind), f"{kind} before a {op.kind}")
 
 
-def _only(found: Sequence[Step] | frozenset[Step] | set[Step], what: str) -> Step:
-    if len(found) != 1:
-        raise ValueError(f"it has {len(found) or 'no'} {what}")
-    return next(iter(found))
+def _only(candidates: Collection[Op], what: str) -> Op:
+    if len(candidates) != 1:
+        raise ValueError(f"it has {len(candidates) or 'no'} {what}")
+    return next(iter(candidates))
 
 
-def _folded(step: Step) -> FileTensor:
-    if not (tensor := step.tensor):
-        raise ValueError(f"it has a {step.kind} in place of a matrix")
-    for scale in _scales(step) if step.kind == "product" else ():
+def _with_input_scales(op: Op) -> FileTensor:
+    """Return the op's tensor, with the scales on its input folded into the columns."""
+    if not (tensor := op.tensor):
+        raise ValueError(f"it has a {op.kind} in place of a matrix")
+    for scale in _scales(op) if op.kind == "matmul" else ():
         assert scale.tensor
-        tensor = tensor.times(scale.tensor.values().numpy())
+        tensor = tensor.scale_columns(scale.tensor.values().numpy())
     return tensor

@@ -1,1 +1,1 @@
-"""Running an artifact on its stock engine, and scoring it against the float32 source."""
+"""Runs an artifact on its stock engine, and scores it against the float32 source."""

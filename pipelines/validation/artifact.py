@@ -1,233 +1,195 @@
-"""Validating one artifact."""
+"""Validates one artifact: reads it back, runs it on its engine, and collects scores and checks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from converters import child
 from converters.checkpoint.source import Source
 from converters.errors import InputError
-from converters.readback.contents import Contents
 from converters.registry import Artifact
 from converters.running.engine import EngineOptions
 from pipelines.inputs.model import Model
 from pipelines.progress import step
 from pipelines.recipe.sections import Validation
-from pipelines.store.manifest import Check, Scores
+from pipelines.store.manifest import Scores
 from pipelines.validation.chat_checks import templates_check
-from pipelines.validation.checks import (
-    LOOSEST_KLD,
-    check,
-    default_limit,
-    quality_checks,
-    stepwise_check,
-)
-from pipelines.validation.fidelity.checks import (
-    UnreadableError,
-    header_check,
-    listed,
-    readable_contents,
-    replay_check,
-    replay_checks,
-    weight_checks,
-)
-from pipelines.validation.fidelity.inspection import Replay, inspect, misfits
-from pipelines.validation.fidelity.long_window import long_length, long_pieces
-from pipelines.validation.probe import Questions
-from pipelines.validation.reference import (
-    Reference,
-    ScoringText,
-    source_logits,
-    source_reference,
-    text_used,
-)
-from pipelines.validation.samples import MOST_TOKENS, Prompt, as_text, prompt_ids, sample_prompts
+from pipelines.validation.checks import check, default_max_kld, quality_checks, stepwise_check
+from pipelines.validation.fidelity.checks import fidelity_checks, read_and_check
+from pipelines.validation.fidelity.inspection import Replay
+from pipelines.validation.fidelity.long_sequence import long_chunks
+from pipelines.validation.probe import REPLAYED_TOKENS, EngineResults, ProbeInputs, Prompt
+from pipelines.validation.reference import Reference, ScoringText, source_reference, text_used
+from pipelines.validation.samples import REPLY_TOKENS, decode_replies, prompt_ids, sample_prompts
 from pipelines.validation.scores import summarize, token_scores
 from pipelines.validation.tasks.scoring import artifact_tasks, source_tasks
 from pipelines.validation.text_checks import text_checks, text_notes, text_questions
+from quantizers.kernels.matmul import linear
+from quantizers.model.forward import Tick
 
 PROBE = "pipelines.validation.probe"
-SHORTEST_ENGINE_CONTEXT, LONGEST_PROMPT = 128, 1024
-# Skipped neurons lose quality too, so a sparse file is held to the limits of this many bits.
-MOST_SPARSE_BITS = 5
+MIN_ENGINE_CONTEXT, MAX_PROMPT_TOKENS = 128, 1024
+
+Figures = dict[str, Any]  # fields of `Scores`
 
 
 class BadLogitsError(Exception):
-    """The engine ran, but what it gave cannot be scored."""
+    """The engine ran, but its logits cannot be scored."""
 
 
-def whole_reference(model: Model, text: ScoringText, wanted: Validation) -> Reference:
-    """The tasks come first, since their names and data may yet be refused."""
-    tasks = source_tasks(model, wanted)
-    return replace(source_reference(model, text), questions=wanted.prompts, tasks=tasks)
+def whole_reference(model: Model, text: ScoringText, settings: Validation) -> Reference:
+    """Score the source on the tasks and on the text."""
+    tasks = source_tasks(model, settings)  # first, since their names and data may be refused
+    return replace(source_reference(model, text), prompts=settings.prompts, tasks=tasks)
 
 
-def check_prompts(source: Source, wanted: Validation) -> None:
-    most = min(LONGEST_PROMPT, source.decoder.context - MOST_TOKENS - 1)
-    for text in wanted.prompts:
-        if (count := len(prompt_ids(source.tokenizer, text))) > most:
+def check_prompts(source: Source, settings: Validation) -> None:
+    """Refuse a prompt for the sample replies that is too long."""
+    limit = min(MAX_PROMPT_TOKENS, source.decoder.context - REPLY_TOKENS - 1)
+    for text in settings.prompts:
+        if (count := len(prompt_ids(source.tokenizer, text))) > limit:
             raise InputError(
-                f"validation.prompts: {text!r:.40} has {count:,} tokens. Shorten it to {most:,}."
+                f"validation.prompts: {text!r:.40} has {count:,} tokens. Shorten it to {limit:,}."
             )
 
 
 def prompts_for(reference: Reference) -> list[Prompt]:
-    window, context = reference.text.sequences.shape[1], _engine_context(reference)
-    return sample_prompts(reference.source.tokenizer, window, context, reference.questions)
+    """Return the prompts for the sample replies."""
+    length, context = reference.text.sequences.shape[1], _engine_context(reference)
+    return sample_prompts(reference.source.tokenizer, length, context, reference.prompts)
 
 
 def validate_artifact(
     name: str,
     artifact: Artifact,
     reference: Reference,
-    wanted: Validation,
+    settings: Validation,
     prompts: Sequence[Prompt] = (),
 ) -> Scores:
+    """Score an artifact and run every check. A failure is recorded in the result, not raised."""
     source, text = reference.source, reference.text
     tokenizer, converter = source.tokenizer, artifact.format.converter
     used = text_used(text.name, text.sequences).changed(source_perplexity=reference.perplexity)
-    contents, results = _read(artifact, source)
-    sound = all(result.passed for result in results)
-    length = long_length(source, contents.context) if contents and sound else 0
-    asked = Questions(
+    contents, checks = read_and_check(artifact, source)
+    intact = all(each.passed for each in checks)
+    inputs = ProbeInputs(
         sequences=text.sequences.tolist(),
         first_scored=text.scored.start,
-        stops=tokenizer.stops,
         text=text_questions(tokenizer, converter.text_limits(tokenizer)),
-        prompts=[(prompt.ids, prompt.most_tokens) for prompt in prompts],
-        vocabulary=tokenizer.size,
-        long=long_pieces(source, length),
+        prompts=prompts,
+        stops=tokenizer.stops,
+        vocab_size=tokenizer.size,
+        long_chunks=long_chunks(source, contents.context) if contents and intact else [],
     )
+    results = None
     try:
-        seen, tasks = _observe(name, artifact, reference, wanted, asked), {}
-        if reference.tasks and "stepwise" in seen:
-            options = _engine_options(reference, wanted)
-            tasks = artifact_tasks(name, artifact, reference.tasks, source, options)
+        with step(f"Validating {name}", len(inputs.sequences) + 1) as tick:
+            figures, simulated_logits = _simulate(artifact, reference)
+            if converter.has_engine():
+                scores, results = _run_engine(artifact, inputs, reference, settings, tick)
+                figures |= summarize(scores, text.kinds)
+        if results and reference.tasks:
+            options = _engine_options(reference, settings)
+            figures["tasks"] = artifact_tasks(name, artifact, reference.tasks, source, options)
     except (child.ChildError, BadLogitsError) as error:
         failed = "logits" if isinstance(error, BadLogitsError) else "engine"
         return Scores(validation=used, passed=False, checks=[check(failed, False, str(error))])
 
-    limit = LOOSEST_KLD
     if contents:
-        results += _fidelity(name, source, contents, asked, seen)
+        replays = _replays(inputs, results, contents.context) if results else []
+        checks += fidelity_checks(name, source, contents, replays, simulated_logits)
         if contents.templates is not None and (tokenizer.template or tokenizer.named_templates):
-            results.append(templates_check(tokenizer, contents.templates))
-        limit = default_limit(
-            source.decoder, contents, MOST_SPARSE_BITS if converter.sparse else 32
-        )
-    figures = summarize(seen["scores"], text.kinds)
+            checks.append(templates_check(tokenizer, contents.templates))
+    limit = default_max_kld(source.decoder, contents, converter.effective_bits)
     ratio = figures["perplexity"] / reference.perplexity
-    results += quality_checks(figures["kld"], ratio, limit, wanted)
-    if seen["own_scores"]:
-        figures["sparse_pass_perplexity"] = summarize(seen["own_scores"])["perplexity"]
-    if "stepwise" in seen:
-        results.append(stepwise_check(*seen["stepwise"]))
-        results += text_checks(tokenizer, asked.text, seen["text"])
-        if notes := text_notes(tokenizer, asked.text, seen["text"]):
-            seen["engine"]["note"] = " ".join(filter(None, [seen["engine"].get("note"), *notes]))
-        figures["tokens_per_second"] = seen["speed"]
-        figures["replies"] = as_text(tokenizer, prompts, seen["replies"])
-    return Scores(
-        **figures,
-        validation=used,
-        engine=seen["engine"],
-        tasks=tasks,
-        sparsity=seen.get("sparsity", []),
-        passed=all(result.passed for result in results),
-        checks=results,
-    )
+    checks += quality_checks(figures["kld"], ratio, limit, settings)
+    if results:
+        checks.append(stepwise_check(results.prefill_logits, results.stepwise_logits))
+        checks += text_checks(tokenizer, inputs.text, results.text)
+        notes = [results.about.get("note"), *text_notes(tokenizer, inputs.text, results.text)]
+        figures["engine"] = results.about | {"note": " ".join(filter(None, notes)) or None}
+        figures["tokens_per_second"] = results.tokens_per_second
+        figures["replies"] = decode_replies(tokenizer, results.replies)
+    passed = all(each.passed for each in checks)
+    return Scores(**figures, validation=used, passed=passed, checks=checks)
 
 
-def measured_kld(artifact: Artifact, reference: Reference, wanted: Validation) -> float:
-    """That figure alone, with no check. Raises ChildError or BadLogitsError."""
-    text, options = reference.text, _engine_options(reference, wanted)
-    sequences = text.sequences.tolist()
-    answers = child.stream(
-        f"{PROBE}:read_sequences", artifact, options, sequences, text.scored.start
-    )
-    with closing(answers):
-        scores = [_score(reference, *answer) for answer in enumerate(answers)]
+def measured_kld(artifact: Artifact, reference: Reference, settings: Validation) -> float:
+    """Measure only the KLD, and run no check. Raises ChildError or BadLogitsError."""
+    text, options = reference.text, _engine_options(reference, settings)
+    arguments = (artifact, options, text.sequences.tolist(), text.scored.start)
+    with closing(child.stream(f"{PROBE}:probe_logits", *arguments)) as items:
+        scores = [_score(reference, each.index, torch.from_numpy(each.logits)) for each in items]
     return float(summarize(scores)["kld"])
 
 
-def _read(artifact: Artifact, source: Source) -> tuple[Contents | None, list[Check]]:
-    """No contents if they do not have the source's shapes."""
+def _simulate(artifact: Artifact, reference: Reference) -> tuple[Figures, Tensor | None]:
+    """Run the format's simulation of its engine, if it has one.
+
+    Return its figures, and its logits for the `replay` check. Where the engine is absent, the
+    simulation's scores take the place of the engine's.
+    """
+    converter, text = artifact.format.converter, reference.text
     try:
-        contents = readable_contents(artifact, source)
-    except UnreadableError as error:
-        return None, [check("tensors", False, str(error))]
-    header = header_check(contents.claims)
-    if faults := list(misfits(source.decoder, contents)):
-        return None, [header, check("tensors", False, listed(faults))]
-    return contents, [header]
+        simulation = converter.simulate(artifact.path, text.sequences[:, :-1])
+    except Exception as error:  # it fails the target as an error in the engine would
+        raise child.ChildError(child.logged(error)) from error
+    if simulation is None:
+        return {}, None
+    head, scored = simulation.head, simulation.states[:, text.scored]
+    scores = [_score(reference, index, linear(states, head)) for index, states in enumerate(scored)]
+    figures = summarize(scores, text.kinds) | {"engine": simulation.about}
+    if converter.has_engine():
+        figures = {simulation.perplexity_key: figures["perplexity"]}
+    return figures | simulation.scores, linear(simulation.states[0, :REPLAYED_TOKENS], head)
 
 
-def _fidelity(
-    name: str, source: Source, contents: Contents, asked: Questions, seen: Mapping[str, Any]
-) -> list[Check]:
-    replays, own = [], seen.get("own_opening")
-    if "opening" in seen:
-        logits = torch.from_numpy(seen["opening"])[: contents.context]
-        replays.append(Replay(torch.tensor(asked.sequences[0][: len(logits)]), logits))
-    if "long" in seen:
-        ids = torch.tensor([token for piece in asked.long for token in piece])
-        replays.append(Replay(ids, torch.from_numpy(seen["long"])))
-    with step(f"Comparing {name} with the source", len(source.decoder.blocks)) as tick:
-        inspection = inspect(source, contents, replays if own is None else [], tick)
-    results = [*weight_checks(source, contents, inspection), *replay_checks(replays, inspection)]
-    if own is not None and replays:
-        results.append(replay_check("replay", replays[0], torch.from_numpy(own), noise=0))
-    return results
+def _run_engine(
+    artifact: Artifact, inputs: ProbeInputs, reference: Reference, settings: Validation, tick: Tick
+) -> tuple[list[Tensor], EngineResults]:
+    """Run the engine in a child process, and reduce each sequence's logits to scores on arrival."""
+    scores, options = [], _engine_options(reference, settings)
+    with closing(child.stream(f"{PROBE}:probe_engine", artifact, options, inputs)) as items:
+        while not isinstance(item := next(items), EngineResults):
+            scores.append(_score(reference, item.index, torch.from_numpy(item.logits)))
+            tick()
+    return scores, item
 
 
-def _engine_options(reference: Reference, wanted: Validation) -> EngineOptions:
-    return EngineOptions(
-        _engine_context(reference),
-        threads=torch.get_num_threads(),
-        scoring=True,
-        float32=wanted.engine_precision == "f32",
-    )
+def _score(reference: Reference, index: int, logits: Tensor) -> Tensor:
+    """Return the `token_scores` of one sequence."""
+    vocab = reference.source.decoder.vocab
+    if logits.shape[1] != vocab:
+        raise BadLogitsError(
+            f"it has {logits.shape[1]} logits per token, not {vocab}, so it is from another model"
+        )
+    scores = token_scores(reference.logits(index), logits, reference.text.labels(index))
+    if not scores.isfinite().all():
+        raise BadLogitsError(f"NaN or infinite logits in sample {index + 1}")
+    return scores
+
+
+def _replays(inputs: ProbeInputs, results: EngineResults, context: int) -> list[Replay]:
+    """Pair the engine's logits with their ids, for the `replay` check and the `long` check."""
+    logits = torch.from_numpy(results.replay_logits)[:context]
+    replays = [Replay(torch.tensor(inputs.sequences[0][: len(logits)]), logits)]
+    if results.long_logits is not None:
+        ids = torch.tensor([token for chunk in inputs.long_chunks for token in chunk])
+        replays.append(Replay(ids, torch.from_numpy(results.long_logits)))
+    return replays
+
+
+def _engine_options(reference: Reference, settings: Validation) -> EngineOptions:
+    context, float32 = _engine_context(reference), settings.engine_precision == "f32"
+    return EngineOptions(context, threads=torch.get_num_threads(), scoring=True, float32=float32)
 
 
 def _engine_context(reference: Reference) -> int:
-    window = reference.text.sequences.shape[1]
-    tokenizer, most = reference.source.tokenizer, reference.source.decoder.context
-    asked = (len(prompt_ids(tokenizer, text)) + MOST_TOKENS + 1 for text in reference.questions)
-    return min(most, max(window, SHORTEST_ENGINE_CONTEXT, *asked))
-
-
-def _observe(
-    name: str, artifact: Artifact, reference: Reference, wanted: Validation, asked: Questions
-) -> dict[str, Any]:
-    """What the engine answered, with each window's logits reduced to scores as they arrive."""
-    seen: dict[str, Any] = {"scores": [], "own_scores": []}
-    probe = "observe_sparse" if artifact.format.converter.sparse else "observe"
-    options = _engine_options(reference, wanted)
-    answers = child.stream(f"{PROBE}:{probe}", artifact, options, asked)
-    with step(f"Validating {name}", len(asked.sequences) + 1) as tick, closing(answers):
-        for kind, value in answers:
-            if kind == "logits":
-                seen["scores"].append(_score(reference, len(seen["scores"]), value))
-                tick()
-            elif kind == "own_logits":
-                seen["own_scores"].append(_score(reference, len(seen["own_scores"]), value))
-            else:
-                seen[kind] = value
-    return seen
-
-
-def _score(reference: Reference, window: int, value: Any) -> torch.Tensor:
-    source, logits = reference.source, torch.from_numpy(value)
-    if logits.shape[1] != source.decoder.vocab:
-        raise BadLogitsError(
-            f"{logits.shape[1]} logits a token where the source has {source.decoder.vocab}: "
-            "it was made from another model"
-        )
-    expected = source_logits(source, reference.states[window])
-    scores = token_scores(expected, logits, reference.text.answers(window))
-    if not scores.isfinite().all():
-        raise BadLogitsError(f"NaN or infinite logits in window {window + 1}")
-    return scores
+    """Return a context that holds a scored sequence, and each custom prompt with its reply."""
+    tokenizer, length = reference.source.tokenizer, reference.text.sequences.shape[1]
+    needed = (len(prompt_ids(tokenizer, text)) + REPLY_TOKENS + 1 for text in reference.prompts)
+    return min(reference.source.decoder.context, max(length, MIN_ENGINE_CONTEXT, *needed))

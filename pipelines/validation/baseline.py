@@ -1,4 +1,4 @@
-"""`--baseline`: failing a target that is clearly worse than in an earlier manifest."""
+"""Implements `--baseline`, which fails a target that is clearly worse than in an earlier build."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,20 +19,27 @@ from pipelines.validation.checks import check
 from pipelines.validation.reference import ScoringText
 from pipelines.validation.uncertainty import difference_error
 
-# By default the KLD may rise by this share, for what differs between two equally good builds on
-# any text, and by three standard errors, for the luck of this text.
+# By default the KLD may rise by this fraction, which covers what differs between two equally good
+# builds on any text, plus three standard errors, which cover the sampling noise of this text.
 KLD_TOLERANCE, STANDARD_ERRORS = 0.05, 3
-# Damage to a few sequences inflates the standard error, so it counts up to this share of the KLD.
-LARGEST_ERROR = 0.1
-FEWEST_SEQUENCES = 4  # from which a standard error is trusted
+# Damage to a few sequences inflates the standard error, so that is capped at this part of the KLD.
+MAX_STDERR = 0.1
+MIN_SEQUENCES = 4  # a standard error from fewer is not trusted
 # A float artifact's KLD, and the logarithm of a perplexity, move this much between CPUs.
-LEAST_RISE = 1e-4
+MIN_RISE = 1e-4
 OTHER_TOLERANCE = 0.1  # for the size and the source's perplexity
-KEYS = ("kld", "kld_stderr", "kld_by_window", "perplexity", "source_perplexity", "weight_bytes")
+BASELINE_KEYS = (
+    "kld",
+    "kld_stderr",
+    "kld_by_window",
+    "perplexity",
+    "source_perplexity",
+    "weight_bytes",
+)
 
 
 class BaselineScores(Scores):
-    """A target as a baseline has it, which may be by any release or by `validate --json`."""
+    """A target's scores in a baseline, which any release or `validate --json` may have written."""
 
     settings: FormatsTarget | None = None
     weight_bytes: int | None = None
@@ -41,24 +48,26 @@ class BaselineScores(Scores):
 
 @dataclass(frozen=True)
 class Baseline:
-    scores: dict[str, BaselineScores]  # what each target is held to
+    """The earlier scores, matched with the targets of this build."""
+
+    scores: dict[str, BaselineScores]  # what each target is compared with
     notes: dict[str, str]  # why a target is not compared, or is compared with another
     dropped: list[str]  # the baseline's targets that the recipe no longer has
 
     @property
     def warnings(self) -> list[str]:
-        lacking = [name for name in self.notes if name not in self.scores]
-        return [f"The baseline has no score for {name}, which is not compared." for name in lacking]
+        missing = [name for name in self.notes if name not in self.scores]
+        return [f"The baseline has no score for {name}, which is not compared." for name in missing]
 
 
 def read_baseline(
-    given: str | PathLike[str],
+    location: str | PathLike[str],
     targets: Mapping[str, Target],
     names: Sequence[str],
     text: ScoringText,
 ) -> Baseline:
     """Match each name with the baseline's target of that name, or else of the same settings."""
-    path = Path(os.path.expanduser(given))
+    path = Path(os.path.expanduser(location))
     path = path / MANIFEST if path.is_dir() else path
     earlier = _read_targets(path)
     dropped = [name for name in earlier if name not in targets]
@@ -75,7 +84,7 @@ def read_baseline(
             dropped.remove(old)
             notes[name] = f"compared with the baseline's {old}, which has the same settings"
         record = earlier[old]
-        if (held_to := _held_to(record)).kld is None:
+        if (previous := _accepted_scores(record)).kld is None:
             why = "failed" if record.passed is False else "was not validated"
             notes[name] = f"not compared: it {why} in the baseline"
         elif record.validation and record.validation.ids_sha256 != digest(text.sequences):
@@ -84,7 +93,7 @@ def read_baseline(
                 "text, samples and context, or leave out --baseline."
             )
         else:
-            scores[name] = held_to
+            scores[name] = previous
     return Baseline(scores, notes, dropped)
 
 
@@ -98,10 +107,13 @@ def _read_targets(path: Path) -> dict[str, BaselineScores]:
         raise InputError(f"--baseline: {path} has no scores. Name a build's {MANIFEST}.") from None
 
 
-def _held_to(record: BaselineScores) -> BaselineScores:
-    """A failed build passes on its own baseline, so that building twice accepts no loss."""
+def _accepted_scores(record: BaselineScores) -> BaselineScores:
+    """Return the record's scores or, if it failed, those of its own baseline.
+
+    Otherwise building a second time would accept a regression.
+    """
     if record.passed is False:
-        return BaselineScores(**{key: getattr(record, f"baseline_{key}") for key in KEYS})
+        return BaselineScores(**{key: getattr(record, f"baseline_{key}") for key in BASELINE_KEYS})
     return record.changed(source_perplexity=_source_perplexity(record))
 
 
@@ -114,39 +126,40 @@ def compared(name: str, record: Record, baseline: Baseline, tolerance: float | N
     record = record.changed(baseline_note=baseline.notes.get(name))
     if (before := baseline.scores.get(name)) is None:
         return record
-    record = record.changed(**{f"baseline_{key}": getattr(before, key) for key in KEYS})
+    record = record.changed(**{f"baseline_{key}": getattr(before, key) for key in BASELINE_KEYS})
     if record.kld is None or before.kld is None:
         return record
 
-    most = before.kld + allowed_rise(record, before, tolerance, bool(record.settings.max_kld))
+    limit = before.kld + allowed_rise(record, before, tolerance, bool(record.settings.max_kld))
     findings = {
-        f"KLD {record.kld:.4f}; it was {before.kld:.4f}, and may be {most:.4f}": record.kld <= most
+        f"KLD {record.kld:.4f}; it was {before.kld:.4f}, and may be {limit:.4f}": record.kld
+        <= limit
     }
-    share = OTHER_TOLERANCE if tolerance is None else tolerance
+    rise = OTHER_TOLERANCE if tolerance is None else tolerance
     if (size := record.weight_bytes) and (old_size := before.weight_bytes):
         sizes = f"{spelled(size)}; it was {spelled(old_size)}"
-        findings[f"Size {sizes}, and may rise by {share:.0%}"] = size <= old_size * (1 + share)
-    # Each KLD is from its own source, and so cannot show that new weights are worse.
+        findings[f"Size {sizes}, and may rise by {rise:.0%}"] = size <= old_size * (1 + rise)
+    # Each KLD is measured against its own source, and so cannot show that new weights are worse.
     now, then = _source_perplexity(record), before.source_perplexity
-    if now and then and abs(now / then - 1) > LEAST_RISE:
-        said = f"The weights differ: the source's perplexity is {now:.2f}; it was {then:.2f}"
-        findings[f"{said}, and may rise by {share:.0%}"] = now <= then * (1 + share)
-    held = all(findings.values())
-    detail = ". ".join(finding for finding, passed in findings.items() if passed == held)
-    checks = [*record.checks, check("baseline", held, detail)]
-    return record.changed(passed=record.passed and held, checks=checks)
+    if now and then and abs(now / then - 1) > MIN_RISE:
+        change = f"The weights differ: the source's perplexity is {now:.2f}; it was {then:.2f}"
+        findings[f"{change}, and may rise by {rise:.0%}"] = now <= then * (1 + rise)
+    passed = all(findings.values())
+    detail = ". ".join(finding for finding, ok in findings.items() if ok == passed)
+    checks = [*record.checks, check("baseline", passed, detail)]
+    return record.changed(passed=record.passed and passed, checks=checks)
 
 
 def allowed_rise(now: Scores, before: Scores, tolerance: float | None, searched: bool) -> float:
     """Return how much higher than before the KLD may be.
 
-    A file that was `searched` for `max_kld` lands anywhere a little under its limit, and so gets
-    the widest default.
+    A file whose size was `searched` for `max_kld` lands anywhere a little under its limit, and so
+    gets the widest default.
     """
     kld = before.kld or 0.0
     if tolerance is not None:
-        return max(tolerance * kld, LEAST_RISE)
-    error = LARGEST_ERROR * kld
-    if not searched and len(now.kld_by_window or ()) >= FEWEST_SEQUENCES:
+        return max(tolerance * kld, MIN_RISE)
+    error = MAX_STDERR * kld
+    if not searched and len(now.kld_by_window or ()) >= MIN_SEQUENCES:
         error = min(error, difference_error(now, before))
-    return max(KLD_TOLERANCE * kld + STANDARD_ERRORS * error, LEAST_RISE)
+    return max(KLD_TOLERANCE * kld + STANDARD_ERRORS * error, MIN_RISE)

@@ -1,4 +1,4 @@
-"""Judging an engine's chat template: plain turns, a system message, tools and their results."""
+"""Checks an engine's chat template on plain turns, a system message, tools and tool results."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ from converters.tokenizer.template import (
 from converters.tokenizer.tokenizer import CHAT, GREETING, Tokenizer
 from pipelines.store.manifest import Check
 from pipelines.validation.checks import check
-from pipelines.validation.text_probe import Failure, TextAnswers, TextQuestions
+from pipelines.validation.text_probe import Failure, TextInputs, TextResults
 
 SYSTEM = {"role": "system", "content": "Answer in few words."}
 CITY = {"city": {"type": "string", "description": "The name of the city."}}
@@ -31,7 +31,7 @@ FUNCTION = {
 TOOLS: Tools = [{"type": "function", "function": FUNCTION}]
 # onnxruntime-genai may flatten a tool before the template sees it, but not one that has no type.
 UNTYPED_TOOLS: Tools = [{"function": FUNCTION}]
-CALL_ID = "call12345"  # Mistral's templates want nine letters and digits
+CALL_ID = "call12345"  # Mistral's templates need nine letters and digits
 CALL = {"name": "get_weather", "arguments": {"city": "Lisbon"}}
 TOOL_TURNS: list[dict[str, Any]] = [
     {"role": "user", "content": "Is it raining?"},
@@ -42,24 +42,27 @@ TOOL_TURNS: list[dict[str, Any]] = [
     },
     {"role": "tool", "tool_call_id": CALL_ID, "name": "get_weather", "content": "It is sunny."},
 ]
-FLATTENED = (
+FLATTENED_TOOLS_NOTE = (
     "The engine rewrites tools before the chat template sees them, so its prompts with tools are "
     "not the source's."
 )
 
 
 def plain_chats(tokenizer: Tokenizer) -> list[Messages]:
-    """Return the sample chats, and each again after a system message if the template shows one."""
+    """Return the sample chats, and each again after a system message if the template renders it."""
     chats = tokenizer.sample_chats
     if not chats or chats[0][0]["role"] == "system":
         return chats
-    spaced = SYSTEM | {"content": f" {SYSTEM['content']}\n"}
-    further = [[first, *chat] for first, chat in zip((SYSTEM, spaced), chats, strict=True)]
-    return [*chats, *further] if _shows(tokenizer, further[0], None, SYSTEM["content"]) else chats
+    padded = SYSTEM | {"content": f" {SYSTEM['content']}\n"}
+    extra = [[system, *chat] for system, chat in zip((SYSTEM, padded), chats, strict=True)]
+    return [*chats, *extra] if _renders(tokenizer, extra[0], None, SYSTEM["content"]) else chats
 
 
 def tool_chats(tokenizer: Tokenizer) -> list[tuple[Messages, Tools]]:
-    """Return only what the template shows, since OpenVINO GenAI makes up a form for the rest."""
+    """Return the conversations with tools that the template renders in full.
+
+    The others cannot be compared, since OpenVINO GenAI invents a format for them.
+    """
     if not tokenizer.sample_chats:
         return []
     cases = [(CHAT, []), ([SYSTEM, *CHAT], [SYSTEM["content"]]), (TOOL_TURNS, ["Lisbon", "sunny"])]
@@ -67,12 +70,12 @@ def tool_chats(tokenizer: Tokenizer) -> list[tuple[Messages, Tools]]:
         (chat, tools)
         for chat, texts in cases
         for tools in (TOOLS, UNTYPED_TOOLS)
-        if _shows(tokenizer, chat, tools, str(FUNCTION["description"]), *texts)
+        if _renders(tokenizer, chat, tools, str(FUNCTION["description"]), *texts)
     ]
 
 
-def refusal_of(tokenizer: Tokenizer) -> str | None:
-    """Return the words with which a template that takes no plain conversation refuses one."""
+def template_error(tokenizer: Tokenizer) -> str | None:
+    """Return the message that the template raises, if it refuses every plain conversation."""
     try:
         if tokenizer.template and not tokenizer.sample_chats:
             tokenizer.chat(GREETING)
@@ -81,7 +84,8 @@ def refusal_of(tokenizer: Tokenizer) -> str | None:
     return None
 
 
-def _shows(tokenizer: Tokenizer, chat: Messages, tools: Tools | None, *texts: str) -> bool:
+def _renders(tokenizer: Tokenizer, chat: Messages, tools: Tools | None, *texts: str) -> bool:
+    """Return whether the template accepts the chat, and the prompt has all of `texts`."""
     try:
         prompt = tokenizer.chat(chat, tools=tools)
     except LimitError:
@@ -91,30 +95,31 @@ def _shows(tokenizer: Tokenizer, chat: Messages, tools: Tools | None, *texts: st
     return all(text in prompt for text in texts)
 
 
-def chat_check(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> Check:
-    if asked.refusal is not None:
-        if failure := seen["refusal"]:
+def chat_check(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -> Check:
+    if inputs.template_error is not None:
+        if failure := results.parse_failure:
             return check("chat", False, f"the engine cannot parse the template: {failure.reason}")
         return check("chat", True, "the engine parses the template, which takes no plain text")
-    faults = list(_faults(tokenizer, asked, seen))
-    wrong = [(chat, tools) for chat, tools, _ in faults]
-    for chat, tools, fault in faults:
-        # If the untyped tool comes out right, the template is sound and the engine is the cause.
+    errors = list(_chat_errors(tokenizer, results))
+    wrong = [(chat, tools) for chat, tools, _ in errors]
+    for chat, tools, error in errors:
+        # If the untyped tool comes out right, the template is correct and the engine is the cause.
         untyped = (chat, UNTYPED_TOOLS)
-        if tools != TOOLS or untyped not in asked.tool_chats or untyped in wrong:
-            return check("chat", False, _with_features(chat, tools, fault))
-    kinds = dict.fromkeys(name for each in asked.conversations for name in _features(*each))
-    detail = f"the source's ids for {len(asked.conversations) - len(faults)} prompts"
-    return check("chat", True, f"{detail}, also with {', '.join(kinds)}" if kinds else detail)
+        if tools != TOOLS or untyped not in inputs.tool_chats or untyped in wrong:
+            return check("chat", False, _with_features(chat, tools, error))
+    tested = dict.fromkeys(name for each in inputs.conversations for name in _features(*each))
+    detail = f"the engine gives the source's ids for {len(results.chats) - len(errors)} prompts"
+    return check("chat", True, f"{detail}, also with {', '.join(tested)}" if tested else detail)
 
 
-def chat_notes(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> list[str]:
-    passed = asked.tool_chats and chat_check(tokenizer, asked, seen).passed
-    return [FLATTENED] if passed and any(_faults(tokenizer, asked, seen)) else []
+def chat_notes(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -> list[str]:
+    """Return a note if the `chat` check passed only by excusing flattened tools."""
+    passed = inputs.tool_chats and chat_check(tokenizer, inputs, results).passed
+    return [FLATTENED_TOOLS_NOTE] if passed and any(_chat_errors(tokenizer, results)) else []
 
 
 def templates_check(tokenizer: Tokenizer, stored: Mapping[str, str]) -> Check:
-    """Render the templates that an artifact stores, which need not be those that its engine uses.
+    """Render the templates that an artifact stores, which its engine need not use.
 
     transformers and `quantkiln serve` read these, and take `tool_use` for a request with tools.
     """
@@ -126,47 +131,47 @@ def templates_check(tokenizer: Tokenizer, stored: Mapping[str, str]) -> Check:
         if name not in stored:
             return check("templates", False, f"it lacks the chat template {name!r}")
         try:
-            found = replace(source, template=on_template(without_training_marks, stored[name]))
-            for chat, tools in (case for case in cases if _shows(source, *case)):
-                ids = source.encode(found.chat(chat, tools=tools))
+            from_file = replace(source, template=on_template(without_training_marks, stored[name]))
+            for chat, tools in (case for case in cases if _renders(source, *case)):
+                ids = source.encode(from_file.chat(chat, tools=tools))
                 if ids not in (expected := source.chat_readings(chat, tools=tools)):
-                    fault = _with_features(chat, tools, difference(ids, expected[0], "it"))
-                    return check("templates", False, f"{name!r} differs: {fault}")
+                    error = _with_features(chat, tools, describe_mismatch(ids, expected[0], "it"))
+                    return check("templates", False, f"{name!r} differs: {error}")
         except InputError as error:
             return check("templates", False, f"{name!r} cannot be rendered: {error}")
-    return check("templates", True, f"the source's prompts from {', '.join(sources)}")
+    return check("templates", True, f"these render as the source's do: {', '.join(sources)}")
 
 
-def _faults(
-    tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers
+def _chat_errors(
+    tokenizer: Tokenizer, results: TextResults
 ) -> Iterator[tuple[Messages, Tools | None, str]]:
+    """Yield each conversation that the engine got wrong, with its tools and the error."""
     prefix = list(tokenizer.prefix)
-    for (chat, tools), ids in zip(asked.conversations, seen["chat"], strict=True):
+    for result in results.chats:
+        chat, tools, ids = result.messages, result.tools, result.ids
         if isinstance(ids, Failure):
             yield chat, tools, ids.reason
         elif ids not in (expected := tokenizer.chat_readings(chat, date.today(), tools)):
-            yield chat, tools, difference(ids, expected[0])
+            yield chat, tools, describe_mismatch(ids, expected[0])
         elif prefix and ids[: 2 * len(prefix)] == 2 * prefix:
             yield chat, tools, f"the prompt starts with the prefix {prefix} twice"
 
 
 def _features(chat: Messages, tools: Tools | None) -> list[str]:
+    """Name what a conversation has beyond plain turns."""
     roles = {turn["role"] for turn in chat}
-    present = {
-        "a system message": "system" in roles,
-        "tools": tools,
-        "a tool call": "tool" in roles,
-    }
-    return [name for name, there in present.items() if there]
+    has = {"a system message": "system" in roles, "tools": tools, "a tool call": "tool" in roles}
+    return [name for name, present in has.items() if present]
 
 
-def _with_features(chat: Messages, tools: Tools | None, fault: str) -> str:
+def _with_features(chat: Messages, tools: Tools | None, error: str) -> str:
     features = " and ".join(_features(chat, tools))
-    return f"with {features}, {fault}" if features else fault
+    return f"with {features}, {error}" if features else error
 
 
-def difference(found: list[int], expected: list[int], subject: str = "the engine") -> str:
-    pairs = enumerate(zip(found, expected, strict=False))
-    at = next((i for i, (a, b) in pairs if a != b), min(len(found), len(expected)))
+def describe_mismatch(actual: list[int], expected: list[int], subject: str = "the engine") -> str:
+    """Say where two lists of ids first differ."""
+    pairs = enumerate(zip(actual, expected, strict=False))
+    at = next((i for i, (a, b) in pairs if a != b), min(len(actual), len(expected)))
     shown = slice(at, at + 6)
-    return f"from position {at} {subject} has {found[shown]}, the source {expected[shown]}"
+    return f"from position {at} {subject} has {actual[shown]}, the source {expected[shown]}"

@@ -1,4 +1,4 @@
-"""`quantkiln validate`: scoring artifacts that already exist, whoever made them."""
+"""Implements `quantkiln validate`, which scores existing artifacts from any tool."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,50 +24,54 @@ from pipelines.validation.artifact import (
 )
 from pipelines.validation.reference import scoring_text
 
-Place = str | PathLike[str]
 
-
-class Validated(Entry):
+class ValidationResult(Entry):
     source: ScoredOrigin
-    targets: dict[str, Measured]  # under their paths as given
+    targets: dict[str, Measured]  # by their paths as given
 
 
 def run_validation(
-    paths: Sequence[Place], places: Mapping[str, Any], keys: Mapping[str, Any], cache: Place | None
-) -> Validated:
-    """`places` and `keys` are a recipe's `source` and `validation`."""
-    source = checked_section(SourceSettings, "source", places, "validate")
-    wanted = checked_section(Validation, "validation", keys, "validate")
+    paths: Sequence[str | PathLike[str]],
+    source_keys: Mapping[str, Any],
+    validation_keys: Mapping[str, Any],
+    cache: str | PathLike[str] | None,
+) -> ValidationResult:
+    """Validate each path. The keys are those of a recipe's `source` and `validation` sections."""
+    source = checked_section(SourceSettings, "source", source_keys, "validate")
+    settings = checked_section(Validation, "validation", validation_keys, "validate")
     artifacts = {os.fspath(path): find_artifact(Path(path).expanduser()) for path in paths}
     extras = [extra for artifact in artifacts.values() for extra in artifact.format.extras]
-    require("Validating these", *dict.fromkeys(extras), *["tasks"] * bool(wanted.tasks))
+    if settings.tasks:
+        extras.append("tasks")
+    require("Validating these", *dict.fromkeys(extras))
     root = cache_folder(cache)
-    check_text_exists(wanted.text)
+    check_text_exists(settings.text)
     for artifact in artifacts.values():
-        artifact.format.converter.engine_inputs()
-    built_with = {_template_of_build(artifact) for artifact in artifacts.values()}
-    if source.chat_template is None and len(built_with) == 1:
-        source = source.model_copy(update={"chat_template": built_with.pop()})
+        artifact.format.converter.engine_inputs()  # refuses a wrong engine setting early
+    templates = {_template_of_build(artifact) for artifact in artifacts.values()}
+    if source.chat_template is None and len(templates) == 1:
+        source = source.model_copy(update={"chat_template": templates.pop()})
     model = downloaded(open_model(source, cache=root))
-    check_prompts(model.source, wanted)
-    reference = whole_reference(model, scoring_text(model.source, wanted), wanted)
-    prompts = prompts_for(reference) if wanted.prompts else ()
+    check_prompts(model.source, settings)
+    reference = whole_reference(model, scoring_text(model.source, settings), settings)
+    prompts = prompts_for(reference) if settings.prompts else ()
     measured = {
         name: Measured(
             format=artifact.format_name,
             path=str(artifact.path),
             weight_bytes=artifact.weight_bytes(),
-            **dict(validate_artifact(name, artifact, reference, wanted, prompts)),
+            **dict(validate_artifact(name, artifact, reference, settings, prompts)),
         )
         for name, artifact in artifacts.items()
     }
     scores = reference.tasks.of_source if reference.tasks else {}
     origin = ScoredOrigin(**dict(model.origin), perplexity=reference.perplexity, tasks=scores)
-    return Validated(source=origin, targets=measured)
+    return ValidationResult(source=origin, targets=measured)
 
 
 def _template_of_build(artifact: Artifact) -> str | None:
-    with suppress(InputError):  # it lies in no build of ours
+    """Return the `source.chat_template` of the build that made the artifact, if there is one."""
+    with suppress(InputError):  # the artifact is not in one of our output folders
         path = artifact.folder.absolute().parent / MANIFEST
         return read_manifest(path, cure="").recipe.source.chat_template
     return None

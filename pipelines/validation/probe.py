@@ -1,6 +1,6 @@
-"""The part of validation that runs in the child process, beside the engine. It only observes."""
+"""Runs an artifact on its engine in the child process. The parent process judges the results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,81 +8,103 @@ import numpy as np
 
 from converters.registry import Artifact
 from converters.running.engine import Engine, EngineOptions, Logits
-from pipelines.validation.text_probe import TextQuestions, observe_text
+from pipelines.validation.text_probe import TextInputs, TextResults, observe_text
 
 REPLAYED_TOKENS = 192
 STEPWISE_TOKENS = 16
 SPEED_TOKENS = 48
-LONG_STEPS = 32  # the last ids of the long sequence are read one by one, and compared
+LONG_STEPS = 32  # how many of the long sequence's last ids are decoded one by one, and compared
 
 
 @dataclass(frozen=True)
-class Questions:
+class Prompt:
+    """A prompt for a sample reply."""
+
+    text: str
+    ids: list[int]
+    max_tokens: int  # in the reply
+
+
+@dataclass(frozen=True)
+class ProbeInputs:
+    """Everything that validation runs on an engine."""
+
     sequences: list[list[int]]
-    first_scored: int
-    text: TextQuestions
-    stops: tuple[int, ...]  # end a sample reply
-    prompts: list[tuple[list[int], int]]  # ids, and the most tokens in their reply
-    vocabulary: int  # logits beyond it are padding
-    long: list[list[int]]  # one long sequence, in the pieces in which it is read
+    first_scored: int  # the first position of a sequence whose logits are scored
+    text: TextInputs
+    prompts: Sequence[Prompt]
+    stops: tuple[int, ...]  # the ids that end a sample reply
+    vocab_size: int  # logits beyond it are padding
+    long_chunks: list[list[int]]  # one long sequence, in the chunks in which it is fed
 
 
-def observe(
-    artifact: Artifact, options: EngineOptions, asked: Questions
-) -> Iterator[tuple[str, Any]]:
+@dataclass(frozen=True)
+class SequenceLogits:
+    """The scored logits of one sequence. Logits are large, so each is sent as soon as it exists."""
+
+    index: int
+    logits: Logits
+
+
+@dataclass(frozen=True)
+class EngineResults:
+    """Everything else that the engine computed. It is sent last."""
+
+    about: dict[str, Any]  # the manifest's `engine` entry
+    replay_logits: Logits  # at the start of the first sequence
+    prefill_logits: Logits  # of a few tokens that were fed at once
+    stepwise_logits: Logits  # of the same tokens, fed one by one
+    replies: dict[str, list[int]]  # by the prompt's text
+    text: TextResults
+    tokens_per_second: float
+    long_logits: Logits | None  # at the end of the long sequence
+
+
+def probe_engine(
+    artifact: Artifact, options: EngineOptions, inputs: ProbeInputs
+) -> Iterator[SequenceLogits | EngineResults]:
+    """Yield the logits of each sequence, and then all other results."""
     engine = artifact.format.engine(artifact.path, options)
-    yield "engine", engine.about()
-    for index, window in enumerate(asked.sequences):
-        logits = engine.start(window[:-1])  # the last id is only ever an answer
-        yield "logits", logits[asked.first_scored :]
-        if not index:
-            yield "opening", logits[:REPLAYED_TOKENS]
+    about = engine.about()
+    for index, sequence in enumerate(inputs.sequences):
+        logits = engine.start(sequence[:-1])  # the last id is only a label
+        yield SequenceLogits(index, logits[inputs.first_scored :])
+        if index == 0:
+            replay_logits = logits[:REPLAYED_TOKENS].copy()
 
-    ids = asked.sequences[0][:-1][: 3 * STEPWISE_TOKENS]
+    ids = inputs.sequences[0][:-1][: 3 * STEPWISE_TOKENS]
     start = max(1, len(ids) - STEPWISE_TOKENS)
-    at_once = engine.start(ids)[start:]
+    prefill_logits = engine.start(ids)[start:]
     engine.start(ids[:start])
-    yield "stepwise", (at_once, np.stack([engine.step(token) for token in ids[start:]]))
-
-    yield "replies", [_greedy(engine, *prompt, asked) for prompt in asked.prompts]
-    yield "text", observe_text(engine, asked.text)
-    prompt = ids[: min(8, engine.context // 4)]
-    yield "speed", engine.decode_speed(prompt, min(SPEED_TOKENS, engine.context // 2))
-    if asked.long:
-        engine.reserve(sum(map(len, asked.long)))
-        yield "long", np.stack([engine.read(piece).copy() for piece in asked.long][-LONG_STEPS:])
-
-
-def observe_sparse(
-    artifact: Artifact, options: EngineOptions, asked: Questions
-) -> Iterator[tuple[str, Any]]:
-    """Our own pass first, which stands in for an engine that is not here."""
-    import torch
-
-    from quantizers.kernels.matmul import linear
-
-    converter = artifact.format.converter
-    on_engine = converter.engine_inputs()[0] is not None
-    own = converter.sparse_pass(artifact.path, torch.tensor(asked.sequences)[:, :-1])
-    assert own
-    yield from (("engine", own.about), ("sparsity", own.shares))
-    yield "own_opening", linear(own.states[0, :REPLAYED_TOKENS], own.head).numpy()
-    for window in own.states:
-        logits = linear(window[asked.first_scored :], own.head).numpy()
-        yield "own_logits" if on_engine else "logits", logits
-    del own
-    yield from observe(artifact, options, asked) if on_engine else ()
+    speed_prompt = ids[: min(8, engine.context // 4)]
+    yield EngineResults(
+        about,
+        replay_logits,
+        prefill_logits,
+        stepwise_logits=np.stack([engine.step(token) for token in ids[start:]]),
+        replies={prompt.text: _greedy_reply(engine, prompt, inputs) for prompt in inputs.prompts},
+        text=observe_text(engine, inputs.text),
+        tokens_per_second=engine.decode_speed(speed_prompt, min(SPEED_TOKENS, engine.context // 2)),
+        long_logits=_long_logits(engine, inputs.long_chunks) if inputs.long_chunks else None,
+    )
 
 
-def read_sequences(
+def probe_logits(
     artifact: Artifact, options: EngineOptions, sequences: list[list[int]], first_scored: int
-) -> Iterator[Logits]:
+) -> Iterator[SequenceLogits]:
+    """Yield only the logits of each sequence."""
     engine = artifact.format.engine(artifact.path, options)
-    return (engine.start(window[:-1])[first_scored:] for window in sequences)
+    for index, sequence in enumerate(sequences):
+        yield SequenceLogits(index, engine.start(sequence[:-1])[first_scored:])
 
 
-def _greedy(engine: Engine, prompt: list[int], most: int, asked: Questions) -> list[int]:
-    reply = [int(engine.start(prompt)[-1, : asked.vocabulary].argmax())]
-    while len(reply) < most and reply[-1] not in asked.stops:
-        reply.append(int(engine.step(reply[-1])[: asked.vocabulary].argmax()))
+def _greedy_reply(engine: Engine, prompt: Prompt, inputs: ProbeInputs) -> list[int]:
+    reply = [int(engine.start(prompt.ids)[-1, : inputs.vocab_size].argmax())]
+    while len(reply) < prompt.max_tokens and reply[-1] not in inputs.stops:
+        reply.append(int(engine.step(reply[-1])[: inputs.vocab_size].argmax()))
     return reply
+
+
+def _long_logits(engine: Engine, chunks: list[list[int]]) -> Logits:
+    engine.reserve(sum(map(len, chunks)))
+    return np.stack([engine.read(chunk).copy() for chunk in chunks][-LONG_STEPS:])

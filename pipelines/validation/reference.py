@@ -1,7 +1,8 @@
-"""The text that artifacts are scored on, and what the float32 source makes of it."""
+"""Prepares the validation text, and runs the float32 source on it as the reference."""
 
 import math
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -27,45 +28,54 @@ KINDS = ("prose", "code", "dialogue", "chinese")
 
 @dataclass(frozen=True)
 class ScoringText:
+    """The token sequences that artifacts are scored on."""
+
     name: str
     sequences: Tensor
-    kinds: tuple[str, ...] = ()  # of each window, for the shipped text
+    kinds: tuple[str, ...] = ()  # of each sequence, if the text is the built-in one
 
     @property
     def scored(self) -> slice:
-        """The positions whose predictions count, as in llama-perplexity."""
+        """Return the positions whose predictions are scored, as in llama-perplexity."""
         return slice(self.sequences.shape[1] // 2, self.sequences.shape[1] - 1)
 
-    def answers(self, window: int) -> Tensor:
-        return self.sequences[window, self.scored.start + 1 :]
+    def labels(self, index: int) -> Tensor:
+        """Return the ids that follow the scored positions of one sequence."""
+        return self.sequences[index, self.scored.start + 1 :]
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The head's inputs, not the logits, which would be a hundred times larger."""
+    """The source's results, with which every artifact is compared.
+
+    It keeps the final hidden states and not the logits, which would be a hundred times larger.
+    """
 
     source: Source
     text: ScoringText
-    states: Tensor  # [windows, scored positions, hidden]
+    states: Tensor  # [sequences, scored positions, hidden]
     perplexity: float
-    questions: tuple[str, ...] = ()  # for the sample replies, in place of ours
+    prompts: tuple[str, ...] = ()  # for the sample replies, in place of the built-in ones
     tasks: Tasks | None = None
 
+    def logits(self, index: int) -> Tensor:
+        return logits(self.source.decoder, self.source.weight, self.states[index])
 
-def scoring_text(source: Source, wanted: Validation, shipped: Path = SHIPPED) -> ScoringText:
-    tokenizer, context = source.tokenizer, sequence_length(wanted, source.decoder.context)
-    if wanted.text is not None:
-        return ScoringText(
-            wanted.text, text_sequences(wanted.text, tokenizer, wanted.samples, context)
-        )
 
-    kinds = tuple(sorted((KINDS[i % len(KINDS)] for i in range(wanted.samples)), key=KINDS.index))
+def scoring_text(source: Source, settings: Validation, folder: Path = SHIPPED) -> ScoringText:
+    """Tokenize the user's text, or else the built-in texts in `folder`, in equal parts."""
+    tokenizer, context = source.tokenizer, sequence_length(settings, source.decoder.context)
+    if settings.text is not None:
+        sequences = text_sequences(settings.text, tokenizer, settings.samples, context)
+        return ScoringText(settings.text, sequences)
+
+    kinds = tuple(sorted(islice(cycle(KINDS), settings.samples), key=KINDS.index))
     parts = []
     for kind in dict.fromkeys(kinds):
-        ids = [*tokenizer.prefix, *tokenizer.encode(read_text(shipped / f"{kind}.txt"))]
+        ids = [*tokenizer.prefix, *tokenizer.encode(read_text(folder / f"{kind}.txt"))]
         if len(ids) < kinds.count(kind) * context:
             raise InputError(
-                f"The built-in validation text is too short for {wanted.samples} samples of "
+                f"The built-in validation text is too short for {settings.samples} samples of "
                 f"{context}. Lower them, or name a text of your own."
             )
         parts.append(cut_sequences(ids, tokenizer.prefix, kinds.count(kind), context))
@@ -73,6 +83,7 @@ def scoring_text(source: Source, wanted: Validation, shipped: Path = SHIPPED) ->
 
 
 def text_used(name: str, sequences: Tensor) -> TextUsed:
+    """Return the manifest's description of a text."""
     samples, context = sequences.shape
     return TextUsed(text=name, samples=samples, context=context, ids_sha256=digest(sequences))
 
@@ -88,13 +99,13 @@ def source_reference(model: Model, text: ScoringText) -> Reference:
         with step("Scoring the source", len(decoder.blocks) * len(text.sequences)) as tick:
             states = final_states(decoder, source.weight, text.sequences, tick)[:, text.scored]
             losses = [
-                cross_entropy(source_logits(source, window), text.answers(index))
-                for index, window in enumerate(states)
+                cross_entropy(logits(decoder, source.weight, hidden), text.labels(index))
+                for index, hidden in enumerate(states)
             ]
         return {"states": states, "loss": torch.stack(losses).double().mean()}
 
     stored = cached_tensors(model.cache, "reference", (model.fingerprint, text.sequences), compute)
-    if not stored["loss"] < 700:
+    if not stored["loss"] < 700:  # also true of NaN; exp() overflows a little above this
         raise InputError(
             f"{model.source.name} computes values that are not finite. Its weights are damaged."
         )

@@ -1,4 +1,4 @@
-"""Perplexity, KL divergence and top-1 agreement."""
+"""Computes perplexity, KL divergence and top-1 agreement."""
 
 import math
 from statistics import fmean
@@ -9,33 +9,25 @@ from torch import Tensor
 
 from pipelines.validation.uncertainty import standard_error
 from quantizers.kernels.matmul import chunks
+from quantizers.model.kld import divergence
+from quantizers.model.kld import mean_kld as mean_kld
 
 CHUNK_ELEMENTS = 1 << 19
 
 
-def divergence(expected: Tensor, found: Tensor) -> Tensor:
-    """KL(expected ‖ found) for each row of log-probabilities."""
-    return torch.linalg.vecdot(expected.exp(), expected - found)
-
-
-def mean_kld(expected: Tensor, found: Tensor) -> float:
-    """Of logits. It is NaN if they are, and so under no limit."""
-    return float(divergence(expected.log_softmax(-1), found.log_softmax(-1)).mean().clamp(min=0))
-
-
-def token_scores(expected: Tensor, logits: Tensor, answers: Tensor) -> Tensor:
-    """[3, positions]: the loss, the KLD from the `expected` logits, and top-1 agreement."""
+def token_scores(expected: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    """Return [3, positions]: the loss, the KLD from the `expected` logits, and top-1 agreement."""
     parts = []
     for rows in chunks(len(logits), logits.shape[1], CHUNK_ELEMENTS):
-        source, found = expected[rows].log_softmax(-1), logits[rows].log_softmax(-1)
-        loss = -found.gather(1, answers[rows, None])[:, 0]
-        agrees = found.max(-1).indices == source.max(-1).indices
-        parts.append(torch.stack([loss, divergence(source, found), agrees]))
+        source, actual = expected[rows].log_softmax(-1), logits[rows].log_softmax(-1)
+        loss = -actual.gather(1, labels[rows, None])[:, 0]
+        agrees = actual.max(-1).indices == source.max(-1).indices
+        parts.append(torch.stack([loss, divergence(source, actual), agrees]))
     return torch.cat(parts, dim=1).double()
 
 
 def summarize(sequences: list[Tensor], kinds: tuple[str, ...] = ()) -> dict[str, Any]:
-    """From the `token_scores` of each window."""
+    """Reduce the `token_scores` of each sequence to the manifest's figures, under its keys."""
     scores = torch.stack(sequences)
     losses, klds, agreements = scores.mean(2).T.tolist()
     perplexity = math.exp(min(fmean(losses), 600))

@@ -1,4 +1,4 @@
-"""Judging an engine's tokenizer, chat template and stop ids against the source's."""
+"""Checks an engine's tokenizer, chat template and stop ids against the source's."""
 
 import itertools
 import re
@@ -9,16 +9,10 @@ from os.path import commonprefix
 from converters.converter import TextLimits
 from converters.tokenizer.tokenizer import Tokenizer
 from pipelines.store.manifest import Check
-from pipelines.validation.chat_checks import (
-    chat_check,
-    chat_notes,
-    difference,
-    plain_chats,
-    refusal_of,
-    tool_chats,
-)
+from pipelines.validation import chat_checks
+from pipelines.validation.chat_checks import describe_mismatch
 from pipelines.validation.checks import check
-from pipelines.validation.text_probe import Failure, Plain, TextAnswers, TextQuestions
+from pipelines.validation.text_probe import Failure, TextInputs, TextResults
 
 TEXTS = (
     "Hello, world! It's a test.",
@@ -32,46 +26,46 @@ TEXTS = (
     "Привет, Мир! Größe für München. 안녕하세요 مرحبا नमस्ते ภาษาไทย",
     " leading, and trailing  ",
 )
-RUN = 1024
-MOST_ADDED = 8192  # Gemma 3 has 6,415
-MOST_STRIPPING_TOKENS = 256
+IDS_PER_DECODE = 1024
+MAX_ADDED_TOKENS = 8192  # Gemma 3 has 6,415
+MAX_STRIPPING_TOKENS = 256
 
 
-def text_questions(tokenizer: Tokenizer, limits: TextLimits) -> TextQuestions:
-    return TextQuestions(
-        texts=[*TEXTS, *_added_texts(tokenizer, limits)],
-        runs=[*map(tokenizer.encode, TEXTS), *_vocabulary_runs(tokenizer, limits.hidden)],
-        spaced=_spaced_texts(tokenizer),
-        chats=plain_chats(tokenizer),
-        tool_chats=tool_chats(tokenizer),
-        refusal=refusal_of(tokenizer),
+def text_questions(tokenizer: Tokenizer, limits: TextLimits) -> TextInputs:
+    """Return the inputs on which to test an engine that has these limits."""
+    return TextInputs(
+        texts=[*TEXTS, *_added_token_texts(tokenizer, limits)],
+        id_sequences=[*map(tokenizer.encode, TEXTS), *_vocabulary_ids(tokenizer, limits.hidden)],
+        whitespace_texts=_whitespace_texts(tokenizer),
+        chats=chat_checks.plain_chats(tokenizer),
+        tool_chats=chat_checks.tool_chats(tokenizer),
+        template_error=chat_checks.template_error(tokenizer),
         stops=tokenizer.stops[: limits.most_stops],
-        most_prefix=limits.most_prefix,
-        hidden=limits.hidden,
+        max_prefix=limits.most_prefix,
+        special_pattern=limits.hidden,
     )
 
 
-def text_checks(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> list[Check]:
-    return [
-        *tokenizer_checks(tokenizer, asked, seen),
-        stops_check(tokenizer, asked.stops, seen["stops"]),
+def text_checks(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -> list[Check]:
+    return [*tokenizer_checks(tokenizer, inputs, results), _stops_check(tokenizer, results)]
+
+
+def tokenizer_checks(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -> list[Check]:
+    """Return the checks that need no weights: `tokenizer`, and `chat` if there is a template."""
+    chat = [chat_checks.chat_check(tokenizer, inputs, results)] if tokenizer.template else []
+    return [_tokenizer_check(tokenizer, inputs, results), *chat]
+
+
+def text_notes(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -> list[str]:
+    """Return a note on each error of the engine that no file can correct."""
+    kept = [
+        token
+        for token, ids in results.whitespace_ids.items()
+        if ids not in tokenizer.readings(inputs.whitespace_texts[token])
     ]
-
-
-def tokenizer_checks(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> list[Check]:
-    return [
-        tokenizer_check(tokenizer, asked, seen["tokenizer"]),
-        *([chat_check(tokenizer, asked, seen)] if tokenizer.template else []),
-    ]
-
-
-def text_notes(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) -> list[str]:
-    """Return what the engine gets wrong that no file can correct."""
-    pairs = zip(asked.spaced.items(), seen["spaced"], strict=False)
-    kept = [token for (token, text), ids in pairs if ids not in tokenizer.readings(text)]
-    notes = chat_notes(tokenizer, asked, seen)
+    notes = chat_checks.chat_notes(tokenizer, inputs, results)
     if kept:
-        tokens = f"{kept[0]} and {len(kept) - 1} more" if kept[1:] else kept[0]
+        tokens = f"{kept[0]} and {len(kept) - 1} more" if len(kept) > 1 else kept[0]
         notes.append(
             f"The engine keeps whitespace beside {tokens}, which the source's tokenizer removes. "
             "Leave it out of prompts that do not go through the chat template."
@@ -79,120 +73,125 @@ def text_notes(tokenizer: Tokenizer, asked: TextQuestions, seen: TextAnswers) ->
     return notes
 
 
-def _spaced_texts(tokenizer: Tokenizer) -> dict[str, str]:
+def _whitespace_texts(tokenizer: Tokenizer) -> dict[str, str]:
     """Put whitespace on both sides of each token that has `lstrip` or `rstrip`."""
     tokens = [*tokenizer.markers, *tokenizer.codec.get_added_tokens_decoder().values()]
     stripping = [token.content for token in tokens if token.lstrip or token.rstrip]
-    return {token: f"one \n{token}\n two" for token in stripping[:MOST_STRIPPING_TOKENS]}
+    return {token: f"one \n{token}\n two" for token in stripping[:MAX_STRIPPING_TOKENS]}
 
 
-def _added_texts(tokenizer: Tokenizer, limits: TextLimits) -> list[str]:
-    """Every added token, and whitespace on each side of a marker. Where the engine has no way to
-    swallow it the template leaves it out, which the chat check sees."""
+def _added_token_texts(tokenizer: Tokenizer, limits: TextLimits) -> list[str]:
+    """Return texts with every added token, and with whitespace beside the chat's special tokens.
+
+    Whitespace that the engine cannot strip is not tested here. Our chat template leaves it out,
+    which the `chat` check verifies.
+    """
     added = [token for _, token in sorted(tokenizer.codec.get_added_tokens_decoder().items())]
     # Engines search each text for every added token, so trying them all takes quadratic time.
-    added = added[:: ceil(len(added) / MOST_ADDED) or 1]
+    added = added[:: ceil(len(added) / MAX_ADDED_TOKENS) or 1]
     texts = [
         "one" + "two".join(token.content for token in added[start : start + 32]) + "three"
         for start in range(0, len(added), 32)
     ]
-    before, after = limits.swallows_before, limits.swallows_after
-    for marker in tokenizer.markers:
-        texts += [f"one \n{marker.content}two {marker.content}"] * (before or not marker.lstrip)
-        texts += [f"{marker.content} one{marker.content}\n two"] * (after or not marker.rstrip)
+    for token in tokenizer.markers:
+        if limits.swallows_before or not token.lstrip:
+            texts.append(f"one \n{token.content}two {token.content}")
+        if limits.swallows_after or not token.rstrip:
+            texts.append(f"{token.content} one{token.content}\n two")
     return texts
 
 
-def _vocabulary_runs(tokenizer: Tokenizer, hidden: re.Pattern[str] | None) -> list[list[int]]:
-    """Every id, in runs that are whole UTF-8 text. Each starts with a letter, since engines drop
-    a space at the start, and some after a special token."""
-    pieces, letter = tokenizer.pieces, tokenizer.encode("a")
-    by_byte = {piece[0]: index for index, piece in enumerate(pieces) if len(piece) == 1}
-    runs, silent, doubtful = [[*letter]], [*letter], []
-    for index, piece in enumerate(pieces):
-        if len(runs[-1]) > RUN:
-            runs.append([*letter])
-        if index == tokenizer.unknown or 0 in piece:  # engines hand over C strings
+def _vocabulary_ids(tokenizer: Tokenizer, special: re.Pattern[str] | None) -> list[list[int]]:
+    """Return every id of the vocabulary, in sequences that decode to valid UTF-8.
+
+    Each sequence starts with a letter, since engines drop a space at the start, and some also after
+    a special token. A token that the engine may treat as `special` gets a sequence of its own.
+    """
+    vocab, letter = tokenizer.pieces, tokenizer.encode("a")
+    byte_ids = {data[0]: index for index, data in enumerate(vocab) if len(data) == 1}
+    sequences, silent, maybe_special = [[*letter]], [*letter], []
+    for index, data in enumerate(vocab):
+        if len(sequences[-1]) > IDS_PER_DECODE:
+            sequences.append([*letter])
+        if index == tokenizer.unknown or 0 in data:  # engines return C strings
             continue
-        if not piece:
+        if not data:
             silent.append(index)
-        elif hidden and piece[-1] in b">]" and hidden.fullmatch(tokenizer.spelling(index)):
-            doubtful.append([*letter, index])
-        elif piece.isascii() or _is_text(piece):
-            runs[-1].append(index)
-        elif (ends := _completion(piece)) and all(byte in by_byte for byte in b"".join(ends)):
-            head, tail = ([by_byte[byte] for byte in end] for end in ends)
-            runs[-1] += [*head, index, *tail]
-    return [*runs, silent, *doubtful]
+        elif special and data[-1] in b">]" and special.fullmatch(tokenizer.spelling(index)):
+            maybe_special.append([*letter, index])
+        elif data.isascii() or _is_utf8(data):
+            sequences[-1].append(index)
+        elif (ends := _utf8_padding(data)) and all(byte in byte_ids for byte in b"".join(ends)):
+            before, after = ([byte_ids[byte] for byte in end] for end in ends)
+            sequences[-1] += [*before, index, *after]
+    return [*sequences, silent, *maybe_special]
 
 
-def _is_text(data: bytes) -> bool:
+def _is_utf8(data: bytes) -> bool:
     return data.decode(errors="ignore").encode() == data
 
 
-def _completion(piece: bytes) -> tuple[bytes, bytes] | None:
-    """The bytes before and after a piece that make whole characters of it."""
+def _utf8_padding(data: bytes) -> tuple[bytes, bytes] | None:
+    """Return the bytes to put before and after a token so that all its characters are whole."""
     tails = (b"", b"\x80", b"\x80\x80", b"\xa0\x80", b"\x80\x80\x80", b"\x90\x80\x80")
     ends = itertools.product((b"", b"\xc3", b"\xe4", b"\xf1"), tails)
-    return next(((head, tail) for head, tail in ends if _is_text(head + piece + tail)), None)
+    return next(((head, tail) for head, tail in ends if _is_utf8(head + data + tail)), None)
 
 
-def tokenizer_check(tokenizer: Tokenizer, asked: TextQuestions, found: Plain | Failure) -> Check:
-    if isinstance(found, Failure):
-        return check("tokenizer", False, found.reason)
-    encoded, decoded, prefix = found
-    for text, ids in zip(asked.texts, encoded, strict=True):
+def _tokenizer_check(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -> Check:
+    if isinstance(result := results.tokenizer, Failure):
+        return check("tokenizer", False, result.reason)
+    for text, ids in result.encoded.items():
         if ids not in (expected := tokenizer.readings(text)):
-            return check("tokenizer", False, f"{text!r:.80}: {difference(ids, expected[0])}")
-    for run, text in zip(asked.runs, decoded, strict=True):
-        if fault := _misprint(tokenizer, run, text, asked.hidden):
-            return check("tokenizer", False, fault)
-    detail = f"the source's ids for {len(asked.texts)} texts, and its text for every id"
-    spelled = "".join(map(tokenizer.spelling, tokenizer.prefix))
-    if len(tokenizer.prefix) > asked.most_prefix and not prefix:
-        fault = f"the engine cannot put {spelled} before a plain prompt"
-        if not asked.chats:
-            cure = "no chat template writes it (source.chat_template can name one)"
-            return check("tokenizer", False, f"{fault}, and {cure}")
-        return check("tokenizer", True, f"{detail}; for chat, since {fault}")
-    if prefix != list(tokenizer.prefix):
-        fault = f"the engine starts a plain prompt with {prefix}, the source with"
-        return check("tokenizer", False, f"{fault} {list(tokenizer.prefix)}")
+            return check("tokenizer", False, f"{text!r:.80}: {describe_mismatch(ids, expected[0])}")
+    for sequence, text in result.decoded.items():
+        if error := _decoding_error(tokenizer, sequence, text, inputs.special_pattern):
+            return check("tokenizer", False, error)
+    detail = f"it encodes {len(inputs.texts)} texts and decodes every id as the source does"
+    prefix = "".join(map(tokenizer.spelling, tokenizer.prefix))
+    if len(tokenizer.prefix) > inputs.max_prefix and not result.prefix:
+        error = f"the engine cannot put {prefix} before a plain prompt"
+        if not inputs.chats:
+            hint = "no chat template writes it (source.chat_template can name one)"
+            return check("tokenizer", False, f"{error}, and {hint}")
+        return check("tokenizer", True, f"{detail}; use it for chat only, since {error}")
+    if result.prefix != list(tokenizer.prefix):
+        error = f"the engine starts a plain prompt with {result.prefix}, the source with"
+        return check("tokenizer", False, f"{error} {list(tokenizer.prefix)}")
     return check("tokenizer", True, detail)
 
 
-def _misprint(
-    tokenizer: Tokenizer, run: list[int], found: str, hidden: re.Pattern[str] | None
+def _decoding_error(
+    tokenizer: Tokenizer, ids: Sequence[int], text: str, special: re.Pattern[str] | None
 ) -> str | None:
-    pieces = [*map(tokenizer.pieces.__getitem__, run)]
-    if hidden and hidden.fullmatch(tokenizer.spelling(run[-1])) and found.strip() == "a":
+    """Say where the `text` that the engine made of `ids` differs from the source's, if it does."""
+    if special and special.fullmatch(tokenizer.spelling(ids[-1])) and text.strip() == "a":
         return None
-    expected, printed = b"".join(pieces), found.encode()
-    spaces = [len(text) - len(text.lstrip(b" ")) for text in (expected, printed)]
+    tokens = [tokenizer.pieces[index] for index in ids]
+    expected, printed = b"".join(tokens), text.encode()
+    spaces = [len(each) - len(each.lstrip(b" ")) for each in (expected, printed)]
     if spaces[0] > spaces[1] and (tokenizer.as_saved or tokenizer.adds_space):
-        printed = b" " + printed  # the one that encoding adds
-    if printed == expected or (tokenizer.tidies and _tidied(printed) == _tidied(expected)):
+        printed = b" " + printed  # decoding drops the space that encoding adds
+    if printed == expected or (tokenizer.tidies and _clean_up(printed) == _clean_up(expected)):
         return None
-    at = len(commonprefix([printed, expected]))  # noqa: RUF071  (these are no paths)
-    ends = itertools.accumulate(map(len, pieces))
-    index = next((i for i, end in zip(run, ends, strict=True) if end > at), run[-1])
-    ours, theirs = (text[at : at + 24].decode(errors="replace") for text in (expected, printed))
-    return f"near id {index} the engine prints {theirs!r}, the source {ours!r}"
+    at = len(commonprefix([printed, expected]))  # noqa: RUF071  (these are not paths)
+    ends = itertools.accumulate(map(len, tokens))
+    index = next((i for i, end in zip(ids, ends, strict=True) if end > at), ids[-1])
+    right, wrong = (each[at : at + 24].decode(errors="replace") for each in (expected, printed))
+    return f"near id {index} the engine prints {wrong!r}, the source {right!r}"
 
 
-def _tidied(text: bytes) -> bytes:
-    """Without the spaces that engines move for `clean_up_tokenization_spaces`."""
+def _clean_up(text: bytes) -> bytes:
+    """Remove the spaces that engines move for `clean_up_tokenization_spaces`."""
     return re.sub(rb" +(?=[.?!,']|n't|\Z)|(?<=') +", b"", text)
 
 
-def stops_check(
-    tokenizer: Tokenizer, stops: Sequence[int], found: Sequence[tuple[bool, str]] | Failure
-) -> Check:
-    if isinstance(found, Failure):
-        return check("stops", False, found.reason)
-    spellings = [tokenizer.spelling(stop) for stop in stops]
-    for spelling, (stopped, printed) in zip(spellings, found, strict=True):
-        if not stopped or printed:
-            fault = f"prints {printed!r} for" if stopped else "does not stop on"
-            return check("stops", False, f"the engine {fault} {spelling}")
-    return check("stops", True, f"stops silently on {', '.join(spellings)}")
+def _stops_check(tokenizer: Tokenizer, results: TextResults) -> Check:
+    if isinstance(results.stops, Failure):
+        return check("stops", False, results.stops.reason)
+    for stop in results.stops:
+        if not stop.stopped or stop.printed:
+            error = f"prints {stop.printed!r} for" if stop.stopped else "does not stop on"
+            return check("stops", False, f"the engine {error} {tokenizer.spelling(stop.token)}")
+    tokens = ", ".join(tokenizer.spelling(stop.token) for stop in results.stops)
+    return check("stops", True, f"the engine stops silently on {tokens}")

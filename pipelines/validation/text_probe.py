@@ -1,11 +1,11 @@
-"""What an engine makes of text. It runs in the child process, and only observes."""
+"""Runs an engine's tokenizer and chat template in the child process, and returns the results."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from converters.child import summary
 from converters.format import Format
@@ -13,22 +13,24 @@ from converters.running.engine import Engine, EngineText
 from converters.tokenizer.template import Messages, Tools
 from converters.tokenizer.tokenizer import GREETING
 
-TextAnswers = dict[str, Any]
-Plain = tuple[list[list[int]], list[str], list[int]]  # the texts' ids, the runs' text, the prefix
-REFUSAL_CHARACTERS = 16  # the rest may quote values, which each engine prints in its own way
+T = TypeVar("T")
+# Only the start of a template's error is compared: each engine prints quoted values differently.
+ERROR_PREFIX_LENGTH = 16
 
 
 @dataclass(frozen=True)
-class TextQuestions:
-    texts: list[str]
-    runs: list[list[int]]  # to decode
-    spaced: dict[str, str]  # for each token that strips whitespace, a text that has some beside it
+class TextInputs:
+    """The texts, ids and conversations on which an engine's tokenizer is tested."""
+
+    texts: list[str]  # to encode
+    id_sequences: list[list[int]]  # to decode
+    whitespace_texts: dict[str, str]  # by token that strips whitespace: a text with some beside it
     chats: list[Messages]
     tool_chats: list[tuple[Messages, Tools]]
-    refusal: str | None  # the template's own words, if it refuses every plain conversation
-    stops: tuple[int, ...]  # that the engine must know
-    most_prefix: int  # how many ids it can put before a plain prompt
-    hidden: re.Pattern[str] | None  # spellings that it takes for special tokens
+    template_error: str | None  # the template's message, if it refuses every plain conversation
+    stops: tuple[int, ...]  # the stop ids that the engine must know
+    max_prefix: int  # how many ids the engine can put before a plain prompt
+    special_pattern: re.Pattern[str] | None  # token strings that the engine treats as special
 
     @property
     def conversations(self) -> list[tuple[Messages, Tools | None]]:
@@ -37,56 +39,99 @@ class TextQuestions:
 
 @dataclass(frozen=True)
 class Failure:
-    """Stands for an answer that the engine could not give."""
+    """Takes the place of a result when the engine raised an error."""
 
     reason: str
 
 
-def observe_text(engine: Engine, asked: TextQuestions) -> TextAnswers:
-    try:
-        text = engine.text()
-    except Exception as error:
-        failure = Failure(summary(error))
-        answers: TextAnswers = dict.fromkeys(("tokenizer", "refusal", "stops"), failure)
-        return answers | {"chat": [failure] * len(asked.conversations), "spaced": []}
-    stops = _attempt(lambda: [(engine.stops_on(i), text.decode([i])) for i in asked.stops])
-    return observe_tokenizer(text, asked) | {"stops": stops}
+@dataclass(frozen=True)
+class TokenizerResult:
+    encoded: dict[str, list[int]]  # by text
+    decoded: dict[tuple[int, ...], str]  # by ids
+    prefix: list[int]  # the ids that start a plain prompt
 
 
-def observe_tokenizer(text: EngineText, asked: TextQuestions) -> TextAnswers:
-    def plain() -> Plain:
-        return [*map(text.encode, asked.texts)], [*map(text.decode, asked.runs)], text.prefix()
-
-    return {
-        "tokenizer": _attempt(plain),
-        "spaced": [_attempt(partial(text.encode, each)) for each in asked.spaced.values()],
-        "chat": [_attempt(partial(text.encode_chat, *each)) for each in asked.conversations],
-        "refusal": None if asked.refusal is None else _parse_failure(text, asked.refusal),
-    }
+@dataclass(frozen=True)
+class ChatResult:
+    messages: Messages
+    tools: Tools | None
+    ids: list[int] | Failure
 
 
-def _parse_failure(text: EngineText, refusal: str) -> Failure | None:
-    """An engine that refuses in the template's own words has parsed it.
+@dataclass(frozen=True)
+class StopResult:
+    token: int
+    stopped: bool
+    printed: str
 
-    A syntax error may cite those words too, but then as source text, after a quotation mark.
+
+@dataclass(frozen=True)
+class TextResults:
+    """What an engine made of the `TextInputs`."""
+
+    tokenizer: TokenizerResult | Failure
+    whitespace_ids: dict[str, list[int] | Failure]  # by token, as in `whitespace_texts`
+    chats: list[ChatResult]
+    parse_failure: Failure | None  # set only for a template that refuses plain conversations
+    stops: Sequence[StopResult] | Failure = ()
+
+
+def observe_text(engine: Engine, inputs: TextInputs) -> TextResults:
+    """Run the tokenizer, the chat template and the stop ids of a loaded engine."""
+    text = _attempt(engine.text)
+    if isinstance(text, Failure):
+        chats = [ChatResult(messages, tools, text) for messages, tools in inputs.conversations]
+        return TextResults(text, {}, chats, parse_failure=text, stops=text)
+
+    def try_stops() -> list[StopResult]:
+        return [StopResult(i, engine.stops_on(i), text.decode([i])) for i in inputs.stops]
+
+    return replace(probe_tokenizer(text, inputs), stops=_attempt(try_stops))
+
+
+def probe_tokenizer(text: EngineText, inputs: TextInputs) -> TextResults:
+    """Run everything but the stop ids, which need a loaded model."""
+
+    def tokenize() -> TokenizerResult:
+        encoded = {each: text.encode(each) for each in inputs.texts}
+        decoded = {tuple(ids): text.decode(ids) for ids in inputs.id_sequences}
+        return TokenizerResult(encoded, decoded, text.prefix())
+
+    spaced = inputs.whitespace_texts
+    whitespace_ids = {token: _attempt(partial(text.encode, spaced[token])) for token in spaced}
+    chats = [
+        ChatResult(messages, tools, _attempt(partial(text.encode_chat, messages, tools)))
+        for messages, tools in inputs.conversations
+    ]
+    return TextResults(_attempt(tokenize), whitespace_ids, chats, _parse_failure(text, inputs))
+
+
+def observe_files(
+    format_: Format, folder: Path, inputs: TextInputs
+) -> Iterator[TextResults | Failure]:
+    """Run `probe_tokenizer` on a folder that has a format's tokenizer files and no weights."""
+    yield _attempt(lambda: probe_tokenizer(format_.engine.text_alone(folder), inputs))
+
+
+def _parse_failure(text: EngineText, inputs: TextInputs) -> Failure | None:
+    """Return the engine's error if it cannot parse a template that refuses plain conversations.
+
+    An engine that raises the template's own message has parsed it. A syntax error may contain that
+    message too, but then as source code, after a quotation mark.
     """
+    if inputs.template_error is None:
+        return None
     try:
         text.encode_chat(GREETING)
     except Exception as error:
-        if not re.search(rf"""(?<!['"]){re.escape(refusal[:REFUSAL_CHARACTERS])}""", str(error)):
+        message = re.escape(inputs.template_error[:ERROR_PREFIX_LENGTH])
+        if not re.search(rf"""(?<!['"]){message}""", str(error)):
             return Failure(summary(error))
     return None
 
 
-def observe_files(
-    kind: Format, folder: Path, asked: TextQuestions
-) -> Iterator[TextAnswers | Failure]:
-    """Of a folder that has a format's tokenizer, and no weights."""
-    yield _attempt(lambda: observe_tokenizer(kind.engine.text_alone(folder), asked))
-
-
-def _attempt(ask: Callable[[], Any]) -> Any:
+def _attempt(function: Callable[[], T]) -> T | Failure:
     try:
-        return ask()
+        return function()
     except Exception as error:
         return Failure(summary(error))

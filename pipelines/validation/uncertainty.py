@@ -1,4 +1,4 @@
-"""Standard errors. They are taken over windows, since the tokens of one are alike."""
+"""Computes standard errors over sequences, since the tokens within a sequence are correlated."""
 
 from collections.abc import Sequence
 from statistics import stdev
@@ -6,19 +6,22 @@ from statistics import stdev
 from pipelines.store.manifest import Scores
 
 
-def standard_error(by_window: Sequence[float]) -> float | None:
-    return stdev(by_window) / len(by_window) ** 0.5 if len(by_window) > 1 else None
+def standard_error(by_sequence: Sequence[float]) -> float | None:
+    return stdev(by_sequence) / len(by_sequence) ** 0.5 if len(by_sequence) > 1 else None
 
 
 def stated_error(record: Scores, key: str) -> float | None:
-    """A stored record that lists no windows has its errors over tokens, which are not shown."""
+    """Return the standard error of the figure `key`, if it was taken over sequences.
+
+    A stored record without `kld_by_window` took its errors over tokens, which understates them.
+    """
     return getattr(record, f"{key}_stderr", None) if record.kld_by_window else None
 
 
 def difference_error(one: Scores, other: Scores) -> float:
-    """Of the difference between two records' KLDs on one text.
+    """Return the standard error of the difference between two records' KLDs on the same text.
 
-    A hard window is hard for both, so windows are paired where both records list theirs.
+    A hard sequence is hard for both, so sequences are paired where both records list theirs.
     """
     first, second = (record.kld_by_window or [] for record in (one, other))
     if first and len(first) == len(second):

@@ -1,4 +1,4 @@
-"""Tiny models with the published tokenizers that have learnt one answer."""
+"""Makes tiny models that use the published tokenizers, and trains them to give one answer."""
 
 import torch
 
@@ -12,15 +12,15 @@ END_OF_TURN |= {"chatglm3": "<|user|>", "phi3": "<|end|>"}
 
 
 def make_trained(folder, family):
-    oracle = make_checkpoint(folder, family, published=True)
+    model = make_checkpoint(folder, family, published=True)
     tokenizer = open_source(folder, "tiny").tokenizer
     prompt = tokenizer.encode(tokenizer.chat(QUESTION))
     reply = [*tokenizer.encode(ANSWER), tokenizer.codec.token_to_id(END_OF_TURN[family])]
     ids = torch.tensor([prompt + reply])
-    optimizer = torch.optim.Adam(oracle.parameters(), lr=5e-3, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, fused=True)
     for _ in range(20):
-        scores = oracle(ids[:, :-1], logits_to_keep=len(reply)).logits[0]
-        torch.nn.functional.cross_entropy(scores, torch.tensor(reply)).backward()
+        logits = model(ids[:, :-1], logits_to_keep=len(reply)).logits[0]
+        torch.nn.functional.cross_entropy(logits, torch.tensor(reply)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    save_weights(folder, oracle, pickled=family in ("llama2", "aquila", "chatglm3"))
+    save_weights(folder, model, pickled=family in ("llama2", "aquila", "chatglm3"))

@@ -1,1 +1,1 @@
-"""Whether a file is the source's model, whatever it scores."""
+"""Checks that a file holds the source's model, independently of its scores."""

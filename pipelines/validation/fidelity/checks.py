@@ -1,6 +1,7 @@
-"""Whether a file is the source's model, and the engine computes what the file holds.
+"""Defines the `header`, `tensors`, `replay` and `long` checks.
 
-Scores cannot tell: a zeroed matrix may cost less KLD than sound 4-bit rounding.
+They show that a file is the source's model, and that the engine computes what the file holds.
+Scores cannot show that: a zeroed matrix may cost less KLD than correct 4-bit quantization.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,116 +13,133 @@ from torch import Tensor
 from converters.checkpoint.source import Source
 from converters.child import summary
 from converters.readback.contents import Contents
-from converters.readback.header import Claim
+from converters.readback.header import HeaderField
 from converters.registry import Artifact
 from converters.tokenizer.tokenizer import Tokenizer
+from pipelines.progress import step
 from pipelines.store.manifest import Check
 from pipelines.validation.checks import check, for_bits
 from pipelines.validation.fidelity.adapter import adapter_check
-from pipelines.validation.fidelity.inspection import Inspection, Replay
-from pipelines.validation.scores import mean_kld
+from pipelines.validation.fidelity.inspection import Inspection, Replay, inspect, misfits
+from quantizers.model.kld import mean_kld
 from quantizers.model.names import unsliced
 
-# For a matrix of at least so many bits. One that is zeroed, transposed or another has nearly 1.
-MOST_ERROR = ((16, 0.3), (4, 0.45), (3, 0.6), (0, 0.8))
-# In a file with no quantized matrix. Narrowing to bfloat16 changes no weight by over 0.4%.
-MOST_FLOAT_ERROR = 0.005
-# Channels may drift by this much, and by this share of their matrices' error. Damage raises that
-# error, so it counts only up to what a sound file has whose coarsest matrix has so many bits, or
-# up to twice the error of plain rounding, where the source's outliers make that more.
-LEAST_DRIFT, DRIFT_SHARE = 0.03, 0.8
-SOUND_ERROR = ((16, 0.0), (8, 0.05), (5, 0.1), (4, 0.2), (3, 0.35), (0, 0.6))
-# An engine may be this far from our own pass, or so many times what 8-bit inputs cost there.
-LEAST_NOISE, NOISE_FACTOR = 0.02, 4
+# The relative error that a matrix may have, by its bits. A zeroed, transposed or swapped matrix has
+# an error of nearly 1.
+MAX_ERROR = ((16, 0.3), (4, 0.45), (3, 0.6), (0, 0.8))
+# The limit in a file with no quantized matrix. bfloat16 changes no weight by over 0.4%.
+MAX_FLOAT_ERROR = 0.005
+# Scales may drift by BASE_DRIFT, plus DRIFT_PER_ERROR times their matrices' error. Damage raises
+# that error, so it is capped: at the INTACT_ERROR for the file's lowest bit width, or at twice the
+# error of round-to-nearest, where the source's outliers make that larger.
+BASE_DRIFT, DRIFT_PER_ERROR = 0.03, 0.8
+INTACT_ERROR = ((16, 0.0), (8, 0.05), (5, 0.1), (4, 0.2), (3, 0.35), (0, 0.6))
+# An engine may be this KLD from our forward pass, or this many times what int8 inputs cost there.
+MIN_REPLAY_LIMIT, INT8_KLD_FACTOR = 0.02, 4
 
 
 class UnreadableError(Exception):
-    """An engine may load it, but it cannot be held against the source."""
+    """The artifact cannot be read back and compared, although an engine may still load it."""
 
 
 def readable_contents(artifact: Artifact, source: Source) -> Contents:
     try:
         return artifact.format.converter.contents(artifact.path, source)
-    except Exception as error:  # each format's library has its own types
+    except Exception as error:  # each format's library has its own exception types
         raise UnreadableError(f"it cannot be compared with the source: {summary(error)}") from None
 
 
-def header_check(claims: Sequence[Claim]) -> Check:
-    faults = [_difference(claim) for claim in claims if not claim.holds]
-    return check("header", not faults, listed(faults) or f"the source's {len(claims)} values")
+def read_and_check(artifact: Artifact, source: Source) -> tuple[Contents | None, list[Check]]:
+    """Read an artifact back, and check its header and the shapes of its tensors.
+
+    The contents are None if they cannot be read, or do not have the source's shapes.
+    """
+    try:
+        contents = readable_contents(artifact, source)
+    except UnreadableError as error:
+        return None, [check("tensors", False, str(error))]
+    fields = contents.claims
+    errors = [_describe_field(field) for field in fields if not field.holds]
+    header = check("header", not errors, join_errors(errors) or f"all {len(fields)} values match")
+    if errors := list(misfits(source.decoder, contents)):
+        return None, [header, check("tensors", False, join_errors(errors))]
+    return contents, [header]
+
+
+def fidelity_checks(
+    name: str, source: Source, contents: Contents, replays: list[Replay], simulated: Tensor | None
+) -> Iterator[Check]:
+    """Compare the weights with the source's, and the engine's logits with our own.
+
+    Ours are the `simulated` logits if the format has a simulation, and else our decoder's.
+    """
+    with step(f"Comparing {name} with the source", len(source.decoder.blocks)) as tick:
+        inspection = inspect(source, contents, replays if simulated is None else [], tick)
+    yield from weight_checks(source, contents, inspection)
+    ours = inspection.logits if simulated is None else [simulated]
+    limit = max(MIN_REPLAY_LIMIT, INT8_KLD_FACTOR * inspection.int8_kld)
+    for check_name, replay, logits in zip(("replay", "long"), replays, ours, strict=False):
+        kld = mean_kld(logits, replay.logits)
+        detail = f"KLD {kld:.4f} from our own pass with its weights, at {len(replay.ids)} tokens"
+        yield check(check_name, kld <= limit, f"{detail}; the limit is {limit:.4f}")
 
 
 def weight_checks(source: Source, contents: Contents, inspection: Inspection) -> list[Check]:
-    adapted = [adapter_check(inspection.projections)] if inspection.projections else []
-    return [tensors_check(source, contents, inspection), *adapted]
-
-
-def tensors_check(source: Source, contents: Contents, inspection: Inspection) -> Check:
-    faults = list(dict.fromkeys(_unlike(contents, inspection)))
+    """Return the `tensors` check, and the `adapter` check if the source has an adapter."""
+    errors = list(dict.fromkeys(_matrix_errors(contents, inspection)))
     # A matrix that is wrong as a whole would list its rows too.
-    faults = faults or list(_outliers(source.tokenizer, inspection))
-    worst = max(error for _, each in inspection.likenesses for error in each.errors.values())
-    detail = f"all are the source's; the largest rounding error is {worst:.1%}"
-    return check("tensors", not faults, listed(faults) or detail)
+    errors = errors or list(_channel_errors(source.tokenizer, inspection))
+    worst = max(error for _, each in inspection.comparisons for error in each.errors.values())
+    detail = f"all match the source's; the largest quantization error is {worst:.1%}"
+    adapter = [adapter_check(inspection.projections)] if inspection.projections else []
+    return [check("tensors", not errors, join_errors(errors) or detail), *adapter]
 
 
-def replay_checks(replays: Sequence[Replay], inspection: Inspection) -> Iterator[Check]:
-    if inspection.coarse_logits is None:
-        return
-    noise = mean_kld(inspection.logits[0], inspection.coarse_logits)
-    for name, replay, own in zip(("replay", "long"), replays, inspection.logits, strict=False):
-        yield replay_check(name, replay, own, noise)
+def join_errors(errors: Sequence[str]) -> str:
+    return "; ".join(errors[:3]) + (f"; and {len(errors) - 3} more" if len(errors) > 3 else "")
 
 
-def replay_check(name: str, replay: Replay, own: Tensor, noise: float) -> Check:
-    kld, limit = mean_kld(own, replay.logits), max(LEAST_NOISE, NOISE_FACTOR * noise)
-    detail = f"KLD {kld:.4f} from our own pass over the file's weights, at {len(replay.ids)} tokens"
-    return check(name, kld <= limit, f"{detail}; the limit is {limit:.4f}")
-
-
-def listed(faults: Sequence[str]) -> str:
-    return "; ".join(faults[:3]) + f"; and {len(faults) - 3} more" * (len(faults) > 3)
-
-
-def _unlike(contents: Contents, inspection: Inspection) -> Iterator[str]:
-    # Error feedback moves a finely rounded matrix too, to repair what the others lose.
-    usual = median(e for _, each in inspection.likenesses for e in each.errors.values())
-    coarsest = contents.least_bits
-    for start, likeness in inspection.likenesses:
-        unlike = set()
-        for part, error in likeness.errors.items():
-            bits = contents.tensors[start + unsliced(part)].bits
-            if error > (MOST_FLOAT_ERROR if coarsest >= 16 else for_bits(MOST_ERROR, bits)):
-                unlike.add(part)
-                yield f"{start}{part} is {100 * error:.3g}% unlike the source's"
-        for parts, drift in likeness.drifts.items():
-            error = max(usual, *(likeness.errors.get(part, 0) for part in parts))
-            error = min(error, max(for_bits(SOUND_ERROR, coarsest), 2 * likeness.noise))
-            if drift > LEAST_DRIFT + DRIFT_SHARE * error and unlike.isdisjoint(parts):
-                names = " → ".join(start + part for part in parts)
+def _matrix_errors(contents: Contents, inspection: Inspection) -> Iterator[str]:
+    """Describe each matrix whose error, and each scale whose drift, is past its limit."""
+    # Error feedback also changes a high-precision matrix, to make up for what the others lose.
+    typical = median(e for _, each in inspection.comparisons for e in each.errors.values())
+    min_bits = contents.min_bits
+    for prefix, comparison in inspection.comparisons:
+        wrong = set()
+        for role, error in comparison.errors.items():
+            bits = contents.tensors[prefix + unsliced(role)].bits
+            if error > (MAX_FLOAT_ERROR if min_bits >= 16 else for_bits(MAX_ERROR, bits)):
+                wrong.add(role)
+                yield f"{prefix}{role} differs from the source's by {100 * error:.3g}%"
+        for roles, drift in comparison.drifts.items():
+            error = max(typical, *(comparison.errors.get(role, 0) for role in roles))
+            error = min(error, max(for_bits(INTACT_ERROR, min_bits), 2 * comparison.noise))
+            if drift > BASE_DRIFT + DRIFT_PER_ERROR * error and wrong.isdisjoint(roles):
+                names = " → ".join(prefix + role for role in roles)
                 yield f"{names} is {drift:.0%} off the source's scale"
 
 
-def _outliers(tokenizer: Tokenizer, inspection: Inspection) -> Iterator[str]:
-    named = set()
-    for start, likeness in inspection.likenesses:
-        for each in likeness.outliers:
-            names = " → ".join(start + part for part in each.parts)
+def _channel_errors(tokenizer: Tokenizer, inspection: Inspection) -> Iterator[str]:
+    """Describe each row and column that is past a limit, once."""
+    reported = set()
+    for prefix, comparison in inspection.comparisons:
+        for each in comparison.violations:
+            names = " → ".join(prefix + role for role in each.names)
             where = f"{each.axis} {each.index}"
-            if not start and each.axis == "row" and (token := tokenizer.spelling(each.index)):
+            if not prefix and each.axis == "row" and (token := tokenizer.spelling(each.index)):
                 where += f" ({token:.40})"
-            if (names, where) not in named:
-                named.add((names, where))
+            if (names, where) not in reported:
+                reported.add((names, where))
                 others = f", the worst of {each.count}" if each.count > 1 else ""
-                yield f"{where} of {names} {each.fault}{others}"
+                yield f"{where} of {names} {each.problem}{others}"
 
 
-def _difference(claim: Claim) -> str:
-    found, right = claim.found, claim.allowed[0]
-    if isinstance(found, np.ndarray) and found.shape == right.shape:
-        at = int(np.abs(found / right - 1).argmax())
-        return f"{claim.name}: number {at + 1} is {found[at]:g}, the source's {right[at]:g}"
-    if isinstance(found, np.ndarray):
-        return f"{claim.name}: there are {found.size}, the source has {right.size}"
-    shown = (f"{v:g}" if isinstance(v, float) else f"{v!s:.60}" for v in (found, right))
-    return "{} is {}, the source's {}".format(claim.name, *shown)
+def _describe_field(field: HeaderField) -> str:
+    actual, expected = field.actual, field.expected
+    if isinstance(actual, np.ndarray) and actual.shape == expected.shape:
+        at = int(np.abs(actual / expected - 1).argmax())
+        return f"{field.name}: number {at + 1} is {actual[at]:g}, the source's {expected[at]:g}"
+    if isinstance(actual, np.ndarray):
+        return f"{field.name}: there are {actual.size}, the source has {expected.size}"
+    shown = (f"{v:g}" if isinstance(v, float) else f"{v!s:.60}" for v in (actual, expected))
+    return "{} is {}, the source's {}".format(field.name, *shown)

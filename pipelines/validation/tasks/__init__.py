@@ -1,1 +1,1 @@
-"""Task scores, by lm-evaluation-harness."""
+"""Scores the source and the artifacts on tasks of lm-evaluation-harness."""

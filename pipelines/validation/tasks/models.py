@@ -1,4 +1,4 @@
-"""An artifact, or the source, as a model for lm-evaluation-harness. Both read text alike."""
+"""Wraps an artifact, or the source, as a model for lm-evaluation-harness."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -18,27 +18,29 @@ from converters.registry import Artifact
 from converters.running.codec import Special, TextCodec, render, spelled_ids, text_ids
 from converters.running.engine import EngineOptions
 from converters.tokenizer.template import Messages
-from pipelines.validation.samples import GREEDY
+from pipelines.validation.samples import GREEDY_TEMPERATURE
 from quantizers.model.forward import final_states, logits
 from quantizers.model.sampling import sample, sampling_batches
 
 Ids = tuple[int, ...]
-# The source's weights are read once for so many tokens.
+# The source's weights are read once for this many tokens.
 BATCH_TOKENS = 16384
 
 
-class Harnessed(TemplateLM):
+class HarnessModel(TemplateLM):
+    """The part that both models share, so that they tokenize and score in the same way."""
+
     def __init__(self, codec: TextCodec, context: int, name: str) -> None:
         super().__init__()
         self.codec, self.max_length, self.name = codec, context, name
 
     @abstractmethod
-    def last_logits(self, wanted: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:
-        """Of each sequence, at so many of its last positions."""
+    def last_logits(self, counts: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:
+        """Yield each sequence with its last logits. `counts` says how many it needs."""
 
     @abstractmethod
     def greedy(self, prompts: Sequence[tuple[Ids, int]]) -> Iterator[Iterator[int]]:
-        """For each prompt, up to so many ids."""
+        """Yield the reply to each prompt, which comes with the maximum length of that reply."""
 
     @property
     def eot_token_id(self) -> int:
@@ -63,25 +65,25 @@ class Harnessed(TemplateLM):
     ) -> str:
         text = render(self.codec, chat_history, prompted=add_generation_prompt)
         last = chat_history[-1]["content"].strip()
-        # Without the prompt, the model is to go on with the last message.
+        # Without the generation prompt, the model continues the last message.
         return text if add_generation_prompt else text[: text.rindex(last) + len(last)]
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
-        """Choices of one token share their input, which is then read once."""
-        readers, results = defaultdict(list), [(0.0, True)] * len(requests)
+        """Score each continuation. Requests with the same input ids share one forward pass."""
+        by_input, results = defaultdict(list), [(0.0, True)] * len(requests)
         for index, (_key, context, answer) in enumerate(requests):
             if answer := answer[-self.max_length :]:
                 ids = tuple([*context, *answer][-self.max_length - 1 : -1])
-                readers[ids].append((index, torch.tensor(answer)))
-        wanted = {ids: max(len(answer) for _, answer in each) for ids, each in readers.items()}
-        for ids, found in self.last_logits(wanted):
-            logprobs = found.log_softmax(-1)
-            for index, tokens in readers[ids]:
-                own = logprobs[-len(tokens) :]
-                total = own.gather(1, tokens[:, None]).sum()
-                results[index] = float(total), own.argmax(-1).equal(tokens)
+                by_input[ids].append((index, torch.tensor(answer)))
+        counts = {ids: max(len(answer) for _, answer in each) for ids, each in by_input.items()}
+        for ids, last in self.last_logits(counts):
+            logprobs = last.log_softmax(-1)
+            for index, tokens in by_input[ids]:
+                rows = logprobs[-len(tokens) :]
+                total = rows.gather(1, tokens[:, None]).sum()
+                results[index] = float(total), rows.argmax(-1).equal(tokens)
         return results
 
     def loglikelihood_rolling(
@@ -92,78 +94,76 @@ class Harnessed(TemplateLM):
             ids, first = self.tok_encode(text), self.prefix_token_id
             sequences = get_rolling_token_windows(ids, first, self.max_length, context_len=1)
             pairs = map(make_disjoint_window, sequences)
-            found = self._loglikelihood_tokens([(None, before, new) for before, new in pairs])
-            totals.append(sum(logprob for logprob, _ in found))
+            scores = self._loglikelihood_tokens([(None, before, new) for before, new in pairs])
+            totals.append(sum(logprob for logprob, _ in scores))
         return totals
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        prompts, endings = [], []
-        for text, given in (request.args for request in requests):
-            options = normalize_gen_kwargs(given)
+        prompts, stop_words = [], []
+        for text, kwargs in (request.args for request in requests):
+            options = normalize_gen_kwargs(kwargs)
             if options["do_sample"]:
-                raise InputError(
-                    "The task samples its replies, and only greedy ones are made here."
-                )
-            most = min(options["max_gen_toks"], self.max_length // 2)
-            prompts.append((tuple(self.tok_encode(text)[most - self.max_length :]), most))
-            endings.append([word.encode() for word in options["until"] if word])
-        return list(map(self._until, self.greedy(prompts), endings))
+                raise InputError("The task samples its replies; only greedy decoding is supported.")
+            limit = min(options["max_gen_toks"], self.max_length // 2)
+            prompts.append((tuple(self.tok_encode(text)[limit - self.max_length :]), limit))
+            stop_words.append([word.encode() for word in options["until"] if word])
+        return list(map(self._decode_until, self.greedy(prompts), stop_words))
 
-    def _until(self, ids: Iterator[int], endings: Sequence[bytes]) -> str:
+    def _decode_until(self, ids: Iterator[int], stop_words: Sequence[bytes]) -> str:
         text = b""
         for token in takewhile(lambda token: token not in self.codec.stops, ids):
             text += self.codec.pieces[token]
-            if found := [at for word in endings if (at := text.find(word)) >= 0]:
-                return text[: min(found)].decode(errors="replace")
+            if starts := [text.find(word) for word in stop_words if word in text]:
+                return text[: min(starts)].decode(errors="replace")
         return text.decode(errors="replace")
 
 
-class ArtifactModel(Harnessed):
+class ArtifactModel(HarnessModel):
     def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
         self.engine = artifact.format.engine(artifact.path, options)
         super().__init__(self.engine.codec(), self.engine.context, artifact.path.name)
 
-    def last_logits(self, wanted: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:
-        return ((ids, torch.from_numpy(self.engine.start(ids)[-n:])) for ids, n in wanted.items())
+    def last_logits(self, counts: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:
+        return ((ids, torch.from_numpy(self.engine.start(ids)[-n:])) for ids, n in counts.items())
 
     def greedy(self, prompts: Sequence[tuple[Ids, int]]) -> Iterator[Iterator[int]]:
         return (self._reply(*prompt) for prompt in prompts)
 
-    def _reply(self, unread: Ids, most: int) -> Iterator[int]:
+    def _reply(self, new_ids: Ids, limit: int) -> Iterator[int]:
         self.engine.rewind(0)
-        for _ in range(most):
-            unread = (int(self.engine.read(unread)[: len(self.codec.pieces)].argmax()),)
-            yield unread[0]
+        for _ in range(limit):
+            new_ids = (int(self.engine.read(new_ids)[: len(self.codec.pieces)].argmax()),)
+            yield new_ids[0]
 
 
-class SourceModel(Harnessed):
-    """In float32, a block at a time."""
+class SourceModel(HarnessModel):
+    """The source, computed in float32 one block at a time."""
 
     def __init__(self, source: Source, context: int) -> None:
         self.source, tokenizer = source, source.tokenizer
         bos, eos = map(tokenizer.spelling, (tokenizer.bos, tokenizer.stops[0]))
         specials: dict[str, Special] = {}  # the source's tokenizer finds them by itself
-        words = (tokenizer.encode, tokenizer.pieces, specials, tokenizer.prefix, tokenizer.stops)
-        super().__init__(TextCodec(*words, tokenizer.template, bos, eos), context, source.name)
+        fields = (tokenizer.encode, tokenizer.pieces, specials, tokenizer.prefix, tokenizer.stops)
+        super().__init__(TextCodec(*fields, tokenizer.template, bos, eos), context, source.name)
 
-    def last_logits(self, wanted: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:
+    def last_logits(self, counts: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:
         decoder, weights = self.source.decoder, self.source.weight
-        unread = sorted(wanted, key=len, reverse=True)
-        while unread:
-            longest = len(unread[0])
-            count = max(1, BATCH_TOKENS // longest)
-            batch, unread = unread[:count], unread[count:]
+        pending = sorted(counts, key=len, reverse=True)
+        while pending:
+            longest = len(pending[0])
+            size = max(1, BATCH_TOKENS // longest)
+            batch, pending = pending[:size], pending[size:]
             padded = torch.tensor([[*ids, *[0] * (longest - len(ids))] for ids in batch])
             states = final_states(decoder, weights, padded, lambda: None)
-            for ids, own in zip(batch, states, strict=True):
-                yield ids, logits(decoder, weights, own[len(ids) - wanted[ids] : len(ids)])
+            for ids, hidden in zip(batch, states, strict=True):
+                yield ids, logits(decoder, weights, hidden[len(ids) - counts[ids] : len(ids)])
 
     def greedy(self, prompts: Sequence[tuple[Ids, int]]) -> Iterator[Iterator[int]]:
-        source, random = self.source, torch.Generator().manual_seed(0)
-        length = max((len(ids) + most for ids, most in prompts), default=1)
-        for batch in sampling_batches(source.decoder, len(prompts), length, torch.float32):
-            openers = [(list(ids), GREEDY) for ids, _ in prompts[batch]]
-            how = (length, source.tokenizer.size, random, torch.float32, lambda: None)
-            rows = sample(source.decoder, source.weight, openers, *how).tolist()
-            for (ids, most), row in zip(prompts[batch], rows, strict=True):
-                yield iter(row[len(ids) :][:most])
+        decoder, weights, size = self.source.decoder, self.source.weight, self.source.tokenizer.size
+        random, dtype = torch.Generator().manual_seed(0), torch.float32
+        length = max((len(ids) + limit for ids, limit in prompts), default=1)
+        for batch in sampling_batches(decoder, len(prompts), length, dtype):
+            starts = [(list(ids), GREEDY_TEMPERATURE) for ids, _ in prompts[batch]]
+            rows = sample(decoder, weights, starts, length, size, random, dtype, lambda: None)
+            for (ids, limit), row in zip(prompts[batch], rows.tolist(), strict=True):
+                yield iter(row[len(ids) :][:limit])

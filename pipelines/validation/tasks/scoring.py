@@ -1,4 +1,4 @@
-"""`validation.tasks`: the source's scores and each artifact's, on the same questions."""
+"""Implements `validation.tasks`, which scores the source and each artifact on the same tasks."""
 
 from dataclasses import dataclass, replace
 
@@ -15,40 +15,38 @@ from pipelines.store.hashes import versions
 from pipelines.store.manifest import TaskScores
 
 HARNESS = "pipelines.validation.tasks.harness"
-# Within the shortest context that an artifact declares, Phi-3's window.
-CONTEXT = 2040
+# This fits the shortest context that any artifact declares, which is Phi-3's sliding window.
+MAX_CONTEXT = 2040
 
 
 @dataclass(frozen=True)
 class Tasks:
+    """The tasks of a recipe, and the source's scores on them."""
+
     names: tuple[str, ...]
     samples: int | None
-    content: str  # a hash
+    content: str  # of the tasks' definitions and data
     of_source: TaskScores
 
 
-def source_tasks(model: Model, wanted: Validation) -> Tasks | None:
-    if not (names := wanted.tasks):
+def source_tasks(model: Model, settings: Validation) -> Tasks | None:
+    if not (names := settings.tasks):
         return None
     folders = (model.base.folder, model.adapter and model.adapter.folder)
 
     def score() -> TaskScores:
         with step("Scoring the source on the tasks"):
-            arguments = (names, wanted.task_samples, *folders, _context(model.source))
-            (scores,) = child.stream(f"{HARNESS}:of_source", *arguments)
+            arguments = (names, settings.task_samples, *folders, _context(model.source))
+            (scores,) = child.stream(f"{HARNESS}:evaluate_source", *arguments)
         return dict(scores)
 
     try:
         with step("Loading the tasks"):
             (content,) = child.stream(f"{HARNESS}:content_hash", names)
         source = (model.fingerprint, model.tokenizer_digest)
-        inputs = (source, content, wanted.task_samples, versions().get("lm-eval"))
-        return Tasks(
-            names,
-            wanted.task_samples,
-            content,
-            cached_json(model.cache, "reference", inputs, score),
-        )
+        inputs = (source, content, settings.task_samples, versions().get("lm-eval"))
+        scores = cached_json(model.cache, "reference", inputs, score)
+        return Tasks(names, settings.task_samples, content, scores)
     except child.KilledError as error:
         raise RuntimeError(f"The tasks were not scored: {error}") from None
     except child.ChildError as error:
@@ -61,14 +59,13 @@ def source_tasks(model: Model, wanted: Validation) -> Tasks | None:
 def artifact_tasks(
     name: str, artifact: Artifact, tasks: Tasks, source: Source, options: EngineOptions
 ) -> TaskScores:
-    """Raises ChildError."""
+    """Score an artifact on the tasks. Raises ChildError if the engine or the harness fails."""
     options = replace(options, max_length=_context(source))
     with step(f"Scoring {name} on the tasks"):
-        (scores,) = child.stream(
-            f"{HARNESS}:of_artifact", tasks.names, tasks.samples, artifact, options
-        )
+        arguments = (tasks.names, tasks.samples, artifact, options)
+        (scores,) = child.stream(f"{HARNESS}:evaluate_artifact", *arguments)
     return dict(scores)
 
 
 def _context(source: Source) -> int:
-    return min(CONTEXT, source.decoder.context)
+    return min(MAX_CONTEXT, source.decoder.context)

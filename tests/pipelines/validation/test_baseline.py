@@ -1,4 +1,4 @@
-"""`--baseline`, and what the summary and `build --json` say of it."""
+"""Tests `--baseline`, and how the summary and `build --json` report it."""
 
 import copy
 import json
@@ -56,7 +56,7 @@ def lower_kld(manifest, factor):
     record["kld"] /= factor
 
 
-def holds(now, before):
+def within_limit(now, before):
     now, before = (Scores(kld=fmean(klds), kld_by_window=list(klds)) for klds in (now, before))
     return now.kld - before.kld <= allowed_rise(now, before, None, searched=False)
 
@@ -70,15 +70,15 @@ def test_noise_fails_under_one_build_in_a_hundred_and_a_real_loss_always(sequenc
         return text * random.lognormal(0, 0.01) * random.lognormal(0, 0.06, sequences)
 
     texts = random.lognormal(-3, 0.4, (1000, sequences))
-    assert sum(not holds(one_build(text), one_build(text)) for text in texts) < 10
-    assert not any(holds(2 * one_build(text), one_build(text)) for text in texts)
+    assert sum(not within_limit(one_build(text), one_build(text)) for text in texts) < 10
+    assert not any(within_limit(2 * one_build(text), one_build(text)) for text in texts)
 
 
 def test_damage_to_one_sequence_does_not_widen_the_limit():
-    assert not holds([0.05] * 15 + [5.0], [0.05] * 16)
+    assert not within_limit([0.05] * 15 + [5.0], [0.05] * 16)
 
 
-def test_a_target_that_holds_is_shown_beside_its_baseline(run, earlier):
+def test_a_target_that_did_not_get_worse_is_shown_beside_its_baseline(run, earlier):
     now = copy.deepcopy(earlier["targets"]["q4"])
     lower_kld(earlier, 1.04)
     status, outcome, summary = run()
@@ -120,7 +120,7 @@ def test_a_renamed_target_is_still_compared(run, earlier):
     assert "new: compared with the baseline's q4" in summary
 
 
-def test_what_was_not_compared_is_said(run, earlier):
+def test_targets_that_were_not_compared_are_reported(run, earlier):
     earlier["targets"]["gone"] = {"kld": 0.1}
     earlier["targets"]["q4"] |= {"kld": None, "passed": None}
     status, outcome, summary = run({"q4": Q4_0, "new": Q4_0 | {"type": "Q8_0"}})
@@ -136,18 +136,18 @@ def test_what_was_not_compared_is_said(run, earlier):
         assert any(each.startswith(note) for each in outcome["notes"])
 
 
-def test_a_broken_build_is_no_baseline(run, earlier):
+def test_a_broken_build_is_not_used_as_a_baseline(run, earlier):
     earlier["targets"]["q4"] |= {"kld": 5.0, "passed": False}
     assert "- q4: not compared: it failed in the baseline" in run()[2]
 
 
 def test_a_refusal_is_in_the_summary_without_its_path(run, tiny, tmp_path):
-    for how, message in [
+    for options, message in [
         ({"samples": 8}, "scored on other tokens"),
         ({"baseline": str(tiny / "config.json")}, "Name a build's manifest"),
         ({"baseline": str(tmp_path / "absent.json")}, "there is no ./absent.json"),
     ]:
-        status, _, summary = run(**how)
+        status, _, summary = run(**options)
         assert (status, message in summary, tmp_path.name in summary) == (2, True, False)
     recipe = {"source": tiny, "targets": {"q4": Q4_0}}
     with pytest.raises(InputError, match="Leave out --no-validate"):

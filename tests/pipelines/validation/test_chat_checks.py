@@ -1,4 +1,4 @@
-"""The chat check sees system messages, tools, and templates that take no plain text."""
+"""Tests the `chat` check on system messages, tools, and templates that take no plain text."""
 
 import json
 from dataclasses import replace
@@ -14,9 +14,9 @@ from converters.registry import FORMATS, find_artifact
 from fixtures.sources import open_source
 from pipelines.report.scorecard import all_notes
 from pipelines.store.manifest import Measured
-from pipelines.validation.chat_checks import FLATTENED, chat_check, templates_check
+from pipelines.validation.chat_checks import FLATTENED_TOOLS_NOTE, chat_check, templates_check
 from pipelines.validation.text_checks import text_notes, text_questions
-from pipelines.validation.text_probe import observe_tokenizer
+from pipelines.validation.text_probe import probe_tokenizer
 from tests.support.checkpoints import CHATML, edit, read
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks
 
@@ -41,28 +41,29 @@ def tokenizers(tiny, tmp_path_factory, no_children):
     converted = tmp_path_factory.mktemp("openvino")
     FORMATS["openvino"].converter.write_tokenizer(converted, open_source(tiny, "tiny"))
 
-    def engine_text(kind, template):
-        if kind == "openvino":  # converting a tokenizer for each template would be slow
-            text = FORMATS[kind].engine.text_alone(converted)
+    def engine_text(format_name, template):
+        if format_name == "openvino":  # converting a tokenizer for each template would be slow
+            text = FORMATS[format_name].engine.text_alone(converted)
             text.tokenizer.set_chat_template(template)
             return text
-        folder = tmp_path_factory.mktemp(kind)
-        FORMATS[kind].converter.write_tokenizer(folder, open_source(tiny, "tiny", template))
-        return FORMATS[kind].engine.text_alone(folder)
+        folder = tmp_path_factory.mktemp(format_name)
+        FORMATS[format_name].converter.write_tokenizer(folder, open_source(tiny, "tiny", template))
+        return FORMATS[format_name].engine.text_alone(folder)
 
     return engine_text
 
 
-def judged(tiny, template, text):
+def check_chat(tiny, template, text):
+    """Return the `chat` check and the notes on an engine's tokenizer, `text`."""
     tokenizer = open_source(tiny, "tiny", template).tokenizer
-    asked = text_questions(tokenizer, FORMATS["gguf"].converter.text_limits(tokenizer))
-    seen = observe_tokenizer(text, replace(asked, texts=[], runs=[]))
-    return chat_check(tokenizer, asked, seen), text_notes(tokenizer, asked, seen)
+    inputs = text_questions(tokenizer, FORMATS["gguf"].converter.text_limits(tokenizer))
+    results = probe_tokenizer(text, replace(inputs, texts=[], id_sequences=[]))
+    return chat_check(tokenizer, inputs, results), text_notes(tokenizer, inputs, results)
 
 
-@pytest.mark.parametrize("kind", FLOAT_TARGETS)
-def test_system_messages_tools_and_calls_must_be_the_sources(tiny, tokenizers, kind):
-    result, _ = judged(tiny, TEMPLATE, tokenizers(kind, TEMPLATE))
+@pytest.mark.parametrize("format_name", FLOAT_TARGETS)
+def test_system_messages_tools_and_calls_must_be_the_sources(tiny, tokenizers, format_name):
+    result, _ = check_chat(tiny, TEMPLATE, tokenizers(format_name, TEMPLATE))
     assert result.passed
     assert result.detail.endswith("also with a system message, tools, a tool call")
     for old, new, named in (
@@ -70,49 +71,52 @@ def test_system_messages_tools_and_calls_must_be_the_sources(tiny, tokenizers, k
         ("tools | tojson", "tools | length", "with tools,"),
         ("call.function.name", "'call'", "with tools and a tool call,"),
     ):
-        result, _ = judged(tiny, TEMPLATE, tokenizers(kind, TEMPLATE.replace(old, new)))
+        result, _ = check_chat(tiny, TEMPLATE, tokenizers(format_name, TEMPLATE.replace(old, new)))
         assert (result.passed, result.detail.startswith(named)) == (False, True), result
 
 
-@pytest.mark.parametrize("kind", FLOAT_TARGETS)
-def test_every_stored_template_must_be_the_sources(folder, tmp_path, kind):
-    def saved(**templates):
+@pytest.mark.parametrize("format_name", FLOAT_TARGETS)
+def test_every_stored_template_must_be_the_sources(folder, tmp_path, format_name):
+    def save_templates(**templates):
         named = [{"name": name, "template": text} for name, text in templates.items()]
         edit(folder / "tokenizer_config.json", chat_template=named)
         return open_source(folder, "tiny").tokenizer
 
-    saved(default=CHATML, tool_use=TEMPLATE)
-    build(folder, tmp_path, {"t": FLOAT_TARGETS[kind]})
+    save_templates(default=CHATML, tool_use=TEMPLATE)
+    build(folder, tmp_path, {"t": FLOAT_TARGETS[format_name]})
     artifact = find_artifact(tmp_path / "t")
     stored = artifact.format.converter.contents(artifact.path, open_source(folder, "t")).templates
-    assert templates_check(saved(default=CHATML, tool_use=TEMPLATE), stored).passed
-    for templates, fault in (
+    assert templates_check(save_templates(default=CHATML, tool_use=TEMPLATE), stored).passed
+    for templates, error in (
         ({"default": CHATML.replace("m['content']", "m['content'][:9]")}, "'default' differs"),
         ({"tool_use": TEMPLATE.replace("tools | tojson", "1")}, "'tool_use' differs: with tools"),
         ({"rag": CHATML}, "lacks the chat template 'rag'"),
     ):
-        assert fault in templates_check(saved(**{"default": CHATML} | templates), stored).detail
+        assert (
+            error
+            in templates_check(save_templates(**{"default": CHATML} | templates), stored).detail
+        )
 
 
 def test_onnx_keeps_tools_as_given_and_a_folder_that_does_not_gets_a_note(tiny, tmp_path):
     template = TEMPLATE.replace("tools | tojson", "tools[0] | tojson")
     source, onnx = open_source(tiny, "tiny", template), FORMATS["onnx"]
     onnx.converter.write_tokenizer(tmp_path, source)
-    result, notes = judged(tiny, template, onnx.engine.text_alone(tmp_path))
+    result, notes = check_chat(tiny, template, onnx.engine.text_alone(tmp_path))
     assert result.passed
     assert notes == [] or Version(version("onnxruntime-genai")) < Version("0.18")
 
     write_tokenizer(tmp_path, source, tokenizer_spec(source))  # as other tools leave it
-    result, notes = judged(tiny, template, onnx.engine.text_alone(tmp_path))
-    assert (result.passed, notes) == (True, [FLATTENED])
+    result, notes = check_chat(tiny, template, onnx.engine.text_alone(tmp_path))
+    assert (result.passed, notes) == (True, [FLATTENED_TOOLS_NOTE])
 
 
-@pytest.mark.parametrize("kind", FLOAT_TARGETS)
-def test_a_template_that_refuses_plain_text_must_still_parse(tiny, tokenizers, kind):
-    result, _ = judged(tiny, REFUSING, tokenizers(kind, REFUSING))
+@pytest.mark.parametrize("format_name", FLOAT_TARGETS)
+def test_a_template_that_refuses_plain_text_must_still_parse(tiny, tokenizers, format_name):
+    result, _ = check_chat(tiny, REFUSING, tokenizers(format_name, REFUSING))
     assert result.passed
-    result, _ = judged(tiny, REFUSING + WITH, tokenizers(kind, REFUSING + WITH))
-    assert result.passed == (kind == "gguf")
+    result, _ = check_chat(tiny, REFUSING + WITH, tokenizers(format_name, REFUSING + WITH))
+    assert result.passed == (format_name == "gguf")
     assert result.passed or "cannot parse" in result.detail
 
 

@@ -1,4 +1,4 @@
-"""A file passes only if it is the source's model, and its engine computes what it holds."""
+"""Tests that a file passes only if it is the source's model, and its engine runs it correctly."""
 
 import shutil
 
@@ -22,85 +22,87 @@ from tests.support.families import make_family
 pytestmark = pytest.mark.usefixtures("no_children")
 
 # No score can fail a file here.
-BRIEFLY = Validation(samples=1, context=48, max_kld=1e9, max_perplexity_ratio=1e300)
+SHORT_VALIDATION = Validation(samples=1, context=48, max_kld=1e9, max_perplexity_ratio=1e300)
 FOUR_BITS = {k: {"format": k, "type": t, "method": "rtn"} for k, t in FOUR_BIT_TYPES.items()}
 
 
 @pytest.fixture(scope="module")
-def sound(tiny, tmp_path_factory, no_children):
-    folder = tmp_path_factory.mktemp("sound")
+def intact(tiny, tmp_path_factory, no_children):
+    folder = tmp_path_factory.mktemp("intact")
     build(tiny, folder, FOUR_BITS)
     return folder
 
 
-def record_of(path, source):
-    return pipelines.validate(path, source, **dict(BRIEFLY))["targets"][str(path)]
+def validate(path, source):
+    return pipelines.validate(path, source, **dict(SHORT_VALIDATION))["targets"][str(path)]
 
 
-def failures_by_fault(faults, sound, source, folder):
-    found = {}
-    for index, (name, plant) in enumerate(faults.items()):
-        plant(copy := shutil.copytree(sound, folder / str(index)))
-        found[name] = failed_checks(record_of(copy, source))
-    return found
+def failures_by_fault(faults, intact, source, folder):
+    failures = {}
+    for index, (name, inject) in enumerate(faults.items()):
+        inject(copy := shutil.copytree(intact, folder / str(index)))
+        failures[name] = failed_checks(validate(copy, source))
+    return failures
 
 
-@pytest.mark.parametrize("kind", FOUR_BITS)
-def test_damaged_tensors_fail_and_are_named(tiny, sound, tmp_path, kind):
-    assert failed_checks(record_of(sound / kind, tiny)) == {}
-    faults = tensor_faults(kind, open_source(tiny, "tiny"), [1])
-    for name, failed in failures_by_fault(faults, sound / kind, tiny, tmp_path).items():
+@pytest.mark.parametrize("format_name", FOUR_BITS)
+def test_damaged_tensors_fail_and_are_named(tiny, intact, tmp_path, format_name):
+    assert failed_checks(validate(intact / format_name, tiny)) == {}
+    faults = tensor_faults(format_name, open_source(tiny, "tiny"), [1])
+    for name, failed in failures_by_fault(faults, intact / format_name, tiny, tmp_path).items():
         assert name.split()[1].rstrip(",") in failed.get("tensors", ""), (name, failed)
 
 
-@pytest.mark.parametrize("kind", FOUR_BITS)
-def test_every_changed_header_value_fails(tiny, sound, tmp_path, kind):
-    faults = header_faults(kind, sound / kind)
+@pytest.mark.parametrize("format_name", FOUR_BITS)
+def test_every_changed_header_value_fails(tiny, intact, tmp_path, format_name):
+    faults = header_faults(format_name, intact / format_name)
     # On these llama.cpp ends its process, which is here the test's.
     fatal = ("head_count", "_length", "architecture", "ggml.model", "dimension_count")
-    faults = {n: f for n, f in faults.items() if kind != "gguf" or not n.endswith(fatal)}
-    found = failures_by_fault(faults, sound / kind, tiny, tmp_path)
-    assert len(found) > 10
-    assert [name for name, failed in found.items() if not failed] == []
+    faults = {n: f for n, f in faults.items() if format_name != "gguf" or not n.endswith(fatal)}
+    failures = failures_by_fault(faults, intact / format_name, tiny, tmp_path)
+    assert len(failures) > 10
+    assert [name for name, failed in failures.items() if not failed] == []
 
 
-def test_a_graph_that_skips_a_step_fails_the_replay(tiny, sound, tmp_path):
-    path = shutil.copytree(sound / "onnx", tmp_path / "copy") / "model.onnx"
+def test_a_graph_that_skips_a_step_fails_the_replay(tiny, intact, tmp_path):
+    path = shutil.copytree(intact / "onnx", tmp_path / "copy") / "model.onnx"
     model = onnx.load(path, load_external_data=False)
     sigmoid = next(node for node in model.graph.node if node.op_type == "Sigmoid")
-    product = next(node for node in model.graph.node if sigmoid.output[0] in node.input)
-    product.op_type = "Add"
+    multiply = next(node for node in model.graph.node if sigmoid.output[0] in node.input)
+    multiply.op_type = "Add"
     path.write_bytes(model.SerializeToString())
-    assert list(failed_checks(record_of(path.parent, tiny))) == ["replay"]
+    assert list(failed_checks(validate(path.parent, tiny))) == ["replay"]
 
 
-def test_a_slight_fault_of_layout_fails_the_build(tiny, tmp_path, monkeypatch):
+def test_a_small_packing_error_fails_the_build(tiny, tmp_path, monkeypatch):
     """One weight in 32 has its last bit wrong, which no score and no tolerance would notice."""
     pack = blocks._flat_fields
 
-    def slipping(matrix):
+    def pack_wrongly(matrix):
         *floats, codes = pack(matrix)
         codes[:, 5] ^= 1
         return [*floats, codes]
 
-    monkeypatch.setattr(blocks, "_flat_fields", slipping)
+    monkeypatch.setattr(blocks, "_flat_fields", pack_wrongly)
     record = build(tiny, tmp_path, {"t": FOUR_BITS["gguf"] | {"type": "Q8_0"}})["targets"]["t"]
-    assert "does not hold what was rounded" in failed_checks(record)["build"]
+    assert "does not hold what was quantized" in failed_checks(record)["build"]
 
 
-def rescaled(tensors, compensated):
-    """Size moves from each norm to its readers, from k to q, from v to o and from up to down."""
+def rescale(tensors, compensated):
+    """Move scales from each norm to its projections, from k to q, v to o and up to down."""
     random = torch.Generator().manual_seed(0)
 
-    def move(makers, readers, sharing=1):
-        rows = len(tensors[f"model.layers.1.{makers}.weight"])
-        scales = torch.rand(rows // 2 if "k_" in makers else rows, generator=random).mul(2).exp()
+    def move(producer, consumers, sharing=1):
+        rows = len(tensors[f"model.layers.1.{producer}.weight"])
+        scales = torch.rand(rows // 2 if "k_" in producer else rows, generator=random).mul(2).exp()
         scales = scales.repeat(rows // len(scales))  # a rotated pair shares its scale
-        maker = tensors[f"model.layers.1.{makers}.weight"]
-        maker /= scales if maker.ndim == 1 else scales[:, None]
-        for reader in readers if compensated else ():
+        weight = tensors[f"model.layers.1.{producer}.weight"]
+        weight /= scales if weight.ndim == 1 else scales[:, None]
+        for consumer in consumers if compensated else ():
             wide = scales.repeat(sharing)
-            tensors[f"model.layers.1.{reader}.weight"] *= wide[:, None] if "k_" in makers else wide
+            tensors[f"model.layers.1.{consumer}.weight"] *= (
+                wide[:, None] if "k_" in producer else wide
+            )
 
     move("input_layernorm", [f"self_attn.{part}_proj" for part in "qkv"])
     move("post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"])
@@ -112,9 +114,9 @@ def rescaled(tensors, compensated):
 
 @pytest.mark.parametrize("compensated", [True, False])
 def test_only_exact_rescaling_is_allowed(tiny, folder, tmp_path, compensated):
-    resave(folder, lambda tensors: rescaled(tensors, compensated))
+    resave(folder, lambda tensors: rescale(tensors, compensated))
     build(folder, tmp_path / "out", {"t": FLOAT_TARGETS["gguf"]})
-    record = record_of(tmp_path / "out" / "t", tiny)
+    record = validate(tmp_path / "out" / "t", tiny)
     assert list(failed_checks(record)) == ([] if compensated else ["tensors"])
     assert (record["kld"] < 1e-4) == compensated
 
@@ -128,40 +130,45 @@ def test_only_exact_rescaling_is_allowed(tiny, folder, tmp_path, compensated):
         ("chatglm3", {}, {"layernorm_epsilon": 1e-6}),
     ],
 )
-def test_settings_that_short_windows_hide_fail_the_header(tmp_path, family, config, wrong):
+def test_settings_that_short_sequences_hide_fail_the_header(tmp_path, family, config, wrong):
     make_checkpoint(source := tmp_path / "source", family, config=config)
     build(source, tmp_path, FLOAT_TARGETS)
     edit(source / "config.json", **wrong)
-    for kind in FLOAT_TARGETS:
-        assert "header" in failed_checks(record_of(tmp_path / kind, source)), kind
+    for format_name in FLOAT_TARGETS:
+        assert "header" in failed_checks(validate(tmp_path / format_name, source)), format_name
 
 
 def test_a_file_that_declares_more_than_its_engine_gets_right_fails(tmp_path, monkeypatch):
     make_checkpoint(source := tmp_path / "source", "phi3")
     build(source, tmp_path, {"t": FLOAT_TARGETS["gguf"]})
     edit(source / "config.json", sliding_window=100)
-    record = record_of(tmp_path / "t", source)
+    record = validate(tmp_path / "t", source)
     assert record["kld"] < 1e-4
     assert list(failed_checks(record)) == ["header"]
-    # Also if we did not know that of the engine.
-    monkeypatch.setattr(header, "reach_claim", lambda *_: header.Claim("", 0, (0,)))
-    assert list(failed_checks(record_of(tmp_path / "t", source))) == ["long"]
+    # The `long` check catches it even if the header check does not know the engine's limit.
+    monkeypatch.setattr(header, "window_field", lambda *_: header.HeaderField("", 0, 0))
+    assert list(failed_checks(validate(tmp_path / "t", source))) == ["long"]
 
 
 @pytest.mark.parametrize(("config", "length"), [({"sliding_window": 140}, 242), (LONGROPE, 288)])
-def test_sound_files_pass_past_the_window_and_the_switch(tmp_path, config, length):
+def test_intact_files_pass_beyond_the_sliding_window_and_the_longrope_switch(
+    tmp_path, config, length
+):
     make_checkpoint(tmp_path / "source", "phi3", config=config)
-    targets = {kind: target | {"long_context": True} for kind, target in FLOAT_TARGETS.items()}
+    targets = {
+        format_name: target | {"long_context": True}
+        for format_name, target in FLOAT_TARGETS.items()
+    }
     records = build(tmp_path / "source", tmp_path, targets, validate=True)["targets"]
     assert [failed_checks(record) for record in records.values()] == [{}] * 3
     details = {check["name"]: check["detail"] for check in records["onnx"]["checks"]}
     assert f"at {length} tokens" in details["long"]
 
 
-def test_a_split_file_is_read_whole(tiny, sound, tmp_path):
-    parts = split(sound / "gguf" / "model-Q4_0.gguf", tmp_path / "m.gguf", 60_000)
+def test_a_split_file_is_read_whole(tiny, intact, tmp_path):
+    parts = split(intact / "gguf" / "model-Q4_0.gguf", tmp_path / "m.gguf", 60_000)
     assert len(parts) > 1
-    assert failed_checks(record_of(parts[0], tiny)) == {}
+    assert failed_checks(validate(parts[0], tiny)) == {}
 
 
 def test_default_limits_go_by_the_bits_that_are_stored(tiny, tmp_path):
@@ -171,27 +178,27 @@ def test_default_limits_go_by_the_bits_that_are_stored(tiny, tmp_path):
     assert limits == ["0.02", "0.05", "0.5"]  # rows this short take Q4_0 for Q2_K
 
 
-@pytest.mark.parametrize("kind", ["onnx", "openvino"])
-def test_an_engine_is_loaded_once_even_for_a_long_window(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize("format_name", ["onnx", "openvino"])
+def test_an_engine_is_loaded_once_even_for_a_long_sequence(tmp_path, monkeypatch, format_name):
     make_checkpoint(tmp_path / "source", "phi3", config={"sliding_window": 140})
-    build(tmp_path / "source", tmp_path, {kind: FLOAT_TARGETS[kind]})
-    engine, loads = FORMATS[kind].engine, []
+    build(tmp_path / "source", tmp_path, {format_name: FLOAT_TARGETS[format_name]})
+    engine, loads = FORMATS[format_name].engine, []
     load = engine.__init__
     monkeypatch.setattr(engine, "__init__", lambda *a: loads.append(1) or load(*a))
-    checks = record_of(tmp_path / kind, tmp_path / "source")["checks"]
+    checks = validate(tmp_path / format_name, tmp_path / "source")["checks"]
     assert (len(loads), "long" in [check["name"] for check in checks]) == (1, True)
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
-def test_a_file_that_was_cut_short_fails_with_no_crash(tiny, sound, tmp_path, name):
-    path = shutil.copytree(sound / "onnx", tmp_path / "copy") / name
+def test_a_file_that_was_cut_short_fails_with_no_crash(tiny, intact, tmp_path, name):
+    path = shutil.copytree(intact / "onnx", tmp_path / "copy") / name
     path.write_bytes(path.read_bytes()[:999])
-    assert list(failed_checks(record_of(path.parent, tiny))) == ["engine"]
+    assert list(failed_checks(validate(path.parent, tiny))) == ["engine"]
 
 
-def test_a_folder_with_no_config_is_still_scored(tiny, sound, tmp_path):
-    (shutil.copytree(sound / "openvino", tmp_path / "copy") / "config.json").unlink()
-    record = record_of(tmp_path / "copy", tiny)
+def test_a_folder_with_no_config_is_still_scored(tiny, intact, tmp_path):
+    (shutil.copytree(intact / "openvino", tmp_path / "copy") / "config.json").unlink()
+    record = validate(tmp_path / "copy", tiny)
     assert (record["kld"] > 0, list(failed_checks(record))) == (True, ["tensors"])
 
 
@@ -214,4 +221,4 @@ def test_one_wrong_expert_norm_or_bias_fails_and_is_named(tmp_path, family, tens
         tmp_path / "source",
         lambda saved: {n: t.roll(1, 0) if n.endswith(tensor) else t for n, t in saved.items()},
     )
-    assert named in failed_checks(record_of(tmp_path / "t", tmp_path / "source"))["tensors"]
+    assert named in failed_checks(validate(tmp_path / "t", tmp_path / "source"))["tensors"]

@@ -1,11 +1,12 @@
-"""A file must be nearer the merged weights than the base's."""
+"""Tests that a file must be nearer the merged weights than the base's."""
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import pipelines
-from fixtures.planting import FOUR_BIT_TYPES, write_adapter
+from fixtures.lora import write_adapter
+from fixtures.planting import FOUR_BIT_TYPES
 from fixtures.sources import open_source
 from tests.converters.checkpoint.test_adapter import WEIGHTS, adapted
 from tests.support.checkpoints import make_checkpoint, resave
@@ -28,12 +29,12 @@ def adapter_of(base, folder, size):
     return write_adapter(folder / "adapter", base, open_source(base, "base"), size)
 
 
-@pytest.mark.parametrize("kind", FLOAT_TARGETS)
-def test_the_bases_files_fail_and_the_merged_ones_pass(base, tmp_path, kind):
+@pytest.mark.parametrize("format_name", FLOAT_TARGETS)
+def test_the_bases_files_fail_and_the_merged_ones_pass(base, tmp_path, format_name):
     """The update is a twentieth of the 4-bit error."""
     adapter = adapter_of(base, tmp_path, 0.004)
-    four_bits = {"format": kind, "type": FOUR_BIT_TYPES[kind], "method": "rtn"}
-    targets = {"float": FLOAT_TARGETS[kind], "int4": four_bits}
+    four_bits = {"format": format_name, "type": FOUR_BIT_TYPES[format_name], "method": "rtn"}
+    targets = {"float": FLOAT_TARGETS[format_name], "int4": four_bits}
     build(base, tmp_path / "plain", targets)
     build(adapter, tmp_path / "merged", {"int4": four_bits})
     assert "it holds" in weight_results(tmp_path / "merged" / "int4", adapter)["adapter"].detail
@@ -52,7 +53,7 @@ def test_smoothing_and_error_feedback_neither_hide_nor_fake_an_update(base, tmp_
 
 
 @pytest.mark.parametrize("size", [0, 1e-7, 1e-4])
-def test_an_update_that_rounding_swallows_raises_no_alarm(base, tmp_path, size):
+def test_an_update_below_the_quantization_error_passes(base, tmp_path, size):
     adapter = adapter_of(base, tmp_path, size)
     targets = {"bf16": {"format": "gguf", "type": "bf16"}, "int4": Q4_0 | {"method": "rtn"}}
     build(adapter, tmp_path, targets)
@@ -71,11 +72,11 @@ def test_an_update_that_rounding_swallows_raises_no_alarm(base, tmp_path, size):
 def test_a_file_that_lacks_one_matrixs_update_fails(tmp_path, options, lost, named):
     adapted(tmp_path, **options)
     path, target = tmp_path / "adapter" / WEIGHTS, Q4_0 | {"type": "Q8_0", "method": "rtn"}
-    whole = {name: torch.clone(tensor) for name, tensor in load_file(path).items()}
-    save_file({name: tensor for name, tensor in whole.items() if lost not in name}, path)
+    complete = {name: torch.clone(tensor) for name, tensor in load_file(path).items()}
+    save_file({name: tensor for name, tensor in complete.items() if lost not in name}, path)
     build(tmp_path / "adapter", tmp_path / "out", {"t": target})
     assert weight_failures(tmp_path / "out" / "t", tmp_path / "adapter") == {}
     path.unlink()
-    save_file(whole, path)
+    save_file(complete, path)
     detail = weight_failures(tmp_path / "out" / "t", tmp_path / "adapter")["adapter"]
     assert f"such as {named}," in detail

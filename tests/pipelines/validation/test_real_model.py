@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct's trained weights: sound files pass by default, and broken ones do not."""
+"""Tests quality, validation and serving on SmolLM2-135M-Instruct's trained weights."""
 
 import dataclasses
 import re
@@ -30,51 +30,72 @@ TARGETS = {
     "onnx": {"format": "onnx", "type": "int4", "method": "rtn", "group_size": 256},
     "openvino": {"format": "openvino", "type": "int4", "method": "rtn"},
 }
+# Builds that are scored on the same text share the source's cached results.
+TWO_SAMPLES = {"samples": 2}
+ONE_SHORT_SAMPLE = {"samples": 1, "context": 64}  # enough for checks that do not use the scores
 
 
-def validated(folder, targets):
-    return build(SMALL_MODEL, folder, targets, validate=True, validation={"samples": 2})["targets"]
+def build_and_validate(folder, targets, validation=TWO_SAMPLES, **sections):
+    manifest = build(SMALL_MODEL, folder, targets, validate=True, validation=validation, **sections)
+    return manifest["targets"]
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory, no_children):
-    folder = tmp_path_factory.mktemp("sound")
-    return folder, validated(folder, TARGETS)
+def built(tmp_path_factory, no_children):
+    folder = tmp_path_factory.mktemp("built")
+    return folder, build_and_validate(folder, TARGETS)
 
 
-@pytest.mark.parametrize("kind", TARGETS)
-def test_plainly_rounded_files_pass(sound, kind):
-    _, records = sound
-    assert failed_checks(records[kind]) == {}
-    assert records[kind]["kld"] > 0.1
+def test_gptq_with_bit_allocation_stays_under_the_kld_ceiling(tmp_path):
+    """Guard the default method's quality, at the size of llama.cpp's Q4_0.
+
+    This build measures 0.027. At the same size, `method: rtn` measures 0.075, and `type: Q4_0`,
+    which is GPTQ without bit allocation, 0.067. Another CPU may sample another calibration text,
+    which moves the KLD by about 5%, so the ceiling is a third above the measurement.
+    """
+    target = {"format": "gguf", "method": "gptq", "size": "91.7MB"}
+    calibration = {"samples": 8, "context": 128}
+    record = build_and_validate(tmp_path, {"t": target}, calibration=calibration)["t"]
+    assert failed_checks(record) == {}
+    assert record["weight_bytes"] <= 91_700_000
+    assert record["kld"] < 0.036
 
 
-@pytest.mark.parametrize("kind", TARGETS)
-def test_the_manuals_programs_answer(sound, kind, monkeypatch, capsys):
+@pytest.mark.parametrize("format_name", TARGETS)
+def test_round_to_nearest_files_pass_the_default_checks(built, format_name):
+    _, records = built
+    assert failed_checks(records[format_name]) == {}
+    assert records[format_name]["kld"] > 0.1
+
+
+@pytest.mark.parametrize("format_name", TARGETS)
+def test_the_manuals_programs_answer(built, format_name, monkeypatch, capsys):
     manual = (ROOT / "docs" / "running.md").read_text(encoding="utf-8")
-    (program,) = re.findall(rf"(?is)### {kind}\n.*?```python\n(.*?)```", manual)
-    monkeypatch.chdir(sound[0] / kind)
+    (program,) = re.findall(rf"(?is)### {format_name}\n.*?```python\n(.*?)```", manual)
+    monkeypatch.chdir(built[0] / format_name)
     monkeypatch.setattr("llama_cpp.Llama", Llama)  # as the manual says, AMX may crash theirs
     exec(program, {})
     assert "Paris" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("kind", TARGETS)
-def test_chat_and_the_server_answer_and_stop(sound, kind):
-    result = quantkiln("chat", sound[0] / kind, "--prompt", QUESTION[0]["content"], "--timing")
+@pytest.mark.parametrize("format_name", TARGETS)
+def test_chat_and_the_server_answer_and_stop(built, format_name):
+    result = quantkiln(
+        "chat", built[0] / format_name, "--prompt", QUESTION[0]["content"], "--timing"
+    )
     assert (result.returncode, "Paris" in result.stdout) == (0, True)
     assert re.fullmatch(r"\[load .*\]\n\[first token .* decode .*\]\n", result.stderr)
-    with serving(load_speaker(sound[0] / kind, EngineOptions())) as (client, _):
+    with serving(load_speaker(built[0] / format_name, EngineOptions())) as (client, _):
         assert ask_both_ways(client, QUESTION) == (result.stdout[:-1], "stop")
 
 
-@pytest.mark.parametrize("kind", TARGETS)
-def test_a_tool_call_its_follow_up_and_a_reply_under_a_schema(sound, kind):
+@pytest.mark.parametrize("format_name", TARGETS)
+def test_a_tool_call_its_follow_up_and_a_reply_under_a_schema(built, format_name):
     class Capital(BaseModel):
         city: Literal["Rome", "Paris"]
 
     tools = [openai.pydantic_function_tool(Capital, name="weather")]
-    with serving(speaker := load_speaker(sound[0] / kind, EngineOptions())) as (client, _):
+    with serving(speaker := load_speaker(built[0] / format_name, EngineOptions())) as (client, _):
         ask = partial(client.chat.completions.parse, model="any", temperature=0)
         (choice,) = ask(messages=QUESTION, response_format=Capital).choices
         assert isinstance(choice.message.parsed, Capital)
@@ -86,8 +107,8 @@ def test_a_tool_call_its_follow_up_and_a_reply_under_a_schema(sound, kind):
         options = {"model": "any", "temperature": 0, "max_tokens": 8}
         reply = client.chat.completions.create(messages=[*QUESTION, called, result], **options)
     assert reply.choices[0].message.content
-    heard = b"".join(speaker.codec.pieces[token] for token in speaker.known)
-    assert b"The result of weather is:\nParis has 21 degrees." in heard
+    prompt = b"".join(speaker.codec.pieces[token] for token in speaker.known)
+    assert b"The result of weather is:\nParis has 21 degrees." in prompt
 
 
 def swap_nibbles(monkeypatch):
@@ -121,7 +142,7 @@ def use_the_default_rope_base(monkeypatch):
 )
 def test_default_checks_catch_a_broken_file(tmp_path, monkeypatch, fault, check):
     fault(monkeypatch)
-    record = validated(tmp_path, {"t": Q4_0})["t"]
+    record = build_and_validate(tmp_path, {"t": Q4_0}, ONE_SHORT_SAMPLE)["t"]
     assert record["passed"] is False
     assert check in failed_checks(record)
 
@@ -129,5 +150,6 @@ def test_default_checks_catch_a_broken_file(tmp_path, monkeypatch, fault, check)
 def test_a_wrong_rope_base_shows_where_the_file_does_not_state_it(tmp_path, monkeypatch):
     rotation = graph._rotation
     monkeypatch.setattr(graph, "_rotation", lambda g, r, *rest: rotation(g, default_base(r), *rest))
-    record = validated(tmp_path, {"t": TARGETS["onnx"] | {"group_size": 32}})["t"]
+    target = TARGETS["onnx"] | {"group_size": 32}
+    record = build_and_validate(tmp_path, {"t": target}, ONE_SHORT_SAMPLE)["t"]
     assert "RoPE's frequencies" in failed_checks(record)["header"]

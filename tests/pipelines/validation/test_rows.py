@@ -1,4 +1,4 @@
-"""One wrong row fails a file, and a sound file passes however odd the source's rows are."""
+"""Tests that one wrong row fails a file, and that unusual rows in the source do not."""
 
 import shutil
 
@@ -19,7 +19,7 @@ EMBEDDING, GATE = "model.embed_tokens.weight", "model.layers.1.mlp.gate_proj.wei
 WIDE = {"hidden": 256, "ffn": 256, "blocks": 1}  # as K-quants need
 
 
-def changed(folder, name, change):
+def edit_tensor(folder, name, change):
     def apply(tensors):
         change(tensors[name])
         return tensors
@@ -27,44 +27,46 @@ def changed(folder, name, change):
     resave(folder, apply)
 
 
-@pytest.mark.parametrize("kind", FOUR_BITS)
-def test_a_fault_in_one_row_fails_and_is_named(tmp_path, kind):
+@pytest.mark.parametrize("format_name", FOUR_BITS)
+def test_a_fault_in_one_row_fails_and_is_named(tmp_path, format_name):
     make_checkpoint(source := tmp_path / "source", **WIDE)
-    build(source, tmp_path, {"t": FOUR_BITS[kind]})
+    build(source, tmp_path, {"t": FOUR_BITS[format_name]})
     assert weight_failures(tmp_path / "t", source) == {}
-    for index, (name, plant) in enumerate(row_faults(kind, open_source(source, "t"), [0]).items()):
-        plant(copy := shutil.copytree(tmp_path / "t", tmp_path / str(index)))
+    for index, (name, inject) in enumerate(
+        row_faults(format_name, open_source(source, "t"), [0]).items()
+    ):
+        inject(copy := shutil.copytree(tmp_path / "t", tmp_path / str(index)))
         assert name.split()[1] in weight_failures(copy, source).get("tensors", ""), name
 
 
-def test_swapped_rows_that_are_alike_fail_even_at_four_bits(tmp_path):
+def test_swapped_similar_rows_fail_even_at_four_bits(tmp_path):
     """SmolLM2's <|im_start|> and <|im_end|> are 14% apart, and Q4_0's error is 9%."""
     make_checkpoint(source := tmp_path / "source", config={"tie_word_embeddings": False}, **WIDE)
 
-    def alike(table):
+    def make_similar(table):
         table[1] = table[2] + 0.14 * table[1]
         table[7:16] = table[6] * (1 + 1e-4 * torch.randn(9, 256))
 
-    changed(source, EMBEDDING, alike)
+    edit_tensor(source, EMBEDDING, make_similar)
     build(source, tmp_path, {"t": FOUR_BITS["gguf"]})
-    changed(source, EMBEDDING, lambda table: table[6:16].copy_(table[6:16].flip(0)))
+    edit_tensor(source, EMBEDDING, lambda table: table[6:16].copy_(table[6:16].flip(0)))
     assert weight_failures(tmp_path / "t", source) == {}
-    changed(source, EMBEDDING, lambda table: table[1:3].copy_(table[1:3].flip(0)))
+    edit_tensor(source, EMBEDDING, lambda table: table[1:3].copy_(table[1:3].flip(0)))
     assert "(<|im_" in weight_failures(tmp_path / "t", source)["tensors"]
 
 
-def test_swapped_neighbours_in_q_that_are_alike_fail(tmp_path):
+def test_swapped_similar_neighbours_in_q_fail(tmp_path):
     """Rows 192 and 193 of SmolLM2's first q have a cosine of 0.64."""
     make_checkpoint(source := tmp_path / "source", **WIDE)
     q = "model.layers.0.self_attn.q_proj.weight"
-    changed(source, q, lambda w: w[8].mul_(0.77).add_(w[9], alpha=0.64))
+    edit_tensor(source, q, lambda w: w[8].mul_(0.77).add_(w[9], alpha=0.64))
     build(source, tmp_path, {"t": FOUR_BITS["gguf"]})
-    changed(source, q, lambda w: w[8:10].copy_(w[8:10].flip(0)))
+    edit_tensor(source, q, lambda w: w[8:10].copy_(w[8:10].flip(0)))
     assert "of 0.q is nearer the source's row" in weight_failures(tmp_path / "t", source)["tensors"]
 
 
 def test_noise_in_a_matrix_does_not_excuse_a_wrong_scale(tiny, folder, tmp_path):
-    changed(folder, GATE, lambda w: w.add_(torch.randn_like(w), alpha=0.35 * w.std()).mul_(1.2))
+    edit_tensor(folder, GATE, lambda w: w.add_(torch.randn_like(w), alpha=0.35 * w.std()).mul_(1.2))
     build(folder, tmp_path, {"t": FOUR_BITS["gguf"] | {"type": "Q8_0"}})
     assert "off the source's scale" in weight_failures(tmp_path / "t", tiny)["tensors"]
 
@@ -72,21 +74,21 @@ def test_noise_in_a_matrix_does_not_excuse_a_wrong_scale(tiny, folder, tmp_path)
 def test_a_float_file_of_a_slightly_different_model_fails(tiny, folder, tmp_path):
     build(tiny, tmp_path, {"t": FLOAT_TARGETS["gguf"] | {"type": "bf16"}})
     assert weight_failures(tmp_path / "t", tiny) == {}
-    changed(folder, GATE, lambda w: w.add_(torch.randn_like(w), alpha=0.01 * w.std()))
+    edit_tensor(folder, GATE, lambda w: w.add_(torch.randn_like(w), alpha=0.01 * w.std()))
     assert "1.gate" in weight_failures(tmp_path / "t", folder)["tensors"]
 
 
 def test_one_wrong_row_of_one_expert_fails(tmp_path):
     make_family(source := tmp_path / "source", "qwen3-moe")
     build(source, tmp_path, {"t": FOUR_BITS["gguf"]})
-    changed(source, "model.layers.1.mlp.experts.4.up_proj.weight", lambda w: w[9].copy_(w[10]))
+    edit_tensor(source, "model.layers.1.mlp.experts.4.up_proj.weight", lambda w: w[9].copy_(w[10]))
     assert "row 9 of 1.up#4" in weight_failures(tmp_path / "t", source)["tensors"]
 
 
-def test_dead_rows_duplicates_and_outliers_raise_no_alarm(tmp_path):
+def test_dead_rows_duplicates_and_outliers_pass(tmp_path):
     make_checkpoint(source := tmp_path / "source", config={"tie_word_embeddings": False}, **WIDE)
 
-    def odd(tensors):
+    def add_unusual_rows(tensors):
         for tensor in tensors.values():
             tensor[3] = 0
             tensor[4] *= 1e-6
@@ -99,7 +101,7 @@ def test_dead_rows_duplicates_and_outliers_raise_no_alarm(tmp_path):
                 tensor[:, 70] *= 1e-3
         return tensors
 
-    resave(source, odd)
+    resave(source, add_unusual_rows)
     targets = {
         "f16": FLOAT_TARGETS["gguf"],
         "k-quants": {"format": "gguf", "type": "Q2_K"},
@@ -107,5 +109,5 @@ def test_dead_rows_duplicates_and_outliers_raise_no_alarm(tmp_path):
         "per-row": {"format": "openvino", "type": "int4", "group_size": -1, "all_layers": True},
     }
     build(source, tmp_path, targets)
-    found = {name: weight_failures(tmp_path / name, source) for name in targets}
-    assert found == {name: {} for name in targets}
+    failures = {name: weight_failures(tmp_path / name, source) for name in targets}
+    assert failures == {name: {} for name in targets}

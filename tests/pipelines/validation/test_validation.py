@@ -1,4 +1,4 @@
-"""Scoring, and that each check can fail."""
+"""Tests that the scores follow their definitions, and that each check can fail."""
 
 import shutil
 
@@ -31,27 +31,27 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "copy")
 
 
-def failures(folder, kind, source="source"):
-    (record,) = pipelines.validate(folder / kind, folder / source, **LITTLE_TEXT)[
-        "targets"
-    ].values()
+def failures(folder, format_name, source="source"):
+    result = pipelines.validate(folder / format_name, folder / source, **LITTLE_TEXT)
+    (record,) = result["targets"].values()
     assert record["passed"] == (not failed_checks(record))
     return failed_checks(record)
 
 
 def test_figures_follow_their_definitions(tmp_path):
     oracle = make_checkpoint(tmp_path / "source", "llama2")
-    wanted = {"text": str(TEXTS / "prose.txt"), "samples": 3, "context": 40}
+    settings = {"text": str(TEXTS / "prose.txt"), "samples": 3, "context": 40}
     target = {"format": "gguf", "type": "Q4_0", "method": "rtn"}
-    manifest = build(tmp_path / "source", tmp_path, {"t": target}, validate=True, validation=wanted)
+    manifest = build(
+        tmp_path / "source", tmp_path, {"t": target}, validate=True, validation=settings
+    )
 
     codec = open_source(tmp_path / "source", "tiny").tokenizer.codec
-    sequences = torch.tensor(codec.encode((TEXTS / "prose.txt").read_text("utf-8")).ids[:120]).view(
-        3, 40
-    )
+    encoding = codec.encode((TEXTS / "prose.txt").read_text("utf-8"))
+    sequences = torch.tensor(encoding.ids[:120]).view(3, 40)
     sequences[:, 0] = 1
     engine = engine_for(tmp_path / "t", context=128)
-    found = torch.tensor(np.stack([engine.start(ids[:-1].tolist())[20:] for ids in sequences]))
+    actual = torch.tensor(np.stack([engine.start(ids[:-1].tolist())[20:] for ids in sequences]))
     expected = oracle(sequences).logits[:, 20:39].detach()
 
     def perplexity(logits):
@@ -59,15 +59,15 @@ def test_figures_follow_their_definitions(tmp_path):
 
     record = manifest["targets"]["t"]
     assert manifest["source"]["perplexity"] == pytest.approx(perplexity(expected), rel=1e-4)
-    assert record["perplexity"] == pytest.approx(perplexity(found), rel=1e-3)
-    assert record["kld"] == pytest.approx(kld(expected, found), rel=1e-2)
+    assert record["perplexity"] == pytest.approx(perplexity(actual), rel=1e-3)
+    assert record["kld"] == pytest.approx(kld(expected, actual), rel=1e-2)
     assert record["top1"] == pytest.approx(
-        float((found.argmax(-1) == expected.argmax(-1)).double().mean())
+        float((actual.argmax(-1) == expected.argmax(-1)).double().mean())
     )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_shipped_text_fills_the_default_windows(tmp_path, family):
+def test_the_built_in_text_fills_the_default_samples(tmp_path, family):
     make_checkpoint(tmp_path, family, published=True)
     text = scoring_text(open_source(tmp_path, "tiny"), Validation())
     assert text.sequences.shape == (16, 512)
@@ -103,10 +103,10 @@ def test_a_doubled_prefix_fails(folder):
     assert "twice" in failures(folder, "onnx")["chat"]
 
 
-@pytest.mark.parametrize("kind", FLOAT_TARGETS)
-def test_a_lost_stop_id_fails(folder, kind):
+@pytest.mark.parametrize("format_name", FLOAT_TARGETS)
+def test_a_lost_stop_id_fails(folder, format_name):
     edit(folder / "source" / "config.json", eos_token_id=[2, 1])
-    assert failures(folder, kind) == {"stops": "the engine does not stop on <s>"}
+    assert failures(folder, format_name) == {"stops": "the engine does not stop on <s>"}
 
 
 def test_a_printed_stop_token_fails(folder):
@@ -138,6 +138,6 @@ def test_a_fine_tunes_template_and_added_token_work_everywhere(folder):
     (folder / "chat.jinja").write_text(MANY_LINES, "utf-8")
     recipe = {"source": {"path": folder / "source", "chat_template": folder / "chat.jinja"}}
     pipelines.build(recipe | {"targets": FLOAT_TARGETS}, folder, validate=False)
-    assert [failures(folder, kind) for kind in FLOAT_TARGETS] == [{}] * 3
+    assert [failures(folder, format_name) for format_name in FLOAT_TARGETS] == [{}] * 3
     prompt = engine_for(folder / "onnx").text().encode_chat([{"role": "user", "content": "Hi"}])
     assert prompt[:2] == [1, 500]
