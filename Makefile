@@ -17,7 +17,7 @@ AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 # These reach the shell as variables, so that spaces and quotes in a path are not interpreted.
 export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build publish install test test-programs lint lint-workflow bench bench-baseline bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
+.PHONY: build publish install test test-fast test-programs lint lint-workflow bench bench-baseline bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR] [baseline=MANIFEST] [summary=FILE]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output") \
@@ -30,8 +30,14 @@ publish: install ## Publish a build on the Hub: make publish [recipe=NAME | outp
 install: .venv/.installed ## Install into .venv: make install [torch=cpu]
 
 # Tiny models gain nothing from threads, so each core gets a process.
+PYTEST := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
 test: install ## Run the whole test suite
-	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+test-fast: install ## Run the tests in tests/fast.txt: under three minutes on two cores, with no download
+	$(BIN)/pytest --quiet --noconftest tests/test_fast_list.py
+	$(PYTEST) @tests/fast.txt
 
 test-programs: install $(LLAMA_CPP) $(OLLAMA) ## Run our GGUF files in llama-cli, llama-server and Ollama
 	$(BIN)/pytest tests/programs
