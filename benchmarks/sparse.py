@@ -1,4 +1,4 @@
-"""PowerInfer on a small ReLU model that is trained here, and the plan for the 70B.
+"""This benchmark trains a small ReLU model and measures it on PowerInfer. It also plans the 70B.
 
 QUANTKILN_POWERINFER=BUILD python -m benchmarks.sparse TEXTS
 """
@@ -16,12 +16,12 @@ from unittest import mock
 
 from benchmarks import relu_model
 from benchmarks.running import WORK, build, conclude, print_table, quantkiln, run, score
-from converters.powerinfer.library import HOW, THRESHOLD_VARIABLE, library_path
+from converters.powerinfer.library import BUILD_HINT, THRESHOLD_VARIABLE, library_path
 from fixtures.layouts import RELU_70B, published_outline, write_hollow_weights
 
-WINDOWS = {"samples": 256, "context": 128}
+TEXT_SIZE = {"samples": 256, "context": 128}
 ROUNDS = 9
-WIDE_OPEN = {THRESHOLD_VARIABLE: "-1e30"}
+ALL_NEURONS = {THRESHOLD_VARIABLE: "-1e30"}
 TARGETS = {
     "f16": {"format": "powerinfer", "type": "f16"},
     "Q4_0": {"format": "powerinfer", "type": "Q4_0"},
@@ -36,15 +36,16 @@ def speed(program: Path, path: Path, variables: dict[str, str], threads: int) ->
     return float(re.findall(r"([\d.]+) tokens per second", log)[-1])
 
 
-def dense_twins(work: Path, source: Path) -> dict[str, Path]:
-    """The engine's dense graph computes SiLU, which takes the same time. For speed only."""
-    twin = shutil.copytree(source, work / "silu", dirs_exist_ok=True)
-    (twin / "config.json").write_text(
+def build_dense(work: Path, source: Path) -> dict[str, Path]:
+    """Build dense files to time against. The engine's dense graph has SiLU, which is as fast."""
+    dense_model = shutil.copytree(source, work / "silu", dirs_exist_ok=True)
+    (dense_model / "config.json").write_text(
         json.dumps(relu_model.CONFIG | {"hidden_act": "silu"}), "utf-8"
     )
-    targets = {kind: {"format": "gguf", "type": kind, "method": "rtn"} for kind in ("f16", "Q4_0")}
-    records, _ = build(work / "dense", {"source": str(twin), "targets": targets}, "--no-validate")
-    return {kind: work / "dense" / record["path"] for kind, record in records.items()}
+    targets = {name: {"format": "gguf", "type": name, "method": "rtn"} for name in ("f16", "Q4_0")}
+    recipe = {"source": str(dense_model), "targets": targets}
+    records, _ = build(work / "dense", recipe, "--no-validate")
+    return {qtype: work / "dense" / record["path"] for qtype, record in records.items()}
 
 
 def plan_of_70b(work: Path, families: Path) -> dict[str, Any]:
@@ -58,32 +59,31 @@ def plan_of_70b(work: Path, families: Path) -> dict[str, Any]:
 
 
 def main(texts: Path) -> None:
-    program = (library_path() or sys.exit(HOW)).parent / "bin" / "main"
+    program = (library_path() or sys.exit(BUILD_HINT)).parent / "bin" / "main"
     work = (WORK / "sparse").absolute()
     shutil.rmtree(work, ignore_errors=True)
-    source, seen, unseen = (
-        work / "relu",
-        *(texts / f"wikitext-{n}.txt" for n in ("calibration", "eval")),
-    )
-    relu_model.train(source, seen.read_text(encoding="utf-8"))
+    source = work / "relu"
+    train_text, eval_text = texts / "wikitext-calibration.txt", texts / "wikitext-eval.txt"
+    relu_model.train(source, train_text.read_text(encoding="utf-8"))
     recipe = {"source": str(source), "targets": TARGETS}
-    recipe |= {"calibration": {"text": str(seen), **WINDOWS}}
-    records, _ = build(work / "built", recipe | {"validation": {"text": str(unseen), **WINDOWS}})
+    recipe |= {"calibration": {"text": str(train_text), **TEXT_SIZE}}
+    recipe |= {"validation": {"text": str(eval_text), **TEXT_SIZE}}
+    records, _ = build(work / "built", recipe)
     paths = {name: work / "built" / record["path"] for name, record in records.items()}
-    with mock.patch.dict(os.environ, WIDE_OPEN):
-        flags = [f"--{key}={value}" for key, value in WINDOWS.items()]
-        opened = score(work, str(source), paths, "--text", unseen, *flags)
+    with mock.patch.dict(os.environ, ALL_NEURONS):
+        flags = [f"--{key}={value}" for key, value in TEXT_SIZE.items()]
+        all_neurons = score(work, str(source), paths, "--text", eval_text, *flags)
 
     dense = records["f16"]["validation"]["source_perplexity"]
     print_table(
-        ("File", "MB", "Perplexity", "By our pass", "KLD", "KLD, wide open"),
+        ("File", "MB", "Perplexity", "Simulated", "KLD", "KLD, all neurons"),
         [("source", "", f"{dense:.2f}", "", "", "")]
         + [
             (
                 name,
                 f"{r['weight_bytes'] / 1e6:.2f}",
                 *(f"{r[key]:.2f}" for key in ("perplexity", "sparse_pass_perplexity")),
-                *(f"{each['kld']:.6f}" for each in (r, opened[name])),
+                *(f"{each['kld']:.6f}" for each in (r, all_neurons[name])),
             )
             for name, r in records.items()
         ],
@@ -101,13 +101,20 @@ def main(texts: Path) -> None:
     )
 
     rows = []
-    for (kind, twin), threads in product(dense_twins(work, source).items(), (1, 2)):
-        ways = [(paths[kind], {}), (paths[kind], WIDE_OPEN), (twin, {})]
-        rounds = [[speed(program, path, how, threads) for path, how in ways] for _ in range(ROUNDS)]
+    for (qtype, dense_model), threads in product(build_dense(work, source).items(), (1, 2)):
+        runs = [(paths[qtype], {}), (paths[qtype], ALL_NEURONS), (dense_model, {})]
+        rounds = [
+            [speed(program, path, variables, threads) for path, variables in runs]
+            for _ in range(ROUNDS)
+        ]
         rows.append(
-            (kind, threads, *(round(statistics.median(each)) for each in zip(*rounds, strict=True)))
+            (
+                qtype,
+                threads,
+                *(round(statistics.median(each)) for each in zip(*rounds, strict=True)),
+            )
         )
-    print_table(("Tokens/s", "Threads", "Sparse", "Wide open", "Dense"), rows)
+    print_table(("Tokens/s", "Threads", "Sparse", "All neurons", "Dense"), rows)
 
     plan = plan_of_70b(work, texts.parent / "families")
     keys = ("least_bytes", "weight_bytes", "building_memory_bytes", "engine_memory_bytes")
@@ -118,8 +125,8 @@ def main(texts: Path) -> None:
     conclude(
         {
             "Every file passes on the engine": all(r["passed"] for r in records.values()),
-            "Wide open, f16 is the dense model": opened["f16"]["kld"] < 1e-4,
-            "The engine's perplexity is within 2% of our pass's": all(
+            "With all neurons, f16 is the dense model": all_neurons["f16"]["kld"] < 1e-4,
+            "The engine's perplexity is within 2% of the simulation's": all(
                 abs(r["perplexity"] / r["sparse_pass_perplexity"] - 1) <= 0.02
                 for r in records.values()
             ),

@@ -18,12 +18,14 @@ from torch import Tensor
 
 from benchmarks.running import WORK, print_table
 from fixtures.sources import fetch_model
-from pipelines.building.allocation import chosen_qtypes, harm_estimate
+from pipelines.building.allocation import allocate_bits
 from pipelines.building.calibration import default_sequences
+from pipelines.building.scan import float_model
 from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
-from pipelines.planning.trials import search_text
+from pipelines.planning.text_split import held_out_text
+from pipelines.quantizing.sensitivity import estimate_klds
 from pipelines.recipe.reading import load_recipe
 from quantizers.methods.gptq import GPTQ, projections
 from quantizers.methods.method import HEAD_HESSIAN, quantize_blocks
@@ -123,17 +125,20 @@ def main() -> None:
     _, recipe = load_recipe(keys, None, {})
     plan = preflight(recipe, Request(WORK / "true-costs", cache=WORK / "cache", device="cpu"))
     (job,), source = plan.jobs, plan.model.source
-    decoder, qtypes, harm = source.decoder, chosen_qtypes(plan, job), harm_estimate(plan, job)
+    decoder, model = source.decoder, float_model(plan.model)
     sequences = default_sequences(plan.model, wanted.samples, plan.calibration_context)
+    qtypes = allocate_bits(plan, job, model, sequences)
+    chosen = {name: [qtype] for name, qtype in qtypes.items()}
+    klds = estimate_klds(model, job.target.method, chosen, sequences, smoothed=True)
     values, errors = values_and_errors(decoder, source.weight, qtypes, sequences)
     wikipedia = text_sequences(
         str(wanted.texts / "wikitext-calibration.txt"), source.tokenizer, 4, 512
     )
-    held_out = torch.cat([search_text(source, recipe, None).sequences[::2], wikipedia])
+    held_out = torch.cat([held_out_text(source, recipe, None).sequences[::2], wikipedia])
     found = true_costs(decoder, source.weight, values, errors, held_out)
 
     def ratio(names: list[str]) -> str:
-        return f"{sum(found[n] for n in names) / sum(harm(n, [qtypes[n]])[0] for n in names):.2f}"
+        return f"{sum(found[n] for n in names) / sum(klds[n][0] for n in names):.2f}"
 
     blocks, length = range(len(decoder.blocks)), len(decoder.blocks) // STRETCHES
     runs = [blocks[start : start + length] for start in blocks[::length]]

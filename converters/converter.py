@@ -1,9 +1,9 @@
-"""What planning, writing, validating and publishing ask of a format."""
+"""This module defines `Converter`, through which the pipelines plan, write and read a format."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -19,23 +19,24 @@ from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
 from quantizers.model.features import features
 from quantizers.model.forward import Allocate, Tick
-from quantizers.qtypes.qtype import QuantType, Stored, Tensors
+from quantizers.model.layers.moe import MoE
+from quantizers.qtypes.qtype import QuantType, Tensors
 
-AnyTarget = TypeVar("AnyTarget", bound=Target)
-Part = dict[str, Tensor]
-# From room for large tensors, and the parts that an earlier run left: each further one, numbered.
-Resume = Callable[[Allocate, Sequence[Part]], Iterator[tuple[int, Part]]]
+TargetT = TypeVar("TargetT", bound=Target)
+StageResult = dict[str, Tensor]  # what a format's own stage computes for one block
 Progress = Callable[[str, int | None], AbstractContextManager[Tick]]
 Content = Path | bytes
-ROPE_FEATURES = (
-    *("rope.interleaved", "rope.divisors", "rope.yarn"),
-    *("rope.long_divisors", "rope.short_context", "rope.amplitude"),
-)
+GRAPH_FEATURES = """
+    window, window by block, rope by block, rope.interleaved, rope.divisors, rope.yarn,
+    rope.long_divisors, rope.short_context, rope.amplitude, qkv_bias, o_bias, ffn_bias, qk_norm,
+    post_norm, activation relu, activation gelu_pytorch_tanh, MoE, raw_routing_weights,
+    attention_scale, score_cap, residual_scale, embedding_scale, logit_divisor, logit_cap
+"""
 
 
 @dataclass(frozen=True)
-class Companion:
-    """The further files that a target names."""
+class ExtraInputs:
+    """These are the input files that a target names in addition to the source."""
 
     path: str  # a folder, or a Hub id
     revision: str | None  # the commit, on the Hub
@@ -43,66 +44,53 @@ class Companion:
     files: tuple[str, ...]
 
     @property
-    def absent(self) -> list[str]:
+    def missing(self) -> list[str]:
         return [name for name in self.files if not (self.folder / name).is_file()]
 
 
 @dataclass(frozen=True)
 class Costs:
-    """In bytes, beyond those of any target."""
+    """These are the bytes of memory and disk that a format needs, beyond what any target does."""
 
-    engine_memory: int  # for its weights
+    engine_memory: int  # for the weights
     writing_memory: int = 0
     staging_disk: int = 0  # beside the output, while it is written
     cache_disk: int = 0
-    streams: int = 0  # of the calibration text, that its exporter holds
-    cache_dtype: torch.dtype = torch.float16  # of the engine's keys and values
+    streams: int = 0  # residual streams of the calibration text that its own stage holds
+    cache_dtype: torch.dtype = torch.float16  # of the engine's KV cache
+    simulated: bool = False  # validation runs `simulate`, which takes more memory than the engine
 
 
 @dataclass(frozen=True)
-class Export(Generic[AnyTarget]):
-    """One target to write, and what the build lends for that."""
+class Export(Generic[TargetT]):
+    """This is all that a writer gets."""
 
-    name: str
-    target: AnyTarget
+    target: TargetT
     folder: Path
-    path: Path
+    path: Path  # of the artifact: a file in `folder`, or the folder itself
     source: Source  # with the context that the artifact declares
     qtypes: Mapping[str, QuantType]
-    tensors: Tensors
-    sequences: Callable[[], Tensor] | None
-    companion: Companion | None
-    device: torch.device
-    dtype: torch.dtype
-    step: Progress
-    resumed: Callable[[int, Resume], list[Part]]  # so many parts, through the cache
-
-    @contextmanager
-    def writing(self) -> Iterator[Tensors]:
-        """The tensors, each of which moves the progress on."""
-        with self.step(f"Writing {self.name}", len(self.source.decoder.shapes())) as tick:
-
-            def counted(name: str) -> Stored:
-                tick()
-                return self.tensors(name)
-
-            yield counted
+    tensors: Tensors  # reads one at a time, so that the model is never in memory as a whole
+    sequences: Tensor | None  # the calibration text
+    extra_inputs: ExtraInputs | None
+    device: torch.device  # for the format's own stage
+    stage_results: Sequence[StageResult] = ()
 
 
 @dataclass(frozen=True)
 class TextLimits:
-    """What an engine cannot do with text, however right the file is."""
+    """These are the limits of an engine's tokenizer, which hold however correct the file is."""
 
-    most_prefix: int = 1  # ids before a plain prompt
+    most_prefix: int = 1  # tokens that it can add before a prompt, such as BOS
     most_stops: int | None = None
-    swallows_before: bool = False  # the whitespace before a marker that asks for that
-    swallows_after: bool = False
-    hidden: re.Pattern[str] | None = None  # spellings that it takes for special tokens
+    swallows_before: bool = False  # whether it honours a special token's `lstrip`
+    swallows_after: bool = False  # whether it honours a special token's `rstrip`
+    hidden: re.Pattern[str] | None = None  # token strings that it always treats as special
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """The result of running a file in PyTorch, in the way that its engine would."""
+    """This is the result of running a file in PyTorch, in the way that its engine would."""
 
     about: dict[str, Any]  # the manifest's `engine` entry, used where the engine is absent
     states: Tensor  # the head's inputs
@@ -113,11 +101,11 @@ class Simulation:
 
 @dataclass(frozen=True)
 class Publication:
-    """One target on its way into a repository. Records are as the manifest spells them."""
+    """This is one target that is about to be uploaded to a repository."""
 
     name: str
     folder: Path
-    records: Mapping[str, Mapping[str, Any]]  # of all targets that belong there
+    records: Mapping[str, Mapping[str, Any]]  # of all the repository's targets, as JSON
     model_name: str
     split_size: int
     staging: Path
@@ -126,60 +114,71 @@ class Publication:
 
 @dataclass(frozen=True)
 class Placed:
-    path: str
+    """These are a target's files, by their paths in a repository."""
+
+    path: str  # of the artifact
     files: dict[str, Path]
-    beside: dict[str, Content] = field(default_factory=dict)  # that its record does not list
+    beside: dict[str, Content] = field(default_factory=dict)  # files that its record does not list
 
 
-class Converter(ABC, Generic[AnyTarget]):
+class Converter(ABC, Generic[TargetT]):
     features: Collection[str] = ()  # of blocks; a model with any other is refused
-    sparse = False
     effective_bits = 32  # the default KLD limit counts no matrix as wider than this
-    engine_setting: str | None = None  # the variable that names a user's own build of the engine
+    score_keys: Collection[str] = ()  # the keys that `simulate` may add to a record
+    engine_setting: str | None = None  # the environment variable that names a build of the engine
 
     def lacks(self, source: Source) -> list[str]:
-        """What it cannot hold of a model, whatever the target."""
+        """List the model's features that the format cannot hold, whatever the target."""
         return sorted(features(source.decoder).difference(self.features))
 
     @abstractmethod
-    def plan(self, source: Source, target: AnyTarget, companion: Companion | None) -> FilePlan:
-        """From headers alone. Refuses what the format cannot hold."""
+    def plan(self, source: Source, target: TargetT, extra_inputs: ExtraInputs | None) -> FilePlan:
+        """Plan the files from headers alone, or refuse a model that the format cannot hold."""
 
     @abstractmethod
-    def write(self, export: Export[AnyTarget]) -> dict[str, Any]:
-        """Returns what the record says of the content: `tensors`, and keys of its own."""
+    def write(self, export: Export[TargetT]) -> dict[str, Any]:
+        """Write the files. Return keys for the target's record: `tensors`, and any of its own."""
 
     @abstractmethod
     def contents(self, path: Path, source: Source) -> Contents:
-        """Of any tool's artifact."""
+        """Read back an artifact, which any tool may have made."""
+
+    def run_stage(
+        self, export: Export[TargetT], allocate: Allocate, done: Sequence[StageResult]
+    ) -> Iterator[StageResult]:
+        """Run the format's own stage between quantization and writing, if `Format.stage` is set.
+
+        Yield a result for each block after those that are `done`. The build caches them, and gives
+        them to `write` as `export.stage_results`.
+        """
+        raise NotImplementedError
 
     def type_name(self, qtype: QuantType | None) -> str:
         return qtype_name(qtype) if qtype else "fp16"
 
-    def label(
-        self, source: Source, target: AnyTarget, qtypes: Mapping[str, QuantType]
-    ) -> str | None:
-        """Return the type that names a file with these grids, where the format names one."""
+    def label(self, source: Source, target: TargetT, qtypes: Mapping[str, QuantType]) -> str | None:
+        """Return the type that names a file with these qtypes, where the format names one."""
         return target.type
 
-    def costs(self, decoder: Decoder, target: AnyTarget, size: int, calibrated: bool) -> Costs:
+    def costs(self, decoder: Decoder, target: TargetT, size: int, calibrated: bool) -> Costs:
         return Costs(size)
 
-    def companion_files(self, present: Collection[str], decoder: Decoder, origin: str) -> list[str]:
+    def select_extra_inputs(self, names: Collection[str], decoder: Decoder, path: str) -> list[str]:
+        """Choose the files that a target needs from the `names` in the folder or Hub id `path`."""
         return []
 
-    def check_companion(self, companion: Companion, decoder: Decoder) -> None:
-        return
+    def check_extra_inputs(self, extra_inputs: ExtraInputs, decoder: Decoder) -> None:
+        """Refuse extra input files whose values cannot be used."""
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
-        """Alone, for `Engine.text_alone` to try. False if the engine cannot load it so."""
+        """Write only the tokenizer. Return False if the engine cannot load one without weights."""
         return False
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
         return TextLimits()
 
     def engine_inputs(self, building: bool = False) -> tuple[Path | None, object]:
-        """A user's own build of the engine, and its settings. Refuses one that is wrong."""
+        """Check and return the user's own build of the engine, if any, and its settings."""
         return None, None
 
     def has_engine(self) -> bool:
@@ -187,24 +186,39 @@ class Converter(ABC, Generic[AnyTarget]):
         return True
 
     def simulate(self, path: Path, sequences: Tensor) -> Simulation | None:
-        """Run a file in PyTorch, if its engine computes something else than our decoder does."""
+        """Run a file in PyTorch, if its engine computes something other than our decoder does."""
         return None
 
     def notes(self, record: Mapping[str, Any]) -> Iterable[str]:
-        """For the scorecard."""
+        """Return sentences about a target, for the scorecard."""
+        return ()
+
+    def details(self, record: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
+        """Return labelled lines about a target, for the report."""
         return ()
 
     def place(self, publication: Publication) -> Placed:
-        """Alone in its repository, a folder is the repository."""
-        name, records = publication.name, publication.records
-        start, file = f"{name}/" * (len(records) > 1), records[name]["path"].partition("/")[2]
-        own = {start + each: publication.folder / each for each in records[name]["files"]}
-        return Placed((start + file).rstrip("/") or ".", own)
+        """Lay a target out in a repository: at its root if it is alone, and else in a subfolder."""
+        name, record = publication.name, publication.records[publication.name]
+        prefix = f"{name}/" if len(publication.records) > 1 else ""
+        files = {prefix + file: publication.folder / file for file in record["files"]}
+        return Placed((prefix + record["path"].partition("/")[2]).rstrip("/") or ".", files)
 
     def files_beside(self, record: Mapping[str, Any], published: Collection[str]) -> list[str]:
         """Name what `place` put beside a target, given all that we published in its repository."""
         return []
 
     def card_values(self, name: str, records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        """For its lines in the card, as `own`."""
+        """Return extra values for the format's part of the model card, which reads `values`."""
         return {}
+
+
+class GraphConverter(Converter[TargetT]):
+    """This is the base for formats in which we write the model's graph ourselves."""
+
+    features = tuple(name.strip() for name in GRAPH_FEATURES.split(","))
+
+    def lacks(self, source: Source) -> list[str]:
+        # The engines' fused MoE kernels have only the SiLU gate.
+        gates = {layer.activation for layer in source.decoder.layers(MoE)} - {"silu"}
+        return [*super().lacks(source), *(f"experts with {gate}" for gate in sorted(gates))]

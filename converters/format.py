@@ -1,11 +1,14 @@
-"""What a format is. The costly halves, its Converter and its Engine, are imported on first use:
-a recipe is read without torch, and an engine's library stays in the process that runs it."""
+"""This module defines `Format`, the registry's entry for a file format.
+
+A format's `Converter` and `Engine` are imported on first use. A recipe is thus read without torch,
+and an engine's library is loaded only in the process that runs it.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converters.extras import require
 from converters.target import Target
@@ -15,22 +18,31 @@ if TYPE_CHECKING:
     from converters.running.engine import Engine
 
 
+class FormatStage(NamedTuple):
+    """This names the results of a format's `Converter.run_stage`, in the cache and for the user."""
+
+    cache_kind: str
+    description: str
+
+
 @dataclass(frozen=True)
 class Format:
     target: type[Target]
     converter_path: str  # module:class
     engine_path: str
-    runs_on: str
-    sign: str  # by which people know its artifacts
+    runs_on: str  # the engine's name, for messages
+    sign: str  # the file by which users recognise an artifact, for messages
     recognises: Callable[[Path], bool]
     weight_files: Callable[[Path], Iterable[Path]]
-    extras: tuple[str, ...] = ()  # of the installation, without which it is refused
-    usual_types: tuple[str, ...] = ()  # that `--to FORMAT` alone makes
-    file_name: str = ""  # with {} for the type; none if an artifact is a folder
-    library: str | None = None  # the Hub's name for what loads it
-    card: str = ""  # how to run it: Jinja, within the model card's template
+    extras: tuple[str, ...] = ()  # the pip extras that it needs
+    usual_types: tuple[str, ...] = ()  # the types that `--to FORMAT` builds if it names none
+    file_name: str = ""  # with {} for the type; empty if an artifact is a folder
+    library: str | None = None  # the model card's `library_name`
+    card: str = ""  # the model card's section on how to run it, in Jinja
     colours: tuple[str, str] = ("#645e59", "#a8a29e")  # in a light report, and a dark one
-    starter: Mapping[str, str] = field(default_factory=dict)  # `init`'s keys, if not a size
+    starter: Mapping[str, str] = field(default_factory=dict)  # `init`'s target keys, if not a size
+    starter_name: str = ""  # `init`'s name for the target, if not the format's
+    stage: FormatStage | None = None
 
     @property
     def converter(self) -> "Converter[Any]":

@@ -1,4 +1,4 @@
-"""Running plans, here or on a cluster."""
+"""This module runs plans, on this machine or on a Ray cluster."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,15 +6,18 @@ from pipelines.building.build_folder import mark_private
 from pipelines.building.builder import run_here
 from pipelines.planning.plan import Plan
 from pipelines.store.manifest import Manifest
-from pipelines.store.output import leave_recipe
+from pipelines.store.output import save_recipe
 
 
 def run_builds(plans: Mapping[str, Plan], ray: str | None) -> Iterator[tuple[str, Manifest]]:
-    """The manifests also have the faults that left an earlier target in place."""
+    """Build each plan, and yield its name and manifest.
+
+    Unlike the one on disk, this manifest shows the failure of a target whose earlier files stayed.
+    """
     for plan in plans.values():
         mark_private(plan)
         if plan.recipe_file:
-            leave_recipe(plan.output / plan.recipe_file, plan.recipe)
+            save_recipe(plan.output / plan.recipe_file, plan.recipe)
     if ray is None:
         return ((name, run_here(plan)) for name, plan in plans.items())
     from pipelines.cluster.driver import run_on_cluster

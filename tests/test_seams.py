@@ -51,15 +51,14 @@ class ToyTarget(Target):
 class ToyConverter(Converter):
     """A pickle of the model, with its matrices on six bits."""
 
-    def plan(self, source, target, companion):
+    def plan(self, source, target, extra_inputs):
         qtypes = dict.fromkeys(source.decoder.matrices(), integer_qtype(6, 32))
         size = 4 * source.decoder.parameters
         return FilePlan(qtypes, types=dict.fromkeys(qtypes, "int6"), size_range=(size, size))
 
     def write(self, export):
         decoder = export.source.decoder
-        with export.writing() as tensors:
-            values = {name: as_values(tensors(name)) for name in decoder.shapes()}
+        values = {name: as_values(export.tensors(name)) for name in decoder.shapes()}
         torch.save((decoder, export.source.tokenizer, values), export.path)
         return {"tensors": dict.fromkeys(export.qtypes, "int6"), "taste": export.target.flavour}
 

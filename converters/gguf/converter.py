@@ -1,4 +1,4 @@
-"""GGUF's answers to the pipelines."""
+"""This module is GGUF's `Converter`."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 
 from converters.checkpoint.source import Source
-from converters.converter import Companion, Converter, Costs, Export, TextLimits
+from converters.converter import Converter, Costs, Export, ExtraInputs, TextLimits
 from converters.errors import InputError
 from converters.export.context import with_right_context
 from converters.export.plan import FilePlan, substitutions
@@ -28,11 +28,11 @@ from quantizers.model.rope import Rope
 from quantizers.qtypes.qtype import QuantType
 
 CONTEXT_STEP = 256  # llama.cpp rounds the context that it allocates up to this
-AT_SWITCH = (
+LONGROPE_FAULT = (
     "takes longrope's long factors even for short prompts once its context passes the switch"
 )
-# llama.cpp and its converter take a token that is spelled so for a special one.
-HIDDEN = re.compile(
+# llama.cpp and its converter treat a token whose string matches this as a special token.
+ALWAYS_SPECIAL = re.compile(
     r"<[|｜].*[|｜]>|<fim[-_].*>|▁?<(PRE|SUF|MID|PAD|EOT|REPO|pad|eos|reponame|/s|end_of_turn)>"
     r"|\[(PAD|EOT|EOS)\]"
 )
@@ -41,22 +41,20 @@ HIDDEN = re.compile(
 class GgufConverter(Converter[GgufTarget]):
     lacks = staticmethod(unsupported_features)
 
-    def plan(self, source: Source, target: GgufTarget, companion: Companion | None) -> FilePlan:
+    def plan(self, source: Source, target: GgufTarget, _: ExtraInputs | None) -> FilePlan:
         decoder, tokenizer = source.decoder, source.tokenizer
-        _check_switch(decoder.global_rope)
-        pre_tokenizer(tokenizer)
+        _check_longrope_switch(decoder.global_rope)
+        pre_tokenizer(tokenizer)  # these two refuse a tokenizer that GGUF cannot describe
         stop_keys(tokenizer)
-        fitted = preset_types(source, target.type or "f16")
-        qtypes = _preset_qtypes(source, target.type or "f16")
-        warnings = [*substitutions(fitted), *modelfile_warnings(tokenizer)]
+        preset = target.type or "f16"
+        qtypes = _preset_qtypes(source, preset)
+        warnings = [*substitutions(preset_types(source, preset)), *modelfile_warnings(tokenizer)]
         if len(tokenizer.prefix) > 1:
             prefix = "".join(map(tokenizer.spelling, tokenizer.prefix))
-            warnings.append(
-                f"llama.cpp cannot add {prefix} itself: outside chat, start prompts with it."
-            )
+            warnings.append(f"llama.cpp cannot add {prefix}: outside chat, start prompts with it.")
         plan, graph = FilePlan(qtypes, tuple(warnings)), architecture_of(source)
         plan = with_right_context(
-            plan, decoder, "llama.cpp", graph.window_period > 0, AT_SWITCH, target.long_context
+            plan, decoder, "llama.cpp", graph.window_period > 0, LONGROPE_FAULT, target.long_context
         )
         if not target.type:
             return replace(plan, choices=choices(source, target.device))
@@ -69,23 +67,20 @@ class GgufConverter(Converter[GgufTarget]):
         return TYPE_NAMES[qtype] if qtype else "F16"
 
     def label(self, source: Source, target: GgufTarget, qtypes: Mapping[str, QuantType]) -> str:
-        """A preset names the file unless pins have changed the type of its median weight."""
+        """Return the target's preset, unless pins have changed the type of its median weight."""
         nearest = nearest_preset(source.decoder, qtypes)
-        if not target.type:
-            return nearest
-        unpinned = nearest_preset(source.decoder, _preset_qtypes(source, target.type))
-        return target.type if nearest == unpinned else nearest
+        unpinned = nearest_preset(source.decoder, _preset_qtypes(source, target.type or "f16"))
+        return target.type if target.type and nearest == unpinned else nearest
 
     def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
-        """llama.cpp maps the file, and lays its commonest types out anew."""
-        return Costs(int(0.85 * size) * target.quantized)
+        # llama.cpp maps the file, but repacks the commonest quantized types in memory.
+        return Costs(int(0.85 * size) if target.quantized else 0)
 
     def write(self, export: Export[GgufTarget]) -> dict[str, Any]:
         source, path = export.source, export.path
         preset = self.label(source, export.target, export.qtypes)
-        with export.writing() as tensors:
-            types = writer.write(path, source, preset, export.qtypes, tensors)
-            (export.folder / MODELFILE).write_bytes(modelfile(path.name, source).encode())
+        types = writer.write(path, source, preset, export.qtypes, export.tensors)
+        (export.folder / MODELFILE).write_bytes(modelfile(path.name, source).encode())
         return {"tensors": types, "preset": preset}
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
@@ -97,7 +92,7 @@ class GgufConverter(Converter[GgufTarget]):
         return True
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
-        return TextLimits(swallows_after=tokenizer.swallows_like_phi3, hidden=HIDDEN)
+        return TextLimits(swallows_after=tokenizer.swallows_like_phi3, hidden=ALWAYS_SPECIAL)
 
     contents = staticmethod(read_contents)
     place = staticmethod(publishing.place)
@@ -106,11 +101,11 @@ class GgufConverter(Converter[GgufTarget]):
 
 
 def _preset_qtypes(source: Source, preset: str) -> dict[str, QuantType]:
-    fitted = preset_types(source, preset)
-    return {name: QTYPES[stored] for name, (*_, stored) in fitted.items() if stored in QTYPES}
+    types = preset_types(source, preset)
+    return {name: QTYPES[stored] for name, (*_, stored) in types.items() if stored in QTYPES}
 
 
-def _check_switch(rope: Rope) -> None:
+def _check_longrope_switch(rope: Rope) -> None:
     if rope.long_divisors and rope.short_context % CONTEXT_STEP:
         raise InputError(
             f"llama.cpp allocates contexts in steps of {CONTEXT_STEP} tokens, so it cannot change "

@@ -1,4 +1,4 @@
-"""OpenVINO's answers to the pipelines. Its libraries are imported late, so refusals come soon."""
+"""This module is OpenVINO's `Converter`. It imports openvino late, so that planning stays quick."""
 
 import shutil
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 
 from converters import child
 from converters.checkpoint.source import Source
-from converters.converter import ROPE_FEATURES, Companion, Converter, Costs, Export, TextLimits
+from converters.converter import Costs, Export, ExtraInputs, GraphConverter, TextLimits
 from converters.export.context import STALE_CACHE, with_right_context
 from converters.export.plan import FilePlan, type_names
 from converters.export.tokenizer_files import write_tokenizer
@@ -23,21 +23,8 @@ from quantizers.model.layers.moe import MoE
 LIBRARY_BYTES = 900_000_000
 
 
-class OpenVinoConverter(Converter[OpenVinoTarget]):
-    features = (
-        *("window", "window by block", "rope by block", *ROPE_FEATURES),
-        *("qkv_bias", "o_bias", "ffn_bias", "qk_norm", "post_norm"),
-        *("attention_scale", "score_cap", "activation relu", "activation gelu_pytorch_tanh"),
-        *("embedding_scale", "residual_scale", "logit_divisor", "logit_cap"),
-        *("MoE", "raw_routing_weights"),
-    )
-
-    def lacks(self, source: Source) -> list[str]:
-        """The plugins would compute every expert of another kind, from decompressed weights."""
-        kinds = {layer.activation for layer in source.decoder.layers(MoE)} - {"silu"}
-        return [*super().lacks(source), *(f"experts with {kind}" for kind in sorted(kinds))]
-
-    def plan(self, source: Source, target: OpenVinoTarget, companion: Companion | None) -> FilePlan:
+class OpenVinoConverter(GraphConverter[OpenVinoTarget]):
+    def plan(self, source: Source, target: OpenVinoTarget, _: ExtraInputs | None) -> FilePlan:
         decoder, engine = source.decoder, "openvino-genai"
         plan, modules = typed_plan(decoder, target), matmul_names(source, target)
         plan = with_right_context(plan, decoder, engine, True, STALE_CACHE, target.long_context)
@@ -52,11 +39,11 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
 
     def costs(self, decoder: Decoder, target: OpenVinoTarget, size: int, calibrated: bool) -> Costs:
         growth = 1.15
-        if decoder.layers(MoE):  # the plugin repacks them, and may widen float16 to float32
+        if decoder.layers(MoE):  # the plugin repacks experts, and may widen float16 to float32
             growth = 1.3 if target.quantized else 4
         if not target.by_nncf:
             return Costs(int(growth * size), LIBRARY_BYTES, staging_disk=size)
-        memory = LIBRARY_BYTES + size + 4 * decoder.parameters * calibrated
+        memory = LIBRARY_BYTES + size + (4 * decoder.parameters if calibrated else 0)
         return Costs(int(growth * size), memory, staging_disk=4 * decoder.parameters - size)
 
     def write(self, export: Export[OpenVinoTarget]) -> dict[str, Any]:
@@ -66,25 +53,19 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
         source, target, path = export.source, export.target, export.folder / MODEL_FILE
         first_path = export.folder / "float" / MODEL_FILE if target.by_nncf else path
         first_path.parent.mkdir(exist_ok=True)
-        with export.writing() as tensors:
-            write_model(
-                first_path, source.decoder, tensors, matmul_names(source, target), target.quantized
-            )
-            self.write_tokenizer(export.folder, source)
-            write_configs(export.folder, source)
-        if target.by_nncf:
-            sequences = export.sequences().tolist() if export.sequences else []
-            with export.step(f"Compressing {export.name} with NNCF", None):
-                child.call(
-                    "converters.openvino.compress:compress", first_path, path, target, sequences
-                )
+        modules = matmul_names(source, target)
+        write_model(first_path, source.decoder, export.tensors, modules, target.quantized)
+        self.write_tokenizer(export.folder, source)
+        write_configs(export.folder, source)
+        if target.by_nncf:  # it compresses the float model into the final one
+            sequences = [] if export.sequences is None else export.sequences.tolist()
+            child.call("converters.openvino.compress:compress", first_path, path, target, sequences)
             shutil.rmtree(first_path.parent)
         stored = matrix_types(path)
         types = {name: stored[name] for name in source.decoder.matrices()}
-        found = shares(source.decoder, types, target.all_layers or not target.type)
         content: dict[str, Any] = {"tensors": types}
         if target.quantized:
-            content["shares"] = found
+            content["shares"] = shares(source.decoder, types, target.all_layers or not target.type)
         if target.awq:  # NNCF's AWQ rescales the layers' inputs too
             content["smoothed"] = True
         return content
@@ -103,9 +84,9 @@ class OpenVinoConverter(Converter[OpenVinoTarget]):
         return read_contents(path, source)
 
     def notes(self, record: Mapping[str, Any]) -> Iterator[str]:
-        if found := record.get("shares"):
-            every, defining = (
-                f"{found[of]['int4']:.0%} INT4, {found[of]['int8']:.0%} INT8"
+        if fractions := record.get("shares"):
+            overall, defining = (
+                f"{fractions[of]['int4']:.0%} INT4, {fractions[of]['int8']:.0%} INT8"
                 for of in ("all", "ratio_defining")
             )
-            yield f"{every} of all parameters; {defining} of the ratio-defining ones"
+            yield f"{overall} of all parameters; {defining} of the ratio-defining ones"

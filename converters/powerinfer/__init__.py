@@ -1,16 +1,21 @@
-"""PowerInfer's sparse GGUF, for ReLU models. It builds on `converters.gguf`."""
+"""This package writes and runs PowerInfer's sparse GGUF, for ReLU models.
+
+Most of a ReLU model's MLP neurons output zero for a token. The file holds a small predictor for
+each block, and the engine computes only the neurons that it predicts will fire. The package builds
+on `converters.gguf`.
+"""
 
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from converters.format import Format
+from converters.format import Format, FormatStage
 from converters.gguf import GGUF, is_gguf, split_parts
 from converters.target import Target
 
 MAGIC = b"PWRI"
-USUAL_RECALL = 0.98
+DEFAULT_RECALL = 0.98
 
 
 class PowerInferTarget(Target):
@@ -22,10 +27,10 @@ class PowerInferTarget(Target):
         default=None, min_length=1, description="A Hub id or folder. Without it they are trained."
     )
     recall: float = Field(
-        default=USUAL_RECALL, ge=0.5, lt=1, description="The share of firing neurons to predict."
+        default=DEFAULT_RECALL, ge=0.5, lt=1, description="The share of firing neurons to predict."
     )
     predictor_rank: int | None = Field(
-        default=None, strict=True, gt=0, multiple_of=32, description="By default, for each block."
+        default=None, strict=True, gt=0, multiple_of=32, description="By default chosen per block."
     )
 
     @model_validator(mode="before")
@@ -36,11 +41,9 @@ class PowerInferTarget(Target):
         return values
 
     @model_validator(mode="after")
-    def _trains(self) -> Self:
-        if self.predictors and (self.predictor_rank or self.recall != USUAL_RECALL):
-            raise ValueError(
-                "recall and predictor_rank are for training; remove them or predictors"
-            )
+    def _training_keys_apply(self) -> Self:
+        if self.predictors and (self.predictor_rank or self.recall != DEFAULT_RECALL):
+            raise ValueError("recall and predictor_rank are for training, not for given predictors")
         return self
 
     def exporter_reads_text(self, text_given: bool) -> bool:
@@ -68,4 +71,6 @@ POWERINFER = Format(
     card=Path(__file__).with_name("card.md").read_text("utf-8"),
     colours=("#0f766e", "#5eead4"),
     starter={"type": "Q4_0"},
+    starter_name="sparse",
+    stage=FormatStage("predictors", "PowerInfer's predictors and firing counts"),
 )

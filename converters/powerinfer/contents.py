@@ -1,4 +1,4 @@
-"""Reading back a PowerInfer file. Its predictors have no counterpart in the source."""
+"""This module reads a PowerInfer file back, without the predictors, which the source lacks."""
 
 from dataclasses import replace
 from pathlib import Path

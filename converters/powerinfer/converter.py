@@ -1,26 +1,23 @@
-"""PowerInfer's answers to the pipelines."""
+"""This module is PowerInfer's `Converter`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import torch
+
 from converters.checkpoint.source import Source
-from converters.converter import Companion, Converter, Costs, TextLimits
+from converters.converter import Converter, Costs, ExtraInputs, TextLimits
 from converters.errors import InputError
 from converters.export.plan import FilePlan
-from converters.powerinfer import PowerInferTarget
-from converters.powerinfer.chance import chance_warnings
+from converters.export.tensors import as_float
+from converters.powerinfer import PowerInferTarget, library, predictors
 from converters.powerinfer.contents import read_contents
-from converters.powerinfer.library import (
-    SETTING,
-    THRESHOLD_VARIABLE,
-    library_path,
-    threshold_override,
-)
+from converters.powerinfer.imported import CONFIG, predictor_files, read_imported
+from converters.powerinfer.library import THRESHOLD_VARIABLE, library_path, threshold_override
 from converters.powerinfer.plan import typed_plan
-from converters.powerinfer.predictors import possible_ranks, write_sparse
-from converters.powerinfer.published import CONFIG, check_range, predictor_files, read_published
 from converters.powerinfer.sparse_pass import sparse_pass
 from converters.powerinfer.writer import SparseWriter
 from converters.tokenizer.tokenizer import Tokenizer
@@ -28,73 +25,86 @@ from quantizers.model.decoder import Decoder
 from quantizers.model.layers.mlp import MLP
 from quantizers.sparse.predictors import LEAST_TOKENS_A_CHANNEL
 
-# For each weight of a gate, while its predictor is trained at the highest rank.
-PREDICTING_BYTES = 48
+# Training a predictor at the highest rank takes this many bytes for each weight of the gate.
+TRAINING_BYTES = 48
 
 
 class PowerInferConverter(Converter[PowerInferTarget]):
     features = ("activation relu", "rope.divisors")
-    sparse = True
     effective_bits = 5  # skipped neurons lose quality too
-    engine_setting = SETTING
+    score_keys = ("sparsity", "sparse_pass_perplexity")
+    engine_setting = library.SETTING
 
-    def plan(
-        self, source: Source, target: PowerInferTarget, companion: Companion | None
-    ) -> FilePlan:
-        """Ranks that are still to be chosen, or downloaded, give a range of sizes."""
-        decoder, kind = source.decoder, target.type
+    def lacks(self, source: Source) -> list[str]:
+        # SiLU is the default activation, and so is not listed as a feature.
+        silu = any(layer.activation == "silu" for layer in source.decoder.layers(MLP))
+        return super().lacks(source) + (["SiLU (the engine always computes ReLU)"] if silu else [])
+
+    def plan(self, source: Source, target: PowerInferTarget, given: ExtraInputs | None) -> FilePlan:
+        """Plan the file. Its size is a range until the predictors' ranks are known."""
+        decoder, type_name = source.decoder, target.type
         if (target.predictor_rank or 0) > decoder.hidden:
             raise InputError(f"predictor_rank is over the hidden size, {decoder.hidden}. Lower it.")
-        plan, possible = typed_plan(source, kind), possible_ranks(decoder.hidden, target)
+        plan = typed_plan(source, type_name)
+        possible = predictors.possible_ranks(decoder.hidden, target)
         extremes = [(rank,) * len(decoder.blocks) for rank in sorted({possible[0], possible[-1]})]
-        if companion and not companion.absent:
-            extremes = [read_published(companion.folder, decoder).ranks]
-        writers = [SparseWriter(source, kind, plan.qtypes, ranks) for ranks in extremes]
+        if given and not given.missing:
+            extremes = [tuple(len(b["fc1"]) for b in read_imported(given.folder, decoder).blocks)]
+        writers = [SparseWriter(source, type_name, plan.qtypes, ranks) for ranks in extremes]
         sizes = [writer.file_bytes() for writer in writers]
         return replace(
             plan,
             types=writers[-1].types,
             size_range=(sizes[0], sizes[-1]),
             tensor_count=len(writers[-1].names),
-            least_tokens=0 if companion else LEAST_TOKENS_A_CHANNEL * decoder.hidden,
+            least_tokens=0 if given else LEAST_TOKENS_A_CHANNEL * decoder.hidden,
         )
 
-    def costs(
-        self, decoder: Decoder, target: PowerInferTarget, size: int, calibrated: bool
-    ) -> Costs:
-        """Its engine maps the file."""
+    def costs(self, decoder: Decoder, _: PowerInferTarget, size: int, calibrated: bool) -> Costs:
         hidden, ffn = decoder.hidden, decoder.common(MLP, "intermediate")
-        kept = 2 * len(decoder.blocks) * hidden * (hidden + ffn)
-        return Costs(0, PREDICTING_BYTES * ffn * hidden, cache_disk=kept, streams=1)
+        cached = 2 * len(decoder.blocks) * hidden * (hidden + ffn)
+        # The engine maps the file, so the weights take no memory there.
+        return Costs(0, TRAINING_BYTES * ffn * hidden, cache_disk=cached, streams=1, simulated=True)
 
-    def companion_files(self, present: Collection[str], decoder: Decoder, origin: str) -> list[str]:
-        files = predictor_files(present, len(decoder.blocks), origin)
-        return [*files, CONFIG] if CONFIG in present else files
+    def select_extra_inputs(self, names: Collection[str], decoder: Decoder, path: str) -> list[str]:
+        files = predictor_files(names, len(decoder.blocks), path)
+        return [*files, CONFIG] if CONFIG in names else files
 
-    def check_companion(self, companion: Companion, decoder: Decoder) -> None:
-        check_range(read_published(companion.folder, decoder))
+    def check_extra_inputs(self, extra_inputs: ExtraInputs, decoder: Decoder) -> None:
+        for index, block in enumerate(read_imported(extra_inputs.folder, decoder).blocks):
+            for role, tensor in block.items():  # `as_float` refuses values that overflow
+                as_float(f"{index}.{role} of the predictors", tensor, torch.float16)
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
         return TextLimits(most_stops=1)
 
     def engine_inputs(self, building: bool = False) -> tuple[Path | None, object]:
-        library, threshold = library_path(), threshold_override()
+        path, threshold = library_path(), threshold_override()
         if building and threshold is not None:
             raise InputError(
                 f"{THRESHOLD_VARIABLE} is set, and a build is judged by its files' own threshold. "
                 "Unset it; `quantkiln validate` takes it."
             )
-        return library, threshold
+        return path, threshold
 
     def has_engine(self) -> bool:
         return library_path() is not None
 
-    def notes(self, record: Mapping[str, Any]) -> list[str]:
-        """A replaced threshold says nothing of the file's own predictors."""
-        if threshold_override() is not None:
-            return []
-        return chance_warnings(record.get("sparsity", ()), "validation")
+    def notes(self, record: Mapping[str, Any]) -> Iterator[str]:
+        if not (blocks := record.get("sparsity")):
+            return
+        if threshold_override() is None:  # another threshold says nothing of the file's predictors
+            yield from predictors.chance_warnings(blocks, "validation")
+        firing = 1 - fmean(block["sparsity"] for block in blocks)
+        picked = 1 - fmean(block["predicted_sparsity"] for block in blocks)
+        recall = min(block["recall"] for block in blocks)
+        yield f"{firing:.1%} of neurons fire, {picked:.1%} are computed; least recall {recall:.1%}"
 
-    write = staticmethod(write_sparse)
+    def details(self, record: Mapping[str, Any]) -> list[tuple[str, str]]:
+        line = "sparsity {sparsity:.1%}, predicted {predicted_sparsity:.1%}, recall {recall:.1%}"
+        return [(f"block {i}", line.format(**b)) for i, b in enumerate(record.get("sparsity", ()))]
+
+    run_stage = staticmethod(predictors.compute_predictors)
+    write = staticmethod(predictors.write_files)
     contents = staticmethod(read_contents)
     simulate = staticmethod(sparse_pass)

@@ -1,4 +1,4 @@
-"""PowerInfer, from the user's own build."""
+"""This module runs a file on the user's own build of PowerInfer."""
 
 from collections.abc import Mapping, Sequence
 from datetime import date
@@ -8,7 +8,7 @@ from typing import Any
 from gguf import TokenType
 
 from converters.gguf.vocabulary import BUILT_IN_STOPS
-from converters.powerinfer.library import Loaded
+from converters.powerinfer.library import PowerInferModel
 from converters.powerinfer.reader import read_file
 from converters.running.codec import Special, TextCodec, spelled_ids
 from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
@@ -21,14 +21,15 @@ class PowerInfer(Engine):
         self.context = self.short_context = options.context(self.file.decoder.context)
         # Its threads add into one output without a lock, so only one gives repeatable logits.
         threads = 1 if options.scoring else options.threads
-        self.loaded = loaded = Loaded(path, self.context, threads, all_logits=options.scoring)
-        self.device = chosen_device(options.device or loaded.device, [loaded.device], "PowerInfer")
+        self.model = PowerInferModel(path, self.context, threads, all_logits=options.scoring)
+        device = self.model.device
+        self.device = chosen_device(options.device or device, [device], "PowerInfer")
 
     def text(self) -> EngineText:
         return PowerInferText(self.codec())
 
     def codec(self) -> TextCodec:
-        return _codec(self.loaded, self.file.keys)
+        return _codec(self.model, self.file.keys)
 
     def about(self) -> dict[str, Any]:
         return {
@@ -36,7 +37,7 @@ class PowerInfer(Engine):
             "version": "(own build)",
             "device": self.device,
             "settings": {
-                "threads": self.loaded.threads,
+                "threads": self.model.threads,
                 "threads for speed": self.options.threads,
                 "context": self.context,
                 "threshold": self.file.threshold,
@@ -44,23 +45,23 @@ class PowerInfer(Engine):
         }
 
     def rewind(self, length: int) -> None:
-        self.loaded.length = length
+        self.model.length = length
 
     def read(self, ids: Sequence[int]) -> Logits:
-        return self.loaded.read(ids)[-1]
+        return self.model.read(ids)[-1]
 
     def start(self, ids: Sequence[int]) -> Logits:
         self.rewind(0)
-        return self.loaded.read(ids)
+        return self.model.read(ids)
 
     def stops_on(self, token: int) -> bool:
-        return token == self.loaded.eos
+        return token == self.model.eos
 
     def decode_speed(self, ids: Sequence[int], count: int) -> float:
-        threads = self.loaded.threads
-        self.loaded.use_threads(self.options.threads)
+        threads = self.model.threads
+        self.model.set_threads(self.options.threads)
         speed = super().decode_speed(ids, count)
-        self.loaded.use_threads(threads)
+        self.model.set_threads(threads)
         return speed
 
 
@@ -72,14 +73,10 @@ class PowerInferText:
         return spelled_ids(self.codec, text)
 
     def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
-        """The engine has no chat path; this is that of `quantkiln chat`."""
-        known = self.codec
-        template = known.template or ""
-        return self.encode(
-            render_chat(
-                template, messages, True, known.bos, known.eos, date.today(), {"tools": tools}
-            )
-        )
+        """Render the chat as `quantkiln chat` does, since the engine has no chat templates."""
+        template, bos, eos = self.codec.template or "", self.codec.bos, self.codec.eos
+        text = render_chat(template, messages, True, bos, eos, date.today(), {"tools": tools})
+        return self.encode(text)
 
     def prefix(self) -> list[int]:
         return list(self.codec.prefix)
@@ -88,24 +85,27 @@ class PowerInferText:
         return b"".join(self.codec.pieces[token] for token in ids).decode(errors="replace")
 
 
-def _codec(loaded: Loaded, keys: Mapping[str, Any]) -> TextCodec:
-    """The engine ignores the template and all stop ids but one, so those come from the keys."""
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
-    spellings, bos = own["tokens"], own.get("bos_token_id", 1)
+def _codec(model: PowerInferModel, keys: Mapping[str, Any]) -> TextCodec:
+    """Build the codec. The template and the stop tokens come from the file's metadata.
+
+    The engine itself ignores the template, and all stop tokens but one.
+    """
+    vocab = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
+    strings, bos = vocab["tokens"], vocab.get("bos_token_id", 1)
     specials = {
-        spellings[token]: Special(token, lstrip=False, rstrip=False)
-        for token, kind in enumerate(own.get("token_type", ()))
-        if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        strings[token]: Special(token, lstrip=False, rstrip=False)
+        for token, token_type in enumerate(vocab.get("token_type", ()))
+        if token_type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     }
-    stops = {specials[spelling].id for spelling in BUILT_IN_STOPS if spelling in specials}
-    stops |= {own.get(f"{role}_token_id", loaded.eos) for role in ("eos", "eot", "eom")}
+    stops = {specials[string].id for string in BUILT_IN_STOPS if string in specials}
+    stops |= {vocab.get(f"{role}_token_id", model.eos) for role in ("eos", "eot", "eom")}
     return TextCodec(
-        encode_plain=loaded.encode_plain,
-        pieces=[loaded.piece(token) for token in range(loaded.vocabulary)],
+        encode_plain=model.encode_plain,
+        pieces=[model.token_to_piece(token) for token in range(model.vocab_size)],
         specials=specials,
-        prefix=[bos] * own.get("add_bos_token", own["model"] == "llama"),
+        prefix=[bos] if vocab.get("add_bos_token", vocab["model"] == "llama") else [],
         stops=stops,
         template=keys.get("tokenizer.chat_template"),
-        bos=spellings[bos],
-        eos=spellings[loaded.eos],
+        bos=strings[bos],
+        eos=strings[model.eos],
     )

@@ -1,4 +1,4 @@
-"""PowerInfer's shared library, from the build that the user names."""
+"""This module binds PowerInfer's shared library, from the build that the user names."""
 
 import ctypes
 import math
@@ -16,20 +16,22 @@ from converters.running.engine import Logits
 
 SETTING = "QUANTKILN_POWERINFER"
 THRESHOLD_VARIABLE = "LLAMA_SPARSE_PRED_THRESHOLD"
-HOW = (
+BUILD_HINT = (
     f"Build PowerInfer with `cmake -DBUILD_SHARED_LIBS=ON`, and set {SETTING} to its build folder."
 )
-PLACES = ("libllama.so", "libllama.dylib", "bin/Release/llama.dll", "bin/llama.dll")
+LIBRARY_FILES = ("libllama.so", "libllama.dylib", "bin/Release/llama.dll", "bin/llama.dll")
 # The sparse kernels lose rows when a batch has more tokens than a layer has neurons.
-BATCH = 512
-LONGEST_PIECE = 4096
+BATCH_TOKENS = 512
+MAX_TOKEN_BYTES = 4096
 
 
 def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
-    return [(name, kind) for kind, names in groups for name in names.split()]
+    return [(name, ctype) for ctype, names in groups for name in names.split()]
 
 
 class ModelParameters(ctypes.Structure):
+    """This mirrors the engine's `llama_model_params`."""
+
     _fields_ = _fields(
         (c_int32, "gpu_layers main_gpu"),
         (c_float, "vram_budget"),
@@ -39,6 +41,8 @@ class ModelParameters(ctypes.Structure):
 
 
 class ContextParameters(ctypes.Structure):
+    """This mirrors the engine's `llama_context_params`."""
+
     _fields_ = _fields(
         (c_int32, "seed context batch threads batch_threads"),
         (c_int8, "rope_scaling"),
@@ -48,7 +52,7 @@ class ContextParameters(ctypes.Structure):
     )
 
 
-# After `llama_`: each function's result, and its arguments.
+# This maps each function, without its prefix `llama_`, to the types of its result and arguments.
 SIGNATURES = {
     "backend_init": (None, c_bool),
     "log_set": (None, c_void_p, c_void_p),
@@ -68,7 +72,7 @@ _SILENCE = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)(lambda *_: None)
 
 
 def threshold_override() -> float | None:
-    """The engine's own variable."""
+    """Return the threshold that the engine's environment variable puts in name of the file's."""
     text = os.environ.get(THRESHOLD_VARIABLE)
     if text is None:
         return None
@@ -79,69 +83,70 @@ def threshold_override() -> float | None:
 
 
 def library_path() -> Path | None:
-    """None where the setting is empty."""
-    if not (named := os.environ.get(SETTING, "").strip()):
+    """Find and check the library of the user's build. Return None if the user names no build."""
+    if not (setting := os.environ.get(SETTING, "").strip()):
         return None
-    folder = Path(os.path.expanduser(named)).absolute()
+    folder = Path(os.path.expanduser(setting)).absolute()
     # People also name the clone, or the folder of its programs.
-    for root in (folder, folder / "build", *[folder.parent] * (folder.name == "bin")):
-        for place in PLACES:
-            if (root / place).is_file():
-                _library(root / place)
-                return root / place
-    raise InputError(f"{SETTING}: {folder} has no {PLACES[0]}. {HOW}")
+    for root in (folder, folder / "build", folder.parent if folder.name == "bin" else folder):
+        for name in LIBRARY_FILES:
+            if (root / name).is_file():
+                _load_library(root / name)
+                return root / name
+    raise InputError(f"{SETTING}: {folder} has no {LIBRARY_FILES[0]}. {BUILD_HINT}")
 
 
 @cache
-def _library(path: Path) -> ctypes.CDLL:
+def _load_library(path: Path) -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(path))
-        library.llama_use_sparse_inference  # noqa: B018  (llama.cpp's has the same name)
+        library.llama_use_sparse_inference  # noqa: B018  (llama.cpp's libllama lacks it)
         for name, (result, *arguments) in SIGNATURES.items():
             function = getattr(library, f"llama_{name}")
             function.restype, function.argtypes = result, arguments
     except (AttributeError, OSError) as error:
-        raise InputError(f"{SETTING}: not PowerInfer's library ({error}). {HOW}") from None
+        raise InputError(f"{SETTING}: not PowerInfer's library ({error}). {BUILD_HINT}") from None
     return library
 
 
-class Loaded:
-    """A model with one sequence."""
+class PowerInferModel:
+    """This is a loaded model with one sequence."""
 
     def __init__(self, path: Path, context: int, threads: int, all_logits: bool) -> None:
-        if not (found := library_path()):
-            raise InputError(f"{path} runs only on PowerInfer. {HOW}")
-        threshold_override()  # the engine would take a mistyped one for 0
-        self.library = library = _library(found)
+        if not (library_file := library_path()):
+            raise InputError(f"{path} runs only on PowerInfer. {BUILD_HINT}")
+        threshold_override()  # refuses a mistyped value, which the engine would read as 0
+        self.library = library = _load_library(library_file)
         self.device = "cuda" if hasattr(library, "ggml_cublas_loaded") else "cpu"
         library.llama_log_set(_SILENCE, None)
         library.llama_backend_init(False)
-        wanted = library.llama_context_default_params()
-        wanted.context, wanted.batch, wanted.all_logits = context, min(context, BATCH), all_logits
+        params = library.llama_context_default_params()
+        params.context, params.batch = context, min(context, BATCH_TOKENS)
+        params.all_logits = self.all_logits = all_logits
         self.model = library.llama_load_model_from_file_with_context(
-            os.fsencode(path), library.llama_model_default_params(), ctypes.byref(wanted)
+            os.fsencode(path), library.llama_model_default_params(), ctypes.byref(params)
         )
-        self.context = self.model and library.llama_new_context_with_model(self.model, wanted)
+        self.context = self.model and library.llama_new_context_with_model(self.model, params)
         if not self.context:
             raise RuntimeError("PowerInfer cannot load it")
-        self.all_logits, self.length = all_logits, 0
-        self.vocabulary: int = library.llama_n_vocab(self.model)
+        self.length = 0  # of the sequence so far
+        self.vocab_size: int = library.llama_n_vocab(self.model)
         self.eos: int = library.llama_token_eos(self.model)
-        self.use_threads(threads)
+        self.set_threads(threads)
 
-    def use_threads(self, threads: int) -> None:
+    def set_threads(self, threads: int) -> None:
         self.threads = max(threads, 1 if self.device == "cpu" else 2)  # one drives the GPU
         self.library.llama_set_n_threads(self.context, self.threads, self.threads)
 
     def read(self, ids: Sequence[int]) -> Logits:
-        """Add ids after the first `length`. Logits for each, or only for the last of a batch."""
+        """Append tokens. Return logits for each, or without `all_logits` for each batch's last."""
         parts = []
-        for start in range(0, len(ids), BATCH):
-            batch = np.array(ids[start : start + BATCH], np.int32)
+        for start in range(0, len(ids), BATCH_TOKENS):
+            batch = np.array(ids[start : start + BATCH_TOKENS], np.int32)
             if self.library.llama_eval(self.context, batch.ctypes.data, len(batch), self.length):
                 raise RuntimeError("PowerInfer's context is full")
             self.length += len(batch)
-            shape = (len(batch) if self.all_logits else 1, self.vocabulary)
+            shape = (len(batch) if self.all_logits else 1, self.vocab_size)
             logits = self.library.llama_get_logits(self.context)
             parts.append(np.ctypeslib.as_array(logits, shape).copy())
         return np.concatenate(parts)
@@ -153,7 +158,7 @@ class Loaded:
         count = tokenize(self.model, data, len(data), ids.ctypes.data, len(ids), False, False)
         return list(ids[:count].tolist())
 
-    def piece(self, token: int) -> bytes:
-        room = ctypes.create_string_buffer(LONGEST_PIECE)
-        size = self.library.llama_token_to_piece(self.model, token, room, len(room))
-        return ctypes.string_at(room, max(size, 0))
+    def token_to_piece(self, token: int) -> bytes:
+        buffer = ctypes.create_string_buffer(MAX_TOKEN_BYTES)
+        size = self.library.llama_token_to_piece(self.model, token, buffer, len(buffer))
+        return ctypes.string_at(buffer, max(size, 0))

@@ -1,18 +1,20 @@
-"""Making a PowerInfer target: each block's predictor and firing counts, and then the files."""
+"""This module is PowerInfer's own build stage, and writes the files from its results.
+
+The stage gives each block a predictor, and counts how often each neuron fires.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from converters.converter import Export, Part
+from converters.converter import Export, StageResult
 from converters.powerinfer import PowerInferTarget
-from converters.powerinfer.chance import chance_warnings
+from converters.powerinfer.imported import read_imported
 from converters.powerinfer.plan import predictor_qtype
-from converters.powerinfer.published import Published, read_published
 from converters.powerinfer.writer import SparseWriter, write_counts
+from quantizers.kernels.matmul import fast_dtype
 from quantizers.model.forward import Allocate, block_weights, embed_in_batches, load_block
 from quantizers.model.params import Params
 from quantizers.qtypes.packing import flattened, unflattened
@@ -20,8 +22,10 @@ from quantizers.qtypes.qtype import Stored, as_values
 from quantizers.sparse import predictors
 from quantizers.sparse.feed_forward import PREDICTOR_ROLES, run_dense, run_sparse
 
-Found = Mapping[str, Tensor]  # a block's predictor, flattened, its `rank`, `firings` and SHARES
-SHARES = ("predicted_sparsity", "recall")
+# A block's result has these, and its flattened predictor, its `rank` and its `firings`.
+METRICS = ("predicted_sparsity", "recall")
+# A random choice skips firing neurons as often as any others, which gives a ratio of 1.
+CHANCE_RATIO = 0.75
 
 
 def possible_ranks(hidden: int, target: PowerInferTarget) -> list[int]:
@@ -29,86 +33,95 @@ def possible_ranks(hidden: int, target: PowerInferTarget) -> list[int]:
     return [rank] if rank else predictors.usual_ranks(hidden)
 
 
-def write_sparse(export: Export[PowerInferTarget]) -> dict[str, Any]:
-    source, target, given = export.source, export.target, export.companion
-    published = read_published(given.folder, source.decoder) if given else None
-    found = export.resumed(len(source.decoder.blocks), partial(_blocks, export, published))
+def compute_predictors(
+    export: Export[PowerInferTarget], allocate: Allocate, done: Sequence[StageResult]
+) -> Iterator[StageResult]:
+    """Train or import each block's predictor, and count how often each neuron fires.
 
-    def tensor(name: str) -> Stored:
-        index, _, part = name.rpartition(".")
-        if part in PREDICTOR_ROLES:
-            return _predictor(found[int(index)], target)[part]
-        return export.tensors(name)
-
-    ranks, threshold = [int(each["rank"]) for each in found], _threshold(published)
-    writer = SparseWriter(source, target.type, export.qtypes, ranks, threshold)
-    with export.step(f"Writing {export.name}", None):
-        writer.write(export.path, tensor)
-        write_counts(export.folder, [each["firings"] for each in found])
-    origin = {"path": given and given.path, "revision": given and given.revision}
-    about = origin | {"ranks": ranks, "threshold": threshold}
-    shares = [{key: float(each[key]) for key in SHARES} for each in found]
-    warnings = chance_warnings(shares, "calibration")
-    return {"tensors": writer.types, "predictors": about, "warnings": warnings}
-
-
-def _blocks(
-    export: Export[PowerInferTarget],
-    published: Published | None,
-    allocate: Allocate,
-    done: Sequence[Part],
-) -> Iterator[tuple[int, Part]]:
-    """A predictor sees what it will see in the engine: rounded weights, and skipped neurons."""
-    decoder, target, device = export.source.decoder, export.target, export.device
-    assert export.sequences
+    A predictor gets the inputs that it will get in the engine: the earlier blocks are quantized,
+    and skip neurons. So the blocks that are `done` are run again, though not trained.
+    """
+    decoder, target, given = export.source.decoder, export.target, export.extra_inputs
+    imported = read_imported(given.folder, decoder) if given else None
+    device, dtype = export.device, fast_dtype(export.device)
+    assert export.sequences is not None
 
     def weights(dtype: torch.dtype) -> Callable[[str], Tensor]:
         return lambda name: as_values(export.tensors(name), dtype).to(device)
 
-    stream = embed_in_batches(decoder, weights(torch.float32), export.sequences(), allocate)
-    title = "Counting the neurons' firings" if published else "Training predictors"
-    with export.step(title, len(decoder.blocks)) as tick:
-        for index, (attention, mlp) in enumerate(decoder.blocks):
-            block = load_block(
-                (attention, mlp), block_weights(weights(export.dtype), index), export.dtype
-            )
-            run_dense(attention, block, stream)
-            new = index >= len(done)
-            made = _make(block, stream.residual, target, published, index) if new else done[index]
-            block |= {p: as_values(t).to(device) for p, t in _predictor(made, target).items()}
-            tally = run_sparse(mlp, block, stream, _threshold(published))
-            if new:
-                shares = {key: torch.tensor(tally.shares()[key]) for key in SHARES}
-                yield index, {**made, **shares, "firings": tally.firings}
-            del block, made
-            tick()
+    state = embed_in_batches(decoder, weights(torch.float32), export.sequences, allocate)
+    for index, (attention, mlp) in enumerate(decoder.blocks):
+        params = load_block((attention, mlp), block_weights(weights(dtype), index), dtype)
+        run_dense(attention, params, state)
+        new = index >= len(done)
+        matrices = imported.blocks[index] if imported else None
+        result = _make_predictor(params, state.residual, target, matrices) if new else done[index]
+        params |= {role: as_values(t).to(device) for role, t in _unpack(result, target).items()}
+        tally = run_sparse(mlp, params, state, imported.threshold if imported else 0.0)
+        if new:
+            metrics = {key: torch.tensor(tally.shares()[key]) for key in METRICS}
+            yield {**result, **metrics, "firings": tally.firings}
+        del params, result
 
 
-def _make(
-    block: Params, stream: Tensor, target: PowerInferTarget, published: Published | None, index: int
-) -> Found:
-    made: predictors.Predictor
-    if published:
-        given = {part: published.tensors[f"{index}.{part}"] for part in PREDICTOR_ROLES}
-        made = {part: matrix.half() for part, matrix in given.items()}
-        if qtype := predictor_qtype(target.type, published.ranks[index]):
-            given = {part: t.to(block["gate"].device, torch.float32) for part, t in given.items()}
-            made = predictors.quantize_predictor(block.replace(given), stream, qtype)
+def _make_predictor(
+    params: Params, stream: Tensor, target: PowerInferTarget, given: dict[str, Tensor] | None
+) -> StageResult:
+    """Train a block's predictor or convert the imported one, and flatten it for the cache."""
+    predictor: predictors.Predictor
+    if given:
+        predictor = {role: matrix.half() for role, matrix in given.items()}
+        if qtype := predictor_qtype(target.type, len(given["fc1"])):
+            given = {role: t.to(params["gate"].device, torch.float32) for role, t in given.items()}
+            predictor = predictors.quantize_predictor(params.replace(given), stream, qtype)
     else:
         ranks = possible_ranks(stream.shape[-1], target)
         qtype = predictor_qtype(target.type, ranks[0])
-        made = predictors.train(block, stream, target.recall, ranks, qtype)
-    fc1 = made["fc1"]
+        predictor = predictors.train(params, stream, target.recall, ranks, qtype)
+    fc1 = predictor["fc1"]
     rank = len(fc1 if isinstance(fc1, Tensor) else fc1.codes)
-    return flattened(made) | {"rank": torch.tensor(rank)}
+    return flattened(predictor) | {"rank": torch.tensor(rank)}
 
 
-def _predictor(found: Found, target: PowerInferTarget) -> dict[str, Stored]:
-    qtype = predictor_qtype(target.type, int(found["rank"]))
-    return {
-        part: unflattened(found, part, qtype) if qtype else found[part] for part in PREDICTOR_ROLES
-    }
+def _unpack(result: StageResult, target: PowerInferTarget) -> dict[str, Stored]:
+    """Return the matrices of a block's predictor."""
+    qtype = predictor_qtype(target.type, int(result["rank"]))
+    return {r: unflattened(result, r, qtype) if qtype else result[r] for r in PREDICTOR_ROLES}
 
 
-def _threshold(published: Published | None) -> float:
-    return published.threshold if published else 0.0
+def write_files(export: Export[PowerInferTarget]) -> dict[str, Any]:
+    source, target, given = export.source, export.target, export.extra_inputs
+    results = export.stage_results
+
+    def read_tensor(name: str) -> Stored:
+        index, _, role = name.rpartition(".")
+        if role in PREDICTOR_ROLES:
+            return _unpack(results[int(index)], target)[role]
+        return export.tensors(name)
+
+    ranks = [int(result["rank"]) for result in results]
+    threshold = read_imported(given.folder, source.decoder).threshold if given else 0.0
+    writer = SparseWriter(source, target.type, export.qtypes, ranks, threshold)
+    writer.write(export.path, read_tensor)
+    write_counts(export.folder, [result["firings"] for result in results])
+    origin = {"path": given and given.path, "revision": given and given.revision}
+    summary = origin | {"ranks": ranks, "threshold": threshold}
+    metrics = [{key: float(result[key]) for key in METRICS} for result in results]
+    warnings = chance_warnings(metrics, "calibration")
+    return {"tensors": writer.types, "predictors": summary, "warnings": warnings}
+
+
+def chance_warnings(blocks: Sequence[Mapping[str, float]], text: str) -> list[str]:
+    """Warn of the blocks whose predictors do no better than chance on the named text."""
+    weak = [
+        str(index)
+        for index, block in enumerate(blocks)
+        if 1 - block["recall"] >= CHANCE_RATIO * block["predicted_sparsity"]
+    ]
+    if not weak:
+        return []
+    return [
+        f"On the {text} text, the predictors of {len(weak)} of {len(blocks)} blocks "
+        f"({', '.join(weak)}) are no better than chance. Train them with more calibration.samples "
+        "or a higher predictor_rank, or name predictors that were made for this model."
+    ]

@@ -1,4 +1,4 @@
-"""Reading a PowerInfer file."""
+"""This module reads a PowerInfer file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,11 +28,11 @@ class SparseFile:
 
     @property
     def threshold(self) -> float:
-        chosen = threshold_override()
-        return float(self.keys.get(THRESHOLD_KEY, 0)) if chosen is None else chosen
+        override = threshold_override()
+        return float(self.keys.get(THRESHOLD_KEY, 0)) if override is None else override
 
     def weight(self, name: str) -> Tensor:
-        """In float32, with q and k in the file's order of rows."""
+        """Return a tensor in float32. The rows of q and k stay in the file's order."""
         values = file_tensor(self.tensors[name]).values()
         return values.T if name.endswith(".down") else values
 
@@ -51,21 +51,19 @@ def read_file(path: Path) -> SparseFile:
 
 
 def _decoder(keys: Mapping[str, Any]) -> Decoder:
-    own = {key.removeprefix("llama."): value for key, value in keys.items()}
-    hidden, heads = own["embedding_length"], own["attention.head_count"]
-    factor = own["rope.scaling.factor"] if own.get("rope.scaling.type") == "linear" else 1.0
+    config = {key.removeprefix("llama."): value for key, value in keys.items()}
+    hidden, heads = config["embedding_length"], config["attention.head_count"]
+    factor = config["rope.scaling.factor"] if config.get("rope.scaling.type") == "linear" else 1.0
     size = hidden // heads
-    epsilon = own["attention.layer_norm_rms_epsilon"]
+    epsilon, ffn = config["attention.layer_norm_rms_epsilon"], config["feed_forward_length"]
     attention = Attention(
         hidden=hidden,
         epsilon=epsilon,
         heads=heads,
-        kv_heads=own.get("attention.head_count_kv", heads),
+        kv_heads=config.get("attention.head_count_kv", heads),
         head_size=size,
-        rope=Rope(own.get("rope.freq_base", 10000.0), size, True, (factor,) * (size // 2)),
+        rope=Rope(config.get("rope.freq_base", 10000.0), size, True, (factor,) * (size // 2)),
     )
-    mlp = MLP(
-        hidden=hidden, epsilon=epsilon, intermediate=own["feed_forward_length"], activation="relu"
-    )
-    blocks = ((attention, mlp),) * min(own["block_count"], MOST_BLOCKS)
-    return Decoder(len(keys["tokenizer.ggml.tokens"]), own["context_length"], blocks)
+    mlp = MLP(hidden=hidden, epsilon=epsilon, intermediate=ffn, activation="relu")
+    blocks = ((attention, mlp),) * min(config["block_count"], MOST_BLOCKS)
+    return Decoder(len(keys["tokenizer.ggml.tokens"]), config["context_length"], blocks)

@@ -1,4 +1,4 @@
-"""Our own sparse pass over a written file. Unlike the engine, it sees which neurons fire."""
+"""This module runs a written file in PyTorch. Unlike the engine, it sees which neurons fire."""
 
 from pathlib import Path
 
@@ -22,15 +22,16 @@ def sparse_pass(path: Path, sequences: Tensor) -> Simulation:
     file = read_file(path)
     if sequences.max() >= file.decoder.vocab:
         raise ValueError("the text has ids that it lacks: it was made from another model")
-    decoder, state, shares = file.decoder, embed(file.decoder, file.weight, sequences), []
+    decoder, state = file.decoder, embed(file.decoder, file.weight, sequences)
+    metrics = []
     for index, (attention, mlp) in enumerate(decoder.blocks):
         params = load_block((attention, mlp), block_weights(file.weight, index), torch.float32)
-        params |= {part: file.weight(f"{index}.{part}") for part in PREDICTOR_ROLES}
+        params |= {role: file.weight(f"{index}.{role}") for role in PREDICTOR_ROLES}
         run_dense(attention, params, state)
-        shares.append(run_sparse(mlp, params, state, file.threshold).shares())
+        metrics.append(run_sparse(mlp, params, state, file.threshold).shares())
         del params
     about = {"name": "Quantkiln's sparse pass", "version": "in float32", "device": "cpu"}
     engine = about | {"settings": {"threshold": file.threshold}, "ran": False, "note": NOTE}
     states = rms_norm(state.residual, file.weight("final_norm"), decoder.epsilon)
-    scores = {"sparsity": shares}
+    scores = {"sparsity": metrics}
     return Simulation(engine, states, file.weight("head"), scores, "sparse_pass_perplexity")

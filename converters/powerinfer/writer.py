@@ -1,4 +1,4 @@
-"""Writing a PowerInfer file, one tensor at a time, and the counts that go beside it."""
+"""This module writes a PowerInfer file, one tensor at a time, and the firing counts beside it."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from converters.gguf import writer as plain
+from converters.gguf import writer as dense
 from converters.gguf.blocks import TYPE_NAMES
 from converters.powerinfer import MAGIC
 from converters.powerinfer.plan import file_tensors, predictor_qtype
@@ -21,15 +21,15 @@ from quantizers.qtypes.qtype import QuantType, Tensors
 from quantizers.sparse.feed_forward import PREDICTOR_ROLES
 
 THRESHOLD_KEY = "powerinfer.sparse_threshold"
-COUNTS = "activation"
+COUNTS_FOLDER = "activation"
 
 
 @dataclass(frozen=True)
 class SparseWriter:
-    """All that decides a file's header, and so its size."""
+    """Its fields decide the file's header, so it can also tell the size before any writing."""
 
     source: Source
-    kind: str
+    type_name: str
     qtypes: Mapping[str, QuantType]  # of the model's own matrices
     ranks: Sequence[int]  # of each block's predictor
     threshold: float = 0.0
@@ -40,7 +40,7 @@ class SparseWriter:
 
     @cached_property
     def shapes(self) -> Shapes:
-        """As stored."""
+        """Return each tensor's shape in the file, where `down` is transposed."""
         shapes = self.source.decoder.shapes()
         ffn, hidden = shapes["0.up"]
         for index, rank in enumerate(self.ranks):
@@ -50,43 +50,41 @@ class SparseWriter:
 
     @cached_property
     def types(self) -> dict[str, str]:
-        """Of each matrix."""
+        """Return the name of each matrix's type."""
         qtypes = dict(self.qtypes)
         for index, rank in enumerate(self.ranks):
-            if qtype := predictor_qtype(self.kind, rank):
-                qtypes |= {f"{index}.{part}": qtype for part in PREDICTOR_ROLES}
-        matrices = (name for name in self.names.values() if len(self.shapes[name]) == 2)
-        return {
-            name: TYPE_NAMES[qtypes[name].stored] if name in qtypes else "F16" for name in matrices
-        }
+            if qtype := predictor_qtype(self.type_name, rank):
+                qtypes |= {f"{index}.{role}": qtype for role in PREDICTOR_ROLES}
+        floats = {name: "F16" for name in self.names.values() if len(self.shapes[name]) == 2}
+        return floats | {name: TYPE_NAMES[qtype.stored] for name, qtype in qtypes.items()}
 
     def file_bytes(self) -> int:
-        return plain.described_bytes(self._described(None))
+        return dense.described_bytes(self._gguf_writer(None))
 
     def write(self, path: Path, tensors: Tensors) -> None:
-        with closing(self._described(path)) as writer:
-            plain.write_header(writer)
+        with closing(self._gguf_writer(path)) as writer:
+            dense.write_header(writer)
             for name in self.names.values():
                 tensor = tensors(name)
                 if name.endswith(".down") and isinstance(tensor, Tensor):
                     tensor = tensor.T
-                writer.write_tensor_data(plain.tensor_data(self.source, name, tensor, self.types))
+                writer.write_tensor_data(dense.tensor_data(self.source, name, tensor, self.types))
         with path.open("r+b") as file:
             file.write(MAGIC)
 
-    def _described(self, path: Path | None) -> gguf.GGUFWriter:
+    def _gguf_writer(self, path: Path | None) -> gguf.GGUFWriter:
         writer = gguf.GGUFWriter(path, "llama")
-        plain.add_keys(writer, self.source, self.kind)
+        dense.add_keys(writer, self.source, self.type_name)
         writer.add_float32(THRESHOLD_KEY, self.threshold)
         for name, ours in self.names.items():
-            plain.declare(writer, name, self.shapes[ours], self.types.get(ours, "F32"))
+            dense.declare(writer, name, self.shapes[ours], self.types.get(ours, "F32"))
         return writer
 
 
 def write_counts(folder: Path, firings: Sequence[Tensor]) -> None:
-    """How often each neuron fired. The engine keeps the busiest on the GPU."""
-    (folder / COUNTS).mkdir()
+    """Write how often each neuron fired. The engine keeps the most active ones on the GPU."""
+    (folder / COUNTS_FOLDER).mkdir()
     for index, counts in enumerate(firings):
         saved = io.BytesIO()
         torch.save(counts.float(), saved)
-        (folder / COUNTS / f"activation_{index}.pt").write_bytes(saved.getvalue())
+        (folder / COUNTS_FOLDER / f"activation_{index}.pt").write_bytes(saved.getvalue())

@@ -1,1 +1,1 @@
-"""From a Plan to files and their records. Start at `builder.py`."""
+"""This package turns a Plan into files and a manifest. `builder.py` has the stages in order."""

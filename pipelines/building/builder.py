@@ -1,68 +1,115 @@
-"""A build, in order: check everything, then make, validate and record each target."""
+"""This module runs a build. `run_here` goes over the targets, and `build_target` has the stages.
 
+calibration -> bit allocation -> quantization -> distillation -> files -> scores -> manifest
+
+Each stage is a function of plain values, and caches its own result. Tensors pass between stages as
+a function from a name to a tensor, so no stage holds the whole model in memory.
+"""
+
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from converters.child import ChildError, logged
 from converters.errors import gathering
-from converters.tokenizer.tokenizer import Tokenizer
-from converters.tokenizer.turns import takes_system
-from pipelines.building.build_folder import enter, open_folder, whole_record
-from pipelines.building.overflow import check_finite, check_range, largest_values
-from pipelines.building.records import failed, made, reusable, validated
-from pipelines.building.staleness import source_hash
-from pipelines.inputs.companions import download_companion
-from pipelines.inputs.device import release
-from pipelines.inputs.licence import licence_terms
+from pipelines.building.allocation import allocate_bits
+from pipelines.building.build_folder import commit_target, intact_record, open_folder
+from pipelines.building.calibration import calibration_sequences, distillation_data
+from pipelines.building.records import failed_record, manifest_header, reused_record, target_record
+from pipelines.building.scan import check_values, float_model
+from pipelines.building.scoring import score_source, score_target
+from pipelines.building.search import search_mix
+from pipelines.building.staleness import inputs_hash
+from pipelines.building.writing import prepare_export, write_target
+from pipelines.inputs.extra_inputs import download_extra_inputs
 from pipelines.inputs.model import downloaded
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan, with_model
-from pipelines.planning.summary import room_warnings, target_warnings
+from pipelines.planning.summary import resource_warnings, target_warnings
 from pipelines.planning.tokenizer_trial import try_tokenizer
-from pipelines.progress import RESUME, say, step
-from pipelines.store.cache import cached_json
-from pipelines.store.hashes import versions
-from pipelines.store.manifest import Manifest, Record, Scores, SourceRecord
+from pipelines.progress import RESUME, say
+from pipelines.quantizing.distillation import distill
+from pipelines.quantizing.quantization import quantize
+from pipelines.store.manifest import Manifest, Record
 from pipelines.store.output import staging
-from pipelines.validation.artifact import prompts_for, whole_reference
 from pipelines.validation.reference import Reference
-from pipelines.validation.samples import source_replies
 
-# torch and OpenVINO report a lack of memory or disk as a RuntimeError.
-TARGET_FAULTS = (ChildError, FloatingPointError, MemoryError, RuntimeError)
+# These fail one target, and the others go on. torch and OpenVINO report a lack of memory or disk as
+# a RuntimeError.
+TARGET_ERRORS = (ChildError, FloatingPointError, MemoryError, RuntimeError)
 
 
 def run_here(plan: Plan) -> Manifest:
-    plan, warnings = with_weights(plan)
+    """Build the plan's targets in turn. Each enters the manifest as soon as it is finished."""
+    plan, warnings = fetch_inputs(plan)
     for warning in warnings:
         say(f"Warning: {warning}")
-    with explained_disk(plan):
+    with explain_disk_errors(plan):
         check_values(plan)
-        with staging(plan.output) as room:
-            reference = reference_of(plan)
-            folder = open_folder(plan, heading(plan, reference))
+        with staging(plan.output) as staging_folder:
+            reference = score_source(plan)
+            output = open_folder(plan, manifest_header(plan, reference))
             for job in plan.jobs:
-                staged, earlier = room / job.name, whole_record(folder, job.name)
-                enter(folder, job.name, build_target(plan, job, earlier, staged, reference), staged)
-    return folder.outcome
+                folder, earlier = staging_folder / job.name, intact_record(output, job.name)
+                record = build_target(plan, job, earlier, folder, reference)
+                commit_target(output, job.name, record, folder)
+    return output.outcome
 
 
-def with_weights(plan: Plan) -> tuple[Plan, list[str]]:
-    """Downloads them, if there is room and the tokenizer fits. Also returns all warnings."""
-    lack = room_warnings(plan)
-    with explained_disk(plan), gathering() as noting:
-        for kind in dict.fromkeys(job.target.format for job in plan.jobs):
+def build_target(
+    plan: Plan, job: Job, earlier: Record | None, folder: Path, reference: Reference | None
+) -> Record:
+    """Run one target through the stages into `folder`, and return its record for the manifest.
+
+    If the files of the `earlier` record are up to date, they are only scored.
+    """
+    model, started = float_model(plan.model), time.monotonic()
+    inputs = inputs_hash(plan, job, model)
+    if earlier and earlier.inputs_sha256 == inputs:
+        say(f"{job.name} is up to date.")
+        record = reused_record(plan, job, earlier)
+        return score_target(plan, job, record, plan.output / job.name, reference)
+
+    try:
+        # 1. Calibration: the token ids that the later stages measure on.
+        sequences = calibration_sequences(plan, job)
+        # 2. Bit allocation: a type for each matrix. A search tries stages 3 to 5 on several mixes.
+        if job.target.max_kld:
+            qtypes, search = search_mix(plan, job, model, sequences, folder)
+        else:
+            qtypes, search = allocate_bits(plan, job, model, sequences), None
+        config = job.quant_config(model.decoder, qtypes)
+        # 3. Quantization: one pass over the blocks.
+        tensors = quantize(model, config, sequences)
+        # 4. Distillation, for `effort: best`.
+        tensors, tuning = distill(model, config, tensors, distillation_data(plan, job, sequences))
+        # 5. Files, after the format's own stage if it has one.
+        export = prepare_export(plan, job, qtypes, tensors, sequences, folder)
+        content = write_target(job, export)
+        history = {"smoothed": config.smoothed, "search": search, "tuning": tuning}
+        record = target_record(plan, job, export, history | content, inputs, started)
+    except TARGET_ERRORS as error:
+        return failed_record(job, logged(error))
+    # 6. Scores, on the format's engine.
+    return score_target(plan, job, record, folder, reference)
+
+
+def fetch_inputs(plan: Plan) -> tuple[Plan, list[str]]:
+    """Check the disk and the tokenizer, and then download. Return the new plan and all warnings."""
+    warnings = resource_warnings(plan)
+    with explain_disk_errors(plan), gathering() as noting:
+        for format_name in dict.fromkeys(job.target.format for job in plan.jobs):
             with noting():
-                try_tokenizer(plan.model, kind)
+                try_tokenizer(plan.model, format_name)
     plan = with_model(plan, downloaded(plan.model))
     for job in plan.jobs:
-        download_companion(job.companion)
-    return plan, [*plan.warnings, *lack, *target_warnings(plan)]
+        download_extra_inputs(job.extra_inputs)
+    return plan, [*plan.warnings, *warnings, *target_warnings(plan)]
 
 
 @contextmanager
-def explained_disk(plan: Plan) -> Iterator[None]:
+def explain_disk_errors(plan: Plan) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -70,74 +117,3 @@ def explained_disk(plan: Plan) -> Iterator[None]:
             f"A file cannot be written or read ({error}). If a disk is full, free space for "
             f"{plan.output} and {plan.model.cache}, or move --output or --cache. {RESUME}"
         ) from error
-
-
-def check_values(plan: Plan) -> None:
-    model = plan.model
-
-    def scan() -> dict[str, float]:
-        with step("Checking the weights", len(model.source.decoder.shapes())) as tick:
-            return largest_values(model.source, tick)
-
-    largest = cached_json(model.cache, "checks", model.fingerprint, scan)
-    check_finite(model.source, largest)
-    with gathering() as noting:
-        for job in plan.jobs:
-            with noting():
-                if job.companion:
-                    job.converter.check_companion(job.companion, model.source.decoder)
-                check_range(model.source, job, largest)
-
-
-def reference_of(plan: Plan) -> Reference | None:
-    text = plan.scoring_text
-    return whole_reference(plan.model, text, plan.recipe.validation) if text else None
-
-
-def heading(plan: Plan, reference: Reference | None) -> Manifest:
-    """All of the manifest but its targets."""
-    model, source, card = plan.model, plan.model.source, plan.model.source.card
-    record = SourceRecord(
-        **dict(model.origin),
-        name=source.name,
-        fingerprint=model.fingerprint,
-        content_sha256=source_hash(model),
-        quantization=source.quantization,
-        chats=source.tokenizer.chats,
-        licence=licence_terms(model.folders),
-        description=card.description,
-        languages=list(card.languages),
-        datasets=list(card.datasets),
-        tags=list(card.tags),
-        prompt_format=_prompt_format(source.tokenizer),
-        perplexity=reference.perplexity if reference else None,
-        tasks=reference.tasks.of_source if reference and reference.tasks else {},
-        tasks_sha256=reference.tasks.content if reference and reference.tasks else None,
-        replies=source_replies(model, prompts_for(reference) if reference else []),
-        warnings=plan.warnings,
-    )
-    return Manifest(schema=1, source=record, recipe=plan.recipe, versions=versions())
-
-
-def _prompt_format(tokenizer: Tokenizer) -> str:
-    if not tokenizer.chats:
-        return ""
-    system = [{"role": "system", "content": "{system_prompt}"}] * takes_system(tokenizer.chat)
-    return tokenizer.chat([*system, {"role": "user", "content": "{prompt}"}])
-
-
-def build_target(
-    plan: Plan, job: Job, earlier: Record | None, staged: Path, reference: Reference | None
-) -> Record:
-    """Its files go in `staged`, unless those of the `earlier` record will do."""
-    if record := earlier and reusable(plan, job, earlier):
-        say(f"{job.name} is up to date.")
-        folder = plan.output / job.name
-    else:
-        try:
-            record, folder = made(plan, job, staged), staged
-        except TARGET_FAULTS as error:
-            return failed(job, logged(error))
-    release(plan.model.device)
-    scores = validated(plan, job, folder, record.files, reference) if reference else Scores()
-    return record.changed(**dict(scores))

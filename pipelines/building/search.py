@@ -1,66 +1,90 @@
-"""A target with `max_kld`: the smallest mix that meets it, found by trials on the engine."""
+"""This module allocates bits for `max_kld`: it searches for the smallest mix that meets the limit.
+
+Each trial quantizes a mix, writes it, and measures its KLD on the engine. The search first runs on
+held-out text. It then checks the result on the validation text, and raises the size if it must.
+"""
 
 import shutil
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
 
 from converters.child import ChildError
 from converters.export.plan import Choices
-from converters.registry import artifact_of
-from converters.target import Target
-from pipelines.building.allocation import Mix, mixes_of
-from pipelines.building.writing import write_target
-from pipelines.planning.jobs import Job
+from pipelines.building.allocation import Mix, MixForBudget, mix_solver
+from pipelines.building.calibration import distillation_data
+from pipelines.building.staleness import inputs_hash
+from pipelines.building.writing import prepare_export, write_target
+from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
-from pipelines.planning.trials import MOST_TRIALS
 from pipelines.progress import say, step
-from pipelines.recipe.sections import Validation
+from pipelines.quantizing.distillation import distill
+from pipelines.quantizing.model import FloatModel
+from pipelines.quantizing.quantization import quantize
+from pipelines.store.cache import cached_json
 from pipelines.store.manifest import Search, Trial
 from pipelines.validation.artifact import BadLogitsError, measured_kld
 from pipelines.validation.reference import ScoringText, source_reference
 from quantizers.qtypes.qtype import QuantType
 
-# Shares of the limit. What is left over allows for the validation text being harder than this one.
+# These are fractions of the limit. The margin allows for a validation text that is harder than the
+# held-out one. A trial passes up to ACCEPTED, and ends the search if it is also over NEAR_ENOUGH.
 ACCEPTED, AIMED_AT, NEAR_ENOUGH = 0.87, 0.83, 0.78
-# A step up aims at this share of the limit, and each further one at the square of the last.
+# A step up aims at this fraction of the limit, and each further one at the square of the last.
 FIRST_STEP = 0.93
-LEAST_KLD = 1e-9
-# Sizes that differ by less than this share are not worth another trial.
+MIN_KLD = 1e-9
+# Sizes that differ by less than this fraction are not worth another trial.
 RESOLUTION = 0.003
 
+Measure = Callable[[Mix], float]  # runs a trial, and gives its KLD
 
-def searched_qtypes(plan: Plan, job: Job, folder: Path) -> tuple[Mapping[str, QuantType], Search]:
-    """The grids, and the manifest's account of the search. Trials come and go in `folder`."""
-    model, wanted, choices = plan.model, plan.recipe.validation, job.file.choices
-    limit, text = kld_limit(job.target, wanted), plan.trial_text
-    assert choices and limit and text
-    within = mixes_of(plan, job)
-    search = Search(text=text.name, samples=len(text.sequences), trials=[], steps=[])
 
-    def measure(text: ScoringText, trials: list[Trial], mix: Mix) -> float:
-        artifact, reference = artifact_of(job.target, folder), source_reference(model, text)
-        folder.mkdir()
+def search_mix(
+    plan: Plan, job: Job, model: FloatModel, sequences: Tensor | None, folder: Path
+) -> tuple[Mapping[str, QuantType], Search]:
+    """Return the chosen types, and the manifest's `search`. Trials use `folder`, and remove it.
+
+    Each trial's score is cached, so a search that runs again repeats no trial.
+    """
+    choices, held_out = job.file.choices, plan.trial_text
+    limit = job.kld_limit(plan.recipe.validation)
+    assert choices and held_out and limit
+    solve, inputs = mix_solver(job, model, sequences), inputs_hash(plan, job, model)
+    search = Search(text=held_out.name, samples=len(held_out.sequences), trials=[], steps=[])
+
+    def run_trial(mix: Mix, text: ScoringText) -> dict[str, Any]:
+        artifact, reference = job.artifact(folder), source_reference(plan.model, text)
+        config = job.quant_config(model.decoder, mix.qtypes)
+        tensors = quantize(model, config, sequences)
+        tensors, _ = distill(model, config, tensors, distillation_data(plan, job, sequences))
+        export = prepare_export(plan, job, mix.qtypes, tensors, sequences, folder)
         try:
-            write_target(plan, job, mix.qtypes, folder)
+            write_target(job, export)
             with step("Scoring a trial"):
-                kld = measured_kld(artifact, reference, wanted)
-            size = artifact.weight_bytes()
+                kld = measured_kld(artifact, reference, plan.recipe.validation)
+            return {"weight_bytes": artifact.weight_bytes(), "kld": kld}
         except (ChildError, BadLogitsError) as error:
             raise RuntimeError(f"a trial could not be scored: {error}") from None
         finally:
             shutil.rmtree(folder)
-        where = " on the validation text" * (text is plan.limit_text)
-        say(f"{job.name}: a trial of {size / 1e6:.1f} MB has a KLD of {kld:.4f}{where}")
-        trials.append(Trial(weight_bytes=size, kld=kld, estimated_kld=mix.harm))
-        return kld
 
-    mix = smallest_meeting(limit, choices, within, partial(measure, text, search.trials))
-    if plan.limit_text:
-        on_limit_text = partial(measure, plan.limit_text, search.steps)
-        mix = stepped_up(limit, choices, within, on_limit_text, mix)
-        if mix.qtypes and not mix.harm and (kld := on_limit_text(mix)) > limit:
+    def measure(text: ScoringText, trials: list[Trial], mix: Mix) -> float:
+        key = (inputs, mix.qtypes, text.sequences)
+        result = cached_json(model.cache, "validation", key, partial(run_trial, mix, text))
+        trials.append(trial := Trial(**result, estimated_kld=mix.estimated_kld))
+        where = "" if text is held_out else " on the validation text"
+        say(f"{job.name}: {trial.weight_bytes / 1e6:.1f} MB has a KLD of {trial.kld:.4f}{where}")
+        return trial.kld
+
+    mix = find_smallest(limit, choices, solve, partial(measure, held_out, search.trials))
+    if plan.validation_text:
+        validate = partial(measure, plan.validation_text, search.steps)
+        mix = step_up(limit, choices, solve, validate, mix)
+        if mix.qtypes and not mix.estimated_kld and (kld := validate(mix)) > limit:
             raise RuntimeError(
                 f"the types that its tensors key pins have a KLD of {kld:.4f} by themselves. "
                 "Pin wider types, or raise max_kld."
@@ -68,57 +92,49 @@ def searched_qtypes(plan: Plan, job: Job, folder: Path) -> tuple[Mapping[str, Qu
     return mix.qtypes, search
 
 
-def kld_limit(target: Target, wanted: Validation) -> float | None:
-    return min(filter(None, (target.max_kld, target.kld_limit or wanted.max_kld)), default=None)
+def find_smallest(limit: float, choices: Choices, solve: MixForBudget, measure: Measure) -> Mix:
+    """Return the smallest mix that passed a trial, or the largest mix if none did.
 
-
-def smallest_meeting(
-    limit: float, choices: Choices, within: Callable[[int], Mix], measure: Callable[[Mix], float]
-) -> Mix:
-    """Each trial corrects the scale of the estimates. If none passes, the mix is the largest."""
-    best, too_small, scale = within(choices.most_bytes), 0, 1.0
-    for trial in range(MOST_TRIALS):
-        mix = _smallest_within(choices, within, AIMED_AT * limit / scale)
-        if not too_small < mix.most_bytes < best.most_bytes:
+    Each trial corrects `scale`, the ratio of the measured KLD to the estimated one.
+    """
+    best = solve(choices.most_bytes)
+    too_small, scale = 0, 1.0
+    for trial in range(MAX_TRIALS):
+        mix = _smallest_estimated(choices, solve, AIMED_AT * limit / scale)
+        if not too_small < mix.max_bytes < best.max_bytes:
             break
         kld = measure(mix)
         if kld > ACCEPTED * limit:
-            too_small = mix.most_bytes
+            too_small = mix.max_bytes
         else:
             best = mix
-        if NEAR_ENOUGH * limit <= kld <= ACCEPTED * limit or not mix.harm:
+        if NEAR_ENOUGH * limit <= kld <= ACCEPTED * limit or not mix.estimated_kld:
             break
-        scale = max(kld, LEAST_KLD) / mix.harm
-        if trial >= 2 and not best.harm:
-            # The engine's own rounding is a floor, which steps in proportion would never clear.
+        scale = max(kld, MIN_KLD) / mix.estimated_kld
+        if trial >= 2 and not best.estimated_kld:
+            # The engine's own arithmetic puts a floor under the KLD, so proportional steps stall.
             scale *= 2
     return best
 
 
-def stepped_up(
-    limit: float,
-    choices: Choices,
-    within: Callable[[int], Mix],
-    measure: Callable[[Mix], float],
-    mix: Mix,
-) -> Mix:
-    """The mix, or the first larger one that meets the limit. At worst it is the largest."""
+def step_up(limit: float, choices: Choices, solve: MixForBudget, measure: Measure, mix: Mix) -> Mix:
+    """Return `mix` or the first larger one that meets the limit. At worst that is the largest."""
     aim = FIRST_STEP
-    while mix.harm and (kld := measure(mix)) > limit:
-        mix, aim = _smallest_within(choices, within, mix.harm * aim * limit / kld), aim**2
+    while mix.estimated_kld and (kld := measure(mix)) > limit:
+        mix = _smallest_estimated(choices, solve, mix.estimated_kld * aim * limit / kld)
+        aim **= 2
     return mix
 
 
-def _smallest_within(choices: Choices, within: Callable[[int], Mix], harm: float) -> Mix:
+def _smallest_estimated(choices: Choices, solve: MixForBudget, max_kld: float) -> Mix:
+    """Bisect for the smallest mix whose estimated KLD is at most `max_kld`."""
     budgets = [choices.least_bytes]
     while budgets[-1] < choices.most_bytes:
         budgets.append(int(budgets[-1] * (1 + RESOLUTION)) + 1)
-    index = bisect_left(budgets, True, key=lambda budget: within(budget).harm <= harm)
-    return within(budgets[index]) if index < len(budgets) else _largest(choices)
-
-
-def _largest(choices: Choices) -> Mix:
-    """Keep every matrix float unless `tensors` pins it. No search goes on from this mix."""
+    index = bisect_left(budgets, True, key=lambda budget: solve(budget).estimated_kld <= max_kld)
+    if index < len(budgets):
+        return solve(budgets[index])
+    # Every matrix stays float unless `tensors` pins it. An estimate of zero ends any search.
     qtypes = {
         name: qtype
         for names, sizes in choices.options.items()

@@ -1,77 +1,93 @@
-"""Telling whether a target that an earlier build left still matches its inputs.
+"""This module tells whether a target from an earlier build still matches its inputs.
 
-Inputs are compared by their content, since a file can change while the recipe that names it does
-not. The hashes leave out Quantkiln's own version.
+Inputs are compared by content, since a file can change while the recipe that names it does not.
+A record has two hashes. `inputs_sha256` also covers the code, and decides whether the target is
+built again. `content_sha256` does not, and decides whether the target may still be published.
 """
 
-from dataclasses import replace
+from collections.abc import Mapping
 
-from converters.checkpoint.licence import licence_files
 from converters.errors import InputError
 from converters.target import Target
-from pipelines.inputs.companions import companion_hashes, open_companion
-from pipelines.inputs.model import Model
-from pipelines.planning.jobs import needs_text
-from pipelines.planning.overlap import sequences_for
+from pipelines.inputs.extra_inputs import extra_input_hashes, open_extra_inputs
+from pipelines.planning.jobs import Job, needs_text
 from pipelines.planning.plan import Plan
-from pipelines.store.hashes import digest, file_hash
+from pipelines.planning.text_split import extra_samples, split_text
+from pipelines.quantizing.model import FloatModel
+from pipelines.store.hashes import build_version, digest
 from pipelines.store.manifest import Manifest, Record, SourceRecord
 
 # The text is compared by its tokens, and a baseline judges only the build that is given one.
 _NOT_COMPARED = {"text", "baseline_tolerance"}
 
 
-def source_hash(model: Model) -> str:
-    """Hash all of the source that reaches the files, apart from its name and address."""
-    source = model.source
-    licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
-    copied = [source.config.values.get(key) for key in source.family.own_keys]
-    card = replace(source.card, description="", repository=None)
-    return digest(
-        model.fingerprint, model.tokenizer_digest, source.sampling, copied, licences, card
-    )
+def inputs_hash(plan: Plan, job: Job, model: FloatModel) -> str:
+    """Hash all that decides the target's bytes."""
+    recipe, source, held_out = plan.recipe, plan.model.source, plan.trial_text
+    target = job.target.model_copy(update={"kld_limit": None})
+    inputs: list[object] = [plan.source_hash, source.name, source.card, target, build_version()]
+    inputs.append(extra_input_hashes(job.extra_inputs, model.cache))
+    if job.calibrated:
+        built_in = (recipe.calibration.samples, recipe.calibration.context)
+        inputs += [model.cache_key, plan.text_split.calibration if plan.text_split else built_in]
+    if held_out and target.max_kld:
+        inputs += [held_out.sequences, plan.validation_text and plan.validation_text.sequences]
+        inputs += [job.kld_limit(recipe.validation), recipe.validation.engine_precision]
+    if held_out and target.tuned:
+        inputs += [held_out.sequences, plan.text_split and plan.text_split.distillation]
+    return digest(inputs)
 
 
-def content_hash(plan: Plan, source: SourceRecord, target: Target) -> str | None:
-    """Hash what a target is made from. Return None if one of its inputs cannot be read."""
+def content_hashes(
+    plan: Plan, source: SourceRecord, targets: Mapping[str, Target]
+) -> dict[str, str | None]:
+    """Hash what each target is made from. The hash is None if one of its inputs cannot be read."""
     model, recipe = plan.model, plan.recipe
     text_given = recipe.calibration.text is not None
-    texts: object = None
-    try:
-        companion = open_companion(target, model.source.decoder)
-        if needs_text(target, text_given):
-            texts = (recipe.calibration.samples, plan.calibration_context)
-            if text_given:
-                texts = sequences_for([target], model.source, recipe, plan.limit_text, [])
-    except InputError:
-        return None
-    further = companion and (companion.revision or companion_hashes(companion, model.cache))
-    return digest(source.content_sha256, source.name, texts, further)
+    # A target's hash is of the split that it would get alone. That is usually the plan's split.
+    splits = {extra_samples(recipe, [job.target for job in plan.jobs]): plan.text_split}
+
+    def text_of(target: Target) -> object:
+        if not text_given:
+            return recipe.calibration.samples, plan.calibration_context
+        if not splits.get(extra := extra_samples(recipe, [target])):
+            splits[extra] = split_text(model.source, recipe, extra, plan.validation_text, [])
+        return splits[extra]
+
+    def content_hash(target: Target) -> str | None:
+        try:
+            files = open_extra_inputs(target, model.source.decoder)
+            text = text_of(target) if needs_text(target, text_given) else None
+        except InputError:
+            return None
+        extra_inputs = files and (files.revision or extra_input_hashes(files, model.cache))
+        return digest(source.content_sha256, source.name, text, extra_inputs)
+
+    return {name: content_hash(target) for name, target in targets.items()}
 
 
-def is_stale(plan: Plan, name: str, earlier: Manifest, source: SourceRecord) -> bool:
-    """Whether this build would make or judge the earlier target differently.
+def is_stale(
+    plan: Plan, name: str, earlier: Manifest, source: SourceRecord, content_hash: str | None
+) -> bool:
+    """Return whether this build would make or validate the earlier target differently.
 
     A record without a content hash counts as stale, since nothing shows that it is current.
     Validating its target again clears the mark.
     """
     record = earlier.targets[name]
-    wanted = plan.recipe.targets.get(name, record.settings)
     return (
-        dict(wanted) != dict(record.settings)
+        dict(plan.recipe.targets.get(name, record.settings)) != dict(record.settings)
         or record.content_sha256 is None
-        or record.content_sha256 != content_hash(plan, source, wanted)
-        or _judged_otherwise(plan, record, earlier, source)
+        or record.content_sha256 != content_hash
+        or _validation_changed(plan, record, earlier, source)
     )
 
 
-def _judged_otherwise(plan: Plan, record: Record, earlier: Manifest, source: SourceRecord) -> bool:
-    recipes = (earlier.recipe, plan.recipe)
-    before, now = (recipe.validation.model_dump(exclude=_NOT_COMPARED) for recipe in recipes)
-    tokens = plan.limit_text and digest(plan.limit_text.sequences)
+def _validation_changed(plan: Plan, record: Record, old: Manifest, source: SourceRecord) -> bool:
+    before = old.recipe.validation.model_dump(exclude=_NOT_COMPARED)
+    now = plan.recipe.validation.model_dump(exclude=_NOT_COMPARED)
+    tokens = plan.validation_text and digest(plan.validation_text.sequences)
     other_text = record.validation is not None and record.validation.ids_sha256 != tokens
     # A build that does not validate loads no tasks, and keeps the earlier scores of the source.
-    other_tasks = plan.scoring_text is not None and (
-        source.tasks_sha256 != earlier.source.tasks_sha256
-    )
+    other_tasks = plan.scoring_text is not None and source.tasks_sha256 != old.source.tasks_sha256
     return before != now or other_text or other_tasks

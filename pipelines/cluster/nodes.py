@@ -1,4 +1,4 @@
-"""Reaching a cluster, and what a task asks of a node."""
+"""This module connects to a cluster, and sizes a task's request for resources."""
 
 import logging
 import signal
@@ -6,12 +6,13 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
 
+from converters.child import ROOT
 from converters.errors import InputError
 from converters.sizes import spelled
 from pipelines.progress import say
@@ -27,12 +28,15 @@ def connected(address: str) -> Iterator[None]:
     address, on_sigterm = address.strip(), signal.getsignal(signal.SIGTERM)
     try:
         if address != "auto":
-            # Ray itself would try for minutes.
-            place = urlsplit(f"//{address}")
-            if not (place.hostname and place.port):
+            # Ray itself would keep trying a wrong address for minutes.
+            url = urlsplit(f"//{address}")
+            if not (url.hostname and url.port):
                 raise ValueError
-            socket.create_connection((place.hostname, place.port), timeout=10).close()
-        ray.init(address, logging_level=logging.ERROR)
+            socket.create_connection((url.hostname, url.port), timeout=10).close()
+        # Ray puts the working directory first on the workers' import path, where a user's own
+        # `pipelines` would shadow ours.
+        with chdir(ROOT):
+            ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError):
         raise InputError(
             f"--ray: no cluster answers at {address!r:.100}. On one of its nodes, give its head's "
@@ -47,18 +51,18 @@ def connected(address: str) -> Iterator[None]:
             ray.shutdown()
 
 
-def resources(what: str, memory: int, threads: int, gpu: bool) -> Resources:
-    """No more than some node has, since Ray would wait for ever. `memory` is a high estimate."""
+def resources(name: str, memory: int, threads: int, gpu: bool) -> Resources:
+    """Return a task's resources, capped at what one node has, since Ray would wait for more.
+
+    `memory` is a high estimate, so a node with less only causes a warning.
+    """
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    able = [node for node in nodes if node.get("CPU") and node.get("GPU", 0) >= gpu]
-    if not able:
-        lacking = "GPU. Add one, or use --device cpu" if gpu else "CPU for tasks. Add one"
-        raise InputError(f"--ray: no node of the cluster has a {lacking}.")
-    best = max(able, key=lambda node: (min(memory, node.get("memory", 0)), node["CPU"]))
-    if memory > (most := int(best.get("memory", 0))):
-        say(f"Warning: {what} may take {spelled(memory)}; the largest node has {spelled(most)}.")
-    return {
-        "num_cpus": min(threads, best["CPU"]),
-        "num_gpus": int(gpu),
-        "memory": min(memory, most),
-    }
+    eligible = [node for node in nodes if node.get("CPU") and node.get("GPU", 0) >= gpu]
+    if not eligible:
+        missing = "GPU. Add one, or use --device cpu" if gpu else "CPU for tasks. Add one"
+        raise InputError(f"--ray: no node of the cluster has a {missing}.")
+    best = max(eligible, key=lambda node: (min(memory, node.get("memory", 0)), node["CPU"]))
+    if memory > (limit := int(best.get("memory", 0))):
+        say(f"Warning: {name} may take {spelled(memory)}; the largest node has {spelled(limit)}.")
+    cpus = min(threads, best["CPU"])
+    return {"num_cpus": cpus, "num_gpus": int(gpu), "memory": min(memory, limit)}

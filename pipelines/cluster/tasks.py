@@ -1,4 +1,4 @@
-"""What runs on the nodes. Any task may be run again, after its worker was lost."""
+"""This module has the tasks that run on the nodes. Ray runs a task again if its worker is lost."""
 
 import tempfile
 from collections.abc import Iterator
@@ -11,77 +11,82 @@ import torch
 from converters.errors import InputError
 from converters.registry import FORMATS
 from pipelines.building import builder
-from pipelines.building.allocation import harm_estimate
-from pipelines.building.calibration import calibration_of
-from pipelines.inputs.companions import open_companion
+from pipelines.building.calibration import calibration_sequences
+from pipelines.building.records import manifest_header
+from pipelines.building.scan import check_values, float_model
+from pipelines.building.scoring import score_source
+from pipelines.inputs.extra_inputs import open_extra_inputs
 from pipelines.inputs.model import open_model
 from pipelines.planning.plan import Plan, with_model
-from pipelines.store.hashes import whole_version
+from pipelines.quantizing.sensitivity import measure_sensitivities
+from pipelines.store.hashes import build_version
 from pipelines.store.manifest import Manifest, Record
 
 
 @dataclass(frozen=True)
-class Order:
+class TaskContext:
+    """This is what the driver sends with every task of one recipe."""
+
     plan: Plan  # with absolute paths, and without the driver's view of the weights
     staging: Path
-    marks: tuple[Path, ...]  # exist only where the driver's storage is shared
+    shared_paths: tuple[Path, ...]  # a node sees these only if it shares the driver's storage
     version: str
     threads: int  # sums are split by thread, so their number can change the last bits
-    own_engines: list[str]  # the formats for which the driver names a build of the engine
+    custom_engines: list[str]  # the formats whose engine is the user's own build
 
 
-def prepare(order: Order) -> tuple[Manifest, list[str]]:
-    """The manifest's heading, and the plan's warnings."""
-    with _opened(order) as (plan, warnings):
-        builder.check_values(plan)
-        return builder.heading(plan, builder.reference_of(plan)), warnings
+def prepare(context: TaskContext) -> tuple[Manifest, list[str]]:
+    """Check the weights and score the source. Return the manifest's header, and all warnings."""
+    with _open_plan(context) as (plan, warnings):
+        check_values(plan)
+        return manifest_header(plan, score_source(plan)), warnings
 
 
-def statistics(order: Order, fingerprint: str) -> None:
-    """Put in the cache what the targets have in common."""
-    with _opened(order, fingerprint) as (plan, _):
+def statistics(context: TaskContext, fingerprint: str) -> None:
+    """Cache what the targets share: the calibration text and the sensitivities."""
+    with _open_plan(context, fingerprint) as (plan, _):
         for job in plan.jobs:
-            if sequences := calibration_of(plan, job):
-                sequences()
-                if job.mixes:
-                    harm_estimate(plan, job)
+            if (sequences := calibration_sequences(plan, job)) is not None and job.mixes:
+                measure_sensitivities(float_model(plan.model), sequences)
 
 
 def target(
-    order: Order, fingerprint: str, name: str, earlier: Record | None, *after: None
+    context: TaskContext, fingerprint: str, name: str, earlier: Record | None, *after: None
 ) -> tuple[Record, Path]:
-    """Its record, and where its files lie. `after` only makes Ray wait for those tasks."""
-    with _opened(order, fingerprint) as (plan, _):
-        # A folder for this attempt alone, since an earlier one may be cut off and still alive.
-        own = Path(tempfile.mkdtemp(dir=order.staging))
-        own.chmod(order.staging.stat().st_mode)
-        job, staged = next(job for job in plan.jobs if job.name == name), own / name
-        return builder.build_target(plan, job, earlier, staged, builder.reference_of(plan)), staged
+    """Build a target, and return its record and folder. `after` makes Ray wait for other tasks."""
+    with _open_plan(context, fingerprint) as (plan, _):
+        # Each attempt gets its own folder, since one that Ray has lost may still be writing.
+        attempt = Path(tempfile.mkdtemp(dir=context.staging))
+        attempt.chmod(context.staging.stat().st_mode)
+        job, staged = next(job for job in plan.jobs if job.name == name), attempt / name
+        return builder.build_target(plan, job, earlier, staged, score_source(plan)), staged
 
 
 @contextmanager
-def _opened(order: Order, fingerprint: str = "") -> Iterator[tuple[Plan, list[str]]]:
-    for mark in order.marks:
-        if not mark.exists():
+def _open_plan(context: TaskContext, fingerprint: str = "") -> Iterator[tuple[Plan, list[str]]]:
+    """Check that this node matches the driver, and reopen the plan's files here."""
+    for path in context.shared_paths:
+        if not path.exists():
             raise InputError(
-                f"--ray: a node does not see {mark.parent}. Put --output and --cache on storage "
+                f"--ray: a node does not see {path.parent}. Put --output and --cache on storage "
                 "that all nodes mount at the same path."
             )
-    if whole_version() != order.version:
+    if build_version() != context.version:
         raise InputError(
             "--ray: a node has another version of Quantkiln or an engine. Install the same on all."
         )
-    for converter in (FORMATS[kind].converter for kind in order.own_engines):
+    for converter in (FORMATS[name].converter for name in context.custom_engines):
         if not converter.engine_inputs(building=True)[0]:
             setting = converter.engine_setting
             raise InputError(f"--ray: a node has no {setting}. Set it before `ray start`.")
-    torch.set_num_threads(order.threads)
-    plan = order.plan
+    torch.set_num_threads(context.threads)
+    plan = context.plan
     # A node may keep its downloads elsewhere.
     model = open_model(plan.recipe.source, plan.device, plan.model.cache)
-    jobs = [replace(j, companion=open_companion(j.target, model.source.decoder)) for j in plan.jobs]
-    plan, warnings = builder.with_weights(with_model(replace(plan, jobs=jobs), model))
-    with builder.explained_disk(plan):
+    decoder = model.source.decoder
+    jobs = [replace(j, extra_inputs=open_extra_inputs(j.target, decoder)) for j in plan.jobs]
+    plan, warnings = builder.fetch_inputs(with_model(replace(plan, jobs=jobs), model))
+    with builder.explain_disk_errors(plan):
         if fingerprint not in ("", plan.model.fingerprint):
             raise InputError("--ray: the nodes see different weights. Set source.revision.")
         yield plan, warnings

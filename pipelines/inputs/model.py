@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -41,7 +41,7 @@ from pipelines.store.hashes import digest
 from pipelines.store.manifest import Address, Origin
 from pipelines.store.paths import checked_spelling
 from pipelines.store.scratch import scratch_tensor
-from quantizers.kernels.matmul import byte_instructions, fast_dtype
+from quantizers.kernels.matmul import fast_dtype
 from quantizers.model.forward import Weights
 
 BACKEND_FIELDS = ("codec", "as_saved")
@@ -75,12 +75,6 @@ class Model:
         """Return a weight on the compute device."""
         return self.source.weight(name).to(self.device)
 
-    def room(self, folder: Path, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """For activations: on the card while they fit, and else in memory or in `folder`."""
-        if fits_on_gpu(self.device, self.source.decoder, prod(shape) * dtype.itemsize):
-            return torch.empty(shape, dtype=dtype, device=self.device)
-        return scratch_tensor(folder, shape, dtype)
-
     @property
     def dtype(self) -> torch.dtype:
         return fast_dtype(self.device)
@@ -109,11 +103,6 @@ class Model:
             parameters=self.source.decoder.parameters,
             multimodal=self.source.multimodal,
         )
-
-    @property
-    def cache_key(self) -> object:
-        """For results that are computed on the device."""
-        return self.fingerprint, self.device, self.dtype, byte_instructions(self.device)
 
     @cached_property
     def fingerprint(self) -> str:

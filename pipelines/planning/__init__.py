@@ -1,1 +1,1 @@
-"""From a recipe and headers to one checked Plan. Start at `preflight.py`."""
+"""This package turns a recipe and a model's headers into a checked Plan. See `preflight.py`."""

@@ -47,7 +47,7 @@ Work = Counter[torch.dtype]
 
 def building_seconds(plan: Plan, job: Job) -> float | None:
     """From an empty cache, without validation. None for work that is not ours or the CPU's."""
-    if plan.device != "cpu" or job.converter.sparse or (job.target.quantized and not job.method):
+    if plan.device != "cpu" or job.format.stage or (job.target.quantized and not job.method):
         return None
     decoder, fast = plan.model.source.decoder, plan.model.dtype
     method, qtypes = (

@@ -1,24 +1,29 @@
-"""What its format would make of each of a recipe's targets, known before any weight is read."""
+"""This module plans one target. A Job is a target with all that headers tell about its files."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.source import Source
-from converters.converter import Companion, Converter
+from converters.converter import Converter, ExtraInputs
 from converters.errors import InputError
 from converters.export.plan import FilePlan
-from converters.registry import FORMATS
+from converters.format import Format
+from converters.registry import FORMATS, Artifact
 from converters.sizes import rounded_up, size_bytes
 from converters.target import Target
-from pipelines.inputs.companions import open_companion
+from pipelines.inputs.extra_inputs import open_extra_inputs
 from pipelines.planning.pins import with_pins
+from pipelines.quantizing.quantization import QuantConfig
+from pipelines.recipe.sections import Validation
 from quantizers.methods import QUICKEST_METHOD, method_named
 from quantizers.methods.method import Calibrated, Method, uncalibrated_layers
 from quantizers.methods.smoothing import is_smoothed
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.mlp import MLP
 from quantizers.qtypes.qtype import QuantType
+
+MAX_TRIALS = 5  # on held-out text, in a search for `max_kld`
 
 
 @dataclass(frozen=True)
@@ -26,16 +31,20 @@ class Job:
     name: str
     target: Target
     file: FilePlan
-    calibrated: bool  # whether anything of it goes by the calibration text
-    companion: Companion | None
+    calibrated: bool  # whether any stage reads the calibration text
+    extra_inputs: ExtraInputs | None
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.target.format]
 
     @property
     def converter(self) -> Converter[Any]:
-        return FORMATS[self.target.format].converter
+        return self.format.converter
 
     @property
     def method(self) -> Method | None:
-        """None where the format's exporter rounds."""
+        """Return the method, or None if the format's exporter quantizes by itself."""
         return method_named(self.target.method)
 
     @property
@@ -44,56 +53,64 @@ class Job:
 
     @property
     def mixes(self) -> bool:
-        """Whether we choose the matrices' types from the weights."""
+        """Return whether bit allocation chooses the matrices' types."""
         return bool(self.method and (self.file.choices or self.file.ratio))
 
     @property
     def may_smooth(self) -> bool:
         return bool(self.method and self.method.unsmoothed) and self.target.smoothing is not False
 
-    def smooths(self, decoder: Decoder, qtypes: Mapping[str, QuantType]) -> bool:
-        """Return whether our method smooths this target when its matrices have these types."""
-        return bool(
-            self.method and is_smoothed(self.method, decoder, qtypes, self.target.smoothing)
-        )
+    def quant_config(self, decoder: Decoder, qtypes: Mapping[str, QuantType]) -> QuantConfig:
+        smoothed = self.method and is_smoothed(self.method, decoder, qtypes, self.target.smoothing)
+        return QuantConfig(self.target.method, qtypes, bool(smoothed))
+
+    def artifact(self, folder: Path) -> Artifact:
+        """Locate the target's artifact in `folder`. If pins changed its type, it is named a mix."""
+        label = self.target.type if self.target.type and not self.file.retyped else "mixed"
+        path = folder / self.format.file_name.format(label)
+        return Artifact(self.target.format, self.format, path)
+
+    def kld_limit(self, validation: Validation) -> float | None:
+        """Return the tightest limit that the recipe puts on the target's KLD."""
+        limits = (self.target.max_kld, self.target.kld_limit or validation.max_kld)
+        return min(filter(None, limits), default=None)
 
 
 def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job:
     decoder, converter = source.decoder, FORMATS[target.format].converter
-    if lacking := converter.lacks(source):
-        able = [
-            each
-            for each, kind in FORMATS.items()
-            if not kind.converter.lacks(source)
-            if not kind.converter.sparse or decoder.common(MLP, "activation") == "relu"
-        ]
+    if unsupported := converter.lacks(source):
+        others = [other for other, fmt in FORMATS.items() if not fmt.converter.lacks(source)]
         raise InputError(
-            f"targets.{name}: {target.format} cannot hold this model's {', '.join(lacking)}. "
-            + (f"Choose {' or '.join(able)}." if able else "No format here can.")
+            f"targets.{name}: {target.format} cannot hold this model's {', '.join(unsupported)}. "
+            + (f"Choose {' or '.join(others)}." if others else "No format here can.")
         )
-    if needs_text(target, text_given) and (unknown := uncalibrated_layers(decoder)):
+    calibrated = needs_text(target, text_given)
+    if calibrated and (unknown := uncalibrated_layers(decoder)):
         raise InputError(
             f"targets.{name}: calibration does not reach every matrix of this model's "
             f"{', '.join(unknown)} layers. Give the target a type, and method: {QUICKEST_METHOD}."
         )
-    companion = open_companion(target, decoder)
-    file = converter.plan(source, target, companion)
+    extra_inputs = open_extra_inputs(target, decoder)
+    file = converter.plan(source, target, extra_inputs)
     try:
         file = with_pins(file, source, target, converter) if target.tensors else file
     except InputError as error:
         raise InputError(f"targets.{name}.tensors: {error}.") from None
     if choices := file.choices:
-        least, most = choices.least_bytes, choices.most_bytes
-        if target.size and (allowed := size_bytes(target.size, decoder.parameters)) < least:
+        smallest, largest = choices.least_bytes, choices.most_bytes
+        if target.size and (budget := size_bytes(target.size, decoder.parameters)) < smallest:
             raise InputError(
-                f"targets.{name}.size: {source.name} does not fit in {allowed:,} bytes. "
-                f"The smallest possible size is {rounded_up(least, decoder.parameters)}."
+                f"targets.{name}.size: {source.name} does not fit in {budget:,} bytes. "
+                f"The smallest possible size is {rounded_up(smallest, decoder.parameters)}."
             )
-        file = replace(file, size_range=(min(allowed, most),) * 2 if target.size else (least, most))
-    return Job(name, target, file, needs_text(target, text_given), companion)
+        if target.size:
+            smallest = largest = min(budget, largest)
+        file = replace(file, size_range=(smallest, largest))
+    return Job(name, target, file, calibrated, extra_inputs)
 
 
 def needs_text(target: Target, text_given: bool) -> bool:
+    """Return whether the method, the bit allocation or the format reads the calibration text."""
     method = method_named(target.method)
-    rounds_by_text = target.quantized and bool(method and method.calibrated)
-    return rounds_by_text or not target.type or target.exporter_reads_text(text_given)
+    calibrates = target.quantized and bool(method and method.calibrated)
+    return calibrates or not target.type or target.exporter_reads_text(text_given)

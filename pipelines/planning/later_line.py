@@ -1,4 +1,7 @@
-"""Adding a `--to` line to the recipe of its folder, whose settings hold unless it sets them."""
+"""This module merges a `--to` command into the recipe that its output folder already has.
+
+The folder's settings hold unless the command sets them.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -8,23 +11,23 @@ from pipelines.progress import say
 from pipelines.recipe.reading import checked, load_recipe
 from pipelines.recipe.sections import Recipe
 from pipelines.store.manifest import MANIFEST, Manifest
-from pipelines.store.output import earlier_manifest, held_targets, left_recipe
+from pipelines.store.output import earlier_manifest, find_saved_recipe, present_targets
 
 Keys = dict[str, Any]
 
 
-def continued(line: Recipe, output: Path) -> Recipe:
-    """Return the line's recipe with the folder's settings, and with the targets built there."""
+def merge_with_folder(given: Recipe, output: Path) -> Recipe:
+    """Return the command's recipe, with the folder's settings and the targets built there."""
     manifest = earlier_manifest(output)
-    earlier = _folders_recipe(output, manifest)
+    earlier = _folder_recipe(output, manifest)
     if not earlier:
-        return line
-    source, values = earlier.source, line.model_dump(mode="json", exclude_unset=True)
-    names_adapter = line.source.path == source.adapter and not line.source.revision
-    same_address = names_adapter or line.source.path == source.path
+        return given
+    source, values = earlier.source, given.model_dump(mode="json", exclude_unset=True)
+    names_adapter = given.source.path == source.adapter and not given.source.revision
+    same_address = names_adapter or given.source.path == source.path
     # A model at another address is either the same one, moved, or is refused by `preflight`.
-    if not same_address and not (manifest and held_targets(output, manifest)):
-        return line
+    if not same_address and not (manifest and present_targets(output, manifest)):
+        return given
 
     before = earlier.model_dump(mode="json", exclude_defaults=True, exclude={"targets"})
     if names_adapter:
@@ -34,11 +37,11 @@ def continued(line: Recipe, output: Path) -> Recipe:
     if not same_address:
         before["source"].pop("revision", None)
     before["targets"] = {
-        name: _own_keys(old, earlier.method)
-        for name, new in line.targets.items()
+        name: _explicit_keys(old, earlier.method)
+        for name, new in given.targets.items()
         if (old := earlier.targets.get(name)) and _goal(old) == _goal(new)
     }
-    if kept := _fill(values, before):
+    if kept := _add_missing(values, before):
         say(f"From the recipe of {output}, this line keeps {', '.join(kept)}. --set changes them.")
     recipe = checked(Recipe, values, "--to", {})
     records = manifest.targets if manifest else {}
@@ -46,9 +49,13 @@ def continued(line: Recipe, output: Path) -> Recipe:
     return recipe.model_copy(update={"targets": built | recipe.targets})
 
 
-def _folders_recipe(output: Path, manifest: Manifest | None) -> Recipe | None:
-    """The recipe file is later than the manifest if it was edited, or its build was stopped."""
-    stored, path = manifest.recipe if manifest else None, left_recipe(output)
+def _folder_recipe(output: Path, manifest: Manifest | None) -> Recipe | None:
+    """Return the recipe of the manifest or of the saved recipe file, whichever is newer.
+
+    The file is the newer if it was edited, or if its build was stopped.
+    """
+    stored = manifest.recipe if manifest else None
+    path = find_saved_recipe(output)
     if not path:
         return stored
     if (built := output / MANIFEST).exists() and path.stat().st_mtime < built.stat().st_mtime:
@@ -63,18 +70,19 @@ def _goal(target: Target) -> tuple[object, ...]:
     return target.format, target.type, target.size, target.max_kld
 
 
-def _own_keys(target: Target, shared_method: str | None) -> Keys:
+def _explicit_keys(target: Target, shared_method: str | None) -> Keys:
+    """Return the keys that the target sets. Its method overrides a recipe-wide one."""
     keys = target.model_dump(mode="json", exclude_defaults=True)
     return keys | {"method": target.method} if shared_method else keys
 
 
-def _fill(values: Keys, earlier: Keys, start: str = "") -> list[str]:
+def _add_missing(values: Keys, earlier: Keys, prefix: str = "") -> list[str]:
     """Add the keys that `values` lacks, and return their dotted names."""
     added = []
     for key, value in earlier.items():
         if isinstance(value, dict) and key != "tensors":  # the order of pins matters
-            added += _fill(values.setdefault(key, {}), value, f"{start}{key}.")
+            added += _add_missing(values.setdefault(key, {}), value, f"{prefix}{key}.")
         elif key not in values:
             values[key] = value
-            added.append(start + key)
+            added.append(prefix + key)
     return added

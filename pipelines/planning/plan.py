@@ -1,13 +1,15 @@
-"""The one checked value from which a build works."""
+"""This module defines the Plan, the one checked value from which a build works."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from torch import Tensor
-
+from converters.checkpoint.licence import licence_files
 from pipelines.inputs.model import Model
 from pipelines.planning.jobs import Job, plan_job
+from pipelines.planning.text_split import TextSplit
 from pipelines.recipe.sections import Recipe
+from pipelines.store.hashes import digest, file_hash
 from pipelines.validation.baseline import Baseline
 from pipelines.validation.reference import ScoringText
 
@@ -17,26 +19,35 @@ class Plan:
     recipe: Recipe
     output: Path
     model: Model
-    device: str  # on a cluster the model here stays on the CPU
-    jobs: list[Job]
-    keeps_others: bool  # the records of targets that the recipe lacks
-    given_sequences: Tensor | None  # for calibration, where the recipe names a text
-    further_sequences: Tensor | None  # of that text, for tuning
-    sampled_tokens: int  # that the model must add to the built-in text
-    scoring_text: ScoringText | None
-    trial_text: ScoringText | None  # for max_kld's search, and held out from tuning
-    limit_text: ScoringText | None  # on which max_kld must hold, validated or not
+    device: str  # for the build; with a cluster, `model` itself stays on the CPU
+    jobs: list[Job]  # one for each target to build
+    keeps_others: bool  # whether the folder keeps the records of targets that the recipe lacks
+    text_split: TextSplit | None  # of the recipe's calibration text, if a target reads one
+    sampled_tokens: int  # that the model must add to the built-in calibration text
+    validation_text: ScoringText | None  # read even with --no-validate, since max_kld holds on it
+    scoring_text: ScoringText | None  # the validation text, but None with --no-validate
+    trial_text: ScoringText | None  # scores max_kld's trials and distillation's rounds
     baseline: Baseline | None
-    own_warnings: list[str]
-    recipe_file: str | None = None  # to leave in the output, where the user wrote none
+    recipe_warnings: list[str]
+    recipe_file: str | None = None  # the name under which `--to` saves its recipe in the output
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.model.source.warnings, *self.own_warnings]
+        return [*self.model.source.warnings, *self.recipe_warnings]
+
+    @cached_property
+    def source_hash(self) -> str:
+        """Hash all of the source that reaches the files, apart from its name and address."""
+        model, source = self.model, self.model.source
+        licences = {name: file_hash(path) for name, path in licence_files(model.folders).items()}
+        config = [source.config.values.get(key) for key in source.family.own_keys]
+        card = replace(source.card, description="", repository=None)
+        tokenizer = model.tokenizer_digest
+        return digest(model.fingerprint, tokenizer, source.sampling, config, licences, card)
 
     @property
     def calibration_name(self) -> str:
-        added = ", and more by the source" * bool(self.sampled_tokens)
+        added = ", and more by the source" if self.sampled_tokens else ""
         return self.recipe.calibration.text or f"built-in (model-written){added}"
 
     @property
@@ -49,8 +60,11 @@ class Plan:
 
 
 def with_model(plan: Plan, model: Model) -> Plan:
-    """The same model, opened again. Its weights may show what their headers could not: that a
-    head is not tied after all. Only then are the targets planned anew."""
+    """Return the plan with its model reopened, as after the download.
+
+    The weights may show what their headers could not, that the head is not tied after all. Only
+    then are the targets planned again.
+    """
     jobs, text_given = plan.jobs, plan.recipe.calibration.text is not None
     if model.source.decoder != plan.model.source.decoder:
         jobs = [plan_job(model.source, job.name, job.target, text_given) for job in jobs]

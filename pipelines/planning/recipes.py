@@ -1,4 +1,4 @@
-"""From what the command or Python is given, to a plan for each recipe."""
+"""This module loads the recipes that the command or the Python API is given, and plans each."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from converters.errors import InputError, gathering
-from pipelines.planning.later_line import continued
+from pipelines.planning.later_line import Keys, merge_with_folder
 from pipelines.planning.request import Place, Request
 from pipelines.recipe.addresses import locate
 from pipelines.recipe.naming import file_stem, own_name
@@ -18,51 +18,49 @@ from pipelines.recipe.sections import Recipe
 if TYPE_CHECKING:
     from pipelines.planning.plan import Plan
 
-Given = Place | Mapping[str, Any]
+RecipeArg = Place | Mapping[str, Any]
+OUTPUT = "artifacts"  # by default
 
 
-def plans_of(recipes: Sequence[Given], request: Request) -> dict[str, "Plan"]:
-    """All of them before any work, so that the last one's mistake does not wait for the first."""
-    found, alone = {}, len(recipes) == 1
-    request = replace(request, to=_listed(request.to), only=_listed(request.only))
+def plans_of(recipes: Sequence[RecipeArg], request: Request) -> dict[str, "Plan"]:
+    """Plan every recipe before any is built, so that a mistake in the last is reported at once."""
+    plans = {}
+    single = len(recipes) == 1
+    request = replace(request, to=_as_list(request.to), only=_as_list(request.only))
     named = {} if request.name is None else {"source.name": request.name}
     overrides = {**request.overrides, **named}
     with gathering() as noting:
         for given in recipes:
             with noting():
                 if request.to:
-                    name, recipe = _one_line(given, request, overrides)
+                    name, recipe = _from_flags(given, request, overrides)
                 else:
                     name, recipe = load_recipe(given, request.source, overrides)
-                if name in found:
-                    raise InputError(
-                        f"Two recipes are called {name}, one folder. Build them apart."
-                    )
-                output = Path(
-                    request.output or "artifacts", "" if request.output and alone else name
-                )
-                baseline = request.baseline and Path(request.baseline, "" if alone else name)
-                own = replace(request, output=output, baseline=baseline)
+                if name in plans:
+                    raise InputError(f"Two recipes are called {name}. Build them separately.")
+                subfolder = "" if single else name
+                output = Path(request.output, subfolder) if request.output else Path(OUTPUT, name)
+                baseline = request.baseline and Path(request.baseline, subfolder)
+                options = replace(request, output=output, baseline=baseline)
                 if request.to:
-                    own = replace(own, only=request.only or list(recipe.targets))
-                    recipe = continued(recipe, Path(os.path.expanduser(output)))
+                    options = replace(options, only=request.only or list(recipe.targets))
+                    recipe = merge_with_folder(recipe, Path(os.path.expanduser(output)))
                 # Imported late, so that a mistake in a recipe is refused at once.
                 from pipelines.planning.preflight import preflight
 
-                plan = preflight(recipe, own)
-                found[name] = replace(plan, recipe_file=f"{name}.yaml") if request.to else plan
-    return found
+                plan = preflight(recipe, options)
+                plans[name] = replace(plan, recipe_file=f"{name}.yaml") if request.to else plan
+    return plans
 
 
-def _listed(words: Sequence[str]) -> Sequence[str]:
+def _as_list(words: Sequence[str]) -> Sequence[str]:
     return [words] if isinstance(words, str) else words
 
 
-def _one_line(given: Given, request: Request, overrides: Mapping[str, Any]) -> tuple[str, Recipe]:
+def _from_flags(given: RecipeArg, request: Request, overrides: Keys) -> tuple[str, Recipe]:
+    """Make a name and a recipe from a model and the `--to` flags."""
     if request.source or isinstance(given, Mapping) or Path(given).suffix in (".yaml", ".yml"):
-        raise InputError(
-            "--to takes a model in place of a recipe: quantkiln build SOURCE --to gguf."
-        )
+        raise InputError("--to takes a model in place of a recipe, as in build SOURCE --to gguf.")
     keys = {"source": {"path": locate(os.fspath(given), Path())}, "targets": targets_of(request.to)}
     _, recipe = load_recipe(keys, None, overrides, origin="--to")
     source = recipe.source

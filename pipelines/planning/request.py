@@ -1,4 +1,4 @@
-"""`build`'s options, from the command or from Python."""
+"""This module holds the options of `build` and `plan`, from the command or from Python."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,4 +21,4 @@ class Request:
     device: str = "auto"
     baseline: Place | None = None
     ray: str | None = None  # a cluster's address
-    only_planned: bool = False
+    only_planned: bool = False  # no build follows, so a config.json without weights is enough

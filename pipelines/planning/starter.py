@@ -1,4 +1,4 @@
-"""`quantkiln init`: a first recipe for a model."""
+"""This module writes a first recipe for a model, for `quantkiln init`."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from pipelines.recipe.addresses import hub_address
 from pipelines.recipe.naming import file_stem
 from pipelines.recipe.sections import SourceSettings
 
-USUAL_BITS = 4.8
+DEFAULT_BPW = 4.8
 TEMPLATE = """\
 # A recipe for a {family} model of {parameters:,} parameters.
 # `quantkiln plan` shows what it will make, and `quantkiln build` makes it.
@@ -30,7 +30,7 @@ source:
 # `effort: best` takes over twice as long, and loses less at two bits.
 targets:
 {targets}
-# A varied text is built in for calibration. One like that which the model will meet does better.
+# Calibration uses a varied built-in text. A text like the model's real inputs does better.
 # calibration: {{text: corpus.txt, samples: 64}}
 
 # Each file is scored on its engine, on a built-in text unless you give one.
@@ -42,15 +42,14 @@ def write_starter(source: SourceSettings, output: str | None) -> Path:
     model = open_model(source)
     name = file_stem(model.source.name)
     path = Path(os.path.expanduser(output or f"{name}.yaml"))
-    # The shell makes an empty one for `init SOURCE > FILE`.
+    # The shell creates an empty file for `init SOURCE > FILE`.
     if path.is_dir() or (path.exists() and path.stat().st_size):
         raise InputError(f"{path} exists. Move it, or choose another --output.")
     if not path.parent.is_dir():
         raise InputError(f"There is no folder {path.parent}. Make it, or choose another --output.")
-    decoder = model.source.decoder
     text = TEMPLATE.format(
         family=model.source.family.name,
-        parameters=decoder.parameters,
+        parameters=model.source.decoder.parameters,
         path=_quoted(model.base.path),
         source_keys=_source_keys(model),
         targets=_targets(model),
@@ -72,28 +71,30 @@ def _source_keys(model: Model) -> str:
     else:
         lines.append("# adapter: my-lora  # a LoRA adapter to merge")
     first, *others = list(model.source.family.templates) or ["template.jinja"]
-    lines.append(f"# chat_template: {first}" + f"  # or {', '.join(others)}" * bool(others))
+    alternatives = f"  # or {', '.join(others)}" if others else ""
+    lines.append(f"# chat_template: {first}{alternatives}")
     return "".join(f"  {line}\n" for line in lines)
 
 
 def _targets(model: Model) -> str:
-    """One for each format that can hold the model, at a size that it can meet."""
-    lines, refusals, parameters = [], [], model.source.decoder.parameters
-    for name, kind in FORMATS.items():
-        target = kind.target.model_validate({"format": name, **(kind.starter or {"max_kld": 1})})
+    """Write a target for each format that can hold the model, at a size that it can meet."""
+    lines, refusals = [], []
+    default_bytes = DEFAULT_BPW * model.source.decoder.parameters / 8
+    for name, fmt in FORMATS.items():
+        target = fmt.target.model_validate({"format": name, **(fmt.starter or {"max_kld": 1})})
         try:
-            least, _ = plan_job(model.source, name, target, text_given=False).file.size_range
-            require("It", *kind.extras)
+            min_bytes, _ = plan_job(model.source, name, target, text_given=False).file.size_range
+            require("It", *fmt.extras)
             try_tokenizer(model, name)
         except InputError as refusal:
-            if not kind.starter:  # the others are for few models
+            if not fmt.starter:  # the other formats suit few models, so a refusal is normal
                 refusals.append(str(refusal))
                 lines.append(f"  # No {name}: {' '.join(str(refusal).split())}\n")
             continue
-        size = spelled(int(max(USUAL_BITS * parameters / 8, 1.1 * least))).replace(" ", "")
-        keys = ", ".join(f"{k}: {v}" for k, v in (kind.starter or {"size": size}).items())
-        called = "sparse" if kind.converter.sparse else name
-        lines.append(f"  {called}: {{format: {name}, {keys}}}  # for {kind.runs_on}\n")
+        size = spelled(int(max(default_bytes, 1.1 * min_bytes))).replace(" ", "")
+        keys = ", ".join(f"{k}: {v}" for k, v in (fmt.starter or {"size": size}).items())
+        target_name = fmt.starter_name or name
+        lines.append(f"  {target_name}: {{format: {name}, {keys}}}  # for {fmt.runs_on}\n")
     if len(refusals) == len(lines):
         raise InputError("\n".join(refusals))
     return "".join(lines)

@@ -1,4 +1,4 @@
-"""What a build will make and take, as `plan` shows it, and whether this machine has the room."""
+"""This module shows a plan, and checks that this machine has the disk and memory for it."""
 
 import shutil
 from collections import Counter
@@ -26,7 +26,7 @@ LONG_SECONDS = 3600
 
 
 def memory_bytes(plan: Plan, job: Job) -> tuple[int, int | None]:
-    """To build, and for its engine if that runs."""
+    """Estimate the peak memory of building the target, and of validating it if its engine runs."""
     runs = plan.scoring_text or job.target.max_kld
     engine = estimates.engine_memory(plan, job) if runs else None
     return estimates.building_memory(plan, job), engine
@@ -34,10 +34,10 @@ def memory_bytes(plan: Plan, job: Job) -> tuple[int, int | None]:
 
 def disk_bytes(plan: Plan) -> dict[str, int]:
     staging = max(estimates.format_costs(plan, job).staging_disk for job in plan.jobs)
-    kept, passing = zip(*(estimates.cache_disk(plan, job) for job in plan.jobs), strict=True)
+    kept, temporary = zip(*(estimates.cache_disk(plan, job) for job in plan.jobs), strict=True)
     return {
         "output": sum(job.file.size_range[1] for job in plan.jobs) + staging,
-        "cache": sum(kept) + max(passing),
+        "cache": sum(kept) + max(temporary),
         "download": _download_bytes(plan.model),
     }
 
@@ -46,46 +46,51 @@ def target_warnings(plan: Plan) -> list[str]:
     return [f"{job.name}: {text}" for job in plan.jobs for text in job.file.warnings]
 
 
-def room_warnings(plan: Plan) -> list[str]:
-    """Refuses what cannot fit. Estimates, and what an earlier build may have made, only warn."""
-    output, disk, memory = plan.output, disk_bytes(plan), psutil.virtual_memory().total
+def resource_warnings(plan: Plan) -> list[str]:
+    """Warn of too little disk, memory or speed, and refuse a build that certainly cannot fit.
+
+    Only downloads and new targets are certain: the rest is estimated, or may exist already.
+    """
+    output, disk = plan.output, disk_bytes(plan)
     new = (job.file.size_range[0] for job in plan.jobs if not (output / job.name).exists())
-    places = {
+    needs = {
         output: (sum(new), disk["output"], "choose another --output"),
         plan.model.cache: (0, disk["cache"], "choose another --cache"),
         Path(HF_HUB_CACHE): (disk["download"], disk["download"], "set HF_HOME"),
     }
-    certain, likely, warnings = Counter[int](), Counter[int](), []
-    for folder, (least, most, cure) in places.items():
+    certain, likely = Counter[int](), Counter[int]()  # bytes, by disk
+    warnings = []
+    for folder, (minimum, maximum, fix) in needs.items():
         existing = nearest_existing(folder)
         device, free = existing.stat().st_dev, shutil.disk_usage(existing).free
-        certain[device] += least
-        likely[device] += most
-        lack = f"The disk of {folder} has {spelled(free)} free, and the build"
-        if least and certain[device] > free:
-            raise InputError(f"{lack} needs {spelled(certain[device])}. Free some, or {cure}.")
-        if most and likely[device] > free:
-            warnings.append(f"{lack} may need {spelled(likely[device])}. Free some, or {cure}.")
-    cures = ("Lower calibration.samples", "--no-validate skips its engine")
-    warnings += filter(None, (_slowness(plan, job) for job in plan.jobs))
+        certain[device] += minimum
+        likely[device] += maximum
+        prefix = f"The disk of {folder} has {spelled(free)} free, and the build"
+        if minimum and certain[device] > free:
+            raise InputError(f"{prefix} needs {spelled(certain[device])}. Free some, or {fix}.")
+        if maximum and likely[device] > free:
+            warnings.append(f"{prefix} may need {spelled(likely[device])}. Free some, or {fix}.")
+    memory = psutil.virtual_memory().total
+    fixes = ("Lower calibration.samples", "--no-validate skips its engine")
+    warnings += filter(None, (_slow_warning(plan, job) for job in plan.jobs))
     return warnings + [
-        f"{job.name} may take {spelled(wanted)} of memory, of {spelled(memory)}. {cure}."
+        f"{job.name} may take {spelled(needed)} of memory, of {spelled(memory)}. {fix}."
         for job in plan.jobs
-        for wanted, cure in zip(memory_bytes(plan, job), cures, strict=True)
-        if wanted and wanted > memory
+        for needed, fix in zip(memory_bytes(plan, job), fixes, strict=True)
+        if needed and needed > memory
     ]
 
 
-def _slowness(plan: Plan, job: Job) -> str | None:
+def _slow_warning(plan: Plan, job: Job) -> str | None:
     if not job.calibrated_method or (seconds := building_seconds(plan, job) or 0) < LONG_SECONDS:
         return None
     keys = {"method": QUICKEST_METHOD, "effort": "default"}
     quick = replace(job, target=job.target.model_copy(update=keys))
     quick = replace(quick, calibrated=needs_text(quick.target, text_given=False))
+    effort = ", without `effort`," if job.target.tuned else ""
     return (
-        f"{job.name} takes about {_duration(seconds)} here. `method: {QUICKEST_METHOD}`"
-        + ", without `effort`," * job.target.tuned
-        + f" takes about {_duration(building_seconds(plan, quick))}, and loses more."
+        f"{job.name} takes about {_duration(seconds)} here. `method: {QUICKEST_METHOD}`{effort} "
+        f"takes about {_duration(building_seconds(plan, quick))}, and loses more."
     )
 
 
@@ -99,14 +104,14 @@ def _duration(seconds: float | None) -> str:
 
 def plan_json(plan: Plan) -> dict[str, Any]:
     def target(job: Job) -> dict[str, Any]:
-        (least, most), (building, engine) = job.file.size_range, memory_bytes(plan, job)
+        building, engine = memory_bytes(plan, job)
         return {
             "format": job.target.format,
             "settings": job.target.model_dump(mode="json"),
             "tensors": job.file.types,
             "tensor_count": job.file.tensor_count,
-            "weight_bytes": most,
-            "least_bytes": least,
+            "weight_bytes": job.file.size_range[1],
+            "least_bytes": job.file.size_range[0],
             "building_seconds": building_seconds(plan, job),
             "building_memory_bytes": building,
             "engine_memory_bytes": engine,
@@ -119,42 +124,39 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "targets": {job.name: target(job) for job in plan.jobs},
         "validation": text and text_used(text.name, text.sequences).plain(),
         "disk_bytes": disk_bytes(plan),
-        "warnings": plan.warnings + room_warnings(plan),
+        "warnings": plan.warnings + resource_warnings(plan),
     }
 
 
 def plan_text(plan: Plan) -> str:
     source, disk = plan.model.origin, disk_bytes(plan)
-    rows = [["target", "format", "method", "size", "time", "memory to build", "to validate"]]
-    rows[0].append("types of the matrices")
+    headings = ["target", "format", "method", "size", "time", "memory to build", "to validate"]
+    rows = [[*headings, "types of the matrices"]]
     for job in plan.jobs:
         size = " to ".join(map(spelled, sorted(set(job.file.size_range))))
         memory = (f"{peak / 1e9:.1f} GB" if peak else "-" for peak in memory_bytes(plan, job))
         method = job.target.method if job.target.quantized else "-"
-        method += ", tuned" * job.target.tuned
-        time = _duration(building_seconds(plan, job))
-        rows.append([job.name, job.target.format, method, size, time, *memory, _types(job.file)])
-    warnings = plan.warnings + room_warnings(plan) + target_warnings(plan)
-    lines = [
-        f"{source.described}: {source.family}, {source.parameters:,} parameters\n",
-        table(rows, "<<<>>>><"),
-        "\nDisk: " + ", ".join(f"{use} {spelled(size)}" for use, size in disk.items() if size),
-        *(f"Warning: {warning}" for warning in warnings),
-    ]
-    return "\n".join(lines)
+        method += ", distilled" if job.target.tuned else ""
+        time, types = _duration(building_seconds(plan, job)), _count_types(job.file)
+        rows.append([job.name, job.target.format, method, size, time, *memory, types])
+    warnings = plan.warnings + resource_warnings(plan) + target_warnings(plan)
+    title = f"{source.described}: {source.family}, {source.parameters:,} parameters"
+    sizes = ", ".join(f"{use} {spelled(size)}" for use, size in disk.items() if size)
+    text = f"{title}\n\n{table(rows, '<<<>>>><')}\n\nDisk: {sizes}"
+    return text + "".join(f"\nWarning: {warning}" for warning in warnings)
 
 
-def _types(file: FilePlan) -> str:
+def _count_types(file: FilePlan) -> str:
     if not file.types:
         return "chosen from the weights"
     counts = Counter(file.types.values()).most_common()
     moved = f"; then {1 - file.ratio[0]:.0%} of the int4 weights go to int8" if file.ratio else ""
-    listed = f"; {file.tensor_count} tensors in all" * bool(file.tensor_count)
-    return ", ".join(f"{count} {kind}" for kind, count in counts) + moved + listed
+    total = f"; {file.tensor_count} tensors in all" if file.tensor_count else ""
+    return ", ".join(f"{count} {name}" for name, count in counts) + moved + total
 
 
 def _download_bytes(model: Model) -> int:
-    headers = model.awaited
+    headers = model.awaited  # a pickled file has none
     if None in headers:
         return 2 * model.source.decoder.parameters
     return sum(tensor.nbytes for header in headers if header for tensor in header.values())

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
 
 from converters.registry import FORMATS
 from pipelines.progress import table
@@ -14,7 +13,6 @@ HEADINGS = ("target", "format", "MB", "perplexity", "KLD", "top-1", "tokens/s", 
 ALIGNMENT = "<<>>>>><"
 VERDICTS = {True: "passed", False: "FAILED", None: "not validated"}
 METRIC_FORMATS = {"perplexity": ".3f", "kld": ".4f", "top1": ".1%", "tokens_per_second": ".1f"}
-SPARSITIES = ("sparsity", "predicted_sparsity")
 
 Rows = list[Sequence[str]]  # the headings come first
 Targets = Mapping[str, Measured]
@@ -81,10 +79,6 @@ def all_notes(targets: Targets) -> list[str]:
 
 def _notes(name: str, record: Measured) -> Iterator[str]:
     yield from FORMATS[record.format].converter.notes(record.plain())
-    if layers := record.sparsity:
-        firing, picked = (1 - fmean(layer[key] for layer in layers) for key in SPARSITIES)
-        least = min(layer["recall"] for layer in layers)
-        yield f"{firing:.1%} of neurons fire, {picked:.1%} are computed; least recall {least:.1%}"
     if record.engine and record.engine.note:
         yield record.engine.note
     if record.earlier_recipe:

@@ -1,7 +1,7 @@
-"""Results of long steps, stored under a hash of their inputs and of the code that made them.
+"""The cache stores the results of long steps under a hash of their inputs and of their code.
 
-An entry is a folder of parts. A part's name ends in its checksum, so one rename makes it both
-whole and checkable.
+An entry is a folder of files, called parts. A part's name ends in its checksum, so a single rename
+both publishes the part and makes it verifiable.
 """
 
 import json
@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import file_digest
 from os import PathLike
@@ -19,25 +19,28 @@ from typing import Any
 from filelock import FileLock, Timeout
 from xxhash import xxh3_128
 
+from converters.registry import FORMATS
 from pipelines.progress import say
 from pipelines.store.file_times import change_time
-from pipelines.store.hashes import computing_version, digest, file_hash
+from pipelines.store.hashes import BUILD_CODE, QUANTIZATION_CODE, code_version, digest, file_hash
 from pipelines.store.paths import writable_folder
 
 KINDS = {
     "calibration": "text written by a model",
-    "sensitivities": "what each matrix's errors cost",
-    "mix": "types chosen for a size, ratio or max_kld",
-    "blocks": "rounded blocks",
-    "head": "rounded heads",
-    "tuning": "gains tuned for effort: best",
-    "predictors": "PowerInfer's predictors and firing counts",
+    "sensitivities": "each matrix's sensitivity to errors",
+    "mix": "each type's estimated KLD, for a size, ratio or max_kld",
+    "blocks": "quantized blocks",
+    "head": "quantized heads",
+    "tuning": "scales learned for effort: best",
+    **dict(fmt.stage for fmt in FORMATS.values() if fmt.stage),
     "reference": "the source's scores",
-    "validation": "artifacts' scores",
-    "checks": "hashes and ranges of files",
+    "validation": "the scores of artifacts, and of max_kld's trials",
+    "checks": "hashes and ranges of files and weights",
 }
+# `pipelines.quantizing` computes these, so their keys need to cover less code than the others'.
+QUANTIZATION_KINDS = ("sensitivities", "mix", "blocks", "head", "tuning")
 DRAFT = "draft"
-HASH = "[0-9a-f]{32}"
+HEX_HASH = "[0-9a-f]{32}"
 
 
 def cache_folder(chosen: str | PathLike[str] | None) -> Path:
@@ -47,17 +50,17 @@ def cache_folder(chosen: str | PathLike[str] | None) -> Path:
 
 @contextmanager
 def entry(root: Path, kind: str, inputs: object) -> Iterator[Path]:
-    """Its folder, held against other builds, which wait and then find the work done."""
+    """Lock an entry and yield its folder. Other builds wait, and then find the work done."""
     assert kind in KINDS
-    folder = root / kind / digest(inputs, computing_version())[:32]
+    code = code_version(QUANTIZATION_CODE if kind in QUANTIZATION_KINDS else BUILD_CODE)
+    folder = root / kind / digest(inputs, code)[:32]
     folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = _lock(folder)
     try:
-        held = lock.acquire(timeout=2)
+        lock = _lock(folder, timeout=2)
     except Timeout:
         say(f"Waiting for another build that is computing the same {kind}.")
-        held = lock.acquire()
-    with held:
+        lock = _lock(folder, timeout=-1)
+    with lock:
         folder.mkdir(exist_ok=True)
         os.utime(folder)
         try:
@@ -67,8 +70,9 @@ def entry(root: Path, kind: str, inputs: object) -> Iterator[Path]:
 
 
 def find_part(folder: Path, name: str) -> Path | None:
+    """Return the named part if it is intact. A damaged one is deleted."""
     for path in folder.glob(f"{name}.*"):
-        if _is_whole(path):
+        if _is_intact(path):
             return path
         say(f"Warning: {path} is damaged, and is computed again.")
         path.unlink()
@@ -80,14 +84,14 @@ def store_part(folder: Path, name: str, write: Callable[[Path], object]) -> Path
     draft.parent.mkdir(exist_ok=True)
     write(draft)
     final = folder / f"{name}.{_checksum(draft)}"
-    if final.exists() and _is_whole(final):  # it may be mapped, and Windows then keeps it
+    if final.exists() and _is_intact(final):  # Windows cannot replace a mapped file
         draft.unlink()
         return final
-    drop_parts(folder, name)
+    delete_parts(folder, name)
     return draft.replace(final)
 
 
-def drop_parts(folder: Path, pattern: str) -> None:
+def delete_parts(folder: Path, pattern: str) -> None:
     for path in folder.glob(f"{pattern}.*"):
         path.unlink()
 
@@ -99,9 +103,10 @@ def cached_json(
     compute: Callable[[], Any],
     worth_keeping: Callable[[Any], bool] = lambda _: True,
 ) -> Any:
+    """Return the cached JSON value, and call `compute` for it if there is none."""
     with entry(root, kind, inputs) as folder:
-        if found := find_part(folder, "json"):
-            return json.loads(found.read_bytes())
+        if part := find_part(folder, "json"):
+            return json.loads(part.read_bytes())
         text = json.dumps(value := compute())
         if worth_keeping(value):
             store_part(folder, "json", lambda path: path.write_bytes(text.encode()))
@@ -109,8 +114,9 @@ def cached_json(
 
 
 def remembered_hash(root: Path, path: Path) -> str:
-    seen = path.stat()
-    identity = (seen.st_dev, seen.st_ino, seen.st_size, seen.st_mtime_ns, change_time(path))
+    """Return a file's SHA-256, and read the file only if it has changed since the last call."""
+    stat = path.stat()
+    identity = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, change_time(path))
     return str(cached_json(root, "checks", identity, lambda: file_hash(path)))
 
 
@@ -122,27 +128,24 @@ class CacheEntry:
 
 
 def entries(root: Path) -> list[CacheEntry]:
-    """The latest first. Nothing else that lies in `root` counts."""
-    found = []
+    """List the entries, the most recently used first. Other files in `root` are ignored."""
+    listed = []
     for folder in (path for kind in KINDS for path in root.glob(f"{kind}/*/")):
         with suppress(FileNotFoundError):  # a running build has just replaced a part
             if _is_entry(folder):
                 files = (*_parts(folder), *folder.glob(f"{DRAFT}/*"))
                 size = sum(path.stat().st_size for path in files)
-                found.append(CacheEntry(folder, size, folder.stat().st_mtime))
-    return sorted(found, key=lambda stored: -stored.last_used)
+                listed.append(CacheEntry(folder, size, folder.stat().st_mtime))
+    return sorted(listed, key=lambda stored: -stored.last_used)
 
 
-def prune(root: Path, most_bytes: int) -> None:
-    """Keep the latest entries that fit, and those that a build holds."""
+def prune(root: Path, max_bytes: int) -> None:
+    """Delete all but the most recent entries that fit, and those that a build has locked."""
     for stored in entries(root):
-        most_bytes -= stored.size
+        max_bytes -= stored.size
         folder = stored.folder
-        if most_bytes <= 0:
-            with (
-                suppress(Timeout, FileNotFoundError, PermissionError),
-                _lock(folder).acquire(timeout=0),
-            ):
+        if max_bytes <= 0:
+            with suppress(Timeout, FileNotFoundError, PermissionError), _lock(folder, timeout=0):
                 shutil.rmtree(folder / DRAFT, ignore_errors=True)
                 for path in _parts(folder):
                     path.unlink()
@@ -151,25 +154,25 @@ def prune(root: Path, most_bytes: int) -> None:
 
 
 def _is_entry(folder: Path) -> bool:
-    """Others name folders by hashes too, but only we name a file by its own checksum."""
-    if not re.fullmatch(HASH, folder.name) or folder.is_symlink():
+    """Recognise an entry by a file that is named by its own checksum, as no other tool's is."""
+    if not re.fullmatch(HEX_HASH, folder.name) or folder.is_symlink():
         return False
     if parts := _parts(folder):
-        return any(map(_is_whole, sorted(parts, key=os.path.getsize)))
+        return any(map(_is_intact, sorted(parts, key=os.path.getsize)))
     # Its first part is being written, or was when the build was killed.
     return folder.with_suffix(".lock").is_file() and set(os.listdir(folder)) <= {DRAFT}
 
 
 def _parts(folder: Path) -> list[Path]:
-    return [p for p in folder.iterdir() if re.fullmatch(rf"\.{HASH}", p.suffix) and p.is_file()]
+    return [p for p in folder.iterdir() if re.fullmatch(rf"\.{HEX_HASH}", p.suffix) and p.is_file()]
 
 
-def _is_whole(part: Path) -> bool:
+def _is_intact(part: Path) -> bool:
     return part.suffix == f".{_checksum(part)}"
 
 
-def _lock(folder: Path) -> FileLock:
-    return FileLock(folder.with_suffix(".lock"))
+def _lock(folder: Path, timeout: int) -> AbstractContextManager[object]:
+    return FileLock(folder.with_suffix(".lock")).acquire(timeout=timeout)
 
 
 def _checksum(path: Path) -> str:

@@ -1,59 +1,62 @@
-"""Tensors in the cache. They come back mapped, and so take no memory of their own."""
+"""This module caches tensors. They are returned memory-mapped, so they take no private memory."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from xxhash import xxh3_128_hexdigest
 
-from converters.converter import Part
-from pipelines.store.cache import drop_parts, entry, find_part, store_part
+from pipelines.store.cache import delete_parts, entry, find_part, store_part
 
-
-def cached_tensors(
-    root: Path, kind: str, inputs: object, compute: Callable[[], dict[str, Tensor]]
-) -> dict[str, Tensor]:
-    with entry(root, kind, inputs) as folder:
-        return find_tensors(folder, "tensors") or store_tensors(folder, "tensors", compute())
+Part = dict[str, Tensor]  # the content of one file of an entry
 
 
-def resumed(
+def tensor_hash(tensor: Tensor) -> str:
+    """Hash a tensor that is too large for `digest`."""
+    data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    return f"{tensor.dtype} {list(tensor.shape)} {xxh3_128_hexdigest(data)}"
+
+
+def cached_tensors(root: Path, kind: str, inputs: object, compute: Callable[[], Part]) -> Part:
+    """Return the cached tensors, and call `compute` for them if there are none."""
+    return cached_parts(root, kind, inputs, 1, lambda folder, done: [(0, compute())])[0]
+
+
+def cached_parts(
     root: Path,
     kind: str,
     inputs: object,
     count: int,
-    compute: Callable[[Path, Sequence[Part]], Iterator[tuple[int, Part]]],
+    compute: Callable[[Path, Sequence[Part]], Iterable[tuple[int, Part]]],
 ) -> list[Part]:
-    """A result in `count` parts, each kept as it is finished.
+    """Return a result of `count` parts. Each is stored when it is done, so the work can resume.
 
-    `compute` is given the entry's folder and the parts so far. It may go back to an earlier one,
-    and keep its own `state-*` there until all are done.
+    `compute` gets the entry's folder and the parts that are already stored, and yields each further
+    part with its index. It may restart from an earlier index. It may also store parts named
+    `state-*` in the folder, which are deleted at the end.
     """
     with entry(root, kind, inputs) as folder:
-        found = (find_tensors(folder, f"part-{index}") for index in range(count))
-        done = list(filter(None, takewhile(bool, found)))
+        done: list[Part] = []
+        while len(done) < count and (path := find_part(folder, f"part-{len(done)}")):
+            done.append(_map_file(path))
         for index, part in compute(folder, tuple(done)) if len(done) < count else ():
-            done[index:] = [store_tensors(folder, f"part-{index}", part)]
+            done[index:] = [_store_tensors(folder, f"part-{index}", part)]
             del part
-        drop_parts(folder, "state-*")
+        delete_parts(folder, "state-*")
     return done
 
 
-def find_tensors(folder: Path, name: str) -> dict[str, Tensor] | None:
-    path = find_part(folder, name)
-    return _mapped(path) if path else None
-
-
-def store_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _store_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Part:
     copies = {key: tensor.cpu().contiguous().clone() for key, tensor in tensors.items()}
     try:
-        return _mapped(store_part(folder, name, lambda path: save_file(copies, path)))
+        return _map_file(store_part(folder, name, lambda path: save_file(copies, path)))
     except SafetensorError as error:
         raise OSError(str(error)) from None
 
 
-def _mapped(path: Path) -> dict[str, Tensor]:
+def _map_file(path: Path) -> Part:
     with safe_open(path, framework="pt") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

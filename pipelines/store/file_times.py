@@ -1,4 +1,4 @@
-"""When a file last changed. No write leaves that as it was, whatever is done to the other times."""
+"""This module reads a file's change time, which, unlike its mtime, cannot be set back."""
 
 import ctypes
 import os
@@ -11,12 +11,12 @@ if sys.platform == "win32":
     _FILE_BASIC_INFO, _CHANGE_TIME = 0, 3
 
     def change_time(path: Path) -> int:
-        """Python's `st_ctime` is the time of creation here."""
+        """Ask Windows directly, because Python's `st_ctime` is the creation time there."""
         info = (ctypes.c_int64 * 5)()  # four times, and the attributes
         with path.open("rb") as file:
             handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
-            ask = ctypes.windll.kernel32.GetFileInformationByHandleEx
-            if not ask(handle, _FILE_BASIC_INFO, info, ctypes.sizeof(info)):
+            get_info = ctypes.windll.kernel32.GetFileInformationByHandleEx
+            if not get_info(handle, _FILE_BASIC_INFO, info, ctypes.sizeof(info)):
                 raise ctypes.WinError()
         return int(info[_CHANGE_TIME])
 

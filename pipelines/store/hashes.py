@@ -1,4 +1,4 @@
-"""Naming things by their content."""
+"""This module hashes files, values, and the code that computes a cached result."""
 
 import hashlib
 import json
@@ -9,12 +9,17 @@ from pathlib import Path
 
 from converters.child import ROOT
 
-PACKAGES = (
-    *("quantkiln", "torch", "numba", "tokenizers", "gguf", "llama-cpp-python", "onnx"),
-    *("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-genai"),
-    *("onnxruntime-genai-cuda", "onnxruntime-genai-directml", "onnxruntime-genai-winml"),
-    *("openvino", "openvino-genai", "openvino-tokenizers", "nncf", "lm-eval"),
-)
+PACKAGES = """
+    quantkiln torch numba tokenizers gguf llama-cpp-python onnx onnxruntime onnxruntime-gpu
+    onnxruntime-directml onnxruntime-genai onnxruntime-genai-cuda onnxruntime-genai-directml
+    onnxruntime-genai-winml openvino openvino-genai openvino-tokenizers nncf lm-eval
+""".split()  # noqa: SIM905
+# Code is hashed by whole folders, since a list of files would go stale unnoticed. Import contracts
+# in pyproject.toml keep each of these two sets from computing with code outside it.
+QUANTIZATION_CODE = ("quantizers", "pipelines/quantizing", "pipelines/store")
+BUILD_CODE = ("quantizers", "converters", "pipelines")
+# These only present a build's results, and are left out.
+FRONT_ENDS = ("pipelines/cli/", "pipelines/publishing/", "pipelines/report/", "pipelines/serving/")
 
 
 def file_hash(path: Path) -> str:
@@ -23,38 +28,40 @@ def file_hash(path: Path) -> str:
 
 
 def digest(*inputs: object) -> str:
-    """Of JSON values, tensors, and dataclasses, whose `repr` holds all their fields."""
+    """Hash JSON values, small tensors, and objects whose `repr` shows all of their fields."""
 
-    def plain(value: object) -> object:
+    def to_json(value: object) -> object:
         return value.tolist() if hasattr(value, "tolist") else repr(value)
 
-    return hashlib.sha256(json.dumps(inputs, default=plain, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(inputs, default=to_json, sort_keys=True).encode()).hexdigest()
 
 
 def versions() -> dict[str, str]:
-    """Of those that are installed."""
-    found = {}
+    """Return the versions of those `PACKAGES` that are installed."""
+    installed = {}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):
-            found[package] = version(package)
-    return found
+            installed[package] = version(package)
+    return installed
 
 
 @cache
-def computing_version() -> str:
-    """An upgraded engine redoes no long computation."""
-    return digest(_code_hash(), version("torch"), version("numba"))
+def code_version(folders: tuple[str, ...]) -> str:
+    """Hash the code and data in these folders, and the versions of torch and numba.
+
+    The engines' versions are left out, so that upgrading one repeats no long computation.
+    """
+    paths = (path for folder in folders for path in (ROOT / folder).rglob("[!.]*"))
+    files = {path.relative_to(ROOT).as_posix(): path for path in paths if path.is_file()}
+    hashes = {
+        name: file_hash(path)
+        for name, path in files.items()
+        if "__pycache__" not in name and path.suffix != ".md" and not name.startswith(FRONT_ENDS)
+    }
+    return digest(hashes, version("torch"), version("numba"))
 
 
 @cache
-def whole_version() -> str:
-    """For what also depends on the formats and their engines."""
-    return digest(_code_hash(), versions())
-
-
-@cache
-def _code_hash() -> str:
-    """Of every module and built-in text: a list of those that matter would go stale unseen."""
-    folders = (ROOT / package for package in ("quantizers", "converters", "pipelines"))
-    paths = (path for folder in folders for path in sorted(folder.rglob("*")))
-    return digest([file_hash(path) for path in paths if path.suffix in (".py", ".txt")])
+def build_version() -> str:
+    """Hash all the code and libraries that a target's files and scores depend on."""
+    return digest(code_version(BUILD_CODE), versions())

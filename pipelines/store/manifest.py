@@ -82,8 +82,6 @@ class Scores(Entry):
     top1_stderr: float | None = None
     kld_by_window: OrAbsent[list[float]] = None
     kld_by_kind: AbsentIfEmpty[dict[str, float]] = {}  # by kind of text, such as prose or code
-    sparsity: AbsentIfEmpty[list[dict[str, float]]] = []
-    sparse_pass_perplexity: OrAbsent[float] = None
     tokens_per_second: float | None = None
     passed: bool | None = None
     checks: list[Check] = []

@@ -1,4 +1,4 @@
-"""Folders that users name."""
+"""This module checks the folders that users name."""
 
 import os
 from os import PathLike
@@ -8,22 +8,20 @@ from converters.errors import InputError
 
 
 def checked_spelling(path: Path) -> Path:
-    """The engines take paths as UTF-8, whatever the locale is."""
+    """Return the path if it is UTF-8 on disk, which the engines assume in any locale."""
     try:
-        whole = str(path.absolute())
-        if os.fsencode(whole) == whole.encode():
+        absolute = str(path.absolute())
+        if os.fsencode(absolute) == absolute.encode():
             return path
     except UnicodeError:
         pass
     raise InputError(
-        f"{str(path.absolute())!a} is not spelled in UTF-8 here. Set PYTHONUTF8=1, or rename it."
+        f"{str(path.absolute())!a} is not encoded as UTF-8 here. Set PYTHONUTF8=1, or rename it."
     )
 
 
 def nearest_existing(folder: Path) -> Path:
-    return next(
-        parent for parent in (folder, *folder.absolute().parents) if os.path.lexists(parent)
-    )
+    return next(filter(os.path.lexists, (folder, *folder.absolute().parents)))
 
 
 def writable_folder(path: str | PathLike[str], flag: str) -> Path:

@@ -1,4 +1,4 @@
-"""Room for activations, which grow with the calibration text while memory must not."""
+"""This module allocates buffers for activations, so that a longer text takes disk, not memory."""
 
 import mmap
 import tempfile
@@ -9,16 +9,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-MOST_IN_MEMORY = 768 << 20
+MAX_IN_MEMORY = 768 << 20
 
 
 def scratch_tensor(folder: Path, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A large one is a mapped, nameless file in `folder`, which the system may page out."""
+    """Allocate a tensor. A large one maps a temporary file in `folder`, and can be paged out."""
     size = prod(shape) * dtype.itemsize
-    if size <= MOST_IN_MEMORY:
+    if size <= MAX_IN_MEMORY:
         return torch.empty(shape, dtype=dtype)
     with tempfile.TemporaryFile(dir=folder) as file:
-        # Written, not truncated: a full disk is then an error now instead of a signal later.
+        # Writing zeros makes a full disk an error now. With a hole it would be a SIGBUS later.
         zeros = bytes(1 << 24)
         for start in range(0, size, len(zeros)):
             file.write(zeros[: size - start])

@@ -67,7 +67,7 @@ def crash(error):
 
 
 def test_a_target_that_crashes_names_its_log(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "made", crash(RuntimeError("no memory")))
+    monkeypatch.setattr(builder, "write_target", crash(RuntimeError("no memory")))
     record = build(tiny, tmp_path / "out", {"t": {"format": "gguf", "type": "f16"}})["targets"]["t"]
     assert "in crashing_step" in read_log(failed_checks(record)["build"])
 

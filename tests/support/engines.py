@@ -1,4 +1,4 @@
-"""Building an artifact and running it on its stock engine, inside the test's process."""
+"""These helpers build an artifact and run it on its stock engine, inside the test's process."""
 
 from pathlib import Path
 
@@ -8,9 +8,10 @@ import pipelines
 from converters.registry import find_artifact
 from converters.running.engine import EngineOptions
 from pipelines.building.calibration import default_sequences
-from pipelines.building.quantization import quantized_tensors
+from pipelines.building.scan import float_model
 from pipelines.inputs.model import open_model
 from pipelines.planning.jobs import plan_job
+from pipelines.quantizing.quantization import quantize
 from pipelines.recipe.sections import Recipe
 from pipelines.store.output import LOCK
 from quantizers.model.forward import final_states, logits
@@ -49,33 +50,28 @@ def oracle_logits(oracle, ids):
 
 
 def as_slices(decoder, stacks):
-    """As the forward pass reads them."""
-    pieces = {}
+    """Return weights for the forward pass, which reads stacked experts one slice at a time."""
+    slices = {}
     for name, stack in stacks.items():
         names = decoder.slices_of(name)
-        pieces |= zip(names, as_values(stack).chunk(len(names)), strict=True)
-    return pieces.__getitem__
+        slices |= zip(names, as_values(stack).chunk(len(names)), strict=True)
+    return slices.__getitem__
 
 
 def quantized_logits(folder, target, ids):
-    """Our own decoder's logits with the values that a target's codes stand for."""
+    """Quantize the model for a target, and return our own decoder's logits for the result."""
     recipe = Recipe.model_validate({"source": {"path": str(folder)}, "targets": {"t": target}})
     model, target = open_model(recipe.source), recipe.targets["t"]
-
-    def sequences():
-        return default_sequences(model, **LITTLE_TEXT)
-
-    job = plan_job(model.source, "t", target, text_given=False)
-    tensors = quantized_tensors(model, target.method, job.file.qtypes, sequences)
-
-    decoder = model.source.decoder
+    job, decoder = plan_job(model.source, "t", target, text_given=False), model.source.decoder
+    sequences = default_sequences(model, **LITTLE_TEXT) if job.calibrated else None
+    tensors = quantize(float_model(model), job.quant_config(decoder, job.file.qtypes), sequences)
     weights = as_slices(decoder, {name: tensors(name) for name in decoder.shapes()})
     return logits(decoder, weights, final_states(decoder, weights, ids[None], lambda: None))[0]
 
 
-def kld(expected, found):
-    expected, found = (torch.as_tensor(x).double().log_softmax(-1) for x in (expected, found))
-    return float((expected.exp() * (expected - found)).sum(-1).mean())
+def kld(expected, actual):
+    expected, actual = (torch.as_tensor(x).double().log_softmax(-1) for x in (expected, actual))
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
 
 
 def failed_checks(record):

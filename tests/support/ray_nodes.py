@@ -1,4 +1,4 @@
-"""A Ray cluster of two nodes on loopback, which reports to no one."""
+"""This module starts a Ray cluster of two nodes on loopback, with usage reporting off."""
 
 import json
 import os
@@ -23,8 +23,8 @@ ENVIRONMENT = {
 
 @contextmanager
 def two_nodes(cpus=1):
-    """Yields the address, and a function that lists the processes of each node."""
-    # Short, since Ray's sockets lie in it.
+    """Yield the address, and a function that lists the processes of each node."""
+    # The path must be short, since Ray's sockets lie in it.
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         # Without this file the head asks the clouds' metadata servers where it runs, even with
         # usage statistics off.
@@ -47,13 +47,13 @@ def two_nodes(cpus=1):
 
 
 def workers(processes, task):
-    """Those that are running one of our tasks."""
-    found = []
+    """Return the processes that are running the named task."""
+    running = []
     for process in processes:
         with suppress(psutil.Error):
             if re.match(rf"ray::\S*{task}\b", " ".join(process.cmdline())):
-                found.append(process)
-    return found
+                running.append(process)
+    return running
 
 
 def run_nodes(cpus):

@@ -1,7 +1,8 @@
-"""`format: powerinfer`. The tests that take `engine` run on the build that the setting names."""
+"""These tests cover `format: powerinfer`. Those that take `engine` need a build of PowerInfer."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -25,7 +26,7 @@ from pipelines.report.scorecard import all_notes, scorecard
 from pipelines.serving.replies import load_speaker
 from pipelines.store.manifest import Manifest
 from tests.support.apple import MockAppleGpu, plug_in_apple
-from tests.support.checkpoints import edit, make_checkpoint, resave
+from tests.support.checkpoints import ROOT, edit, make_checkpoint, resave
 from tests.support.command import quantkiln
 from tests.support.engines import (
     FLOAT_TARGETS,
@@ -78,7 +79,7 @@ def save_exact_predictors(source, folder, threshold=None):
     return str(folder)
 
 
-def own_logits(path, ids):
+def simulated_logits(path, ids):
     own = sparse_pass(path, ids[None])
     return own.states[0] @ own.head.T
 
@@ -90,8 +91,8 @@ VARIANTS = {
 }
 
 
-def wide_open(folder, variant, monkeypatch):
-    """The file's path, some ids, and transformers' logits for them."""
+def with_all_neurons(folder, variant, monkeypatch):
+    """Build a file and make every neuron run. Return its path, ids, and transformers' logits."""
     family, config = VARIANTS[variant]
     oracle = make_checkpoint(folder / "source", family, config=RELU | config, ffn=1032)
     record = build(folder / "source", folder / "out", {"t": F16})["targets"]["t"]
@@ -100,17 +101,17 @@ def wide_open(folder, variant, monkeypatch):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_wide_open_our_pass_over_the_file_is_the_dense_model(tmp_path, monkeypatch, variant):
-    path, ids, expected = wide_open(tmp_path, variant, monkeypatch)
+def test_with_all_neurons_the_simulation_is_the_dense_model(tmp_path, monkeypatch, variant):
+    path, ids, expected = with_all_neurons(tmp_path, variant, monkeypatch)
     assert path.read_bytes()[:8] == b"PWRI\3\0\0\0"
-    assert kld(expected, own_logits(path, ids)) < 1e-4
+    assert kld(expected, simulated_logits(path, ids)) < 1e-4
     monkeypatch.setenv(THRESHOLD_VARIABLE, "1e30")
-    assert kld(expected, own_logits(path, ids)) > 0.05
+    assert kld(expected, simulated_logits(path, ids)) > 0.05
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_wide_open_the_engine_is_the_dense_model(engine, tmp_path, monkeypatch, variant):
-    path, ids, expected = wide_open(tmp_path, variant, monkeypatch)
+def test_with_all_neurons_the_engine_is_the_dense_model(engine, tmp_path, monkeypatch, variant):
+    path, ids, expected = with_all_neurons(tmp_path, variant, monkeypatch)
     assert kld(expected, engine_for(path).start(ids.tolist())) < 1e-4
 
 
@@ -148,7 +149,9 @@ def test_without_the_engine_table_manifest_and_card_say_so(relu, tmp_path):
     assert (record["tokens_per_second"], len(record["sparsity"])) == (None, 2)
     stored = Manifest(**manifest)
     assert "passed (engine not run)" in scorecard(stored.source, stored.targets)
-    assert "PowerInfer did not run" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "of neurons fire" in scorecard(stored.source, stored.targets)
+    report = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "PowerInfer did not run" in report and "<dt>block 1</dt><dd>sparsity " in report
     card = quantkiln("publish", tmp_path, "--repo", "me/x", "--dry-run").stdout
     assert "**PowerInfer did not run t.**" in card
     assert "loaded by its stock engine" not in card
@@ -209,7 +212,7 @@ def test_imported_predictors_are_stored_as_given_and_the_counts_are_true(relu, t
     assert str(tmp_path) not in card.stdout
 
 
-def test_calibrated_rounding_beats_nearest_and_the_plan_has_the_size(relu, tmp_path):
+def test_calibrated_methods_beat_rtn_and_the_plan_has_the_size(relu, tmp_path):
     given = {"predictors": save_exact_predictors(relu[0], tmp_path / "given")}
     targets = {method: Q4_0 | given | {"method": method} for method in ("gptq", "awq", "rtn")}
     recipe = {"source": str(relu[0]), "calibration": TEXT, "validation": TEXT, "targets": targets}
@@ -231,14 +234,34 @@ def test_a_build_that_lost_a_predictor_gives_the_same_bytes(relu, tmp_path, cach
     assert build(relu[0], tmp_path / "b", {"t": Q4_0})["targets"]["t"]["files"] == first
 
 
+def test_predictors_follow_the_text_that_their_model_was_distilled_by(relu, tmp_path, cache):
+    for samples in (2, 3):
+        validation = {"samples": samples, "context": 64}
+        build(relu[0], tmp_path, {"t": Q4_0 | {"effort": "best"}}, validation=validation)
+    assert len(list(cache.glob("predictors/*/"))) == len(list(cache.glob("tuning/*/"))) == 2
+
+
+def test_the_pipelines_know_nothing_of_this_format():
+    words = re.compile(r"sparse|sparsit|predictor|(?<!active_)neuron|powerinfer", re.IGNORECASE)
+    lines = [
+        f"{path.relative_to(ROOT).as_posix()}: {line}"
+        for path in sorted((ROOT / "pipelines").rglob("*"))
+        if path.suffix in (".py", ".html", ".md")
+        for line in path.read_text("utf-8").splitlines()
+        if words.search(line)
+        if "GGUF, ONNX, OpenVINO and PowerInfer" not in line  # as in the command's help
+    ]
+    assert lines == []
+
+
 @pytest.mark.parametrize(
-    ("device", "plug", "card"), [("cuda", plug_in, MockGpu), ("mps", plug_in_apple, MockAppleGpu)]
+    ("device", "plug", "gpu"), [("cuda", plug_in, MockGpu), ("mps", plug_in_apple, MockAppleGpu)]
 )
-def test_predictors_train_on_the_card(relu, tmp_path, monkeypatch, device, plug, card):
+def test_predictors_train_on_the_gpu(relu, tmp_path, monkeypatch, device, plug, gpu):
     recipe = {"source": str(relu[0]), "targets": {"t": Q4_0}}
     recipe |= {"calibration": TEXT, "validation": LITTLE_TEXT}
     plug(monkeypatch)
-    with card():
+    with gpu():
         record = pipelines.build(recipe, tmp_path, device=device)["targets"]["t"]
     assert record["passed"]
     assert min(layer["recall"] for layer in record["sparsity"]) > 0.95
@@ -258,7 +281,7 @@ LLAMA3_ROPE |= {"low_freq_factor": 1, "high_freq_factor": 4}
 @pytest.mark.parametrize(
     ("family", "config", "target", "message"),
     [
-        ("llama2", {"hidden_act": "silu"}, F16, "SiLU is another function"),
+        ("llama2", {"hidden_act": "silu"}, F16, "SiLU .the engine always computes ReLU"),
         ("llama2", {}, FLOAT_TARGETS["gguf"], "activation relu. Choose .*powerinfer"),
         ("llama2", {"intermediate_size": 1000}, F16, "over 1000"),
         ("llama2", {"intermediate_size": 1032}, Q4_0, "intermediate_size of 32"),

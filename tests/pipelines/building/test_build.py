@@ -1,4 +1,4 @@
-"""A build as a whole: its manifest, its folder, and what happens when a step fails."""
+"""These tests cover a build as a whole: its manifest, and what it does with its folder."""
 
 import hashlib
 import sys
@@ -8,7 +8,8 @@ import pytest
 import pipelines
 from converters import child
 from pipelines import InputError
-from pipelines.building import builder, quantization, records
+from pipelines.building import builder, writing
+from pipelines.quantizing import quantization
 from tests.support.checkpoints import TEXTS, read
 from tests.support.command import quantkiln
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, visible
@@ -32,7 +33,7 @@ def test_the_manifest_describes_the_files(tiny, tmp_path):
     assert (a["tensors"]["0.q"], a["tensors"]["embedding"]) == ("Q4_0", "Q8_0")
 
 
-def test_targets_on_one_grid_share_a_rounding_and_builds_repeat(tiny, tmp_path, monkeypatch):
+def test_targets_of_one_type_share_a_quantization_and_builds_repeat(tiny, tmp_path, monkeypatch):
     calls, quantize_blocks = [], quantization.quantize_blocks
     monkeypatch.setattr(
         quantization, "quantize_blocks", lambda *a: calls.append(1) or quantize_blocks(*a)
@@ -68,12 +69,12 @@ def test_a_rebuild_replaces_our_files_and_keeps_the_users(tiny, tmp_path):
 
 
 def test_a_file_that_is_edited_during_a_rebuild_is_kept(tiny, tmp_path, monkeypatch):
-    def edit_and_make(*arguments):
+    def edit_and_write(*arguments):
         (tmp_path / "a" / "Modelfile").write_text("mine", "utf-8")
-        return records.made(*arguments)
+        return writing.write_target(*arguments)
 
     build(tiny, tmp_path, {"a": F16})
-    monkeypatch.setattr(builder, "made", edit_and_make)
+    monkeypatch.setattr(builder, "write_target", edit_and_write)
     build(tiny, tmp_path, {"a": Q4_0})
     assert (tmp_path / "a.old-1" / "Modelfile").read_text("utf-8") == "mine"
 
@@ -137,6 +138,4 @@ def test_a_manifest_that_we_did_not_write_is_refused(tiny, tmp_path):
 
 def test_any_name_that_a_recipe_takes_is_one_for_the_manifest(tiny, tmp_path):
     for _ in range(2):
-        assert build(tiny, tmp_path, {"q4½": {"format": "gguf", "type": "f16"}})["targets"]["q4½"][
-            "files"
-        ]
+        assert build(tiny, tmp_path, {"q4½": F16})["targets"]["q4½"]["files"]

@@ -1,15 +1,15 @@
-"""Targets with `effort: best`."""
+"""These tests cover targets with `effort: best`."""
 
 import pytest
 import torch
 
 import pipelines
 from pipelines import InputError
-from pipelines.building import distillation
-from pipelines.building.calibration import calibration_of, distillation_sequences
+from pipelines.building.calibration import calibration_sequences, distillation_data
 from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
+from pipelines.quantizing import distillation
 from pipelines.recipe.sections import Recipe
 from pipelines.validation.reference import scoring_text
 from tests.support.checkpoints import TEXTS
@@ -29,23 +29,22 @@ def small_steps(monkeypatch):
     monkeypatch.setattr("quantizers.distillation.training.ROUND_STEPS", 8)
 
 
-def tuned(source, output, **options):
+def distilled(source, output, **options):
     return build(source, output, {"t": BEST}, calibration=TWO_ROUNDS, **options)["targets"]["t"]
 
 
 @pytest.fixture
-def spoiled(cache, monkeypatch):
-    """A rounding with an error that gains can mend."""
-    real = distillation.tuned_tensors
+def scale_error(cache, monkeypatch):
+    """Give the quantized model an error that learned scales can correct."""
 
-    def tuned_tensors(plan, job, qtypes, tensors):
-        gains = {"final_norm": torch.full((plan.model.source.decoder.hidden,), 1.06)}
-        return real(plan, job, qtypes, distillation.with_scales(tensors, gains))
+    def distill(model, config, tensors, data):
+        scales = {"final_norm": torch.full((model.decoder.hidden,), 1.06)}
+        return distillation.distill(model, config, distillation.with_scales(tensors, scales), data)
 
-    monkeypatch.setattr("pipelines.building.writing.tuned_tensors", tuned_tensors)
+    monkeypatch.setattr("pipelines.building.builder.distill", distill)
 
 
-@pytest.mark.usefixtures("spoiled")
+@pytest.mark.usefixtures("scale_error")
 @pytest.mark.parametrize(
     "target",
     [
@@ -54,10 +53,10 @@ def spoiled(cache, monkeypatch):
         {"format": "openvino", "type": "int4", "ratio": 0.8, "effort": "best"},
     ],
 )
-def test_the_engine_loses_what_the_kept_round_did(tiny, tmp_path, monkeypatch, target):
+def test_the_engine_measures_the_kld_of_the_kept_round(tiny, tmp_path, monkeypatch, target):
     # Held out on the validation text, so that the two scores can be compared.
     monkeypatch.setattr(
-        "pipelines.planning.preflight.search_text",
+        "pipelines.planning.preflight.held_out_text",
         lambda source, recipe, _: scoring_text(source, recipe.validation),
     )
     monkeypatch.setattr("quantizers.distillation.training.RATE", 0.015)
@@ -70,21 +69,21 @@ def test_the_engine_loses_what_the_kept_round_did(tiny, tmp_path, monkeypatch, t
     assert abs(record["kld"] - kept) < abs(record["kld"] - before)
 
 
-def test_a_slight_fall_is_not_worth_keeping():
-    assert distillation._kept([1.0, 0.995, 1.2]) == 1.0
-    assert distillation._kept([1.0, 0.995, 0.9, 0.899]) == 0.9
+def test_a_round_that_improves_little_is_not_kept():
+    assert distillation._best([1.0, 0.995, 1.2]) == 1.0
+    assert distillation._best([1.0, 0.995, 0.9, 0.899]) == 0.9
 
 
-@pytest.mark.usefixtures("spoiled")
+@pytest.mark.usefixtures("scale_error")
 @pytest.mark.parametrize("family", ["gemma3", "qwen3.5-moe"])
 def test_other_norms_and_experts_are_still_the_sources(tmp_path, family):
     make_family(tmp_path / "source", family)
-    record = tuned(tmp_path / "source", tmp_path / "out", validate=True)
+    record = distilled(tmp_path / "source", tmp_path / "out", validate=True)
     assert failed_checks(record) == {}
 
 
 @pytest.mark.usefixtures("cache")
-def test_rounds_that_do_harm_leave_the_default_file(tiny, tmp_path, monkeypatch):
+def test_rounds_that_raise_the_kld_leave_the_default_file(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("quantizers.distillation.training.RATE", 3.0)
     targets = {"t": BEST, "plain": BEST | {"effort": "default"}}
     records = build(tiny, tmp_path, targets, calibration=TWO_ROUNDS)["targets"]
@@ -93,9 +92,9 @@ def test_rounds_that_do_harm_leave_the_default_file(tiny, tmp_path, monkeypatch)
     assert records["t"]["files"]["model-Q4_0.gguf"] == records["plain"]["files"]["model-Q4_0.gguf"]
 
 
-@pytest.mark.usefixtures("spoiled")
+@pytest.mark.usefixtures("scale_error")
 def test_it_resumes_after_a_round_to_the_same_bytes(tiny, tmp_path, monkeypatch):
-    expected, real, calls = tuned(tiny, tmp_path / "a"), distillation.train_scales, []
+    expected, real, calls = distilled(tiny, tmp_path / "a"), distillation.train_scales, []
 
     def stopping(*arguments):
         calls.append(arguments)
@@ -106,15 +105,15 @@ def test_it_resumes_after_a_round_to_the_same_bytes(tiny, tmp_path, monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
     monkeypatch.setattr(distillation, "train_scales", stopping)
     with pytest.raises(KeyboardInterrupt):
-        tuned(tiny, tmp_path / "b")
-    found = tuned(tiny, tmp_path / "b")
+        distilled(tiny, tmp_path / "b")
+    resumed = distilled(tiny, tmp_path / "b")
     assert len(calls) == 3
-    assert (found["files"], found["tuning"]) == (expected["files"], expected["tuning"])
+    assert (resumed["files"], resumed["tuning"]) == (expected["files"], expected["tuning"])
 
 
-@pytest.mark.usefixtures("spoiled")
+@pytest.mark.usefixtures("scale_error")
 @pytest.mark.parametrize("free", [80 << 30, 0])
-def test_it_runs_on_the_card(tiny, tmp_path, monkeypatch, free):
+def test_it_runs_on_the_gpu(tiny, tmp_path, monkeypatch, free):
     recipe = {"source": str(tiny), "calibration": TWO_ROUNDS, "targets": {"t": BEST}}
     recipe["validation"] = {"samples": 8, "context": 64}
     plug_in(monkeypatch, lambda: free)
@@ -134,7 +133,7 @@ def rows(sequences):
 
 
 @pytest.mark.parametrize("samples", [4, 10])
-def test_it_takes_the_text_after_the_calibration_and_held_out_windows(tiny, tmp_path, samples):
+def test_it_trains_on_the_text_after_the_calibration_and_held_out_parts(tiny, tmp_path, samples):
     text = str(TEXTS / "prose.txt")
     validation = {"text": str(TEXTS / "code.txt"), "samples": 2}
     plan = plan_for(
@@ -144,13 +143,14 @@ def test_it_takes_the_text_after_the_calibration_and_held_out_windows(tiny, tmp_
     unused = torch.cat([every[:samples], every[samples + 2 :]])
     assert (len(unused) < 2 * samples) == (samples == 10)
     assert plan.trial_text.sequences.equal(every[samples : samples + 2])
-    assert rows(distillation_sequences(plan, plan.given_sequences)) == rows(unused[-samples:])
+    data = distillation_data(plan, plan.jobs[0], plan.text_split.calibration)
+    assert rows(data.training) == rows(unused[-samples:])
 
 
-def test_the_built_in_text_has_other_windows_to_tune_on(tiny, tmp_path):
+def test_the_built_in_text_has_other_sequences_to_train_on(tiny, tmp_path):
     plan = plan_for(tiny, tmp_path)
-    calibration = calibration_of(plan, plan.jobs[0])()
-    both = torch.cat([calibration, distillation_sequences(plan, calibration)])
+    calibration = calibration_sequences(plan, plan.jobs[0])
+    both = torch.cat([calibration, distillation_data(plan, plan.jobs[0], calibration).training])
     assert len(both.unique(dim=0)) == 2 * len(calibration)
 
 

@@ -28,8 +28,8 @@ pytestmark = pytest.mark.usefixtures("cache")
 
 F16, F32, IR = FLOAT_TARGETS.values()
 Q8_0 = {"format": "gguf", "type": "Q8_0", "method": "rtn"}
-# As a process ends when memory runs out.
-STARVED = ("os:_exit", 0xC0000017 - 2**32) if os.name == "nt" else ("signal:raise_signal", 9)
+# This call ends a process as the system does when memory runs out.
+OUT_OF_MEMORY = ("os:_exit", 0xC0000017 - 2**32) if os.name == "nt" else ("signal:raise_signal", 9)
 
 
 def contents(folder):
@@ -37,12 +37,12 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): file_hash(path) for path in paths}
 
 
-def start(source, folder, target, **how):
+def start(source, folder, target, **options):
     (folder / "r.yaml").write_text(
         yaml.safe_dump({"source": str(source), "targets": {"a": target}}), "utf-8"
     )
     command = [sys.executable, "-m", "quantkiln", "build", "r.yaml", "--output", "out", *LITTLE]
-    return psutil.Popen(command, cwd=folder, stderr=subprocess.PIPE, encoding="utf-8", **how)
+    return psutil.Popen(command, cwd=folder, stderr=subprocess.PIPE, encoding="utf-8", **options)
 
 
 def has_engine(process):
@@ -79,9 +79,9 @@ def test_a_disk_that_fills(tiny, tmp_path, target):
     import resource
 
     build(tiny, tmp_path / "out", {"a": Q8_0})
-    before, most = contents(tmp_path / "out"), (40_000, 40_000)
+    before, limit = contents(tmp_path / "out"), (40_000, 40_000)
     running = start(
-        tiny, tmp_path, target, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, most)
+        tiny, tmp_path, target, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
     )
     message = running.communicate()[1]
     assert (running.returncode, "Traceback" in message) == (1, False)
@@ -139,7 +139,7 @@ def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path,
 def test_a_killed_child_leaves_the_last_good_target(tiny, tmp_path, monkeypatch, target, check):
     build(tiny, tmp_path, {"a": F16})
     before, stream = contents(tmp_path), child.stream
-    monkeypatch.setattr(child, "stream", lambda *_: stream(*STARVED))
+    monkeypatch.setattr(child, "stream", lambda *_: stream(*OUT_OF_MEMORY))
     record = build(tiny, tmp_path, {"a": target}, validate=True)["targets"]["a"]
     assert "memory runs out" in failed_checks(record)[check]
     assert contents(tmp_path) == before
@@ -147,7 +147,7 @@ def test_a_killed_child_leaves_the_last_good_target(tiny, tmp_path, monkeypatch,
 
 def test_a_failed_exporter_leaves_no_artifact(tiny, tmp_path, monkeypatch):
     stream = child.stream
-    monkeypatch.setattr(child, "stream", lambda *_: stream(*STARVED))
+    monkeypatch.setattr(child, "stream", lambda *_: stream(*OUT_OF_MEMORY))
     build(tiny, tmp_path, {"a": IR, "b": F16})
     assert visible(tmp_path) == ["b", "manifest.json", "report.html"]
     assert read(tmp_path / "manifest.json")["targets"]["a"]["passed"] is False

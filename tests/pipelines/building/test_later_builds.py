@@ -1,4 +1,4 @@
-"""A later build in the same folder: which targets are still current, and which settings stay."""
+"""These tests check which targets stay current, and which settings hold, in a later build."""
 
 import re
 import shutil
@@ -7,6 +7,7 @@ import pytest
 
 import pipelines
 from pipelines import InputError
+from pipelines.planning import text_split
 from pipelines.report.scorecard import all_notes
 from pipelines.store.manifest import MANIFEST, Manifest
 from tests.support.checkpoints import TEXTS, read, write
@@ -79,6 +80,14 @@ def test_a_target_that_the_recipe_now_describes_otherwise_is_stale_until_it_is_b
     assert any(file.endswith("Q8_0.gguf") for file in published(tmp_path))
 
 
+def test_a_build_tokenizes_its_calibration_text_once(folder, out, monkeypatch):
+    calls, real = [], text_split.text_sequences
+    monkeypatch.setattr(text_split, "text_sequences", lambda *a: calls.append(a) or real(*a))
+    manifest = pipelines.build(folder, out, to="gguf:Q4_1,Q5_0", validate=False)
+    assert len(calls) == 1
+    assert "earlier_recipe" not in manifest["targets"]["first"]
+
+
 @pytest.mark.parametrize("moved", [False, True])
 def test_a_later_line_keeps_every_setting_of_its_folder(folder, tmp_path, hub, moved):
     recipe = {
@@ -132,11 +141,11 @@ def test_a_stopped_build_makes_a_folder_private_but_never_public(tiny, tmp_path,
 
 
 def test_a_target_that_is_named_again_keeps_its_keys(tiny, tmp_path):
-    own = {"method": "rtn", "kld_limit": 0.9, "tensors": {"head": "F16"}}
-    overrides = {f"targets.gguf-q4_0.{key}": value for key, value in own.items()}
+    keys = {"method": "rtn", "kld_limit": 0.9, "tensors": {"head": "F16"}}
+    overrides = {f"targets.gguf-q4_0.{key}": value for key, value in keys.items()}
     pipelines.build(tiny, tmp_path, to="gguf:Q4_0", overrides=overrides, validate=False)
     targets = pipelines.plan(tiny, tmp_path, to="gguf:Q4_0,Q8_0")["targets"]
-    assert own.items() <= targets["gguf-q4_0"]["settings"].items()
+    assert keys.items() <= targets["gguf-q4_0"]["settings"].items()
     assert targets["gguf-q8_0"]["settings"]["method"] == "gptq"
 
 
@@ -149,12 +158,12 @@ def test_private_holds_though_the_build_that_set_it_failed(tiny, tmp_path):
     assert manifest["recipe"]["publish"]["private"]
 
 
-def test_a_sound_file_that_loses_too_much_names_a_cure_for_that_target_alone(tiny, tmp_path):
+def test_a_sound_file_over_its_limit_is_told_a_limit_for_that_target_alone(tiny, tmp_path):
     settings = {"method": "rtn", "validation": LITTLE_TEXT | {"max_kld": 1e-3}}
     line = {"output": tmp_path, "to": "gguf:Q4_0,Q4_1"}
     first = pipelines.build(tiny, overrides=settings, **line)
     notes = "\n".join(all_notes(Manifest(**first).targets))
     key, limit = re.search(r"--set (targets\.gguf-q4_0\.kld_limit)=(\S+)", notes).groups()
-    cured = pipelines.build(tiny, overrides={key: float(limit)}, **line)["targets"]
-    assert [list(failed_checks(record)) for record in cured.values()] == [[], ["kld"]]
-    assert cured["gguf-q4_0"]["inputs_sha256"] == first["targets"]["gguf-q4_0"]["inputs_sha256"]
+    fixed = pipelines.build(tiny, overrides={key: float(limit)}, **line)["targets"]
+    assert [list(failed_checks(record)) for record in fixed.values()] == [[], ["kld"]]
+    assert fixed["gguf-q4_0"]["inputs_sha256"] == first["targets"]["gguf-q4_0"]["inputs_sha256"]

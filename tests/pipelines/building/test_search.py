@@ -1,4 +1,4 @@
-"""Targets with `max_kld`."""
+"""These tests cover targets with `max_kld`."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from pipelines.building.allocation import Mix
 from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
-from pipelines.planning.trials import search_text
+from pipelines.planning.text_split import held_out_text
 from pipelines.recipe.sections import Recipe
 from tests.support.checkpoints import TEXTS, make_checkpoint
 from tests.support.engines import build, failed_checks
@@ -20,21 +20,21 @@ pytestmark = pytest.mark.usefixtures("no_children")
 CHOICES = Choices({("w",): {"narrow": 2000, None: 16000}}, 0)
 
 
-def within(budget):
-    """A quarter of the harm for each thousand bytes, as for each bit."""
+def solve(budget):
+    """Return a mix whose estimate falls to a quarter with each thousand bytes, as with each bit."""
     return Mix({}, min(budget, 16000), 4 ** (2 - budget / 1000) if budget < 16000 else 0.0)
 
 
 @pytest.mark.parametrize("factor", [0.1, 1, 7])
 @pytest.mark.parametrize("floor", [0, 0.01, 0.03])
 def test_a_few_trials_find_the_size_though_the_estimates_are_off(factor, floor):
-    found = search.smallest_meeting(0.05, CHOICES, within, lambda m: floor + factor * m.harm)
-    assert 0.7 * 0.05 < floor + factor * found.harm < 0.9 * 0.05
+    result = search.find_smallest(0.05, CHOICES, solve, lambda m: floor + factor * m.estimated_kld)
+    assert 0.7 * 0.05 < floor + factor * result.estimated_kld < 0.9 * 0.05
 
 
 def test_limits_beyond_either_end():
-    assert search.smallest_meeting(9, CHOICES, within, lambda m: m.harm).most_bytes == 2000
-    assert search.smallest_meeting(0.01, CHOICES, within, lambda m: 0.02).most_bytes == 16000
+    assert search.find_smallest(9, CHOICES, solve, lambda m: m.estimated_kld).max_bytes == 2000
+    assert search.find_smallest(0.01, CHOICES, solve, lambda m: 0.02).max_bytes == 16000
 
 
 @pytest.mark.parametrize("kind", ["gguf", "onnx", "openvino"])
@@ -52,18 +52,20 @@ def test_steps_go_up_until_the_limit_is_met(floor):
     measured = []
 
     def measure(mix):
-        measured.append(floor + mix.harm)
+        measured.append(floor + mix.estimated_kld)
         return measured[-1]
 
-    found = search.stepped_up(0.05, CHOICES, within, measure, within(4000))
+    result = search.step_up(0.05, CHOICES, solve, measure, solve(4000))
     assert measured[0] > 0.05 and len(measured) < 12
-    assert found.most_bytes == 16000 if floor > 0.05 else 0.045 < floor + found.harm <= 0.05
+    assert (
+        result.max_bytes == 16000 if floor > 0.05 else 0.045 < floor + result.estimated_kld <= 0.05
+    )
 
 
 @pytest.mark.usefixtures("cache")
 def test_a_mix_that_misses_its_limit_on_the_validation_text_grows(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        search, "smallest_meeting", lambda _, choices, within, __: within(choices.least_bytes)
+        search, "find_smallest", lambda _, choices, solve, __: solve(choices.least_bytes)
     )
     targets = {"t": {"format": "gguf", "max_kld": 0.005, "method": "rtn"}}
     record = build(tiny, tmp_path / "a", targets, validate=True)["targets"]["t"]
@@ -71,6 +73,24 @@ def test_a_mix_that_misses_its_limit_on_the_validation_text_grows(tiny, tmp_path
     assert failed_checks(record) == {}
     assert first["kld"] > 0.005 >= record["kld"] == last["kld"]
     assert build(tiny, tmp_path / "b", targets)["targets"]["t"]["files"] == record["files"]
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_stopped_search_repeats_no_trial(tiny, tmp_path, monkeypatch):
+    scored, real = [], search.measured_kld
+
+    def stop_at_the_second(*arguments):
+        scored.append(arguments)
+        if len(scored) == 2:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(search, "measured_kld", stop_at_the_second)
+    targets = {"t": {"format": "gguf", "max_kld": 0.03, "method": "rtn"}}
+    with pytest.raises(KeyboardInterrupt):
+        build(tiny, tmp_path, targets)
+    result = build(tiny, tmp_path, targets)["targets"]["t"]["search"]
+    assert len(scored) == 1 + len(result["trials"]) + len(result["steps"])
 
 
 @pytest.mark.usefixtures("cache")
@@ -83,8 +103,8 @@ def test_pins_that_miss_the_limit_by_themselves_are_named(tiny, tmp_path):
 def test_a_search_that_runs_out_of_bytes_ends_on_the_pinned_types():
     pinned = Choices(CHOICES.options | {("a", "b"): {"narrow": 100}}, 0)
     first = Mix({}, 4000, 1.0)
-    found = search.stepped_up(0.05, pinned, lambda _: first, lambda _: 1.0, first)
-    assert found.qtypes == {"a": "narrow", "b": "narrow"}
+    result = search.step_up(0.05, pinned, lambda _: first, lambda _: 1.0, first)
+    assert result.qtypes == {"a": "narrow", "b": "narrow"}
 
 
 def recipe(source="a/b", **sections):
@@ -100,8 +120,8 @@ def test_trials_use_what_calibration_leaves_of_its_text(tiny, tmp_path):
     def trial_sequences():
         return preflight(recipe(tiny, **sections), Request(tmp_path)).trial_text.sequences
 
-    found = trial_sequences()
-    assert found.equal(text_sequences(text, source.tokenizer, 12, 512)[4:])
+    result = trial_sequences()
+    assert result.equal(text_sequences(text, source.tokenizer, 12, 512)[4:])
     sections["calibration"]["samples"] = 14
     with pytest.raises(InputError, match="8 of the samples are held out"):
         trial_sequences()
@@ -110,7 +130,4 @@ def test_trials_use_what_calibration_leaves_of_its_text(tiny, tmp_path):
 @pytest.mark.parametrize("family", ["llama3", "aquila", "chatglm3"])
 def test_the_shipped_search_text_is_long_enough_for_the_largest_vocabularies(tmp_path, family):
     make_checkpoint(tmp_path, family, published=True)
-    assert search_text(open_source(tmp_path, "tiny"), recipe(), None).sequences.shape == (
-        8,
-        512,
-    )
+    assert held_out_text(open_source(tmp_path, "tiny"), recipe(), None).sequences.shape == (8, 512)

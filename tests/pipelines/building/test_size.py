@@ -1,4 +1,4 @@
-"""Targets with a `size`."""
+"""These tests cover targets with a `size`."""
 
 import re
 from dataclasses import replace
@@ -10,7 +10,7 @@ from converters.gguf.blocks import QTYPES, TYPE_NAMES
 from converters.gguf.choices import choices
 from fixtures.sources import open_source
 from pipelines import InputError
-from pipelines.building.allocation import best_mixes
+from pipelines.building.allocation import best_mix
 from quantizers.model.decoder import with_layers
 from quantizers.model.layers.base import Layer
 from quantizers.model.layers.mlp import MLP
@@ -33,7 +33,7 @@ FORMATS = ("gguf", "onnx", "openvino")
 
 @pytest.fixture(scope="module", params=["llama3", "chatglm3"])
 def model(request, tmp_path_factory):
-    """Rows of 256, which every type fits; tied or not, and fused in GGUF or not."""
+    """Make models whose rows of 256 fit every type. One is tied, and the other fused in GGUF."""
     folder = tmp_path_factory.mktemp("model")
     return folder, make_checkpoint(folder, request.param, hidden=256, ffn=512, heads=4, kv_heads=2)
 
@@ -45,8 +45,8 @@ def test_a_mix_fills_its_size_and_beats_one_type_of_that_size(model, tmp_path, k
     size = build(source, tmp_path, {"plain": plain})["targets"]["plain"]["weight_bytes"]
     # Under the size of int8, past which each step to float16 is over 2% of so small a file.
     sizes = {"same": size, "larger": size * 7 // 5}
-    wanted = {name: {"format": kind, "size": s, "method": "rtn"} for name, s in sizes.items()}
-    records = build(source, tmp_path, wanted)["targets"]
+    targets = {name: {"format": kind, "size": s, "method": "rtn"} for name, s in sizes.items()}
+    records = build(source, tmp_path, targets)["targets"]
     for name, record in records.items():
         assert 0.98 * sizes[name] < record["weight_bytes"] <= sizes[name]
         assert len(set(record["tensors"].values())) > 1
@@ -86,8 +86,8 @@ def test_the_smallest_size_that_a_refusal_names_can_be_built(tmp_path, family, o
 @pytest.mark.parametrize("kind", FORMATS)
 def test_spare_bytes_go_to_float_matrices(tiny, tmp_path, kind):
     size = {"gguf": "12bpw", "onnx": "13bpw", "openvino": "26bpw"}[kind]
-    wanted = {"mix": {"format": kind, "size": size}, "all": {"format": kind, "size": "1GB"}}
-    mix, every = build(tiny, tmp_path, wanted, validate=True)["targets"].values()
+    targets = {"mix": {"format": kind, "size": size}, "all": {"format": kind, "size": "1GB"}}
+    mix, every = build(tiny, tmp_path, targets, validate=True)["targets"].values()
     assert set(every["tensors"].values()) < set(mix["tensors"].values())
     assert every["kld"] < mix["kld"] < 0.01
 
@@ -98,16 +98,17 @@ def test_a_slightly_better_but_slow_type_is_used_sparingly(model):
     wide = with_layers(with_layers(source.decoder, Layer, hidden=2048), MLP, intermediate=8192)
     source = replace(source, decoder=replace(source.decoder, blocks=wide.blocks[:1] * 8))
     sizes = {n: prod(s) for n, s in source.decoder.matrices().items()}
-    harms = {"Q4_K": 1.0, "IQ4_XS": 1.0, "Q6_K": 0.7}
-
-    def harm(name, qtypes):
-        stake = sizes[name] * 1e-9
-        return [stake * harms.get(TYPE_NAMES[qtype], 9) for qtype in qtypes]
+    errors = {"Q4_K": 1.0, "IQ4_XS": 1.0, "Q6_K": 0.7}
 
     def slow_share(device):
-        steps = choices(source, device)
-        budget = steps.fixed_bytes + sum(sizes.values()) * 4.6 / 8
-        qtypes = best_mixes(steps, harm)(int(budget)).qtypes
+        offered = choices(source, device)
+        klds = {
+            name: [sizes[name] * 1e-9 * errors.get(TYPE_NAMES[q], 9) for q in options if q]
+            for names, options in offered.options.items()
+            for name in names
+        }
+        budget = offered.fixed_bytes + sum(sizes.values()) * 4.6 / 8
+        qtypes = best_mix(offered, klds, int(budget)).qtypes
         slow = [name for name in sizes if in_block(name) and qtypes.get(name) != QTYPES["Q4_K"]]
         return sum(map(sizes.get, slow)) / sum(sizes.values())
 
@@ -141,7 +142,7 @@ def test_pinned_options_hold_for_every_matrix(tiny, tmp_path):
 
 @pytest.mark.usefixtures("cache")
 def test_a_file_over_its_size_is_never_delivered(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipelines.building.records.chosen_qtypes", lambda *_: {})
+    monkeypatch.setattr("pipelines.building.builder.allocate_bits", lambda *_: {})
     record = build(tiny, tmp_path, {"t": {"format": "gguf", "size": "8bpw"}})["targets"]["t"]
     assert "more than its size" in failed_checks(record)["build"]
     assert not (tmp_path / "t").exists()

@@ -1,4 +1,4 @@
-"""Which files are smoothed, and what that does to a LoRA that llama.cpp applies at run time."""
+"""These tests check which files are smoothed, and the effect on a LoRA applied at run time."""
 
 import gguf
 import pytest
@@ -6,7 +6,7 @@ import torch
 
 from converters.errors import InputError
 from fixtures.lora import llama_cpp_logits, write_gguf_adapter
-from pipelines.building import allocation
+from pipelines.quantizing import sensitivity as estimates
 from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
 from tests.support.checkpoints import make_checkpoint, save_weights
 from tests.support.engines import build, kld, oracle_logits, random_ids
@@ -67,7 +67,7 @@ def test_the_record_says_whether_the_norms_were_rescaled(tmp_path, family, metho
         assert record.get("smoothed", False) == rescaled == (name == "narrow")
 
 
-def test_tuning_is_cached_apart_for_each_setting(tiny, tmp_path):
+def test_distillation_is_cached_apart_for_each_setting(tiny, tmp_path):
     best = {"type": "Q4_0", "effort": "best"}
     targets = gguf_targets(on=best, off=best | {"smoothing": False})
     on, off = build(tiny, tmp_path, targets)["targets"].values()
@@ -76,13 +76,13 @@ def test_tuning_is_cached_apart_for_each_setting(tiny, tmp_path):
 
 @pytest.mark.parametrize(("tensors", "smoothed"), [({"*": "Q4_0"}, True), ({"*": "Q8_0"}, False)])
 def test_a_mix_is_estimated_as_it_is_quantized(tiny, tmp_path, monkeypatch, tensors, smoothed):
-    scales, real = [], allocation.estimated_klds
+    scales, real = [], estimates.estimated_klds
 
     def estimated_klds(weight, qtypes, sensitivity, *rest):
         scales.append(sensitivity.scales)
         return real(weight, qtypes, sensitivity, *rest)
 
-    monkeypatch.setattr(allocation, "estimated_klds", estimated_klds)
+    monkeypatch.setattr(estimates, "estimated_klds", estimated_klds)
     targets = gguf_targets(t={"size": "1MB", "tensors": tensors})
     assert build(tiny, tmp_path, targets)["targets"]["t"].get("smoothed", False) == smoothed
     assert any((each != 1).any() for each in scales[-10:]) == smoothed

@@ -1,4 +1,4 @@
-"""`--ray`, on two nodes that the test starts."""
+"""These tests run `--ray` on two nodes that they start."""
 
 import signal
 import socket
@@ -17,7 +17,7 @@ from pipelines.cluster import nodes, tasks
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
-from pipelines.store.hashes import whole_version
+from pipelines.store.hashes import build_version
 from tests.support.checkpoints import read, write
 from tests.support.command import quantkiln
 from tests.support.engines import LITTLE_TEXT
@@ -36,7 +36,9 @@ RECIPES = {
 
 
 def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tiny, tmp_path):
-    """Both builds start from nothing, in other processes and folders."""
+    """Both builds start from nothing, in a folder that has its own package called `pipelines`."""
+    (tmp_path / "pipelines").mkdir()
+    (tmp_path / "pipelines/__init__.py").write_text("raise SystemExit('the wrong one')", "utf-8")
     for name, targets in RECIPES.items():
         texts = dict.fromkeys(("calibration", "validation"), LITTLE_TEXT)
         write(tmp_path / f"{name}.yaml", {"source": str(tiny), "targets": targets} | texts)
@@ -51,9 +53,9 @@ def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tin
         running, used, killed = pool.submit(build, "spread", "--ray", address), set(), []
         while not running.done():
             busy = [workers(each, "target") for each in processes()]
-            used |= {node for node, found in enumerate(busy) if found}
+            used |= {node for node, running_here in enumerate(busy) if running_here}
             if not killed and any(tmp_path.glob("spread-cache/blocks/*/")):
-                killed = [worker for found in busy for worker in found]
+                killed = [worker for running_here in busy for worker in running_here]
                 for worker in killed:
                     worker.kill()
             time.sleep(0.05)
@@ -104,15 +106,15 @@ def test_a_node_with_other_storage_code_or_weights_is_refused(tiny, tmp_path, mo
     monkeypatch.delenv("QUANTKILN_POWERINFER", raising=False)
     _, recipe = load_recipe({"source": tiny, "targets": RECIPES["two"]}, None, {})
     plan = preflight(recipe, Request(tmp_path))
-    order = tasks.Order(plan, tmp_path, (tmp_path,), whole_version(), 1, own_engines=[])
+    context = tasks.TaskContext(plan, tmp_path, (tmp_path,), build_version(), 1, custom_engines=[])
     for changes, message in [
-        ({"marks": (tmp_path / "unseen",)}, "does not see"),
+        ({"shared_paths": (tmp_path / "unseen",)}, "does not see"),
         ({"version": "another"}, "another version"),
-        ({"own_engines": ["powerinfer"]}, "before `ray start`"),
+        ({"custom_engines": ["powerinfer"]}, "before `ray start`"),
         ({}, "different weights"),
     ]:
         with pytest.raises(InputError, match=message):
-            tasks.statistics(replace(order, **changes), "another fingerprint")
+            tasks.statistics(replace(context, **changes), "another fingerprint")
 
 
 def test_a_task_asks_for_no_more_than_some_node_has(monkeypatch):

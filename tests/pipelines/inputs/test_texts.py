@@ -125,7 +125,7 @@ def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):
     plan = make_plan(16)
     backend = plan.model.source.tokenizer.codec
     scored = backend.decode(plan.scoring_text.sequences.flatten().tolist())
-    assert len(plan.given_sequences) == 16
-    assert scored[200:260] not in backend.decode(plan.given_sequences.flatten().tolist())
+    assert len(plan.text_split.calibration) == 16
+    assert scored[200:260] not in backend.decode(plan.text_split.calibration.flatten().tolist())
     assert "overlaps the calibration text" in plan.warnings[0]
     assert make_plan(2).warnings == []

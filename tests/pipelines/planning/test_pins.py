@@ -1,4 +1,4 @@
-"""A target's `tensors`."""
+"""These tests cover a target's `tensors` key."""
 
 import gguf
 import pytest

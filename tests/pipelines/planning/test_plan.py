@@ -1,4 +1,4 @@
-"""`plan`, `init` and `schema`."""
+"""These tests cover the commands `plan`, `init` and `schema`."""
 
 import json
 import shutil

@@ -1,17 +1,18 @@
-"""What a build reuses, and what it does again."""
+"""These tests check what a build reuses, and what it computes again."""
 
 import os
+import re
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
-from pipelines.building import calibration, quantization
+from converters.checkpoint.source import Source
+from pipelines.building import calibration
+from pipelines.quantizing import quantization
 from pipelines.store import cache as stored
-from pipelines.store.hashes import computing_version
+from pipelines.store import hashes as code
 from tests.support.checkpoints import ROOT, TEXTS, edit, make_checkpoint, read, resave
 from tests.support.command import LITTLE, quantkiln
 from tests.support.engines import LITTLE_TEXT, build
@@ -19,12 +20,12 @@ from tests.support.engines import LITTLE_TEXT, build
 pytestmark = pytest.mark.usefixtures("no_children", "cache")
 
 Q4_0, MIX = {"format": "gguf", "type": "Q4_0"}, {"format": "gguf", "size": "7bpw"}
-ROUNDING = {"Rounding blocks by gptq", "Rounding the head by gptq"}
+QUANTIZING = {"Quantizing blocks with gptq", "Quantizing the head with gptq"}
 
 
 @pytest.fixture
 def steps(capsys):
-    """Gives the steps that have run since it was last called."""
+    """Return a function that lists the steps that have run since it was last called."""
 
     def done():
         lines = capsys.readouterr().err.splitlines()
@@ -54,8 +55,8 @@ def test_a_new_target_reuses_the_statistics(tiny, tmp_path, steps):
     build(tiny, tmp_path, {"a": MIX}, validate=True)
     steps()
     build(tiny, tmp_path, {"a": MIX, "b": {"format": "onnx", "size": "7bpw"}}, validate=True)
-    new = {"Trying the tokenizer for onnx", "Weighing the types", "Writing b"}
-    assert steps() == {*new, *ROUNDING, *validating("b")}
+    new = {"Trying the tokenizer for onnx", "Estimating each type's KLD", "Writing b"}
+    assert steps() == {*new, *QUANTIZING, *validating("b")}
 
 
 def test_a_changed_text_redoes_only_what_depends_on_it(tiny, tmp_path, steps):
@@ -70,7 +71,7 @@ def test_a_changed_text_redoes_only_what_depends_on_it(tiny, tmp_path, steps):
         return steps()
 
     steps_with(calibration="prose", validation="code")
-    assert steps_with(calibration="dialogue") == {*ROUNDING, "Writing a", *validating("a")}
+    assert steps_with(calibration="dialogue") == {*QUANTIZING, "Writing a", *validating("a")}
     assert steps_with(validation="prose") == {
         "Scoring the source",
         *validating("a"),
@@ -78,7 +79,7 @@ def test_a_changed_text_redoes_only_what_depends_on_it(tiny, tmp_path, steps):
     }
 
 
-def test_changed_weights_settings_or_code_are_never_missed(folder, tmp_path, monkeypatch, steps):
+def test_changed_weights_or_settings_are_never_missed(folder, tmp_path):
     def built(**options):
         return hashes(build(folder, tmp_path / "out", {"a": Q4_0 | options}))
 
@@ -93,11 +94,65 @@ def test_changed_weights_settings_or_code_are_never_missed(folder, tmp_path, mon
     seen += [built(), built(method="awq")]
     assert len(set(map(str, seen))) == 5
 
+
+@pytest.fixture
+def add_module(tmp_path, monkeypatch):
+    """Make the keys hash a copy of the source, and return a function that adds a module to it."""
+    root = tmp_path / "code"
+    for name in ("pipelines", "converters", "quantizers"):
+        shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(code, "ROOT", root)
+
+    def forget():
+        code.code_version.cache_clear()
+        code.build_version.cache_clear()
+
+    def add(subpackage):
+        assert (root / subpackage).is_dir()
+        (root / subpackage / "new").mkdir()
+        (root / subpackage / "new" / "module.py").write_text("", "utf-8")
+        forget()
+
+    yield add
+    forget()
+
+
+def test_an_edit_repeats_only_the_work_that_its_code_can_change(tiny, tmp_path, steps, add_module):
+    def steps_after(*subpackages):
+        for subpackage in subpackages:
+            add_module(subpackage)
+        build(tiny, tmp_path / "out", {"a": MIX | {"effort": "best"}})
+        return steps()
+
+    everything = steps_after()
+    front_ends = [f"pipelines/{name}" for name in ("cli", "publishing", "report", "serving")]
+    assert steps_after(*front_ends) == set()
+    quick = {"Trying the tokenizer for gguf", "Checking the weights", "Scoring the source"}
+    for subpackage in ("converters/checkpoint", "pipelines/building"):
+        assert steps_after(subpackage) == {*quick, "Writing a"}
+    for subpackage in ("quantizers", "pipelines/quantizing", "pipelines/store"):
+        assert steps_after(subpackage) == everything > QUANTIZING
+
+
+def test_an_edit_that_changes_how_weights_are_read_is_not_missed(
+    tiny, tmp_path, monkeypatch, steps, add_module
+):
+    before, read_weight = hashes(build(tiny, tmp_path / "out", {"a": Q4_0})), Source.weight
     steps()
-    monkeypatch.setattr("pipelines.store.cache.computing_version", lambda: "later")
-    monkeypatch.setattr("pipelines.building.records.whole_version", lambda: "later")
-    assert built(method="awq") == seen[-1]
-    assert "Rounding blocks by awq" in steps()
+    monkeypatch.setattr(Source, "weight", lambda self, name: 2 * read_weight(self, name))
+    add_module("converters/checkpoint")
+    assert hashes(build(tiny, tmp_path / "out", {"a": Q4_0})) != before
+    assert steps() > QUANTIZING
+
+
+def test_only_the_package_that_their_keys_cover_computes_the_long_kinds():
+    kinds = "|".join(stored.QUANTIZATION_KINDS)
+    users = {
+        path.parent.name
+        for path in (ROOT / "pipelines").rglob("*.py")
+        if re.search(rf'cache,\s+"({kinds})"', path.read_text("utf-8"))
+    }
+    assert users == {"quantizing"}
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
@@ -109,8 +164,8 @@ def test_a_build_resumes_from_its_last_block(
     monkeypatch.setattr(quantization, "STATE_SECONDS", 0)
     arguments = (tmp_path / "model", tmp_path / "out", {"a": Q4_0 | {"method": method}})
     unbroken = hashes(build(*arguments))
-    for made in (cache, tmp_path / "out"):
-        shutil.rmtree(made)
+    for path in (cache, tmp_path / "out"):
+        shutil.rmtree(path)
 
     def stop_after(folder, name, write):
         path = stored.store_part(folder, name, write)
@@ -166,7 +221,9 @@ def test_two_builds_share_a_cache_and_the_work(tiny, tmp_path):
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(run, "12"))
     assert [result.returncode for result in results] == [0, 0]
-    assert "".join(result.stderr for result in results).count("Rounding blocks by gptq: done") == 1
+    assert (
+        "".join(result.stderr for result in results).count("Quantizing blocks with gptq: done") == 1
+    )
     assert hashes(read(tmp_path / "1/manifest.json")) == hashes(read(tmp_path / "2/manifest.json"))
 
 
@@ -184,16 +241,3 @@ def test_pruning_keeps_the_latest_the_busy_and_what_is_not_ours(cache):
         quantkiln("cache", "--prune")
         assert [entry.folder for entry in stored.entries(cache)] == [busy]
     assert (cache / "blocks" / "mine").is_dir()
-
-
-def test_code_in_any_folder_is_part_of_the_key(tmp_path):
-    packages = ("pipelines", "converters", "quantizers")
-    for name in packages:
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    show = f"from {computing_version.__module__} import *; print(computing_version())"
-    keys = set()
-    for name in (*packages, *packages[:1]):
-        (tmp_path / name / "new" / str(len(keys))).mkdir(parents=True)
-        (tmp_path / name / "new" / str(len(keys)) / "step.py").write_text("", "utf-8")
-        keys.add(subprocess.check_output([sys.executable, "-c", show], cwd=tmp_path))
-    assert len(keys) == 4

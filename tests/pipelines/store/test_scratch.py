@@ -1,4 +1,4 @@
-"""Activations that are too large for memory."""
+"""This test covers activations that are too large for memory."""
 
 import os
 
@@ -23,7 +23,7 @@ def test_activations_on_disk_give_the_same_files(tiny, tmp_path, monkeypatch):
             sizes.append(arguments[0])
         return map_file(descriptor, *arguments, **options)
 
-    monkeypatch.setattr(scratch, "MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(scratch, "MAX_IN_MEMORY", 0)
     monkeypatch.setattr(scratch.mmap, "mmap", counted)
     assert files("disk") == in_memory
     assert sizes.count(4 * 64 * 64 * 4) >= 3  # two streams for gptq, one for awq
