@@ -43,7 +43,7 @@ Fields = Iterator[HeaderField]
 
 
 def _same(actual: Any, value: Any) -> bool:
-    if not isinstance(value, float | np.ndarray) or actual is None or isinstance(actual, str):
+    if not isinstance(value, float | np.ndarray) or isinstance(actual, str | None):
         return bool(actual == value)
     return np.shape(actual) == np.shape(value) and np.allclose(actual, value, RTOL, ATOL)
 

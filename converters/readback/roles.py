@@ -58,8 +58,7 @@ def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTenso
     fused: dict[Op, list[str]] = {}
     for name, op in named:
         fused.setdefault(op, []).append(name)
-    weighted = (*of_kind("matmul"), *of_kind("bias"))
-    if surplus := sum(op not in fused for op in weighted):
+    if surplus := sum(op.kind in ("matmul", "bias") and op not in fused for op in ops):
         raise ValueError(f"it has {surplus} matrices or biases that the source has no place for")
     tensors: dict[str, FileTensor] = {}
     for op, names in fused.items():
@@ -79,9 +78,9 @@ def _block_roles(attention: Op, o: Op, down: Op) -> Iterator[tuple[str, Op]]:
     yield "attn_norm", _producer(op, "norm")
     yield "o", o
     activation = _producer(down, "activation")
-    gate = yield from _projection("gate", _only(_linear_before(activation), "gate"))
+    gate = yield from _projection("gate", _only(_nearest(activation, "matmul", "bias"), "gate"))
     yield "ffn_norm", _producer(gate, "norm")
-    others = {each for each in _linear_before(down) if gate not in (each, *each.inputs[0])}
+    others = {op for op in _nearest(down, "matmul", "bias") if gate not in (op, *op.inputs[0])}
     yield from _projection("up", _only(others or {gate}, "up in a block"))
     yield "down", down
 
@@ -95,18 +94,15 @@ def _projection(role: str, op: Op) -> Generator[tuple[str, Op], None, Op]:
     return op
 
 
-def _linear_before(op: Op) -> list[Op]:
-    return _nearest(op, "matmul") + _nearest(op, "bias")
-
-
 def _scales(op: Op) -> list[Op]:
     """Return the ops that multiply its input by a vector. AWQ adds those that it cannot fold."""
     candidates = [each for each in op.inputs[0] if each.kind == "scale"] if op.inputs else []
     return [*candidates, *(further for each in candidates for further in _scales(each))]
 
 
-def _nearest(op: Op, kind: OpKind) -> list[Op]:
-    return [each for s in (op, *_scales(op)) for each in s.inputs[0] if each.kind == kind]
+def _nearest(op: Op, *kinds: OpKind) -> list[Op]:
+    """Return the ops of these kinds that feed its first input, looking through any scales."""
+    return [each for s in (op, *_scales(op)) for each in s.inputs[0] if each.kind in kinds]
 
 
 def _producer(op: Op, kind: OpKind) -> Op:

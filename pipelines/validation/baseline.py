@@ -131,10 +131,8 @@ def compared(name: str, record: Record, baseline: Baseline, tolerance: float | N
         return record
 
     limit = before.kld + allowed_rise(record, before, tolerance, bool(record.settings.max_kld))
-    findings = {
-        f"KLD {record.kld:.4f}; it was {before.kld:.4f}, and may be {limit:.4f}": record.kld
-        <= limit
-    }
+    change = f"KLD {record.kld:.4f}; it was {before.kld:.4f}"
+    findings = {f"{change}, and may be {limit:.4f}": record.kld <= limit}
     rise = OTHER_TOLERANCE if tolerance is None else tolerance
     if (size := record.weight_bytes) and (old_size := before.weight_bytes):
         sizes = f"{spelled(size)}; it was {spelled(old_size)}"

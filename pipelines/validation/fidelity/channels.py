@@ -101,14 +101,18 @@ def check_directions(name: str, rows: Channels) -> Iterator[Violation]:
         yield Violation((name,), "row", index, count, problem)
 
 
-def check_rows(name: str, rows: Channels, allowed: float, is_qk: bool) -> Iterator[Violation]:
-    """Check each row's error. Small rows absorb others' errors, so they get a typical limit."""
+def check_rows(name: str, kind: str, rows: Channels, min_bits: int) -> Iterator[Violation]:
+    """Check each row's error in a projection, whose `kind` is "input", "qk" or "output".
+
+    Small rows absorb the errors of others, so they get the limit of a typical row.
+    """
     if not rows.measurable.any():
         return
     squares, typical = rows.scales.square(), rows.scales[rows.measurable].median().square()
     norms = (squares * rows.sq_norms).clamp(min=typical * rows.sq_norms.mean()).sqrt()
     noise = (squares * rows.noise).clamp(min=typical * rows.noise.mean()).sqrt()
-    limits = allowed * norms + (QK_NOISE_FACTOR if is_qk else NOISE_FACTOR) * noise
+    allowed = for_bits(OUTPUT_ROW_ERROR if kind == "output" else INPUT_ROW_ERROR, min_bits)
+    limits = allowed * norms + (QK_NOISE_FACTOR if kind == "qk" else NOISE_FACTOR) * noise
     yield from _check_errors(name, rows.sq_errors.sqrt(), limits, norms)
 
 

@@ -15,20 +15,8 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from converters.readback.contents import FileTensor
-from pipelines.validation.checks import for_bits
-from pipelines.validation.fidelity.channels import (
-    INPUT_ROW_ERROR,
-    OUTPUT_ROW_ERROR,
-    TINY,
-    Channels,
-    Violation,
-    check_directions,
-    check_rows,
-    check_scales,
-    check_table_rows,
-    fit_channels,
-    relative_rms,
-)
+from pipelines.validation.fidelity import channels
+from pipelines.validation.fidelity.channels import TINY, Channels, Violation, relative_rms
 from pipelines.validation.fidelity.misplaced import error_ratios, misplaced_rows
 from quantizers.kernels.matmul import chunks
 from quantizers.model.decoder import Block
@@ -93,11 +81,11 @@ def compare_block(
             drifts[norm, name] = max(fit.columns.drift, 0 if name in scalable else fit.rows.drift)
             violations += _check_norm((norm, name), fit.columns, source_norm, min_bits)
             if name in producers:
-                violations += check_directions(name, fit.rows)
+                violations += channels.check_directions(name, fit.rows)
             elif name not in scalable:
-                violations += check_scales((name,), "row", fit.rows, min_bits)
-            is_qk = name in layer.score_heads()
-            violations += check_rows(name, fit.rows, for_bits(INPUT_ROW_ERROR, min_bits), is_qk)
+                violations += channels.check_scales((name,), "row", fit.rows, min_bits)
+            kind = "qk" if name in layer.score_heads() else "input"
+            violations += channels.check_rows(name, kind, fit.rows, min_bits)
             ratios = error_ratios(fit.rows)
             violations += misplaced_rows(name, actual[name].__getitem__, weight, scales, ratios)
 
@@ -117,15 +105,15 @@ def compare_block(
                 path, scales = (name,), torch.ones(weight.shape[1])
                 drifts[path] = fit.columns.drift
             rows, columns = _refit(actual[name], weight, tensor, scales)
-            violations += check_scales((name,), "row", rows, min_bits)
-            violations += check_rows(name, rows, for_bits(OUTPUT_ROW_ERROR, min_bits), is_qk=False)
-            violations += check_scales(path, "column", columns, min_bits)
+            violations += channels.check_scales((name,), "row", rows, min_bits)
+            violations += channels.check_rows(name, "output", rows, min_bits)
+            violations += channels.check_scales(path, "column", columns, min_bits)
 
     # Where two matrices' rows are multiplied with each other, their scales must cancel.
     for layer, pair, name in row_pairs:
-        channels = fits[pair.producer].rows.map(pair.for_consumers).compose(fits[name].rows)
-        drifts[layer.norm, name, pair.producer] = channels.drift
-        violations += check_scales((pair.producer, name), "row", channels, min_bits)
+        product = fits[pair.producer].rows.map(pair.for_consumers).compose(fits[name].rows)
+        drifts[layer.norm, name, pair.producer] = product.drift
+        violations += channels.check_scales((pair.producer, name), "row", product, min_bits)
 
     # All other tensors must be unchanged, except that a bias is scaled with its matrix's rows.
     compared = {*fits, *(layer.norm for layer in block)}
@@ -156,8 +144,8 @@ def compare_table(
         scales = scales * fit.rows.scales[fit.rows.measurable].median()
     rows = _fit(actual[name], source[name], stored, scales).rows
     violations = [
-        *check_table_rows(name, rows),
-        *check_scales((name,), "row", rows, min_bits),
+        *channels.check_table_rows(name, rows),
+        *channels.check_scales((name,), "row", rows, min_bits),
         *_check_norm(tuple(actual), fit.columns, norm_weight, min_bits),
     ]
     drift = max(fit.rows.drift, fit.columns.drift)
@@ -170,7 +158,7 @@ def _check_norm(
 ) -> Iterator[Violation]:
     """Check the columns after a norm, except where its weight is too small for float16."""
     measurable = columns.measurable & (norm_weight.abs() > NEGLIGIBLE)
-    return check_scales(names, "column", replace(columns, measurable=measurable), min_bits)
+    return channels.check_scales(names, "column", replace(columns, measurable=measurable), min_bits)
 
 
 def _undoing_scales(actual_norm: Tensor, source_norm: Tensor) -> Tensor:
@@ -215,10 +203,10 @@ def _fit(
         columns[3] += noise.sum(0).repeat_interleave(groups.width(width))[:width]
     actual_rms, source_rms = (rows[[0, 2]].sum(1) / actual.numel()).sqrt()
     if source_rms < NEGLIGIBLE:
-        unweighted = (fit_channels(torch.zeros(4, n)) for n in actual.shape)
+        unweighted = (channels.fit_channels(torch.zeros(4, n)) for n in actual.shape)
         unscaled = (replace(each, scales=each.scales + 1) for each in unweighted)
         return Fit(float(not actual_rms < 10 * NEGLIGIBLE), *unscaled)
-    by_row, by_column = fit_channels(rows), fit_channels(columns)
+    by_row, by_column = channels.fit_channels(rows), channels.fit_channels(columns)
     squares, dots, *_ = columns.double()
     error = relative_rms((squares - by_column.scales * dots).sum().clamp(min=0), squares.sum())
     zeroed = (rows[0] == 0) & (rows[2] > ORDINARY_ROW * rows[2].mean())

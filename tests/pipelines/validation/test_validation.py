@@ -8,10 +8,13 @@ import pytest
 import torch
 
 import pipelines
+from converters.converter import Simulation
+from converters.gguf.converter import GgufConverter
 from converters.onnx.engine import OnnxRuntimeGenAI
 from fixtures.sources import open_source
 from pipelines.recipe.sections import Validation
 from pipelines.validation.reference import KINDS, scoring_text
+from quantizers.model.forward import final_states
 from tests.support.checkpoints import FAMILIES, TEXTS, edit, make_checkpoint, read
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, engine_for, failed_checks, kld
 
@@ -119,6 +122,23 @@ def test_a_printed_stop_token_fails(folder):
 def test_an_engine_that_loses_its_cache_fails(folder, monkeypatch):
     monkeypatch.setattr(OnnxRuntimeGenAI, "step", lambda self, token: self.start([token])[0])
     assert list(failures(folder, "onnx")) == ["stepwise"]
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_an_engine_is_compared_with_its_formats_simulation(folder, monkeypatch, wrong):
+    source = open_source(folder / "source", "tiny")
+
+    def simulate(self, path, sequences):
+        states = final_states(source.decoder, source.weight, sequences, lambda: None)
+        head = source.weight("head").float()
+        return Simulation({}, states, -head if wrong else head, {"extra": 1}, "simulated")
+
+    monkeypatch.setattr(GgufConverter, "simulate", simulate)
+    result = pipelines.validate(folder / "gguf", folder / "source", **LITTLE_TEXT)
+    (record,) = result["targets"].values()
+    assert list(failed_checks(record)) == (["replay"] if wrong else [])
+    assert (record["simulated"] != pytest.approx(record["perplexity"], rel=1e-3)) == wrong
+    assert (record["extra"], record["engine"]["device"], record["kld"] < 1e-4) == (1, "cpu", True)
 
 
 MANY_LINES = """{{ bos_token }}{% for message in messages %}
