@@ -1,1 +1,1 @@
-"""Products and inner loops, behind the same few functions on every device."""
+"""This package has the matmuls and inner loops, behind the same functions on every device."""

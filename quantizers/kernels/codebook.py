@@ -1,4 +1,4 @@
-"""Vectors that neighbouring weights are rounded to together, and the tables for finding one."""
+"""This module describes the codebooks of llama.cpp's IQ1, IQ2 and IQ3 types (its "grids")."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,47 +8,52 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-# Weights that are rounded at once: one entry, or two.
-VECTOR = 8
+# This many neighbouring weights are quantized together, to one entry of 8 or two entries of 4.
+VECTOR_SIZE = 8
 
 
 @dataclass(frozen=True)
 class Codebook:
-    """A vector's levels are an entry, times signs or plus a shift of ±1."""
+    """A vector's levels are codebook entries, times signs (IQ2, IQ3) or plus ±1 (IQ1)."""
 
-    packed: str  # the entries as int8, in hexadecimal, since a grid is hashed and kept as JSON
-    size: Literal[4, 8]
-    spread: float  # the root mean square of the weights that it suits best, in steps
-    signs: Literal["any", "even"] | None = None  # even: so is the number of minuses in a VECTOR
-    shift: Literal["group", "vector"] | None = None  # what shares one
+    entries_hex: str  # int8 in hexadecimal, since a type must be hashable and go into JSON
+    size: Literal[4, 8]  # levels in an entry
+    rms: float  # the root mean square of the weights that it suits best, in steps
+    signs: Literal["any", "even"] | None = None  # even: a vector has an even number of minuses
+    shift: Literal["group", "vector"] | None = None  # what shares one shift of ±1
 
     @cached_property
     def entries(self) -> NDArray[np.int8]:
-        return np.frombuffer(bytes.fromhex(self.packed), np.int8).reshape(-1, self.size)
+        return np.frombuffer(bytes.fromhex(self.entries_hex), np.int8).reshape(-1, self.size)
 
     @cached_property
     def shifts(self) -> NDArray[np.float32]:
-        """A group takes one row, and each of its vectors one shift from that."""
+        """Return the allowed shifts: a group picks a row, and each vector a shift from that row."""
         rows = {None: [[0]], "group": [[1], [-1]], "vector": [[1, -1]]}
         return np.array(rows[self.shift], np.float32)
 
     @cached_property
     def levels(self) -> tuple[int, ...]:
-        choices = product(
+        combinations = product(
             np.unique(self.entries), (1, -1) if self.signs else (1,), self.shifts.flat
         )
-        return tuple(sorted(int(value * sign + shift) for value, sign, shift in choices))
+        return tuple(sorted(int(value * sign + shift) for value, sign, shift in combinations))
 
     @cached_property
     def tree(self) -> tuple[NDArray[np.float32 | np.intp], ...]:
-        """The entries by the parts that they share, whose costs then need adding only once.
+        """Index the entries by their shared parts, so that a search computes each part's cost once.
 
-        The distinct quarters; the first and the second halves, each as two quarters; and for each
-        first half, between two `starts`, the second halves that may follow it.
+        Return five arrays:
+
+            quarters   the distinct quarters of entries
+            firsts     the distinct first halves, each as two indices into `quarters`
+            seconds    the distinct second halves, likewise
+            starts     where each first half's run begins in `following`
+            following  the second halves that complete each first half, as indices into `seconds`
         """
         parts = self.entries.reshape(-1, self.size // 4)
-        quarters, kinds = np.unique(parts, axis=0, return_inverse=True)
-        halves = np.unique(kinds.reshape(-1, 4), axis=0)
+        quarters, indices = np.unique(parts, axis=0, return_inverse=True)
+        halves = np.unique(indices.reshape(-1, 4), axis=0)
         firsts, starts = np.unique(halves[:, :2], axis=0, return_index=True)
         seconds, following = np.unique(halves[:, 2:], axis=0, return_inverse=True)
         starts = np.append(starts, len(halves))

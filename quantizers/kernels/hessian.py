@@ -1,4 +1,7 @@
-"""Sums of products over tokens, into float32. They bear the noise of bytes, which averages out."""
+"""This module accumulates Hessians (XᵀX) and cross products (XᵀY) over tokens, in float32.
+
+Large ones use int8 matmuls where the CPU is faster at them. Their noise averages out over tokens.
+"""
 
 import torch
 from torch import Tensor
@@ -6,49 +9,53 @@ from torch import Tensor
 from quantizers.kernels.matmul import avoids_mkl, chunks, linear, suits_bytes
 
 GRAM_PANEL = 512
+# A token's activations are massive if their norm is this many times the median.
 HEAVY_TOKEN = 4.0
 
 
 def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Add aᵀb."""
+    """Add aᵀb to `total`. Both have a row for each token."""
     if not suits_bytes(a.device, *a.shape, b.shape[1]):
         return _add_floats(total, a, b)
     from quantizers.kernels.cpu.int8_matmul import byte_product, channels
 
-    kept = _without_heavy(total, a, b)
-    total += byte_product(channels(a, kept), channels(b, kept))
+    ordinary = _add_massive_tokens(total, a, b)
+    total += byte_product(channels(a, ordinary), channels(b, ordinary))
 
 
 def add_gram(total: Tensor, tokens: Tensor) -> None:
-    """Add tokensᵀ·tokens to the lower triangle of `total`; `mirrored` completes the sum."""
+    """Add tokensᵀ·tokens to the lower triangle of `total`. `mirrored` fills in the rest."""
     panels = chunks(len(total), 1, GRAM_PANEL)
     if suits_bytes(tokens.device, *tokens.shape):
         from quantizers.kernels.cpu.int8_matmul import byte_product, channels
 
-        rows = channels(tokens, _without_heavy(total, tokens, tokens))
+        rows = channels(tokens, _add_massive_tokens(total, tokens, tokens))
         for panel in panels:
             total[panel, : panel.stop] += byte_product(
                 rows.rows(panel), rows.rows(slice(panel.stop))
             )
         return
     if tokens.dtype != torch.float32:
-        tokens = tokens * _without_heavy(total, tokens, tokens)[:, None]
+        tokens = tokens * _add_massive_tokens(total, tokens, tokens)[:, None]
     for panel in panels:
         _add_floats(total[panel, : panel.stop], tokens[:, panel], tokens[:, : panel.stop])
 
 
-def _without_heavy(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A few tokens are hundreds of times longer than the rest, and their share, rounded, would
-    bury all others. Adds that share exactly, and returns which tokens are left."""
-    heavy = _heavy(a) if a is b else _heavy(a) | _heavy(b)
-    if heavy.any():
-        total.addmm_(a[heavy].float().T, b[heavy].float())
-    return ~heavy
+def _add_massive_tokens(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Add the terms of tokens with massive activations in float32, and return a mask of the rest.
+
+    Such a token's norm can be hundreds of times the others', so in low precision the rounding
+    error of its term would bury theirs.
+    """
+    massive = _is_massive(a) if a is b else _is_massive(a) | _is_massive(b)
+    if massive.any():
+        total.addmm_(a[massive].float().T, b[massive].float())
+    return ~massive
 
 
-def _heavy(tokens: Tensor) -> Tensor:
-    lengths = torch.linalg.vector_norm(tokens, dim=1).float()
-    return lengths > HEAVY_TOKEN * lengths.median()
+def _is_massive(tokens: Tensor) -> Tensor:
+    norms = torch.linalg.vector_norm(tokens, dim=1).float()
+    return norms > HEAVY_TOKEN * norms.median()
 
 
 def _add_floats(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -59,7 +66,7 @@ def _add_floats(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def gram(tokens: Tensor) -> Tensor:
-    """tokensᵀ·tokens"""
+    """Return tokensᵀ·tokens."""
     total = tokens.new_zeros(tokens.shape[1], tokens.shape[1], dtype=torch.float32)
     if len(tokens):
         add_gram(total, tokens)

@@ -1,1 +1,1 @@
-"""What a format can store, and rounding one matrix onto it."""
+"""This package defines quantization types, and quantizes one matrix to one of them."""

@@ -1,4 +1,8 @@
-"""The scales and offsets worth trying for a group, already rounded to what the format stores."""
+"""This module lists the scales and offsets to try for a group.
+
+They are variations on the min-max fit, in which a group's extremes land on the end levels. Each is
+already rounded to what the type stores, so a search measures the error that the file will have.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,81 +10,89 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantizers.qtypes.qtype import QuantType, affine
-
-# A nested grid's units are fixed before its groups are searched; this leaves room to stretch.
-UNIT_HEADROOM = 1.08
+from quantizers.qtypes.qtype import Quantized, QuantType, steps_and_bases
 
 
 @dataclass(frozen=True)
-class Trials:
-    """Departures from the plain fit, in which a group's extremes land on the grid's ends."""
+class ScaleSearch:
+    """This says how each candidate departs from the min-max fit."""
 
-    stretches: tuple[float, ...]  # factors on the step
-    shifts: tuple[float, ...]  # of the base, in steps
-    # For a codebook, also factors on the step that suits the group's root mean square. That is
-    # mostly the better one, but would clip a weight that stands far out.
-    for_bulk: tuple[float, ...] = ()
-
-
-PLAIN = Trials((1.0,), (0.0,))
+    step_factors: tuple[float, ...]
+    base_shifts: tuple[float, ...]  # in steps; one for each factor, or one for all
+    # A codebook also tries these factors on the step that suits the group's root mean square. That
+    # step is usually the better one, but it would clip an outlier.
+    rms_factors: tuple[float, ...] = ()
 
 
-def _trials(low: float, high: float, count: int, shifts: tuple[float, ...] = (0.0,)) -> Trials:
-    stretches = torch.linspace(low, high, count).tolist()
-    pairs = [(stretch, shift) for stretch in stretches for shift in shifts]
-    return Trials(*zip(*pairs, strict=True))
+MINMAX = ScaleSearch((1.0,), (0.0,))
 
 
-def _reach(qtype: QuantType) -> float:
-    """The finer the grid, the closer its candidates stay to the plain fit."""
+def _sweep(low: float, high: float, count: int, shifts: tuple[float, ...] = (0.0,)) -> ScaleSearch:
+    """Pair each of `count` step factors from `low` to `high` with each base shift."""
+    factors = torch.linspace(low, high, count).tolist()
+    pairs = [(factor, shift) for factor in factors for shift in shifts]
+    return ScaleSearch(*zip(*pairs, strict=True))
+
+
+def _search_radius(qtype: QuantType) -> float:
+    """Return 1 at four bits. With more bits, the candidates stay closer to the min-max fit."""
     return 0.6 ** (qtype.bits - 4)
 
 
 @cache
-def search_trials(qtype: QuantType) -> Trials:
-    """About 24 candidates. A codebook has only 8 or 16 scales, and each try costs far more."""
+def rtn_search(qtype: QuantType) -> ScaleSearch:
+    """Return the search for round-to-nearest, which has 24 candidates for most types.
+
+    A codebook gets fewer: it can store only 8 or 16 scales, and each candidate costs far more.
+    """
     if qtype.codebook and qtype.codebook.shift:
-        return Trials((1.0,), (0.0,), (0.85, 1.0, 1.2))
+        return ScaleSearch((1.0,), (0.0,), (0.85, 1.0, 1.2))
     if qtype.codebook:
-        return Trials((0.85, 1.0, 1.15), (0.0,), (0.8, 0.9, 1.0, 1.12, 1.25))
+        return ScaleSearch((0.85, 1.0, 1.15), (0.0,), (0.8, 0.9, 1.0, 1.12, 1.25))
     if qtype.bits == 8:
-        return PLAIN
-    reach = _reach(qtype)
+        return MINMAX
+    radius = _search_radius(qtype)
     if qtype.offset == "zero_point":
-        return _trials(1 - 0.16 * reach, 1 + 0.12 * reach, 12, (-0.5, 0.5))
+        return _sweep(1 - 0.16 * radius, 1 + 0.12 * radius, 12, (-0.5, 0.5))
     if qtype.offset == "minimum":
-        return _trials(1 - 0.12 * reach, 1 + 0.03 * reach, 6, (-0.375, -0.125, 0.125, 0.375))
+        return _sweep(1 - 0.12 * radius, 1 + 0.03 * radius, 6, (-0.375, -0.125, 0.125, 0.375))
     if qtype.uniform:
-        return _trials(1 - 0.14 * reach, 1 + 0.22 * reach, 24)
-    # A lopsided table may fit better mirrored.
-    positive = _trials(0.88, 1.22, 12).stretches
-    return Trials(positive + tuple(-stretch for stretch in positive), (0.0,) * 24)
+        return _sweep(1 - 0.14 * radius, 1 + 0.22 * radius, 24)
+    # IQ4's levels are not symmetric about zero, so a negative scale may fit better.
+    positive = _sweep(0.88, 1.22, 12).step_factors
+    return ScaleSearch(positive + tuple(-factor for factor in positive), (0.0,))
 
 
 @cache
-def feedback_trials(qtype: QuantType) -> Trials:
-    """Under feedback each candidate takes a path of its own, so a free minimum repays more."""
+def feedback_trials(qtype: QuantType) -> ScaleSearch:
+    """Return the search for GPTQ.
+
+    With error feedback each candidate leads to other targets, so the types with a minimum gain
+    from a finer search, of 96 candidates.
+    """
     if qtype.offset != "minimum":
-        return search_trials(qtype)
-    reach = _reach(qtype)
+        return rtn_search(qtype)
+    radius = _search_radius(qtype)
     shifts = tuple(torch.linspace(-0.55, 0.55, 8).tolist())
-    return _trials(1 - 0.14 * reach, 1 + 0.06 * reach, 12, shifts)
+    return _sweep(1 - 0.14 * radius, 1 + 0.06 * radius, 12, shifts)
 
 
-def clip_trials(qtype: QuantType) -> Trials:
-    """The plain fit, and ranges clipped by up to a third."""
+def clip_trials(qtype: QuantType) -> ScaleSearch:
+    """Return the search for AWQ: the min-max fit, and ranges that are clipped by up to a third."""
     if not qtype.uniform or qtype.super_block:
-        return search_trials(qtype)
+        return rtn_search(qtype)
     shifts = (0.0, -0.5, 0.5) if qtype.offset else (0.0,)
-    return _trials(1.0, 1 - min(0.33, 4 / len(qtype.levels)), 12, shifts)
+    return _sweep(1.0, 1 - min(0.33, 4 / len(qtype.levels)), 12, shifts)
 
 
-def _plain_fit(qtype: QuantType, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """The step and the middle of each group's range."""
+def _minmax_fit(qtype: QuantType, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the step that spans each group's range, and the middle of that range."""
     low, high = groups.amin(-1), groups.amax(-1)
     if qtype.offset is None:
+        # As in Q4_0, the weight of the largest magnitude lands on the lowest level, so the step
+        # may be negative.
         return torch.where(-low > high, low, high) / qtype.levels[0], torch.zeros_like(low)
+    # A K-quant's minimum cannot be positive, and a zero point needs zero within the range.
     if qtype.offset == "zero_point" or qtype.super_block:
         low = low.clamp(max=0)
     if qtype.offset == "zero_point":
@@ -88,71 +100,91 @@ def _plain_fit(qtype: QuantType, groups: Tensor) -> tuple[Tensor, Tensor]:
     return (high - low) / qtype.levels[-1], (high + low) / 2
 
 
-def _float16(values: Tensor) -> Tensor:
-    return values.half().float()
+def _divide_or_zero(values: Tensor, divisors: Tensor) -> Tensor:
+    return (values / divisors).nan_to_num_(0.0, 0.0, 0.0)
 
 
-def _ratio(values: Tensor, unit: Tensor) -> Tensor:
-    return (values / unit).nan_to_num_(0.0, 0.0, 0.0)
-
-
-def _storable(qtype: QuantType, scales: Tensor) -> Tensor:
+def _round_scales(qtype: QuantType, scales: Tensor) -> Tensor:
+    """Round scales, in multiples of a super-block's d, to the nearest that the type stores."""
     if not qtype.codebook:
         return scales.round_().clamp_(*qtype.scale_range)
-    least = qtype.scale_range[0]
+    least = qtype.scale_range[0]  # The stored scales are its odd multiples.
     return scales.div_(2 * least).floor_().mul_(2 * least).add_(least).clamp_(*qtype.scale_range)
 
 
 def choose_d_dmin(qtype: QuantType, groups: Tensor, headroom: float) -> Tensor | None:
-    """For a nested grid, float16 [N, K / nest, 2] from groups [N, G, width]."""
+    """Return `Quantized.d_dmin` for groups [N, G, width], or None if there are no super-blocks.
+
+    d maps a super-block's largest step to the end of the scales' range, and dmin does the same for
+    its lowest base. In the types without a minimum, d is then multiplied by `headroom`.
+    """
     if not qtype.super_block:
         return None
-    steps, middles = _plain_fit(
-        qtype, groups.unflatten(1, (-1, qtype.super_block // groups.shape[-1]))
-    )
-    lowest, highest = qtype.scale_range
-    peak = steps.gather(-1, steps.abs().argmax(-1, keepdim=True))[..., 0]
+    super_blocks = groups.unflatten(1, (-1, qtype.super_block // groups.shape[-1]))
+    steps, middles = _minmax_fit(qtype, super_blocks)
+    min_scale, max_scale = qtype.scale_range
+    largest_step = steps.gather(-1, steps.abs().argmax(-1, keepdim=True))[..., 0]
     if qtype.offset is None:
-        unit = peak.abs() / highest if qtype.codebook else peak / lowest
-        return torch.stack([unit * headroom, torch.zeros_like(peak)], dim=-1).half()
-    deepest = (middles - steps * qtype.levels[-1] / 2).amin(-1)
-    return (torch.stack([peak, deepest], dim=-1) / highest).half()
+        # A codebook's scales are positive. The others are signed, with a longer negative end.
+        d = largest_step.abs() / max_scale if qtype.codebook else largest_step / min_scale
+        return torch.stack([d * headroom, torch.zeros_like(d)], dim=-1).half()
+    lowest_base = (middles - steps * qtype.levels[-1] / 2).amin(-1)
+    return (torch.stack([largest_step, lowest_base], dim=-1) / max_scale).half()
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """For each group and trial: what would be stored, and the step and base that it means."""
+    """This holds the scales and offsets to store, and the steps and bases that they stand for.
+
+    The last axis of each tensor runs over a group's candidates.
+    """
 
     scales: Tensor
     offsets: Tensor
     steps: Tensor
     bases: Tensor
 
+    def select(self, best: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scale and the offset of each group's candidate number `best`."""
+        index = best[..., None]
+        return self.scales.gather(-1, index)[..., 0], self.offsets.gather(-1, index)[..., 0]
+
+
+def only_candidate(matrix: Quantized, group: int) -> Candidates:
+    """Return the scale and offset of a group as its only candidate. There is no super-block."""
+    scales = matrix.scales[:, [group]].float()
+    offsets = torch.zeros_like(scales) if matrix.offsets is None else matrix.offsets[:, [group]]
+    offsets = offsets.float()
+    return Candidates(scales, offsets, *steps_and_bases(matrix.qtype, scales, offsets, None))
+
 
 def candidates(
-    qtype: QuantType, groups: Tensor, d_dmin: Tensor | None, trials: Trials
+    qtype: QuantType, groups: Tensor, d_dmin: Tensor | None, search: ScaleSearch
 ) -> Candidates:
-    """Candidates [..., trials] for groups [..., width], whose units are [..., 2]."""
-    step, middle = (fit[..., None] for fit in _plain_fit(qtype, groups))
-    steps = step * step.new_tensor(trials.stretches)
+    """Return the candidates for groups [..., width], whose super-blocks have `d_dmin` [..., 2]."""
+    step, middle = (fit[..., None] for fit in _minmax_fit(qtype, groups))
+    steps = step * step.new_tensor(search.step_factors)
     if qtype.codebook:
-        bulk = groups.square().mean(-1, keepdim=True).sqrt_() / qtype.codebook.spread
-        steps = torch.cat([steps.abs_(), bulk * step.new_tensor(trials.for_bulk)], -1)
+        rms_step = groups.square().mean(-1, keepdim=True).sqrt_() / qtype.codebook.rms
+        steps = torch.cat([steps.abs_(), rms_step * step.new_tensor(search.rms_factors)], -1)
+
+    # Round each step to one that can be stored.
     if d_dmin is None:
-        steps = scales = _float16(steps)
+        steps = scales = steps.half().float()
     else:
         d_dmin = d_dmin[..., None, :]
-        scales = _storable(qtype, _ratio(steps, d_dmin[..., 0]))
+        scales = _round_scales(qtype, _divide_or_zero(steps, d_dmin[..., 0]))
         steps = scales * d_dmin[..., 0]
 
+    # Centre the levels on the group's range, shift them, and round the base likewise.
     if qtype.offset is None:
         offsets = torch.zeros_like(scales)
     else:
-        bases = middle + steps * (step.new_tensor(trials.shifts) - qtype.levels[-1] / 2)
+        bases = middle + steps * (step.new_tensor(search.base_shifts) - qtype.levels[-1] / 2)
         if qtype.offset == "zero_point":
-            offsets = _ratio(-bases, steps).round_().clamp_(0, qtype.levels[-1])
+            offsets = _divide_or_zero(-bases, steps).round_().clamp_(0, qtype.levels[-1])
         elif d_dmin is None:
-            offsets = _float16(bases)
+            offsets = bases.half().float()
         else:
-            offsets = _ratio(bases, d_dmin[..., 1]).round_().clamp_(*qtype.scale_range)
-    return Candidates(scales, offsets, *affine(qtype, scales, offsets, d_dmin))
+            offsets = _round_scales(qtype, _divide_or_zero(bases, d_dmin[..., 1]))
+    return Candidates(scales, offsets, *steps_and_bases(qtype, scales, offsets, d_dmin))

@@ -1,4 +1,4 @@
-"""`--device`, without a card: its loops against the compiled ones, and where tensors lie."""
+"""These tests cover `--device` on a mock GPU: its kernels' results, and where tensors are kept."""
 
 import os
 import subprocess
@@ -12,8 +12,8 @@ import pipelines
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
-from quantizers.kernels import loops
-from quantizers.qtypes.candidates import candidates, feedback_trials, search_trials
+from quantizers.kernels.search import gpu_tables, search_gptq, search_nearest
+from quantizers.qtypes.candidates import candidates, feedback_trials, rtn_search
 from quantizers.qtypes.error_feedback import factorize
 from quantizers.qtypes.nearest import quantize_nearest
 from tests.quantizers.test_methods import ALL_QTYPES, layer, loss, with_feedback
@@ -24,53 +24,55 @@ from tests.support.families import CONFIGS, make_family
 from tests.support.mock_gpu import CUDA, MockGpu, plug_in
 
 
-def test_the_pretended_card_refuses_what_a_real_one_would():
+def test_the_mock_gpu_refuses_what_a_real_one_would():
     with MockGpu():
-        there, here = torch.ones(2, device=CUDA), torch.ones(2)
-        assert (there + here.to(there)).cpu().numpy().tolist() == [2, 2]
-        for mistake in (lambda: there + here, lambda: here[there.long()], (2 * there).numpy):
-            with pytest.raises((RuntimeError, TypeError), match="card"):
+        on_gpu, on_cpu = torch.ones(2, device=CUDA), torch.ones(2)
+        assert (on_gpu + on_cpu.to(on_gpu)).cpu().numpy().tolist() == [2, 2]
+        for mistake in (lambda: on_gpu + on_cpu, lambda: on_cpu[on_gpu.long()], (2 * on_gpu).numpy):
+            with pytest.raises((RuntimeError, TypeError), match="GPU"):
                 mistake()
 
 
-def test_the_pretended_apple_gpu_lacks_what_a_real_one_does(monkeypatch):
+def test_the_mock_apple_gpu_lacks_what_a_real_one_does(monkeypatch):
     plug_in_apple(monkeypatch)
     with MockAppleGpu():
-        there = torch.eye(2, device=MPS)
-        assert (there @ there).cpu().double().trace() == 2
-        for mistake in (there.double, lambda: torch.ones(2).double().to(MPS), there.to_mkldnn):
+        on_gpu = torch.eye(2, device=MPS)
+        assert (on_gpu @ on_gpu).cpu().double().trace() == 2
+        for mistake in (on_gpu.double, lambda: torch.ones(2).double().to(MPS), on_gpu.to_mkldnn):
             with pytest.raises((NotImplementedError, TypeError), match="Apple"):
                 mistake()
 
 
 @pytest.mark.parametrize("name", ALL_QTYPES)
-def test_the_cards_loops_round_as_the_compiled_ones(name, monkeypatch):
+def test_the_gpu_searches_quantize_as_the_cpu_kernels_do(name, monkeypatch):
     plug_in(monkeypatch)
     monkeypatch.setattr("quantizers.qtypes.error_feedback.fast_dtype", lambda _: torch.float32)
     qtype, (weight, hessian) = ALL_QTYPES[name], layer()
     weight[0] = 0
 
-    def both(weight, hessian):
-        nearest = quantize_nearest(weight, qtype, search_trials(qtype), hessian.diagonal())
+    def quantize_both_ways(weight, hessian):
+        nearest = quantize_nearest(weight, qtype, rtn_search(qtype), hessian.diagonal())
         return nearest, with_feedback(weight, qtype, hessian, 0.5)
 
     with MockGpu():
-        batched = both(weight.to(CUDA), hessian.to(CUDA))
-    for found, expected in zip(batched, both(weight, hessian), strict=True):
+        on_gpu = quantize_both_ways(weight.to(CUDA), hessian.to(CUDA))
+    for found, expected in zip(on_gpu, quantize_both_ways(weight, hessian), strict=True):
         assert not found.codes.is_cpu
         # A near tie may fall the other way, and then the rest of its row differs too.
-        alike = (found.dequantize() == expected.dequantize()).all(1).float().mean()
-        assert alike >= (0.5 if qtype.codebook else 0.9)  # whose compiled costs are cut short
+        equal_rows = (found.dequantize() == expected.dequantize()).all(1).float().mean()
+        assert equal_rows >= (
+            0.5 if qtype.codebook else 0.9
+        )  # The CPU truncates a codebook's costs.
         assert loss(weight, found, hessian) == pytest.approx(loss(weight, expected, hessian), 0.02)
 
 
-FUSED = [(name, 32) for name, qtype in ALL_QTYPES.items() if not qtype.codebook]
+TRITON_CASES = [(name, 32) for name, qtype in ALL_QTYPES.items() if not qtype.codebook]
 
 
-@pytest.mark.parametrize(("name", "width"), [*FUSED, ("Q4_0", 24)])
-def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
+@pytest.mark.parametrize(("name", "width"), [*TRITON_CASES, ("Q4_0", 24)])
+def test_the_triton_kernels_quantize_as_the_cpu_kernels_do(name, width):
     pytest.importorskip("triton")
-    from quantizers.kernels.gpu import fused
+    from quantizers.kernels.gpu import triton_search
 
     qtype, (weight, hessian) = ALL_QTYPES[name], layer()
     groups = weight[:5, : 2 * width].reshape(5, 2, width).clone()
@@ -82,14 +84,18 @@ def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
     )
     tried = candidates(qtype, groups, d_dmin, feedback_trials(qtype))
     factor = factorize(hessian[:width, :width], qtype, 0.5)
-    tables = loops._tables_on(torch.device("cpu"), qtype.levels)
+    tables = gpu_tables(torch.device("cpu"), qtype.levels)
 
-    alone = groups, torch.rand(2, width), tried.steps, tried.bases
-    together = groups[:, 0], groups[:, 1] / 20, factor.coupling.T, factor.costs
-    together += tried.steps[:, 0], tried.bases[:, 0]
-    found = *fused.quantize_nearest(*tables, *alone), *fused.quantize_gptq(*tables, *together)
-    expected = *loops.nearest(qtype.levels, *alone), *loops.with_feedback(qtype.levels, *together)
-    # Not the choices themselves, since several candidates may be alike.
+    nearest_inputs = groups, torch.rand(2, width), tried.steps, tried.bases
+    gptq_inputs = groups[:, 0], groups[:, 1] / 20, factor.feedback, factor.loss_weights
+    gptq_inputs += tried.steps[:, 0], tried.bases[:, 0]
+    found = triton_search.search_nearest(tables, *nearest_inputs)
+    found += triton_search.search_gptq(tables, *gptq_inputs)
+    expected = (
+        *search_nearest(qtype.levels, *nearest_inputs),
+        *search_gptq(qtype.levels, *gptq_inputs),
+    )
+    # The choices are compared by their steps, since several candidates may be equal.
     for index in (0, 2, 3):
         torch.testing.assert_close(found[index], expected[index])
     for index, steps in ((1, tried.steps), (4, tried.steps[:, 0])):
@@ -97,33 +103,33 @@ def test_the_fused_kernels_round_as_the_compiled_ones(name, width):
         assert ours.equal(theirs)
 
 
-COMPILING = """
+COMPILE_SCRIPT = """
 import triton
 from triton.backends.compiler import GPUTarget
-from quantizers.kernels.gpu import fused
+from quantizers.kernels.gpu import triton_search
 
-kinds = {"table": "*u8", "codes": "*u8", "choices": "*i64", "low": "fp32", "high": "fp32"}
-kinds |= dict.fromkeys(("count", "trials", "width", "row_groups"), "i32")
-tile = dict(zip(("tall", "deep", "wide"), fused.tile_shape(96, 32)))
-kinds |= dict.fromkeys(tile, "constexpr")
-for kernel in (fused.nearest_kernel, fused.feedback_kernel):
-    signature = {name: kinds.get(name, "*fp32") for name in kernel.arg_names}
+types = {"code_table": "*u8", "codes": "*u8", "choices": "*i64", "low": "fp32", "high": "fp32"}
+types |= dict.fromkeys(("count", "candidates", "width", "row_groups"), "i32")
+tile = dict(zip(("tall", "deep", "wide"), triton_search.tile_shape(96, 32)))
+types |= dict.fromkeys(tile, "constexpr")
+for kernel in (triton_search.nearest_kernel, triton_search.gptq_kernel):
+    signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, tile)
     assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 """
 
 
-def test_the_fused_kernels_compile_for_an_h100(tmp_path):
+def test_the_triton_kernels_compile_for_an_h100(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", COMPILING], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", COMPILE_SCRIPT], env=environment, check=True)
 
 
 @pytest.mark.usefixtures("no_children")
 @pytest.mark.parametrize(
     ("family", "free"), [("phi3", [80]), ("chatglm3", [0]), ("qwen3.5-moe", [80, 0])]
 )
-def test_a_build_on_the_card_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch, family, free):
+def test_a_build_on_the_gpu_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch, family, free):
     (make_family if family in CONFIGS else make_checkpoint)(tmp_path / "source", family)
     targets = {
         "mix": {"format": "gguf", "size": "6bpw"},
@@ -171,7 +177,7 @@ def test_codebooks_need_nothing_that_apples_gpu_lacks(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_children", "cache")
-def test_weights_and_activations_stay_on_a_card_that_has_room(tmp_path, monkeypatch):
+def test_weights_and_activations_stay_on_a_gpu_with_enough_memory(tmp_path, monkeypatch):
     make_family(tmp_path / "source", "qwen3", hidden_size=256, intermediate_size=1024)
     monkeypatch.setattr("pipelines.building.calibration.built_in_ids", lambda *_: [])
     recipe = {"source": str(tmp_path / "source"), "calibration": {"samples": 32, "context": 32}}
@@ -179,10 +185,10 @@ def test_weights_and_activations_stay_on_a_card_that_has_room(tmp_path, monkeypa
     size, moved = (tmp_path / "source" / "model.safetensors").stat().st_size, {}
     for free in (80 << 30, 0):
         plug_in(monkeypatch, lambda free=free: free)
-        with MockGpu() as card:
-            place = tmp_path / str(free)
-            pipelines.build(recipe, place / "out", device="cuda", cache=place, validate=False)
-        moved[free] = card.moved_bytes / size
+        with MockGpu() as gpu:
+            folder = tmp_path / str(free)
+            pipelines.build(recipe, folder / "out", device="cuda", cache=folder, validate=False)
+        moved[free] = gpu.moved_bytes / size
     assert 1 < moved[80 << 30] < 10 < moved[0]
 
 
@@ -190,7 +196,7 @@ def test_weights_and_activations_stay_on_a_card_that_has_room(tmp_path, monkeypa
     ("free", "capability", "expected"),
     [(8, (8, 6), "cuda"), (2, (8, 6), "cpu"), (8, (6, 1), "cpu")],
 )
-def test_a_card_is_taken_if_it_can_do_the_work(
+def test_a_gpu_is_chosen_if_it_can_do_the_work(
     tiny, tmp_path, monkeypatch, free, capability, expected
 ):
     plug_in(monkeypatch, lambda: free << 30, capability)
@@ -200,11 +206,12 @@ def test_a_card_is_taken_if_it_can_do_the_work(
 
 
 @pytest.mark.parametrize(
-    ("device", "cure"), [("cuda", "--device cpu"), ("mps", "--device cpu"), ("tpu", "cuda or mps")]
+    ("device", "advice"),
+    [("cuda", "--device cpu"), ("mps", "--device cpu"), ("tpu", "cuda or mps")],
 )
-def test_an_absent_device_is_refused_before_any_download(tmp_path, monkeypatch, device, cure):
+def test_an_absent_device_is_refused_before_any_download(tmp_path, monkeypatch, device, advice):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.delattr("pipelines.inputs.model.fetch_outline")
-    with pytest.raises(pipelines.InputError, match=cure):
+    with pytest.raises(pipelines.InputError, match=advice):
         pipelines.build("smollm2-135m", tmp_path, device=device)

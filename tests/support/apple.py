@@ -1,4 +1,4 @@
-"""The pretended card as Apple's GPU: it has no float64, and only the kernels that torch lists."""
+"""This mock of Apple's GPU has no float64, and only the kernels that torch lists for MPS."""
 
 import re
 from functools import cache
@@ -9,7 +9,7 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.mock_gpu import MockGpu, OnCard
+from tests.support.mock_gpu import GpuTensor, MockGpu
 
 MPS = torch.device("mps")
 
@@ -20,11 +20,11 @@ def plug_in_apple(monkeypatch, free=80 << 30):
     answers |= {"driver_allocated_memory": 0, "current_allocated_memory": 0}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.mps, name, lambda answer=answer: answer)
-    monkeypatch.setattr(OnCard, "device", MPS)
+    monkeypatch.setattr(GpuTensor, "device", MPS)
 
 
 @cache
-def lacking_kernels():
+def missing_kernels():
     text = files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_bytes()
     entries = {each["func"].split("(")[0]: each for each in yaml.load(text, yaml.CSafeLoader)}
 
@@ -39,8 +39,8 @@ def lacking_kernels():
 class Metal(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.name().removeprefix("aten::")
-        # There, torch picks another form of attention.
-        if name in lacking_kernels() and "attention_for_cpu" not in name:
+        # On a real one, torch picks another form of attention.
+        if name in missing_kernels() and "attention_for_cpu" not in name:
             raise NotImplementedError(f"Apple's GPU has no {name}")
         return function(*args, **kwargs or {})
 

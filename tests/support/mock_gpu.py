@@ -1,4 +1,4 @@
-"""A pretended card: it computes on the CPU, and refuses to mix its tensors with others."""
+"""This mock GPU computes on the CPU, and refuses to mix its tensors with the host's."""
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -7,20 +7,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 CUDA, GPUS = torch.device("cuda"), ("cuda", "mps")
 
 
-class OnCard(torch.Tensor):
+class GpuTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
     device, is_cpu = CUDA, False
 
     def numpy(self):
-        raise TypeError("a tensor on the card has no numpy view")
+        raise TypeError("a tensor on the GPU has no numpy view")
 
 
-def on_card(value):
-    return isinstance(value, OnCard) or (isinstance(value, torch.device) and value.type in GPUS)
+def on_gpu(value):
+    return isinstance(value, GpuTensor) or (isinstance(value, torch.device) and value.type in GPUS)
 
 
-def moved(tensor, card):
-    return tensor.as_subclass(OnCard if card else torch.Tensor)
+def move(tensor, to_gpu):
+    return tensor.as_subclass(GpuTensor if to_gpu else torch.Tensor)
 
 
 def plug_in(monkeypatch, free=lambda: 80 << 30, capability=(9, 0)):
@@ -32,34 +32,35 @@ def plug_in(monkeypatch, free=lambda: 80 << 30, capability=(9, 0)):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     # Triton's interpreter is too slow for a build.
-    monkeypatch.setattr("quantizers.kernels.loops.can_fuse", lambda: False)
+    monkeypatch.setattr("quantizers.kernels.search.has_triton", lambda: False)
 
 
 class MockGpu(TorchFunctionMode):
-    moved_bytes = 0  # either way
+    moved_bytes = 0  # in both directions
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, leaves = function.__name__, tree_leaves((args, kwargs))
         kwargs = kwargs or {}
-        if not any(map(on_card, leaves)):
+        if not any(map(on_gpu, leaves)):
             return function(*args, **kwargs)
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
         if name in ("to", "cpu"):
             places = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | torch.device)]
-            card = name == "to" and on_card(places[-1])
-            result = self.compute(function, args, kwargs) if card else function(*args, **kwargs)
-            if card == on_card(args[0]):
+            to_gpu = name == "to" and on_gpu(places[-1])
+            result = self.compute(function, args, kwargs) if to_gpu else function(*args, **kwargs)
+            if to_gpu == on_gpu(args[0]):
                 return mark(result)
             self.moved_bytes += result.nbytes
-            return moved(result.clone(), card)
+            return move(result.clone(), to_gpu)
         if name == "copy_":
-            self.moved_bytes += args[0].nbytes * (on_card(args[0]) != on_card(args[1]))
+            if on_gpu(args[0]) != on_gpu(args[1]):
+                self.moved_bytes += args[0].nbytes
             return function(*args)
-        # A card's tensor may be indexed by the host's, and combined with its scalars.
+        # A GPU tensor may be indexed by the host's, and combined with its scalars.
         indexed = name in ("__getitem__", "__setitem__")
         operands = [args[0], *args[2:]] if indexed else leaves
-        if any(isinstance(t, torch.Tensor) and t.ndim and not on_card(t) for t in operands):
-            raise RuntimeError(f"{name} was given tensors of both the host and the card")
+        if any(isinstance(t, torch.Tensor) and t.ndim and not on_gpu(t) for t in operands):
+            raise RuntimeError(f"{name} was given tensors of both the host and the GPU")
         result = self.compute(function, args, kwargs)
         tree_map_only(torch.Tensor, mark, result)
         return result
@@ -69,6 +70,6 @@ class MockGpu(TorchFunctionMode):
 
 
 def mark(tensor):
-    """In place, so that autograd still knows the tensor."""
-    tensor.__class__ = OnCard
+    """Mark a tensor as being on the GPU, in place, so that autograd still knows it."""
+    tensor.__class__ = GpuTensor
     return tensor

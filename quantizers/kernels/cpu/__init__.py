@@ -1,1 +1,1 @@
-"""Compiled by numba, which is slow to import: callers import these on first use."""
+"""These kernels are compiled by numba. It is slow to import, so they load on first use."""

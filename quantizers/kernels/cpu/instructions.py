@@ -1,4 +1,4 @@
-"""What the CPU can do. Unlike its neighbours, this does not import numba."""
+"""This module detects CPU features. Unlike its neighbours, it does not import numba."""
 
 import torch
 
@@ -8,5 +8,5 @@ def has_vnni() -> bool:
 
 
 def widens_halves() -> bool:
-    """Whether one instruction turns float16 into float32."""
+    """Return whether the CPU converts float16 to float32 in one instruction."""
     return any(map(torch.cpu.get_capabilities().get, ("avx2", "neon")))

@@ -1,4 +1,7 @@
-"""The operands of a product as bytes, and its sums as floats. Floats are as from `bits_of`."""
+"""These kernels quantize a matmul's operands to int8, and scale its int32 sums back to floats.
+
+A float matrix of the type `Bits` comes from `bits_of`.
+"""
 
 from typing import Any
 
@@ -6,52 +9,52 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from quantizers.kernels.cpu.rounding import Floats, inline, kernel, step_of_kernel
+from quantizers.kernels.cpu.jit import Floats, inline, kernel, subroutine
 from quantizers.kernels.cpu.widening import widen
 
 Bits = NDArray[Any]
-Bytes = NDArray[np.int8]
-# Rows that one thread takes together.
-RUN = 64
-# Butterflies stop where their runs would be too short for a vector.
-SHORTEST_RUN = 8
+Int8s = NDArray[np.int8]
+# A thread takes this many rows at a time.
+TILE_ROWS = 64
+# The Hadamard transform stops where its butterflies would be too short for a SIMD vector.
+MIN_BUTTERFLY = 8
 
 
 @inline
 def magnitude(value: np.float32) -> np.int32:
-    """Ordered as |value| is. Unlike floats, integers have a maximum that vectorizes."""
+    """Return the bits of |value|. They sort as floats do, and an integer maximum vectorizes."""
     return np.int32(np.float32(value).view(np.int32) & 0x7FFFFFFF)
 
 
 @inline
-def _byte(value: np.float32) -> np.int8:
+def _to_int8(value: np.float32) -> np.int8:
     return np.int8(np.int32(np.rint(value)))
 
 
 @kernel
 def column_statistics(matrix: Bits, weights: Floats) -> tuple[Floats, Floats]:
-    """For each run of rows, which are multiplied by `weights`: the columns' peaks and energies."""
+    """Return each column's largest magnitude and sum of squares, for each tile of weighted rows."""
     rows, columns = matrix.shape
-    peaks = np.zeros(((rows + RUN - 1) // RUN, columns), np.float32)
-    energies = np.zeros_like(peaks)
-    for run in numba.prange(len(peaks)):
-        peak, energy = peaks[run], energies[run]
-        for row in range(run * RUN, min(run * RUN + RUN, rows)):
+    peaks = np.zeros(((rows + TILE_ROWS - 1) // TILE_ROWS, columns), np.float32)
+    squares = np.zeros_like(peaks)
+    for tile in numba.prange(len(peaks)):
+        peak, square = peaks[tile], squares[tile]
+        for row in range(tile * TILE_ROWS, min(tile * TILE_ROWS + TILE_ROWS, rows)):
             values, weight = matrix[row], weights[row]
             for j in range(columns):
                 size = abs(widen(values[j]) * weight)
                 peak[j] = size if size > peak[j] else peak[j]
-                energy[j] += size * size
-    return peaks, energies
+                square[j] += size * size
+    return peaks, squares
 
 
 @kernel
-def scaled_bytes(matrix: Bits, weights: Floats, factors: Floats, out: Bytes) -> None:
-    """`weights` multiply the rows, and `factors` the columns."""
+def scaled_bytes(matrix: Bits, weights: Floats, factors: Floats, out: Int8s) -> None:
+    """Round a matrix to int8, after multiplying its rows by `weights` and columns by `factors`."""
     for row in numba.prange(len(matrix)):
         values, codes, weight = matrix[row], out[row], weights[row]
         for j in range(len(values)):
-            codes[j] = _byte(widen(values[j]) * weight * factors[j])
+            codes[j] = _to_int8(widen(values[j]) * weight * factors[j])
 
 
 @inline
@@ -61,50 +64,51 @@ def _butterflies(a: Floats, b: Floats, c: Floats, d: Floats) -> None:
         a[j], b[j], c[j], d[j] = p + r, q + s, p - r, q - s
 
 
-@step_of_kernel
-def rotate(values: Bits, factors: Floats, mixed: Floats) -> int:
-    """A Hadamard transform of values · factors, which spreads a few large ones over many places.
+@subroutine
+def rotate(values: Bits, factors: Floats, rotated: Floats) -> int:
+    """Store in `rotated` a Hadamard transform of values · factors, which spreads outliers out.
 
-    Returns by how much it grows them.
+    The transform is not normalized. Return the factor by which it grows the norm.
     """
-    for j in range(len(mixed)):
-        mixed[j] = widen(values[j]) * factors[j]
-    span, growth = len(mixed), 1
-    while span % 4 == 0 and span >= 4 * SHORTEST_RUN:
+    for j in range(len(rotated)):
+        rotated[j] = widen(values[j]) * factors[j]
+    span, gain = len(rotated), 1
+    while span % 4 == 0 and span >= 4 * MIN_BUTTERFLY:
         n = span // 4
-        for at in range(0, len(mixed), span):
-            part = mixed[at : at + span]
+        for at in range(0, len(rotated), span):
+            part = rotated[at : at + span]
             _butterflies(part[:n], part[n : 2 * n], part[2 * n : 3 * n], part[3 * n :])
-        span, growth = n, 2 * growth
-    return growth
+        span, gain = n, 2 * gain
+    return gain
 
 
 @kernel
-def rotated_bytes(matrix: Bits, factors: Floats, out: Bytes) -> Floats:
-    """Each row through `rotate`, and rounded. Returns the rows' steps."""
+def rotated_bytes(matrix: Bits, factors: Floats, out: Int8s) -> Floats:
+    """Rotate each row and quantize it to int8. Return the rows' steps."""
     rows, columns = matrix.shape
     steps = np.empty(rows, np.float32)
-    for run in numba.prange((rows + RUN - 1) // RUN):
-        mixed = np.empty(columns, np.float32)
-        for row in range(run * RUN, min(run * RUN + RUN, rows)):
-            growth, codes, largest = rotate(matrix[row], factors, mixed), out[row], np.int32(0)
+    for tile in numba.prange((rows + TILE_ROWS - 1) // TILE_ROWS):
+        rotated = np.empty(columns, np.float32)
+        for row in range(tile * TILE_ROWS, min(tile * TILE_ROWS + TILE_ROWS, rows)):
+            gain = rotate(matrix[row], factors, rotated)
+            codes, largest = out[row], np.int32(0)
             for j in range(columns):
-                largest = np.int32(max(largest, magnitude(mixed[j])))
+                largest = np.int32(max(largest, magnitude(rotated[j])))
             peak = np.int32(largest).view(np.float32)
             factor = np.float32(127 / peak if peak > 1e-30 else 0)
             for j in range(columns):
-                codes[j] = _byte(mixed[j] * factor)
-            steps[row] = peak / (127 * growth)
+                codes[j] = _to_int8(rotated[j] * factor)
+            steps[row] = peak / (127 * gain)
     return steps
 
 
 @kernel
 def scaled_sums(sums: Bits, row_steps: Floats, steps: Floats, out: Bits) -> None:
-    """`out` is float32 or bfloat16."""
+    """Multiply the sums by both operands' steps into `out`, which is float32 or bfloat16."""
     for row in numba.prange(len(sums)):
-        found, values, row_step = sums[row], out[row], row_steps[row]
-        for j in range(len(found)):
-            value = np.float32(found[j]) * steps[j] * row_step
+        row_sums, values, row_step = sums[row], out[row], row_steps[row]
+        for j in range(len(row_sums)):
+            value = np.float32(row_sums[j]) * steps[j] * row_step
             if out.itemsize == 2:
                 values[j] = np.uint16((np.float32(value).view(np.uint32) + np.uint32(0x8000)) >> 16)
             else:

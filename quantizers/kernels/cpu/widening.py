@@ -1,6 +1,6 @@
-"""A few float32 tokens times a 16-bit matrix, which is widened in the registers, by numba.
+"""This kernel multiplies a few float32 tokens by a 16-bit matrix, converting it in the registers.
 
-For so few tokens, making a float32 copy of the matrix takes longer than the product.
+For so few tokens, making a float32 copy of the matrix would take longer than the matmul.
 """
 
 from typing import Any
@@ -14,25 +14,27 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
-from quantizers.kernels.cpu.rounding import Floats, kernel
+from quantizers.kernels.cpu.jit import Floats, kernel
 
-# numba has neither 16-bit float, so the sign of the integers tells it which one they hold.
+# numba has no 16-bit floats, so it gets their bits as integers, whose sign says which type it is.
 _BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
 def widening_product(x: Tensor, weight: Tensor) -> Tensor:
-    """x · weightᵀ"""
+    """Return x · weightᵀ."""
     tokens = x.reshape(-1, x.shape[-1]).contiguous()
-    return torch.from_numpy(_product(tokens.numpy(), bits_of(weight))).view(*x.shape[:-1], -1)
+    return torch.from_numpy(_matmul(tokens.numpy(), bits_of(weight))).view(*x.shape[:-1], -1)
 
 
 def bits_of(matrix: Tensor) -> NDArray[Any]:
-    """What `widen` reads."""
+    """Return a float tensor as an array whose elements `widen` can read."""
     return matrix.detach().contiguous().view(_BITS.get(matrix.dtype, matrix.dtype)).numpy()
 
 
 @intrinsic
 def widen(_: Any, bits: Any) -> Any:
+    """Convert an element of `bits_of` to float32."""
+
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         if bits == types.float32:
             return values[0]
@@ -45,10 +47,10 @@ def widen(_: Any, bits: Any) -> Any:
 
 
 @kernel
-def _product(tokens: Floats, bits: NDArray[np.uint16 | np.int16]) -> Floats:
-    """Tiles of four rows by three tokens, whose twelve sums fit AVX2's registers.
+def _matmul(tokens: Floats, bits: NDArray[np.uint16 | np.int16]) -> Floats:
+    """Multiply in tiles of four rows (a to d) by three tokens (i to k).
 
-    A tile that reaches past an edge repeats the last row or token.
+    A tile's twelve sums fit AVX2's registers. Past an edge, the last row or token repeats.
     """
     product = np.empty((len(tokens), len(bits)), np.float32)
     last_token, last_row = len(tokens) - 1, len(bits) - 1

@@ -1,1 +1,1 @@
-"""The inner loops of rounding on a GPU. `fused.py` is for NVIDIA alone."""
+"""These are the GPU versions of the searches. `triton_search.py` is for NVIDIA only."""
