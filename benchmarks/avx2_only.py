@@ -1,4 +1,7 @@
-"""The `quantkiln` command as on a CPU with AVX2 and no more: python -m benchmarks.avx2_only ..."""
+"""Run the `quantkiln` command as if the CPU had nothing newer than AVX2.
+
+python -m benchmarks.avx2_only ARGUMENTS...
+"""
 
 import os
 
@@ -11,9 +14,11 @@ LIMITS |= {"MKL_ENABLE_INSTRUCTIONS": "AVX2", "NUMBA_CPU_NAME": "haswell", "NUMB
 if __name__ == "__main__":
     os.environ.update(LIMITS)
     reuse_pages()
-    import torch  # which reads all those as it starts
+    import torch  # It reads those variables as it is imported.
 
-    found = torch.cpu.get_capabilities().items()
-    features = {key: value for key, value in found if not key.startswith(("avx5", "avx_", "amx"))}
+    capabilities = torch.cpu.get_capabilities().items()
+    features = {
+        key: value for key, value in capabilities if not key.startswith(("avx5", "avx_", "amx"))
+    }
     torch.cpu.get_capabilities = lambda: features  # type: ignore[assignment]
     main()

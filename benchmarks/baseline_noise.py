@@ -1,8 +1,10 @@
-"""How often `--baseline` fails a build that is as good: python -m benchmarks.baseline_noise TEXTS
+"""Measure how often `--baseline` fails a build that is as good as the baseline.
 
-Each build of SmolLM2-135M calibrates on another stretch of one text, so that its rounding errors
-are unrelated to the others', as they are between two kinds of CPU. Every build is then held to
-every other, and so is one by `rtn`.
+python -m benchmarks.baseline_noise TEXTS
+
+Each build of SmolLM2-135M calibrates on another part of one text, so that its quantization errors
+are unrelated to the others', as they are between two kinds of CPU. Every build is then compared
+with every other, and so is one by `rtn`.
 """
 
 import sys
@@ -20,7 +22,7 @@ FOLDER = WORK / "baseline-noise"
 BUILDS, SAMPLES, CHARACTERS = 8, 8, 40_000
 
 
-def scores(name: str, method: str, text: str) -> Scores:
+def build_and_score(name: str, method: str, text: str) -> Scores:
     FOLDER.mkdir(parents=True, exist_ok=True)
     path = (FOLDER / f"{name}.txt").resolve()
     path.write_bytes(text.encode())
@@ -32,25 +34,27 @@ def scores(name: str, method: str, text: str) -> Scores:
     return Scores(**build(FOLDER / name, recipe)[0]["t"])
 
 
-def rise_and_limit(now: Scores, before: Scores) -> tuple[float, float]:
-    """Return both as shares of the baseline's KLD."""
-    assert now.kld and before.kld
-    return now.kld / before.kld - 1, allowed_rise(now, before, None, searched=False) / before.kld
+def rise_and_limit(current: Scores, baseline: Scores) -> tuple[float, float]:
+    """Return the KLD's rise and its allowed rise, as fractions of the baseline's KLD."""
+    assert current.kld and baseline.kld
+    return current.kld / baseline.kld - 1, allowed_rise(
+        current, baseline, None, searched=False
+    ) / baseline.kld
 
 
 def main(texts: Path) -> None:
     text = (texts / "wikitext-calibration.txt").read_text("utf-8")
-    good = [scores(f"gptq-{i}", "gptq", text[i * CHARACTERS :]) for i in range(BUILDS)]
-    plain = scores("rtn", "rtn", text)
+    good = [build_and_score(f"gptq-{i}", "gptq", text[i * CHARACTERS :]) for i in range(BUILDS)]
+    rtn = build_and_score("rtn", "rtn", text)
     pairs = {
         "Equally good": [rise_and_limit(*pair) for pair in permutations(good, 2)],
-        "rtn for gptq": [rise_and_limit(plain, before) for before in good],
+        "rtn for gptq": [rise_and_limit(rtn, baseline) for baseline in good],
     }
     rows, failures = [], {}
-    for name, found in pairs.items():
-        failures[name] = sum(rise > limit for rise, limit in found)
-        spans = (f"{min(each):.1%} to {max(each):.1%}" for each in zip(*found, strict=True))
-        rows.append((name, f"{failures[name]} of {len(found)}", *spans))
+    for name, results in pairs.items():
+        failures[name] = sum(rise > limit for rise, limit in results)
+        spans = (f"{min(each):.1%} to {max(each):.1%}" for each in zip(*results, strict=True))
+        rows.append((name, f"{failures[name]} of {len(results)}", *spans))
     print_table(("Pairs", "Fail", "Rise", "Limit"), rows)
     # So few builds cannot count one failure in a hundred, so a normal distribution is fitted.
     noise = NormalDist(0, 2**0.5 * stdev(log(each.kld or 0) for each in good))

@@ -1,6 +1,6 @@
-"""One model's files, ours and the peers': each made, timed and scored as one step.
+"""These steps build, time and score one model's files, with Quantkiln and with other tools.
 
-A finished step is kept as JSON, so that a benchmark of several hours can be taken up again.
+A finished step's result is kept as JSON, so that a benchmark of several hours can be resumed.
 """
 
 import json
@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,15 @@ from fixtures.layouts import write_weights
 from fixtures.sources import fetch_model, open_source
 
 OURS = "Quantkiln"
-# The built-in text has prose too, but that is not what the peers calibrate on.
+# Among the kinds of scoring text, Wikipedia is apart from prose: the other tools calibrate on it.
 KINDS = ("wikipedia", "code", "dialogue", "chinese", "prose")
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # a step's result, which usually describes one file
 
 
 @dataclass(frozen=True)
 class Contest:
+    """This holds what all steps of one benchmark share."""
+
     source: str
     texts: Path
     samples: int
@@ -43,44 +46,46 @@ class Contest:
         return self.texts / "wikitext-eval.txt"
 
 
-def once(contest: Contest, name: str, step: Callable[[Path], Entry]) -> Entry:
-    """`step` gets an empty folder."""
-    folder = contest.work / name
-    kept = folder / "result.json"
-    if not kept.exists():
+def once(setup: Contest, name: str, step: Callable[[Path], Entry]) -> Entry:
+    """Return the stored result of a step, first running it in an empty folder if there is none."""
+    folder = setup.work / name
+    result_file = folder / "result.json"
+    if not result_file.exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        kept.write_text(json.dumps(step(folder)), "utf-8")
-    return json.loads(kept.read_bytes())
+        result_file.write_text(json.dumps(step(folder)), "utf-8")
+    return json.loads(result_file.read_bytes())
 
 
-def untied(contest: Contest) -> Contest:
-    """The same model, saved with a head of its own, as most large ones have."""
+def with_untied_head(setup: Contest) -> Contest:
+    """Return the setup for a copy of the model with an untied head, as most large ones have."""
 
     def step(folder: Path) -> Entry:
-        for path in contest.checkpoint.glob("*.json"):
+        for path in setup.checkpoint.glob("*.json"):
             shutil.copyfile(path, folder / path.name)
         config = json.loads((folder / "config.json").read_bytes()) | {"tie_word_embeddings": False}
         (folder / "config.json").write_text(json.dumps(config), "utf-8")
-        weight = open_source(contest.checkpoint, "tied").weight
+        weight = open_source(setup.checkpoint, "tied").weight
         write_weights(folder, lambda name: weight("embedding" if name == "head" else name), False)
         return {"path": str(folder)}
 
-    return replace(
-        contest, source=once(contest, "untied-source", step)["path"], work=contest.work / "untied"
-    )
+    source = once(setup, "untied-source", step)["path"]
+    return replace(setup, source=source, work=setup.work / "untied")
 
 
 def built(
-    contest: Contest, name: str, target: Entry, text: str = "wikipedia", cold: bool = False
+    setup: Contest, name: str, target: Entry, text: str = "wikipedia", cold: bool = False
 ) -> Entry:
-    """Ours. `text` is what it calibrates on: `wikipedia`, or our `own` built-in text."""
+    """Build a target with Quantkiln, calibrated on `wikipedia` or on its `own` built-in text.
+
+    A `cold` build has an empty cache, and only such a build is timed.
+    """
 
     def step(folder: Path) -> Entry:
-        calibration: Entry = {"samples": contest.samples}
+        calibration: Entry = {"samples": setup.samples}
         if text == "wikipedia":
-            calibration["text"] = str(contest.calibration_text)
-        recipe = {"source": contest.source, "calibration": calibration, "targets": {"t": target}}
+            calibration["text"] = str(setup.calibration_text)
+        recipe = {"source": setup.source, "calibration": calibration, "targets": {"t": target}}
         output = folder / "cold" if cold else folder
         records, result = build(output, recipe, "--no-validate")
         shutil.rmtree(folder / "cache", ignore_errors=True)
@@ -95,68 +100,68 @@ def built(
             "peak_bytes": result.peak_bytes,
         }
 
-    return once(contest, name, step)
+    return once(setup, name, step)
 
 
 def made(
-    contest: Contest, name: str, about: tuple[str, str, str], make: Callable[[Path], Made]
+    setup: Contest, name: str, about: tuple[str, str, str], make: Callable[[Path], Made]
 ) -> Entry:
-    """A peer's. `about` is its format, maker and settings."""
+    """Build a file with another tool. `about` is its format, the tool's name and its settings."""
 
     def step(folder: Path) -> Entry:
         path, seconds = make(folder)
-        facts = dict(zip(("format", "maker", "settings"), about, strict=True))
-        return facts | {"name": name, "path": str(path), "seconds": seconds}
+        fields = dict(zip(("format", "maker", "settings"), about, strict=True))
+        return fields | {"name": name, "path": str(path), "seconds": seconds}
 
-    return once(contest, name, step)
+    return once(setup, name, step)
 
 
-def scored(contest: Contest, entry: Entry, *flags: str, every_kind: bool = True) -> Entry:
+def score_entry(setup: Contest, entry: Entry, *flags: str, every_kind: bool = True) -> Entry:
+    """Add a file's scores on Wikipedia, and with `every_kind` on each kind of built-in text."""
+
     def step(_: Path) -> Entry:
-        def on(*text: object) -> Entry:
-            return score(contest.work, contest.source, {"": entry["path"]}, *text, *flags)[""]
+        def score_on(*text: object) -> Entry:
+            return score(setup.work, setup.source, {"": entry["path"]}, *text, *flags)[""]
 
-        record = on("--text", contest.scoring_text)
-        others = on()["kld_by_kind"] if every_kind else {}
+        record = score_on("--text", setup.scoring_text)
+        others = score_on()["kld_by_kind"] if every_kind else {}
         return record | {"klds": {"wikipedia": record["kld"], **others}}
 
-    return once(contest, f"{entry['name']}/score", step) | entry
+    return once(setup, f"{entry['name']}/score", step) | entry
 
 
-def by_llama_cpp(contest: Contest) -> Callable[..., Entry]:
-    """A function from a name, a preset and perhaps a mix, to a file with an importance matrix."""
+def llama_cpp_quantizer(setup: Contest) -> Callable[..., Entry]:
+    """Compute an imatrix, and return a function that runs `llama-quantize` with it.
+
+    The function takes a step's name, a preset, and optionally the arguments of `peers.mix_flags`.
+    """
     # Of its float types, llama-imatrix is fastest on this one.
-    floats = Path(built(contest, "f32", {"format": "gguf", "type": "f32"})["path"])
-    windows = (floats, contest.calibration_text, contest.samples)
-    matrix = made(
-        contest,
-        "imatrix",
-        ("gguf", "llama.cpp", "imatrix"),
-        lambda folder: peers.importance_matrix(*windows, folder / "imatrix.gguf"),
-    )
+    float_file = Path(built(setup, "f32", {"format": "gguf", "type": "f32"})["path"])
+    compute = partial(peers.importance_matrix, float_file, setup.calibration_text, setup.samples)
+    imatrix = made(setup, "imatrix", ("gguf", "llama.cpp", "imatrix"), compute)
 
-    def quantized(name: str, preset: str, *mix: Any) -> Entry:
-        settings, flags = preset, ["--imatrix", matrix["path"]]
+    def quantize(name: str, preset: str, *mix: Any) -> Entry:
+        settings, flags = preset, ["--imatrix", imatrix["path"]]
         if mix:
-            types, savings, _ = mix
+            types, fallbacks, _ = mix
             settings = ", ".join(f"{kind} {to}" for kind, to in types.items()).removeprefix("* ")
-            settings += "; to fit, " + ", ".join(f"{kind} {to}" for kind, to in savings)
-            flags += peers.mix_flags(floats, *mix)
+            settings += "; to fit, " + ", ".join(f"{kind} {to}" for kind, to in fallbacks)
+            flags += peers.mix_flags(float_file, *mix)
 
         def make(folder: Path) -> Made:
-            path, seconds = peers.llama_quantize(floats, preset, folder / "model.gguf", *flags)
-            return path, matrix["seconds"] + seconds
+            path, seconds = peers.llama_quantize(float_file, preset, folder / "model.gguf", *flags)
+            return path, imatrix["seconds"] + seconds
 
-        return made(contest, name, ("gguf", "llama.cpp", settings), make)
+        return made(setup, name, ("gguf", "llama.cpp", settings), make)
 
-    return quantized
+    return quantize
 
 
-def decoding_speeds(contest: Contest, entries: Sequence[Entry]) -> dict[str, float]:
+def decoding_speeds(setup: Contest, entries: Sequence[Entry]) -> dict[str, float]:
     def step(_: Path) -> Entry:
         arguments = [entry["path"] for entry in entries]
         printed = run(sys.executable, "-m", "benchmarks.decoding", *arguments).output
         speeds = json.loads(printed.splitlines()[-1])
         return {entry["name"]: speed for entry, speed in zip(entries, speeds, strict=True)}
 
-    return once(contest, f"{entries[0]['name']}/decoding", step)
+    return once(setup, f"{entries[0]['name']}/decoding", step)

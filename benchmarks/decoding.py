@@ -1,7 +1,9 @@
-"""Relative speeds of artifacts of one format: python -m benchmarks.decoding PATH...
+"""Measure the relative decoding speeds of artifacts of one format.
 
-A shared machine's speed changes by the second, so they take many short turns, in a shuffled order,
-and are compared within each round.
+python -m benchmarks.decoding PATH...
+
+A shared machine's speed changes by the second, so the artifacts take many short turns, in a
+shuffled order, and are compared within each round.
 """
 
 import json
@@ -22,7 +24,7 @@ ROUNDS, TOKENS = 31, 24
 
 
 def vendors_loop(path: Path, context: int) -> tuple[EngineText, Callable[[list[int], int], float]]:
-    """An artifact's tokenizer, and the speed of its vendor's own greedy loop."""
+    """Return an artifact's tokenizer, and a function that times its engine's own greedy loop."""
     artifact = find_artifact(path)
     if artifact.format_name != "openvino":
         engine = artifact.format.engine(artifact.path, EngineOptions(context, scoring=True))
@@ -38,13 +40,13 @@ def vendors_loop(path: Path, context: int) -> tuple[EngineText, Callable[[list[i
 
 
 def main(*paths: str) -> None:
-    texts, engines = zip(*(vendors_loop(Path(path), 512) for path in paths), strict=True)
-    prompt = texts[0].encode("Here is a long story about a lighthouse keeper.")
-    ratios: list[list[float]] = [[] for _ in engines]
+    tokenizers, timers = zip(*(vendors_loop(Path(path), 512) for path in paths), strict=True)
+    prompt = tokenizers[0].encode("Here is a long story about a lighthouse keeper.")
+    ratios: list[list[float]] = [[] for _ in timers]
     random = Random(0)
     for _ in range(ROUNDS):
-        order = random.sample(range(len(engines)), len(engines))
-        speeds = {index: engines[index](prompt, TOKENS) for index in order}
+        order = random.sample(range(len(timers)), len(timers))
+        speeds = {index: timers[index](prompt, TOKENS) for index in order}
         for index, speed in speeds.items():
             ratios[index].append(speed / geometric_mean(speeds.values()))
     print(json.dumps(list(map(median, ratios))))

@@ -1,16 +1,17 @@
-"""The shipped recipes on random weights at the real size: memory, file size and tensor count.
+"""Build the shipped recipes on full-size random weights, and check memory, size and tensor count.
 
-python -m benchmarks.full_size FAMILIES [RECIPE...], FAMILIES holding each model's published config
-and tokenizer. rtn stands in for the calibrated methods, which `one_block` measures.
+python -m benchmarks.full_size FAMILIES [RECIPE...]
+
+FAMILIES holds each model's published config and tokenizer. `rtn` replaces the calibrated methods,
+which `one_block` measures.
 """
 
-import json
 import shutil
 import struct
 import sys
 from pathlib import Path
 
-from benchmarks.running import WORK, conclude, print_table, quantkiln
+from benchmarks.running import WORK, conclude, print_table, quantkiln, target_records
 from fixtures.layouts import FOLDERS, random_checkpoint
 from pipelines.recipe.reading import load_recipe
 
@@ -41,22 +42,22 @@ def measure(name: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
 
     rows: list[tuple[object, ...]] = []
     for key, target in targets.items():
-        calibrated = target.quantized and target.method != "nncf"
         changes = ["validation.samples=1", "validation.context=32"]
-        changes += [f"targets.{key}.method=rtn"] * calibrated
+        if target.quantized and target.method != "nncf":
+            changes.append(f"targets.{key}.method=rtn")
         flags = ("--source", source, "--only", key, *(f"--set={change}" for change in changes))
         result = quantkiln("build", name, *flags, "--output", work / "built", cache=work / "cache")
         print(result.output or result.log, flush=True)
-        record = json.loads((work / "built" / "manifest.json").read_bytes())["targets"][key]
+        record = target_records(work / "built")[key]
         count = tensor_count(work / "built" / record["path"]) if target.format == "gguf" else ""
         shutil.rmtree(work / "built")
-        peak, most = result.peak_bytes, 12e9 if target.method == "nncf" else 8e9
+        peak, limit = result.peak_bytes, 12e9 if target.method == "nncf" else 8e9
         size = f"{record['weight_bytes'] / MIB:.0f}"
         rows.append((name, key, size, count, f"{record['build_seconds']:.0f}", f"{peak / 1e9:.2f}"))
         print(*rows[-1], flush=True)
 
         goals[f"{name} {key}: generates and passes"] = record["passed"]
-        goals[f"{name} {key}: under {most / 1e9:.0f} GB"] = peak < most
+        goals[f"{name} {key}: under {limit / 1e9:.0f} GB"] = peak < limit
         if known := KNOWN_BYTES.get((name, key)):
             goals[f"{name} {key}: size within 2%"] = abs(record["weight_bytes"] / known - 1) <= 0.02
         if count:

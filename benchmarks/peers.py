@@ -1,4 +1,4 @@
-"""The other tools. Each function makes one artifact, and returns its path and the seconds taken."""
+"""These functions run other tools. Each makes one artifact, and returns its path and the time."""
 
 import json
 import os
@@ -18,9 +18,10 @@ CONTEXT = 512
 Made = tuple[Path, float]
 
 
-def importance_matrix(float_file: Path, text: Path, samples: int, path: Path) -> Made:
-    windows = ("-f", text, "-c", CONTEXT, "--chunks", samples, "--no-ppl")
-    return path, llama_cpp("imatrix", "-m", float_file, *windows, "-o", path).seconds
+def importance_matrix(float_file: Path, text: Path, samples: int, folder: Path) -> Made:
+    path = folder / "imatrix.gguf"
+    flags = ("-f", text, "-c", CONTEXT, "--chunks", samples, "--no-ppl")
+    return path, llama_cpp("imatrix", "-m", float_file, *flags, "-o", path).seconds
 
 
 def llama_quantize(float_file: Path, preset: str, path: Path, *flags: object) -> Made:
@@ -28,17 +29,20 @@ def llama_quantize(float_file: Path, preset: str, path: Path, *flags: object) ->
 
 
 def mix_flags(
-    float_file: Path, types: Mapping[str, str], savings: Sequence[tuple[str, str]], most_bytes: int
+    float_file: Path, types: Mapping[str, str], fallbacks: Sequence[tuple[str, str]], max_bytes: int
 ) -> list[str]:
-    """A mix as people make one by hand: a type for each kind of tensor (`*`: the others), and then
-    narrower ones for the kinds in `savings`, from the first block on until the file fits."""
+    """Return `llama-quantize`'s flags for a mix of types, as people make one by hand.
+
+    `types` gives a type for each kind of tensor, with `*` for the others. The kinds in `fallbacks`
+    then take their narrower types, from the first block on, until the file fits.
+    """
     tensors = gguf.GGUFReader(float_file).tensors
     shapes = {t.name: tuple(map(int, t.shape)) for t in tensors if len(t.shape) == 2}
-    rest = float_file.stat().st_size - sum(t.n_bytes for t in tensors if t.name in shapes)
+    other_bytes = float_file.stat().st_size - sum(t.n_bytes for t in tensors if t.name in shapes)
     chosen = {name: types.get(name.split(".")[-2], types["*"]) for name in shapes}
-    steps = [(name, to) for kind, to in savings for name in shapes if f".{kind}." in name]
+    steps = [(name, to) for kind, to in fallbacks for name in shapes if f".{kind}." in name]
     # llama-quantize adds a few keys about the importance matrix.
-    while rest + sum(tensor_bytes(shapes[n], chosen[n]) for n in shapes) > most_bytes - 1024:
+    while other_bytes + sum(tensor_bytes(shapes[n], chosen[n]) for n in shapes) > max_bytes - 1024:
         chosen.update([steps.pop(0)])
     embedding = chosen.pop("token_embd.weight")
     rules = [("--tensor-type", f"^{re.escape(name)}={kind}") for name, kind in chosen.items()]
@@ -51,11 +55,12 @@ def llama_convert(source: Path, path: Path) -> Made:
 
 
 def genai_builder(source: Path, folder: Path, *options: str) -> Made:
-    places = ("-i", source, "-o", folder, "-c", folder / "cache")
-    how = ("-p", "int4", "-e", "cpu", *(("--extra_options", *options) if options else ()))
-    return folder, run(
-        sys.executable, "-m", "onnxruntime_genai.models.builder", *places, *how
-    ).seconds
+    paths = ("-i", source, "-o", folder, "-c", folder / "cache")
+    flags = ["-p", "int4", "-e", "cpu"]
+    if options:
+        flags += ["--extra_options", *options]
+    result = run(sys.executable, "-m", "onnxruntime_genai.models.builder", *paths, *flags)
+    return folder, result.seconds
 
 
 def nncf(source: Path, text: Path, samples: int, folder: Path, *options: str) -> Made:
@@ -66,10 +71,10 @@ def nncf(source: Path, text: Path, samples: int, folder: Path, *options: str) ->
 def autoround(source: Path, text: Path, samples: int, folder: Path, *options: object) -> Made:
     tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
     ids, path = tokenizer.encode(read_text(text)).ids, folder / "samples.json"
-    # It takes texts, and drops any that comes to less than a whole window.
+    # AutoRound takes strings, and drops any that has fewer tokens than a whole sequence.
     texts = [tokenizer.decode(ids[i * CONTEXT : (i + 1) * CONTEXT + 8]) for i in range(samples)]
     path.write_text(json.dumps(texts), "utf-8")
     script = Path(__file__).with_name("with_autoround.py")
     seconds = run(os.environ["AUTOROUND_PYTHON"], script, source, path, folder, *options).seconds
-    (made,) = folder.rglob("*.gguf")
-    return made, seconds
+    (gguf_file,) = folder.rglob("*.gguf")
+    return gguf_file, seconds

@@ -1,6 +1,8 @@
-"""What `plan` says against what a build takes, on random weights at the real size.
+"""Compare the estimates of `plan` with what a build takes, on full-size random weights.
 
-python -m benchmarks.planned FAMILIES [CASE...], as for `full_size`
+python -m benchmarks.planned FAMILIES [CASE...]
+
+FAMILIES is as for `full_size`.
 """
 
 import json
@@ -9,9 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from benchmarks.running import WORK, build, conclude, print_table, quantkiln
+from benchmarks.running import WORK, build, conclude, print_table, quantkiln, write_recipe
 from fixtures.layouts import copy_published, random_checkpoint
 from fixtures.planting import FOUR_BIT_TYPES
 
@@ -20,19 +20,20 @@ FOUR_BLOCKS = {"num_hidden_layers": 4}
 TYPES = FOUR_BIT_TYPES | {"gguf": "Q4_K_M"}
 BY_RTN = {kind: {"format": kind, "type": name, "method": "rtn"} for kind, name in TYPES.items()}
 BY_GPTQ = {"gguf": {"format": "gguf", "type": "Q4_K_M"}}
-# The published folders, what changes in their config, and the targets. A method holds one block at
-# a time, so one block shows its memory.
+# A case is the published folders, the changes to their config, and the targets. A method holds one
+# block at a time, so one block shows its memory.
 CASES: dict[str, tuple[list[str], dict[str, Any], dict[str, Any]]] = {
     "8b-rtn": (["qwen3"], QWEN3_8B, BY_RTN),
     "8b-one-block-gptq": (["qwen3"], QWEN3_8B | {"num_hidden_layers": 1}, BY_GPTQ),
     "30b-four-blocks-rtn": (["qwen3", "qwen3-moe"], FOUR_BLOCKS, BY_RTN),
     "30b-four-blocks-gptq": (["qwen3", "qwen3-moe"], FOUR_BLOCKS, BY_GPTQ),
 }
-MOST_BYTES = 8e9
+MAX_BYTES = 8e9
 
 
 def measure(case: str, families: Path, goals: dict[str, bool]) -> list[tuple[object, ...]]:
-    work, (folders, changes, targets) = (WORK / "planned").resolve(), CASES[case]
+    work = (WORK / "planned").resolve()
+    folders, changes, targets = CASES[case]
     shutil.rmtree(work, ignore_errors=True)
     copy_published(work / "published", *(families / folder for folder in folders))
     random_checkpoint(work / "source", work / "published", **changes)
@@ -40,7 +41,7 @@ def measure(case: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
     for name, target in targets.items():
         recipe: dict[str, Any] = {"source": str(work / "source"), "targets": {name: target}}
         recipe["validation"] = {"samples": 1, "context": 32}
-        (path := work / "recipe.yaml").write_text(yaml.safe_dump(recipe), "utf-8")
+        path = write_recipe(work, recipe)
         plan = json.loads(quantkiln("plan", path, "--json", cache=work / "cache").output)
         planned = plan["targets"][name]
         memory = max(planned["building_memory_bytes"], planned["engine_memory_bytes"])
@@ -49,28 +50,15 @@ def measure(case: str, families: Path, goals: dict[str, bool]) -> list[tuple[obj
         record, peak = records[name], run.peak_bytes
         print(run.log, run.output, flush=True)
         sizes = (f"{each['weight_bytes'] / 1e6:.1f}" for each in (planned, record))
-        rows.append(
-            (
-                case,
-                name,
-                *sizes,
-                f"{memory / 1e9:.2f}",
-                f"{peak / 1e9:.2f}",
-                f"{planned['building_seconds']:.0f}",
-                f"{record['build_seconds']:.0f}",
-            )
-        )
+        memories = f"{memory / 1e9:.2f}", f"{peak / 1e9:.2f}"
+        seconds = f"{planned['building_seconds']:.0f}", f"{record['build_seconds']:.0f}"
+        rows.append((case, name, *sizes, *memories, *seconds))
         print(*rows[-1], flush=True)
-        goals |= {
-            f"{case} {name}: {goal}": met
-            for goal, met in {
-                "passes": record["passed"],
-                "bytes within 1%": abs(planned["weight_bytes"] / record["weight_bytes"] - 1)
-                <= 0.01,
-                "memory within 30%": abs(memory / peak - 1) <= 0.3,
-                "under 8 GB": peak < MOST_BYTES,
-            }.items()
-        }
+        size_ratio = planned["weight_bytes"] / record["weight_bytes"]
+        goals[f"{case} {name}: passes"] = record["passed"]
+        goals[f"{case} {name}: bytes within 1%"] = abs(size_ratio - 1) <= 0.01
+        goals[f"{case} {name}: memory within 30%"] = abs(memory / peak - 1) <= 0.3
+        goals[f"{case} {name}: under 8 GB"] = peak < MAX_BYTES
     shutil.rmtree(work)
     return rows
 

@@ -1,4 +1,4 @@
-"""What a contest shows: its tables, its goals and its plot."""
+"""This module prints the tables and goals of the `vendors` benchmark, and draws its plot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from benchmarks.contest import KINDS, OURS, Entry
 from benchmarks.running import print_table
 
 FORMATS = {"gguf": "GGUF", "onnx": "ONNX", "openvino": "OpenVINO"}
-LEAST_SPEED = 0.9
-# For the plot: a maker and its calibration text, and their label, colour and marker.
+MIN_SPEED = 0.9
+# The plot has a label, a colour and a marker for each tool and calibration text.
 SERIES = {
     (OURS, "wikipedia"): ("Quantkiln", "#c2410c", "o"),
     (OURS, "own"): ("Quantkiln, given no text", "#f59e0b", "D"),
@@ -24,19 +24,20 @@ SERIES = {
 
 @dataclass(frozen=True)
 class Match:
-    """Our two files of one size, and the vendor's that are no larger."""
+    """This holds our two files of one size, and the vendor's files that are no larger."""
 
-    same_text: Entry
-    own_text: Entry
+    same_text: Entry  # calibrated on the same text as the vendor's
+    own_text: Entry  # calibrated on the built-in text
     vendors: Sequence[Entry]
     speeds: dict[str, float]
-    most_shares: tuple[float, float]
+    max_ratios: tuple[float, float]  # the goals for our two files
 
-    def share(self, ours: Entry, kind: str) -> float:
+    def ratio(self, ours: Entry, kind: str) -> float:
+        """Return our file's KLD on a kind of text, divided by the vendor's lowest."""
         return ours["klds"][kind] / min(entry["klds"][kind] for entry in self.vendors)
 
 
-def best(entries: Sequence[Entry]) -> Entry:
+def lowest_kld(entries: Sequence[Entry]) -> Entry:
     return min(entries, key=lambda entry: entry["kld"])
 
 
@@ -44,9 +45,10 @@ def print_files(entries: Sequence[Entry]) -> None:
     def row(e: Entry) -> list[str]:
         klds = [f"{e['klds'][kind]:.4f}" if kind in e["klds"] else "" for kind in KINDS]
         klds[0] += f" ± {e['kld_stderr']:.4f}"
-        maker = e["maker"] + (", built-in text" if e.get("text") == "own" else "")
-        size, seconds = f"{e['weight_bytes'] / 1e6:.2f}", e["seconds"] and round(e["seconds"])
-        return [FORMATS[e["format"]], maker, e["settings"], size, *klds, seconds or ""]
+        tool = e["maker"] + (", built-in text" if e.get("text") == "own" else "")
+        size = f"{e['weight_bytes'] / 1e6:.2f}"
+        seconds = f"{e['seconds']:.0f}" if e["seconds"] else ""
+        return [FORMATS[e["format"]], tool, e["settings"], size, *klds, seconds]
 
     ordered = sorted(entries, key=lambda e: (e["format"], e["maker"] != OURS, e["maker"]))
     headings = ("Format", "Made by", "Settings", "MB", *map(str.title, KINDS), "Seconds")
@@ -54,21 +56,22 @@ def print_files(entries: Sequence[Entry]) -> None:
 
 
 def print_matches(matches: Sequence[Match]) -> dict[str, bool]:
-    """Returns the goals."""
+    """Print how our files compare with the vendors', and return the goals."""
     rows = []
     goals: dict[str, bool] = {}
     for match in matches:
-        ours, (most_same, most_own) = match.same_text, match.most_shares
+        ours, (max_same, max_own) = match.same_text, match.max_ratios
         name = f"{FORMATS[ours['format']]}, {ours['weight_bytes'] / 1e6:.1f} MB"
-        same, own = match.share(ours, "wikipedia"), [match.share(match.own_text, k) for k in KINDS]
+        same, own = match.ratio(ours, "wikipedia"), [match.ratio(match.own_text, k) for k in KINDS]
         mine = min(match.speeds[entry["name"]] for entry in (ours, match.own_text))
-        theirs, usual = (match.speeds[e["name"]] for e in (best(match.vendors), match.vendors[0]))
-        shares = (f"{share:.2f}" for share in (same, *own))
-        rows.append([name, *shares, f"{mine / theirs:.2f}", f"{mine / usual:.2f}"])
+        theirs = match.speeds[lowest_kld(match.vendors)["name"]]
+        usual = match.speeds[match.vendors[0]["name"]]
+        ratios = (f"{ratio:.2f}" for ratio in (same, *own))
+        rows.append([name, *ratios, f"{mine / theirs:.2f}", f"{mine / usual:.2f}"])
         goals |= {
-            f"{name}: same text, {same:.3f} ≤ {most_same}": same <= most_same,
-            f"{name}: built-in text, {max(own):.3f} ≤ {most_own}": max(own) <= most_own,
-            f"{name}: decoding, {mine / theirs:.2f} ≥ {LEAST_SPEED}": mine >= LEAST_SPEED * theirs,
+            f"{name}: same text, {same:.3f} ≤ {max_same}": same <= max_same,
+            f"{name}: built-in text, {max(own):.3f} ≤ {max_own}": max(own) <= max_own,
+            f"{name}: decoding, {mine / theirs:.2f} ≥ {MIN_SPEED}": mine >= MIN_SPEED * theirs,
         }
     kinds = (f"Built-in text: {kind}" for kind in KINDS)
     print_table(("Size", "Same text", *kinds, "Speed to the best", "Speed to the usual"), rows)
@@ -97,7 +100,7 @@ def plot(entries: Sequence[Entry], title: str, path: Path) -> None:
         panel.yaxis.set_minor_locator(ticker.NullLocator())
         panel.grid(alpha=0.25)
     axes[0, 0].set_ylabel("KLD on Wikipedia (lower is better)")
-    marks = {line.get_label(): line for panel in axes[0] for line in panel.get_lines()}
-    figure.legend(marks.values(), marks, loc="outside right center", fontsize="small")
+    handles = {line.get_label(): line for panel in axes[0] for line in panel.get_lines()}
+    figure.legend(handles.values(), handles, loc="outside right center", fontsize="small")
     figure.suptitle(title)
     figure.savefig(path, dpi=130)

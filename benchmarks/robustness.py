@@ -1,4 +1,6 @@
-"""Killed builds, warm reruns and the time to a refusal: python -m benchmarks.robustness
+"""Check that killed builds resume, and time a warm rerun and the refusal of bad input.
+
+python -m benchmarks.robustness
 
 The killed builds are of SmolLM2-135M's first blocks, so that twenty of them take minutes.
 """
@@ -14,10 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import yaml
 from safetensors.torch import load_file, save_file
 
-from benchmarks.running import WORK, conclude, print_table, quantkiln, run
+from benchmarks.running import WORK, conclude, print_table, quantkiln, run, write_recipe
 from fixtures.sources import SMALL_MODEL, fetch_model
 from pipelines.store.hashes import file_hash
 
@@ -47,42 +48,43 @@ def edit_config(folder: Path, **changes: object) -> None:
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), "utf-8")
 
 
-def artifacts(output: Path) -> dict[str, dict[str, str]]:
+def file_hashes(output: Path) -> dict[str, dict[str, str]]:
     folders = (output / name for name in TARGETS if (output / name).exists())
     return {each.name: {path.name: file_hash(path) for path in each.iterdir()} for each in folders}
 
 
 def killed_builds(source: Path) -> dict[str, bool]:
-    """Each starts from nothing, and is killed at a random moment of an unbroken build's time."""
-    recipe, work = FOLDER / "recipe.yaml", FOLDER / "killed"
+    """Start builds from an empty cache, kill each at a random moment, and resume it."""
+    work = FOLDER / "killed"
     calibration = {"samples": 8, "context": 64}
-    recipe.write_text(
-        yaml.safe_dump({"source": str(source), "calibration": calibration, "targets": TARGETS}),
-        "utf-8",
-    )
-    places = ("--output", work / "out", "--cache", work / "cache")
-    command = (sys.executable, "-m", "quantkiln", "build", recipe, "--no-validate", *places)
-    seconds, expected = run(*command).seconds, artifacts(work / "out")
-    draw = random.Random(0)
+    keys = {"source": str(source), "calibration": calibration, "targets": TARGETS}
+    recipe = write_recipe(FOLDER, keys)
+    paths = ("--output", work / "out", "--cache", work / "cache")
+    command = (sys.executable, "-m", "quantkiln", "build", recipe, "--no-validate", *paths)
+    seconds, expected = run(*command).seconds, file_hashes(work / "out")
+    rng = random.Random(0)
     rows: list[tuple[object, ...]] = []
     while len(rows) < KILLS:
         shutil.rmtree(work, ignore_errors=True)
         build = psutil.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, encoding="utf-8"
         )
-        time.sleep(moment := draw.uniform(0, seconds))
+        moment = rng.uniform(0, seconds)
+        time.sleep(moment)
         children = []
         with suppress(psutil.Error):
             children = build.children(recursive=True)
             build.kill()
-        said = ["Starting", *build.communicate()[1].splitlines()]
+        log = ["Starting", *build.communicate()[1].splitlines()]
         if build.returncode == 0:
             continue
-        left = psutil.wait_procs(children, timeout=1)[1]
-        alone = all(child.status() == psutil.STATUS_ZOMBIE for child in left)
-        whole = artifacts(work / "out").items() <= expected.items()
+        alive = psutil.wait_procs(children, timeout=1)[1]
+        no_child = all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+        intact = file_hashes(work / "out").items() <= expected.items()
         run(*command)
-        rows.append((f"{moment:.1f}", said[-1], alone, whole, artifacts(work / "out") == expected))
+        rows.append(
+            (f"{moment:.1f}", log[-1], no_child, intact, file_hashes(work / "out") == expected)
+        )
     claims = ("No child left", "No partial artifact", "Resumes to the same bytes")
     print_table(("Second", "Last line", *claims), rows)
     return {claim: all(row[2 + i] for row in rows) for i, claim in enumerate(claims)}
@@ -96,9 +98,9 @@ def refusals(source: Path) -> dict[str, bool]:
         "an impossible size": lambda _: None,
     }
     goals, folder = {}, FOLDER / "faulty"
-    for name, spoil in faults.items():
+    for name, corrupt in faults.items():
         shutil.rmtree(folder, ignore_errors=True)
-        spoil(shutil.copytree(source, folder))
+        corrupt(shutil.copytree(source, folder))
         changes = ("--source", folder, "--set", "targets.gguf.size=1MB", "--output", folder / "out")
         command = (sys.executable, "-m", "quantkiln", "build", FOLDER / "recipe.yaml", *changes)
         seconds = run(*command, statuses=(2,)).seconds
@@ -111,9 +113,8 @@ def warm_rerun() -> dict[str, bool]:
     cold, warm = (quantkiln(*arguments, cache=FOLDER / "cache") for _ in range(2))
     print(cold.output)
     share = warm.seconds / cold.seconds
-    return {
-        f"Warm rerun: {warm.seconds:.1f} s / {cold.seconds:.0f} s = {share:.1%} < 5%": share < 0.05
-    }
+    goal = f"Warm rerun: {warm.seconds:.1f} s / {cold.seconds:.0f} s = {share:.1%} < 5%"
+    return {goal: share < 0.05}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Running programs for the benchmarks, and reporting what they show."""
+"""This module runs programs for the benchmarks, and prints their results."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 import yaml
 
-import converters  # noqa: F401  (the peers inherit its settings against usage reporting)
+import converters  # noqa: F401  (other tools inherit its settings that turn telemetry off)
 
 WORK = Path("artifacts/bench")
 
@@ -29,7 +29,7 @@ class Run:
 
 
 def private_bytes(process: psutil.Process) -> int:
-    """Resident memory that no file backs, of a process and all below it (Linux's RssAnon)."""
+    """Return the resident memory that no file backs (RssAnon), of a process and its descendants."""
     total = 0
     with suppress(psutil.Error):
         for member in (process, *process.children(recursive=True)):
@@ -39,7 +39,9 @@ def private_bytes(process: psutil.Process) -> int:
 
 
 def run(*command: object, statuses: Sequence[int] = (0,)) -> Run:
-    words, started, peak = list(map(str, command)), time.monotonic(), 0
+    """Run a program to its end, and exit unless its status is one of `statuses`."""
+    words = list(map(str, command))
+    started, peak = time.monotonic(), 0
     print(time.strftime("%T"), *words, file=sys.stderr, flush=True)
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
         process = psutil.Popen(words, stdin=subprocess.DEVNULL, stdout=output, stderr=log)
@@ -48,12 +50,10 @@ def run(*command: object, statuses: Sequence[int] = (0,)) -> Run:
             time.sleep(0.05)
         output.seek(0)
         log.seek(0)
-        texts = [file.read().decode(errors="replace") for file in (output, log)]
+        stdout, stderr = (file.read().decode(errors="replace") for file in (output, log))
     if process.returncode not in statuses:
-        sys.exit(
-            f"{words[0]} ended with status {process.returncode}:\n{texts[0]}{texts[1][-3000:]}"
-        )
-    return Run(texts[0], texts[1], time.monotonic() - started, peak)
+        sys.exit(f"{words[0]} ended with status {process.returncode}:\n{stdout}{stderr[-3000:]}")
+    return Run(stdout, stderr, time.monotonic() - started, peak)
 
 
 def llama_cpp(program: str, *arguments: object) -> Run:
@@ -64,15 +64,24 @@ def quantkiln(*arguments: object, cache: Path) -> Run:
     return run(sys.executable, "-m", "quantkiln", *arguments, "--cache", cache, statuses=(0, 1))
 
 
-def build(folder: Path, recipe: dict[str, Any], *flags: object) -> tuple[dict[str, Any], Run]:
-    """The targets' records, and the run. Builds that share a parent folder share a cache."""
+def write_recipe(folder: Path, recipe: dict[str, Any]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "recipe.yaml"
     path.write_text(yaml.safe_dump(recipe, sort_keys=False), "utf-8")
+    return path
+
+
+def target_records(output: Path) -> dict[str, Any]:
+    return json.loads((output / "manifest.json").read_bytes())["targets"]
+
+
+def build(folder: Path, recipe: dict[str, Any], *flags: object) -> tuple[dict[str, Any], Run]:
+    """Return the targets' records, and the run. Builds in one parent folder share a cache."""
+    path = write_recipe(folder, recipe)
     result = quantkiln("build", path, "--output", folder, *flags, cache=folder.parent / "cache")
     if not result.output:
         sys.exit(result.log)
-    return json.loads((folder / "manifest.json").read_bytes())["targets"], result
+    return target_records(folder), result
 
 
 def score(work: Path, source: str, artifacts: dict[str, Path], *flags: object) -> dict[str, Any]:
@@ -88,7 +97,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 def conclude(goals: dict[str, bool]) -> None:
-    print_table(
-        ("Goal", "Result"), [(goal, "met" if met else "MISSED") for goal, met in goals.items()]
-    )
+    """Print whether each goal was met, and exit with status 1 if any was missed."""
+    rows = [(goal, "met" if met else "MISSED") for goal, met in goals.items()]
+    print_table(("Goal", "Result"), rows)
     sys.exit(0 if all(goals.values()) else 1)

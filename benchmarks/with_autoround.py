@@ -1,6 +1,8 @@
-"""AutoRound to GGUF. It runs in an environment of its own, and imports nothing of ours.
+"""Quantize to GGUF with AutoRound. This runs in its own environment, without Quantkiln.
 
-python with_autoround.py SOURCE SAMPLES.json OUTPUT STEPS [BITS], where BITS asks for its own mix
+python with_autoround.py SOURCE SAMPLES.json OUTPUT STEPS [BITS]
+
+With BITS, AutoRound chooses a mix of types with that many bits for each weight.
 """
 
 import json
@@ -17,8 +19,8 @@ def main(source: str, samples: str, output: str, steps: str, bits: str = "") -> 
     scheme = "GGUF:Q4_0"
     if bits:
         options = ["GGUF:Q4_0", "GGUF:Q5_0", "GGUF:Q8_0"]
-        few = shared | {"nsamples": 16}  # its default for choosing types
-        scheme = AutoScheme(float(bits), options, low_gpu_mem_usage=False, **few)
+        scheme_options = shared | {"nsamples": 16}  # its default for choosing types
+        scheme = AutoScheme(float(bits), options, low_gpu_mem_usage=False, **scheme_options)
     tuner = AutoRound(source, scheme=scheme, iters=int(steps), device_map="cpu", **shared)
     tuner.quantize_and_save(output, format="gguf:q4_0")
 

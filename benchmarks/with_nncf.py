@@ -1,4 +1,7 @@
-"""NNCF on optimum-intel's export. Arguments: SOURCE TEXT SAMPLES OUTPUT [gptq]"""
+"""Export a model with optimum-intel, and quantize it with NNCF.
+
+python -m benchmarks.with_nncf SOURCE TEXT SAMPLES OUTPUT [gptq]
+"""
 
 import sys
 from pathlib import Path
@@ -17,9 +20,8 @@ from pipelines.inputs.texts import text_sequences
 def main(source: str, text: str, samples: str, output: str, gptq: str = "") -> None:
     main_export(source, output, task="text-generation-with-past", ov_config=OVConfig(dtype="fp16"))
     write_tokenizer_models(Path(output))
-    sequences = text_sequences(
-        text, open_source(Path(source), "peer").tokenizer, int(samples), 512
-    ).tolist()
+    tokenizer = open_source(Path(source), "peer").tokenizer
+    sequences = text_sequences(text, tokenizer, int(samples), 512).tolist()
     core, path = ov.Core(), Path(output, "openvino_model.xml")
     core.set_property({"ENABLE_MMAP": False})
     model = nncf.compress_weights(
@@ -30,7 +32,7 @@ def main(source: str, text: str, samples: str, output: str, gptq: str = "") -> N
         awq=True,
         scale_estimation=True,
         gptq=bool(gptq),
-        dataset=nncf.Dataset([model_inputs(window, 0) for window in sequences]),
+        dataset=nncf.Dataset([model_inputs(ids, 0) for ids in sequences]),
         subset_size=len(sequences),
     )
     ov.save_model(model, path, compress_to_fp16=False)
