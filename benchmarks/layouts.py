@@ -1,7 +1,9 @@
-"""SmolLM2-135M's trained weights, laid out as each family that can express them, must quantize as
-well as Llama. The others normalise heads or outputs, or start each text with tokens of their own.
+"""Check that SmolLM2-135M quantizes as well in other families' layouts as in Llama's.
 
 python -m benchmarks.layouts TEXTS [LAYOUT...]
+
+Some families cannot express its weights: they normalize heads or outputs, or start each text with
+tokens of their own.
 """
 
 import json
@@ -26,31 +28,29 @@ LAYOUTS: dict[str, dict[str, object]] = {
     "aquila": {},
     "qwen2": {},
     "mistral": {"sliding_window": None},
-    "smollm3": {"no_rope_layers": [1] * 30},  # which llama.cpp cannot
+    "smollm3": {"no_rope_layers": [1] * 30},  # llama.cpp cannot run this.
     "granite": {"attention_multiplier": 1 / 64, "residual_multiplier": 1 / 4}
     | {"embedding_multiplier": 8, "logits_scaling": 1 / 8},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
-# What makes up for Granite's multipliers.
+# These factors on the weights cancel Granite's multipliers.
 GRANITE_FACTORS = {"q": 8, "o": 4, "down": 4, "embedding": 1 / 8}
 
 
-def relay(original: Path, folder: Path, model_type: str, **changes: object) -> None:
-    """Biases are zero, each expert is the feed-forward layer, and the router is random."""
+def convert_layout(original: Path, folder: Path, model_type: str, **changes: object) -> None:
+    """Save the model as another family, with zero biases, a random router and identical experts."""
     shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     config = {**read_config(original).values, "model_type": model_type, **changes}
     (folder / "config.json").write_text(json.dumps(config), "utf-8")
-    source, shapes = (
-        open_source(original, "original"),
-        describe(read_config(folder))[1].sliced_shapes(),
-    )
+    source = open_source(original, "original")
+    shapes = describe(read_config(folder))[1].sliced_shapes()
     factors = GRANITE_FACTORS if model_type == "granite" else {}
     torch.manual_seed(0)
 
     def weight(name: str) -> torch.Tensor:
         if unsliced(name) in source.saved.tensors:
             return source.weight(unsliced(name)) * factors.get(role_of(name), 1)
-        return torch.randn(shapes[name]) * 0.1 * name.endswith("router")
+        return torch.randn(shapes[name]) * (0.1 if name.endswith("router") else 0)
 
     write_weights(folder, weight, pickled=model_type == "aquila")
 
@@ -63,7 +63,8 @@ def main(texts: str, *names: str) -> None:
         for section, use in (("calibration", "calibration"), ("validation", "eval"))
     }
     for name in dict.fromkeys(("llama", *(names or LAYOUTS))):
-        relay(original, folder := (work / f"{name}-source").resolve(), name, **LAYOUTS[name])
+        folder = (work / f"{name}-source").resolve()
+        convert_layout(original, folder, name, **LAYOUTS[name])
         targets = {k: t for k, t in TARGETS.items() if (name, k) != ("smollm3", "gguf")}
         results[name] = build(work / name, recipe | {"source": str(folder), "targets": targets})[0]
     rows = [
@@ -71,14 +72,12 @@ def main(texts: str, *names: str) -> None:
         for name, records in results.items()
     ]
     print_table(("Layout", *TARGETS), rows)
-    conclude(
-        {
-            f"{name} to {kind} passes, at most 5% over Llama's KLD": record["passed"]
-            and record["kld"] <= 1.05 * results["llama"][kind]["kld"]
-            for name in list(results)[1:]
-            for kind, record in results[name].items()
-        }
-    )
+    llama, goals = results.pop("llama"), {}
+    for name, records in results.items():
+        for kind, record in records.items():
+            met = record["passed"] and record["kld"] <= 1.05 * llama[kind]["kld"]
+            goals[f"{name} to {kind} passes, at most 5% over Llama's KLD"] = met
+    conclude(goals)
 
 
 if __name__ == "__main__":

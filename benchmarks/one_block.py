@@ -1,6 +1,8 @@
-"""The shipped recipes' calibrated methods on one block of the real size: time and memory.
+"""Measure the time and memory of the shipped recipes' methods on one full-size block.
 
-python -m benchmarks.one_block FAMILIES [RECIPE...], as for `full_size`
+python -m benchmarks.one_block FAMILIES [RECIPE...]
+
+FAMILIES is as for `full_size`.
 """
 
 import shutil
@@ -27,18 +29,18 @@ from quantizers.sparse import predictors
 
 SOURCE = WORK / "one-block"
 TARGETS = {"phi3-int4-awq": "int4-awq", "aquila-q4": "q4_0", "llama3.1-q4": "q4_k_m"}
-MOST_BYTES = dict.fromkeys(TARGETS, 8e9) | {"relullama-70b": 16e9}
+MAX_BYTES = dict.fromkeys(TARGETS, 8e9) | {"relullama-70b": 16e9}
 TARGETS["relullama-70b"] = "q4_0"
-# The 70B's text would take an hour, and what grows with it is in mapped files.
-FEW_WINDOWS = 4
+# The 70B's whole text would take an hour, and the memory that grows with it is in mapped files.
+FEW_SAMPLES = 4
 
 
 def quantize_block(name: str) -> None:
-    """Runs in a process of its own, whose memory is watched. Prints the seconds."""
+    """Print the seconds for one block. This runs in a child process, whose memory is watched."""
     _, recipe = load_recipe(name, None, {})
     source, target = open_source(SOURCE, name), recipe.targets[TARGETS[name]]
     sparse = isinstance(target, PowerInferTarget)
-    samples = FEW_WINDOWS if sparse else recipe.calibration.samples
+    samples = FEW_SAMPLES if sparse else recipe.calibration.samples
     shape = (samples, recipe.calibration.context)
     torch.manual_seed(0)
     sequences = torch.randint(source.tokenizer.size, shape)
@@ -51,35 +53,29 @@ def quantize_block(name: str) -> None:
         embed_in_batches(decoder, source.weight, sequences, allocate) for _ in range(method.streams)
     ]
     dtype = fast_dtype(sequences.device)
-    rounded = dict(
-        next(quantize_blocks(method, decoder, source.weight, qtypes, streams, dtype, allocate))
-    )
+    blocks = quantize_blocks(method, decoder, source.weight, qtypes, streams, dtype, allocate)
+    stored = dict(next(blocks))
+    del blocks  # Its buffers would count towards the predictor's memory.
     if isinstance(target, PowerInferTarget):
-        block = Params({key[2:]: as_values(rounded.pop(key), dtype) for key in list(rounded)})
+        block = Params({key[2:]: as_values(stored.pop(key), dtype) for key in list(stored)})
         ranks = predictors.usual_ranks(source.decoder.hidden)[-1:]
         predictors.train(block, streams[0].residual, target.recall, ranks, qtypes["0.gate"])
     print(f"{time.monotonic() - started:.0f}")
 
 
 def main(families: str, *names: str) -> None:
-    runs = {}
+    rows, goals = [], {}
     for name in names or TARGETS:
         shutil.rmtree(SOURCE, ignore_errors=True)
         folder, changes = (FOLDERS[name], {}) if name in FOLDERS else ("llama2", RELU_70B)
         random_checkpoint(SOURCE, Path(families, folder), **changes | {"num_hidden_layers": 1})
         code = f"from benchmarks.one_block import quantize_block; quantize_block({name!r})"
-        runs[name] = run(sys.executable, "-c", code)
+        result, limit = run(sys.executable, "-c", code), MAX_BYTES[name]
+        rows.append((name, result.output.strip(), f"{result.peak_bytes / 1e9:.2f}"))
+        goals[f"{name}: under {limit / 1e9:g} GB"] = result.peak_bytes < limit
     shutil.rmtree(SOURCE)
-    print_table(
-        ("Recipe", "Seconds", "Peak GB"),
-        [(name, r.output.strip(), f"{r.peak_bytes / 1e9:.2f}") for name, r in runs.items()],
-    )
-    conclude(
-        {
-            f"{n}: under {MOST_BYTES[n] / 1e9:g} GB": r.peak_bytes < MOST_BYTES[n]
-            for n, r in runs.items()
-        }
-    )
+    print_table(("Recipe", "Seconds", "Peak GB"), rows)
+    conclude(goals)
 
 
 if __name__ == "__main__":

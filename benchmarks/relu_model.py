@@ -1,4 +1,4 @@
-"""A small ReLU Llama, trained until few of its neurons fire."""
+"""This module trains a small ReLU Llama until few of its neurons fire."""
 
 import json
 import math
@@ -29,7 +29,7 @@ CONFIG = {
     "rms_norm_eps": 1e-5,
 }
 STEPS, BATCH, RATE = 800, 16, 2e-3
-# On the mean of the gates, as in ProSparse (Song et al., arXiv 2402.13516).
+# This weighs a penalty on the gates' mean, as in ProSparse (Song et al., arXiv 2402.13516).
 PENALTY = 3.0
 
 
@@ -38,11 +38,11 @@ def train(folder: Path, text: str) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIG), "utf-8")
     tokens = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens), "utf-8")
-    pieces = sentencepiece_model(text.splitlines(), VOCABULARY)
-    (folder / "tokenizer.model").write_bytes(pieces)
-    codec = sentencepiece.SentencePieceProcessor(model_proto=pieces)
+    model_proto = sentencepiece_model(text.splitlines(), VOCABULARY)
+    (folder / "tokenizer.model").write_bytes(model_proto)
+    tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model_proto)
     _, decoder = describe(read_config(folder))
-    runs = torch.tensor(codec.encode(text)).unfold(0, decoder.context + 1, 1)
+    sequences = torch.tensor(tokenizer.encode(text)).unfold(0, decoder.context + 1, 1)
 
     torch.manual_seed(0)
     weights = {
@@ -52,8 +52,8 @@ def train(folder: Path, text: str) -> None:
     optimizer = torch.optim.AdamW(weights.values(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     dtype = fast_dtype(torch.device("cpu"))
     for step in range(STEPS):
-        ids = runs[torch.randint(len(runs), (BATCH,))]
-        ids[:, 0] = codec.bos_id()
+        ids = sequences[torch.randint(len(sequences), (BATCH,))]
+        ids[:, 0] = tokenizer.bos_id()
         stream, firing = weights["embedding"][ids[:, :-1]], torch.zeros(())
         for index, (attention, mlp) in enumerate(decoder.blocks):
             block = load_block((attention, mlp), block_weights(weights.__getitem__, index), dtype)
@@ -63,8 +63,8 @@ def train(folder: Path, text: str) -> None:
             stream = stream + linear(gates * linear(x, block["up"]), block["down"])
             firing += gates.mean() / len(decoder.blocks)
         states = rms_norm(stream, weights["final_norm"].to(dtype), decoder.epsilon)
-        scores = linear(states, weights["head"].to(dtype)).float()
-        loss = cross_entropy(scores.flatten(0, 1), ids[:, 1:].flatten())
+        logits = linear(states, weights["head"].to(dtype)).float()
+        loss = cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
         (loss + PENALTY * step / STEPS * firing).backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
         rate = RATE * min((step + 1) / 40, (1 + math.cos(math.pi * step / STEPS)) / 2)

@@ -1,151 +1,165 @@
-"""How long a target takes to build on this CPU: its operations, at the measured speed of products.
+"""This module estimates how long a target takes to build on this CPU.
 
-The constants are fitted to docs/benchmarks.md.
+It counts each stage's operations, and times a small real piece of each kind of work. A timing runs
+once in a process. It is not stored, since it changes with the threads and the machine's load.
 """
 
 from collections import Counter
-from math import prod
+from collections.abc import Callable, Mapping
+from functools import cache
+from math import isqrt, prod, sqrt
+from statistics import median
+from timeit import repeat
 
 import torch
 
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
+from pipelines.planning.jobs import MAX_TRIALS
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
 from quantizers.distillation.training import rounds_of, steps_of
-from quantizers.kernels.matmul import (
-    NARROWEST_ROUGH,
-    byte_instructions,
-    is_intel,
-    operations_a_second,
-)
-from quantizers.methods.method import Calibrated
-from quantizers.model.decoder import Decoder
+from quantizers.kernels.hessian import add_cross
+from quantizers.kernels.matmul import layer_matmul
+from quantizers.methods.awq import ALPHAS, SEARCH_ROWS
+from quantizers.methods.method import Method
+from quantizers.methods.rtn import RTN
 from quantizers.model.layers.base import Layer
-from quantizers.model.layers.moe import MoE
 from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
-from quantizers.qtypes.qtype import is_coarse
+from quantizers.qtypes.error_feedback import factorize, quantize_gptq
+from quantizers.qtypes.qtype import QuantType, integer_qtype, is_coarse
 
-START_SECONDS = 4
-# Work that is no product, in float32 operations that take as long. For each weight: writing it,
-# and its search with and without feedback. For each value of a token in a block: norms and gates.
-WRITING, SEARCH, FEEDBACK_SEARCH, PASSING = 750, 1400, 12000, 360
-CODEBOOK_SEARCH = 8000  # on top of those
-DECODING = 400  # for each weight, twice in a step of tuning
-CLIPPING = 12000  # awq's searches
-PRICING = 8e6  # for each column of each matrix, under every type
-BACKWARD = 6000  # for each value of a token that enters a matrix: its gradient and statistics
-# Products of bytes to those of float32.
-BYTE_SPEEDUPS = {"vnni": 3.4, "avx2": 2.4}
-REPACKING = 1.4  # where weights are made bytes for one window at a time
-TRIALS = 3  # that a search for max_kld usually takes
-# Reading a weight for a step of sampling takes as long as multiplying this many tokens by it.
-READING_TOKENS = 40
-
-# Operations, by the type that they run in.
-Work = Counter[torch.dtype]
+# The timed pieces are the smallest that take the same code paths as a large model does.
+TIMED_TOKENS, TIMED_WIDTH, TIMED_COLUMNS = 512, 768, 512
 
 
 def building_seconds(plan: Plan, job: Job) -> float | None:
-    """From an empty cache, without validation. None for work that is not ours or the CPU's."""
+    """Estimate the time to build a target from an empty cache, without validation.
+
+    Return None on a GPU, and where the format does work of its own that is not counted here.
+    """
     if plan.device != "cpu" or job.format.stage or (job.target.quantized and not job.method):
         return None
-    decoder, fast = plan.model.source.decoder, plan.model.dtype
-    method, qtypes = (
-        job.calibrated_method if job.target.quantized else None,
-        job.file.qtypes.values(),
-    )
-    once, rounding = Work(), _loops(WRITING * decoder.parameters)
-    if method:
-        tokens, context = plan.calibration_tokens, plan.calibration_context
-        rough = method.feedback and (job.mixes or is_coarse(qtypes))
-        for spec in decoder.all_layers:
-            rounding += _block(spec, method, tokens, context, fast, rough)
-        head = decoder.vocab * decoder.hidden
-        rounding += _loops(head * (FEEDBACK_SEARCH if method.feedback else SEARCH))
-    elif job.mixes or any(qtype.super_block or not qtype.uniform for qtype in qtypes):
-        rounding += _loops(SEARCH * decoder.parameters)
+    decoder, dtype, tokens = plan.model.source.decoder, plan.model.dtype, plan.calibration_tokens
+    shapes, qtypes = decoder.shapes(), _likely_qtypes(job)
+    int8 = is_coarse(qtypes.values())
+    seconds = decoder.parameters * _conversion_time()  # for writing the file
+    seconds += sum(prod(shapes[n]) * _quantize_time(job.method, qtypes[n]) for n in qtypes)
+    if qtypes and job.calibrated_method:
+        for layer, count in Counter(decoder.all_layers).items():
+            seconds += count * _calibration_seconds(plan, job, layer, int8)
     if job.target.tuned:
-        rounding += _tuning(plan)
-    shapes = decoder.shapes()
-    on_codebooks = sum(
-        prod(shapes[name]) for name, qtype in job.file.qtypes.items() if qtype.codebook
-    )
-    rounding += _loops(CODEBOOK_SEARCH * on_codebooks)
+        # Distillation takes the source's pass, two of ours and one back, and dequantizes the model
+        # twice in each step. The held-out text is scored twice at first, and after each round.
+        shape = (plan.recipe.calibration.samples, plan.calibration_context)
+        held_out = plan.trial_text.sequences.numel() if plan.trial_text else 0
+        seconds += 4 * tokens * _token_time(plan, dtype, int8 and dtype == torch.float32)
+        seconds += 2 * len(steps_of(*shape)) * decoder.parameters * _conversion_time()
+        seconds += (2 + len(rounds_of(*shape))) * held_out * _token_time(plan, torch.float32)
+    if job.target.max_kld:
+        seconds *= (1 + MAX_TRIALS) / 2  # The number of trials is not known in advance.
     if job.calibrated and job.mixes:
-        once += _mixing(decoder, min(SENSITIVITY_TOKENS, plan.calibration_tokens), fast)
+        # Sensitivities take two passes forward and one back, and one expert's Hessians in a layer.
+        tokens = min(tokens, SENSITIVITY_TOKENS)
+        seconds += 3 * tokens * _token_time(plan, dtype, dtype == torch.float32)
+        for k in (width for layer in decoder.all_layers for width in _hessian_widths(layer)):
+            seconds += tokens * k**2 * _hessian_time(decoder.hidden, dtype)
+            seconds += k**3 / 3 * _matmul_time(decoder.hidden, torch.float32)
     if job.calibrated and plan.sampled_tokens:
         samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)
-        steps = len(sampling_batches(decoder, samples, SAMPLE_TOKENS, fast)) * SAMPLE_TOKENS
-        used = _all_used(decoder)
-        once[fast] += 2 * (used * plan.sampled_tokens + decoder.parameters * READING_TOKENS * steps)
-    work = sum([rounding] * (TRIALS if job.target.max_kld else 1), once)
-    return START_SECONDS + sum(count / operations_a_second(kind) for kind, count in work.items())
+        batch = sampling_batches(decoder, samples, SAMPLE_TOKENS, dtype)[0].stop
+        seconds += plan.sampled_tokens * _token_time(plan, dtype, batch=batch)
+    return seconds
 
 
-def _all_used(decoder: Decoder) -> int:
-    return sum(layer.flops(0) // 2 for layer in decoder.all_layers) + decoder.vocab * decoder.hidden
+def _likely_qtypes(job: Job) -> Mapping[str, QuantType]:
+    """Return the matrices' types. If they are yet to be chosen, assume equal bits for all."""
+    if not job.file.choices:
+        return job.file.qtypes
+    share, qtypes = sqrt(prod(job.file.size_range)) / job.file.choices.most_bytes, {}
+    for names, sizes in job.file.choices.options.items():
+        misses = {qtype: abs(size - share * max(sizes.values())) for qtype, size in sizes.items()}
+        if nearest := min(misses, key=misses.__getitem__):
+            qtypes |= dict.fromkeys(names, nearest)
+    return qtypes
 
 
-def _inputs(layer: Layer) -> list[tuple[int, float, int]]:
-    """Each kind of input that has Hessians: its width, how many a token adds to, and how many."""
-    width, count = layer.shapes()[layer.output_projection][1], len(layer.output_slices())
-    return [(each, layer.inner_width() / width, count) for each in (layer.hidden, width)]
+def _hessian_widths(layer: Layer) -> tuple[int, int]:
+    """Return the input widths of the input and output projections, of one expert in an MoE."""
+    return layer.hidden, layer.sliced_shapes()[layer.output_slices()[0]][1]
 
 
-def _block(
-    spec: Layer, method: Calibrated, tokens: int, context: int, fast: torch.dtype, rough: bool
-) -> Work:
-    weights = sum(map(prod, spec.matrices().values()))
-    layers, attention = spec.flops(0), spec.flops(context) - spec.flops(0)
-    rough = rough and spec.hidden >= NARROWEST_ROUGH and not isinstance(spec, MoE)
-    sums, exact = 0.0, 0.0
-    for width, visited, count in _inputs(spec):
-        sums += tokens * visited * width**2
-        if method.feedback:  # the drift, and factoring and solving
-            sums += tokens * visited * width * 3 * spec.hidden
-            exact += count * width**2 * (2 * width / 3 + 2 * spec.hidden)
-        else:
-            exact += count * width**2 * 8000
-    passes, searches = method.streams * tokens, FEEDBACK_SEARCH if method.feedback else CLIPPING
-    loops = weights * searches + PASSING * passes * (3 * spec.hidden + spec.inner_width())
-    work = Work({fast: passes * (attention + layers * (not rough))}) + _loops(loops)
-    work[torch.float32] += int(exact)
-    return work + _in_bytes(sums + passes * layers * rough, fast)
+def _calibration_seconds(plan: Plan, job: Job, layer: Layer, int8: bool) -> float:
+    """Estimate a method's time for one layer, apart from its search for codes and scales."""
+    method, tokens, hidden = job.calibrated_method, plan.calibration_tokens, layer.hidden
+    assert method
+    widths, experts = _hessian_widths(layer), len(layer.output_slices())
+    routed_tokens = tokens * layer.inner_width() / widths[1]
+    forward = method.streams * tokens * layer.flops(plan.calibration_context)
+    sums = routed_tokens * sum(k**2 for k in widths)  # the lower half of each XᵀX
+    if method.feedback:
+        forward += 2 * tokens * hidden * layer.inner_width()  # the quantized output projection
+        sums += 2 * routed_tokens * hidden * sum(widths)  # the drift
+        # Each Hessian is factorized twice, and used in two solves and in the error feedback.
+        float32 = experts * sum(2 * k**3 / 3 + 3 * hidden * k**2 for k in widths)
+    else:
+        # For each α, AWQ multiplies the errors of some rows of each matrix by its Hessian.
+        columns = [shape[1] for shape in layer.sliced_shapes().values() if len(shape) == 2]
+        float32 = 2 * len(ALPHAS) * SEARCH_ROWS * sum(k**2 for k in columns)
+    seconds = forward * _matmul_time(hidden, plan.model.dtype, int8 and method.feedback)
+    seconds += sums * _hessian_time(hidden, plan.model.dtype)
+    return seconds + float32 * _matmul_time(hidden, torch.float32)
 
 
-def _loops(operations: float) -> Work:
-    """AVX-512 at its full width, as Intel and Zen 5 have it, doubles only the products' speed."""
-    doubled = torch.cpu.get_capabilities().get("avx512_f" if is_intel() else "avx512_vp2intersect")
-    return Work({torch.float32: int(operations * (2 if doubled else 1))})
+def _token_time(plan: Plan, dtype: torch.dtype, int8: bool = False, batch: int = 0) -> float:
+    """Return the seconds for one token's pass through all the layers and the head."""
+    decoder = plan.model.source.decoder
+    flops = sum(layer.flops(plan.calibration_context) for layer in decoder.all_layers)
+    flops += 2 * decoder.vocab * decoder.hidden
+    return flops * _matmul_time(decoder.hidden, dtype, int8, batch)
 
 
-def _in_bytes(operations: float, fast: torch.dtype) -> Work:
-    if instructions := byte_instructions(torch.device("cpu")):
-        return Work({torch.float32: int(operations / BYTE_SPEEDUPS[instructions])})
-    return Work({fast: int(operations)})
+@cache
+def _matmul_time(hidden: int, dtype: torch.dtype, int8: bool = False, batch: int = 0) -> float:
+    """Return the seconds for one operation. A decoding `batch` is multiplied by 16-bit weights."""
+    width, matmul = min(hidden, _side()), layer_matmul(int8)
+    x = _random(batch or TIMED_TOKENS, width).to(dtype)
+    weight = _random(width, width).to(torch.bfloat16 if batch else dtype)
+    return _median_seconds(lambda: matmul(x, weight)) / (2 * x.numel() * width)
 
 
-def _mixing(decoder: Decoder, tokens: int, fast: torch.dtype) -> Work:
-    """Two passes forward and one back, and pricing the types."""
-    widths = [width for spec in decoder.all_layers for width, *_ in _inputs(spec)]
-    sums = _in_bytes(tokens * sum(width**2 for width in widths), fast)
-    loops = _loops(sum((PRICING + BACKWARD * tokens) * width for width in widths))
-    exact = Work({torch.float32: sum(width**3 // 3 for width in widths)})
-    passes = Work({fast: 6 * tokens * _all_used(decoder)})
-    if fast == torch.float32 and decoder.hidden >= NARROWEST_ROUGH:
-        passes = _in_bytes(REPACKING * passes[fast], fast)
-    return passes + sums + loops + exact
+@cache
+def _hessian_time(hidden: int, dtype: torch.dtype) -> float:
+    """Return the seconds for one operation of adding a batch of tokens to a Hessian."""
+    width = min(hidden, _side())
+    total, x = torch.zeros(width, width), _random(2 * TIMED_TOKENS, width).to(dtype)
+    return _median_seconds(lambda: add_cross(total, x, x)) / (2 * x.numel() * width)
 
 
-def _tuning(plan: Plan) -> Work:
-    """The source's pass, two of ours and one back; and the held-out text after each round."""
-    decoder, tokens = plan.model.source.decoder, plan.calibration_tokens
-    shape = (plan.recipe.calibration.samples, plan.calibration_context)
-    held_out = plan.trial_text.sequences.numel() if plan.trial_text else 0
-    values = sum(3 * spec.hidden + spec.inner_width() for spec in decoder.all_layers)
-    decoding = DECODING * decoder.parameters * 2 * len(steps_of(*shape))
-    passes = Work({plan.model.dtype: 8 * tokens * _all_used(decoder)})
-    scoring = Work(
-        {torch.float32: 2 * held_out * _all_used(decoder) * (2 + len(rounds_of(*shape)))}
-    )
-    return passes + scoring + _loops(decoding + PASSING * 5 * tokens * values)
+@cache
+def _quantize_time(method: Method, qtype: QuantType) -> float:
+    """Return the seconds that a method takes to find one weight's code in this type."""
+    weight = _random(_side(), TIMED_COLUMNS)
+    if method.calibrated and method.calibrated.feedback:
+        factor = factorize(torch.eye(TIMED_COLUMNS), qtype, damping=1)
+        return _median_seconds(lambda: quantize_gptq(weight, qtype, factor)) / weight.numel()
+    return _median_seconds(lambda: method.quantize_matrix(weight, qtype, None)) / weight.numel()
+
+
+def _conversion_time() -> float:
+    """Return the seconds to pack or dequantize one weight, taken as those of rounding it once."""
+    return _quantize_time(RTN, integer_qtype(4, 32))
+
+
+def _side() -> int:
+    """Return a matrix side that gives each thread about as much work on any machine."""
+    return TIMED_WIDTH * isqrt(torch.get_num_threads())
+
+
+def _random(rows: int, columns: int) -> torch.Tensor:
+    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def _median_seconds(work: Callable[[], object]) -> float:
+    """Time three calls. The median leaves out the first one's loading or compiling of kernels."""
+    return median(repeat(work, number=1, repeat=3))

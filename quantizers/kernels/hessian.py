@@ -6,7 +6,7 @@ Large ones use int8 matmuls where the CPU is faster at them. Their noise average
 import torch
 from torch import Tensor
 
-from quantizers.kernels.matmul import avoids_mkl, chunks, linear, suits_bytes
+from quantizers.kernels.matmul import avoids_mkl, chunks, linear, suits_int8
 
 GRAM_PANEL = 512
 # A token's activations are massive if their norm is this many times the median.
@@ -15,23 +15,23 @@ HEAVY_TOKEN = 4.0
 
 def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add aᵀb to `total`. Both have a row for each token."""
-    if not suits_bytes(a.device, *a.shape, b.shape[1]):
+    if not suits_int8(a.device, *a.shape, b.shape[1]):
         return _add_floats(total, a, b)
-    from quantizers.kernels.cpu.int8_matmul import byte_product, channels
+    from quantizers.kernels.cpu.int8_matmul import int8_product, quantize_channels
 
     ordinary = _add_massive_tokens(total, a, b)
-    total += byte_product(channels(a, ordinary), channels(b, ordinary))
+    total += int8_product(quantize_channels(a, ordinary), quantize_channels(b, ordinary))
 
 
 def add_gram(total: Tensor, tokens: Tensor) -> None:
     """Add tokensᵀ·tokens to the lower triangle of `total`. `mirrored` fills in the rest."""
     panels = chunks(len(total), 1, GRAM_PANEL)
-    if suits_bytes(tokens.device, *tokens.shape):
-        from quantizers.kernels.cpu.int8_matmul import byte_product, channels
+    if suits_int8(tokens.device, *tokens.shape):
+        from quantizers.kernels.cpu.int8_matmul import int8_product, quantize_channels
 
-        rows = channels(tokens, _add_massive_tokens(total, tokens, tokens))
+        rows = quantize_channels(tokens, _add_massive_tokens(total, tokens, tokens))
         for panel in panels:
-            total[panel, : panel.stop] += byte_product(
+            total[panel, : panel.stop] += int8_product(
                 rows.rows(panel), rows.rows(slice(panel.stop))
             )
         return

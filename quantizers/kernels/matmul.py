@@ -1,35 +1,33 @@
-"""Matrix products, in the fastest precision that the device has."""
+"""This module multiplies matrices, in the fastest precision and library that the device has."""
 
-import time
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import count
-from statistics import median
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from quantizers.kernels.cpu.instructions import has_vnni, widens_halves
+from quantizers.kernels.cpu.instructions import converts_float16, has_vnni
 
 CHUNK_ELEMENTS = 1 << 22
+# A matmul of fewer tokens than this is thin.
 THIN_TOKENS = 512
+# Up to this many tokens, a 16-bit matrix is converted to float32 inside the matmul kernel.
 WIDENING_TOKENS = 32
-# With a shorter side than this, making bytes takes longer than they save.
-SHORTEST_BYTE_SIDE = 384
-# A narrower layer saves too little to be worth its noise.
-NARROWEST_ROUGH = 768
-TIMING_SECONDS = 0.3
+# If a matmul has a shorter side than this, converting to int8 takes longer than it saves.
+MIN_INT8_SIDE = 384
+# In a narrower layer than this, int8 saves too little time to be worth its noise.
+MIN_INT8_LAYER_SIDE = 768
 
 Matmul = Callable[..., Tensor]  # takes the arguments of `linear`
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the device multiplies it natively; emulated, it is slower than float32."""
+    """Return bfloat16 if the device has it natively. Emulated, it is slower than float32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     elif device.type == "mps":
-        native = False  # its cores take as long over either
+        native = False  # Apple's GPUs multiply both types at the same speed.
     else:
         features = torch.cpu.get_capabilities()
         native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
@@ -37,7 +35,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def byte_instructions(device: torch.device) -> Literal["vnni", "avx2"] | None:
-    """For products of integers, unless floats are as fast."""
+    """Name the instructions for int8 matmuls, or return None if float matmuls are as fast."""
     features = torch.cpu.get_capabilities()
     if device.type != "cpu" or features.get("amx_bf16") or not torch.backends.mkldnn.is_available():
         return None
@@ -46,8 +44,9 @@ def byte_instructions(device: torch.device) -> Literal["vnni", "avx2"] | None:
     return "avx2" if features.get("avx2") else None
 
 
-def suits_bytes(device: torch.device, *sides: int) -> bool:
-    return min(sides) >= SHORTEST_BYTE_SIDE and bool(byte_instructions(device))
+def suits_int8(device: torch.device, *sides: int) -> bool:
+    """Return whether a matmul with these sides is faster in int8."""
+    return min(sides) >= MIN_INT8_SIDE and bool(byte_instructions(device))
 
 
 def layer_matmul(int8: bool) -> Matmul:
@@ -59,11 +58,11 @@ def layer_matmul(int8: bool) -> Matmul:
     seeds = count()
 
     def int8_where_faster(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if min(weight.shape) < NARROWEST_ROUGH or not suits_bytes(x.device, x[..., 0].numel()):
+        if min(weight.shape) < MIN_INT8_LAYER_SIDE or not suits_int8(x.device, x[..., 0].numel()):
             return linear(x, weight, bias)
-        from quantizers.kernels.cpu.int8_matmul import RoughLinear
+        from quantizers.kernels.cpu.int8_matmul import Int8Linear
 
-        product: Tensor = RoughLinear.apply(x.flatten(0, -2), weight, next(seeds))
+        product: Tensor = Int8Linear.apply(x.flatten(0, -2), weight, next(seeds))
         product = product.view(*x.shape[:-1], -1)
         return product if bias is None else product.add_(bias)
 
@@ -71,31 +70,28 @@ def layer_matmul(int8: bool) -> Matmul:
 
 
 def chunks(rows: int, width: int, elements: int = CHUNK_ELEMENTS) -> Iterator[slice]:
-    """Cut `rows` into runs of about `elements` values, so that temporaries stay small."""
+    """Cut `rows` into slices of about `elements` values, so that temporaries stay small."""
     step = max(1, elements // width)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def is_intel() -> bool:
-    return "intel" in str(torch.cpu.get_capabilities().get("cpu_name")).lower()
-
-
 def avoids_mkl(tokens: int) -> bool:
-    """torch sends float32 products to MKL, which is the fastest on Intel.
+    """Return whether a float32 matmul should go to oneDNN instead of torch's default, MKL.
 
-    On AMD, oneDNN is twice as fast with AVX-512. With only AVX2 it wins just the thin products.
+    MKL is the fastest on Intel. On AMD, oneDNN is twice as fast with AVX-512, and with only AVX2
+    it is faster for thin matmuls.
     """
     features = torch.cpu.get_capabilities()
-    both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if not both or is_intel():
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if not has_both or "intel" in str(features.get("cpu_name")).lower():
         return False
     return bool(features.get("avx512_f")) or tokens < THIN_TOKENS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x · weightᵀ + bias, in the type of x."""
+    """Return x · weightᵀ + bias, in the dtype of x."""
     if weight.dtype != x.dtype:
-        product = _mixed_product(x, weight)
+        product = _mixed_dtypes(x, weight)
         return product if bias is None else product.add_(bias)
     large = x.dtype == torch.float32 and x.numel() >= 1 << 14
     if large and x.is_cpu and avoids_mkl(x[..., 0].numel()) and not torch.is_grad_enabled():
@@ -103,27 +99,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
-@cache
-def operations_a_second(dtype: torch.dtype) -> float:
-    """Of `linear` on this CPU. A long build keeps up the usual speed, not the best."""
-    x, seconds = torch.ones(1024, 1024, dtype=dtype), list[float]()
-    while len(seconds) < 3 or sum(seconds) < TIMING_SECONDS:
-        started = time.perf_counter()
-        with torch.no_grad():
-            linear(x, x)
-        seconds.append(time.perf_counter() - started)
-    return 2 * len(x) ** 3 / median(seconds)
+def _mixed_dtypes(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x · weightᵀ for two dtypes, without converting the whole of `weight` at once."""
+    few_tokens = x.dtype == torch.float32 and 0 < x[..., 0].numel() <= WIDENING_TOKENS
+    has_kernel = x.is_cpu and converts_float16() and not x.requires_grad
+    if few_tokens and has_kernel and weight.dtype in (torch.bfloat16, torch.float16):
+        # Importing numba at the top would delay every error message about bad input.
+        from quantizers.kernels.cpu.mixed_matmul import mixed_linear
 
-
-def _mixed_product(x: Tensor, weight: Tensor) -> Tensor:
-    few = x.dtype == torch.float32 and 0 < x[..., 0].numel() <= WIDENING_TOKENS
-    compiled = x.is_cpu and widens_halves() and not x.requires_grad
-    if few and compiled and weight.dtype in (torch.bfloat16, torch.float16):
-        # Imported on first use, since numba would delay every refusal.
-        from quantizers.kernels.cpu.widening import widening_product
-
-        return widening_product(x, weight)
-    # A slab is converted and used while it is still in the processor's cache.
-    return torch.cat(
-        [linear(x, weight[rows].to(x.dtype)) for rows in chunks(*weight.shape)], dim=-1
-    )
+        return mixed_linear(x, weight)
+    # Each chunk is converted, and then used while it is still in the CPU's cache.
+    return torch.cat([linear(x, weight[rows].to(x.dtype)) for rows in chunks(*weight.shape)], -1)

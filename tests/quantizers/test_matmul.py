@@ -1,4 +1,4 @@
-"""Products of bytes, held against float64 on inputs as uneven as a real model's."""
+"""These tests compare int8 matmuls with float64, on inputs with a real model's outliers."""
 
 import pytest
 import torch
@@ -18,19 +18,19 @@ from tests.support.engines import kld, random_ids
 from tests.support.families import make_family
 
 FEATURES = torch.cpu.get_capabilities()
-pytestmark = pytest.mark.skipif(not FEATURES.get("avx2"), reason="products of bytes need AVX2")
+pytestmark = pytest.mark.skipif(not FEATURES.get("avx2"), reason="int8 matmuls need AVX2")
 
 
-@pytest.fixture(params=["own", "avx2"], autouse=True)
-def processor(request, monkeypatch):
-    features = {**FEATURES, "amx_bf16": False} if request.param == "own" else {"avx2": True}
+@pytest.fixture(params=["native", "avx2"], autouse=True)
+def cpu_features(request, monkeypatch):
+    features = {**FEATURES, "amx_bf16": False} if request.param == "native" else {"avx2": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-    monkeypatch.setattr(matmul, "NARROWEST_ROUGH", 0)
+    monkeypatch.setattr(matmul, "MIN_INT8_LAYER_SIDE", 0)
     torch.manual_seed(0)
 
 
-def uneven(tokens, channels, dtype):
-    """Heavy tails, a loud channel, a dead one, a huge token and an empty one."""
+def with_outliers(tokens, channels, dtype):
+    """Return heavy-tailed inputs with an outlier and a dead channel, a massive and a zero token."""
     x = torch.randn(tokens, channels) ** 3
     x[:, 3] *= 100
     x[0] *= 1000
@@ -41,7 +41,7 @@ def uneven(tokens, channels, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("columns", [576, 1024])
 def test_every_tokens_output_is_near_and_errors_average_out(dtype, columns):
-    x, weight = uneven(400, columns, dtype), torch.randn(384, columns).to(dtype)
+    x, weight = with_outliers(400, columns, dtype), torch.randn(384, columns).to(dtype)
     weight[:, 3] /= 100
     expected = x.double() @ weight.double().T
     int8_matmul = layer_matmul(int8=True)
@@ -57,8 +57,8 @@ def test_every_tokens_output_is_near_and_errors_average_out(dtype, columns):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_sums_keep_what_lies_under_a_huge_token(dtype):
-    a, b = uneven(1024, 400, dtype), uneven(1024, 600, dtype)
+def test_a_massive_token_does_not_bury_the_others_in_a_hessian(dtype):
+    a, b = with_outliers(1024, 400, dtype), with_outliers(1024, 600, dtype)
     a[0], b[0] = a[0] / 10, b[0] / 10
     add_cross(cross := torch.zeros(400, 600), a, b)
     for found, left in ((cross, a.double()), (gram(b), b.double())):
@@ -66,12 +66,12 @@ def test_sums_keep_what_lies_under_a_huge_token(dtype):
         assert ((found - left.T @ b.double()).abs() <= 0.03 * sizes).all()
 
 
-def test_a_long_product_and_its_gradient_are_near():
+def test_a_long_matmul_and_its_gradient_are_near():
     x, weight = torch.randn(400, 7000, requires_grad=True), torch.randn(390, 7000)
-    pull = torch.randn(400, 390)
+    grad_output = torch.randn(400, 390)
     found = layer_matmul(int8=True)(x, weight, torch.ones(390))
-    (gradient,) = torch.autograd.grad(found, x, pull)
-    for ours, exact in ((found - 1, x @ weight.T), (gradient, pull @ weight)):
+    (gradient,) = torch.autograd.grad(found, x, grad_output)
+    for ours, exact in ((found - 1, x @ weight.T), (gradient, grad_output @ weight)):
         assert 0.005 < (ours - exact).norm() / exact.norm() < 0.025
 
 
@@ -82,32 +82,34 @@ def test_sums_of_steady_channels_do_not_overflow():
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_bytes_cost_gptq_little_at_any_width(tiny, monkeypatch, bits):
+def test_int8_matmuls_cost_gptq_little_at_any_width(tiny, monkeypatch, bits):
     source, sequences = open_source(tiny, "tiny"), random_ids(40 * 64).view(40, 64)
     decoder, klds = source.decoder, []
     qtypes = {name: integer_qtype(bits, 32) for name in decoder.matrices() if in_block(name)}
     floats = {name: source.weight(name) for name in decoder.shapes()}
     for side in (32, 1 << 30):
-        monkeypatch.setattr(matmul, "SHORTEST_BYTE_SIDE", side)
+        monkeypatch.setattr(matmul, "MIN_INT8_SIDE", side)
         streams = [
             embed_in_batches(decoder, source.weight, sequences[:24], in_memory) for _ in "ab"
         ]
         found = quantize_blocks(
             GPTQ.calibrated, decoder, source.weight, qtypes, streams, torch.float32
         )
-        rounded = floats | {name: as_values(t) for block in found for name, t in block.items()}
-        klds.append(kld(*(own_logits(decoder, each, sequences[24:]) for each in (floats, rounded))))
+        quantized = floats | {name: as_values(t) for block in found for name, t in block.items()}
+        klds.append(
+            kld(*(own_logits(decoder, each, sequences[24:]) for each in (floats, quantized)))
+        )
     assert klds[0] != klds[1] and klds[0] < 1.15 * klds[1]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "qwen3.5"])
-def test_bytes_leave_the_sensitivities_as_they_were(tmp_path, monkeypatch, family):
+def test_int8_matmuls_leave_the_sensitivities_as_they_were(tmp_path, monkeypatch, family):
     make_family(tmp_path, family)
-    monkeypatch.setattr(matmul, "SHORTEST_BYTE_SIDE", 32)
-    source, sequences, stakes = open_source(tmp_path, "tiny"), random_ids(1024).view(8, 128), []
-    for rough in (True, False):
+    monkeypatch.setattr(matmul, "MIN_INT8_SIDE", 32)
+    source, sequences, totals = open_source(tmp_path, "tiny"), random_ids(1024).view(8, 128), []
+    for int8 in (True, False):
         arguments = (source.decoder, source.weight, sequences, torch.float32, int)
-        found = sensitivities(*arguments, matmul=layer_matmul(int8=rough))
-        stakes.append(torch.stack([s.rows[1].sum() * s.columns[1].sum() for s in found.values()]))
-    assert not stakes[0].equal(stakes[1])
-    torch.testing.assert_close(*stakes, rtol=0.3, atol=0)  # labels and experts are drawn anew
+        found = sensitivities(*arguments, matmul=layer_matmul(int8=int8))
+        totals.append(torch.stack([s.rows[1].sum() * s.columns[1].sum() for s in found.values()]))
+    assert not totals[0].equal(totals[1])
+    torch.testing.assert_close(*totals, rtol=0.3, atol=0)  # Labels and experts are sampled anew.

@@ -20,9 +20,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from quantizers.kernels.cpu.int8_casts import Bits, magnitude, rotate
 from quantizers.kernels.cpu.jit import Floats, inline, kernel, subroutine
-from quantizers.kernels.cpu.narrowing import Bits, magnitude, rotate
-from quantizers.kernels.cpu.widening import widen
+from quantizers.kernels.cpu.mixed_matmul import to_float32
 
 Words = NDArray[np.int32]
 PANEL, DEPTH = 16, 8
@@ -75,8 +75,8 @@ def _pack_row(values: Floats, buffer: Floats, out: Words, row: int) -> np.float3
 
 
 @kernel
-def packed_rotated(matrix: Bits, factors: Floats, out: Words) -> Floats:
-    """Do what `rotated_bytes` does, but into a packed matrix."""
+def pack_rotated(matrix: Bits, factors: Floats, out: Words) -> Floats:
+    """Do what `rotate_to_int8` does, but into a packed matrix."""
     steps = np.empty(len(matrix), np.float32)
     for panel in numba.prange(len(out)):
         rotated = np.zeros(out.shape[1] * CHUNK, np.float32)
@@ -88,7 +88,7 @@ def packed_rotated(matrix: Bits, factors: Floats, out: Words) -> Floats:
 
 
 @kernel
-def packed_channels(tokens: Bits, weights: Floats, out: Words) -> Floats:
+def pack_channels(tokens: Bits, weights: Floats, out: Words) -> Floats:
     """Pack tokensᵀ, with each token multiplied by its weight. Return the channels' steps."""
     steps = np.empty(tokens.shape[1], np.float32)
     for panel in numba.prange(len(out)):
@@ -99,7 +99,7 @@ def packed_channels(tokens: Bits, weights: Floats, out: Words) -> Floats:
         for token in range(len(tokens)):
             values = tokens[token, first:]
             for row in range(count):
-                rows[row, token] = widen(values[row]) * weights[token]
+                rows[row, token] = to_float32(values[row]) * weights[token]
         for row in range(count):
             steps[first + row] = _pack_row(rows[row][:length], buffer, out[panel], row)
     return steps
@@ -176,7 +176,7 @@ def _sum_biases(panel: Words, out: NDArray[np.int16]) -> None:
 
 
 @kernel
-def packed_product(
+def packed_matmul(
     unsigned: Words, right: Words, row_steps: Floats, steps: Floats, out: Floats
 ) -> None:
     """Store left · rightᵀ in `out`, where `unsigned` is left ^ `LIFT`."""

@@ -20,19 +20,19 @@ from quantizers.kernels.cpu.jit import Floats, kernel
 _BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
-def widening_product(x: Tensor, weight: Tensor) -> Tensor:
+def mixed_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Return x · weightᵀ."""
     tokens = x.reshape(-1, x.shape[-1]).contiguous()
     return torch.from_numpy(_matmul(tokens.numpy(), bits_of(weight))).view(*x.shape[:-1], -1)
 
 
 def bits_of(matrix: Tensor) -> NDArray[Any]:
-    """Return a float tensor as an array whose elements `widen` can read."""
+    """Return a float tensor as an array whose elements `to_float32` can read."""
     return matrix.detach().contiguous().view(_BITS.get(matrix.dtype, matrix.dtype)).numpy()
 
 
 @intrinsic
-def widen(_: Any, bits: Any) -> Any:
+def to_float32(_: Any, bits: Any) -> Any:
     """Convert an element of `bits_of` to float32."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
@@ -62,13 +62,13 @@ def _matmul(tokens: Floats, bits: NDArray[np.uint16 | np.int16]) -> Floats:
             ia = ib = ic = id_ = ja = jb = jc = jd = ka = kb = kc = kd = np.float32(0)
             for n in range(tokens.shape[1]):
                 x, y, z = tokens[i, n], tokens[j, n], tokens[k, n]
-                w = widen(bits[a, n])
+                w = to_float32(bits[a, n])
                 ia, ja, ka = ia + x * w, ja + y * w, ka + z * w
-                w = widen(bits[b, n])
+                w = to_float32(bits[b, n])
                 ib, jb, kb = ib + x * w, jb + y * w, kb + z * w
-                w = widen(bits[c, n])
+                w = to_float32(bits[c, n])
                 ic, jc, kc = ic + x * w, jc + y * w, kc + z * w
-                w = widen(bits[d, n])
+                w = to_float32(bits[d, n])
                 id_, jd, kd = id_ + x * w, jd + y * w, kd + z * w
             product[i, a], product[i, b], product[i, c], product[i, d] = ia, ib, ic, id_
             product[j, a], product[j, b], product[j, c], product[j, d] = ja, jb, jc, jd

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantizers.kernels.cpu.jit import Floats, inline, kernel, subroutine
-from quantizers.kernels.cpu.widening import widen
+from quantizers.kernels.cpu.mixed_matmul import to_float32
 
 Bits = NDArray[Any]
 Int8s = NDArray[np.int8]
@@ -42,19 +42,19 @@ def column_statistics(matrix: Bits, weights: Floats) -> tuple[Floats, Floats]:
         for row in range(tile * TILE_ROWS, min(tile * TILE_ROWS + TILE_ROWS, rows)):
             values, weight = matrix[row], weights[row]
             for j in range(columns):
-                size = abs(widen(values[j]) * weight)
+                size = abs(to_float32(values[j]) * weight)
                 peak[j] = size if size > peak[j] else peak[j]
                 square[j] += size * size
     return peaks, squares
 
 
 @kernel
-def scaled_bytes(matrix: Bits, weights: Floats, factors: Floats, out: Int8s) -> None:
+def scale_to_int8(matrix: Bits, weights: Floats, factors: Floats, out: Int8s) -> None:
     """Round a matrix to int8, after multiplying its rows by `weights` and columns by `factors`."""
     for row in numba.prange(len(matrix)):
         values, codes, weight = matrix[row], out[row], weights[row]
         for j in range(len(values)):
-            codes[j] = _to_int8(widen(values[j]) * weight * factors[j])
+            codes[j] = _to_int8(to_float32(values[j]) * weight * factors[j])
 
 
 @inline
@@ -71,7 +71,7 @@ def rotate(values: Bits, factors: Floats, rotated: Floats) -> int:
     The transform is not normalized. Return the factor by which it grows the norm.
     """
     for j in range(len(rotated)):
-        rotated[j] = widen(values[j]) * factors[j]
+        rotated[j] = to_float32(values[j]) * factors[j]
     span, gain = len(rotated), 1
     while span % 4 == 0 and span >= 4 * MIN_BUTTERFLY:
         n = span // 4
@@ -83,7 +83,7 @@ def rotate(values: Bits, factors: Floats, rotated: Floats) -> int:
 
 
 @kernel
-def rotated_bytes(matrix: Bits, factors: Floats, out: Int8s) -> Floats:
+def rotate_to_int8(matrix: Bits, factors: Floats, out: Int8s) -> Floats:
     """Rotate each row and quantize it to int8. Return the rows' steps."""
     rows, columns = matrix.shape
     steps = np.empty(rows, np.float32)
@@ -103,7 +103,7 @@ def rotated_bytes(matrix: Bits, factors: Floats, out: Int8s) -> Floats:
 
 
 @kernel
-def scaled_sums(sums: Bits, row_steps: Floats, steps: Floats, out: Bits) -> None:
+def scale_sums(sums: Bits, row_steps: Floats, steps: Floats, out: Bits) -> None:
     """Multiply the sums by both operands' steps into `out`, which is float32 or bfloat16."""
     for row in numba.prange(len(sums)):
         row_sums, values, row_step = sums[row], out[row], row_steps[row]
