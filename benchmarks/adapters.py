@@ -19,7 +19,7 @@ from benchmarks.running import WORK, conclude, print_table, target_records
 from converters.files import read_text
 from fixtures.lora import llama_cpp_logits, write_gguf_adapter
 from fixtures.sources import SMALL_MODEL
-from pipelines.validation.scores import mean_kld
+from quantizers.model.kld import mean_kld
 
 RANK, STEPS, LEARNING_RATE = 16, 40, 1e-3
 TOKENS = 256

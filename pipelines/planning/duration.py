@@ -75,7 +75,9 @@ def _likely_qtypes(job: Job) -> Mapping[str, QuantType]:
     """Return the matrices' types. If they are yet to be chosen, assume equal bits for all."""
     if not job.file.choices:
         return job.file.qtypes
-    share, qtypes = sqrt(prod(job.file.size_range)) / job.file.choices.most_bytes, {}
+    # The size for `max_kld` is not known either, so it is taken as the geometric mean of its range.
+    share = sqrt(prod(job.file.size_range)) / job.file.choices.most_bytes
+    qtypes: dict[str, QuantType] = {}
     for names, sizes in job.file.choices.options.items():
         misses = {qtype: abs(size - share * max(sizes.values())) for qtype, size in sizes.items()}
         if nearest := min(misses, key=misses.__getitem__):
@@ -103,8 +105,8 @@ def _calibration_seconds(plan: Plan, job: Job, layer: Layer, int8: bool) -> floa
         float32 = experts * sum(2 * k**3 / 3 + 3 * hidden * k**2 for k in widths)
     else:
         # For each α, AWQ multiplies the errors of some rows of each matrix by its Hessian.
-        columns = [shape[1] for shape in layer.sliced_shapes().values() if len(shape) == 2]
-        float32 = 2 * len(ALPHAS) * SEARCH_ROWS * sum(k**2 for k in columns)
+        squares = len(layer.input_projections) * hidden**2 + experts * widths[1] ** 2
+        float32 = 2 * len(ALPHAS) * SEARCH_ROWS * squares
     seconds = forward * _matmul_time(hidden, plan.model.dtype, int8 and method.feedback)
     seconds += sums * _hessian_time(hidden, plan.model.dtype)
     return seconds + float32 * _matmul_time(hidden, torch.float32)

@@ -6,6 +6,7 @@ import torch
 from fixtures.sources import open_source
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.kernels import matmul
+from quantizers.kernels.cpu.int8_matmul import Int8Matrix, int8_product, quantize_channels
 from quantizers.kernels.hessian import add_cross, gram
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods.gptq import GPTQ
@@ -73,6 +74,15 @@ def test_a_long_matmul_and_its_gradient_are_near():
     (gradient,) = torch.autograd.grad(found, x, grad_output)
     for ours, exact in ((found - 1, x @ weight.T), (gradient, grad_output @ weight)):
         assert 0.005 < (ours - exact).norm() / exact.norm() < 0.025
+
+
+def test_sums_are_scaled_in_one_order_however_the_kernel_was_compiled():
+    codes = quantize_channels(torch.randn(400, 403), torch.ones(400, dtype=torch.bool)).codes
+    unit, rows, columns = (
+        Int8Matrix(codes, steps) for steps in (torch.ones(403), *torch.rand(2, 403))
+    )
+    expected = int8_product(unit, unit) * rows.steps[:, None] * columns.steps
+    assert int8_product(rows, columns).equal(expected)
 
 
 def test_sums_of_steady_channels_do_not_overflow():

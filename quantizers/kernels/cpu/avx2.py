@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from quantizers.kernels.cpu.int8_casts import Bits, magnitude, rotate
-from quantizers.kernels.cpu.jit import Floats, inline, kernel, subroutine
+from quantizers.kernels.cpu.jit import Floats, inline, kernel, strict_kernel, subroutine
 from quantizers.kernels.cpu.mixed_matmul import to_float32
 
 Words = NDArray[np.int32]
@@ -175,7 +175,7 @@ def _sum_biases(panel: Words, out: NDArray[np.int16]) -> None:
             out[chunk, lane] = -128 * total
 
 
-@kernel
+@strict_kernel
 def packed_matmul(
     unsigned: Words, right: Words, row_steps: Floats, steps: Floats, out: Floats
 ) -> None:
@@ -200,4 +200,4 @@ def packed_matmul(
                 sums, at = tiles[row // PANEL, b, row % PANEL], (first + b) * PANEL
                 values, col_steps = out[row, at:], steps[at : at + PANEL]
                 for j in range(len(col_steps)):
-                    values[j] = np.float32(sums[j]) * col_steps[j] * row_steps[row]
+                    values[j] = np.float32(sums[j]) * row_steps[row] * col_steps[j]

@@ -9,7 +9,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from quantizers.kernels.cpu.jit import Floats, inline, kernel, subroutine
+from quantizers.kernels.cpu.jit import Floats, inline, kernel, strict_kernel, subroutine
 from quantizers.kernels.cpu.mixed_matmul import to_float32
 
 Bits = NDArray[Any]
@@ -102,13 +102,13 @@ def rotate_to_int8(matrix: Bits, factors: Floats, out: Int8s) -> Floats:
     return steps
 
 
-@kernel
+@strict_kernel
 def scale_sums(sums: Bits, row_steps: Floats, steps: Floats, out: Bits) -> None:
     """Multiply the sums by both operands' steps into `out`, which is float32 or bfloat16."""
     for row in numba.prange(len(sums)):
         row_sums, values, row_step = sums[row], out[row], row_steps[row]
         for j in range(len(row_sums)):
-            value = np.float32(row_sums[j]) * steps[j] * row_step
+            value = np.float32(row_sums[j]) * row_step * steps[j]
             if out.itemsize == 2:
                 values[j] = np.uint16((np.float32(value).view(np.uint32) + np.uint32(0x8000)) >> 16)
             else:

@@ -21,7 +21,7 @@ class Int8Matrix:
     codes: Tensor  # int8, or packed for `avx2`
     steps: Tensor  # one for each row
 
-    def rows(self, index: slice) -> "ByteMatrix":
+    def rows(self, index: slice) -> "Int8Matrix":
         """Return some of the rows. The first must be at the start of one of `avx2`'s panels."""
         height = 1 if has_vnni() else avx2.PANEL
         codes = self.codes[(index.start or 0) // height : -(-index.stop // height)]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ inline = numba.njit(inline="always", **_OPTIONS)
 subroutine = numba.njit(_nrt=False, **_OPTIONS)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **overrides: Any) -> Any:
     """Compile a multithreaded kernel on its first call, and cache the machine code on disk.
 
     numba discards cached code only when the function's own file changes, although that code also
@@ -34,7 +35,14 @@ def kernel(function: Callable[..., Any]) -> Any:
     so a hash of the whole `kernels` package in the name makes any change there compile afresh.
     """
     function.__qualname__ += f"_{_SOURCE_HASH[:16]}"
+    options = _OPTIONS | {"parallel": True} | overrides
     try:
-        return numba.njit(function, parallel=True, cache=True, **_OPTIONS)
+        return numba.njit(function, cache=True, **options)
     except RuntimeError:  # Neither the installation nor the user's cache folder is writable.
-        return numba.njit(function, parallel=True, **_OPTIONS)
+        return numba.njit(function, **options)
+
+
+# This keeps float operations in the order written. With fastmath, LLVM can order a product of three
+# factors one way in freshly compiled code and another in the cached copy, so that a first build
+# would write other bytes than a second.
+strict_kernel = partial(kernel, fastmath=False)

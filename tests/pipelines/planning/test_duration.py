@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode, addmm_flop
+from torch.utils.flop_counter import FlopCounterMode
 
 from pipelines.planning import duration
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
+from quantizers.methods import awq
 from quantizers.methods.method import quantize_blocks
 from quantizers.model.forward import embed_in_batches, in_memory
 from tests.support.families import make_family
@@ -29,17 +30,18 @@ def test_the_counted_operations_are_those_that_the_method_performs(
     # With one second for each operation of a matmul, the estimate is a count of operations.
     for timing, seconds in {"_matmul_time": 1, "_hessian_time": 1, "_quantize_time": 0}.items():
         monkeypatch.setattr(duration, timing, lambda *_, seconds=seconds: seconds)
+    for module in (awq, duration):  # AWQ's sample must not have more rows than a tiny matrix.
+        monkeypatch.setattr(module, "SEARCH_ROWS", 32)
     counted = duration.building_seconds(plan, job)
 
     # A Hessian's panels are made as narrow beside its width as they are in a real model.
-    monkeypatch.setattr("quantizers.kernels.hessian.GRAM_PANEL", 8)
-    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: False)  # or oneDNN may run
+    monkeypatch.setattr("quantizers.kernels.hessian.GRAM_PANEL", 16)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: False)  # oneDNN is not counted.
     calibrated, ids = job.calibrated_method, torch.randint(source.decoder.vocab, (SAMPLES, CONTEXT))
     streams = range(calibrated.streams)
     states = [embed_in_batches(source.decoder, source.weight, ids, in_memory) for _ in streams]
     arguments = (source.decoder, source.weight, job.file.qtypes, states, torch.float32)
-    in_place = {torch.ops.aten.addmm_: addmm_flop}
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as performed:
         list(quantize_blocks(calibrated, *arguments))
-    print(counted / performed.get_total_flops())
     assert counted == pytest.approx(performed.get_total_flops(), rel=0.2)
