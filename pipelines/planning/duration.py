@@ -13,9 +13,8 @@ from timeit import repeat
 
 import torch
 
-from pipelines.planning.jobs import Job
+from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
-from pipelines.planning.jobs import MAX_TRIALS
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
 from quantizers.distillation.training import rounds_of, steps_of
 from quantizers.kernels.hessian import add_cross
