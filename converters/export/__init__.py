@@ -1,1 +1,1 @@
-"""What the formats share in planning and writing files."""
+"""The formats share this code for planning and writing files."""

@@ -1,8 +1,9 @@
-"""The context that an artifact declares: only as much as its engine computes rightly."""
+"""An artifact declares only as long a context as its engine computes correctly."""
 
 from dataclasses import replace
 
 from converters.checkpoint.source import Source
+from converters.errors import InputError
 from converters.export.plan import FilePlan
 from quantizers.model.decoder import Decoder
 
@@ -17,24 +18,32 @@ def with_right_context(
     at_switch: str,
     long_context: bool,
 ) -> FilePlan:
-    """`at_switch` is what the engine does wrong where longrope changes its factors."""
+    """Set the plan's context length, with a warning if it is shorter than the model's.
+
+    `has_window` says whether the engine applies a sliding window. `at_switch` says what it does
+    wrong at the length where longrope switches from its short factors to its long ones.
+    """
+    if any(rope.long_divisors and rope != decoder.global_rope for rope in decoder.ropes):
+        raise InputError("No format can hold a longrope that differs between blocks.")
     rope, window = decoder.global_rope, decoder.window
     short, full = rope.short_context, decoder.context
     switches = bool(rope.long_divisors) and short < full
-    limits, notes = {}, []
+    limits, warnings = {}, []
     if switches and not long_context:
         limits[short] = f"{engine} {at_switch}. long_context: true declares them all."
     if window and window < full and not has_window:
         limits[window] = f"{engine} does not apply this model's sliding window."
     context = min(limits, default=full)
     if limits:
-        notes.append(f"It declares {context:,} tokens of the model's {full:,}: {limits[context]}")
+        warnings.append(
+            f"It declares {context:,} tokens of the model's {full:,}: {limits[context]}"
+        )
     if switches and context > short:
-        notes.append(f"With long_context, {engine} {at_switch} (at {short:,} tokens).")
-    return replace(plan, context=context, warnings=(*notes, *plan.warnings))
+        warnings.append(f"With long_context, {engine} {at_switch} (at {short:,} tokens).")
+    return replace(plan, context=context, warnings=(*warnings, *plan.warnings))
 
 
 def as_declared(source: Source, plan: FilePlan) -> Source:
-    """What the writers describe."""
+    """Return the source with the context length that the artifact declares."""
     context = plan.context or source.decoder.context
     return replace(source, decoder=replace(source.decoder, context=context))

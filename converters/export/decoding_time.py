@@ -1,4 +1,4 @@
-"""How long an engine takes to decode a token on a CPU, which bytes alone do not tell."""
+"""Estimate an engine's time to decode a token on a CPU, which the file's size does not tell."""
 
 from collections.abc import Callable, Iterable, Mapping
 from math import prod
@@ -9,37 +9,38 @@ from converters.export.plan import DecodingTime
 from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import QuantType
 
-PICOSECONDS_A_BLOCK = 45_000_000  # for all but its matrices
+PICOSECONDS_PER_BLOCK = 45_000_000  # the time for all but its matmuls
 QuantTypes = Mapping[str, QuantType | None]
 
 
 def decoding_time(
     decoder: Decoder,
     options: Mapping[tuple[str, ...], Iterable[QuantType | None]],
-    picoseconds_a_weight: Callable[[QuantType | None], int],
-    usual_files: Iterable[tuple[int, QuantTypes]],
-    most_slowdown: float,
+    picoseconds_per_weight: Callable[[QuantType | None], int],
+    baselines: Iterable[tuple[int, QuantTypes]],
+    max_slowdown: float,
     worth: float,
 ) -> DecodingTime:
-    """A mix is held to the speed of the vendor's usual files, given with their bytes."""
-    multiplied = {name: prod(shape) for name, shape in decoder.matrices().items()}
-    for name in multiplied:
+    """Time each option, and limit a mix to the speed of the vendor's files of the same size.
+
+    `baselines` has the size and the types of each such file, such as llama.cpp's presets. A mix
+    may take `max_slowdown` times as long as they do.
+    """
+    # This counts the weights that one token is multiplied by.
+    active = {name: prod(shape) for name, shape in decoder.matrices().items()}
+    for name in active:
         if experts := decoder.experts_in(name):
-            multiplied[name] = multiplied[name] // experts.num_experts * experts.top_k
+            active[name] = active[name] // experts.num_experts * experts.top_k
     if not decoder.tied:
-        multiplied["embedding"] = 0
-    overhead = len(decoder.blocks) * PICOSECONDS_A_BLOCK // len(options)
+        active["embedding"] = 0
+    overhead = len(decoder.blocks) * PICOSECONDS_PER_BLOCK // len(options)
 
-    def time(parts: tuple[str, ...], qtype: QuantType | None) -> int:
-        return overhead + picoseconds_a_weight(qtype) * sum(multiplied[part] for part in parts)
+    def time(names: tuple[str, ...], qtype: QuantType | None) -> int:
+        return overhead + picoseconds_per_weight(qtype) * sum(active[name] for name in names)
 
-    times = {
-        parts: {qtype: time(parts, qtype) for qtype in qtypes} for parts, qtypes in options.items()
-    }
-    usual = sorted(
-        (size, sum(time(p, qtypes.get(p[0])) for p in options)) for size, qtypes in usual_files
-    )
-    sizes, totals = zip(*usual, strict=True)
-    return DecodingTime(
-        times, lambda size: most_slowdown * float(np.interp(size, sizes, totals)), worth
-    )
+    def total_time(qtypes: QuantTypes) -> int:
+        return sum(time(names, qtypes.get(names[0])) for names in options)
+
+    times = {names: {qtype: time(names, qtype) for qtype in options[names]} for names in options}
+    sizes, totals = np.transpose(sorted((size, total_time(qtypes)) for size, qtypes in baselines))
+    return DecodingTime(times, lambda n: max_slowdown * float(np.interp(n, sizes, totals)), worth)

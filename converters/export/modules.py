@@ -1,10 +1,10 @@
-"""The source's linear modules, which are what an adapter names."""
+"""List the source's linear modules, whose names a LoRA adapter refers to."""
 
 from collections.abc import Mapping
 
 from converters.checkpoint.source import Source
 
-# Each module's name, by the matrices that it holds. A fused one, such as qkv_proj, has several.
+# This maps the matrices of a module to its name. A fused module, such as qkv_proj, has several.
 Modules = Mapping[tuple[str, ...], str]
 
 
@@ -12,12 +12,12 @@ def linear_modules(source: Source) -> Modules:
     """Return the modules of the blocks and the head. Experts are left out."""
     decoder, matrices = source.decoder, source.decoder.matrices()
     modules: dict[tuple[str, ...], str] = {}
-    for pattern, parts in source.family.tensors.items():
+    for pattern, roles in source.family.tensors.items():
         module = pattern.removesuffix(".weight")
-        if parts == ("head",):
-            modules[parts] = module
+        if roles == ("head",):
+            modules[roles] = module
         for index in range(len(decoder.blocks)):
-            names = tuple(f"{index}.{part}" for part in parts)
+            names = tuple(f"{index}.{role}" for role in roles)
             if names[0] in matrices and not decoder.experts_in(names[0]):
                 modules[names] = module.format(index)
     return modules

@@ -1,4 +1,4 @@
-"""Between the tensors that quantizers make and the bytes that formats store."""
+"""Convert the tensors that the quantizers return to the bytes that the formats store."""
 
 from typing import Any
 
@@ -13,16 +13,17 @@ from quantizers.model.layers.attention import Attention
 from quantizers.qtypes.qtype import Quantized, Stored
 
 Bytes = NDArray[Any]  # uint8; numpy's types lose that in bit operations
+# The rows of these tensors are the channels that RoPE rotates.
 ROTATED = (".q", ".k", ".q_bias", ".k_bias", ".q_norm", ".k_norm")
 
 
 def as_float(name: str, tensor: Stored, dtype: torch.dtype) -> Tensor:
+    """Cast an unquantized tensor, and refuse it if a value overflows or is not finite."""
     assert isinstance(tensor, Tensor), f"{name} was planned as a float tensor"
     converted = tensor.to(dtype)
     if not all(extreme.isfinite() for extreme in converted.aminmax()):
-        kind = str(dtype).removeprefix("torch.")
         raise InputError(
-            f"Tensor {name} has values that are not finite as {kind}. "
+            f"Tensor {name} has values that are not finite as {str(dtype).removeprefix('torch.')}. "
             "Choose a wider type, or check the checkpoint."
         )
     return converted
@@ -33,15 +34,17 @@ def raw_bytes(tensor: Tensor) -> Bytes:
 
 
 def rows_by_halves(layer: Attention, count: int) -> NDArray[np.int64]:
-    """The order of a ROTATED tensor's rows in which pairs (2j, 2j+1) become (j, j + size/2)."""
+    """Return the order of `count` rows that turns RoPE's pairs (2j, 2j+1) into (j, j + size/2)."""
     size = layer.rope.size
     order = np.r_[0:size:2, 1:size:2, size : layer.head_size]
     return np.arange(count).reshape(-1, layer.head_size)[:, order].ravel()
 
 
 def paired(decoder: Decoder, name: str, tensor: Stored, interleaved: bool) -> Stored:
-    """For an engine that pairs rotated channels so. Queries and keys are reordered alike, which
-    leaves the scores as they were."""
+    """Reorder the rows of a query or key tensor for an engine whose RoPE is `interleaved` or not.
+
+    Queries and keys are reordered alike, so the attention scores do not change.
+    """
     layer = decoder.layer_of(name) if name.endswith(ROTATED) else None
     if not isinstance(layer, Attention) or interleaved == layer.rope.interleaved:
         return tensor
@@ -52,15 +55,15 @@ def paired(decoder: Decoder, name: str, tensor: Stored, interleaved: bool) -> St
 
 
 def unpack_bits(packed: Bytes, bits: int) -> Bytes:
-    """The inverse of `pack_bits` with a stride of one."""
-    places = [packed >> shift & np.uint8(2**bits - 1) for shift in range(0, 8, bits)]
-    return np.stack(places, -1).reshape(*packed.shape[:-1], -1)
+    """Undo `pack_bits` with a stride of one."""
+    fields = [packed >> shift & np.uint8(2**bits - 1) for shift in range(0, 8, bits)]
+    return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)
 
 
 def pack_bits(values: Bytes, bits: int, stride: int = 1) -> Bytes:
     """Pack along the last axis. Values `stride` apart share a byte, the earlier in the low bits."""
     lanes = values.reshape(*values.shape[:-1], -1, 8 // bits, stride)
     packed = lanes[..., 0, :].copy()
-    for place in range(1, 8 // bits):
-        packed |= lanes[..., place, :] << (bits * place)
+    for lane in range(1, 8 // bits):
+        packed |= lanes[..., lane, :] << (bits * lane)
     return packed.reshape(*values.shape[:-1], -1)

@@ -1,4 +1,4 @@
-"""The tokenizer in Hugging Face's files, for the engines that read those."""
+"""Write the tokenizer as Hugging Face's files, for the engines that read those."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def special_ids(source: Source) -> dict[str, Any]:
-    """As transformers' configs spell them. Engines want all three, used or not."""
+    """Return the special token ids under transformers' keys. Engines require all three."""
     tokenizer = source.tokenizer
     eos = tokenizer.stops[0]
     return {
@@ -26,13 +26,13 @@ def special_ids(source: Source) -> dict[str, Any]:
 
 
 def rope_switch(source: Source) -> dict[str, int]:
-    """For config.json: the length past which a cache must be made again."""
+    """Return config.json's key for the length at which longrope invalidates the KV cache."""
     rope = source.decoder.global_rope
     return {"original_max_position_embeddings": rope.short_context} if rope.long_divisors else {}
 
 
 def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
-    """`spec` is the content of tokenizer.json."""
+    """Write the tokenizer's files and chat templates. `spec` is the content of tokenizer.json."""
     tokenizer = source.tokenizer
     ids = special_ids(source)
     settings = {

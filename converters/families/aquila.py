@@ -1,18 +1,19 @@
-"""Aquila and Aquila2: Llama under another name, with no chat template in its files."""
+"""Aquila and Aquila2 are Llama under another name. Their files have no chat template."""
 
 from converters.families import llama
 from converters.families.family import Family
 
-# The prompts that FlagAI trained these models on.
+# These templates give the prompts that FlagAI trained these models on.
 _SYSTEM = (
     "{% if messages[0]['role'] == 'system' %}{{ messages[0]['content'] }}{% else %}"
     "A chat between a curious human and an artificial intelligence assistant. The assistant "
     "gives helpful, detailed, and polite answers to the human's questions.{% endif %}"
 )
+_MASKS = ("[MASK]", "[gMASK]", "[sMASK]")
 
 
 def _turns(user: str, assistant: str, prompt: str) -> str:
-    """A template from what stands around the content, marked @, of each role's turns."""
+    """Build a chat template. In `user` and `assistant`, @ stands for the message's content."""
     content = "' + message['content'] + '"
     return (
         "{% for message in messages %}{% if message['role'] == 'user' %}"
@@ -30,10 +31,7 @@ AQUILA = Family(
     plain_class="Llama",
     plain_type="llama",
     stop_tokens=("</s>",),
-    extra_tokens=(
-        *("<|startofpiece|>", "<|endofpiece|>", "<|LDWANG|>"),
-        *("[MASK]", "[gMASK]", "[sMASK]", "[CLS]", "</s>"),
-    ),
+    extra_tokens=("<|startofpiece|>", "<|endofpiece|>", "<|LDWANG|>", *_MASKS, "[CLS]", "</s>"),
     templates={
         "aquila-chat": _SYSTEM + _turns("###Human: @", "###Assistant: @", "###Assistant:"),
         "aquila": _SYSTEM + _turns("###Human: @", "###Assistant: @</s>", "###Assistant:"),

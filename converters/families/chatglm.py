@@ -1,6 +1,9 @@
-"""ChatGLM2 and 3: a QKV bias, half of each head rotated, and special tokens that only their code
-names. They share a model_type and a vocabulary, but not the prompt or the meaning of rope_ratio.
-GLM-4-9B, in the form that has this model_type too, is ChatGLM3's network on another vocabulary."""
+"""ChatGLM2 and ChatGLM3 have a QKV bias, and apply RoPE to half of each head.
+
+Only their Python code names their special tokens. They share a model_type and a vocabulary, but
+not the prompt or the meaning of rope_ratio. The release of GLM-4-9B that has this model_type too
+is ChatGLM3's network with another vocabulary.
+"""
 
 import re
 from collections.abc import Mapping
@@ -14,13 +17,13 @@ from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.mlp import MLP
 from quantizers.model.rope import Rope
 
-# The prompts that the models' own code builds.
-TEMPLATE = (
+# These templates give the prompts that the models' own code builds.
+GLM3_TEMPLATE = (
     "[gMASK]<sop>{% for message in messages %}"
     "{{ '<|' + message['role'] + '|>\n ' + message['content'] }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-UNSPACED = TEMPLATE.replace("|>\n ", "|>\n")
+UNSPACED = GLM3_TEMPLATE.replace("|>\n ", "|>\n")
 ROUNDS = (
     "[gMASK]<sop>{% for message in messages %}"
     "{% if message['role'] != ('user' if loop.index0 % 2 == 0 else 'assistant') %}"
@@ -32,7 +35,8 @@ ROUNDS = (
 
 
 def respelled(template: str) -> str:
-    # ChatGLM3's first published template has a space that its code does not put.
+    """Make a published template match the model's code, and write its `sop` token as `<sop>`."""
+    # ChatGLM3's first published template has a space that its code does not add.
     if "[gMASK]sop<|{{ message['role'] }}|> \n " in template:
         template = template.replace("|> \n ", "|>\n ")
     return re.sub(r"""(?<=\[gMASK\])sop|(?<=['"])sop(?=['"])""", "<sop>", template)
@@ -41,7 +45,7 @@ def respelled(template: str) -> str:
 def describe(config: Config) -> Decoder:
     if "position_encoding_2d" in config.values:
         raise config.refuse(
-            "this is the first ChatGLM-6B, another network than ChatGLM2 and 3",
+            "this is the first ChatGLM-6B, whose architecture differs from ChatGLM2 and 3",
             "Convert it with a tool that has it, such as chatglm.cpp",
         )
     config.require(
@@ -68,8 +72,8 @@ def describe(config: Config) -> Decoder:
     return Decoder(config.count("padded_vocab_size"), config.count("seq_length"), blocks)
 
 
-def describe_second(config: Config) -> Decoder:
-    """Here rope_ratio divides the positions, and leaves the base alone."""
+def describe_chatglm2(config: Config) -> Decoder:
+    """Describe ChatGLM2, whose rope_ratio divides the positions and leaves the RoPE base alone."""
     decoder, ratio = describe(config), config.number("rope_ratio", 1.0)
     rope = decoder.global_rope
     divisors = (ratio,) * (rope.size // 2) if ratio != 1 else None
@@ -77,6 +81,8 @@ def describe_second(config: Config) -> Decoder:
 
 
 _LAYER = "transformer.encoder.layers.{}."
+# The model's own token strings are `sop` and `eop`, which would match inside words.
+_SPECIAL_TOKENS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 
 CHATGLM3 = Family(
     name="chatglm3",
@@ -97,21 +103,17 @@ CHATGLM3 = Family(
     plain_class="Glm",
     plain_type="glm",
     stop_tokens=("</s>", "<|user|>", "<|observation|>"),
-    # The model's own spellings are `sop` and `eop`, which would match inside words.
-    extra_tokens=(
-        *("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"),
-        *("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
-    ),
+    extra_tokens=(*_SPECIAL_TOKENS, "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
     prefix=("[gMASK]", "<sop>"),
-    templates={"chatglm3": TEMPLATE},
+    templates={"chatglm3": GLM3_TEMPLATE},
     respelled=respelled,
 )
 CHATGLM2 = replace(
     CHATGLM3,
     name="chatglm2",
-    describe=describe_second,
+    describe=describe_chatglm2,
     stop_tokens=("</s>",),
-    extra_tokens=CHATGLM3.extra_tokens[:5],
+    extra_tokens=_SPECIAL_TOKENS,
     templates={"chatglm2": ROUNDS},
 )
 CHATGLM4 = replace(
@@ -122,24 +124,23 @@ CHATGLM4 = replace(
     splitting="Llama 3",
     templates={"chatglm4": UNSPACED},
 )
-GLM4_ROWS = 151552
+GLM4_VOCAB = 151552
 
 
-def generation_of(config: Config, settings: Mapping[str, Any] | None) -> Family:
-    """GLM-4 by its vocabulary; the others by the names of the original that the files keep, or
-    else by ChatGLM3's role tokens. Without the tokenizer's settings the answer serves only to check
-    the config."""
-    if "ChatGLM4Tokenizer" in str(settings) or config.values.get("padded_vocab_size") == GLM4_ROWS:
+def chatglm_family(config: Config, settings: Mapping[str, Any] | None) -> Family:
+    """Tell apart the three families whose model_type is `chatglm`.
+
+    GLM-4 is known by its vocabulary. The others are known by the original model's name, where the
+    files keep it, or else by ChatGLM3's role tokens. `settings` is tokenizer_config.json. Without
+    it, the result is good only for checking the config.
+    """
+    if config.values.get("padded_vocab_size") == GLM4_VOCAB or "ChatGLM4Tokenizer" in str(settings):
         return CHATGLM4
-    files = [config.values, settings or {}]
-    names = [
-        str(f.get(key)) for key in ("auto_map", "name_or_path", "_name_or_path") for f in files
-    ]
-    for name in names:
-        second = re.search("chatglm2|codegeex2", name, re.IGNORECASE)
-        later = re.search("chatglm3", name, re.IGNORECASE)
-        if bool(second) != bool(later):
-            return CHATGLM2 if second else CHATGLM3
+    keys = ("auto_map", "name_or_path", "_name_or_path")
+    for name in (str(file.get(key)) for key in keys for file in (config.values, settings or {})):
+        is_v2 = bool(re.search("chatglm2|codegeex2", name, re.IGNORECASE))
+        if is_v2 != ("chatglm3" in name.lower()):
+            return CHATGLM2 if is_v2 else CHATGLM3
     has_roles = "<|assistant|>" in str(settings)
     if settings is not None and not has_roles and config.number("rope_ratio", 1.0) != 1:
         raise config.refuse(

@@ -1,4 +1,4 @@
-"""What sets one family of checkpoints apart from the others."""
+"""A `Family` says how to read one kind of Hugging Face checkpoint. It knows no file format."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from converters.config import Config
 from quantizers.model.decoder import Decoder
 
 MOST_BLOCKS = 1024
+SIZE_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+SIZE_KEYS += ("num_attention_heads", "max_position_embeddings", "rms_norm_eps")
 
 Rewrite = Callable[[Decoder, Tensor], Tensor]
 
@@ -18,33 +20,32 @@ class Family:
     name: str
     model_type: str
     describe: Callable[[Config], Decoder]
-    # Checkpoint names and the decoder's tensors that each holds, stacked by rows. The first {} is
-    # the block, and a second the expert.
+    # This maps each name in a checkpoint to the roles of the tensors that it stacks by rows. The
+    # first {} stands for the block, and a second one for the expert.
     tensors: Mapping[str, tuple[str, ...]]
-    plain_class: str  # in transformers, less ForCausalLM
-    # What that class assumes for keys that config.json omits, beyond those that `describe` knows.
+    plain_class: str  # the class in transformers, without "ForCausalLM"
+    # That class assumes these values for keys that config.json omits. `describe` may know more.
     defaults: Mapping[str, float] = field(default_factory=dict)
-    plain_type: str | None = None  # that class's model_type, if not the family's
-    own_keys: tuple[str, ...] = ()  # of config.json, which that class reads beyond Llama's
-    wrapper: str | None = None  # the model_type of multimodal models around it
-    aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings within names
-    rewrites: Mapping[str, Rewrite] = field(default_factory=dict)  # from a part as saved, to ours
-    stop_tokens: tuple[str, ...] = ()  # those in the vocabulary end a reply, whatever configs say
+    plain_type: str | None = None  # that class's model_type, if it differs from the family's
+    own_keys: tuple[str, ...] = ()  # the config keys that the class reads and Llama's does not
+    wrapper: str | None = None  # the model_type of multimodal models that contain this one
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names of its modules
+    # These convert a saved tensor, by its role, to the form that our layers compute with.
+    rewrites: Mapping[str, Rewrite] = field(default_factory=dict)
+    stop_tokens: tuple[str, ...] = ()  # tokens that end a reply, even if no config lists them
     extra_tokens: tuple[str, ...] = ()  # special tokens that follow the base vocabulary
-    rowless_tokens: tuple[str, ...] = ()  # left out where the embedding ends before them
-    splitting: str | None = None  # the rule in its code, if its vocabulary is a tiktoken list
-    prefix: tuple[str, ...] | None = None  # starts every input; None: as the tokenizer's files say
-    templates: Mapping[str, str] = field(default_factory=dict)  # that a recipe can name
-    respelled: Callable[[str], str] = str  # a chat template, in our spelling of the tokens
+    rowless_tokens: tuple[str, ...] = ()  # tokens to drop if the embedding has no row for them
+    splitting: str | None = None  # the pre-tokenizer's name, if the vocabulary is a tiktoken file
+    prefix: tuple[str, ...] | None = None  # tokens that start every input; None: as the files say
+    templates: Mapping[str, str] = field(default_factory=dict)  # chat templates, for recipes
+    respelled: Callable[[str], str] = str  # a correction of the checkpoint's chat template
 
 
 def size_defaults(*values: float, **others: float) -> dict[str, float]:
-    """Name a class's defaults, which come in this order."""
-    keys = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-    more = ("num_attention_heads", "max_position_embeddings", "rms_norm_eps")
-    return dict(zip(keys + more, values, strict=True)) | others
+    """Return the defaults of a config class. The positional values are those of SIZE_KEYS."""
+    return dict(zip(SIZE_KEYS, values, strict=True)) | others
 
 
-def plus_one(decoder: Decoder, gain: Tensor) -> Tensor:
-    """For norms that multiply by 1 + w."""
-    return 1 + gain.float()
+def plus_one(decoder: Decoder, weight: Tensor) -> Tensor:
+    """Convert the weight of a norm that multiplies by 1 + w."""
+    return 1 + weight.float()

@@ -1,4 +1,7 @@
-"""GLM-4 as transformers has it. The 9B is ChatGLM3's network, and the 0414 models add two norms."""
+"""These are the GLM-4 models in transformers' own layout.
+
+The 9B has ChatGLM3's network, and the 0414 models add a norm after each layer.
+"""
 
 from dataclasses import replace
 
@@ -11,7 +14,7 @@ from quantizers.model.layers.base import Layer
 
 
 def describe(config: Config) -> Decoder:
-    decoder = llama.unbiased(config.with_defaults(head_dim=128, partial_rotary_factor=0.5))
+    decoder = llama.describe_base(config.with_defaults(head_dim=128, partial_rotary_factor=0.5))
     rope = replace(decoder.global_rope, interleaved=True)
     return with_layers(decoder, Attention, rope=rope, qkv_bias=config.flag("attention_bias", True))
 
@@ -20,22 +23,18 @@ GLM = Family(
     name="glm4",
     model_type="glm",
     describe=describe,
-    tensors=llama.ATTENTION_TENSORS | llama.FUSED_GATE,
+    tensors=llama.ATTENTION_TENSORS | llama.FUSED_MLP_TENSORS,
     plain_class="Glm",
     defaults=size_defaults(151552, 4096, 13696, 40, 32, 131072, 1.5625e-7, num_key_value_heads=2),
     stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"),
     prefix=("[gMASK]", "<sop>"),
 )
+POST_NORMS = {"attn_post_norm": "post_self_attn_layernorm", "ffn_post_norm": "post_mlp_layernorm"}
 GLM_0414 = replace(
     GLM,
     name="glm4-0414",
     model_type="glm4",
     describe=lambda config: with_layers(describe(config), Layer, post_norm=True),
-    tensors={
-        **GLM.tensors,
-        **llama.layer_tensors(
-            attn_post_norm="post_self_attn_layernorm", ffn_post_norm="post_mlp_layernorm"
-        ),
-    },
+    tensors=GLM.tensors | llama.layer_tensors(**POST_NORMS),
     plain_class="Glm4",
 )

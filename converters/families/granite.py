@@ -1,4 +1,4 @@
-"""Granite 3, and the dense Granite 4 of its type: Llama with four multipliers."""
+"""Granite 3, and the dense Granite 4 with the same model_type, are Llama with four multipliers."""
 
 from dataclasses import replace
 

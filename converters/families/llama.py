@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and the models laid out like them."""
+"""This describes Llama 2 and 3, and has the helpers for the families that derive from them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +11,19 @@ from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.mlp import MLP
 from quantizers.model.layers.moe import MoE
 
-WIDEST = 1 << 17
+MAX_WIDTH = 1 << 17
 MOST_EXPERTS = 1024
+MOE_KEYS = ("num_experts", "num_local_experts", "num_experts_per_tok")
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
-def unbiased(config: Config) -> Decoder:
-    """What most families start from."""
+def describe_base(config: Config) -> Decoder:
+    """Describe a Llama with no biases, which most families start from."""
     activation = "relu" if config.values.get("hidden_act") == "relu" else "silu"
     config.require(hidden_act=activation)
-    hidden = config.count("hidden_size", most=WIDEST)
+    hidden = config.count("hidden_size", most=MAX_WIDTH)
     heads = config.count("num_attention_heads")
-    head_size = config.count("head_dim", hidden // heads, WIDEST)
+    head_size = config.count("head_dim", hidden // heads, MAX_WIDTH)
     context = config.count("max_position_embeddings")
     epsilon = config.number("rms_norm_eps")
     attention = Attention(
@@ -35,7 +36,7 @@ def unbiased(config: Config) -> Decoder:
     )
     intermediate = config.count("intermediate_size")
     mlp = MLP(hidden=hidden, epsilon=epsilon, intermediate=intermediate, activation=activation)
-    if attention.rope.yarn:  # people add it to a config, and leave the context as it was
+    if attention.rope.yarn:  # users add YaRN to a config, and leave its context length unchanged
         factor, original = attention.rope.yarn
         context = max(context, min(int(factor * original), LARGEST_COUNT))
     blocks = ((attention, mlp),) * config.count("num_hidden_layers", most=MOST_BLOCKS)
@@ -44,23 +45,23 @@ def unbiased(config: Config) -> Decoder:
 
 
 def describe(config: Config) -> Decoder:
-    attention, ffn = config.flag("attention_bias", False), config.flag("mlp_bias", False)
-    decoder = with_layers(unbiased(config), Attention, qkv_bias=attention, o_bias=attention)
-    return with_layers(decoder, MLP, ffn_bias=ffn)
+    bias = config.flag("attention_bias", False)
+    decoder = with_layers(describe_base(config), Attention, qkv_bias=bias, o_bias=bias)
+    return with_layers(decoder, MLP, ffn_bias=config.flag("mlp_bias", False))
 
 
-def sliding_blocks(config: Config, usual: Sequence[object]) -> list[bool]:
-    """`layer_types` overrides a family's own pattern."""
-    kinds = [SLIDING if slides else FULL for slides in usual]
-    return [kind == SLIDING for kind in config.each_of("layer_types", (SLIDING, FULL), kinds)]
+def sliding_blocks(config: Config, default: Sequence[object]) -> list[bool]:
+    """Return whether each block has a sliding window. `layer_types` overrides the default."""
+    types = [SLIDING if slides else FULL for slides in default]
+    return [each == SLIDING for each in config.each_of("layer_types", (SLIDING, FULL), types)]
 
 
 def with_window(decoder: Decoder, config: Config, where: Sequence[bool] = ()) -> Decoder:
+    """Apply `sliding_window` in the blocks for which `where` is true, or by default in all."""
     window = config.count("sliding_window", decoder.context)
-    chosen = where or [True] * len(decoder.blocks)
-    return with_layers(
-        decoder, Attention, chosen, window=window if window < decoder.context else None
-    )
+    if window >= decoder.context:
+        return decoder
+    return with_layers(decoder, Attention, where or [True] * len(decoder.blocks), window=window)
 
 
 def with_experts(decoder: Decoder, config: Config, **changes: Any) -> Decoder:
@@ -72,12 +73,22 @@ def with_experts(decoder: Decoder, config: Config, **changes: Any) -> Decoder:
 
 
 def layer_tensors(**modules: str) -> dict[str, tuple[str, ...]]:
-    """From each part's module within a layer. A block that has no bias has no place for one."""
+    """Return entries of `Family.tensors`, given each role's module within a block.
+
+    Every module gets an entry for its bias too, which is unused where the model has none.
+    """
     return {
-        f"model.layers.{{}}.{module}.{kind}": (part + suffix,)
-        for part, module in modules.items()
-        for kind, suffix in (("weight", ""), ("bias", "_bias"))
+        f"model.layers.{{}}.{module}.{parameter}": (role + suffix,)
+        for role, module in modules.items()
+        for parameter, suffix in (("weight", ""), ("bias", "_bias"))
     }
+
+
+def moe_tensors(module: str, gate: str, up: str, down: str) -> dict[str, tuple[str, ...]]:
+    """Return `Family.tensors` for a model of experts, given the names of its modules."""
+    expert = module + ".experts.{}."
+    experts = layer_tensors(gate=expert + gate, up=expert + up, down=expert + down)
+    return ATTENTION_TENSORS | layer_tensors(router=f"{module}.gate") | experts
 
 
 SHARED_TENSORS = {
@@ -92,14 +103,9 @@ ATTENTION_TENSORS = {
     **layer_tensors(q="self_attn.q_proj", k="self_attn.k_proj", v="self_attn.v_proj"),
     **layer_tensors(q_norm="self_attn.q_norm", k_norm="self_attn.k_norm"),
 }
-FUSED_GATE = {
-    "model.layers.{}.mlp.gate_up_proj.weight": ("gate", "up"),
-    **layer_tensors(down="mlp.down_proj"),
-}
-TENSORS = {
-    **ATTENTION_TENSORS,
-    **layer_tensors(gate="mlp.gate_proj", up="mlp.up_proj", down="mlp.down_proj"),
-}
+_DOWN = layer_tensors(down="mlp.down_proj")
+FUSED_MLP_TENSORS = {"model.layers.{}.mlp.gate_up_proj.weight": ("gate", "up")} | _DOWN
+TENSORS = ATTENTION_TENSORS | layer_tensors(gate="mlp.gate_proj", up="mlp.up_proj") | _DOWN
 
 LLAMA = Family(
     name="llama",

@@ -1,4 +1,4 @@
-"""Mistral 7B, Nemo and Small: Llama, at first with a sliding window. Mixtral has experts."""
+"""Mistral 7B, Nemo and Small are Llama, and the first has a sliding window. Mixtral has experts."""
 
 from dataclasses import replace
 
@@ -7,7 +7,8 @@ from converters.families import llama
 from converters.families.family import Family, size_defaults
 from quantizers.model.decoder import Decoder
 
-# What mistral-common builds for plain chat from its version 7 on. A tekken.json has no template.
+# A tekken.json has no chat template. This is what mistral-common builds for plain chat, from
+# version 7 of its format on.
 V7_TEKKEN = (
     "{{ bos_token }}{% for message in messages %}{% if message['role'] == 'system' %}"
     "{{ '[SYSTEM_PROMPT]' + message['content'] + '[/SYSTEM_PROMPT]' }}"
@@ -19,11 +20,12 @@ V7_TEKKEN = (
 
 
 def describe(config: Config) -> Decoder:
-    config.require(layer_types=None)  # its class would ignore them
-    return llama.with_window(llama.unbiased(config), config.with_defaults(sliding_window=4096))
+    config.require(layer_types=None)  # transformers' Mistral would ignore them
+    config = config.with_defaults(sliding_window=4096)
+    return llama.with_window(llama.describe_base(config), config)
 
 
-def describe_experts(config: Config) -> Decoder:
+def describe_moe(config: Config) -> Decoder:
     decoder = describe(config.with_defaults(sliding_window=None, rope_theta=1e6))
     return llama.with_experts(decoder, config)
 
@@ -43,24 +45,12 @@ MIXTRAL = replace(
     MISTRAL,
     name="mixtral",
     model_type="mixtral",
-    describe=describe_experts,
-    tensors={
-        **llama.ATTENTION_TENSORS,
-        **llama.layer_tensors(
-            router="block_sparse_moe.gate",
-            gate="block_sparse_moe.experts.{}.w1",
-            up="block_sparse_moe.experts.{}.w3",
-            down="block_sparse_moe.experts.{}.w2",
-        ),
-    },
+    describe=describe_moe,
+    tensors=llama.moe_tensors("block_sparse_moe", gate="w1", up="w3", down="w2"),
     plain_class="Mixtral",
-    defaults={
-        **MISTRAL.defaults,
-        "rms_norm_eps": 1e-5,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-    },
-    own_keys=("num_experts", "num_local_experts", "num_experts_per_tok"),
+    defaults=size_defaults(32000, 4096, 14336, 32, 32, 131072, 1e-5, num_key_value_heads=8)
+    | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    own_keys=llama.MOE_KEYS,
     wrapper=None,
     templates={},
     aliases={"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},

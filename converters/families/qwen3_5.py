@@ -1,4 +1,7 @@
-"""Qwen3.5: three blocks in four are recurrent. The others are Qwen3's, with a gate on each head."""
+"""In Qwen3.5, three blocks in four have a Gated DeltaNet in place of attention.
+
+The others have Qwen3's attention, with a sigmoid gate on each head's output.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -12,52 +15,57 @@ from converters.families.family import Family, plus_one, size_defaults
 from quantizers.model.decoder import Decoder, map_layers, with_layers
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.gated_delta_net import GatedDeltaNet
+from quantizers.model.layers.mlp import MLP_ROLES
 
 LINEAR = "linear_attention"
 
 
 def describe(config: Config) -> Decoder:
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
-    size = config.count("linear_key_head_dim", 128)
-    config.require(attention_bias=False, attn_output_gate=True, linear_value_head_dim=size)
-    decoder = with_layers(llama.unbiased(config), Attention, qk_norm=True, output_gate=True)
+    head_size = config.count("linear_key_head_dim", 128)
+    config.require(attention_bias=False, attn_output_gate=True, linear_value_head_dim=head_size)
+    decoder = with_layers(llama.describe_base(config), Attention, qk_norm=True, output_gate=True)
     delta_net = GatedDeltaNet(
         hidden=decoder.hidden,
         epsilon=decoder.epsilon,
         key_heads=config.count("linear_num_key_heads", 16),
         value_heads=config.count("linear_num_value_heads", 32),
-        head_size=size,
+        head_size=head_size,
         conv_kernel=config.count("linear_conv_kernel_dim", 4),
     )
     if delta_net.value_heads % delta_net.key_heads:
-        raise config.refuse("the recurrent value heads do not divide among the key heads")
+        raise config.refuse("the Gated DeltaNet's value heads do not divide among its key heads")
     period = config.count("full_attention_interval", 4)
-    usual = [LINEAR if (i + 1) % period else llama.FULL for i in range(len(decoder.blocks))]
-    kinds = config.each_of("layer_types", (LINEAR, llama.FULL), usual)
-    if llama.FULL not in kinds:
+    default = [LINEAR if (i + 1) % period else llama.FULL for i in range(len(decoder.blocks))]
+    types = config.each_of("layer_types", (LINEAR, llama.FULL), default)
+    if llama.FULL not in types:
         raise config.refuse("none of its blocks has full attention")
-    return map_layers(decoder, Attention, lambda _: delta_net, [kind == LINEAR for kind in kinds])
+    return map_layers(decoder, Attention, lambda _: delta_net, [each == LINEAR for each in types])
 
 
-def describe_experts(config: Config) -> Decoder:
-    ffn = config.count("moe_intermediate_size", 512)
-    config.require(shared_expert_intermediate_size=ffn)
-    decoder = describe(config.with_defaults(intermediate_size=ffn))
-    return llama.with_experts(decoder, config, intermediate=ffn, shared_expert=True)
+def describe_moe(config: Config) -> Decoder:
+    width = config.count("moe_intermediate_size", 512)
+    config.require(shared_expert_intermediate_size=width)
+    decoder = describe(config.with_defaults(intermediate_size=width))
+    return llama.with_experts(decoder, config, intermediate=width, shared_expert=True)
 
 
-def _tiled(decoder: Decoder, saved: Tensor, axis: int = 0, after_keys: bool = False) -> Tensor:
-    """As saved, the value heads of one key head are neighbours. Ours take the keys in turn."""
+def _reorder(decoder: Decoder, saved: Tensor, axis: int = 0, after_keys: bool = False) -> Tensor:
+    """Reorder the value heads along `axis` so that value head j reads key head j mod `key_heads`.
+
+    In a checkpoint, the value heads of one key head are adjacent. With `after_keys`, the channels
+    of the queries and keys come first, and stay in place.
+    """
     (delta_net,) = set(decoder.layers(GatedDeltaNet))
     if delta_net.value_heads == delta_net.key_heads:
         return saved
-    start = sum(delta_net.qkv_widths[:2]) * after_keys
+    start = sum(delta_net.qkv_widths[:2]) if after_keys else 0
     heads = torch.arange(start, saved.shape[axis]).view(delta_net.value_heads, -1)
     values = heads.unflatten(0, (delta_net.key_heads, -1)).transpose(0, 1).flatten()
     return saved.index_select(axis, torch.cat([torch.arange(start), values]))
 
 
-RECURRENT = {
+DELTA_NET_TENSORS = {
     **llama.layer_tensors(qkv="linear_attn.in_proj_qkv", z="linear_attn.in_proj_z"),
     **llama.layer_tensors(beta="linear_attn.in_proj_b", out="linear_attn.out_proj"),
     **llama.layer_tensors(conv="linear_attn.conv1d", state_norm="linear_attn.norm"),
@@ -69,30 +77,27 @@ QWEN3_5 = Family(
     name="qwen3.5",
     model_type="qwen3_5_text",
     describe=describe,
-    tensors=llama.TENSORS | RECURRENT,
+    tensors=llama.TENSORS | DELTA_NET_TENSORS,
     plain_class="Qwen3_5",
     defaults=size_defaults(248320, 4096, 12288, 32, 16, 32768, 1e-6, num_key_value_heads=4),
     wrapper="qwen3_5",
     rewrites={
         **dict.fromkeys(("attn_norm", "ffn_norm", "q_norm", "k_norm", "final_norm"), plus_one),
-        **dict.fromkeys(("z", "alpha", "beta", "alpha_bias"), _tiled),
-        **dict.fromkeys(("qkv", "conv"), partial(_tiled, after_keys=True)),
-        "out": partial(_tiled, axis=1),
-        "decay": lambda decoder, saved: -_tiled(decoder, saved).float().exp(),
+        **dict.fromkeys(("z", "alpha", "beta", "alpha_bias"), _reorder),
+        **dict.fromkeys(("qkv", "conv"), partial(_reorder, after_keys=True)),
+        "out": partial(_reorder, axis=1),
+        "decay": lambda decoder, saved: -_reorder(decoder, saved).float().exp(),
     },
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
 )
-SHARED = {f"shared_{part}": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")}
+SHARED_EXPERT = {f"shared_{role}": f"mlp.shared_expert.{role}_proj" for role in MLP_ROLES}
+SHARED_EXPERT["shared_router"] = "mlp.shared_expert_gate"
 QWEN3_5_MOE = replace(
     QWEN3_5,
     name="qwen3.5-moe",
     model_type="qwen3_5_moe_text",
-    describe=describe_experts,
-    tensors={
-        **qwen.QWEN3_MOE.tensors,
-        **RECURRENT,
-        **llama.layer_tensors(**SHARED, shared_router="mlp.shared_expert_gate"),
-    },
+    describe=describe_moe,
+    tensors={**qwen.QWEN3_MOE.tensors, **DELTA_NET_TENSORS, **llama.layer_tensors(**SHARED_EXPERT)},
     plain_class="Qwen3_5Moe",
     defaults=size_defaults(248320, 2048, 512, 40, 16, 32768, 1e-6, num_key_value_heads=2)
     | {"num_local_experts": 256, "num_experts_per_tok": 8},

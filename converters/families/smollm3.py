@@ -1,4 +1,4 @@
-"""SmolLM3: Llama, with no rotation in every fourth block."""
+"""SmolLM3 is Llama with no RoPE in every fourth block."""
 
 from converters.config import Config
 from converters.families import llama
@@ -12,9 +12,9 @@ def describe(config: Config) -> Decoder:
     config.require(use_sliding_window=False)
     decoder = llama.describe(config.with_defaults(rope_theta=2e6, tie_word_embeddings=True))
     period = config.count("no_rope_layer_interval", 4)
-    usual = [int((index + 1) % period != 0) for index in range(len(decoder.blocks))]
-    rotates = config.each_of("no_rope_layers", (0, 1), usual)  # despite the name, 1 rotates
-    return with_layers(decoder, Attention, [not each for each in rotates], rope=NO_ROPE)
+    default = [int((index + 1) % period != 0) for index in range(len(decoder.blocks))]
+    has_rope = config.each_of("no_rope_layers", (0, 1), default)  # despite the name, 1 means RoPE
+    return with_layers(decoder, Attention, [not each for each in has_rope], rope=NO_ROPE)
 
 
 SMOLLM3 = Family(
