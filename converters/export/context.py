@@ -24,7 +24,9 @@ def with_right_context(
     wrong at the length where longrope switches from its short factors to its long ones.
     """
     if any(rope.long_divisors and rope != decoder.global_rope for rope in decoder.ropes):
-        raise InputError("No format can hold a longrope that differs between blocks.")
+        raise InputError(
+            "The blocks differ in their longrope. Check config.json's rope_parameters."
+        )
     rope, window = decoder.global_rope, decoder.window
     short, full = rope.short_context, decoder.context
     switches = bool(rope.long_divisors) and short < full

@@ -9,6 +9,8 @@ from math import prod
 from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import QuantType
 
+Options = dict[tuple[str, ...], dict[QuantType | None, int]]
+
 
 @dataclass(frozen=True)
 class DecodingTime:
@@ -64,6 +66,12 @@ def integer_options(group: int | None, symmetric: bool | None) -> list[tuple[int
 def vector_elements(decoder: Decoder) -> int:
     """Count the parameters that are never quantized, such as norms and biases."""
     return decoder.parameters - sum(map(prod, decoder.matrices().values()))
+
+
+def scaling_ops(decoder: Decoder) -> int:
+    """Count the operations that scale the embedding, and that scale and cap the logits."""
+    scales = (decoder.embedding_scale, decoder.logit_divisor)
+    return sum(scale != 1 for scale in scales) + (3 if decoder.logit_cap else 0)
 
 
 def qtype_name(qtype: QuantType) -> str:

@@ -9,8 +9,8 @@ from converters.config import Config
 from quantizers.model.decoder import Decoder
 
 MOST_BLOCKS = 1024
-SIZE_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-SIZE_KEYS += ("num_attention_heads", "max_position_embeddings", "rms_norm_eps")
+SIZE_KEYS = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+SIZE_KEYS += ["num_attention_heads", "max_position_embeddings", "rms_norm_eps"]
 
 Rewrite = Callable[[Decoder, Tensor], Tensor]
 

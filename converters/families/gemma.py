@@ -12,7 +12,11 @@ from quantizers.model.layers.mlp import MLP
 
 GELU = "gelu_pytorch_tanh"
 # Their configs omit every value that equals its default.
-DEFAULTS = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
+DEFAULTS: dict[str, float] = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+}
 DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 DEFAULTS |= {"sliding_window": 4096, "rms_norm_eps": 1e-6, "tie_word_embeddings": True}
 
@@ -43,7 +47,7 @@ def describe_gemma2(config: Config) -> Decoder:
 
 
 def describe_gemma3(config: Config) -> Decoder:
-    """Describe Gemma 3, whose local blocks have their own RoPE, which `rope_scaling` omits."""
+    """Describe Gemma 3, whose local blocks have their own RoPE and ignore `rope_scaling`."""
     config = config.with_defaults(vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6)
     ropes = config.section("rope_parameters") or replace(config, values={})
     global_keys = {**config.values, "rope_parameters": ropes.values.get(llama.FULL)}

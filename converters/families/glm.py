@@ -35,6 +35,6 @@ GLM_0414 = replace(
     name="glm4-0414",
     model_type="glm4",
     describe=lambda config: with_layers(describe(config), Layer, post_norm=True),
-    tensors=GLM.tensors | llama.layer_tensors(**POST_NORMS),
+    tensors={**GLM.tensors, **llama.layer_tensors(**POST_NORMS)},
     plain_class="Glm4",
 )

@@ -1,4 +1,4 @@
-"""GGUF, for llama.cpp."""
+"""This package writes, reads back and runs GGUF, the format of llama.cpp."""
 
 from pathlib import Path
 from typing import Literal
@@ -25,9 +25,9 @@ def is_gguf(path: Path) -> bool:
 
 
 def split_parts(path: Path) -> list[Path]:
-    """The first part of a split file stands for them all."""
-    first, is_split, _ = path.name.partition("-00001-of-")
-    parts = (each for each in path.parent.iterdir() if each.name.startswith(f"{first}-0"))
+    """List all the parts of a split file, given the first. Any other file is its own only part."""
+    stem, is_split, _ = path.name.partition("-00001-of-")
+    parts = (each for each in path.parent.iterdir() if each.name.startswith(f"{stem}-0"))
     return list(parts) if is_split else [path]
 
 

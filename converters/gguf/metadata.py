@@ -1,4 +1,4 @@
-"""The keys that say whose model it is, as llama.cpp's converter derives them from a card."""
+"""Add the `general.*` keys, which llama.cpp's converter derives from the model card."""
 
 from math import prod
 
@@ -12,7 +12,7 @@ HUB = "https://huggingface.co"
 
 
 def add_metadata(writer: gguf.GGUFWriter, source: Source) -> None:
-    """The library is given checked values. By itself it would copy local paths into the file."""
+    """Give the gguf package checked values, since by itself it would copy local paths."""
     card, decoder = source.card, source.decoder
     lists = {"base_model": card.base_models, "datasets": card.datasets, "language": card.languages}
     keys = {key: list(values) for key, values in lists.items() if values}
@@ -26,10 +26,10 @@ def add_metadata(writer: gguf.GGUFWriter, source: Source) -> None:
     )
     metadata.source_repo_url = card.repository and f"{HUB}/{card.repository}"
     stacks = (shape for name, shape in decoder.matrices().items() if decoder.experts_in(name))
-    of_experts = sum(map(prod, stacks))
+    in_experts = sum(map(prod, stacks))
     count = max((layer.num_experts for layer in decoder.layers(MoE)), default=0)
     metadata.size_label = metadata.size_label or gguf.size_label(
-        decoder.parameters, decoder.parameters - of_experts, of_experts // max(count, 1), count
+        decoder.parameters, decoder.parameters - in_experts, in_experts // max(count, 1), count
     )
     writer.add_type(gguf.GGUFType.MODEL)
     metadata.set_gguf_meta_model(writer)

@@ -1,5 +1,10 @@
-"""The keys by which llama.cpp builds a network, less the architecture's name before each."""
+"""Compute the hyperparameters from which llama.cpp builds its graph.
 
+In a file, each key is prefixed with the architecture's name, as in `llama.block_count`. A key holds
+one value for all blocks, so `unsupported_features` refuses a model whose blocks differ in it.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,60 +24,63 @@ Keys = dict[str, Any]
 
 
 def size_keys(decoder: Decoder) -> Keys:
+    attention = partial(decoder.common, Attention)
     keys: Keys = {
         "vocab_size": decoder.vocab,
         "context_length": decoder.context,
         "embedding_length": decoder.hidden,
         "feed_forward_length": decoder.common(MLP, "intermediate"),
         "block_count": len(decoder.blocks),
-        "attention.head_count": decoder.common(Attention, "heads"),
-        "attention.head_count_kv": decoder.common(Attention, "kv_heads"),
-        "attention.key_length": decoder.common(Attention, "head_size"),
-        "attention.value_length": decoder.common(Attention, "head_size"),
+        "attention.head_count": attention("heads"),
+        "attention.head_count_kv": attention("kv_heads"),
+        "attention.key_length": attention("head_size"),
+        "attention.value_length": attention("head_size"),
         "attention.layer_norm_rms_epsilon": decoder.epsilon,
     }
-    for moe in set(decoder.layers(MoE)):
+    for moe in set(decoder.layers(MoE)):  # at most one
         keys |= {"expert_count": moe.num_experts, "expert_used_count": moe.top_k}
         keys["expert_feed_forward_length"] = moe.intermediate
-        keys |= {"expert_shared_feed_forward_length": moe.intermediate} if moe.shared_expert else {}
+        if moe.shared_expert:
+            keys["expert_shared_feed_forward_length"] = moe.intermediate
     for net in set(decoder.layers(GatedDeltaNet)):
         keys |= {"ssm.conv_kernel": net.conv_kernel, "ssm.inner_size": net.qkv_widths[2]}
         keys |= {"ssm.state_size": net.head_size, "ssm.group_count": net.key_heads}
         keys["ssm.time_step_rank"] = net.value_heads
-        keys["attention.recurrent_layers"] = kinds = [net in block for block in decoder.blocks]
-        keys["full_attention_interval"] = kinds.index(False) + 1  # for older releases
-        # Pairs take turns among three axes of position, which for text are all the same.
+        keys["attention.recurrent_layers"] = recurrent = [net in block for block in decoder.blocks]
+        keys["full_attention_interval"] = recurrent.index(False) + 1  # for older releases
+        # M-RoPE shares the pairs of channels among three axes of position, all equal for text.
         pairs = decoder.global_rope.size // 2
         keys["rope.dimension_sections"] = [(pairs + i) // 3 for i in (2, 1, 0)] + [0]
     return keys
 
 
-def scalar_keys(decoder: Decoder, graph: Architecture) -> Keys:
-    """Those that the graph reads."""
+def scalar_keys(decoder: Decoder, arch: Architecture) -> Keys:
+    """Return the scales and soft caps that the architecture reads from keys."""
+    attention = partial(decoder.common, Attention)
     scalars = {
-        "attention_scale": ("attention.scale", decoder.common(Attention, "scale")),
-        "residual_scale": ("residual_scale", decoder.common(Attention, "residual_scale")),
+        "attention_scale": ("attention.scale", attention("scale")),
+        "residual_scale": ("residual_scale", attention("residual_scale")),
         "embedding_scale": ("embedding_scale", decoder.embedding_scale),
         "logit_divisor": ("logit_scale", decoder.logit_divisor),
-        "score_cap": ("attn_logit_softcapping", decoder.common(Attention, "score_cap")),
+        "score_cap": ("attn_logit_softcapping", attention("score_cap")),
         "logit_cap": ("final_logit_softcapping", decoder.logit_cap),
     }
-    return {k: float(v) for name, (k, v) in scalars.items() if name in graph.features and v}
+    return {k: float(v) for name, (k, v) in scalars.items() if name in arch.features and v}
 
 
-def usual_pattern(graph: Architecture, blocks: int, period: int = 0) -> list[bool]:
-    """Which blocks have the window."""
-    return [index % (period or graph.window_period) > 0 for index in range(1, blocks + 1)]
+def usual_pattern(arch: Architecture, blocks: int, period: int = 0) -> list[bool]:
+    """Return for each block whether llama.cpp gives it the sliding window by default."""
+    return [index % (period or arch.window_period) > 0 for index in range(1, blocks + 1)]
 
 
-def window_keys(decoder: Decoder, graph: Architecture) -> Keys:
-    if graph.name == "phi3":  # llama.cpp has wanted the key there, and does not apply it
+def window_keys(decoder: Decoder, arch: Architecture) -> Keys:
+    if arch.name == "phi3":  # llama.cpp has required the key, but does not apply it
         return {"attention.sliding_window": decoder.window or 0}
-    if not graph.window_period:
+    if not arch.window_period:
         return {}
     keys: Keys = {"attention.sliding_window": decoder.window or decoder.context}
     local = [bool(layer.window) for layer in decoder.layers(Attention)]
-    if local != usual_pattern(graph, len(local)):
+    if local != usual_pattern(arch, len(local)):
         keys["attention.sliding_window_pattern"] = local
     if decoder.window:
         keys["rope.freq_base_swa"] = decoder.layers(Attention)[local.index(True)].rope.base
@@ -96,6 +104,7 @@ def rope_keys(rope: Rope) -> Keys:
 
 
 def rope_tables(rope: Rope) -> dict[str, Tensor]:
+    """Return the tensors that hold a RoPE scaling which the keys cannot express."""
     if rope.long_divisors:
         return {
             "rope_factors_long.weight": torch.tensor(rope.long_divisors),
@@ -106,6 +115,9 @@ def rope_tables(rope: Rope) -> dict[str, Tensor]:
 
 
 def _built_in_yarn(rope: Rope) -> tuple[float, int] | None:
-    """Few graphs read the keys for a ramp other than the usual one."""
-    usual = rope.yarn and rope.yarn[0] >= 1 and rope.divisors == yarn_divisors(rope, *rope.yarn)
-    return rope.yarn if usual else None
+    """Return YaRN's factor and original context, if its ramp is llama.cpp's default one.
+
+    Few architectures read the keys for another ramp.
+    """
+    default = rope.yarn and rope.yarn[0] >= 1 and rope.divisors == yarn_divisors(rope, *rope.yarn)
+    return rope.yarn if default else None

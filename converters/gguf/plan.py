@@ -1,9 +1,9 @@
-"""Which tensors a GGUF file holds, and the type of each."""
+"""Decide whether GGUF can hold a model, which tensors its file has, and the type of each."""
 
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.gguf import architectures, presets
-from converters.gguf.blocks import FLOATS
+from converters.gguf.blocks import FLOATS, QTYPES
 from converters.gguf.codebooks import CODEBOOK_QTYPES
 from converters.gguf.network import rope_tables
 from quantizers.model.decoder import Decoder, block_shapes
@@ -11,47 +11,38 @@ from quantizers.model.features import features
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.mlp import MLP_ROLES
 from quantizers.model.layers.moe import MoE
+from quantizers.qtypes.qtype import QuantType
 
-NARROWER_BLOCKS = {
-    "Q2_K": "Q4_0",
-    "Q3_K": "Q4_0",
-    "Q4_K": "Q5_0",
-    "Q5_K": "Q5_1",
-    "Q6_K": "Q8_0",
-    **dict.fromkeys(("IQ4_XS", *CODEBOOK_QTYPES), "IQ4_NL"),
-}
+# llama-quantize falls back to these types where super-blocks of 256 do not divide a row.
+FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+FALLBACKS |= dict.fromkeys(("IQ4_XS", *CODEBOOK_QTYPES), "IQ4_NL")
 
-
+# This gives llama.cpp's name for each role, or for several roles that one tensor stacks. It is also
+# the order of a block's tensors in the file.
 NAMES = {
-    "attn_norm": "attn_norm",
-    "ffn_norm": "ffn_norm",
-    "q": "attn_q",
-    "k": "attn_k",
-    "v": "attn_v",
+    **{role: role for role in ("attn_norm", "ffn_norm")},
+    **{role: f"attn_{role}" for role in ("q", "k", "v")},
     "q k v": "attn_qkv",
-    "gate": "ffn_gate",
-    "up": "ffn_up",
+    **{role: f"ffn_{role}" for role in ("gate", "up")},
     "gate up": "ffn_up",
     "o": "attn_output",
     "down": "ffn_down",
-    "q_norm": "attn_q_norm",
-    "k_norm": "attn_k_norm",
+    **{role: f"attn_{role}" for role in ("q_norm", "k_norm")},
     "attn_post_norm": "post_attention_norm",
     "ffn_post_norm": "post_ffw_norm",
     "router": "ffn_gate_inp",
     "shared_router": "ffn_gate_inp_shexp",
-    **{f"shared_{part}": f"ffn_{part}_shexp" for part in MLP_ROLES},
+    **{f"shared_{role}": f"ffn_{role}_shexp" for role in MLP_ROLES},
     "qkv": "attn_qkv",
     "z": "attn_gate",
-    **{part: f"ssm_{part}" for part in ("alpha", "beta", "out")},
+    **{role: f"ssm_{role}" for role in ("alpha", "beta", "out")},
     "conv": "ssm_conv1d",
     "state_norm": "ssm_norm",
 }
-# By the decoder's tensors that are stacked in each. A file keeps the stacks of its checkpoint.
 BLOCK_TENSORS = {
-    tuple(part + suffix for part in parts.split()): f"{name}.{kind}"
-    for parts, name in NAMES.items()
-    for suffix, kind in (("", "weight"), ("_bias", "bias"))
+    tuple(role + suffix for role in roles.split()): f"{name}.{parameter}"
+    for roles, name in NAMES.items()
+    for suffix, parameter in (("", "weight"), ("_bias", "bias"))
 } | {("alpha_bias",): "ssm_dt.bias", ("decay",): "ssm_a"}
 
 
@@ -75,48 +66,57 @@ def unsupported_features(source: Source) -> list[str]:
 
 
 def file_tensors(source: Source) -> dict[str, list[str]]:
-    """GGUF's names, and the decoder's tensors that are stacked in each."""
+    """Map the name of each tensor in the file to the decoder's tensors that it stacks.
+
+    Tensors that the checkpoint fuses, such as Phi-3's qkv_proj, stay fused.
+    """
     decoder, renamed = source.decoder, architectures.architecture_of(source).renamed
-    stacks = [parts for parts in BLOCK_TENSORS if parts in source.family.tensors.values()]
-    named = {"token_embd.weight": ["embedding"]}
-    for index, block in enumerate(decoder.blocks):
-        shapes = block_shapes(block)
-        for parts in (each for each in stacks if each[0] in shapes):
-            name = renamed.get(BLOCK_TENSORS[parts], BLOCK_TENSORS[parts])
-            if decoder.experts_in(f"{index}.{parts[0]}"):
+    stacks = [roles for roles in BLOCK_TENSORS if roles in source.family.tensors.values()]
+    tensors = {"token_embd.weight": ["embedding"]}
+    for index, shapes in enumerate(map(block_shapes, decoder.blocks)):
+        for roles in (each for each in stacks if each[0] in shapes):
+            name = renamed.get(BLOCK_TENSORS[roles], BLOCK_TENSORS[roles])
+            if decoder.experts_in(f"{index}.{roles[0]}"):
                 name = name.replace(".", "_exps.")
-            named[f"blk.{index}.{name}"] = [f"{index}.{part}" for part in parts]
-    named["output_norm.weight"] = ["final_norm"]
-    named |= {} if decoder.tied else {"output.weight": ["head"]}
-    if nameless := decoder.shapes().keys() - {part for parts in named.values() for part in parts}:
-        raise InputError(f"GGUF has no name for {min(nameless)} here. Choose another format.")
-    return named
+            tensors[f"blk.{index}.{name}"] = [f"{index}.{role}" for role in roles]
+    tensors["output_norm.weight"] = ["final_norm"]
+    if not decoder.tied:
+        tensors["output.weight"] = ["head"]
+    if unnamed := set(decoder.shapes()).difference(*tensors.values()):
+        raise InputError(f"GGUF has no name for {min(unnamed)} here. Choose another format.")
+    return tensors
 
 
 def preset_types(source: Source, preset: str) -> dict[str, tuple[int, str, str]]:
-    """For each matrix: its row length, the type that the preset wants, and the one that fits."""
+    """Return each matrix's row length, the type that the preset asks for, and the one that fits."""
     matrices = source.decoder.matrices()
     types: dict[str, tuple[int, str, str]] = {}
-    for parts in file_tensors(source).values():
-        if parts[0] in matrices:
-            columns, wanted = matrices[parts[0]][1], _wanted(source.decoder, preset, parts[-1])
-            types |= dict.fromkeys(parts, (columns, wanted, _fitting(wanted, columns)))
+    for names in file_tensors(source).values():
+        if names[0] in matrices:
+            columns, ideal = matrices[names[0]][1], _preset_type(source.decoder, preset, names[-1])
+            types |= dict.fromkeys(names, (columns, ideal, _fit_type(ideal, columns)))
     return types
 
 
-def _wanted(decoder: Decoder, preset: str, name: str) -> str:
+def preset_qtypes(source: Source, preset: str) -> dict[str, QuantType]:
+    """Return the type of each matrix that the preset quantizes."""
+    types = preset_types(source, preset)
+    return {name: QTYPES[stored] for name, (*_, stored) in types.items() if stored in QTYPES}
+
+
+def _preset_type(decoder: Decoder, preset: str, name: str) -> str:
     if name == decoder.head:
         return presets.head_type(preset, decoder.hidden)
     blocks = len(decoder.blocks)
     experts = max((layer.num_experts for layer in decoder.layers(MoE)), default=0)
-    sharing = decoder.common(Attention, "heads") // decoder.common(Attention, "kv_heads")
+    gqa = decoder.common(Attention, "heads") // decoder.common(Attention, "kv_heads")
     match name.split("."):
         case ["embedding"]:
             return presets.embedding_type(preset)
         case [_, "k" | "v"] if experts == 8 and preset not in presets.FLOAT_PRESETS:
-            return "Q4_K" if preset in presets.RAISED else "Q8_0"
+            return "Q4_K" if preset in presets.LOW_BIT_UPGRADES else "Q8_0"
         case [index, "v" | "qkv"]:
-            return presets.value_type(preset, int(index), blocks, sharing, experts)
+            return presets.value_type(preset, int(index), blocks, gqa, experts)
         case [_, "q" | "k"]:
             return presets.query_or_key_type(preset)
         case [index, "gate" | "up" | "shared_gate" | "shared_up"]:
@@ -128,9 +128,10 @@ def _wanted(decoder: Decoder, preset: str, name: str) -> str:
     return presets.PRESETS[preset]
 
 
-def _fitting(wanted: str, columns: int) -> str:
-    if wanted in FLOATS:
-        return wanted
+def _fit_type(requested: str, columns: int) -> str:
+    """Return the requested type, or its fallback if the type's blocks do not divide a row."""
+    if requested in FLOATS:
+        return requested
     if columns % 32:
         return "F16"
-    return NARROWER_BLOCKS.get(wanted, wanted) if columns % 256 else wanted
+    return FALLBACKS.get(requested, requested) if columns % 256 else requested

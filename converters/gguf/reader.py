@@ -1,7 +1,7 @@
-"""A GGUF file's keys and mapped tensors.
+"""Read a GGUF file's keys, and map its tensors into memory.
 
 The `gguf` package's reader takes many seconds over a large vocabulary, and refuses PowerInfer's
-magic.
+magic number.
 """
 
 import mmap
@@ -19,6 +19,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from converters.export.tensors import Bytes
 
 MAGIC_BYTES = 4
+# This maps each scalar GGUFValueType to its `struct` format.
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 MALFORMED = (KeyError, OverflowError, RecursionError, TypeError, ValueError, struct.error)
 
@@ -31,7 +32,7 @@ class RawTensor:
 
 
 def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, RawTensor]]:
-    """The first part of a split file stands for them all. Raises one of MALFORMED."""
+    """Read a file, or a split file from its first part. A bad file raises one of `MALFORMED`."""
     keys, tensors = _read_part(path)
     for number in range(2, keys.get("split.count", 1) + 1):
         name = re.sub(r"-00001(?=-of-\d+\.gguf$)", f"-{number:05}", path.name)
@@ -46,27 +47,27 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, RawTensor]]:
     def number(code: str) -> Any:
         return struct.unpack(f"<{code}", data.read(struct.calcsize(code)))[0]
 
-    def value(kind: int) -> Any:
-        if kind == GGUFValueType.STRING:
+    def value(value_type: int) -> Any:
+        if value_type == GGUFValueType.STRING:
             return data.read(number("Q")).decode(errors="replace")
-        if kind == GGUFValueType.ARRAY:
-            inner = number("I")
-            return [value(inner) for _ in range(number("Q"))]
-        return number(SCALARS[kind])
+        if value_type == GGUFValueType.ARRAY:
+            item_type = number("I")
+            return [value(item_type) for _ in range(number("Q"))]
+        return number(SCALARS[value_type])
 
-    def listing() -> tuple[tuple[int, ...], GGMLQuantizationType, int]:
+    def tensor_info() -> tuple[tuple[int, ...], GGMLQuantizationType, int]:
         sizes = tuple(number("Q") for _ in range(number("I")))
         return sizes[::-1], GGMLQuantizationType(number("I")), number("Q")
 
     data.seek(MAGIC_BYTES)
     _version, tensor_count, key_count = map(number, "IQQ")
     keys = {value(GGUFValueType.STRING): value(number("I")) for _ in range(key_count)}
-    listed = {value(GGUFValueType.STRING): listing() for _ in range(tensor_count)}
+    infos = {value(GGUFValueType.STRING): tensor_info() for _ in range(tensor_count)}
     start = data.tell() + -data.tell() % keys.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     tensors = {}
-    for name, (shape, kind, offset) in listed.items():
+    for name, (shape, ggml_type, offset) in infos.items():
         shape = (prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape  # a stack of experts
-        rows, width = gguf.quant_shape_to_byte_shape((1, *shape)[-2:], kind)
+        rows, width = gguf.quant_shape_to_byte_shape((1, *shape)[-2:], ggml_type)
         flat = np.frombuffer(data, np.uint8, rows * width, start + offset)
-        tensors[name] = RawTensor(shape, kind, flat.reshape(rows, width))
+        tensors[name] = RawTensor(shape, ggml_type, flat.reshape(rows, width))
     return keys, tensors

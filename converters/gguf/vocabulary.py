@@ -1,4 +1,4 @@
-"""The tokenizer, as llama.cpp's keys describe it."""
+"""Write the tokenizer as llama.cpp's `tokenizer.*` keys."""
 
 import re
 
@@ -9,7 +9,8 @@ from converters.errors import InputError
 from converters.tokenizer.tokenizer import Tokenizer
 from converters.tokenizer.vocabulary import spellings_of, unmerged_ids
 
-# llama.cpp has its splitting rules built in. A name also says whether words are looked up whole.
+# llama.cpp has its pre-tokenizers built in, and knows them by name. The name also fixes BPE's
+# `ignore_merges`, so this maps our name and the value of `ignore_merges` to llama.cpp's name.
 PRE_TOKENIZERS = {
     "GPT-2": {False: "gpt-2"},
     "SmolLM": {False: "smollm"},
@@ -20,27 +21,25 @@ PRE_TOKENIZERS = {
     "Tekken": {True: "tekken"},
     "DeepSeek-Coder": {False: "deepseek-coder"},
 }
-# llama.cpp stops on these whatever the keys say. Any other stop id needs a key.
-BUILT_IN_STOPS = (
-    *("</s>", "<|endoftext|>", "<|end|>", "<|im_end|>"),
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<end_of_turn>"),
-)
-# The last three are meant for filling in code, but end a reply as well.
+# llama.cpp stops on these tokens whatever the keys say. Any other stop id needs a key.
+BUILT_IN_STOPS = {"</s>", "<|endoftext|>", "<|end|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
+BUILT_IN_STOPS |= {"<|end_of_text|>", "<end_of_turn>"}
+# The last three are meant for fill-in-the-middle, but they end a reply as well.
 STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
 def pre_tokenizer(tokenizer: Tokenizer) -> str:
-    """llama.cpp's name for how text is split; `default` is SentencePiece's way."""
-    codec = tokenizer.codec
-    if isinstance(codec.model, models.BPE):
-        if codec.model.byte_fallback:
+    """Return llama.cpp's name for the pre-tokenizer. `default` is SentencePiece's."""
+    backend = tokenizer.codec
+    if isinstance(backend.model, models.BPE):
+        if backend.model.byte_fallback:
             return "default"
-        composes = isinstance(codec.normalizer, normalizers.NFC | None)
-        if composes and (names := PRE_TOKENIZERS.get(tokenizer.rule or "")):
-            if codec.model.ignore_merges in names:
-                return names[codec.model.ignore_merges]
-            if not unmerged_ids(codec):
-                return names[not codec.model.ignore_merges]
+        nfc_or_none = isinstance(backend.normalizer, normalizers.NFC | None)
+        if nfc_or_none and (names := PRE_TOKENIZERS.get(tokenizer.rule or "")):
+            if backend.model.ignore_merges in names:
+                return names[backend.model.ignore_merges]
+            if not unmerged_ids(backend):
+                return names[not backend.model.ignore_merges]
     raise InputError(
         "tokenizer.json splits text in a way that has no known name in llama.cpp, so a GGUF would "
         f"tokenize differently. Known: SentencePiece BPE, {', '.join(PRE_TOKENIZERS)}. "
@@ -49,70 +48,76 @@ def pre_tokenizer(tokenizer: Tokenizer) -> str:
 
 
 def model_name(name: str, tokenizer: Tokenizer) -> str:
-    """In llama.cpp special tokens swallow the whitespace after them only in a model named Phi-3."""
+    """Return general.name, which mentions Phi-3 if and only if the tokenizer acts like Phi-3's.
+
+    llama.cpp strips the whitespace after special tokens only in a model with that name.
+    """
     if tokenizer.swallows_like_phi3:
         return name if re.search("phi-?3", name, re.IGNORECASE) else f"{name} (Phi-3)"
     return re.sub("(phi)-?3", r"\1 3", name, flags=re.IGNORECASE)
 
 
 def stop_keys(tokenizer: Tokenizer) -> dict[str, int]:
-    """For the stop ids after the first."""
-    further = tokenizer.stops[1:]
-    built_in = [stop for stop in further if tokenizer.spelling(stop) in BUILT_IN_STOPS]
-    needing = [stop for stop in further if stop not in built_in]
-    if len(needing) > len(STOP_KEYS):
+    """Assign the stop ids after the first to STOP_KEYS. The first is the EOS."""
+    others = tokenizer.stops[1:]
+    built_in = [stop for stop in others if tokenizer.spelling(stop) in BUILT_IN_STOPS]
+    need_key = [stop for stop in others if stop not in built_in]
+    if len(need_key) > len(STOP_KEYS):
         raise InputError(
-            f"GGUF has room for {len(STOP_KEYS) + 1} stop ids, so llama.cpp would not stop on "
-            f"{tokenizer.spelling(needing[-1])}. Choose another format."
+            f"GGUF holds at most {len(STOP_KEYS) + 1} stop ids, so llama.cpp would not stop on "
+            f"{tokenizer.spelling(need_key[-1])}. Choose another format."
         )
-    return dict(zip(STOP_KEYS, needing + built_in[: max(0, 2 - len(needing))], strict=False))
+    return dict(zip(STOP_KEYS, need_key + built_in[: max(0, 2 - len(need_key))], strict=False))
 
 
-def _merged_runs(tokenizer: Tokenizer) -> set[str]:
-    """Gemma's added runs of line breaks and tabs. Ollama cuts a text at added tokens in the order
-    of their ids, so it would never find a second break. Ordinary pieces of one score grow from the
-    left, and so come out as the longest added token would."""
+def _whitespace_runs(tokenizer: Tokenizer) -> set[str]:
+    """Return Gemma's added runs of newlines and tabs, which are written as normal tokens.
+
+    Ollama splits a text at added tokens in the order of their ids, so it would never match two
+    newlines. Normal tokens of equal score merge from the left, which gives the longest run, as
+    matching the added tokens would.
+    """
     added = tokenizer.codec.get_added_tokens_decoder().values()
     words = {token.content for token in added if not token.special}
-    others = "".join(piece for piece in tokenizer.codec.get_vocab() if len(set(piece)) > 1)
+    mixed = "".join(token for token in tokenizer.codec.get_vocab() if len(set(token)) > 1)
     runs = set[str]()
-    for space in "\n\t" * (not tokenizer.adds_space):
-        own = {word for word in words if set(word) == {space}}
-        if space not in others and own == {space * (n + 1) for n in range(len(own))}:
-            runs |= own
+    for space in "\n\t":
+        repeats = {word for word in words if set(word) == {space}}
+        if space not in mixed and repeats == {space * (n + 1) for n in range(len(repeats))}:
+            runs |= repeats
     return runs
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     spec, pre = tokenizer.spec(), pre_tokenizer(tokenizer)
     added = tokenizer.codec.get_added_tokens_decoder()
-    spellings = spellings_of(tokenizer.codec, range(rows))
-    runs = _merged_runs(tokenizer) if pre == "default" else set()
+    tokens = spellings_of(tokenizer.codec, range(rows))
+    runs = _whitespace_runs(tokenizer) if pre == "default" and not tokenizer.adds_space else set()
 
-    def token_type(index: int, spelling: str) -> TokenType:
-        if not spelling:
+    def token_type(index: int, text: str) -> TokenType:
+        if not text:
             return TokenType.UNUSED
-        if pre == "default" and spelling == spec["model"]["unk_token"]:
+        if pre == "default" and text == spec["model"]["unk_token"]:
             return TokenType.UNKNOWN
-        if index in added and spelling not in runs:
+        if index in added and text not in runs:
             return TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
-        is_byte = pre == "default" and re.fullmatch("<0x[0-9A-F]{2}>", spelling)
+        is_byte = pre == "default" and re.fullmatch("<0x[0-9A-F]{2}>", text)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
     writer.add_tokenizer_model("llama" if pre == "default" else "gpt2")
     writer.add_tokenizer_pre(pre)
-    writer.add_token_list([text or f"[PAD{index}]" for index, text in enumerate(spellings)])
-    writer.add_token_types([token_type(index, text) for index, text in enumerate(spellings)])
+    writer.add_token_list([text or f"[PAD{index}]" for index, text in enumerate(tokens)])
+    writer.add_token_types([token_type(index, text) for index, text in enumerate(tokens)])
     merges = spec["model"]["merges"]
     if pre == "default":
-        # llama.cpp joins the pair that makes the best-scoring piece: the earliest merge.
+        # llama.cpp merges the pair whose token has the best score, so earlier merges score higher.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         ranks |= dict.fromkeys(runs, len(merges))
-        writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in spellings])
+        writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
         writer.add_add_space_prefix(tokenizer.adds_space)
     else:
         writer.add_token_merges([f"{left} {right}" for left, right in merges])
-        # Or `llama_detokenize` would take the space out of " ." and " 's".
+        # Otherwise `llama_detokenize` would remove the space from " ." and " 's".
         writer.add_bool("tokenizer.ggml.clean_spaces", False)
 
     eos = tokenizer.stops[0]
@@ -125,11 +130,11 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
         writer.add_unk_token_id(tokenizer.unknown)
     if tokenizer.padding is not None:
         writer.add_pad_token_id(tokenizer.padding)
-    # A longer prefix cannot be added by llama.cpp; the chat template has it.
+    # llama.cpp cannot add a longer prefix, but the chat template has it.
     writer.add_add_bos_token(tokenizer.prefix == (tokenizer.bos,))
     if tokenizer.template:
         writer.add_chat_template(tokenizer.template)
-    # The library would list the names in the order of a set, which differs from run to run.
+    # The gguf package would list the names in the order of a set, which varies between runs.
     for name, template in tokenizer.named_templates.items():
         writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), template)
     writer.add_array(Keys.Tokenizer.CHAT_TEMPLATES, list(tokenizer.named_templates))

@@ -1,4 +1,4 @@
-"""Writing a GGUF file, one tensor at a time."""
+"""Write a GGUF file, one tensor at a time."""
 
 import io
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from gguf import GGUFValueType, GGUFWriter
 
 from converters.checkpoint.sampling import Sampling
 from converters.checkpoint.source import Source
@@ -29,32 +30,33 @@ SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
-# llama.cpp's usual order, but for the temperature: it has that last, and transformers before the
-# cuts, which then keep other tokens.
+# This is llama.cpp's default order, except for the temperature. llama.cpp applies it last, and
+# transformers before top-p and min-p, which then keep different tokens.
 SAMPLER_ORDER = "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;xtc"
 
 
 def write(
     path: Path, source: Source, preset: str, qtypes: Mapping[str, QuantType], tensors: Tensors
 ) -> dict[str, str]:
-    """Returns the type of each matrix."""
+    """Write the file, and return the type of each matrix."""
     decoder = source.decoder
     types = matrix_types(decoder, preset, qtypes)
-    with closing(gguf.GGUFWriter(path, architecture_of(source).name)) as writer:
+    with closing(GGUFWriter(path, architecture_of(source).name)) as writer:
         _describe(writer, source, preset, types)
         write_header(writer)
         for table in rope_tables(decoder.global_rope).values():
             writer.write_tensor_data(table.numpy())
-        for parts in file_tensors(source).values():
-            pieces = [tensor_data(source, part, tensors(part), types) for part in parts]
-            writer.write_tensor_data(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
+        for stacked in file_tensors(source).values():
+            data = [tensor_data(source, name, tensors(name), types) for name in stacked]
+            writer.write_tensor_data(data[0] if len(data) == 1 else np.concatenate(data))
     return types
 
 
 def matrix_types(decoder: Decoder, preset: str, qtypes: Mapping[str, QuantType]) -> dict[str, str]:
-    unrounded = PRESETS[preset] if preset in FLOAT_PRESETS else "F16"
-    matrices = decoder.matrices()
-    return {name: TYPE_NAMES[qtypes[name]] if name in qtypes else unrounded for name in matrices}
+    """Name the type of each matrix. One that is not in `qtypes` stays float."""
+    float_type = PRESETS[preset] if preset in FLOAT_PRESETS else "F16"
+    quantized = {name: TYPE_NAMES[qtype] for name, qtype in qtypes.items()}
+    return {name: quantized.get(name, float_type) for name in decoder.matrices()}
 
 
 def tensor_count(source: Source) -> int:
@@ -62,13 +64,13 @@ def tensor_count(source: Source) -> int:
 
 
 def file_bytes(source: Source, types: Mapping[str, str]) -> int:
-    writer = gguf.GGUFWriter(None, architecture_of(source).name)
+    writer = GGUFWriter(None, architecture_of(source).name)
     _describe(writer, source, "f32", types)  # the preset changes no size
     return described_bytes(writer)
 
 
-def described_bytes(writer: gguf.GGUFWriter) -> int:
-    """Of the file that it would write, from its keys and its declared tensors."""
+def described_bytes(writer: GGUFWriter) -> int:
+    """Return the size of the file that the writer's keys and declared tensors would make."""
     header = io.BytesIO()
     writer.fout, writer.state = [header], gguf.WriterState.EMPTY  # type: ignore[list-item]
     write_header(writer)
@@ -79,26 +81,25 @@ def aligned(size: int) -> int:
     return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
 
 
-def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
-    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+def tensor_bytes(shape: tuple[int, ...], type_name: str) -> int:
+    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
     return prod(shape) // block * block_bytes
 
 
-def _describe(
-    writer: gguf.GGUFWriter, source: Source, preset: str, types: Mapping[str, str]
-) -> None:
+def _describe(writer: GGUFWriter, source: Source, preset: str, types: Mapping[str, str]) -> None:
+    """Add all that the header holds: the keys, and each tensor's name, shape and type."""
     shapes, tables = source.decoder.shapes(), rope_tables(source.decoder.global_rope)
     add_keys(writer, source, preset)
     for name, table in tables.items():
         declare(writer, name, table.shape, "F32")
-    for name, parts in file_tensors(source).items():
-        shape = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
-        if experts := source.decoder.experts_in(parts[0]):
+    for name, stacked in file_tensors(source).items():
+        shape = (sum(shapes[each][0] for each in stacked), *shapes[stacked[0]][1:])
+        if experts := source.decoder.experts_in(stacked[0]):
             shape = (experts.num_experts, shape[0] // experts.num_experts, *shape[1:])
-        declare(writer, name, shape, types.get(parts[0], "F32"))
+        declare(writer, name, shape, types.get(stacked[0], "F32"))
 
 
-def write_header(writer: gguf.GGUFWriter) -> None:
+def write_header(writer: GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -111,28 +112,26 @@ def tensor_data(source: Source, name: str, tensor: Stored, types: Mapping[str, s
     return raw_bytes(as_float(name, tensor, FLOATS[types.get(name, "F32")]))
 
 
-def declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: str) -> None:
-    raw = gguf.GGMLQuantizationType[kind]
-    writer.add_tensor_info(name, shape, np.dtype(np.float32), tensor_bytes(shape, kind), raw)
+def declare(writer: GGUFWriter, name: str, shape: tuple[int, ...], type_name: str) -> None:
+    size, ggml_type = tensor_bytes(shape, type_name), gguf.GGMLQuantizationType[type_name]
+    writer.add_tensor_info(name, shape, np.dtype(np.float32), size, ggml_type)
 
 
-def add_keys(writer: gguf.GGUFWriter, source: Source, preset: str) -> None:
-    decoder, graph = source.decoder, architecture_of(source)
+def add_keys(writer: GGUFWriter, source: Source, preset: str) -> None:
+    decoder, arch = source.decoder, architecture_of(source)
     add_metadata(writer, source)
-    writer.add_file_type(
-        gguf.LlamaFileType["ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"]
-    )
+    file_type = "ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"
+    writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    kinds = gguf.GGUFValueType
-    keys = size_keys(decoder) | scalar_keys(decoder, graph) | window_keys(decoder, graph)
+    keys = size_keys(decoder) | scalar_keys(decoder, arch) | window_keys(decoder, arch)
     for key, value in (keys | rope_keys(decoder.global_rope)).items():
-        kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
-        writer.add_key_value(f"{graph.name}.{key}", value, kind)
+        value_type = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+        writer.add_key_value(f"{arch.name}.{key}", value, value_type)
     _add_sampling(writer, source.sampling)
     add_vocabulary(writer, source.tokenizer, decoder.vocab)
 
 
-def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling) -> None:
+def _add_sampling(writer: GGUFWriter, sampling: Sampling) -> None:
     if sampling.get("temperature"):
         writer.add_string("general.sampling.sequence", SAMPLER_ORDER)
     for name, value in sampling.items():

@@ -1,4 +1,4 @@
-"""ONNX, for onnxruntime-genai."""
+"""This package writes, reads back and runs ONNX models for onnxruntime-genai."""
 
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ class OnnxTarget(Target):
     long_context: LongContext = False
 
     @model_validator(mode="after")
-    def _runs_on_provider(self) -> Self:
+    def _check_provider(self) -> Self:
         if self.type == "fp32" and self.provider != "cpu":
             raise ValueError(f"{self.provider} computes in fp16; use type: fp16 or provider: cpu")
         return self

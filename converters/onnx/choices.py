@@ -1,12 +1,12 @@
-"""The size and speed of an ONNX model under every choice of grids."""
+"""List the types that each matrix of an ONNX model may take, with their bytes and their speed."""
 
 from collections.abc import Mapping
 from math import prod
 
 from converters.export.decoding_time import QuantTypes, decoding_time
-from converters.export.plan import Choices, integer_options, vector_elements
+from converters.export.plan import Choices, Options, integer_options, scaling_ops, vector_elements
 from converters.onnx import OnnxTarget
-from converters.onnx.plan import fitted, rotates_apart, states_zero_points, widens_stream
+from converters.onnx.plan import fit_qtype, has_fp32_residual, needs_rope_nodes, needs_zero_points
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.base import Layer
@@ -15,60 +15,62 @@ from quantizers.model.layers.moe import MoE
 from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
-# Upper bounds on the graph's own bytes, padding included.
+# These are upper bounds on the bytes that parts of the graph take, padding included.
 MODEL_BYTES = 4000
 BLOCK_BYTES = 1500
-ROTATION_BYTES = 500
-TABLES_BYTES = 1500
+ROPE_NODE_BYTES = 500
+ROPE_TABLE_BYTES = 1500
 NODE_BYTES = 120
 TENSOR_BYTES = 260
 FLOAT_BYTES = 2 * TENSOR_BYTES
-# On two cores with AVX-512, by bits, for groups of at most 32, of 64, and wider.
-PICOSECONDS_A_WEIGHT = {2: (35, 22, 16), 4: (34, 31, 26), 8: (60, 57, 44), 16: (140,) * 3}
-# The CPU has two-bit kernels for these, with AVX2, AVX-512 and ARM's dot products. It expands
-# any other matrix for each token, which takes 200 times as long.
+# These decoding times were measured on two cores with AVX-512. Each number of bits has one for
+# groups of at most 32, one for groups of 64, and one for larger groups.
+PICOSECONDS_PER_WEIGHT = {2: (35, 22, 16), 4: (34, 31, 26), 8: (60, 57, 44), 16: (140,) * 3}
+# The CPU provider has 2-bit kernels for these group sizes, on AVX2, AVX-512 and ARM's dot products.
+# It dequantizes any other 2-bit matrix for each token, which takes 200 times as long.
 TWO_BIT_GROUPS = (32, 64, 128)
 # Mixes run up to a tenth slower than these times predict.
-MOST_SLOWDOWN, TIME_WORTH = 0.95, 4.0
+MAX_SLOWDOWN, TIME_WORTH = 0.95, 4.0  # see `decoding_time`
 
 
 def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
-    provider, kinds = target.provider, integer_options(target.group_size, target.symmetric)
-    qtypes = [
-        integer_qtype(bits, group, symmetric) for bits in (4, 8) for group, symmetric in kinds
-    ]
-    narrowest = [integer_qtype(2, *kind) for kind in kinds if kind[0] in TWO_BIT_GROUPS]
-    options: dict[tuple[str, ...], dict[QuantType | None, int]] = {}
+    provider, schemes = target.provider, integer_options(target.group_size, target.symmetric)
+    qtypes = [integer_qtype(bits, *scheme) for bits in (4, 8) for scheme in schemes]
+    two_bit = [integer_qtype(2, group, sym) for group, sym in schemes if group in TWO_BIT_GROUPS]
+    options: Options = {}
     for name, (rows, columns) in decoder.matrices().items():
         floats = 2 * rows * columns + FLOAT_BYTES
-        fitting = [fit for g in qtypes if (fit := fitted(g, decoder, name, columns, provider))]
+        fitting = [fit for q in qtypes if (fit := fit_qtype(q, decoder, name, columns, provider))]
         if provider == "cpu" and in_block(name) and not decoder.experts_in(name):
-            fitting += [qtype for qtype in narrowest if columns % qtype.width(columns) == 0]
-        # DirectML looks tokens up in a float16 table, whatever the head is.
+            fitting += [qtype for qtype in two_bit if columns % qtype.width(columns) == 0]
+        # DirectML looks tokens up in a float16 table, so a quantized tied head is a second copy.
         copy = floats if (provider, name) == ("dml", "embedding") else 0
-        options[name,] = {None: floats} | {
-            qtype: copy + _matrix_bytes(name, rows, columns, qtype, provider)
-            for qtype in fitting
-            if not copy or decoder.tied
-        }
-    fixed = _fixed_bytes(decoder, provider)
+        options[name,] = {None: floats}
+        for qtype in fitting if decoder.tied or not copy else ():
+            options[name,][qtype] = copy + _matrix_bytes(name, rows, columns, qtype, provider)
     for index, mlp in enumerate(decoder.layers(MLP)):
-        # On one grid, q, k and v are one product, which decodes faster than three on a CPU.
-        sharing: list[tuple[str, ...]] = [("q", "k", "v")] * (provider == "cpu")
-        sharing += [MLP_ROLES] * isinstance(mlp, MoE)
-        for parts in sharing:
-            names = tuple(f"{index}.{part}" for part in parts)
-            each = [options.pop((name,)) for name in names]
-            options[names] = {qtype: sum(sizes[qtype] for sizes in each) for qtype in each[0]}
+        # If q, k and v have one type they are one matmul, which on a CPU is faster than three.
+        if provider == "cpu":
+            _share_type(options, tuple(f"{index}.{role}" for role in "qkv"))
+        if isinstance(mlp, MoE):
+            _share_type(options, tuple(f"{index}.{role}" for role in MLP_ROLES))
+    fixed = _fixed_bytes(decoder, provider)
     if provider != "cpu":
         return Choices(options, fixed)
-    usual = (_builders_file(decoder, *bits) for bits in ((4, 4), (4, 8), (8, 8), (16, 16)))
-    speed = decoding_time(decoder, options, _picoseconds, usual, MOST_SLOWDOWN, TIME_WORTH)
+    files = (_builder_file(decoder, *bits) for bits in ((4, 4), (4, 8), (8, 8), (16, 16)))
+    speed = decoding_time(decoder, options, _picoseconds, files, MAX_SLOWDOWN, TIME_WORTH)
     return Choices(options, fixed, speed)
 
 
-def file_bytes(decoder: Decoder, kind: str, provider: str, qtypes: Mapping[str, QuantType]) -> int:
-    size, width = _fixed_bytes(decoder, provider), 4 if kind == "fp32" else 2
+def _share_type(options: Options, names: tuple[str, ...]) -> None:
+    """Replace the options of these matrices by options for all of them together."""
+    apart = [options.pop((name,)) for name in names]
+    options[names] = {qtype: sum(sizes[qtype] for sizes in apart) for qtype in apart[0]}
+
+
+def file_bytes(decoder: Decoder, dtype: str, provider: str, qtypes: Mapping[str, QuantType]) -> int:
+    """Return a close upper bound on the bytes of the graph and its data file."""
+    size, width = _fixed_bytes(decoder, provider), 4 if dtype == "fp32" else 2
     for name, (rows, columns) in decoder.matrices().items():
         if name in qtypes:
             size += _matrix_bytes(name, rows, columns, qtypes[name], provider)
@@ -78,13 +80,13 @@ def file_bytes(decoder: Decoder, kind: str, provider: str, qtypes: Mapping[str, 
 
 
 def _fixed_bytes(decoder: Decoder, provider: str) -> int:
-    block = BLOCK_BYTES + ROTATION_BYTES * rotates_apart(decoder, provider)
-    block += 13 * NODE_BYTES * widens_stream(decoder, provider)
+    """Return the bytes of all but the matrices."""
+    block = BLOCK_BYTES + (ROPE_NODE_BYTES if needs_rope_nodes(decoder, provider) else 0)
+    block += 13 * NODE_BYTES if has_fp32_residual(decoder, provider) else 0
     blocks = block * len(decoder.blocks) + sum(map(_feature_bytes, decoder.all_layers))
-    ends = (
-        (decoder.embedding_scale != 1) + (decoder.logit_divisor != 1) + 3 * bool(decoder.logit_cap)
+    model = (
+        MODEL_BYTES + ROPE_TABLE_BYTES * len(decoder.ropes[1:]) + NODE_BYTES * scaling_ops(decoder)
     )
-    model = MODEL_BYTES + TABLES_BYTES * len(decoder.ropes[1:]) + NODE_BYTES * ends
     return model + blocks + vector_elements(decoder) * (4 if provider == "cpu" else 2)
 
 
@@ -99,23 +101,27 @@ def _feature_bytes(layer: Layer) -> int:
     return TENSOR_BYTES * tensors + NODE_BYTES * nodes
 
 
-def _builders_file(decoder: Decoder, block_bits: int, table_bits: int) -> tuple[int, QuantTypes]:
-    """As onnxruntime-genai's builder makes them: groups of 32, whose scales take a bit a weight."""
+def _builder_file(decoder: Decoder, block_bits: int, head_bits: int) -> tuple[int, QuantTypes]:
+    """Return the size and the types of a file by onnxruntime-genai's model builder.
+
+    It has groups of 32, whose float32 scales take one bit for each weight.
+    """
     matrices = decoder.matrices()
-    bits = {name: block_bits if in_block(name) else table_bits for name in matrices}
+    bits = {name: block_bits if in_block(name) else head_bits for name in matrices}
     size = sum(prod(shape) * (bits[name] + 1) // 8 for name, shape in matrices.items())
     return size, {name: integer_qtype(b, 32) for name, b in bits.items() if b < 16}
 
 
 def _picoseconds(qtype: QuantType | None) -> int:
     group = (qtype and qtype.group) or 0
-    return PICOSECONDS_A_WEIGHT[qtype.bits if qtype else 16][(group > 32) + (group > 64)]
+    return PICOSECONDS_PER_WEIGHT[qtype.bits if qtype else 16][(group > 32) + (group > 64)]
 
 
 def _matrix_bytes(name: str, rows: int, columns: int, qtype: QuantType, provider: str) -> int:
     width = qtype.width(columns)
     groups = -(-columns // width)
+    # These are the bytes in one row of the codes, the scales and perhaps the zero points.
     row = [groups * width * qtype.bits // 8, 2 * groups]
-    if qtype.offset or states_zero_points(name, provider):
+    if qtype.offset or needs_zero_points(name, provider):
         row.append(-(-groups * qtype.bits // 8))
     return rows * sum(row) + TENSOR_BYTES * len(row)

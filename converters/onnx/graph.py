@@ -1,4 +1,6 @@
-"""The decoder in the operators, and with the inputs, that onnxruntime-genai expects."""
+"""Build the decoder's graph, with the operators and the inputs that onnxruntime-genai expects."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -7,8 +9,8 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from converters.export.headroom import headroom
 from converters.export.tensors import as_float
 from converters.onnx.builder import Builder
-from converters.onnx.experts import mix_experts
-from converters.onnx.plan import rotates_apart, widens_stream
+from converters.onnx.experts import add_moe
+from converters.onnx.plan import has_fp32_residual, needs_rope_nodes
 from converters.onnx.weights import look_up, multiply, store
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers.attention import Attention
@@ -21,63 +23,63 @@ from quantizers.qtypes.qtype import Quantized, Stored, Tensors, join_rows
 OPSET = 21
 IR_VERSION = 10
 ACTIVATIONS = {"relu": "Relu", "gelu_pytorch_tanh": "FastGelu"}
+Ports = list[ValueInfoProto]
 
 
 def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelProto:
-    apart, wide = rotates_apart(decoder, graph.provider), widens_stream(decoder, graph.provider)
+    separate_rope = needs_rope_nodes(decoder, graph.provider)
+    fp32_residual = has_fp32_residual(decoder, graph.provider)
     shapes = decoder.shapes()
     last_positions, total_length = _lengths(graph)
-    tables = {
-        rope: _rotation(graph, rope, decoder.context, last_positions) for rope in decoder.ropes
-    }
+    tables = {r: _rope_tables(graph, r, decoder.context, last_positions) for r in decoder.ropes}
 
     def vector(*names: str) -> str:
+        """Write unquantized tensors, joined by rows, in the compute type."""
         joined = join_rows([tensors(name) for name in names])
         return graph.weight("+".join(names), as_float(names[0], joined, graph.compute).numpy())
 
     def linear(x: str, *names: str) -> list[str]:
-        """One product for each name, or one for all where they can be stacked."""
+        """Add one matmul for all the matrices if they can be stacked, or else one for each."""
         parts = [tensors(name) for name in names]
         qtypes = {part.qtype if isinstance(part, Quantized) else None for part in parts}
         stacks: list[tuple[tuple[str, ...], Stored]]
-        if len(qtypes) == 1 and not apart:
+        if len(qtypes) == 1 and not separate_rope:
             stacks = [(names, join_rows(parts))]
         else:
             stacks = [((name,), part) for name, part in zip(names, parts, strict=True)]
-        products = []
+        outputs = []
         for stacked, matrix in stacks:
-            values = store(graph, "+".join(stacked), matrix)
-            product = multiply(graph, x, matrix, values)
+            output = multiply(graph, x, matrix, store(graph, "+".join(stacked), matrix))
             if f"{stacked[0]}_bias" in shapes:
-                product = graph.op("Add", product, vector(*(f"{name}_bias" for name in stacked)))
-            products.append(product)
-        return products
+                output = graph.op("Add", output, vector(*(f"{name}_bias" for name in stacked)))
+            outputs.append(output)
+        return outputs
 
-    def widened(x: str) -> str:
-        """In the type of the residual stream."""
-        return graph.op("Cast", x, to=TensorProto.FLOAT) if wide else x
+    def upcast(x: str) -> str:
+        """Cast to the type of the residual stream."""
+        return graph.op("Cast", x, to=TensorProto.FLOAT) if fp32_residual else x
 
-    def norm(x: str, gain: str) -> str:
-        return graph.op("SimplifiedLayerNormalization", x, gain, epsilon=decoder.epsilon, axis=-1)
+    def norm(x: str, weight: str) -> str:
+        return graph.op("SimplifiedLayerNormalization", x, weight, epsilon=decoder.epsilon, axis=-1)
 
-    def add_and_norm(stream: str, update: str | None, name: str) -> tuple[str, str]:
-        """The normalised sum, and the sum."""
-        gain = widened(vector(name))
+    def add_and_norm(residual: str, update: str | None, name: str) -> tuple[str, str]:
+        """Add the update to the residual stream, and return the normalized sum and the sum."""
+        weight = upcast(vector(name))
         if update is None:
-            x = norm(stream, gain)
+            x = norm(residual, weight)
         else:
-            kind, outputs = (
-                "SkipSimplifiedLayerNormalization",
-                [f"{name}.output", "", "", f"{name}.input"],
+            op_type = "SkipSimplifiedLayerNormalization"
+            outputs = [f"{name}.output", "", "", f"{name}.input"]
+            x = graph.op(
+                op_type, residual, update, weight, outputs=outputs, epsilon=decoder.epsilon
             )
-            x = graph.op(kind, stream, update, gain, outputs=outputs, epsilon=decoder.epsilon)
-            stream = outputs[3]
-        return graph.op("Cast", x, to=graph.element) if wide else x, stream
+            residual = outputs[3]
+        return (graph.op("Cast", x, to=graph.element) if fp32_residual else x), residual
 
     def as_update(output: str, layer: Layer, index: int) -> str:
         if layer.post_norm:
-            output = norm(output, widened(vector(f"{index}.{layer.output_norm}")))
-        return _times(graph, output, layer.residual_scale, wide)
+            output = norm(output, upcast(vector(f"{index}.{layer.output_norm}")))
+        return _scale(graph, output, layer.residual_scale, fp32_residual)
 
     def norm_heads(x: str, layer: Attention, heads: int, name: str) -> str:
         each = graph.op("Reshape", x, graph.constant([0, -1, layer.head_size]))
@@ -85,17 +87,16 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
         return graph.op("Reshape", norm(each, vector(name)), joined)
 
     def rotate(x: str, layer: Attention, heads: int) -> str:
-        partly = layer.rope.size < layer.head_size  # 0 stands for the whole head
-        return graph.op(
-            "RotaryEmbedding",
-            *(x, "position_ids", *tables[layer.rope]),
-            interleaved=int(layer.rope.interleaved),
-            num_heads=heads * partly,
-            rotary_embedding_dim=layer.rope.size * partly,
-        )
+        rope = layer.rope
+        partial = rope.size < layer.head_size  # with 0 for both sizes, the whole head rotates
+        attrs: dict[str, Any] = {"interleaved": int(rope.interleaved)}
+        attrs["num_heads"] = heads if partial else 0
+        attrs["rotary_embedding_dim"] = rope.size if partial else 0
+        return graph.op("RotaryEmbedding", x, "position_ids", *tables[rope], **attrs)
 
     def attention(x: str, layer: Attention, index: int) -> str:
-        names = [f"{index}.{part}" for part in "qkv"]
+        names = [f"{index}.{role}" for role in "qkv"]
+        # After one stacked matmul, q holds all three, and k and v are absent inputs.
         q, k, v = (*linear(x, *names), "", "")[:3]
         if layer.qk_norm:
             if not k:
@@ -104,63 +105,63 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
                 q, k, v = graph.nodes[-1].output
             q = norm_heads(q, layer, layer.heads, f"{index}.q_norm")
             k = norm_heads(k, layer, layer.kv_heads, f"{index}.k_norm")
-        rotates = bool(layer.rope.size) and not apart
-        if layer.rope.size and apart:
+        fused_rope = bool(layer.rope.size) and not separate_rope
+        if layer.rope.size and separate_rope:
             q, k = rotate(q, layer, layer.heads), rotate(k, layer, layer.kv_heads)
-        windowed = layer.window and graph.provider != "dml"
-        mixed = graph.op(
+        inputs = [q, k, v, f"past_key_values.{index}.key", f"past_key_values.{index}.value"]
+        inputs += [last_positions, total_length, *(tables[layer.rope] if fused_rope else ())]
+        output = graph.op(
             "GroupQueryAttention",
-            *(q, k, v, f"past_key_values.{index}.key", f"past_key_values.{index}.value"),
-            *(last_positions, total_length, *(tables[layer.rope] if rotates else ())),
+            *inputs,
             outputs=[f"{index}.mixed", f"present.{index}.key", f"present.{index}.value"],
             num_heads=layer.heads,
             kv_num_heads=layer.kv_heads,
             scale=layer.scale,
             softcap=layer.score_cap and float(layer.score_cap),
-            local_window_size=layer.window if windowed else -1,
-            do_rotary=int(rotates),
-            rotary_interleaved=int(layer.rope.interleaved and rotates),
+            local_window_size=layer.window if layer.window and graph.provider != "dml" else -1,
+            do_rotary=int(fused_rope),
+            rotary_interleaved=int(layer.rope.interleaved and fused_rope),
         )
-        return widened(linear(mixed, f"{index}.o")[0])
+        return upcast(linear(output, f"{index}.o")[0])
 
     def feed_forward(x: str, layer: MLP, index: int) -> str:
         if isinstance(layer, MoE):
             router = graph.op("Transpose", vector(f"{index}.router"), perm=[1, 0])
-            scores = graph.op("MatMul", x, router)
-            return widened(mix_experts(graph, x, scores, layer, index, tensors))
+            return upcast(add_moe(graph, x, graph.op("MatMul", x, router), layer, index, tensors))
         (gate,), (up,) = linear(x, f"{index}.gate"), linear(x, f"{index}.up")
         if layer.activation == "silu":
             activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
         else:
             activated = graph.op(ACTIVATIONS[layer.activation], gate)
-        factor = headroom(layer) if wide else 1
-        inner = graph.op("Mul", activated, _times(graph, up, 1 / factor))
-        return _times(graph, widened(linear(inner, f"{index}.down")[0]), factor, wide)
+        factor = headroom(layer) if fp32_residual else 1
+        inner = graph.op("Mul", activated, _scale(graph, up, 1 / factor))
+        return _scale(graph, upcast(linear(inner, f"{index}.down")[0]), factor, fp32_residual)
 
     head = table = tensors("embedding")
-    shared = decoder.tied
+    shared = decoder.tied  # the head reuses the stored embedding
     if graph.provider == "dml" and isinstance(table, Quantized):
         table, shared = table.dequantize(), False
     values = store(graph, "embedding", table)
-    rows = widened(look_up(graph, "input_ids", table, values))
-    stream, update = _times(graph, rows, decoder.embedding_scale, wide), None
+    rows = upcast(look_up(graph, "input_ids", table, values))
+    residual, update = _scale(graph, rows, decoder.embedding_scale, fp32_residual), None
+    # Planning has refused any block that is not attention followed by an MLP or an MoE.
     blocks = zip(decoder.layers(Attention), decoder.layers(MLP), strict=True)
-    for index, (first, second) in enumerate(blocks):
-        x, stream = add_and_norm(stream, update, f"{index}.attn_norm")
-        update = as_update(attention(x, first, index), first, index)
-        x, stream = add_and_norm(stream, update, f"{index}.ffn_norm")
-        update = as_update(feed_forward(x, second, index), second, index)
-    x, _ = add_and_norm(stream, update, "final_norm")
+    for index, (attn, mlp) in enumerate(blocks):
+        x, residual = add_and_norm(residual, update, f"{index}.attn_norm")
+        update = as_update(attention(x, attn, index), attn, index)
+        x, residual = add_and_norm(residual, update, f"{index}.ffn_norm")
+        update = as_update(feed_forward(x, mlp, index), mlp, index)
+    x, _ = add_and_norm(residual, update, "final_norm")
     if not shared:
         head = head if decoder.tied else tensors("head")
         values = store(graph, "head", head)
     cap = decoder.logit_cap
-    scores = _times(graph, multiply(graph, x, head, values), 1 / decoder.logit_divisor / (cap or 1))
+    logits = _scale(graph, multiply(graph, x, head, values), 1 / decoder.logit_divisor / (cap or 1))
     if cap:
-        _times(graph, graph.op("Tanh", scores), cap)
+        _scale(graph, graph.op("Tanh", logits), cap)
     graph.nodes[-1].output[0] = "logits"
 
-    inputs, outputs = _interface(decoder, graph.element, apart)
+    inputs, outputs = _interface(decoder, graph)
     return helper.make_model(
         helper.make_graph(graph.nodes, "decoder", inputs, outputs, graph.initializers),
         opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)],
@@ -169,15 +170,16 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
     )
 
 
-def _times(graph: Builder, x: str, factor: float, wide: bool = False) -> str:
-    dtype = np.float32 if wide else helper.tensor_dtype_to_np_dtype(graph.element)
+def _scale(graph: Builder, x: str, factor: float, fp32: bool = False) -> str:
+    dtype = np.float32 if fp32 else helper.tensor_dtype_to_np_dtype(graph.element)
     return x if factor == 1 else graph.op("Mul", x, graph.constant(factor, dtype))
 
 
 def _lengths(graph: Builder) -> tuple[str, str]:
-    """From the attention mask: each sequence's last position, and the mask's width.
+    """Compute each sequence's last position and the total length from the attention mask.
 
-    DirectML and CUDA read the width on the CPU, where only what comes from a shape already is.
+    DirectML and CUDA read the total length on the CPU. It is taken from the mask's shape, since
+    only shapes are already there.
     """
     one = graph.constant([1])
     last = graph.op("Sub", graph.op("ReduceSum", "attention_mask", one, keepdims=0), one)
@@ -186,8 +188,8 @@ def _lengths(graph: Builder) -> tuple[str, str]:
     return last, graph.op("Cast", width, to=TensorProto.INT32)
 
 
-def _rotation(graph: Builder, rope: Rope, context: int, last_positions: str) -> list[str]:
-    """The cosine and sine tables. They are computed when the model loads, not stored."""
+def _rope_tables(graph: Builder, rope: Rope, context: int, last_positions: str) -> list[str]:
+    """Add the cosine and sine tables, which are computed when the model loads, not stored."""
 
     def number(value: ArrayLike) -> str:
         return graph.constant(value, np.float32)
@@ -203,11 +205,11 @@ def _rotation(graph: Builder, rope: Rope, context: int, last_positions: str) -> 
     if not rope.long_divisors or context <= rope.short_context:
         return tables(short, number(context))
     long = number(rope.frequencies(context).numpy())
-    # Not the mask's width: under graph capture that is the whole context from the start.
+    # The mask's width would not do: under graph capture it is the whole context from the start.
     last = graph.op("ReduceMax", last_positions, keepdims=0)
     is_long = graph.op("Greater", last, graph.constant(rope.short_context - 1, np.int32))
     if graph.provider == "cpu":
-        # These tables are made anew at each step, so only as far as they are needed.
+        # These tables are recomputed at each step, so they are only as long as is needed.
         length = graph.op("Add", graph.op("Cast", last, to=TensorProto.FLOAT), number(1))
         return tables(graph.op("Where", is_long, long, short), length)
     # A GPU only chooses between tables that were made at load.
@@ -216,30 +218,29 @@ def _rotation(graph: Builder, rope: Rope, context: int, last_positions: str) -> 
     return [graph.op("Where", is_long, *pair) for pair in pairs]
 
 
-def _interface(
-    decoder: Decoder, element: int, positions: bool
-) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
-    kv_heads, head_size = (decoder.common(Attention, key) for key in ("kv_heads", "head_size"))
+def input_names(decoder: Decoder, provider: str) -> list[str]:
+    """List the graph's inputs, apart from the KV cache."""
+    names = ["input_ids", "attention_mask"]
+    return [*names, "position_ids"] if needs_rope_nodes(decoder, provider) else names
 
-    def caches(prefix: str, length: str) -> list[ValueInfoProto]:
-        shape: list[str | int] = ["batch_size", kv_heads, length, head_size]
+
+def _interface(decoder: Decoder, graph: Builder) -> tuple[Ports, Ports]:
+    """Declare the graph's inputs and outputs."""
+
+    def port(name: str, element: int, *shape: str | int) -> ValueInfoProto:
+        return helper.make_tensor_value_info(name, element, ["batch_size", *shape])
+
+    def caches(prefix: str, length: str) -> Ports:
         return [
-            helper.make_tensor_value_info(f"{prefix}.{index}.{part}", element, shape)
-            for index in range(len(decoder.blocks))
+            port(f"{prefix}.{index}.{part}", graph.element, layer.kv_heads, length, layer.head_size)
+            for index, layer in enumerate(decoder.layers(Attention))
             for part in ("key", "value")
         ]
 
-    ids = {"input_ids": "sequence_length", "attention_mask": "total_sequence_length"}
-    if positions:
-        ids["position_ids"] = "sequence_length"
+    new, total = "sequence_length", "total_sequence_length"
     inputs = [
-        helper.make_tensor_value_info(name, TensorProto.INT64, ["batch_size", length])
-        for name, length in ids.items()
+        port(name, TensorProto.INT64, total if name == "attention_mask" else new)
+        for name in input_names(decoder, graph.provider)
     ]
-    logits = helper.make_tensor_value_info(
-        "logits", element, ["batch_size", "sequence_length", decoder.vocab]
-    )
-    return (
-        [*inputs, *caches("past_key_values", "past_sequence_length")],
-        [logits, *caches("present", "total_sequence_length")],
-    )
+    outputs = [port("logits", graph.element, new, decoder.vocab), *caches("present", total)]
+    return inputs + caches("past_key_values", "past_sequence_length"), outputs

@@ -1,4 +1,4 @@
-"""The grid of each matrix in an ONNX model."""
+"""Choose the type of each matrix in an ONNX model, within what its provider supports."""
 
 from math import gcd
 
@@ -12,7 +12,7 @@ from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.moe import MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
-SMALLEST_GROUP = 16
+MIN_GROUP = 16
 # These are onnxruntime-genai's model types, by family. Any other family is a plain `decoder`: the
 # runtime refuses some names, and expects images under others. Under `phi3` it also processes a
 # sequence again when longrope switches its factors.
@@ -30,98 +30,99 @@ def check_provider(decoder: Decoder, provider: str) -> None:
             f"onnxruntime's attention needs a head size that is a multiple of 8, not "
             f"{head_size}. Choose another format."
         )
-    cure = "Choose provider: cpu or cuda, or another format."
+    fix = "Choose provider: cpu or cuda, or another format."
     if provider == "dml" and decoder.layers(MoE):
-        raise InputError(f"DirectML has no operator for this model's experts. {cure}")
+        raise InputError(f"DirectML has no operator for this model's experts. {fix}")
     if provider == "dml" and any(layer.score_cap for layer in decoder.layers(Attention)):
-        raise InputError(f"DirectML's attention ignores this model's cap on its scores. {cure}")
+        raise InputError(f"DirectML's attention ignores this model's soft cap on its scores. {fix}")
 
 
 def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
-    qtypes, changes, provider = {}, {}, target.provider
-    of_experts = set()
+    """Plan an int4 or int8 target, with a warning for each fallback to another type."""
+    provider = target.provider
+    qtypes, changes, expert_changes = {}, {}, set()
     group, symmetric = target.group_size or DEFAULT_GROUP, target.symmetric is not False
     for name, (_, columns) in decoder.matrices().items():
         if provider == "dml" and name == "embedding" and not decoder.tied:
             continue
         # At 4 bits a head would cause about as much error as all the blocks together.
         bits = 8 if target.type == "int8" or name == decoder.head else 4
-        wanted = integer_qtype(bits, group, symmetric)
-        stored = fitted(wanted, decoder, name, columns, provider)
-        change = qtype_name(wanted), qtype_name(stored) if stored else "fp16"
+        requested = integer_qtype(bits, group, symmetric)
+        stored = fit_qtype(requested, decoder, name, columns, provider)
+        change = qtype_name(requested), qtype_name(stored) if stored else "fp16"
         if not decoder.experts_in(name):
             changes[name] = (columns, *change)
-        elif stored != wanted:
-            of_experts.add(change)
+        elif stored != requested:
+            expert_changes.add(change)
         if stored:
             qtypes[name] = stored
     warnings = list(substitutions(changes))
     warnings += [
-        f"QMoE on {provider} is not made for {asked} in experts of this shape: "
-        f"they take {taken} instead."
-        for asked, taken in sorted(of_experts)
+        f"QMoE on {provider} does not support {requested} for experts of this shape: "
+        f"they take {fallback} instead."
+        for requested, fallback in sorted(expert_changes)
     ]
     if provider == "dml" and decoder.tied:
-        warnings.append(
-            "DirectML cannot look up quantized rows: the embedding is also kept in fp16."
-        )
+        warnings.append("DirectML cannot gather quantized rows, so the embedding is also in fp16.")
     return FilePlan(qtypes, tuple(warnings))
 
 
-def rotates_apart(decoder: Decoder, provider: str) -> bool:
-    """Whether RoPE needs nodes of its own, and so `position_ids`, as attention cannot do it."""
+def needs_rope_nodes(decoder: Decoder, provider: str) -> bool:
+    """Return whether GroupQueryAttention cannot apply RoPE, which then needs `position_ids`."""
     layers = decoder.layers(Attention)
     return provider == "dml" or any(each.rope.size % 16 or each.head_size % 16 for each in layers)
 
 
-def widens_stream(decoder: Decoder, provider: str) -> bool:
-    """Whether a float16 graph keeps its residual stream in float32.
+def has_fp32_residual(decoder: Decoder, provider: str) -> bool:
+    """Return whether a float16 graph keeps its residual stream in float32.
 
-    The gains of post-norms take Gemma's past float16's range.
+    The weights of Gemma's post-norms take its residual stream past float16's range.
     """
     return provider != "cpu" and any(layer.post_norm for layer in decoder.all_layers)
 
 
-def states_zero_points(name: str, provider: str) -> bool:
-    """Even where they are all the middle code. CUDA's lookup long took absent ones as 0."""
+def needs_zero_points(name: str, provider: str) -> bool:
+    """Return whether a symmetric matrix stores zero points, though all are the middle code.
+
+    For a long time, CUDA's GatherBlockQuantized took absent zero points to be 0.
+    """
     return provider == "dml" or (provider, name) == ("cuda", "embedding")
 
 
-def fitted(
+def fit_qtype(
     qtype: QuantType, decoder: Decoder, name: str, columns: int, provider: str
 ) -> QuantType | None:
-    """DirectML allows no padding, neither of the last group nor of a row's 4-bit zero points.
+    """Return the type with a group size that the provider supports, or None if there is none.
 
-    CUDA's lookup, too, reads the zero points as one unpadded run.
+    DirectML allows no padding, neither of the last group nor of a row's 4-bit zero points. CUDA's
+    GatherBlockQuantized, too, reads the zero points as one unpadded run.
     """
     if moe := decoder.experts_in(name):
-        return _fitted_to_experts(qtype, moe, provider)
+        return _fit_to_experts(qtype, moe, provider)
     if provider != "dml" and (provider, name, qtype.bits) != ("cuda", "embedding", 4):
         return qtype
-    return _dividing(qtype, qtype.width(columns), columns, 8 // qtype.bits, SMALLEST_GROUP)
+    return _shrink(qtype, qtype.width(columns), columns, 8 // qtype.bits, MIN_GROUP)
 
 
-def _fitted_to_experts(qtype: QuantType, moe: MoE, provider: str) -> QuantType | None:
-    """QMoE has one grid for gate, up and down, whose groups must fill the rows of all three.
+def _fit_to_experts(qtype: QuantType, moe: MoE, provider: str) -> QuantType | None:
+    """Fit a type to QMoE, where gate, up and down share it, and its groups must divide all rows.
 
-    Otherwise the CPU expands an expert for each token.
+    Otherwise the CPU provider dequantizes an expert for each token.
     """
     columns = gcd(moe.hidden, moe.intermediate)
     group = qtype.width(columns)
     if provider == "cpu":
-        return _dividing(qtype, group, columns, 1, SMALLEST_GROUP)
+        return _shrink(qtype, group, columns, 1, MIN_GROUP)
     # CUDA has tiles of 64 columns, groups of 32 to 128, and zero points from 64 on.
-    least, together = (64, 8 // qtype.bits) if qtype.offset else (32, 1)
-    group = min(max(group, least), 128)
-    return None if columns % 64 else _dividing(qtype, group, columns, together, least)
+    minimum, run = (64, 8 // qtype.bits) if qtype.offset else (32, 1)
+    group = min(max(group, minimum), 128)
+    return None if columns % 64 else _shrink(qtype, group, columns, run, minimum)
 
 
-def _dividing(
-    qtype: QuantType, group: int, columns: int, together: int, least: int
-) -> QuantType | None:
-    """With `group` halved until runs of `together` groups fill a row."""
-    while columns % (group * together):
+def _shrink(qtype: QuantType, group: int, columns: int, run: int, minimum: int) -> QuantType | None:
+    """Halve `group` until runs of `run` groups divide a row. Return None if it falls too low."""
+    while columns % (group * run):
         group //= 2
-        if group < least:
+        if group < minimum:
             return None
     return QuantType(qtype.levels, group, qtype.offset)

@@ -1,4 +1,4 @@
-"""The tokenizer as onnxruntime-genai reads it."""
+"""Write the tokenizer, with the changes that onnxruntime-genai needs to tokenize correctly."""
 
 import json
 from dataclasses import replace
@@ -9,9 +9,10 @@ from converters.checkpoint.source import Source
 from converters.export.tokenizer_files import write_tokenizer
 from converters.tokenizer.splitting import splitter_for
 
-# Given no rule, the engine cuts SentencePiece text by Llama 2's, which ChatGLM3's pieces cross.
-# This one cuts only before spaces. Its repeats are bounded because std::regex recurses on each
-# byte, and end on a whole UTF-8 character. For `tokenizers`, Contiguous makes it do nothing.
+# With no pre-tokenizer, the engine splits SentencePiece text by Llama 2's pattern, which cuts
+# through ChatGLM3's tokens. This pattern splits only before spaces. Its repeats are bounded because
+# std::regex recurses on each byte, and they end on a whole UTF-8 character. In the `tokenizers`
+# library, Contiguous makes it do nothing.
 SPLIT_BEFORE_SPACES = {
     "type": "Split",
     "pattern": {"Regex": r" {0,1000}[^ ]{1,1000}[\u0080-\u00bf]{0,3}| {1,1000}"},
@@ -36,6 +37,6 @@ def tokenizer_spec(source: Source) -> dict[str, Any]:
     if spec["model"].get("byte_fallback") and not spec["pre_tokenizer"]:
         spec["pre_tokenizer"] = SPLIT_BEFORE_SPACES
     elif tokenizer.rule:
-        # The engine passes over every step but Split, and knows patterns by their spelling.
+        # The engine ignores every step but Split, and recognises patterns by their exact text.
         spec["pre_tokenizer"] = json.loads(splitter_for(tokenizer.rule).__getstate__())
     return spec

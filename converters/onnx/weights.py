@@ -1,18 +1,20 @@
-"""Matrices in an ONNX graph: MatMulNBits for ours, plain MatMul for float ones."""
+"""Store matrices in an ONNX graph. A quantized one takes MatMulNBits, and a float one MatMul."""
+
+from typing import Any
 
 import numpy as np
 import torch
 
 from converters.export.tensors import Bytes, as_float, pack_bits
 from converters.onnx.builder import Builder
-from converters.onnx.plan import states_zero_points
+from converters.onnx.plan import needs_zero_points
 from quantizers.qtypes.qtype import Quantized, Stored, grouped
 
-INT8_ACTIVATIONS = 4
+INT8_ACTIVATIONS = 4  # the `accuracy_level` that quantizes the activations to int8
 
 
 def pack_codes(matrix: Quantized) -> Bytes:
-    """[N, G, bytes in a group]"""
+    """Return the codes as [rows, groups, bytes in a group]."""
     qtype = matrix.qtype
     codes = grouped(matrix.codes, qtype).numpy()
     if qtype.offset is None:
@@ -21,7 +23,7 @@ def pack_codes(matrix: Quantized) -> Bytes:
 
 
 def pack_zero_points(matrix: Quantized) -> Bytes:
-    """[N, bytes in a row]"""
+    """Return the zero points as [rows, bytes in a row]."""
     bits = matrix.qtype.bits
     middle = torch.full_like(matrix.scales, 2 ** (bits - 1))
     zeros = (middle if matrix.offsets is None else matrix.offsets).to(torch.uint8).numpy()
@@ -29,57 +31,48 @@ def pack_zero_points(matrix: Quantized) -> Bytes:
 
 
 def store(graph: Builder, name: str, matrix: Stored) -> list[str]:
-    """Write a matrix. Returns the names of its codes, scales and zero points, or of its floats."""
+    """Write a matrix, and return the names of its codes, scales and zero points, or its floats."""
     if not isinstance(matrix, Quantized):
         return [graph.weight(name, as_float(name, matrix, graph.storage).numpy())]
     codes = graph.weight(f"{name}.codes", pack_codes(matrix))
     scales = widen_scales(graph, graph.weight(f"{name}.scales", matrix.scales.numpy()))
-    if matrix.offsets is None and not states_zero_points(name, graph.provider):
+    if matrix.offsets is None and not needs_zero_points(name, graph.provider):
         return [codes, scales]
     return [codes, scales, graph.weight(f"{name}.zero_points", pack_zero_points(matrix))]
 
 
-def multiply(graph: Builder, x: str, matrix: Stored, values: list[str]) -> str:
+def multiply(graph: Builder, x: str, matrix: Stored, inputs: list[str]) -> str:
     if not isinstance(matrix, Quantized):
-        weight = graph.op("Transpose", widen(graph, values[0]), perm=[1, 0])
+        weight = graph.op("Transpose", widen(graph, inputs[0]), perm=[1, 0])
         return graph.op("MatMul", x, weight)
     rows, columns = matrix.codes.shape
-    return graph.op(
-        "MatMulNBits",
-        x,
-        *values,
-        K=columns,
-        N=rows,
-        bits=matrix.qtype.bits,
-        block_size=matrix.qtype.group,
-        accuracy_level=INT8_ACTIVATIONS if graph.provider == "cpu" else 0,
-    )
+    layout: dict[str, Any] = {"bits": matrix.qtype.bits, "block_size": matrix.qtype.group}
+    level = INT8_ACTIVATIONS if graph.provider == "cpu" else 0
+    return graph.op("MatMulNBits", x, *inputs, K=columns, N=rows, accuracy_level=level, **layout)
 
 
-def look_up(graph: Builder, ids: str, matrix: Stored, values: list[str]) -> str:
+def look_up(graph: Builder, ids: str, matrix: Stored, inputs: list[str]) -> str:
     if not isinstance(matrix, Quantized):
-        return widen(graph, graph.op("Gather", values[0], ids))
+        return widen(graph, graph.op("Gather", inputs[0], ids))
     rows, columns = matrix.codes.shape
-    table = graph.op("Reshape", values[0], graph.constant([rows, -1]))
-    found = graph.op(
-        "GatherBlockQuantized",
-        table,
-        ids,
-        *values[1:],
-        bits=matrix.qtype.bits,
-        block_size=matrix.qtype.group,
-        gather_axis=0,
-        quantize_axis=1,
-    )
+    table = graph.op("Reshape", inputs[0], graph.constant([rows, -1]))
+    layout: dict[str, Any] = {"bits": matrix.qtype.bits, "block_size": matrix.qtype.group}
+    layout |= {"gather_axis": 0, "quantize_axis": 1}
+    gathered = graph.op("GatherBlockQuantized", table, ids, *inputs[1:], **layout)
     if columns % matrix.qtype.width(columns) == 0:
-        return found
-    return graph.op("Slice", found, *(graph.constant([bound]) for bound in (0, columns, -1)))
+        return gathered
+    # Drop the padding of the last group.
+    return graph.op("Slice", gathered, *(graph.constant([bound]) for bound in (0, columns, -1)))
 
 
 def widen_scales(graph: Builder, scales: str) -> str:
-    """Folded when the model loads; float32 in the file would cost half a bit a weight."""
+    """Cast float16 scales to the compute type. The cast is folded when the model loads.
+
+    Storing float32 would cost half a bit more for each weight.
+    """
     return scales if graph.compute == torch.float16 else graph.op("Cast", scales, to=graph.element)
 
 
 def widen(graph: Builder, value: str) -> str:
+    """Cast a float weight from the storage type to the compute type."""
     return value if graph.storage == graph.compute else graph.op("Cast", value, to=graph.element)

@@ -1,4 +1,4 @@
-"""OpenVINO IR, for openvino and openvino-genai."""
+"""This package writes, reads back and runs OpenVINO IR, for openvino and openvino-genai."""
 
 from functools import partial
 from pathlib import Path
@@ -29,15 +29,15 @@ class OpenVinoTarget(Target):
     long_context: LongContext = False
 
     @model_validator(mode="after")
-    def _options_apply(self) -> Self:
-        searching = self.awq or self.scale_estimation
-        if searching and self.method != "nncf":
+    def _check_options(self) -> Self:
+        data_aware = self.awq or self.scale_estimation
+        if data_aware and self.method != "nncf":
             raise ValueError("awq and scale_estimation are NNCF's options; set method: nncf")
         if self.method == "nncf" and self.smoothing not in (None, self.awq):
             raise ValueError("NNCF smooths only with awq: true; remove smoothing, and set awq")
         if self.type is None and self.method == "nncf":
             raise ValueError("NNCF needs a type; give one, or remove method")
-        if self.type != "int4" and (self.ratio < 1 or self.all_layers or searching):
+        if self.type != "int4" and (self.ratio < 1 or self.all_layers or data_aware):
             raise ValueError("ratio, all_layers, awq and scale_estimation need type: int4")
         if self.tensors and self.ratio < 1:
             raise ValueError("ratio and tensors both choose types; use size in place of ratio")
@@ -46,14 +46,12 @@ class OpenVinoTarget(Target):
         if self.device == "npu" and self.group_size in (16, 32):
             raise ValueError("the NPU plugin compiles no groups under 64; remove group_size")
         if self.device == "npu" and self.long_context:
-            raise ValueError(
-                "the NPU plugin goes wrong past longrope's switch; remove long_context"
-            )
+            raise ValueError("the NPU plugin is wrong past longrope's switch; remove long_context")
         return self
 
     @property
     def group(self) -> int | None:
-        """None: one scale for each row."""
+        """Return the group size, or None if each row has one scale."""
         if self.group_size == -1 or self.type != "int4":
             return None
         return self.group_size or (NPU_GROUP if self.device == "npu" else DEFAULT_GROUP)
@@ -64,12 +62,11 @@ class OpenVinoTarget(Target):
 
     @property
     def extras(self) -> tuple[str, ...]:
-        return ("nncf",) * self.by_nncf
+        return ("nncf",) if self.by_nncf else ()
 
     def exporter_reads_text(self, text_given: bool) -> bool:
-        return self.by_nncf and (
-            self.awq or self.scale_estimation or (text_given and self.ratio < 1)
-        )
+        data_aware = self.awq or self.scale_estimation or (text_given and self.ratio < 1)
+        return self.by_nncf and data_aware
 
 
 OPENVINO = Format(

@@ -1,28 +1,28 @@
-"""The size of an OpenVINO model under every choice of grids."""
+"""List the types that each matrix of an OpenVINO model may take, with their bytes."""
 
 from collections.abc import Mapping
 
 from converters.export.modules import Modules, fused_with
-from converters.export.plan import Choices, integer_options, vector_elements
+from converters.export.plan import Choices, Options, integer_options, scaling_ops, vector_elements
 from converters.openvino import OpenVinoTarget
-from converters.openvino.plan import fitted
+from converters.openvino.plan import fit_qtype
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.mlp import MLP
 from quantizers.model.layers.moe import MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
-# Upper bounds on the bytes of the XML.
+# These are upper bounds on the bytes that parts of the graph take in the XML file.
 MODEL_BYTES = 16000
 MASK_BYTES = 10000
 WINDOW_MASK_BYTES = 22000
-ROPE_BYTES = 6000
-FACTOR_BYTES = 1000  # a product with one number
+ROPE_TABLE_BYTES = 6000
+FACTOR_BYTES = 1000  # a multiplication by a scalar
 BLOCK_BYTES = 32700
 ROTATION_BYTES = 15600
 PARTIAL_ROTATION_BYTES = 9400
 REORDERING_BYTES = 2600
-SHARING_BYTES = 5300
+REPEAT_KV_BYTES = 5300
 CAPPED_ATTENTION_BYTES = 7000
 BIAS_BYTES = 1000
 NORM_BYTES = 6250
@@ -32,35 +32,33 @@ SPLIT_BYTES = 1000
 SCALE_BYTES = 1250
 GROUP_BYTES = 1000
 ZERO_POINT_BYTES = 1400
-USUAL_SHARE = 0.925  # of those bounds
+TYPICAL_FRACTION = 0.925  # the fraction of those bounds that a typical file takes
 
 
 def choices(decoder: Decoder, target: OpenVinoTarget, modules: Modules) -> Choices:
-    """The matrices of a fused module are one constant, and so share a type."""
+    """List the options. The matrices of a fused module are one constant, so they share a type."""
     group, symmetric, device = target.group_size, target.symmetric, target.device
     if device == "npu" and symmetric is None:
-        symmetric = True  # Intel's guide asks for that
-    options: dict[tuple[str, ...], dict[QuantType | None, int]] = {}
+        symmetric = True  # as Intel's guide for NPUs recommends
+    options: Options = {}
     for names, (rows, columns) in _constants(decoder, modules).items():
-        qtypes = []
-        for wanted, is_symmetric in integer_options(group, symmetric):
+        qtypes: list[QuantType | None] = [None]
+        for size, is_symmetric in integer_options(group, symmetric):
             qtypes.append(integer_qtype(8, None, is_symmetric))
-            narrow = integer_qtype(4, None if wanted == -1 else wanted, is_symmetric)
-            if fitting := fitted(narrow, columns, device):
+            int4 = integer_qtype(4, None if size == -1 else size, is_symmetric)
+            if fitting := fit_qtype(int4, columns, device):
                 qtypes.append(fitting)
-        options[names] = {
-            g: _data_bytes(rows, columns, g) + _xml_bytes(names, g) for g in (None, *qtypes)
-        }
+        options[names] = {q: _data_bytes(rows, columns, q) + _xml_bytes(names, q) for q in qtypes}
     return Choices(options, _graph_bytes(decoder, modules) + 4 * vector_elements(decoder))
 
 
 def file_bytes(decoder: Decoder, qtypes: Mapping[str, QuantType], modules: Modules) -> int:
-    """As expected, where `choices` has a bound."""
+    """Return the expected size of the model, whereas `choices` gives upper bounds."""
     constants = _constants(decoder, modules)
     xml = _graph_bytes(decoder, modules)
     xml += sum(_xml_bytes(names, qtypes.get(names[0])) for names in constants)
     data = sum(_data_bytes(*shape, qtypes.get(names[0])) for names, shape in constants.items())
-    return int(USUAL_SHARE * xml) + data + 4 * vector_elements(decoder)
+    return int(TYPICAL_FRACTION * xml) + data + 4 * vector_elements(decoder)
 
 
 def _constants(decoder: Decoder, modules: Modules) -> dict[tuple[str, ...], tuple[int, int]]:
@@ -73,35 +71,33 @@ def _constants(decoder: Decoder, modules: Modules) -> dict[tuple[str, ...], tupl
 def _graph_bytes(decoder: Decoder, modules: Modules) -> int:
     windows = {layer.window for layer in decoder.layers(Attention)}
     masks = sum(WINDOW_MASK_BYTES if window else MASK_BYTES for window in windows)
-    factors = (decoder.embedding_scale != 1) + (decoder.logit_divisor != 1)
-    factors += 3 * bool(decoder.logit_cap)
-    shared = MODEL_BYTES + masks + ROPE_BYTES * len(decoder.ropes) + FACTOR_BYTES * factors
-    biases = decoder.shapes().keys() & {
-        f"{names[0]}_bias" for names in _constants(decoder, modules)
-    }
+    shared = MODEL_BYTES + masks + ROPE_TABLE_BYTES * len(decoder.ropes)
+    shared += FACTOR_BYTES * scaling_ops(decoder)
+    biases = {f"{names[0]}_bias" for names in _constants(decoder, modules)} & set(decoder.shapes())
     blocks = map(_block_bytes, decoder.layers(Attention), decoder.layers(MLP))
     return shared + BIAS_BYTES * len(biases) + sum(blocks)
 
 
 def _block_bytes(attention: Attention, mlp: MLP) -> int:
-    sharing = SHARING_BYTES * (attention.kv_heads < attention.heads)
-    return (
-        BLOCK_BYTES
-        + ROTATION_BYTES * bool(attention.rope.size)
-        + PARTIAL_ROTATION_BYTES * (0 < attention.rope.size < attention.head_size)
-        + REORDERING_BYTES * attention.rope.interleaved
-        + (CAPPED_ATTENTION_BYTES if attention.score_cap else sharing)
-        + NORM_BYTES * 2 * (attention.qk_norm + attention.post_norm)
-        + FACTOR_BYTES * 2 * ((attention.residual_scale != 1) + attention.post_norm)
-        + EXPERTS_BYTES * isinstance(mlp, MoE)
-    )
+    # Each part's bytes are paired with the number of times that the block has it.
+    parts = [
+        (ROTATION_BYTES, attention.rope.size > 0),
+        (PARTIAL_ROTATION_BYTES, 0 < attention.rope.size < attention.head_size),
+        (REORDERING_BYTES, attention.rope.interleaved),
+        (CAPPED_ATTENTION_BYTES, bool(attention.score_cap)),
+        (REPEAT_KV_BYTES, attention.kv_heads < attention.heads and not attention.score_cap),
+        (NORM_BYTES, 2 * (attention.qk_norm + attention.post_norm)),
+        (FACTOR_BYTES, 2 * ((attention.residual_scale != 1) + attention.post_norm)),
+        (EXPERTS_BYTES, isinstance(mlp, MoE)),
+    ]
+    return BLOCK_BYTES + sum(size * count for size, count in parts)
 
 
 def _xml_bytes(names: tuple[str, ...], qtype: QuantType | None) -> int:
-    floats = FLOAT_BYTES + SPLIT_BYTES * (len(names) > 1)
+    floats = FLOAT_BYTES + (SPLIT_BYTES if len(names) > 1 else 0)
     if not qtype:
         return floats
-    optional = GROUP_BYTES * bool(qtype.group) + ZERO_POINT_BYTES * bool(qtype.offset)
+    optional = (GROUP_BYTES if qtype.group else 0) + (ZERO_POINT_BYTES if qtype.offset else 0)
     return floats + SCALE_BYTES + optional
 
 

@@ -1,4 +1,4 @@
-"""`method: nncf`: NNCF's own weight compression of a float model. Runs in a child process."""
+"""For `method: nncf`, NNCF compresses the weights of a float model, in a child process."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,22 +14,21 @@ from converters.openvino.plan import SMALLEST_GROUP
 def compress(
     float_path: Path, path: Path, target: OpenVinoTarget, sequences: Sequence[Sequence[int]]
 ) -> None:
-    """`sequences` may be empty."""
+    """Save a compressed copy of the model. With no `sequences`, the compression is data-free."""
     options = {}
     if target.type == "int4":
         options = target.model_dump(include={"ratio", "all_layers", "awq", "scale_estimation"})
         options["group_size"] = target.group or -1
     if sequences:
-        dataset = nncf.Dataset([model_inputs(window, 0) for window in sequences])
+        dataset = nncf.Dataset([model_inputs(ids, 0) for ids in sequences])
         options |= {"dataset": dataset, "subset_size": len(sequences)}
-    # As for our own methods, a group that does not divide a row gives way to a smaller one.
+    # As with our own methods, a group size that does not divide a row falls back to a smaller one.
     advanced = nncf.AdvancedCompressionParameters(
         group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
         min_adjusted_group_size=SMALLEST_GROUP[target.device],
     )
-    mode = nncf.CompressWeightsMode(
-        f"{target.type}_{'asym' if target.symmetric is False else 'sym'}"
-    )
+    symmetry = "asym" if target.symmetric is False else "sym"
+    mode = nncf.CompressWeightsMode(f"{target.type}_{symmetry}")
     routers = nncf.IgnoredScope(patterns=[r".*\.router/MatMul"], validate=False)
     model = ov.Core().read_model(float_path)
     model = nncf.compress_weights(

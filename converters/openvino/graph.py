@@ -1,4 +1,4 @@
-"""The decoder as a stateful OpenVINO model.
+"""Build the decoder as a stateful OpenVINO model.
 
 The plugins and openvino-genai find attention, RoPE, RMSNorm and experts by the shape of their
 subgraphs, so an equivalent arrangement of the same operations can be much slower. Tests check that
@@ -21,7 +21,7 @@ from openvino.utils.node_factory import NodeFactory
 from converters.export.headroom import headroom
 from converters.export.modules import Modules, fused_with
 from converters.export.tensors import as_float, rows_by_halves
-from converters.openvino.weights import FUSED, Keep, matrix_node
+from converters.openvino.weights import FUSED, Spill, matrix_node
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers.attention import Attention
 from quantizers.model.layers.base import Layer
@@ -39,18 +39,19 @@ ACTIVATIONS = {
 }
 
 
-def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep, modules: Modules) -> ov.Model:
+def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Modules) -> ov.Model:
     input_ids, attention_mask, position_ids = (
         _input(name, 2, ov.Type.i64) for name in ("input_ids", "attention_mask", "position_ids")
     )
     beam_idx = _input("beam_idx", 1, ov.Type.i32)
     batch = ops.gather(ops.shape_of(input_ids), _ints(0), 0)
     mask_for = cache(partial(_mask, input_ids, attention_mask))
-    rotations = {rope: _rotation(rope, position_ids) for rope in decoder.ropes}
-    sinks, fused, shapes = [], fused_with(modules), decoder.shapes()
-    projected: dict[str, ov.Node] = {}
+    rope_tables = {rope: _rope_tables(rope, position_ids) for rope in decoder.ropes}
+    fused, shapes = fused_with(modules), decoder.shapes()
+    sinks = []  # the nodes that store the KV cache
+    projected: dict[str, ov.Node] = {}  # outputs of fused modules that are not used yet
 
-    def exact(names: Sequence[str], *shape: int) -> ov.Node:
+    def constant(names: Sequence[str], *shape: int) -> ov.Node:
         values = as_float(names[0], join_rows(list(map(tensors, names))), torch.float32).numpy()
         return ops.constant(values.reshape(shape), name=FUSED.join(names))
 
@@ -58,13 +59,12 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep, modules: Modul
         return ops.matmul(x, weight, False, True, name=f"{modules.get(names, names[0])}/MatMul")
 
     def project(x: ov.Node, names: tuple[str, ...], biased: bool) -> list[ov.Node]:
-        experts, matrix = decoder.experts_in(names[0]), join_rows(list(map(tensors, names)))
-        weight = matrix_node(
-            FUSED.join(names), matrix, keep, [experts.num_experts] if experts else []
-        )
+        moe = decoder.experts_in(names[0])
+        matrix = join_rows(list(map(tensors, names)))
+        weight = matrix_node(FUSED.join(names), matrix, spill, [moe.num_experts] if moe else [])
         output = matmul(x, weight, *names)
         if biased:
-            output = ops.add(output, exact([f"{name}_bias" for name in names], 1, 1, -1))
+            output = ops.add(output, constant([f"{name}_bias" for name in names], 1, 1, -1))
         if len(names) == 1:
             return [output]
         return ops.variadic_split(output, 2, _ints(*(shapes[name][0] for name in names))).outputs()
@@ -75,19 +75,20 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep, modules: Modul
             projected.update(zip(names, project(x, names, biased), strict=True))
         return projected.pop(name)
 
-    def norm(x: ov.Node, gain: str, rank: int = 3) -> ov.Node:
+    def norm(x: ov.Node, name: str, rank: int = 3) -> ov.Node:
         mean_square = ops.reduce_mean(ops.power(x, _scalar(2, rank)), _ints(-1), keep_dims=True)
         root = ops.sqrt(ops.add(mean_square, _scalar(decoder.epsilon, rank)))
         normed = ops.multiply(x, ops.divide(_scalar(1, rank), root))
-        return ops.multiply(exact([gain], *[1] * (rank - 1), -1), normed)
+        return ops.multiply(constant([name], *[1] * (rank - 1), -1), normed)
 
-    def heads(x: ov.Node, layer: Attention, name: str, count: int, normed: bool) -> ov.Node:
+    def split_heads(x: ov.Node, layer: Attention, name: str, count: int, normed: bool) -> ov.Node:
         output = linear(x, name, layer.qkv_bias)
         split = ops.reshape(output, _ints(0, 0, count, layer.head_size), special_zero=True)
         split = norm(split, f"{name}_norm", 4) if normed else split
         return ops.transpose(split, _ints(*HEADS_FIRST))
 
     def cached(new: ov.Node, layer: Attention, index: int, part: str) -> ov.Node:
+        """Append new keys or values to the cache, and return all of them."""
         info = VariableInfo()
         info.variable_id = f"past_key_values.{index}.{part}present.{index}.{part}"
         info.data_shape = ov.PartialShape([-1, layer.kv_heads, -1, layer.head_size])
@@ -100,58 +101,61 @@ def decoder_model(decoder: Decoder, tensors: Tensors, keep: Keep, modules: Modul
         return present
 
     def attention(x: ov.Node, layer: Attention, index: int) -> ov.Node:
-        q = heads(x, layer, f"{index}.q", layer.heads, layer.qk_norm)
-        k = heads(x, layer, f"{index}.k", layer.kv_heads, layer.qk_norm)
-        v = heads(x, layer, f"{index}.v", layer.kv_heads, False)
+        q = split_heads(x, layer, f"{index}.q", layer.heads, layer.qk_norm)
+        k = split_heads(x, layer, f"{index}.k", layer.kv_heads, layer.qk_norm)
+        v = split_heads(x, layer, f"{index}.v", layer.kv_heads, False)
         if layer.rope.size:
-            q, k = (_rotate(layer, each, rotations[layer.rope]) for each in (q, k))
+            q, k = (_rotate(layer, each, rope_tables[layer.rope]) for each in (q, k))
         keys, values = cached(k, layer, index, "key"), cached(v, layer, index, "value")
         attend = _capped_attention if layer.score_cap else _fused_attention
-        mixed = attend(layer, q, keys, values, mask_for(layer.window))
+        output = attend(layer, q, keys, values, mask_for(layer.window))
         width = layer.heads * layer.head_size
-        joined = ops.reshape(ops.transpose(mixed, _ints(*HEADS_FIRST)), _ints(0, 0, width), True)
+        joined = ops.reshape(ops.transpose(output, _ints(*HEADS_FIRST)), _ints(0, 0, width), True)
         return linear(joined, f"{index}.o", layer.o_bias)
 
     def feed_forward(x: ov.Node, layer: MLP, index: int) -> ov.Node:
-        gate, up = (linear(x, f"{index}.{part}", layer.ffn_bias) for part in ("gate", "up"))
-        inner = ops.multiply(_activated(layer, gate), _times(up, 1 / headroom(layer)))
-        return _times(linear(inner, f"{index}.down", layer.ffn_bias), headroom(layer))
+        gate, up = (linear(x, f"{index}.{role}", layer.ffn_bias) for role in ("gate", "up"))
+        inner = ops.multiply(_activate(layer, gate), _scale(up, 1 / headroom(layer)))
+        return _scale(linear(inner, f"{index}.down", layer.ffn_bias), headroom(layer))
 
     def experts(x: ov.Node, layer: MoE, index: int) -> ov.Node:
-        """As if every expert read every token. The plugins compute only the chosen ones, provided
-        that they find these steps, the idle reshapes included."""
+        """Compute an MoE as if every expert read every token.
+
+        The plugins compute only the routed experts, provided that they find exactly these steps,
+        including the reshapes that change nothing.
+        """
         count, name = layer.num_experts, f"{index}.router"
         tokens = ops.reshape(x, _ints(-1, layer.hidden), special_zero=False)
-        scores = ops.matmul(tokens, exact([name], count, -1), False, True, name=f"{name}/MatMul")
+        scores = ops.matmul(tokens, constant([name], count, -1), False, True, name=f"{name}/MatMul")
         by_expert = _ints(count, -1, layer.hidden)
         copies = ops.reshape(ops.tile(tokens, _ints(count, 1)), by_expert, False)
         outputs = ops.reshape(feed_forward(copies, layer, index), by_expert, False)
-        shares = ops.transpose(_shares(layer, scores), _ints(1, 0))
-        shares = ops.unsqueeze(ops.reshape(shares, _ints(count, -1), False), 2)
-        total = ops.reduce_sum(ops.multiply(outputs, shares), _ints(0))
+        weights = ops.transpose(_routing_weights(layer, scores), _ints(1, 0))
+        weights = ops.unsqueeze(ops.reshape(weights, _ints(count, -1), False), 2)
+        total = ops.reduce_sum(ops.multiply(outputs, weights), _ints(0))
         return ops.reshape(total, ops.shape_of(x), False)
 
-    table = matrix_node("embedding", tensors("embedding"), keep)
-    looked_up = ops.gather(table, ops.convert(input_ids, ov.Type.i32), 0)
-    stream = _times(looked_up, decoder.embedding_scale)
+    table = matrix_node("embedding", tensors("embedding"), spill)
+    embedded = ops.gather(table, ops.convert(input_ids, ov.Type.i32), 0)
+    residual = _scale(embedded, decoder.embedding_scale)
     subgraphs: dict[type[Layer], Callable[..., ov.Node]]
     subgraphs = {Attention: attention, MLP: feed_forward, MoE: experts}
     for index, block in enumerate(decoder.blocks):
         for layer in block:
-            update = subgraphs[type(layer)](norm(stream, f"{index}.{layer.norm}"), layer, index)
+            update = subgraphs[type(layer)](norm(residual, f"{index}.{layer.norm}"), layer, index)
             if layer.post_norm:
                 update = norm(update, f"{index}.{layer.output_norm}")
-            stream = ops.add(stream, _times(update, layer.residual_scale))
-    x = norm(stream, "final_norm")
-    scores = matmul(x, table, "head") if decoder.tied else linear(x, "head")
-    logits = _capped(scores, 1 / decoder.logit_divisor, decoder.logit_cap)
+            residual = ops.add(residual, _scale(update, layer.residual_scale))
+    x = norm(residual, "final_norm")
+    logits = matmul(x, table, "head") if decoder.tied else linear(x, "head")
+    logits = _soft_cap(logits, 1 / decoder.logit_divisor, decoder.logit_cap)
     logits.output(0).get_tensor().set_names({"logits"})
     inputs = [input_ids, attention_mask, position_ids, beam_idx]
     return ov.Model([ops.result(logits)], sinks, inputs, "decoder")
 
 
-def _input(name: str, rank: int, kind: ov.Type) -> ov.op.Parameter:
-    parameter = ops.parameter([-1] * rank, kind, name=name)
+def _input(name: str, rank: int, dtype: ov.Type) -> ov.op.Parameter:
+    parameter = ops.parameter([-1] * rank, dtype, name=name)
     parameter.output(0).get_tensor().set_names({name})
     return parameter
 
@@ -164,15 +168,15 @@ def _scalar(value: float, rank: int = 0) -> ov.Node:
     return ops.constant(np.full([1] * rank, value, np.float32))
 
 
-def _times(x: ov.Node, factor: float) -> ov.Node:
+def _scale(x: ov.Node, factor: float) -> ov.Node:
     return x if factor == 1 else ops.multiply(x, _scalar(factor))
 
 
-def _capped(x: ov.Node, factor: float, cap: float | None) -> ov.Node:
-    return _times(ops.tanh(_times(x, factor / cap)), cap) if cap else _times(x, factor)
+def _soft_cap(x: ov.Node, factor: float, cap: float | None) -> ov.Node:
+    return _scale(ops.tanh(_scale(x, factor / cap)), cap) if cap else _scale(x, factor)
 
 
-def _activated(layer: MLP, gate: ov.Node) -> ov.Node:
+def _activate(layer: MLP, gate: ov.Node) -> ov.Node:
     if isinstance(layer, MoE) and layer.activation == "silu":
         # `ops.swish` adds a second input, with which the plugins do not recognise experts.
         return NodeFactory("opset13").create("Swish", gate.outputs())
@@ -182,85 +186,88 @@ def _activated(layer: MLP, gate: ov.Node) -> ov.Node:
 def _fused_attention(
     layer: Attention, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
 ) -> ov.Node:
-    def for_each_query_head(x: ov.Node) -> ov.Node:
+    def repeat_kv(x: ov.Node) -> ov.Node:
         copies = _ints(1, 1, layer.heads // layer.kv_heads, 1, 1)
         spread = ops.broadcast(ops.unsqueeze(x, 2), copies, broadcast_spec="BIDIRECTIONAL")
         return ops.reshape(spread, _ints(0, layer.heads, -1, layer.head_size), special_zero=True)
 
     if layer.kv_heads < layer.heads:
-        keys, values = for_each_query_head(keys), for_each_query_head(values)
+        keys, values = repeat_kv(keys), repeat_kv(values)
     return ops.scaled_dot_product_attention(q, keys, values, mask, _scalar(layer.scale))
 
 
 def _capped_attention(
     layer: Attention, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
 ) -> ov.Node:
-    """Written out, since no fused attention has a cap. openvino-genai then does not page it."""
+    """Compute attention step by step, since no fused attention has a soft cap.
 
-    def in_heads(count: int, x: ov.Node) -> ov.Node:
-        """Queries that share keys are taken as one head's, so the cache is not copied for each."""
+    openvino-genai cannot turn this into paged attention.
+    """
+
+    def regroup(count: int, x: ov.Node) -> ov.Node:
+        """Regroup into `count` heads. Query heads that share keys become one, so none is copied."""
         return ops.reshape(x, _ints(0, count, -1, 0), special_zero=True)
 
-    scores = in_heads(layer.heads, ops.matmul(in_heads(layer.kv_heads, q), keys, False, True))
-    chances = ops.softmax(ops.add(_capped(scores, layer.scale, layer.score_cap), mask), 3)
-    return in_heads(
-        layer.heads, ops.matmul(in_heads(layer.kv_heads, chances), values, False, False)
-    )
+    scores = regroup(layer.heads, ops.matmul(regroup(layer.kv_heads, q), keys, False, True))
+    probs = ops.softmax(ops.add(_soft_cap(scores, layer.scale, layer.score_cap), mask), 3)
+    output = ops.matmul(regroup(layer.kv_heads, probs), values, False, False)
+    return regroup(layer.heads, output)
 
 
-def _shares(experts: MoE, scores: ov.Node) -> ov.Node:
-    """[tokens, experts], with 0 for those that are not chosen."""
-    best = ops.topk(ops.softmax(scores, 1), np.int64(experts.top_k), 1, "max", "value")
-    shares, chosen = best.outputs()
-    if not experts.raw_routing_weights:
-        shares = ops.divide(shares, ops.reduce_sum(shares, _ints(1), keep_dims=True))
+def _routing_weights(moe: MoE, scores: ov.Node) -> ov.Node:
+    """Return the routing weights as [tokens, experts], with 0 for experts that are not chosen."""
+    best = ops.topk(ops.softmax(scores, 1), np.int64(moe.top_k), 1, "max", "value")
+    weights, chosen = best.outputs()
+    if not moe.raw_routing_weights:
+        weights = ops.divide(weights, ops.reduce_sum(weights, _ints(1), keep_dims=True))
     zeros = ops.broadcast(_scalar(0), ops.shape_of(scores))
-    return ops.scatter_elements_update(zeros, chosen, shares, np.int64(1))
+    return ops.scatter_elements_update(zeros, chosen, weights, np.int64(1))
 
 
 def _mask(input_ids: ov.Node, attention_mask: ov.Node, window: int | None) -> ov.Node:
-    """[batch, 1, new tokens, all tokens], to add to the scores."""
+    """Return the causal mask to add to the scores, as [batch, 1, new tokens, all tokens]."""
     if window:
         return _window_mask(window, input_ids, attention_mask)
     zero, one = ops.constant(np.int64(0)), ops.constant(np.int64(1))
     new, total = (ops.gather(ops.shape_of(ids), one, 0) for ids in (input_ids, attention_mask))
     queries = ops.unsqueeze(ops.range(ops.subtract(total, new), total, one, "i64"), _ints(0, 1, 3))
     keys = ops.unsqueeze(ops.range(zero, total, one, "i64"), _ints(0, 1, 2))
-    visible = ops.logical_and(ops.less_equal(keys, queries), _real_tokens(attention_mask))
+    visible = ops.logical_and(ops.less_equal(keys, queries), _padding_mask(attention_mask))
     return ops.select(visible, _scalar(0), _scalar(MASKED))
 
 
 def _window_mask(window: int, input_ids: ov.Node, attention_mask: ov.Node) -> ov.Node:
-    """The same with a sliding window, in the steps that transformers' export leaves.
+    """Return the mask for a sliding window, in the steps that an export from transformers has.
 
-    Even the idle steps are needed. Paged attention drops the mask, and keeps the window only if it
-    finds this chain; the NPU plugin pads the cache, and mends the window only if it finds it.
+    Even the steps that change nothing are needed. Paged attention drops the mask, and keeps the
+    window only if it finds this chain. The NPU plugin pads the cache, and likewise corrects the
+    window only if it finds this chain.
     """
     zero, one, true = (ops.constant(value) for value in (np.int64(0), np.int64(1), np.True_))
 
-    def along(axes: tuple[int, ...], start: ov.Node, stop: ov.Node) -> ov.Node:
+    def positions(axes: tuple[int, ...], start: ov.Node, stop: ov.Node) -> ov.Node:
         return reduce(ops.unsqueeze, axes, ops.range(start, stop, one, "i64"))
 
     ids_shape, mask_shape = ops.shape_of(input_ids), ops.shape_of(attention_mask)
     # Of the two lengths only `past` may be a Gather, or the NPU plugin can mistake them.
     new = ops.squeeze(ops.gather(ids_shape, _ints(1), 0), _ints(0))
     past = ops.gather(ops.subtract(mask_shape, ids_shape), one, 0)
-    queries = along((0, 1, 3), past, ops.add(past, new))
-    keys = along((0, 1, 2), zero, ops.add(new, past))
+    queries = positions((0, 1, 3), past, ops.add(past, new))
+    keys = positions((0, 1, 2), zero, ops.add(new, past))
     near = ops.greater(keys, ops.add(queries, ops.constant(np.int64(-window))))
     visible = ops.bitwise_and(ops.bitwise_and(true, near), ops.less_equal(keys, queries))
-    visible = ops.bitwise_and(ops.bitwise_and(true, visible), _real_tokens(attention_mask))
+    visible = ops.bitwise_and(ops.bitwise_and(true, visible), _padding_mask(attention_mask))
     visible = ops.broadcast(visible, _ints(1, 1, 1, 1), broadcast_spec="BIDIRECTIONAL")
     scores = ops.select(visible, _scalar(0), _scalar(MASKED))
     return ops.slice(scores, _ints(0), ops.gather(mask_shape, _ints(1), 0), _ints(1), _ints(3))
 
 
-def _real_tokens(attention_mask: ov.Node) -> ov.Node:
+def _padding_mask(attention_mask: ov.Node) -> ov.Node:
     return ops.convert(ops.unsqueeze(attention_mask, _ints(1, 2)), ov.Type.boolean)
 
 
-def _rotation(rope: Rope, position_ids: ov.Node) -> list[ov.Node]:
-    """Cosines and sines, each [batch, 1, new tokens, rotated channels]."""
+def _rope_tables(rope: Rope, position_ids: ov.Node) -> list[ov.Node]:
+    """Return the cosines and the sines, each [batch, 1, new tokens, rotated channels]."""
     frequencies = _frequencies(rope, 0)
     if rope.long_divisors:
         last = ops.reduce_max(position_ids, _ints(0, 1), keep_dims=False)
@@ -279,20 +286,21 @@ def _frequencies(rope: Rope, length: int) -> ov.Node:
     return ops.constant(rope.frequencies(length).numpy().reshape(1, -1, 1))
 
 
-def _rotate(layer: Attention, x: ov.Node, rotation: list[ov.Node]) -> ov.Node:
-    """The plugins fuse a rotation of the pairs (j, j + size/2), so interleaved ones are reordered.
+def _rotate(layer: Attention, x: ov.Node, tables: list[ov.Node]) -> ov.Node:
+    """Apply RoPE. The plugins fuse it only for the pairs (j, j + size/2).
 
-    Queries and keys are reordered alike, which leaves the scores as they were.
+    So interleaved channels are reordered first. Queries and keys are reordered alike, and the
+    scores do not change.
     """
     size, end = layer.rope.size, np.iinfo(np.int64).max
     if layer.rope.interleaved:
         x = ops.gather(x, _ints(*rows_by_halves(layer, layer.head_size)), 3)
 
-    def channels(of: ov.Node, start: int, stop: int) -> ov.Node:
-        return ops.slice(of, _ints(start), _ints(stop), _ints(1), _ints(3))
+    def channels(node: ov.Node, start: int, stop: int) -> ov.Node:
+        return ops.slice(node, _ints(start), _ints(stop), _ints(1), _ints(3))
 
-    turning = x if size == layer.head_size else channels(x, 0, size)
-    negated = ops.multiply(channels(turning, size // 2, end), _scalar(-1))
-    swapped = ops.concat([negated, channels(turning, 0, size // 2)], -1)
-    turned = ops.add(ops.multiply(turning, rotation[0]), ops.multiply(swapped, rotation[1]))
-    return turned if turning is x else ops.concat([turned, channels(x, size, end)], -1)
+    rotary = x if size == layer.head_size else channels(x, 0, size)
+    negated = ops.multiply(channels(rotary, size // 2, end), _scalar(-1))
+    swapped = ops.concat([negated, channels(rotary, 0, size // 2)], -1)
+    rotated = ops.add(ops.multiply(rotary, tables[0]), ops.multiply(swapped, tables[1]))
+    return rotated if rotary is x else ops.concat([rotated, channels(x, size, end)], -1)

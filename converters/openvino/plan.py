@@ -1,4 +1,4 @@
-"""The grid of each matrix in an OpenVINO model."""
+"""Choose the type of each matrix in an OpenVINO model, within what its device supports."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,12 +15,12 @@ from quantizers.model.layers.moe import MoE
 from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
-# What NNCF, too, gives the matrices that do not get 4 bits.
+# The matrices that do not get 4 bits have this type, as in NNCF's default backup mode.
 BACKUP = integer_qtype(8, None, symmetric=False)
 # The NPU plugin unpacks 4-bit codes 64 at a time.
 SMALLEST_GROUP = {"cpu": 16, "npu": 64}
-# With fewer it does not fold the blocks into one function, and then fails to compile them.
-FEWEST_NPU_BLOCKS = 5
+# With fewer blocks, the NPU plugin does not fold them into one function, and fails to compile.
+MIN_NPU_BLOCKS = 5
 
 
 def matmul_names(source: Source, target: OpenVinoTarget) -> Modules:
@@ -39,60 +39,61 @@ def matmul_names(source: Source, target: OpenVinoTarget) -> Modules:
 
 
 def ratio_defining(decoder: Decoder, all_layers: bool) -> dict[str, int]:
-    """The matrices that may take 4 bits, and their sizes."""
+    """Count the weights of each matrix that may take 4 bits. NNCF calls these ratio-defining."""
     matrices = decoder.matrices()
     return {name: prod(matrices[name]) for name in matrices if all_layers or in_block(name)}
 
 
 def typed_plan(decoder: Decoder, target: OpenVinoTarget) -> FilePlan:
-    """With 4 bits for every matrix that may take them; a ratio moves some to BACKUP afterwards."""
-    if target.device == "npu" and (fault := _npu_fault(decoder)):
-        raise InputError(f"OpenVINO's NPU plugin {fault}. Remove device: npu.")
+    """Plan the target's type. A `ratio` moves some 4-bit matrices to BACKUP afterwards."""
+    if target.device == "npu" and (problem := _npu_problem(decoder)):
+        raise InputError(f"OpenVINO's NPU plugin {problem}. Remove device: npu.")
     symmetric = target.symmetric is not False
     if target.type == "int4":
-        wanted = integer_qtype(4, target.group, symmetric)
-        return _narrow_qtypes(decoder, wanted, target.all_layers, target.device)
-    wide = decoder.matrices() if target.type == "int8" else ()
-    return FilePlan(dict.fromkeys(wide, integer_qtype(8, None, symmetric)))
+        requested = integer_qtype(4, target.group, symmetric)
+        return _int4_plan(decoder, requested, target.all_layers, target.device)
+    quantized = decoder.matrices() if target.type == "int8" else ()
+    return FilePlan(dict.fromkeys(quantized, integer_qtype(8, None, symmetric)))
 
 
-def _npu_fault(decoder: Decoder) -> str | None:
+def _npu_problem(decoder: Decoder) -> str | None:
+    """Say why the NPU plugin cannot run the model, as the rest of a sentence about the plugin."""
     if decoder.layers(MoE):
         return "does not compile these experts"
-    # Attention with a cap is written out, so the plugin leaves its masks alone.
+    # Attention with a soft cap is not fused, so the plugin does not rewrite its masks.
     windows = {layer.window for layer in decoder.layers(Attention) if not layer.score_cap}
-    reaches = {min(window or decoder.context, decoder.context) for window in windows}
-    if len(reaches) > 1:
+    spans = {min(window or decoder.context, decoder.context) for window in windows}
+    if len(spans) > 1:
         return (
             f"goes wrong on prompts of over {decoder.window:,} tokens "
             "when only some blocks have a sliding window"
         )
-    if len(decoder.blocks) < FEWEST_NPU_BLOCKS:
-        return (
-            f"compiles models of at least {FEWEST_NPU_BLOCKS} blocks, "
-            f"and this one has {len(decoder.blocks)}"
-        )
+    if len(decoder.blocks) < MIN_NPU_BLOCKS:
+        return f"needs at least {MIN_NPU_BLOCKS} blocks, and this model has {len(decoder.blocks)}"
     return None
 
 
-def _narrow_qtypes(decoder: Decoder, wanted: QuantType, all_layers: bool, device: str) -> FilePlan:
+def _int4_plan(decoder: Decoder, requested: QuantType, all_layers: bool, device: str) -> FilePlan:
     matrices = decoder.matrices()
     qtypes, changes = dict.fromkeys(matrices, BACKUP), {}
     for name in ratio_defining(decoder, all_layers):
         columns = matrices[name][1]
-        stored = fitted(wanted, columns, device)
-        if not stored and not wanted.group:
+        stored = fit_qtype(requested, columns, device)
+        if not stored and not requested.group:
             raise InputError(
                 f"OpenVINO's NPU plugin needs 4-bit rows that are multiples of "
                 f"{SMALLEST_GROUP[device]}, not {columns}. Remove group_size, or set type: int8."
             )
         qtypes[name] = stored or BACKUP
-        changes[name] = (columns, qtype_name(wanted), qtype_name(qtypes[name]))
+        changes[name] = (columns, qtype_name(requested), qtype_name(qtypes[name]))
     return FilePlan(qtypes, substitutions(changes))
 
 
-def fitted(qtype: QuantType, columns: int, device: str) -> QuantType | None:
-    """For 4 bits. Groups are an axis of the stored tensor, so they must divide the row."""
+def fit_qtype(qtype: QuantType, columns: int, device: str) -> QuantType | None:
+    """Halve a 4-bit type's group size until it divides a row, or return None if none does.
+
+    Groups are an axis of the stored tensor, so the last one cannot be padded.
+    """
     smallest = SMALLEST_GROUP[device]
     if not qtype.group:
         return None if device == "npu" and columns % smallest else qtype
@@ -104,16 +105,16 @@ def fitted(qtype: QuantType, columns: int, device: str) -> QuantType | None:
 def shares(
     decoder: Decoder, types: Mapping[str, str], all_layers: bool
 ) -> dict[str, dict[str, float]]:
-    """The INT4 and INT8 shares of the weights: of all matrices, and of the ratio-defining ones."""
+    """Return the fractions of INT4 and INT8 weights, in all matrices and in the ratio-defining."""
 
-    def among(sizes: Mapping[str, int]) -> dict[str, float]:
+    def fractions(sizes: Mapping[str, int]) -> dict[str, float]:
         return {
-            kind: sum(size for name, size in sizes.items() if types[name].startswith(kind))
+            dtype: sum(size for name, size in sizes.items() if types[name].startswith(dtype))
             / sum(sizes.values())
-            for kind in ("int4", "int8")
+            for dtype in ("int4", "int8")
         }
 
     return {
-        "all": among(ratio_defining(decoder, all_layers=True)),
-        "ratio_defining": among(ratio_defining(decoder, all_layers)),
+        "all": fractions(ratio_defining(decoder, all_layers=True)),
+        "ratio_defining": fractions(ratio_defining(decoder, all_layers)),
     }

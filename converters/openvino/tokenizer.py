@@ -1,4 +1,4 @@
-"""The tokenizer and detokenizer models, made by openvino-tokenizers. Runs in a child process."""
+"""Convert the tokenizer to OpenVINO models with openvino-tokenizers, in a child process."""
 
 import gc
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,8 +18,8 @@ from converters.tokenizer.vocabulary import is_byte_level, slices_of, unmerged_i
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """The converter parses the merges over and over, and the collector would walk every list."""
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection, which would walk every list of merges that the converter parses."""
     gc.disable()
     try:
         yield
@@ -27,65 +27,73 @@ def _without_collection() -> Iterator[None]:
         gc.enable()
 
 
-@_without_collection()
+@_gc_paused()
 def write_tokenizer_models(folder: Path) -> None:
-    """From the folder's tokenizer.json, which a family's own class would rebuild differently."""
+    """Convert the folder's tokenizer.json as it is. A family's own class would rebuild it."""
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
-    if isinstance(tokenizer.chat_template, dict):  # the model's rt_info has room for one
+    if isinstance(tokenizer.chat_template, dict):  # the model's rt_info holds only one
         tokenizer.chat_template = tokenizer.chat_template.get("default")
-    codec = tokenizer.backend_tokenizer
-    if rule := rule_of(codec):
-        # The converter joins like steps into one pattern, which cuts elsewhere.
-        codec.pre_tokenizer = splitter_for(rule, alternating=True)
+    backend = tokenizer.backend_tokenizer
+    if rule := rule_of(backend):
+        # The converter joins adjacent steps of one kind into a pattern that splits differently.
+        backend.pre_tokenizer = splitter_for(rule, alternating=True)
     models = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
-    if isinstance(codec.model, tokenizers.models.BPE):
-        _mend(codec, *models)
+    if isinstance(backend.model, tokenizers.models.BPE):
+        _patch(backend, *models)
     for name, model in zip(("tokenizer", "detokenizer"), models, strict=True):
         ov.save_model(model, folder / f"openvino_{name}.xml")
 
 
-def _mend(codec: tokenizers.Tokenizer, encoder: ov.Model, decoder: ov.Model) -> None:
-    """The converter has no `ignore_merges`, and takes tokens such as `ü` and `<img/>` for bytes."""
-    pieces, added = slices_of(codec), codec.get_added_tokens_decoder()
+def _patch(backend: tokenizers.Tokenizer, encoder: ov.Model, decoder: ov.Model) -> None:
+    """Correct two faults of the converter.
+
+    It does not implement `ignore_merges`, and it decodes tokens such as `ü` and `<img/>` as bytes.
+    """
+    tokens, added = slices_of(backend), backend.get_added_tokens_decoder()
     for index, token in added.items():
-        pieces[index] = token.content.encode()
-    if is_byte_level(codec):
-        whole = [*sorted(added), *(unmerged_ids(codec) if codec.model.ignore_merges else [])]
-        _look_up_first(_node(encoder, "BPETokenizer"), {pieces[index]: index for index in whole})
-    elif not codec.model.byte_fallback:
+        tokens[index] = token.content.encode()
+    if is_byte_level(backend):
+        whole = [*sorted(added), *(unmerged_ids(backend) if backend.model.ignore_merges else [])]
+        _match_whole_words(
+            _find_node(encoder, "BPETokenizer"), {tokens[index]: index for index in whole}
+        )
+    elif not backend.model.byte_fallback:
         return
-    spelling = _node(decoder, "VocabDecoder")
-    _connect(spelling.inputs()[1:4], create_unpacked_string(pieces))
+    vocab_decoder = _find_node(decoder, "VocabDecoder")
+    _connect(vocab_decoder.inputs()[1:4], create_unpacked_string(tokens))
     for node in decoder.get_ordered_ops():
         if node.get_type_name() == "ByteFallback":
-            for old, new in zip(node.outputs(), spelling.outputs()[2:], strict=True):
+            for old, new in zip(node.outputs(), vocab_decoder.outputs()[2:], strict=True):
                 _connect(old.get_target_inputs(), [new] * len(old.get_target_inputs()))
 
 
-def _look_up_first(merging: ov.Node, words: Mapping[bytes, int]) -> None:
-    """Each of these words is swapped for a code that no text holds, and that is an added token."""
-    begins, ends, text = merging.input_values()[2:5]
-    codes = [b"\xff%07d" % index for index in words.values()]
-    code_strings, width = create_unpacked_string(codes), np.int32(len(codes[0]))
-    nowhere = ops.constant(np.int32(-1)).output(0)
-    table = [*create_unpacked_string(words), code_strings[0], nowhere]
+def _match_whole_words(bpe: ov.Node, words: Mapping[bytes, int]) -> None:
+    """Make BPE return these words whole, without merging.
+
+    Each is replaced by a placeholder that no text contains, and that is made an added token.
+    """
+    begins, ends, text = bpe.input_values()[2:5]
+    placeholders = [b"\xff%07d" % index for index in words.values()]
+    strings, width = create_unpacked_string(placeholders), np.int32(len(placeholders[0]))
+    not_found = ops.constant(np.int32(-1)).output(0)
+    table = [*create_unpacked_string(words), strings[0], not_found]
     offsets = _get_factory().create("VocabEncoder", [begins, ends, text, *table])
-    found = ops.not_equal(offsets, nowhere)
+    found = ops.not_equal(offsets, not_found)
     starts = ops.add(offsets, ops.shape_of(text, "i32"))
     swapped = (
         ops.select(found, starts, begins),
         ops.select(found, ops.add(starts, width), ends),
-        ops.concat([text, code_strings[2]], 0),
+        ops.concat([text, strings[2]], 0),
     )
-    _connect(merging.inputs()[2:5], [node.output(0) for node in swapped])
+    _connect(bpe.inputs()[2:5], [node.output(0) for node in swapped])
     ids = ops.constant(np.array(list(words.values()), np.int32))
-    _connect(merging.inputs()[-4:], [*code_strings, ids.output(0)])
+    _connect(bpe.inputs()[-4:], [*strings, ids.output(0)])
 
 
-def _node(model: ov.Model, kind: str) -> ov.Node:
-    return next(node for node in model.get_ordered_ops() if node.get_type_name() == kind)
+def _find_node(model: ov.Model, op_type: str) -> ov.Node:
+    return next(node for node in model.get_ordered_ops() if node.get_type_name() == op_type)
 
 
 def _connect(inputs: Iterable[ov.Input], outputs: Iterable[ov.Output]) -> None:
-    for into, output in zip(inputs, outputs, strict=True):
-        into.replace_source_output(output)
+    for port, output in zip(inputs, outputs, strict=True):
+        port.replace_source_output(output)

@@ -1,4 +1,4 @@
-"""Matrices in an OpenVINO graph, in the pattern that its plugins keep compressed."""
+"""Store matrices in an OpenVINO graph, in the pattern that its plugins keep compressed."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,31 +15,32 @@ import torch
 from converters.export.tensors import Bytes, as_float, pack_bits, raw_bytes
 from quantizers.qtypes.qtype import Quantized, Stored
 
-Keep = Callable[[Bytes], Bytes]
+Spill = Callable[[Bytes], Bytes]  # copies bytes to a mapped file, and returns the copy
 ALIGNMENT = 64
-WIDENED = "/widened"
+WIDENED = "/widened"  # ends the name of a Convert from a float16 matrix
 FUSED = "+"  # joins the names of the tensors that one constant holds
 
 
 @contextmanager
-def spilling(folder: Path, capacity: int) -> Iterator[Keep]:
-    """OpenVINO saves a model only when all its constants exist, so they wait in a mapped file.
+def spill_file(folder: Path, capacity: int) -> Iterator[Spill]:
+    """Yield a function that moves data to a mapped temporary file.
 
-    The constants do not keep the mapping alive: save the model inside the `with`.
+    OpenVINO saves a model only when all its constants exist, which would otherwise fill the memory.
+    The constants do not keep the mapping alive, so save the model inside the `with`.
     """
     with tempfile.TemporaryFile(dir=folder) as scratch:
         scratch.truncate(capacity)
         mapped = np.memmap(scratch, np.uint8, "r+", shape=capacity)
         scratch.seek(0)
 
-        def keep(data: Bytes) -> Bytes:
+        def spill(data: Bytes) -> Bytes:
             start = scratch.seek(-scratch.tell() % ALIGNMENT, 1)
-            # Written, not assigned: a full disk is then an error instead of a signal.
+            # On a full disk a write raises an error, whereas assigning to the map raises SIGBUS.
             scratch.write(np.ascontiguousarray(data).data)
             scratch.flush()
             return mapped[start : start + data.nbytes]
 
-        yield keep
+        yield spill
 
 
 def mark_decompression(path: Path) -> None:
@@ -55,15 +56,17 @@ def mark_decompression(path: Path) -> None:
     graph.write(path, encoding="utf-8", xml_declaration=True)
 
 
-def matrix_node(name: str, matrix: Stored, keep: Keep, experts: Sequence[int] = ()) -> ov.Node:
-    """Constant → [− zero point] → × scale → float32 [N, K], or [experts, N, K] of a stack."""
+def matrix_node(name: str, matrix: Stored, spill: Spill, experts: Sequence[int] = ()) -> ov.Node:
+    """Return the subgraph that dequantizes a matrix: (codes − zero point) × scale, as float32.
+
+    Its shape is [rows, columns], or [experts, rows, columns] for a stack of experts.
+    """
     count, columns = (matrix.codes if isinstance(matrix, Quantized) else matrix).shape
     rows = [*experts, count // prod(experts)]
 
-    def constant(suffix: str, data: Bytes, kind: ov.Type, shape: Sequence[int]) -> ov.Node:
-        node = ov.op.Constant(
-            ov.Tensor(keep(data), ov.Shape(list(shape)), kind), shared_memory=True
-        )
+    def constant(suffix: str, data: Bytes, dtype: ov.Type, shape: Sequence[int]) -> ov.Node:
+        tensor = ov.Tensor(spill(data), ov.Shape(list(shape)), dtype)
+        node = ov.op.Constant(tensor, shared_memory=True)
         node.set_friendly_name(name + suffix)
         return node
 
@@ -74,21 +77,23 @@ def matrix_node(name: str, matrix: Stored, keep: Keep, experts: Sequence[int] = 
 
     qtype = matrix.qtype
     shape = [*rows, columns // qtype.group, qtype.group] if qtype.group else [*rows, columns]
-    kind = getattr(ov.Type, f"{'u' if qtype.offset else 'i'}{qtype.bits}")
+    dtype = getattr(ov.Type, f"{'u' if qtype.offset else 'i'}{qtype.bits}")
 
     def integers(suffix: str, values: Bytes, shape: Sequence[int], lowest: int = 0) -> ov.Node:
-        # In one copy, since a stack of experts is large.
+        # This makes only one copy, since a stack of experts is large.
         flat = np.pad(values.ravel(), (0, values.size % (8 // qtype.bits)))
         flat[: values.size] -= np.uint8(-lowest)
         flat &= np.uint8(2**qtype.bits - 1)
-        return ops.convert(constant(suffix, pack_bits(flat, qtype.bits), kind, shape), ov.Type.f16)
+        return ops.convert(constant(suffix, pack_bits(flat, qtype.bits), dtype, shape), ov.Type.f16)
 
     node = integers("", matrix.codes.numpy(), shape, qtype.levels[0])
-    each_group = [*shape[:-1], 1]
+    scale_shape = [*shape[:-1], 1]
     if matrix.offsets is not None:
         zero_points = matrix.offsets.to(torch.uint8).numpy()
-        node = ops.subtract(node, integers("/zero_point", zero_points, each_group))
-    node = ops.multiply(node, constant("/scale", raw_bytes(matrix.scales), ov.Type.f16, each_group))
+        node = ops.subtract(node, integers("/zero_point", zero_points, scale_shape))
+    node = ops.multiply(
+        node, constant("/scale", raw_bytes(matrix.scales), ov.Type.f16, scale_shape)
+    )
     if qtype.group:
         node = ops.reshape(node, np.array([*rows, columns]), special_zero=False)
     return ops.convert(node, ov.Type.f32)

@@ -1,4 +1,4 @@
-"""Writing the folder that openvino-genai loads."""
+"""Write the folder that openvino-genai loads."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from converters.export.model_config import model_config
 from converters.export.modules import Modules
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.openvino.graph import decoder_model
-from converters.openvino.weights import mark_decompression, spilling
+from converters.openvino.weights import mark_decompression, spill_file
 from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import Tensors
 
@@ -18,8 +18,8 @@ from quantizers.qtypes.qtype import Tensors
 def write_model(
     path: Path, decoder: Decoder, tensors: Tensors, modules: Modules, compressed: bool
 ) -> None:
-    with spilling(path.parent, capacity=2 * decoder.parameters + (1 << 20)) as keep:
-        model = decoder_model(decoder, tensors, keep, modules)
+    with spill_file(path.parent, capacity=2 * decoder.parameters + (1 << 20)) as spill:
+        model = decoder_model(decoder, tensors, spill, modules)
         _number_nodes(model)
         # GPUs compute in float16, which the largest activations would overflow.
         model.set_rt_info("8.0", ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
@@ -33,7 +33,10 @@ def write_model(
 
 
 def _number_nodes(model: ov.Model) -> None:
-    """OpenVINO counts nodes through the whole process, so one model would get different bytes."""
+    """Rename the unnamed nodes, so that one model always gets the same bytes.
+
+    OpenVINO's own names come from a counter that runs through the whole process.
+    """
     for index, node in enumerate(model.get_ordered_ops()):
         if node.get_friendly_name() == node.get_name():
             node.set_friendly_name(f"{node.get_type_name()}_{index}")
