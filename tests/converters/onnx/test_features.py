@@ -34,9 +34,9 @@ def faults(folder, source):
     contents = OnnxConverter().contents(folder, source)
     assert not list(misfits(source.decoder, contents))
     found = [claim.name for claim in contents.claims if not claim.holds]
-    for _, likeness in inspect(source, contents, [], int).likenesses:
+    for _, comparison in inspect(source, contents, [], int).comparisons:
         found += [
-            name for name, share in (likeness.errors | likeness.drifts).items() if share > 0.2
+            name for name, share in (comparison.errors | comparison.drifts).items() if share > 0.2
         ]
     return found
 
@@ -196,8 +196,8 @@ PLANTS = {
     "gemma3": [(copying_tables, "block 1: RoPE's frequencies"), (swapping_head_norms, "q_norm")],
     "granite": [(changing(GQA, 1, "scale", None), "scale")],
     "smollm3": [
-        (changing(GQA, 1, "do_rotary", 0), "block 1 rotates"),
-        (rotating_the_last, "block 3 rotates"),
+        (changing(GQA, 1, "do_rotary", 0), "block 1: uses RoPE"),
+        (rotating_the_last, "block 3: uses RoPE"),
     ],
     "mixtral": [
         (changing("QMoE", 1, "k", 1), ": k"),
