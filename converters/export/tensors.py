@@ -35,7 +35,8 @@ def raw_bytes(tensor: Tensor) -> Bytes:
 
 def rows_by_halves(layer: Attention, count: int) -> NDArray[np.int64]:
     """Return the order of `count` rows that turns RoPE's pairs (2j, 2j+1) into (j, j + size/2)."""
-    size = layer.rope.size
+    # llama.cpp's converter reorders whole heads in SmolLM3's blocks without RoPE too.
+    size = layer.rope.size or layer.head_size
     order = np.r_[0:size:2, 1:size:2, size : layer.head_size]
     return np.arange(count).reshape(-1, layer.head_size)[:, order].ravel()
 

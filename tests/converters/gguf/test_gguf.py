@@ -19,6 +19,7 @@ from fixtures.sources import open_source
 from quantizers.methods.rtn import rtn
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import build, engine_for, kld, quantized_logits, random_ids
+from tests.support.families import make_family
 
 
 def awkward_weights():
@@ -142,6 +143,16 @@ def test_float_types(tiny, tmp_path, preset):
     )
     assert set(types.values()) == {"F32", preset.upper()}
     assert "output.weight" not in types
+
+
+def test_a_block_without_rope_is_permuted_as_by_llama_cpps_converter(tmp_path):
+    """The logits are the same either way, but adapters and other tools' files assume this order."""
+    oracle = make_family(tmp_path / "source", "smollm3")
+    build(tmp_path / "source", tmp_path, {"t": {"format": "gguf", "type": "f32"}})
+    stored = {t.name: t.data for t in gguf.GGUFReader(tmp_path / "t" / "model-f32.gguf").tensors}
+    q = oracle.model.layers[3].self_attn.q_proj.weight.detach().numpy()
+    expected = q.reshape(4, 2, 8, 64).swapaxes(1, 2).reshape(64, 64)
+    np.testing.assert_array_equal(stored["blk.3.attn_q.weight"], expected)
 
 
 @pytest.mark.parametrize(("features", "repacks"), [(b"AVX2 = 1", True), (b"AMX_INT8 = 1", False)])
