@@ -12,17 +12,10 @@ from click.testing import CliRunner
 
 from converters.checkpoint.layout import published_layout
 from converters.config import Config
-from converters.converter import Converter
-from converters.export.plan import FilePlan
 from converters.families import FAMILIES, llama
-from converters.format import Format
 from converters.gguf.architectures import ARCHITECTURES
 from converters.gguf.plan import file_tensors
-from converters.readback.contents import Contents, plain_tensor
-from converters.readback.header import HeaderField
 from converters.registry import FORMATS, find_artifact
-from converters.running.engine import Engine
-from converters.target import Target
 from fixtures.sources import open_source
 from pipelines import InputError, cli
 from quantizers.methods import METHODS
@@ -35,103 +28,9 @@ from quantizers.model.layers.mlp import MLP
 from quantizers.model.rope import Rope
 from quantizers.model.sampling import sample
 from quantizers.qtypes.nearest import quantize_nearest, quantize_with_search
-from quantizers.qtypes.qtype import as_values, integer_qtype
 from tests.support.checkpoints import ROOT, edit
 from tests.support.engines import FLOAT_TARGETS, build, failed_checks, kld, oracle_logits
-
-FILE = "model.toy"
-
-
-class ToyTarget(Target):
-    types = ("six",)
-
-    flavour: str = "plain"
-
-
-class ToyConverter(Converter):
-    """A pickle of the model, with its matrices on six bits."""
-
-    def plan(self, source, target, extra_inputs):
-        qtypes = dict.fromkeys(source.decoder.matrices(), integer_qtype(6, 32))
-        size = 4 * source.decoder.parameters
-        return FilePlan(qtypes, types=dict.fromkeys(qtypes, "int6"), size_range=(size, size))
-
-    def write(self, export):
-        decoder = export.source.decoder
-        values = {name: as_values(export.tensors(name)) for name in decoder.shapes()}
-        torch.save((decoder, export.source.tokenizer, values), export.path)
-        return {"tensors": dict.fromkeys(export.qtypes, "int6"), "taste": export.target.flavour}
-
-    def contents(self, path, source):
-        decoder, _, values = torch.load(path, weights_only=False)
-        tensors = {name: replace(plain_tensor(t.numpy()), bits=6) for name, t in values.items()}
-        claims = [HeaderField("blocks", decoder.blocks, source.decoder.blocks)]
-        return Contents({"head": tensors[decoder.head], **tensors}, claims, decoder.context)
-
-    def notes(self, record):
-        return [f"it tastes {record['taste']}"] * ("taste" in record)
-
-
-class ToyEngine(Engine):
-    def __init__(self, path, options):
-        self.decoder, self.tokenizer, self.values = torch.load(path, weights_only=False)
-        self.context, self.device, self.ids = options.context(self.decoder.context), "cpu", []
-
-    def about(self):
-        return {"name": "toy engine", "version": "1", "device": "cpu", "settings": {}}
-
-    def rewind(self, length):
-        del self.ids[length:]
-
-    def start(self, ids):
-        self.ids, weights = list(ids), self.values.get
-        states = final_states(self.decoder, weights, torch.tensor([ids]), lambda: None)
-        return logits(self.decoder, weights, states)[0].numpy()
-
-    def read(self, ids):
-        return self.start([*self.ids, *ids])[-1]
-
-    def stops_on(self, token):
-        return token in self.tokenizer.stops
-
-    def text(self):
-        return self
-
-    def codec(self):
-        raise NotImplementedError("only chat asks for it")
-
-    def encode(self, text):
-        return self.tokenizer.encode(text)
-
-    def encode_chat(self, messages, tools=None):
-        return self.encode(self.tokenizer.chat(messages, tools=tools))
-
-    def prefix(self):
-        return list(self.tokenizer.prefix)
-
-    def decode(self, ids):
-        return b"".join(self.tokenizer.pieces[index] for index in ids).decode(errors="replace")
-
-
-def is_toy(path):
-    return path.name == FILE
-
-
-def itself(path):
-    return [path]
-
-
-TOY = Format(
-    ToyTarget,
-    f"{__name__}:ToyConverter",
-    f"{__name__}:ToyEngine",
-    runs_on="the toy engine",
-    sign=FILE,
-    recognises=is_toy,
-    weight_files=itself,
-    file_name=FILE,
-    card="Play with {{ record.path }}.\n",
-)
+from tests.support.toy_format import TOY
 
 
 def by_importance(block, weights, qtypes, activations):
