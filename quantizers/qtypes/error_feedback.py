@@ -185,20 +185,14 @@ def _quantize_rows(
 
             # Quantize the group's columns under each candidate, and keep each row's best.
             if qtype.codebook:
-                codes[:, positions], residuals, best = _quantize_vectors(
+                group_codes, residuals, best = _quantize_vectors(
                     qtype.codebook, updated, feedback, loss_weights, tried.steps
                 )
-                batch_errors[:, in_batch] = residuals + original - updated
+                group_errors = residuals + original - updated
             else:
-                codes[:, positions], batch_errors[:, in_batch], best = search_gptq(
-                    qtype.levels,
-                    original,
-                    carried,
-                    feedback,
-                    loss_weights,
-                    tried.steps,
-                    tried.bases,
-                )
+                inputs = original, carried, feedback, loss_weights, tried.steps, tried.bases
+                group_codes, group_errors, best = search_gptq(qtype.levels, *inputs)
+            codes[:, positions], batch_errors[:, in_batch] = group_codes, group_errors
             scales[:, group], offsets[:, group] = tried.select(best)
         errors[:, start:stop] = batch_errors
 
