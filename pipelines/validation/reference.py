@@ -88,10 +88,6 @@ def text_used(name: str, sequences: Tensor) -> TextUsed:
     return TextUsed(text=name, samples=samples, context=context, ids_sha256=digest(sequences))
 
 
-def source_logits(source: Source, states: Tensor) -> Tensor:
-    return logits(source.decoder, source.weight, states)
-
-
 def source_reference(model: Model, text: ScoringText) -> Reference:
     source, decoder = model.source, model.source.decoder
 

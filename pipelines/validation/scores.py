@@ -10,7 +10,6 @@ from torch import Tensor
 from pipelines.validation.uncertainty import standard_error
 from quantizers.kernels.matmul import chunks
 from quantizers.model.kld import divergence
-from quantizers.model.kld import mean_kld as mean_kld
 
 CHUNK_ELEMENTS = 1 << 19
 
