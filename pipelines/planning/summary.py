@@ -23,6 +23,9 @@ from pipelines.validation.reference import text_used
 from quantizers.methods import QUICKEST_METHOD
 
 LONG_SECONDS = 3600
+# An estimate times the CPU for up to a second. With fewer parameters × calibration tokens than
+# this, a build takes minutes and not hours, so it is not timed just for the warning.
+MIN_TIMED_WORK = 10**13
 
 
 def memory_bytes(plan: Plan, job: Job) -> tuple[int, int | None]:
@@ -82,7 +85,9 @@ def resource_warnings(plan: Plan) -> list[str]:
 
 
 def _slow_warning(plan: Plan, job: Job) -> str | None:
-    if not job.calibrated_method or (seconds := building_seconds(plan, job) or 0) < LONG_SECONDS:
+    is_large = plan.model.source.decoder.parameters * plan.calibration_tokens >= MIN_TIMED_WORK
+    seconds = building_seconds(plan, job) if is_large and job.calibrated_method else None
+    if not seconds or seconds < LONG_SECONDS:
         return None
     keys = {"method": QUICKEST_METHOD, "effort": "default"}
     quick = replace(job, target=job.target.model_copy(update=keys))

@@ -59,7 +59,7 @@ def test_the_engine_measures_the_kld_of_the_kept_round(tiny, tmp_path, monkeypat
         "pipelines.planning.preflight.held_out_text",
         lambda source, recipe, _: scoring_text(source, recipe.validation),
     )
-    monkeypatch.setattr("quantizers.distillation.training.RATE", 0.015)
+    monkeypatch.setattr("quantizers.distillation.training.LEARNING_RATE", 0.015)
     validation = {"samples": 8, "context": 64, "engine_precision": "f32"}
     sections = {"calibration": TWO_ROUNDS, "validation": validation}
     record = build(tiny, tmp_path, {"t": target}, True, **sections)["targets"]["t"]
@@ -84,7 +84,7 @@ def test_other_norms_and_experts_are_still_the_sources(tmp_path, family):
 
 @pytest.mark.usefixtures("cache")
 def test_rounds_that_raise_the_kld_leave_the_default_file(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantizers.distillation.training.RATE", 3.0)
+    monkeypatch.setattr("quantizers.distillation.training.LEARNING_RATE", 3.0)
     targets = {"t": BEST, "plain": BEST | {"effort": "default"}}
     records = build(tiny, tmp_path, targets, calibration=TWO_ROUNDS)["targets"]
     before, *rounds = records["t"]["tuning"]["klds"]

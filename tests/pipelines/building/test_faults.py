@@ -124,7 +124,7 @@ def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path,
     stream = child.stream
 
     def crash_on_gguf(function, artifact, *rest):
-        crashes = function.endswith(":observe") and artifact.format_name == "gguf"
+        crashes = function.endswith(":probe_engine") and artifact.format_name == "gguf"
         return stream("os:abort") if crashes else stream(function, artifact, *rest)
 
     with monkeypatch.context() as patch:

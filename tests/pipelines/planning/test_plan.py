@@ -101,15 +101,16 @@ def test_the_schema_agrees_with_the_loader():
 
 def test_a_slow_target_is_told_the_quicker_method(tiny, tmp_path, monkeypatch):
     targets = {"slow": TARGETS["q4_k_m"], "quick": TARGETS["q4_k_m"] | {"method": "rtn"}}
-    monkeypatch.setattr("pipelines.planning.duration.operations_a_second", lambda _: 1e12)
-    assert plan_of(tiny, tmp_path, targets)["warnings"] == []
-    monkeypatch.setattr("pipelines.planning.duration.operations_a_second", lambda _: 2e5)
-    plan = plan_of(tiny, tmp_path, targets)
-    slow, quick = (target["building_seconds"] for target in plan["targets"].values())
-    assert plan["warnings"] == [
-        f"slow takes about {slow / 3600:.1f} h here. `method: rtn` takes about "
-        f"{quick / 60:.0f} min, and loses more."
+    seconds = {"gptq": 9000, "rtn": 240}
+    estimate = "pipelines.planning.summary.building_seconds"
+    monkeypatch.setattr(estimate, lambda _, job: seconds[job.target.method])
+    assert plan_of(tiny, tmp_path, targets)["warnings"] == []  # It is too small to be timed.
+    monkeypatch.setattr("pipelines.planning.summary.MIN_TIMED_WORK", 0)
+    assert plan_of(tiny, tmp_path, targets)["warnings"] == [
+        "slow takes about 2.5 h here. `method: rtn` takes about 4 min, and loses more."
     ]
+    seconds["gptq"] = 3000
+    assert plan_of(tiny, tmp_path, targets)["warnings"] == []
 
 
 @pytest.mark.parametrize("named", ["", "config.json"])
