@@ -131,7 +131,7 @@ def test_only_paths_are_redacted_from_the_authors_prose(built, prose, expected):
 
 def test_the_report_and_the_summary_have_no_path(tiny, tmp_path, monkeypatch, cache):
     def fail(function, first, *rest):
-        if function.endswith(":observe"):
+        if function.endswith(":probe_engine"):
             raise child.ChildError(f"cannot open {first.path}")
         return child.results(function, (first, *rest))
 
