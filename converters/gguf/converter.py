@@ -16,11 +16,11 @@ from converters.export.context import with_right_context
 from converters.export.plan import FilePlan, substitutions
 from converters.gguf import GgufTarget, publishing, writer
 from converters.gguf.architectures import architecture_of
-from converters.gguf.blocks import QTYPES, TYPE_NAMES
+from converters.gguf.blocks import TYPE_NAMES
 from converters.gguf.choices import choices, nearest_preset
 from converters.gguf.contents import read_contents
 from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
-from converters.gguf.plan import preset_types, unsupported_features
+from converters.gguf.plan import preset_qtypes, preset_types, unsupported_features
 from converters.gguf.vocabulary import add_vocabulary, model_name, pre_tokenizer, stop_keys
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
@@ -47,7 +47,7 @@ class GgufConverter(Converter[GgufTarget]):
         pre_tokenizer(tokenizer)  # these two refuse a tokenizer that GGUF cannot describe
         stop_keys(tokenizer)
         preset = target.type or "f16"
-        qtypes = _preset_qtypes(source, preset)
+        qtypes = preset_qtypes(source, preset)
         warnings = [*substitutions(preset_types(source, preset)), *modelfile_warnings(tokenizer)]
         if len(tokenizer.prefix) > 1:
             prefix = "".join(map(tokenizer.spelling, tokenizer.prefix))
@@ -69,7 +69,7 @@ class GgufConverter(Converter[GgufTarget]):
     def label(self, source: Source, target: GgufTarget, qtypes: Mapping[str, QuantType]) -> str:
         """Return the target's preset, unless pins have changed the type of its median weight."""
         nearest = nearest_preset(source.decoder, qtypes)
-        unpinned = nearest_preset(source.decoder, _preset_qtypes(source, target.type or "f16"))
+        unpinned = nearest_preset(source.decoder, preset_qtypes(source, target.type or "f16"))
         return target.type if target.type and nearest == unpinned else nearest
 
     def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
@@ -98,11 +98,6 @@ class GgufConverter(Converter[GgufTarget]):
     place = staticmethod(publishing.place)
     files_beside = staticmethod(publishing.files_beside)
     card_values = staticmethod(publishing.card_values)
-
-
-def _preset_qtypes(source: Source, preset: str) -> dict[str, QuantType]:
-    types = preset_types(source, preset)
-    return {name: QTYPES[stored] for name, (*_, stored) in types.items() if stored in QTYPES}
 
 
 def _check_longrope_switch(rope: Rope) -> None:

@@ -6,19 +6,15 @@ from pathlib import Path
 from converters.checkpoint.source import Source
 from converters.gguf.contents import described, file_tensor
 from converters.powerinfer.reader import read_file
-from converters.readback.contents import Contents, FileTensor
+from converters.readback.contents import Contents
 from quantizers.sparse.feed_forward import PREDICTOR_ROLES
 
 
 def read_contents(path: Path, source: Source) -> Contents:
     file = read_file(path)
-    tensors = {
-        name: _transposed(file_tensor(raw)) if name.endswith(".down") else file_tensor(raw)
-        for name, raw in file.tensors.items()
-        if not name.endswith(PREDICTOR_ROLES)
-    }
+    names = (name for name in file.tensors if not name.endswith(PREDICTOR_ROLES))
+    tensors = {name: file_tensor(file.tensors[name]) for name in names}
+    for name, stored in tensors.items():
+        if name.endswith(".down"):
+            tensors[name] = replace(stored, shape=stored.shape[::-1], transposed=True)
     return described(file.keys, {}, tensors, source)
-
-
-def _transposed(stored: FileTensor) -> FileTensor:
-    return replace(stored, shape=stored.shape[::-1], transposed=True)

@@ -8,7 +8,6 @@ from typing import Any
 from converters.checkpoint.licence import licence_files
 from converters.converter import Export
 from converters.sizes import size_bytes
-from converters.tokenizer.tokenizer import Tokenizer
 from converters.tokenizer.turns import takes_system
 from pipelines.inputs.licence import licence_terms
 from pipelines.planning.estimates import running_memory
@@ -26,20 +25,23 @@ from pipelines.validation.samples import source_replies
 def manifest_header(plan: Plan, reference: Reference | None) -> Manifest:
     """Return the manifest without its targets."""
     model, source = plan.model, plan.model.source
-    tasks = reference.tasks if reference else None
+    tokenizer, tasks = source.tokenizer, reference.tasks if reference else None
+    chat = [{"role": "user", "content": "{prompt}"}]
+    if tokenizer.chats and takes_system(tokenizer.chat):
+        chat.insert(0, {"role": "system", "content": "{system_prompt}"})
     record = SourceRecord(
         **dict(model.origin),
         name=source.name,
         fingerprint=model.fingerprint,
         content_sha256=plan.source_hash,
         quantization=source.quantization,
-        chats=source.tokenizer.chats,
+        chats=tokenizer.chats,
         licence=licence_terms(model.folders),
         description=source.card.description,
         languages=list(source.card.languages),
         datasets=list(source.card.datasets),
         tags=list(source.card.tags),
-        prompt_format=_prompt_format(source.tokenizer) if source.tokenizer.chats else "",
+        prompt_format=tokenizer.chat(chat) if tokenizer.chats else "",
         perplexity=reference.perplexity if reference else None,
         tasks=tasks.of_source if tasks else {},
         tasks_sha256=tasks.content if tasks else None,
@@ -47,12 +49,6 @@ def manifest_header(plan: Plan, reference: Reference | None) -> Manifest:
         warnings=plan.warnings,
     )
     return Manifest(schema=1, source=record, recipe=plan.recipe, versions=versions())
-
-
-def _prompt_format(tokenizer: Tokenizer) -> str:
-    system = {"role": "system", "content": "{system_prompt}"}
-    user = {"role": "user", "content": "{prompt}"}
-    return tokenizer.chat([system, user] if takes_system(tokenizer.chat) else [user])
 
 
 def target_record(

@@ -9,7 +9,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -56,7 +55,7 @@ def search_mix(
     solve, inputs = mix_solver(job, model, sequences), inputs_hash(plan, job, model)
     search = Search(text=held_out.name, samples=len(held_out.sequences), trials=[], steps=[])
 
-    def run_trial(mix: Mix, text: ScoringText) -> dict[str, Any]:
+    def run_trial(mix: Mix, text: ScoringText) -> tuple[int, float]:
         artifact, reference = job.artifact(folder), source_reference(plan.model, text)
         config = job.quant_config(model.decoder, mix.qtypes)
         tensors = quantize(model, config, sequences)
@@ -66,7 +65,7 @@ def search_mix(
             write_target(job, export)
             with step("Scoring a trial"):
                 kld = measured_kld(artifact, reference, plan.recipe.validation)
-            return {"weight_bytes": artifact.weight_bytes(), "kld": kld}
+            return artifact.weight_bytes(), kld
         except (ChildError, BadLogitsError) as error:
             raise RuntimeError(f"a trial could not be scored: {error}") from None
         finally:
@@ -74,11 +73,11 @@ def search_mix(
 
     def measure(text: ScoringText, trials: list[Trial], mix: Mix) -> float:
         key = (inputs, mix.qtypes, text.sequences)
-        result = cached_json(model.cache, "validation", key, partial(run_trial, mix, text))
-        trials.append(trial := Trial(**result, estimated_kld=mix.estimated_kld))
+        size, kld = cached_json(model.cache, "validation", key, partial(run_trial, mix, text))
+        trials.append(Trial(weight_bytes=size, kld=kld, estimated_kld=mix.estimated_kld))
         where = "" if text is held_out else " on the validation text"
-        say(f"{job.name}: {trial.weight_bytes / 1e6:.1f} MB has a KLD of {trial.kld:.4f}{where}")
-        return trial.kld
+        say(f"{job.name}: a trial of {size / 1e6:.1f} MB has a KLD of {kld:.4f}{where}")
+        return float(kld)
 
     mix = find_smallest(limit, choices, solve, partial(measure, held_out, search.trials))
     if plan.validation_text:

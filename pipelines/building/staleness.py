@@ -15,7 +15,7 @@ from pipelines.planning.plan import Plan
 from pipelines.planning.text_split import extra_samples, split_text
 from pipelines.quantizing.model import FloatModel
 from pipelines.store.hashes import build_version, digest
-from pipelines.store.manifest import Manifest, Record, SourceRecord
+from pipelines.store.manifest import Manifest, SourceRecord
 
 # The text is compared by its tokens, and a baseline judges only the build that is given one.
 _NOT_COMPARED = {"text", "baseline_tolerance"}
@@ -47,19 +47,16 @@ def content_hashes(
     # A target's hash is of the split that it would get alone. That is usually the plan's split.
     splits = {extra_samples(recipe, [job.target for job in plan.jobs]): plan.text_split}
 
-    def text_of(target: Target) -> object:
-        if not text_given:
-            return recipe.calibration.samples, plan.calibration_context
-        if not splits.get(extra := extra_samples(recipe, [target])):
-            splits[extra] = split_text(model.source, recipe, extra, plan.validation_text, [])
-        return splits[extra]
-
     def content_hash(target: Target) -> str | None:
+        calibrated, extra = needs_text(target, text_given), extra_samples(recipe, [target])
         try:
             files = open_extra_inputs(target, model.source.decoder)
-            text = text_of(target) if needs_text(target, text_given) else None
+            if calibrated and text_given and not splits.get(extra):
+                splits[extra] = split_text(model.source, recipe, extra, plan.validation_text, [])
         except InputError:
             return None
+        built_in = (recipe.calibration.samples, plan.calibration_context)
+        text = (splits[extra] if text_given else built_in) if calibrated else None
         extra_inputs = files and (files.revision or extra_input_hashes(files, model.cache))
         return digest(source.content_sha256, source.name, text, extra_inputs)
 
@@ -74,20 +71,15 @@ def is_stale(
     A record without a content hash counts as stale, since nothing shows that it is current.
     Validating its target again clears the mark.
     """
-    record = earlier.targets[name]
+    record, recipe = earlier.targets[name], plan.recipe
+    old, new = (r.validation.model_dump(exclude=_NOT_COMPARED) for r in (earlier.recipe, recipe))
+    tokens = plan.validation_text and digest(plan.validation_text.sequences)
     return (
-        dict(plan.recipe.targets.get(name, record.settings)) != dict(record.settings)
+        dict(recipe.targets.get(name, record.settings)) != dict(record.settings)
         or record.content_sha256 is None
         or record.content_sha256 != content_hash
-        or _validation_changed(plan, record, earlier, source)
+        or old != new
+        or (record.validation is not None and record.validation.ids_sha256 != tokens)
+        # A build that does not validate loads no tasks, and keeps the source's earlier scores.
+        or (plan.scoring_text is not None and source.tasks_sha256 != earlier.source.tasks_sha256)
     )
-
-
-def _validation_changed(plan: Plan, record: Record, old: Manifest, source: SourceRecord) -> bool:
-    before = old.recipe.validation.model_dump(exclude=_NOT_COMPARED)
-    now = plan.recipe.validation.model_dump(exclude=_NOT_COMPARED)
-    tokens = plan.validation_text and digest(plan.validation_text.sequences)
-    other_text = record.validation is not None and record.validation.ids_sha256 != tokens
-    # A build that does not validate loads no tasks, and keeps the earlier scores of the source.
-    other_tasks = plan.scoring_text is not None and source.tasks_sha256 != old.source.tasks_sha256
-    return before != now or other_text or other_tasks

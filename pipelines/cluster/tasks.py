@@ -72,9 +72,7 @@ def _open_plan(context: TaskContext, fingerprint: str = "") -> Iterator[tuple[Pl
                 "that all nodes mount at the same path."
             )
     if build_version() != context.version:
-        raise InputError(
-            "--ray: a node has another version of Quantkiln or an engine. Install the same on all."
-        )
+        raise InputError("--ray: a node has another version of Quantkiln or an engine. Update it.")
     for converter in (FORMATS[name].converter for name in context.custom_engines):
         if not converter.engine_inputs(building=True)[0]:
             setting = converter.engine_setting

@@ -74,9 +74,8 @@ def _filter_options(options: Options, pinned: str, name: str, converter: Convert
     matches = exact or [qtype for qtype in options if types[qtype].startswith(f"{pinned.lower()}_")]
     if not matches:
         known = (t.partition("_")[0] if t.startswith("int") else t for t in types.values())
-        raise InputError(
-            f"{name} cannot be {pinned!r:.60}. Choose from {', '.join(dict.fromkeys(known))}"
-        )
+        listed = ", ".join(dict.fromkeys(known))
+        raise InputError(f"{name} cannot be {pinned!r:.60}. Choose from {listed}")
     return {qtype: options[qtype] for qtype in matches}
 
 

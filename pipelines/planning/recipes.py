@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from pipelines.planning.plan import Plan
 
 RecipeArg = Place | Mapping[str, Any]
-OUTPUT = "artifacts"  # by default
 
 
 def plans_of(recipes: Sequence[RecipeArg], request: Request) -> dict[str, "Plan"]:
@@ -39,7 +38,7 @@ def plans_of(recipes: Sequence[RecipeArg], request: Request) -> dict[str, "Plan"
                 if name in plans:
                     raise InputError(f"Two recipes are called {name}. Build them separately.")
                 subfolder = "" if single else name
-                output = Path(request.output, subfolder) if request.output else Path(OUTPUT, name)
+                output = Path(request.output or "artifacts", subfolder if request.output else name)
                 baseline = request.baseline and Path(request.baseline, subfolder)
                 options = replace(request, output=output, baseline=baseline)
                 if request.to:

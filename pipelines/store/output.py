@@ -46,10 +46,10 @@ def present_targets(output: Path, manifest: Manifest) -> list[str]:
 
 
 def check_same_model(output: Path, origin: Origin, fingerprint: Callable[[], str | None]) -> None:
-    if not (earlier := earlier_manifest(output)):
-        return
-    present = present_targets(output, earlier)
-    if present and not earlier.source.is_of(origin, fingerprint):
+    """Refuse an output folder that still holds files of another model."""
+    earlier = earlier_manifest(output)
+    present = present_targets(output, earlier) if earlier else []
+    if earlier and present and not earlier.source.is_of(origin, fingerprint):
         raise InputError(
             f"{output} holds a build of another model, {earlier.source.described}. Choose "
             f"another --output for {origin.described}, or first move or delete these folders "
@@ -106,9 +106,8 @@ def staging(output: Path) -> Iterator[Path]:
     try:
         lock = FileLock(output / LOCK).acquire(timeout=0)
     except Timeout:
-        raise InputError(
-            f"Another build is writing {output}. Wait, or choose another --output."
-        ) from None
+        message = f"Another build is writing {output}. Wait, or choose another --output."
+        raise InputError(message) from None
 
     def clear() -> None:
         _finish_commit(output)
