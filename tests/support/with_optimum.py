@@ -1,4 +1,4 @@
-"""Runs OpenVINO folders through optimum-intel, in a process where it may patch transformers."""
+"""Run OpenVINO folders through optimum-intel, in a process where it may patch transformers."""
 
 import torch
 
@@ -6,7 +6,7 @@ from converters.openvino.engine import FLOAT32_HINTS
 
 
 def run(folders, ids, count):
-    """For each folder, the logits of `ids`, and a greedy reply of `count` ids."""
+    """Yield for each folder the logits of `ids`, and `ids` followed by `count` greedy tokens."""
     from optimum.intel import OVModelForCausalLM
 
     prompt = torch.tensor([ids])

@@ -1,4 +1,4 @@
-"""An artifact declares only the context that its engine computes rightly."""
+"""An artifact declares only the context that its engine computes correctly."""
 
 import llama_cpp
 import numpy as np
@@ -37,20 +37,20 @@ def switching(tmp_path_factory, no_children):
     return folder, oracle, build(folder / "source", folder, TARGETS | long)["targets"]
 
 
-def at_its_own_context(folder):
+def load_with_default_context(folder):
     (path,) = folder.glob("*.gguf")
     return llama_cpp.Llama(str(path), n_ctx=0, logits_all=True, n_threads=1, verbose=False)
 
 
-def shortfall(logits, reply):
-    """How far the least likely of the reply's ids is from the greedy choice."""
+def greedy_gap(logits, reply):
+    """Return the largest gap in logits between the greedy choice and a token of the reply."""
     return float((logits.max(-1).values - logits[range(len(reply)), reply]).max())
 
 
 def declared(folder):
-    """Every statement of it."""
+    """Return every context length that the folder's files state."""
     if any(folder.glob("*.gguf")):
-        return {int(at_its_own_context(folder).metadata["phi3.context_length"])}
+        return {int(load_with_default_context(folder).metadata["phi3.context_length"])}
     found = {read(folder / "config.json")["max_position_embeddings"]}
     found.add(read(folder / "tokenizer_config.json")["model_max_length"])
     if (folder / "genai_config.json").exists():
@@ -64,8 +64,8 @@ def test_an_engine_without_the_window_gets_only_the_windows_tokens(windowed, nam
     folder, oracle, records = windowed
     context = WINDOW if name in ("gguf", "dml") else FULL
     assert declared(folder / name) == {context}
-    notes = [text for text in records[name]["warnings"] if "declares 100 tokens" in text]
-    assert len(notes) == (context == WINDOW)
+    warnings = [text for text in records[name]["warnings"] if "declares 100 tokens" in text]
+    assert len(warnings) == (context == WINDOW)
     engine, ids = load_speaker(folder / name, EngineOptions()).engine, random_ids(context)
     assert engine.context == context
     found = engine.read(ids.tolist()).copy()
@@ -90,7 +90,7 @@ def test_openvino_genai_applies_the_window(windowed, backend):
         )
         (reply,) = result.tokens
         expected = oracle_logits(oracle, torch.cat([prompt, torch.tensor(reply)]))[length - 1 : -1]
-        assert shortfall(expected, reply) < 0.02
+        assert greedy_gap(expected, reply) < 0.02
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -108,7 +108,7 @@ def test_llama_cpps_own_context_takes_the_short_factors(switching):
     folder, oracle, _ = switching
     ids, scores = random_ids(50), {}
     for name in ("gguf", "gguf-long"):
-        llama = at_its_own_context(folder / name)
+        llama = load_with_default_context(folder / name)
         llama.eval(ids.tolist())
         scores[name] = kld(oracle_logits(oracle, ids), llama.scores[:50])
     assert scores["gguf"] < 1e-4 < 0.1 < scores["gguf-long"]
@@ -121,8 +121,8 @@ def test_openvino_genai_stops_at_the_switch(switching):
 
 
 def test_chat_passes_the_switch_on_llama_cpp_only_when_asked(switching):
-    wanted = (EngineOptions(), EngineOptions(max_length=FULL))
-    speakers = (load_speaker(switching[0] / "gguf-long", each) for each in wanted)
+    options = (EngineOptions(), EngineOptions(max_length=FULL))
+    speakers = (load_speaker(switching[0] / "gguf-long", each) for each in options)
     assert [speaker.engine.context for speaker in speakers] == [SWITCH, FULL]
 
 
@@ -140,7 +140,7 @@ def test_the_other_engines_do_go_wrong_across_the_switch(switching):
     prompt = ids[: SWITCH - 2]
     result = pipeline.generate(ov.Tensor(prompt[None].numpy()), max_new_tokens=24, ignore_eos=True)
     whole = torch.cat([prompt, torch.tensor(result.tokens[0])])
-    assert shortfall(oracle_logits(oracle, whole)[SWITCH:-1], whole[SWITCH + 1 :]) > 0.5
+    assert greedy_gap(oracle_logits(oracle, whole)[SWITCH:-1], whole[SWITCH + 1 :]) > 0.5
 
 
 def test_a_switch_between_llama_cpps_contexts_is_refused(tmp_path):
@@ -150,7 +150,7 @@ def test_a_switch_between_llama_cpps_contexts_is_refused(tmp_path):
         build(tmp_path / "source", tmp_path, {"t": FLOAT_TARGETS["gguf"]})
 
 
-def test_validation_windows_past_what_is_declared_are_refused(windowed, tmp_path):
+def test_validation_sequences_past_the_declared_context_are_refused(windowed, tmp_path):
     targets, text = {"t": TARGETS["gguf"]}, {"samples": 1, "context": WINDOW + 1}
     with pytest.raises(InputError, match=r"Set validation\.context to at most 100"):
         build(windowed[0] / "source", tmp_path, targets, validate=True, validation=text)

@@ -1,6 +1,6 @@
-"""Gemma's feed-forward layer stays within float16 in the graphs that may be computed in it.
+"""Gemma's MLP stays within float16 in the graphs that may be computed in it.
 
-An x86-64 CPU widens float16 of its own accord, so these tests look at the values themselves.
+An x86-64 CPU silently computes float16 in float32, so these tests look at the values themselves.
 """
 
 import numpy as np

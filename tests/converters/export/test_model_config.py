@@ -1,4 +1,4 @@
-"""The config.json of a graph's folder, as transformers and optimum-intel read it."""
+"""Check that transformers and optimum-intel read an exported config.json correctly."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ def built(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_describes_the_source_without_remote_code(built, name):
+def test_the_config_describes_the_source_without_remote_code(built, name):
     folder, oracle = built[0] / name, built[1][name]
     assert read(folder / "onnx" / "config.json") == read(folder / "openvino" / "config.json")
     config = transformers.AutoConfig.from_pretrained(folder / "onnx", trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""Published configs, the variants of them that users make, and what each engine cannot take."""
+"""Test published configs, the variants of them that users make, and what is refused."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ from tests.support.families import YARN, make_family
 
 pytestmark = pytest.mark.usefixtures("no_children")
 
-# With the numbers of parameters that transformers' classes have for them.
+# This gives each config's family, and the number of parameters that transformers counts for it.
 PUBLISHED = {
     "qwen2.5": ("qwen2", 7_615_616_512),
     "qwen3": ("qwen3", 4_022_468_096),
@@ -60,7 +60,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_configs_plan(tmp_path, name):
-    """On a small vocabulary, since some have none here."""
+    """A small tokenizer replaces the published one, which some of these folders lack."""
     need_shared()
     make_family(tmp_path, "glm4")
     write(tmp_path / "config.json", read(SHARED / name / "config.json"))
@@ -75,26 +75,26 @@ def test_published_configs_plan(tmp_path, name):
         assert {"gguf": 1.5, "onnx": 2}.get(kind, 2.5) < 8 * least / source.decoder.parameters < 4.8
 
 
-def test_gemma_3_has_its_classes_defaults():
+def test_gemma3_takes_the_defaults_of_transformers():
     need_shared()
     _, decoder = describe(Config("4B", read(SHARED / "gemma3" / "config.json")))
     layers = decoder.layers(Attention)
-    local, far = layers[0], layers[5]
+    local, full = layers[0], layers[5]
     assert [i for i, layer in enumerate(layers) if not layer.window] == [5, 11, 17, 23, 29]
     assert (local.window, local.rope.base, local.rope.divisors) == (1024, 1e4, None)
-    assert (far.rope.base, far.rope.linear_factor, far.scale) == (1e6, 8, 1 / 16)
+    assert (full.rope.base, full.rope.linear_factor, full.scale) == (1e6, 8, 1 / 16)
     assert (decoder.context, decoder.tied, decoder.logit_cap) == (131072, True, None)
 
 
 RAMP = YARN | {"beta_fast": 4.0, "beta_slow": 2.0, "truncate": False}
 SLIDING = {"use_sliding_window": True, "max_window_layers": 1, "rope_scaling": None}
-BY_KIND = {
+BY_LAYER_TYPE = {
     "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
 LAST_SLIDES = ["full_attention", "sliding_attention"]
 AS_27B = {"query_pre_attn_scalar": 16, "intermediate_size": 32}
-# The family, its keys, and what llama.cpp lacks for that.
+# This gives each variant's family, its config keys, and the feature that GGUF refuses, if any.
 VARIANTS = {
     "yarn-ramp": ("llama", {"rope_scaling": RAMP}, None),
     "yarn-ramp-with-no-table": ("qwen3", {"rope_scaling": RAMP}, "per-frequency RoPE scaling"),
@@ -105,28 +105,28 @@ VARIANTS = {
     "gemma-pattern": ("gemma2", {"layer_types": LAST_SLIDES}, None),
     "gemma-scale": ("gemma2", {"query_pre_attn_scalar": 16}, "query_pre_attn_scalar"),
     "gemma-untied": ("gemma2", {"tie_word_embeddings": False}, "untied head"),
-    "gemma-saved-again": ("gemma3", {"rope_parameters": BY_KIND, "rope_scaling": None}, None),
+    "gemma-saved-again": ("gemma3", {"rope_parameters": BY_LAYER_TYPE, "rope_scaling": None}, None),
     "smollm3-pattern": ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}, "no_rope_layers"),
 }
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_variant_is_right_or_refused(tmp_path, variant):
-    family, changes, lacking = VARIANTS[variant]
+def test_a_variant_matches_transformers_or_is_refused(tmp_path, variant):
+    family, changes, unsupported = VARIANTS[variant]
     oracle, ids = make_family(tmp_path / "source", family, **changes), random_ids(100)
     targets = dict(FLOAT_TARGETS)
-    if lacking:
-        with pytest.raises(InputError, match=f"model's {lacking}. Choose onnx or openvino.$"):
+    if unsupported:
+        with pytest.raises(InputError, match=f"model's {unsupported}. Choose onnx or openvino.$"):
             build(tmp_path / "source", tmp_path, {"gguf": targets.pop("gguf")})
-    briefly = {"samples": 1, "context": 24, "engine_precision": "f32"}
-    records = build(tmp_path / "source", tmp_path, targets, validate=True, validation=briefly)
+    validation = {"samples": 1, "context": 24, "engine_precision": "f32"}
+    records = build(tmp_path / "source", tmp_path, targets, validate=True, validation=validation)
     for kind, record in records["targets"].items():
-        right = ids[:24] if (variant, kind) == ("qwen-window", "gguf") else ids  # as declared
-        found = engine_for(tmp_path / kind).start(right.tolist())
-        assert (failed_checks(record), kld(oracle_logits(oracle, right), found) < 1e-4) == (
-            {},
-            True,
-        )
+        prompt = (
+            ids[:24] if (variant, kind) == ("qwen-window", "gguf") else ids
+        )  # the declared context
+        found = engine_for(tmp_path / kind).start(prompt.tolist())
+        assert failed_checks(record) == {}
+        assert kld(oracle_logits(oracle, prompt), found) < 1e-4
 
 
 @pytest.mark.parametrize(("family", "blocks"), [("gemma2", 46), ("gemma3", 62)])
@@ -156,7 +156,7 @@ def test_yarn_added_by_hand_lengthens_the_context(tmp_path):
         ("granite", {"logits_scaling": "16"}, "logits_scaling must be a positive number"),
     ],
 )
-def test_a_config_that_is_not_the_familys_is_refused(tmp_path, family, changes, message):
+def test_an_unsupported_config_is_refused(tmp_path, family, changes, message):
     make_family(tmp_path, family)
     edit(tmp_path / "config.json", **changes)
     with pytest.raises(InputError, match=message):
@@ -166,11 +166,15 @@ def test_a_config_that_is_not_the_familys_is_refused(tmp_path, family, changes, 
 @pytest.mark.parametrize(
     ("model_type", "nearest"),
     [
-        *(("gemma4", "gemma3"), ("gemma3n_text", "gemma3"), ("qwen2_moe", "qwen3-moe")),
-        *(("ministral3", "mistral"), ("granitemoe", "granite"), ("gpt_oss", "llama")),
+        ("gemma4", "gemma3"),
+        ("gemma3n_text", "gemma3"),
+        ("qwen2_moe", "qwen3-moe"),
+        ("ministral3", "mistral"),
+        ("granitemoe", "granite"),
+        ("gpt_oss", "llama"),
     ],
 )
-def test_an_unknown_family_is_told_the_nearest(model_type, nearest):
+def test_the_error_for_an_unknown_family_names_the_nearest(model_type, nearest):
     with pytest.raises(InputError, match=rf"nearest known family is {nearest} \("):
         describe(Config("config.json", {"model_type": model_type}))
     assert nearest in FAMILIES
@@ -184,8 +188,8 @@ def test_init_names_the_formats_that_hold_a_family(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
-def test_a_second_turn_of_chat_does_not_lean_on_a_cache_that_is_gone(tmp_path, family):
-    """A recurrent state, and keys that have left the window."""
+def test_a_second_turn_of_chat_does_not_reuse_a_cache_that_is_gone(tmp_path, family):
+    """Neither a recurrent state nor keys that have left the sliding window can be rewound."""
     oracle = make_family(tmp_path / "source", family, max_position_embeddings=2048)
     build(tmp_path / "source", tmp_path, {"gguf": {"format": "gguf", "type": "f32"}})
     speaker = load_speaker(tmp_path / "gguf", EngineOptions(max_length=2048, threads=1))

@@ -1,4 +1,4 @@
-"""Each family with all of its features in play, in each format, against transformers."""
+"""Compare each family with transformers in each format, with all of its features turned on."""
 
 from dataclasses import MISSING, fields, replace
 
@@ -29,7 +29,7 @@ from tests.support.engines import (
 from tests.support.families import CONFIGS, make_family
 
 pytestmark = pytest.mark.usefixtures("no_children")
-MOST_KLD = 1e-4
+MAX_KLD = 1e-4
 IDS = random_ids(100)
 GGUF_ONLY = ("qwen3.5", "qwen3.5-moe")
 PAIRS = [
@@ -37,76 +37,72 @@ PAIRS = [
 ]
 
 
-def own_logits(decoder, weights):
+def our_logits(decoder, weights):
     return logits(decoder, weights, final_states(decoder, weights, IDS[None], lambda: None))[0]
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_our_pass_and_our_sampler_are_transformers(tmp_path, family):
+def test_our_forward_pass_and_sampler_match_transformers(tmp_path, family):
     oracle, source = make_family(tmp_path, family), open_source(tmp_path, "tiny")
     assert source.family.name == family
-    assert kld(oracle_logits(oracle, IDS), own_logits(source.decoder, source.weight)) < 1e-9
-    cold, random = [([5], 1e-6)], torch.Generator()
-    (ids,) = sample(source.decoder, source.weight, cold, 80, 520, random, torch.float32, int)
+    assert kld(oracle_logits(oracle, IDS), our_logits(source.decoder, source.weight)) < 1e-9
+    greedy, random = [([5], 1e-6)], torch.Generator()
+    (ids,) = sample(source.decoder, source.weight, greedy, 80, 520, random, torch.float32, int)
     assert torch.equal(oracle_logits(oracle, ids)[:-1].argmax(-1), ids[1:])
 
 
-def each_left_out(source):
-    """The model without one feature, for each that it has."""
+def ablations(source):
+    """Yield the name of each feature of the model, with a decoder and weights that lack it."""
     decoder, weights = source.decoder, source.weight
     for key in ("embedding_scale", "logit_divisor", "logit_cap"):
-        if getattr(decoder, key) != (usual := getattr(type(decoder), key)):
-            yield key, replace(decoder, **{key: usual}), weights
+        if getattr(decoder, key) != (default := getattr(type(decoder), key)):
+            yield key, replace(decoder, **{key: default}), weights
     for layer in set(decoder.all_layers):
         for key in fields(layer):
             value = getattr(layer, key.name)
             reshapes = key.name in ("shared_expert", "output_gate")
-            usual_scale = key.name == "attention_scale" and value == layer.head_size**-0.5
-            if key.default not in (MISSING, value) and not (reshapes or usual_scale):
-                yield (
-                    key.name,
-                    with_layers(decoder, type(layer), **{key.name: key.default}),
-                    weights,
-                )
+            default_scale = key.name == "attention_scale" and value == layer.head_size**-0.5
+            if key.default not in (MISSING, value) and not (reshapes or default_scale):
+                changed = with_layers(decoder, type(layer), **{key.name: key.default})
+                yield key.name, changed, weights
 
     def with_rope(**changes):
         return map_layers(decoder, Attention, lambda a: replace(a, rope=replace(a.rope, **changes)))
 
     plain = {"divisors": None, "amplitude": 1.0, "interleaved": False}
-    for key, usual in (plain | {"size": decoder.common(Attention, "head_size")}).items():
-        if getattr(decoder.global_rope, key) != usual:
-            yield key, with_rope(**{key: usual}), weights
+    for key, default in (plain | {"size": decoder.common(Attention, "head_size")}).items():
+        if getattr(decoder.global_rope, key) != default:
+            yield key, with_rope(**{key: default}), weights
     if len({each.rope for each in decoder.layers(Attention)}) > 1:
         yield "rope by block", with_layers(decoder, Attention, rope=decoder.global_rope), weights
     for change in ({"top_k": 1}, {"raw_routing_weights": True}) if decoder.layers(MoE) else ():
         yield change, with_layers(decoder, MoE, **change), weights
-    for part in source.family.rewrites:
-        if any(name.endswith(part) for name in decoder.shapes()):
-            others = {key: way for key, way in source.family.rewrites.items() if key != part}
-            yield (
-                part,
-                decoder,
-                replace(source, family=replace(source.family, rewrites=others)).weight,
-            )
+    for role in source.family.rewrites:
+        if any(name.endswith(role) for name in decoder.shapes()):
+            others = {
+                key: rewrite for key, rewrite in source.family.rewrites.items() if key != role
+            }
+            family = replace(source.family, rewrites=others)
+            yield role, decoder, replace(source, family=family).weight
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_no_feature_could_be_left_out_unseen(tmp_path, family):
+def test_leaving_out_any_feature_changes_the_logits(tmp_path, family):
     expected = oracle_logits(make_family(tmp_path, family), IDS)
-    without = list(each_left_out(open_source(tmp_path, "tiny")))
-    assert without
-    assert [what for what, *model in without if kld(expected, own_logits(*model)) < 1e-3] == []
+    ablated = list(ablations(open_source(tmp_path, "tiny")))
+    assert ablated
+    assert [what for what, *model in ablated if kld(expected, our_logits(*model)) < 1e-3] == []
 
 
 def clearly_routed_ids(oracle):
-    """At a router's near tie, an engine's float16 rounding may rightly choose the other expert."""
-    if not (used := getattr(oracle.config, "num_experts_per_tok", 0)):
+    """Return ids with no near tie in a router, where float16 may choose the other expert."""
+    if not (top_k := getattr(oracle.config, "num_experts_per_tok", 0)):
         return IDS
     ids = IDS
     for seed in range(2, 1000):
         with torch.no_grad():
             logits = oracle(ids[None], output_router_logits=True).router_logits
-        scores = torch.stack(logits).topk(used + 1).values
+        scores = torch.stack(logits).topk(top_k + 1).values
         if not (tied := (scores[..., -2] - scores[..., -1] < 0.005).any(0)).any():
             return ids
         ids = torch.where(tied, random_ids(len(ids), seed=seed), ids)
@@ -114,36 +110,34 @@ def clearly_routed_ids(oracle):
 
 
 @pytest.mark.parametrize(("family", "kind"), PAIRS)
-def test_a_float_file_is_transformers_and_a_rounded_one_passes(tmp_path, family, kind):
+def test_a_float_file_matches_transformers_and_a_quantized_one_passes(tmp_path, family, kind):
     oracle = make_family(tmp_path / "source", family)
-    rounded = {
+    quantized = {
         m: {"format": kind, "type": FOUR_BIT_TYPES[kind], "method": m} for m in ("gptq", "rtn")
     }
     sections = {"calibration": {"samples": 16, "context": 64}}
     sections["validation"] = {"samples": 4, "context": 64, "engine_precision": "f32"}
-    targets = {"float": FLOAT_TARGETS[kind], **rounded}
+    targets = {"float": FLOAT_TARGETS[kind], **quantized}
     records = build(tmp_path / "source", tmp_path, targets, validate=True, **sections)["targets"]
     assert [failed_checks(record) for record in records.values()] == [{}] * 3
     assert records["gptq"]["kld"] < records["rtn"]["kld"]
 
-    # llama.cpp has no window for Mistral, so that file declares no more.
+    # llama.cpp has no window for Mistral, so that file's context is no longer than it.
     ids = IDS[:72] if (family, kind) == ("mistral", "gguf") else clearly_routed_ids(oracle)
     expected, engine = oracle_logits(oracle, ids), engine_for(tmp_path / "float")
-    assert kld(expected, engine.start(ids.tolist())) < MOST_KLD
+    assert kld(expected, engine.start(ids.tolist())) < MAX_KLD
     engine.start(ids[:1].tolist())
-    assert (
-        kld(expected[1:], np.stack([engine.step(token) for token in ids[1:].tolist()])) < MOST_KLD
-    )
+    assert kld(expected[1:], np.stack([engine.step(token) for token in ids[1:].tolist()])) < MAX_KLD
 
     if kind != "gguf":
         source = open_source(tmp_path / "source", "tiny")
         assert describe(read_config(tmp_path / "float"))[1] == source.decoder
         config = transformers.AutoConfig.from_pretrained(tmp_path / "float")
-        again = getattr(transformers, config.architectures[0])._from_config(
+        rebuilt = getattr(transformers, config.architectures[0])._from_config(
             config, attn_implementation="eager"
         )
-        again.load_state_dict(oracle.state_dict())
-        assert kld(expected, oracle_logits(again.eval(), ids)) < 1e-9
+        rebuilt.load_state_dict(oracle.state_dict())
+        assert kld(expected, oracle_logits(rebuilt.eval(), ids)) < 1e-9
 
 
 @pytest.mark.parametrize(
@@ -161,7 +155,7 @@ def test_a_size_is_met_and_awq_passes(tmp_path, family, kind):
 
 
 @pytest.mark.parametrize("kind", ["onnx", "openvino"])
-def test_a_family_that_a_format_cannot_hold_is_told_those_that_can(tmp_path, kind):
+def test_a_refusal_names_the_formats_that_hold_the_family(tmp_path, kind):
     make_family(tmp_path / "source", "qwen3.5")
     with pytest.raises(InputError, match=rf"{kind} cannot hold .*GatedDeltaNet.*\. Choose gguf\.$"):
         build(tmp_path / "source", tmp_path / "out", {"t": FLOAT_TARGETS[kind]})

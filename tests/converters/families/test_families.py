@@ -1,4 +1,4 @@
-"""Every family in every format, against transformers, on its own and its published tokenizer."""
+"""Compare the shipped workflows' families with transformers, on tiny and published tokenizers."""
 
 import itertools
 from datetime import date
@@ -96,7 +96,7 @@ def test_trained_model_in_chat_and_the_server(trained, kind, capsys):
 
 
 @pytest.mark.parametrize("kind", FLOAT_TARGETS)
-def test_chat_has_the_sources_ids_and_users_cannot_spell_special_ones(trained, kind):
+def test_chat_has_the_sources_ids_and_user_text_gives_no_special_tokens(trained, kind):
     tokenizer = open_source(trained[1] / "source", "tiny").tokenizer
     codec = load_speaker(trained[1] / kind, EngineOptions(max_length=256)).codec
     expected = tokenizer.encode(tokenizer.chat(THREE_TURNS, today=date.today()))
@@ -107,9 +107,9 @@ def test_chat_has_the_sources_ids_and_users_cannot_spell_special_ones(trained, k
     added = tokenizer.codec.get_added_tokens_decoder()
     specials = {index: token.content for index, token in added.items() if token.special}
     text = "".join(specials.values()) + " 你好🙂 é" + "-" * 64 + "."
-    plain, spelling = (chat_ids(codec, [{"role": "user", "content": t}]) for t in ("a", text))
-    assert [i for i in spelling if i in specials] == [i for i in plain if i in specials]
-    assert text in b"".join(codec.pieces[i] for i in spelling).decode()
+    plain, literal = (chat_ids(codec, [{"role": "user", "content": t}]) for t in ("a", text))
+    assert [i for i in literal if i in specials] == [i for i in plain if i in specials]
+    assert text in b"".join(codec.pieces[i] for i in literal).decode()
 
 
 @pytest.mark.parametrize("kind", FLOAT_TARGETS)
@@ -177,9 +177,9 @@ VARIANTS = {
     "linear-scaling": ("llama3", {"rope_scaling": {"type": "linear", "factor": 4.0}}, 100),
     "head-dim": ("llama3", {"head_dim": 48}, 100),
     "narrow-head": ("llama3", {"head_dim": 24}, 100),
-    "no-sharing": ("llama3", {"num_key_value_heads": 2}, 100),
+    "multi-head": ("llama3", {"num_key_value_heads": 2}, 100),
     "rope-ratio": ("chatglm3", {"rope_ratio": 50}, 100),
-    "partial-rotation": ("phi3", {"partial_rotary_factor": 0.5}, 100),
+    "partial-rope": ("phi3", {"partial_rotary_factor": 0.5}, 100),
     "longrope-short": ("phi3", LONGROPE, 100),
     "longrope-long": ("phi3", LONGROPE, 300),
     "window": ("phi3", {"sliding_window": 20}, 100),
@@ -198,8 +198,8 @@ def test_config_variants_match_transformers(tmp_path, variant):
     assert kld(expected, logits(source.decoder, source.weight, states)[0]) < 1e-6
     for kind in FLOAT_TARGETS:
         found = engine_for(tmp_path / kind, context=length + 8).start(ids.tolist())
-        right = 20 if (variant, kind) == ("window", "gguf") else length  # all that it declares
-        assert kld(expected[:right], found[:right]) < 1e-4, kind
+        declared = 20 if (variant, kind) == ("window", "gguf") else length  # the declared context
+        assert kld(expected[:declared], found[:declared]) < 1e-4, kind
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""GGUF's bytes, against the gguf package's decoders and llama.cpp itself."""
+"""Check GGUF's bytes against the gguf package's decoders and against llama.cpp itself."""
 
 import ctypes
 import re
@@ -61,7 +61,7 @@ def tensor_types(path):
 
 
 def types_by_llama_quantize(path, preset):
-    """From the log of a dry run."""
+    """Return the type that llama-quantize gives each tensor, from the log of a dry run."""
     options, log = llama_cpp.llama_model_quantize_default_params(), []
     options.ftype, options.dry_run = gguf.LlamaFileType[f"MOSTLY_{preset}"], True
     if PRESETS[preset] in CODEBOOK_QTYPES:
@@ -104,7 +104,7 @@ def test_presets_choose_the_types_that_llama_quantize_does(tmp_path, family, siz
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """Rows of 256, which every type fits."""
+    """Return a model with rows of 256, which every type fits."""
     folder = tmp_path_factory.mktemp("wide")
     make_checkpoint(folder, "aquila", hidden=256, ffn=256, heads=4, kv_heads=2)
     return folder
@@ -112,7 +112,7 @@ def wide(tmp_path_factory):
 
 ONE_OF_EACH = ("Q2_K", "Q3_K_S", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_XS", "IQ4_NL")
 ONE_OF_EACH += ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
-ONE_OF_EACH += ("IQ3_XXS", "IQ2_S", "IQ1_M", "IQ1_S")  # which hold the other three too
+ONE_OF_EACH += ("IQ3_XXS", "IQ2_S", "IQ1_M", "IQ1_S")  # these use the other three i-quants too
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "rtn"])
@@ -121,7 +121,7 @@ def test_the_engine_computes_with_our_codes(wide, tmp_path, preset, method):
     target = {"format": "gguf", "type": preset, "method": method}
     record = build(wide, tmp_path, {"t": target})["targets"]["t"]
     ids = random_ids(64)
-    # What is left is the engine's rounding of activations to 8 bits.
+    # The remaining error is the engine's rounding of activations to 8 bits.
     assert (
         kld(quantized_logits(wide, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
         < 0.003

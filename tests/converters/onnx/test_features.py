@@ -1,4 +1,4 @@
-"""What is particular to ONNX in the families beyond Llama: experts, GPUs, and reading back."""
+"""Test ONNX's experts, GPU graphs and read-back on the families other than Llama."""
 
 import shutil
 
@@ -23,20 +23,20 @@ INT4 = {"format": "onnx", "type": "int4", "method": "rtn"}
 IDS = random_ids(48)
 
 
-def planned(folder, **keys):
+def plan_file(folder, **keys):
     target = OnnxTarget(format="onnx", **keys)
     return plan_job(open_source(folder, "tiny"), "t", target, text_given=False).file
 
 
-def faults(folder, source):
-    """What the files state that the source does not, and each tensor that is not the source's."""
+def find_faults(folder, source):
+    """Name the header fields and the tensors that differ from the source's."""
     source = open_source(source, "tiny")
     contents = OnnxConverter().contents(folder, source)
     assert not list(misfits(source.decoder, contents))
     found = [claim.name for claim in contents.claims if not claim.holds]
     for _, comparison in inspect(source, contents, [], int).comparisons:
         found += [
-            name for name, share in (comparison.errors | comparison.drifts).items() if share > 0.2
+            name for name, error in (comparison.errors | comparison.drifts).items() if error > 0.2
         ]
     return found
 
@@ -53,7 +53,7 @@ def faults(folder, source):
         ({"provider": "cuda"}, 96, "fp16"),
     ],
 )
-def test_experts_take_a_grid_that_the_engine_has(tmp_path, monkeypatch, keys, width, stored):
+def test_experts_take_a_type_that_the_engine_has(tmp_path, monkeypatch, keys, width, stored):
     source, target = tmp_path / "source", INT4 | keys
     make_family(source, "qwen3-moe", hidden_size=128, moe_intermediate_size=width)
     monkeypatch.setattr(weights, "INT8_ACTIVATIONS", 0)
@@ -61,7 +61,7 @@ def test_experts_take_a_grid_that_the_engine_has(tmp_path, monkeypatch, keys, wi
     assert {record["tensors"][f"1.{part}"] for part in ("gate", "up", "down")} == {stored}
     warned = any(f"they take {stored} instead" in text for text in record["warnings"])
     assert warned == (stored != record["tensors"]["1.q"])
-    assert faults(tmp_path / "t", source) == []
+    assert find_faults(tmp_path / "t", source) == []
     found = torch.from_numpy(engine_for(tmp_path / "t").start(IDS.tolist()))
     opened = open_source(source, "tiny")
     contents = OnnxConverter().contents(tmp_path / "t", opened)
@@ -73,18 +73,18 @@ def test_experts_take_a_grid_that_the_engine_has(tmp_path, monkeypatch, keys, wi
             assert attributes(node)["weights_prepacked"] == 0
 
 
-@pytest.mark.parametrize(("kind", "most"), [("fp32", 1e-8), ("int8", 0.01)])
-def test_shares_that_are_not_divided_by_their_sum(tmp_path, kind, most):
+@pytest.mark.parametrize(("kind", "max_kld"), [("fp32", 1e-8), ("int8", 0.01)])
+def test_unnormalized_routing_weights(tmp_path, kind, max_kld):
     oracle = make_family(tmp_path / "source", "qwen3-moe", norm_topk_prob=False, num_experts=12)
     build(tmp_path / "source", tmp_path, {"t": INT4 | {"type": kind}})
-    assert kld(oracle_logits(oracle, IDS), engine_for(tmp_path / "t").start(IDS.tolist())) < most
-    assert faults(tmp_path / "t", tmp_path / "source") == []
+    assert kld(oracle_logits(oracle, IDS), engine_for(tmp_path / "t").start(IDS.tolist())) < max_kld
+    assert find_faults(tmp_path / "t", tmp_path / "source") == []
 
 
 @pytest.mark.parametrize("provider", ["cpu", "cuda"])
-def test_a_mix_gives_a_blocks_experts_one_grid(tmp_path, provider):
+def test_a_mix_gives_a_blocks_experts_one_type(tmp_path, provider):
     make_family(tmp_path, "qwen3-moe", hidden_size=256)
-    options = planned(tmp_path, size="8bpw", provider=provider).choices.options
+    options = plan_file(tmp_path, size="8bpw", provider=provider).choices.options
     offered = options["1.gate", "1.up", "1.down"]
     assert {qtype.group for qtype in offered if qtype} == {32, 64}
     assert None in offered
@@ -99,7 +99,7 @@ def test_the_planned_bytes_are_a_close_upper_bound(tmp_path, family, provider):
     make_family(tmp_path / "source", family, num_hidden_layers=6)
     build(tmp_path / "source", tmp_path, {"t": INT4 | {"provider": provider}})
     size = sum(path.stat().st_size for path in (tmp_path / "t").glob("model.onnx*"))
-    spare = planned(tmp_path / "source", type="int4", provider=provider).size_range[1] - size
+    spare = plan_file(tmp_path / "source", type="int4", provider=provider).size_range[1] - size
     assert 0 <= spare < 6 * 6000
 
 
@@ -114,11 +114,11 @@ def test_the_planned_bytes_are_a_close_upper_bound(tmp_path, family, provider):
 def test_what_a_provider_lacks_is_refused(tmp_path, family, changes, provider, message):
     make_family(tmp_path, family, **changes)
     with pytest.raises(InputError, match=message):
-        planned(tmp_path, type="int4", provider=provider)
+        plan_file(tmp_path, type="int4", provider=provider)
 
 
 @pytest.mark.parametrize("provider", ["cuda", "dml"])
-def test_a_stream_past_float16s_range_is_computed_rightly(tmp_path, provider):
+def test_a_residual_stream_past_float16s_range_is_computed_correctly(tmp_path, provider):
     oracle = make_family(tmp_path / "source", "gemma3")
     config = read(tmp_path / "source" / "config.json")
     with torch.no_grad():
@@ -129,7 +129,7 @@ def test_a_stream_past_float16s_range_is_computed_rightly(tmp_path, provider):
     ids = IDS[:20]  # within the window, which DirectML lacks
     found = engine_for(tmp_path / "t", context=24).start(ids.tolist())
     assert kld(oracle_logits(oracle, ids), found) < 1e-3
-    # The CPU may widen float16 of its own accord, so the graph's types are held too.
+    # The CPU may silently compute in float32, so the graph's types are checked too.
     norms = [
         parts
         for role, parts in operators(onnx.load(tmp_path / "t" / "model.onnx"))
@@ -144,7 +144,7 @@ def test_the_builders_cuda_files_are_read_back_and_are_like_ours(tmp_path, famil
     named = {"architectures": [f"{family.title()}ForCausalLM"], "pad_token_id": 2}
     make_family(source, family, **named)
     run_builder(source, tmp_path / "theirs", "cuda")
-    assert faults(tmp_path / "theirs", source) == []
+    assert find_faults(tmp_path / "theirs", source) == []
     if family == "qwen3":
         return  # the builder has the head norms inside attention
     build(source, tmp_path, {"ours": INT4 | {"provider": "cuda"}})
@@ -156,67 +156,67 @@ def test_the_builders_cuda_files_are_read_back_and_are_like_ours(tmp_path, famil
     # Ours widens the embedding before it is scaled, and theirs after.
     start = ours.index("SimplifiedLayerNormalization")
     for gelu in [index for index, role in enumerate(ours) if role == "FastGelu"][::-1]:
-        # Only ours scales the feed-forward layer down and up again.
+        # Only ours scales the MLP down and up again.
         assert (ours.pop(gelu + 5), ours.pop(gelu + 1)) == ("Mul", "Mul")
     assert (sorted(ours[:start]), ours[start:]) == (sorted(theirs[:start]), theirs[start:])
 
 
-def changing(kind, index, key, value):
-    """None removes the attribute."""
+def set_attribute(kind, index, key, value):
+    """Return a function that sets a node's attribute, or removes it if `value` is None."""
 
-    def plant(nodes):
+    def inject(nodes):
         node = nodes[kind][index]
         node.attribute.remove(next(each for each in node.attribute if each.name == key))
         node.attribute.extend([] if value is None else [onnx.helper.make_attribute(key, value)])
 
-    return plant
+    return inject
 
 
-def copying_tables(nodes):
+def copy_rope_tables(nodes):
     nodes[GQA][1].input[7:9] = nodes[GQA][0].input[7:9]
 
 
-def rotating_the_last(nodes):
-    changing(GQA, 3, "do_rotary", 1)(nodes)
+def rotate_last_block(nodes):
+    set_attribute(GQA, 3, "do_rotary", 1)(nodes)
     nodes[GQA][3].input.extend(nodes[GQA][0].input[7:9])
 
 
-def swapping_head_norms(nodes):
+def swap_head_norms(nodes):
     _, q, k, *_ = nodes["SimplifiedLayerNormalization"]
     q.input[1], k.input[1] = k.input[1], q.input[1]
 
 
 GQA = "GroupQueryAttention"
-PLANTS = {
+FAULTS = {
     "gemma2": [
-        (changing(GQA, 0, "local_window_size", -1), "reaches"),
-        (changing(GQA, 1, "local_window_size", 24), "reaches"),
-        (changing(GQA, 1, "softcap", None), "softcap"),
+        (set_attribute(GQA, 0, "local_window_size", -1), "reaches"),
+        (set_attribute(GQA, 1, "local_window_size", 24), "reaches"),
+        (set_attribute(GQA, 1, "softcap", None), "softcap"),
     ],
-    "gemma3": [(copying_tables, "block 1: RoPE's frequencies"), (swapping_head_norms, "q_norm")],
-    "granite": [(changing(GQA, 1, "scale", None), "scale")],
+    "gemma3": [(copy_rope_tables, "block 1: RoPE's frequencies"), (swap_head_norms, "q_norm")],
+    "granite": [(set_attribute(GQA, 1, "scale", None), "scale")],
     "smollm3": [
-        (changing(GQA, 1, "do_rotary", 0), "block 1: uses RoPE"),
-        (rotating_the_last, "block 3: uses RoPE"),
+        (set_attribute(GQA, 1, "do_rotary", 0), "block 1: uses RoPE"),
+        (rotate_last_block, "block 3: uses RoPE"),
     ],
     "mixtral": [
-        (changing("QMoE", 1, "k", 1), ": k"),
-        (changing("QMoE", 0, "swiglu_fusion", 2), "swiglu_fusion"),
+        (set_attribute("QMoE", 1, "k", 1), ": k"),
+        (set_attribute("QMoE", 0, "swiglu_fusion", 2), "swiglu_fusion"),
     ],
 }
 
 
-@pytest.mark.parametrize("family", PLANTS)
+@pytest.mark.parametrize("family", FAULTS)
 def test_a_fault_in_one_block_is_found(tmp_path, family):
-    source, sound, faulty = (tmp_path / name for name in ("source", "sound", "faulty"))
+    source, intact, faulty = (tmp_path / name for name in ("source", "intact", "faulty"))
     make_family(source, family)
-    build(source, tmp_path, {"sound": INT4})
-    assert faults(sound, source) == []
-    shutil.copytree(sound, faulty)
-    for plant, expected in PLANTS[family]:
-        model, nodes = onnx.load(sound / "model.onnx", load_external_data=False), {}
+    build(source, tmp_path, {"intact": INT4})
+    assert find_faults(intact, source) == []
+    shutil.copytree(intact, faulty)
+    for inject, expected in FAULTS[family]:
+        model, nodes = onnx.load(intact / "model.onnx", load_external_data=False), {}
         for node in model.graph.node:
             nodes.setdefault(node.op_type, []).append(node)
-        plant(nodes)
+        inject(nodes)
         (faulty / "model.onnx").write_bytes(model.SerializeToString())
-        assert expected in str(faults(faulty, source))
+        assert expected in str(find_faults(faulty, source))

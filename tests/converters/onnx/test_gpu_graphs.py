@@ -1,4 +1,4 @@
-"""Our dml and cuda graphs beside those of onnxruntime-genai's builder, which do run on GPUs."""
+"""Compare our dml and cuda graphs with onnxruntime-genai's builder's, which run on GPUs."""
 
 import sys
 
@@ -19,18 +19,18 @@ MODELS = {
     "llama3": {"architectures": ["LlamaForCausalLM"]},  # tied
     "phi3": {"architectures": ["Phi3ForCausalLM"], "sliding_window": 300},
 }
-# The operators' own defaults, which one graph may state and the other leave out.
+# These are the operators' own defaults, which one graph may state and the other leave out.
 DEFAULTS = {"accuracy_level": 0, "axis": 0, "num_heads": 0, "rotary_embedding_dim": 0}
 DEFAULTS |= {"softcap": 0, "stash_type": 1}
 FEW = 4  # constants of up to this many values are compared by value
-# Every difference: the operator's role, and which of its parts differs.
+# Each difference is listed as the operator's role and the part of it that differs.
 HEAD = {
     # At 4 bits a head causes about as much error as all the blocks, so ours has 8.
     ("head", "bits"),
     ("head", "input 1"),
 }
 ZERO_POINTS = {
-    # Stated, as in the AWQ models that are published for DirectML.
+    # Ours stores them, as do the AWQ models that are published for DirectML.
     ("MatMulNBits", "input 3"),
     ("head", "input 3"),
 }
@@ -68,7 +68,7 @@ def run_builder(source, folder, provider):
 
 
 def operators(model):
-    """Those left to run once constants are folded, as onnxruntime does on the CPU at load.
+    """List the operators that remain once constants are folded, as onnxruntime does at load.
 
     Each is a role and its parts. An input is a constant's type and shape, or where it comes from.
     """

@@ -1,4 +1,4 @@
-"""ONNX models, on onnxruntime-genai."""
+"""Run ONNX models on onnxruntime-genai."""
 
 import numpy as np
 import onnx
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("no_children")
 
 @pytest.fixture(scope="module")
 def odd(tmp_path_factory):
-    """A tied model with rows of 96 and 160, which the larger groups do not divide."""
+    """Return a tied model with rows of 96 and 160, which the larger groups do not divide."""
     folder = tmp_path_factory.mktemp("odd")
     make_checkpoint(folder, hidden=96, ffn=160, heads=3)
     return folder

@@ -1,4 +1,4 @@
-"""A LoRA for the source, applied to our folders by openvino-genai at run time."""
+"""Check that openvino-genai can apply a LoRA for the source to our models at run time."""
 
 import openvino as ov
 import openvino_genai

@@ -1,4 +1,4 @@
-"""Head norms, caps, blocks that differ and experts, as the plugin and openvino-genai run them."""
+"""Run QK norms, soft caps, experts and blocks that differ on the plugin and openvino-genai."""
 
 from collections import Counter
 from dataclasses import replace
@@ -29,18 +29,18 @@ MIX = OpenVinoTarget(format="openvino", size="9bpw")
 
 
 def write_floats(folder, source, decoder):
-    """With no tokenizer, which takes longer than the rest."""
+    """Write a float model without its tokenizer, which would take longer than the rest."""
 
     def tensors(name):
-        return torch.cat([source.weight(piece) for piece in source.decoder.slices_of(name)])
+        return torch.cat([source.weight(each) for each in source.decoder.slices_of(name)])
 
     folder.mkdir()
     write_model(folder / MODEL_FILE, decoder, tensors, matmul_names(source, MIX), compressed=True)
     write_configs(folder, source)
 
 
-def failed_claims(folder, source):
-    return [claim.name for claim in read_contents(folder, source).claims if not claim.holds]
+def wrong_header_fields(folder, source):
+    return [field.name for field in read_contents(folder, source).claims if not field.holds]
 
 
 @pytest.mark.parametrize(
@@ -55,18 +55,17 @@ def failed_claims(folder, source):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_layers_are_fused_and_the_pipeline_is_transformers(tmp_path, family, changes, fused):
+def test_layers_are_fused_and_the_pipeline_matches_transformers(tmp_path, family, changes, fused):
     oracle, folder = make_family(tmp_path / "source", family, **changes), tmp_path / "t"
     source = open_source(tmp_path / "source", "tiny")
     write_floats(folder, source, source.decoder)
-    assert failed_claims(folder, source) == []
+    assert wrong_header_fields(folder, source) == []
     kinds = Counter(kind for kind, _ in runtime_nodes(folder))
-    assert (
-        *map(kinds.__getitem__, ("ScaledDotProductAttention", "RoPE", "RMS", "GatherMatmul")),
-    ) == fused
+    fused_ops = ("ScaledDotProductAttention", "RoPE", "RMS", "GatherMatmul")
+    assert tuple(kinds[op] for op in fused_ops) == fused
 
     hints = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
-    # Asked for by name, paged attention cannot give way unseen. It has no cap.
+    # If paged attention is requested, the pipeline cannot silently fall back. It has no soft cap.
     hints |= {} if family == "gemma2" else {"ATTENTION_BACKEND": "PA"}
     pipeline = openvino_genai.LLMPipeline(folder, "CPU", **hints)
     result = pipeline.generate(ov.Tensor(IDS[None].numpy()), max_new_tokens=24, ignore_eos=True)
@@ -118,7 +117,7 @@ def test_experts_that_the_plugin_does_not_recognise_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "block", "fault", "claim"),
+    ("family", "block", "fault", "field"),
     [
         ("gemma3", 0, {"window": None}, "block 0: paged attention"),
         ("gemma3", 1, {"window": 24}, "block 1: paged attention"),
@@ -137,17 +136,19 @@ def test_experts_that_the_plugin_does_not_recognise_are_refused(tmp_path):
         ("mixtral", 1, {"raw_routing_weights": True}, "routing weights are unnormalized"),
     ],
 )
-def test_a_fault_in_one_block_is_named(tmp_path, family, block, fault, claim):
+def test_a_fault_in_one_block_is_named(tmp_path, family, block, fault, field):
     make_family(tmp_path / "source", family)
     source = open_source(tmp_path / "source", "tiny")
     if block is None:
         wrong = replace(source.decoder, **fault)
     else:
 
-        def planted(layer):
+        def with_fault(layer):
             return replace(layer, **{key: v for key, v in fault.items() if hasattr(layer, key)})
 
-        wrong = map_layers(source.decoder, Layer, planted, (index == block for index in range(4)))
+        wrong = map_layers(
+            source.decoder, Layer, with_fault, (index == block for index in range(4))
+        )
     write_floats(tmp_path / "t", source, wrong)
-    failed = failed_claims(tmp_path / "t", source)
-    assert failed and all(claim in name for name in failed)
+    failed = wrong_header_fields(tmp_path / "t", source)
+    assert failed and all(field in name for name in failed)

@@ -1,4 +1,4 @@
-"""OpenVINO's NPU plugin, which can hand its static graphs to the CPU where there is no NPU."""
+"""Test on OpenVINO's NPU plugin, which can run its static graphs on the CPU if there is no NPU."""
 
 from pathlib import Path
 
@@ -117,7 +117,7 @@ def test_chat_keeps_to_longropes_short_context(tmp_path, on_npu):
         on_npu(tmp_path / "t", 512)
 
 
-def test_chat_names_the_cure_for_small_groups(tiny, tmp_path, on_npu):
+def test_chat_names_the_fix_for_small_groups(tiny, tmp_path, on_npu):
     build(tiny, tmp_path, {"t": INT4 | {"device": "cpu"}})
     with pytest.raises(InputError, match=r"groups of 32.*device: npu"):
         on_npu(tmp_path / "t")

@@ -1,4 +1,4 @@
-"""OpenVINO models, on the CPU plugin and openvino-genai."""
+"""Run OpenVINO models on the CPU plugin and openvino-genai."""
 
 from collections import Counter
 
@@ -44,8 +44,8 @@ def runtime_nodes(folder):
 def test_the_cpu_plugin_keeps_our_codes_compressed(tiny, tmp_path, options, weights):
     target, ids = {"format": "openvino", **options}, random_ids(64)
     build(tiny, tmp_path, {"t": target})
-    products = [node for kind, node in runtime_nodes(tmp_path / "t") if kind == "FullyConnected"]
-    assert Counter(node.get_input_element_type(1).get_type_name() for node in products) == weights
+    matmuls = [node for kind, node in runtime_nodes(tmp_path / "t") if kind == "FullyConnected"]
+    assert Counter(node.get_input_element_type(1).get_type_name() for node in matmuls) == weights
     assert (
         kld(quantized_logits(tiny, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
         < 1e-5
@@ -108,14 +108,14 @@ def test_ratio_mixes_int4_and_int8(tmp_path, family, options):
     assert 0.5 < shares["int4"] <= 0.6
     assert shares["int4"] + shares["int8"] == pytest.approx(1)
     assert (record["shares"]["all"] == shares) == options.get("all_layers", False)
-    products = [node for kind, node in runtime_nodes(tmp_path / "t") if kind == "FullyConnected"]
-    assert {node.get_input_element_type(1).bitwidth for node in products} == {4, 8}
+    matmuls = [node for kind, node in runtime_nodes(tmp_path / "t") if kind == "FullyConnected"]
+    assert {node.get_input_element_type(1).bitwidth for node in matmuls} == {4, 8}
     ids = random_ids(64)
     assert kld(oracle_logits(oracle, ids), engine_for(tmp_path / "t").start(ids.tolist())) < 0.4
 
 
 @pytest.mark.parametrize("method", ["rtn", "nncf"])
-def test_a_group_that_does_not_divide_a_row_gives_way_with_a_warning(tiny, tmp_path, method):
+def test_a_group_that_does_not_divide_a_row_falls_back_with_a_warning(tiny, tmp_path, method):
     target = {"format": "openvino", "type": "int4", "method": method, "group_size": 128}
     record = build(tiny, tmp_path, {"t": target})["targets"]["t"]
     assert (record["tensors"]["0.q"], record["tensors"]["0.down"]) == (
