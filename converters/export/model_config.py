@@ -15,7 +15,7 @@ from quantizers.model.layers.mlp import MLP
 def model_config(source: Source) -> dict[str, Any]:
     decoder, family = source.decoder, source.family
     model_type = family.plain_type or family.model_type
-    config: dict[str, Any] = {"architectures": [f"{family.plain_class}ForCausalLM"]}
+    config: dict[str, Any] = {"architectures": [f"{family.hf_class}ForCausalLM"]}
     config |= {"model_type": model_type, "sliding_window": decoder.window}
     if "rope_parameters" not in family.own_keys:
         rope, head_size = decoder.global_rope, decoder.common(Attention, "head_size")

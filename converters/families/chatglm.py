@@ -100,7 +100,7 @@ CHATGLM3 = Family(
         "transformer.encoder.final_layernorm.weight": ("final_norm",),
         "transformer.output_layer.weight": ("head",),
     },
-    plain_class="Glm",
+    hf_class="Glm",
     plain_type="glm",
     stop_tokens=("</s>", "<|user|>", "<|observation|>"),
     extra_tokens=(*_SPECIAL_TOKENS, "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),

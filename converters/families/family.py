@@ -23,7 +23,7 @@ class Family:
     # This maps each name in a checkpoint to the roles of the tensors that it stacks by rows. The
     # first {} stands for the block, and a second one for the expert.
     tensors: Mapping[str, tuple[str, ...]]
-    plain_class: str  # the class in transformers, without "ForCausalLM"
+    hf_class: str  # the class in transformers, without "ForCausalLM"
     # That class assumes these values for keys that config.json omits. `describe` may know more.
     defaults: Mapping[str, float] = field(default_factory=dict)
     plain_type: str | None = None  # that class's model_type, if it differs from the family's

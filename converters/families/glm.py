@@ -24,7 +24,7 @@ GLM = Family(
     model_type="glm",
     describe=describe,
     tensors=llama.ATTENTION_TENSORS | llama.FUSED_MLP_TENSORS,
-    plain_class="Glm",
+    hf_class="Glm",
     defaults=size_defaults(151552, 4096, 13696, 40, 32, 131072, 1.5625e-7, num_key_value_heads=2),
     stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"),
     prefix=("[gMASK]", "<sop>"),
@@ -36,5 +36,5 @@ GLM_0414 = replace(
     model_type="glm4",
     describe=lambda config: with_layers(describe(config), Layer, post_norm=True),
     tensors={**GLM.tensors, **llama.layer_tensors(**POST_NORMS)},
-    plain_class="Glm4",
+    hf_class="Glm4",
 )

@@ -112,7 +112,7 @@ LLAMA = Family(
     model_type="llama",
     describe=describe,
     tensors=TENSORS,
-    plain_class="Llama",
+    hf_class="Llama",
     defaults=size_defaults(32000, 4096, 11008, 32, 32, 2048, 1e-6),
     stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "</s>"),
 )

@@ -35,7 +35,7 @@ MISTRAL = Family(
     model_type="mistral",
     describe=describe,
     tensors=llama.TENSORS,
-    plain_class="Mistral",
+    hf_class="Mistral",
     defaults=size_defaults(32000, 4096, 14336, 32, 32, 131072, 1e-6, num_key_value_heads=8),
     wrapper="mistral3",
     stop_tokens=("</s>", "<|im_end|>"),
@@ -47,7 +47,7 @@ MIXTRAL = replace(
     model_type="mixtral",
     describe=describe_moe,
     tensors=llama.moe_tensors("block_sparse_moe", gate="w1", up="w3", down="w2"),
-    plain_class="Mixtral",
+    hf_class="Mixtral",
     defaults=size_defaults(32000, 4096, 14336, 32, 32, 131072, 1e-5, num_key_value_heads=8)
     | {"num_local_experts": 8, "num_experts_per_tok": 2},
     own_keys=llama.MOE_KEYS,

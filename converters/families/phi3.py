@@ -22,7 +22,7 @@ PHI3 = Family(
         "model.layers.{}.self_attn.qkv_proj.weight": ("q", "k", "v"),
         **llama.FUSED_MLP_TENSORS,
     },
-    plain_class="Phi3",
+    hf_class="Phi3",
     defaults=size_defaults(32064, 3072, 8192, 32, 32, 4096, 1e-5),
     stop_tokens=("<|end|>", "<|assistant|>", "<|endoftext|>"),
 )

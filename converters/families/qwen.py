@@ -42,21 +42,19 @@ QWEN2 = Family(
     model_type="qwen2",
     describe=describe_qwen2,
     tensors=llama.TENSORS,
-    plain_class="Qwen2",
+    hf_class="Qwen2",
     defaults=size_defaults(151936, 4096, 22016, 32, 32, 32768, 1e-6, num_key_value_heads=32),
     own_keys=("use_sliding_window", "sliding_window", "max_window_layers", "layer_types"),
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
 )
-QWEN3 = replace(
-    QWEN2, name="qwen3", model_type="qwen3", describe=describe_qwen3, plain_class="Qwen3"
-)
+QWEN3 = replace(QWEN2, name="qwen3", model_type="qwen3", describe=describe_qwen3, hf_class="Qwen3")
 QWEN3_MOE = replace(
     QWEN3,
     name="qwen3-moe",
     model_type="qwen3_moe",
     describe=describe_moe,
     tensors=llama.moe_tensors("mlp", gate="gate_proj", up="up_proj", down="down_proj"),
-    plain_class="Qwen3Moe",
+    hf_class="Qwen3Moe",
     defaults=size_defaults(151936, 2048, 6144, 24, 32, 32768, 1e-6, num_key_value_heads=4)
     | {"moe_intermediate_size": 768, "num_local_experts": 128, "num_experts_per_tok": 8},
     own_keys=(*llama.MOE_KEYS, "norm_topk_prob", "intermediate_size", "moe_intermediate_size"),

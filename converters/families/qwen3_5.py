@@ -78,7 +78,7 @@ QWEN3_5 = Family(
     model_type="qwen3_5_text",
     describe=describe,
     tensors=llama.TENSORS | DELTA_NET_TENSORS,
-    plain_class="Qwen3_5",
+    hf_class="Qwen3_5",
     defaults=size_defaults(248320, 4096, 12288, 32, 16, 32768, 1e-6, num_key_value_heads=4),
     wrapper="qwen3_5",
     rewrites={
@@ -98,7 +98,7 @@ QWEN3_5_MOE = replace(
     model_type="qwen3_5_moe_text",
     describe=describe_moe,
     tensors={**qwen.QWEN3_MOE.tensors, **DELTA_NET_TENSORS, **llama.layer_tensors(**SHARED_EXPERT)},
-    plain_class="Qwen3_5Moe",
+    hf_class="Qwen3_5Moe",
     defaults=size_defaults(248320, 2048, 512, 40, 16, 32768, 1e-6, num_key_value_heads=2)
     | {"num_local_experts": 256, "num_experts_per_tok": 8},
     wrapper="qwen3_5_moe",

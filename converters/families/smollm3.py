@@ -22,7 +22,7 @@ SMOLLM3 = Family(
     model_type="smollm3",
     describe=describe,
     tensors=llama.TENSORS,
-    plain_class="SmolLM3",
+    hf_class="SmolLM3",
     defaults=size_defaults(128256, 2048, 11008, 36, 16, 32768, 1e-6, num_key_value_heads=4),
     own_keys=("no_rope_layers", "no_rope_layer_interval"),
     stop_tokens=("<|im_end|>", "<|end_of_text|>"),

@@ -189,8 +189,8 @@ def swap_head_norms(nodes):
 GQA = "GroupQueryAttention"
 FAULTS = {
     "gemma2": [
-        (set_attribute(GQA, 0, "local_window_size", -1), "reaches"),
-        (set_attribute(GQA, 1, "local_window_size", 24), "reaches"),
+        (set_attribute(GQA, 0, "local_window_size", -1), "the attention span"),
+        (set_attribute(GQA, 1, "local_window_size", 24), "the attention span"),
         (set_attribute(GQA, 1, "softcap", None), "softcap"),
     ],
     "gemma3": [(copy_rope_tables, "block 1: RoPE's frequencies"), (swap_head_norms, "q_norm")],
