@@ -89,10 +89,12 @@ def described(
 
 def file_tensor(raw: RawTensor) -> FileTensor:
     if len(raw.shape) == 1:
-        return plain_tensor(gguf.dequantize(raw.rows, raw.kind)[0])
-    bits = int(re.findall(r"\d+", raw.kind.name)[0])
-    size = max(FileTensor.activation_group, gguf.GGML_QUANT_SIZES[raw.kind][0])
-    return FileTensor(raw.shape, bits, lambda rows: gguf.dequantize(raw.rows[rows], raw.kind), size)
+        return plain_tensor(gguf.dequantize(raw.rows, raw.dtype)[0])
+    bits = int(re.findall(r"\d+", raw.dtype.name)[0])
+    size = max(FileTensor.activation_group, gguf.GGML_QUANT_SIZES[raw.dtype][0])
+    return FileTensor(
+        raw.shape, bits, lambda rows: gguf.dequantize(raw.rows[rows], raw.dtype), size
+    )
 
 
 def _size_fields(hparams: Metadata, decoder: Decoder, graph: Architecture) -> Fields:

@@ -27,7 +27,7 @@ MALFORMED = (KeyError, OverflowError, RecursionError, TypeError, ValueError, str
 @dataclass(frozen=True)
 class RawTensor:
     shape: tuple[int, ...]
-    kind: GGMLQuantizationType
+    dtype: GGMLQuantizationType
     rows: Bytes  # a vector is one row
 
 
