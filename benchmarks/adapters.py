@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks.contest import Contest, Entry, built, llama_cpp_quantizer, once
+from benchmarks.comparison import Comparison, Entry, built, llama_cpp_quantizer, once
 from benchmarks.running import WORK, conclude, print_table, target_records
 from converters.files import read_text
 from fixtures.lora import llama_cpp_logits, write_gguf_adapter
@@ -34,16 +34,16 @@ TARGETS = [
 ]
 
 
-def tokenize(setup: Contest, text: str, count: int) -> Tensor:
+def tokenize(setup: Comparison, text: str, count: int) -> Tensor:
     ids = transformers.AutoTokenizer.from_pretrained(setup.checkpoint).encode(text)
     return torch.tensor(ids[: count * TOKENS]).view(count, TOKENS)
 
 
-def float_model(setup: Contest) -> torch.nn.Module:
+def float_model(setup: Comparison) -> torch.nn.Module:
     return transformers.AutoModelForCausalLM.from_pretrained(setup.checkpoint, dtype="float32")
 
 
-def train(setup: Contest, folder: Path) -> Entry:
+def train(setup: Comparison, folder: Path) -> Entry:
     """Train a LoRA on every projection, on upper-case text that follows the calibration text."""
     text = read_text(setup.calibration_text)[-8 * STEPS * TOKENS :].upper()
     torch.manual_seed(0)
@@ -71,7 +71,7 @@ def main() -> None:
     work = WORK / f"adapters-{args.samples}"
     if not args.resume:
         shutil.rmtree(work, ignore_errors=True)
-    setup = Contest(SMALL_MODEL, args.texts.resolve(), args.samples, work)
+    setup = Comparison(SMALL_MODEL, args.texts.resolve(), args.samples, work)
     adapter = Path(once(setup, "lora", partial(train, setup))["path"])
     texts = [read_text(path) for path in sorted(HELD_OUT.glob("*.txt"))]
     cased = [*texts, *(text.upper() for text in texts)]

@@ -18,17 +18,19 @@ import openvino as ov
 import openvino_genai
 
 from converters.registry import find_artifact
-from converters.running.engine import EngineOptions, EngineText
+from converters.runtime.engine import EngineOptions, EngineTokenizer
 
 ROUNDS, TOKENS = 31, 24
 
 
-def vendors_loop(path: Path, context: int) -> tuple[EngineText, Callable[[list[int], int], float]]:
+def vendors_loop(
+    path: Path, context: int
+) -> tuple[EngineTokenizer, Callable[[list[int], int], float]]:
     """Return an artifact's tokenizer, and a function that times its engine's own greedy loop."""
     artifact = find_artifact(path)
     if artifact.format_name != "openvino":
         engine = artifact.format.engine(artifact.path, EngineOptions(context, scoring=True))
-        return engine.text(), engine.decode_speed
+        return engine.native_tokenizer(), engine.decode_speed
     pipeline = openvino_genai.LLMPipeline(path, "CPU")
 
     def speed(ids: list[int], count: int) -> float:
@@ -36,7 +38,7 @@ def vendors_loop(path: Path, context: int) -> tuple[EngineText, Callable[[list[i
         result = pipeline.generate(prompt, max_new_tokens=count, ignore_eos=True, do_sample=False)
         return 1e6 / float(median(result.perf_metrics.raw_metrics.m_durations[1:]))
 
-    return artifact.format.engine.text_alone(path), speed
+    return artifact.format.engine.load_tokenizer(path), speed
 
 
 def main(*paths: str) -> None:

@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.contest import Contest, Entry, built, made, once
+from benchmarks.comparison import Comparison, Entry, built, made, once
 from benchmarks.running import WORK, conclude, print_table
 from converters.registry import find_artifact
+from fixtures.faults import FOUR_BIT_TYPES, Fault, header_faults, row_faults, tensor_faults
 from fixtures.lora import write_adapter
-from fixtures.planting import FOUR_BIT_TYPES, Fault, header_faults, row_faults, tensor_faults
 from fixtures.sources import SMALL_MODEL
 from pipelines.inputs.model import Model, open_model
 from pipelines.recipe.sections import SourceSettings, Validation
@@ -61,20 +61,22 @@ OUR_TARGETS: dict[str, list[Entry]] = {
 }
 
 
-def load_model(contest: Contest) -> Model:
-    return open_model(SourceSettings(path=str(contest.checkpoint)), cache=contest.work / "cache")
+def load_model(comparison: Comparison) -> Model:
+    return open_model(
+        SourceSettings(path=str(comparison.checkpoint)), cache=comparison.work / "cache"
+    )
 
 
-def validate(contest: Contest, path: Path, settings: Validation) -> Entry:
-    model = load_model(contest)
+def validate(comparison: Comparison, path: Path, settings: Validation) -> Entry:
+    model = load_model(comparison)
     reference = source_reference(model, scoring_text(model.source, settings))
     record = validate_artifact(path.name, find_artifact(path), reference, settings)
     return record.plain() | {"failed": [c.name for c in record.checks if not c.passed]}
 
 
-def check_weights(contest: Contest, path: Path) -> Entry:
+def check_weights(comparison: Comparison, path: Path) -> Entry:
     """Run only validation's checks of the weights, which need no engine."""
-    source = load_model(contest).source
+    source = load_model(comparison).source
     contents = readable_contents(find_artifact(path), source)
     checks = weight_checks(source, contents, inspect(source, contents, [], lambda: None))
     failed = {check.name: check.detail for check in checks if not check.passed}
@@ -89,67 +91,69 @@ def name_of(kind: str, target: Entry) -> str:
     return "-".join(map(str, (kind, *target.values())))
 
 
-def build_target(contest: Contest, kind: str, target: Entry) -> Entry:
-    return built(contest, name_of(kind, target), {"format": kind} | target)
+def build_target(comparison: Comparison, kind: str, target: Entry) -> Entry:
+    return built(comparison, name_of(kind, target), {"format": kind} | target)
 
 
-def intact_files(contest: Contest) -> dict[str, Callable[[], Entry]]:
+def intact_files(comparison: Comparison) -> dict[str, Callable[[], Entry]]:
     """Return, by name, a function that makes each intact file."""
-    source = contest.checkpoint
+    source = comparison.checkpoint
 
     def converted() -> Entry:
         about = ("gguf", "llama.cpp", "the converter's")
         return made(
-            contest, "converted", about, lambda f: peers.llama_convert(source, f / "a.gguf")
+            comparison, "converted", about, lambda f: peers.llama_convert(source, f / "a.gguf")
         )
 
-    def quantize(preset: str, folder: Path) -> peers.Made:
+    def quantize(preset: str, folder: Path) -> peers.PeerFile:
         return peers.llama_quantize(Path(converted()["path"]), preset, folder / "a.gguf")
 
-    def build_onnx(options: tuple[str, ...], folder: Path) -> peers.Made:
+    def build_onnx(options: tuple[str, ...], folder: Path) -> peers.PeerFile:
         return peers.genai_builder(source, folder, *options)
 
     files: dict[str, Callable[[], Entry]] = {
-        name_of(kind, target): partial(build_target, contest, kind, target)
+        name_of(kind, target): partial(build_target, comparison, kind, target)
         for kind, targets in OUR_TARGETS.items()
         for target in targets
     }
     files["converted"] = converted
     for preset in ("Q8_0", "Q4_K_M", "Q4_0", "Q2_K"):
         about = ("gguf", "llama.cpp", preset)
-        files[preset] = partial(made, contest, preset, about, partial(quantize, preset))
+        files[preset] = partial(made, comparison, preset, about, partial(quantize, preset))
     for name, options in {"defaults": (), "k_quant_last": ("algo_config=k_quant_last",)}.items():
         about = ("onnx", "genai builder", name)
-        files[name] = partial(made, contest, name, about, partial(build_onnx, options))
-    text = (source, contest.calibration_text, contest.samples)
+        files[name] = partial(made, comparison, name, about, partial(build_onnx, options))
+    text = (source, comparison.calibration_text, comparison.samples)
     about = ("openvino", "NNCF", "ratio 0.8, AWQ, scale estimation")
-    return files | {"nncf": partial(made, contest, "nncf", about, partial(peers.nncf, *text))}
+    return files | {"nncf": partial(made, comparison, "nncf", about, partial(peers.nncf, *text))}
 
 
-def with_adapter(contest: Contest) -> Contest:
+def with_adapter(comparison: Comparison) -> Comparison:
     def step(folder: Path) -> Entry:
-        base = contest.checkpoint
-        write_adapter(folder, base, load_model(contest).source, ADAPTER_SIZE)
+        base = comparison.checkpoint
+        write_adapter(folder, base, load_model(comparison).source, ADAPTER_SIZE)
         return {"path": str(folder.resolve())}
 
-    adapter = once(contest, "adapter", step)["path"]
-    return replace(contest, source=adapter, work=contest.work / "merged")
+    adapter = once(comparison, "adapter", step)["path"]
+    return replace(comparison, source=adapter, work=comparison.work / "merged")
 
 
-def fault_trials(contest: Contest, kind: str) -> dict[str, Callable[[Path], Entry]]:
+def fault_trials(comparison: Comparison, kind: str) -> dict[str, Callable[[Path], Entry]]:
     """Return, by name, a function that injects each fault and returns the checks that fail."""
-    intact = find_artifact(Path(build_target(contest, kind, four_bits(kind))["path"])).folder
-    source = load_model(contest).source
+    intact = find_artifact(Path(build_target(comparison, kind, four_bits(kind))["path"])).folder
+    source = load_model(comparison).source
 
-    def attempt(inject: Fault, evaluate: Callable[[Contest, Path], Entry], folder: Path) -> Entry:
+    def attempt(
+        inject: Fault, evaluate: Callable[[Comparison, Path], Entry], folder: Path
+    ) -> Entry:
         inject(copy := shutil.copytree(intact, folder / "copy"))
-        record = evaluate(contest, copy)
+        record = evaluate(comparison, copy)
         shutil.rmtree(copy)
         return record
 
     def without_adapter(target: Entry, _: Path) -> Entry:
-        path = Path(build_target(contest, kind, target)["path"])
-        return check_weights(with_adapter(contest), path)
+        path = Path(build_target(comparison, kind, target)["path"])
+        return check_weights(with_adapter(comparison), path)
 
     validate_briefly = partial(validate, settings=SHORT_VALIDATION)
     in_weights = tensor_faults(kind, source, DAMAGED_BLOCKS)
@@ -178,13 +182,13 @@ def main() -> None:
     args, work = parser.parse_args(), WORK / "faults"
     if not args.resume:
         shutil.rmtree(work, ignore_errors=True)
-    contest = Contest(SMALL_MODEL, args.texts.resolve(), CALIBRATION_SAMPLES, work)
+    comparison = Comparison(SMALL_MODEL, args.texts.resolve(), CALIBRATION_SAMPLES, work)
 
     rows, goals = [], {}
     for kind in FOUR_BIT_TYPES:
         results = {
-            name: once(contest, step, attempt)["failed"]
-            for name, attempt in fault_trials(contest, kind).items()
+            name: once(comparison, step, attempt)["failed"]
+            for name, attempt in fault_trials(comparison, kind).items()
             if args.only.search(step := f"{kind} faults/{name.replace(':', '')}")
         }
         if "nothing" in results:
@@ -198,22 +202,22 @@ def main() -> None:
         goals[f"{kind}: all {len(results)} faults fail; missed: {missed}"] = not missed
     print_table(("Format", "Fault", "Injected", "Failed", "First failed check"), rows)
 
-    def evaluate(against: Contest, entry: Entry) -> Entry:
+    def evaluate(against: Comparison, entry: Entry) -> Entry:
         path, name = Path(entry["path"]), f"{entry['name']}/verdict"
         loosened = NO_LIMITS if entry["name"] in TOO_COARSE else {}
         limits = Validation(samples=args.samples, **loosened)
         return entry | once(against, name, lambda _: validate(against, path, limits))
 
-    files = intact_files(contest)
+    files = intact_files(comparison)
     chosen = [name for name in files if args.only.search(f"intact/{name}")]
-    intact = [evaluate(contest, files[name]()) for name in chosen]
+    intact = [evaluate(comparison, files[name]()) for name in chosen]
     for kind in FOUR_BIT_TYPES:
         for target in (four_bits(kind), *CALIBRATED.get(kind, ())):
             if args.only.search(f"merged/{name_of(kind, target)}"):
-                merged = with_adapter(contest)
+                merged = with_adapter(comparison)
                 entry = evaluate(merged, build_target(merged, kind, target))
                 intact.append(entry | {"settings": f"{entry['settings']}, with the adapter"})
-    shown = ("format", "maker", "settings", "kld", "failed")
+    shown = ("format", "tool", "settings", "kld", "failed")
     print_table([key.capitalize() for key in shown], ([e[key] for key in shown] for e in intact))
     conclude(goals | {f"all {len(intact)} intact files pass": all(e["passed"] for e in intact)})
 

@@ -16,8 +16,8 @@ import torch
 from benchmarks.running import WORK, build, conclude, print_table
 from converters.checkpoint.source import describe
 from converters.config import read_config
+from fixtures.faults import FOUR_BIT_TYPES
 from fixtures.layouts import write_weights
-from fixtures.planting import FOUR_BIT_TYPES
 from fixtures.sources import SMALL_MODEL, fetch_model, open_source
 from quantizers.model.names import role_of, unsliced
 

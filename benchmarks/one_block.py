@@ -58,7 +58,7 @@ def quantize_block(name: str) -> None:
     del blocks  # Its buffers would count towards the predictor's memory.
     if isinstance(target, PowerInferTarget):
         block = Params({key[2:]: as_values(stored.pop(key), dtype) for key in list(stored)})
-        ranks = predictors.usual_ranks(source.decoder.hidden)[-1:]
+        ranks = predictors.default_ranks(source.decoder.hidden)[-1:]
         predictors.train(block, streams[0].residual, target.recall, ranks, qtypes["0.gate"])
     print(f"{time.monotonic() - started:.0f}")
 

@@ -15,16 +15,16 @@ from converters.files import read_text
 from converters.gguf.writer import tensor_bytes
 
 CONTEXT = 512
-Made = tuple[Path, float]
+PeerFile = tuple[Path, float]
 
 
-def importance_matrix(float_file: Path, text: Path, samples: int, folder: Path) -> Made:
+def importance_matrix(float_file: Path, text: Path, samples: int, folder: Path) -> PeerFile:
     path = folder / "imatrix.gguf"
     flags = ("-f", text, "-c", CONTEXT, "--chunks", samples, "--no-ppl")
     return path, llama_cpp("imatrix", "-m", float_file, *flags, "-o", path).seconds
 
 
-def llama_quantize(float_file: Path, preset: str, path: Path, *flags: object) -> Made:
+def llama_quantize(float_file: Path, preset: str, path: Path, *flags: object) -> PeerFile:
     return path, llama_cpp("quantize", *flags, float_file, path, preset).seconds
 
 
@@ -49,12 +49,12 @@ def mix_flags(
     return ["--token-embedding-type", embedding, *(word for rule in rules for word in rule)]
 
 
-def llama_convert(source: Path, path: Path) -> Made:
+def llama_convert(source: Path, path: Path) -> PeerFile:
     script = os.environ["LLAMA_CPP_CONVERTER"]
     return path, run(sys.executable, script, source, "--outfile", path).seconds
 
 
-def genai_builder(source: Path, folder: Path, *options: str) -> Made:
+def genai_builder(source: Path, folder: Path, *options: str) -> PeerFile:
     paths = ("-i", source, "-o", folder, "-c", folder / "cache")
     flags = ["-p", "int4", "-e", "cpu"]
     if options:
@@ -63,12 +63,12 @@ def genai_builder(source: Path, folder: Path, *options: str) -> Made:
     return folder, result.seconds
 
 
-def nncf(source: Path, text: Path, samples: int, folder: Path, *options: str) -> Made:
+def nncf(source: Path, text: Path, samples: int, folder: Path, *options: str) -> PeerFile:
     arguments = (source, text, samples, folder, *options)
     return folder, run(sys.executable, "-m", "benchmarks.with_nncf", *arguments).seconds
 
 
-def autoround(source: Path, text: Path, samples: int, folder: Path, *options: object) -> Made:
+def autoround(source: Path, text: Path, samples: int, folder: Path, *options: object) -> PeerFile:
     tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
     ids, path = tokenizer.encode(read_text(text)).ids, folder / "samples.json"
     # AutoRound takes strings, and drops any that has fewer tokens than a whole sequence.

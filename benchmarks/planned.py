@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.running import WORK, build, conclude, print_table, quantkiln, write_recipe
+from fixtures.faults import FOUR_BIT_TYPES
 from fixtures.layouts import copy_published, random_checkpoint
-from fixtures.planting import FOUR_BIT_TYPES
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False}
 FOUR_BLOCKS = {"num_hidden_layers": 4}

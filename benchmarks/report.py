@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib import pyplot, ticker
 
-from benchmarks.contest import KINDS, OURS, Entry
+from benchmarks.comparison import KINDS, OURS, Entry
 from benchmarks.running import print_table
 
 FORMATS = {"gguf": "GGUF", "onnx": "ONNX", "openvino": "OpenVINO"}
@@ -45,13 +45,13 @@ def print_files(entries: Sequence[Entry]) -> None:
     def row(e: Entry) -> list[str]:
         klds = [f"{e['klds'][kind]:.4f}" if kind in e["klds"] else "" for kind in KINDS]
         klds[0] += f" ± {e['kld_stderr']:.4f}"
-        tool = e["maker"] + (", built-in text" if e.get("text") == "own" else "")
+        tool = e["tool"] + (", built-in text" if e.get("text") == "own" else "")
         size = f"{e['weight_bytes'] / 1e6:.2f}"
         seconds = f"{e['seconds']:.0f}" if e["seconds"] else ""
         return [FORMATS[e["format"]], tool, e["settings"], size, *klds, seconds]
 
-    ordered = sorted(entries, key=lambda e: (e["format"], e["maker"] != OURS, e["maker"]))
-    headings = ("Format", "Made by", "Settings", "MB", *map(str.title, KINDS), "Seconds")
+    ordered = sorted(entries, key=lambda e: (e["format"], e["tool"] != OURS, e["tool"]))
+    headings = ("Format", "PeerFile by", "Settings", "MB", *map(str.title, KINDS), "Seconds")
     print_table(headings, map(row, ordered))
 
 
@@ -89,7 +89,7 @@ def plot(entries: Sequence[Entry], title: str, path: Path) -> None:
             points = sorted(
                 (e["weight_bytes"] / 1e6, e["kld"])
                 for e in entries
-                if (e["format"], e["maker"], e.get("text")) == (kind, *key)
+                if (e["format"], e["tool"], e.get("text")) == (kind, *key)
             )
             if points:
                 line = "-" if key[0] == OURS else ""

@@ -21,7 +21,7 @@ import psutil
 
 from benchmarks.decoding import vendors_loop
 from benchmarks.running import WORK, build, conclude, print_table, private_bytes
-from fixtures.planting import FOUR_BIT_TYPES
+from fixtures.faults import FOUR_BIT_TYPES
 from fixtures.sources import SMALL_MODEL
 
 FOLDER = WORK / "serving" / "built"

@@ -117,7 +117,7 @@ def main(texts: Path) -> None:
     print_table(("Tokens/s", "Threads", "Sparse", "All neurons", "Dense"), rows)
 
     plan = plan_of_70b(work, texts.parent / "families")
-    keys = ("least_bytes", "weight_bytes", "building_memory_bytes", "engine_memory_bytes")
+    keys = ("min_bytes", "weight_bytes", "building_memory_bytes", "engine_memory_bytes")
     sizes = [f"{plan[key] / 1e9:.1f}" for key in keys]
     print_table(
         ("70B: tensors", *(f"{key} / 1e9" for key in keys)), [(plan["tensor_count"], *sizes)]

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import llama_cpp
 
-from benchmarks.contest import (
-    Contest,
+from benchmarks.comparison import (
+    Comparison,
     Entry,
     built,
     decoding_speeds,
@@ -35,7 +35,7 @@ BUILDS = {
 }
 
 
-def native_pass(setup: Contest, floats: str) -> Entry:
+def native_pass(setup: Comparison, floats: str) -> Entry:
     """Time one forward pass over the text, which is a lower bound for computing an imatrix."""
     model = llama_cpp.Llama(floats, n_ctx=CONTEXT, verbose=False)
     ids, started = model.tokenize(setup.calibration_text.read_bytes()), time.monotonic()
@@ -45,7 +45,7 @@ def native_pass(setup: Contest, floats: str) -> Entry:
     return {"seconds": time.monotonic() - started}
 
 
-def cold_build(setup: Contest, name: str, module: str, target: Entry) -> Entry:
+def cold_build(setup: Comparison, name: str, module: str, target: Entry) -> Entry:
     def step(folder: Path) -> Entry:
         calibration = {"samples": setup.samples, "text": str(setup.calibration_text)}
         recipe = {"source": setup.source, "calibration": calibration, "targets": {"t": target}}
@@ -67,7 +67,7 @@ def cold_build(setup: Contest, name: str, module: str, target: Entry) -> Entry:
     return once(setup, name, step)
 
 
-def compare(setup: Contest, preset: str, names: list[str], trained: bool) -> dict[str, bool]:
+def compare(setup: Comparison, preset: str, names: list[str], trained: bool) -> dict[str, bool]:
     theirs = llama_cpp_quantizer(setup)(preset, preset)
     floats = built(setup, "f32", {"format": "gguf", "type": "f32"})["path"]
     pass_seconds = once(setup, "native", lambda _: native_pass(setup, floats))["seconds"]
@@ -110,7 +110,7 @@ def main() -> None:
         source = str(work / "source")
         if not Path(source).exists():
             random_checkpoint(Path(source), texts.parent / "families/llama3", num_hidden_layers=4)
-    setup = Contest(source, texts, args.samples, work)
+    setup = Comparison(source, texts, args.samples, work)
     conclude(compare(setup, MODELS[args.model], args.builds, trained))
 
 

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.contest import (
+from benchmarks.comparison import (
     KINDS,
     OURS,
-    Contest,
+    Comparison,
     Entry,
     built,
     decoding_speeds,
@@ -49,7 +49,7 @@ Results = tuple[list[Entry], list[Match], dict[str, bool]]
 
 
 def match(
-    setup: Contest, vendors: list[Entry], size: object, max_ratios: tuple[float, float]
+    setup: Comparison, vendors: list[Entry], size: object, max_ratios: tuple[float, float]
 ) -> Match:
     """Build our two files of a size, and time their decoding against the vendor's usual and best.
 
@@ -69,10 +69,10 @@ def time_goal(what: str, seconds: float, theirs: float, limit: float) -> dict[st
     return {f"{what}: {seconds:.1f} s / {theirs:.1f} s = {ratio:.2f} ≤ {limit}": ratio <= limit}
 
 
-def rtn_goal(setup: Contest) -> dict[str, bool]:
+def rtn_goal(setup: Comparison) -> dict[str, bool]:
     """Time `rtn` against llama.cpp, by the best of three runs each, since they take seconds."""
 
-    def convert_and_quantize(folder: Path) -> peers.Made:
+    def convert_and_quantize(folder: Path) -> peers.PeerFile:
         floats, first = peers.llama_convert(setup.checkpoint, folder / "float.gguf")
         path, second = peers.llama_quantize(floats, "Q4_0", folder / "Q4_0.gguf")
         floats.unlink()
@@ -90,7 +90,7 @@ def rtn_goal(setup: Contest) -> dict[str, bool]:
     return time_goal("rtn to Q4_0", ours, theirs, 1)
 
 
-def scaling_goal(setup: Contest) -> dict[str, bool]:
+def scaling_goal(setup: Comparison) -> dict[str, bool]:
     target = {"format": "gguf", "type": "Q4_0"}
     few, many = (
         built(replace(setup, samples=count), f"tokens-{count}", target, cold=True)
@@ -100,7 +100,7 @@ def scaling_goal(setup: Contest) -> dict[str, bool]:
     return time_goal(f"16 to 160 samples, {peaks}", many["seconds"], few["seconds"], 10)
 
 
-def measurement_goals(setup: Contest, entry: Entry) -> dict[str, bool]:
+def measurement_goals(setup: Comparison, entry: Entry) -> dict[str, bool]:
     """Check the scoring itself, against `llama-perplexity` and on unquantized files."""
 
     def their_perplexity(_: Path) -> Entry:
@@ -118,18 +118,18 @@ def measurement_goals(setup: Contest, entry: Entry) -> dict[str, bool]:
     return goals
 
 
-def builder(setup: Contest, name: str, *options: str) -> Entry:
+def builder(setup: Comparison, name: str, *options: str) -> Entry:
     about, source = ("onnx", "genai builder", name), setup.checkpoint
     return made(setup, name, about, lambda f: peers.genai_builder(source, f, *options))
 
 
-def nncf(setup: Contest, name: str, settings: str, *options: str) -> Entry:
+def nncf(setup: Comparison, name: str, settings: str, *options: str) -> Entry:
     about = ("openvino", "NNCF", f"ratio 0.8, group 64, {settings}")
     text = (setup.checkpoint, setup.calibration_text, setup.samples)
     return score_entry(setup, made(setup, name, about, lambda f: peers.nncf(*text, f, *options)))
 
 
-def small_model(setup: Contest) -> Results:
+def small_model(setup: Comparison) -> Results:
     """Compare on the 135M. Its rows of 576 take no K-quants, so presets use the older types."""
     source, quantize = setup.checkpoint, llama_cpp_quantizer(setup)
     text = (source, setup.calibration_text, setup.samples)
@@ -148,7 +148,7 @@ def small_model(setup: Contest) -> Results:
     goals |= rtn_goal(setup) | scaling_goal(setup)
 
     def autoround(name: str, *bits: float) -> Entry:
-        def make(folder: Path) -> peers.Made:
+        def make(folder: Path) -> peers.PeerFile:
             return peers.autoround(*text, folder, AUTOROUND_STEPS, *bits)
 
         about = ("gguf", "AutoRound", f"{name}, {AUTOROUND_STEPS} steps")
@@ -180,7 +180,7 @@ def small_model(setup: Contest) -> Results:
     return [fixed, *tuned, *map(on_wikipedia, others)], matches, goals
 
 
-def best_effort(setup: Contest, rivals: Match, limit: float) -> tuple[Entry, dict[str, bool]]:
+def best_effort(setup: Comparison, rivals: Match, limit: float) -> tuple[Entry, dict[str, bool]]:
     size = rivals.vendors[0]["weight_bytes"]
     target = {"format": "gguf", "size": size, "effort": "best"}
     tuned = score_entry(setup, built(setup, f"gguf-{size}-best", target, "own"))
@@ -188,7 +188,7 @@ def best_effort(setup: Contest, rivals: Match, limit: float) -> tuple[Entry, dic
     return tuned, {f"{size / 1e6:.1f} MB, effort: best, {ratio:.3f} ≤ {limit}": ratio <= limit}
 
 
-def llama_cpp_files(setup: Contest, preset: str) -> list[Entry]:
+def llama_cpp_files(setup: Comparison, preset: str) -> list[Entry]:
     """Return llama.cpp's file of a preset, and a mix by hand of the same size."""
     quantize = llama_cpp_quantizer(setup)
     usual = score_entry(setup, quantize(preset, preset))
@@ -196,7 +196,7 @@ def llama_cpp_files(setup: Contest, preset: str) -> list[Entry]:
     return [usual, score_entry(setup, by_hand)]
 
 
-def untied_goal(setup: Contest) -> tuple[list[Entry], dict[str, bool]]:
+def untied_goal(setup: Comparison) -> tuple[list[Entry], dict[str, bool]]:
     setup = with_untied_head(setup)
     usual = score_entry(setup, llama_cpp_quantizer(setup)("Q4_K_M", "Q4_K_M"))
     target = {"format": "gguf", "size": usual["weight_bytes"]}
@@ -206,7 +206,7 @@ def untied_goal(setup: Contest) -> tuple[list[Entry], dict[str, bool]]:
     return entries, {f"untied, against Q4_K_M: {ratio:.3f} ≤ 0.65": ratio <= 0.65}
 
 
-def large_model(setup: Contest) -> Results:
+def large_model(setup: Comparison) -> Results:
     matches: list[Match] = []
     goals: dict[str, bool] = {}
     kld_limits, time_limits = (0.65, 0.55, 0.6, 0.6), (2, 2, 1, 1)
@@ -246,14 +246,14 @@ def main() -> None:
     name, work = f"SmolLM2-{args.model}-Instruct", WORK / f"{args.model}-{args.samples}"
     if not args.resume:
         shutil.rmtree(work, ignore_errors=True)
-    setup = Contest(f"HuggingFaceTB/{name}", args.texts.resolve(), args.samples, work)
+    setup = Comparison(f"HuggingFaceTB/{name}", args.texts.resolve(), args.samples, work)
 
     others, matches, goals = MODELS[args.model](setup)
     entries = [e for m in matches for e in (m.same_text, m.own_text, *m.vendors)] + others
     print_files(entries)
     goals = print_matches(matches) | goals
-    goals["all of ours pass"] = all(e["passed"] for e in entries if e["maker"] == OURS)
-    shown = [e for e in entries if e["maker"] != OURS or re.fullmatch(r"size: \S+", e["settings"])]
+    goals["all of ours pass"] = all(e["passed"] for e in entries if e["tool"] == OURS)
+    shown = [e for e in entries if e["tool"] != OURS or re.fullmatch(r"size: \S+", e["settings"])]
     plot(shown, name, work / "kld.png")
     print(f"\nThe plot is {work / 'kld.png'}.")
     conclude(goals)

@@ -18,7 +18,7 @@ from pkgutil import resolve_name
 from subprocess import PIPE
 from typing import Any, BinaryIO
 
-from converters.crash_log import with_log
+from converters.crash_log import save_crash_log
 
 ROOT = Path(__file__).resolve().parent.parent
 # The child runs with -P, which keeps the working directory off the import path. That directory may
@@ -47,7 +47,7 @@ class KilledError(ChildError):
 
 
 @contextmanager
-def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Callable[[Any], Any]]:
+def spawn(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Callable[[Any], Any]]:
     """Start the generator `module:name` in a child process, and yield its `send` method.
 
     Parent and child never run at the same time: thread pools that share cores slow each other down
@@ -75,7 +75,7 @@ def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Call
             if status == "done":
                 raise StopIteration
             message, trace = payload
-            raise ChildError(with_log(message, _read_log_tail(log) + trace))
+            raise ChildError(save_crash_log(message, _read_log_tail(log) + trace))
 
         try:
             yield send
@@ -85,29 +85,29 @@ def started(function: str, *arguments: Any, quiet: bool = True) -> Iterator[Call
                 child.stdin.close()  # type: ignore[union-attr]
 
 
-def stream(function: str, *arguments: Any) -> Generator[Any, None, None]:
+def iterate(function: str, *arguments: Any) -> Generator[Any, None, None]:
     """Run the function `module:name` in a child process, and yield the items that it yields."""
-    with started(function, *arguments) as send, suppress(StopIteration):
+    with spawn(function, *arguments) as send, suppress(StopIteration):
         while True:
             yield send(None)
 
 
 def call(function: str, *arguments: Any) -> None:
     """Run the function `module:name` in a child process, and wait until it ends."""
-    for _ in stream(function, *arguments):
+    for _ in iterate(function, *arguments):
         pass
 
 
-def summary(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     """Return an exception's message as one short line."""
     return " ".join(str(error).split())[-400:] or type(error).__name__
 
 
-def logged(error: BaseException) -> str:
+def log_error(error: BaseException) -> str:
     """Save the traceback to a file, and return a one-line message that names the file."""
     if isinstance(error, ChildError):  # its message already names the child's log
         return str(error)
-    return with_log(summary(error), "".join(traceback.format_exception(error)))
+    return save_crash_log(error_summary(error), "".join(traceback.format_exception(error)))
 
 
 def _read_log_tail(log: BinaryIO) -> str:
@@ -125,10 +125,10 @@ def _exit_error(status: int, log: BinaryIO) -> ChildError:
     hint = ", as when memory runs out" if killed else ""
     message = f"the child process {cause}{hint}. {last_lines}".strip()
     error_type = KilledError if killed else ChildError
-    return error_type(with_log(message, output) if output else message)
+    return error_type(save_crash_log(message, output) if output else message)
 
 
-def results(function: str, arguments: tuple[Any, ...]) -> Generator[Any, Any, None]:
+def iterate_here(function: str, arguments: tuple[Any, ...]) -> Generator[Any, Any, None]:
     """Call the function `module:name` in this process, and yield its items if it has any."""
     result = resolve_name(function)(*arguments)
     yield from result if isinstance(result, Iterator) else ()
@@ -159,11 +159,11 @@ def serve() -> None:
         replies.flush()
 
     try:
-        items = results(*pickle.load(sys.stdin.buffer))
+        items = iterate_here(*pickle.load(sys.stdin.buffer))
         reply("item", next(items))
         while sys.stdin.buffer.peek():  # type: ignore[union-attr]
             reply("item", items.send(pickle.load(sys.stdin.buffer)))
     except StopIteration:
         reply("done", None)
     except Exception as error:
-        reply("failed", (summary(error), traceback.format_exc()))
+        reply("failed", (error_summary(error), traceback.format_exc()))

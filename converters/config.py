@@ -9,7 +9,7 @@ from typing import Any
 from converters.errors import InputError
 from converters.files import read_json
 
-LARGEST_COUNT = 1 << 24
+MAX_COUNT = 1 << 24
 
 
 def _positive(value: Any) -> bool:
@@ -31,21 +31,21 @@ class Config:
     origin: str  # the file's path, for error messages
     values: Mapping[str, Any]
 
-    def refuse(self, cause: str, fix: str = "Compare it with the original model's") -> InputError:
+    def error(self, cause: str, fix: str = "Compare it with the original model's") -> InputError:
         """Return an error that names this file, the cause and the fix."""
         return InputError(f"{self.origin}: {cause}. {fix}.")
 
     def _get(self, key: str, default: Any, expected: str, is_valid: Callable[[Any], bool]) -> Any:
         value = self.values.get(key)
         if value is None and default is None:
-            raise self.refuse(f"{key} is missing")
+            raise self.error(f"{key} is missing")
         if value is not None and not is_valid(value):
-            raise self.refuse(f"{key} must be {expected}, not {value!r:.60}")
+            raise self.error(f"{key} must be {expected}, not {value!r:.60}")
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, most: int = LARGEST_COUNT) -> int:
-        rule = f"a positive whole number up to {most:,}"
-        return int(self._get(key, default, rule, lambda v: _positive(v) and v == int(v) <= most))
+    def count(self, key: str, default: int | None = None, maximum: int = MAX_COUNT) -> int:
+        rule = f"a positive whole number up to {maximum:,}"
+        return int(self._get(key, default, rule, lambda v: _positive(v) and v == int(v) <= maximum))
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._get(key, default, "a positive number", _positive))
@@ -62,7 +62,7 @@ class Config:
     def text(self, key: str, default: str) -> str:
         return str(self._get(key, default, "text", lambda v: isinstance(v, str)))
 
-    def each_of(self, key: str, choices: Sequence[Any], default: Sequence[Any]) -> list[Any]:
+    def per_block(self, key: str, choices: Sequence[Any], default: Sequence[Any]) -> list[Any]:
         """Return a list such as `layer_types`, which has one of `choices` for each block."""
 
         def is_valid(value: Any) -> bool:
@@ -87,7 +87,7 @@ class Config:
         """Reject values that would change the architecture. An absent key is accepted."""
         for key, expected in supported.items():
             if (actual := self.values.get(key)) not in (None, expected):
-                raise self.refuse(
+                raise self.error(
                     f"{key}: {json.dumps(actual):.60} is not supported",
                     f"Use a model with {key}: {json.dumps(expected)}",
                 )

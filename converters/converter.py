@@ -19,7 +19,7 @@ from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
 from quantizers.model.features import features
 from quantizers.model.forward import Allocate, Tick
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 from quantizers.qtypes.qtype import QuantType, Tensors
 
 TargetT = TypeVar("TargetT", bound=Target)
@@ -81,10 +81,10 @@ class Export(Generic[TargetT]):
 class TextLimits:
     """These are the limits of an engine's tokenizer, which hold however correct the file is."""
 
-    most_prefix: int = 1  # tokens that it can add before a prompt, such as BOS
-    most_stops: int | None = None
-    swallows_before: bool = False  # whether it honours a special token's `lstrip`
-    swallows_after: bool = False  # whether it honours a special token's `rstrip`
+    max_prefix: int = 1  # tokens that it can add before a prompt, such as BOS
+    max_stops: int | None = None
+    supports_lstrip: bool = False  # whether it honours a special token's `lstrip`
+    supports_rstrip: bool = False  # whether it honours a special token's `rstrip`
     hidden: re.Pattern[str] | None = None  # token strings that it always treats as special
 
 
@@ -92,7 +92,7 @@ class TextLimits:
 class Simulation:
     """This is the result of running a file in PyTorch, in the way that its engine would."""
 
-    about: dict[str, Any]  # the manifest's `engine` entry, used where the engine is absent
+    engine: dict[str, Any]  # the manifest's `engine` entry, used where the engine is absent
     states: Tensor  # the head's inputs
     head: Tensor
     scores: dict[str, Any]  # further keys for the manifest
@@ -113,12 +113,12 @@ class Publication:
 
 
 @dataclass(frozen=True)
-class Placed:
+class Placement:
     """These are a target's files, by their paths in a repository."""
 
     path: str  # of the artifact
     files: dict[str, Path]
-    beside: dict[str, Content] = field(default_factory=dict)  # files that its record does not list
+    extra: dict[str, Content] = field(default_factory=dict)  # files that its record does not list
 
 
 class Converter(ABC, Generic[TargetT]):
@@ -127,7 +127,7 @@ class Converter(ABC, Generic[TargetT]):
     score_keys: Collection[str] = ()  # the keys that `simulate` may add to a record
     engine_setting: str | None = None  # the environment variable that names a build of the engine
 
-    def lacks(self, source: Source) -> list[str]:
+    def unsupported_features(self, source: Source) -> list[str]:
         """List the model's features that the format cannot hold, whatever the target."""
         return sorted(features(source.decoder).difference(self.features))
 
@@ -197,14 +197,14 @@ class Converter(ABC, Generic[TargetT]):
         """Return labelled lines about a target, for the report."""
         return ()
 
-    def place(self, publication: Publication) -> Placed:
+    def place(self, publication: Publication) -> Placement:
         """Lay a target out in a repository: at its root if it is alone, and else in a subfolder."""
         name, record = publication.name, publication.records[publication.name]
         prefix = f"{name}/" if len(publication.records) > 1 else ""
         files = {prefix + file: publication.folder / file for file in record["files"]}
-        return Placed((prefix + record["path"].partition("/")[2]).rstrip("/") or ".", files)
+        return Placement((prefix + record["path"].partition("/")[2]).rstrip("/") or ".", files)
 
-    def files_beside(self, record: Mapping[str, Any], published: Collection[str]) -> list[str]:
+    def extra_files(self, record: Mapping[str, Any], published: Collection[str]) -> list[str]:
         """Name what `place` put beside a target, given all that we published in its repository."""
         return []
 
@@ -218,7 +218,10 @@ class GraphConverter(Converter[TargetT]):
 
     features = tuple(name.strip() for name in GRAPH_FEATURES.split(","))
 
-    def lacks(self, source: Source) -> list[str]:
+    def unsupported_features(self, source: Source) -> list[str]:
         # The engines' fused MoE kernels have only the SiLU gate.
         gates = {layer.activation for layer in source.decoder.layers(MoE)} - {"silu"}
-        return [*super().lacks(source), *(f"experts with {gate}" for gate in sorted(gates))]
+        return [
+            *super().unsupported_features(source),
+            *(f"experts with {gate}" for gate in sorted(gates)),
+        ]

@@ -13,17 +13,17 @@ _QUERY = r"\?[\w%.-]+=\S+"
 SECRETS = (r"\bhf_\w{20,}", r"\bBearer \S+", _QUERY, rf"(?<=://)(?=[^/\s@]+@)({_QUERY}|[^/\s@])+")
 
 
-def with_log(message: str, details: str) -> str:
+def save_crash_log(message: str, details: str) -> str:
     """Write the details to a temporary file, and return the message with that file's name."""
-    message = without_secrets(message)
+    message = redact_secrets(message)
     with suppress(OSError):  # a full disk must not hide the crash itself
         with tempfile.NamedTemporaryFile(prefix="quantkiln-", suffix=".log", delete=False) as log:
-            log.write(without_secrets(details).encode(errors="backslashreplace"))
+            log.write(redact_secrets(details).encode(errors="backslashreplace"))
         return f"{message} (the traceback is in {log.name})"
     return message
 
 
-def without_secrets(text: str, mask: str = "***") -> str:
+def redact_secrets(text: str, mask: str = "***") -> str:
     """Replace tokens, passwords, signed queries and secret environment variables with `mask`."""
     values = (value for name, value in os.environ.items() if SECRET_VARIABLE.search(name))
     literals = [re.escape(value) for value in values if len(value) >= MIN_SECRET_LENGTH]

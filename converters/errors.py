@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 # This context manager wraps one check, so that its failure does not stop the later checks.
-Noting = Callable[[], AbstractContextManager[None]]
+DeferError = Callable[[], AbstractContextManager[None]]
 
 
 class InputError(Exception):
@@ -12,8 +12,8 @@ class InputError(Exception):
 
 
 @contextmanager
-def gathering() -> Iterator[Noting]:
-    """Yield a `Noting`, and on exit raise one `InputError` that lists the deferred errors."""
+def collect_errors() -> Iterator[DeferError]:
+    """Yield a `DeferError`, and on exit raise one `InputError` that lists the deferred errors."""
     messages: list[str] = []
 
     @contextmanager

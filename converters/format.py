@@ -15,7 +15,7 @@ from converters.target import Target
 
 if TYPE_CHECKING:
     from converters.converter import Converter
-    from converters.running.engine import Engine
+    from converters.runtime.engine import Engine
 
 
 class FormatStage(NamedTuple):
@@ -31,11 +31,11 @@ class Format:
     converter_path: str  # module:class
     engine_path: str
     runs_on: str  # the engine's name, for messages
-    sign: str  # the file by which users recognise an artifact, for messages
+    key_file: str  # the file by which users recognise an artifact, for messages
     recognises: Callable[[Path], bool]
     weight_files: Callable[[Path], Iterable[Path]]
     extras: tuple[str, ...] = ()  # the pip extras that it needs
-    usual_types: tuple[str, ...] = ()  # the types that `--to FORMAT` builds if it names none
+    default_types: tuple[str, ...] = ()  # the types that `--to FORMAT` builds if it names none
     file_name: str = ""  # with {} for the type; empty if an artifact is a folder
     library: str | None = None  # the model card's `library_name`
     card: str = ""  # the model card's section on how to run it, in Jinja

@@ -88,7 +88,7 @@ class _Evaluator:
             return self._call_and_monitor(call, seconds)
 
     def _start(self) -> None:
-        self.send = self.exit_stack.enter_context(child.started("converters.limits:serve_calls"))
+        self.send = self.exit_stack.enter_context(child.spawn("converters.limits:serve_calls"))
         pid, self.cpu_time = self.send(None)
         self.process = psutil.Process(pid)
         self.overrun = 0.0

@@ -45,5 +45,5 @@ def find_artifact(path: Path) -> Artifact:
             raise InputError(f"{path} holds {len(artifacts)} models' files. Name the one to use.")
         if artifacts:
             return artifacts.popitem()[1]
-    expected = ", ".join(dict.fromkeys(fmt.sign for fmt in FORMATS.values()))
+    expected = ", ".join(dict.fromkeys(fmt.key_file for fmt in FORMATS.values()))
     raise InputError(f"{path} is not an artifact. Give a folder that has one of: {expected}.")

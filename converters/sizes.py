@@ -45,13 +45,13 @@ def size_bytes(size: Size, parameters: int) -> int:
     return int(Decimal(size.removesuffix("bpw")) * parameters / 8)
 
 
-def spelled(size: int) -> str:
+def format_size(size: int) -> str:
     """Format a number of bytes for display, as in "4.52 GB"."""
     unit = next((unit for unit in ("GB", "MB") if size >= UNITS[unit.lower()]), "kB")
     return f"{size / UNITS[unit.lower()]:.{2 if unit == 'GB' else 1}f} {unit}"
 
 
-def rounded_up(size: int, parameters: int) -> str:
+def format_size_up(size: int, parameters: int) -> str:
     """Format a size in bytes and in bits per weight.
 
     Both are rounded up, so that either can be copied into a recipe as a size that fits.

@@ -48,7 +48,7 @@ class Target(Section):
     kld_limit: Limit | None = Field(default=None, description="Overrides validation.max_kld.")
 
     @classmethod
-    def spellings(cls) -> dict[str, str]:
+    def type_names(cls) -> dict[str, str]:
         """Map each accepted name of a type to the type. f16 and fp16 are both accepted."""
         names = {**{name: name for name in cls.types}, **cls.aliases}
         return {re.sub("^fp?", f, name): to for name, to in names.items() for f in ("f", "fp")}
@@ -56,7 +56,7 @@ class Target(Section):
     @field_validator("type")
     @classmethod
     def _known_type(cls, name: str | None) -> str | None:
-        known = {alias.lower(): to for alias, to in cls.spellings().items()}
+        known = {alias.lower(): to for alias, to in cls.type_names().items()}
         if name is not None and name.lower() not in known:
             raise ValueError(
                 f"{name!r:.60} is not a type of this format; choose from {', '.join(cls.types)}"
@@ -76,7 +76,7 @@ class Target(Section):
         if len(given) != 1:
             conflict = f", not {' and '.join(given)}" if given else ""
             raise ValueError(f"give one of type, size and max_kld{conflict}")
-        if self.tuned and self.method in (QUICKEST_METHOD, *self.own_methods):
+        if self.distilled and self.method in (QUICKEST_METHOD, *self.own_methods):
             raise ValueError(f"effort: best does not go with method: {self.method}; remove one")
         if self.smoothing and (self.method == QUICKEST_METHOD or not self.quantized):
             raise ValueError("smoothing: true needs a quantized target, by gptq or awq")
@@ -85,7 +85,7 @@ class Target(Section):
         return self
 
     @property
-    def tuned(self) -> bool:
+    def distilled(self) -> bool:
         return self.effort == "best" and self.quantized
 
     @property

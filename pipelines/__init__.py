@@ -40,13 +40,13 @@ def build(
 
     A target that fails raises nothing: its record in the manifest has `"passed": False`.
     """
-    from pipelines.planning.recipes import plans_of
+    from pipelines.planning.recipes import plan_recipes
     from pipelines.planning.request import Request
 
     request = Request(
         output, source, to, name, only, overrides or {}, validate, cache, device, baseline, ray
     )
-    plans = plans_of([recipe], request)
+    plans = plan_recipes([recipe], request)
     from pipelines.run import run_builds
 
     ((_, manifest),) = run_builds(plans, ray)
@@ -60,11 +60,11 @@ def plan(
 
     It takes the same arguments as `build`, and downloads no weights.
     """
-    from pipelines.planning.recipes import plans_of
+    from pipelines.planning.recipes import plan_recipes
     from pipelines.planning.request import Request
 
     options["overrides"] = options.get("overrides") or {}
-    (build_plan,) = plans_of([recipe], Request(output, **options, only_planned=True)).values()
+    (build_plan,) = plan_recipes([recipe], Request(output, **options, plan_only=True)).values()
     from pipelines.planning.summary import plan_json
 
     return plan_json(build_plan)
@@ -123,7 +123,7 @@ def harness_model(
     """Load a target's folder or a .gguf file as a `model` for `lm_eval.simple_evaluate`."""
     from converters.extras import require
     from converters.registry import find_artifact
-    from converters.running.engine import EngineOptions
+    from converters.runtime.engine import EngineOptions
 
     require("lm-evaluation-harness", "tasks")
     from pipelines.validation.tasks.models import ArtifactModel

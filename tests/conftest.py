@@ -50,12 +50,12 @@ def no_children():
 
     def stream(function, *arguments):
         try:
-            yield from child.results(function, arguments)
+            yield from child.iterate_here(function, arguments)
         except Exception as error:
-            raise child.ChildError(child.summary(error)) from error
+            raise child.ChildError(child.error_summary(error)) from error
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(child, "stream", stream)
+        patch.setattr(child, "iterate", stream)
         yield
 
 

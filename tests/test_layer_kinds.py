@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from converters.checkpoint.layout import published_layout, published_shapes
+from converters.checkpoint.layout import hf_layout, hf_shapes
 from converters.config import read_config
 from converters.errors import InputError
 from converters.families import FAMILIES, llama
@@ -25,7 +25,7 @@ from quantizers.distillation import training
 from quantizers.kernels.matmul import linear
 from quantizers.methods.rtn import RTN, rtn
 from quantizers.model.forward import embed, final_states, logits
-from quantizers.model.layers.base import Layer, ScalePair
+from quantizers.model.layers import Layer, ScalePair
 from quantizers.model.sampling import sample
 from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import edit
@@ -110,7 +110,7 @@ def model(tiny, tmp_path, monkeypatch):
     outliers = torch.ones(decoder.hidden).index_fill_(0, torch.arange(0, 64, 16), 6.0) / 2
     tensors = {
         name: outliers.clone() if len(shape) == 1 else torch.randn(shape) * min(shape) ** -0.5
-        for name, shape in published_shapes(published_layout(CONVOLVED, decoder), decoder).items()
+        for name, shape in hf_shapes(hf_layout(CONVOLVED, decoder), decoder).items()
     }
     save_file(tensors, folder / "model.safetensors")
     return folder

@@ -10,7 +10,7 @@ import torch
 import transformers
 from click.testing import CliRunner
 
-from converters.checkpoint.layout import published_layout
+from converters.checkpoint.layout import hf_layout
 from converters.config import Config
 from converters.families import FAMILIES, llama
 from converters.gguf.architectures import ARCHITECTURES
@@ -22,9 +22,7 @@ from quantizers.methods import METHODS
 from quantizers.methods.method import Calibrated, Method
 from quantizers.model.decoder import Decoder, with_layers
 from quantizers.model.forward import final_states, load_block, logits, run_block
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.base import Layer
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP, Attention, Layer
 from quantizers.model.rope import Rope
 from quantizers.model.sampling import sample
 from quantizers.qtypes.nearest import quantize_nearest, quantize_with_search
@@ -148,7 +146,7 @@ def test_blocks_that_differ_run_and_sample_as_in_transformers():
     full = Attention(**common, heads=2, kv_heads=1, head_size=16, rope=Rope(10000.0, 16))
     mlp = MLP(**common, intermediate=48)
     decoder = Decoder(99, 64, ((full, mlp), (replace(full, window=4), mlp)))
-    layout = published_layout(FAMILIES["llama"], decoder)
+    layout = hf_layout(FAMILIES["llama"], decoder)
     weights = {layout[name][0]: tensor for name, tensor in oracle.state_dict().items()}.get
     random = torch.Generator().manual_seed(0)
     (ids,) = sample(decoder, weights, [([5], 1e-5)], 24, 99, random, torch.float32, lambda: None)

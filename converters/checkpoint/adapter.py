@@ -16,8 +16,8 @@ from converters.checkpoint.layout import (
     WRAPPER,
     HfLayout,
     check_floats,
+    hf_layout,
     hf_names,
-    published_layout,
     text_tensors,
 )
 from converters.checkpoint.prequantized import Matrices
@@ -81,7 +81,7 @@ def read_adapter(
     if not (stored := text_tensors(saved, family, origin)):
         raise InputError(f"{origin} changes only vision, which is left out. Convert its base.")
     check_floats(stored, origin)
-    layout = published_layout(family, decoder)
+    layout = hf_layout(family, decoder)
     stored, trained_as = split_fused_factors(stored, config, decoder, origin)
     unused, adapter = dict(stored), Adapter({}, {}, {})
     use_dora = config.flag("use_dora", False)
@@ -135,7 +135,7 @@ def _lora_update(
     """Check and combine a module's A, its B and, with DoRA, its magnitude vector."""
     a, b, *magnitude = lora
     if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank):
-        raise config.refuse(
+        raise config.error(
             f"it gives {module:.200} a rank of {rank:g}, but its factors have shapes "
             f"{list(a.shape)} and {list(b.shape)}",
             f"Use the {ADAPTER_CONFIG} that was saved with them",

@@ -27,18 +27,18 @@ def adapter_config(folder: Path) -> Config:
         raise InputError(f"{folder} has no {ADAPTER_CONFIG}. Give a folder that PEFT saved.")
     config = Config(str(path), read_json(path))
     if not config.has("peft_type") and any(map(config.has, ("lora_parameters", "lora_layers"))):
-        raise config.refuse(
+        raise config.error(
             "this adapter was saved by MLX, and only PEFT's are read",
             "Merge it with `mlx_lm.fuse --dequantize`, and convert the result",
         )
     if (peft_type := config.text("peft_type", "LORA")) != "LORA":
-        raise config.refuse(f"only LoRA adapters can be merged, not {peft_type:.40}", MERGE_FIRST)
+        raise config.error(f"only LoRA adapters can be merged, not {peft_type:.40}", MERGE_FIRST)
     unsupported = [key for key in UNSUPPORTED_KEYS if config.values.get(key)]
     if config.values.get("init_lora_weights") not in SUPPORTED_INITS:
         unsupported.append("init_lora_weights")
     if unsupported:
         value = config.values[unsupported[0]]
-        raise config.refuse(f"{unsupported[0]}: {value!r:.60} is not supported", MERGE_FIRST)
+        raise config.error(f"{unsupported[0]}: {value!r:.60} is not supported", MERGE_FIRST)
     return config
 
 
@@ -73,7 +73,7 @@ def _first_matches(patterns: Config, modules: set[str]) -> dict[str, str | None]
         try:
             matched = set(filter(re.compile(rf"(.*\.)?({pattern})").fullmatch, modules))
         except re.error:
-            raise patterns.refuse(f"{pattern!r:.60} is not a regular expression") from None
+            raise patterns.error(f"{pattern!r:.60} is not a regular expression") from None
         matches |= dict.fromkeys(matched, pattern)
         modules -= matched
     return matches

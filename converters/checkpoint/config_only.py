@@ -5,7 +5,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from converters.checkpoint.sampling import read_sampling
+from converters.checkpoint.generation_config import read_sampling
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import Source, describe
 from converters.checkpoint.weights import SavedWeights

@@ -4,7 +4,7 @@ from converters.checkpoint.shards import Folder, stored_tensors
 from converters.config import Config
 from converters.families.family import Family
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
+from quantizers.model.layers import Attention
 
 KV_HEADS = "num_key_value_heads"
 # The default of one of these gets a warning. A wrong default for any other key is caught by the

@@ -9,7 +9,7 @@ from torch import Tensor
 from converters.config import Config
 from converters.errors import InputError
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 
 # PEFT wraps the experts once for each parameter, and the keys do not say which wrapper has which.
 _FACTOR_A = re.compile(r"(.+\.experts)(\.base_layer)?\.lora_A(\.default)?\.weight")

@@ -17,9 +17,9 @@ from converters.checkpoint.non_generative import VALUE_HEAD, check_generative_te
 from converters.checkpoint.prequantized import FLOAT_TYPES, KINDS, Prequantized, read_prequantized
 from converters.checkpoint.quantization_config import FROM_FLOAT, Scheme
 from converters.checkpoint.shards import OTHER_MODELS
-from converters.errors import InputError, gathering
+from converters.errors import InputError, collect_errors
 from converters.families.family import Family
-from converters.families.llama import MOST_EXPERTS
+from converters.families.llama import MAX_EXPERTS
 from quantizers.model.decoder import Decoder
 
 USE_OWN_CONFIG = "Use the config.json that was saved with these weights"
@@ -42,7 +42,7 @@ _NOT_WEIGHTS = re.compile(
 HfLayout = Mapping[str, list[str]]
 
 
-def published_layout(family: Family, decoder: Decoder) -> HfLayout:
+def hf_layout(family: Family, decoder: Decoder) -> HfLayout:
     """Return the layout of a family's checkpoint. It includes the head even if that is tied."""
     layout, shapes = {}, {layer: layer.shapes() for layer in set(decoder.all_layers)}
     for pattern, roles in family.tensors.items():
@@ -56,7 +56,7 @@ def published_layout(family: Family, decoder: Decoder) -> HfLayout:
     return layout
 
 
-def published_shapes(layout: HfLayout, decoder: Decoder) -> dict[str, list[int]]:
+def hf_shapes(layout: HfLayout, decoder: Decoder) -> dict[str, list[int]]:
     shapes = replace(decoder, tied=False).sliced_shapes()
     return {
         name: [sum(shapes[tensor][0] for tensor in stacked), *shapes[stacked[0]][1:]]
@@ -79,7 +79,7 @@ def text_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> 
         fused = _FUSED_EXPERTS.fullmatch(name)
         if fused and tensor.ndim == 3 and tensor.dtype in FLOAT_TYPES:
             roles = fused[2].split("_")
-            for expert, matrix in enumerate(tensor[:MOST_EXPERTS]):
+            for expert, matrix in enumerate(tensor[:MAX_EXPERTS]):
                 for role, rows in zip(roles, matrix.tensor_split(len(roles)), strict=True):
                     tensors[f"{fused[1]}.{expert}.{role}_proj.weight"] = rows
         else:
@@ -115,8 +115,8 @@ def hf_tensors(
     origin: Path,
 ) -> dict[str, Tensor | Prequantized]:
     """Return the stored tensors by HF name. Each must map to a different name in the layout."""
-    layout = published_layout(family, decoder)
-    shapes = published_shapes(layout, decoder)
+    layout = hf_layout(family, decoder)
+    shapes = hf_shapes(layout, decoder)
     weights = text_tensors(stored, family, origin)
     weights = {name: tensor for name, tensor in weights.items() if not _NOT_WEIGHTS.search(name)}
     _check_not_mlx(weights, origin)
@@ -183,7 +183,7 @@ def _group_quantized(
 def check_shapes(
     tensors: Mapping[str, Tensor | Prequantized], layout: HfLayout, decoder: Decoder, origin: Path
 ) -> None:
-    with gathering() as defer_error:
+    with collect_errors() as defer_error:
         with defer_error():
             if missing := [name for name in layout if name not in tensors]:
                 others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -191,7 +191,7 @@ def check_shapes(
                 if layout[missing[0]] == ["head"]:
                     fix += ", or set tie_word_embeddings if it has no head of its own"
                 raise InputError(f"{origin} lacks the tensor {missing[0]}{others}. {fix}.")
-        for name, shape in published_shapes(layout, decoder).items():
+        for name, shape in hf_shapes(layout, decoder).items():
             if name in tensors and len(tensors[name].shape) == 1 < len(shape):
                 raise InputError(
                     f"{origin}: {name} is flat, because it was saved while FSDP had it sharded. "

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from converters.files import MAX_JSON_BYTES
 
-CARD = "README.md"
+README = "README.md"
 ADAPTER_PREFIX = "adapter-"
 # These must match a whole file name, since every match is published. An underscore also matches a
 # hyphen or a space.

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from converters.config import LARGEST_COUNT, Config
+from converters.config import MAX_COUNT, Config
 
 FROM_FLOAT = "Start from the float checkpoint"
-WHOLE = LARGEST_COUNT  # in `Scheme.block`, this means all rows or all columns
+WHOLE = MAX_COUNT  # in `Scheme.block`, this means all rows or all columns
 FP8_METHODS = ("fp8", "fbgemm_fp8")
 # These methods cannot be dequantized. They are rejected by their tensors and not by the config,
 # because merging an adapter saves float weights and leaves the old config in place.
@@ -63,19 +63,19 @@ def read_schemes(config: Config) -> list[Scheme]:
         return _fp8_schemes(settings, "group_size" if has_blocks else "weight_block_size")
     if method != "compressed-tensors":
         cause = f"the model is already quantized by {method!r:.40}"
-        raise config.refuse(f"{cause}, which may change what it computes", FROM_FLOAT)
+        raise config.error(f"{cause}, which may change what it computes", FROM_FLOAT)
 
     transforms, sparsity = map(settings.section, ("transform_config", "sparsity_config"))
     if transforms and transforms.section("config_groups"):
         cause = "its transform_config rotates weights and activations, which is not supported"
-        raise config.refuse(cause, FROM_FLOAT)
+        raise config.error(cause, FROM_FLOAT)
     if sparsity and (storage := sparsity.text("format", "dense")) != "dense":
-        raise config.refuse(f"sparse compression ({storage!r:.40}) is not supported", FROM_FLOAT)
+        raise config.error(f"sparse compression ({storage!r:.40}) is not supported", FROM_FLOAT)
     config_groups = settings.section("config_groups") or Config(config.origin, {})
     groups = list(filter(None, map(config_groups.section, config_groups.values)))
     for section in (settings, *groups):
         if (storage := section.text("format", "dense")) not in _FORMATS:
-            raise config.refuse(f"the format {storage!r:.40} is not supported", FROM_FLOAT)
+            raise config.error(f"the format {storage!r:.40} is not supported", FROM_FLOAT)
     return [_scheme(weights) for group in groups if (weights := group.section("weights"))]
 
 
@@ -83,7 +83,7 @@ def _fp8_schemes(settings: Config, block_key: str) -> list[Scheme]:
     # AutoRound writes these keys whether quant_method is auto-round or fp8.
     for key in filter(settings.values.get, ("rotation_config", "spinquant_config")):
         cause = f"its {key} rotates weights and activations, which is not supported"
-        raise settings.refuse(cause, FROM_FLOAT)
+        raise settings.error(cause, FROM_FLOAT)
     if settings.has(block_key):
         return [Scheme(False, 8, _block(settings, block_key))]
     return [Scheme(False, 8, (WHOLE, WHOLE)), Scheme(False, 8, (1, WHOLE))]
@@ -95,9 +95,9 @@ def _is_plain_fp8(settings: Config) -> bool:
 
 
 def _scheme(weights: Config) -> Scheme:
-    dtype, bits = weights.text("type", "int"), weights.count("num_bits", 8, most=8)
+    dtype, bits = weights.text("type", "int"), weights.count("num_bits", 8, maximum=8)
     if dtype != "int" and (dtype, bits) not in (("float", 4), ("float", 8)):
-        raise weights.refuse(f"{bits}-bit weights of type {dtype!r:.40} cannot be read", FROM_FLOAT)
+        raise weights.error(f"{bits}-bit weights of type {dtype!r:.40} cannot be read", FROM_FLOAT)
     match weights.text("strategy", "group" if weights.has("group_size") else "tensor"):
         case "tensor":
             block = WHOLE, WHOLE
@@ -108,7 +108,7 @@ def _scheme(weights: Config) -> Scheme:
         case "block":
             block = _block(weights, "block_structure")
         case other:
-            raise weights.refuse(f"the strategy {other!r:.40} is not supported", FROM_FLOAT)
+            raise weights.error(f"the strategy {other!r:.40} is not supported", FROM_FLOAT)
     reordered = weights.values.get("actorder") in (True, "group", "dynamic")
     return Scheme(dtype == "int", bits, block, not weights.flag("symmetric", True), reordered)
 

@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from converters.errors import InputError, gathering
+from converters.errors import InputError, collect_errors
 from converters.files import check_not_lfs_pointer, check_size, read_json
 
 # These are in order of preference.
@@ -53,7 +53,7 @@ class Folder:
         return self.path / weights_entry(self.names(), self.path, choices)
 
     def shard(self, name: str) -> dict[str, Tensor] | None:
-        return self.headers[name] if name in self.headers else map_shard(self.path / name)
+        return self.headers[name] if name in self.headers else mmap_shard(self.path / name)
 
 
 def holds_model(files: Collection[str]) -> bool:
@@ -122,9 +122,9 @@ def stored_tensors(folder: Folder) -> dict[str, Tensor] | None:
     """Return every tensor by its saved name, or None if pickled shards are still on the Hub."""
     entry = folder.entry()
     shards = {}
-    with gathering() as noting:
+    with collect_errors() as defer_error:
         for name in shard_names(entry):
-            with noting():
+            with defer_error():
                 shards[name] = folder.shard(name)
     index = _read_weight_map(entry) if entry.suffix == ".json" else None
     stored: dict[str, Tensor] = {}
@@ -142,7 +142,7 @@ def stored_tensors(folder: Folder) -> dict[str, Tensor] | None:
     return stored
 
 
-def map_shard(path: Path, fix: str = "Save the model as safetensors") -> dict[str, Tensor]:
+def mmap_shard(path: Path, fix: str = "Save the model as safetensors") -> dict[str, Tensor]:
     """Memory-map a weight file. `fix` is the advice for one that cannot be loaded as it is."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Download the whole checkpoint.")

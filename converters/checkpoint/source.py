@@ -13,22 +13,21 @@ from converters.checkpoint.defaults import (
     with_defaults,
     with_saved_kv_heads,
 )
+from converters.checkpoint.generation_config import Sampling, read_sampling
 from converters.checkpoint.model_card import Card
 from converters.checkpoint.prequantized import Prequantized, dequantize
 from converters.checkpoint.quantization_config import read_schemes
-from converters.checkpoint.sampling import Sampling, read_sampling
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.tokenizer_files import read_tokenizer
 from converters.checkpoint.weights import SavedWeights, read_weights
 from converters.config import Config, read_config
-from converters.errors import InputError, Noting
+from converters.errors import DeferError, InputError
 from converters.families import family_of, language_model, may_tie
 from converters.families.family import Family
 from converters.tokenizer.settings import read_settings
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import Attention, MoE
 from quantizers.model.names import role_of, unsliced
 
 MAX_VOCAB_SIZE = 1 << 20
@@ -108,13 +107,13 @@ def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple
     decoder = family.describe(with_defaults(config, family))
     for layer in set(decoder.layers(Attention)):
         if layer.heads % layer.kv_heads:
-            raise config.refuse("the attention heads do not divide among the key/value heads")
+            raise config.error("the attention heads do not divide among the key/value heads")
         if (size := layer.rope.size) > layer.head_size or size % 2 or not decoder.global_rope.size:
-            raise config.refuse(f"{size} channels of a head cannot be rotated in pairs")
+            raise config.error(f"{size} channels of a head cannot be rotated in pairs")
     if decoder.vocab > MAX_VOCAB_SIZE:
-        raise config.refuse(f"it has more than {MAX_VOCAB_SIZE:,} tokens")
+        raise config.error(f"it has more than {MAX_VOCAB_SIZE:,} tokens")
     if sum(layer.num_experts for layer in decoder.layers(MoE)) > MAX_TOTAL_EXPERTS:
-        raise config.refuse(f"it has more than {MAX_TOTAL_EXPERTS:,} experts in all")
+        raise config.error(f"it has more than {MAX_TOTAL_EXPERTS:,} experts in all")
     return family, decoder
 
 
@@ -123,7 +122,7 @@ def read_source(
     adapter: Folder | None,
     name: str,
     chat_template: str | None,
-    defer_error: Noting = nullcontext,
+    defer_error: DeferError = nullcontext,
 ) -> Source:
     """Read and validate a checkpoint and its adapter.
 

@@ -14,19 +14,19 @@ from converters.errors import InputError
 from converters.families.family import Family
 from converters.tokenizer.compatibility import adjust_for_engines, has_original_ids
 from converters.tokenizer.errata import drop_unembedded, fix_tekken_pre_tokenizer
+from converters.tokenizer.pre_tokenizer import split_alike
 from converters.tokenizer.sentencepiece_model import read_special_ids
-from converters.tokenizer.settings import declared_specials, extra_added_tokens, spelled
-from converters.tokenizer.splitting import split_alike
-from converters.tokenizer.template import without_training_marks
+from converters.tokenizer.settings import declared_specials, extra_added_tokens, token_content
+from converters.tokenizer.template import strip_generation_tags
 from converters.tokenizer.tokenizer import Tokenizer
-from converters.tokenizer.turns import layout_of
+from converters.tokenizer.turns import infer_turn_layout
 from converters.tokenizer.vocabulary import (
+    demote_indent_tokens,
     is_byte_level,
     match_engines_spacing,
     read_vocabulary,
-    spellings_of,
+    token_strings,
     vocabulary_path,
-    with_plain_indents,
 )
 
 
@@ -49,7 +49,7 @@ def read_tokenizer(
         warnings += _compare_with_base(backend, path, folders[0], family)
 
     ids = _special_ids(backend, path, settings, family)
-    _mark_special(backend, spellings_of(backend, (i for i in ids.values() if i is not None)))
+    _mark_special(backend, token_strings(backend, (i for i in ids.values() if i is not None)))
     added = backend.get_added_tokens_decoder()
     plain = {token.content for token in added.values() if not token.special}
     _mark_special(backend, sorted(plain & declared_specials(settings)))
@@ -65,7 +65,7 @@ def read_tokenizer(
         raise InputError(
             f"{path.parent} names no end-of-sequence token. Set eos_token in tokenizer_config.json."
         )
-    _mark_special(backend, spellings_of(backend, stops))
+    _mark_special(backend, token_strings(backend, stops))
     warnings += [
         f"The configs give {ordinary} as a stop id, but it is not a special token; it is not used."
         for ordinary in sorted(set(eos_ids) - set(added))
@@ -83,10 +83,12 @@ def read_tokenizer(
     prefix_space = settings.get("add_prefix_space") is not False
     tokenizer = replace(
         Tokenizer(backend, prefix, stops, bos, ids["unk"], ids["pad"], template),
-        as_saved=match_engines_spacing(backend, prefix_space),
-        saved_template=template,
-        tidies=settings.get("clean_up_tokenization_spaces") is True,
-        named_templates={n: without_training_marks(family.respelled(t)) for n, t in named.items()},
+        original_backend=match_engines_spacing(backend, prefix_space),
+        original_template=template,
+        cleans_up_spaces=settings.get("clean_up_tokenization_spaces") is True,
+        named_templates={
+            n: strip_generation_tags(family.renamed_tokens(t)) for n, t in named.items()
+        },
         padding_side=side if (side := settings.get("padding_side")) in ("left", "right") else None,
     )
     tokenizer = adjust_for_engines(_mark_turn_tokens(tokenizer))
@@ -118,7 +120,7 @@ def _read_with_added_tokens(
                 f"{path.parent}: the added token {token.content!r} should have id {index}, which "
                 "does not follow from the vocabulary. Copy all tokenizer files from one model."
             )
-    return drop_unembedded(with_plain_indents(backend), family.rowless_tokens, rows)
+    return drop_unembedded(demote_indent_tokens(backend), family.rowless_tokens, rows)
 
 
 def _compare_with_base(
@@ -156,7 +158,7 @@ def _special_ids(
         built_in.pop("bos", None)
 
     def find(name: str) -> int | None:
-        text = spelled(settings.get(f"{name}_token"))
+        text = token_content(settings.get(f"{name}_token"))
         if not text:
             return built_in.get(name)
         # Some trainers pad with an ordinary word, which replies must still print.
@@ -171,14 +173,14 @@ def _mark_turn_tokens(tokenizer: Tokenizer) -> Tokenizer:
 
     Fine-tunes often add their template's tokens as non-special ones, and keep the old stop id.
     """
-    if not (layout := layout_of(tokenizer.chat)):
+    if not (layout := infer_turn_layout(tokenizer.render_chat)):
         return tokenizer
-    added = {t.content: i for i, t in tokenizer.codec.get_added_tokens_decoder().items()}
+    added = {t.content: i for i, t in tokenizer.backend.get_added_tokens_decoder().items()}
     between = layout.before_system + layout.after_user + layout.after_assistant
     # Skip ordinary words, and the <think> tags that a reply itself may contain.
     specials = [t for t in added if t in between and re.fullmatch(r"[<\[](?!/?think).+[>\]]", t)]
-    _mark_special(tokenizer.codec, specials)
-    if any(tokenizer.spelling(stop) in layout.after_assistant for stop in tokenizer.stops):
+    _mark_special(tokenizer.backend, specials)
+    if any(tokenizer.token_string(stop) in layout.after_assistant for stop in tokenizer.stops):
         return tokenizer
     eot_ids = [added[t] for t in specials if layout.after_assistant.lstrip().startswith(t)]
     return replace(tokenizer, stops=(*tokenizer.stops, *eot_ids))
@@ -229,7 +231,7 @@ def _set_prefix(
     else:
         adds_bos = bos in backend.encode("").ids or vocabulary.name == "tokenizer.model"
         prefix = _as_ids(bos) if settings.get("add_bos_token", adds_bos) else []
-    tokens = list(zip(spellings_of(backend, prefix), prefix, strict=True))
+    tokens = list(zip(token_strings(backend, prefix), prefix, strict=True))
     single = [*(text for text, _ in tokens), "$A"]
     backend.post_processor = processors.TemplateProcessing(single=single, special_tokens=tokens)
     return tuple(prefix)
@@ -244,7 +246,7 @@ def _default_template(
     """
     template = override or settings.get("chat_template")
     if isinstance(template, str):
-        return without_training_marks(family.respelled(template))
+        return strip_generation_tags(family.renamed_tokens(template))
     known = f", such as {' or '.join(family.templates)}" if family.templates else ""
     warnings.append(f"The model has no chat template; source.chat_template can give it one{known}.")
     return None

@@ -18,10 +18,10 @@ from converters.checkpoint.adapter_config import adapter_config
 from converters.checkpoint.layout import (
     HfLayout,
     check_shapes,
+    hf_layout,
+    hf_shapes,
     hf_tensors,
     locate_rows,
-    published_layout,
-    published_shapes,
 )
 from converters.checkpoint.non_generative import VALUE_HEAD, VALUE_HEAD_LEFT_OUT, check_headless
 from converters.checkpoint.prequantized import Matrices, Prequantized
@@ -66,7 +66,7 @@ def read_weights(
 
     With `may_tie`, a checkpoint that has no head is tied, whatever `decoder` says.
     """
-    layout = published_layout(family, decoder)
+    layout = hf_layout(family, decoder)
     warnings = []
     # These are the HF names of the embedding and the head, which have a row for each token.
     vocab_names = [name for name in layout if layout[name] in (["embedding"], ["head"])]
@@ -121,7 +121,7 @@ def read_weights(
 
 def _meta_tensors(layout: HfLayout, decoder: Decoder) -> dict[str, Tensor | Prequantized]:
     """Return placeholders with the config's shapes, for pickled weights that are on the Hub."""
-    shapes = published_shapes(layout, decoder).items()
+    shapes = hf_shapes(layout, decoder).items()
     return {name: torch.empty(shape, dtype=torch.float16, device="meta") for name, shape in shapes}
 
 

@@ -45,7 +45,7 @@ def with_right_context(
     return replace(plan, context=context, warnings=(*warnings, *plan.warnings))
 
 
-def as_declared(source: Source, plan: FilePlan) -> Source:
+def with_declared_context(source: Source, plan: FilePlan) -> Source:
     """Return the source with the context length that the artifact declares."""
     context = plan.context or source.decoder.context
     return replace(source, decoder=replace(source.decoder, context=context))

@@ -19,7 +19,7 @@ def decoding_time(
     picoseconds_per_weight: Callable[[QuantType | None], int],
     baselines: Iterable[tuple[int, QuantTypes]],
     max_slowdown: float,
-    worth: float,
+    kld_per_time: float,
 ) -> DecodingTime:
     """Time each option, and limit a mix to the speed of the vendor's files of the same size.
 
@@ -43,4 +43,6 @@ def decoding_time(
 
     times = {names: {qtype: time(names, qtype) for qtype in options[names]} for names in options}
     sizes, totals = np.transpose(sorted((size, total_time(qtypes)) for size, qtypes in baselines))
-    return DecodingTime(times, lambda n: max_slowdown * float(np.interp(n, sizes, totals)), worth)
+    return DecodingTime(
+        times, lambda n: max_slowdown * float(np.interp(n, sizes, totals)), kld_per_time
+    )

@@ -1,6 +1,6 @@
 """Keep an MLP's activations within float16's range, for engines that compute in that type."""
 
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP
 
 # It is a power of two, so that scaling by it is exact.
 HEADROOM = 16

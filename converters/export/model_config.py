@@ -8,8 +8,7 @@ from converters.config import Config
 from converters.export.tokenizer_files import rope_switch, special_ids
 from converters.families.rope import rope_sections
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP, Attention
 
 
 def model_config(source: Source) -> dict[str, Any]:

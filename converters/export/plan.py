@@ -17,8 +17,8 @@ class DecodingTime:
     """This is the time to decode a token, for a format whose kernels differ in speed by type."""
 
     times: Mapping[tuple[str, ...], Mapping[QuantType | None, float]]  # each option's, in any unit
-    most_time: Callable[[int], float]  # the limit on the total time, given the file's bytes
-    worth: float  # the percent of KLD that may be given up for one percent of time
+    max_time: Callable[[int], float]  # the limit on the total time, given the file's bytes
+    kld_per_time: float  # the percent of KLD that may be given up for one percent of time
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Choices:
     time: DecodingTime | None = None
 
     @property
-    def least_bytes(self) -> int:
+    def min_bytes(self) -> int:
         return self.fixed_bytes + sum(min(sizes.values()) for sizes in self.options.values())
 
     @property
-    def most_bytes(self) -> int:
+    def max_bytes(self) -> int:
         return self.fixed_bytes + sum(max(sizes.values()) for sizes in self.options.values())
 
 
@@ -52,7 +52,7 @@ class FilePlan:
     # This is the fraction of the weights that keep their type, and the wider type of the rest.
     ratio: tuple[float, QuantType] | None = None
     in_float16: Collection[str] | None = None  # tensors that must not overflow; None: the matrices
-    least_tokens: int = 0  # the calibration tokens that a good result needs
+    min_tokens: int = 0  # the calibration tokens that a good result needs
     retyped: bool = False  # `tensors` changed so much that the target's type no longer names it
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from converters.errors import InputError
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
+from quantizers.model.layers import Attention
 from quantizers.qtypes.qtype import Quantized, Stored
 
 Bytes = NDArray[Any]  # uint8; numpy's types lose that in bit operations
@@ -33,7 +33,7 @@ def raw_bytes(tensor: Tensor) -> Bytes:
     return tensor.contiguous().view(torch.uint8).numpy()
 
 
-def rows_by_halves(layer: Attention, count: int) -> NDArray[np.int64]:
+def permute_to_halves(layer: Attention, count: int) -> NDArray[np.int64]:
     """Return the order of `count` rows that turns RoPE's pairs (2j, 2j+1) into (j, j + size/2)."""
     # llama.cpp's converter reorders whole heads in SmolLM3's blocks without RoPE too.
     size = layer.rope.size or layer.head_size
@@ -41,7 +41,7 @@ def rows_by_halves(layer: Attention, count: int) -> NDArray[np.int64]:
     return np.arange(count).reshape(-1, layer.head_size)[:, order].ravel()
 
 
-def paired(decoder: Decoder, name: str, tensor: Stored, interleaved: bool) -> Stored:
+def permute_to_pairs(decoder: Decoder, name: str, tensor: Stored, interleaved: bool) -> Stored:
     """Reorder the rows of a query or key tensor for an engine whose RoPE is `interleaved` or not.
 
     Queries and keys are reordered alike, so the attention scores do not change.
@@ -50,7 +50,7 @@ def paired(decoder: Decoder, name: str, tensor: Stored, interleaved: bool) -> St
     if not isinstance(layer, Attention) or interleaved == layer.rope.interleaved:
         return tensor
     count = len(tensor.codes if isinstance(tensor, Quantized) else tensor)
-    order = rows_by_halves(layer, count)
+    order = permute_to_halves(layer, count)
     rows = torch.from_numpy(order.argsort() if interleaved else order)
     return tensor.rows(rows) if isinstance(tensor, Quantized) else tensor[rows]
 

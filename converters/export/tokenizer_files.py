@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.source import Source
-from converters.tokenizer.searching import portable
+from converters.tokenizer.portable_template import make_portable
 from converters.tokenizer.settings import TEMPLATE_FOLDER
-from converters.tokenizer.template import on_template
+from converters.tokenizer.template import run_on_template
 
 
 def write_json(path: Path, value: object) -> None:
@@ -21,7 +21,7 @@ def special_ids(source: Source) -> dict[str, Any]:
     return {
         "bos_token_id": eos if tokenizer.bos is None else tokenizer.bos,
         "eos_token_id": list(tokenizer.stops),
-        "pad_token_id": eos if tokenizer.padding is None else tokenizer.padding,
+        "pad_token_id": eos if tokenizer.pad is None else tokenizer.pad,
     }
 
 
@@ -40,22 +40,22 @@ def write_tokenizer(folder: Path, source: Source, spec: dict[str, Any]) -> None:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "add_bos_token": tokenizer.prefix == (tokenizer.bos,),
         "add_eos_token": False,
-        "bos_token": tokenizer.spelling(ids["bos_token_id"]),
-        "eos_token": tokenizer.spelling(tokenizer.stops[0]),
-        "pad_token": tokenizer.spelling(ids["pad_token_id"]),
+        "bos_token": tokenizer.token_string(ids["bos_token_id"]),
+        "eos_token": tokenizer.token_string(tokenizer.stops[0]),
+        "pad_token": tokenizer.token_string(ids["pad_token_id"]),
         "clean_up_tokenization_spaces": False,
         # transformers would pad on the right, and a batch's replies would then follow padding.
         "padding_side": tokenizer.padding_side or "left",
         "model_max_length": source.decoder.context,
     }
-    if tokenizer.unknown is not None:
-        settings["unk_token"] = tokenizer.spelling(tokenizer.unknown)
+    if tokenizer.unk is not None:
+        settings["unk_token"] = tokenizer.token_string(tokenizer.unk)
     if tokenizer.template:
-        settings["chat_template"] = template = on_template(portable, tokenizer.template)
+        settings["chat_template"] = template = run_on_template(make_portable, tokenizer.template)
         (folder / "chat_template.jinja").write_bytes(template.encode())
     for name, template in tokenizer.named_templates.items():
         path = folder / TEMPLATE_FOLDER / f"{name}.jinja"
         path.parent.mkdir(exist_ok=True)
-        path.write_bytes(on_template(portable, template).encode())
+        path.write_bytes(run_on_template(make_portable, template).encode())
     write_json(folder / "tokenizer_config.json", settings)
     (folder / "tokenizer.json").write_bytes(json.dumps(spec, ensure_ascii=False).encode())

@@ -35,7 +35,7 @@ def language_model(config: Config) -> Config:
     if not family:
         return config
     if not (inner := config.section("text_config")):
-        raise config.refuse("text_config is missing")
+        raise config.error("text_config is missing")
     outer = {key: config.values[key] for key in OUTER_KEYS if config.has(key)}
     if flags := _tie_flags(config):
         outer["tie_word_embeddings"] = all(flags)

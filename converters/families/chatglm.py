@@ -11,10 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from converters.config import Config
-from converters.families.family import MOST_BLOCKS, Family
+from converters.families.family import MAX_BLOCKS, Family
 from quantizers.model.decoder import Decoder, with_layers
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP, Attention
 from quantizers.model.rope import Rope
 
 # These templates give the prompts that the models' own code builds.
@@ -34,7 +33,7 @@ ROUNDS = (
 )
 
 
-def respelled(template: str) -> str:
+def renamed_tokens(template: str) -> str:
     """Make a published template match the model's code, and write its `sop` token as `<sop>`."""
     # ChatGLM3's first published template has a space that its code does not add.
     if "[gMASK]sop<|{{ message['role'] }}|> \n " in template:
@@ -44,7 +43,7 @@ def respelled(template: str) -> str:
 
 def describe(config: Config) -> Decoder:
     if "position_encoding_2d" in config.values:
-        raise config.refuse(
+        raise config.error(
             "this is the first ChatGLM-6B, whose architecture differs from ChatGLM2 and 3",
             "Convert it with a tool that has it, such as chatglm.cpp",
         )
@@ -68,7 +67,7 @@ def describe(config: Config) -> Decoder:
         qkv_bias=config.flag("add_qkv_bias", False),
     )
     mlp = MLP(hidden=hidden, epsilon=epsilon, intermediate=config.count("ffn_hidden_size"))
-    blocks = ((attention, mlp),) * config.count("num_layers", most=MOST_BLOCKS)
+    blocks = ((attention, mlp),) * config.count("num_layers", maximum=MAX_BLOCKS)
     return Decoder(config.count("padded_vocab_size"), config.count("seq_length"), blocks)
 
 
@@ -106,7 +105,7 @@ CHATGLM3 = Family(
     extra_tokens=(*_SPECIAL_TOKENS, "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
     prefix=("[gMASK]", "<sop>"),
     templates={"chatglm3": GLM3_TEMPLATE},
-    respelled=respelled,
+    renamed_tokens=renamed_tokens,
 )
 CHATGLM2 = replace(
     CHATGLM3,
@@ -143,7 +142,7 @@ def chatglm_family(config: Config, settings: Mapping[str, Any] | None) -> Family
             return CHATGLM2 if is_v2 else CHATGLM3
     has_roles = "<|assistant|>" in str(settings)
     if settings is not None and not has_roles and config.number("rope_ratio", 1.0) != 1:
-        raise config.refuse(
+        raise config.error(
             "ChatGLM2 and ChatGLM3 apply rope_ratio differently, and no file says which this is",
             "Set _name_or_path to the model that it was made from, such as THUDM/chatglm2-6b-32k",
         )

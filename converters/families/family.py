@@ -8,7 +8,7 @@ from torch import Tensor
 from converters.config import Config
 from quantizers.model.decoder import Decoder
 
-MOST_BLOCKS = 1024
+MAX_BLOCKS = 1024
 SIZE_KEYS = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
 SIZE_KEYS += ["num_attention_heads", "max_position_embeddings", "rms_norm_eps"]
 
@@ -38,7 +38,7 @@ class Family:
     splitting: str | None = None  # the pre-tokenizer's name, if the vocabulary is a tiktoken file
     prefix: tuple[str, ...] | None = None  # tokens that start every input; None: as the files say
     templates: Mapping[str, str] = field(default_factory=dict)  # chat templates, for recipes
-    respelled: Callable[[str], str] = str  # a correction of the checkpoint's chat template
+    renamed_tokens: Callable[[str], str] = str  # a correction of the checkpoint's chat template
 
 
 def size_defaults(*values: float, **others: float) -> dict[str, float]:

@@ -7,8 +7,7 @@ from converters.families import llama
 from converters.families.family import Family, plus_one
 from converters.families.rope import read_rope
 from quantizers.model.decoder import Decoder, with_layers
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP, Attention
 
 GELU = "gelu_pytorch_tanh"
 # Their configs omit every value that equals its default.

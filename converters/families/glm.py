@@ -9,8 +9,7 @@ from converters.config import Config
 from converters.families import llama
 from converters.families.family import Family, size_defaults
 from quantizers.model.decoder import Decoder, with_layers
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.base import Layer
+from quantizers.model.layers import Attention, Layer
 
 
 def describe(config: Config) -> Decoder:

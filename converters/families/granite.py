@@ -6,8 +6,7 @@ from converters.config import Config
 from converters.families import llama
 from converters.families.family import Family
 from quantizers.model.decoder import Decoder, with_layers
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.base import Layer
+from quantizers.model.layers import Attention, Layer
 
 KEYS = ("attention_multiplier", "residual_multiplier", "embedding_multiplier", "logits_scaling")
 

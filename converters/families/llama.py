@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from converters.config import LARGEST_COUNT, Config
-from converters.families.family import MOST_BLOCKS, Family, size_defaults
+from converters.config import MAX_COUNT, Config
+from converters.families.family import MAX_BLOCKS, Family, size_defaults
 from converters.families.rope import read_rope
 from quantizers.model.decoder import Decoder, map_layers, with_layers
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, Attention, MoE
 
 MAX_WIDTH = 1 << 17
-MOST_EXPERTS = 1024
+MAX_EXPERTS = 1024
 MOE_KEYS = ("num_experts", "num_local_experts", "num_experts_per_tok")
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -21,7 +19,7 @@ def describe_base(config: Config) -> Decoder:
     """Describe a Llama with no biases, which most families start from."""
     activation = "relu" if config.values.get("hidden_act") == "relu" else "silu"
     config.require(hidden_act=activation)
-    hidden = config.count("hidden_size", most=MAX_WIDTH)
+    hidden = config.count("hidden_size", maximum=MAX_WIDTH)
     heads = config.count("num_attention_heads")
     head_size = config.count("head_dim", hidden // heads, MAX_WIDTH)
     context = config.count("max_position_embeddings")
@@ -38,8 +36,8 @@ def describe_base(config: Config) -> Decoder:
     mlp = MLP(hidden=hidden, epsilon=epsilon, intermediate=intermediate, activation=activation)
     if attention.rope.yarn:  # users add YaRN to a config, and leave its context length unchanged
         factor, original = attention.rope.yarn
-        context = max(context, min(int(factor * original), LARGEST_COUNT))
-    blocks = ((attention, mlp),) * config.count("num_hidden_layers", most=MOST_BLOCKS)
+        context = max(context, min(int(factor * original), MAX_COUNT))
+    blocks = ((attention, mlp),) * config.count("num_hidden_layers", maximum=MAX_BLOCKS)
     tied = config.flag("tie_word_embeddings", False)
     return Decoder(config.count("vocab_size"), context, blocks, tied)
 
@@ -53,7 +51,7 @@ def describe(config: Config) -> Decoder:
 def sliding_blocks(config: Config, default: Sequence[object]) -> list[bool]:
     """Return whether each block has a sliding window. `layer_types` overrides the default."""
     types = [SLIDING if slides else FULL for slides in default]
-    return [each == SLIDING for each in config.each_of("layer_types", (SLIDING, FULL), types)]
+    return [each == SLIDING for each in config.per_block("layer_types", (SLIDING, FULL), types)]
 
 
 def with_window(decoder: Decoder, config: Config, where: Sequence[bool] = ()) -> Decoder:
@@ -67,8 +65,8 @@ def with_window(decoder: Decoder, config: Config, where: Sequence[bool] = ()) ->
 def with_experts(decoder: Decoder, config: Config, **changes: Any) -> Decoder:
     """Turn every MLP into a mixture of experts. `changes` are further fields of `MoE`."""
     key = "num_experts" if config.has("num_experts") else "num_local_experts"
-    count = config.count(key, most=MOST_EXPERTS)
-    changes |= {"num_experts": count, "top_k": config.count("num_experts_per_tok", most=count)}
+    count = config.count(key, maximum=MAX_EXPERTS)
+    changes |= {"num_experts": count, "top_k": config.count("num_experts_per_tok", maximum=count)}
     return map_layers(decoder, MLP, lambda mlp: MoE(**vars(mlp) | changes))
 
 

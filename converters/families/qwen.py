@@ -6,7 +6,7 @@ from converters.config import Config
 from converters.families import llama
 from converters.families.family import Family, size_defaults
 from quantizers.model.decoder import Decoder, with_layers
-from quantizers.model.layers.attention import Attention
+from quantizers.model.layers import Attention
 
 
 def _with_window(decoder: Decoder, config: Config) -> Decoder:

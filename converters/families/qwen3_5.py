@@ -13,9 +13,7 @@ from converters.config import Config
 from converters.families import llama, qwen
 from converters.families.family import Family, plus_one, size_defaults
 from quantizers.model.decoder import Decoder, map_layers, with_layers
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.gated_delta_net import GatedDeltaNet
-from quantizers.model.layers.mlp import MLP_ROLES
+from quantizers.model.layers import MLP_ROLES, Attention, GatedDeltaNet
 
 LINEAR = "linear_attention"
 
@@ -34,12 +32,12 @@ def describe(config: Config) -> Decoder:
         conv_kernel=config.count("linear_conv_kernel_dim", 4),
     )
     if delta_net.value_heads % delta_net.key_heads:
-        raise config.refuse("the Gated DeltaNet's value heads do not divide among its key heads")
+        raise config.error("the Gated DeltaNet's value heads do not divide among its key heads")
     period = config.count("full_attention_interval", 4)
     default = [LINEAR if (i + 1) % period else llama.FULL for i in range(len(decoder.blocks))]
-    types = config.each_of("layer_types", (LINEAR, llama.FULL), default)
+    types = config.per_block("layer_types", (LINEAR, llama.FULL), default)
     if llama.FULL not in types:
-        raise config.refuse("none of its blocks has full attention")
+        raise config.error("none of its blocks has full attention")
     return map_layers(decoder, Attention, lambda _: delta_net, [each == LINEAR for each in types])
 
 

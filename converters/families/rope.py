@@ -42,7 +42,7 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
         "has it, such as llama.cpp's convert_hf_to_gguf.py"
     )
     cause = f"RoPE scaling {rope_type!r} is not supported, only linear, llama3, longrope and yarn"
-    raise config.refuse(cause, fix)
+    raise config.error(cause, fix)
 
 
 def _llama3_divisors(rope: Rope, scaling: Config, context: int) -> tuple[float, ...]:
@@ -71,7 +71,7 @@ def _yarn(rope: Rope, scaling: Config, context: int) -> Rope:
     original = scaling.count("original_max_position_embeddings", context)
     factor = scaling.number("factor", context / original)
     if rope.base <= 1:
-        raise scaling.refuse("YaRN needs a rope_theta over 1")
+        raise scaling.error("YaRN needs a rope_theta over 1")
     amplitude = yarn_amplitude(factor)
     if scaling.values.get("mscale") and scaling.values.get("mscale_all_dim"):
         amplitude = yarn_amplitude(factor, scaling.number("mscale"))

@@ -4,7 +4,7 @@ from converters.config import Config
 from converters.families import llama
 from converters.families.family import Family, size_defaults
 from quantizers.model.decoder import Decoder, with_layers
-from quantizers.model.layers.attention import Attention
+from quantizers.model.layers import Attention
 from quantizers.model.rope import NO_ROPE
 
 
@@ -13,7 +13,7 @@ def describe(config: Config) -> Decoder:
     decoder = llama.describe(config.with_defaults(rope_theta=2e6, tie_word_embeddings=True))
     period = config.count("no_rope_layer_interval", 4)
     default = [int((index + 1) % period != 0) for index in range(len(decoder.blocks))]
-    has_rope = config.each_of("no_rope_layers", (0, 1), default)  # despite the name, 1 means RoPE
+    has_rope = config.per_block("no_rope_layers", (0, 1), default)  # despite the name, 1 means RoPE
     return with_layers(decoder, Attention, [not each for each in has_rope], rope=NO_ROPE)
 
 

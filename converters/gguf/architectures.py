@@ -11,7 +11,7 @@ from functools import partial
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
+from quantizers.model.layers import Attention
 
 # Every architecture has these. Where it applies no sliding window, the context is shortened.
 COMMON_FEATURES = {"qkv_bias", "window", "window by block"}

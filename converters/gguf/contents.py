@@ -13,7 +13,7 @@ import numpy as np
 from converters.checkpoint.source import Source
 from converters.families.rope import yarn_amplitude, yarn_divisors
 from converters.gguf.architectures import Architecture, architecture_of
-from converters.gguf.network import scalar_keys, size_keys, usual_pattern
+from converters.gguf.network import default_pattern, scalar_keys, size_keys
 from converters.gguf.plan import file_tensors
 from converters.gguf.reader import RawTensor, read_gguf
 from converters.gguf.vocabulary import PRE_TOKENIZERS
@@ -30,8 +30,7 @@ from converters.readback.contents import (
 from converters.readback.header import Fields, HeaderField
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import Attention, MoE
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 # llama.cpp's converter may fuse these.
@@ -58,10 +57,10 @@ def read_contents(path: Path, source: Source) -> Contents:
             tensors |= split_rows(decoder, names.get(name, [name]), file_tensor(raw))
     tensors.setdefault("head", tensors["embedding"])
     tables = {n: file_tensor(stored[n]).values().numpy() for n in ROPE_TABLES if n in stored}
-    return described(keys, tables, tensors, source)
+    return contents_from_header(keys, tables, tensors, source)
 
 
-def described(
+def contents_from_header(
     keys: Metadata, rope_tables: RopeTables, tensors: Mapping[str, FileTensor], source: Source
 ) -> Contents:
     """Return the contents of a file with these metadata keys and tensors."""
@@ -115,7 +114,7 @@ def _size_fields(hparams: Metadata, decoder: Decoder, graph: Architecture) -> Fi
         "attention.head_count_kv": heads,
         "attention.causal": True,
         "attention.scale": scale,
-        "attention.recurrent_layers": usual_pattern(graph, blocks, period),
+        "attention.recurrent_layers": default_pattern(graph, blocks, period),
     }
     skipped = ["context_length", "rope.dimension_sections", "full_attention_interval"]
     if decoder.layers(MoE):  # other tools state the width that a dense layer would have
@@ -138,7 +137,7 @@ def _window_fields(hparams: Metadata, decoder: Decoder, graph: Architecture) -> 
         return
     pattern = hparams.get("attention.sliding_window_pattern", 0)
     if isinstance(pattern, int):
-        pattern = usual_pattern(graph, len(decoder.blocks), pattern)
+        pattern = default_pattern(graph, len(decoder.blocks), pattern)
     base = hparams.get("rope.freq_base_swa", 10000.0)
     for local, layer in dict.fromkeys(zip(pattern, layers, strict=False)):
         yield header.window_field(key, window if local else None, context, layer.window)
@@ -179,16 +178,18 @@ def _text_fields(keys: Metadata, source: Source) -> Fields:
 def _vocabulary_fields(keys: Metadata, tokenizer: Tokenizer) -> Fields:
     """Yield the tokenizer settings whose errors a few test texts could miss."""
     vocab = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
-    yield from header.optional_fields("", vocab, {"clean_spaces": (False, tokenizer.tidies)})
+    yield from header.optional_fields(
+        "", vocab, {"clean_spaces": (False, tokenizer.cleans_up_spaces)}
+    )
     token_types = dict(enumerate(vocab.get("token_type", ())))
-    for index, token in tokenizer.codec.get_added_tokens_decoder().items():
+    for index, token in tokenizer.backend.get_added_tokens_decoder().items():
         if token.special:
             ordinary = token_types.get(index) == gguf.TokenType.NORMAL
             yield HeaderField(f"whether {token.content} is a normal token", ordinary, False)
     for rule, names in PRE_TOKENIZERS.items():
         if vocab.get("pre") in names.values():
-            yield HeaderField("the pre-tokenizer", rule, tokenizer.rule)
-    if tokenizer.rule:
-        merges = map(" ".join, tokenizer.spec()["model"]["merges"])
+            yield HeaderField("the pre-tokenizer", rule, tokenizer.pre_tokenizer_name)
+    if tokenizer.pre_tokenizer_name:
+        merges = map(" ".join, tokenizer.to_dict()["model"]["merges"])
         wrong = sum(a != b for a, b in zip_longest(vocab.get("merges", ()), merges))
         yield HeaderField("the number of merges out of place", wrong, 0)

@@ -50,7 +50,7 @@ class GgufConverter(Converter[GgufTarget]):
         qtypes = preset_qtypes(source, preset)
         warnings = [*substitutions(preset_types(source, preset)), *modelfile_warnings(tokenizer)]
         if len(tokenizer.prefix) > 1:
-            prefix = "".join(map(tokenizer.spelling, tokenizer.prefix))
+            prefix = "".join(map(tokenizer.token_string, tokenizer.prefix))
             warnings.append(f"llama.cpp cannot add {prefix}: outside chat, start prompts with it.")
         plan, graph = FilePlan(qtypes, tuple(warnings)), architecture_of(source)
         plan = with_right_context(
@@ -92,11 +92,11 @@ class GgufConverter(Converter[GgufTarget]):
         return True
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
-        return TextLimits(swallows_after=tokenizer.swallows_like_phi3, hidden=ALWAYS_SPECIAL)
+        return TextLimits(supports_rstrip=tokenizer.strips_like_phi3, hidden=ALWAYS_SPECIAL)
 
     contents = staticmethod(read_contents)
     place = staticmethod(publishing.place)
-    files_beside = staticmethod(publishing.files_beside)
+    extra_files = staticmethod(publishing.extra_files)
     card_values = staticmethod(publishing.card_values)
 
 

@@ -16,9 +16,9 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from converters.errors import InputError
 from converters.gguf.vocabulary import STOP_KEYS
-from converters.running.codec import Special, TextCodec, alternation
-from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
-from converters.running.stack import call_with_large_stack
+from converters.runtime.codec import Special, TextCodec, alternation
+from converters.runtime.engine import Engine, EngineOptions, EngineTokenizer, Logits, chosen_device
+from converters.runtime.stack import call_with_large_stack
 from converters.tokenizer.template import Messages, Tools
 
 # GGUF has no key for a prefix of several tokens.
@@ -78,14 +78,14 @@ class LlamaCpp(Engine):
         self.continues = not llama_cpp.llama_model_is_hybrid(self.llama.model)
 
     @staticmethod
-    def text_alone(folder: Path) -> EngineText:
+    def load_tokenizer(folder: Path) -> EngineTokenizer:
         return LlamaCppTokenizer(_load_vocab_only(next(folder.glob("*.gguf"))))
 
-    def text(self) -> "LlamaCppTokenizer":
+    def native_tokenizer(self) -> "LlamaCppTokenizer":
         return LlamaCppTokenizer(self.llama)
 
     def codec(self) -> TextCodec:
-        metadata, tokenizer = self.llama.metadata, self.text()
+        metadata, tokenizer = self.llama.metadata, self.native_tokenizer()
         special_flags = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
         strips = (llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP, llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP)
         ids = range(self.vocab_size)
@@ -134,7 +134,7 @@ class LlamaCpp(Engine):
         Gemma's `</s>` is one. Some files give a real stop token the type of text, so a token that
         the metadata or the chat template names is left out.
         """
-        metadata, tokenizer = self.llama.metadata, self.text()
+        metadata, tokenizer = self.llama.metadata, self.native_tokenizer()
         stops = {metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", *STOP_KEYS)}
         text_flags = llama_cpp.LLAMA_TOKEN_ATTR_NORMAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
         return {
@@ -146,7 +146,7 @@ class LlamaCpp(Engine):
             and tokenizer.token_string(token) not in metadata.get("tokenizer.chat_template", "")
         }
 
-    def about(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         return {
             "name": "llama-cpp-python",
             "version": version("llama-cpp-python"),
@@ -162,12 +162,12 @@ class LlamaCpp(Engine):
     def rewind(self, length: int) -> None:
         self.llama.n_tokens = length  # `Llama.eval` drops the KV cache beyond this
 
-    def read(self, ids: Sequence[int]) -> Logits:
+    def eval(self, ids: Sequence[int]) -> Logits:
         self.llama.eval(ids)
         logits = llama_cpp.llama_get_logits_ith(self.llama.ctx, -1)
         return np.ctypeslib.as_array(logits, (self.vocab_size,))
 
-    def start(self, ids: Sequence[int]) -> Logits:
+    def score(self, ids: Sequence[int]) -> Logits:
         self.llama.reset()
         self.llama.eval(ids)
         return self.llama.scores[: len(ids)].copy()

@@ -6,7 +6,7 @@ import gguf
 
 from converters.checkpoint.source import Source
 from converters.gguf.vocabulary import model_name
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 
 HUB = "https://huggingface.co"
 

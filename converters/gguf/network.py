@@ -13,10 +13,7 @@ from torch import Tensor
 from converters.families.rope import yarn_amplitude, yarn_divisors
 from converters.gguf.architectures import Architecture
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.gated_delta_net import GatedDeltaNet
-from quantizers.model.layers.mlp import MLP
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, Attention, GatedDeltaNet, MoE
 from quantizers.model.rope import Rope
 
 # Whole numbers are written as u32, and others as f32.
@@ -68,7 +65,7 @@ def scalar_keys(decoder: Decoder, arch: Architecture) -> Keys:
     return {k: float(v) for name, (k, v) in scalars.items() if name in arch.features and v}
 
 
-def usual_pattern(arch: Architecture, blocks: int, period: int = 0) -> list[bool]:
+def default_pattern(arch: Architecture, blocks: int, period: int = 0) -> list[bool]:
     """Return for each block whether llama.cpp gives it the sliding window by default."""
     return [index % (period or arch.window_period) > 0 for index in range(1, blocks + 1)]
 
@@ -80,7 +77,7 @@ def window_keys(decoder: Decoder, arch: Architecture) -> Keys:
         return {}
     keys: Keys = {"attention.sliding_window": decoder.window or decoder.context}
     local = [bool(layer.window) for layer in decoder.layers(Attention)]
-    if local != usual_pattern(arch, len(local)):
+    if local != default_pattern(arch, len(local)):
         keys["attention.sliding_window_pattern"] = local
     if decoder.window:
         keys["rope.freq_base_swa"] = decoder.layers(Attention)[local.index(True)].rope.base

@@ -8,9 +8,7 @@ from converters.gguf.codebooks import CODEBOOK_QTYPES
 from converters.gguf.network import rope_tables
 from quantizers.model.decoder import Decoder, block_shapes
 from quantizers.model.features import features
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP_ROLES
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP_ROLES, Attention, MoE
 from quantizers.qtypes.qtype import QuantType
 
 # llama-quantize falls back to these types where super-blocks of 256 do not divide a row.

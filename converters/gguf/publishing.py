@@ -8,7 +8,7 @@ from typing import Any
 
 import gguf
 
-from converters.converter import Placed, Publication
+from converters.converter import Placement, Publication
 from converters.errors import InputError
 from converters.gguf.ollama.modelfile import MODELFILE, hub_settings, with_file
 from converters.gguf.presets import PRESETS
@@ -20,7 +20,7 @@ SPLIT_KEYS_BYTES = 256
 TEMPLATE, PARAMS = "template", "params"
 
 
-def place(publication: Publication) -> Placed:
+def place(publication: Publication) -> Placement:
     """Return a target's files under the names that they get in the repository.
 
     Ollama and llama.cpp find a file by the preset at the end of its name. A mix of types is named
@@ -39,7 +39,7 @@ def place(publication: Publication) -> Placed:
         with publication.step(f"Splitting {name}", None):
             parts = split(path, publication.staging / f"{stem}.gguf", publication.split_size)
         # Ollama cannot load a split file, so it gets no Modelfile.
-        return Placed(parts[0].name, {part.name: part for part in parts})
+        return Placement(parts[0].name, {part.name: part for part in parts})
     file, modelfile = f"{stem}.gguf", (folder / MODELFILE).read_bytes().decode()
     template, parameters = hub_settings(modelfile)
     texts = {
@@ -47,10 +47,12 @@ def place(publication: Publication) -> Placed:
         TEMPLATE: template,
         PARAMS: json.dumps(parameters, indent=2),
     }
-    return Placed(file, {file: path}, {key: text.encode() for key, text in texts.items() if text})
+    return Placement(
+        file, {file: path}, {key: text.encode() for key, text in texts.items() if text}
+    )
 
 
-def files_beside(record: Mapping[str, Any], published: Collection[str]) -> list[str]:
+def extra_files(record: Mapping[str, Any], published: Collection[str]) -> list[str]:
     """Return the names of Ollama's files for a target that is on the Hub already.
 
     A GGUF file that was alone when it was published has a Modelfile without a prefix.

@@ -7,7 +7,7 @@ from tokenizers import models, normalizers
 
 from converters.errors import InputError
 from converters.tokenizer.tokenizer import Tokenizer
-from converters.tokenizer.vocabulary import spellings_of, unmerged_ids
+from converters.tokenizer.vocabulary import token_strings, unmerged_ids
 
 # llama.cpp has its pre-tokenizers built in, and knows them by name. The name also fixes BPE's
 # `ignore_merges`, so this maps our name and the value of `ignore_merges` to llama.cpp's name.
@@ -30,12 +30,12 @@ STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 def pre_tokenizer(tokenizer: Tokenizer) -> str:
     """Return llama.cpp's name for the pre-tokenizer. `default` is SentencePiece's."""
-    backend = tokenizer.codec
+    backend = tokenizer.backend
     if isinstance(backend.model, models.BPE):
         if backend.model.byte_fallback:
             return "default"
         nfc_or_none = isinstance(backend.normalizer, normalizers.NFC | None)
-        if nfc_or_none and (names := PRE_TOKENIZERS.get(tokenizer.rule or "")):
+        if nfc_or_none and (names := PRE_TOKENIZERS.get(tokenizer.pre_tokenizer_name or "")):
             if backend.model.ignore_merges in names:
                 return names[backend.model.ignore_merges]
             if not unmerged_ids(backend):
@@ -52,7 +52,7 @@ def model_name(name: str, tokenizer: Tokenizer) -> str:
 
     llama.cpp strips the whitespace after special tokens only in a model with that name.
     """
-    if tokenizer.swallows_like_phi3:
+    if tokenizer.strips_like_phi3:
         return name if re.search("phi-?3", name, re.IGNORECASE) else f"{name} (Phi-3)"
     return re.sub("(phi)-?3", r"\1 3", name, flags=re.IGNORECASE)
 
@@ -60,12 +60,12 @@ def model_name(name: str, tokenizer: Tokenizer) -> str:
 def stop_keys(tokenizer: Tokenizer) -> dict[str, int]:
     """Assign the stop ids after the first to STOP_KEYS. The first is the EOS."""
     others = tokenizer.stops[1:]
-    built_in = [stop for stop in others if tokenizer.spelling(stop) in BUILT_IN_STOPS]
+    built_in = [stop for stop in others if tokenizer.token_string(stop) in BUILT_IN_STOPS]
     need_key = [stop for stop in others if stop not in built_in]
     if len(need_key) > len(STOP_KEYS):
         raise InputError(
             f"GGUF holds at most {len(STOP_KEYS) + 1} stop ids, so llama.cpp would not stop on "
-            f"{tokenizer.spelling(need_key[-1])}. Choose another format."
+            f"{tokenizer.token_string(need_key[-1])}. Choose another format."
         )
     return dict(zip(STOP_KEYS, need_key + built_in[: max(0, 2 - len(need_key))], strict=False))
 
@@ -77,9 +77,9 @@ def _whitespace_runs(tokenizer: Tokenizer) -> set[str]:
     newlines. Normal tokens of equal score merge from the left, which gives the longest run, as
     matching the added tokens would.
     """
-    added = tokenizer.codec.get_added_tokens_decoder().values()
+    added = tokenizer.backend.get_added_tokens_decoder().values()
     words = {token.content for token in added if not token.special}
-    mixed = "".join(token for token in tokenizer.codec.get_vocab() if len(set(token)) > 1)
+    mixed = "".join(token for token in tokenizer.backend.get_vocab() if len(set(token)) > 1)
     runs = set[str]()
     for space in "\n\t":
         repeats = {word for word in words if set(word) == {space}}
@@ -89,10 +89,14 @@ def _whitespace_runs(tokenizer: Tokenizer) -> set[str]:
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
-    spec, pre = tokenizer.spec(), pre_tokenizer(tokenizer)
-    added = tokenizer.codec.get_added_tokens_decoder()
-    tokens = spellings_of(tokenizer.codec, range(rows))
-    runs = _whitespace_runs(tokenizer) if pre == "default" and not tokenizer.adds_space else set()
+    spec, pre = tokenizer.to_dict(), pre_tokenizer(tokenizer)
+    added = tokenizer.backend.get_added_tokens_decoder()
+    tokens = token_strings(tokenizer.backend, range(rows))
+    runs = (
+        _whitespace_runs(tokenizer)
+        if pre == "default" and not tokenizer.adds_prefix_space
+        else set()
+    )
 
     def token_type(index: int, text: str) -> TokenType:
         if not text:
@@ -114,7 +118,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         ranks |= dict.fromkeys(runs, len(merges))
         writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
-        writer.add_add_space_prefix(tokenizer.adds_space)
+        writer.add_add_space_prefix(tokenizer.adds_prefix_space)
     else:
         writer.add_token_merges([f"{left} {right}" for left, right in merges])
         # Otherwise `llama_detokenize` would remove the space from " ." and " 's".
@@ -126,10 +130,10 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     writer.add_bos_token_id(eos if tokenizer.bos is None else tokenizer.bos)
     for role, stop in stop_keys(tokenizer).items():
         writer.add_uint32(f"tokenizer.ggml.{role}_token_id", stop)
-    if tokenizer.unknown is not None:
-        writer.add_unk_token_id(tokenizer.unknown)
-    if tokenizer.padding is not None:
-        writer.add_pad_token_id(tokenizer.padding)
+    if tokenizer.unk is not None:
+        writer.add_unk_token_id(tokenizer.unk)
+    if tokenizer.pad is not None:
+        writer.add_pad_token_id(tokenizer.pad)
     # llama.cpp cannot add a longer prefix, but the chat template has it.
     writer.add_add_bos_token(tokenizer.prefix == (tokenizer.bos,))
     if tokenizer.template:

@@ -10,9 +10,9 @@ import gguf
 import numpy as np
 from gguf import GGUFValueType, GGUFWriter
 
-from converters.checkpoint.sampling import Sampling
+from converters.checkpoint.generation_config import Sampling
 from converters.checkpoint.source import Source
-from converters.export.tensors import Bytes, as_float, paired, raw_bytes
+from converters.export.tensors import Bytes, as_float, permute_to_pairs, raw_bytes
 from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
 from converters.gguf.metadata import add_metadata
@@ -66,10 +66,10 @@ def tensor_count(source: Source) -> int:
 def file_bytes(source: Source, types: Mapping[str, str]) -> int:
     writer = GGUFWriter(None, architecture_of(source).name)
     _describe(writer, source, "f32", types)  # the preset changes no size
-    return described_bytes(writer)
+    return header_and_data_bytes(writer)
 
 
-def described_bytes(writer: GGUFWriter) -> int:
+def header_and_data_bytes(writer: GGUFWriter) -> int:
     """Return the size of the file that the writer's keys and declared tensors would make."""
     header = io.BytesIO()
     writer.fout, writer.state = [header], gguf.WriterState.EMPTY  # type: ignore[list-item]
@@ -106,7 +106,7 @@ def write_header(writer: GGUFWriter) -> None:
 
 
 def tensor_data(source: Source, name: str, tensor: Stored, types: Mapping[str, str]) -> Bytes:
-    tensor = paired(source.decoder, name, tensor, architecture_of(source).interleaved)
+    tensor = permute_to_pairs(source.decoder, name, tensor, architecture_of(source).interleaved)
     if isinstance(tensor, Quantized):
         return pack(tensor)
     return raw_bytes(as_float(name, tensor, FLOATS[types.get(name, "F32")]))

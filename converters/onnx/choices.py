@@ -8,10 +8,7 @@ from converters.export.plan import Choices, Options, integer_options, scaling_op
 from converters.onnx import OnnxTarget
 from converters.onnx.plan import fit_qtype, has_fp32_residual, needs_rope_nodes, needs_zero_points
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.base import Layer
-from quantizers.model.layers.mlp import MLP, MLP_ROLES
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, MLP_ROLES, Attention, Layer, MoE
 from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 

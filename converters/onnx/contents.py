@@ -27,9 +27,7 @@ from converters.readback.contents import (
 )
 from converters.readback.header import Fields, HeaderField
 from converters.readback.roles import Op, identify_tensors
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, Attention, MoE
 
 # For each kind of norm, the index of its weight among the node's inputs.
 NORMS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}

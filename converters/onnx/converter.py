@@ -65,7 +65,7 @@ class OnnxConverter(GraphConverter[OnnxTarget]):
         return True
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
-        return TextLimits(swallows_after=True)
+        return TextLimits(supports_rstrip=True)
 
     def contents(self, path: Path, source: Source) -> Contents:
         from converters.onnx.contents import read_contents

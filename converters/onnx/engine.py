@@ -11,16 +11,16 @@ import onnxruntime_genai as genai
 
 from converters.files import read_json
 from converters.onnx import GENAI_CONFIG
-from converters.running.codec import TextCodec, load_codec
-from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
+from converters.runtime.codec import TextCodec, load_codec
+from converters.runtime.engine import Engine, EngineOptions, EngineTokenizer, Logits, chosen_device
 from converters.tokenizer.template import Messages, Tools
 
 EMPTY_MODEL = '<ir_version: 10, opset_import: ["": 21]> empty (float[1] x) => (float[1] x) {}'
 
 
-def _configured_provider(described: dict[str, Any]) -> str:
+def _configured_provider(genai_config: dict[str, Any]) -> str:
     """Return the execution provider that the model was built for."""
-    options = described["decoder"].get("session_options", {}).get("provider_options", [])
+    options = genai_config["decoder"].get("session_options", {}).get("provider_options", [])
     return str(next((name.lower() for option in options for name in option), "cpu"))
 
 
@@ -40,19 +40,19 @@ def _force_token(generator: Any, token: int) -> None:
 class OnnxRuntimeGenAI(Engine):
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         self.folder = folder
-        self.described = read_json(folder / GENAI_CONFIG)["model"]
-        declared = self.described["context_length"]
+        self.genai_config = read_json(folder / GENAI_CONFIG)["model"]
+        declared = self.genai_config["context_length"]
         self.context, self.max_context = options.context(declared), options.max_context(declared)
         hf_config = read_json(folder / "config.json")
         self.short_context = int(hf_config.get("original_max_position_embeddings", declared))
-        self.built_for = _configured_provider(self.described)
+        self.built_for = _configured_provider(self.genai_config)
         available = _available_providers("cpu", "cuda", "dml", self.built_for)
         default = self.built_for if self.built_for in available else "cpu"
         self.device = chosen_device(options.device or default, available, "onnxruntime-genai")
         self.continues = self.device != "dml"  # DirectML allows only one `append_tokens`
         if self.device == "cpu":
             keys = ("num_hidden_layers", "num_key_value_heads", "head_size")
-            values = 2 * prod(self.described["decoder"].get(key, 0) for key in keys)
+            values = 2 * prod(self.genai_config["decoder"].get(key, 0) for key in keys)
             self.cache_bytes_per_token = values * (4 if self.built_for == "cpu" else 2)
         config = genai.Config(str(folder))
         if self.device != self.built_for:
@@ -63,7 +63,7 @@ class OnnxRuntimeGenAI(Engine):
         self._reset()
 
     @staticmethod
-    def text_alone(folder: Path) -> EngineText:
+    def load_tokenizer(folder: Path) -> EngineTokenizer:
         """Load the tokenizer with an empty graph, since DirectML's release requires a model."""
         from onnx.parser import parse_model
 
@@ -73,13 +73,13 @@ class OnnxRuntimeGenAI(Engine):
         config.add_model_data("empty", parse_model(EMPTY_MODEL).SerializeToString())
         return OnnxTokenizer(genai.Model(config))
 
-    def text(self) -> EngineText:
+    def native_tokenizer(self) -> EngineTokenizer:
         return OnnxTokenizer(self.model)
 
     def codec(self) -> TextCodec:
-        return load_codec(self.folder, self.described.get("eos_token_id"))
+        return load_codec(self.folder, self.genai_config.get("eos_token_id"))
 
-    def about(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         info = {
             "name": "onnxruntime-genai",
             "version": genai.__version__,
@@ -109,12 +109,12 @@ class OnnxRuntimeGenAI(Engine):
         elif length < len(self.ids):
             self._reset()
 
-    def read(self, ids: Sequence[int]) -> Logits:
+    def eval(self, ids: Sequence[int]) -> Logits:
         is_prompt = not self.ids
         self.ids += ids
         if self.continues or is_prompt:
             self.generator.append_tokens(np.array(ids, np.int32))
-        elif ids[0] in np.ravel(self.described["eos_token_id"]):
+        elif ids[0] in np.ravel(self.genai_config["eos_token_id"]):
             self._reset(self.ids)  # forcing a stop token would end the sequence
         else:
             (token,) = ids  # after the prompt, DirectML only takes tokens that it sampled
@@ -123,7 +123,7 @@ class OnnxRuntimeGenAI(Engine):
         # This is a millisecond faster than `get_logits`.
         return np.asarray(self.generator.get_output("logits")[0, -1], np.float32)
 
-    def start(self, ids: Sequence[int]) -> Logits:
+    def score(self, ids: Sequence[int]) -> Logits:
         self._reset(ids)
         logits = np.array(self.generator.get_output("logits")[0], np.float32)
         if len(logits) == len(ids):

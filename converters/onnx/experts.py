@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from converters.export.tensors import as_float
 from converters.onnx import weights
 from converters.onnx.builder import Builder
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 from quantizers.qtypes.qtype import Quantized, QuantType, Stored, Tensors
 
 # These attributes mean silu(gate) · up, with the rows of gate and up alternating in one tensor.

@@ -13,10 +13,7 @@ from converters.onnx.experts import add_moe
 from converters.onnx.plan import has_fp32_residual, needs_rope_nodes
 from converters.onnx.weights import look_up, multiply, store
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.base import Layer
-from quantizers.model.layers.mlp import MLP
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, Attention, Layer, MoE
 from quantizers.model.rope import Rope
 from quantizers.qtypes.qtype import Quantized, Stored, Tensors, join_rows
 

@@ -8,8 +8,7 @@ from converters.export.plan import FilePlan, qtype_name, substitutions
 from converters.onnx import OnnxTarget
 from converters.target import DEFAULT_GROUP
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import Attention, MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 MIN_GROUP = 16

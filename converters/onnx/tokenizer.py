@@ -7,7 +7,7 @@ from typing import Any
 
 from converters.checkpoint.source import Source
 from converters.export.tokenizer_files import write_tokenizer
-from converters.tokenizer.splitting import splitter_for
+from converters.tokenizer.pre_tokenizer import make_pre_tokenizer
 
 # With no pre-tokenizer, the engine splits SentencePiece text by Llama 2's pattern, which cuts
 # through ChatGLM3's tokens. This pattern splits only before spaces. Its repeats are bounded because
@@ -33,10 +33,12 @@ def write_onnx_tokenizer(folder: Path, source: Source) -> None:
 
 def tokenizer_spec(source: Source) -> dict[str, Any]:
     tokenizer = source.tokenizer
-    spec = tokenizer.spec()
+    spec = tokenizer.to_dict()
     if spec["model"].get("byte_fallback") and not spec["pre_tokenizer"]:
         spec["pre_tokenizer"] = SPLIT_BEFORE_SPACES
-    elif tokenizer.rule:
+    elif tokenizer.pre_tokenizer_name:
         # The engine ignores every step but Split, and recognises patterns by their exact text.
-        spec["pre_tokenizer"] = json.loads(splitter_for(tokenizer.rule).__getstate__())
+        spec["pre_tokenizer"] = json.loads(
+            make_pre_tokenizer(tokenizer.pre_tokenizer_name).__getstate__()
+        )
     return spec

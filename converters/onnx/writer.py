@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from converters.checkpoint.sampling import generation_keys
+from converters.checkpoint.generation_config import to_generation_config
 from converters.checkpoint.source import Source
 from converters.export.model_config import model_config, network_keys
 from converters.export.tokenizer_files import special_ids, write_json
@@ -57,6 +57,6 @@ def _genai_config(source: Source, provider: str) -> dict[str, Any]:
         },
     }
     # The engine has no min_p.
-    search = {k: v for k, v in generation_keys(source.sampling).items() if k != "min_p"}
+    search = {k: v for k, v in to_generation_config(source.sampling).items() if k != "min_p"}
     search["max_length"] = min(decoder.context, DEFAULT_MAX_LENGTH)
     return {"model": model, "search": search | {"past_present_share_buffer": True}}

@@ -7,9 +7,7 @@ from converters.export.plan import Choices, Options, integer_options, scaling_op
 from converters.openvino import OpenVinoTarget
 from converters.openvino.plan import fit_qtype
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, Attention, MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # These are upper bounds on the bytes that parts of the graph take in the XML file.

@@ -8,7 +8,7 @@ import openvino as ov
 
 from converters.openvino import OpenVinoTarget
 from converters.openvino.engine import model_inputs
-from converters.openvino.plan import SMALLEST_GROUP
+from converters.openvino.plan import MIN_GROUP
 
 
 def compress(
@@ -25,7 +25,7 @@ def compress(
     # As with our own methods, a group size that does not divide a row falls back to a smaller one.
     advanced = nncf.AdvancedCompressionParameters(
         group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
-        min_adjusted_group_size=SMALLEST_GROUP[target.device],
+        min_adjusted_group_size=MIN_GROUP[target.device],
     )
     symmetry = "asym" if target.symmetric is False else "sym"
     mode = nncf.CompressWeightsMode(f"{target.type}_{symmetry}")

@@ -14,11 +14,11 @@ from converters.export.plan import FilePlan, type_names
 from converters.export.tokenizer_files import write_tokenizer
 from converters.openvino import MODEL_FILE, OpenVinoTarget
 from converters.openvino.choices import choices, file_bytes
-from converters.openvino.plan import BACKUP, matmul_names, shares, typed_plan
+from converters.openvino.plan import BACKUP, matmul_names, typed_plan, weight_fractions
 from converters.readback.contents import Contents
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 
 LIBRARY_BYTES = 900_000_000
 
@@ -65,18 +65,20 @@ class OpenVinoConverter(GraphConverter[OpenVinoTarget]):
         types = {name: stored[name] for name in source.decoder.matrices()}
         content: dict[str, Any] = {"tensors": types}
         if target.quantized:
-            content["shares"] = shares(source.decoder, types, target.all_layers or not target.type)
+            content["shares"] = weight_fractions(
+                source.decoder, types, target.all_layers or not target.type
+            )
         if target.awq:  # NNCF's AWQ rescales the layers' inputs too
             content["smoothed"] = True
         return content
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
-        write_tokenizer(folder, source, source.tokenizer.spec())
+        write_tokenizer(folder, source, source.tokenizer.to_dict())
         child.call("converters.openvino.tokenizer:write_tokenizer_models", folder)
         return True
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
-        return TextLimits(len(tokenizer.prefix), swallows_before=True, swallows_after=True)
+        return TextLimits(len(tokenizer.prefix), supports_lstrip=True, supports_rstrip=True)
 
     def contents(self, path: Path, source: Source) -> Contents:
         from converters.openvino.contents import read_contents

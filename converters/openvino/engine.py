@@ -13,13 +13,13 @@ from converters.errors import InputError
 from converters.files import read_json
 from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix_constants
-from converters.openvino.plan import SMALLEST_GROUP
-from converters.running.codec import TextCodec, load_codec
-from converters.running.engine import (
-    USUAL_CONTEXT,
+from converters.openvino.plan import MIN_GROUP
+from converters.runtime.codec import TextCodec, load_codec
+from converters.runtime.engine import (
+    DEFAULT_CONTEXT,
     Engine,
     EngineOptions,
-    EngineText,
+    EngineTokenizer,
     Logits,
     chosen_device,
 )
@@ -46,7 +46,7 @@ class OpenVINO(Engine):
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         config, core = read_json(folder / "config.json"), ov.Core()
         declared = config.get("max_position_embeddings") or config.get("seq_length")
-        declared = declared or USUAL_CONTEXT
+        declared = declared or DEFAULT_CONTEXT
         self.device = chosen_device(options.device or "CPU", core.available_devices, "OpenVINO")
         self.folder = folder
         self.short_context = int(config.get("original_max_position_embeddings", declared))
@@ -66,16 +66,16 @@ class OpenVINO(Engine):
         self.input_names = {name for port in self.compiled.inputs for name in port.get_names()}
 
     @staticmethod
-    def text_alone(folder: Path) -> EngineText:
+    def load_tokenizer(folder: Path) -> EngineTokenizer:
         return OpenVinoTokenizer(folder)
 
-    def text(self) -> EngineText:
+    def native_tokenizer(self) -> EngineTokenizer:
         return OpenVinoTokenizer(self.folder)
 
     def codec(self) -> TextCodec:
         return load_codec(self.folder)
 
-    def about(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         values = {hint: self.compiled.get_property(hint) for hint in FLOAT32_HINTS}
         return {
             "name": "openvino",
@@ -101,10 +101,10 @@ class OpenVINO(Engine):
         self.length += len(ids)
         return self.request.infer(inputs, share_outputs=True)["logits"][0]
 
-    def read(self, ids: Sequence[int]) -> Logits:
+    def eval(self, ids: Sequence[int]) -> Logits:
         return np.asarray(self._infer(ids)[-1], np.float32)
 
-    def start(self, ids: Sequence[int]) -> Logits:
+    def score(self, ids: Sequence[int]) -> Logits:
         self.rewind(0)
         return np.array(self._infer(ids), np.float32)
 
@@ -139,7 +139,7 @@ def _check_for_npu(folder: Path, model: ov.Model) -> None:
     """Refuse a model that the NPU plugin cannot compile, or would compute wrongly."""
     constants = [constant for constant, _ in matrix_constants(model)]
     group_sizes = [c.shape[-1] for c in constants if c.get_element_type().bitwidth == 4]
-    if bad := [size for size in group_sizes if size % SMALLEST_GROUP["npu"]]:
+    if bad := [size for size in group_sizes if size % MIN_GROUP["npu"]]:
         raise InputError(
             f"{folder} has 4-bit groups of {bad[0]}, which the NPU plugin does not compile. "
             "Build a target with device: npu, or choose another --device."

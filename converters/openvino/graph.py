@@ -20,13 +20,10 @@ from openvino.utils.node_factory import NodeFactory
 
 from converters.export.headroom import headroom
 from converters.export.modules import Modules, fused_with
-from converters.export.tensors import as_float, rows_by_halves
+from converters.export.tensors import as_float, permute_to_halves
 from converters.openvino.weights import FUSED, Spill, matrix_node
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.base import Layer
-from quantizers.model.layers.mlp import MLP
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, Attention, Layer, MoE
 from quantizers.model.rope import Rope
 from quantizers.qtypes.qtype import Tensors, join_rows
 
@@ -294,7 +291,7 @@ def _rotate(layer: Attention, x: ov.Node, tables: list[ov.Node]) -> ov.Node:
     """
     size, end = layer.rope.size, np.iinfo(np.int64).max
     if layer.rope.interleaved:
-        x = ops.gather(x, _ints(*rows_by_halves(layer, layer.head_size)), 3)
+        x = ops.gather(x, _ints(*permute_to_halves(layer, layer.head_size)), 3)
 
     def channels(node: ov.Node, start: int, stop: int) -> ov.Node:
         return ops.slice(node, _ints(start), _ints(stop), _ints(1), _ints(3))

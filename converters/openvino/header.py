@@ -13,9 +13,7 @@ from converters.openvino.constants import inputs_of, small_constant
 from converters.openvino.engine import model_inputs
 from converters.readback.header import Fields, HeaderField, rope_fields, window_field
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, Attention, MoE
 from quantizers.model.rope import Rope
 
 ACTIVATIONS = {"Swish": "silu", "Sigmoid": "silu", "Relu": "relu", "Gelu": "gelu_pytorch_tanh"}

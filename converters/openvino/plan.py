@@ -10,15 +10,14 @@ from converters.export.modules import Modules, linear_modules
 from converters.export.plan import FilePlan, qtype_name, substitutions
 from converters.openvino import OpenVinoTarget
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import Attention, MoE
 from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # The matrices that do not get 4 bits have this type, as in NNCF's default backup mode.
 BACKUP = integer_qtype(8, None, symmetric=False)
 # The NPU plugin unpacks 4-bit codes 64 at a time.
-SMALLEST_GROUP = {"cpu": 16, "npu": 64}
+MIN_GROUP = {"cpu": 16, "npu": 64}
 # With fewer blocks, the NPU plugin does not fold them into one function, and fails to compile.
 MIN_NPU_BLOCKS = 5
 
@@ -82,7 +81,7 @@ def _int4_plan(decoder: Decoder, requested: QuantType, all_layers: bool, device:
         if not stored and not requested.group:
             raise InputError(
                 f"OpenVINO's NPU plugin needs 4-bit rows that are multiples of "
-                f"{SMALLEST_GROUP[device]}, not {columns}. Remove group_size, or set type: int8."
+                f"{MIN_GROUP[device]}, not {columns}. Remove group_size, or set type: int8."
             )
         qtypes[name] = stored or BACKUP
         changes[name] = (columns, qtype_name(requested), qtype_name(qtypes[name]))
@@ -94,7 +93,7 @@ def fit_qtype(qtype: QuantType, columns: int, device: str) -> QuantType | None:
 
     Groups are an axis of the stored tensor, so the last one cannot be padded.
     """
-    smallest = SMALLEST_GROUP[device]
+    smallest = MIN_GROUP[device]
     if not qtype.group:
         return None if device == "npu" and columns % smallest else qtype
     sizes = (qtype.group >> halvings for halvings in range(qtype.group.bit_length()))
@@ -102,7 +101,7 @@ def fit_qtype(qtype: QuantType, columns: int, device: str) -> QuantType | None:
     return next((replace(qtype, group=size) for size in dividing), None)
 
 
-def shares(
+def weight_fractions(
     decoder: Decoder, types: Mapping[str, str], all_layers: bool
 ) -> dict[str, dict[str, float]]:
     """Return the fractions of INT4 and INT8 weights, in all matrices and in the ratio-defining."""

@@ -13,8 +13,8 @@ from openvino_tokenizers import _get_factory, convert_tokenizer
 from openvino_tokenizers.utils import create_unpacked_string
 from transformers import PreTrainedTokenizerFast
 
-from converters.tokenizer.splitting import rule_of, splitter_for
-from converters.tokenizer.vocabulary import is_byte_level, slices_of, unmerged_ids
+from converters.tokenizer.pre_tokenizer import identify_pre_tokenizer, make_pre_tokenizer
+from converters.tokenizer.vocabulary import decode_tokens, is_byte_level, unmerged_ids
 
 
 @contextmanager
@@ -34,9 +34,9 @@ def write_tokenizer_models(folder: Path) -> None:
     if isinstance(tokenizer.chat_template, dict):  # the model's rt_info holds only one
         tokenizer.chat_template = tokenizer.chat_template.get("default")
     backend = tokenizer.backend_tokenizer
-    if rule := rule_of(backend):
+    if rule := identify_pre_tokenizer(backend):
         # The converter joins adjacent steps of one kind into a pattern that splits differently.
-        backend.pre_tokenizer = splitter_for(rule, alternating=True)
+        backend.pre_tokenizer = make_pre_tokenizer(rule, alternating=True)
     models = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
     if isinstance(backend.model, tokenizers.models.BPE):
         _patch(backend, *models)
@@ -49,7 +49,7 @@ def _patch(backend: tokenizers.Tokenizer, encoder: ov.Model, decoder: ov.Model) 
 
     It does not implement `ignore_merges`, and it decodes tokens such as `ü` and `<img/>` as bytes.
     """
-    tokens, added = slices_of(backend), backend.get_added_tokens_decoder()
+    tokens, added = decode_tokens(backend), backend.get_added_tokens_decoder()
     for index, token in added.items():
         tokens[index] = token.content.encode()
     if is_byte_level(backend):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import openvino as ov
 
-from converters.checkpoint.sampling import generation_keys
+from converters.checkpoint.generation_config import to_generation_config
 from converters.checkpoint.source import Source
 from converters.export.model_config import model_config
 from converters.export.modules import Modules
@@ -43,7 +43,7 @@ def _number_nodes(model: ov.Model) -> None:
 
 
 def write_configs(folder: Path, source: Source) -> None:
-    generation = special_ids(source) | generation_keys(source.sampling)
+    generation = special_ids(source) | to_generation_config(source.sampling)
     if source.decoder.context == source.decoder.global_rope.short_context:
         generation["max_length"] = source.decoder.context  # openvino-genai reads no other limit
     write_json(folder / "generation_config.json", generation)

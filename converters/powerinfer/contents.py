@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from converters.checkpoint.source import Source
-from converters.gguf.contents import described, file_tensor
+from converters.gguf.contents import contents_from_header, file_tensor
 from converters.powerinfer.reader import read_file
 from converters.readback.contents import Contents
 from quantizers.sparse.feed_forward import PREDICTOR_ROLES
@@ -17,4 +17,4 @@ def read_contents(path: Path, source: Source) -> Contents:
     for name, stored in tensors.items():
         if name.endswith(".down"):
             tensors[name] = replace(stored, shape=stored.shape[::-1], transposed=True)
-    return described(file.keys, {}, tensors, source)
+    return contents_from_header(file.keys, {}, tensors, source)

@@ -22,8 +22,8 @@ from converters.powerinfer.sparse_pass import sparse_pass
 from converters.powerinfer.writer import SparseWriter
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.mlp import MLP
-from quantizers.sparse.predictors import LEAST_TOKENS_A_CHANNEL
+from quantizers.model.layers import MLP
+from quantizers.sparse.predictors import MIN_TOKENS_PER_CHANNEL
 
 # Training a predictor at the highest rank takes this many bytes for each weight of the gate.
 TRAINING_BYTES = 48
@@ -35,10 +35,12 @@ class PowerInferConverter(Converter[PowerInferTarget]):
     score_keys = ("sparsity", "sparse_pass_perplexity")
     engine_setting = library.SETTING
 
-    def lacks(self, source: Source) -> list[str]:
+    def unsupported_features(self, source: Source) -> list[str]:
         # SiLU is the default activation, and so is not listed as a feature.
         silu = any(layer.activation == "silu" for layer in source.decoder.layers(MLP))
-        return super().lacks(source) + (["SiLU (the engine always computes ReLU)"] if silu else [])
+        return super().unsupported_features(source) + (
+            ["SiLU (the engine always computes ReLU)"] if silu else []
+        )
 
     def plan(self, source: Source, target: PowerInferTarget, given: ExtraInputs | None) -> FilePlan:
         """Plan the file. Its size is a range until the predictors' ranks are known."""
@@ -57,7 +59,7 @@ class PowerInferConverter(Converter[PowerInferTarget]):
             types=writers[-1].types,
             size_range=(sizes[0], sizes[-1]),
             tensor_count=len(writers[-1].names),
-            least_tokens=0 if given else LEAST_TOKENS_A_CHANNEL * decoder.hidden,
+            min_tokens=0 if given else MIN_TOKENS_PER_CHANNEL * decoder.hidden,
         )
 
     def costs(self, decoder: Decoder, _: PowerInferTarget, size: int, calibrated: bool) -> Costs:
@@ -76,7 +78,7 @@ class PowerInferConverter(Converter[PowerInferTarget]):
                 as_float(f"{index}.{role} of the predictors", tensor, torch.float16)
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
-        return TextLimits(most_stops=1)
+        return TextLimits(max_stops=1)
 
     def engine_inputs(self, building: bool = False) -> tuple[Path | None, object]:
         path, threshold = library_path(), threshold_override()

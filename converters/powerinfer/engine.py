@@ -10,8 +10,8 @@ from gguf import TokenType
 from converters.gguf.vocabulary import BUILT_IN_STOPS
 from converters.powerinfer.library import PowerInferModel
 from converters.powerinfer.reader import read_file
-from converters.running.codec import Special, TextCodec, spelled_ids
-from converters.running.engine import Engine, EngineOptions, EngineText, Logits, chosen_device
+from converters.runtime.codec import Special, TextCodec, encode_with_specials
+from converters.runtime.engine import Engine, EngineOptions, EngineTokenizer, Logits, chosen_device
 from converters.tokenizer.template import Messages, Tools, render_chat
 
 
@@ -25,13 +25,13 @@ class PowerInfer(Engine):
         device = self.model.device
         self.device = chosen_device(options.device or device, [device], "PowerInfer")
 
-    def text(self) -> EngineText:
-        return PowerInferText(self.codec())
+    def native_tokenizer(self) -> EngineTokenizer:
+        return PowerInferTokenizer(self.codec())
 
     def codec(self) -> TextCodec:
         return _codec(self.model, self.file.keys)
 
-    def about(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         return {
             "name": "PowerInfer",
             "version": "(own build)",
@@ -47,12 +47,12 @@ class PowerInfer(Engine):
     def rewind(self, length: int) -> None:
         self.model.length = length
 
-    def read(self, ids: Sequence[int]) -> Logits:
-        return self.model.read(ids)[-1]
+    def eval(self, ids: Sequence[int]) -> Logits:
+        return self.model.eval(ids)[-1]
 
-    def start(self, ids: Sequence[int]) -> Logits:
+    def score(self, ids: Sequence[int]) -> Logits:
         self.rewind(0)
-        return self.model.read(ids)
+        return self.model.eval(ids)
 
     def stops_on(self, token: int) -> bool:
         return token == self.model.eos
@@ -65,12 +65,12 @@ class PowerInfer(Engine):
         return speed
 
 
-class PowerInferText:
+class PowerInferTokenizer:
     def __init__(self, codec: TextCodec) -> None:
         self.codec = codec
 
     def encode(self, text: str) -> list[int]:
-        return spelled_ids(self.codec, text)
+        return encode_with_specials(self.codec, text)
 
     def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         """Render the chat as `quantkiln chat` does, since the engine has no chat templates."""

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from converters.checkpoint.shards import map_shard
+from converters.checkpoint.shards import mmap_shard
 from converters.errors import InputError
 from converters.files import read_json
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP
 from quantizers.sparse.feed_forward import PREDICTOR_ROLES
 
 CONFIG = "config.json"
@@ -41,7 +41,7 @@ def read_imported(folder: Path, decoder: Decoder) -> ImportedPredictors:
     ffn = decoder.common(MLP, "intermediate")
     blocks = []
     for name in names:
-        state = map_shard(folder / name, "Save its state_dict() with torch.save")
+        state = mmap_shard(folder / name, "Save its state_dict() with torch.save")
         match {key: tuple(t.shape) for key, t in state.items() if t.is_floating_point()}:
             case {"fc1.weight": (rank, decoder.hidden), "fc2.weight": (rows, inner)} if (
                 rows == ffn and rank == inner > 0 and len(state) == 2

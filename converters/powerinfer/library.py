@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from converters.errors import InputError
-from converters.running.engine import Logits
+from converters.runtime.engine import Logits
 
 SETTING = "QUANTKILN_POWERINFER"
 THRESHOLD_VARIABLE = "LLAMA_SPARSE_PRED_THRESHOLD"
@@ -138,7 +138,7 @@ class PowerInferModel:
         self.threads = max(threads, 1 if self.device == "cpu" else 2)  # one drives the GPU
         self.library.llama_set_n_threads(self.context, self.threads, self.threads)
 
-    def read(self, ids: Sequence[int]) -> Logits:
+    def eval(self, ids: Sequence[int]) -> Logits:
         """Append tokens. Return logits for each, or without `all_logits` for each batch's last."""
         parts = []
         for start in range(0, len(ids), BATCH_TOKENS):

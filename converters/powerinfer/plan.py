@@ -9,8 +9,7 @@ from converters.gguf.architectures import ARCHITECTURES, LLAMA
 from converters.gguf.blocks import QTYPES
 from converters.gguf.presets import head_type
 from converters.gguf.vocabulary import pre_tokenizer
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP, Attention
 from quantizers.qtypes.qtype import QuantType
 
 BLOCK_TENSORS = {
@@ -55,7 +54,7 @@ def typed_plan(source: Source, type_name: str) -> FilePlan:
         raise InputError(f"PowerInfer cannot run {source.name}: {cause}. Choose another format.")
     warnings = []
     if len(tokenizer.stops) > 1:
-        first = tokenizer.spelling(tokenizer.stops[0])
+        first = tokenizer.token_string(tokenizer.stops[0])
         warnings.append(f"PowerInfer's own programs stop on {first} alone.")
     if (ffn := decoder.common(MLP, "intermediate")) % GPU_SPLIT_NEURONS:
         warnings.append(
@@ -89,10 +88,10 @@ def _unsupported_reason(source: Source, type_name: str) -> str | None:
         return "it has no RoPE scaling of this kind"
     pre = pre_tokenizer(source.tokenizer)
     if pre not in ("default", "gpt-2", "smollm"):
-        return f"it cannot split text as {source.tokenizer.rule}'s tokenizer does"
-    added = source.tokenizer.codec.get_added_tokens_decoder().values()
+        return f"it cannot split text as {source.tokenizer.pre_tokenizer_name}'s tokenizer does"
+    added = source.tokenizer.backend.get_added_tokens_decoder().values()
     if word := next((token.content for token in added if not token.special), None):
         return f"it prints nothing for an added token such as {word!r}"
-    if pre == "default" and not source.tokenizer.adds_space:
+    if pre == "default" and not source.tokenizer.adds_prefix_space:
         return "it puts a space before the text, and this tokenizer does not"
     return None

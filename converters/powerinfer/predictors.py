@@ -30,7 +30,7 @@ CHANCE_RATIO = 0.75
 
 def possible_ranks(hidden: int, target: PowerInferTarget) -> list[int]:
     rank = target.predictor_rank
-    return [rank] if rank else predictors.usual_ranks(hidden)
+    return [rank] if rank else predictors.default_ranks(hidden)
 
 
 def compute_predictors(
@@ -59,7 +59,7 @@ def compute_predictors(
         params |= {role: as_values(t).to(device) for role, t in _unpack(result, target).items()}
         tally = run_sparse(mlp, params, state, imported.threshold if imported else 0.0)
         if new:
-            metrics = {key: torch.tensor(tally.shares()[key]) for key in METRICS}
+            metrics = {key: torch.tensor(tally.metrics()[key]) for key in METRICS}
             yield {**result, **metrics, "firings": tally.firings}
         del params, result
 

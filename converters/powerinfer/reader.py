@@ -8,15 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from converters.errors import InputError
-from converters.families.family import MOST_BLOCKS
+from converters.families.family import MAX_BLOCKS
 from converters.gguf.contents import file_tensor
 from converters.gguf.reader import MALFORMED, RawTensor, read_gguf
 from converters.powerinfer.library import threshold_override
 from converters.powerinfer.plan import file_tensors
 from converters.powerinfer.writer import THRESHOLD_KEY
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP, Attention
 from quantizers.model.rope import Rope
 
 
@@ -65,5 +64,5 @@ def _decoder(keys: Mapping[str, Any]) -> Decoder:
         rope=Rope(config.get("rope.freq_base", 10000.0), size, True, (factor,) * (size // 2)),
     )
     mlp = MLP(hidden=hidden, epsilon=epsilon, intermediate=ffn, activation="relu")
-    blocks = ((attention, mlp),) * min(config["block_count"], MOST_BLOCKS)
+    blocks = ((attention, mlp),) * min(config["block_count"], MAX_BLOCKS)
     return Decoder(len(keys["tokenizer.ggml.tokens"]), config["context_length"], blocks)

@@ -28,7 +28,7 @@ def sparse_pass(path: Path, sequences: Tensor) -> Simulation:
         params = load_block((attention, mlp), block_weights(file.weight, index), torch.float32)
         params |= {role: file.weight(f"{index}.{role}") for role in PREDICTOR_ROLES}
         run_dense(attention, params, state)
-        metrics.append(run_sparse(mlp, params, state, file.threshold).shares())
+        metrics.append(run_sparse(mlp, params, state, file.threshold).metrics())
         del params
     about = {"name": "Quantkiln's sparse pass", "version": "in float32", "device": "cpu"}
     engine = about | {"settings": {"threshold": file.threshold}, "ran": False, "note": NOTE}

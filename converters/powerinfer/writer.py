@@ -59,7 +59,7 @@ class SparseWriter:
         return floats | {name: TYPE_NAMES[qtype.stored] for name, qtype in qtypes.items()}
 
     def file_bytes(self) -> int:
-        return dense.described_bytes(self._gguf_writer(None))
+        return dense.header_and_data_bytes(self._gguf_writer(None))
 
     def write(self, path: Path, tensors: Tensors) -> None:
         with closing(self._gguf_writer(path)) as writer:

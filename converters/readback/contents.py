@@ -15,12 +15,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from converters.export.tensors import ROTATED, rows_by_halves
+from converters.export.tensors import ROTATED, permute_to_halves
 from converters.readback.header import HeaderField
 from converters.tokenizer.settings import read_settings
 from quantizers.kernels.matmul import chunks
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
+from quantizers.model.layers import Attention
 
 Rows = NDArray[np.int64]
 CHUNK_ELEMENTS = 1 << 19
@@ -65,7 +65,7 @@ class Contents:
 
     # By the decoder's names, with rows in the source's order. A tied head is here as `head` too.
     tensors: Mapping[str, FileTensor]
-    claims: Sequence[HeaderField]
+    header_fields: Sequence[HeaderField]
     context: int  # the context length that the artifact declares
     # The chat templates by name, as `quantkiln chat` reads them. None if they are not read back.
     templates: Mapping[str, str] | None = None
@@ -103,6 +103,6 @@ def in_source_order(
         if not isinstance(layer, Attention) or interleaved == layer.rope.interleaved:
             continue
         if name in tensors and tensors[name].shape == shape:
-            rows = rows_by_halves(layer, shape[0])
+            rows = permute_to_halves(layer, shape[0])
             ordered[name] = tensors[name].select_rows(rows if interleaved else rows.argsort())
     return ordered

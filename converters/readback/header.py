@@ -16,7 +16,7 @@ from converters.export.tokenizer_files import rope_switch
 from converters.families import family_of
 from converters.files import read_json
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
+from quantizers.model.layers import Attention
 from quantizers.model.rope import Rope
 
 # Exporters store some constants as float16.
@@ -95,11 +95,11 @@ def allowed_ids(source: Source) -> Allowed:
     """Return the special ids by transformers' keys. Exporters fill in any that the source lacks."""
     tokenizer = source.tokenizer
     stated = source.config.values.get("pad_token_id")
-    padding_ids = (tokenizer.padding, *tokenizer.stops, tokenizer.unknown, stated)
+    padding_ids = (tokenizer.pad, *tokenizer.stops, tokenizer.unk, stated)
     return {
         "bos_token_id": () if tokenizer.bos is None else (tokenizer.bos,),
         "eos_token_id": tokenizer.stops,
-        "unk_token_id": () if tokenizer.unknown is None else (tokenizer.unknown,),
+        "unk_token_id": () if tokenizer.unk is None else (tokenizer.unk,),
         "pad_token_id": tuple(index for index in padding_ids if index is not None),
     }
 

@@ -18,7 +18,7 @@ import tokenizers
 from converters.errors import InputError
 from converters.limits import LimitError
 from converters.tokenizer.sentencepiece_model import space_like_sentencepiece
-from converters.tokenizer.template import on_template
+from converters.tokenizer.template import run_on_template
 from converters.tokenizer.tokenizer import Tokenizer
 
 _PRINTED_CONTENT = re.compile(r"""(\[['"]content['"]\]|\.content\b)(?=\s*(\+|-?\}\}))""")
@@ -34,7 +34,7 @@ def adjust_for_engines(tokenizer: Tokenizer) -> Tokenizer:
     """Return the tokenizer with its default and named templates adjusted for the engines."""
     result = _adjust_default(tokenizer)
     named = tokenizer.named_templates.items()
-    adjusted = {name: _adjust_named(result, tokenizer.codec, text) for name, text in named}
+    adjusted = {name: _adjust_named(result, tokenizer.backend, text) for name, text in named}
     return replace(result, named_templates=adjusted) if adjusted else result
 
 
@@ -44,11 +44,11 @@ def _adjust_named(tokenizer: Tokenizer, unadjusted: tokenizers.Tokenizer, templa
     That was decided for the default template, and all templates share one vocabulary.
     """
     with_inputs = _SAMPLE_INPUTS + template
-    as_default = replace(tokenizer, template=with_inputs, saved_template=with_inputs)
+    as_default = replace(tokenizer, template=with_inputs, original_template=with_inputs)
     try:
-        result = _adjust_default(replace(as_default, codec=unadjusted))
-        if result.adds_space != tokenizer.adds_space:
-            result = _adjust_default(replace(as_default, as_saved=None))
+        result = _adjust_default(replace(as_default, backend=unadjusted))
+        if result.adds_prefix_space != tokenizer.adds_prefix_space:
+            result = _adjust_default(replace(as_default, original_backend=None))
     except LimitError:
         raise
     except InputError:  # it needs other variables, which only its users know
@@ -65,7 +65,7 @@ def _adjust_default(tokenizer: Tokenizer) -> Tokenizer:
 def has_original_ids(tokenizer: Tokenizer) -> bool:
     """Return whether chats encode to the same ids as in the checkpoint, apart from the prefix."""
     for chat in tokenizer.sample_chats:
-        adjusted, original = tokenizer.chat_readings(chat)
+        adjusted, original = tokenizer.chat_encodings(chat)
         if adjusted not in (original, [*tokenizer.prefix, *original]):
             return False
     return True
@@ -73,10 +73,10 @@ def has_original_ids(tokenizer: Tokenizer) -> bool:
 
 def _add_prefix(tokenizer: Tokenizer) -> Tokenizer:
     """Make the template print the prefix, unless it already does."""
-    first_ids = tokenizer.encode(tokenizer.chat(tokenizer.sample_chats[0]))[:3]
+    first_ids = tokenizer.encode(tokenizer.render_chat(tokenizer.sample_chats[0]))[:3]
     if not tokenizer.prefix or tokenizer.prefix[0] in first_ids:
         return tokenizer
-    prefix_text = "".join(map(tokenizer.spelling, tokenizer.prefix))
+    prefix_text = "".join(map(tokenizer.token_string, tokenizer.prefix))
     expression = "bos_token" if tokenizer.prefix == (tokenizer.bos,) else repr(prefix_text)
     return replace(tokenizer, template=f"{{{{ {expression} }}}}{tokenizer.template}")
 
@@ -86,29 +86,31 @@ def _match_leading_spaces(tokenizer: Tokenizer) -> Tokenizer:
 
     The tokenizer then adds no spaces, and the template prints the first one if it is needed.
     """
-    may_differ = tokenizer.as_saved and tokenizer.adds_space
+    may_differ = tokenizer.original_backend and tokenizer.adds_prefix_space
     if not may_differ or has_original_ids(tokenizer):
         return tokenizer
-    backend = type(tokenizer.codec).from_str(tokenizer.codec.to_str())
+    backend = type(tokenizer.backend).from_str(tokenizer.backend.to_str())
     space_like_sentencepiece(backend, add_prefix_space=False)
-    template, original = str(tokenizer.template), str(tokenizer.saved_template)
+    template, original = str(tokenizer.template), str(tokenizer.original_template)
     spaced = template.removesuffix(original) + "{{ ' ' }}" + original
-    candidates = (replace(tokenizer, codec=backend, template=text) for text in (template, spaced))
+    candidates = (replace(tokenizer, backend=backend, template=text) for text in (template, spaced))
     return next(filter(has_original_ids, candidates), tokenizer)
 
 
 def _strip_in_template(tokenizer: Tokenizer) -> Tokenizer:
     """Make the template omit the whitespace that its special tokens would absorb."""
-    before = [re.escape(token.content) for token in tokenizer.markers if token.lstrip]
-    after = [re.escape(token.content) for token in tokenizer.markers if token.rstrip]
-    if not (before or after) or tokenizer.swallows_like_phi3:
+    before = [re.escape(token.content) for token in tokenizer.chat_special_tokens if token.lstrip]
+    after = [re.escape(token.content) for token in tokenizer.chat_special_tokens if token.rstrip]
+    if not (before or after) or tokenizer.strips_like_phi3:
         return tokenizer
     template, gap = str(tokenizer.template), r"(?:\s|\\n)+"
     gaps = "|".join([*(f"{gap}(?={m})" for m in before), *(f"(?<={m}){gap}" for m in after)])
-    without_gaps = partial(on_template, partial(re.compile(gaps).sub, ""))
+    without_gaps = partial(run_on_template, partial(re.compile(gaps).sub, ""))
 
     def is_equivalent(candidate: Tokenizer) -> bool:
-        texts = [(candidate.chat(c), tokenizer.chat(c)) for c in tokenizer.sample_chats]
+        texts = [
+            (candidate.render_chat(c), tokenizer.render_chat(c)) for c in tokenizer.sample_chats
+        ]
         return all(
             without_gaps(new) == new and tokenizer.encode(new) == tokenizer.encode(old)
             for new, old in texts

@@ -14,7 +14,7 @@ from tokenizers import Encoding, Tokenizer
 
 from converters.errors import InputError
 from converters.limits import LimitError, run_limited
-from converters.tokenizer.splitting import probe_texts
+from converters.tokenizer.pre_tokenizer import probe_texts
 
 COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 FIX = "Use the tokenizer of the model that this one was made from"

@@ -5,8 +5,8 @@ from hashlib import sha256
 
 from tokenizers import Tokenizer
 
-from converters.tokenizer.splitting import rule_of, splitter_for
-from converters.tokenizer.vocabulary import spellings_of, without_added
+from converters.tokenizer.pre_tokenizer import identify_pre_tokenizer, make_pre_tokenizer
+from converters.tokenizer.vocabulary import token_strings, without_added
 
 # These identify Mistral's Tekken vocabulary. They skip the special tokens, which vary by model.
 TEKKEN_IDS = range(1000, 1 << 17)
@@ -21,11 +21,11 @@ def fix_tekken_pre_tokenizer(backend: Tokenizer) -> list[str]:
     """Fix, in place, a Tekken vocabulary that has Llama 3's pre-tokenizer. Return warnings."""
     if backend.get_vocab_size(with_added_tokens=False) != TEKKEN_IDS.stop:
         return []
-    vocabulary = " ".join(spellings_of(backend, TEKKEN_IDS))
+    vocabulary = " ".join(token_strings(backend, TEKKEN_IDS))
     is_tekken = sha256(vocabulary.encode()).hexdigest() == TEKKEN_DIGEST
-    if not is_tekken or rule_of(backend) != "Llama 3":
+    if not is_tekken or identify_pre_tokenizer(backend) != "Llama 3":
         return []
-    backend.pre_tokenizer = splitter_for("Tekken")
+    backend.pre_tokenizer = make_pre_tokenizer("Tekken")
     return [TEKKEN_WARNING]
 
 
@@ -34,5 +34,5 @@ def drop_unembedded(backend: Tokenizer, tokens: Collection[str], embedding_rows:
 
     They are the last ids, so no other id changes.
     """
-    overflow = spellings_of(backend, range(embedding_rows, backend.get_vocab_size()))
+    overflow = token_strings(backend, range(embedding_rows, backend.get_vocab_size()))
     return without_added(backend, overflow) if set(overflow) <= set(tokens) else backend

@@ -82,7 +82,7 @@ def _templates_by_name(saved: object) -> dict[str, str]:
     }
 
 
-def spelled(token: object) -> str | None:
+def token_content(token: object) -> str | None:
     """Return the string of a token that was saved as a string or as an `AddedToken`."""
     content = token.get("content") if isinstance(token, dict) else token
     return content if isinstance(content, str) else None
@@ -97,7 +97,7 @@ def declared_specials(settings: dict[str, Any]) -> set[str]:
                 tokens += listed
             case dict(named):
                 tokens += named.values()
-    return set(filter(None, map(spelled, tokens)))
+    return set(filter(None, map(token_content, tokens)))
 
 
 def extra_added_tokens(settings: dict[str, Any], origin: Path) -> dict[int, AddedToken]:

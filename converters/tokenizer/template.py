@@ -15,7 +15,7 @@ from converters.limits import LimitError, Result, run_limited
 
 Messages = list[dict[str, str]]
 Tools = list[dict[str, Any]]
-OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 MAX_TEMPLATE_LENGTH = 1 << 18
 # A prompt may be this many times as long as its template and messages, and 64 Ki characters more.
 MAX_GROWTH = 16
@@ -43,7 +43,7 @@ def _compile(template: str) -> Template:
     return _JINJA.from_string(template, {"raise_exception": _raise_exception})
 
 
-def on_template(
+def run_on_template(
     function: Callable[..., Result], template: str, *arguments: Any, seconds: float = 0
 ) -> Result:
     """Return `function(template, *arguments)`, computed within the time and memory limits.
@@ -56,7 +56,7 @@ def on_template(
     return run_limited("The chat template", FIX, function, template, *arguments, seconds=seconds)
 
 
-def without_training_marks(template: str) -> str:
+def strip_generation_tags(template: str) -> str:
     """Disable `{% generation %}` tags, which mark text to train on and only transformers has."""
     return re.sub(
         r"(\{%-?)\s*(end)?generation\s*(-?%\})",
@@ -93,7 +93,7 @@ def render_chat(
     context |= {"bos_token": bos, "eos_token": eos, "strftime_now": today.strftime}
     seconds = min(SECONDS_PER_PAIR * len(messages) ** 2, MAX_SECONDS)
     try:
-        return on_template(_render, template, context, seconds=seconds)
+        return run_on_template(_render, template, context, seconds=seconds)
     except RecursionError:
         raise InputError("The messages or tools are nested too deeply. Flatten them.") from None
 

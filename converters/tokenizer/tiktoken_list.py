@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models
 from converters.errors import InputError
 from converters.files import read_bounded
 from converters.tokenizer.merges import derive_merges
-from converters.tokenizer.splitting import CHAR_TO_BYTE, splitter_for
+from converters.tokenizer.pre_tokenizer import CHAR_TO_BYTE, make_pre_tokenizer
 
 _BYTE_TO_CHAR = {byte: char for char, byte in CHAR_TO_BYTE.items()}
 
@@ -33,7 +33,7 @@ def from_tiktoken(path: Path, pre_tokenizer_name: str | None) -> Tokenizer:
             "the model's tokenizer.json beside it; the model's release for transformers has one."
         )
     backend = ranked_bpe(map(str.split, read_bounded(path).strip().splitlines()))
-    backend.pre_tokenizer = splitter_for(pre_tokenizer_name)
+    backend.pre_tokenizer = make_pre_tokenizer(pre_tokenizer_name)
     return backend
 
 

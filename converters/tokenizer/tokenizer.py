@@ -12,13 +12,13 @@ import tokenizers
 
 from converters.errors import InputError
 from converters.tokenizer.components import safe_encode
+from converters.tokenizer.pre_tokenizer import identify_pre_tokenizer
 from converters.tokenizer.sentencepiece_model import SPACE
-from converters.tokenizer.splitting import rule_of
 from converters.tokenizer.template import Messages, MessagesRefusedError, Tools, render_chat
-from converters.tokenizer.vocabulary import added_token_strings, slices_of
+from converters.tokenizer.vocabulary import added_token_strings, decode_tokens
 
 # Some templates print the date. Calibration texts must not depend on the day of the build.
-FIXED_DAY = date(2025, 1, 1)
+FIXED_DATE = date(2025, 1, 1)
 GREETING = [{"role": "user", "content": "Hello"}]
 CHAT: Messages = [
     {"role": "user", "content": "Hello, who are you?"},
@@ -34,28 +34,28 @@ class Tokenizer:
     `Model.tokenizer_digest` hashes the fields' values in this order.
     """
 
-    codec: tokenizers.Tokenizer
+    backend: tokenizers.Tokenizer
     prefix: tuple[int, ...]  # the ids that start every input, usually BOS or none
     stops: tuple[int, ...]  # the ids that end a reply, with EOS first
     bos: int | None
-    unknown: int | None
-    padding: int | None
+    unk: int | None
+    pad: int | None
     template: str | None  # the default chat template
-    as_saved: tokenizers.Tokenizer | None = None  # if it adds leading spaces differently
-    saved_template: str | None = None  # the template before it was adjusted
-    tidies: bool = False  # clean_up_tokenization_spaces, which artifacts omit
+    original_backend: tokenizers.Tokenizer | None = None  # if it adds leading spaces differently
+    original_template: str | None = None  # the template before it was adjusted
+    cleans_up_spaces: bool = False  # clean_up_tokenization_spaces, which artifacts omit
     named_templates: Mapping[str, str] = field(default_factory=dict)  # such as tool_use
     padding_side: str | None = None  # if the checkpoint states one
 
     @cached_property
-    def chats(self) -> bool:
+    def supports_chat(self) -> bool:
         """Return whether there is a chat template, and it accepts a user message on its own."""
-        return self.takes(GREETING)
+        return self.accepts(GREETING)
 
-    def takes(self, messages: Messages, tools: Tools | None = None) -> bool:
+    def accepts(self, messages: Messages, tools: Tools | None = None) -> bool:
         """Return whether there is a chat template, and it renders these messages."""
         try:
-            return bool(self.template and self.chat(messages, tools=tools))
+            return bool(self.template and self.render_chat(messages, tools=tools))
         except MessagesRefusedError:
             return False
 
@@ -68,90 +68,90 @@ class Tokenizer:
         system = [{"role": "system", "content": "Be brief."}]
         for chat in (CHAT, system + CHAT, CHAT[:1], system + CHAT[:1]) if self.template else ():
             with suppress(MessagesRefusedError):
-                self.chat(chat)
+                self.render_chat(chat)
                 return [chat, [turn | {"content": f" {turn['content']}\n"} for turn in chat]]
         return []
 
     @property
     def size(self) -> int:
-        return int(self.codec.get_vocab_size())
+        return int(self.backend.get_vocab_size())
 
     @property
-    def adds_space(self) -> bool:
+    def adds_prefix_space(self) -> bool:
         """Return whether a space is added before each span of text, as in SentencePiece."""
-        return bool(self.codec.encode("a").tokens[-1].startswith(SPACE))
+        return bool(self.backend.encode("a").tokens[-1].startswith(SPACE))
 
     @cached_property
-    def pieces(self) -> list[bytes]:
+    def token_bytes(self) -> list[bytes]:
         """Return the bytes that each id decodes to. Special tokens decode to nothing."""
-        return slices_of(self.codec)
+        return decode_tokens(self.backend)
 
     @cached_property
-    def rule(self) -> str | None:
+    def pre_tokenizer_name(self) -> str | None:
         """Return the name of a byte-level vocabulary's pre-tokenizer, if it is a known one."""
-        return rule_of(self.codec)
+        return identify_pre_tokenizer(self.backend)
 
     @cached_property
-    def markers(self) -> list[tokenizers.AddedToken]:
+    def chat_special_tokens(self) -> list[tokenizers.AddedToken]:
         """Return the special tokens in a sample chat, or the stop tokens if there is none."""
-        chats = "".join(map(self.chat, self.sample_chats))
-        text = chats if self.sample_chats else "".join(map(self.spelling, self.stops))
-        added = sorted(self.codec.get_added_tokens_decoder().items())
+        chats = "".join(map(self.render_chat, self.sample_chats))
+        text = chats if self.sample_chats else "".join(map(self.token_string, self.stops))
+        added = sorted(self.backend.get_added_tokens_decoder().items())
         return [token for _, token in added if token.special and token.content in text]
 
     @property
-    def swallows_like_phi3(self) -> bool:
+    def strips_like_phi3(self) -> bool:
         """Return whether special tokens strip whitespace exactly as Phi-3's do.
 
         That is the only use of `lstrip` and `rstrip` that every engine supports.
         """
         unstripped = ("<unk>", "<s>", "<|endoftext|>")
-        has_tokens = None not in map(self.codec.token_to_id, (*unstripped, "</s>"))
-        tokens = self.markers
+        has_tokens = None not in map(self.backend.token_to_id, (*unstripped, "</s>"))
+        tokens = self.chat_special_tokens
         same_flags = all(t.rstrip == (t.content not in unstripped) and not t.lstrip for t in tokens)
         return has_tokens and same_flags and any(token.rstrip for token in tokens)
 
-    def spec(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """Return the content of a tokenizer.json."""
-        return dict(json.loads(self.codec.to_str()))
+        return dict(json.loads(self.backend.to_str()))
 
     @cached_property
     def _added_token_strings(self) -> dict[int, str]:
-        return added_token_strings(self.codec)
+        return added_token_strings(self.backend)
 
-    def spelling(self, token: int | None) -> str:
+    def token_string(self, token: int | None) -> str:
         """Return a token's string in the vocabulary, or an empty one for None or an unused id."""
         if token is None:
             return ""
-        return self._added_token_strings.get(token) or self.codec.id_to_token(token) or ""
+        return self._added_token_strings.get(token) or self.backend.id_to_token(token) or ""
 
     def encode(self, text: str) -> list[int]:
         """Encode a text without the prefix."""
-        return list(safe_encode(self.codec, text).ids)
+        return list(safe_encode(self.backend, text).ids)
 
-    def readings(self, text: str) -> list[list[int]]:
+    def valid_encodings(self, text: str) -> list[list[int]]:
         """Return each acceptable encoding of a text: this tokenizer's, then the original's."""
-        backends = filter(None, (self.codec, self.as_saved))
+        backends = filter(None, (self.backend, self.original_backend))
         return [list(safe_encode(backend, text).ids) for backend in backends]
 
-    def chat_readings(
-        self, messages: Messages, today: date = FIXED_DAY, tools: Tools | None = None
+    def chat_encodings(
+        self, messages: Messages, today: date = FIXED_DATE, tools: Tools | None = None
     ) -> list[list[int]]:
         """Return the ids of a chat prompt from this tokenizer, and from the original files."""
-        original = replace(self, template=self.saved_template or self.template)
-        text = self.chat(messages, today=today, tools=tools)
-        original_text = original.chat(messages, today=today, tools=tools)
-        return [self.encode(text), self.readings(original_text)[-1]]
+        original = replace(self, template=self.original_template or self.template)
+        text = self.render_chat(messages, today=today, tools=tools)
+        original_text = original.render_chat(messages, today=today, tools=tools)
+        return [self.encode(text), self.valid_encodings(original_text)[-1]]
 
-    def chat(
+    def render_chat(
         self,
         messages: Messages,
         add_generation_prompt: bool = True,
-        today: date = FIXED_DAY,
+        today: date = FIXED_DATE,
         tools: Tools | None = None,
     ) -> str:
         if self.template is None:
             raise InputError("The model has no chat template. Name one in source.chat_template.")
-        bos, eos = self.spelling(self.bos), self.spelling(self.stops[0])
+        bos, eos = self.token_string(self.bos), self.token_string(self.stops[0])
         extra = {"tools": tools}
         return render_chat(self.template, messages, add_generation_prompt, bos, eos, today, extra)

@@ -11,7 +11,7 @@ from converters.tokenizer.template import Messages
 
 Render = Callable[[Messages], str]
 # If a template has no system role, this joins the system message to the first user message.
-SYSTEM_BREAK = "\n\n"
+SYSTEM_SEPARATOR = "\n\n"
 _PLACEHOLDER = "QUANTKILN-TURN"
 
 
@@ -25,18 +25,18 @@ class TurnLayout:
     ending: str  # after the last user message, with the generation prompt
 
 
-def takes_system(render: Render) -> bool:
+def has_system_role(render: Render) -> bool:
     return len(_text_around_messages(render, "system", "user")) == 3
 
 
-def layout_of(render: Render) -> TurnLayout | None:
+def infer_turn_layout(render: Render) -> TurnLayout | None:
     """Return the template's turn layout, or None if the text around the turns varies."""
     texts = _text_around_messages(render, "user", "assistant", "user", "assistant", "user")
     if len(texts) != 6 or texts[1:3] != texts[3:5]:
         return None
     opening, after_user, after_assistant, *_, ending = texts
-    if not takes_system(render):
-        return TurnLayout(opening, opening, SYSTEM_BREAK, after_user, after_assistant, ending)
+    if not has_system_role(render):
+        return TurnLayout(opening, opening, SYSTEM_SEPARATOR, after_user, after_assistant, ending)
     before, after, *rest = _text_around_messages(render, "system", "user", "assistant", "user")
     same = rest == [after_user, after_assistant, ending]
     return TurnLayout(opening, before, after, after_user, after_assistant, ending) if same else None

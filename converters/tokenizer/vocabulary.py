@@ -10,12 +10,12 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from converters.errors import InputError
 from converters.files import read_bounded, read_json
 from converters.tokenizer.components import COMPONENTS, check_components
+from converters.tokenizer.pre_tokenizer import CHAR_TO_BYTE
 from converters.tokenizer.sentencepiece_model import (
     SPACE,
     from_sentencepiece,
     space_like_sentencepiece,
 )
-from converters.tokenizer.splitting import CHAR_TO_BYTE
 from converters.tokenizer.tekken import from_tekken
 from converters.tokenizer.tiktoken_list import from_tiktoken, is_tiktoken_list
 
@@ -87,7 +87,7 @@ def added_token_strings(backend: Tokenizer) -> dict[int, str]:
     return {index: token.content for index, token in backend.get_added_tokens_decoder().items()}
 
 
-def spellings_of(backend: Tokenizer, ids: Iterable[int]) -> list[str]:
+def token_strings(backend: Tokenizer, ids: Iterable[int]) -> list[str]:
     """Return each id's token string, which is empty for an unused id."""
     added = added_token_strings(backend)
     return [added.get(i) or backend.id_to_token(i) or "" for i in ids]
@@ -105,7 +105,7 @@ def without_added(backend: Tokenizer, tokens: Collection[str]) -> Tokenizer:
     return result
 
 
-def with_plain_indents(backend: Tokenizer) -> Tokenizer:
+def demote_indent_tokens(backend: Tokenizer) -> Tokenizer:
     """Turn Gemma's runs of ▁ from added tokens into ordinary ones.
 
     Engines would print an added token literally, as ▁ and not as spaces. The merges still produce
@@ -120,7 +120,7 @@ def is_byte_level(backend: Tokenizer) -> bool:
     return "ByteLevel" in str(backend.decoder)
 
 
-def slices_of(backend: Tokenizer) -> list[bytes]:
+def decode_tokens(backend: Tokenizer) -> list[bytes]:
     """Return the bytes that each id decodes to. Special tokens decode to nothing."""
     added, byte_level = backend.get_added_tokens_decoder(), is_byte_level(backend)
 

@@ -20,7 +20,7 @@ from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.quantizing.model import FloatModel
 from pipelines.quantizing.sensitivity import estimate_klds
-from quantizers.allocation.knapsack import cheapest_share, cheapest_within, time_penalty
+from quantizers.allocation.knapsack import cheapest_fraction, cheapest_within, time_penalty
 from quantizers.qtypes.qtype import QuantType
 
 
@@ -58,7 +58,7 @@ def allocate_bits(
         for name, (kld,) in klds.items():
             costs[fused.get(name, (name,))] += kld
         sizes = {names: sum(prod(shapes[name]) for name in names) for names in costs}
-        kept = {name for names in cheapest_share(costs, sizes, ratio) for name in names}
+        kept = {name for names in cheapest_fraction(costs, sizes, ratio) for name in names}
         return {name: qtype if name in kept else wide for name, qtype in qtypes.items()}
 
     if job.may_smooth and job.quant_config(decoder, chosen := solve(smoothed=True)).smoothed:
@@ -106,7 +106,9 @@ def best_mix(choices: Choices, klds: Mapping[str, list[float]], budget: int) -> 
     free_bytes, objective = budget - choices.fixed_bytes, costs
     if limit := choices.time:  # types that decode slowly pay a price in KLD
         times = [list(options.values()) for options in limit.times.values()]
-        price = time_penalty(costs, sizes, times, free_bytes, limit.most_time(budget), limit.worth)
+        price = time_penalty(
+            costs, sizes, times, free_bytes, limit.max_time(budget), limit.kld_per_time
+        )
         objective = [
             [cost + price * time for cost, time in zip(*options, strict=True)]
             for options in zip(costs, times, strict=True)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from converters.child import ChildError, logged
-from converters.errors import gathering
+from converters.child import ChildError, log_error
+from converters.errors import collect_errors
 from pipelines.building.allocation import allocate_bits
 from pipelines.building.build_folder import commit_target, intact_record, open_folder
 from pipelines.building.calibration import calibration_sequences, distillation_data
@@ -23,11 +23,11 @@ from pipelines.building.search import search_mix
 from pipelines.building.staleness import inputs_hash
 from pipelines.building.writing import prepare_export, write_target
 from pipelines.inputs.extra_inputs import download_extra_inputs
-from pipelines.inputs.model import downloaded
+from pipelines.inputs.model import download_weights
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan, with_model
 from pipelines.planning.summary import resource_warnings, target_warnings
-from pipelines.planning.tokenizer_trial import try_tokenizer
+from pipelines.planning.tokenizer_check import check_tokenizer
 from pipelines.progress import RESUME, say
 from pipelines.quantizing.distillation import distill
 from pipelines.quantizing.quantization import quantize
@@ -90,7 +90,7 @@ def build_target(
         history = {"smoothed": config.smoothed, "search": search, "tuning": tuning}
         record = target_record(plan, job, export, history | content, inputs, started)
     except TARGET_ERRORS as error:
-        return failed_record(job, logged(error))
+        return failed_record(job, log_error(error))
     # 6. Scores, on the format's engine.
     return score_target(plan, job, record, folder, reference)
 
@@ -98,11 +98,11 @@ def build_target(
 def fetch_inputs(plan: Plan) -> tuple[Plan, list[str]]:
     """Check the disk and the tokenizer, and then download. Return the new plan and all warnings."""
     warnings = resource_warnings(plan)
-    with explain_disk_errors(plan), gathering() as noting:
+    with explain_disk_errors(plan), collect_errors() as defer_error:
         for format_name in dict.fromkeys(job.target.format for job in plan.jobs):
-            with noting():
-                try_tokenizer(plan.model, format_name)
-    plan = with_model(plan, downloaded(plan.model))
+            with defer_error():
+                check_tokenizer(plan.model, format_name)
+    plan = with_model(plan, download_weights(plan.model))
     for job in plan.jobs:
         download_extra_inputs(job.extra_inputs)
     return plan, [*plan.warnings, *warnings, *target_warnings(plan)]

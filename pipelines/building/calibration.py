@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from pipelines.building.scan import float_model
-from pipelines.inputs.built_in_text import built_in_ids, openers
-from pipelines.inputs.model import Model, kept_weights
+from pipelines.inputs.built_in_text import built_in_ids, seed_prompts
+from pipelines.inputs.model import Model, preload_weights
 from pipelines.inputs.texts import cut_sequences
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
@@ -40,9 +40,9 @@ def distillation_data(plan: Plan, job: Job, calibration: Tensor | None) -> Disti
 
     It trains on unseen sequences, padded with calibration sequences if the text runs out.
     """
-    if not job.target.tuned:
+    if not job.target.distilled:
         return None
-    held_out, tokenizer = plan.trial_text, plan.model.source.tokenizer
+    held_out, tokenizer = plan.held_out_set, plan.model.source.tokenizer
     assert held_out and calibration is not None
     count, context = calibration.shape
     if plan.text_split:
@@ -69,12 +69,12 @@ def default_sequences(model: Model, samples: int, context: int) -> Tensor:
 def _generate_ids(model: Model, count: int, length: int) -> list[int]:
     """Sample at least `count` tokens from the model, in sequences of `length`."""
     decoder, dtype = model.source.decoder, model.dtype
-    prompts = openers(model.source.tokenizer, ceil(count / length))
+    prompts = seed_prompts(model.source.tokenizer, ceil(count / length))
     vocab = model.source.tokenizer.size
     batches = sampling_batches(decoder, len(prompts), length, dtype)
 
     def generate(folder: Path, done: Sequence[Part]) -> Iterator[tuple[int, Part]]:
-        rng, weights = torch.Generator().manual_seed(SEED), kept_weights(model, folder)
+        rng, weights = torch.Generator().manual_seed(SEED), preload_weights(model, folder)
         if done:
             rng.set_state(done[-1]["random"].clone())
         with step("Writing calibration text", (len(batches) - len(done)) * (length - 1)) as tick:

@@ -8,7 +8,7 @@ from typing import Any
 from converters.checkpoint.licence import licence_files
 from converters.converter import Export
 from converters.sizes import size_bytes
-from converters.tokenizer.turns import takes_system
+from converters.tokenizer.turns import has_system_role
 from pipelines.inputs.licence import licence_terms
 from pipelines.planning.estimates import running_memory
 from pipelines.planning.jobs import Job
@@ -27,7 +27,7 @@ def manifest_header(plan: Plan, reference: Reference | None) -> Manifest:
     model, source = plan.model, plan.model.source
     tokenizer, tasks = source.tokenizer, reference.tasks if reference else None
     chat = [{"role": "user", "content": "{prompt}"}]
-    if tokenizer.chats and takes_system(tokenizer.chat):
+    if tokenizer.supports_chat and has_system_role(tokenizer.render_chat):
         chat.insert(0, {"role": "system", "content": "{system_prompt}"})
     record = SourceRecord(
         **dict(model.origin),
@@ -35,13 +35,13 @@ def manifest_header(plan: Plan, reference: Reference | None) -> Manifest:
         fingerprint=model.fingerprint,
         content_sha256=plan.source_hash,
         quantization=source.quantization,
-        chats=tokenizer.chats,
+        chats=tokenizer.supports_chat,
         licence=licence_terms(model.folders),
         description=source.card.description,
         languages=list(source.card.languages),
         datasets=list(source.card.datasets),
         tags=list(source.card.tags),
-        prompt_format=tokenizer.chat(chat) if tokenizer.chats else "",
+        prompt_format=tokenizer.render_chat(chat) if tokenizer.supports_chat else "",
         perplexity=reference.perplexity if reference else None,
         tasks=tasks.of_source if tasks else {},
         tasks_sha256=tasks.content if tasks else None,

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from converters.checkpoint.source import Source
-from converters.errors import InputError, gathering
+from converters.errors import InputError, collect_errors
 from pipelines.inputs.device import fits_on_gpu
 from pipelines.inputs.model import Model
 from pipelines.planning.plan import Plan
@@ -38,9 +38,9 @@ def check_values(plan: Plan) -> None:
             f"{source.name}: {_checkpoint_name(source, bad)} has values that are not finite. The "
             "checkpoint is damaged: download it again, or take an earlier save."
         )
-    with gathering() as noting:
+    with collect_errors() as defer_error:
         for job in plan.jobs:
-            with noting():
+            with defer_error():
                 if job.extra_inputs:
                     job.converter.check_extra_inputs(job.extra_inputs, source.decoder)
                 # Quantized types keep their scales in float16, and engines dequantize to it.

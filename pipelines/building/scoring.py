@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from pipelines.inputs.device import release
+from pipelines.inputs.device import empty_cache
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.store.cache import cached_json
@@ -26,7 +26,7 @@ def score_target(
 ) -> Record:
     """Return the record with the scores of the files in `folder`, in place of any earlier ones."""
     model, settings = plan.model, plan.recipe.validation
-    release(model.device)
+    empty_cache(model.device)
     unscored = {key: value for key, value in record if key not in job.converter.score_keys}
     if not reference:
         return Record(**unscored | dict(Scores()))

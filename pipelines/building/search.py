@@ -49,7 +49,7 @@ def search_mix(
 
     Each trial's score is cached, so a search that runs again repeats no trial.
     """
-    choices, held_out = job.file.choices, plan.trial_text
+    choices, held_out = job.file.choices, plan.held_out_set
     limit = job.kld_limit(plan.recipe.validation)
     assert choices and held_out and limit
     solve, inputs = mix_solver(job, model, sequences), inputs_hash(plan, job, model)
@@ -96,7 +96,7 @@ def find_smallest(limit: float, choices: Choices, solve: MixForBudget, measure: 
 
     Each trial corrects `scale`, the ratio of the measured KLD to the estimated one.
     """
-    best = solve(choices.most_bytes)
+    best = solve(choices.max_bytes)
     too_small, scale = 0, 1.0
     for trial in range(MAX_TRIALS):
         mix = _smallest_estimated(choices, solve, AIMED_AT * limit / scale)
@@ -127,8 +127,8 @@ def step_up(limit: float, choices: Choices, solve: MixForBudget, measure: Measur
 
 def _smallest_estimated(choices: Choices, solve: MixForBudget, max_kld: float) -> Mix:
     """Bisect for the smallest mix whose estimated KLD is at most `max_kld`."""
-    budgets = [choices.least_bytes]
-    while budgets[-1] < choices.most_bytes:
+    budgets = [choices.min_bytes]
+    while budgets[-1] < choices.max_bytes:
         budgets.append(int(budgets[-1] * (1 + RESOLUTION)) + 1)
     index = bisect_left(budgets, True, key=lambda budget: solve(budget).estimated_kld <= max_kld)
     if index < len(budgets):
@@ -140,4 +140,4 @@ def _smallest_estimated(choices: Choices, solve: MixForBudget, max_kld: float) -
         for name in names
         if None not in sizes and (qtype := max(sizes, key=sizes.__getitem__))
     }
-    return Mix(qtypes, choices.most_bytes, 0.0)
+    return Mix(qtypes, choices.max_bytes, 0.0)

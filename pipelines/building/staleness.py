@@ -23,7 +23,7 @@ _NOT_COMPARED = {"text", "baseline_tolerance"}
 
 def inputs_hash(plan: Plan, job: Job, model: FloatModel) -> str:
     """Hash all that decides the target's bytes."""
-    recipe, source, held_out = plan.recipe, plan.model.source, plan.trial_text
+    recipe, source, held_out = plan.recipe, plan.model.source, plan.held_out_set
     target = job.target.model_copy(update={"kld_limit": None})
     inputs: list[object] = [plan.source_hash, source.name, source.card, target, build_version()]
     inputs.append(extra_input_hashes(job.extra_inputs, model.cache))
@@ -33,7 +33,7 @@ def inputs_hash(plan: Plan, job: Job, model: FloatModel) -> str:
     if held_out and target.max_kld:
         inputs += [held_out.sequences, plan.validation_text and plan.validation_text.sequences]
         inputs += [job.kld_limit(recipe.validation), recipe.validation.engine_precision]
-    if held_out and target.tuned:
+    if held_out and target.distilled:
         inputs += [held_out.sequences, plan.text_split and plan.text_split.distillation]
     return digest(inputs)
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from converters.converter import Export
-from converters.export.context import as_declared
+from converters.export.context import with_declared_context
 from pipelines.building.scan import float_model
 from pipelines.inputs.extra_inputs import extra_input_hashes
 from pipelines.planning.jobs import Job
@@ -30,7 +30,7 @@ def prepare_export(
     folder: Path,
 ) -> Export[Any]:
     """Gather the values that the writer needs. This runs the format's own stage, if it has one."""
-    source, path = as_declared(plan.model.source, job.file), job.artifact(folder).path
+    source, path = with_declared_context(plan.model.source, job.file), job.artifact(folder).path
     files, device = job.extra_inputs, plan.model.device
     export = Export(job.target, folder, path, source, qtypes, tensors, sequences, files, device)
     if not (stage := job.format.stage):
@@ -46,8 +46,8 @@ def prepare_export(
 
     hashes = extra_input_hashes(files, model.cache)
     inputs = [model.cache_key, job.target, qtypes, sequences, hashes]
-    if job.target.tuned and plan.trial_text:  # `tensors` then depend on these texts too
-        inputs += [plan.trial_text.sequences, plan.text_split]
+    if job.target.distilled and plan.held_out_set:  # `tensors` then depend on these texts too
+        inputs += [plan.held_out_set.sequences, plan.text_split]
     results = cached_parts(model.cache, stage.cache_kind, inputs, blocks, compute)
     return replace(export, stage_results=results)
 

@@ -23,7 +23,7 @@ def plan(as_json: bool, **options: Any) -> None:
 
     This shows the files and the memory, disk and time that they need. It downloads no weights.
     """
-    plans = _plan_recipes(**options, only_planned=True).values()
+    plans = _plan_recipes(**options, plan_only=True).values()
     from pipelines.planning.summary import plan_json, plan_text
 
     lines = map(json.dumps, map(plan_json, plans))
@@ -84,9 +84,9 @@ def _write_failure(summary: TextIO, error: Exception, plans: Iterable["Plan"]) -
 def _plan_recipes(
     recipes: tuple[str, ...], assignments: tuple[str, ...], no_validate: bool, **options: Any
 ) -> dict[str, "Plan"]:
-    from pipelines.planning.recipes import plans_of
+    from pipelines.planning.recipes import plan_recipes
     from pipelines.planning.request import Request
     from pipelines.recipe.reading import parse_override
 
     overrides = dict(map(parse_override, assignments))
-    return plans_of(recipes, Request(**options, overrides=overrides, validate=not no_validate))
+    return plan_recipes(recipes, Request(**options, overrides=overrides, validate=not no_validate))

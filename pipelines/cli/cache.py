@@ -3,7 +3,7 @@
 import click
 
 from converters.errors import InputError
-from converters.sizes import parse_bytes, spelled
+from converters.sizes import format_size, parse_bytes
 from pipelines.cli.options import cache_option
 from pipelines.cli.process import plain_errors
 from pipelines.progress import table
@@ -31,5 +31,5 @@ def show_cache(prune: bool, keep: str | None, cache: str | None) -> None:
     rows = [("kind", "entries", "size", "")]
     for kind, description in (store.KINDS | {"total": str(root)}).items():
         sizes = [entry.size for entry in entries if kind in (entry.folder.parent.name, "total")]
-        rows.append((kind, str(len(sizes)), spelled(sum(sizes)), description))
+        rows.append((kind, str(len(sizes)), format_size(sum(sizes)), description))
     click.echo(table(rows, "<>><"))

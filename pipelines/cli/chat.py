@@ -48,11 +48,11 @@ def chat(
     **sampling: Any,
 ) -> None:
     """Chat with ARTIFACT, a target's folder or a .gguf file. Each line of the input is a turn."""
-    from converters.running.engine import EngineOptions
+    from converters.runtime.engine import EngineOptions
     from pipelines.serving.chat import run_chat
-    from pipelines.serving.replies import Ask, load_speaker
+    from pipelines.serving.replies import GenerationRequest, load_generator
     from pipelines.serving.sampling import SamplerOptions
 
-    generator = load_speaker(artifact, EngineOptions(max_length, device, gpu_layers), timing)
-    request = Ask([], SamplerOptions(**sampling), max_tokens, [*filter(None, stop)])
+    generator = load_generator(artifact, EngineOptions(max_length, device, gpu_layers), timing)
+    request = GenerationRequest([], SamplerOptions(**sampling), max_tokens, [*filter(None, stop)])
     run_chat(generator, request, system, prompt, timing)

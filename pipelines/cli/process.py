@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import click
 
-from converters.crash_log import with_log
+from converters.crash_log import save_crash_log
 from converters.errors import InputError
 from pipelines.progress import RESUME, say
 
@@ -38,5 +38,5 @@ def plain_errors(after_interrupt: str = RESUME) -> Iterator[None]:
             message = str(error) or "out of memory."
         else:
             message = f"Quantkiln crashed: {error!r:.400}"
-        say(f"Error: {with_log(message, traceback.format_exc())}")
+        say(f"Error: {save_crash_log(message, traceback.format_exc())}")
         sys.exit(FAILED)

@@ -19,11 +19,11 @@ def init(source: str, output: str | None) -> None:
     SOURCE is the Hub id or the folder of a model or a LoRA adapter.
     """
     from pipelines.planning.starter import write_starter
-    from pipelines.recipe.addresses import locate
-    from pipelines.recipe.reading import checked
+    from pipelines.recipe.addresses import resolve_address
+    from pipelines.recipe.reading import parse_section
     from pipelines.recipe.sections import SourceSettings
 
-    settings = checked(SourceSettings, {"path": locate(source, Path())}, "init", {})
+    settings = parse_section(SourceSettings, {"path": resolve_address(source, Path())}, "init", {})
     path = write_starter(settings, output)
     click.echo(path.read_bytes(), nl=False)
     say(f"Wrote {path}. Edit it, then give it to `quantkiln plan` and `quantkiln build`.")

@@ -37,7 +37,7 @@ def serve(
 ) -> None:
     """Serve ARTIFACT, a target's folder or a .gguf file, over the OpenAI API."""
     require("The server", "serve")
-    from converters.running.engine import EngineOptions
+    from converters.runtime.engine import EngineOptions
     from pipelines.serving.access import make_access_policy
     from pipelines.serving.server import Service, bind_socket, run_server
     from pipelines.serving.worker import EngineProcess

@@ -15,7 +15,7 @@ import torch
 from ray.exceptions import RayError, RayTaskError
 
 from converters.checkpoint.weights import SavedWeights
-from converters.child import logged, summary
+from converters.child import error_summary, log_error
 from converters.errors import InputError
 from pipelines.building.build_folder import BuildFolder, commit_target, intact_record, open_folder
 from pipelines.building.builder import TARGET_ERRORS, explain_disk_errors
@@ -119,7 +119,7 @@ def _finish_target(build: ClusterBuild, job: Job, done: Any, folder: BuildFolder
     try:
         record, staged = _result(done)
     except TARGET_ERRORS as error:
-        record, staged = failed_record(job, logged(error)), None
+        record, staged = failed_record(job, log_error(error)), None
     destination = build.context.staging / job.name
     with explain_disk_errors(build.plan):
         if staged and staged.exists():
@@ -138,7 +138,7 @@ def _result(task: Any) -> Any:
             cause = cause.cause
         if isinstance(cause, (InputError, OSError, *TARGET_ERRORS)):
             raise cause from None
-        raise RuntimeError(f"A node failed: {summary(cause)}") from error
+        raise RuntimeError(f"A node failed: {error_summary(cause)}") from error
     except RayError as error:
         raise RuntimeError(
             f"Ray lost a task ({type(error).__name__}), as when memory runs out or a node lacks "

@@ -14,7 +14,7 @@ import ray
 
 from converters.child import ROOT
 from converters.errors import InputError
-from converters.sizes import spelled
+from converters.sizes import format_size
 from pipelines.progress import say
 
 Resources = dict[str, Any]
@@ -63,6 +63,7 @@ def resources(name: str, memory: int, threads: int, gpu: bool) -> Resources:
         raise InputError(f"--ray: no node of the cluster has a {missing}.")
     best = max(eligible, key=lambda node: (min(memory, node.get("memory", 0)), node["CPU"]))
     if memory > (limit := int(best.get("memory", 0))):
-        say(f"Warning: {name} may take {spelled(memory)}; the largest node has {spelled(limit)}.")
+        needed, available = format_size(memory), format_size(limit)
+        say(f"Warning: {name} may take {needed}; the largest node has {available}.")
     cpus = min(threads, best["CPU"])
     return {"num_cpus": cpus, "num_gpus": int(gpu), "memory": min(memory, limit)}

@@ -13,7 +13,7 @@ from pathlib import Path
 from converters.files import read_text
 from converters.tokenizer.template import MessagesRefusedError
 from converters.tokenizer.tokenizer import Tokenizer
-from quantizers.model.sampling import Opener
+from quantizers.model.sampling import SeedPrompt
 
 FOLDER = Path(__file__).parent / "calibration_texts"
 # Each genre has a share of the passages, until it runs out, and a temperature for text that the
@@ -41,13 +41,13 @@ def built_in_ids(tokenizer: Tokenizer, count: int) -> list[int]:
     return list(islice(chain.from_iterable(ids), count))
 
 
-def openers(tokenizer: Tokenizer, count: int) -> list[Opener]:
+def seed_prompts(tokenizer: Tokenizer, count: int) -> list[SeedPrompt]:
     """Return prompts, with temperatures, from which a model can generate more calibration text.
 
     A prompt is a passage's first few tokens, or a chat's first user message.
     """
 
-    def prompts() -> Iterator[Opener]:
+    def prompts() -> Iterator[SeedPrompt]:
         for genre, text in passages():
             ids = _encode(tokenizer, genre, text.split(TURN_SEPARATOR)[:1])
             start = ids if genre == "chats" else ids[: len(tokenizer.prefix) + PROMPT_TOKENS]
@@ -57,10 +57,10 @@ def openers(tokenizer: Tokenizer, count: int) -> list[Opener]:
 
 
 def _encode(tokenizer: Tokenizer, genre: str, turns: list[str]) -> list[int]:
-    if genre == "chats" and tokenizer.chats:
+    if genre == "chats" and tokenizer.supports_chat:
         roles = cycle(("user", "assistant"))
         messages = [{"role": role, "content": t} for role, t in zip(roles, turns, strict=False)]
         with suppress(MessagesRefusedError):
-            text = tokenizer.chat(messages, add_generation_prompt=len(turns) == 1)
+            text = tokenizer.render_chat(messages, add_generation_prompt=len(turns) == 1)
             return tokenizer.encode(text)
     return [*tokenizer.prefix, *tokenizer.encode("\n\n".join(turns))[:MAX_PASSAGE_TOKENS]]

@@ -54,7 +54,7 @@ def _free_bytes(device: torch.device) -> int:
     return int(available) + held - torch.mps.current_allocated_memory()
 
 
-def release(device: torch.device) -> None:
+def empty_cache(device: torch.device) -> None:
     """Free the GPU memory that torch has cached, since an engine may need it."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()

@@ -10,7 +10,7 @@ from converters.target import Target
 from pipelines.inputs.hub import fetch_files, list_files
 from pipelines.recipe.addresses import hub_address
 from pipelines.store.cache import remembered_hash
-from pipelines.store.paths import checked_spelling
+from pipelines.store.paths import check_path_encoding
 from quantizers.model.decoder import Decoder
 
 
@@ -23,7 +23,7 @@ def open_extra_inputs(target: Target, decoder: Decoder) -> ExtraInputs | None:
         folder, present = list_files(*on_hub)
         address, revision = on_hub[0], folder.name
     elif os.path.isdir(address):
-        folder, revision = checked_spelling(Path(address)), None
+        folder, revision = check_path_encoding(Path(address)), None
         present = set(os.listdir(address))
     else:
         raise InputError(f"{key}: {address} is not a folder. Give one, or a Hub id (OWNER/NAME).")

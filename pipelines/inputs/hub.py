@@ -19,7 +19,7 @@ from huggingface_hub import (
 
 from converters.checkpoint.adapter import ADAPTER_WEIGHTS
 from converters.checkpoint.adapter_config import ADAPTER_CONFIG
-from converters.checkpoint.licence import CARD, licence_names
+from converters.checkpoint.licence import README, licence_names
 from converters.checkpoint.non_generative import MODULES, check_generative_files
 from converters.checkpoint.shards import (
     STORED_TYPES,
@@ -37,10 +37,10 @@ from pipelines.inputs.hub_client import (
     HTTPError,
     TransportError,
     asked_to_retry,
+    find_response,
     honouring_retry_after,
     hub_reason,
-    response_of,
-    retried,
+    retry,
 )
 from pipelines.recipe.addresses import hub_uri
 
@@ -72,7 +72,7 @@ def _explain_errors(repo: str) -> Iterator[None]:
             f"Check the spelling; if it is private, {LOG_IN}."
         ) from None
     except (errors.HfHubHTTPError, *UNREACHABLE) as error:
-        response = response_of(error)
+        response = find_response(error)
         status = None if response is None else response.status_code
         cause = f"answered {status} for" if status else "cannot be reached to fetch"
         gated = f"If it is gated, accept its licence and {LOG_IN}. " if status in (401, 403) else ""
@@ -85,7 +85,7 @@ def _explain_errors(repo: str) -> Iterator[None]:
 def _snapshot_folder(repo: str, revision: str | None, offline: bool = False) -> Path:
     """Resolve a revision to its folder in the cache, without fetching or needing any file."""
     resolve = partial(snapshot_download, repo, revision=revision, allow_patterns=[])
-    return Path(retried(partial(resolve, local_files_only=offline), asked_to_retry))
+    return Path(retry(partial(resolve, local_files_only=offline), asked_to_retry))
 
 
 def _list_or_cached(repo: str, revision: str | None) -> set[str] | Path:
@@ -96,7 +96,7 @@ def _list_or_cached(repo: str, revision: str | None) -> set[str] | Path:
     try:
         model_info = partial(HfApi().model_info, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
         with honouring_retry_after(waiting=cached is None):
-            info = retried(partial(model_info, repo, revision=revision), asked_to_retry)
+            info = retry(partial(model_info, repo, revision=revision), asked_to_retry)
     except (*UNREACHABLE, errors.HfHubHTTPError) as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
         if cached and (status == 429 or status >= 500):
@@ -122,7 +122,7 @@ def downloaded_folder(repo: str, commit: str, name: str) -> Path | None:
     return None
 
 
-def fetch_outline(repo: str, revision: str | None) -> Folder:
+def fetch_metadata(repo: str, revision: str | None) -> Folder:
     """Fetch a model's or adapter's small files, and only the headers of its weight files.
 
     The result is the snapshot folder, which is named by the commit.
@@ -148,7 +148,7 @@ def fetch_outline(repo: str, revision: str | None) -> Folder:
         check_generative_files(folder, repo)
         if has_model:
             describe(read_config(folder))
-        settings = files & {*settings_files(files), ADAPTER_CONFIG, CARD}
+        settings = files & {*settings_files(files), ADAPTER_CONFIG, README}
         for name in (*vocabulary_files(files), *settings, *licence_names(files)):
             fetch(name)
         shards = [name for name in ADAPTER_WEIGHTS if has_adapter and name in files][:1]
@@ -170,7 +170,7 @@ def _fetch_header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] 
     try:
         parse = partial(HfApi().parse_safetensors_file_metadata, repo, name, revision=commit)
         header = {}
-        for key, info in retried(parse, asked_to_retry).tensors.items():
+        for key, info in retry(parse, asked_to_retry).tensors.items():
             dtype = STORED_TYPES.get(info.dtype, torch.uint8)
             header[key] = torch.empty(info.shape, dtype=dtype, device="meta")
         return header

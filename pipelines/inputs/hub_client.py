@@ -14,7 +14,7 @@ from huggingface_hub.errors import HTTPError as HTTPError
 from huggingface_hub.errors import Response
 from huggingface_hub.utils import hf_raise_for_status, parse_ratelimit_headers
 
-from converters.crash_log import without_secrets
+from converters.crash_log import redact_secrets
 from pipelines.progress import say
 
 # huggingface_hub raises httpx's errors and, from its version 2, httpx2's.
@@ -75,7 +75,7 @@ def is_temporary(status: int) -> bool:
 
 def is_transient(error: Exception) -> bool:
     """Return whether a request that raised this error is worth retrying."""
-    if (response := response_of(error)) is not None:
+    if (response := find_response(error)) is not None:
         return is_temporary(response.status_code) and _requested_wait(response) <= MAX_WAIT_SECONDS
     # The library reads some responses as JSON before it looks at their status.
     return isinstance(error, HTTPError | json.JSONDecodeError)
@@ -83,11 +83,11 @@ def is_transient(error: Exception) -> bool:
 
 def asked_to_retry(error: Exception) -> bool:
     """Return whether the Hub gave a time to retry, which has now been waited for."""
-    response = response_of(error)
+    response = find_response(error)
     return response is not None and "waited" in response.extensions
 
 
-def retried(call: Callable[[], Result], when: Callable[[Exception], bool] = is_transient) -> Result:
+def retry(call: Callable[[], Result], when: Callable[[Exception], bool] = is_transient) -> Result:
     """Retry, with backoff, a call that the library does not retry itself."""
     for seconds in BACKOFF_SECONDS:
         try:
@@ -96,20 +96,20 @@ def retried(call: Callable[[], Result], when: Callable[[Exception], bool] = is_t
             if not when(error):
                 raise
             if not asked_to_retry(error):
-                say(f"The Hub {what_happened(error)}. Trying again in {seconds} s.")
+                say(f"The Hub {describe_failure(error)}. Trying again in {seconds} s.")
                 time.sleep(seconds)
     return call()
 
 
-def response_of(error: BaseException) -> Response | None:
+def find_response(error: BaseException) -> Response | None:
     """Find the Hub's response. The library wraps the error of a failed upload or download."""
     responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
     return next((response for response in responses if isinstance(response, Response)), None)
 
 
-def what_happened(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     """Describe a failed request in words that follow "The Hub"."""
-    if (response := response_of(error)) is not None:
+    if (response := find_response(error)) is not None:
         return f"answered {response.status_code}"
     return f"gave no usable answer ({type(error.__cause__ or error).__name__})"
 
@@ -120,11 +120,11 @@ def hub_reason(error: BaseException) -> str:
     The library's own messages quote headers and signed URLs, so only the server's is shown.
     """
     messages = (getattr(cause, "server_message", None) for cause in (error, error.__cause__))
-    text = without_secrets(next(filter(None, messages), ""), mask="")
+    text = redact_secrets(next(filter(None, messages), ""), mask="")
     text = "".join(filter(str.isprintable, " ".join(text.split())))[:MAX_REASON_LENGTH]
     is_html = text.startswith("<")  # an error page from a proxy, or from the Hub's storage
     reason = f" It says: {text.rstrip('.')}." if text and not is_html else ""
-    response = response_of(error)
+    response = find_response(error)
     if response is not None and (seconds := _requested_wait(response)):
         reason += f" It asks for a wait of {seconds} s."
     return reason

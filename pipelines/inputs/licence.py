@@ -7,7 +7,7 @@ from pathlib import Path
 from converters.checkpoint.licence import ADAPTER_PREFIX
 from pipelines.inputs.readme import read_readme
 
-KEYS = ("license", "license_name", "license_link")
+LICENCE_KEYS = ("license", "license_name", "license_link")
 # With an adapter or several licences, these extra keys hold the names that each card declares.
 DECLARED_KEYS = ("model_license", "adapter_license")
 # These let a derived work have stricter terms. They are in order of increasing strictness.
@@ -52,5 +52,5 @@ def _licence_name(terms: Terms) -> str:
 
 def _read_declared(folder: Path) -> list[Terms]:
     keys, _ = read_readme(folder)
-    first = {key: keys[key][0] for key in KEYS if key in keys}
+    first = {key: keys[key][0] for key in LICENCE_KEYS if key in keys}
     return [first | {"license": name} for name in keys.get("license", ())]

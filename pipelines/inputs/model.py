@@ -25,26 +25,26 @@ from converters.checkpoint.quantization_config import UNSUPPORTED_METHODS, quant
 from converters.checkpoint.shards import Folder, holds_model, stored_tensors
 from converters.checkpoint.source import Source, read_source
 from converters.config import Config, read_config
-from converters.errors import InputError, Noting
+from converters.errors import DeferError, InputError
 from converters.families import FAMILIES, language_model
 from converters.files import read_bounded
-from pipelines.inputs.card import read_card
 from pipelines.inputs.device import check_device, fits_on_gpu, select_device
-from pipelines.inputs.hub import fetch_files, fetch_outline
+from pipelines.inputs.hub import fetch_files, fetch_metadata
+from pipelines.inputs.model_card import read_card
 from pipelines.inputs.readme import read_readme
-from pipelines.recipe.addresses import hub_address, locate
-from pipelines.recipe.naming import own_name
+from pipelines.recipe.addresses import hub_address, resolve_address
+from pipelines.recipe.naming import infer_model_name
 from pipelines.recipe.sections import SourceSettings
 from pipelines.store.cache import cache_folder, remembered_hash
 from pipelines.store.fingerprint import network_text
 from pipelines.store.hashes import digest
 from pipelines.store.manifest import Address, Origin
-from pipelines.store.paths import checked_spelling
+from pipelines.store.paths import check_path_encoding
 from pipelines.store.scratch import scratch_tensor
 from quantizers.kernels.matmul import fast_dtype
 from quantizers.model.forward import Weights
 
-BACKEND_FIELDS = ("codec", "as_saved")
+BACKEND_FIELDS = ("backend", "original_backend")
 # Publishers append these suffixes to the name of a quantized copy of a model.
 _QUANT_SUFFIX = re.compile(
     r"([-_.](unsloth|bnb|gptq|awq|nf4|int[48]|[48]-?bits?))+$", re.IGNORECASE
@@ -88,7 +88,7 @@ class Model:
         return [location.folder.path for location in self.locations]
 
     @property
-    def awaited(self) -> list[Mapping[str, Tensor] | None]:
+    def pending_headers(self) -> list[Mapping[str, Tensor] | None]:
         """Return the header of each weight file that is not downloaded; None if it is pickled."""
         return [header for each in self.locations for header in each.folder.headers.values()]
 
@@ -118,7 +118,7 @@ class Model:
     def tokenizer_digest(self) -> str:
         """Return a hash of everything in the tokenizer, including its chat templates."""
         tokenizer = self.source.tokenizer
-        backends = [t.to_str() for t in (tokenizer.codec, tokenizer.as_saved) if t]
+        backends = [t.to_str() for t in (tokenizer.backend, tokenizer.original_backend) if t]
         others = (field.name for field in fields(tokenizer) if field.name not in BACKEND_FIELDS)
         return digest(backends, [getattr(tokenizer, name) for name in others])
 
@@ -127,10 +127,10 @@ def open_model(
     settings: SourceSettings,
     device_name: str = "cpu",
     cache: Path | None = None,
-    defer_error: Noting = nullcontext,
+    defer_error: DeferError = nullcontext,
     plan_only: bool = False,
 ) -> Model:
-    """Open and validate a model. Weights on the Hub stay there until `downloaded` is called.
+    """Open and validate a model. Weights on the Hub stay there until `download_weights` is called.
 
     With `plan_only`, a folder that has only config.json is enough.
     """
@@ -143,7 +143,7 @@ def open_model(
     locations = [base, adapter] if adapter else [base]
     for location in locations:
         _check_generative(location)
-    known_name = settings.name or own_name(locations[-1].path)
+    known_name = settings.name or infer_model_name(locations[-1].path)
     name = known_name or Path(locations[-1].path).name
     if plan_only and not adapter and is_config_only(base.folder):
         source = config_only_source(base.folder, name)
@@ -158,7 +158,7 @@ def open_model(
     return Model(source, base, adapter, device, cache or cache_folder(None), template)
 
 
-def downloaded(model: Model) -> Model:
+def download_weights(model: Model) -> Model:
     """Download the weights that are still on the Hub, and return the model reopened with them."""
 
     def fetch(location: Location) -> Location:
@@ -166,7 +166,7 @@ def downloaded(model: Model) -> Model:
             fetch_files(location.path, location.folder.path.name, location.folder.headers)
         return replace(location, folder=Folder(location.folder.path))
 
-    if not model.awaited:
+    if not model.pending_headers:
         return model
     base = fetch(model.base)
     adapter = fetch(model.adapter) if model.adapter else None
@@ -176,7 +176,7 @@ def downloaded(model: Model) -> Model:
     return replace(model, source=source, base=base, adapter=adapter)
 
 
-def kept_weights(model: Model, folder: Path) -> Weights:
+def preload_weights(model: Model, folder: Path) -> Weights:
     """Return a weight loader for generation, which reads every matrix for every token.
 
     Matrices that must be dequantized or merged are computed once, into memory or a file in
@@ -203,7 +203,7 @@ def _fallback_name(source: Source, base: Location) -> str:
     """Name a model whose folder has a generic name, after its base or its family and size."""
     recorded = str(source.config.values.get("_name_or_path"))
     bases = [base.path, *filter(hub_address, (*source.card.base_models, recorded))]
-    if base_name := next(filter(None, map(own_name, bases)), None):
+    if base_name := next(filter(None, map(infer_model_name, bases)), None):
         return f"{base_name}-finetune"
     count = source.decoder.parameters
     size = f"{count / 1e9:.2g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
@@ -212,11 +212,11 @@ def _fallback_name(source: Source, base: Location) -> str:
 
 def _open_location(address: str, revision: str | None = None) -> Location:
     if on_hub := hub_address(address):
-        folder = fetch_outline(on_hub[0], revision or on_hub[1])
-        return Location(on_hub[0], checked_spelling(folder.path).name, folder)
+        folder = fetch_metadata(on_hub[0], revision or on_hub[1])
+        return Location(on_hub[0], check_path_encoding(folder.path).name, folder)
     if Path(address).name == "config.json":
         address = str(Path(address).parent)
-    path = checked_spelling(Path(address))
+    path = check_path_encoding(Path(address))
     if not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
         raise InputError(
             f"{path} is not a folder that can be read. Give a model's folder, or a Hub id "
@@ -251,9 +251,9 @@ def _open_base(adapter: Location) -> Location:
     name = config.text("base_model_name_or_path", "")
     # A trainer records the path as typed, relative to wherever it ran.
     nearby = (adapter.folder.path, adapter.folder.path.parent)
-    address = locate(name, next((f for f in nearby if os.path.isdir(f / name)), Path()))
+    address = resolve_address(name, next((f for f in nearby if os.path.isdir(f / name)), Path()))
     if not name or not (hub_address(address) or os.path.isdir(address)):
-        raise config.refuse(
+        raise config.error(
             f"its base model, {name!r:.200}, is not here",
             "Name the base in source.path, and this adapter in source.adapter",
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from converters.checkpoint.licence import CARD
+from converters.checkpoint.licence import README
 from converters.files import MAX_JSON_BYTES
 
 # These limits are in characters.
@@ -43,7 +43,7 @@ def read_readme(folder: Path) -> tuple[dict[str, list[str]], str]:
     A syntax error in one key does not lose the others.
     """
     try:
-        with (folder / CARD).open("rb") as file:
+        with (folder / README).open("rb") as file:
             text = _decode(file.read(MAX_JSON_BYTES))
     except OSError:
         return {}, ""

@@ -104,14 +104,14 @@ def _format_chat(turns: list[Any], tokenizer: Tokenizer) -> str:
     # Templates silently skip roles that they do not know. Placeholders reveal that, where the real
     # content might be trimmed or quoted.
     placeholders = [message | {"content": f"turn{i}mark"} for i, message in enumerate(messages)]
-    rendered = tokenizer.chat(placeholders, add_generation_prompt=False)
+    rendered = tokenizer.render_chat(placeholders, add_generation_prompt=False)
     for message, placeholder in zip(messages, placeholders, strict=True):
         if message["content"] and placeholder["content"] not in rendered:
             raise InputError(
                 f"The chat template leaves out its message of the role {message['role']!r:.40}. "
                 "Give that the role user or assistant, or remove it."
             )
-    return tokenizer.chat(messages, add_generation_prompt=False)
+    return tokenizer.render_chat(messages, add_generation_prompt=False)
 
 
 def _normalize_message(turn: Any) -> Fields:

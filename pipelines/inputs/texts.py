@@ -97,7 +97,7 @@ def _tokenize_start(chunks: Iterator[str], tokenizer: Tokenizer, count: int) -> 
             text += more
         if len(text) <= start:
             break
-        encoding = safe_encode(tokenizer.codec, text[: end + MARGIN])
+        encoding = safe_encode(tokenizer.backend, text[: end + MARGIN])
         tokens = zip(encoding.ids, encoding.offsets, strict=True)
         ids += [token for token, (offset, _) in tokens if start <= offset < end]
         text, start = text[end - MARGIN :], MARGIN

@@ -16,13 +16,13 @@ import torch
 from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
-from quantizers.distillation.training import rounds_of, steps_of
+from quantizers.distillation.training import count_rounds, count_steps
 from quantizers.kernels.hessian import add_cross
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods.awq import ALPHAS, SEARCH_ROWS
 from quantizers.methods.method import Method
 from quantizers.methods.rtn import RTN
-from quantizers.model.layers.base import Layer
+from quantizers.model.layers import Layer
 from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
 from quantizers.qtypes.error_feedback import factorize, quantize_gptq
 from quantizers.qtypes.qtype import QuantType, integer_qtype, is_coarse
@@ -46,14 +46,14 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
     if qtypes and job.calibrated_method:
         for layer, count in Counter(decoder.all_layers).items():
             seconds += count * _calibration_seconds(plan, job, layer, int8)
-    if job.target.tuned:
+    if job.target.distilled:
         # Distillation takes the source's pass, two of ours and one back, and dequantizes the model
         # twice in each step. The held-out text is scored twice at first, and after each round.
         shape = (plan.recipe.calibration.samples, plan.calibration_context)
-        held_out = plan.trial_text.sequences.numel() if plan.trial_text else 0
+        held_out = plan.held_out_set.sequences.numel() if plan.held_out_set else 0
         seconds += 4 * tokens * _token_time(plan, dtype, int8 and dtype == torch.float32)
-        seconds += 2 * len(steps_of(*shape)) * decoder.parameters * _conversion_time()
-        seconds += (2 + len(rounds_of(*shape))) * held_out * _token_time(plan, torch.float32)
+        seconds += 2 * len(count_steps(*shape)) * decoder.parameters * _conversion_time()
+        seconds += (2 + len(count_rounds(*shape))) * held_out * _token_time(plan, torch.float32)
     if job.target.max_kld:
         seconds *= (1 + MAX_TRIALS) / 2  # The number of trials is not known in advance.
     if job.calibrated and job.mixes:
@@ -75,7 +75,7 @@ def _likely_qtypes(job: Job) -> Mapping[str, QuantType]:
     if not job.file.choices:
         return job.file.qtypes
     # The size for `max_kld` is not known either, so it is taken as the geometric mean of its range.
-    share = sqrt(prod(job.file.size_range)) / job.file.choices.most_bytes
+    share = sqrt(prod(job.file.size_range)) / job.file.choices.max_bytes
     qtypes: dict[str, QuantType] = {}
     for names, sizes in job.file.choices.options.items():
         misses = {qtype: abs(size - share * max(sizes.values())) for qtype, size in sizes.items()}

@@ -6,7 +6,7 @@ The factors are fitted to docs/benchmarks.md. A bare 4 is the size of a float32.
 from math import prod
 
 from converters.converter import Costs
-from converters.running.engine import USUAL_CONTEXT
+from converters.runtime.engine import DEFAULT_CONTEXT
 from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
 from pipelines.store.scratch import MAX_IN_MEMORY
@@ -46,7 +46,7 @@ def building_memory(plan: Plan, job: Job) -> int:
             peaks.append(activations + costs.writing_memory)
         if job.file.choices or job.file.ratio:
             peaks.append(_sensitivity_memory(plan) + block)
-        if job.target.tuned:
+        if job.target.distilled:
             peaks += [_distillation_memory(plan) + block, reference_memory(plan)]
         if plan.sampled_tokens:
             samples = plan.sampled_tokens // SAMPLE_TOKENS + 1
@@ -69,7 +69,7 @@ def running_memory(plan: Plan, job: Job, size: int) -> int:
     """Estimate what a user needs to run the finished files, with the default context."""
     decoder = plan.model.source.decoder
     costs = job.converter.costs(decoder, job.target, size, job.calibrated)
-    kv_cache = decoder.cache_bytes(min(USUAL_CONTEXT, decoder.context), costs.cache_dtype)
+    kv_cache = decoder.cache_bytes(min(DEFAULT_CONTEXT, decoder.context), costs.cache_dtype)
     return ENGINE_BYTES + max(size, costs.engine_memory) + kv_cache
 
 

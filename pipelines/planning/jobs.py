@@ -11,7 +11,7 @@ from converters.errors import InputError
 from converters.export.plan import FilePlan
 from converters.format import Format
 from converters.registry import FORMATS, Artifact
-from converters.sizes import rounded_up, size_bytes
+from converters.sizes import format_size_up, size_bytes
 from converters.target import Target
 from pipelines.inputs.extra_inputs import open_extra_inputs
 from pipelines.planning.pins import with_pins
@@ -78,8 +78,12 @@ class Job:
 
 def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job:
     decoder, converter = source.decoder, FORMATS[target.format].converter
-    if unsupported := converter.lacks(source):
-        others = [other for other, fmt in FORMATS.items() if not fmt.converter.lacks(source)]
+    if unsupported := converter.unsupported_features(source):
+        others = [
+            other
+            for other, fmt in FORMATS.items()
+            if not fmt.converter.unsupported_features(source)
+        ]
         raise InputError(
             f"targets.{name}: {target.format} cannot hold this model's {', '.join(unsupported)}. "
             + (f"Choose {' or '.join(others)}." if others else "No format here can.")
@@ -97,11 +101,11 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
     except InputError as error:
         raise InputError(f"targets.{name}.tensors: {error}.") from None
     if choices := file.choices:
-        smallest, largest = choices.least_bytes, choices.most_bytes
+        smallest, largest = choices.min_bytes, choices.max_bytes
         if target.size and (budget := size_bytes(target.size, decoder.parameters)) < smallest:
             raise InputError(
                 f"targets.{name}.size: {source.name} does not fit in {budget:,} bytes. "
-                f"The smallest possible size is {rounded_up(smallest, decoder.parameters)}."
+                f"The smallest possible size is {format_size_up(smallest, decoder.parameters)}."
             )
         if target.size:
             smallest = largest = min(budget, largest)

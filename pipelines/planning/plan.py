@@ -26,7 +26,7 @@ class Plan:
     sampled_tokens: int  # that the model must add to the built-in calibration text
     validation_text: ScoringText | None  # read even with --no-validate, since max_kld holds on it
     scoring_text: ScoringText | None  # the validation text, but None with --no-validate
-    trial_text: ScoringText | None  # scores max_kld's trials and distillation's rounds
+    held_out_set: ScoringText | None  # scores max_kld's trials and distillation's rounds
     baseline: Baseline | None
     recipe_warnings: list[str]
     recipe_file: str | None = None  # the name under which `--to` saves its recipe in the output

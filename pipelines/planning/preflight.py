@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from converters.errors import InputError, gathering
+from converters.errors import InputError, collect_errors
 from converters.extras import require
 from converters.registry import FORMATS
 from pipelines.inputs.built_in_text import built_in_ids
@@ -27,43 +27,43 @@ from pipelines.validation.reference import ScoringText, scoring_text
 def preflight(recipe: Recipe, request: Request) -> Plan:
     """Plan a recipe without reading any weights. One `InputError` lists every problem."""
     assert request.output
-    with gathering() as noting:
+    with collect_errors() as defer_error:
         names = [name for name in recipe.targets if name in request.only or not request.only]
-        with noting():
+        with defer_error():
             if unknown := ", ".join(name for name in request.only if name not in recipe.targets):
                 known = ", ".join(recipe.targets)
                 raise InputError(f"The recipe has no target {unknown}. Its targets are: {known}.")
-        with noting():
+        with defer_error():
             output = writable_folder(request.output, "--output")
             check_free(output, names)
         for address in (recipe.calibration.text, recipe.validation.text):
-            with noting():
+            with defer_error():
                 check_text_exists(address)
         cache = cache_folder(request.cache)
         if request.ray is not None:
-            with noting():
+            with defer_error():
                 require("--ray", "ray")
-        with noting():
+        with defer_error():
             _check_installed(recipe, names, request.validate)
         # A cluster's GPUs are on its nodes, and are used only if --device names them.
         on_nodes = request.ray is not None and request.device in DEVICES
         device = "cpu" if on_nodes else request.device
-        model = open_model(recipe.source, device, cache, noting, request.only_planned)
+        model = open_model(recipe.source, device, cache, defer_error, request.plan_only)
         source, warnings = model.source, list[str]()
-        with noting():
+        with defer_error():
             # Weights that are still on the Hub, or faulty, cannot show that a model has only moved.
-            readable = source.saved.files and not model.awaited
+            readable = source.saved.files and not model.pending_headers
             output = writable_folder(request.output, "--output")
             check_same_model(output, model.origin, lambda: model.fingerprint if readable else None)
 
         # The text is read even with --no-validate, so that the flag changes no artifact.
         scored = None
-        with noting() if request.validate else suppress(InputError):
+        with defer_error() if request.validate else suppress(InputError):
             scored = scoring_text(source, recipe.validation)
             check_prompts(source, recipe.validation)
 
         baseline = None
-        with noting():
+        with defer_error():
             if request.baseline and not request.validate:
                 raise InputError("--baseline compares scores. Leave out --no-validate.")
             if request.baseline and scored:
@@ -75,7 +75,7 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
         calibrated = any(needs_text(target, text_given) for target in targets.values())
         split = held_out = None
         tokens = sampled = 0
-        with noting():
+        with defer_error():
             if calibrated and text_given:
                 extra = extra_samples(recipe, targets.values())
                 split = split_text(source, recipe, extra, scored, warnings)
@@ -83,18 +83,18 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
                 context = sequence_length(recipe.calibration, source.decoder.context)
                 tokens = recipe.calibration.samples * context
                 sampled = 0 if text_given else tokens - len(built_in_ids(source.tokenizer, tokens))
-            if any(target.tuned or target.max_kld for target in targets.values()):
+            if any(target.distilled or target.max_kld for target in targets.values()):
                 held_out = held_out_text(source, recipe, split)
 
         jobs = []
         for name, target in targets.items():
-            with noting():
+            with defer_error():
                 jobs.append(job := plan_job(source, name, target, text_given))
                 if request.validate:
                     job.converter.engine_inputs(building=True)
                 if request.validate or target.max_kld:
                     _check_context(job, scored)
-                if tokens < (minimum := job.file.least_tokens):
+                if tokens < (minimum := job.file.min_tokens):
                     problem = f"Under {minimum:,} tokens, {name} may be poorly fitted"
                     warnings.append(f"{problem}. Raise calibration.samples.")
     return Plan(
@@ -108,7 +108,7 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
         sampled_tokens=sampled,
         validation_text=scored,
         scoring_text=scored if request.validate else None,
-        trial_text=held_out,
+        held_out_set=held_out,
         baseline=baseline,
         recipe_warnings=warnings,
     )

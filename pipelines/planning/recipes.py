@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from converters.errors import InputError, gathering
-from pipelines.planning.later_line import Keys, merge_with_folder
+from converters.errors import InputError, collect_errors
+from pipelines.planning.folder_settings import Keys, merge_with_folder
 from pipelines.planning.request import Place, Request
-from pipelines.recipe.addresses import locate
-from pipelines.recipe.naming import file_stem, own_name
-from pipelines.recipe.one_line import targets_of
+from pipelines.recipe.addresses import resolve_address
+from pipelines.recipe.naming import file_stem, infer_model_name
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import Recipe
+from pipelines.recipe.target_specs import parse_targets
 
 if TYPE_CHECKING:
     from pipelines.planning.plan import Plan
@@ -21,16 +21,16 @@ if TYPE_CHECKING:
 RecipeArg = Place | Mapping[str, Any]
 
 
-def plans_of(recipes: Sequence[RecipeArg], request: Request) -> dict[str, "Plan"]:
+def plan_recipes(recipes: Sequence[RecipeArg], request: Request) -> dict[str, "Plan"]:
     """Plan every recipe before any is built, so that a mistake in the last is reported at once."""
     plans = {}
     single = len(recipes) == 1
     request = replace(request, to=_as_list(request.to), only=_as_list(request.only))
     named = {} if request.name is None else {"source.name": request.name}
     overrides = {**request.overrides, **named}
-    with gathering() as noting:
+    with collect_errors() as defer_error:
         for given in recipes:
-            with noting():
+            with defer_error():
                 if request.to:
                     name, recipe = _from_flags(given, request, overrides)
                 else:
@@ -60,8 +60,11 @@ def _from_flags(given: RecipeArg, request: Request, overrides: Keys) -> tuple[st
     """Make a name and a recipe from a model and the `--to` flags."""
     if request.source or isinstance(given, Mapping) or Path(given).suffix in (".yaml", ".yml"):
         raise InputError("--to takes a model in place of a recipe, as in build SOURCE --to gguf.")
-    keys = {"source": {"path": locate(os.fspath(given), Path())}, "targets": targets_of(request.to)}
+    keys = {
+        "source": {"path": resolve_address(os.fspath(given), Path())},
+        "targets": parse_targets(request.to),
+    }
     _, recipe = load_recipe(keys, None, overrides, origin="--to")
     source = recipe.source
     address = source.adapter or source.path
-    return file_stem(source.name or own_name(address) or Path(address).name), recipe
+    return file_stem(source.name or infer_model_name(address) or Path(address).name), recipe

@@ -21,4 +21,4 @@ class Request:
     device: str = "auto"
     baseline: Place | None = None
     ray: str | None = None  # a cluster's address
-    only_planned: bool = False  # no build follows, so a config.json without weights is enough
+    plan_only: bool = False  # no build follows, so a config.json without weights is enough

@@ -7,10 +7,10 @@ from pathlib import Path
 from converters.errors import InputError
 from converters.extras import require
 from converters.registry import FORMATS
-from converters.sizes import spelled
+from converters.sizes import format_size
 from pipelines.inputs.model import Model, open_model
 from pipelines.planning.jobs import plan_job
-from pipelines.planning.tokenizer_trial import try_tokenizer
+from pipelines.planning.tokenizer_check import check_tokenizer
 from pipelines.recipe.addresses import hub_address
 from pipelines.recipe.naming import file_stem
 from pipelines.recipe.sections import SourceSettings
@@ -85,13 +85,13 @@ def _targets(model: Model) -> str:
         try:
             min_bytes, _ = plan_job(model.source, name, target, text_given=False).file.size_range
             require("It", *fmt.extras)
-            try_tokenizer(model, name)
+            check_tokenizer(model, name)
         except InputError as refusal:
             if not fmt.starter:  # the other formats suit few models, so a refusal is normal
                 refusals.append(str(refusal))
                 lines.append(f"  # No {name}: {' '.join(str(refusal).split())}\n")
             continue
-        size = spelled(int(max(default_bytes, 1.1 * min_bytes))).replace(" ", "")
+        size = format_size(int(max(default_bytes, 1.1 * min_bytes))).replace(" ", "")
         keys = ", ".join(f"{k}: {v}" for k, v in (fmt.starter or {"size": size}).items())
         target_name = fmt.starter_name or name
         lines.append(f"  {target_name}: {{format: {name}, {keys}}}  # for {fmt.runs_on}\n")

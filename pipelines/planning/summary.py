@@ -11,7 +11,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from converters.errors import InputError
 from converters.export.plan import FilePlan
-from converters.sizes import spelled
+from converters.sizes import format_size
 from pipelines.inputs.model import Model
 from pipelines.planning import estimates
 from pipelines.planning.duration import building_seconds
@@ -68,16 +68,18 @@ def resource_warnings(plan: Plan) -> list[str]:
         device, free = existing.stat().st_dev, shutil.disk_usage(existing).free
         certain[device] += minimum
         likely[device] += maximum
-        prefix = f"The disk of {folder} has {spelled(free)} free, and the build"
+        prefix = f"The disk of {folder} has {format_size(free)} free, and the build"
         if minimum and certain[device] > free:
-            raise InputError(f"{prefix} needs {spelled(certain[device])}. Free some, or {fix}.")
+            raise InputError(f"{prefix} needs {format_size(certain[device])}. Free some, or {fix}.")
         if maximum and likely[device] > free:
-            warnings.append(f"{prefix} may need {spelled(likely[device])}. Free some, or {fix}.")
+            warnings.append(
+                f"{prefix} may need {format_size(likely[device])}. Free some, or {fix}."
+            )
     memory = psutil.virtual_memory().total
     fixes = ("Lower calibration.samples", "--no-validate skips its engine")
     warnings += filter(None, (_slow_warning(plan, job) for job in plan.jobs))
     return warnings + [
-        f"{job.name} may take {spelled(needed)} of memory, of {spelled(memory)}. {fix}."
+        f"{job.name} may take {format_size(needed)} of memory, of {format_size(memory)}. {fix}."
         for job in plan.jobs
         for needed, fix in zip(memory_bytes(plan, job), fixes, strict=True)
         if needed and needed > memory
@@ -92,7 +94,7 @@ def _slow_warning(plan: Plan, job: Job) -> str | None:
     keys = {"method": QUICKEST_METHOD, "effort": "default"}
     quick = replace(job, target=job.target.model_copy(update=keys))
     quick = replace(quick, calibrated=needs_text(quick.target, text_given=False))
-    effort = ", without `effort`," if job.target.tuned else ""
+    effort = ", without `effort`," if job.target.distilled else ""
     return (
         f"{job.name} takes about {_duration(seconds)} here. `method: {QUICKEST_METHOD}`{effort} "
         f"takes about {_duration(building_seconds(plan, quick))}, and loses more."
@@ -116,7 +118,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
             "tensors": job.file.types,
             "tensor_count": job.file.tensor_count,
             "weight_bytes": job.file.size_range[1],
-            "least_bytes": job.file.size_range[0],
+            "min_bytes": job.file.size_range[0],
             "building_seconds": building_seconds(plan, job),
             "building_memory_bytes": building,
             "engine_memory_bytes": engine,
@@ -138,15 +140,15 @@ def plan_text(plan: Plan) -> str:
     headings = ["target", "format", "method", "size", "time", "memory to build", "to validate"]
     rows = [[*headings, "types of the matrices"]]
     for job in plan.jobs:
-        size = " to ".join(map(spelled, sorted(set(job.file.size_range))))
+        size = " to ".join(map(format_size, sorted(set(job.file.size_range))))
         memory = (f"{peak / 1e9:.1f} GB" if peak else "-" for peak in memory_bytes(plan, job))
         method = job.target.method if job.target.quantized else "-"
-        method += ", distilled" if job.target.tuned else ""
+        method += ", distilled" if job.target.distilled else ""
         time, types = _duration(building_seconds(plan, job)), _count_types(job.file)
         rows.append([job.name, job.target.format, method, size, time, *memory, types])
     warnings = plan.warnings + resource_warnings(plan) + target_warnings(plan)
     title = f"{source.described}: {source.family}, {source.parameters:,} parameters"
-    sizes = ", ".join(f"{use} {spelled(size)}" for use, size in disk.items() if size)
+    sizes = ", ".join(f"{use} {format_size(size)}" for use, size in disk.items() if size)
     text = f"{title}\n\n{table(rows, '<<<>>>><')}\n\nDisk: {sizes}"
     return text + "".join(f"\nWarning: {warning}" for warning in warnings)
 
@@ -161,7 +163,7 @@ def _count_types(file: FilePlan) -> str:
 
 
 def _download_bytes(model: Model) -> int:
-    headers = model.awaited  # a pickled file has none
+    headers = model.pending_headers  # a pickled file has none
     if None in headers:
         return 2 * model.source.decoder.parameters
     return sum(tensor.nbytes for header in headers if header for tensor in header.values())

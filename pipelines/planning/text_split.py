@@ -35,7 +35,7 @@ class TextSplit(NamedTuple):
 
 def extra_samples(recipe: Recipe, targets: Collection[Target]) -> tuple[int, int]:
     """Return how many sequences of the recipe's text these targets hold out, and distill on."""
-    distills = any(target.tuned for target in targets)
+    distills = any(target.distilled for target in targets)
     # The held-out text should be like the validation text. If that is built in, so is this one.
     holds_out = recipe.validation.text and (distills or any(t.max_kld for t in targets))
     held_out = min(HELD_OUT_SAMPLES, recipe.validation.samples) if holds_out else 0

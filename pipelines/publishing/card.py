@@ -12,8 +12,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from converters.checkpoint.licence import licence_names
 from converters.registry import FORMATS
-from converters.sizes import spelled
-from pipelines.inputs.licence import KEYS, as_identifier
+from converters.sizes import format_size
+from pipelines.inputs.licence import LICENCE_KEYS, as_identifier
 from pipelines.publishing.layout import HUB_MANIFEST, Files, Repository, model_name
 from pipelines.recipe.addresses import hub_uri
 from pipelines.report import methodology, ranking
@@ -81,7 +81,7 @@ def _download_row(repo_id: str, record: Record, better: str | None) -> dict[str,
     return {
         "link": f"https://huggingface.co/{repo_id}/{quote(path).rstrip('/')}",
         "engine": ranking.engine_label(record),
-        "size": spelled(record.weight_bytes or 0),
+        "size": format_size(record.weight_bytes or 0),
         "memory": f"{ceil(record.memory_bytes / 1e8) / 10} GB" if record.memory_bytes else "-",
         "quality": f"use `{better}` instead" if better else ranking.quality_label(record.kld or 0),
     }
@@ -123,7 +123,11 @@ def _licence_keys(terms: dict[str, str], files: Files) -> dict[str, str]:
     # The Hub takes a link only if it is a URL, or names a file in the repository.
     link = terms.get("license_link", "")
     usable = re.fullmatch(r"https://\S+", link) or link in files
-    keys = {key: terms[key] for key in KEYS if key in terms and (usable or key != "license_link")}
+    keys = {
+        key: terms[key]
+        for key in LICENCE_KEYS
+        if key in terms and (usable or key != "license_link")
+    }
     if "license" in keys:
         keys["license"] = "-".join(keys["license"].lower().split())
     if "license_name" in keys:

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
-from converters.checkpoint.licence import CARD, licence_names
+from converters.checkpoint.licence import README, licence_names
 from converters.converter import Content
 from converters.errors import InputError
 from converters.registry import FORMATS
@@ -22,7 +22,7 @@ from pipelines.publishing.remote import (
 FALLBACK_CARD = "README.quantkiln.md"
 # The Hub identifies a file in Git LFS by its SHA-256, and any other file by its Git blob id.
 # A file over this size is always in Git LFS.
-LARGEST_IN_GIT = 64 << 20
+MAX_BYTES_IN_GIT = 64 << 20
 # These manifest keys describe only the local build folder, and are not published.
 LOCAL_KEYS = {"outdated": True, "recipe": {"publish"}}
 
@@ -43,7 +43,7 @@ def compute_changes(repo: Repository, remote: RemoteState) -> Changes:
         )
     ours = our_files(old, remote)
     theirs = remote.content_ids.keys() - ours - {HUB_MANIFEST}
-    files = repo.files | {FALLBACK_CARD if CARD in theirs else CARD: model_card(repo).encode()}
+    files = repo.files | {FALLBACK_CARD if README in theirs else README: model_card(repo).encode()}
     hashes = {path: sha for r in repo.manifest.targets.values() for path, sha in r.files.items()}
     local_ids = {path: _content_ids(content, hashes.get(path)) for path, content in files.items()}
     differing = [path for path in files if remote.content_ids.get(path) not in local_ids[path]]
@@ -58,7 +58,7 @@ def compute_changes(repo: Repository, remote: RemoteState) -> Changes:
     published = (old.published or {}) if old else {}
     for record in kept.values():  # what accompanies a kept target, such as a Modelfile, stays too
         converter = FORMATS[record.format].converter
-        kept_files |= published.keys() & converter.files_beside(record.plain(), published)
+        kept_files |= published.keys() & converter.extra_files(record.plain(), published)
     # If either manifest has no hash of its source, the files that targets share show a change.
     hashed = old and old.source.content_sha256 and repo.manifest.source.content_sha256
     shared = ours & kept_files.union(licence_names(ours))
@@ -76,7 +76,7 @@ def compute_changes(repo: Repository, remote: RemoteState) -> Changes:
 
 def _content_ids(content: Content, sha256: str | None) -> list[str]:
     """Return the ids that the Hub may give this content. A large file is not read again."""
-    if sha256 and size_of(content) > LARGEST_IN_GIT:
+    if sha256 and size_of(content) > MAX_BYTES_IN_GIT:
         return [sha256]
     data = content if isinstance(content, bytes) else content.read_bytes()
     blob_id = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False)

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from converters.checkpoint.licence import CARD, licence_names
+from converters.checkpoint.licence import README, licence_names
 from converters.errors import InputError
-from converters.sizes import spelled
+from converters.sizes import format_size
 from pipelines.progress import say, table
 from pipelines.publishing.card import model_card
 from pipelines.publishing.eligibility import check_targets
@@ -17,7 +17,7 @@ from pipelines.publishing.layout import HUB_MANIFEST, Repository, lay_out_reposi
 from pipelines.publishing.migrations import migrate
 from pipelines.publishing.obligations import licence_warnings
 from pipelines.publishing.upload import upload
-from pipelines.recipe.reading import checked
+from pipelines.recipe.reading import parse_section
 from pipelines.recipe.sections import Publish
 from pipelines.report.ranking import rank_by_engine
 from pipelines.store.manifest import MANIFEST, read_manifest
@@ -43,7 +43,7 @@ def run_publish(
     # The staging folder locks builds out, and holds the parts of a split file.
     with staging(folder) as staging_dir:
         manifest = migrate(read_manifest(folder / MANIFEST, "Build again"))
-        settings = checked(Publish, dict(manifest.recipe.publish) | overrides, "publish", {})
+        settings = parse_section(Publish, dict(manifest.recipe.publish) | overrides, "publish", {})
         if not settings.repo:
             raise InputError("No repository is named. Give --repo OWNER/NAME.")
         names = check_targets(folder, manifest, only)
@@ -65,7 +65,7 @@ def run_publish(
 
 
 def _preview(repo: Repository, private: bool) -> str:
-    rows = [(f"  {path}", spelled(size_of(content))) for path, content in repo.files.items()]
-    rows += [(f"  {CARD}", "shown below"), (f"  {HUB_MANIFEST}", "the manifest")]
+    rows = [(f"  {path}", format_size(size_of(content))) for path, content in repo.files.items()]
+    rows += [(f"  {README}", "shown below"), (f"  {HUB_MANIFEST}", "the manifest")]
     subject = f"{repo.id}, which must be private," if private else repo.id
     return f"{subject} would get:\n{table(rows, '<>')}\n\n{model_card(repo)}"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from converters.errors import InputError, gathering
+from converters.errors import InputError, collect_errors
 from pipelines.progress import step
 from pipelines.store.hashes import file_hash
 from pipelines.store.manifest import Manifest, Record
@@ -18,13 +18,13 @@ def check_targets(folder: Path, manifest: Manifest, only: Sequence[str]) -> list
     # An interrupted build has no record of some of its recipe's targets.
     known = list(dict.fromkeys([*manifest.recipe.targets, *manifest.targets]))
     names = list(dict.fromkeys(only)) or known
-    with gathering() as defer_error:
+    with collect_errors() as defer_error:
         for name in names:
             with defer_error():
                 if name not in known:
                     raise InputError(f"There is no target {name}. Choose from: {', '.join(known)}.")
                 _check_record(name, manifest.targets.get(name))
-    with gathering() as defer_error, step("Checking the files' hashes", len(names)) as tick:
+    with collect_errors() as defer_error, step("Checking the files' hashes", len(names)) as tick:
         for name in names:
             for file, sha256 in manifest.targets[name].files.items():
                 with defer_error():

@@ -8,11 +8,11 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from converters.errors import InputError
 from pipelines.inputs.hub_client import (
     HTTPError,
+    describe_failure,
+    find_response,
     honouring_retry_after,
     hub_reason,
     is_temporary,
-    response_of,
-    what_happened,
 )
 
 
@@ -23,9 +23,9 @@ def explain_hub_errors(repo_id: str) -> Iterator[None]:
         with honouring_retry_after():
             yield
     except (HTTPError, OfflineModeIsEnabled, RuntimeError, ValueError) as error:
-        response = response_of(error)
+        response = find_response(error)
         status = None if response is None else response.status_code
-        cause = f"The Hub {what_happened(error)} for {repo_id}.{hub_reason(error)}"
+        cause = f"The Hub {describe_failure(error)} for {repo_id}.{hub_reason(error)}"
         if status in (401, 403):
             raise InputError(
                 f"{cause} Check the owner, that its storage is not full, and that HF_TOKEN is a "

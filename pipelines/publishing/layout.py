@@ -84,7 +84,7 @@ def lay_out_repositories(
             known = {target_dir / file: sha256 for file, sha256 in record.files.items()}
             hashes = {file: known.get(p) or file_hash(p) for file, p in placed.files.items()}
             licences |= {file: target_dir / file for file in licence_names(record.files)}
-            files |= {**placed.files, **placed.beside}
+            files |= {**placed.files, **placed.extra}
             targets[name] = record.changed(path=placed.path, files=hashes)
         targets = {name: targets[name] for name in as_dicts if name in targets}
         target_settings = {name: record.settings for name, record in targets.items()}

@@ -8,7 +8,7 @@ to know which files are its own.
 import re
 from pathlib import Path
 
-from converters.checkpoint.licence import CARD, licence_names
+from converters.checkpoint.licence import README, licence_names
 from converters.errors import InputError
 from pipelines.inputs.hub import downloaded_folder
 from pipelines.inputs.licence import licence_terms
@@ -53,7 +53,7 @@ def reread_adapter_licence(source: SourceRecord) -> SourceRecord:
     folders = []
     for model in (source, source.adapter):
         path, revision = model.path, model.revision
-        folder = downloaded_folder(path, revision, CARD) if revision else Path(path)
+        folder = downloaded_folder(path, revision, README) if revision else Path(path)
         if not folder or not folder.is_dir():
             raise InputError(
                 "The manifest does not record the adapter's licence separately from the model's, "

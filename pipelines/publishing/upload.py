@@ -9,11 +9,11 @@ import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
-from converters.checkpoint.licence import CARD
+from converters.checkpoint.licence import README
 from converters.converter import Content
 from converters.errors import InputError
-from converters.sizes import spelled
-from pipelines.inputs.hub_client import retried
+from converters.sizes import format_size
+from pipelines.inputs.hub_client import retry
 from pipelines.progress import say
 from pipelines.publishing.changes import FALLBACK_CARD, compute_changes
 from pipelines.publishing.hub_errors import explain_hub_errors
@@ -37,25 +37,25 @@ def upload(repositories: Sequence[Repository], private: bool) -> list[Repository
     ready, absent, additions = [], [], {}
     for repo in repositories:
         with explain_hub_errors(repo.id):
-            if retried(partial(_exists, api, repo.id)):
-                remote = retried(partial(_read_remote, api, repo.id, private))
+            if retry(partial(_exists, api, repo.id)):
+                remote = retry(partial(_read_remote, api, repo.id, private))
             else:
                 absent.append(repo.id)
                 remote = EMPTY_REMOTE
             kept = kept_targets(repo, remote)
             ready.append(repo.with_kept(kept) if kept and repo.with_kept else repo)
-            if isinstance(card := compute_changes(ready[-1], remote).added.get(CARD), bytes):
-                retried(partial(_validate_card, api, card.decode()))
+            if isinstance(card := compute_changes(ready[-1], remote).added.get(README), bytes):
+                retry(partial(_validate_card, api, card.decode()))
     for repo_id in absent:
         with explain_hub_errors(repo_id):
-            retried(partial(api.create_repo, repo_id, private=private or None, exist_ok=True))
-            retried(partial(api.auth_check, repo_id, write=True))
+            retry(partial(api.create_repo, repo_id, private=private or None, exist_ok=True))
+            retry(partial(api.auth_check, repo_id, write=True))
     for repo in ready:
         with explain_hub_errors(repo.id):
             additions[repo.id] = _upload_files(api, repo, private)
     for repo in ready:
         with explain_hub_errors(repo.id):
-            deleted = retried(partial(_commit, api, repo, private, additions[repo.id]))
+            deleted = retry(partial(_commit, api, repo, private, additions[repo.id]))
         status = "Published" if additions[repo.id] else "Up to date:"
         suffix = f"; deleted {', '.join(deleted)}" if deleted else ""
         click.echo(f"{status} {api.endpoint}/{repo.id}{suffix}")
@@ -113,13 +113,13 @@ def _read_remote(api: hub.HfApi, repo_id: str, private: bool) -> RemoteState:
 
 
 def _upload_files(api: hub.HfApi, repo: Repository, private: bool) -> Additions:
-    added = compute_changes(repo, retried(partial(_read_remote, api, repo.id, private))).added
+    added = compute_changes(repo, retry(partial(_read_remote, api, repo.id, private))).added
     additions = {file: hub.CommitOperationAdd(*file) for file in added.items()}
     if FALLBACK_CARD in added:
         say(f"Warning: {repo.id} has its owner's README.md, so the model card is {FALLBACK_CARD}.")
     if added:
         size = sum(map(size_of, added.values()))
-        say(f"Uploading {len(added)} files to {repo.id}, {spelled(size)}")
+        say(f"Uploading {len(added)} files to {repo.id}, {format_size(size)}")
         # The repository's own .gitignore would drop files silently.
         operations = additions.values()
         api.preupload_lfs_files(repo.id, operations, free_memory=False, gitignore_content="")

@@ -19,7 +19,7 @@ from pipelines.quantizing.quantization import QuantConfig
 from pipelines.store.cached_tensors import Part, cached_parts, tensor_hash
 from pipelines.store.manifest import Tuning
 from quantizers.distillation.scales import as_weights, initial_scales, with_scales
-from quantizers.distillation.training import learning_rate, rounds_of, steps_of, train_scales
+from quantizers.distillation.training import count_rounds, count_steps, learning_rate, train_scales
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.model.forward import final_states, logits
 from quantizers.model.kld import mean_kld
@@ -50,7 +50,7 @@ def distill(
     if not data or not config.qtypes:
         return tensors, None
     decoder, dtype, teacher = model.decoder, model.dtype, model.on_device
-    rounds = rounds_of(*data.training.shape)
+    rounds = count_rounds(*data.training.shape)
     # At this batch size int8 matmul beats float32, but not bfloat16.
     int8 = dtype == torch.float32 and is_coarse(config.qtypes.values())
 
@@ -69,7 +69,7 @@ def distill(
             batch, rate = data.training[rounds[index - 1]], learning_rate(klds[0], index - 1)
             matmul = layer_matmul(int8)  # its seeds restart, so that a resumed round is the same
             title = f"Distilling, round {index} of {len(rounds)}"
-            with step(title, len(steps_of(*batch.shape))) as tick:
+            with step(title, len(count_steps(*batch.shape))) as tick:
                 scales = train_scales(
                     decoder, teacher, student, best, batch, rate, dtype, allocate, tick, matmul
                 )

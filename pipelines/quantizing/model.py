@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipelines.store.scratch import scratch_tensor
-from quantizers.kernels.matmul import byte_instructions
+from quantizers.kernels.matmul import int8_instructions
 from quantizers.model.decoder import Decoder
 from quantizers.model.forward import Weights
 
@@ -27,7 +27,7 @@ class FloatModel:
     @property
     def cache_key(self) -> object:
         """Return all that a result depends on, of the model and of the hardware."""
-        arithmetic = (self.device, self.dtype, byte_instructions(self.device))
+        arithmetic = (self.device, self.dtype, int8_instructions(self.device))
         return self.decoder, self.weights_hash, arithmetic
 
     def on_device(self, name: str) -> Tensor:

@@ -37,7 +37,7 @@ def hub_address(text: str) -> tuple[str, str | None] | None:
     return match["repo"], None if revision == "main" else revision
 
 
-def locate(value: str, base: Path) -> str:
+def resolve_address(value: str, base: Path) -> str:
     """Normalize a folder to an absolute path, and a Hub address to OWNER/NAME[@REVISION]."""
     folder = base / os.path.expanduser(value)
     if not os.path.exists(folder) and (on_hub := hub_address(value.strip())):

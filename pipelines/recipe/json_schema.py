@@ -30,7 +30,7 @@ def _target_schema(name: str, target: type[Target]) -> Schema:
         {"required": [key], "properties": {key: {"not": {"type": "null"}}}}
         for key in ("type", "size", "max_kld")
     ]
-    keys["type"].get("anyOf", [keys["type"]])[0].update(_caseless_enum(target.spellings()))
+    keys["type"].get("anyOf", [keys["type"]])[0].update(_caseless_enum(target.type_names()))
     keys["format"]["enum"], keys["method"]["enum"] = [name], [*METHODS, *target.own_methods]
     for key in keys.keys() & CASELESS_KEYS:
         keys[key].update(_caseless_enum(keys[key].pop("enum")))

@@ -14,7 +14,7 @@ _GENERIC_NAME = re.compile(rf"(?:{_GENERIC_WORD}|[\d_. -])+", re.IGNORECASE)
 _HUB_CACHE = re.compile(r"models--(?:.+--)?(.+)")
 
 
-def own_name(address: str) -> str | None:
+def infer_model_name(address: str) -> str | None:
     """Return the name of the model's repository or folder, or None if that name is generic.
 
     The name will be published, so parent folders are not used. The exception is the run folder

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from converters.errors import InputError
 from converters.registry import FORMATS
 from converters.target import Section
-from pipelines.recipe.addresses import locate
+from pipelines.recipe.addresses import resolve_address
 from pipelines.recipe.sections import Recipe, companion_keys
 
 SHIPPED = Path(__file__).resolve().parents[2] / "recipes"
@@ -55,10 +55,10 @@ def load_recipe(
     for key, value in overrides.items():
         key = "source.path" if key == "source" and isinstance(value, str | PathLike) else key
         _set_dotted(values, key, _resolve_paths(key, value, Path()))
-    return path.stem, checked(Recipe, values, origin or str(path), lines)
+    return path.stem, parse_section(Recipe, values, origin or str(path), lines)
 
 
-def checked(model: type[AnySection], values: Any, origin: str, lines: Lines) -> AnySection:
+def parse_section(model: type[AnySection], values: Any, origin: str, lines: Lines) -> AnySection:
     """Validate values against a model, and raise `InputError` with a line for each mistake."""
     try:
         return model.model_validate(values)
@@ -67,12 +67,12 @@ def checked(model: type[AnySection], values: Any, origin: str, lines: Lines) -> 
         raise InputError("\n".join(messages)) from None
 
 
-def checked_section(
+def section_from_options(
     model: type[AnySection], name: str, keys: Mapping[str, Any], origin: str
 ) -> AnySection:
     """Validate one section from a command's options, ignoring those that are None or empty."""
     given = {key: value for key, value in keys.items() if value not in (None, ())}
-    return checked(model, _resolve_paths(name, given, Path()), origin, {})
+    return parse_section(model, _resolve_paths(name, given, Path()), origin, {})
 
 
 def parse_override(assignment: str, flag: str = "--set") -> tuple[str, Any]:
@@ -165,11 +165,11 @@ def _resolve_paths(key: str, value: Any, base: Path) -> Any:
     path = os.path.abspath(base / os.path.expanduser(text))
     match key:
         case "source":
-            return {"path": locate(text, base)}
+            return {"path": resolve_address(text, base)}
         case "source.path" | "source.adapter":
-            return locate(text, base)
+            return resolve_address(text, base)
         case _ if key.startswith("targets.") and key.rpartition(".")[2] in companion_keys():
-            return locate(text, base)
+            return resolve_address(text, base)
         case "calibration.text" | "validation.text" if not text.startswith("hf://"):
             return path
         case "validation.task" if text.endswith((".yaml", ".yml")):

@@ -108,7 +108,7 @@ class Publish(Section):
         return re.sub(r"_0(model|format|target)_0", r"{\1}", parsed[0])
 
 
-def known_format(name: str) -> str:
+def check_format_name(name: str) -> str:
     """Return the name if it is a format's, and raise `ValueError` otherwise."""
     if name not in FORMATS:
         raise ValueError(f"format must be one of: {', '.join(FORMATS)}")
@@ -120,10 +120,10 @@ def _validate_target(keys: Any) -> Any:
     if not isinstance(keys, dict):
         return keys
     keys = keys | {k: keys[k].lower() for k in CASELESS_KEYS if isinstance(keys.get(k), str)}
-    return FORMATS[known_format(str(keys.get("format")))].target.model_validate(keys)
+    return FORMATS[check_format_name(str(keys.get("format")))].target.model_validate(keys)
 
 
-FormatsTarget = Annotated[SerializeAsAny[Target], BeforeValidator(_validate_target)]
+AnyTarget = Annotated[SerializeAsAny[Target], BeforeValidator(_validate_target)]
 
 
 def companion_keys() -> set[str]:
@@ -135,7 +135,7 @@ class Recipe(Section):
     source: SourceSettings
     calibration: Calibration = Calibration()
     method: str | None = Field(default=None, description="The default for all targets.")
-    targets: dict[str, FormatsTarget] = Field(min_length=1)
+    targets: dict[str, AnyTarget] = Field(min_length=1)
     validation: Validation = Validation()
     publish: Publish = Publish()
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from converters.crash_log import without_secrets
+from converters.crash_log import redact_secrets
 from pipelines.progress import table
 from pipelines.report import scorecard
 from pipelines.report.privacy import redact_manifest, redact_text
@@ -40,7 +40,7 @@ def summary_markdown(name: str, built: Manifest, baseline: Baseline | None) -> s
 
 def failure_markdown(error: Exception, paths: Collection[str]) -> str:
     """Say why a build stopped, with no secret and no local path. `paths` are those that it knew."""
-    text = redact_text(without_secrets(str(error) or type(error).__name__), paths)
+    text = redact_text(redact_secrets(str(error) or type(error).__name__), paths)
     return f"## The build stopped\n{scorecard.markdown_list(text.splitlines())}\n"
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import ceil, floor, log10
 
 from pipelines.store.manifest import Record
-from pipelines.validation.uncertainty import stated_error
+from pipelines.validation.uncertainty import recorded_error
 
 # A logarithmic axis has no zero.
 MIN_KLD = 1e-4
@@ -49,7 +49,7 @@ def kld_against_size(targets: Mapping[str, Record]) -> ScatterPlot | None:
 
     points: list[ScatterPoint] = []
     for kld, size, name in sorted(zip(klds, sizes, scored, strict=True), reverse=True):
-        error = stated_error(scored[name], "kld") or 0
+        error = recorded_error(scored[name], "kld") or 0
         label_y = max([y(kld), *(point.label_y + LINE_HEIGHT for point in points)])
         error_bar = y(kld + error), y(kld - error)
         points.append(ScatterPoint(name, x(size), y(kld), error_bar, label_y))

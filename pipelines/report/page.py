@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from converters.registry import FORMATS
-from converters.sizes import spelled
+from converters.sizes import format_size
 from pipelines.report import charts, methodology, ranking, scorecard
 from pipelines.report.privacy import redact_manifest
 from pipelines.store.manifest import Manifest
@@ -31,5 +31,5 @@ def report_page(manifest: Manifest) -> str:
         charts=charts,
         methodology=methodology,
         scorecard=scorecard,
-        human_size=spelled,
+        human_size=format_size,
     )

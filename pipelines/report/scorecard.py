@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from converters.registry import FORMATS
 from pipelines.progress import table
 from pipelines.store.manifest import Measured, Record, ScoredOrigin, Scores, TaskScores
-from pipelines.validation.uncertainty import stated_error
+from pipelines.validation.uncertainty import recorded_error
 
 HEADINGS = ("target", "format", "MB", "perplexity", "KLD", "top-1", "tokens/s", "verdict")
 ALIGNMENT = "<<>>>>><"
@@ -68,7 +68,7 @@ def verdict(record: Measured) -> str:
 
 
 def format_metric(record: Scores, key: str, with_error: bool) -> str:
-    values = (getattr(record, key), stated_error(record, key) if with_error else None)
+    values = (getattr(record, key), recorded_error(record, key) if with_error else None)
     texts = (format(v, ".3g" if v > 1e6 else METRIC_FORMATS[key]) for v in values if v is not None)
     return " ± ".join(texts) or "-"
 

@@ -9,15 +9,15 @@ from dataclasses import replace
 from typing import TextIO
 
 from converters.errors import InputError
-from converters.running.codec import text_ids
+from converters.runtime.codec import text_ids
 from converters.tokenizer.template import Messages
 from pipelines.progress import say
 from pipelines.serving.prompts import chat_ids, chat_stop_words
 from pipelines.serving.replies import (
     COMPLETION_FRACTION,
     OUT_OF_MEMORY,
-    Ask,
     Completion,
+    GenerationRequest,
     TextGenerator,
     generate,
 )
@@ -28,7 +28,11 @@ _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("
 
 
 def run_chat(
-    generator: TextGenerator, request: Ask, system: str | None, prompt: str | None, timing: bool
+    generator: TextGenerator,
+    request: GenerationRequest,
+    system: str | None,
+    prompt: str | None,
+    timing: bool,
 ) -> None:
     """Answer `prompt`, or else each line of stdin. `request` has the settings for every turn."""
     codec, initial_context = generator.codec, generator.engine.context
@@ -40,7 +44,7 @@ def run_chat(
     _fit_to_context(generator, preamble, [{"role": "user", "content": "?"}], 0)
     request = replace(request, stop_words=[*request.stop_words, *chat_stop_words(codec)])
     reserved = int(COMPLETION_FRACTION * initial_context)
-    reserved = min(reserved, request.most_tokens or reserved)
+    reserved = min(reserved, request.max_tokens or reserved)
     history: Messages = []
     for line in _read_terminal() if interactive else _read_input(prompt):
         if prompt is None and line.lower() == EXIT:
@@ -65,7 +69,9 @@ def run_chat(
         history.append({"role": "assistant", "content": reply})
 
 
-def _complete_text(generator: TextGenerator, request: Ask, prompt: str, timing: bool) -> None:
+def _complete_text(
+    generator: TextGenerator, request: GenerationRequest, prompt: str, timing: bool
+) -> None:
     (text,) = _read_input(prompt)
     ids = text_ids(generator.codec, _check_utf8(text))
     generator.grow_context(len(ids))
@@ -75,7 +81,9 @@ def _complete_text(generator: TextGenerator, request: Ask, prompt: str, timing: 
     _print_reply(generator, request, interactive=False, timing=timing)
 
 
-def _print_reply(generator: TextGenerator, request: Ask, interactive: bool, timing: bool) -> str:
+def _print_reply(
+    generator: TextGenerator, request: GenerationRequest, interactive: bool, timing: bool
+) -> str:
     """Generate a reply, print it as it comes, and return it."""
     # Ctrl-C only sets a flag. An exception inside an engine's step would leave its cache undefined.
     interrupted = threading.Event()
@@ -88,7 +96,7 @@ def _print_reply(generator: TextGenerator, request: Ask, interactive: bool, timi
     if not completion.finish_reason and not interactive:
         raise KeyboardInterrupt
     if completion.finish_reason == "length":
-        flag = "--max-tokens" if completion.tokens == request.most_tokens else "--max-length"
+        flag = "--max-tokens" if completion.tokens == request.max_tokens else "--max-length"
         say(f"[The reply was cut at {flag}.]")
     if timing and completion.tokens:
         say(_format_timing(completion, len(request.prompt)))

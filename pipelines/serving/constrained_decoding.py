@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from converters.running.stack import call_with_large_stack
+from converters.runtime.stack import call_with_large_stack
 from pipelines.serving.json_schema import schema_error
 from pipelines.serving.output_parser import OutputFormat, split_reasoning
 from pipelines.serving.tool_parsers import find_tool_calls

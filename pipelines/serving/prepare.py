@@ -11,13 +11,13 @@ from math import inf
 from typing import Any
 
 from converters.errors import InputError
-from converters.running.codec import TextCodec, render, spelled_ids, text_ids
-from converters.tokenizer.template import OWN_VARIABLES, MessagesRefusedError
+from converters.runtime.codec import TextCodec, encode_with_specials, render, text_ids
+from converters.tokenizer.template import RESERVED_VARIABLES, MessagesRefusedError
 from pipelines.serving.constrained_decoding import GrammarCompiler, GrammarConstraint
 from pipelines.serving.grammars import arguments_schema, json_grammar, json_rule, tool_call_grammar
 from pipelines.serving.output_parser import END_THINK, THINK, OutputFormat
 from pipelines.serving.prompts import chat_ids, chat_stop_words
-from pipelines.serving.replies import OUT_OF_MEMORY, Ask, TextGenerator
+from pipelines.serving.replies import OUT_OF_MEMORY, GenerationRequest, TextGenerator
 from pipelines.serving.requests import ApiError, ApiRequest, ChatRequest, Function, Tool
 from pipelines.serving.sampling import SamplerOptions
 from pipelines.serving.tool_parsers import HERMES, ArgumentParser, ToolFormat, parse_json_arguments
@@ -74,16 +74,16 @@ class ServedModel:
 class PreparedRequest:
     """This says what to generate, and how to parse the completion."""
 
-    generation: Ask
+    generation: GenerationRequest
     output_format: OutputFormat | None = None  # None for a text completion
     parse_arguments: ArgumentParser = parse_json_arguments
 
 
 def prepare_request(request: ApiRequest, model: ServedModel) -> PreparedRequest:
-    common = Ask(
+    common = GenerationRequest(
         prompt=[],
         sampling=_sampling_params(request, model.codec),
-        most_tokens=request.max_completion_tokens or request.max_tokens,
+        max_tokens=request.max_completion_tokens or request.max_tokens,
         stop_words=list(filter(None, request.stop)),
         # A KV cache that another request filled gives slightly different logits.
         cache_prompt=request.seed is None,
@@ -106,7 +106,9 @@ def as_bad_request(param: str) -> Iterator[None]:
         raise ApiError(400, str(error), param) from None
 
 
-def _prepare_chat(request: ChatRequest, model: ServedModel, common: Ask) -> PreparedRequest:
+def _prepare_chat(
+    request: ChatRequest, model: ServedModel, common: GenerationRequest
+) -> PreparedRequest:
     tools = _allowed_tools(request)
     ids = _chat_prompt(request, model)
     fmt = model.tool_support.tool_format if tools else None
@@ -136,7 +138,7 @@ def _chat_prompt(request: ChatRequest, model: ServedModel) -> list[int]:
     for index, message in enumerate(request.messages):
         if message.content is None and not (message.tool_calls or message.role == "assistant"):
             raise ApiError(400, "A message needs content.", f"messages.{index}.content")
-    if reserved := sorted(request.chat_template_kwargs.keys() & OWN_VARIABLES):
+    if reserved := sorted(request.chat_template_kwargs.keys() & RESERVED_VARIABLES):
         raise ApiError(400, f"{reserved[0]} is set by the server.", "chat_template_kwargs")
     messages = [{"content": ""} | m.model_dump(exclude_none=True) for m in request.messages]
     tools = [tool.model_dump() for tool in request.tools if request.tool_choice != "none"]
@@ -146,7 +148,7 @@ def _chat_prompt(request: ChatRequest, model: ServedModel) -> list[int]:
         variables |= request.chat_template_kwargs
         ids = chat_ids(model.codec, messages, tools, variables, model.tool_support, limit)
         if _reasoning_disabled(request) and model.ends_with(ids, THINK):
-            return ids + spelled_ids(model.codec, f"\n{END_THINK}\n\n")
+            return ids + encode_with_specials(model.codec, f"\n{END_THINK}\n\n")
         return ids
 
     return _tokenize_within_context(model, "messages", [m["content"] for m in messages], tokenize)

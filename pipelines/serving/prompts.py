@@ -7,9 +7,14 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from converters.running.codec import TextCodec, alternation, render, spelled_ids
+from converters.runtime.codec import TextCodec, alternation, encode_with_specials, render
 from converters.tokenizer.template import Messages
-from converters.tokenizer.turns import SYSTEM_BREAK, layout_of, stop_words, takes_system
+from converters.tokenizer.turns import (
+    SYSTEM_SEPARATOR,
+    has_system_role,
+    infer_turn_layout,
+    stop_words,
+)
 from pipelines.serving.json_schema import Json
 from pipelines.serving.tool_prompts import ToolSupport, adapt_to_template
 
@@ -47,13 +52,13 @@ def chat_ids(
     support = tool_support or ToolSupport()
     messages, tools = adapt_to_template(support, escape(messages), escape(tools))
     text = render(codec, _merge_system_messages(codec, messages), tools or None, escape(variables))
-    return spelled_ids(codec, text, unescape, limit)
+    return encode_with_specials(codec, text, unescape, limit)
 
 
 def chat_stop_words(codec: TextCodec) -> list[str]:
     """Return the strings that end a reply, for a template whose turns end with no stop token."""
     stop_strings = [text for text, special in codec.specials.items() if special.id in codec.stops]
-    return stop_words(layout_of(partial(render, codec)), stop_strings)
+    return stop_words(infer_turn_layout(partial(render, codec)), stop_strings)
 
 
 def _merge_system_messages(codec: TextCodec, messages: Messages) -> Messages:
@@ -65,7 +70,7 @@ def _merge_system_messages(codec: TextCodec, messages: Messages) -> Messages:
     others = [message for message in messages if message["role"] != "system"]
     if not system:
         return others
-    if takes_system(partial(render, codec)):
-        return [{"role": "system", "content": SYSTEM_BREAK.join(system)}, *others]
+    if has_system_role(partial(render, codec)):
+        return [{"role": "system", "content": SYSTEM_SEPARATOR.join(system)}, *others]
     first, *rest = others or [{"role": "user", "content": ""}]
-    return [first | {"content": SYSTEM_BREAK.join([*system, first["content"]])}, *rest]
+    return [first | {"content": SYSTEM_SEPARATOR.join([*system, first["content"]])}, *rest]

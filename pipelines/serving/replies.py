@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import psutil
 
-from converters.child import summary
+from converters.child import error_summary
 from converters.errors import InputError
 from converters.registry import find_artifact
-from converters.running.codec import TextCodec
-from converters.running.engine import Engine, EngineLostError, EngineOptions, Logits
+from converters.runtime.codec import TextCodec
+from converters.runtime.engine import Engine, EngineLostError, EngineOptions, Logits
 from pipelines.progress import say
 from pipelines.serving.output_parser import strip_partial
 from pipelines.serving.sampling import SamplerOptions, make_sampler
@@ -36,7 +36,7 @@ OUT_OF_MEMORY = "There is no memory for a prompt of {} tokens. Shorten it, or fr
 class TextGenerator:
     engine: Engine
     codec: TextCodec
-    known: list[int] = field(default_factory=list)  # the tokens in the engine's KV cache
+    cached_ids: list[int] = field(default_factory=list)  # the tokens in the engine's KV cache
 
     def __post_init__(self) -> None:
         # The context grows by doubling, through these sizes.
@@ -57,7 +57,7 @@ class TextGenerator:
             # The system may overcommit memory, and then kill the process that uses it.
             extra_bytes = (size - old_size) * self.engine.cache_bytes_per_token
             if extra_bytes <= psutil.virtual_memory().available:
-                self.known = []
+                self.cached_ids = []
                 cleared = True
                 if _try_reserve(self.engine, size):
                     say(f"[The context is now {size} tokens.]")
@@ -69,10 +69,10 @@ class TextGenerator:
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerationRequest:
     prompt: Sequence[int]  # must be shorter than the context
     sampling: SamplerOptions = field(default_factory=SamplerOptions)
-    most_tokens: int | None = None
+    max_tokens: int | None = None
     stop_words: Sequence[str] = ()
     lstrip: bool = True  # drop the completion's leading whitespace
     cache_prompt: bool = True  # reuse the KV cache for the prefix shared with the last request
@@ -99,7 +99,7 @@ class Completion:
     logprobs: list[Logprob] = field(default_factory=list)
 
 
-def load_speaker(path: str, options: EngineOptions, timing: bool = False) -> TextGenerator:
+def load_generator(path: str, options: EngineOptions, timing: bool = False) -> TextGenerator:
     start_time = time.perf_counter()
     artifact = find_artifact(Path(os.path.expanduser(path)))
     engine_class = artifact.format.engine
@@ -112,7 +112,7 @@ def load_speaker(path: str, options: EngineOptions, timing: bool = False) -> Tex
         raise
     except Exception as error:  # each engine has its own exception types
         raise InputError(
-            f"{artifact.path} does not load ({summary(error)}). Build or download it again."
+            f"{artifact.path} does not load ({error_summary(error)}). Build or download it again."
         ) from None
     if timing:
         seconds = time.perf_counter() - start_time
@@ -124,14 +124,14 @@ def _try_reserve(engine: Engine, context: int) -> bool:
     try:
         engine.reserve(context)
     except Exception as error:  # each engine has its own exception types
-        say(f"[{summary(error)}]")
+        say(f"[{error_summary(error)}]")
         return False
     return True
 
 
 def generate(
     generator: TextGenerator,
-    request: Ask,
+    request: GenerationRequest,
     on_text: Callable[[str], object],
     is_cancelled: Callable[[], bool],
 ) -> Completion:
@@ -144,7 +144,9 @@ def generate(
     return completion
 
 
-def generate_steps(generator: TextGenerator, request: Ask, completion: Completion) -> Iterator[str]:
+def generate_steps(
+    generator: TextGenerator, request: GenerationRequest, completion: Completion
+) -> Iterator[str]:
     """Fill in `completion`, and yield its new text after each call of the engine.
 
     The caller may stop at any yield. Text is held back while it is part of a character, or could be
@@ -156,7 +158,7 @@ def generate_steps(generator: TextGenerator, request: Ask, completion: Completio
     # `cached` is in the engine's KV cache, and `pending` has yet to be evaluated.
     cached, pending = list(request.prompt[:reused]), list(request.prompt[reused:])
     # While the engine works, its cache is recorded as empty, in case the engine raises.
-    generator.known = []
+    generator.cached_ids = []
     engine.rewind(reused)
     sample = make_sampler(request.sampling, request.prompt)
     constraint = request.make_constraint() if request.make_constraint else None
@@ -165,11 +167,11 @@ def generate_steps(generator: TextGenerator, request: Ask, completion: Completio
 
     new_text = held_back = ""
     while True:
-        generator.known = cached
+        generator.cached_ids = cached
         yield new_text
         if completion.finish_reason:
             return
-        generator.known, new_text = [], ""
+        generator.cached_ids, new_text = [], ""
 
         # Evaluate a chunk of the prompt, or the last sampled token.
         chunk = PREFILL_CHUNK if engine.continues else engine.context
@@ -178,7 +180,7 @@ def generate_steps(generator: TextGenerator, request: Ask, completion: Completio
             engine.rewind(0)
             cached, pending = [], cached + pending
             chunk = max(chunk, engine.short_context + 1)
-        logits = engine.read(pending[:chunk])
+        logits = engine.eval(pending[:chunk])
         cached, pending = cached + pending[:chunk], pending[chunk:]
         if pending:
             continue
@@ -206,7 +208,7 @@ def generate_steps(generator: TextGenerator, request: Ask, completion: Completio
             completion.finish_reason = "stop"
         elif is_stop_token or (constraint and constraint.advance(token)):
             completion.finish_reason = "stop"
-        elif completion.tokens == request.most_tokens:
+        elif completion.tokens == request.max_tokens:
             completion.finish_reason = "length"
         elif (length := len(cached) + 1) in generator.context_sizes:
             cleared = length == engine.context and generator.grow_context(length)
@@ -222,14 +224,14 @@ def generate_steps(generator: TextGenerator, request: Ask, completion: Completio
         held_back = held_back[len(new_text) :]
 
 
-def _reusable_prefix(generator: TextGenerator, request: Ask) -> int:
+def _reusable_prefix(generator: TextGenerator, request: GenerationRequest) -> int:
     """Return how many of the prompt's tokens can be taken from the KV cache."""
     # Keys that were cached under longrope's long factors are wrong for a short prompt.
-    stale = len(request.prompt) <= generator.engine.short_context < len(generator.known)
+    stale = len(request.prompt) <= generator.engine.short_context < len(generator.cached_ids)
     if stale or not request.cache_prompt or not generator.engine.continues:
         return 0
     # The last token is always evaluated again, to get its logits.
-    return sum(takewhile(bool, map(eq, generator.known, request.prompt[:-1])))
+    return sum(takewhile(bool, map(eq, generator.cached_ids, request.prompt[:-1])))
 
 
 def _logprob(logits: Logits, token: int, top_n: int, token_bytes: Sequence[bytes]) -> Logprob:

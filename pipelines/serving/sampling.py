@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from converters.running.engine import Logits
+from converters.runtime.engine import Logits
 
 # Sorting a whole vocabulary takes as long as a small model's step, so top-p tries these first.
 TOP_P_CANDIDATES = 256

@@ -14,13 +14,13 @@ from dataclasses import replace
 from typing import Any
 
 from converters import child
-from converters.child import logged, summary
+from converters.child import error_summary, log_error
 from converters.errors import InputError
-from converters.running.engine import EngineLostError, EngineOptions
+from converters.runtime.engine import EngineLostError, EngineOptions
 from pipelines.progress import say
 from pipelines.serving.output_parser import ParsedOutput, parse_output
 from pipelines.serving.prepare import PreparedRequest, ServedModel, as_bad_request, prepare_request
-from pipelines.serving.replies import Completion, TextGenerator, generate_steps, load_speaker
+from pipelines.serving.replies import Completion, TextGenerator, generate_steps, load_generator
 from pipelines.serving.requests import ApiError, ApiRequest
 from pipelines.serving.responses import Delta, Usage
 from pipelines.serving.tool_parsers import parse_tool_calls
@@ -56,7 +56,7 @@ class EngineProcess:
             if self.closed:
                 raise RuntimeError("The server is shutting down.")
             function = f"{__name__}:run_worker"
-            worker = child.started(function, self.artifact, self.options, quiet=False)
+            worker = child.spawn(function, self.artifact, self.options, quiet=False)
             self.channel = self.exit_stack.enter_context(worker)
         try:
             load_error = self.channel(None)
@@ -81,8 +81,8 @@ class EngineProcess:
         try:
             self.start()
         except (InputError, OSError, MemoryError, RuntimeError) as error:
-            say(f"Error: {summary(error)}")
-            raise child.ChildError(summary(error)) from None
+            say(f"Error: {error_summary(error)}")
+            raise child.ChildError(error_summary(error)) from None
         raise RestartedError
 
     def close(self) -> None:
@@ -113,7 +113,7 @@ def run_request(
 def run_worker(artifact: str, options: EngineOptions) -> WorkerLoop:
     """Load the model in the child process, and handle requests. A load error is yielded first."""
     try:
-        generator = load_speaker(artifact, options, timing=True)
+        generator = load_generator(artifact, options, timing=True)
     except (InputError, OSError, MemoryError) as error:
         yield error
     else:
@@ -136,7 +136,7 @@ def handle_requests(generator: TextGenerator) -> WorkerLoop:
         except EngineLostError:
             raise
         except Exception as error:  # each engine has its own exception types
-            say(f"Error: {logged(error)}")
+            say(f"Error: {log_error(error)}")
             yield ApiError(500, "The engine failed. The server's log has the cause.")
 
 

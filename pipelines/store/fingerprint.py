@@ -10,10 +10,7 @@ from typing import Any
 
 from quantizers.model.decoder import Block, Decoder
 from quantizers.model.features import features
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.gated_delta_net import GatedDeltaNet
-from quantizers.model.layers.mlp import MLP
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP, Attention, GatedDeltaNet, MoE
 
 ROPE_KEYS = "base size interleaved divisors long_divisors short_context amplitude"
 BLOCK_KEYS = (

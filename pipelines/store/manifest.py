@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from converters.errors import InputError
 from converters.files import read_json
-from pipelines.recipe.sections import FOLDER_NAME, FormatsTarget, Recipe, known_format
+from pipelines.recipe.sections import FOLDER_NAME, AnyTarget, Recipe, check_format_name
 
 MANIFEST = "manifest.json"
 
@@ -111,7 +111,7 @@ class Scores(Entry):
 class Measured(Scores):
     """These are the scores of an artifact that any tool may have made."""
 
-    format: Annotated[str, AfterValidator(known_format)]
+    format: Annotated[str, AfterValidator(check_format_name)]
     path: str | None = None
     weight_bytes: int | None = None
 
@@ -143,7 +143,7 @@ class Tuning(Entry):
 class Record(Measured):
     """This records a target that Quantkiln built: its settings, its files and its scores."""
 
-    settings: FormatsTarget
+    settings: AnyTarget
     build_seconds: OrAbsent[float] = None
     memory_bytes: OrAbsent[int] = None  # an estimate of what running it takes
     inputs_sha256: OrAbsent[str] = None  # of everything that decides the bytes, code included

@@ -21,7 +21,7 @@ from converters.files import read_json
 from pipelines.progress import say
 from pipelines.recipe.sections import Recipe
 from pipelines.store.manifest import MANIFEST, Manifest, Origin, read_manifest
-from pipelines.store.paths import checked_spelling
+from pipelines.store.paths import check_path_encoding
 
 REPORT = "report.html"
 # Every report of ours has this near its start.
@@ -64,7 +64,7 @@ def check_free(output: Path, names: Sequence[str]) -> None:
     if report.is_dir() or (report.is_file() and REPORT_SIGNATURE not in report.read_bytes()):
         raise _not_ours_error(report)
     for name in names:
-        folder = checked_spelling(output / name)
+        folder = check_path_encoding(output / name)
         foreign = name not in owned and folder.is_dir() and any(folder.iterdir())
         if foreign or folder.is_file() or folder.is_symlink():
             raise _not_ours_error(folder)

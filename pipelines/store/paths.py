@@ -7,7 +7,7 @@ from pathlib import Path
 from converters.errors import InputError
 
 
-def checked_spelling(path: Path) -> Path:
+def check_path_encoding(path: Path) -> Path:
     """Return the path if it is UTF-8 on disk, which the engines assume in any locale."""
     try:
         absolute = str(path.absolute())
@@ -25,7 +25,7 @@ def nearest_existing(folder: Path) -> Path:
 
 
 def writable_folder(path: str | PathLike[str], flag: str) -> Path:
-    folder = checked_spelling(Path(os.path.expanduser(path)))
+    folder = check_path_encoding(Path(os.path.expanduser(path)))
     nearest = nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{nearest} is not a folder that can be written. Choose another {flag}.")

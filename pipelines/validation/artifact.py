@@ -12,7 +12,7 @@ from converters import child
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.registry import Artifact
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from pipelines.inputs.model import Model
 from pipelines.progress import step
 from pipelines.recipe.sections import Validation
@@ -27,7 +27,7 @@ from pipelines.validation.reference import Reference, ScoringText, source_refere
 from pipelines.validation.samples import REPLY_TOKENS, decode_replies, prompt_ids, sample_prompts
 from pipelines.validation.scores import summarize, token_scores
 from pipelines.validation.tasks.scoring import artifact_tasks, source_tasks
-from pipelines.validation.text_checks import text_checks, text_notes, text_questions
+from pipelines.validation.text_checks import text_checks, text_inputs, text_notes
 from quantizers.kernels.matmul import linear
 from quantizers.model.forward import Tick
 
@@ -79,7 +79,7 @@ def validate_artifact(
     inputs = ProbeInputs(
         sequences=text.sequences.tolist(),
         first_scored=text.scored.start,
-        text=text_questions(tokenizer, converter.text_limits(tokenizer)),
+        text=text_inputs(tokenizer, converter.text_limits(tokenizer)),
         prompts=prompts,
         stops=tokenizer.stops,
         vocab_size=tokenizer.size,
@@ -110,8 +110,8 @@ def validate_artifact(
     if results:
         checks.append(stepwise_check(results.prefill_logits, results.stepwise_logits))
         checks += text_checks(tokenizer, inputs.text, results.text)
-        notes = [results.about.get("note"), *text_notes(tokenizer, inputs.text, results.text)]
-        figures["engine"] = results.about | {"note": " ".join(filter(None, notes)) or None}
+        notes = [results.engine.get("note"), *text_notes(tokenizer, inputs.text, results.text)]
+        figures["engine"] = results.engine | {"note": " ".join(filter(None, notes)) or None}
         figures["tokens_per_second"] = results.tokens_per_second
         figures["replies"] = decode_replies(tokenizer, results.replies)
     passed = all(each.passed for each in checks)
@@ -122,7 +122,7 @@ def measured_kld(artifact: Artifact, reference: Reference, settings: Validation)
     """Measure only the KLD, and run no check. Raises ChildError or BadLogitsError."""
     text, options = reference.text, _engine_options(reference, settings)
     arguments = (artifact, options, text.sequences.tolist(), text.scored.start)
-    with closing(child.stream(f"{PROBE}:probe_logits", *arguments)) as items:
+    with closing(child.iterate(f"{PROBE}:probe_logits", *arguments)) as items:
         scores = [_score(reference, each.index, torch.from_numpy(each.logits)) for each in items]
     return float(summarize(scores)["kld"])
 
@@ -137,12 +137,12 @@ def _simulate(artifact: Artifact, reference: Reference) -> tuple[Figures, Tensor
     try:
         simulation = converter.simulate(artifact.path, text.sequences[:, :-1])
     except Exception as error:  # it fails the target as an error in the engine would
-        raise child.ChildError(child.logged(error)) from error
+        raise child.ChildError(child.log_error(error)) from error
     if simulation is None:
         return {}, None
     head, scored = simulation.head, simulation.states[:, text.scored]
     scores = [_score(reference, index, linear(states, head)) for index, states in enumerate(scored)]
-    figures = summarize(scores, text.kinds) | {"engine": simulation.about}
+    figures = summarize(scores, text.kinds) | {"engine": simulation.engine}
     if converter.has_engine():
         figures = {simulation.perplexity_key: figures["perplexity"]}
     return figures | simulation.scores, linear(simulation.states[0, :REPLAYED_TOKENS], head)
@@ -153,7 +153,7 @@ def _run_engine(
 ) -> tuple[list[Tensor], EngineResults]:
     """Run the engine in a child process, and reduce each sequence's logits to scores on arrival."""
     scores, options = [], _engine_options(reference, settings)
-    with closing(child.stream(f"{PROBE}:probe_engine", artifact, options, inputs)) as items:
+    with closing(child.iterate(f"{PROBE}:probe_engine", artifact, options, inputs)) as items:
         while not isinstance(item := next(items), EngineResults):
             scores.append(_score(reference, item.index, torch.from_numpy(item.logits)))
             tick()

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from converters.errors import InputError
 from converters.files import read_json
-from converters.sizes import spelled
+from converters.sizes import format_size
 from converters.target import Target
-from pipelines.recipe.sections import FormatsTarget
+from pipelines.recipe.sections import AnyTarget
 from pipelines.store.hashes import digest
 from pipelines.store.manifest import MANIFEST, Record, Scores
 from pipelines.validation.checks import check
@@ -41,7 +41,7 @@ BASELINE_KEYS = (
 class BaselineScores(Scores):
     """A target's scores in a baseline, which any release or `validate --json` may have written."""
 
-    settings: FormatsTarget | None = None
+    settings: AnyTarget | None = None
     weight_bytes: int | None = None
     source_perplexity: float | None = None
 
@@ -135,7 +135,7 @@ def compared(name: str, record: Record, baseline: Baseline, tolerance: float | N
     findings = {f"{change}, and may be {limit:.4f}": record.kld <= limit}
     rise = OTHER_TOLERANCE if tolerance is None else tolerance
     if (size := record.weight_bytes) and (old_size := before.weight_bytes):
-        sizes = f"{spelled(size)}; it was {spelled(old_size)}"
+        sizes = f"{format_size(size)}; it was {format_size(old_size)}"
         findings[f"Size {sizes}, and may rise by {rise:.0%}"] = size <= old_size * (1 + rise)
     # Each KLD is measured against its own source, and so cannot show that new weights are worse.
     now, then = _source_perplexity(record), before.source_perplexity

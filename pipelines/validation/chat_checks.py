@@ -13,8 +13,8 @@ from converters.tokenizer.template import (
     Messages,
     MessagesRefusedError,
     Tools,
-    on_template,
-    without_training_marks,
+    run_on_template,
+    strip_generation_tags,
 )
 from converters.tokenizer.tokenizer import CHAT, GREETING, Tokenizer
 from pipelines.store.manifest import Check
@@ -78,7 +78,7 @@ def template_error(tokenizer: Tokenizer) -> str | None:
     """Return the message that the template raises, if it refuses every plain conversation."""
     try:
         if tokenizer.template and not tokenizer.sample_chats:
-            tokenizer.chat(GREETING)
+            tokenizer.render_chat(GREETING)
     except MessagesRefusedError as error:
         return str(error).partition(": ")[2]
     return None
@@ -87,7 +87,7 @@ def template_error(tokenizer: Tokenizer) -> str | None:
 def _renders(tokenizer: Tokenizer, chat: Messages, tools: Tools | None, *texts: str) -> bool:
     """Return whether the template accepts the chat, and the prompt has all of `texts`."""
     try:
-        prompt = tokenizer.chat(chat, tools=tools)
+        prompt = tokenizer.render_chat(chat, tools=tools)
     except LimitError:
         raise
     except InputError:
@@ -125,16 +125,18 @@ def templates_check(tokenizer: Tokenizer, stored: Mapping[str, str]) -> Check:
     """
     sources = {DEFAULT_TEMPLATE: tokenizer} if tokenizer.template else {}
     for name, text in tokenizer.named_templates.items():
-        sources[name] = replace(tokenizer, template=text, saved_template=text)
+        sources[name] = replace(tokenizer, template=text, original_template=text)
     cases = list(product((CHAT, [SYSTEM, *CHAT], TOOL_TURNS), (None, TOOLS)))
     for name, source in sources.items():
         if name not in stored:
             return check("templates", False, f"it lacks the chat template {name!r}")
         try:
-            from_file = replace(source, template=on_template(without_training_marks, stored[name]))
+            from_file = replace(
+                source, template=run_on_template(strip_generation_tags, stored[name])
+            )
             for chat, tools in (case for case in cases if _renders(source, *case)):
-                ids = source.encode(from_file.chat(chat, tools=tools))
-                if ids not in (expected := source.chat_readings(chat, tools=tools)):
+                ids = source.encode(from_file.render_chat(chat, tools=tools))
+                if ids not in (expected := source.chat_encodings(chat, tools=tools)):
                     error = _with_features(chat, tools, describe_mismatch(ids, expected[0], "it"))
                     return check("templates", False, f"{name!r} differs: {error}")
         except InputError as error:
@@ -151,7 +153,7 @@ def _chat_errors(
         chat, tools, ids = result.messages, result.tools, result.ids
         if isinstance(ids, Failure):
             yield chat, tools, ids.reason
-        elif ids not in (expected := tokenizer.chat_readings(chat, date.today(), tools)):
+        elif ids not in (expected := tokenizer.chat_encodings(chat, date.today(), tools)):
             yield chat, tools, describe_mismatch(ids, expected[0])
         elif prefix and ids[: 2 * len(prefix)] == 2 * prefix:
             yield chat, tools, f"the prompt starts with the prefix {prefix} twice"

@@ -7,7 +7,7 @@ from statistics import fmean
 import torch
 
 from converters.readback.contents import Contents
-from converters.running.engine import Logits
+from converters.runtime.engine import Logits
 from pipelines.recipe.sections import Validation
 from pipelines.store.manifest import Check
 from quantizers.model.decoder import Decoder

@@ -10,9 +10,9 @@ from typing import Any
 from converters.errors import InputError
 from converters.extras import require
 from converters.registry import Artifact, find_artifact
-from pipelines.inputs.model import downloaded, open_model
+from pipelines.inputs.model import download_weights, open_model
 from pipelines.inputs.texts import check_text_exists
-from pipelines.recipe.reading import checked_section
+from pipelines.recipe.reading import section_from_options
 from pipelines.recipe.sections import SourceSettings, Validation
 from pipelines.store.cache import cache_folder
 from pipelines.store.manifest import MANIFEST, Entry, Measured, ScoredOrigin, read_manifest
@@ -37,8 +37,8 @@ def run_validation(
     cache: str | PathLike[str] | None,
 ) -> ValidationResult:
     """Validate each path. The keys are those of a recipe's `source` and `validation` sections."""
-    source = checked_section(SourceSettings, "source", source_keys, "validate")
-    settings = checked_section(Validation, "validation", validation_keys, "validate")
+    source = section_from_options(SourceSettings, "source", source_keys, "validate")
+    settings = section_from_options(Validation, "validation", validation_keys, "validate")
     artifacts = {os.fspath(path): find_artifact(Path(path).expanduser()) for path in paths}
     extras = [extra for artifact in artifacts.values() for extra in artifact.format.extras]
     if settings.tasks:
@@ -51,7 +51,7 @@ def run_validation(
     templates = {_template_of_build(artifact) for artifact in artifacts.values()}
     if source.chat_template is None and len(templates) == 1:
         source = source.model_copy(update={"chat_template": templates.pop()})
-    model = downloaded(open_model(source, cache=root))
+    model = download_weights(open_model(source, cache=root))
     check_prompts(model.source, settings)
     reference = whole_reference(model, scoring_text(model.source, settings), settings)
     prompts = prompts_for(reference) if settings.prompts else ()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from converters.registry import Artifact
-from converters.running.engine import Engine, EngineOptions, Logits
+from converters.runtime.engine import Engine, EngineOptions, Logits
 from pipelines.validation.text_probe import TextInputs, TextResults, observe_text
 
 REPLAYED_TOKENS = 192
@@ -50,7 +50,7 @@ class SequenceLogits:
 class EngineResults:
     """Everything else that the engine computed. It is sent last."""
 
-    about: dict[str, Any]  # the manifest's `engine` entry
+    engine: dict[str, Any]  # the manifest's `engine` entry
     replay_logits: Logits  # at the start of the first sequence
     prefill_logits: Logits  # of a few tokens that were fed at once
     stepwise_logits: Logits  # of the same tokens, fed one by one
@@ -65,17 +65,17 @@ def probe_engine(
 ) -> Iterator[SequenceLogits | EngineResults]:
     """Yield the logits of each sequence, and then all other results."""
     engine = artifact.format.engine(artifact.path, options)
-    about = engine.about()
+    about = engine.describe()
     for index, sequence in enumerate(inputs.sequences):
-        logits = engine.start(sequence[:-1])  # the last id is only a label
+        logits = engine.score(sequence[:-1])  # the last id is only a label
         yield SequenceLogits(index, logits[inputs.first_scored :])
         if index == 0:
             replay_logits = logits[:REPLAYED_TOKENS].copy()
 
     ids = inputs.sequences[0][:-1][: 3 * STEPWISE_TOKENS]
     start = max(1, len(ids) - STEPWISE_TOKENS)
-    prefill_logits = engine.start(ids)[start:]
-    engine.start(ids[:start])
+    prefill_logits = engine.score(ids)[start:]
+    engine.score(ids[:start])
     speed_prompt = ids[: min(8, engine.context // 4)]
     yield EngineResults(
         about,
@@ -95,11 +95,11 @@ def probe_logits(
     """Yield only the logits of each sequence."""
     engine = artifact.format.engine(artifact.path, options)
     for index, sequence in enumerate(sequences):
-        yield SequenceLogits(index, engine.start(sequence[:-1])[first_scored:])
+        yield SequenceLogits(index, engine.score(sequence[:-1])[first_scored:])
 
 
 def _greedy_reply(engine: Engine, prompt: Prompt, inputs: ProbeInputs) -> list[int]:
-    reply = [int(engine.start(prompt.ids)[-1, : inputs.vocab_size].argmax())]
+    reply = [int(engine.score(prompt.ids)[-1, : inputs.vocab_size].argmax())]
     while len(reply) < prompt.max_tokens and reply[-1] not in inputs.stops:
         reply.append(int(engine.step(reply[-1])[: inputs.vocab_size].argmax()))
     return reply
@@ -107,4 +107,4 @@ def _greedy_reply(engine: Engine, prompt: Prompt, inputs: ProbeInputs) -> list[i
 
 def _long_logits(engine: Engine, chunks: list[list[int]]) -> Logits:
     engine.reserve(sum(map(len, chunks)))
-    return np.stack([engine.read(chunk).copy() for chunk in chunks][-LONG_STEPS:])
+    return np.stack([engine.eval(chunk).copy() for chunk in chunks][-LONG_STEPS:])

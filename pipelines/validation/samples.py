@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from converters.tokenizer.tokenizer import Tokenizer
-from pipelines.inputs.model import Model, kept_weights
+from pipelines.inputs.model import Model, preload_weights
 from pipelines.progress import step
 from pipelines.store.cache import cached_json
 from pipelines.validation.probe import Prompt
@@ -29,8 +29,8 @@ GREEDY_TEMPERATURE = 1e-6
 
 
 def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    if tokenizer.chats:
-        return tokenizer.encode(tokenizer.chat([{"role": "user", "content": text}]))
+    if tokenizer.supports_chat:
+        return tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": text}]))
     return [*tokenizer.prefix, *tokenizer.encode(text)]
 
 
@@ -42,7 +42,7 @@ def sample_prompts(
     A user who validates on short sequences wants a quick run, and so gets short replies too.
     """
     length = min(REPLY_TOKENS, sequence_length // 4)
-    texts = custom or (CHAT_PROMPTS if tokenizer.chats else PLAIN_PROMPTS)
+    texts = custom or (CHAT_PROMPTS if tokenizer.supports_chat else PLAIN_PROMPTS)
     prompts = (Prompt(text, prompt_ids(tokenizer, text), length) for text in dict.fromkeys(texts))
     return [prompt for prompt in prompts if len(prompt.ids) + length < context]
 
@@ -52,7 +52,7 @@ def decode_replies(tokenizer: Tokenizer, replies: Mapping[str, Sequence[int]]) -
     texts = {}
     for prompt, ids in replies.items():
         reply = list(takewhile(lambda token: token not in tokenizer.stops, ids))
-        texts[prompt] = tokenizer.codec.decode(reply) + ("…" if len(reply) == len(ids) else "")
+        texts[prompt] = tokenizer.backend.decode(reply) + ("…" if len(reply) == len(ids) else "")
     return texts
 
 
@@ -67,7 +67,7 @@ def source_replies(model: Model, prompts: Sequence[Prompt]) -> dict[str, str]:
         starts = [(prompt.ids, GREEDY_TEMPERATURE) for prompt in prompts]
         size, random = source.tokenizer.size, torch.Generator().manual_seed(0)
         with step("Asking the source", length - 1) as tick:
-            weights = kept_weights(model, model.cache)
+            weights = preload_weights(model, model.cache)
             ids = sample(source.decoder, weights, starts, length, size, random, torch.float32, tick)
         rows = zip(prompts, ids.tolist(), strict=True)
         return {prompt.text: row[len(prompt.ids) :][: prompt.max_tokens] for prompt, row in rows}

@@ -31,7 +31,7 @@ MAX_ADDED_TOKENS = 8192  # Gemma 3 has 6,415
 MAX_STRIPPING_TOKENS = 256
 
 
-def text_questions(tokenizer: Tokenizer, limits: TextLimits) -> TextInputs:
+def text_inputs(tokenizer: Tokenizer, limits: TextLimits) -> TextInputs:
     """Return the inputs on which to test an engine that has these limits."""
     return TextInputs(
         texts=[*TEXTS, *_added_token_texts(tokenizer, limits)],
@@ -40,8 +40,8 @@ def text_questions(tokenizer: Tokenizer, limits: TextLimits) -> TextInputs:
         chats=chat_checks.plain_chats(tokenizer),
         tool_chats=chat_checks.tool_chats(tokenizer),
         template_error=chat_checks.template_error(tokenizer),
-        stops=tokenizer.stops[: limits.most_stops],
-        max_prefix=limits.most_prefix,
+        stops=tokenizer.stops[: limits.max_stops],
+        max_prefix=limits.max_prefix,
         special_pattern=limits.hidden,
     )
 
@@ -61,7 +61,7 @@ def text_notes(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -
     kept = [
         token
         for token, ids in results.whitespace_ids.items()
-        if ids not in tokenizer.readings(inputs.whitespace_texts[token])
+        if ids not in tokenizer.valid_encodings(inputs.whitespace_texts[token])
     ]
     notes = chat_checks.chat_notes(tokenizer, inputs, results)
     if kept:
@@ -75,7 +75,10 @@ def text_notes(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -
 
 def _whitespace_texts(tokenizer: Tokenizer) -> dict[str, str]:
     """Put whitespace on both sides of each token that has `lstrip` or `rstrip`."""
-    tokens = [*tokenizer.markers, *tokenizer.codec.get_added_tokens_decoder().values()]
+    tokens = [
+        *tokenizer.chat_special_tokens,
+        *tokenizer.backend.get_added_tokens_decoder().values(),
+    ]
     stripping = [token.content for token in tokens if token.lstrip or token.rstrip]
     return {token: f"one \n{token}\n two" for token in stripping[:MAX_STRIPPING_TOKENS]}
 
@@ -86,17 +89,17 @@ def _added_token_texts(tokenizer: Tokenizer, limits: TextLimits) -> list[str]:
     Whitespace that the engine cannot strip is not tested here. Our chat template leaves it out,
     which the `chat` check verifies.
     """
-    added = [token for _, token in sorted(tokenizer.codec.get_added_tokens_decoder().items())]
+    added = [token for _, token in sorted(tokenizer.backend.get_added_tokens_decoder().items())]
     # Engines search each text for every added token, so trying them all takes quadratic time.
     added = added[:: ceil(len(added) / MAX_ADDED_TOKENS) or 1]
     texts = [
         "one" + "two".join(token.content for token in added[start : start + 32]) + "three"
         for start in range(0, len(added), 32)
     ]
-    for token in tokenizer.markers:
-        if limits.swallows_before or not token.lstrip:
+    for token in tokenizer.chat_special_tokens:
+        if limits.supports_lstrip or not token.lstrip:
             texts.append(f"one \n{token.content}two {token.content}")
-        if limits.swallows_after or not token.rstrip:
+        if limits.supports_rstrip or not token.rstrip:
             texts.append(f"{token.content} one{token.content}\n two")
     return texts
 
@@ -107,17 +110,17 @@ def _vocabulary_ids(tokenizer: Tokenizer, special: re.Pattern[str] | None) -> li
     Each sequence starts with a letter, since engines drop a space at the start, and some also after
     a special token. A token that the engine may treat as `special` gets a sequence of its own.
     """
-    vocab, letter = tokenizer.pieces, tokenizer.encode("a")
+    vocab, letter = tokenizer.token_bytes, tokenizer.encode("a")
     byte_ids = {data[0]: index for index, data in enumerate(vocab) if len(data) == 1}
     sequences, silent, maybe_special = [[*letter]], [*letter], []
     for index, data in enumerate(vocab):
         if len(sequences[-1]) > IDS_PER_DECODE:
             sequences.append([*letter])
-        if index == tokenizer.unknown or 0 in data:  # engines return C strings
+        if index == tokenizer.unk or 0 in data:  # engines return C strings
             continue
         if not data:
             silent.append(index)
-        elif special and data[-1] in b">]" and special.fullmatch(tokenizer.spelling(index)):
+        elif special and data[-1] in b">]" and special.fullmatch(tokenizer.token_string(index)):
             maybe_special.append([*letter, index])
         elif data.isascii() or _is_utf8(data):
             sequences[-1].append(index)
@@ -142,13 +145,13 @@ def _tokenizer_check(tokenizer: Tokenizer, inputs: TextInputs, results: TextResu
     if isinstance(result := results.tokenizer, Failure):
         return check("tokenizer", False, result.reason)
     for text, ids in result.encoded.items():
-        if ids not in (expected := tokenizer.readings(text)):
+        if ids not in (expected := tokenizer.valid_encodings(text)):
             return check("tokenizer", False, f"{text!r:.80}: {describe_mismatch(ids, expected[0])}")
     for sequence, text in result.decoded.items():
         if error := _decoding_error(tokenizer, sequence, text, inputs.special_pattern):
             return check("tokenizer", False, error)
     detail = f"it encodes {len(inputs.texts)} texts and decodes every id as the source does"
-    prefix = "".join(map(tokenizer.spelling, tokenizer.prefix))
+    prefix = "".join(map(tokenizer.token_string, tokenizer.prefix))
     if len(tokenizer.prefix) > inputs.max_prefix and not result.prefix:
         error = f"the engine cannot put {prefix} before a plain prompt"
         if not inputs.chats:
@@ -165,14 +168,16 @@ def _decoding_error(
     tokenizer: Tokenizer, ids: Sequence[int], text: str, special: re.Pattern[str] | None
 ) -> str | None:
     """Say where the `text` that the engine made of `ids` differs from the source's, if it does."""
-    if special and special.fullmatch(tokenizer.spelling(ids[-1])) and text.strip() == "a":
+    if special and special.fullmatch(tokenizer.token_string(ids[-1])) and text.strip() == "a":
         return None
-    tokens = [tokenizer.pieces[index] for index in ids]
+    tokens = [tokenizer.token_bytes[index] for index in ids]
     expected, printed = b"".join(tokens), text.encode()
     spaces = [len(each) - len(each.lstrip(b" ")) for each in (expected, printed)]
-    if spaces[0] > spaces[1] and (tokenizer.as_saved or tokenizer.adds_space):
+    if spaces[0] > spaces[1] and (tokenizer.original_backend or tokenizer.adds_prefix_space):
         printed = b" " + printed  # decoding drops the space that encoding adds
-    if printed == expected or (tokenizer.tidies and _clean_up(printed) == _clean_up(expected)):
+    if printed == expected or (
+        tokenizer.cleans_up_spaces and _clean_up(printed) == _clean_up(expected)
+    ):
         return None
     at = len(commonprefix([printed, expected]))  # noqa: RUF071  (these are not paths)
     ends = itertools.accumulate(map(len, tokens))
@@ -192,6 +197,6 @@ def _stops_check(tokenizer: Tokenizer, results: TextResults) -> Check:
     for stop in results.stops:
         if not stop.stopped or stop.printed:
             error = f"prints {stop.printed!r} for" if stop.stopped else "does not stop on"
-            return check("stops", False, f"the engine {error} {tokenizer.spelling(stop.token)}")
-    tokens = ", ".join(tokenizer.spelling(stop.token) for stop in results.stops)
+            return check("stops", False, f"the engine {error} {tokenizer.token_string(stop.token)}")
+    tokens = ", ".join(tokenizer.token_string(stop.token) for stop in results.stops)
     return check("stops", True, f"the engine stops silently on {tokens}")

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from converters.child import summary
+from converters.child import error_summary
 from converters.format import Format
-from converters.running.engine import Engine, EngineText
+from converters.runtime.engine import Engine, EngineTokenizer
 from converters.tokenizer.template import Messages, Tools
 from converters.tokenizer.tokenizer import GREETING
 
@@ -78,7 +78,7 @@ class TextResults:
 
 def observe_text(engine: Engine, inputs: TextInputs) -> TextResults:
     """Run the tokenizer, the chat template and the stop ids of a loaded engine."""
-    text = _attempt(engine.text)
+    text = _attempt(engine.native_tokenizer)
     if isinstance(text, Failure):
         chats = [ChatResult(messages, tools, text) for messages, tools in inputs.conversations]
         return TextResults(text, {}, chats, parse_failure=text, stops=text)
@@ -89,7 +89,7 @@ def observe_text(engine: Engine, inputs: TextInputs) -> TextResults:
     return replace(probe_tokenizer(text, inputs), stops=_attempt(try_stops))
 
 
-def probe_tokenizer(text: EngineText, inputs: TextInputs) -> TextResults:
+def probe_tokenizer(text: EngineTokenizer, inputs: TextInputs) -> TextResults:
     """Run everything but the stop ids, which need a loaded model."""
 
     def tokenize() -> TokenizerResult:
@@ -110,10 +110,10 @@ def observe_files(
     format_: Format, folder: Path, inputs: TextInputs
 ) -> Iterator[TextResults | Failure]:
     """Run `probe_tokenizer` on a folder that has a format's tokenizer files and no weights."""
-    yield _attempt(lambda: probe_tokenizer(format_.engine.text_alone(folder), inputs))
+    yield _attempt(lambda: probe_tokenizer(format_.engine.load_tokenizer(folder), inputs))
 
 
-def _parse_failure(text: EngineText, inputs: TextInputs) -> Failure | None:
+def _parse_failure(text: EngineTokenizer, inputs: TextInputs) -> Failure | None:
     """Return the engine's error if it cannot parse a template that refuses plain conversations.
 
     An engine that raises the template's own message has parsed it. A syntax error may contain that
@@ -126,7 +126,7 @@ def _parse_failure(text: EngineText, inputs: TextInputs) -> Failure | None:
     except Exception as error:
         message = re.escape(inputs.template_error[:ERROR_PREFIX_LENGTH])
         if not re.search(rf"""(?<!['"]){message}""", str(error)):
-            return Failure(summary(error))
+            return Failure(error_summary(error))
     return None
 
 
@@ -134,4 +134,4 @@ def _attempt(function: Callable[[], T]) -> T | Failure:
     try:
         return function()
     except Exception as error:
-        return Failure(summary(error))
+        return Failure(error_summary(error))

@@ -10,7 +10,7 @@ def standard_error(by_sequence: Sequence[float]) -> float | None:
     return stdev(by_sequence) / len(by_sequence) ** 0.5 if len(by_sequence) > 1 else None
 
 
-def stated_error(record: Scores, key: str) -> float | None:
+def recorded_error(record: Scores, key: str) -> float | None:
     """Return the standard error of the figure `key`, if it was taken over sequences.
 
     A stored record without `kld_by_window` took its errors over tokens, which understates them.

@@ -13,7 +13,9 @@ CELLS = 1 << 17
 MULTIPLIERS: list[float] = np.geomspace(1e-24, 1e6, 1 << 14).tolist()
 
 
-def cheapest_share(costs: Mapping[Key, float], sizes: Mapping[Key, int], ratio: float) -> set[Key]:
+def cheapest_fraction(
+    costs: Mapping[Key, float], sizes: Mapping[Key, int], ratio: float
+) -> set[Key]:
     """Choose the items with the least cost for their size, up to `ratio` of the total size."""
     remaining = ratio * sum(sizes.values())
     chosen = set()

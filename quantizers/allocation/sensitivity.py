@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantizers.kernels.cholesky import damped_cholesky
-from quantizers.kernels.hessian import HEAVY_TOKEN, add_gram, mirrored
+from quantizers.kernels.hessian import OUTLIER_TOKEN, add_gram, mirrored
 from quantizers.kernels.matmul import Matmul, linear
 from quantizers.methods.smoothing_scales import channel_scales, column_rms
 from quantizers.model.decoder import Decoder
@@ -34,8 +34,7 @@ from quantizers.model.forward import (
     logits,
     scale_and_cap_derivative,
 )
-from quantizers.model.layers.base import Layer
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import Layer, MoE
 from quantizers.model.params import Params, gradient_probes, rms_norm
 from quantizers.model.sampling import draw
 from quantizers.model.state import BlockState, backward
@@ -238,7 +237,7 @@ class _TokenSums:
         """Add one sequence. A token's gradient is weighted by the squared norm of its input."""
         add_gram(self.hessian, inputs)
         squared_norms = inputs.float().square().sum(1)
-        ordinary = squared_norms <= HEAVY_TOKEN**2 * squared_norms.median()
+        ordinary = squared_norms <= OUTLIER_TOKEN**2 * squared_norms.median()
         ordinary[0] = False  # the first token is the attention sink
         token_weights = torch.stack([squared_norms, squared_norms * ordinary])
         self.total_weight += token_weights.sum(1, keepdim=True)

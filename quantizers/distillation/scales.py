@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantizers.model.decoder import Decoder
 from quantizers.model.forward import Weights
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 from quantizers.model.names import in_block, unsliced
 from quantizers.qtypes.qtype import QuantType, Stored, Tensors, as_values
 

@@ -38,14 +38,14 @@ WARMUP_STEPS = 2
 LOGIT_TOKENS = 512
 
 
-def steps_of(count: int, context: int) -> list[slice]:
+def count_steps(count: int, context: int) -> list[slice]:
     """Split `count` sequences into the batches of single steps."""
     return list(chunks(count, context, STEP_TOKENS))
 
 
-def rounds_of(count: int, context: int) -> list[slice]:
+def count_rounds(count: int, context: int) -> list[slice]:
     """Split `count` sequences into rounds of training. The held-out KLD is measured after each."""
-    return list(chunks(count, 1, ROUND_STEPS * steps_of(count, context)[0].stop))
+    return list(chunks(count, 1, ROUND_STEPS * count_steps(count, context)[0].stop))
 
 
 def learning_rate(kld: float, earlier_rounds: int) -> float:
@@ -67,7 +67,7 @@ def train_scales(
 ) -> LearnedScales:
     """Train for one round, in which the learning rate falls to zero. It ticks for each step."""
     targets = final_states(decoder, teacher, sequences, lambda: None, dtype, matmul)
-    teacher_head, steps = teacher(decoder.head), steps_of(*sequences.shape)
+    teacher_head, steps = teacher(decoder.head), count_steps(*sequences.shape)
     scales = {name: scale.clone() for name, scale in start.items()}
     optimizer = torch.optim.Adam(scales.values(), betas=(0.8, 0.99), eps=1e-12)
     checkpoints = embed(decoder, teacher, sequences[steps[0]]).map(

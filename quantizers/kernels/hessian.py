@@ -10,30 +10,28 @@ from quantizers.kernels.matmul import avoids_mkl, chunks, linear, suits_int8
 
 GRAM_PANEL = 512
 # A token's activations are massive if their norm is this many times the median.
-HEAVY_TOKEN = 4.0
+OUTLIER_TOKEN = 4.0
 
 
 def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add aᵀb to `total`. Both have a row for each token."""
     if not suits_int8(a.device, *a.shape, b.shape[1]):
         return _add_floats(total, a, b)
-    from quantizers.kernels.cpu.int8_matmul import int8_product, quantize_channels
+    from quantizers.kernels.cpu.int8_matmul import int8_gemm, quantize_channels
 
     ordinary = _add_massive_tokens(total, a, b)
-    total += int8_product(quantize_channels(a, ordinary), quantize_channels(b, ordinary))
+    total += int8_gemm(quantize_channels(a, ordinary), quantize_channels(b, ordinary))
 
 
 def add_gram(total: Tensor, tokens: Tensor) -> None:
     """Add tokensᵀ·tokens to the lower triangle of `total`. `mirrored` fills in the rest."""
     panels = chunks(len(total), 1, GRAM_PANEL)
     if suits_int8(tokens.device, *tokens.shape):
-        from quantizers.kernels.cpu.int8_matmul import int8_product, quantize_channels
+        from quantizers.kernels.cpu.int8_matmul import int8_gemm, quantize_channels
 
         rows = quantize_channels(tokens, _add_massive_tokens(total, tokens, tokens))
         for panel in panels:
-            total[panel, : panel.stop] += int8_product(
-                rows.rows(panel), rows.rows(slice(panel.stop))
-            )
+            total[panel, : panel.stop] += int8_gemm(rows.rows(panel), rows.rows(slice(panel.stop)))
         return
     if tokens.dtype != torch.float32:
         tokens = tokens * _add_massive_tokens(total, tokens, tokens)[:, None]
@@ -55,7 +53,7 @@ def _add_massive_tokens(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def _is_massive(tokens: Tensor) -> Tensor:
     norms = torch.linalg.vector_norm(tokens, dim=1).float()
-    return norms > HEAVY_TOKEN * norms.median()
+    return norms > OUTLIER_TOKEN * norms.median()
 
 
 def _add_floats(total: Tensor, a: Tensor, b: Tensor) -> None:

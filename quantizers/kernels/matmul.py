@@ -34,7 +34,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def byte_instructions(device: torch.device) -> Literal["vnni", "avx2"] | None:
+def int8_instructions(device: torch.device) -> Literal["vnni", "avx2"] | None:
     """Name the instructions for int8 matmuls, or return None if float matmuls are as fast."""
     features = torch.cpu.get_capabilities()
     if device.type != "cpu" or features.get("amx_bf16") or not torch.backends.mkldnn.is_available():
@@ -46,7 +46,7 @@ def byte_instructions(device: torch.device) -> Literal["vnni", "avx2"] | None:
 
 def suits_int8(device: torch.device, *sides: int) -> bool:
     """Return whether a matmul with these sides is faster in int8."""
-    return min(sides) >= MIN_INT8_SIDE and bool(byte_instructions(device))
+    return min(sides) >= MIN_INT8_SIDE and bool(int8_instructions(device))
 
 
 def layer_matmul(int8: bool) -> Matmul:

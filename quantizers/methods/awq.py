@@ -19,8 +19,7 @@ from quantizers.methods.method import Activations, Calibrated, Method, Quantized
 from quantizers.methods.routing import routed_inputs, smoothed_norm_and_routers, store_expert
 from quantizers.model.decoder import Block, Decoder
 from quantizers.model.forward import Weights, batches, load_block
-from quantizers.model.layers.base import Layer, ScalePair
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import Layer, MoE, ScalePair
 from quantizers.model.params import Params
 from quantizers.model.state import BlockState
 from quantizers.qtypes.candidates import clip_trials

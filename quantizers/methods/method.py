@@ -9,8 +9,7 @@ from torch import Tensor
 from quantizers.kernels.hessian import add_gram, mirrored
 from quantizers.model.decoder import Block, Decoder, block_shapes
 from quantizers.model.forward import Allocate, Weights, batches, block_weights, in_memory
-from quantizers.model.layers.base import Layer
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import Layer, MoE
 from quantizers.model.params import rms_norm
 from quantizers.model.state import BlockState
 from quantizers.qtypes.qtype import Quantized, QuantType, Stored

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantizers.kernels.matmul import chunks
 from quantizers.model.forward import BATCH_TOKENS, Weights, batches
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 from quantizers.model.names import unsliced
 from quantizers.model.params import Params
 from quantizers.qtypes.qtype import Quantized, Stored

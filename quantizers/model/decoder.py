@@ -8,10 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.base import Layer
-from quantizers.model.layers.mlp import MLP_ROLES
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MLP_ROLES, Attention, Layer, MoE
 from quantizers.model.names import Shapes, in_block, role_of
 from quantizers.model.rope import NO_ROPE, Rope
 

@@ -10,8 +10,7 @@ from dataclasses import MISSING, Field, fields, is_dataclass
 from typing import Any
 
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP, Attention
 
 
 def features(decoder: Decoder) -> set[str]:

@@ -15,7 +15,7 @@ CACHE_BYTES = 2 << 30
 SAMPLE_TOKENS = 256
 
 # These are the first ids of a sample, and the temperature at which it is continued.
-Opener = tuple[Sequence[int], float]
+SeedPrompt = tuple[Sequence[int], float]
 
 
 def sampling_batches(decoder: Decoder, count: int, length: int, dtype: torch.dtype) -> list[slice]:
@@ -27,7 +27,7 @@ def sampling_batches(decoder: Decoder, count: int, length: int, dtype: torch.dty
 def sample(
     decoder: Decoder,
     weights: Weights,
-    prompts: Sequence[Opener],
+    prompts: Sequence[SeedPrompt],
     length: int,
     vocabulary: int,
     random: torch.Generator,

@@ -74,7 +74,7 @@ class HessianFactor:
         return (self.pivots / self.pivots.max()) ** 2
 
 
-def visiting(qtype: QuantType, columns: int) -> tuple[int, int]:
+def column_order_key(qtype: QuantType, columns: int) -> tuple[int, int]:
     """Return how many columns form a group, and how many are quantized at a time.
 
     Types that agree in both can share a `HessianFactor`.
@@ -85,7 +85,7 @@ def visiting(qtype: QuantType, columns: int) -> tuple[int, int]:
 def factorize(hessian: Tensor, qtype: QuantType, damping: float) -> HessianFactor:
     """Choose the order of the columns, and factorize the damped Hessian in that order."""
     importance = hessian.diagonal().clone()
-    order, segments = _activation_order(importance.cpu(), *visiting(qtype, len(hessian)))
+    order, segments = _activation_order(importance.cpu(), *column_order_key(qtype, len(hessian)))
     order = order.to(hessian.device)
     # Cholesky gives H = LLᵀ with L lower triangular. Factorizing H in the reverse order, and then
     # reversing both axes of L, gives the upper triangular R.

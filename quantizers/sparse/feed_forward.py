@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantizers.kernels.matmul import linear
 from quantizers.model.forward import batches
-from quantizers.model.layers.base import Layer
+from quantizers.model.layers import Layer
 from quantizers.model.params import Params
 from quantizers.model.state import BlockState
 
@@ -26,7 +26,7 @@ class NeuronCounts:
     true_positives: int  # fired, and was picked
     pairs: int
 
-    def shares(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         fired = int(self.firings.sum())
         return {
             "sparsity": 1 - fired / self.pairs,

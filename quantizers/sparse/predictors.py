@@ -26,14 +26,14 @@ from quantizers.model.params import Params
 from quantizers.qtypes.error_feedback import factorize, quantize_gptq
 from quantizers.qtypes.qtype import QuantType, Stored, as_values
 
-RANK_SHARES = (1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of the hidden size
+RANK_FRACTIONS = (1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of the hidden size
 RANK_STEP = 32
 # So many neurons may be picked for each that fires. On other text that stays below two.
 MAX_PICKED = 1.75
 SHIFT = 4.0  # standard deviations
 DAMPING, RIDGE = 0.01, 1e-4
 MAX_HELD_OUT = 4096
-LEAST_TOKENS_A_CHANNEL = 4
+MIN_TOKENS_PER_CHANNEL = 4
 
 Predictor = dict[str, Stored]
 
@@ -47,8 +47,10 @@ class TrainingData:
     fired: Tensor  # [held out, neurons]
 
 
-def usual_ranks(hidden: int) -> list[int]:
-    return sorted({max(1, int(share * hidden) // RANK_STEP) * RANK_STEP for share in RANK_SHARES})
+def default_ranks(hidden: int) -> list[int]:
+    return sorted(
+        {max(1, int(share * hidden) // RANK_STEP) * RANK_STEP for share in RANK_FRACTIONS}
+    )
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from converters import child
-from converters.crash_log import without_secrets
+from converters.crash_log import redact_secrets
 from pipelines import cli
 from pipelines.building import builder
 from tests.support.engines import build, failed_checks
@@ -50,13 +50,13 @@ def test_a_childs_exception_is_logged_in_full_without_secrets(monkeypatch):
     ],
 )
 def test_each_kind_of_secret_is_redacted(text, redacted):
-    assert without_secrets(text) == redacted
+    assert redact_secrets(text) == redacted
 
 
 def test_a_child_that_dies_leaves_its_stack():
     with pytest.raises(child.ChildError, match="the child process") as raised:
         child.call("os:abort")
-    assert re.search(r'child\.py", line \d+ in results', read_log(raised.value))
+    assert re.search(r'child\.py", line \d+ in iterate_here', read_log(raised.value))
 
 
 def crash(error):
@@ -74,7 +74,7 @@ def test_a_target_that_crashes_names_its_log(tiny, tmp_path, monkeypatch):
 
 def test_a_command_that_crashes_names_its_log(monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("pipelines.planning.recipes.plans_of", crash(KeyError("odd")))
+    monkeypatch.setattr("pipelines.planning.recipes.plan_recipes", crash(KeyError("odd")))
     result = CliRunner().invoke(cli.commands, ["plan", "anything"], catch_exceptions=False)
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
     assert "in crashing_step" in read_log(result.stderr)

@@ -135,6 +135,6 @@ def test_added_tokens_are_added_together(folder, monkeypatch):
     settings["additional_special_tokens"] = list(added)
     config, family = read_config(folder), FAMILIES["llama"]
     tokenizer, _ = read_tokenizer([folder], settings, config, family, 30000, None)
-    assert [*map(tokenizer.spelling, added.values())] == list(added)
-    assert tokenizer.pieces[500:] == [b""] * len(added)
+    assert [*map(tokenizer.token_string, added.values())] == list(added)
+    assert tokenizer.token_bytes[500:] == [b""] * len(added)
     assert len(calls) < 50

@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 
-from converters.running.engine import usual_threads
+from converters.runtime.engine import default_threads
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def eight_cores_of_two_threads(monkeypatch):
 def test_engines_get_a_thread_for_each_core_that_they_may_use(monkeypatch, allowed, threads):
     if allowed:
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
-    assert usual_threads() == threads
+    assert default_threads() == threads
 
 
 def test_apples_efficiency_cores_get_no_thread(monkeypatch):
@@ -27,4 +27,4 @@ def test_apples_efficiency_cores_get_no_thread(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
     answers = {"hw.perflevel0.physicalcpu": b"6\n", "hw.perflevel1.physicalcpu": b"2\n"}
     monkeypatch.setattr(subprocess, "check_output", lambda command: answers[command[-1]])
-    assert usual_threads() == 6
+    assert default_threads() == 6

@@ -35,7 +35,7 @@ def test_the_top_logprobs_match_transformers(tmp_path, family):
     for count in range(len(words), 0, -1):
         ids = [*tokenizer.prefix, *tokenizer.encode(prompt := " ".join(words[:count]))]
         best = oracle_logits(oracle, torch.tensor(ids))[-1].log_softmax(-1).topk(3)
-        if tokenizer.codec.decode(best.indices[:1].tolist()).strip().encode().isalpha():
+        if tokenizer.backend.decode(best.indices[:1].tolist()).strip().encode().isalpha():
             break
     expected = best.values.tolist()
 

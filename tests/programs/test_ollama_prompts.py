@@ -97,7 +97,7 @@ def install(tiny, tmp_path_factory):
         text = modelfile(path.name, replace(source, tokenizer=tokenizer))
         path.with_name("Modelfile").write_text(text, encoding="utf-8")
         create(path.with_name("Modelfile"))
-        bos, eos = map(tokenizer.spelling, (tokenizer.bos, tokenizer.stops[0]))
+        bos, eos = map(tokenizer.token_string, (tokenizer.bos, tokenizer.stops[0]))
 
         def expected(messages, tools=None):
             given = {"chat_template": template, "bos_token": bos, "eos_token": eos}

@@ -90,7 +90,7 @@ def check_chat(url, built):
     assert reply.choices[0].finish_reason == "stop"
     for messages in (CHAT, [SYSTEM, *CHAT]):
         usage = client.chat.completions.create(model="t", messages=messages, max_tokens=1).usage
-        assert usage.prompt_tokens == len(tokenizer.encode(tokenizer.chat(messages)))
+        assert usage.prompt_tokens == len(tokenizer.encode(tokenizer.render_chat(messages)))
 
 
 def test_llama_cli(built):
@@ -111,8 +111,8 @@ def test_ollama(built, tmp_path):
         create(built[0] / "Modelfile")
         check_chat(url, built)
         tokenizer = built[1]
-        bos = tokenizer.spelling(tokenizer.bos) if tokenizer.prefix == (tokenizer.bos,) else ""
+        bos = tokenizer.token_string(tokenizer.bos) if tokenizer.prefix == (tokenizer.bos,) else ""
         for messages in (CHAT, [SYSTEM, *CHAT]):
             body = {"model": "t", "messages": messages, "stream": False, "_debug_render_only": True}
             debug = httpx.post(f"{url}/api/chat", json=body).json()["_debug_info"]
-            assert bos + debug["rendered_template"] == tokenizer.chat(messages)
+            assert bos + debug["rendered_template"] == tokenizer.render_chat(messages)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.converters.checkpoint.test_sampling_settings import (
     SETTINGS,
-    source_chances,
+    source_probs,
     with_settings,
 )
 from tests.programs.test_programs import llama_server, ollama
@@ -22,7 +22,7 @@ def test_llama_server_samples_as_transformers_does(tmp_path, settings):
         # It fails a reply that is half a character, so a few seeds are tried.
         answers = (httpx.post(f"{url}/completion", json=body | {"seed": s}) for s in range(20))
         answer = next(answer.json() for answer in answers if answer.is_success)
-    expected = source_chances(oracle, settings, ids)
+    expected = source_probs(oracle, settings, ids)
     probs = {top["id"]: top["prob"] for top in answer["completion_probabilities"][0]["top_probs"]}
     assert sum(abs(probs.get(token, 0) - p) for token, p in enumerate(expected)) < 0.05
 

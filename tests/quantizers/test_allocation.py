@@ -12,14 +12,14 @@ from fixtures.sources import open_source
 from quantizers.allocation import knapsack
 from quantizers.allocation.corrections import correction
 from quantizers.allocation.estimates import estimated_klds
-from quantizers.allocation.knapsack import cheapest_share, cheapest_within, time_penalty
+from quantizers.allocation.knapsack import cheapest_fraction, cheapest_within, time_penalty
 from quantizers.allocation.sensitivity import DAMPING, _TokenSums, sensitivities
 from quantizers.methods.awq import AWQ
 from quantizers.methods.gptq import GPTQ
 from quantizers.methods.rtn import RTN, rtn
 from quantizers.model.decoder import with_layers
 from quantizers.model.forward import final_states, logits
-from quantizers.model.layers.base import Layer
+from quantizers.model.layers import Layer
 from quantizers.qtypes.error_feedback import factorize, quantize_gptq
 from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import make_checkpoint
@@ -129,6 +129,6 @@ def test_the_knapsack_finds_the_best_mix_and_never_overflows(seed, monkeypatch):
 
 def test_the_cheapest_matrices_fill_the_ratio():
     costs, sizes = {"a": 9.0, "b": 1.0, "c": 8.0, "d": 3.0}, {"a": 10, "b": 40, "c": 40, "d": 10}
-    assert cheapest_share(costs, sizes, 0.8) == {"b", "c"}
-    assert cheapest_share(costs, sizes, 0.6) == {"a", "b", "d"}
-    assert cheapest_share(costs, sizes, 0.9) == {"b", "c", "d"}
+    assert cheapest_fraction(costs, sizes, 0.8) == {"b", "c"}
+    assert cheapest_fraction(costs, sizes, 0.6) == {"a", "b", "d"}
+    assert cheapest_fraction(costs, sizes, 0.9) == {"b", "c", "d"}

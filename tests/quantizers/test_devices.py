@@ -212,6 +212,6 @@ def test_a_gpu_is_chosen_if_it_can_do_the_work(
 def test_an_absent_device_is_refused_before_any_download(tmp_path, monkeypatch, device, advice):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    monkeypatch.delattr("pipelines.inputs.model.fetch_outline")
+    monkeypatch.delattr("pipelines.inputs.model.fetch_metadata")
     with pytest.raises(pipelines.InputError, match=advice):
         pipelines.build("smollm2-135m", tmp_path, device=device)

@@ -11,7 +11,7 @@ from quantizers.methods.method import quantize_blocks
 from quantizers.methods.routing import expert_tokens
 from quantizers.methods.rtn import rtn
 from quantizers.model.forward import embed_in_batches, final_states, in_memory, logits
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 from quantizers.model.names import in_block, unsliced
 from quantizers.qtypes.qtype import integer_qtype
 from tests.support.checkpoints import resave

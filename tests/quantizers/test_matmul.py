@@ -6,7 +6,7 @@ import torch
 from fixtures.sources import open_source
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.kernels import matmul
-from quantizers.kernels.cpu.int8_matmul import Int8Matrix, int8_product, quantize_channels
+from quantizers.kernels.cpu.int8_matmul import Int8Matrix, int8_gemm, quantize_channels
 from quantizers.kernels.hessian import add_cross, gram
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods.gptq import GPTQ
@@ -81,8 +81,8 @@ def test_sums_are_scaled_in_one_order_however_the_kernel_was_compiled():
     unit, rows, columns = (
         Int8Matrix(codes, steps) for steps in (torch.ones(403), *torch.rand(2, 403))
     )
-    expected = int8_product(unit, unit) * rows.steps[:, None] * columns.steps
-    assert int8_product(rows, columns).equal(expected)
+    expected = int8_gemm(unit, unit) * rows.steps[:, None] * columns.steps
+    assert int8_gemm(rows, columns).equal(expected)
 
 
 def test_sums_of_steady_channels_do_not_overflow():

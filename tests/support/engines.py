@@ -6,7 +6,7 @@ import torch
 
 import pipelines
 from converters.registry import find_artifact
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from pipelines.building.calibration import default_sequences
 from pipelines.building.scan import float_model
 from pipelines.inputs.model import open_model

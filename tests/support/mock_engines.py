@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from converters.running.codec import Special, TextCodec
+from converters.runtime.codec import Special, TextCodec
 from pipelines.serving.replies import TextGenerator
 from tests.support.checkpoints import CHATML
 
@@ -42,7 +42,7 @@ class EchoEngine:
         self.context = self.short_context = context
         self.rewind(0)
 
-    def read(self, ids):
+    def eval(self, ids):
         self.before_step()
         self.ids += ids
         self.steps += 1
@@ -89,7 +89,7 @@ class ScriptedEngine(EchoEngine):
         super().rewind(length)
         self.generated = None
 
-    def read(self, ids):
+    def eval(self, ids):
         self.ids += ids
         if self.generated is None or len(ids) > 1:
             self.generated = ""

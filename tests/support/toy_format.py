@@ -13,7 +13,7 @@ from converters.export.plan import Choices, FilePlan, vector_elements
 from converters.format import Format
 from converters.readback.contents import Contents, plain_tensor
 from converters.readback.header import HeaderField
-from converters.running.engine import Engine
+from converters.runtime.engine import Engine
 from converters.target import Target
 from quantizers.model.forward import final_states, logits
 from quantizers.qtypes.packing import flattened, unflattened
@@ -87,24 +87,24 @@ class ToyEngine(Engine):
         self.decoder, self.tokenizer, _, self.values = load(path)
         self.context, self.device, self.ids = options.context(self.decoder.context), "cpu", []
 
-    def about(self):
+    def describe(self):
         return {"name": "toy engine", "version": "1", "device": "cpu", "settings": {}}
 
     def rewind(self, length):
         del self.ids[length:]
 
-    def start(self, ids):
+    def score(self, ids):
         self.ids, weights = list(ids), self.values.get
         states = final_states(self.decoder, weights, torch.tensor([ids]), lambda: None)
         return logits(self.decoder, weights, states)[0].numpy()
 
-    def read(self, ids):
-        return self.start([*self.ids, *ids])[-1]
+    def eval(self, ids):
+        return self.score([*self.ids, *ids])[-1]
 
     def stops_on(self, token):
         return token in self.tokenizer.stops
 
-    def text(self):
+    def native_tokenizer(self):
         return self
 
     def codec(self):
@@ -136,7 +136,7 @@ TOY = Format(
     f"{__name__}:ToyConverter",
     f"{__name__}:ToyEngine",
     runs_on="the toy engine",
-    sign=FILE,
+    key_file=FILE,
     recognises=is_toy,
     weight_files=weight_files,
     file_name=FILE,

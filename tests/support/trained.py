@@ -14,8 +14,8 @@ END_OF_TURN |= {"chatglm3": "<|user|>", "phi3": "<|end|>"}
 def make_trained(folder, family):
     model = make_checkpoint(folder, family, published=True)
     tokenizer = open_source(folder, "tiny").tokenizer
-    prompt = tokenizer.encode(tokenizer.chat(QUESTION))
-    reply = [*tokenizer.encode(ANSWER), tokenizer.codec.token_to_id(END_OF_TURN[family])]
+    prompt = tokenizer.encode(tokenizer.render_chat(QUESTION))
+    reply = [*tokenizer.encode(ANSWER), tokenizer.backend.token_to_id(END_OF_TURN[family])]
     ids = torch.tensor([prompt + reply])
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, fused=True)
     for _ in range(20):

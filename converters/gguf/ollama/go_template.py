@@ -17,7 +17,7 @@ from converters.gguf.ollama.template_analysis import (
     TemplateTable,
     Transitions,
 )
-from converters.tokenizer.turns import SYSTEM_BREAK
+from converters.tokenizer.turns import SYSTEM_SEPARATOR
 
 # strftime's names would depend on the locale.
 MONTHS = "January February March April May June July August September October November December"
@@ -33,7 +33,7 @@ _LEADING_SYSTEM = """{{ $system := "" }}
 _NOTE_TOOLS = '{{ if .Tools }}{{ $before = print "tools " $before }}{{ end }}'
 _JOIN_SYSTEM_LAST = (
     '{{ if and $system (eq .Role "user") (eq (len (slice $.Messages $n)) 1) }}'
-    f"{{{{ $content = print $system {json.dumps(SYSTEM_BREAK)} $content }}}}{{{{ end }}}}"
+    f"{{{{ $content = print $system {json.dumps(SYSTEM_SEPARATOR)} $content }}}}{{{{ end }}}}"
 )
 
 

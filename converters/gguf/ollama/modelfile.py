@@ -8,7 +8,7 @@ from converters.checkpoint.source import Source
 from converters.gguf.ollama.go_template import go_template, raise_error
 from converters.gguf.ollama.template_analysis import analyze_template
 from converters.tokenizer.tokenizer import Tokenizer
-from converters.tokenizer.turns import layout_of, stop_words
+from converters.tokenizer.turns import infer_turn_layout, stop_words
 
 MODELFILE = "Modelfile"
 # An unsupported template becomes one that fails with this message. Without a TEMPLATE, Ollama would
@@ -24,11 +24,11 @@ def modelfile(file_name: str, source: Source) -> str:
     lines = [f"FROM ./{file_name}"]
     if tokenizer.template:
         table = analyze_template(tokenizer)
-        bos = tokenizer.spelling(tokenizer.bos) if tokenizer.prefix == (tokenizer.bos,) else ""
+        bos = tokenizer.token_string(tokenizer.bos) if tokenizer.prefix == (tokenizer.bos,) else ""
         template = go_template(table, bos) if table else raise_error(UNSUPPORTED)
         lines.append(f'TEMPLATE """{template}"""')
-    stop_strings = [tokenizer.spelling(stop) for stop in tokenizer.stops]
-    words = stop_strings + stop_words(layout_of(tokenizer.chat), stop_strings)
+    stop_strings = [tokenizer.token_string(stop) for stop in tokenizer.stops]
+    words = stop_strings + stop_words(infer_turn_layout(tokenizer.render_chat), stop_strings)
     lines += [f'PARAMETER stop "{word}"' for word in words if _can_be_quoted(word)]
     sampling = dict(source.sampling)
     # Ollama's own default penalises the prompt's words, which spoils small models' answers.

@@ -17,8 +17,8 @@ from typing import Any
 from converters.errors import InputError
 from converters.limits import LimitError
 from converters.tokenizer.template import Tools
-from converters.tokenizer.tokenizer import FIXED_DAY, GREETING, Tokenizer
-from converters.tokenizer.turns import SYSTEM_BREAK
+from converters.tokenizer.tokenizer import FIXED_DATE, GREETING, Tokenizer
+from converters.tokenizer.turns import SYSTEM_SEPARATOR
 
 # The key is the previous message's type or a start, and the current message's type or END.
 Transitions = dict[tuple[str, str], str]
@@ -93,7 +93,7 @@ def analyze_template(tokenizer: Tokenizer) -> TemplateTable | None:
     tool_starts, separator = _tool_starts(tokenizer, table, call) if tag else ({}, "")
     if (SYSTEM_START, "user") not in table:
         before, content, after = table[START, "user"].partition(_slot_prefix("content"))
-        system = "" if system_last else slot("system") + SYSTEM_BREAK
+        system = "" if system_last else slot("system") + SYSTEM_SEPARATOR
         table[SYSTEM_START, "user"] = before + system + content + after
     calls = CallLayout(call, call_separator, tag) if renders_calls else None
     strip, switches = _find_strip_after_reasoning(tokenizer), _find_switches(tokenizer)
@@ -121,7 +121,7 @@ def _puts_system_last(tokenizer: Tokenizer) -> bool:
     def joins(turns: int) -> bool:
         messages = _probe_messages(SYSTEM_START, ["user", *["assistant", "user"] * turns])
         system, *earlier, last = messages
-        joined = last | {"content": system["content"] + SYSTEM_BREAK + last["content"]}
+        joined = last | {"content": system["content"] + SYSTEM_SEPARATOR + last["content"]}
         prompt = _render(tokenizer, messages)
         return prompt is not None and prompt == _render(tokenizer, [*earlier, joined])
 
@@ -144,8 +144,10 @@ def _plain_transitions(tokenizer: Tokenizer) -> Transitions | None:
         return None
     # If the template takes the formatted date apart, the date slots give the wrong prompt.
     prompt = _render(tokenizer, GREETING) or ""
-    prompt = SLOT.sub(lambda match: FIXED_DAY.strftime(match[1].removeprefix("date:")), prompt)
-    return table if not tokenizer.chats or prompt == tokenizer.chat(GREETING) else None
+    prompt = SLOT.sub(lambda match: FIXED_DATE.strftime(match[1].removeprefix("date:")), prompt)
+    return (
+        table if not tokenizer.supports_chat or prompt == tokenizer.render_chat(GREETING) else None
+    )
 
 
 def _all_transitions(
@@ -336,7 +338,7 @@ def _date_slots(date_format: re.Match[str]) -> str:
 def _render(tokenizer: Tokenizer, messages: list[Any], tools: Tools | None = None) -> str | None:
     """Return the prompt with slots for the date, or None if the template refuses the messages."""
     try:
-        prompt = tokenizer.chat(messages, today=_ProbeDate.fromordinal(1), tools=tools)
+        prompt = tokenizer.render_chat(messages, today=_ProbeDate.fromordinal(1), tools=tools)
     except LimitError:
         raise
     except InputError:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from converters.child import summary
+from converters.child import error_summary
 from converters.readback.contents import Contents
 from converters.readback.header import HeaderField
 from converters.registry import Artifact
@@ -20,7 +20,7 @@ from pipelines.progress import step
 from pipelines.store.manifest import Check
 from pipelines.validation.checks import check, for_bits
 from pipelines.validation.fidelity.adapter import adapter_check
-from pipelines.validation.fidelity.inspection import Inspection, Replay, inspect, misfits
+from pipelines.validation.fidelity.inspection import Inspection, Replay, inspect, shape_errors
 from quantizers.model.kld import mean_kld
 from quantizers.model.names import unsliced
 
@@ -46,7 +46,9 @@ def readable_contents(artifact: Artifact, source: Source) -> Contents:
     try:
         return artifact.format.converter.contents(artifact.path, source)
     except Exception as error:  # each format's library has its own exception types
-        raise UnreadableError(f"it cannot be compared with the source: {summary(error)}") from None
+        raise UnreadableError(
+            f"it cannot be compared with the source: {error_summary(error)}"
+        ) from None
 
 
 def read_and_check(artifact: Artifact, source: Source) -> tuple[Contents | None, list[Check]]:
@@ -58,10 +60,10 @@ def read_and_check(artifact: Artifact, source: Source) -> tuple[Contents | None,
         contents = readable_contents(artifact, source)
     except UnreadableError as error:
         return None, [check("tensors", False, str(error))]
-    fields = contents.claims
+    fields = contents.header_fields
     errors = [_describe_field(field) for field in fields if not field.holds]
     header = check("header", not errors, join_errors(errors) or f"all {len(fields)} values match")
-    if errors := list(misfits(source.decoder, contents)):
+    if errors := list(shape_errors(source.decoder, contents)):
         return None, [header, check("tensors", False, join_errors(errors))]
     return contents, [header]
 
@@ -126,7 +128,7 @@ def _channel_errors(tokenizer: Tokenizer, inspection: Inspection) -> Iterator[st
         for each in comparison.violations:
             names = " → ".join(prefix + role for role in each.names)
             where = f"{each.axis} {each.index}"
-            if not prefix and each.axis == "row" and (token := tokenizer.spelling(each.index)):
+            if not prefix and each.axis == "row" and (token := tokenizer.token_string(each.index)):
                 where += f" ({token:.40})"
             if (names, where) not in reported:
                 reported.add((names, where))

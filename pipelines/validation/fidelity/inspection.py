@@ -40,7 +40,7 @@ class Inspection:
     int8_kld: float = 0.0  # what int8 inputs to every matmul cost on the first replay
 
 
-def misfits(decoder: Decoder, contents: Contents) -> Iterator[str]:
+def shape_errors(decoder: Decoder, contents: Contents) -> Iterator[str]:
     """Describe each tensor that is missing, is surplus, or has the wrong shape."""
     shapes = replace(decoder, tied=False).shapes()
     for name in shapes | dict.fromkeys(contents.tensors):
@@ -56,7 +56,7 @@ def misfits(decoder: Decoder, contents: Contents) -> Iterator[str]:
 def inspect(
     source: Source, contents: Contents, replays: Sequence[Replay], tick: Tick
 ) -> Inspection:
-    """Make the pass over a file that has no `misfits`. It ticks once for each block."""
+    """Make the pass over a file that has no `shape_errors`. It ticks once for each block."""
     decoder, tensors, result = source.decoder, contents.tensors, Inspection()
     adapted, base, min_bits = source.adapted, source.without_adapter, contents.min_bits
     embeddings = (tensors["embedding"].select_rows(each.ids.numpy()).values() for each in replays)

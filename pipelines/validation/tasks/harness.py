@@ -18,7 +18,7 @@ from lm_eval.tasks import TaskManager
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import read_source
 from converters.registry import Artifact
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from pipelines.store.manifest import TaskScores
 from pipelines.validation.tasks.models import ArtifactModel, HarnessModel, SourceModel
 

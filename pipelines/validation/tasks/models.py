@@ -15,8 +15,8 @@ from torch import Tensor
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.registry import Artifact
-from converters.running.codec import Special, TextCodec, render, spelled_ids, text_ids
-from converters.running.engine import EngineOptions
+from converters.runtime.codec import Special, TextCodec, encode_with_specials, render, text_ids
+from converters.runtime.engine import EngineOptions
 from converters.tokenizer.template import Messages
 from pipelines.validation.samples import GREEDY_TEMPERATURE
 from quantizers.model.forward import final_states, logits
@@ -44,11 +44,11 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return spelled_ids(self.codec, self.codec.eos)[-1]
+        return encode_with_specials(self.codec, self.codec.eos)[-1]
 
     @property
     def prefix_token_id(self) -> int:
-        return spelled_ids(self.codec, self.codec.bos or self.codec.eos)[-1]
+        return encode_with_specials(self.codec, self.codec.bos or self.codec.eos)[-1]
 
     @property
     def tokenizer_name(self) -> str:
@@ -57,7 +57,7 @@ class HarnessModel(TemplateLM):
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        encode = spelled_ids if add_special_tokens is False else text_ids
+        encode = encode_with_specials if add_special_tokens is False else text_ids
         return encode(self.codec, string)
 
     def apply_chat_template(
@@ -124,7 +124,7 @@ class ArtifactModel(HarnessModel):
         super().__init__(self.engine.codec(), self.engine.context, artifact.path.name)
 
     def last_logits(self, counts: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:
-        return ((ids, torch.from_numpy(self.engine.start(ids)[-n:])) for ids, n in counts.items())
+        return ((ids, torch.from_numpy(self.engine.score(ids)[-n:])) for ids, n in counts.items())
 
     def greedy(self, prompts: Sequence[tuple[Ids, int]]) -> Iterator[Iterator[int]]:
         return (self._reply(*prompt) for prompt in prompts)
@@ -132,7 +132,7 @@ class ArtifactModel(HarnessModel):
     def _reply(self, new_ids: Ids, limit: int) -> Iterator[int]:
         self.engine.rewind(0)
         for _ in range(limit):
-            new_ids = (int(self.engine.read(new_ids)[: len(self.codec.pieces)].argmax()),)
+            new_ids = (int(self.engine.eval(new_ids)[: len(self.codec.pieces)].argmax()),)
             yield new_ids[0]
 
 
@@ -141,9 +141,15 @@ class SourceModel(HarnessModel):
 
     def __init__(self, source: Source, context: int) -> None:
         self.source, tokenizer = source, source.tokenizer
-        bos, eos = map(tokenizer.spelling, (tokenizer.bos, tokenizer.stops[0]))
+        bos, eos = map(tokenizer.token_string, (tokenizer.bos, tokenizer.stops[0]))
         specials: dict[str, Special] = {}  # the source's tokenizer finds them by itself
-        fields = (tokenizer.encode, tokenizer.pieces, specials, tokenizer.prefix, tokenizer.stops)
+        fields = (
+            tokenizer.encode,
+            tokenizer.token_bytes,
+            specials,
+            tokenizer.prefix,
+            tokenizer.stops,
+        )
         super().__init__(TextCodec(*fields, tokenizer.template, bos, eos), context, source.name)
 
     def last_logits(self, counts: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:

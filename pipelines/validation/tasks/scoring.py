@@ -6,7 +6,7 @@ from converters import child
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.registry import Artifact
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from pipelines.inputs.model import Model
 from pipelines.progress import step
 from pipelines.recipe.sections import Validation
@@ -37,12 +37,12 @@ def source_tasks(model: Model, settings: Validation) -> Tasks | None:
     def score() -> TaskScores:
         with step("Scoring the source on the tasks"):
             arguments = (names, settings.task_samples, *folders, _context(model.source))
-            (scores,) = child.stream(f"{HARNESS}:evaluate_source", *arguments)
+            (scores,) = child.iterate(f"{HARNESS}:evaluate_source", *arguments)
         return dict(scores)
 
     try:
         with step("Loading the tasks"):
-            (content,) = child.stream(f"{HARNESS}:content_hash", names)
+            (content,) = child.iterate(f"{HARNESS}:content_hash", names)
         source = (model.fingerprint, model.tokenizer_digest)
         inputs = (source, content, settings.task_samples, versions().get("lm-eval"))
         scores = cached_json(model.cache, "reference", inputs, score)
@@ -63,7 +63,7 @@ def artifact_tasks(
     options = replace(options, max_length=_context(source))
     with step(f"Scoring {name} on the tasks"):
         arguments = (tasks.names, tasks.samples, artifact, options)
-        (scores,) = child.stream(f"{HARNESS}:evaluate_artifact", *arguments)
+        (scores,) = child.iterate(f"{HARNESS}:evaluate_artifact", *arguments)
     return dict(scores)
 
 

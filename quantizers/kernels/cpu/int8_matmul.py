@@ -39,9 +39,7 @@ def int8_linear(x: Tensor, weight: Tensor, seed: int) -> Tensor:
     x_norms, w_norms = (_column_norms(m[:: max(1, len(m) // SAMPLED_ROWS)]) for m in (x, weight))
     signs = np.random.default_rng(seed).choice(np.array([-1, 1], np.float32), len(w_norms))
     factors = signs * (w_norms / x_norms).sqrt_().numpy()
-    return int8_product(
-        _quantize_rotated(x, factors), _quantize_rotated(weight, 1 / factors), x.dtype
-    )
+    return int8_gemm(_quantize_rotated(x, factors), _quantize_rotated(weight, 1 / factors), x.dtype)
 
 
 class Int8Linear(torch.autograd.Function):
@@ -93,7 +91,7 @@ def quantize_channels(tokens: Tensor, kept: Tensor) -> Int8Matrix:
     return Int8Matrix(codes.T, steps)
 
 
-def int8_product(a: Int8Matrix, b: Int8Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
+def int8_gemm(a: Int8Matrix, b: Int8Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return a · bᵀ."""
     shape, steps = (len(a.steps), len(b.steps)), (a.steps.numpy(), b.steps.numpy())
     if not has_vnni():

@@ -30,7 +30,7 @@ from quantizers.methods.method import Activations, Calibrated, Method, Quantized
 from quantizers.methods.smoothing_scales import norm_scales
 from quantizers.model.decoder import Block, Decoder
 from quantizers.model.forward import Weights, load_block
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 from quantizers.qtypes.error_feedback import CHUNK_ELEMENTS, factorize, quantize_gptq
 from quantizers.qtypes.nearest import quantize_with_search
 from quantizers.qtypes.qtype import QuantType, is_coarse, stack_rows

@@ -19,7 +19,7 @@ from quantizers.methods.gptq.projections import (
 from quantizers.methods.method import Activations, QuantizedBlock
 from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
 from quantizers.model.forward import Weights, batches
-from quantizers.model.layers.base import Layer
+from quantizers.model.layers import Layer
 from quantizers.model.params import Params
 from quantizers.qtypes.qtype import QuantType
 

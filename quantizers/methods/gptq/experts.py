@@ -32,7 +32,7 @@ from quantizers.methods.routing import (
 )
 from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
 from quantizers.model.forward import Weights, batches
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import MoE
 from quantizers.model.params import Params
 from quantizers.model.state import BlockState
 from quantizers.qtypes.qtype import QuantType

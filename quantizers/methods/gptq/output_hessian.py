@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.matmul import chunks
-from quantizers.model.layers.base import Layer
+from quantizers.model.layers import Layer
 from quantizers.model.params import Params, gradient_probes
 from quantizers.model.state import BlockState
 from quantizers.qtypes.qtype import Quantized, stack_rows

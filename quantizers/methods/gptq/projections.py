@@ -11,7 +11,7 @@ from quantizers.kernels.cholesky import damped_cholesky, solve_in_place
 from quantizers.kernels.matmul import Matmul, chunks
 from quantizers.methods.gptq.output_hessian import quantize_by_heads
 from quantizers.methods.method import QuantizedBlock
-from quantizers.qtypes.error_feedback import factorize, quantize_gptq, visiting
+from quantizers.qtypes.error_feedback import column_order_key, factorize, quantize_gptq
 from quantizers.qtypes.qtype import Quantized, QuantType
 
 # These are multiples of the median of diag(H). Both are far heavier than GPTQ's usual 1% of the
@@ -72,7 +72,9 @@ def quantize_input_projections(
     hessian = smooth_hessian(inputs.hessian, scales)
     damping = damping_for(len(hessian), inputs.tokens)
     # Types that visit the columns in the same order share a Cholesky factor.
-    by_order = {visiting(qtypes[r], len(scales)): qtypes[r] for r in originals if r in qtypes}
+    by_order = {
+        column_order_key(qtypes[r], len(scales)): qtypes[r] for r in originals if r in qtypes
+    }
     factors = {order: factorize(hessian, qtype, damping) for order, qtype in by_order.items()}
     results: QuantizedBlock = {}
     dequantized = {}
@@ -83,7 +85,9 @@ def quantize_input_projections(
             target += matmul(weight.to(correction.dtype), correction.T)
         results[role] = target.mul_(scales).div_(divisors[:, None])
         if qtype := qtypes.get(role):
-            gptq = partial(quantize_gptq, qtype=qtype, factor=factors[visiting(qtype, len(scales))])
+            gptq = partial(
+                quantize_gptq, qtype=qtype, factor=factors[column_order_key(qtype, len(scales))]
+            )
             if role in row_hessians:
                 matrix = quantize_by_heads(target, row_hessians[role], gptq)
             else:

@@ -47,7 +47,7 @@ def adapted(root, family="llama3", rows=None, pickled=False, **options):
 
 def engine_kld(oracle, artifact, rows=500):
     ids = random_ids(60, rows)
-    return kld(oracle_logits(oracle, ids), engine_for(artifact).start(ids.tolist()))
+    return kld(oracle_logits(oracle, ids), engine_for(artifact).score(ids.tolist()))
 
 
 CASES = {
@@ -91,7 +91,7 @@ def test_new_tokens_reach_every_engine(tmp_path):
     for format_name, record in manifest["targets"].items():
         assert failed_checks(record) == {}
         assert engine_kld(oracle, tmp_path / format_name, 530) < 1e-4
-        assert engine_for(tmp_path / format_name).text().encode("<tool29>")[-1] == 529
+        assert engine_for(tmp_path / format_name).native_tokenizer().encode("<tool29>")[-1] == 529
 
 
 def test_calibrated_quantization_sees_the_merged_weights(tmp_path):

@@ -152,7 +152,7 @@ def test_added_tokens_in_any_of_their_files(tmp_path, file):
     if file == SETTINGS:
         edit(folder / SETTINGS, added_tokens_decoder=listed)
     elif file == TOKENIZER:
-        write(folder / TOKENIZER, clean.spec())
+        write(folder / TOKENIZER, clean.to_dict())
         (folder / "tokenizer.model").unlink()
     else:
         write(folder / file, {token["content"]: int(i) for i, token in listed.items()})
@@ -169,10 +169,12 @@ def test_added_tokens_that_delimit_turns_become_special(tmp_path):
     turns = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|done|>{% endfor %}"
     edit(tmp_path / SETTINGS, chat_template="{{ 'Tools' if tools is not none }}" + turns)
     tokenizer = open_source(tmp_path, "tiny").tokenizer
-    added = tokenizer.codec.get_added_tokens_decoder()
+    added = tokenizer.backend.get_added_tokens_decoder()
     assert [added[index].special for index in (500, 501, 502)] == [True, True, False]
     assert tokenizer.stops == (2, 501)
-    assert tokenizer.chat([{"role": "user", "content": "Hi"}]) == "<s><|turn|>user Hi<|done|>"
+    assert (
+        tokenizer.render_chat([{"role": "user", "content": "Hi"}]) == "<s><|turn|>user Hi<|done|>"
+    )
 
 
 def test_a_model_that_transformers_saved_again(tmp_path):
@@ -183,7 +185,7 @@ def test_a_model_that_transformers_saved_again(tmp_path):
     records, ids = build(folder, tmp_path, FLOAT_TARGETS, validate=True)["targets"], random_ids(50)
     for name, record in records.items():
         assert failed_checks(record) == {}
-        logits = engine_for(tmp_path / name).start(ids.tolist())
+        logits = engine_for(tmp_path / name).score(ids.tolist())
         assert kld(oracle_logits(oracle, ids), logits) < 1e-4
 
 
@@ -205,7 +207,7 @@ def test_a_head_that_differs_is_kept_with_a_warning(tmp_path):
     manifest, ids = build(tmp_path / "model", tmp_path, TARGETS), random_ids(50)
     assert "they differ" in manifest["source"]["warnings"][0]
     for name in TARGETS:
-        logits = engine_for(tmp_path / name).start(ids.tolist())
+        logits = engine_for(tmp_path / name).score(ids.tolist())
         assert kld(oracle_logits(oracle, ids), logits) < 1e-4
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from converters.checkpoint.layout import published_layout, published_shapes
+from converters.checkpoint.layout import hf_layout, hf_shapes
 from converters.checkpoint.quantization_config import Scheme, read_schemes
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import describe, read_source
@@ -195,7 +195,7 @@ def test_experts_in_fp8_are_built_and_validated(tmp_path):
     # With no text named, the model writes its own, so the sampler reads the matrices too.
     manifest = build(folder, tmp_path, targets, True, calibration={"samples": 4, "context": 64})
     assert [failed_checks(record) for record in manifest["targets"].values()] == [{}, {}]
-    assert kld(expected, engine_for(tmp_path / "float").start(ids.tolist())) < 1e-4
+    assert kld(expected, engine_for(tmp_path / "float").score(ids.tolist())) < 1e-4
 
 
 def test_a_plan_from_the_hub_warns_and_fetches_no_weights(folder, tmp_path, hub):
@@ -206,7 +206,7 @@ def test_a_plan_from_the_hub_warns_and_fetches_no_weights(folder, tmp_path, hub)
     plan = preflight(load_recipe(recipe, None, {})[1], Request(tmp_path / "out"))
     assert ALREADY_QUANTIZED in plan_text(plan)
     assert not list(plan.model.folders[0].glob("*.safetensors"))
-    assert torch.equal(inputs_model.downloaded(plan.model).source.weight("0.up"), expected)
+    assert torch.equal(inputs_model.download_weights(plan.model).source.weight("0.up"), expected)
 
 
 def test_the_fingerprint_depends_on_the_block_size(folder):
@@ -230,7 +230,7 @@ def test_published_configs(name):
     config = read_config(folder := SHARED / "variants" / name)
     family, decoder = describe(config)
     decoder, header = replace(decoder, blocks=decoder.blocks[:1]), {}
-    for key, shape in published_shapes(published_layout(family, decoder), decoder).items():
+    for key, shape in hf_shapes(hf_layout(family, decoder), decoder).items():
         is_fp8 = key.endswith("_proj.weight")
         header[key] = torch.empty(shape, dtype=E4M3 if is_fp8 else torch.bfloat16, device="meta")
         if is_fp8 and "granite" in name:
@@ -295,7 +295,7 @@ def test_an_unreadable_quantized_copy_gets_advice_from_headers_alone(
     edit(folder / "config.json", _name_or_path=recorded)
     listed = Folder(folder, {"pytorch_model.bin": None}) if pickled else headers_only(folder)
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr(inputs_model, "fetch_outline", lambda *_: listed)
+    monkeypatch.setattr(inputs_model, "fetch_metadata", lambda *_: listed)
     peft.LoraConfig(base_model_name_or_path=repo).save_pretrained(lora := tmp_path / "lora")
     cause = f"is already quantized by {method}, which cannot be read."
     fix = f"Set source.path to the float model that it was made from{guess}"

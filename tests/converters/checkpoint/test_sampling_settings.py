@@ -11,7 +11,7 @@ import openvino_genai
 import pytest
 from transformers import GenerationConfig
 
-from converters.checkpoint.sampling import read_sampling
+from converters.checkpoint.generation_config import read_sampling
 from converters.gguf.ollama.modelfile import hub_settings
 from pipelines import InputError
 from tests.support.checkpoints import make_checkpoint
@@ -59,7 +59,7 @@ def test_an_invalid_value_is_refused(tmp_path, value):
         read_sampling([with_settings(tmp_path, {"do_sample": True, "temperature": value})])
 
 
-def source_chances(model, settings, ids):
+def source_probs(model, settings, ids):
     """Return the next token's probabilities. transformers writes vLLM's top_k of -1 as 0."""
     model.generation_config = GenerationConfig(**{k: max(v, 0) for k, v in settings.items()})
     out = model.generate(
@@ -108,7 +108,7 @@ def test_engines_sample_as_transformers_does(tmp_path, settings, no_children):
     oracle = make_checkpoint(tmp_path / "source")
     build(with_settings(tmp_path / "source", settings), tmp_path / "out", FLOAT_TARGETS)
     ids = random_ids(60)
-    probs = source_chances(oracle, settings, ids)
+    probs = source_probs(oracle, settings, ids)
     for format_name, samples in (("onnx", onnx_samples), ("openvino", openvino_samples)):
         check_samples(samples(tmp_path / "out" / format_name, ids, range(1, 201)), probs)
 

@@ -14,7 +14,7 @@ from converters.config import Config
 from converters.families import FAMILIES
 from fixtures.sources import open_source
 from pipelines import InputError
-from pipelines.inputs.model import downloaded, open_model
+from pipelines.inputs.model import download_weights, open_model
 from pipelines.recipe.sections import SourceSettings
 from tests.support.checkpoints import edit, read, resave, write
 from tests.support.families import make_family
@@ -74,7 +74,7 @@ def change_adapter(folder, change):
 @pytest.mark.parametrize("prefix", ["", "pretrained_model."])
 def test_a_value_head_is_left_out(folder, tiny, address_of, prefix):
     resave(folder, lambda tensors: {prefix + n: t for n, t in tensors.items()} | VALUE_HEAD)
-    source = downloaded(open_path(address_of(folder))).source
+    source = download_weights(open_path(address_of(folder))).source
     assert source.warnings == (VALUE_HEAD_LEFT_OUT,)
     assert_same_weights(source, open_path(tiny).source)
 
@@ -84,12 +84,14 @@ def test_a_value_head_beside_an_adapter_or_in_it(folder, address_of):
     clean = open_path(shutil.copytree(folder, folder.with_name("clean"))).source
     torch.save(VALUE_HEAD, folder / "pytorch_model.bin")  # as TRL does
     change_adapter(folder, lambda tensors: tensors | VALUE_HEAD)
-    assert_same_weights(downloaded(open_path(address_of(folder))).source, clean)
+    assert_same_weights(download_weights(open_path(address_of(folder))).source, clean)
 
 
 def test_shards_need_no_index(folder, tiny, address_of):
     (folder / INDEX).unlink()
-    assert downloaded(open_path(address_of(folder))).fingerprint == open_path(tiny).fingerprint
+    assert (
+        download_weights(open_path(address_of(folder))).fingerprint == open_path(tiny).fingerprint
+    )
 
 
 def test_named_templates_are_read_from_their_folder(folder, address_of):
@@ -258,7 +260,7 @@ def test_fused_factors_of_peft_before_0_19_are_those_of_the_transpose(tmp_path, 
     merged = fused_adapter(folder := tmp_path / "lora", "mixtral", {})
     change_adapter(folder, transposed)
     edit(folder / "adapter_config.json", peft_version="0.18.1")
-    assert_same_weights(downloaded(open_path(address_of(folder))).source, merged)
+    assert_same_weights(download_weights(open_path(address_of(folder))).source, merged)
 
 
 @pytest.mark.parametrize(
@@ -276,7 +278,7 @@ def test_the_tensors_say_how_many_key_heads_a_config_omits(tmp_path, address_of,
     make_family(folder := tmp_path / "model", "mistral", **sizes)
     stated = open_path(folder).fingerprint
     remove_keys(folder / CONFIG, "num_key_value_heads", "rms_norm_eps")
-    model = downloaded(open_path(address_of(folder)))
+    model = download_weights(open_path(address_of(folder)))
     assert model.fingerprint == stated
     assert model.source.warnings == (
         "config.json has no rms_norm_eps, so it is 1e-06, as in transformers.",

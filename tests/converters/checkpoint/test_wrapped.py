@@ -11,7 +11,7 @@ from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import TEXT_ONLY, read_source
 from fixtures.sources import open_source
 from pipelines import InputError
-from pipelines.inputs.model import downloaded, open_model
+from pipelines.inputs.model import download_weights, open_model
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_text
@@ -90,7 +90,7 @@ def test_a_shard_of_vision_alone_stays_on_the_hub(tmp_path, hub):
         save_file({name: t for name, t in tensors.items() if index[name] == shard}, folder / shard)
     write(folder / "model.safetensors.index.json", {"weight_map": index})
     hub.repos["me/x"] = Repo(commits=[{path.name: path.read_bytes() for path in folder.iterdir()}])
-    model = downloaded(open_model(SourceSettings(path="me/x")))
+    model = download_weights(open_model(SourceSettings(path="me/x")))
     assert [path.name for path in model.folders[0].glob("*.safetensors")] == ["text.safetensors"]
     assert forward_kld(oracle, model.source) < 1e-9
 

@@ -10,8 +10,8 @@ import torch
 
 from converters.errors import InputError
 from converters.openvino.engine import FLOAT32_HINTS
-from converters.running.engine import EngineOptions
-from pipelines.serving.replies import load_speaker
+from converters.runtime.engine import EngineOptions
+from pipelines.serving.replies import load_generator
 from tests.converters.families.test_families import LONGROPE
 from tests.support.checkpoints import make_checkpoint, read
 from tests.support.engines import FLOAT_TARGETS, build, engine_for, kld, oracle_logits, random_ids
@@ -66,16 +66,16 @@ def test_an_engine_without_the_window_gets_only_the_windows_tokens(windowed, nam
     assert declared(folder / name) == {context}
     warnings = [text for text in records[name]["warnings"] if "declares 100 tokens" in text]
     assert len(warnings) == (context == WINDOW)
-    engine, ids = load_speaker(folder / name, EngineOptions()).engine, random_ids(context)
+    engine, ids = load_generator(folder / name, EngineOptions()).engine, random_ids(context)
     assert engine.context == context
-    found = engine.read(ids.tolist()).copy()
+    found = engine.eval(ids.tolist()).copy()
     assert kld(oracle_logits(oracle, ids)[-1], found) < 1e-2
 
 
 def test_validation_allocates_no_more_than_is_declared(windowed):
     folder, oracle, _ = windowed
     ids = random_ids(WINDOW)
-    found = engine_for(folder / "dml", context=FULL).start(ids.tolist())
+    found = engine_for(folder / "dml", context=FULL).score(ids.tolist())
     assert kld(oracle_logits(oracle, ids), found) < 1e-3
 
 
@@ -100,7 +100,7 @@ def test_longrope_stops_at_its_switch_unless_asked(switching, name):
     assert "long_context: true" in records[name]["warnings"][0]
     for each, length in ((name, SWITCH), (f"{name}-long", SWITCH + 1)):
         ids = random_ids(length)
-        found = engine_for(folder / each, context=length).start(ids.tolist())
+        found = engine_for(folder / each, context=length).score(ids.tolist())
         assert kld(oracle_logits(oracle, ids), found) < 1e-3
 
 
@@ -122,8 +122,8 @@ def test_openvino_genai_stops_at_the_switch(switching):
 
 def test_chat_passes_the_switch_on_llama_cpp_only_when_asked(switching):
     options = (EngineOptions(), EngineOptions(max_length=FULL))
-    speakers = (load_speaker(switching[0] / "gguf-long", each) for each in options)
-    assert [speaker.engine.context for speaker in speakers] == [SWITCH, FULL]
+    speakers = (load_generator(switching[0] / "gguf-long", each) for each in options)
+    assert [generator.engine.context for generator in speakers] == [SWITCH, FULL]
 
 
 def test_the_other_engines_do_go_wrong_across_the_switch(switching):

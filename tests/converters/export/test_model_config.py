@@ -23,7 +23,9 @@ PROMPT, REPLY = 252, 4
 def built(tmp_path_factory):
     folder, oracles = tmp_path_factory.mktemp("configs"), {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(child, "stream", lambda function, *given: child.results(function, given))
+        patch.setattr(
+            child, "iterate", lambda function, *given: child.iterate_here(function, given)
+        )
         for name, (family, config) in MODELS.items():
             oracles[name] = make_checkpoint(folder / name / "source", family, config=config)
             long = {"long_context": name == "long-context"}
@@ -51,7 +53,7 @@ def test_optimum_intel_runs_every_family(built):
     pytest.importorskip("optimum")
     folder, oracles = built
     ids, folders = random_ids(PROMPT), [folder / name / "openvino" for name in oracles]
-    found = child.stream("tests.support.with_optimum:run", folders, ids.tolist(), REPLY)
+    found = child.iterate("tests.support.with_optimum:run", folders, ids.tolist(), REPLY)
     for (name, oracle), (logits, whole) in zip(oracles.items(), found, strict=True):
         assert kld(oracle_logits(oracle, ids), logits) < 1e-4, name
         expected = oracle_logits(oracle, torch.tensor(whole))[PROMPT - 1 : -1].argmax(-1)

@@ -8,16 +8,16 @@ from converters.checkpoint.source import describe
 from converters.config import Config
 from converters.errors import InputError
 from converters.families import FAMILIES
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from fixtures.layouts import write_hollow_weights
 from fixtures.sources import open_source
 from pipelines import cli
 from pipelines.planning.jobs import plan_job
 from pipelines.recipe.reading import load_recipe
-from pipelines.serving.replies import Ask, generate, load_speaker
+from pipelines.serving.replies import GenerationRequest, generate, load_generator
 from pipelines.serving.sampling import SamplerOptions
 from pipelines.store.fingerprint import network_text
-from quantizers.model.layers.attention import Attention
+from quantizers.model.layers import Attention
 from tests.support.checkpoints import SHARED, edit, need_shared, read, write
 from tests.support.engines import (
     FLOAT_TARGETS,
@@ -71,7 +71,7 @@ def test_published_configs_plan(tmp_path, name):
     targets = {kind: {"format": kind, "size": "5bpw"} for kind in kinds}
     _, recipe = load_recipe({"source": str(tmp_path), "targets": targets}, None, {})
     for kind, target in recipe.targets.items():
-        least = plan_job(source, kind, target, text_given=False).file.choices.least_bytes
+        least = plan_job(source, kind, target, text_given=False).file.choices.min_bytes
         assert {"gguf": 1.5, "onnx": 2}.get(kind, 2.5) < 8 * least / source.decoder.parameters < 4.8
 
 
@@ -124,7 +124,7 @@ def test_a_variant_matches_transformers_or_is_refused(tmp_path, variant):
         prompt = (
             ids[:24] if (variant, kind) == ("qwen-window", "gguf") else ids
         )  # the declared context
-        found = engine_for(tmp_path / kind).start(prompt.tolist())
+        found = engine_for(tmp_path / kind).score(prompt.tolist())
         assert failed_checks(record) == {}
         assert kld(oracle_logits(oracle, prompt), found) < 1e-4
 
@@ -134,7 +134,7 @@ def test_llama_cpp_scales_the_scores_of_a_27b_by_its_width(tmp_path, family, blo
     oracle = make_family(tmp_path / "source", family, num_hidden_layers=blocks, **AS_27B)
     build(tmp_path / "source", tmp_path, {"gguf": {"format": "gguf", "type": "f32"}})
     ids = random_ids(40)
-    assert kld(oracle_logits(oracle, ids), engine_for(tmp_path / "gguf").start(ids.tolist())) < 1e-3
+    assert kld(oracle_logits(oracle, ids), engine_for(tmp_path / "gguf").score(ids.tolist())) < 1e-3
 
 
 def test_yarn_added_by_hand_lengthens_the_context(tmp_path):
@@ -192,12 +192,17 @@ def test_a_second_turn_of_chat_does_not_reuse_a_cache_that_is_gone(tmp_path, fam
     """Neither a recurrent state nor keys that have left the sliding window can be rewound."""
     oracle = make_family(tmp_path / "source", family, max_position_embeddings=2048)
     build(tmp_path / "source", tmp_path, {"gguf": {"format": "gguf", "type": "f32"}})
-    speaker = load_speaker(tmp_path / "gguf", EngineOptions(max_length=2048, threads=1))
+    generator = load_generator(tmp_path / "gguf", EngineOptions(max_length=2048, threads=1))
     first = random_ids(1200).tolist()
     for prompt in (first, first[:40] + first[-5:]):
-        generate(speaker, Ask(prompt, SamplerOptions(temperature=0), most_tokens=1), len, bool)
+        generate(
+            generator,
+            GenerationRequest(prompt, SamplerOptions(temperature=0), max_tokens=1),
+            len,
+            bool,
+        )
     expected = oracle_logits(oracle, torch.tensor([*prompt, 7]))[-1]
-    assert kld(expected, speaker.engine.step(7)) < 1e-4
+    assert kld(expected, generator.engine.step(7)) < 1e-4
 
 
 def test_the_text_behind_a_fingerprint_is_fixed(tmp_path):

@@ -10,12 +10,11 @@ import transformers
 from converters.checkpoint.source import describe
 from converters.config import read_config
 from converters.errors import InputError
-from fixtures.planting import FOUR_BIT_TYPES
+from fixtures.faults import FOUR_BIT_TYPES
 from fixtures.sources import open_source
 from quantizers.model.decoder import map_layers, with_layers
 from quantizers.model.forward import final_states, logits
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.moe import MoE
+from quantizers.model.layers import Attention, MoE
 from quantizers.model.sampling import sample
 from tests.support.engines import (
     FLOAT_TARGETS,
@@ -125,8 +124,8 @@ def test_a_float_file_matches_transformers_and_a_quantized_one_passes(tmp_path, 
     # llama.cpp has no window for Mistral, so that file's context is no longer than it.
     ids = IDS[:72] if (family, kind) == ("mistral", "gguf") else clearly_routed_ids(oracle)
     expected, engine = oracle_logits(oracle, ids), engine_for(tmp_path / "float")
-    assert kld(expected, engine.start(ids.tolist())) < MAX_KLD
-    engine.start(ids[:1].tolist())
+    assert kld(expected, engine.score(ids.tolist())) < MAX_KLD
+    engine.score(ids[:1].tolist())
     assert kld(expected[1:], np.stack([engine.step(token) for token in ids[1:].tolist()])) < MAX_KLD
 
     if kind != "gguf":

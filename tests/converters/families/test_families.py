@@ -8,13 +8,13 @@ import torch
 
 from converters.checkpoint.source import describe
 from converters.config import Config
-from converters.running.codec import text_ids
-from converters.running.engine import EngineOptions
+from converters.runtime.codec import text_ids
+from converters.runtime.engine import EngineOptions
 from converters.tokenizer.tokenizer import CHAT as THREE_TURNS
 from fixtures.sources import open_source
 from pipelines.serving.chat import run_chat
 from pipelines.serving.prompts import chat_ids
-from pipelines.serving.replies import Ask, load_speaker
+from pipelines.serving.replies import GenerationRequest, load_generator
 from quantizers.model.forward import final_states, logits
 from tests.support.checkpoints import FAMILIES, SHARED, make_checkpoint, need_shared, read
 from tests.support.engines import (
@@ -58,7 +58,7 @@ def test_engine_matches_transformers(built, kind):
     folder, oracle, _ = built
     ids, engine = random_ids(100), engine_for(folder / kind)
     expected = oracle_logits(oracle, ids)
-    assert kld(expected[:-1], engine.start(ids[:-1].tolist())) < 1e-4
+    assert kld(expected[:-1], engine.score(ids[:-1].tolist())) < 1e-4
     assert kld(expected[-1], engine.step(int(ids[-1]))) < 1e-4
 
 
@@ -88,23 +88,23 @@ def test_trained_model_answers_and_stops(trained, kind):
 
 @pytest.mark.parametrize("kind", FLOAT_TARGETS)
 def test_trained_model_in_chat_and_the_server(trained, kind, capsys):
-    speaker = load_speaker(trained[1] / kind, EngineOptions(max_length=256))
-    run_chat(speaker, Ask([]), None, QUESTION[0]["content"], timing=False)
+    generator = load_generator(trained[1] / kind, EngineOptions(max_length=256))
+    run_chat(generator, GenerationRequest([]), None, QUESTION[0]["content"], timing=False)
     assert capsys.readouterr().out == f"{ANSWER}\n"
-    with serving(speaker) as (client, _):
+    with serving(generator) as (client, _):
         assert ask_both_ways(client, QUESTION) == (ANSWER, "stop")
 
 
 @pytest.mark.parametrize("kind", FLOAT_TARGETS)
 def test_chat_has_the_sources_ids_and_user_text_gives_no_special_tokens(trained, kind):
     tokenizer = open_source(trained[1] / "source", "tiny").tokenizer
-    codec = load_speaker(trained[1] / kind, EngineOptions(max_length=256)).codec
-    expected = tokenizer.encode(tokenizer.chat(THREE_TURNS, today=date.today()))
+    codec = load_generator(trained[1] / kind, EngineOptions(max_length=256)).codec
+    expected = tokenizer.encode(tokenizer.render_chat(THREE_TURNS, today=date.today()))
     assert chat_ids(codec, THREE_TURNS) == expected
     assert text_ids(codec, "A b") == [*tokenizer.prefix, *tokenizer.encode("A b")]
     assert set(tokenizer.stops) <= set(codec.stops)
 
-    added = tokenizer.codec.get_added_tokens_decoder()
+    added = tokenizer.backend.get_added_tokens_decoder()
     specials = {index: token.content for index, token in added.items() if token.special}
     text = "".join(specials.values()) + " 你好🙂 é" + "-" * 64 + "."
     plain, literal = (chat_ids(codec, [{"role": "user", "content": t}]) for t in ("a", text))
@@ -122,7 +122,7 @@ def test_awkward_strings_tokenize_as_published(trained, kind):
     wrong = [
         text
         for text, line in zip(texts, lines[: len(texts)], strict=True)
-        if engine.text().encode(text) != list(map(int, line.split()))
+        if engine.native_tokenizer().encode(text) != list(map(int, line.split()))
     ]
     assert len(texts) == 46
     assert wrong == []
@@ -138,7 +138,7 @@ def test_awkward_strings_tokenize_as_published(trained, kind):
 def test_chat_prompt_has_the_published_ids(tmp_path, family, ids):
     make_checkpoint(tmp_path, family, published=True)
     tokenizer = open_source(tmp_path, "tiny").tokenizer
-    assert tokenizer.encode(tokenizer.chat([{"role": "user", "content": "你好"}])) == ids
+    assert tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": "你好"}])) == ids
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_config_variants_match_transformers(tmp_path, variant):
     states = final_states(source.decoder, source.weight, ids[None], lambda: None)
     assert kld(expected, logits(source.decoder, source.weight, states)[0]) < 1e-6
     for kind in FLOAT_TARGETS:
-        found = engine_for(tmp_path / kind, context=length + 8).start(ids.tolist())
+        found = engine_for(tmp_path / kind, context=length + 8).score(ids.tolist())
         declared = 20 if (variant, kind) == ("window", "gguf") else length  # the declared context
         assert kld(expected[:declared], found[:declared]) < 1e-4, kind
 
@@ -233,6 +233,6 @@ def test_every_method_in_every_format(tmp_path, family, method):
     for kind in targets:
         assert (
             0
-            < kld(oracle_logits(oracle, ids), engine_for(tmp_path / kind).start(ids.tolist()))
+            < kld(oracle_logits(oracle, ids), engine_for(tmp_path / kind).score(ids.tolist()))
             < 0.01
         )

@@ -9,8 +9,7 @@ from converters.registry import FORMATS
 from fixtures.sources import open_source
 from pipelines.planning.jobs import plan_job
 from quantizers.model.decoder import map_layers, with_layers
-from quantizers.model.layers.attention import Attention
-from quantizers.model.layers.gated_delta_net import GatedDeltaNet
+from quantizers.model.layers import Attention, GatedDeltaNet
 from quantizers.model.rope import Rope
 from tests.support.families import make_family
 

@@ -5,7 +5,7 @@ import tokenizers
 
 from converters.errors import InputError
 from converters.gguf.engine import MAX_RUN_LENGTH
-from converters.tokenizer.splitting import splitter_for
+from converters.tokenizer.pre_tokenizer import make_pre_tokenizer
 from tests.support.checkpoints import CHATML, edit
 from tests.support.engines import FLOAT_TARGETS, build, engine_for
 from tests.support.families import make_family
@@ -21,12 +21,12 @@ def build_engine(folder, tokenizer, output):
 def test_a_long_run_is_tokenized_as_by_the_source(folder, tmp_path, no_children, rule):
     """std::regex overflows an ordinary stack on each of these."""
     source = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    source.pre_tokenizer = splitter_for(rule)
+    source.pre_tokenizer = make_pre_tokenizer(rule)
     engine = build_engine(folder, source, tmp_path)
     codec = engine.codec()
     for text in ("ACGT" * 7500, " " * 60_000, "-" * 60_000, "a" * MAX_RUN_LENGTH):
         assert codec.encode_plain(text) == source.encode(text).ids
-    assert engine.text().encode("ACGT" * 7500) == source.encode("ACGT" * 7500).ids
+    assert engine.native_tokenizer().encode("ACGT" * 7500) == source.encode("ACGT" * 7500).ids
     with pytest.raises(InputError, match="over 400,000 characters"):
         codec.encode_plain("a" * (MAX_RUN_LENGTH + 1))
 

@@ -123,7 +123,7 @@ def test_the_engine_computes_with_our_codes(wide, tmp_path, preset, method):
     ids = random_ids(64)
     # The remaining error is the engine's rounding of activations to 8 bits.
     assert (
-        kld(quantized_logits(wide, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        kld(quantized_logits(wide, target, ids), engine_for(tmp_path / "t").score(ids.tolist()))
         < 0.003
     )
     assert (
@@ -138,7 +138,7 @@ def test_float_types(tiny, tmp_path, preset):
     record = build(tiny, tmp_path, {"t": target})["targets"]["t"]
     ids, types = random_ids(64), tensor_types(tmp_path / record["path"])
     assert (
-        kld(quantized_logits(tiny, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        kld(quantized_logits(tiny, target, ids), engine_for(tmp_path / "t").score(ids.tolist()))
         < 0.002
     )
     assert set(types.values()) == {"F32", preset.upper()}

@@ -17,7 +17,7 @@ from converters.gguf.ollama.template_analysis import (
     analyze_template,
     slot,
 )
-from converters.tokenizer.turns import TurnLayout, layout_of
+from converters.tokenizer.turns import TurnLayout, infer_turn_layout
 from fixtures.sources import open_source
 from tests.support.checkpoints import CHATML, make_checkpoint
 from tests.support.variants import published_template
@@ -25,7 +25,7 @@ from tests.support.variants import published_template
 
 def test_the_layout_of_chatml(tiny):
     user, assistant = (f"<|im_end|>\n<|im_start|>{role}\n" for role in ("user", "assistant"))
-    assert layout_of(open_source(tiny, "tiny").tokenizer.chat) == TurnLayout(
+    assert infer_turn_layout(open_source(tiny, "tiny").tokenizer.render_chat) == TurnLayout(
         "<|im_start|>user\n", "<|im_start|>system\n", user, assistant, user, assistant
     )
 

@@ -12,7 +12,7 @@ from converters.onnx.constants import attributes
 from converters.onnx.converter import OnnxConverter
 from fixtures.sources import open_source
 from pipelines.planning.jobs import plan_job
-from pipelines.validation.fidelity.inspection import Replay, inspect, misfits
+from pipelines.validation.fidelity.inspection import Replay, inspect, shape_errors
 from tests.converters.onnx.test_gpu_graphs import operators, run_builder
 from tests.support.checkpoints import read, write
 from tests.support.engines import build, engine_for, kld, oracle_logits, random_ids
@@ -32,8 +32,8 @@ def find_faults(folder, source):
     """Name the header fields and the tensors that differ from the source's."""
     source = open_source(source, "tiny")
     contents = OnnxConverter().contents(folder, source)
-    assert not list(misfits(source.decoder, contents))
-    found = [claim.name for claim in contents.claims if not claim.holds]
+    assert not list(shape_errors(source.decoder, contents))
+    found = [claim.name for claim in contents.header_fields if not claim.holds]
     for _, comparison in inspect(source, contents, [], int).comparisons:
         found += [
             name for name, error in (comparison.errors | comparison.drifts).items() if error > 0.2
@@ -62,7 +62,7 @@ def test_experts_take_a_type_that_the_engine_has(tmp_path, monkeypatch, keys, wi
     warned = any(f"they take {stored} instead" in text for text in record["warnings"])
     assert warned == (stored != record["tensors"]["1.q"])
     assert find_faults(tmp_path / "t", source) == []
-    found = torch.from_numpy(engine_for(tmp_path / "t").start(IDS.tolist()))
+    found = torch.from_numpy(engine_for(tmp_path / "t").score(IDS.tolist()))
     opened = open_source(source, "tiny")
     contents = OnnxConverter().contents(tmp_path / "t", opened)
     (expected,) = inspect(opened, contents, [Replay(IDS, found)], int).logits
@@ -77,7 +77,7 @@ def test_experts_take_a_type_that_the_engine_has(tmp_path, monkeypatch, keys, wi
 def test_unnormalized_routing_weights(tmp_path, kind, max_kld):
     oracle = make_family(tmp_path / "source", "qwen3-moe", norm_topk_prob=False, num_experts=12)
     build(tmp_path / "source", tmp_path, {"t": INT4 | {"type": kind}})
-    assert kld(oracle_logits(oracle, IDS), engine_for(tmp_path / "t").start(IDS.tolist())) < max_kld
+    assert kld(oracle_logits(oracle, IDS), engine_for(tmp_path / "t").score(IDS.tolist())) < max_kld
     assert find_faults(tmp_path / "t", tmp_path / "source") == []
 
 
@@ -127,7 +127,7 @@ def test_a_residual_stream_past_float16s_range_is_computed_correctly(tmp_path, p
     write(tmp_path / "source" / "config.json", config)
     build(tmp_path / "source", tmp_path, {"t": INT4 | {"type": "fp16", "provider": provider}})
     ids = IDS[:20]  # within the window, which DirectML lacks
-    found = engine_for(tmp_path / "t", context=24).start(ids.tolist())
+    found = engine_for(tmp_path / "t", context=24).score(ids.tolist())
     assert kld(oracle_logits(oracle, ids), found) < 1e-3
     # The CPU may silently compute in float32, so the graph's types are checked too.
     norms = [

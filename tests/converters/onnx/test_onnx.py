@@ -33,13 +33,13 @@ def test_the_engine_computes_with_our_codes(odd, tmp_path, monkeypatch, kind, sy
     expected = quantized_logits(odd, target, ids)
     build(odd, tmp_path, {"shipped": target})
     engine = engine_for(tmp_path / "shipped")
-    assert kld(expected[:-1], engine.start(ids[:-1].tolist())) < 0.005
+    assert kld(expected[:-1], engine.score(ids[:-1].tolist())) < 0.005
     assert kld(expected[-1], engine.step(int(ids[-1]))) < 0.01
 
     # With float activations nothing but the packing could make a difference.
     monkeypatch.setattr(weights, "INT8_ACTIVATIONS", 0)
     build(odd, tmp_path, {"exact": target})
-    assert kld(expected, engine_for(tmp_path / "exact").start(ids.tolist())) < 1e-8
+    assert kld(expected, engine_for(tmp_path / "exact").score(ids.tolist())) < 1e-8
 
 
 @pytest.mark.parametrize("kind", ["fp32", "fp16", "int8", "int4"])
@@ -50,7 +50,7 @@ def test_a_tied_head_is_stored_once(odd, tmp_path, kind):
     assert tables == (["embedding.codes", "embedding.scales"] if "int" in kind else ["embedding"])
     ids = random_ids(32)
     assert (
-        kld(quantized_logits(odd, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        kld(quantized_logits(odd, target, ids), engine_for(tmp_path / "t").score(ids.tolist()))
         < 0.005
     )
 
@@ -67,7 +67,7 @@ def test_gpu_graphs_are_scored_on_the_cpu_and_say_so(tmp_path, family, provider)
     decoder = read(tmp_path / "t" / "genai_config.json")["model"]["decoder"]
     assert [list(each) for each in decoder["session_options"]["provider_options"]] == [[provider]]
     ids = random_ids(64)
-    found = engine_for(tmp_path / "t").start(ids.tolist())
+    found = engine_for(tmp_path / "t").score(ids.tolist())
     assert kld(quantized_logits(tmp_path / "source", target, ids), found) < 1e-3
 
 
@@ -75,7 +75,7 @@ def test_validation_steps_as_directml_requires(tiny, tmp_path):
     build(tiny, tmp_path, {"t": {"format": "onnx", "type": "fp32"}})
     engine, ids = engine_for(tmp_path / "t", context=12), random_ids(12).tolist()
     ids[6] = engine.described["eos_token_id"][0]
-    expected, appended = engine.start(ids), []
+    expected, appended = engine.score(ids), []
     append = genai.Generator.append_tokens
 
     def append_once(generator, tokens):
@@ -86,7 +86,7 @@ def test_validation_steps_as_directml_requires(tiny, tmp_path):
     engine.continues = False
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(genai.Generator, "append_tokens", append_once)
-        engine.start(ids[:4])
+        engine.score(ids[:4])
         found = np.stack([engine.step(token) for token in ids[4:]])
     assert kld(expected[4:], found) < 1e-8
     assert appended == [4, 7]
@@ -102,7 +102,7 @@ def test_cudas_lookup_has_zero_points_without_padding(tmp_path):
     (zeros,) = (tensor for tensor in graph.initializer if tensor.name == lookup.input[3])
     assert zeros.raw_data == b"\x88" * (520 * 96 // 16 // 2)
     ids = random_ids(32)
-    found = engine_for(tmp_path / "t").start(ids.tolist())
+    found = engine_for(tmp_path / "t").score(ids.tolist())
     assert kld(quantized_logits(tmp_path / "source", target, ids), found) < 1e-3
 
 

@@ -17,7 +17,7 @@ from converters.openvino.plan import matmul_names
 from converters.openvino.writer import write_configs, write_model
 from fixtures.sources import open_source
 from quantizers.model.decoder import map_layers
-from quantizers.model.layers.base import Layer
+from quantizers.model.layers import Layer
 from quantizers.model.rope import Rope
 from tests.converters.openvino.test_openvino import runtime_nodes
 from tests.support.engines import build, failed_checks, kld, oracle_logits, random_ids
@@ -40,7 +40,7 @@ def write_floats(folder, source, decoder):
 
 
 def wrong_header_fields(folder, source):
-    return [field.name for field in read_contents(folder, source).claims if not field.holds]
+    return [field.name for field in read_contents(folder, source).header_fields if not field.holds]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_planned_bytes_are_a_close_bound(tmp_path, family):
     source = open_source(tmp_path / "source", "tiny")
     write_floats(tmp_path / "t", source, source.decoder)
     size = sum(path.stat().st_size for path in (tmp_path / "t").glob("openvino_model.*"))
-    planned = choices(source.decoder, MIX, matmul_names(source, MIX)).most_bytes
+    planned = choices(source.decoder, MIX, matmul_names(source, MIX)).max_bytes
     assert size <= planned < 1.06 * size
 
 

@@ -9,7 +9,7 @@ import torch
 
 from converters.errors import InputError
 from converters.openvino import engine as openvino_engine
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from tests.converters.families.test_families import LONGROPE
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import build, engine_for, kld, random_ids
@@ -34,11 +34,11 @@ def on_npu(monkeypatch):
 
 def assert_as_on_the_cpu(engine, folder, length):
     ids = random_ids(length + 3).tolist()
-    expected = engine_for(folder).start(ids)[length - 1 :]
+    expected = engine_for(folder).score(ids)[length - 1 :]
     engine.rewind(0)
     for logits, read in zip(expected, (ids[:length], *([i] for i in ids[length:])), strict=True):
         # Behind the plugin the CPU has 8-bit inputs, and bfloat16 where it can.
-        assert kld(logits, engine.read(read)) < 0.02
+        assert kld(logits, engine.eval(read)) < 0.02
 
 
 def test_the_window_holds_in_the_padded_cache(tmp_path, on_npu):
@@ -57,7 +57,7 @@ def test_the_window_holds_in_the_padded_cache(tmp_path, on_npu):
     pipeline = openvino_genai.LLMPipeline(tmp_path / "t", "NPU", **ON_THE_CPU)
     result = pipeline.generate(ov.Tensor(prompt[None].numpy()), max_new_tokens=8, ignore_eos=True)
     (reply,) = result.tokens
-    expected = torch.tensor(engine_for(tmp_path / "t").start(prompt.tolist() + reply)[599:-1])
+    expected = torch.tensor(engine_for(tmp_path / "t").score(prompt.tolist() + reply)[599:-1])
     assert (expected.max(-1).values - expected[range(8), reply]).max() < 0.1
 
 

@@ -47,7 +47,7 @@ def test_the_cpu_plugin_keeps_our_codes_compressed(tiny, tmp_path, options, weig
     matmuls = [node for kind, node in runtime_nodes(tmp_path / "t") if kind == "FullyConnected"]
     assert Counter(node.get_input_element_type(1).get_type_name() for node in matmuls) == weights
     assert (
-        kld(quantized_logits(tiny, target, ids), engine_for(tmp_path / "t").start(ids.tolist()))
+        kld(quantized_logits(tiny, target, ids), engine_for(tmp_path / "t").score(ids.tolist()))
         < 1e-5
     )
 
@@ -81,7 +81,7 @@ def test_a_model_written_twice_has_the_same_bytes(tiny, tmp_path):
 def test_padding_is_masked_in_a_batch(tiny, tmp_path):
     build(tiny, tmp_path, {"t": {"format": "openvino", "type": "fp16"}})
     engine, ids = engine_for(tmp_path / "t"), random_ids(12).tolist()
-    expected = engine.start(ids[:8])
+    expected = engine.score(ids[:8])
     batch = {name: np.concatenate([value, value]) for name, value in model_inputs(ids, 0).items()}
     batch["input_ids"][1], batch["attention_mask"][1, :4] = [0] * 4 + ids[:8], 0
     batch["position_ids"][1], batch["beam_idx"][1] = [0] * 4 + list(range(8)), 1
@@ -111,7 +111,7 @@ def test_ratio_mixes_int4_and_int8(tmp_path, family, options):
     matmuls = [node for kind, node in runtime_nodes(tmp_path / "t") if kind == "FullyConnected"]
     assert {node.get_input_element_type(1).bitwidth for node in matmuls} == {4, 8}
     ids = random_ids(64)
-    assert kld(oracle_logits(oracle, ids), engine_for(tmp_path / "t").start(ids.tolist())) < 0.4
+    assert kld(oracle_logits(oracle, ids), engine_for(tmp_path / "t").score(ids.tolist())) < 0.4
 
 
 @pytest.mark.parametrize("method", ["rtn", "nncf"])

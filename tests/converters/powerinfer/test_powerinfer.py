@@ -15,7 +15,7 @@ from converters.errors import InputError
 from converters.powerinfer.library import SETTING, THRESHOLD_VARIABLE, library_path
 from converters.powerinfer.reader import read_file
 from converters.powerinfer.sparse_pass import sparse_pass
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from fixtures.layouts import RELU_70B, write_hollow_weights
 from fixtures.sources import open_source
 from pipelines.planning.preflight import preflight
@@ -23,7 +23,7 @@ from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_json
 from pipelines.recipe.reading import load_recipe
 from pipelines.report.scorecard import all_notes, scorecard
-from pipelines.serving.replies import load_speaker
+from pipelines.serving.replies import load_generator
 from pipelines.store.manifest import Manifest
 from tests.support.apple import MockAppleGpu, plug_in_apple
 from tests.support.checkpoints import ROOT, edit, make_checkpoint, resave
@@ -112,7 +112,7 @@ def test_with_all_neurons_the_simulation_is_the_dense_model(tmp_path, monkeypatc
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_with_all_neurons_the_engine_is_the_dense_model(engine, tmp_path, monkeypatch, variant):
     path, ids, expected = with_all_neurons(tmp_path, variant, monkeypatch)
-    assert kld(expected, engine_for(path).start(ids.tolist())) < 1e-4
+    assert kld(expected, engine_for(path).score(ids.tolist())) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["llama2", "llama3", "aquila"])
@@ -131,10 +131,10 @@ def test_chat_and_the_engines_own_program_generate(engine, relu, tmp_path):
     path = tmp_path / build(relu[0], tmp_path, {"t": Q4_0})["targets"]["t"]["path"]
     result = quantkiln("chat", path.parent, "--prompt", "Hello", "--max-tokens", 8)
     assert (result.returncode, bool(result.stdout.strip())) == (0, True), result.stderr
-    engine, ids = load_speaker(str(path), EngineOptions()).engine, random_ids(24).tolist()
-    expected = engine.read(ids)
+    engine, ids = load_generator(str(path), EngineOptions()).engine, random_ids(24).tolist()
+    expected = engine.eval(ids)
     engine.rewind(10)
-    assert kld(expected, engine.read(ids[10:])) < 0.01
+    assert kld(expected, engine.eval(ids[10:])) < 0.01
     command = [library_path().parent / "bin" / "main", "-m", path, "-p", "Hi", "-n", "8"]
     ran = subprocess.run(
         [*command, "--ignore-eos", "--log-disable"], capture_output=True, check=True
@@ -158,7 +158,7 @@ def test_without_the_engine_table_manifest_and_card_say_so(relu, tmp_path):
     assert "activation/activation_1.pt" in card
     assert "-m model/model-Q4_0.powerinfer.gguf" in card
     with pytest.raises(InputError, match=SETTING):
-        load_speaker(str(tmp_path / "t"), EngineOptions())
+        load_generator(str(tmp_path / "t"), EngineOptions())
 
 
 @pytest.mark.parametrize("recall", [0.8, 0.98])
@@ -223,7 +223,7 @@ def test_calibrated_methods_beat_rtn_and_the_plan_has_the_size(relu, tmp_path):
         target["predictors"] = "given"  # beside the recipe
     (tmp_path / "r.yaml").write_text(json.dumps(recipe), "utf-8")
     plan = json.loads(quantkiln("plan", tmp_path / "r.yaml", "--json").stdout)["targets"]["gptq"]
-    assert plan["least_bytes"] == plan["weight_bytes"] == records["gptq"]["weight_bytes"]
+    assert plan["min_bytes"] == plan["weight_bytes"] == records["gptq"]["weight_bytes"]
     assert plan["tensors"] == records["gptq"]["tensors"]
 
 
@@ -271,7 +271,7 @@ def test_predictors_train_on_the_gpu(relu, tmp_path, monkeypatch, device, plug, 
 def test_a_relu_model_also_runs_dense(relu, tmp_path, kind):
     build(relu[0], tmp_path, {"t": FLOAT_TARGETS[kind]})
     ids = random_ids(32)
-    assert kld(oracle_logits(relu[1], ids), engine_for(tmp_path / "t").start(ids.tolist())) < 1e-4
+    assert kld(oracle_logits(relu[1], ids), engine_for(tmp_path / "t").score(ids.tolist())) < 1e-4
 
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 64}

@@ -14,13 +14,13 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from converters.families.chatglm import UNSPACED
 from converters.tokenizer.errata import TEKKEN_WARNING, fix_tekken_pre_tokenizer
-from converters.tokenizer.searching import rewrite_with_split
-from converters.tokenizer.splitting import PRE_TOKENIZERS, rule_of
+from converters.tokenizer.portable_template import rewrite_with_split
+from converters.tokenizer.pre_tokenizer import PRE_TOKENIZERS, identify_pre_tokenizer
 from converters.tokenizer.tokenizer import CHAT
 from fixtures.layouts import copy_published, write_hollow_weights
 from fixtures.sources import open_source
 from pipelines import InputError
-from pipelines.planning import tokenizer_trial
+from pipelines.planning import tokenizer_check
 from tests.support.checkpoints import SHARED, edit, need_shared, read, write
 from tests.support.variants import awkward_texts, published_template
 
@@ -46,12 +46,12 @@ def assert_published_ids(tokenizer, name):
 def try_engines(monkeypatch):
     """Return a function that runs the tokenizer trial uncached, with llama.cpp's test texts too."""
     need_shared()
-    texts = (*tokenizer_trial.FURTHER_TEXTS, *filter(None, awkward_texts()), "'The'")
-    monkeypatch.setattr(tokenizer_trial, "FURTHER_TEXTS", texts)
+    texts = (*tokenizer_check.EXTRA_TEXTS, *filter(None, awkward_texts()), "'The'")
+    monkeypatch.setattr(tokenizer_check, "EXTRA_TEXTS", texts)
 
     def try_engines(source, formats=ENGINES):
         assert source.tokenizer.sample_chats
-        faults = {name: tokenizer_trial.find_faults(source, name) for name in formats}
+        faults = {name: tokenizer_check.find_faults(source, name) for name in formats}
         assert faults == {name: [] for name in formats}
 
     return try_engines
@@ -61,7 +61,7 @@ def test_qwen(tmp_path, try_engines):
     source = open_source(copy_checkpoint(tmp_path, "qwen3"), "qwen3")
     tokenizer = source.tokenizer
     assert (tokenizer.prefix, tokenizer.stops) == ((), (151645, 151643))
-    assert tokenizer.pieces[151667] == b"<think>"
+    assert tokenizer.token_bytes[151667] == b"<think>"
     assert_published_ids(tokenizer, "qwen2")
     try_engines(source)
 
@@ -79,7 +79,7 @@ def test_mistral_small_gets_tekkens_pre_tokenizer(tmp_path, try_engines):
     source = open_source(copy_checkpoint(tmp_path, "mistral-small"), "small")
     assert source.warnings == (TEKKEN_WARNING,)
     assert source.tokenizer.encode("'The'") == [1039, 1784, 1039]
-    assert fix_tekken_pre_tokenizer(source.tokenizer.codec) == []
+    assert fix_tekken_pre_tokenizer(source.tokenizer.backend) == []
     try_engines(source)
 
     spec = read(tmp_path / TOKENIZER)
@@ -87,14 +87,16 @@ def test_mistral_small_gets_tekkens_pre_tokenizer(tmp_path, try_engines):
     ids["a"], ids["b"] = ids["b"], ids["a"]
     write(tmp_path / TOKENIZER, spec)
     another = tokenizers.Tokenizer.from_file(str(tmp_path / TOKENIZER))
-    assert (fix_tekken_pre_tokenizer(another), rule_of(another)) == ([], "Llama 3")
+    assert (fix_tekken_pre_tokenizer(another), identify_pre_tokenizer(another)) == ([], "Llama 3")
 
 
 def test_gemma_3_prints_indents_and_the_1b_leaves_out_the_image_token(tmp_path, try_engines):
     source = open_source(copy_checkpoint(tmp_path, "gemma3", "variants/gemma-3-1b-it"), "1b")
     tokenizer, code = source.tokenizer, "if a:\n    b\n" + " " * 40 + "c"
     assert (tokenizer.size, tokenizer.prefix, tokenizer.stops) == (262144, (2,), (1, 106))
-    assert b"".join(tokenizer.pieces[index] for index in tokenizer.encode(code)) == code.encode()
+    assert (
+        b"".join(tokenizer.token_bytes[index] for index in tokenizer.encode(code)) == code.encode()
+    )
     assert_published_ids(tokenizer, "gemma3")
     try_engines(source)
 
@@ -108,7 +110,7 @@ def test_gemma_3_prints_indents_and_the_1b_leaves_out_the_image_token(tmp_path, 
 def test_phi_4_mini(tmp_path, try_engines):
     """Under this name llama.cpp would look for Phi-3's tokens."""
     source = open_source(copy_checkpoint(tmp_path, "phi4-mini"), "Phi-3 tuned")
-    assert source.tokenizer.rule == "GPT-4o"
+    assert source.tokenizer.pre_tokenizer_name == "GPT-4o"
     assert_published_ids(source.tokenizer, "phi4-mini")
     try_engines(source)
 
@@ -134,7 +136,9 @@ def test_glm_4s_tiktoken_list(tmp_path, try_engines):
     tokenizer = source.tokenizer
     assert (source.family.name, source.decoder.global_rope.base) == ("chatglm4", 5e6)
     assert (tokenizer.prefix, tokenizer.stops) == ((151331, 151333), (151329, 151336, 151338))
-    assert tokenizer.chat(CHAT[:1]) == "[gMASK]<sop><|user|>\nHello, who are you?<|assistant|>"
+    assert (
+        tokenizer.render_chat(CHAT[:1]) == "[gMASK]<sop><|user|>\nHello, who are you?<|assistant|>"
+    )
     # tiktoken gives these ids, with the pattern in the model's code.
     ids = "2132 13264 220 108714 100461 31310 84821 4412 3554 220 220 108683 105578 11157 99 247"
     assert tokenizer.encode("It'S 12345 Quantkilns,\n\n  量化窑 🦙") == [*map(int, ids.split())]
@@ -187,9 +191,9 @@ def test_qwen_3_5s_pattern_is_the_published_one():
 def test_the_other_templates_on_a_small_vocabulary(tiny, try_engines, name):
     source = open_source(tiny, "tiny", template := published_template(name))
     tokenizer = source.tokenizer
-    bos, eos = map(tokenizer.spelling, (tokenizer.bos, tokenizer.stops[0]))
+    bos, eos = map(tokenizer.token_string, (tokenizer.bos, tokenizer.stops[0]))
     given = {"chat_template": template, "bos_token": bos, "eos_token": eos}
     (expected,), _ = render_jinja_template([CHAT], add_generation_prompt=True, **given)
-    unadjusted = replace(tokenizer, template=tokenizer.saved_template)
-    assert unadjusted.chat(CHAT, today=date.today()) == expected
+    unadjusted = replace(tokenizer, template=tokenizer.original_template)
+    assert unadjusted.render_chat(CHAT, today=date.today()) == expected
     try_engines(source)

@@ -7,7 +7,7 @@ import openvino_genai
 import pytest
 import transformers
 
-from converters.tokenizer.splitting import PRE_TOKENIZERS
+from converters.tokenizer.pre_tokenizer import PRE_TOKENIZERS
 from converters.tokenizer.tokenizer import CHAT
 from fixtures.sources import open_source
 from pipelines.inputs.model import open_model
@@ -61,7 +61,7 @@ def make_tekken_checkpoint(folder, **more):
     """Write the tiny vocabulary as a tekken.json, with more tokens than the model has."""
     make_family(folder, "mistral")
     tokens = sorted(
-        open_source(folder, "tiny").tokenizer.pieces[3:], key=lambda token: len(token) > 1
+        open_source(folder, "tiny").tokenizer.token_bytes[3:], key=lambda token: len(token) > 1
     )
     for name in ("tokenizer.json", SETTINGS):
         (folder / name).unlink()
@@ -76,10 +76,10 @@ def test_tekken_json_is_enough(tmp_path):
     tokens = make_tekken_checkpoint(folder := tmp_path / "model")
     source = {"path": str(folder), "chat_template": "mistral-v7-tekken"}
     tokenizer = open_model(SourceSettings(**source)).source.tokenizer
-    assert (tokenizer.prefix, tokenizer.stops, tokenizer.padding) == ((1,), (2,), 11)
-    assert tokenizer.pieces == [b""] * 40 + tokens[:480]
+    assert (tokenizer.prefix, tokenizer.stops, tokenizer.pad) == ((1,), (2,), 11)
+    assert tokenizer.token_bytes == [b""] * 40 + tokens[:480]
     assert tokenizer.encode("[INST]<SPECIAL_39>") == [3, 39]
-    assert all(tokenizer.codec.decode(tokenizer.encode(text)) == text for text in TEXTS)
+    assert all(tokenizer.backend.decode(tokenizer.encode(text)) == text for text in TEXTS)
     targets = {"t": FLOAT_TARGETS["gguf"]}
     manifest = build("", tmp_path / "out", targets, validate=True, source=source)
     assert failed_checks(manifest["targets"]["t"]) == {}

@@ -12,15 +12,19 @@ from converters.families.aquila import AQUILA
 from converters.families.chatglm import ROUNDS
 from converters.gguf.vocabulary import pre_tokenizer
 from converters.registry import FORMATS
-from converters.tokenizer.splitting import PRE_TOKENIZERS, rule_of, splitter_for
+from converters.tokenizer.pre_tokenizer import (
+    PRE_TOKENIZERS,
+    identify_pre_tokenizer,
+    make_pre_tokenizer,
+)
 from converters.tokenizer.tokenizer import CHAT
 from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.building import builder
 from pipelines.inputs.model import open_model
-from pipelines.planning.tokenizer_trial import try_tokenizer
+from pipelines.planning.tokenizer_check import check_tokenizer
 from pipelines.recipe.sections import SourceSettings
-from pipelines.validation.text_checks import TEXTS, text_checks, text_questions
+from pipelines.validation.text_checks import TEXTS, text_checks, text_inputs
 from pipelines.validation.text_probe import observe_text
 from tests.support.checkpoints import (
     FAMILIES,
@@ -57,7 +61,7 @@ def remove_key(path, key):
 
 def failed_text_checks(folder, output, format_name):
     tokenizer = tokenizer_of(folder)
-    inputs = text_questions(tokenizer, FORMATS[format_name].converter.text_limits(tokenizer))
+    inputs = text_inputs(tokenizer, FORMATS[format_name].converter.text_limits(tokenizer))
     checks = text_checks(tokenizer, inputs, observe_text(engine_for(output / format_name), inputs))
     return {check.name: check.detail for check in checks if not check.passed}
 
@@ -65,7 +69,7 @@ def failed_text_checks(folder, output, format_name):
 def try_engines(folder, formats=FLOAT_TARGETS, template=None):
     model = open_model(SourceSettings(path=str(folder), chat_template=template))
     for format_name in formats:
-        try_tokenizer(model, format_name)
+        check_tokenizer(model, format_name)
     return model.source.tokenizer
 
 
@@ -83,8 +87,8 @@ def test_chatglm2_divides_positions_and_has_its_own_prompt(tmp_path):
     expected = [501, 503, *processor.encode(prompt.format(*(turn["content"] for turn in CHAT)))]
     for format_name in FLOAT_TARGETS:
         engine = engine_for(tmp_path / format_name)
-        assert kld(oracle_logits(oracle, ids), engine.start(ids.tolist())) < 1e-4
-        assert engine.text().encode_chat(CHAT) == expected
+        assert kld(oracle_logits(oracle, ids), engine.score(ids.tolist())) < 1e-4
+        assert engine.native_tokenizer().encode_chat(CHAT) == expected
 
 
 def test_chatglm2_is_known_by_any_file_that_names_it(tmp_path):
@@ -111,12 +115,12 @@ def test_a_prefix_that_nothing_would_write_is_refused(tmp_path):
 def test_a_template_is_the_checkpoints_or_the_recipes(tmp_path):
     make_checkpoint(tmp_path / "glm", "chatglm3")
     edit(tmp_path / "glm" / SETTINGS, chat_template="[gMASK]sop Q: {{ messages[0].content }}")
-    assert tokenizer_of(tmp_path / "glm").chat(HI) == "[gMASK]<sop> Q: Hi"
+    assert tokenizer_of(tmp_path / "glm").render_chat(HI) == "[gMASK]<sop> Q: Hi"
     make_checkpoint(tmp_path / "aquila", "aquila")
     remove_key(tmp_path / "aquila" / SETTINGS, "chat_template")
     assert tokenizer_of(tmp_path / "aquila").template is None
     named = tokenizer_of(tmp_path / "aquila", AQUILA.templates["aquila-chat"])
-    assert named.chat(HI).endswith(".###Human: Hi###Assistant:")
+    assert named.render_chat(HI).endswith(".###Human: Hi###Assistant:")
 
 
 def test_a_template_that_wants_a_system_turn_is_checked_with_one(tmp_path):
@@ -148,7 +152,12 @@ def test_yi_has_sentencepieces_ids(tmp_path):
     assert (tokenizer.prefix, tokenizer.stops) == ((), (2, 7))
     processor = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
     awkward = (SHARED / "expected" / "inputs.inp").read_bytes().decode()
-    for text in (*TEXTS, awkward, tokenizer.chat(CHAT), "<h1>a</h1>```\n" + " " * 37 + "---"):
+    for text in (
+        *TEXTS,
+        awkward,
+        tokenizer.render_chat(CHAT),
+        "<h1>a</h1>```\n" + " " * 37 + "---",
+    ):
         assert tokenizer.encode(text) == processor.encode(text)
 
 
@@ -166,29 +175,29 @@ def test_phi_4s_inverted_pattern_and_special_tokens_that_strip_both_sides(folder
 def test_a_pre_tokenizer_is_identified_by_its_splits():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     for name in PRE_TOKENIZERS:
-        backend.pre_tokenizer = splitter_for(name, alternating=True)
-        assert rule_of(backend) == name
+        backend.pre_tokenizer = make_pre_tokenizer(name, alternating=True)
+        assert identify_pre_tokenizer(backend) == name
     (pattern,) = PRE_TOKENIZERS["Llama 3"]
     for digits, name in ((r"\p{N}\p{N}?\p{N}?", "Llama 3"), (r"\p{N}{1,4}", None)):
         steps = tokenizers.pre_tokenizers
         split = steps.Split(tokenizers.Regex(pattern.replace(r"\p{N}{1,3}", digits)), "isolated")
         backend.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(False, use_regex=False)])
-        assert rule_of(backend) == name
+        assert identify_pre_tokenizer(backend) == name
 
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_llama_cpp_has_each_pre_tokenizer(folder, name):
     backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
-    backend.pre_tokenizer = splitter_for(name)
+    backend.pre_tokenizer = make_pre_tokenizer(name)
     backend.save(str(folder / TOKENIZER))
-    assert try_engines(folder, ["gguf"]).rule == name
+    assert try_engines(folder, ["gguf"]).pre_tokenizer_name == name
 
 
 @pytest.mark.parametrize("vocabulary", ["tokenizer.model", TOKENIZER])
 def test_an_early_llama_export(tmp_path, vocabulary):
     make_checkpoint(tmp_path, "llama2")
     if vocabulary == TOKENIZER:
-        write(tmp_path / TOKENIZER, tokenizer_of(tmp_path).spec())
+        write(tmp_path / TOKENIZER, tokenizer_of(tmp_path).to_dict())
     write(tmp_path / SETTINGS, {"bos_token": "", "eos_token": "", "unk_token": ""})
     for file in (CONFIG, "generation_config.json"):
         ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": -1}
@@ -203,7 +212,7 @@ def test_chat_has_the_spaces_of_a_tokenizer_that_transformers_saved(tmp_path, st
     folder = tmp_path / "model"
     make_checkpoint(folder, "llama2")
     pre_tok = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
-    spec = tokenizer_of(folder).spec() | {"normalizer": None, "pre_tokenizer": pre_tok}
+    spec = tokenizer_of(folder).to_dict() | {"normalizer": None, "pre_tokenizer": pre_tok}
     write(folder / TOKENIZER, spec)
     turns = "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
     edit(folder / SETTINGS, chat_template=start + turns)
@@ -212,14 +221,15 @@ def test_chat_has_the_spaces_of_a_tokenizer_that_transformers_saved(tmp_path, st
     assert build(folder, tmp_path, FLOAT_TARGETS)["source"]["warnings"] == []
     for format_name in FLOAT_TARGETS:
         assert (
-            engine_for(tmp_path / format_name).text().encode_chat(CHAT) == [1] * (not start) + ids
+            engine_for(tmp_path / format_name).native_tokenizer().encode_chat(CHAT)
+            == [1] * (not start) + ids
         )
 
 
 def test_add_prefix_space_false_is_kept(tmp_path):
     make_checkpoint(tmp_path, "llama2")
     edit(tmp_path / SETTINGS, add_prefix_space=False)
-    assert not try_engines(tmp_path).adds_space
+    assert not try_engines(tmp_path).adds_prefix_space
 
 
 def test_float_weights_under_a_stale_quantization_config(folder):
@@ -261,7 +271,7 @@ def test_auto_tokenizer_gives_the_sources_ids_under_any_model_type(tmp_path, fam
             ids = hf_tokenizer.apply_chat_template(
                 CHAT, add_generation_prompt=True, return_dict=False
             )
-            assert ids == tokenizer.encode(tokenizer.chat(CHAT))
+            assert ids == tokenizer.encode(tokenizer.render_chat(CHAT))
             for text in TEXTS:
                 assert hf_tokenizer(text).input_ids == [*tokenizer.prefix, *tokenizer.encode(text)]
 
@@ -318,10 +328,10 @@ def test_the_tokenizer_check_finds_an_injected_fault(good_build, tmp_path, fault
 
 def test_special_tokens_that_are_saved_as_normalized_keep_their_strings(tmp_path):
     make_checkpoint(tmp_path, "llama2")
-    spec = tokenizer_of(tmp_path).spec()
+    spec = tokenizer_of(tmp_path).to_dict()
     spec["added_tokens"] = [token | {"normalized": True} for token in spec["added_tokens"]]
     write(tmp_path / TOKENIZER, spec)
     tokenizer = tokenizer_of(tmp_path)
-    assert list(map(tokenizer.spelling, (tokenizer.bos, *tokenizer.stops))) == ["<s>", "</s>"]
-    assert tokenizer.codec.get_vocab() == spec["model"]["vocab"]
-    assert tokenizer.codec.decode([tokenizer.bos] * 2, skip_special_tokens=False) == "<s><s>"
+    assert list(map(tokenizer.token_string, (tokenizer.bos, *tokenizer.stops))) == ["<s>", "</s>"]
+    assert tokenizer.backend.get_vocab() == spec["model"]["vocab"]
+    assert tokenizer.backend.decode([tokenizer.bos] * 2, skip_special_tokens=False) == "<s><s>"

@@ -142,7 +142,7 @@ def test_it_trains_on_the_text_after_the_calibration_and_held_out_parts(tiny, tm
     every = text_sequences(text, plan.model.source.tokenizer, 1, 512, most=2 * samples + 2)
     unused = torch.cat([every[:samples], every[samples + 2 :]])
     assert (len(unused) < 2 * samples) == (samples == 10)
-    assert plan.trial_text.sequences.equal(every[samples : samples + 2])
+    assert plan.held_out_set.sequences.equal(every[samples : samples + 2])
     data = distillation_data(plan, plan.jobs[0], plan.text_split.calibration)
     assert rows(data.training) == rows(unused[-samples:])
 
@@ -164,4 +164,4 @@ def test_a_method_that_reads_no_text_of_ours_is_refused(tiny, tmp_path, target):
 
 
 def test_a_float_type_ignores_it(tiny, tmp_path):
-    assert plan_for(tiny, tmp_path, BEST | {"type": "f16", "method": "rtn"}).trial_text is None
+    assert plan_for(tiny, tmp_path, BEST | {"type": "f16", "method": "rtn"}).held_out_set is None

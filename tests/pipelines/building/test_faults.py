@@ -121,14 +121,14 @@ def test_a_target_is_replaced_whole_wherever_the_renames_stop(tiny, tmp_path, mo
 
 
 def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path, monkeypatch):
-    stream = child.stream
+    stream = child.iterate
 
     def crash_on_gguf(function, artifact, *rest):
         crashes = function.endswith(":probe_engine") and artifact.format_name == "gguf"
         return stream("os:abort") if crashes else stream(function, artifact, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(child, "stream", crash_on_gguf)
+        patch.setattr(child, "iterate", crash_on_gguf)
         a, b = build(tiny, tmp_path, {"a": F16, "b": F32}, validate=True)["targets"].values()
     assert re.search("died of (SIGABRT|an abort)", failed_checks(a)["engine"])
     assert (a["passed"], b["passed"]) == (False, True)
@@ -138,7 +138,7 @@ def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path,
 @pytest.mark.parametrize(("target", "check"), [(IR, "build"), (Q8_0, "engine")])
 def test_a_killed_child_leaves_the_last_good_target(tiny, tmp_path, monkeypatch, target, check):
     build(tiny, tmp_path, {"a": F16})
-    before, stream = contents(tmp_path), child.stream
+    before, stream = contents(tmp_path), child.iterate
     monkeypatch.setattr(child, "stream", lambda *_: stream(*OUT_OF_MEMORY))
     record = build(tiny, tmp_path, {"a": target}, validate=True)["targets"]["a"]
     assert "memory runs out" in failed_checks(record)[check]
@@ -146,7 +146,7 @@ def test_a_killed_child_leaves_the_last_good_target(tiny, tmp_path, monkeypatch,
 
 
 def test_a_failed_exporter_leaves_no_artifact(tiny, tmp_path, monkeypatch):
-    stream = child.stream
+    stream = child.iterate
     monkeypatch.setattr(child, "stream", lambda *_: stream(*OUT_OF_MEMORY))
     build(tiny, tmp_path, {"a": IR, "b": F16})
     assert visible(tmp_path) == ["b", "manifest.json", "report.html"]

@@ -65,7 +65,7 @@ def test_steps_go_up_until_the_limit_is_met(floor):
 @pytest.mark.usefixtures("cache")
 def test_a_mix_that_misses_its_limit_on_the_validation_text_grows(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        search, "find_smallest", lambda _, choices, solve, __: solve(choices.least_bytes)
+        search, "find_smallest", lambda _, choices, solve, __: solve(choices.min_bytes)
     )
     targets = {"t": {"format": "gguf", "max_kld": 0.005, "method": "rtn"}}
     record = build(tiny, tmp_path / "a", targets, validate=True)["targets"]["t"]
@@ -118,7 +118,7 @@ def test_trials_use_what_calibration_leaves_of_its_text(tiny, tmp_path):
     sections["validation"] = {"text": str(TEXTS / "code.txt"), "samples": 8}
 
     def trial_sequences():
-        return preflight(recipe(tiny, **sections), Request(tmp_path)).trial_text.sequences
+        return preflight(recipe(tiny, **sections), Request(tmp_path)).held_out_set.sequences
 
     result = trial_sequences()
     assert result.equal(text_sequences(text, source.tokenizer, 12, 512)[4:])

@@ -12,8 +12,7 @@ from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.building.allocation import best_mix
 from quantizers.model.decoder import with_layers
-from quantizers.model.layers.base import Layer
-from quantizers.model.layers.mlp import MLP
+from quantizers.model.layers import MLP, Layer
 from quantizers.model.names import in_block
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import (
@@ -53,7 +52,7 @@ def test_a_mix_fills_its_size_and_beats_one_type_of_that_size(model, tmp_path, k
 
     ids = random_ids(200)
     plain, same, larger = (
-        kld(oracle_logits(oracle, ids), engine_for(tmp_path / name).start(ids.tolist()))
+        kld(oracle_logits(oracle, ids), engine_for(tmp_path / name).score(ids.tolist()))
         for name in ("plain", "same", "larger")
     )
     assert 2 * larger < same < plain

@@ -16,10 +16,10 @@ import pipelines
 from converters import extras
 from pipelines import InputError
 from pipelines.inputs.model import open_model
-from pipelines.recipe.naming import own_name
-from pipelines.recipe.one_line import targets_of
+from pipelines.recipe.naming import infer_model_name
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
+from pipelines.recipe.target_specs import parse_targets
 from pipelines.store import hashes
 from tests.support.checkpoints import ROOT, read, write
 from tests.support.command import LITTLE, quantkiln
@@ -41,7 +41,7 @@ QUICK = {"method": "rtn", "validation": LITTLE_TEXT}
 )
 def test_to_expands_into_targets(specs, expected):
     format_key = {"format": specs[0].partition(":")[0].lower()}
-    assert targets_of(specs) == {name: format_key | keys for name, keys in expected.items()}
+    assert parse_targets(specs) == {name: format_key | keys for name, keys in expected.items()}
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_recipes_method_is_for_the_targets_that_name_none(tiny):
     ],
 )
 def test_a_model_is_named_after_its_first_informative_folder(address, name):
-    assert own_name(address) == name
+    assert infer_model_name(address) == name
 
 
 def test_a_model_in_a_generic_folder_is_named_after_its_base(folder, monkeypatch):

@@ -80,7 +80,7 @@ def test_the_built_in_text_is_mixed_and_its_chats_go_through_the_template(tokeni
     ids = built_in_text.built_in_ids(tokenizer, 10**6)
     question, answer = built_in_text.passages()[0][1].split(built_in_text.TURN_SEPARATOR)[:2]
     opening = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>"
-    assert tokenizer.codec.decode(ids, skip_special_tokens=False).startswith(opening)
+    assert tokenizer.backend.decode(ids, skip_special_tokens=False).startswith(opening)
     plain = built_in_text.built_in_ids(replace(tokenizer, template=None), 10**6)
     assert tokenizer.stops[0] not in plain
 
@@ -106,7 +106,7 @@ def test_the_model_generates_the_missing_sequences_with_a_seed_and_a_cache(
     assert first[:2].unique().tolist() == [9]
     assert len(first[2:].unique(dim=0)) == 6
     assert first.max() < model.source.tokenizer.size
-    assert first[2, 0] == model.source.tokenizer.codec.token_to_id("<|im_start|>")
+    assert first[2, 0] == model.source.tokenizer.backend.token_to_id("<|im_start|>")
     monkeypatch.delattr(calibration, "sample")
     assert torch.equal(calibration.default_sequences(model, 8, 48), first)
 
@@ -123,7 +123,7 @@ def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):
         return preflight(load_recipe(recipe, None, {})[1], Request(tmp_path))
 
     plan = make_plan(16)
-    backend = plan.model.source.tokenizer.codec
+    backend = plan.model.source.tokenizer.backend
     scored = backend.decode(plan.scoring_text.sequences.flatten().tolist())
     assert len(plan.text_split.calibration) == 16
     assert scored[200:260] not in backend.decode(plan.text_split.calibration.flatten().tolist())

@@ -133,14 +133,14 @@ def test_the_report_and_the_summary_have_no_path(tiny, tmp_path, monkeypatch, ca
     def fail(function, first, *rest):
         if function.endswith(":probe_engine"):
             raise child.ChildError(f"cannot open {first.path}")
-        return child.results(function, (first, *rest))
+        return child.iterate_here(function, (first, *rest))
 
     home = tmp_path / "home of alice"
     source, text = shutil.copytree(tiny, home / "m"), shutil.copy(TEXTS / "prose.txt", home)
     texts = dict.fromkeys(("calibration", "validation"), LITTLE_TEXT | {"text": str(text)})
     targets = {"a": {"format": "gguf", "type": "Q4_0"}}
     write(home / "r.yaml", {"source": str(source), "targets": targets} | texts)
-    monkeypatch.setattr(child, "stream", fail)
+    monkeypatch.setattr(child, "iterate", fail)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     flags = ["--output", str(home / "out"), "--summary", str(home / "summary.md")]
     assert CliRunner().invoke(cli.commands, ["build", str(home / "r.yaml"), *flags]).exit_code == 1

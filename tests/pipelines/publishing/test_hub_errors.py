@@ -6,7 +6,7 @@ from email.utils import formatdate
 import pytest
 
 from converters.errors import InputError
-from pipelines.inputs.hub import fetch_files, fetch_outline, list_files
+from pipelines.inputs.hub import fetch_files, fetch_metadata, list_files
 from tests.pipelines.publishing.test_publish import PUBLISH_ROUTES, WRITE_ROUTES, publish
 from tests.support.engines import build
 from tests.support.writable_hub import SIGNATURE, ErrorResponse, Repo
@@ -80,7 +80,7 @@ def model(hub, tiny):
 
 def test_each_request_of_a_download_honours_retry_after(hub, model):
     hub.faults = {route: [BUSY, None] * 100 for route in ("info", "tree", "resolve")}
-    outline = fetch_outline("me/model", None)
+    outline = fetch_metadata("me/model", None)
     fetch_files("me/model", outline.path.name, outline.headers)
     hub.repos["me/other"] = Repo(commits=[model])
     assert list_files("me/other", None)[1] == model.keys()
@@ -91,9 +91,9 @@ def test_each_request_of_a_download_honours_retry_after(hub, model):
 
 
 def test_an_earlier_download_is_used_at_once_when_the_hub_is_busy(hub, model):
-    first = fetch_outline("me/model", None)
+    first = fetch_metadata("me/model", None)
     hub.faults["info"] = [BUSY] * 10
-    assert (fetch_outline("me/model", None).path, long_waits(hub)) == (first.path, [])
+    assert (fetch_metadata("me/model", None).path, long_waits(hub)) == (first.path, [])
 
 
 def test_a_refused_download_shows_the_hubs_reason(hub, model):
@@ -101,4 +101,4 @@ def test_a_refused_download_shows_the_hubs_reason(hub, model):
         ErrorResponse(403, {"error": "This token may not read public repositories"})
     ]
     with pytest.raises(InputError, match="It says: This token may not read public repositories"):
-        fetch_outline("me/model", None)
+        fetch_metadata("me/model", None)

@@ -85,7 +85,7 @@ def edit_manifest(build, edit):
 
 def same_logits(published, original):
     ids = list(range(3, 30))
-    return np.array_equal(engine_for(published).start(ids), engine_for(original).start(ids))
+    return np.array_equal(engine_for(published).score(ids), engine_for(original).score(ids))
 
 
 def run_card_examples(repo, capsys):
@@ -130,7 +130,7 @@ def test_one_repository_can_hold_every_format(built, hub, capsys):
 
 
 def test_large_files_are_identified_by_the_manifests_hashes(built, hub, monkeypatch):
-    monkeypatch.setattr(changes, "LARGEST_IN_GIT", MIN_LFS_BYTES)
+    monkeypatch.setattr(changes, "MAX_BYTES_IN_GIT", MIN_LFS_BYTES)
     flags = ("--repo", "me/all", "--split-size", "110kB")
     publish(built, *flags)
     files = hub.repos["me/all"].files

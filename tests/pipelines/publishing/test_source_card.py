@@ -6,7 +6,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 import pipelines
 from converters.gguf.reader import read_gguf
-from pipelines.inputs.card import read_card
+from pipelines.inputs.model_card import read_card
 from pipelines.inputs.readme import description_of
 from tests.support.engines import build
 

@@ -74,7 +74,7 @@ def test_the_sources_replies_are_those_of_transformers_and_of_a_float_artifact(b
             eos_token_id=list(tokenizer.stops),
             suppress_tokens=list(range(tokenizer.size, 520)),
         )
-        expected = tokenizer.codec.decode(ids[0, len(prompt.ids) :].tolist())
+        expected = tokenizer.backend.decode(ids[0, len(prompt.ids) :].tolist())
         assert manifest["source"]["replies"][prompt.text].removesuffix("…") == expected
     assert manifest["targets"]["exact"]["replies"] == manifest["source"]["replies"]
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from pipelines import InputError
 from pipelines.serving.chat import run_chat
 from pipelines.serving.prompts import chat_ids
-from pipelines.serving.replies import Ask, generate, load_speaker
+from pipelines.serving.replies import GenerationRequest, generate, load_generator
 from pipelines.serving.sampling import SamplerOptions, make_sampler
 from tests.support.checkpoints import CHATML, make_checkpoint
 from tests.support.command import quantkiln
@@ -35,7 +35,7 @@ def echo(text, **options):
     generator = echo_generator()
     chunks = []
     prompt = chat_ids(generator.codec, [{"role": "user", "content": text}])
-    reply = generate(generator, Ask(prompt, **options), chunks.append, lambda: False)
+    reply = generate(generator, GenerationRequest(prompt, **options), chunks.append, lambda: False)
     assert "".join(chunks) == reply.text
     return chunks, reply.finish_reason
 
@@ -44,11 +44,11 @@ def echo(text, **options):
     ("text", "options", "chunks", "finish_reason"),
     [
         ("你好🙂", {}, ["你", "好", "🙂"], "stop"),
-        ("你好🙂", {"most_tokens": 8}, ["你", "好"], "length"),
+        ("你好🙂", {"max_tokens": 8}, ["你", "好"], "length"),
         ("  a b", {}, ["a", " ", "b"], "stop"),
         ("aabc", {"stop_words": ["ab"]}, ["a"], "stop"),
         ("abxab", {"stop_words": ["abc"]}, ["abx", "ab"], "stop"),
-        ("abc", {"stop_words": ["abc"], "most_tokens": 2}, ["ab"], "length"),
+        ("abc", {"stop_words": ["abc"], "max_tokens": 2}, ["ab"], "length"),
         ("xabc", {"stop_words": ["bc", "abc"]}, ["x"], "stop"),
         ("<|im_end|>", {}, list("<|im_end|>"), "stop"),
     ],
@@ -111,7 +111,7 @@ def test_the_repetition_penalty_counts_the_prompt(repeat_last_n, tokens):
 
 def chat_output(monkeypatch, capsys, generator, piped, prompt=None, system=None):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
-    run_chat(generator, Ask([]), system, prompt, timing=True)
+    run_chat(generator, GenerationRequest([]), system, prompt, timing=True)
     return capsys.readouterr()
 
 
@@ -183,22 +183,25 @@ def test_overlapping_special_token_strings_stay_text():
 
 @pytest.mark.parametrize("format_name", FLOAT_TARGETS)
 def test_a_rewound_session_equals_a_fresh_one(built, format_name):
-    engine, ids = load_speaker(built / format_name, EngineOptions()).engine, random_ids(60).tolist()
-    expected = engine_for(built / format_name).start(ids)
+    engine, ids = (
+        load_generator(built / format_name, EngineOptions()).engine,
+        random_ids(60).tolist(),
+    )
+    expected = engine_for(built / format_name).score(ids)
     for kept in (0, 30, 29, 0):
         engine.rewind(kept)
-        assert kld(expected[39], engine.read(ids[kept:40])) < 0.005
-        assert kld(expected[40], engine.read(ids[40:41])) < 0.005
-        engine.read([2, 5, 6])  # a stop token, and tokens that the rewind must remove
+        assert kld(expected[39], engine.eval(ids[kept:40])) < 0.005
+        assert kld(expected[40], engine.eval(ids[40:41])) < 0.005
+        engine.eval([2, 5, 6])  # a stop token, and tokens that the rewind must remove
 
 
 @pytest.mark.parametrize("format_name", ["onnx", "openvino"])
 def test_the_path_for_devices_that_cannot_continue(built, format_name):
     replies = []
     for continues in (True, False):
-        generator = load_speaker(built / format_name, EngineOptions())
+        generator = load_generator(built / format_name, EngineOptions())
         generator.engine.continues = continues
-        request = Ask(random_ids(40).tolist(), most_tokens=4)
+        request = GenerationRequest(random_ids(40).tolist(), max_tokens=4)
         replies += [generate(generator, request, len, lambda: False) for _ in range(2)]
     assert [reply.cached_tokens for reply in replies] == [0, 39, 0, 0]
     assert replies[0].text == replies[2].text == replies[3].text != ""
@@ -210,20 +213,25 @@ def test_longrope_on_both_sides_of_its_switch(tmp_path, format_name, no_children
     config = {"original_max_position_embeddings": 300, "rope_scaling": scaling}
     oracle = make_checkpoint(tmp_path / "source", "phi3", config=config)
     build(tmp_path / "source", tmp_path, {"t": FLOAT_TARGETS[format_name] | {"long_context": True}})
-    generator, seen = load_speaker(tmp_path / "t", EngineOptions()), []
-    read = generator.engine.read
-    generator.engine.read = lambda ids: seen.append(read(ids).copy()) or seen[-1]
+    generator, seen = load_generator(tmp_path / "t", EngineOptions()), []
+    read = generator.engine.eval
+    generator.engine.eval = lambda ids: seen.append(read(ids).copy()) or seen[-1]
     for length, more in ((299, 4), (100, 1), (320, 1), (330, 2)):
-        generate(generator, Ask(random_ids(length).tolist(), most_tokens=more), len, lambda: False)
-        assert len(generator.known) == length + more - 1
-        assert kld(oracle_logits(oracle, torch.tensor(generator.known))[-1], seen[-1]) < 0.005
+        generate(
+            generator,
+            GenerationRequest(random_ids(length).tolist(), max_tokens=more),
+            len,
+            lambda: False,
+        )
+        assert len(generator.cached_ids) == length + more - 1
+        assert kld(oracle_logits(oracle, torch.tensor(generator.cached_ids))[-1], seen[-1]) < 0.005
 
 
 @pytest.mark.parametrize("format_name", FLOAT_TARGETS)
 def test_a_reply_may_fill_the_context(built, format_name):
-    generator = load_speaker(built / format_name, EngineOptions(max_length=300))
+    generator = load_generator(built / format_name, EngineOptions(max_length=300))
     for _ in range(2):
-        reply = generate(generator, Ask(random_ids(297).tolist()), len, lambda: False)
+        reply = generate(generator, GenerationRequest(random_ids(297).tolist()), len, lambda: False)
         assert (reply.finish_reason, reply.tokens) == ("length", 3)
 
 
@@ -244,7 +252,7 @@ def test_a_reply_may_fill_the_context(built, format_name):
 )
 def test_refused_engine_options(built, format_name, options, message):
     with pytest.raises(InputError, match=message):
-        load_speaker(built / format_name, EngineOptions(**options))
+        load_generator(built / format_name, EngineOptions(**options))
 
 
 @pytest.mark.parametrize("format_name", FLOAT_TARGETS)
@@ -267,7 +275,7 @@ def test_at_a_terminal_ctrl_c_stops_the_reply_and_not_the_chat(monkeypatch, caps
     with open(keyboard, "wb", buffering=0) as keys, open(terminal, encoding="utf-8") as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
         keys.write(b"abcdefgh\nnext\n\x04")  # the last byte is Ctrl-D
-        run_chat(generator, Ask([]), None, None, timing=False)
+        run_chat(generator, GenerationRequest([]), None, None, timing=False)
     assert capsys.readouterr().out == "> abc\n> next\n> "
 
 

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from converters.errors import InputError
-from converters.running.engine import EngineLostError, EngineOptions
+from converters.runtime.engine import EngineLostError, EngineOptions
 from pipelines.serving.chat import run_chat
-from pipelines.serving.replies import Ask, load_speaker
+from pipelines.serving.replies import GenerationRequest, load_generator
 from pipelines.serving.requests import ChatRequest
 from pipelines.serving.worker import EngineProcess, handle_requests, run_request
 from tests.support.checkpoints import make_checkpoint
@@ -54,8 +54,8 @@ def test_a_reply_goes_on_past_the_first_context(max_context, expected):
 
 def test_a_seeded_reply_is_computed_alike_before_and_after_the_context_has_grown():
     generator, lengths = echo_generator(context=160, max_context=1024), []
-    read = generator.engine.read
-    generator.engine.read = lambda ids: lengths.append(len(ids)) or read(ids)
+    read = generator.engine.eval
+    generator.engine.eval = lambda ids: lengths.append(len(ids)) or read(ids)
     with serving(generator) as (client, _):
         ask_both_ways(client, user_says(LONG), seed=1)
     assert [length for length in lengths if length > 1] == [109, 160] * 2
@@ -63,7 +63,9 @@ def test_a_seeded_reply_is_computed_alike_before_and_after_the_context_has_grown
 
 @pytest.mark.parametrize("context", [32, 160])
 def test_chat_grows_it_too(capsys, context):
-    run_chat(echo_generator(context, max_context=1024), Ask([]), None, LONG, timing=False)
+    run_chat(
+        echo_generator(context, max_context=1024), GenerationRequest([]), None, LONG, timing=False
+    )
     assert capsys.readouterr().out == f"{LONG}\n"
 
 
@@ -80,7 +82,7 @@ def test_without_memory_a_prompt_is_refused_and_a_reply_is_cut(predicted):
         assert ask_both_ways(client, user_says(LONG)) == (LONG[:19], "length")
         assert ask_both_ways(client, user_says("a")) == ("a", "stop")
     with pytest.raises(InputError, match="no memory for a prompt"):
-        run_chat(generator, Ask([]), None, LONG * 2, timing=False)
+        run_chat(generator, GenerationRequest([]), None, LONG * 2, timing=False)
 
 
 def test_a_smaller_context_is_tried_when_the_larger_one_fails():
@@ -107,7 +109,7 @@ def test_tokenizing_stops_once_a_prompt_is_too_long():
 
 def test_logits_that_are_not_numbers_are_an_error():
     generator = echo_generator()
-    generator.engine.read = lambda ids: np.full(258, np.nan, np.float32)
+    generator.engine.eval = lambda ids: np.full(258, np.nan, np.float32)
     with serving(generator) as (client, _), pytest.raises(openai.InternalServerError):
         ask_both_ways(client, user_says("a"))
 
@@ -118,7 +120,7 @@ def test_llama_cpp_outlives_a_cache_that_cannot_be_allocated(tmp_path, no_childr
     make_checkpoint(tmp_path / "source", config=config, **sizes)
     build(tmp_path / "source", tmp_path, {"t": FLOAT_TARGETS["gguf"]})
     options = EngineOptions(threads=1)
-    assert load_speaker(tmp_path / "t", options).engine.cache_bytes_per_token == 8 * 2 * 256 * 2
+    assert load_generator(tmp_path / "t", options).engine.cache_bytes_per_token == 8 * 2 * 256 * 2
 
     def last_output(send, text):
         outputs = []

@@ -14,9 +14,9 @@ import openai
 import psutil
 import pytest
 
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from pipelines.serving.access import access_error, make_access_policy
-from pipelines.serving.replies import Ask, generate, load_speaker
+from pipelines.serving.replies import GenerationRequest, generate, load_generator
 from pipelines.serving.requests import ChatRequest
 from pipelines.serving.sampling import SamplerOptions
 from pipelines.serving.server import MAX_BODY_BYTES
@@ -301,11 +301,11 @@ def test_many_clients_each_get_their_own_answer():
 def test_the_context_grows_for_a_long_prompt_or_reply_unless_it_was_set(
     tiny, tmp_path, monkeypatch, format_name, no_children
 ):
-    monkeypatch.setattr("converters.running.engine.USUAL_CONTEXT", 32)
+    monkeypatch.setattr("converters.runtime.engine.DEFAULT_CONTEXT", 32)
     build(tiny, tmp_path, {"t": FLOAT_TARGETS[format_name]})
     long, responses = [{"role": "user", "content": "a b c d " * 12}], []
     for length in (None, 256):
-        generator = load_speaker(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
+        generator = load_generator(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
         with serving(generator) as (client, _):
             assert post(client, {"prompt": "a", "max_tokens": 1}, "completions").is_success
             assert generator.engine.context == (length or 32)
@@ -313,12 +313,12 @@ def test_the_context_grows_for_a_long_prompt_or_reply_unless_it_was_set(
     assert responses[0] == responses[1]
     # It also grows in the middle of a completion, which is the same as with a large context.
     for length in (None, 256):
-        generator = load_speaker(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
-        request = Ask([5, 6, 7], SamplerOptions(logit_bias={2: -100}), most_tokens=40)
+        generator = load_generator(tmp_path / "t", EngineOptions(length, threads=1, float32=True))
+        request = GenerationRequest([5, 6, 7], SamplerOptions(logit_bias={2: -100}), max_tokens=40)
         reply = generate(generator, request, len, lambda: False)
         responses.append((reply.text, reply.tokens))
     assert (responses[2], reply.tokens) == (responses[3], 40)
-    with serving(load_speaker(tmp_path / "t", EngineOptions(32, threads=1))) as (client, _):
+    with serving(load_generator(tmp_path / "t", EngineOptions(32, threads=1))) as (client, _):
         assert post(client, {"messages": long}).json()["error"]["code"] == "context_length_exceeded"
 
 

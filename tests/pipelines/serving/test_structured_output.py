@@ -221,8 +221,8 @@ def test_special_tokens_in_tools_results_and_variables_stay_text():
 
 def test_logprobs_come_from_the_raw_logits():
     generator = echo_generator()
-    read = generator.engine.read
-    generator.engine.read = lambda ids: read(ids) / 10
+    read = generator.engine.eval
+    generator.engine.eval = lambda ids: read(ids) / 10
     options = {"model": "", "temperature": 0, "presence_penalty": 1}
     request = options | {"messages": [{"role": "user", "content": "aaé"}], "top_logprobs": 2}
     with serving(generator) as (client, _):
@@ -245,8 +245,8 @@ def test_logprobs_come_from_the_raw_logits():
 
 def test_each_of_n_choices_has_its_own_seed():
     generator = echo_generator()
-    read = generator.engine.read
-    generator.engine.read = lambda ids: read(ids) * 0
+    read = generator.engine.eval
+    generator.engine.eval = lambda ids: read(ids) * 0
     options = {"model": "", "prompt": "a", "logit_bias": dict.fromkeys(map(str, b"abcdef"), 100)}
     with serving(generator) as (client, _):
         first, again = (client.completions.create(**options, n=3, seed=1) for _ in range(2))

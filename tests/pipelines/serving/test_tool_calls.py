@@ -7,7 +7,7 @@ import openai
 import pytest
 import tokenizers
 
-from converters.tokenizer.vocabulary import slices_of
+from converters.tokenizer.vocabulary import decode_tokens
 from pipelines.serving.constrained_decoding import GrammarCompiler
 from pipelines.serving.grammars import tool_call_grammar
 from pipelines.serving.tool_parsers import QWEN_XML
@@ -128,7 +128,7 @@ def test_a_large_max_length_stays_within_llguidances_limits_on_a_real_vocabulary
     builder = XmlRuleBuilder()
     arguments = {"f": builder.arguments_rule(tool(schema)["function"]["parameters"], strict=True)}
     grammar = tool_call_grammar(QWEN_XML, arguments, False, builder.terminals())
-    matcher = GrammarCompiler(slices_of(tokenizer), []).compile(grammar)
+    matcher = GrammarCompiler(decode_tokens(tokenizer), []).compile(grammar)
     for token in tokenizer.encode(xml_call(a="if a < b:\n    pass"), add_special_tokens=False).ids:
         assert matcher.compute_logit_bias()[token]
         matcher.consume_token(token)

@@ -15,7 +15,7 @@ from fixtures.sources import open_source
 from pipelines.report.scorecard import all_notes
 from pipelines.store.manifest import Measured
 from pipelines.validation.chat_checks import FLATTENED_TOOLS_NOTE, chat_check, templates_check
-from pipelines.validation.text_checks import text_notes, text_questions
+from pipelines.validation.text_checks import text_inputs, text_notes
 from pipelines.validation.text_probe import probe_tokenizer
 from tests.support.checkpoints import CHATML, edit, read
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, failed_checks
@@ -43,12 +43,12 @@ def tokenizers(tiny, tmp_path_factory, no_children):
 
     def engine_text(format_name, template):
         if format_name == "openvino":  # converting a tokenizer for each template would be slow
-            text = FORMATS[format_name].engine.text_alone(converted)
+            text = FORMATS[format_name].engine.load_tokenizer(converted)
             text.tokenizer.set_chat_template(template)
             return text
         folder = tmp_path_factory.mktemp(format_name)
         FORMATS[format_name].converter.write_tokenizer(folder, open_source(tiny, "tiny", template))
-        return FORMATS[format_name].engine.text_alone(folder)
+        return FORMATS[format_name].engine.load_tokenizer(folder)
 
     return engine_text
 
@@ -56,7 +56,7 @@ def tokenizers(tiny, tmp_path_factory, no_children):
 def check_chat(tiny, template, text):
     """Return the `chat` check and the notes on an engine's tokenizer, `text`."""
     tokenizer = open_source(tiny, "tiny", template).tokenizer
-    inputs = text_questions(tokenizer, FORMATS["gguf"].converter.text_limits(tokenizer))
+    inputs = text_inputs(tokenizer, FORMATS["gguf"].converter.text_limits(tokenizer))
     results = probe_tokenizer(text, replace(inputs, texts=[], id_sequences=[]))
     return chat_check(tokenizer, inputs, results), text_notes(tokenizer, inputs, results)
 
@@ -102,12 +102,12 @@ def test_onnx_keeps_tools_as_given_and_a_folder_that_does_not_gets_a_note(tiny, 
     template = TEMPLATE.replace("tools | tojson", "tools[0] | tojson")
     source, onnx = open_source(tiny, "tiny", template), FORMATS["onnx"]
     onnx.converter.write_tokenizer(tmp_path, source)
-    result, notes = check_chat(tiny, template, onnx.engine.text_alone(tmp_path))
+    result, notes = check_chat(tiny, template, onnx.engine.load_tokenizer(tmp_path))
     assert result.passed
     assert notes == [] or Version(version("onnxruntime-genai")) < Version("0.18")
 
     write_tokenizer(tmp_path, source, tokenizer_spec(source))  # as other tools leave it
-    result, notes = check_chat(tiny, template, onnx.engine.text_alone(tmp_path))
+    result, notes = check_chat(tiny, template, onnx.engine.load_tokenizer(tmp_path))
     assert (result.passed, notes) == (True, [FLATTENED_TOOLS_NOTE])
 
 

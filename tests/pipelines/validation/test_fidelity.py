@@ -11,7 +11,7 @@ from converters.gguf import blocks
 from converters.gguf.publishing import split
 from converters.readback import header
 from converters.registry import FORMATS
-from fixtures.planting import FOUR_BIT_TYPES, header_faults, tensor_faults
+from fixtures.faults import FOUR_BIT_TYPES, header_faults, tensor_faults
 from fixtures.sources import open_source
 from pipelines.recipe.sections import Validation
 from tests.converters.families.test_families import LLAMA3_SCALING, LONGROPE

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import pipelines
+from fixtures.faults import FOUR_BIT_TYPES
 from fixtures.lora import write_adapter
-from fixtures.planting import FOUR_BIT_TYPES
 from fixtures.sources import open_source
 from tests.converters.checkpoint.test_adapter import WEIGHTS, adapted
 from tests.support.checkpoints import make_checkpoint, resave

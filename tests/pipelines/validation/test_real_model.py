@@ -13,9 +13,9 @@ from converters.export.tensors import pack_bits
 from converters.gguf import blocks, writer
 from converters.gguf.engine import Llama
 from converters.onnx import graph
-from converters.running.engine import EngineOptions
+from converters.runtime.engine import EngineOptions
 from fixtures.sources import SMALL_MODEL
-from pipelines.serving.replies import load_speaker
+from pipelines.serving.replies import load_generator
 from tests.support.checkpoints import ROOT
 from tests.support.command import quantkiln
 from tests.support.engines import build, failed_checks
@@ -85,7 +85,7 @@ def test_chat_and_the_server_answer_and_stop(built, format_name):
     )
     assert (result.returncode, "Paris" in result.stdout) == (0, True)
     assert re.fullmatch(r"\[load .*\]\n\[first token .* decode .*\]\n", result.stderr)
-    with serving(load_speaker(built[0] / format_name, EngineOptions())) as (client, _):
+    with serving(load_generator(built[0] / format_name, EngineOptions())) as (client, _):
         assert ask_both_ways(client, QUESTION) == (result.stdout[:-1], "stop")
 
 
@@ -95,7 +95,10 @@ def test_a_tool_call_its_follow_up_and_a_reply_under_a_schema(built, format_name
         city: Literal["Rome", "Paris"]
 
     tools = [openai.pydantic_function_tool(Capital, name="weather")]
-    with serving(speaker := load_speaker(built[0] / format_name, EngineOptions())) as (client, _):
+    with serving(generator := load_generator(built[0] / format_name, EngineOptions())) as (
+        client,
+        _,
+    ):
         ask = partial(client.chat.completions.parse, model="any", temperature=0)
         (choice,) = ask(messages=QUESTION, response_format=Capital).choices
         assert isinstance(choice.message.parsed, Capital)
@@ -107,7 +110,7 @@ def test_a_tool_call_its_follow_up_and_a_reply_under_a_schema(built, format_name
         options = {"model": "any", "temperature": 0, "max_tokens": 8}
         reply = client.chat.completions.create(messages=[*QUESTION, called, result], **options)
     assert reply.choices[0].message.content
-    prompt = b"".join(speaker.codec.pieces[token] for token in speaker.known)
+    prompt = b"".join(generator.codec.pieces[token] for token in generator.cached_ids)
     assert b"The result of weather is:\nParis has 21 degrees." in prompt
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from fixtures.planting import FOUR_BIT_TYPES, row_faults
+from fixtures.faults import FOUR_BIT_TYPES, row_faults
 from fixtures.sources import open_source
 from tests.support.checkpoints import make_checkpoint, resave
 from tests.support.engines import FLOAT_TARGETS, build

@@ -49,12 +49,12 @@ def test_figures_follow_their_definitions(tmp_path):
         tmp_path / "source", tmp_path, {"t": target}, validate=True, validation=settings
     )
 
-    codec = open_source(tmp_path / "source", "tiny").tokenizer.codec
+    codec = open_source(tmp_path / "source", "tiny").tokenizer.backend
     encoding = codec.encode((TEXTS / "prose.txt").read_text("utf-8"))
     sequences = torch.tensor(encoding.ids[:120]).view(3, 40)
     sequences[:, 0] = 1
     engine = engine_for(tmp_path / "t", context=128)
-    actual = torch.tensor(np.stack([engine.start(ids[:-1].tolist())[20:] for ids in sequences]))
+    actual = torch.tensor(np.stack([engine.score(ids[:-1].tolist())[20:] for ids in sequences]))
     expected = oracle(sequences).logits[:, 20:39].detach()
 
     def perplexity(logits):
@@ -120,7 +120,7 @@ def test_a_printed_stop_token_fails(folder):
 
 
 def test_an_engine_that_loses_its_cache_fails(folder, monkeypatch):
-    monkeypatch.setattr(OnnxRuntimeGenAI, "step", lambda self, token: self.start([token])[0])
+    monkeypatch.setattr(OnnxRuntimeGenAI, "step", lambda self, token: self.score([token])[0])
     assert list(failures(folder, "onnx")) == ["stepwise"]
 
 
@@ -159,5 +159,9 @@ def test_a_fine_tunes_template_and_added_token_work_everywhere(folder):
     recipe = {"source": {"path": folder / "source", "chat_template": folder / "chat.jinja"}}
     pipelines.build(recipe | {"targets": FLOAT_TARGETS}, folder, validate=False)
     assert [failures(folder, format_name) for format_name in FLOAT_TARGETS] == [{}] * 3
-    prompt = engine_for(folder / "onnx").text().encode_chat([{"role": "user", "content": "Hi"}])
+    prompt = (
+        engine_for(folder / "onnx")
+        .native_tokenizer()
+        .encode_chat([{"role": "user", "content": "Hi"}])
+    )
     assert prompt[:2] == [1, 500]

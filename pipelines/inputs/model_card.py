@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from converters.checkpoint.model_card import Card
-from pipelines.inputs.licence import KEYS, licence_terms
+from pipelines.inputs.licence import LICENCE_KEYS, licence_terms
 from pipelines.inputs.readme import description_of, read_readme
 
 MAX_ITEMS = 200
@@ -47,6 +47,6 @@ def read_card(folders: Sequence[Path], repositories: Sequence[str | None]) -> Ca
         datasets=matching(_HUB_ID, datasets),
         tags=matching(_TAG, tags),
         base_models=matching(_HUB_ID, bases),
-        licence={k: terms[k] for k in KEYS if k in terms and k != dropped},
+        licence={k: terms[k] for k in LICENCE_KEYS if k in terms and k != dropped},
         repository=repositories[-1],
     )

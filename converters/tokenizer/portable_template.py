@@ -25,7 +25,7 @@ _SUBSTRING_TEST = re.compile(
 )
 
 
-def portable(template: str) -> str:
+def make_portable(template: str) -> str:
     """Return an equivalent template that onnxruntime-genai and OpenVINO GenAI render correctly."""
     try:
         return expand_trim_blocks(rewrite_with_split(template))

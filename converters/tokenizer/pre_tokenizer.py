@@ -41,7 +41,7 @@ PRE_TOKENIZERS = {
 }
 
 
-def splitter_for(name: str, alternating: bool = False) -> pre_tokenizers.PreTokenizer:
+def make_pre_tokenizer(name: str, alternating: bool = False) -> pre_tokenizers.PreTokenizer:
     """Build a known pre-tokenizer.
 
     `alternating` sets `invert` on every other pattern, which does not change the splits.
@@ -54,7 +54,7 @@ def splitter_for(name: str, alternating: bool = False) -> pre_tokenizers.PreToke
     return pre_tokenizers.Sequence([*steps, byte_level])
 
 
-def rule_of(backend: Tokenizer) -> str | None:
+def identify_pre_tokenizer(backend: Tokenizer) -> str | None:
     """Return the name of the known pre-tokenizer that splits text as this one does, if any."""
     if not backend.pre_tokenizer:
         return None
@@ -81,7 +81,7 @@ def _split(pre_tokenizer: pre_tokenizers.PreTokenizer, text: str) -> list[str]:
 
 @cache
 def _expected_splits(name: str) -> list[list[str]]:
-    pre_tokenizer = splitter_for(name)
+    pre_tokenizer = make_pre_tokenizer(name)
     return [_split(pre_tokenizer, text) for text in probe_texts()]
 
 

@@ -15,14 +15,14 @@ import psutil
 from numpy.typing import NDArray
 
 from converters.errors import InputError
-from converters.running.codec import TextCodec
+from converters.runtime.codec import TextCodec
 from converters.tokenizer.template import Messages, Tools
 
 Logits = NDArray[np.float32]
 MAX_TIMING_SECONDS = 10
 # Engines allocate the KV cache for the whole context, and some models declare 131,072 tokens. So
 # the context starts small, and grows on demand.
-USUAL_CONTEXT = 4096
+DEFAULT_CONTEXT = 4096
 DEFAULT_MAX_CONTEXT = 32768
 
 
@@ -30,7 +30,7 @@ class EngineLostError(RuntimeError):
     """The engine cannot be used again."""
 
 
-def usual_threads() -> int:
+def default_threads() -> int:
     """Return the number of physical cores that this process may use.
 
     An engine's threads busy-wait, so more threads than cores would starve each other.
@@ -50,7 +50,7 @@ class EngineOptions:
     max_length: int | None = None
     device: str | None = None
     gpu_layers: int | None = None
-    threads: int = field(default_factory=usual_threads)
+    threads: int = field(default_factory=default_threads)
     scoring: bool = False  # enables `Engine.score`, and clamps `max_length` to the model's
     float32: bool = False  # switch off any reduced precision that the engine would choose
 
@@ -58,14 +58,14 @@ class EngineOptions:
         """Return the context length to start with, for a model that declares that many tokens."""
         if self.max_length and self.max_length > declared and not self.scoring:
             raise InputError(f"--max-length: this model takes {declared} tokens at most.")
-        return min(declared, self.max_length or USUAL_CONTEXT)
+        return min(declared, self.max_length or DEFAULT_CONTEXT)
 
     def max_context(self, declared: int) -> int:
         """Return the length to which the context may grow."""
         return min(declared, self.max_length or DEFAULT_MAX_CONTEXT)
 
 
-class EngineText(Protocol):
+class EngineTokenizer(Protocol):
     """This is the tokenizer built into an engine. Validation compares it with the source's."""
 
     def encode(self, text: str) -> list[int]:
@@ -97,18 +97,18 @@ class Engine(ABC):
     def __init__(self, path: Path, options: EngineOptions) -> None: ...
 
     @staticmethod
-    def text_alone(folder: Path) -> EngineText:
+    def load_tokenizer(folder: Path) -> EngineTokenizer:
         """Load the tokenizer that `Converter.write_tokenizer` wrote, without a model."""
         raise NotImplementedError
 
     @abstractmethod
-    def text(self) -> EngineText: ...
+    def native_tokenizer(self) -> EngineTokenizer: ...
 
     @abstractmethod
     def codec(self) -> TextCodec: ...
 
     @abstractmethod
-    def about(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """Return the engine's name, version, device and settings, for the manifest."""
 
     @abstractmethod
@@ -116,14 +116,14 @@ class Engine(ABC):
         """Truncate the sequence and its KV cache to `length` tokens."""
 
     @abstractmethod
-    def read(self, ids: Sequence[int]) -> Logits:
+    def eval(self, ids: Sequence[int]) -> Logits:
         """Append the ids to the sequence, and return the last position's logits [vocabulary].
 
         The next call may overwrite the array.
         """
 
     @abstractmethod
-    def start(self, ids: Sequence[int]) -> Logits:
+    def score(self, ids: Sequence[int]) -> Logits:
         """Start a new sequence, and return every position's logits [len(ids), vocabulary]."""
 
     @abstractmethod
@@ -140,7 +140,7 @@ class Engine(ABC):
 
     def step(self, token: int) -> Logits:
         """Append one token, and return a copy of the logits."""
-        return self.read([token]).copy()
+        return self.eval([token]).copy()
 
     def greedy_steps(self, ids: Sequence[int], count: int) -> Iterator[object]:
         """Decode `count` tokens after the prompt `ids`, and yield after each one.
@@ -149,7 +149,7 @@ class Engine(ABC):
         """
         self.rewind(0)
         for _ in range(count):
-            ids = [int(self.read(ids).argmax())]
+            ids = [int(self.eval(ids).argmax())]
             yield ids
 
     def decode_speed(self, ids: Sequence[int], count: int) -> float:

@@ -14,7 +14,7 @@ from pipelines.inputs.model import Model
 from pipelines.progress import step
 from pipelines.store.cache import cached_json
 from pipelines.store.hashes import build_version
-from pipelines.validation.text_checks import text_questions, tokenizer_checks
+from pipelines.validation.text_checks import text_inputs, tokenizer_checks
 from pipelines.validation.text_probe import Failure
 
 # Our own files must also get these right, which validation does not ask of other tools' files.
@@ -26,7 +26,7 @@ EXTRA_CHATS = (
 MAX_WORDS = 64
 
 
-def try_tokenizer(model: Model, name: str) -> None:
+def check_tokenizer(model: Model, name: str) -> None:
     """Refuse the format if its engine would tokenize text differently from the source."""
     inputs = ("tokenizer", name, model.tokenizer_digest, build_version())
     try:
@@ -47,11 +47,11 @@ def find_faults(source: Source, name: str) -> list[str]:
     with step(f"Trying the tokenizer for {name}"), tempfile.TemporaryDirectory() as folder:
         if not converter.write_tokenizer(Path(folder), source):
             return []
-        probes = text_questions(tokenizer, converter.text_limits(tokenizer))
+        probes = text_inputs(tokenizer, converter.text_limits(tokenizer))
         probes = replace(probes, texts=[*probes.texts, *EXTRA_TEXTS, *_unmerged_words(tokenizer)])
-        probes = replace(probes, chats=[*probes.chats, *filter(tokenizer.takes, EXTRA_CHATS)])
+        probes = replace(probes, chats=[*probes.chats, *filter(tokenizer.accepts, EXTRA_CHATS)])
         function = "pipelines.validation.text_probe:observe_files"
-        (result,) = child.stream(function, FORMATS[name], Path(folder), probes)
+        (result,) = child.iterate(function, FORMATS[name], Path(folder), probes)
     if isinstance(result, Failure):
         return [f"it cannot load the tokenizer ({result.reason})"]
     checks = tokenizer_checks(tokenizer, probes, result)
@@ -60,6 +60,6 @@ def find_faults(source: Source, name: str) -> list[str]:
 
 def _unmerged_words(tokenizer: Tokenizer) -> list[str]:
     """Return words that tokenize differently by vocabulary lookup than by BPE merges."""
-    unmerged = unmerged_ids(tokenizer.codec)[:MAX_WORDS] if tokenizer.rule else []
-    words = (tokenizer.pieces[index].decode(errors="ignore") for index in unmerged)
+    unmerged = unmerged_ids(tokenizer.backend)[:MAX_WORDS] if tokenizer.pre_tokenizer_name else []
+    words = (tokenizer.token_bytes[index].decode(errors="ignore") for index in unmerged)
     return list(filter(None, words))

@@ -12,7 +12,7 @@ Keys = dict[str, Any]
 EXAMPLES = "as in gguf:Q4_K_M, openvino:4GB or onnx:int4,provider=dml"
 
 
-def targets_of(specs: Sequence[str]) -> dict[str, Keys]:
+def parse_targets(specs: Sequence[str]) -> dict[str, Keys]:
     """Parse specs of the form FORMAT[:ITEM,...]. An item is a type, a size or KEY=VALUE."""
     return {_target_name(keys): keys for spec in specs for keys in _parse_spec(spec)}
 
@@ -26,7 +26,7 @@ def _parse_spec(spec: str) -> Iterator[Keys]:
     shared = dict(parse_override(item, "--to") for item in items if "=" in item)
     goals = [{"size" if re.match(r"[\d.]", i) else "type": i} for i in items if "=" not in i]
     if not goals and shared.keys().isdisjoint(("type", "size", "max_kld")):
-        goals = [{"type": default} for default in FORMATS[name].usual_types]
+        goals = [{"type": default} for default in FORMATS[name].default_types]
     return ({"format": name} | goal | shared for goal in goals or [{}])
 
 

@@ -40,7 +40,7 @@ def read_sampling(folders: Sequence[Path]) -> Sampling:
     return dict(zip(DEFAULTS, values, strict=True)) | penalties
 
 
-def generation_keys(sampling: Sampling) -> dict[str, float]:
+def to_generation_config(sampling: Sampling) -> dict[str, float]:
     """Return the settings as the keys of a generation_config.json.
 
     Greedy decoding becomes `do_sample: false`, since openvino-genai and transformers reject a
@@ -57,5 +57,5 @@ def _number(config: Config, key: str, default: float) -> float:
         return default
     # vLLM writes a top_k of -1 to mean no limit.
     if type(value) not in (int, float) or not (-1 if key == "top_k" else 0) <= value < 1e30:
-        raise config.refuse(f"{key} must be a number from 0, not {value!r:.60}", "Correct it")
+        raise config.error(f"{key} must be a number from 0, not {value!r:.60}", "Correct it")
     return float(value)

@@ -8,7 +8,7 @@ from typing import Any
 
 from converters.target import Target
 from pipelines.progress import say
-from pipelines.recipe.reading import checked, load_recipe
+from pipelines.recipe.reading import load_recipe, parse_section
 from pipelines.recipe.sections import Recipe
 from pipelines.store.manifest import MANIFEST, Manifest
 from pipelines.store.output import earlier_manifest, find_saved_recipe, present_targets
@@ -43,7 +43,7 @@ def merge_with_folder(given: Recipe, output: Path) -> Recipe:
     }
     if kept := _add_missing(values, before):
         say(f"From the recipe of {output}, this line keeps {', '.join(kept)}. --set changes them.")
-    recipe = checked(Recipe, values, "--to", {})
+    recipe = parse_section(Recipe, values, "--to", {})
     records = manifest.targets if manifest else {}
     built = {name: earlier.targets.get(name, r.settings) for name, r in records.items() if r.files}
     return recipe.model_copy(update={"targets": built | recipe.targets})

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import InputError
-from converters.tokenizer.settings import read_settings, spelled
-from converters.tokenizer.template import Messages, Tools, render_chat, without_training_marks
+from converters.tokenizer.settings import read_settings, token_content
+from converters.tokenizer.template import Messages, Tools, render_chat, strip_generation_tags
 from converters.tokenizer.vocabulary import (
+    decode_tokens,
+    demote_indent_tokens,
     read_vocabulary,
-    slices_of,
     vocabulary_path,
-    with_plain_indents,
 )
 
 
@@ -43,16 +43,16 @@ class TextCodec:
 
 def load_codec(folder: Path, eos_token_id: int | list[int] | None = None) -> TextCodec:
     """Load the codec from a folder's Hugging Face tokenizer files."""
-    tokenizer = with_plain_indents(read_vocabulary(vocabulary_path([folder])))
+    tokenizer = demote_indent_tokens(read_vocabulary(vocabulary_path([folder])))
     settings = read_settings(folder)
     tokenizer.encode_special_tokens = True
     added = {i: t for i, t in tokenizer.get_added_tokens_decoder().items() if t.special}
-    bos, eos = (spelled(settings.get(f"{role}_token")) or "" for role in ("bos", "eos"))
+    bos, eos = (token_content(settings.get(f"{role}_token")) or "" for role in ("bos", "eos"))
     stops = eos_token_id or settings.get("eos_token_id") or []
     stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.token_to_id(eos)]
     return TextCodec(
         encode_plain=lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
-        pieces=slices_of(tokenizer),
+        pieces=decode_tokens(tokenizer),
         specials={t.content: Special(i, t.lstrip, t.rstrip) for i, t in added.items()},
         prefix=tokenizer.encode("").ids,
         stops={stop for stop in stops if stop is not None},
@@ -73,12 +73,12 @@ def render(
     """Apply the chat template. If there are tools, the `tool_use` template takes its place."""
     if not codec.template:
         raise InputError("The model has no chat template. Build it with source.chat_template.")
-    template = without_training_marks((codec.tool_template if tools else None) or codec.template)
+    template = strip_generation_tags((codec.tool_template if tools else None) or codec.template)
     extra = {**(variables or {}), "tools": tools}
     return render_chat(template, messages, prompted, codec.bos, codec.eos, date.today(), extra)
 
 
-def spelled_ids(
+def encode_with_specials(
     codec: TextCodec, text: str, unescape: Callable[[str], str] = str, limit: float = inf
 ) -> list[int]:
     """Tokenize a text, in which special token strings become special tokens. No prefix is added.
@@ -104,7 +104,7 @@ def spelled_ids(
 
 def text_ids(codec: TextCodec, text: str, limit: float = inf) -> list[int]:
     """Tokenize a raw prompt, and add the prefix unless the text already starts with it."""
-    ids, prefix = spelled_ids(codec, text, limit=limit), list(codec.prefix)
+    ids, prefix = encode_with_specials(codec, text, limit=limit), list(codec.prefix)
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
-from benchmarks.peers import Made
+from benchmarks.peers import PeerFile
 from benchmarks.running import build, run, score
 from fixtures.layouts import write_weights
 from fixtures.sources import fetch_model, open_source
@@ -25,7 +25,7 @@ Entry = dict[str, Any]  # a step's result, which usually describes one file
 
 
 @dataclass(frozen=True)
-class Contest:
+class Comparison:
     """This holds what all steps of one benchmark share."""
 
     source: str
@@ -46,7 +46,7 @@ class Contest:
         return self.texts / "wikitext-eval.txt"
 
 
-def once(setup: Contest, name: str, step: Callable[[Path], Entry]) -> Entry:
+def once(setup: Comparison, name: str, step: Callable[[Path], Entry]) -> Entry:
     """Return the stored result of a step, first running it in an empty folder if there is none."""
     folder = setup.work / name
     result_file = folder / "result.json"
@@ -57,7 +57,7 @@ def once(setup: Contest, name: str, step: Callable[[Path], Entry]) -> Entry:
     return json.loads(result_file.read_bytes())
 
 
-def with_untied_head(setup: Contest) -> Contest:
+def with_untied_head(setup: Comparison) -> Comparison:
     """Return the setup for a copy of the model with an untied head, as most large ones have."""
 
     def step(folder: Path) -> Entry:
@@ -74,7 +74,7 @@ def with_untied_head(setup: Contest) -> Contest:
 
 
 def built(
-    setup: Contest, name: str, target: Entry, text: str = "wikipedia", cold: bool = False
+    setup: Comparison, name: str, target: Entry, text: str = "wikipedia", cold: bool = False
 ) -> Entry:
     """Build a target with Quantkiln, calibrated on `wikipedia` or on its `own` built-in text.
 
@@ -91,7 +91,7 @@ def built(
         shutil.rmtree(folder / "cache", ignore_errors=True)
         return {
             "name": name,
-            "maker": OURS,
+            "tool": OURS,
             "format": target["format"],
             "text": text,
             "settings": ", ".join(f"{k}: {v}" for k, v in target.items() if k != "format"),
@@ -104,19 +104,19 @@ def built(
 
 
 def made(
-    setup: Contest, name: str, about: tuple[str, str, str], make: Callable[[Path], Made]
+    setup: Comparison, name: str, about: tuple[str, str, str], make: Callable[[Path], PeerFile]
 ) -> Entry:
     """Build a file with another tool. `about` is its format, the tool's name and its settings."""
 
     def step(folder: Path) -> Entry:
         path, seconds = make(folder)
-        fields = dict(zip(("format", "maker", "settings"), about, strict=True))
+        fields = dict(zip(("format", "tool", "settings"), about, strict=True))
         return fields | {"name": name, "path": str(path), "seconds": seconds}
 
     return once(setup, name, step)
 
 
-def score_entry(setup: Contest, entry: Entry, *flags: str, every_kind: bool = True) -> Entry:
+def score_entry(setup: Comparison, entry: Entry, *flags: str, every_kind: bool = True) -> Entry:
     """Add a file's scores on Wikipedia, and with `every_kind` on each kind of built-in text."""
 
     def step(_: Path) -> Entry:
@@ -130,7 +130,7 @@ def score_entry(setup: Contest, entry: Entry, *flags: str, every_kind: bool = Tr
     return once(setup, f"{entry['name']}/score", step) | entry
 
 
-def llama_cpp_quantizer(setup: Contest) -> Callable[..., Entry]:
+def llama_cpp_quantizer(setup: Comparison) -> Callable[..., Entry]:
     """Compute an imatrix, and return a function that runs `llama-quantize` with it.
 
     The function takes a step's name, a preset, and optionally the arguments of `peers.mix_flags`.
@@ -148,7 +148,7 @@ def llama_cpp_quantizer(setup: Contest) -> Callable[..., Entry]:
             settings += "; to fit, " + ", ".join(f"{kind} {to}" for kind, to in fallbacks)
             flags += peers.mix_flags(float_file, *mix)
 
-        def make(folder: Path) -> Made:
+        def make(folder: Path) -> PeerFile:
             path, seconds = peers.llama_quantize(float_file, preset, folder / "model.gguf", *flags)
             return path, imatrix["seconds"] + seconds
 
@@ -157,7 +157,7 @@ def llama_cpp_quantizer(setup: Contest) -> Callable[..., Entry]:
     return quantize
 
 
-def decoding_speeds(setup: Contest, entries: Sequence[Entry]) -> dict[str, float]:
+def decoding_speeds(setup: Comparison, entries: Sequence[Entry]) -> dict[str, float]:
     def step(_: Path) -> Entry:
         arguments = [entry["path"] for entry in entries]
         printed = run(sys.executable, "-m", "benchmarks.decoding", *arguments).output
