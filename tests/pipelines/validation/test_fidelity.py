@@ -76,14 +76,14 @@ def test_a_graph_that_skips_a_step_fails_the_replay(tiny, intact, tmp_path):
 
 def test_a_small_packing_error_fails_the_build(tiny, tmp_path, monkeypatch):
     """One weight in 32 has its last bit wrong, which no score and no tolerance would notice."""
-    pack = blocks._flat_fields
+    pack = blocks._legacy_fields
 
     def pack_wrongly(matrix):
         *floats, codes = pack(matrix)
         codes[:, 5] ^= 1
         return [*floats, codes]
 
-    monkeypatch.setattr(blocks, "_flat_fields", pack_wrongly)
+    monkeypatch.setattr(blocks, "_legacy_fields", pack_wrongly)
     record = build(tiny, tmp_path, {"t": FOUR_BITS["gguf"] | {"type": "Q8_0"}})["targets"]["t"]
     assert "does not hold what was quantized" in failed_checks(record)["build"]
 
