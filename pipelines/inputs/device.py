@@ -6,7 +6,10 @@ import psutil
 import torch
 
 from converters.errors import InputError
+from pipelines.progress import say
+from quantizers.kernels.search import disable_triton, uses_triton
 from quantizers.model.decoder import Decoder, block_shapes
+from quantizers.qtypes.device_check import device_fault
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
 MIN_CAPABILITY = (7, 5)  # the oldest GPUs that torch's usual builds have kernels for
@@ -37,6 +40,26 @@ def select_device(name: str, decoder: Decoder) -> torch.device:
     nvidia = torch.cuda.is_available() and not torch.version.hip
     supported = nvidia and torch.cuda.get_device_capability() >= MIN_CAPABILITY
     return gpu if supported and fits_on_gpu(gpu, decoder, 0) else torch.device("cpu")
+
+
+def working_device(name: str, decoder: Decoder) -> torch.device:
+    """Select a device, and check that a GPU quantizes as the CPU does.
+
+    If it does not, Triton is given up first. Then `auto` gives up the GPU. A GPU that was asked for
+    by name is refused instead, since the CPU could take hours longer than the user expects.
+    """
+    device = select_device(name, decoder)
+    fault = None if device.type == "cpu" else device_fault(device)
+    if fault and uses_triton(device):
+        say(f"Warning: Triton's kernels failed a check: {fault}. Going on without them.")
+        disable_triton()
+        fault = device_fault(device)
+    if not fault:
+        return device
+    if name != "auto":
+        raise InputError(f"--device {name}: the GPU failed a check: {fault}. Use --device cpu.")
+    say(f"Warning: The GPU failed a check: {fault}. Going on with the CPU.")
+    return torch.device("cpu")
 
 
 def fits_on_gpu(device: torch.device, decoder: Decoder, size: int) -> bool:

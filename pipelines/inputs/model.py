@@ -28,7 +28,7 @@ from converters.config import Config, read_config
 from converters.errors import DeferError, InputError
 from converters.families import FAMILIES, language_model
 from converters.files import read_bounded
-from pipelines.inputs.device import check_device, fits_on_gpu, select_device
+from pipelines.inputs.device import check_device, fits_on_gpu, select_device, working_device
 from pipelines.inputs.hub import fetch_files, fetch_metadata
 from pipelines.inputs.model_card import read_card
 from pipelines.inputs.readme import read_readme
@@ -154,7 +154,7 @@ def open_model(
     hub_ids = [location.path if location.revision else None for location in locations]
     source = replace(source, card=read_card([each.folder.path for each in locations], hub_ids))
     source = replace(source, name=known_name or _fallback_name(source, base))
-    device = select_device(device_name, source.decoder)
+    device = (select_device if plan_only else working_device)(device_name, source.decoder)
     return Model(source, base, adapter, device, cache or cache_folder(None), template)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pipelines.store.scratch import scratch_tensor
 from quantizers.kernels.matmul import int8_instructions
+from quantizers.kernels.search import uses_triton
 from quantizers.model.decoder import Decoder
 from quantizers.model.forward import Weights
 
@@ -28,7 +29,7 @@ class FloatModel:
     def cache_key(self) -> object:
         """Return all that a result depends on, of the model and of the hardware."""
         arithmetic = (self.device, self.dtype, int8_instructions(self.device))
-        return self.decoder, self.weights_hash, arithmetic
+        return self.decoder, self.weights_hash, arithmetic, uses_triton(self.device)
 
     def on_device(self, name: str) -> Tensor:
         return self.weight(name).to(self.device)

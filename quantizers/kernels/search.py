@@ -23,6 +23,8 @@ from quantizers.kernels.gpu import codebook_search, scalar_search
 Levels = tuple[int, ...]
 MAX_TRITON_WIDTH = 256  # A wider group does not fit in the registers.
 
+_triton_failed = False
+
 
 def search_nearest(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Round to nearest. The inputs are groups, importance, steps and bases."""
@@ -56,11 +58,21 @@ def search_codebook(book: Codebook, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 
 def _gpu_module(groups: Tensor) -> ModuleType:
-    if groups.device.type != "cuda" or groups.shape[-1] > MAX_TRITON_WIDTH or not has_triton():
+    if groups.shape[-1] > MAX_TRITON_WIDTH or not uses_triton(groups.device):
         return scalar_search
     from quantizers.kernels.gpu import triton_search
 
     return triton_search
+
+
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and not _triton_failed and has_triton()
+
+
+def disable_triton() -> None:
+    """Use torch operations in place of the Triton kernels, for the rest of this process."""
+    global _triton_failed
+    _triton_failed = True
 
 
 @cache

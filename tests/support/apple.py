@@ -9,7 +9,7 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.mock_gpu import GpuTensor, MockGpu
+from tests.support.mock_gpu import GpuTensor, MockGpu, skip_device_check
 
 MPS = torch.device("mps")
 
@@ -21,6 +21,7 @@ def plug_in_apple(monkeypatch, free=80 << 30):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.mps, name, lambda answer=answer: answer)
     monkeypatch.setattr(GpuTensor, "device", MPS)
+    skip_device_check(monkeypatch)
 
 
 @cache

@@ -23,7 +23,7 @@ def move(tensor, to_gpu):
     return tensor.as_subclass(GpuTensor if to_gpu else torch.Tensor)
 
 
-def plug_in(monkeypatch, free=lambda: 80 << 30, capability=(9, 0)):
+def plug_in(monkeypatch, free=lambda: 80 << 30, capability=(9, 0), triton=False, checked=False):
     answers = {"is_available": True, "is_bf16_supported": True, "get_device_capability": capability}
     for name, answer in (answers | {"memory_reserved": 0, "memory_allocated": 0}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
@@ -32,7 +32,15 @@ def plug_in(monkeypatch, free=lambda: 80 << 30, capability=(9, 0)):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     # Triton's interpreter is too slow for a build.
-    monkeypatch.setattr("quantizers.kernels.search.has_triton", lambda: False)
+    monkeypatch.setattr("quantizers.kernels.search.has_triton", lambda: triton)
+    monkeypatch.setattr("quantizers.kernels.search._triton_failed", False)
+    if not checked:
+        skip_device_check(monkeypatch)
+
+
+def skip_device_check(monkeypatch):
+    """Save the seconds that the check takes in each build."""
+    monkeypatch.setattr("pipelines.inputs.device.device_fault", lambda _: None)
 
 
 class MockGpu(TorchFunctionMode):
