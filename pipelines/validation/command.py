@@ -51,7 +51,7 @@ def run_validation(
     templates = {_template_of_build(artifact) for artifact in artifacts.values()}
     if source.chat_template is None and len(templates) == 1:
         source = source.model_copy(update={"chat_template": templates.pop()})
-    model = download_weights(open_model(source, cache=root))
+    model = download_weights(open_model(source, "auto", root))
     check_prompts(model.source, settings)
     reference = whole_reference(model, scoring_text(model.source, settings), settings)
     prompts = prompts_for(reference) if settings.prompts else ()

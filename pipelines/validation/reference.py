@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.files import read_text
+from pipelines.inputs.device import empty_cache, fits_on_gpu
 from pipelines.inputs.model import Model
 from pipelines.inputs.texts import cut_sequences, sequence_length, text_sequences
 from pipelines.progress import step
@@ -20,10 +22,12 @@ from pipelines.store.cached_tensors import cached_tensors
 from pipelines.store.hashes import digest
 from pipelines.store.manifest import TextUsed
 from pipelines.validation.tasks.scoring import Tasks
+from quantizers.kernels.matmul import true_float32
 from quantizers.model.forward import final_states, logits
 
 SHIPPED = Path(__file__).parent / "texts"
 KINDS = ("prose", "code", "dialogue", "chinese")
+STATE_COPIES = 3  # of the text's hidden states, which the final norm holds at once
 
 
 @dataclass(frozen=True)
@@ -89,18 +93,29 @@ def text_used(name: str, sequences: Tensor) -> TextUsed:
 
 
 def source_reference(model: Model, text: ScoringText) -> Reference:
+    """Run the source on the text, on the model's GPU if the text's states fit there."""
     source, decoder = model.source, model.source.decoder
+    state_bytes = STATE_COPIES * 4 * text.sequences.numel() * decoder.hidden
+    fits = fits_on_gpu(model.device, decoder, state_bytes)
+    device = model.device if fits else torch.device("cpu")
+
+    def weight(name: str) -> Tensor:
+        return source.weight(name).to(device)
 
     def compute() -> dict[str, Tensor]:
-        with step("Scoring the source", len(decoder.blocks) * len(text.sequences)) as tick:
-            states = final_states(decoder, source.weight, text.sequences, tick)[:, text.scored]
+        total = len(decoder.blocks) * len(text.sequences)
+        with step("Scoring the source", total) as tick, true_float32():
+            states = final_states(decoder, weight, text.sequences, tick)[:, text.scored]
+            head = cache(weight)  # It is moved once for all sequences.
             losses = [
-                cross_entropy(logits(decoder, source.weight, hidden), text.labels(index))
+                cross_entropy(logits(decoder, head, hidden), text.labels(index).to(device))
                 for index, hidden in enumerate(states)
             ]
-        return {"states": states, "loss": torch.stack(losses).double().mean()}
+        return {"states": states, "loss": torch.stack(losses).cpu().double().mean()}
 
-    stored = cached_tensors(model.cache, "reference", (model.fingerprint, text.sequences), compute)
+    inputs = model.fingerprint, text.sequences, device
+    stored = cached_tensors(model.cache, "reference", inputs, compute)
+    empty_cache(device)
     if not stored["loss"] < 700:  # also true of NaN; exp() overflows a little above this
         raise InputError(
             f"{model.source.name} computes values that are not finite. Its weights are damaged."

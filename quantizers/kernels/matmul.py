@@ -1,6 +1,7 @@
 """This module multiplies matrices, in the fastest precision and library that the device has."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Literal
 
@@ -32,6 +33,17 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         features = torch.cpu.get_capabilities()
         native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Forbid TF32, which a program that imports us may have allowed for NVIDIA's matmuls."""
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 def int8_instructions(device: torch.device) -> Literal["vnni", "avx2"] | None:

@@ -1,11 +1,13 @@
 """A GPU is checked before a build uses it, and it also runs validation's reference."""
 
 import pytest
+import torch
 
 from converters.errors import InputError
 from pipelines.building.scan import float_model
 from pipelines.inputs.model import open_model
-from pipelines.recipe.sections import SourceSettings
+from pipelines.recipe.sections import SourceSettings, Validation
+from pipelines.validation.reference import scoring_text, source_reference
 from quantizers.kernels import search
 from quantizers.qtypes import device_check
 from tests.support.mock_gpu import CUDA, MockGpu, plug_in
@@ -63,3 +65,38 @@ def test_the_gpu_goes_on_without_a_faulty_triton(open_on, monkeypatch, capsys):
     assert "Triton's kernels failed a check" in capsys.readouterr().err
     assert model.device == CUDA and not search.uses_triton(CUDA)
     assert float_model(model).cache_key != with_triton
+
+
+class Matmuls(MockGpu):
+    """This records the dtype and the precision of each layer's matmul on the GPU."""
+
+    seen = frozenset()
+
+    def compute(self, function, args, kwargs):
+        if function.__name__ == "linear":
+            self.seen |= {(args[0].dtype, torch.backends.cuda.matmul.fp32_precision)}
+        return super().compute(function, args, kwargs)
+
+
+@pytest.fixture
+def tf32_allowed():
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    yield
+    settings.fp32_precision = before
+
+
+@pytest.mark.usefixtures("tf32_allowed")
+@pytest.mark.parametrize(("free", "seen"), [(80 << 30, {(torch.float32, "ieee")}), (0, set())])
+def test_the_reference_runs_in_true_float32_on_a_gpu_if_it_fits(open_on, monkeypatch, free, seen):
+    on_cpu = open_on("cpu")
+    text = scoring_text(on_cpu.source, Validation(samples=2, context=32))
+    expected = source_reference(on_cpu, text)
+    plug_in(monkeypatch, lambda: free)
+    with Matmuls() as gpu:
+        found = source_reference(open_on("cuda"), text)
+    assert gpu.seen == seen
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert found.states.is_cpu
+    torch.testing.assert_close(found.logits(1), expected.logits(1))
+    assert found.perplexity == pytest.approx(expected.perplexity)
