@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from quantizers.kernels.matmul import chunks, linear
+from quantizers.kernels.matmul import linear, panels, row_chunks
 
 PANEL = 512
 
@@ -16,14 +16,15 @@ def damped_cholesky(hessian: Tensor, damping: float, order: Tensor | None = None
     """Return the lower Cholesky factor of H + damping·m·I, with H permuted to `order`.
 
     m is the median of H's diagonal. GPTQ uses the mean, which a few outlier channels dominate.
-    If the factorization fails, it is tried again with more damping.
+    If the factorization fails, it is tried again with more damping. To learn that is the only
+    time that the host waits for a GPU.
     """
     diagonal = hessian.diagonal()
-    positive = diagonal[diagonal > 0]
-    ridge = damping * (positive.median() if len(positive) else 1.0)
+    median = diagonal.where(diagonal > 0, torch.nan).nanmedian(0).values
+    ridge = damping * median.nan_to_num(1.0, torch.inf)
     lower = torch.empty_like(hessian)
     for _ in range(16):
-        for rows in chunks(*hessian.shape):
+        for rows in row_chunks(hessian):
             if order is None:
                 lower[rows] = hessian[rows]
             else:
@@ -38,21 +39,23 @@ def damped_cholesky(hessian: Tensor, damping: float, order: Tensor | None = None
 
 def _cholesky_in_place(matrix: Tensor) -> bool:
     """Overwrite a matrix by its lower factor. Return False if it is not positive definite."""
-    for panel in chunks(len(matrix), 1, PANEL):
+    failures = []
+    for panel in panels(matrix, PANEL):
         before, after = slice(panel.start), slice(panel.stop, None)
         matrix[panel.start :, panel] -= linear(matrix[panel.start :, before], matrix[panel, before])
         corner, failed = torch.linalg.cholesky_ex(matrix[panel, panel])
-        if failed:
+        if matrix.is_cpu and failed:
             return False
+        failures.append(failed)
         matrix[panel, panel], matrix[panel, after] = corner, 0
         matrix[after, panel] = _divide(matrix[after, panel], corner.T, upper=True)
-    return True
+    return not torch.stack(failures).any()
 
 
 def flip_in_place(matrix: Tensor) -> Tensor:
     """Reverse both axes, like `flip(0, 1)`, without allocating a second matrix."""
     flat = matrix.view(-1)
-    for chunk in chunks(len(flat) // 2, 1):
+    for chunk in row_chunks(flat[: len(flat) // 2, None]):
         front, back = flat[chunk], flat[len(flat) - chunk.stop : len(flat) - chunk.start]
         front[:], back[:] = back.flip(0), front.flip(0)
     return matrix
@@ -60,7 +63,7 @@ def flip_in_place(matrix: Tensor) -> Tensor:
 
 def solve_in_place(rows: Tensor, lower: Tensor) -> Tensor:
     """Overwrite `rows` by rows · (LLᵀ)⁻¹."""
-    for panel in chunks(len(lower), 1, PANEL):
+    for panel in panels(lower, PANEL):
         remainder = rows[:, panel] - linear(rows[:, : panel.start], lower[panel, : panel.start])
         rows[:, panel] = _divide(remainder, lower[panel, panel].T, upper=True)
     return divide_in_place(rows, lower)
@@ -68,7 +71,7 @@ def solve_in_place(rows: Tensor, lower: Tensor) -> Tensor:
 
 def divide_in_place(rows: Tensor, lower: Tensor) -> Tensor:
     """Overwrite `rows` by rows · L⁻¹."""
-    for panel in reversed(list(chunks(len(lower), 1, PANEL))):
+    for panel in reversed(list(panels(lower, PANEL))):
         remainder = rows[:, panel] - linear(rows[:, panel.stop :], lower[panel.stop :, panel].T)
         rows[:, panel] = _divide(remainder, lower[panel, panel], upper=False)
     return rows

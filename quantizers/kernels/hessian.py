@@ -6,7 +6,7 @@ Large ones use int8 matmuls where the CPU is faster at them. Their noise average
 import torch
 from torch import Tensor
 
-from quantizers.kernels.matmul import avoids_mkl, chunks, linear, suits_int8
+from quantizers.kernels.matmul import avoids_mkl, linear, panels, suits_int8
 
 GRAM_PANEL = 512
 # A token's activations are massive if their norm is this many times the median.
@@ -25,17 +25,16 @@ def add_cross(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 def add_gram(total: Tensor, tokens: Tensor) -> None:
     """Add tokensᵀ·tokens to the lower triangle of `total`. `mirrored` fills in the rest."""
-    panels = chunks(len(total), 1, GRAM_PANEL)
     if suits_int8(tokens.device, *tokens.shape):
         from quantizers.kernels.cpu.int8_matmul import int8_gemm, quantize_channels
 
         rows = quantize_channels(tokens, _add_massive_tokens(total, tokens, tokens))
-        for panel in panels:
+        for panel in panels(total, GRAM_PANEL):
             total[panel, : panel.stop] += int8_gemm(rows.rows(panel), rows.rows(slice(panel.stop)))
         return
-    if tokens.dtype != torch.float32:
+    if tokens.dtype != torch.float32 and not _sums_in_float32(tokens):
         tokens = tokens * _add_massive_tokens(total, tokens, tokens)[:, None]
-    for panel in panels:
+    for panel in panels(total, GRAM_PANEL):
         _add_floats(total[panel, : panel.stop], tokens[:, panel], tokens[:, : panel.stop])
 
 
@@ -56,9 +55,16 @@ def _is_massive(tokens: Tensor) -> Tensor:
     return norms > OUTLIER_TOKEN * norms.median()
 
 
+def _sums_in_float32(tokens: Tensor) -> bool:
+    """Return whether a 16-bit matmul can return float32, and so takes massive tokens as well."""
+    return tokens.device.type == "cuda"
+
+
 def _add_floats(total: Tensor, a: Tensor, b: Tensor) -> None:
     if a.dtype == torch.float32 and not (a.is_cpu and avoids_mkl(len(a))):
         total.addmm_(a.T, b)
+    elif _sums_in_float32(a):
+        total += torch.mm(a.T, b, out_dtype=torch.float32)
     else:
         total += linear(a.T, b.T)
 
@@ -73,7 +79,7 @@ def gram(tokens: Tensor) -> Tensor:
 
 def mirrored(lower: Tensor) -> Tensor:
     """Make a matrix symmetric, in place, from its lower triangle."""
-    for panel in chunks(len(lower), 1, GRAM_PANEL):
+    for panel in panels(lower, GRAM_PANEL):
         lower[panel, panel] = lower[panel, panel].tril() + lower[panel, panel].tril(-1).T
         lower[: panel.start, panel] = lower[panel, : panel.start].T
     return lower

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import count
 from typing import Literal
 
@@ -11,6 +12,9 @@ from torch import Tensor
 from quantizers.kernels.cpu.instructions import converts_float16, has_vnni
 
 CHUNK_ELEMENTS = 1 << 22
+# A CPU works in parts that fit its caches. A GPU needs far larger ones, since each operation on
+# each part takes time to launch.
+GPU_CHUNK_ELEMENTS, GPU_PANEL = 1 << 26, 4096
 # A matmul of fewer tokens than this is thin.
 THIN_TOKENS = 512
 # Up to this many tokens, a 16-bit matrix is converted to float32 inside the matmul kernel.
@@ -87,6 +91,23 @@ def chunks(rows: int, width: int, elements: int = CHUNK_ELEMENTS) -> Iterator[sl
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+def row_chunks(matrix: Tensor, cpu_elements: int = CHUNK_ELEMENTS) -> Iterator[slice]:
+    """Cut a matrix's rows into `chunks` of the size that suits its device."""
+    elements = cpu_elements if matrix.is_cpu else GPU_CHUNK_ELEMENTS
+    return chunks(len(matrix), matrix.shape[1], elements)
+
+
+def panels(square: Tensor, cpu_width: int) -> Iterator[slice]:
+    """Cut a square matrix's columns into panels of the width that suits its device."""
+    return chunks(len(square), 1, cpu_width if square.is_cpu else GPU_PANEL)
+
+
+@cache
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Return a float32 tensor that no caller may change. Each copy to a GPU would wait for it."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
 def avoids_mkl(tokens: int) -> bool:
     """Return whether a float32 matmul should go to oneDNN instead of torch's default, MKL.
 
@@ -121,4 +142,4 @@ def _mixed_dtypes(x: Tensor, weight: Tensor) -> Tensor:
 
         return mixed_linear(x, weight)
     # Each chunk is converted, and then used while it is still in the CPU's cache.
-    return torch.cat([linear(x, weight[rows].to(x.dtype)) for rows in chunks(*weight.shape)], -1)
+    return torch.cat([linear(x, weight[rows].to(x.dtype)) for rows in row_chunks(weight)], -1)

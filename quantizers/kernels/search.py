@@ -10,7 +10,6 @@ import sysconfig
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,16 +20,19 @@ from quantizers.kernels.codebook import Codebook
 from quantizers.kernels.gpu import codebook_search, scalar_search
 
 Levels = tuple[int, ...]
-MAX_TRITON_WIDTH = 256  # A wider group does not fit in the registers.
 
 _triton_failed = False
 
 
 def search_nearest(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Round to nearest. The inputs are groups, importance, steps and bases."""
-    if not inputs[0].is_cpu:
-        tables = gpu_tables(inputs[0].device, levels)
-        return _gpu_module(inputs[0]).search_nearest(tables, *inputs)
+    groups = inputs[0]
+    if uses_triton(groups.device):
+        from quantizers.kernels.gpu import triton_search
+
+        return triton_search.search_nearest(gpu_tables(groups.device, levels), *inputs)
+    if not groups.is_cpu:
+        return scalar_search.search_nearest(gpu_tables(groups.device, levels), *inputs)
     from quantizers.kernels.cpu.scalar_search import search_nearest
 
     uniform = levels[-1] - levels[0] == len(levels) - 1
@@ -40,8 +42,7 @@ def search_nearest(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
 def search_gptq(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Run GPTQ through one group, given weights, carried, feedback, loss weights, steps, bases."""
     if not inputs[0].is_cpu:
-        tables = gpu_tables(inputs[0].device, levels)
-        return _gpu_module(inputs[0]).search_gptq(tables, *inputs)
+        return scalar_search.search_gptq(gpu_tables(inputs[0].device, levels), *inputs)
     from quantizers.kernels.cpu.scalar_search import search_gptq
 
     return _run_on_cpu(search_gptq, inputs, np.array(levels, np.float32), lookup_tables(levels)[1])
@@ -55,14 +56,6 @@ def search_codebook(book: Codebook, *inputs: Tensor) -> tuple[Tensor, ...]:
 
     rules = book.shifts, book.signs is not None, book.signs == "even"
     return _run_on_cpu(search_codebook, inputs, book.tree, *rules, *lookup_tables(book.levels))
-
-
-def _gpu_module(groups: Tensor) -> ModuleType:
-    if groups.shape[-1] > MAX_TRITON_WIDTH or not uses_triton(groups.device):
-        return scalar_search
-    from quantizers.kernels.gpu import triton_search
-
-    return triton_search
 
 
 def uses_triton(device: torch.device) -> bool:

@@ -2,6 +2,7 @@
 
 They are variations on the min-max fit, in which a group's extremes land on the end levels. Each is
 already rounded to what the type stores, so a search measures the error that the file will have.
+`kernels/gpu/triton_gptq.py` repeats `candidates` inside its kernel.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantizers.qtypes.qtype import Quantized, QuantType, steps_and_bases
+from quantizers.kernels.matmul import constant
+from quantizers.qtypes.qtype import QuantType, steps_and_bases
 
 
 @dataclass(frozen=True)
@@ -150,12 +152,10 @@ class Candidates:
         return self.scales.gather(-1, index)[..., 0], self.offsets.gather(-1, index)[..., 0]
 
 
-def only_candidate(matrix: Quantized, group: int) -> Candidates:
-    """Return the scale and offset of a group as its only candidate. There is no super-block."""
-    scales = matrix.scales[:, [group]].float()
-    offsets = torch.zeros_like(scales) if matrix.offsets is None else matrix.offsets[:, [group]]
-    offsets = offsets.float()
-    return Candidates(scales, offsets, *steps_and_bases(matrix.qtype, scales, offsets, None))
+def only_candidate(qtype: QuantType, scales: Tensor, offsets: Tensor) -> Candidates:
+    """Return each row's scale and offset as its only candidate. There is no super-block."""
+    scales, offsets = scales[:, None], offsets[:, None]
+    return Candidates(scales, offsets, *steps_and_bases(qtype, scales, offsets, None))
 
 
 def candidates(
@@ -163,10 +163,11 @@ def candidates(
 ) -> Candidates:
     """Return the candidates for groups [..., width], whose super-blocks have `d_dmin` [..., 2]."""
     step, middle = (fit[..., None] for fit in _minmax_fit(qtype, groups))
-    steps = step * step.new_tensor(search.step_factors)
+    device = groups.device
+    steps = step * constant(search.step_factors, device)
     if qtype.codebook:
         rms_step = groups.square().mean(-1, keepdim=True).sqrt_() / qtype.codebook.rms
-        steps = torch.cat([steps.abs_(), rms_step * step.new_tensor(search.rms_factors)], -1)
+        steps = torch.cat([steps.abs_(), rms_step * constant(search.rms_factors, device)], -1)
 
     # Round each step to one that can be stored.
     if d_dmin is None:
@@ -180,7 +181,7 @@ def candidates(
     if qtype.offset is None:
         offsets = torch.zeros_like(scales)
     else:
-        bases = middle + steps * (step.new_tensor(search.base_shifts) - qtype.levels[-1] / 2)
+        bases = middle + steps * (constant(search.base_shifts, device) - qtype.levels[-1] / 2)
         if qtype.offset == "zero_point":
             offsets = _divide_or_zero(-bases, steps).round_().clamp_(0, qtype.levels[-1])
         elif d_dmin is None:

@@ -22,12 +22,14 @@ The paper's Cholesky factor of H⁻¹ is R⁻¹. There are three departures from
   candidate, and each row keeps the candidate with the least loss.
 - The types with a codebook (llama.cpp's IQ1 to IQ3) quantize eight columns at a time.
 
-Start at `factorize` and `_quantize_rows`. The column loop within a group is `search_gptq` in
+Start at `factorize` and `_column_loop`. The loop within a group is `search_gptq` in
 `kernels/cpu/scalar_search.py`. As in `qtype.py`, a matrix is [N, K], with G groups in a row.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -35,8 +37,8 @@ from torch.linalg import solve_triangular
 
 from quantizers.kernels.cholesky import damped_cholesky, divide_in_place, flip_in_place
 from quantizers.kernels.codebook import VECTOR_SIZE, Codebook
-from quantizers.kernels.matmul import chunks, fast_dtype, linear
-from quantizers.kernels.search import search_codebook, search_gptq
+from quantizers.kernels.matmul import chunks, fast_dtype, linear, row_chunks
+from quantizers.kernels.search import gpu_tables, search_codebook, search_gptq, uses_triton
 from quantizers.qtypes.candidates import candidates, choose_d_dmin, feedback_trials, only_candidate
 from quantizers.qtypes.nearest import quantize_nearest
 from quantizers.qtypes.qtype import Quantized, QuantType, d_dmin_by_group, grouped, stack_rows
@@ -63,7 +65,8 @@ class HessianFactor:
     """
 
     order: Tensor  # [K]: the column at each position
-    segments: list[tuple[int, slice]]  # each group's index in a row, and its positions
+    width: int  # columns in a group
+    segments: list[slice]  # the positions of each group, or of each part of a wide one
     feedback: Tensor  # [K, K]: F, upper triangular with a unit diagonal
     pivots: Tensor  # [K]: Rⱼⱼ
     importance: Tensor  # [K]: diag(H) in the original order, like llama.cpp's imatrix
@@ -72,6 +75,24 @@ class HessianFactor:
     def loss_weights(self) -> Tensor:
         """Return Rⱼⱼ², scaled to at most 1."""
         return (self.pivots / self.pivots.max()) ** 2
+
+    @cached_property
+    def groups(self) -> list[int]:
+        """Return the index in a row of each position's group."""
+        return (self.order // self.width).tolist()
+
+    @cached_property
+    def vector_terms(self) -> tuple[Tensor, Tensor]:
+        """Return `_vector_terms` of all groups at once."""
+        blocks = _diagonal_blocks(self.feedback, self.width)
+        between, metrics = _vector_terms(blocks, self.loss_weights.view(-1, self.width))
+        return between.contiguous(), metrics.contiguous()
+
+    def batches(self) -> Iterator[tuple[slice, list[slice]]]:
+        """Yield the positions of each batch of columns, and its segments."""
+        for batch in chunks(len(self.segments), self.segments[0].stop, RUN_COLUMNS):
+            segments = self.segments[batch]
+            yield slice(segments[0].start, segments[-1].stop), segments
 
 
 def column_order_key(qtype: QuantType, columns: int) -> tuple[int, int]:
@@ -85,35 +106,39 @@ def column_order_key(qtype: QuantType, columns: int) -> tuple[int, int]:
 def factorize(hessian: Tensor, qtype: QuantType, damping: float) -> HessianFactor:
     """Choose the order of the columns, and factorize the damped Hessian in that order."""
     importance = hessian.diagonal().clone()
-    order, segments = _activation_order(importance.cpu(), *column_order_key(qtype, len(hessian)))
-    order = order.to(hessian.device)
+    width, vector_size = column_order_key(qtype, len(hessian))
+    order, segments = _activation_order(importance, width, vector_size)
     # Cholesky gives H = LLᵀ with L lower triangular. Factorizing H in the reverse order, and then
     # reversing both axes of L, gives the upper triangular R.
     upper = flip_in_place(damped_cholesky(hessian, damping, order.flip(0)))
     pivots = upper.diagonal().clone()
-    return HessianFactor(order, segments, upper.div_(pivots), pivots, importance)
+    return HessianFactor(order, width, segments, upper.div_(pivots), pivots, importance)
 
 
 def _activation_order(
     importance: Tensor, width: int, vector_size: int
-) -> tuple[Tensor, list[tuple[int, slice]]]:
+) -> tuple[Tensor, list[slice]]:
     """Return `HessianFactor.order` and `segments`: GPTQ's act-order, applied group by group.
 
     Groups are sorted by their largest diag(H), and the columns of each group by diag(H), both
     descending. The columns of a codebook's vector stay together.
     """
-    groups = torch.arange(len(importance)).split(width)
-    peaks = torch.stack([importance[columns].max() for columns in groups])
-    segment_width = width if width <= MAX_SEARCH_WIDTH else SEGMENT_COLUMNS
-    order, segments, start = [], [], 0
-    for group in peaks.argsort(descending=True, stable=True).tolist():
-        vectors = groups[group].view(-1, vector_size)
-        vectors = vectors[importance[vectors].amax(1).argsort(descending=True, stable=True)]
-        for columns in vectors.flatten().split(segment_width):
-            order.append(columns)
-            segments.append((group, slice(start, start + len(columns))))
-            start += len(columns)
-    return torch.cat(order), segments
+    padding = -len(importance) % width
+    padded = torch.nn.functional.pad(importance, (0, padding), value=-torch.inf)
+    peaks = padded.view(-1, width // vector_size, vector_size).amax(2)  # [G, vectors in a group]
+    groups = peaks.amax(1).argsort(descending=True, stable=True)
+    vectors = peaks.argsort(dim=1, descending=True, stable=True)
+    columns = torch.arange(len(padded), device=padded.device).view(*peaks.shape, vector_size)
+    order, widths = columns[groups[:, None], vectors[groups]].flatten(), [width] * len(groups)
+    if padding:  # Only then do the segments depend on the order, for which the host must wait.
+        order = order[order < len(importance)]
+        widths[int(groups.argmax())] -= padding
+    lengths = (s.stop - s.start for each in widths for s in chunks(each, 1, _segment_width(width)))
+    return order, [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+
+
+def _segment_width(width: int) -> int:
+    return width if width <= MAX_SEARCH_WIDTH else SEGMENT_COLUMNS
 
 
 def quantize_gptq(
@@ -127,7 +152,7 @@ def quantize_gptq(
     if qtype.transposed:
         return _quantize_transposed(weight, qtype, factor, drift)
     parts = []
-    for rows in chunks(len(weight), weight.shape[1], CHUNK_ELEMENTS):
+    for rows in row_chunks(weight, CHUNK_ELEMENTS):
         row_drift = None if drift is None else drift[rows]
         parts.append(_quantize_rows(weight[rows].float(), qtype, factor, row_drift))
     return stack_rows(parts)
@@ -136,25 +161,41 @@ def quantize_gptq(
 def _quantize_rows(
     weight: Tensor, qtype: QuantType, factor: HessianFactor, drift: Tensor | None
 ) -> Quantized:
-    """Run GPTQ's loop over batches of columns, and over the groups in each batch."""
-    search, groups = feedback_trials(qtype), grouped(weight, qtype)
+    groups = grouped(weight, qtype)
     # A super-block's groups are not consecutive in the order, so a K-quant's d and dmin come from
     # the original weights. The loop then searches each group's integer scale and minimum.
     d_dmin = choose_d_dmin(qtype, groups, D_HEADROOM)
-    group_d_dmin = d_dmin_by_group(qtype, d_dmin)
-    # A group that is too wide to search in the loop keeps the scale that round-to-nearest finds.
-    fixed = None
-    if groups.shape[2] > MAX_SEARCH_WIDTH:
-        fixed = quantize_nearest(weight, qtype, search, factor.importance)
-    drift_shifts = None if drift is None else _drift_shifts(drift, factor)
-
     scales, offsets = weight.new_zeros(2, *groups.shape[:2])  # [N, G] each
+    # A group that is too wide to search in the loop keeps the scale that round-to-nearest finds.
+    if factor.width > MAX_SEARCH_WIDTH:
+        fixed = quantize_nearest(weight, qtype, feedback_trials(qtype), factor.importance)
+        scales.copy_(fixed.scales)
+        if fixed.offsets is not None:
+            offsets.copy_(fixed.offsets)
+    drift_shifts = None if drift is None else _drift_shifts(drift, factor)
+    loop = _fused_column_loop if uses_triton(weight.device) else _column_loop
+    codes = loop(weight, qtype, factor, drift_shifts, d_dmin, scales, offsets)
+    return Quantized(qtype, codes, scales.half(), offsets.half() if qtype.offset else None, d_dmin)
+
+
+def _column_loop(
+    weight: Tensor,
+    qtype: QuantType,
+    factor: HessianFactor,
+    drift_shifts: Tensor | None,
+    d_dmin: Tensor | None,
+    scales: Tensor,
+    offsets: Tensor,
+) -> Tensor:
+    """Run GPTQ's loop over batches of columns, and over the groups in each batch.
+
+    Fill in the scales and offsets, and return the codes.
+    """
+    search, group_d_dmin = feedback_trials(qtype), d_dmin_by_group(qtype, d_dmin)
     codes = weight.new_empty(weight.shape, dtype=torch.uint8)  # by position
     errors = weight.new_empty(weight.shape, dtype=fast_dtype(weight.device))  # by position
-    segment_width = factor.segments[0][1].stop
-    for batch in chunks(len(factor.segments), segment_width, RUN_COLUMNS):
-        segments = factor.segments[batch]
-        start, stop = segments[0][1].start, segments[-1][1].stop
+    for batch, segments in factor.batches():
+        start, stop = batch.start, batch.stop
         # Carry the errors of all earlier batches to this batch.
         batch_feedback = factor.feedback[:start, start:stop]
         batch_carried = linear(errors[:, :start], batch_feedback.T.to(errors)).float()
@@ -162,7 +203,8 @@ def _quantize_rows(
             batch_carried = drift_shifts[:, start:stop] + batch_carried
         batch_errors = torch.empty_like(batch_carried)  # in float32, unlike `errors`
 
-        for group, positions in segments:
+        for positions in segments:
+            group = factor.groups[positions.start]
             in_batch = slice(positions.start - start, positions.stop - start)
             original = weight.gather(1, factor.order[positions].expand(len(weight), -1))
             # Add the errors of this batch's earlier groups.
@@ -174,8 +216,8 @@ def _quantize_rows(
             loss_weights = factor.loss_weights[positions]
 
             # List the scales and offsets to try.
-            if fixed:
-                tried = only_candidate(fixed, group)
+            if factor.width > MAX_SEARCH_WIDTH:
+                tried = only_candidate(qtype, scales[:, group], offsets[:, group])
             else:
                 # These values would add no loss: they solve (original − q) F + carried = 0. They
                 # are the paper's updated weights at the moment when the loop reaches this group.
@@ -196,8 +238,46 @@ def _quantize_rows(
             scales[:, group], offsets[:, group] = tried.select(best)
         errors[:, start:stop] = batch_errors
 
-    codes = codes.gather(1, factor.order.argsort().expand_as(codes))  # back in the original order
-    return Quantized(qtype, codes, scales.half(), offsets.half() if qtype.offset else None, d_dmin)
+    return codes.gather(1, factor.order.argsort().expand_as(codes))  # back in the original order
+
+
+def _fused_column_loop(
+    weight: Tensor,
+    qtype: QuantType,
+    factor: HessianFactor,
+    drift_shifts: Tensor | None,
+    d_dmin: Tensor | None,
+    scales: Tensor,
+    offsets: Tensor,
+) -> Tensor:
+    """Do as `_column_loop` does, with one matmul and one Triton kernel for each batch."""
+    from quantizers.kernels.gpu.triton_gptq import Scheme, quantize_run
+
+    search, weight = feedback_trials(qtype), weight.contiguous()
+    scheme = Scheme(
+        width=factor.width,
+        segment_width=_segment_width(factor.width),
+        low=qtype.levels[0],
+        high=qtype.levels[-1],
+        offset=qtype.offset,
+        super_block=qtype.super_block,
+        min_scale=qtype.scale_range[0],
+        max_scale=qtype.scale_range[1],
+        minmax_steps=len(search.step_factors),
+    )
+    factors = search.step_factors + search.rms_factors
+    tried = factors, search.base_shifts * (len(factors) // len(search.base_shifts))
+    codes = torch.empty_like(weight, dtype=torch.uint8)
+    # Each column of this buffer starts as what is carried to it, and is overwritten by its errors.
+    errors = torch.zeros_like(weight) if drift_shifts is None else drift_shifts
+    vector_terms = factor.vector_terms if qtype.codebook else (None, None)
+    inputs = weight[None], d_dmin, factor.order, factor.feedback, factor.loss_weights, *vector_terms
+    outputs, tables = (errors, codes, scales, offsets), gpu_tables(weight.device, qtype.levels)
+    for batch, _ in factor.batches():
+        if earlier := batch.start:
+            errors[:, batch].addmm_(errors[:, :earlier], factor.feedback[:earlier, batch])
+        quantize_run(scheme, qtype.codebook, tables, tried, batch, *inputs, *outputs)
+    return codes
 
 
 def _drift_shifts(drift: Tensor, factor: HessianFactor) -> Tensor:
@@ -215,20 +295,32 @@ def _quantize_vectors(
 ) -> list[Tensor]:
     """Quantize one group to a codebook, by block LDLQ (QuIP#, arXiv 2402.04396).
 
-    A vector's columns are quantized at once, so they cannot compensate for each other. With B the
-    block diagonal of F, the feedback between vectors is then F B⁻¹, and a vector that misses its
-    target by δ adds δ M δᵀ to the loss, where M is its block of B diag(Rⱼⱼ²) Bᵀ.
-
     Return the codes, `updated` − q, and the index of each row's best step.
     """
-    vectors = list(chunks(len(feedback), 1, VECTOR_SIZE))
-    within_vectors = torch.block_diag(*(feedback[vector, vector] for vector in vectors))
-    between_vectors = solve_triangular(within_vectors, feedback, upper=True, left=False)
-    metric = (within_vectors * loss_weights) @ within_vectors.T
-    metrics = torch.cat([metric[vector, vector] for vector in vectors])
+    between_vectors, metrics = _vector_terms(feedback, loss_weights)
     # The kernel takes several groups in each row, and here it gets one.
     inputs = updated[:, None], between_vectors, metrics[None], steps[:, None]
     return [result[:, 0] for result in search_codebook(codebook, *inputs)]
+
+
+def _vector_terms(feedback: Tensor, loss_weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a group's feedback between vectors [..., width, width], and M [..., width, 8].
+
+    A vector's columns are quantized at once, so they cannot compensate for each other. With B the
+    block diagonal of F, the feedback between vectors is then F B⁻¹, and a vector that misses its
+    target by δ adds δ M δᵀ to the loss, where M is its block of B diag(Rⱼⱼ²) Bᵀ.
+    """
+    within_vectors = feedback.new_zeros(feedback.shape)
+    _diagonal_blocks(within_vectors, VECTOR_SIZE).copy_(_diagonal_blocks(feedback, VECTOR_SIZE))
+    between_vectors = solve_triangular(within_vectors, feedback, upper=True, left=False)
+    metric = (within_vectors * loss_weights[..., None, :]) @ within_vectors.mT
+    return between_vectors, _diagonal_blocks(metric, VECTOR_SIZE).flatten(-3, -2)
+
+
+def _diagonal_blocks(matrix: Tensor, size: int) -> Tensor:
+    """Return a view [..., blocks, size, size] of the blocks on the diagonal."""
+    blocks = matrix.unflatten(-1, (-1, size)).unflatten(-3, (-1, size))
+    return blocks.diagonal(0, -4, -2).movedim(-1, -3)
 
 
 def _quantize_transposed(

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.codebook import VECTOR_SIZE
-from quantizers.kernels.matmul import chunks
-from quantizers.kernels.search import search_codebook, search_nearest
+from quantizers.kernels.matmul import GPU_CHUNK_ELEMENTS, chunks
+from quantizers.kernels.search import search_codebook, search_nearest, uses_triton
 from quantizers.qtypes.candidates import MINMAX, ScaleSearch, candidates, choose_d_dmin, rtn_search
 from quantizers.qtypes.qtype import Quantized, QuantType, d_dmin_by_group, grouped, stack_rows
 
 CHUNK_ELEMENTS = 1 << 20
+CANDIDATE_VALUES = 6  # that `candidates` holds for each candidate, with its temporaries
 
 
 def quantize_nearest(
@@ -27,7 +28,12 @@ def quantize_nearest(
     if importance is None:
         importance = torch.ones(weight.shape[1], device=weight.device)
     importance = grouped(importance, qtype)
-    row_chunks = chunks(len(weight), weight.shape[1], CHUNK_ELEMENTS)
+    if uses_triton(weight.device) and not qtype.codebook:
+        # The kernel does not copy a weight for each candidate, so a chunk can be far larger.
+        listed = CANDIDATE_VALUES * len(importance) * len(search.step_factors)
+        row_chunks = chunks(len(weight), weight.shape[1] + listed, GPU_CHUNK_ELEMENTS)
+    else:
+        row_chunks = chunks(len(weight), weight.shape[1], CHUNK_ELEMENTS)
     return stack_rows([_nearest_rows(weight[r], qtype, search, importance) for r in row_chunks])
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.codebook import Codebook
-from quantizers.kernels.matmul import chunks
+from quantizers.kernels.matmul import constant, row_chunks
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Quantized:
         offsets = torch.zeros_like(self.scales) if self.offsets is None else self.offsets
         d_dmin = d_dmin_by_group(self.qtype, self.d_dmin)
         steps, bases = steps_and_bases(self.qtype, self.scales.float(), offsets.float(), d_dmin)
-        levels = steps.new_tensor(self.qtype.levels)[self.codes.int()]
+        levels = constant(self.qtype.levels, steps.device)[self.codes.int()]
         values = grouped(levels, self.qtype).mul_(steps[..., None]).add_(bases[..., None])
         return values.flatten(1)[:, :columns]
 
@@ -114,7 +114,7 @@ def as_values(matrix: Stored, dtype: torch.dtype = torch.float32) -> Tensor:
         return matrix.to(dtype)
     transposed, shape = matrix.qtype.transposed, matrix.codes.shape
     values = matrix.scales.new_empty(shape[::-1] if transposed else shape, dtype=dtype)
-    for rows in chunks(*shape):
+    for rows in row_chunks(matrix.codes):
         values[(slice(None), rows) if transposed else rows] = matrix.rows(rows).dequantize()
     return values
 

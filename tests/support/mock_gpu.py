@@ -74,6 +74,8 @@ class MockGpu(TorchFunctionMode):
         return result
 
     def compute(self, function, args, kwargs):
+        if dtype := kwargs.get("out_dtype"):  # Only CUDA's matmul has this option.
+            return function(*(each.to(dtype) for each in args))
         return function(*args, **kwargs)
 
 

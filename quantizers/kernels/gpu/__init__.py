@@ -1,1 +1,1 @@
-"""These are the GPU versions of the searches. `triton_search.py` is for NVIDIA only."""
+"""These are the GPU versions of the searches. Those in Triton are for NVIDIA only."""

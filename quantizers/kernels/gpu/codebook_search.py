@@ -1,21 +1,30 @@
 """This is `cpu/codebook_search.py` as torch operations, on all rows, steps and entries at once."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from quantizers.kernels.codebook import VECTOR_SIZE, Codebook
 from quantizers.kernels.gpu.scalar_search import reciprocals
-from quantizers.kernels.matmul import chunks
+from quantizers.kernels.matmul import chunks, constant
 
 # Rows are taken in chunks, so that at most this many entries' costs are held at once.
 MAX_COSTS = 1 << 26
 
 
+@cache
+def book_tables(device: torch.device, book: Codebook) -> tuple[Tensor, Tensor]:
+    """Return the entries as columns, and `Codebook.shifts`."""
+    entries = torch.tensor(book.entries.T, dtype=torch.float32).contiguous()
+    return entries.to(device), torch.from_numpy(book.shifts).to(device)
+
+
 def search_codebook(
     book: Codebook, groups: Tensor, feedback: Tensor, metrics: Tensor, steps: Tensor
 ) -> tuple[Tensor, ...]:
-    entries, levels = (groups.new_tensor(each) for each in (book.entries, book.levels))
-    shifts = groups.new_tensor(book.shifts.T)[..., None]
+    entries, shifts = book_tables(groups.device, book)
+    entries, shifts, levels = entries.T, shifts.T[..., None], constant(book.levels, groups.device)
     # The axes are [N, G, candidate steps, rows of `book.shifts`, width].
     each_step = steps[..., None, None].expand(-1, -1, -1, len(book.shifts), 1)
     scaled = groups[:, :, None, None] * reciprocals(each_step)

@@ -50,7 +50,9 @@ def quantize_by_heads(
 ) -> Quantized:
     """Quantize in stages, each with some rows of every head. The rows that matter most go first."""
     heads, head_size, _ = hessians.shape
-    order, coupling = (each.to(weight.device) for each in _stage_coupling(hessians.cpu()))
+    if hessians.device.type == "mps":  # Apple's GPU has no float64.
+        hessians = hessians.cpu()
+    order, coupling = (each.to(weight.device) for each in _stage_coupling(hessians))
     rows = order + head_size * torch.arange(heads, device=order.device)[:, None]
     # Each row of this buffer is overwritten by its quantization error.
     errors, done, visited = weight[rows], [], []
@@ -70,7 +72,7 @@ def _stages(head_size: int) -> list[slice]:
 def _stage_coupling(hessians: Tensor) -> tuple[Tensor, Tensor]:
     """Return the order of each head's rows, and how much of each earlier row's error a row takes.
 
-    This is block LDLQ, with the stages as blocks. It needs float64, which Apple's GPU lacks.
+    This is block LDLQ, with the stages as blocks.
     """
     hessians = hessians.nan_to_num(0, 0, 0).double()
     diagonal = hessians.diagonal(dim1=1, dim2=2)
@@ -81,6 +83,6 @@ def _stage_coupling(hessians: Tensor) -> tuple[Tensor, Tensor]:
     coupling = torch.zeros_like(damped)
     for stage in _stages(len(order[0])):
         earlier, rest = slice(stage.start), slice(stage.start, None)
-        solved = torch.linalg.solve(damped[:, rest, rest], damped[:, rest, earlier])
+        solved, _ = torch.linalg.solve_ex(damped[:, rest, rest], damped[:, rest, earlier])
         coupling[:, stage, earlier] = solved[:, : stage.stop - stage.start]
     return order, coupling.float()

@@ -1,0 +1,338 @@
+"""This Triton kernel runs GPTQ through a run of columns: `error_feedback._column_loop`, fused.
+
+Rows are independent, so a program takes `tall` rows through every group of the run. It holds a
+group as a tile of [`wide` columns, `tall` rows, `deep` candidates]. The grid's second axis runs
+over a batch of matrices of one shape and type, each with its own factor.
+
+The notation is that of `qtypes/error_feedback.py`. With u for the updated weights, a target is
+tⱼ = Σ_{i≤j} (uᵢ − qᵢ) Fᵢⱼ, where qⱼ is zero until it is chosen. So a column needs one sum over the
+tile, and is never picked out of it.
+"""
+
+# mypy: allow-untyped-defs
+# Triton reads a kernel's annotations, so only its constants have them.
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantizers.kernels.codebook import VECTOR_SIZE, Codebook
+from quantizers.kernels.gpu.codebook_search import book_tables
+from quantizers.kernels.gpu.scalar_search import LookupTables
+from quantizers.kernels.gpu.triton_search import (
+    divide_or_zero,
+    select_best,
+    table_indices,
+    tile_shape,
+)
+from quantizers.kernels.matmul import constant
+
+MAX_ROWS = 8  # in a program, so that there are enough programs to fill the GPU
+VECTOR = tl.constexpr(VECTOR_SIZE)
+CARRY_COLUMNS = tl.constexpr(16)  # The errors of earlier groups are added so many at a time.
+INFINITY = tl.constexpr(float("inf"))
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """These are the constants of a type and its search. The kernel is compiled for each value."""
+
+    width: int  # columns in a group
+    segment_width: int  # Under `width`, the scales are given and not searched.
+    low: float  # the lowest level
+    high: float
+    offset: str | None  # These and the next are as in `QuantType`.
+    super_block: int | None
+    min_scale: float
+    max_scale: float
+    minmax_steps: int  # how many candidates vary the min-max fit, and not the root mean square
+
+
+@dataclass(frozen=True)
+class BookScheme:
+    """These are the constants of a `Codebook`."""
+
+    entries: int
+    size: int
+    rms: float
+    signs: str | None
+    group_shifts: int  # the shape of `Codebook.shifts`
+    vector_shifts: int
+
+
+@triton.jit
+def _clamp(x, low, high):
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def _as_half(x):
+    return x.to(tl.float16).to(tl.float32)
+
+
+@triton.jit
+def _steps_and_bases(scales, offsets, d, dmin, scheme: tl.constexpr):
+    """This is `qtype.steps_and_bases`. Without super-blocks, d and dmin are 1."""
+    return scales * d, offsets * (-scales if scheme.offset == "zero_point" else dmin)
+
+
+@triton.jit
+def _candidates(
+    updated, inside, d, dmin, factors, shifts, index, scheme: tl.constexpr, book: tl.constexpr
+):
+    """This is `candidates.candidates`. Return the scales and offsets [tall, deep]."""
+    low = tl.min(tl.where(inside, updated, INFINITY), 0)[:, None]
+    high = tl.max(tl.where(inside, updated, -INFINITY), 0)[:, None]
+    if scheme.offset is None:
+        step = tl.where(-low > high, low, high) / scheme.low
+    else:
+        if scheme.offset == "zero_point" or scheme.super_block is not None:
+            low = tl.minimum(low, 0.0)
+        if scheme.offset == "zero_point":
+            high = tl.maximum(high, 0.0)
+        step = (high - low) / scheme.high
+    if book is not None:
+        rms = tl.sqrt(tl.sum(updated * updated, 0) / scheme.width)[:, None]
+        step = tl.where(index < scheme.minmax_steps, tl.abs(step), rms / book.rms)
+    steps = step * tl.load(factors + index)
+
+    if scheme.super_block is None:
+        scales = _as_half(steps)
+    else:
+        scales = divide_or_zero(steps, d)
+        if book is None:
+            scales = tl.floor(scales + 0.5)
+        else:
+            scales = (2 * tl.floor(scales / (2 * scheme.min_scale)) + 1) * scheme.min_scale
+        scales = _clamp(scales, scheme.min_scale, scheme.max_scale)
+
+    if scheme.offset is None:
+        offsets = scales * 0
+    else:
+        bases = (high + low) / 2 + scales * d * (tl.load(shifts + index) - scheme.high / 2)
+        if scheme.offset == "zero_point":
+            offsets = _clamp(tl.floor(divide_or_zero(-bases, scales) + 0.5), 0.0, scheme.high)
+        elif scheme.super_block is None:
+            offsets = _as_half(bases)
+        else:
+            offsets = tl.floor(divide_or_zero(bases, dmin) + 0.5)
+            offsets = _clamp(offsets, scheme.min_scale, scheme.max_scale)
+    return scales, offsets
+
+
+@triton.jit
+def _search_levels(
+    updated, steps, bases, feedback, loss_weights, levels, count, columns, scheme: tl.constexpr
+):
+    """This is `search_gptq`. Return the levels [wide, tall, deep] and the losses [tall, deep]."""
+    column = tl.arange(0, updated.shape[0])[:, None, None]
+    inverses = divide_or_zero(1.0, steps)
+    errors = updated[:, :, None].broadcast_to(updated.shape[0], steps.shape[0], steps.shape[1])
+    losses = tl.full(steps.shape, 0, tl.float32)
+    for j in range(count):
+        shares = tl.load(feedback + column * columns + j, column <= j, 0)
+        target = tl.sum(errors * shares, 0) - bases
+        value = steps * tl.load(levels + table_indices(target * inverses, scheme.low, scheme.high))
+        losses += tl.load(loss_weights + j) * (target - value) * (target - value)
+        errors = tl.where(column == j, errors - (value + bases)[None], errors)
+    return (updated[:, :, None] - errors - bases[None]) * inverses[None], losses
+
+
+@triton.jit
+def _nearest_vector(x, weights, entries, book: tl.constexpr):
+    """This is `codebook_search._nearest_vector`, for x [VECTOR, lanes] and weights [VECTOR]."""
+    parts: tl.constexpr = VECTOR // book.size
+    lanes: tl.constexpr = x.shape[1]
+    negative = (x < 0) & (book.signs is not None)
+    weighted = tl.where(negative, -x, x) * weights[:, None]
+    # The axes are [parts, size, lanes, entries].
+    place = tl.arange(0, book.size)[None, :, None]
+    table = tl.load(entries + place * book.entries + tl.arange(0, book.entries)[None, None, :])
+    norms = tl.sum(weights.reshape(parts, book.size, 1) * table * table, 1)
+    products = weighted.reshape(parts, book.size, lanes, 1) * table[:, :, None, :]
+    costs = norms[:, None, :] - 2 * tl.sum(products, 1)
+    least, best = tl.min(costs, 2, return_indices=True)
+    if book.signs == "even":
+        odd = (tl.sum(negative.to(tl.int32), 0) % 2 == 1)[None, :]
+        least_flipped, flipped = tl.min(costs + 4 * tl.min(products, 1), 2, return_indices=True)
+        best = tl.where(odd & _argmin_mask(least_flipped - least), flipped, best)
+    levels = tl.load(entries + place * book.entries + best[:, None, :]).reshape(VECTOR, lanes)
+    if book.signs == "even":
+        negative ^= odd & _argmin_mask(weighted * levels)
+    return tl.where(negative, -levels, levels)
+
+
+@triton.jit
+def _argmin_mask(values):
+    return tl.argmin(values, 0)[None, :] == tl.arange(0, values.shape[0])[:, None]
+
+
+@triton.jit
+def _search_codebook(updated, steps, shifts, between, metrics, entries, book: tl.constexpr):
+    """This is `search_codebook`. Return the levels [wide, tall, deep] and losses [tall, deep]."""
+    wide: tl.constexpr = updated.shape[0]
+    lanes: tl.constexpr = steps.numel
+    scaled = (updated[:, :, None] * divide_or_zero(1.0, steps)[None]).reshape(wide, lanes)
+    shifts = shifts.broadcast_to(steps.shape).reshape(1, lanes)
+    column, place = tl.arange(0, wide)[:, None, None], tl.arange(0, VECTOR)
+    vector = tl.arange(0, wide // VECTOR)[:, None, None] * VECTOR
+    chosen = tl.full((wide // VECTOR, VECTOR, lanes), 0, tl.float32)
+    losses = tl.full((lanes,), 0, tl.float32)
+    for start in range(0, wide, VECTOR):
+        shares = tl.load(between + column * wide + start + place[None, :, None])
+        targets = tl.sum((scaled - chosen.reshape(wide, lanes))[:, None, :] * shares, 0)
+        metric_rows = metrics + (start + place) * VECTOR
+        metric = tl.load(metric_rows[:, None, None] + place[None, :, None])
+        weights = tl.load(metric_rows + place)
+        least = tl.full((lanes,), INFINITY, tl.float32)
+        for each in range(book.vector_shifts):
+            shift = tl.load(shifts + each)
+            nearest = _nearest_vector(targets - shift, weights, entries, book) + shift
+            deltas = targets - nearest
+            loss = tl.sum(tl.sum(deltas[:, None, :] * metric, 0) * deltas, 0)
+            better = (loss < least) | (each == 0)
+            chosen = tl.where((vector == start) & better[None, None, :], nearest[None], chosen)
+            least = tl.where(better, loss, least)
+        losses += least
+    levels = chosen.reshape(wide, steps.shape[0], steps.shape[1])
+    return levels, losses.reshape(steps.shape) * steps * steps
+
+
+@triton.jit(do_not_specialize=["start", "stop", "rows"])
+def run_kernel(
+    weights,  # [B, N, K]
+    d_dmin,  # [B, N, K / super_block, 2]
+    order,  # [B, K]
+    feedback,  # [B, K, K]
+    loss_weights,  # [B, K]
+    between,  # [B, K, width]: a codebook's feedback between vectors
+    metrics,  # [B, K, VECTOR]
+    errors,  # [B, N, K], by position: the run's are overwritten, and start as what is carried
+    codes,  # [B, N, K]
+    scales,  # [B, N, G]
+    offsets,
+    factors,
+    base_shifts,
+    levels,
+    code_table,
+    entries,  # [size, entries]
+    book_shifts,
+    start,
+    stop,
+    rows,
+    columns,
+    step_count,
+    scheme: tl.constexpr,
+    book: tl.constexpr,
+    tall: tl.constexpr,
+    deep: tl.constexpr,
+    wide: tl.constexpr,
+):
+    matrix = tl.program_id(1).to(tl.int64)
+    row = tl.program_id(0) * tall + tl.arange(0, tall)
+    real = row < rows
+    row = matrix * rows + tl.minimum(row, rows - 1)
+    order += matrix * columns
+    feedback += matrix * columns * columns
+    loss_weights += matrix * columns
+    column = tl.arange(0, wide)[:, None]
+    # With a codebook, a candidate is a step together with a row of `Codebook.shifts`.
+    group_shifts: tl.constexpr = 1 if book is None else book.group_shifts
+    candidate = tl.minimum(tl.arange(0, deep), step_count * group_shifts - 1)[None, :]
+
+    position = start
+    while position < stop:
+        # A segment ends where the next group begins, since a row's last group may be short.
+        group = tl.load(order + position) // scheme.width
+        inside = (column < scheme.segment_width) & (position + column < stop)
+        source = tl.load(order + position + column, inside, 0)
+        inside &= source // scheme.width == group
+        count = tl.sum(inside.to(tl.int32))
+        original = tl.load(weights + row[None, :] * columns + source, inside, 0)
+        own_errors = errors + row[None, :] * columns + position + column
+        own_feedback = feedback + position.to(tl.int64) * columns + position
+
+        # Add the errors of this run's earlier groups.
+        carried = tl.load(own_errors, inside, 0)
+        for first in range(start, position, CARRY_COLUMNS):
+            i = (first + tl.arange(0, CARRY_COLUMNS)).to(tl.int64)[:, None, None]
+            earlier = tl.load(errors + row[None, None, :] * columns + i, i < position, 0)
+            shares = feedback + i * columns + position + column[None]
+            carried += tl.sum(earlier * tl.load(shares, (i < position) & inside[None], 0), 0)
+        # Solve (updated − original) F = carried, by forward substitution.
+        for j in range(1, count):
+            above = tl.load(own_feedback + column * columns + j, column < j, 0)
+            carried -= tl.where(column == j, tl.sum(carried * above, 0)[None, :], 0)
+        updated = original + carried
+
+        # List the scales and offsets to try.
+        at_group = row * tl.cdiv(columns, scheme.width) + group
+        d, dmin = 1.0, 1.0
+        if scheme.super_block is not None:
+            pair = d_dmin + 2 * (at_group[:, None] // (scheme.super_block // scheme.width))
+            d, dmin = tl.load(pair).to(tl.float32), tl.load(pair + 1).to(tl.float32)
+        if scheme.segment_width < scheme.width:
+            tried_scales = tl.load(scales + at_group[:, None])
+            tried_offsets = tl.load(offsets + at_group[:, None])
+        else:
+            index = candidate // group_shifts
+            tried_scales, tried_offsets = _candidates(
+                updated, inside, d, dmin, factors, base_shifts, index, scheme, book
+            )
+        steps, bases = _steps_and_bases(tried_scales, tried_offsets, d, dmin, scheme)
+
+        # Quantize the group's columns under each candidate, and keep each row's best.
+        if book is None:
+            own_weights = loss_weights + position
+            chosen, losses = _search_levels(
+                updated, steps, bases, own_feedback, own_weights, levels, count, columns, scheme
+            )
+        else:
+            shifts = book_shifts + candidate % group_shifts * book.vector_shifts
+            at = matrix * columns + position
+            chosen, losses = _search_codebook(
+                updated, steps, shifts, between + at * wide, metrics + at * VECTOR, entries, book
+            )
+        best = tl.argmin(losses, 1)
+        indices = table_indices(select_best(chosen, best), scheme.low, scheme.high)
+        values = select_best(steps, best) * tl.load(levels + indices) + select_best(bases, best)
+        stored = inside & real[None, :]
+        tl.store(own_errors, original - values, stored)
+        tl.store(codes + row[None, :] * columns + source, tl.load(code_table + indices), stored)
+        if scheme.segment_width == scheme.width:
+            tl.store(scales + at_group, select_best(tried_scales, best), real)
+            tl.store(offsets + at_group, select_best(tried_offsets, best), real)
+        tl.debug_barrier()  # Other threads read these errors for the next group.
+        position += count
+
+
+def quantize_run(
+    scheme: Scheme,
+    codebook: Codebook | None,
+    tables: LookupTables,
+    tried: tuple[tuple[float, ...], tuple[float, ...]],
+    run: slice,
+    weights: Tensor,
+    *tensors: Tensor | None,
+) -> None:
+    """Quantize the positions `run`, with the step factors and the base shifts in `tried`.
+
+    `tensors` are the kernel's arguments from `d_dmin` to `offsets`. All must be contiguous.
+    """
+    (batch, rows, columns), device = weights.shape, weights.device
+    tensors += *(constant(each, device) for each in tried), *tables[:2]
+    step_count = len(tried[0]) if scheme.segment_width == scheme.width else 1
+    tall, deep, wide = tile_shape(step_count, scheme.segment_width)
+    book = None
+    if codebook:
+        count, size = codebook.entries.shape
+        book = BookScheme(count, size, codebook.rms, codebook.signs, *codebook.shifts.shape)
+        # The largest tile holds a vector's cost under every entry.
+        tall, deep, _ = tile_shape(step_count * book.group_shifts, count * VECTOR_SIZE // size)
+    tensors += book_tables(device, codebook) if codebook else (None, None)
+    sizes = run.start, run.stop, rows, columns, step_count
+    tall = min(tall, MAX_ROWS)
+    grid = triton.cdiv(rows, tall), batch
+    run_kernel[grid](weights, *tensors, *sizes, scheme, book, tall, deep, wide)
