@@ -16,12 +16,12 @@ import torch
 from benchmarks.running import WORK, conclude, print_table, run
 from converters.powerinfer import PowerInferTarget
 from fixtures.layouts import FOLDERS, RELU_70B, random_checkpoint
+from fixtures.quantizing import quantize_blocks
 from fixtures.sources import open_source
 from pipelines.planning.jobs import plan_job
 from pipelines.recipe.reading import load_recipe
 from pipelines.store.scratch import scratch_tensor
 from quantizers.kernels.matmul import fast_dtype
-from quantizers.methods.method import quantize_blocks
 from quantizers.model.forward import embed_in_batches
 from quantizers.model.params import Params
 from quantizers.qtypes.qtype import as_values
@@ -49,17 +49,15 @@ def quantize_block(name: str) -> None:
     assert method
     decoder, qtypes, allocate = source.decoder, job.file.qtypes, partial(scratch_tensor, SOURCE)
     started = time.monotonic()
-    streams = [
-        embed_in_batches(decoder, source.weight, sequences, allocate) for _ in range(method.streams)
-    ]
     dtype = fast_dtype(sequences.device)
-    blocks = quantize_blocks(method, decoder, source.weight, qtypes, streams, dtype, allocate)
+    blocks = quantize_blocks(method, decoder, source.weight, qtypes, sequences, dtype, allocate)
     stored = dict(next(blocks))
     del blocks  # Its buffers would count towards the predictor's memory.
     if isinstance(target, PowerInferTarget):
         block = Params({key[2:]: as_values(stored.pop(key), dtype) for key in list(stored)})
         ranks = predictors.default_ranks(source.decoder.hidden)[-1:]
-        predictors.train(block, streams[0].residual, target.recall, ranks, qtypes["0.gate"])
+        states = embed_in_batches(decoder, source.weight, sequences, allocate).residual
+        predictors.train(block, states, target.recall, ranks, qtypes["0.gate"])
     print(f"{time.monotonic() - started:.0f}")
 
 

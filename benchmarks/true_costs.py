@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.running import WORK, print_table
+from fixtures.quantizing import quantize_blocks
 from fixtures.sources import fetch_model
 from pipelines.building.allocation import allocate_bits
 from pipelines.building.calibration import default_sequences
@@ -28,15 +29,12 @@ from pipelines.planning.text_split import held_out_text
 from pipelines.quantizing.sensitivity import estimate_klds
 from pipelines.recipe.reading import load_recipe
 from quantizers.methods.gptq import GPTQ, projections
-from quantizers.methods.method import HEAD_HESSIAN, quantize_blocks
 from quantizers.model.decoder import Decoder
 from quantizers.model.forward import (
     Weights,
     block_weights,
     embed,
-    embed_in_batches,
     final_states,
-    in_memory,
     load_block,
     logits,
     run_block,
@@ -70,20 +68,17 @@ def values_and_errors(
     method = GPTQ.calibrated
     assert method
     block_qtypes = {name: qtype for name, qtype in qtypes.items() if in_block(name)}
-    streams = [
-        embed_in_batches(decoder, floats, sequences, in_memory) for _ in range(method.streams)
-    ]
     stored: dict[str, Stored] = {}
-    damping_for = projections.damping_for
+    damping = vars(projections.Hessian)["damping"].fget
     with (
         patch.object(projections, "quantize_gptq", recording(projections.quantize_gptq)),
         patch.object(projections, "quantize_by_heads", recording(projections.quantize_by_heads)),
         # With a damping just under the ridge, an output projection's target is computed in full.
-        patch.object(projections, "damping_for", lambda *sizes: damping_for(*sizes) - 1e-6),
+        patch.object(projections.Hessian, "damping", property(lambda h: damping(h) - 1e-6)),
     ):
-        for block in quantize_blocks(method, decoder, floats, block_qtypes, streams, DTYPE):
+        for block in quantize_blocks(method, decoder, floats, block_qtypes, sequences, DTYPE):
             stored |= block
-    hessian = as_values(stored.pop(HEAD_HESSIAN))
+    hessian = as_values(stored.pop("head_hessian"))
     named = {n: errors[q.codes.data_ptr()] for n, q in stored.items() if isinstance(q, Quantized)}
     stored |= method.quantize_head(decoder, floats, qtypes["embedding"], hessian)
     values = {name: as_values(stored.pop(name), DTYPE) for name in list(stored)}

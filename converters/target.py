@@ -38,8 +38,9 @@ class Target(Section):
         default=None, description="Types for some matrices, such as {head: Q8_0, '0.*': Q6_K}."
     )
     method: str = DEFAULT_METHOD
-    effort: Literal["default", "best"] = Field(
-        default="default", description="best also distills the source into the quantized model."
+    effort: Literal["fast", "default", "best"] = Field(
+        default="default",
+        description="fast quantizes each layer by itself. best also distills the source.",
     )
     smoothing: bool | None = Field(
         default=None,

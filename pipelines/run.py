@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from pipelines.building.build_folder import mark_private
-from pipelines.building.builder import run_here
+from pipelines.building.builder import run_locally
 from pipelines.planning.plan import Plan
 from pipelines.store.manifest import Manifest
 from pipelines.store.output import save_recipe
@@ -19,7 +19,7 @@ def run_builds(plans: Mapping[str, Plan], ray: str | None) -> Iterator[tuple[str
         if plan.recipe_file:
             save_recipe(plan.output / plan.recipe_file, plan.recipe)
     if ray is None:
-        return ((name, run_here(plan)) for name, plan in plans.items())
+        return ((name, run_locally(plan)) for name, plan in plans.items())
     from pipelines.cluster.driver import run_on_cluster
 
     return iter(run_on_cluster(ray, plans).items())

@@ -21,7 +21,7 @@ from pipelines import InputError, cli
 from quantizers.methods import METHODS
 from quantizers.methods.method import Calibrated, Method
 from quantizers.model.decoder import Decoder, with_layers
-from quantizers.model.forward import final_states, load_block, logits, run_block
+from quantizers.model.forward import final_states, logits
 from quantizers.model.layers import MLP, Attention, Layer
 from quantizers.model.rope import Rope
 from quantizers.model.sampling import sample
@@ -31,15 +31,16 @@ from tests.support.engines import FLOAT_TARGETS, build, failed_checks, kld, orac
 from tests.support.toy_format import TOY
 
 
-def by_importance(block, weights, qtypes, activations):
-    """Quantize the attention's input projections by the importance of their inputs."""
-    params, (state,) = load_block(block, weights, torch.float32), activations.states
-    importance = block[0].normalize(params, state.residual).square().sum((0, 1))
-    state[:] = run_block(block, params, state)
-    return params | {
-        role: quantize_with_search(params[role], qtype, importance if role in "qkv" else None)
-        for role, qtype in qtypes.items()
-    }
+def by_importance(observed, requests):
+    """Quantize each matrix by the importance of its inputs, as llama.cpp does."""
+    for request in requests:
+        sums = {observed.layer.output_projection: observed.inner}
+        yield {
+            role: quantize_with_search(
+                observed.weights(role), qtype, sums.get(role, observed.inputs).squares
+            )
+            for role, qtype in request.qtypes.items()
+        }
 
 
 def plain_head(decoder, weights, qtype, hessian):

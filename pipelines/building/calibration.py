@@ -31,8 +31,11 @@ def calibration_sequences(plan: Plan, job: Job) -> Tensor | None:
     if not job.calibrated:
         return None
     if plan.text_split:
-        return plan.text_split.calibration
-    return default_sequences(plan.model, plan.recipe.calibration.samples, plan.calibration_context)
+        sequences = plan.text_split.calibration
+    else:
+        samples = plan.recipe.calibration.samples
+        sequences = default_sequences(plan.model, samples, plan.calibration_context)
+    return sequences[:: plan.calibration_stride(job)]
 
 
 def distillation_data(plan: Plan, job: Job, calibration: Tensor | None) -> DistillationData | None:

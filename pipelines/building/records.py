@@ -9,6 +9,7 @@ from converters.checkpoint.licence import licence_files
 from converters.converter import Export
 from converters.sizes import size_bytes
 from converters.tokenizer.turns import has_system_role
+from pipelines.building.staleness import inputs_hash
 from pipelines.inputs.licence import licence_terms
 from pipelines.planning.estimates import running_memory
 from pipelines.planning.jobs import Job
@@ -52,11 +53,11 @@ def manifest_header(plan: Plan, reference: Reference | None) -> Manifest:
 
 
 def target_record(
-    plan: Plan, job: Job, export: Export[Any], keys: dict[str, Any], inputs: str, started: float
+    plan: Plan, job: Job, export: Export[Any], fields: dict[str, Any], started: float
 ) -> Record:
     """Check the written files' size, add the licences to them, and describe them.
 
-    `keys` are those that the stages contribute, and `started` is a `time.monotonic()`.
+    `fields` are those that the stages contribute, and `started` is a `time.monotonic()`.
     """
     model, target, folder = plan.model, job.target, export.folder
     size = job.artifact(folder).weight_bytes()
@@ -76,11 +77,11 @@ def target_record(
         weight_bytes=size,
         build_seconds=round(time.monotonic() - started, 1),
         memory_bytes=running_memory(plan, job, size),
-        inputs_sha256=inputs,
+        inputs_sha256=inputs_hash(plan, job),
         calibration=text.changed(device=model.device.type) if text else None,
         files={p.relative_to(folder).as_posix(): remembered_hash(model.cache, p) for p in paths},
-        warnings=[*job.file.warnings, *keys.pop("warnings", ())],
-        **keys,
+        warnings=[*job.file.warnings, *fields.pop("warnings", ())],
+        **fields,
     )
 
 

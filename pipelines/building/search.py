@@ -52,7 +52,7 @@ def search_mix(
     choices, held_out = job.file.choices, plan.held_out_set
     limit = job.kld_limit(plan.recipe.validation)
     assert choices and held_out and limit
-    solve, inputs = mix_solver(job, model, sequences), inputs_hash(plan, job, model)
+    solve, inputs = mix_solver(job, model, sequences), inputs_hash(plan, job)
     search = Search(text=held_out.name, samples=len(held_out.sequences), trials=[], steps=[])
 
     def run_trial(mix: Mix, text: ScoringText) -> tuple[int, float]:

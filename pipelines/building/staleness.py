@@ -9,20 +9,26 @@ from collections.abc import Mapping
 
 from converters.errors import InputError
 from converters.target import Target
+from pipelines.building.scan import float_model
 from pipelines.inputs.extra_inputs import extra_input_hashes, open_extra_inputs
 from pipelines.planning.jobs import Job, needs_text
 from pipelines.planning.plan import Plan
 from pipelines.planning.text_split import extra_samples, split_text
-from pipelines.quantizing.model import FloatModel
 from pipelines.store.hashes import build_version, digest
-from pipelines.store.manifest import Manifest, SourceRecord
+from pipelines.store.manifest import Manifest, Record, SourceRecord
 
 # The text is compared by its tokens, and a baseline judges only the build that is given one.
 _NOT_COMPARED = {"text", "baseline_tolerance"}
 
 
-def inputs_hash(plan: Plan, job: Job, model: FloatModel) -> str:
+def is_current(plan: Plan, job: Job, earlier: Record | None) -> bool:
+    """Return whether building the target again would give the earlier record's files."""
+    return bool(earlier and earlier.inputs_sha256 == inputs_hash(plan, job))
+
+
+def inputs_hash(plan: Plan, job: Job) -> str:
     """Hash all that decides the target's bytes."""
+    model = float_model(plan.model)
     recipe, source, held_out = plan.recipe, plan.model.source, plan.held_out_set
     target = job.target.model_copy(update={"kld_limit": None})
     inputs: list[object] = [plan.source_hash, source.name, source.card, target, build_version()]

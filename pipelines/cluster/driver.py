@@ -1,12 +1,15 @@
 """This module spreads recipes and targets over a cluster. Only this process writes the manifests.
 
 Each recipe runs `prepare`, then `statistics`, and then one `target` task for each of its targets.
+Before a target of `effort: fast`, `blocks` tasks spread its blocks over all the nodes.
 """
 
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +23,9 @@ from converters.errors import InputError
 from pipelines.building.build_folder import BuildFolder, commit_target, intact_record, open_folder
 from pipelines.building.builder import TARGET_ERRORS, explain_disk_errors
 from pipelines.building.records import failed_record
+from pipelines.building.shared_pass import shares_pass
 from pipelines.cluster import tasks
-from pipelines.cluster.nodes import Resources, connected, resources
+from pipelines.cluster.nodes import Resources, connected, resources, slots
 from pipelines.cluster.tasks import TaskContext
 from pipelines.planning.estimates import reference_memory
 from pipelines.planning.jobs import Job
@@ -33,6 +37,7 @@ from pipelines.store.manifest import Manifest
 from pipelines.store.output import staging
 
 RETRIES = 3
+FORWARD_SHARE = 0.2  # of a block's time with `effort: fast`, the share of the float stream
 
 
 @dataclass(frozen=True)
@@ -107,12 +112,28 @@ def _start_targets(build: ClusterBuild, prepared: Any, pending: Pending) -> Buil
     if calibrated := [build.targets[job.name] for job in plan.jobs if job.calibrated]:
         largest = max(calibrated, key=lambda needs: needs["memory"])
         shared.append(_submit(tasks.statistics, largest, build.context, fingerprint))
+    fast = [job.name for job in plan.jobs if job.target.effort == "fast" and shares_pass(job)]
+    spread = []
+    if fast and (workers := slots(largest)) > 1:
+        spans = block_spans(len(plan.model.source.decoder.blocks), workers)
+        submit = partial(_submit, tasks.blocks, largest, build.context, fingerprint, fast)
+        spread = [submit(span, *shared) for span in spans]
     for job in plan.jobs:
         needs, earlier = build.targets[job.name], intact_record(folder, job.name)
-        after = shared if job.calibrated else []
+        after = (shared if job.calibrated else []) + (spread if job.name in fast else [])
         task = _submit(tasks.target, needs, build.context, fingerprint, job.name, earlier, *after)
         pending[task] = build, job
     return folder
+
+
+def block_spans(blocks: int, workers: int) -> list[range]:
+    """Cut the blocks into spans that take equally long.
+
+    A worker first runs the float stream through all earlier blocks, so later spans are shorter.
+    """
+    ends = list(accumulate((1 - FORWARD_SHARE) ** worker for worker in range(workers)))
+    cuts = sorted({0, *(round(blocks * end / ends[-1]) for end in ends)})
+    return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
 def _finish_target(build: ClusterBuild, job: Job, done: Any, folder: BuildFolder) -> None:

@@ -67,3 +67,10 @@ def resources(name: str, memory: int, threads: int, gpu: bool) -> Resources:
         say(f"Warning: {name} may take {needed}; the largest node has {available}.")
     cpus = min(threads, best["CPU"])
     return {"num_cpus": cpus, "num_gpus": int(gpu), "memory": min(memory, limit)}
+
+
+def slots(needs: Resources) -> int:
+    """Count how many tasks with these needs the cluster can run at once."""
+    keys = {"CPU": needs["num_cpus"], "GPU": needs["num_gpus"], "memory": needs["memory"]}
+    nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    return sum(int(min(node.get(k, 0) // n for k, n in keys.items() if n)) for node in nodes)

@@ -15,6 +15,7 @@ from pipelines.building.calibration import calibration_sequences
 from pipelines.building.records import manifest_header
 from pipelines.building.scan import check_values, float_model
 from pipelines.building.scoring import score_source
+from pipelines.building.shared_pass import SharedPass, quantize_together
 from pipelines.inputs.extra_inputs import open_extra_inputs
 from pipelines.inputs.model import open_model
 from pipelines.planning.plan import Plan, with_model
@@ -50,6 +51,14 @@ def statistics(context: TaskContext, fingerprint: str) -> None:
                 measure_sensitivities(float_model(plan.model), sequences)
 
 
+def blocks(
+    context: TaskContext, fingerprint: str, names: list[str], span: range, *after: None
+) -> None:
+    """Cache some blocks of targets that have no quantized stream."""
+    with _open_plan(context, fingerprint) as (plan, _):
+        quantize_together(plan, [job for job in plan.jobs if job.name in names], span)
+
+
 def target(
     context: TaskContext, fingerprint: str, name: str, earlier: Record | None, *after: None
 ) -> tuple[Record, Path]:
@@ -59,7 +68,8 @@ def target(
         attempt = Path(tempfile.mkdtemp(dir=context.staging))
         attempt.chmod(context.staging.stat().st_mode)
         job, staged = next(job for job in plan.jobs if job.name == name), attempt / name
-        return builder.build_target(plan, job, earlier, staged, score_source(plan)), staged
+        record = builder.build_target(plan, job, earlier, staged, score_source(plan), SharedPass())
+        return record, staged
 
 
 @contextmanager

@@ -5,7 +5,7 @@ once in a process. It is not stored, since it changes with the threads and the m
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from math import isqrt, prod, sqrt
 from statistics import median
@@ -23,6 +23,7 @@ from quantizers.methods.awq import ALPHAS, SEARCH_ROWS
 from quantizers.methods.method import Method
 from quantizers.methods.rtn import RTN
 from quantizers.model.layers import Layer
+from quantizers.model.layers.moe import MoE
 from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
 from quantizers.qtypes.error_feedback import factorize, quantize_gptq
 from quantizers.qtypes.qtype import QuantType, integer_qtype, is_coarse
@@ -31,21 +32,58 @@ from quantizers.qtypes.qtype import QuantType, integer_qtype, is_coarse
 TIMED_TOKENS, TIMED_WIDTH, TIMED_COLUMNS = 512, 768, 512
 
 
-def building_seconds(plan: Plan, job: Job) -> float | None:
-    """Estimate the time to build a target from an empty cache, without validation.
+def building_seconds(plan: Plan, *jobs: Job) -> float | None:
+    """Estimate the time to build these targets together from an empty cache, without validation.
 
-    Return None on a GPU, and where the format does work of its own that is not counted here.
+    Return None on a GPU, and where a format does work of its own that is not counted here.
     """
-    if plan.device != "cpu" or job.format.stage or (job.target.quantized and not job.method):
+    uncounted = (job.format.stage or (job.target.quantized and not job.method) for job in jobs)
+    if plan.device != "cpu" or any(uncounted):
         return None
+    shared = {key: time for job in jobs for key, time in _shared_seconds(plan, job).items()}
+    return sum(shared.values()) + sum(_own_seconds(plan, job) for job in jobs)
+
+
+def _shared_seconds(plan: Plan, job: Job) -> dict[Hashable, float]:
+    """Estimate the steps that run once for all the targets that have the same key for them."""
+    decoder, dtype, tokens = plan.model.source.decoder, plan.model.dtype, _tokens(plan, job)
+    seconds: dict[Hashable, float] = {}
+    if job.calibrated_method and job.target.quantized:
+        # The float stream goes through each layer, and the lower half of each XᵀX is summed.
+        flops = sum(layer.flops(plan.calibration_context) for layer in decoder.all_layers)
+        inner = (layer.inner_width() for layer in decoder.all_layers if not isinstance(layer, MoE))
+        sums = len(decoder.all_layers) * decoder.hidden**2 + sum(k**2 for k in inner)
+        per_token = flops * _matmul_time(decoder.hidden, dtype, int8=True)
+        per_token += sums * _hessian_time(decoder.hidden, dtype)
+        seconds["float stream", tokens] = tokens * per_token
+    if job.calibrated and job.mixes:
+        # Sensitivities take two passes forward and one back, and one expert's Hessians in a layer.
+        used = min(tokens, SENSITIVITY_TOKENS)
+        total = 3 * used * _token_time(plan, dtype, dtype == torch.float32)
+        for k in (width for layer in decoder.all_layers for width in _hessian_widths(layer)):
+            total += used * k**2 * _hessian_time(decoder.hidden, dtype)
+            total += k**3 / 3 * _matmul_time(decoder.hidden, torch.float32)
+        seconds["sensitivities", tokens] = total
+    if job.calibrated and plan.sampled_tokens:
+        samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)
+        batch = sampling_batches(decoder, samples, SAMPLE_TOKENS, dtype)[0].stop
+        seconds["sampling"] = plan.sampled_tokens * _token_time(plan, dtype, batch=batch)
+    return seconds
+
+
+def _own_seconds(plan: Plan, job: Job) -> float:
+    """Estimate the steps that a target does not share."""
     decoder, dtype, tokens = plan.model.source.decoder, plan.model.dtype, plan.calibration_tokens
     shapes, qtypes = decoder.shapes(), _likely_qtypes(job)
-    int8 = is_coarse(qtypes.values())
+    int8, feedback = is_coarse(qtypes.values()), bool((c := job.calibrated_method) and c.feedback)
     seconds = decoder.parameters * _conversion_time()  # for writing the file
-    seconds += sum(prod(shapes[n]) * _quantize_time(job.method, qtypes[n]) for n in qtypes)
+    seconds += sum(
+        prod(shapes[n]) * _quantize_time(job.method, qtypes[n], feedback) for n in qtypes
+    )
     if qtypes and job.calibrated_method:
+        own_stream = job.quant_config(decoder, qtypes).own_stream
         for layer, count in Counter(decoder.all_layers).items():
-            seconds += count * _calibration_seconds(plan, job, layer, int8)
+            seconds += count * _layer_seconds(plan, job, layer, int8, own_stream)
     if job.target.distilled:
         # Distillation takes the source's pass, two of ours and one back, and dequantizes the model
         # twice in each step. The held-out text is scored twice at first, and after each round.
@@ -56,18 +94,11 @@ def building_seconds(plan: Plan, job: Job) -> float | None:
         seconds += (2 + len(count_rounds(*shape))) * held_out * _token_time(plan, torch.float32)
     if job.target.max_kld:
         seconds *= (1 + MAX_TRIALS) / 2  # The number of trials is not known in advance.
-    if job.calibrated and job.mixes:
-        # Sensitivities take two passes forward and one back, and one expert's Hessians in a layer.
-        tokens = min(tokens, SENSITIVITY_TOKENS)
-        seconds += 3 * tokens * _token_time(plan, dtype, dtype == torch.float32)
-        for k in (width for layer in decoder.all_layers for width in _hessian_widths(layer)):
-            seconds += tokens * k**2 * _hessian_time(decoder.hidden, dtype)
-            seconds += k**3 / 3 * _matmul_time(decoder.hidden, torch.float32)
-    if job.calibrated and plan.sampled_tokens:
-        samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)
-        batch = sampling_batches(decoder, samples, SAMPLE_TOKENS, dtype)[0].stop
-        seconds += plan.sampled_tokens * _token_time(plan, dtype, batch=batch)
     return seconds
+
+
+def _tokens(plan: Plan, job: Job) -> int:
+    return plan.calibration_tokens // plan.calibration_stride(job)
 
 
 def _likely_qtypes(job: Job) -> Mapping[str, QuantType]:
@@ -89,23 +120,29 @@ def _hessian_widths(layer: Layer) -> tuple[int, int]:
     return layer.hidden, layer.sliced_shapes()[layer.output_slices()[0]][1]
 
 
-def _calibration_seconds(plan: Plan, job: Job, layer: Layer, int8: bool) -> float:
-    """Estimate a method's time for one layer, apart from its search for codes and scales."""
-    method, tokens, hidden = job.calibrated_method, plan.calibration_tokens, layer.hidden
+def _layer_seconds(plan: Plan, job: Job, layer: Layer, int8: bool, own_stream: bool) -> float:
+    """Estimate a target's own time for one layer, apart from its search for codes and scales."""
+    method, tokens, hidden = job.calibrated_method, _tokens(plan, job), layer.hidden
     assert method
     widths, experts = _hessian_widths(layer), len(layer.output_slices())
-    routed_tokens = tokens * layer.inner_width() / widths[1]
-    forward = method.streams * tokens * layer.flops(plan.calibration_context)
-    sums = routed_tokens * sum(k**2 for k in widths)  # the lower half of each XᵀX
+    forward = sums = 0.0
+    if isinstance(layer, MoE):  # Each expert runs again, and has Hessians of its own.
+        sums = tokens * layer.inner_width() / widths[1] * sum(k**2 for k in widths)
+        forward = 0 if own_stream else tokens * layer.flops(plan.calibration_context)
     if method.feedback:
-        forward += 2 * tokens * hidden * layer.inner_width()  # the quantized output projection
-        sums += 2 * routed_tokens * hidden * sum(widths)  # the drift
-        # Each Hessian is factorized twice, and used in two solves and in the error feedback.
-        float32 = experts * sum(2 * k**3 / 3 + 3 * hidden * k**2 for k in widths)
+        # Each Hessian is factorized, and used in the error feedback.
+        float32 = experts * sum(k**3 / 3 + hidden * k**2 for k in widths)
     else:
         # For each α, AWQ multiplies the errors of some rows of each matrix by its Hessian.
         squares = len(layer.input_projections) * hidden**2 + experts * widths[1] ** 2
         float32 = 2 * len(ALPHAS) * SEARCH_ROWS * squares
+    if own_stream:
+        # The output projection runs both before and after it is quantized.
+        forward += tokens * (
+            layer.flops(plan.calibration_context) + 2 * hidden * layer.inner_width()
+        )
+        sums += 2 * tokens * hidden * (hidden + layer.inner_width())  # the drift
+        float32 += experts * sum(k**3 / 3 + 2 * hidden * k**2 for k in widths)  # solving for it
     seconds = forward * _matmul_time(hidden, plan.model.dtype, int8 and method.feedback)
     seconds += sums * _hessian_time(hidden, plan.model.dtype)
     return seconds + float32 * _matmul_time(hidden, torch.float32)
@@ -137,10 +174,10 @@ def _hessian_time(hidden: int, dtype: torch.dtype) -> float:
 
 
 @cache
-def _quantize_time(method: Method, qtype: QuantType) -> float:
+def _quantize_time(method: Method, qtype: QuantType, feedback: bool = False) -> float:
     """Return the seconds that a method takes to find one weight's code in this type."""
     weight = _random(_side(), TIMED_COLUMNS)
-    if method.calibrated and method.calibrated.feedback:
+    if feedback:
         factor = factorize(torch.eye(TIMED_COLUMNS), qtype, damping=1)
         return _median_seconds(lambda: quantize_gptq(weight, qtype, factor)) / weight.numel()
     return _median_seconds(lambda: method.quantize_matrix(weight, qtype, None)) / weight.numel()

@@ -12,6 +12,7 @@ from pipelines.planning.plan import Plan
 from pipelines.store.scratch import MAX_IN_MEMORY
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
 from quantizers.distillation.training import LOGIT_TOKENS, ROUND_STEPS, STEP_TOKENS
+from quantizers.methods.layerwise import buffer_width
 from quantizers.model.decoder import Decoder, block_shapes
 from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS
 
@@ -92,7 +93,8 @@ def cache_disk(plan: Plan, job: Job) -> tuple[int, int]:
     mapped = sum(size for size in _activations(plan, job) if size > MAX_IN_MEMORY)
     # Sampling keeps merged or decoded matrices, in bfloat16.
     derived = plan.model.source.derived_matrices().values() if plan.sampled_tokens else ()
-    temporary = max(2 * method.streams * stream + mapped, 2 * sum(map(prod, derived)))
+    streams = 1 + 2 * sum(each.may_have_stream for each in plan.jobs)  # mapped, and saved
+    temporary = max((streams + 1) * stream + mapped, 2 * sum(map(prod, derived)))
     return costs.cache_disk + int(CACHE_OVERHEAD * files), temporary
 
 
@@ -132,7 +134,9 @@ def _distillation_memory(plan: Plan) -> int:
 def _activations(plan: Plan, job: Job) -> list[int]:
     """List the size of each residual stream, and of the method's buffer for a layer's inputs."""
     decoder, tokens = plan.model.source.decoder, plan.calibration_tokens
-    if not (method := job.calibrated_method):
+    if not job.calibrated_method:
         return []
-    buffer = plan.model.dtype.itemsize * tokens * method.buffer_width(decoder)
-    return [4 * tokens * decoder.hidden] * method.streams + [buffer]
+    # The float stream is kept both before and after a layer.
+    tokens, own = tokens // plan.calibration_stride(job), job.may_have_stream
+    buffer = plan.model.dtype.itemsize * tokens * buffer_width(decoder, own)
+    return [4 * tokens * decoder.hidden] * (2 + own) + [buffer]

@@ -12,18 +12,20 @@ from converters.export.plan import FilePlan
 from converters.format import Format
 from converters.registry import FORMATS, Artifact
 from converters.sizes import format_size_up, size_bytes
-from converters.target import Target
+from converters.target import DEFAULT_GROUP, Target
 from pipelines.inputs.extra_inputs import open_extra_inputs
 from pipelines.planning.pins import with_pins
-from pipelines.quantizing.quantization import QuantConfig
+from pipelines.quantizing.config import QuantConfig
 from pipelines.recipe.sections import Validation
 from quantizers.methods import QUICKEST_METHOD, method_named
 from quantizers.methods.method import Calibrated, Method, uncalibrated_layers
-from quantizers.methods.smoothing import is_smoothed
+from quantizers.methods.smoothing import is_smoothed, mean_bits
 from quantizers.model.decoder import Decoder
 from quantizers.qtypes.qtype import QuantType
 
 MAX_TRIALS = 5  # on held-out text, in a search for `max_kld`
+# A target has a quantized stream of its own if the mean width of its blocks' codes is under this.
+OWN_STREAM_BELOW_BITS = float(__import__("os").environ.get("OWNB", 7))
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Job:
 
     @property
     def calibrated_method(self) -> Calibrated | None:
-        return self.method.calibrated if self.method else None
+        return self.method.calibrated if self.method and self.calibrated else None
 
     @property
     def mixes(self) -> bool:
@@ -60,9 +62,16 @@ class Job:
     def may_smooth(self) -> bool:
         return bool(self.method and self.method.unsmoothed) and self.target.smoothing is not False
 
+    @property
+    def may_have_stream(self) -> bool:
+        """Return whether it gets a quantized stream of its own, if its codes are narrow enough."""
+        method = self.calibrated_method
+        return bool(method and method.feedback) and self.target.effort != "fast"
+
     def quant_config(self, decoder: Decoder, qtypes: Mapping[str, QuantType]) -> QuantConfig:
         smoothed = self.method and is_smoothed(self.method, decoder, qtypes, self.target.smoothing)
-        return QuantConfig(self.target.method, qtypes, bool(smoothed))
+        repairs = self.may_have_stream and mean_bits(decoder, qtypes) < OWN_STREAM_BELOW_BITS
+        return QuantConfig(self.target.method, qtypes, bool(smoothed), own_stream=repairs)
 
     def artifact(self, folder: Path) -> Artifact:
         """Locate the target's artifact in `folder`. If pins changed its type, it is named a mix."""
@@ -100,6 +109,8 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
         file = with_pins(file, source, target, converter) if target.tensors else file
     except InputError as error:
         raise InputError(f"targets.{name}.tensors: {error}.") from None
+    if _gains_nothing(target, file) and not target.exporter_reads_text(text_given):
+        calibrated = False
     if choices := file.choices:
         smallest, largest = choices.min_bytes, choices.max_bytes
         if target.size and (budget := size_bytes(target.size, decoder.parameters)) < smallest:
@@ -111,6 +122,13 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
             smallest = largest = min(budget, largest)
         file = replace(file, size_range=(smallest, largest))
     return Job(name, target, file, calibrated, extra_inputs)
+
+
+def _gains_nothing(target: Target, file: FilePlan) -> bool:
+    """Return whether all its types are as fine as Q8_0, where the engine's own noise dominates."""
+    if not target.type or target.smoothing or target.distilled or file.ratio:
+        return False
+    return all(each.bits >= 8 and each.group == DEFAULT_GROUP for each in file.qtypes.values())
 
 
 def needs_text(target: Target, text_given: bool) -> bool:

@@ -12,6 +12,11 @@ from pipelines.recipe.sections import Recipe
 from pipelines.store.hashes import digest, file_hash
 from pipelines.validation.baseline import Baseline
 from pipelines.validation.reference import ScoringText
+from quantizers.model.layers.moe import MoE
+
+FAST_TOKENS = int(
+    __import__("os").environ.get("FASTT", 8192)
+)  # about so many calibration tokens are used with `effort: fast`
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,15 @@ class Plan:
     @property
     def calibration_context(self) -> int:
         return min(self.recipe.calibration.context, self.model.source.decoder.context)
+
+    def calibration_stride(self, job: Job) -> int:
+        """Return n, where the target is calibrated on every nth sample.
+
+        Experts each see only a share of the tokens, so a model that has them keeps all.
+        """
+        if job.target.effort != "fast" or self.model.source.decoder.layers(MoE):
+            return 1
+        return max(1, self.calibration_tokens // FAST_TOKENS)
 
 
 def with_model(plan: Plan, model: Model) -> Plan:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,7 @@ def resource_warnings(plan: Plan) -> list[str]:
             )
     memory = psutil.virtual_memory().total
     fixes = ("Lower calibration.samples", "--no-validate skips its engine")
-    warnings += filter(None, (_slow_warning(plan, job) for job in plan.jobs))
+    warnings += filter(None, [_slow_warning(plan)])
     return warnings + [
         f"{job.name} may take {format_size(needed)} of memory, of {format_size(memory)}. {fix}."
         for job in plan.jobs
@@ -86,19 +87,45 @@ def resource_warnings(plan: Plan) -> list[str]:
     ]
 
 
-def _slow_warning(plan: Plan, job: Job) -> str | None:
+def _slow_warning(plan: Plan) -> str | None:
     is_large = plan.model.source.decoder.parameters * plan.calibration_tokens >= MIN_TIMED_WORK
-    seconds = building_seconds(plan, job) if is_large and job.calibrated_method else None
-    if not seconds or seconds < LONG_SECONDS:
+    jobs = [job for job in plan.jobs if is_large and building_seconds(plan, job)]
+    if not any(job.calibrated_method for job in jobs):
         return None
-    keys = {"method": QUICKEST_METHOD, "effort": "default"}
-    quick = replace(job, target=job.target.model_copy(update=keys))
-    quick = replace(quick, calibrated=needs_text(quick.target, text_given=False))
-    effort = ", without `effort`," if job.target.distilled else ""
-    return (
-        f"{job.name} takes about {_duration(seconds)} here. `method: {QUICKEST_METHOD}`{effort} "
-        f"takes about {_duration(building_seconds(plan, quick))}, and loses more."
+    if (seconds := building_seconds(plan, *jobs) or 0) < LONG_SECONDS:
+        return None
+    quick = (_with_keys(job, method=QUICKEST_METHOD, effort="default") for job in jobs)
+    rtn = building_seconds(
+        plan, *(replace(j, calibrated=needs_text(j.target, False)) for j in quick)
     )
+    fast = _fast_seconds(plan, jobs)
+    middle = f"`effort: fast` takes about {_duration(fast)}, and " if fast else ""
+    return (
+        f"The build takes about {_duration(seconds)} here. At some cost in quality, {middle}"
+        f"`method: {QUICKEST_METHOD}` takes about {_duration(rtn)}."
+    )
+
+
+def _fast_seconds(plan: Plan, jobs: Sequence[Job]) -> float | None:
+    """Estimate the time with `effort: fast`, unless that would change nothing."""
+    if all(job.target.effort == "fast" or not job.calibrated_method for job in jobs):
+        return None
+    return building_seconds(plan, *(_with_keys(job, effort="fast") for job in jobs))
+
+
+def _with_keys(job: Job, **keys: str) -> Job:
+    return replace(job, target=job.target.model_copy(update=keys))
+
+
+def _total_time(plan: Plan) -> str:
+    """Return the plan's line on the total, which leaves out the targets that have no estimate."""
+    if not (jobs := [job for job in plan.jobs if building_seconds(plan, job)]):
+        return ""
+    others = ", ".join(job.name for job in plan.jobs if job not in jobs)
+    line = f"Time: about {_duration(building_seconds(plan, *jobs))} in all"
+    if fast := _fast_seconds(plan, jobs):
+        line += f", or {_duration(fast)} with `effort: fast`"
+    return f"{line}, not counting {f'{others} and ' if others else ''}validation\n"
 
 
 def _duration(seconds: float | None) -> str:
@@ -130,6 +157,8 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "source": plan.model.origin.plain(),
         "targets": {job.name: target(job) for job in plan.jobs},
         "validation": text and text_used(text.name, text.sequences).plain(),
+        "building_seconds": building_seconds(plan, *plan.jobs),
+        "fast_building_seconds": _fast_seconds(plan, plan.jobs),
         "disk_bytes": disk_bytes(plan),
         "warnings": plan.warnings + resource_warnings(plan),
     }
@@ -137,19 +166,30 @@ def plan_json(plan: Plan) -> dict[str, Any]:
 
 def plan_text(plan: Plan) -> str:
     source, disk = plan.model.origin, disk_bytes(plan)
-    headings = ["target", "format", "method", "size", "time", "memory to build", "to validate"]
+    headings = [
+        "target",
+        "format",
+        "method",
+        "size",
+        "time alone",
+        "memory to build",
+        "to validate",
+    ]
     rows = [[*headings, "types of the matrices"]]
     for job in plan.jobs:
         size = " to ".join(map(format_size, sorted(set(job.file.size_range))))
         memory = (f"{peak / 1e9:.1f} GB" if peak else "-" for peak in memory_bytes(plan, job))
         method = job.target.method if job.target.quantized else "-"
-        method += ", distilled" if job.target.distilled else ""
+        if job.method and job.method.calibrated and job.target.quantized and not job.calibrated:
+            method = QUICKEST_METHOD  # its types gain nothing from calibration
+        elif job.calibrated_method and job.target.effort != "default":
+            method += ", distilled" if job.target.distilled else ", fast"
         time, types = _duration(building_seconds(plan, job)), _count_types(job.file)
         rows.append([job.name, job.target.format, method, size, time, *memory, types])
     warnings = plan.warnings + resource_warnings(plan) + target_warnings(plan)
     title = f"{source.described}: {source.family}, {source.parameters:,} parameters"
     sizes = ", ".join(f"{use} {format_size(size)}" for use, size in disk.items() if size)
-    text = f"{title}\n\n{table(rows, '<<<>>>><')}\n\nDisk: {sizes}"
+    text = f"{title}\n\n{table(rows, '<<<>>>><')}\n\n{_total_time(plan)}Disk: {sizes}"
     return text + "".join(f"\nWarning: {warning}" for warning in warnings)
 
 

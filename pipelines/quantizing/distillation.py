@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from pipelines.progress import say, step
+from pipelines.quantizing.config import QuantConfig
 from pipelines.quantizing.model import FloatModel
-from pipelines.quantizing.quantization import QuantConfig
 from pipelines.store.cached_tensors import Part, cached_parts, tensor_hash
 from pipelines.store.manifest import Tuning
 from quantizers.distillation.scales import as_weights, initial_scales, with_scales

@@ -33,8 +33,10 @@ class FloatModel:
     def on_device(self, name: str) -> Tensor:
         return self.weight(name).to(self.device)
 
-    def allocate(self, folder: Path, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def allocate(
+        self, folder: Path, shape: Sequence[int], dtype: torch.dtype, mapped: bool = False
+    ) -> Tensor:
         """Allocate a buffer on the GPU if it fits there, and else in memory or in `folder`."""
         if self.fits_on_gpu(prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device=self.device)
-        return scratch_tensor(folder, shape, dtype)
+        return scratch_tensor(folder, shape, dtype, mapped)

@@ -41,22 +41,22 @@ def cached_parts(
     with entry(root, kind, inputs) as folder:
         done: list[Part] = []
         while len(done) < count and (path := find_part(folder, f"part-{len(done)}")):
-            done.append(_map_file(path))
+            done.append(map_tensors(path))
         for index, part in compute(folder, tuple(done)) if len(done) < count else ():
-            done[index:] = [_store_tensors(folder, f"part-{index}", part)]
+            done[index:] = [store_tensors(folder, f"part-{index}", part)]
             del part
         delete_parts(folder, "state-*")
     return done
 
 
-def _store_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Part:
+def store_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Part:
     copies = {key: tensor.cpu().contiguous().clone() for key, tensor in tensors.items()}
     try:
-        return _map_file(store_part(folder, name, lambda path: save_file(copies, path)))
+        return map_tensors(store_part(folder, name, lambda path: save_file(copies, path)))
     except SafetensorError as error:
         raise OSError(str(error)) from None
 
 
-def _map_file(path: Path) -> Part:
+def map_tensors(path: Path) -> Part:
     with safe_open(path, framework="pt") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

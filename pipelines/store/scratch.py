@@ -12,10 +12,12 @@ from torch import Tensor
 MAX_IN_MEMORY = 768 << 20
 
 
-def scratch_tensor(folder: Path, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Allocate a tensor. A large one maps a temporary file in `folder`, and can be paged out."""
+def scratch_tensor(
+    folder: Path, shape: Sequence[int], dtype: torch.dtype, mapped: bool = False
+) -> Tensor:
+    """Allocate a tensor. A large or `mapped` one lies in a temporary file in `folder`."""
     size = prod(shape) * dtype.itemsize
-    if size <= MAX_IN_MEMORY:
+    if size <= MAX_IN_MEMORY and not mapped:
         return torch.empty(shape, dtype=dtype)
     with tempfile.TemporaryFile(dir=folder) as file:
         # Writing zeros makes a full disk an error now. With a hole it would be a SIGBUS later.

@@ -6,22 +6,20 @@ output. Then each group's range is clipped where that lowers its activation-weig
 Without smoothing α is 0, and only the clipping is left.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from quantizers.kernels.hessian import add_gram, gram, mirrored
+from quantizers.kernels.hessian import gram
 from quantizers.kernels.matmul import linear
-from quantizers.methods.method import Activations, Calibrated, Method, QuantizedBlock
+from quantizers.methods.float_layer import FloatLayer, InputSums
+from quantizers.methods.method import Calibrated, LayerRequest, Method, QuantizedLayer
 from quantizers.methods.routing import routed_inputs, smoothed_norm_and_routers, store_expert
-from quantizers.model.decoder import Block, Decoder
-from quantizers.model.forward import Weights, batches, load_block
-from quantizers.model.layers import Layer, MoE, ScalePair
-from quantizers.model.params import Params
-from quantizers.model.state import BlockState
+from quantizers.model.decoder import Decoder
+from quantizers.model.forward import Weights
+from quantizers.model.layers import MoE, ScalePair
 from quantizers.qtypes.candidates import clip_trials
 from quantizers.qtypes.nearest import quantize_nearest, quantize_with_search
 from quantizers.qtypes.qtype import Quantized, QuantType
@@ -33,62 +31,48 @@ SEARCH_ROWS = 192
 Floats = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class InputSums:
-    """These are sums over the calibration tokens of a matrix's inputs x."""
+def quantize_layer(
+    observed: FloatLayer, requests: Sequence[LayerRequest], alphas: Sequence[float] = ALPHAS
+) -> Iterator[QuantizedLayer]:
+    if isinstance(layer := observed.layer, MoE):
+        return (_quantize_experts(layer, observed, each.qtypes, alphas) for each in requests)
+    return (_quantize_dense(observed, each.qtypes, alphas) for each in requests)
 
-    hessian: Tensor  # Σ xxᵀ
-    magnitude: Tensor  # Σ |x|
 
-
-def quantize_block(
-    block: Block,
-    weights: Weights,
-    qtypes: Mapping[str, QuantType],
-    activations: Activations,
-    alphas: Sequence[float] = ALPHAS,
-) -> QuantizedBlock:
-    params = load_block(block, weights, activations.dtype)
-    results: QuantizedBlock = {}
-    for layer in block:
-        if isinstance(layer, MoE):
-            results |= _quantize_experts(layer, params, weights, qtypes, activations, alphas)
-            continue
-        normed, inner = _observe(layer, params, activations.states[0])
-        roles = (layer.norm, *layer.input_projections, layer.output_projection)
-        floats = {r: weights(r).float() for r in params if r.removesuffix("_bias") in roles}
-        importance = {layer.output_projection: inner.hessian.diagonal()}
-        for pair in (pair for pair in layer.scale_pairs() if not pair.consumer_rows):
-            sums = normed if pair.producer == layer.norm else inner
-            scales = search_scales(floats, pair, sums, qtypes, alphas)
-            floats = fold(floats, pair, scales)
-            diagonal = sums.hessian.diagonal() / pair.for_consumers(scales) ** 2
-            importance |= dict.fromkeys(pair.consumers, diagonal)
-        results |= _clip_all(floats, qtypes, importance)
-    return results
+def _quantize_dense(
+    observed: FloatLayer, qtypes: Mapping[str, QuantType], alphas: Sequence[float]
+) -> QuantizedLayer:
+    layer = observed.layer
+    roles = (layer.norm, *layer.input_projections, layer.output_projection)
+    own = (role for role in observed.params if role.removesuffix("_bias") in roles)
+    floats = {role: observed.weights(role).float() for role in own}
+    importance = {layer.output_projection: observed.inner.hessian.diagonal()}
+    for pair in (pair for pair in layer.scale_pairs() if not pair.consumer_rows):
+        sums = observed.inputs if pair.producer == layer.norm else observed.inner
+        scales = search_scales(floats, pair, sums, qtypes, alphas)
+        floats = fold(floats, pair, scales)
+        diagonal = sums.hessian.diagonal() / pair.for_consumers(scales) ** 2
+        importance |= dict.fromkeys(pair.consumers, diagonal)
+    return _clip_all(floats, qtypes, importance)
 
 
 def _quantize_experts(
     layer: MoE,
-    params: Params,
-    weights: Weights,
+    observed: FloatLayer,
     qtypes: Mapping[str, QuantType],
-    activations: Activations,
     alphas: Sequence[float],
-) -> QuantizedBlock:
+) -> QuantizedLayer:
     """The experts share the norm's scales. Everything else comes from each expert's own tokens."""
-    (state,) = activations.states
+    params, state = observed.own_params(int8=False), observed.before
     norm_pair, inner_pair = layer.expert.scale_pairs()
     roles = norm_pair.consumers
-    inputs, routing = routed_inputs(
-        layer, params, state.residual, *activations.buffers(layer.hidden)
-    )
+    inputs, routing = routed_inputs(layer, params, state.residual, *observed.buffers(layer.hidden))
     experts = [layer.expert_params(index, params) for index in range(len(routing))]
     stride = max(1, len(experts) * layer.intermediate // SEARCH_ROWS)
     sample = {r: torch.cat([expert[r][::stride] for expert in experts]).float() for r in roles}
-    scales = search_scales(sample, norm_pair, _observe(layer, params, state)[0], qtypes, alphas)
+    scales = search_scales(sample, norm_pair, observed.inputs, qtypes, alphas)
 
-    results = smoothed_norm_and_routers(layer, weights, scales)
+    results = smoothed_norm_and_routers(layer, observed.weights, scales)
     for index, (expert, tokens) in enumerate(zip(experts, routing, strict=True)):
         expert_qtypes = layer.for_expert(index, qtypes)
         x, token_weights = (
@@ -96,7 +80,7 @@ def _quantize_experts(
             tokens.weights.to(scales.device),
         )
         inner = layer.expert.inner(expert, x, {}).mul_(token_weights)
-        sums = InputSums(gram(inner), inner.abs().sum(0, dtype=torch.float32))
+        sums = InputSums(hessian := gram(inner), hessian.diagonal(), inner.float().abs().sum(0))
         floats = {role: expert[role] * scales for role in roles} | {"down": expert["down"].float()}
         inner_scales = search_scales(floats, inner_pair, sums, expert_qtypes, alphas)
         importance = dict.fromkeys(roles, (x * token_weights).square_().sum(0) / scales**2)
@@ -108,7 +92,7 @@ def _quantize_experts(
 
 def quantize_head(
     decoder: Decoder, weights: Weights, qtype: QuantType, hessian: Tensor
-) -> QuantizedBlock:
+) -> QuantizedLayer:
     return {decoder.head: _clip(weights(decoder.head), qtype, hessian.diagonal())}
 
 
@@ -158,32 +142,12 @@ def _clip(weight: Tensor, qtype: QuantType, importance: Tensor) -> Quantized:
 
 def _clip_all(
     floats: Floats, qtypes: Mapping[str, QuantType], importance: Floats
-) -> QuantizedBlock:
+) -> QuantizedLayer:
     return {r: _clip(w, qtypes[r], importance[r]) if r in qtypes else w for r, w in floats.items()}
-
-
-def _observe(layer: Layer, params: Params, state: BlockState) -> list[InputSums]:
-    """Advance the state past the layer, and return the sums for its input projections.
-
-    The sums for its output projection follow, unless each expert has its own.
-    """
-    device = params[layer.norm].device
-    widths = [layer.hidden] if isinstance(layer, MoE) else [layer.hidden, layer.inner_width()]
-    all_sums = [InputSums(*(torch.zeros(s, device=device) for s in ((k, k), (k,)))) for k in widths]
-    for batch in batches(state.residual):
-        state[batch], *inputs = layer.forward(params, state[batch].to(device))
-        for sums, x in zip(all_sums, inputs, strict=False):
-            # A sequence's first token has massive activations, which would decide every scale.
-            tokens = x[:, 1:].flatten(0, 1)
-            add_gram(sums.hessian, tokens)
-            sums.magnitude.add_(tokens.abs().sum(0))
-    for sums in all_sums:
-        mirrored(sums.hessian)
-    return all_sums
 
 
 AWQ = Method(
     quantize_with_search,
-    Calibrated(quantize_block, quantize_head),
-    unsmoothed=Calibrated(partial(quantize_block, alphas=(0.0,)), quantize_head),
+    Calibrated(quantize_layer, quantize_head),
+    unsmoothed=Calibrated(partial(quantize_layer, alphas=(0.0,)), quantize_head),
 )

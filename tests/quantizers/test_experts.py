@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from fixtures.quantizing import quantize_blocks
 from fixtures.sources import open_source
 from quantizers.allocation.estimates import estimated_klds
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.methods import method_named
-from quantizers.methods.method import quantize_blocks
 from quantizers.methods.routing import expert_tokens
 from quantizers.methods.rtn import rtn
-from quantizers.model.forward import embed_in_batches, final_states, in_memory, logits
+from quantizers.model.forward import final_states, logits
 from quantizers.model.layers import MoE
 from quantizers.model.names import in_block, unsliced
 from quantizers.qtypes.qtype import integer_qtype
@@ -52,10 +52,7 @@ def test_an_expert_that_no_token_chose_is_quantized_soundly(tmp_path, name):
     shunning["0.router"][0, 0] = -40.0
     method, weights = method_named(name).calibrated, as_slices(decoder, shunning)
     qtypes = {f"0.{role}": QTYPE for role in ("gate", "up", "down")}
-    states = [
-        embed_in_batches(decoder, weights, SEQUENCES, in_memory) for _ in range(method.streams)
-    ]
-    quantized = dict(next(quantize_blocks(method, decoder, weights, qtypes, states, torch.float32)))
+    quantized = dict(next(quantize_blocks(method, decoder, weights, qtypes, SEQUENCES)))
 
     # On another text it is the first choice.
     favouring = floats | {"0.router": shunning["0.router"].clone()}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fixtures.quantizing import quantize_blocks
 from fixtures.sources import open_source
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.kernels import matmul
@@ -10,8 +11,6 @@ from quantizers.kernels.cpu.int8_matmul import Int8Matrix, int8_gemm, quantize_c
 from quantizers.kernels.hessian import add_cross, gram
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods.gptq import GPTQ
-from quantizers.methods.method import quantize_blocks
-from quantizers.model.forward import embed_in_batches, in_memory
 from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import as_values, integer_qtype
 from tests.quantizers.test_experts import own_logits
@@ -99,12 +98,7 @@ def test_int8_matmuls_cost_gptq_little_at_any_width(tiny, monkeypatch, bits):
     floats = {name: source.weight(name) for name in decoder.shapes()}
     for side in (32, 1 << 30):
         monkeypatch.setattr(matmul, "MIN_INT8_SIDE", side)
-        streams = [
-            embed_in_batches(decoder, source.weight, sequences[:24], in_memory) for _ in "ab"
-        ]
-        found = quantize_blocks(
-            GPTQ.calibrated, decoder, source.weight, qtypes, streams, torch.float32
-        )
+        found = quantize_blocks(GPTQ.calibrated, decoder, source.weight, qtypes, sequences[:24])
         quantized = floats | {name: as_values(t) for block in found for name, t in block.items()}
         klds.append(
             kld(*(own_logits(decoder, each, sequences[24:]) for each in (floats, quantized)))

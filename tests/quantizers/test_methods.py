@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from converters.gguf.blocks import QTYPES
+from fixtures.quantizing import quantize_blocks
 from fixtures.sources import open_source
 from quantizers.kernels import cholesky, matmul
 from quantizers.kernels.hessian import add_gram, mirrored
 from quantizers.methods import gptq, method_named
 from quantizers.methods.awq import fold
-from quantizers.methods.gptq.dense import quantize_layer
+from quantizers.methods.float_layer import run_float_layer
 from quantizers.methods.gptq.projections import ridge_solve
-from quantizers.methods.method import Activations, quantize_blocks
+from quantizers.methods.method import LayerRequest
 from quantizers.methods.rtn import rtn
 from quantizers.methods.smoothing_scales import channel_scales, column_rms
 from quantizers.model.forward import (
@@ -62,11 +63,17 @@ def loss(weight, matrix, hessian):
 
 def quantize_all(method, decoder, floats, qtypes, sequences, dtype):
     method = method_named(method).calibrated
-    states = [
-        embed_in_batches(decoder, floats.get, sequences, in_memory) for _ in range(method.streams)
-    ]
-    blocks = quantize_blocks(method, decoder, floats.get, qtypes, states, dtype)
+    blocks = quantize_blocks(method, decoder, floats.get, qtypes, sequences, dtype)
     return {name: tensor for block in blocks for name, tensor in block.items()}
+
+
+@torch.no_grad()
+def advance(layer, weights, qtypes, exact, quantized):
+    """Quantize a layer, and advance the `quantized` stream. Return the new float stream."""
+    after, buffer = BlockState(torch.empty_like(exact)), torch.empty(8 * exact.numel())
+    observed = run_float_layer(layer, weights, BlockState(exact), after, buffer, observe=True)
+    list(gptq.quantize_layer(observed, [LayerRequest(qtypes, BlockState(quantized))]))
+    return after.residual
 
 
 def with_feedback(weight, qtype, hessian, damping=0.01):
@@ -335,14 +342,8 @@ def test_the_error_of_a_massive_activation_is_not_corrected_at_the_cost_of_the_r
         exact[:, 0] *= length
         quantized = exact.clone()
         quantized[:, 0] *= 0.7
-        buffer = torch.empty(sequences.numel() * gptq.GPTQ.calibrated.buffer_width(decoder))
-        with torch.no_grad():
-            gptq.quantize_block(
-                block,
-                weights,
-                qtypes,
-                Activations([BlockState(exact), BlockState(quantized)], torch.float32, buffer),
-            )
+        for layer in block:
+            exact = advance(layer, weights, qtypes, exact, quantized)
         errors.append(float((exact - quantized)[:, 1:].norm()))
     assert errors[1] < 3 * errors[0]
 
@@ -362,13 +363,6 @@ def test_a_false_massive_activation_does_not_suppress_the_true_ones(tmp_path):
     exact[:, 0, 0] = 100
     quantized = exact.clone()
     quantized[0, 9, 0] = 100
-    activations = Activations(
-        [BlockState(exact), BlockState(quantized)],
-        torch.float32,
-        torch.empty(32 * 64 * mlp.intermediate),
-    )
-    with torch.no_grad():
-        qtypes = {"down": QTYPES["Q8_0"]}
-        quantize_layer(mlp, params, params.get, qtypes, activations, smooth=True)
+    exact = advance(mlp, params.get, {"down": QTYPES["Q8_0"]}, exact, quantized)
     assert exact[:, 0].norm(dim=1).min() > 50 * exact.norm(dim=2).median()
     assert (exact - quantized)[:, 0].norm() < 0.2 * exact[:, 0].norm()

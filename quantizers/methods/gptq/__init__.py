@@ -16,62 +16,51 @@ ones, as in GPTAQ (arXiv 2504.02692). If a norm follows W, W cannot undo D, and 
 - `output_hessian.py` adds error feedback between the rows of the query and key projections.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from quantizers.kernels.matmul import chunks, layer_matmul
-from quantizers.methods.gptq.dense import quantize_layer
+from quantizers.kernels.matmul import chunks
+from quantizers.methods.float_layer import FloatLayer
+from quantizers.methods.gptq.dense import quantize_dense
 from quantizers.methods.gptq.experts import quantize_experts
-from quantizers.methods.gptq.projections import smooth_hessian
-from quantizers.methods.method import Activations, Calibrated, Method, QuantizedBlock
+from quantizers.methods.method import Calibrated, LayerRequest, Method, QuantizedLayer
 from quantizers.methods.smoothing_scales import norm_scales
-from quantizers.model.decoder import Block, Decoder
-from quantizers.model.forward import Weights, load_block
+from quantizers.model.decoder import Decoder
+from quantizers.model.forward import Weights
 from quantizers.model.layers import MoE
 from quantizers.qtypes.error_feedback import CHUNK_ELEMENTS, factorize, quantize_gptq
 from quantizers.qtypes.nearest import quantize_with_search
-from quantizers.qtypes.qtype import QuantType, is_coarse, stack_rows
+from quantizers.qtypes.qtype import QuantType, stack_rows
 
 HEAD_DAMPING = 0.3
 
 
-def quantize_block(
-    block: Block,
-    weights: Weights,
-    qtypes: Mapping[str, QuantType],
-    activations: Activations,
-    smooth: bool = True,
-) -> QuantizedBlock:
-    matmul = layer_matmul(int8=is_coarse(qtypes.values()))
-    params = load_block(block, weights, activations.dtype, matmul)
-    results: QuantizedBlock = {}
-    for layer in block:
-        if isinstance(layer, MoE):
-            results |= quantize_experts(layer, params, weights, qtypes, activations, smooth)
-        else:
-            results |= quantize_layer(layer, params, weights, qtypes, activations, smooth)
-    return results
+def quantize_layer(
+    observed: FloatLayer, requests: Sequence[LayerRequest], smooth: bool = True
+) -> Iterator[QuantizedLayer]:
+    quantize = quantize_experts if isinstance(observed.layer, MoE) else quantize_dense
+    return quantize(observed, requests, smooth)
 
 
 @torch.no_grad()
 def quantize_head(
     decoder: Decoder, weights: Weights, qtype: QuantType, hessian: Tensor, smooth: bool = True
-) -> QuantizedBlock:
+) -> QuantizedLayer:
     """Quantize the head by plain GPTQ. A tied head is the embedding too, so it is not smoothed."""
     head = weights(decoder.head)
     scales = norm_scales(hessian.diagonal(), [head], smooth and not decoder.tied)
-    factor = factorize(smooth_hessian(hessian, scales), qtype, HEAD_DAMPING)
+    factor = factorize(hessian / scales / scales[:, None], qtype, HEAD_DAMPING)
     row_chunks = chunks(len(head), decoder.hidden, CHUNK_ELEMENTS)
     matrix = stack_rows([quantize_gptq(head[rows] * scales, qtype, factor) for rows in row_chunks])
     return {decoder.head: matrix, "final_norm": weights("final_norm") / scales}
 
 
 def _calibrated(smooth: bool) -> Calibrated:
-    block, head = partial(quantize_block, smooth=smooth), partial(quantize_head, smooth=smooth)
-    return Calibrated(block, head, streams=2, keeps_inputs=True, feedback=True)
+    layer, head = partial(quantize_layer, smooth=smooth), partial(quantize_head, smooth=smooth)
+    return Calibrated(layer, head, feedback=True)
 
 
 GPTQ = Method(quantize_with_search, _calibrated(smooth=True), unsmoothed=_calibrated(smooth=False))

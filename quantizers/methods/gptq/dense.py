@@ -1,142 +1,140 @@
 """This runs `gptq` on a layer whose matrices see every token. `__init__.py` defines the symbols."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from quantizers.kernels.hessian import add_cross, add_gram, mirrored
+from quantizers.methods.float_layer import FloatLayer, token_norm_limit, token_weights
 from quantizers.methods.gptq.output_hessian import output_hessians
 from quantizers.methods.gptq.projections import (
-    InputStatistics,
-    dequantize_unsmoothed,
+    Hessian,
+    dequantize_projections,
     quantize_input_projections,
     quantize_output_projection,
-    ridge_solve,
-    token_norm_limit,
-    token_weights,
 )
-from quantizers.methods.method import Activations, QuantizedBlock
+from quantizers.methods.method import LayerRequest, QuantizedLayer
 from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
-from quantizers.model.forward import Weights, batches
-from quantizers.model.layers import Layer
+from quantizers.model.forward import batches
 from quantizers.model.params import Params
-from quantizers.qtypes.qtype import QuantType
+from quantizers.model.state import BlockState
+from quantizers.qtypes.qtype import QuantType, is_coarse
+
+OWNH = bool(os.environ.get("OWNH"))
 
 
-def quantize_layer(
-    layer: Layer,
-    params: Params,
-    weights: Weights,
-    qtypes: Mapping[str, QuantType],
-    activations: Activations,
-    smooth: bool,
-) -> QuantizedBlock:
-    """Quantize a layer's matrices, and advance both streams past it.
+def quantize_dense(
+    observed: FloatLayer, requests: Sequence[LayerRequest], smooth: bool
+) -> Iterator[QuantizedLayer]:
+    """Quantize a layer's matrices for each request, and advance its stream if it has one.
 
-    Smoothing changes only what is stored. Both streams are computed with unsmoothed weights.
+    Smoothing changes only what is stored. The streams are computed with unsmoothed weights.
     """
-    _, quantized_state = activations.states
-    out, dtype, device = layer.output_projection, activations.dtype, params[layer.norm].device
-    out_weight = weights(out)
-    inners, outputs = activations.buffers(
-        layer.inner_width(), layer.hidden if layer.post_norm else 0
-    )
-    tokens = inners.shape[:2].numel()
+    layer, weights, out = observed.layer, observed.weights, observed.layer.output_projection
+    originals, out_weight = {role: weights(role) for role in layer.input_projections}, weights(out)
 
-    # 1. Run the float layer, and collect the statistics of the input projections.
-    hessian, cross, inner_diagonal = _observe_inputs(layer, params, activations, outputs)
-    correction = ridge_solve(cross, hessian).to(dtype)
-
-    # 2. Choose the smoothing scales: those of the norm's output, and those between a projection
-    # such as `up` and the output projection. Only AWQ passes scales through attention.
-    originals = {role: weights(role) for role in layer.input_projections}
-    scales = norm_scales(hessian.diagonal(), originals.values(), smooth)
+    # All requests share the smoothing scales: those of the norm's output, and those between a
+    # projection such as `up` and the output projection. Only AWQ passes scales through attention.
+    scales = norm_scales(observed.inputs.squares, originals.values(), smooth)
     producers = [p.producer for p in layer.scale_pairs() if p.consumers == (out,) and not p.heads]
-    inner_scales = smoothing_scales(inner_diagonal, [out_weight], smooth and bool(producers))
+    inner_scales = smoothing_scales(observed.inner.squares, [out_weight], smooth and any(producers))
     row_scales = dict.fromkeys(producers, inner_scales)
+    vectors: QuantizedLayer = {layer.norm: weights(layer.norm) / scales}
+    for bias in (f"{role}_bias" for role in producers if f"{role}_bias" in observed.params):
+        vectors[bias] = weights(bias) / inner_scales
 
-    # 3. Quantize the input projections. At 8 bits, feedback between rows gains nothing.
+    # They share the Hessians too.
+    hessian = Hessian(observed.inputs.hessian, observed.tokens, scales)
+    inner_hessian = Hessian(observed.inner.hessian, observed.tokens, inner_scales)
     row_hessians = {}
-    if any(qtypes[role].bits < 8 for role in layer.score_heads() if role in qtypes):
-        row_hessians = output_hessians(layer, params, quantized_state)
-    statistics = InputStatistics(hessian, tokens, correction, scales)
-    results, dequantized = quantize_input_projections(
-        originals, qtypes, statistics, row_scales, row_hessians, params.matmul
-    )
-    results[layer.norm] = weights(layer.norm) / scales
-    for bias in (f"{role}_bias" for role in producers if f"{role}_bias" in params):
-        results[bias] = weights(bias) / inner_scales
-    del hessian, cross, correction, statistics
+    if any(_rows_gain(observed, request.qtypes) for request in requests):
+        row_hessians = output_hessians(layer, observed.own_params(int8=True), observed.before)
 
-    # 4. Run the quantized input projections, and quantize the output projection on their results.
-    hessian, drift = _observe_inner(
-        layer, params.replace(dequantized), activations, inners, outputs
-    )
-    del dequantized
-    if qtype := qtypes.get(out):
-        matrix = quantize_output_projection(out_weight, drift, qtype, hessian, tokens, inner_scales)
-        results[out] = matrix
-        params = params.replace({out: dequantize_unsmoothed(matrix, dtype, inner_scales)})
-    else:
-        results[out] = out_weight * inner_scales
+    def quantize(qtypes: Mapping[str, QuantType], stream: BlockState | None) -> QuantizedLayer:
+        params = observed.own_params(int8=is_coarse(qtypes.values()))
+        h, ih = hessian, inner_hessian
+        if OWNH and stream:
+            h = Hessian(torch.zeros_like(h.matrix), h.tokens, scales)
+            ih = Hessian(torch.zeros_like(ih.matrix), h.tokens, inner_scales)
+        # 1. Quantize the input projections.
+        correction = input_correction(observed, h, stream) if stream else None
+        rows = row_hessians if _rows_gain(observed, qtypes) else {}
+        results = quantize_input_projections(
+            originals, qtypes, h, correction, row_scales, rows, params.matmul
+        )
+        # 2. Run them on the quantized stream, to find the error that the output projection meets.
+        drift = None
+        if stream:
+            (inners,) = observed.buffers(layer.inner_width())
+            quantized = dequantize_projections(results, params, inners.dtype, scales, row_scales)
+            drift = _output_drift(observed, quantized, stream, inners, ih)
+            del quantized
+        # 3. Quantize the output projection.
+        results[out] = quantize_output_projection(out_weight, qtypes.get(out), ih, drift)
+        # 4. Advance the quantized stream.
+        if stream:
+            params = dequantize_projections(
+                {out: results[out]}, params, inners.dtype, inner_scales, {}
+            )
+            for batch in batches(inners):
+                output = layer.output(params, inners[batch].to(observed.device))
+                stream.residual[batch] += layer.update(params, output).to(stream.residual.device)
+        return results | vectors
 
-    # 5. Advance the quantized stream.
+    return (quantize(request.qtypes, request.stream) for request in requests)
+
+
+def _rows_gain(observed: FloatLayer, qtypes: Mapping[str, QuantType]) -> bool:
+    """Return whether feedback between the rows of q and k gains anything. At 8 bits it does not."""
+    return any(qtypes[role].bits < 8 for role in observed.layer.score_heads() if role in qtypes)
+
+
+def input_correction(observed: FloatLayer, hessian: Hessian, stream: BlockState) -> Tensor:
+    """Return (X − Y)ᵀY (H + ridge·m·I)⁻¹, so that the adjusted weights are W + W · correction."""
+    layer, params, device = observed.layer, observed.params, observed.device
+    cross = torch.zeros(layer.hidden, layer.hidden, device=device)
+    own = hessian.matrix is not observed.inputs.hessian
+    for batch in batches(stream.residual):
+        x, y = (
+            layer.normalize(params, state.residual[batch].to(device)).flatten(0, 1)
+            for state in (observed.before, stream)
+        )
+        add_cross(cross, x.sub_(y), y)
+        if own:
+            add_gram(hessian.matrix, y)
+    if own:
+        mirrored(hessian.matrix)
+    return hessian.ridge_solve(cross).to(params[layer.norm].dtype)
+
+
+def _output_drift(
+    observed: FloatLayer, params: Params, stream: BlockState, inners: Tensor, ih: Hessian
+) -> Tensor:
+    """Return the drift of the output projection, and keep its inputs Y in `inners`."""
+    layer, device = observed.layer, observed.device
+    drift = torch.zeros(layer.hidden, layer.inner_width(), device=device)
+    own = ih.matrix is not observed.inner.hessian
     for batch in batches(inners):
-        update = layer.update(params, layer.output(params, inners[batch].to(device)))
-        quantized_state.residual[batch] += update.to(quantized_state.residual.device)
-    return results
-
-
-def _observe_inputs(
-    layer: Layer, params: Params, activations: Activations, outputs: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return YᵀY and (X − Y)ᵀY for the input projections, and diag(XᵀX) for the output projection.
-
-    This advances the float stream. If a norm follows the layer, it keeps the float `outputs`.
-    """
-    float_state, quantized_state = activations.states
-    device = params[layer.norm].device
-    hessian, cross = torch.zeros(2, layer.hidden, layer.hidden, device=device)
-    inner_diagonal = hessian.new_zeros(layer.inner_width())
-    for batch in batches(float_state.residual):
-        float_state[batch], x, inner, output = layer.forward(params, float_state[batch].to(device))
-        y = layer.normalize(params, quantized_state.residual[batch].to(device))
-        add_gram(hessian, y.flatten(0, 1))
-        add_cross(cross, (x - y).flatten(0, 1), y.flatten(0, 1))
-        inner_diagonal += inner.square_().sum((0, 1))
-        if layer.post_norm:
-            outputs[batch].copy_(output)
-    return mirrored(hessian), cross, inner_diagonal
-
-
-def _observe_inner(
-    layer: Layer, params: Params, activations: Activations, inners: Tensor, outputs: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return YᵀY and the drift for the output projection, and keep its inputs Y in `inners`.
-
-    The float stream has passed the layer already, and the quantized stream has not.
-    """
-    float_state, quantized_state = activations.states
-    float_stream, device = float_state.residual, params[layer.norm].device
-    hessian = torch.zeros(layer.inner_width(), layer.inner_width(), device=device)
-    drift = hessian.new_zeros(layer.hidden, layer.inner_width())
-    limit = token_norm_limit(float_stream)
-    stream_weights = token_weights(float_stream, limit).to(device)
-    error_limit = token_norm_limit(outputs) if layer.post_norm else limit / layer.residual_scale
-    for batch in batches(float_stream):
-        state = quantized_state[batch].to(device)
+        state, after = stream[batch].to(device), observed.after.residual[batch].to(device)
         _, y, shared = layer.inputs(params, state)
         inners[batch].copy_(y)
         for name, tensor in shared.items():
-            quantized_state.shared[name][batch].copy_(tensor)
+            stream.shared[name][batch].copy_(tensor)
+        limit = token_norm_limit(after)
         if layer.post_norm:
-            target = outputs[batch].to(device, torch.float32, copy=True)
+            wanted = observed.outputs[batch].to(device, torch.float32, copy=True)
+            error_limit = token_norm_limit(wanted)
         else:
-            target = (float_stream[batch].to(device) - state.residual).div_(layer.residual_scale)
-        error = target.sub_(layer.output(params, y))  # (X − Y)Wᵀ + D
-        weight = stream_weights[batch].minimum(token_weights(error, error_limit))
+            wanted = (after - state.residual).div_(layer.residual_scale)
+            error_limit = limit / layer.residual_scale
+        error = wanted.sub_(layer.output(params, y))  # (X − Y)Wᵀ + D
+        weight = token_weights(after, limit).minimum(token_weights(error, error_limit))
         error, y = error.mul_(weight).to(y.dtype), y.mul_(weight.to(y.dtype))
-        add_gram(hessian, y.flatten(0, 1))
         add_cross(drift, error.flatten(0, 1), y.flatten(0, 1))
-    return mirrored(hessian), drift
+        if own:
+            add_gram(ih.matrix, y.flatten(0, 1))
+    if own:
+        mirrored(ih.matrix)
+    return drift

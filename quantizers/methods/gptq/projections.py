@@ -1,8 +1,8 @@
 """These functions quantize a layer's matrices, once their statistics are known."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -10,9 +10,15 @@ from torch import Tensor
 from quantizers.kernels.cholesky import damped_cholesky, solve_in_place
 from quantizers.kernels.matmul import Matmul, chunks
 from quantizers.methods.gptq.output_hessian import quantize_by_heads
-from quantizers.methods.method import QuantizedBlock
-from quantizers.qtypes.error_feedback import column_order_key, factorize, quantize_gptq
-from quantizers.qtypes.qtype import Quantized, QuantType
+from quantizers.methods.method import QuantizedLayer
+from quantizers.model.params import Params
+from quantizers.qtypes.error_feedback import (
+    HessianFactor,
+    column_order_key,
+    factorize,
+    quantize_gptq,
+)
+from quantizers.qtypes.qtype import Quantized, QuantType, Stored
 
 # These are multiples of the median of diag(H). Both are far heavier than GPTQ's usual 1% of the
 # mean: lighter ones fit the calibration text better, and every other kind of text worse.
@@ -20,110 +26,102 @@ MIN_DAMPING = 0.5
 RIDGE = 3.0
 # The damping is this times the columns for each token, since such a Hessian is noisier.
 DAMPING_GROWTH = 16.0
-# This is a multiple of the median token's norm. All tokens attend to one that has massive
-# activations, so it still counts for more than the others.
-MAX_TOKEN_NORM = 4.0
+# A Hessian's Cholesky factors are kept for other targets only while they take less than this.
+MAX_FACTOR_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
-class InputStatistics:
-    """The input projections of a layer, or of one expert, share these."""
+class Hessian:
+    """This is the Hessian of some matrices' inputs. It keeps its factorizations for reuse."""
 
-    hessian: Tensor
-    tokens: int  # how many are summed in the Hessian
-    correction: Tensor  # (X − Y)ᵀY (H + ridge·m·I)⁻¹, so that the target is W + W · correction
+    matrix: Tensor  # of the unsmoothed inputs
+    tokens: int  # how many are summed in it
     scales: Tensor  # the smoothing scales of the input channels
+    _factors: dict[tuple[int, int], HessianFactor] = field(default_factory=dict)
 
+    @property
+    def damping(self) -> float:
+        noise = DAMPING_GROWTH * len(self.matrix) / max(self.tokens, 1)
+        return min(RIDGE, max(MIN_DAMPING, noise))
 
-def damping_for(columns: int, tokens: int) -> float:
-    return min(RIDGE, max(MIN_DAMPING, DAMPING_GROWTH * columns / max(tokens, 1)))
+    def factor(self, qtype: QuantType) -> HessianFactor:
+        """Return the factor for the smoothed inputs. Types with one column order share it."""
+        key = column_order_key(qtype, len(self.matrix))
+        if key not in self._factors:
+            if len(self._factors) * self.matrix.nbytes >= MAX_FACTOR_BYTES:
+                self._factors.clear()
+            smoothed = self.matrix.div(self.scales).div_(self.scales[:, None])
+            self._factors[key] = factorize(smoothed, qtype, self.damping)
+        return self._factors[key]
 
+    def ridge_solve(self, rows: Tensor) -> Tensor:
+        """Overwrite `rows` with rows · (H + ridge·m·I)⁻¹, where m is the median of diag(H)."""
+        return solve_in_place(rows, self._ridge_factor)
 
-def token_norm_limit(vectors: Tensor) -> float:
-    return MAX_TOKEN_NORM * float(torch.linalg.vector_norm(vectors, dim=-1).median())
-
-
-def token_weights(vectors: Tensor, limit: float) -> Tensor:
-    """Return the factors that clip each token's norm to `limit`, to weight it in a Hessian.
-
-    The residual stream is normalized wherever it is read, so only relative errors matter. Without
-    these weights, an output projection would spend all its columns on correcting the few tokens
-    that have massive activations. And where quantization has made such a token by mistake, it
-    would unlearn to make any.
-    """
-    norms = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
-    return (limit / norms).nan_to_num_(1.0).clamp_(max=1)
+    @cached_property
+    def _ridge_factor(self) -> Tensor:
+        return damped_cholesky(self.matrix, RIDGE)
 
 
 def quantize_input_projections(
     originals: Mapping[str, Tensor],
     qtypes: Mapping[str, QuantType],
-    inputs: InputStatistics,
+    hessian: Hessian,
+    correction: Tensor | None,
     row_scales: Mapping[str, Tensor],
     row_hessians: Mapping[str, Tensor],
     matmul: Matmul,
-) -> tuple[QuantizedBlock, dict[str, Tensor]]:
-    """Return the matrices to store, and the unsmoothed values of the quantized ones.
+) -> QuantizedLayer:
+    """Quantize W + W · correction for each matrix W. One without a type is only smoothed.
 
-    A stored matrix has its columns multiplied by `inputs.scales`, and its rows divided by its
-    `row_scales`. A matrix without a quantization type is only smoothed.
+    A stored matrix has its columns multiplied by `hessian.scales`, and its rows divided by its
+    `row_scales`.
     """
-    scales, correction = inputs.scales, inputs.correction
-    hessian = smooth_hessian(inputs.hessian, scales)
-    damping = damping_for(len(hessian), inputs.tokens)
-    # Types that visit the columns in the same order share a Cholesky factor.
-    by_order = {
-        column_order_key(qtypes[r], len(scales)): qtypes[r] for r in originals if r in qtypes
-    }
-    factors = {order: factorize(hessian, qtype, damping) for order, qtype in by_order.items()}
-    results: QuantizedBlock = {}
-    dequantized = {}
+    results: QuantizedLayer = {}
     for role, weight in originals.items():
-        divisors = row_scales.get(role, scales.new_ones(len(weight)))
-        target = weight.to(torch.float32, copy=True)
-        if role in qtypes:
-            target += matmul(weight.to(correction.dtype), correction.T)
-        results[role] = target.mul_(scales).div_(divisors[:, None])
-        if qtype := qtypes.get(role):
-            gptq = partial(
-                quantize_gptq, qtype=qtype, factor=factors[column_order_key(qtype, len(scales))]
+        adjusted, qtype = weight.to(torch.float32, copy=True), qtypes.get(role)
+        if qtype and correction is not None:
+            adjusted += matmul(weight.to(correction.dtype), correction.T)
+        results[role] = adjusted.mul_(hessian.scales)
+        if role in row_scales:
+            adjusted /= row_scales[role][:, None]
+        if qtype:
+            gptq = partial(quantize_gptq, qtype=qtype, factor=hessian.factor(qtype))
+            rows = row_hessians.get(role)
+            results[role] = (
+                gptq(adjusted) if rows is None else quantize_by_heads(adjusted, rows, gptq)
             )
-            if role in row_hessians:
-                matrix = quantize_by_heads(target, row_hessians[role], gptq)
-            else:
-                matrix = gptq(target)
-            results[role] = matrix
-            dequantized[role] = dequantize_unsmoothed(matrix, correction.dtype, scales, divisors)
-    return results, dequantized
+    return results
 
 
 def quantize_output_projection(
-    weight: Tensor,
-    drift: Tensor | None,
-    qtype: QuantType,
-    hessian: Tensor,
-    tokens: int,
-    scales: Tensor,
-) -> Quantized:
-    """Quantize the target `weight + ridge_solve(drift, hessian)`. This frees the Hessian."""
-    damping, target = damping_for(len(hessian), tokens), weight.to(torch.float32, copy=True)
+    weight: Tensor, qtype: QuantType | None, hessian: Hessian, drift: Tensor | None = None
+) -> Stored:
+    """Quantize `weight + hessian.ridge_solve(drift)`. Without a type it is only smoothed."""
+    if not qtype:
+        return weight * hessian.scales
+    factor, adjusted = hessian.factor(qtype), weight.to(torch.float32, copy=True)
     # Where the damping equals the ridge, GPTQ's own Cholesky factor solves for the drift too.
-    if drift is not None and damping < RIDGE:
-        target, drift = target.add_(ridge_solve(drift, hessian)), None
-    factor = factorize(smooth_hessian(hessian, scales), qtype, damping)
-    hessian.untyped_storage().resize_(0)
-    drift = None if drift is None else drift.div_(scales)
-    return quantize_gptq(target.mul_(scales), qtype, factor, drift)
+    if drift is not None and hessian.damping < RIDGE:
+        adjusted, drift = adjusted.add_(hessian.ridge_solve(drift)), None
+    drift = None if drift is None else drift.div_(hessian.scales)
+    return quantize_gptq(adjusted.mul_(hessian.scales), qtype, factor, drift)
 
 
-def ridge_solve(rows: Tensor, hessian: Tensor, ridge: float = RIDGE) -> Tensor:
-    """Overwrite `rows` with rows · (H + ridge·m·I)⁻¹, where m is the median of diag(H)."""
-    return solve_in_place(rows, damped_cholesky(hessian, ridge))
-
-
-def smooth_hessian(hessian: Tensor, scales: Tensor) -> Tensor:
-    """Turn it, in place, into the Hessian of the inputs divided by `scales`."""
-    return hessian.div_(scales).div_(scales[:, None])
+def dequantize_projections(
+    results: QuantizedLayer,
+    params: Params,
+    dtype: torch.dtype,
+    scales: Tensor,
+    row_scales: Mapping[str, Tensor],
+) -> Params:
+    """Return `params`, with the unsmoothed values of the results that are quantized."""
+    dequantized = {
+        role: dequantize_unsmoothed(matrix, dtype, scales, row_scales.get(role))
+        for role, matrix in results.items()
+        if isinstance(matrix, Quantized)
+    }
+    return params.replace(dequantized)
 
 
 def dequantize_unsmoothed(

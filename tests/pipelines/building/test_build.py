@@ -9,7 +9,7 @@ import pipelines
 from converters import child
 from pipelines import InputError
 from pipelines.building import builder, writing
-from pipelines.quantizing import quantization
+from quantizers.methods.layerwise import LayerwisePass
 from tests.support.checkpoints import TEXTS, read
 from tests.support.command import quantkiln
 from tests.support.engines import FLOAT_TARGETS, LITTLE_TEXT, build, visible
@@ -34,20 +34,21 @@ def test_the_manifest_describes_the_files(tiny, tmp_path):
 
 
 def test_targets_of_one_type_share_a_quantization_and_builds_repeat(tiny, tmp_path, monkeypatch):
-    calls, quantize_blocks = [], quantization.quantize_blocks
+    calls = []
     monkeypatch.setattr(
-        quantization, "quantize_blocks", lambda *a: calls.append(1) or quantize_blocks(*a)
+        "pipelines.quantizing.blocks.LayerwisePass",
+        lambda *a: calls.append(len(a[2])) or LayerwisePass(*a),
     )
     targets = {"a": Q4_0} | {
         kind: {"format": kind, "type": "int4"} for kind in ("onnx", "openvino")
     }
     recipe = {"source": tiny, "calibration": LITTLE_TEXT, "targets": targets}
     first = pipelines.build(recipe, tmp_path / "1", validate=False, cache=tmp_path / "cache1")
-    assert len(calls) == 1
+    assert calls == [1]
     second = pipelines.build(
         recipe, tmp_path / "2", validate=False, cache=tmp_path / "cache2", only=["a"]
     )
-    assert len(calls) == 2
+    assert calls == [1, 1]
     assert first["targets"]["a"]["files"] == second["targets"]["a"]["files"]
 
 

@@ -116,7 +116,7 @@ def stopped(monkeypatch, *arguments, **options):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("pipelines.run.run_here", interrupt)
+        patch.setattr("pipelines.run.run_locally", interrupt)
         pipelines.build(*arguments, **options)
 
 

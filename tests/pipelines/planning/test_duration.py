@@ -4,27 +4,30 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from fixtures.quantizing import quantize_blocks
 from pipelines.planning import duration
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
 from quantizers.methods import awq
-from quantizers.methods.method import quantize_blocks
-from quantizers.model.forward import embed_in_batches, in_memory
 from tests.support.families import make_family
 
 SAMPLES, CONTEXT = 256, 16
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
+@pytest.mark.parametrize(
+    ("method", "effort"), [("gptq", "default"), ("gptq", "fast"), ("awq", "default")]
+)
 @pytest.mark.parametrize("family", ["qwen3", "qwen3-moe"])
 def test_the_counted_operations_are_those_that_the_method_performs(
-    tmp_path, monkeypatch, family, method
+    tmp_path, monkeypatch, family, method, effort
 ):
     make_family(tmp_path / "source", family)
     recipe = {"source": str(tmp_path / "source"), "validation": {"samples": 1, "context": CONTEXT}}
     recipe["calibration"] = {"samples": SAMPLES, "context": CONTEXT}
-    recipe["targets"] = {"t": {"format": "gguf", "type": "Q8_0", "method": method}}
+    recipe["targets"] = {
+        "t": {"format": "gguf", "type": "Q4_0", "method": method, "effort": effort}
+    }
     plan = preflight(load_recipe(recipe, None, {})[1], Request(tmp_path / "out", device="cpu"))
     (job,), source = plan.jobs, plan.model.source
     # With one second for each operation of a matmul, the estimate is a count of operations.
@@ -38,10 +41,8 @@ def test_the_counted_operations_are_those_that_the_method_performs(
     monkeypatch.setattr("quantizers.kernels.hessian.GRAM_PANEL", 16)
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: False)  # oneDNN is not counted.
     calibrated, ids = job.calibrated_method, torch.randint(source.decoder.vocab, (SAMPLES, CONTEXT))
-    streams = range(calibrated.streams)
-    states = [embed_in_batches(source.decoder, source.weight, ids, in_memory) for _ in streams]
-    arguments = (source.decoder, source.weight, job.file.qtypes, states, torch.float32)
+    arguments = (source.decoder, source.weight, job.file.qtypes, ids)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as performed:
-        list(quantize_blocks(calibrated, *arguments))
+        list(quantize_blocks(calibrated, *arguments, own_stream=effort != "fast"))
     assert counted == pytest.approx(performed.get_total_flops(), rel=0.2)

@@ -10,7 +10,7 @@ import yaml
 
 from converters.checkpoint.source import Source
 from pipelines.building import calibration
-from pipelines.quantizing import quantization
+from pipelines.quantizing import blocks
 from pipelines.store import cache as stored
 from pipelines.store import hashes as code
 from tests.support.checkpoints import ROOT, TEXTS, edit, make_checkpoint, read, resave
@@ -156,12 +156,12 @@ def test_only_the_package_that_their_keys_cover_computes_the_long_kinds():
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
-@pytest.mark.parametrize("last_part", ["part-2", "state-3"])
+@pytest.mark.parametrize("last_part", ["part-2-0", "state-3"])
 def test_a_build_resumes_from_its_last_block(
     tmp_path, monkeypatch, cache, capsys, method, last_part
 ):
     make_checkpoint(tmp_path / "model", blocks=4)
-    monkeypatch.setattr(quantization, "STATE_SECONDS", 0)
+    monkeypatch.setattr(blocks, "STATE_SECONDS", 0)
     arguments = (tmp_path / "model", tmp_path / "out", {"a": Q4_0 | {"method": method}})
     unbroken = hashes(build(*arguments))
     for path in (cache, tmp_path / "out"):
@@ -174,11 +174,14 @@ def test_a_build_resumes_from_its_last_block(
         return path
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(quantization, "store_part", stop_after)
+        patch.setattr(blocks, "store_part", stop_after)
         patch.setattr("pipelines.store.cached_tensors.store_part", stop_after)
         build(*arguments)
     assert hashes(build(*arguments)) == unbroken
-    assert f"Resuming after block {last_part[-1]} of 4" in capsys.readouterr().err
+    assert (
+        f"Resuming after block {2 if method == 'gptq' else last_part.split('-')[1]} of 4"
+        in capsys.readouterr().err
+    )
 
 
 def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeypatch, cache):

@@ -121,7 +121,7 @@ def test_a_model_that_came_there_after_planning_is_refused_too(folder, good, tmp
     plan = planned(folder, tmp_path / "out")
     shutil.copytree(good, tmp_path / "out")
     with pytest.raises(InputError, match="another model"):
-        builder.run_here(plan)
+        builder.run_locally(plan)
 
 
 def test_pruning_deletes_nothing_that_only_looks_like_an_entry(tmp_path):
