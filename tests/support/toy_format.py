@@ -114,13 +114,13 @@ class ToyEngine(Engine):
         return self.tokenizer.encode(text)
 
     def encode_chat(self, messages, tools=None):
-        return self.encode(self.tokenizer.chat(messages, tools=tools))
+        return self.encode(self.tokenizer.render_chat(messages, tools=tools))
 
     def prefix(self):
         return list(self.tokenizer.prefix)
 
     def decode(self, ids):
-        return b"".join(self.tokenizer.pieces[index] for index in ids).decode(errors="replace")
+        return b"".join(self.tokenizer.token_bytes[index] for index in ids).decode(errors="replace")
 
 
 def is_toy(path):
