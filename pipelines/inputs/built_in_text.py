@@ -4,7 +4,6 @@ Calibrating on a narrow text overfits: the quantized model does well on that kin
 on others. So this one mixes prose, code, other languages, and chats in the model's own template.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain, cycle, islice
@@ -46,14 +45,12 @@ def seed_prompts(tokenizer: Tokenizer, count: int) -> list[SeedPrompt]:
 
     A prompt is a passage's first few tokens, or a chat's first user message.
     """
-
-    def prompts() -> Iterator[SeedPrompt]:
-        for genre, text in passages():
-            ids = _encode(tokenizer, genre, text.split(TURN_SEPARATOR)[:1])
-            start = ids if genre == "chats" else ids[: len(tokenizer.prefix) + PROMPT_TOKENS]
-            yield start, GENRES[genre][1]
-
-    return list(islice(cycle(prompts()), count))
+    prompts = []
+    for genre, text in passages()[:count]:
+        ids = _encode(tokenizer, genre, text.split(TURN_SEPARATOR)[:1])
+        start = ids if genre == "chats" else ids[: len(tokenizer.prefix) + PROMPT_TOKENS]
+        prompts.append((start, GENRES[genre][1]))
+    return list(islice(cycle(prompts), count))
 
 
 def _encode(tokenizer: Tokenizer, genre: str, turns: list[str]) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -17,34 +18,23 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
+from converters.checkpoint import shards
 from converters.checkpoint.adapter import ADAPTER_WEIGHTS
 from converters.checkpoint.adapter_config import ADAPTER_CONFIG
 from converters.checkpoint.licence import README, licence_names
 from converters.checkpoint.non_generative import MODULES, check_generative_files
-from converters.checkpoint.shards import (
-    STORED_TYPES,
-    Folder,
-    holds_model,
-    shard_names,
-    weights_entry,
-)
 from converters.checkpoint.source import describe
 from converters.config import read_config
 from converters.errors import InputError
 from converters.tokenizer.settings import settings_files
 from converters.tokenizer.vocabulary import vocabulary_files
-from pipelines.inputs.hub_client import (
-    HTTPError,
-    TransportError,
-    asked_to_retry,
-    find_response,
-    honouring_retry_after,
-    hub_reason,
-    retry,
-)
+from pipelines.inputs import hub_client
+from pipelines.inputs.hub_client import asked_to_retry, hub_reason, retry
 from pipelines.recipe.addresses import hub_uri
 
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+# huggingface_hub raises httpx's errors and, from its version 2, httpx2's.
+TransportError: type[Exception] = import_module(errors.HTTPError.__module__).TransportError
 UNREACHABLE = (TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 
 
@@ -55,7 +45,7 @@ def _explain_errors(repo: str) -> Iterator[None]:
     The library's own messages are dropped, since they may quote headers and signed URLs.
     """
     try:
-        with honouring_retry_after():
+        with hub_client.honouring_retry_after():
             yield
     except errors.GatedRepoError as error:
         raise InputError(
@@ -72,7 +62,7 @@ def _explain_errors(repo: str) -> Iterator[None]:
             f"Check the spelling; if it is private, {LOG_IN}."
         ) from None
     except (errors.HfHubHTTPError, *UNREACHABLE) as error:
-        response = find_response(error)
+        response = hub_client.find_response(error)
         status = None if response is None else response.status_code
         cause = f"answered {status} for" if status else "cannot be reached to fetch"
         gated = f"If it is gated, accept its licence and {LOG_IN}. " if status in (401, 403) else ""
@@ -95,7 +85,7 @@ def _list_or_cached(repo: str, revision: str | None) -> set[str] | Path:
         cached = _snapshot_folder(repo, revision, offline=True)
     try:
         model_info = partial(HfApi().model_info, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
-        with honouring_retry_after(waiting=cached is None):
+        with hub_client.honouring_retry_after(waiting=cached is None):
             info = retry(partial(model_info, repo, revision=revision), asked_to_retry)
     except (*UNREACHABLE, errors.HfHubHTTPError) as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 503
@@ -122,7 +112,7 @@ def downloaded_folder(repo: str, commit: str, name: str) -> Path | None:
     return None
 
 
-def fetch_metadata(repo: str, revision: str | None) -> Folder:
+def fetch_metadata(repo: str, revision: str | None) -> shards.Folder:
     """Fetch a model's or adapter's small files, and only the headers of its weight files.
 
     The result is the snapshot folder, which is named by the commit.
@@ -130,9 +120,9 @@ def fetch_metadata(repo: str, revision: str | None) -> Folder:
     with _explain_errors(repo):
         files = _list_or_cached(repo, revision)
         if isinstance(files, Path):
-            return Folder(files)
+            return shards.Folder(files)
         has_adapter = ADAPTER_CONFIG in files
-        has_model = not has_adapter or holds_model(files)
+        has_model = not has_adapter or shards.holds_model(files)
         config_name = "config.json" if has_model else ADAPTER_CONFIG
         if config_name not in files:
             raise InputError(f"{repo} has no config.json. Name a model in Hugging Face's layout.")
@@ -151,16 +141,17 @@ def fetch_metadata(repo: str, revision: str | None) -> Folder:
         settings = files & {*settings_files(files), ADAPTER_CONFIG, README}
         for name in (*vocabulary_files(files), *settings, *licence_names(files)):
             fetch(name)
-        shards = [name for name in ADAPTER_WEIGHTS if has_adapter and name in files][:1]
-        if shards and shards[0].endswith(".bin"):
-            fetch(shards[0])  # it may add tokens, which the config does not show
+        weight_files = [name for name in ADAPTER_WEIGHTS if has_adapter and name in files][:1]
+        if weight_files and weight_files[0].endswith(".bin"):
+            fetch(weight_files[0])  # it may add tokens, which the config does not show
         if has_model:
-            entry = weights_entry(files, repo)
-            shards += shard_names(fetch(entry) if entry.endswith(".json") else folder / entry)
-        absent = [name for name in shards if name in files and not (folder / name).is_file()]
+            entry = shards.weights_entry(files, repo)
+            path = fetch(entry) if entry.endswith(".json") else folder / entry
+            weight_files += shards.shard_names(path)
+        absent = [name for name in weight_files if name in files and not (folder / name).is_file()]
         with ThreadPoolExecutor(8) as pool:
             headers = pool.map(partial(_fetch_header, repo, folder.name), absent)
-            return Folder(folder, dict(zip(absent, headers, strict=True)))
+            return shards.Folder(folder, dict(zip(absent, headers, strict=True)))
 
 
 def _fetch_header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] | None:
@@ -171,13 +162,12 @@ def _fetch_header(repo: str, commit: str, name: str) -> dict[str, torch.Tensor] 
         parse = partial(HfApi().parse_safetensors_file_metadata, repo, name, revision=commit)
         header = {}
         for key, info in retry(parse, asked_to_retry).tensors.items():
-            dtype = STORED_TYPES.get(info.dtype, torch.uint8)
+            dtype = shards.STORED_TYPES.get(info.dtype, torch.uint8)
             header[key] = torch.empty(info.shape, dtype=dtype, device="meta")
         return header
     except (errors.SafetensorsParsingError, struct.error, RecursionError, RuntimeError, TypeError):
-        raise InputError(
-            f"{name} in {repo} is not a file of weights. Try another revision."
-        ) from None
+        message = f"{name} in {repo} is not a file of weights. Try another revision."
+        raise InputError(message) from None
 
 
 def fetch_files(repo: str, commit: str, names: Iterable[str]) -> None:
@@ -187,7 +177,7 @@ def fetch_files(repo: str, commit: str, names: Iterable[str]) -> None:
                 hf_hub_download(repo, name, revision=commit)
             except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
                 raise
-            except (HTTPError, OSError, RuntimeError) as error:
+            except (errors.HTTPError, OSError, RuntimeError) as error:
                 cause = getattr(error, "strerror", None) or type(error).__name__
                 raise OSError(
                     f"The download of {name} from {repo} broke off ({cause}). Check the connection "

@@ -5,20 +5,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from importlib import import_module
 from math import ceil
 from typing import TypeVar
 
 from huggingface_hub import get_session
-from huggingface_hub.errors import HTTPError as HTTPError
-from huggingface_hub.errors import Response
+from huggingface_hub.errors import HTTPError, Response
 from huggingface_hub.utils import hf_raise_for_status, parse_ratelimit_headers
 
 from converters.crash_log import redact_secrets
 from pipelines.progress import say
 
-# huggingface_hub raises httpx's errors and, from its version 2, httpx2's.
-TransportError: type[Exception] = import_module(HTTPError.__module__).TransportError
 BACKOFF_SECONDS = (1, 2, 4, 8, 8)
 MAX_WAIT_SECONDS, MAX_REASON_LENGTH = 300, 600
 

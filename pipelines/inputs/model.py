@@ -12,14 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from converters.checkpoint import non_generative
 from converters.checkpoint.adapter import ADAPTER_WEIGHTS
 from converters.checkpoint.adapter_config import ADAPTER_CONFIG, adapter_config
 from converters.checkpoint.config_only import config_only_source, is_config_only
-from converters.checkpoint.non_generative import (
-    PIPELINE_TAGS,
-    check_generative_files,
-    not_generative,
-)
 from converters.checkpoint.prequantized import FLOAT_TYPES
 from converters.checkpoint.quantization_config import UNSUPPORTED_METHODS, quant_method
 from converters.checkpoint.shards import Folder, holds_model, stored_tensors
@@ -46,9 +42,7 @@ from quantizers.model.forward import Weights
 
 BACKEND_FIELDS = ("backend", "original_backend")
 # Publishers append these suffixes to the name of a quantized copy of a model.
-_QUANT_SUFFIX = re.compile(
-    r"([-_.](unsloth|bnb|gptq|awq|nf4|int[48]|[48]-?bits?))+$", re.IGNORECASE
-)
+_QUANT_SUFFIX = re.compile(r"([-_.](unsloth|bnb|gptq|awq|nf4|int[48]|[48]-?bits?))+$", re.I)
 
 
 @dataclass(frozen=True)
@@ -226,12 +220,12 @@ def _open_location(address: str, revision: str | None = None) -> Location:
 
 
 def _check_generative(location: Location) -> None:
-    check_generative_files(location.folder.path, location.path)
+    non_generative.check_generative_files(location.folder.path, location.path)
     # Qwen3-Reranker is saved just as a chat model is, and only its model card says otherwise.
     for tag in read_readme(location.folder.path)[0].get("pipeline_tag", []):
-        if tag in PIPELINE_TAGS:
+        if kind := non_generative.PIPELINE_TAGS.get(tag):
             hint = f"its README.md says pipeline_tag: {tag}; if wrong, remove that in a local copy"
-            raise not_generative(location.path, PIPELINE_TAGS[tag], hint)
+            raise non_generative.not_generative(location.path, kind, hint)
 
 
 def _is_adapter(location: Location) -> bool:

@@ -18,11 +18,6 @@ from converters.files import open_text
 from pipelines.inputs.text_records import COLUMNS, EXPECTED, column_name, has_text, is_message
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-FILE_TYPES = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "table"),
-    ".parquet": "parquet",
-}
 ARCHIVES = (".zip", ".tar", ".tgz", ".xz", ".7z")
 UNSUPPORTED = (*ARCHIVES, ".pdf", ".docx", ".rtf", ".xlsx", ".xls", ".arrow")
 MAX_RECORD_CHARS = 64 << 20
@@ -34,22 +29,26 @@ DELIMITERS = ",\t;|\x1f"
 Records = Iterator[tuple[str, Any]]  # each record comes with its position, such as "line 3"
 
 
-def detect_file_type(path: Path) -> str:
-    """Return "json", "table", "parquet" or "plain".
+def read_records(path: Path) -> Records | None:
+    """Return the records of a JSON, CSV, TSV or Parquet file, or None if it is plain text.
 
     Browsers and editors append .txt to names, so a .txt file that starts like JSON is JSON.
     """
     name = path.name.lower().removesuffix(".txt")
     name = Path(name).stem if Path(name).suffix in COMPRESSIONS else name
     suffix = Path(name.removesuffix(".txt")).suffix
-    if suffix in FILE_TYPES:
-        return FILE_TYPES[suffix]
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return _json_records(path)
+    if suffix in (".csv", ".tsv"):
+        return _table_records(path)
+    if suffix == ".parquet":
+        return _parquet_records(path)
     if suffix in UNSUPPORTED and path.suffix.lower() != ".txt":
         raise InputError(
             f"{path} cannot be read as a text. Unpack it, or save it as .txt, .jsonl or .csv."
         )
     with _open(path) as file:
-        return "json" if re.match(r'\s*(\[\s*){0,2}\{\s*"', file.read(CHUNK)) else "plain"
+        return _json_records(path) if re.match(r'\s*(\[\s*){0,2}\{\s*"', file.read(CHUNK)) else None
 
 
 def read_plain_text(path: Path) -> Iterator[str]:
@@ -58,11 +57,6 @@ def read_plain_text(path: Path) -> Iterator[str]:
             if "\0" in chunk:
                 raise UnicodeError
             yield chunk
-
-
-def read_records(path: Path, file_type: str) -> Records:
-    readers = {"json": _json_records, "table": _table_records, "parquet": _parquet_records}
-    return readers[file_type](path)
 
 
 @contextmanager

@@ -47,11 +47,6 @@ def record_text(record: Any, tokenizer: Tokenizer) -> str:
 
     An error's message is worded to follow the record's position.
     """
-    # JSON can hold half of a surrogate pair, which no tokenizer accepts.
-    return _format_record(record, tokenizer).encode(errors="replace").decode()
-
-
-def _format_record(record: Any, tokenizer: Tokenizer) -> str:
     if isinstance(record, str):
         return record
     if isinstance(record, list):

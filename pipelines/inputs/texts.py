@@ -11,7 +11,7 @@ from converters.errors import InputError
 from converters.tokenizer.components import safe_encode
 from converters.tokenizer.tokenizer import Tokenizer
 from pipelines.inputs.hub import fetch_text
-from pipelines.inputs.text_files import detect_file_type, read_plain_text, read_records
+from pipelines.inputs.text_files import read_plain_text, read_records
 from pipelines.inputs.text_records import record_text
 from pipelines.recipe.sections import Calibration, Validation
 
@@ -72,13 +72,14 @@ def cut_sequences(ids: Sequence[int], prefix: Sequence[int], samples: int, conte
 
 def _read_chunks(path: Path, tokenizer: Tokenizer) -> Generator[str, None, None]:
     """Yield the file's text in chunks, with a blank line between records."""
-    if (file_type := detect_file_type(path)) == "plain":
+    if (records := read_records(path)) is None:
         yield from read_plain_text(path)
         return
     separator = ""
-    for position, record in read_records(path, file_type):
+    for position, record in records:
         try:
-            text = record_text(record, tokenizer)
+            # JSON can hold half of a surrogate pair, which no tokenizer accepts.
+            text = record_text(record, tokenizer).encode(errors="replace").decode()
         except InputError as error:
             raise InputError(f"{path}, {position}: {error}") from None
         if text:

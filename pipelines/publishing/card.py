@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import quote
 
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from converters.checkpoint.licence import licence_names
 from converters.registry import FORMATS
@@ -18,15 +17,10 @@ from pipelines.publishing.layout import HUB_MANIFEST, Files, Repository, model_n
 from pipelines.recipe.addresses import hub_uri
 from pipelines.report import methodology, ranking
 from pipelines.report.scorecard import escape_markdown, markdown_scorecard
+from pipelines.report.templates import template_environment
 from pipelines.store.manifest import Record, SourceRecord
 
-TEMPLATES = Environment(
-    loader=PackageLoader("pipelines.publishing", "."),
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
+TEMPLATES = template_environment("pipelines.publishing", keep_trailing_newline=True)
 METRICS = {"kld": "KL divergence from the source", "perplexity": "Perplexity", "top1": "Top-1"}
 
 
@@ -120,14 +114,11 @@ def _base_model_keys(source: SourceRecord) -> dict[str, str]:
 
 
 def _licence_keys(terms: dict[str, str], files: Files) -> dict[str, str]:
+    keys = {key: terms[key] for key in LICENCE_KEYS if key in terms}
     # The Hub takes a link only if it is a URL, or names a file in the repository.
-    link = terms.get("license_link", "")
-    usable = re.fullmatch(r"https://\S+", link) or link in files
-    keys = {
-        key: terms[key]
-        for key in LICENCE_KEYS
-        if key in terms and (usable or key != "license_link")
-    }
+    link = keys.get("license_link", "")
+    if not re.fullmatch(r"https://\S+", link) and link not in files:
+        keys.pop("license_link", None)
     if "license" in keys:
         keys["license"] = "-".join(keys["license"].lower().split())
     if "license_name" in keys:

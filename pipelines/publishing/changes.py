@@ -9,14 +9,7 @@ from converters.errors import InputError
 from converters.registry import FORMATS
 from pipelines.publishing.card import model_card
 from pipelines.publishing.layout import HUB_MANIFEST, Files, Repository, size_of
-from pipelines.publishing.remote import (
-    OTHER_SOURCE_FILES,
-    RemoteState,
-    cannot_keep_error,
-    kept_targets,
-    our_files,
-    parse_hub_manifest,
-)
+from pipelines.publishing.remote import OTHER_SOURCE, RemoteState, cannot_keep_error, kept_targets
 
 # The model card takes this name if the repository's owner wrote the README.md.
 FALLBACK_CARD = "README.quantkiln.md"
@@ -35,13 +28,13 @@ class Changes:
 
 def compute_changes(repo: Repository, remote: RemoteState) -> Changes:
     """Return the changes that turn `remote` into `repo`, or raise if they would destroy a file."""
-    old, kept = parse_hub_manifest(repo.id, remote), kept_targets(repo, remote)
+    kept = kept_targets(repo, remote)
     if [r.plain() for r in kept.values()] != [r.plain() for r in repo.kept.values()]:
         raise InputError(
             f"Other targets were published to {repo.id} in the meantime. Run the command again; "
             "it sends only what is missing."
         )
-    ours = our_files(old, remote)
+    old, published, ours = remote.manifest, remote.published, remote.our_files
     theirs = remote.content_ids.keys() - ours - {HUB_MANIFEST}
     files = repo.files | {FALLBACK_CARD if README in theirs else README: model_card(repo).encode()}
     hashes = {path: sha for r in repo.manifest.targets.values() for path, sha in r.files.items()}
@@ -55,7 +48,6 @@ def compute_changes(repo: Repository, remote: RemoteState) -> Changes:
             f"{repo.id} has {', '.join(sorted(conflicts))}, which Quantkiln did not publish in its "
             "present form. Delete or rename it there, or choose another --repo."
         )
-    published = (old.published or {}) if old else {}
     for record in kept.values():  # what accompanies a kept target, such as a Modelfile, stays too
         converter = FORMATS[record.format].converter
         kept_files |= published.keys() & converter.extra_files(record.plain(), published)
@@ -63,13 +55,13 @@ def compute_changes(repo: Repository, remote: RemoteState) -> Changes:
     hashed = old and old.source.content_sha256 and repo.manifest.source.content_sha256
     shared = ours & kept_files.union(licence_names(ours))
     if kept and not hashed and shared.intersection(differing):
-        raise cannot_keep_error(repo.id, kept, OTHER_SOURCE_FILES)
+        raise cannot_keep_error(repo.id, kept, OTHER_SOURCE)
 
     listed = {path: published[path] for path in kept_files}
     listed |= {path: ids for path, ids in local_ids.items() if path not in theirs}
     manifest = repo.manifest.changed(published=dict(sorted(listed.items())))
     added = {path: files[path] for path in differing}
-    if (manifest_json := manifest.encoded(exclude=LOCAL_KEYS)) != remote.manifest:
+    if (manifest_json := manifest.encoded(exclude=LOCAL_KEYS)) != remote.manifest_json:
         added[HUB_MANIFEST] = manifest_json
     return Changes(added, sorted(ours - files.keys() - kept_files))
 

@@ -43,10 +43,9 @@ def find_obligations(terms: Mapping[str, str], licences: Mapping[str, Path]) -> 
 
     A fine-tune often has only the key, and a local copy only the file.
     """
-    names = set()
     declared = "\n".join(value.lower() for key, value in terms.items() if key != "license_link")
-    for name in re.findall(r"(?<![a-z])(?:llama[ _-]?\d(?:[._]\d(?!\d))?|gemma)", declared):
-        names.add(re.sub("llama[ _-]", "llama", name).replace("_", "."))
+    mentions = re.findall(r"(?<![a-z])(?:llama[ _-]?\d(?:[._]\d(?!\d))?|gemma)", declared)
+    names = {re.sub("llama[ _-]", "llama", name).replace("_", ".") for name in mentions}
     headings = re.findall(r"LLAMA (\d(?:\.\d)?) COMMUNITY LICENSE AGREEMENT", _read_all(licences))
     names.update(f"llama{version}" for version in headings)
     return [obligations for name, obligations in OBLIGATIONS.items() if name in names]

@@ -13,7 +13,7 @@ from pipelines.publishing.layout import HUB_MANIFEST, Repository
 from pipelines.publishing.migrations import substitute_for_source_hash
 from pipelines.store.manifest import Manifest, Record, SourceRecord
 
-OTHER_SOURCE_FILES = "built with another tokenizer, template, sampling, licence or card metadata"
+OTHER_SOURCE = "built with another tokenizer, template, sampling, licence or card metadata"
 _task_settings = attrgetter("tasks", "task_samples")
 _validation_limits = attrgetter("max_kld", "max_perplexity_ratio", "engine_precision")
 
@@ -24,24 +24,27 @@ class RemoteState:
 
     commit: str | None
     content_ids: Mapping[str, str | None]  # by path: the SHA-256 in Git LFS, or else the blob id
-    manifest: bytes | None  # the content of HUB_MANIFEST
+    manifest_json: bytes | None = None  # the content of HUB_MANIFEST
+    manifest: Manifest | None = None  # the same, parsed
+
+    @property
+    def published(self) -> dict[str, list[str]]:
+        """Return the content ids of the files that we published, by path."""
+        return (self.manifest.published or {}) if self.manifest else {}
+
+    @property
+    def our_files(self) -> set[str]:
+        """Return the files that we published, and that nobody has changed since."""
+        return {path for path, ids in self.published.items() if self.content_ids.get(path) in ids}
 
 
-def parse_hub_manifest(repo_id: str, remote: RemoteState) -> Manifest | None:
-    if remote.manifest is None:
-        return None
+def parse_hub_manifest(repo_id: str, data: bytes) -> Manifest:
     with suppress(ValidationError):
-        if (manifest := Manifest.model_validate_json(remote.manifest)).published is not None:
+        if (manifest := Manifest.model_validate_json(data)).published is not None:
             return manifest
     raise InputError(
         f"Quantkiln did not write {repo_id}'s {HUB_MANIFEST}. Delete it, or use another --repo."
     )
-
-
-def our_files(old: Manifest | None, remote: RemoteState) -> set[str]:
-    """Return the files that we published, and that nobody has changed since."""
-    published = old.published if old else None
-    return {path for path, ids in (published or {}).items() if remote.content_ids.get(path) in ids}
 
 
 def kept_targets(repo: Repository, remote: RemoteState) -> dict[str, Record]:
@@ -50,7 +53,7 @@ def kept_targets(repo: Repository, remote: RemoteState) -> dict[str, Record]:
     If one of them cannot stay beside the new targets, this raises an error. With `--replace`,
     none is kept.
     """
-    old, new = parse_hub_manifest(repo.id, remote), repo.manifest
+    old, new = remote.manifest, repo.manifest
     if not old or repo.replace:
         return {}
     if not _is_same_model(old.source, new.source):
@@ -66,8 +69,8 @@ def kept_targets(repo: Repository, remote: RemoteState) -> dict[str, Record]:
         raise cannot_keep_error(repo.id, kept, "built from other weights")
     substitutes_match = substitute_for_source_hash(old) == substitute_for_source_hash(new)
     if not _hashes_match(old.source.content_sha256, new.source.content_sha256, substitutes_match):
-        raise cannot_keep_error(repo.id, kept, OTHER_SOURCE_FILES)
-    ours = our_files(old, remote)
+        raise cannot_keep_error(repo.id, kept, OTHER_SOURCE)
+    ours = remote.our_files
     if damaged := [name for name, record in kept.items() if not _is_intact(record, ours)]:
         raise cannot_keep_error(repo.id, damaged, "changed there since it was published")
     if len({r.validation and r.validation.ids_sha256 for r in (kept | added).values()}) > 1:

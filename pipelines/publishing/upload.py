@@ -18,11 +18,11 @@ from pipelines.progress import say
 from pipelines.publishing.changes import FALLBACK_CARD, compute_changes
 from pipelines.publishing.hub_errors import explain_hub_errors
 from pipelines.publishing.layout import HUB_MANIFEST, Repository, size_of
-from pipelines.publishing.remote import RemoteState, kept_targets
+from pipelines.publishing.remote import RemoteState, kept_targets, parse_hub_manifest
 
 # By default huggingface_hub waits for a response for ever.
 TIMEOUT_SECONDS = 600
-EMPTY_REMOTE = RemoteState(None, {}, None)
+EMPTY_REMOTE = RemoteState(None, {})
 
 # An operation remembers that its file was uploaded, so the commit must reuse it.
 Additions = dict[tuple[str, Content], hub.CommitOperationAdd]
@@ -105,11 +105,12 @@ def _read_remote(api: hub.HfApi, repo_id: str, private: bool) -> RemoteState:
         return EMPTY_REMOTE
     content_ids = {f.rfilename: f.lfs.sha256 if f.lfs else f.blob_id for f in info.siblings or ()}
     if HUB_MANIFEST not in content_ids:
-        return RemoteState(info.sha, content_ids, None)
+        return RemoteState(info.sha, content_ids)
     url = hub.hf_hub_url(repo_id, HUB_MANIFEST, revision=info.sha)
     response = hub.get_session().get(url, headers=build_hf_headers(token=api.token))
     hf_raise_for_status(response)
-    return RemoteState(info.sha, content_ids, response.content)
+    manifest = parse_hub_manifest(repo_id, response.content)
+    return RemoteState(info.sha, content_ids, response.content, manifest)
 
 
 def _upload_files(api: hub.HfApi, repo: Repository, private: bool) -> Additions:

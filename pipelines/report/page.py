@@ -1,20 +1,13 @@
 """This module renders report.html, a single page with no script and no external resource."""
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from converters.registry import FORMATS
 from converters.sizes import format_size
 from pipelines.report import charts, methodology, ranking, scorecard
 from pipelines.report.privacy import redact_manifest
+from pipelines.report.templates import template_environment
 from pipelines.store.manifest import Manifest
 
-TEMPLATES = Environment(
-    loader=PackageLoader("pipelines.report", "."),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+TEMPLATES = template_environment("pipelines.report", autoescape=True)
 
 
 def report_page(manifest: Manifest) -> str:
@@ -24,12 +17,11 @@ def report_page(manifest: Manifest) -> str:
         dict(manifest),
         manifest=manifest,
         formats=FORMATS,
-        format_colours={name: fmt.colours for name, fmt in FORMATS.items()},
         overall=ranking.rank(manifest.targets),
         rankings=ranking.rank_by_engine(manifest.targets),
         prompts=dict.fromkeys(prompt for by_prompt in replies for prompt in by_prompt),
         charts=charts,
         methodology=methodology,
         scorecard=scorecard,
-        human_size=format_size,
+        format_size=format_size,
     )

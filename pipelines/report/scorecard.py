@@ -15,6 +15,7 @@ VERDICTS = {True: "passed", False: "FAILED", None: "not validated"}
 METRIC_FORMATS = {"perplexity": ".3f", "kld": ".4f", "top1": ".1%", "tokens_per_second": ".1f"}
 
 Rows = list[Sequence[str]]  # the headings come first
+Table = tuple[Rows, str]  # with the alignment of each column
 Targets = Mapping[str, Measured]
 
 
@@ -29,9 +30,7 @@ def markdown_scorecard(source: ScoredOrigin, targets: Targets) -> str:
     return "\n".join(tables) + markdown_list(all_notes(targets))
 
 
-def _tables(
-    source: ScoredOrigin, targets: Targets, with_errors: bool
-) -> Iterator[tuple[Rows, str]]:
+def _tables(source: ScoredOrigin, targets: Targets, with_errors: bool) -> Iterator[Table]:
     yield score_rows(source, targets, with_errors), ALIGNMENT
     if rows := task_rows(source, targets):
         yield rows, "<".ljust(len(rows[0]), ">")

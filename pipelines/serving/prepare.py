@@ -3,7 +3,7 @@
 It also makes the checks that need the model, such as whether the prompt fits in the context.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -92,7 +92,7 @@ def prepare_request(request: ApiRequest, model: ServedModel) -> PreparedRequest:
         return _prepare_chat(request, model, common)
     tokenize = partial(text_ids, model.codec, request.prompt)
     ids = _tokenize_within_context(model, "prompt", [request.prompt], tokenize)
-    constraint = _constraint_factory(request, model, OutputFormat(), tools={}, think_ids=[])
+    constraint = _constraint_factory(request, model, OutputFormat(), think_ids=[])
     common = replace(common, prompt=ids, make_constraint=constraint, top_logprobs=request.logprobs)
     return PreparedRequest(replace(common, lstrip=False))
 
@@ -122,7 +122,7 @@ def _prepare_chat(
         common,
         prompt=ids,
         sampling=replace(common.sampling, logit_bias=logit_bias),
-        make_constraint=_constraint_factory(request, model, output, tools, think_ids),
+        make_constraint=_constraint_factory(request, model, output, think_ids),
         stop_words=[*common.stop_words, *model.stop_words],
         token_bytes=model.token_bytes,
         top_logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
@@ -211,11 +211,7 @@ def _allowed_tools(request: ChatRequest) -> dict[str, Function]:
 
 
 def _constraint_factory(
-    request: ApiRequest,
-    model: ServedModel,
-    output: OutputFormat,
-    tools: Mapping[str, Function],
-    think_ids: list[int],
+    request: ApiRequest, model: ServedModel, output: OutputFormat, think_ids: list[int]
 ) -> Callable[[], GrammarConstraint] | None:
     """Compile the request's grammars, and return a function that makes one choice's constraint."""
     spec = request.response_format.json_schema
@@ -224,9 +220,8 @@ def _constraint_factory(
     matchers, must_call = [], False
     if isinstance(request, ChatRequest) and output.tool_format:
         must_call = request.tool_choice != "auto"
-        parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
         with as_bad_request("tools"):
-            grammar = _tools_grammar(model.compiler, output.tool_format, tools, parallel)
+            grammar = _tools_grammar(request, model.compiler, output.tool_format)
             matchers.append(model.compiler.compile(grammar))
     wants_json = request.response_format.type != "text"
     if wants_json and not must_call:
@@ -240,9 +235,9 @@ def _constraint_factory(
     return partial(GrammarConstraint, model.compiler, matchers, output, required, think_ids)
 
 
-def _tools_grammar(
-    compiler: GrammarCompiler, fmt: ToolFormat, tools: Mapping[str, Function], parallel: bool
-) -> str:
+def _tools_grammar(request: ChatRequest, compiler: GrammarCompiler, fmt: ToolFormat) -> str:
+    tools = _allowed_tools(request)
+    parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
     schemas = {name: (arguments_schema(t.parameters), t.strict) for name, t in tools.items()}
     rules = {name: json_rule(*s, indented=fmt.bare_json) for name, s in schemas.items()}
     if not fmt.xml_arguments:
@@ -258,8 +253,7 @@ def _sampling_params(request: ApiRequest, codec: TextCodec) -> SamplerOptions:
     bias = {int(token): amount for token, amount in request.logit_bias.items()}
     if max(bias, default=0) >= len(codec.pieces):
         raise ApiError(400, f"This model's ids end at {len(codec.pieces) - 1}.", "logit_bias")
-    params = request.model_dump(include=set(vars(SamplerOptions())))
-    params["logit_bias"] = bias
+    params = request.model_dump(include=set(vars(SamplerOptions()))) | {"logit_bias": bias}
     if request.repeat_penalty != 1 and request.repeat_penalty >= 0.01:  # 0 also means off
         params["repetition_penalty"] = request.repeat_penalty
         if request.repeat_last_n is None:

@@ -8,13 +8,8 @@ from math import inf
 from typing import Any
 
 from converters.runtime.codec import TextCodec, alternation, encode_with_specials, render
+from converters.tokenizer import turns
 from converters.tokenizer.template import Messages
-from converters.tokenizer.turns import (
-    SYSTEM_SEPARATOR,
-    has_system_role,
-    infer_turn_layout,
-    stop_words,
-)
 from pipelines.serving.json_schema import Json
 from pipelines.serving.tool_prompts import ToolSupport, adapt_to_template
 
@@ -58,7 +53,7 @@ def chat_ids(
 def chat_stop_words(codec: TextCodec) -> list[str]:
     """Return the strings that end a reply, for a template whose turns end with no stop token."""
     stop_strings = [text for text, special in codec.specials.items() if special.id in codec.stops]
-    return stop_words(infer_turn_layout(partial(render, codec)), stop_strings)
+    return turns.stop_words(turns.infer_turn_layout(partial(render, codec)), stop_strings)
 
 
 def _merge_system_messages(codec: TextCodec, messages: Messages) -> Messages:
@@ -70,7 +65,7 @@ def _merge_system_messages(codec: TextCodec, messages: Messages) -> Messages:
     others = [message for message in messages if message["role"] != "system"]
     if not system:
         return others
-    if has_system_role(partial(render, codec)):
-        return [{"role": "system", "content": SYSTEM_SEPARATOR.join(system)}, *others]
+    if turns.has_system_role(partial(render, codec)):
+        return [{"role": "system", "content": turns.SYSTEM_SEPARATOR.join(system)}, *others]
     first, *rest = others or [{"role": "user", "content": ""}]
-    return [first | {"content": SYSTEM_SEPARATOR.join([*system, first["content"]])}, *rest]
+    return [first | {"content": turns.SYSTEM_SEPARATOR.join([*system, first["content"]])}, *rest]

@@ -90,6 +90,9 @@ def _check_size(value: Any) -> Any:
 
 BoundedSchema = Annotated[Json, AfterValidator(_check_size)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+Parameters = Annotated[BoundedSchema, AfterValidator(_check_schema)]
+StopWord = Annotated[str, Field(max_length=256)]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
 DropNulls = BeforeValidator(_drop_nulls)
 
 
@@ -105,10 +108,7 @@ class ToolCall(BaseModel, strict=True):
 
 
 class Message(BaseModel, strict=True):
-    role: Annotated[
-        Literal["system", "developer", "user", "assistant", "tool"],
-        AfterValidator(lambda role: role.replace("developer", "system")),
-    ]
+    role: Annotated[Role, AfterValidator(lambda role: role.replace("developer", "system"))]
     content: Annotated[str | None, BeforeValidator(_join_text_parts)] = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
@@ -121,9 +121,7 @@ class Message(BaseModel, strict=True):
 class Function(BaseModel, strict=True):
     name: ToolName
     description: str = ""
-    parameters: Annotated[BoundedSchema, AfterValidator(_check_schema)] = Field(
-        default_factory=lambda: {"type": "object", "properties": {}}
-    )
+    parameters: Parameters = {"type": "object", "properties": {}}
     strict: bool = Field(False, exclude=True)  # left out of the prompt
 
 
@@ -155,9 +153,7 @@ class BaseRequest(BaseModel, strict=True, extra="forbid"):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=256)]], BeforeValidator(_to_list), Field(max_length=16)
-    ] = []
+    stop: Annotated[list[StopWord], BeforeValidator(_to_list), Field(max_length=16)] = []
     response_format: ResponseFormat = ResponseFormat(type="text")
     temperature: float = Field(1, ge=0, le=2)
     top_k: int = Field(0, ge=-1)

@@ -10,7 +10,6 @@ from itertools import accumulate
 from pipelines.serving.json_schema import Json
 from pipelines.serving.replies import Logprob
 from pipelines.serving.requests import ApiError, ApiRequest, ChatRequest
-from pipelines.serving.tool_parsers import ParsedToolCall
 
 
 @dataclass
@@ -20,7 +19,7 @@ class Delta:
     index: int
     content: str = ""
     reasoning: str = ""
-    tool_calls: list[ParsedToolCall] = field(default_factory=list)
+    tool_calls: list[Json] = field(default_factory=list)  # the name and arguments of each
     logprobs: list[Logprob] | None = None
     finish_reason: str | None = None
 
@@ -92,8 +91,7 @@ def _choice(request: ApiRequest, delta: Delta, text_offset: int) -> Json:
     return choice | body | {"logprobs": logprobs}
 
 
-def _tool_call(call: ParsedToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
+def _tool_call(function: Json) -> Json:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 

@@ -158,16 +158,15 @@ async def _error_response(http: fastapi.Request, error: Exception) -> Response:
 
 
 async def _read_body(http: fastapi.Request) -> bytes:
+    message = f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+    too_large = ApiError(413, message, code="request_too_large")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
     body = bytearray()
-    content_length = int(http.headers.get("content-length", 0))
-    if content_length <= MAX_BODY_BYTES:
-        async for chunk in http.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                break
-    if max(content_length, len(body)) > MAX_BODY_BYTES:
-        message = f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-        raise ApiError(413, message, code="request_too_large")
+    async for chunk in http.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
     return bytes(body)
 
 

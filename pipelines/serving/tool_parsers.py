@@ -15,12 +15,6 @@ MAX_INDENT = 20
 
 
 @dataclass(frozen=True)
-class ParsedToolCall:
-    name: str
-    arguments: str  # a JSON object, with its numbers as the model wrote them
-
-
-@dataclass(frozen=True)
 class ToolFormat:
     """A format says how a model writes tool calls.
 
@@ -115,8 +109,11 @@ def find_tool_calls(
 
 def parse_tool_calls(
     fmt: ToolFormat, names: Collection[str], parse_arguments: ArgumentParser, text: str
-) -> Iterator[ParsedToolCall]:
-    """Yield the complete calls in a text that was generated under their grammar."""
+) -> Iterator[dict[str, str]]:
+    """Yield each complete call as the API's `function` object, whose arguments are JSON text.
+
+    The text must have been generated under the calls' grammar.
+    """
     prefix, infix, suffix = call_regexes(fmt)
     head = re.compile(rf"{prefix}({'|'.join(map(re.escape, names))}){infix}\s*")
     position = 0
@@ -127,7 +124,7 @@ def parse_tool_calls(
             return
         if not re.compile(rf"\s*{suffix}").match(text, position):
             return
-        yield ParsedToolCall(match[1], arguments)
+        yield {"name": match[1], "arguments": arguments}
 
 
 def parse_json_arguments(name: str, text: str, start: int) -> tuple[str, int]:

@@ -143,8 +143,7 @@ def _python_literals(branches: list[Branch]) -> list[str]:
 
 def _string_rule(branch: Branch, strict: bool) -> str:
     """Return the expression for the strings that a branch allows."""
-    choices = branch.values()
-    texts = [json.dumps(value) for value in choices or () if isinstance(value, str)]
+    texts = [json.dumps(value) for value in branch.values() or () if isinstance(value, str)]
     limits = [_either(texts) if texts else ANY_TEXT]
     for part in branch if strict else map(drop_unsupported_pattern, branch):
         if "minLength" in part or "maxLength" in part:

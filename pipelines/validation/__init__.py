@@ -1,1 +1,1 @@
-"""Runs an artifact on its stock engine, and scores it against the float32 source."""
+"""This package runs an artifact on its stock engine, and scores it against the float32 source."""

@@ -1,4 +1,4 @@
-"""Validates one artifact: reads it back, runs it on its engine, and collects scores and checks."""
+"""This module reads an artifact back, runs it on its engine, and collects scores and checks."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -119,11 +119,11 @@ def validate_artifact(
 
 
 def measured_kld(artifact: Artifact, reference: Reference, settings: Validation) -> float:
-    """Measure only the KLD, and run no check. Raises ChildError or BadLogitsError."""
+    """Measure only the KLD, and run no check. It raises ChildError or BadLogitsError."""
     text, options = reference.text, _engine_options(reference, settings)
     arguments = (artifact, options, text.sequences.tolist(), text.scored.start)
     with closing(child.iterate(f"{PROBE}:probe_logits", *arguments)) as items:
-        scores = [_score(reference, each.index, torch.from_numpy(each.logits)) for each in items]
+        scores = [_score(reference, i, torch.from_numpy(logits)) for i, logits in enumerate(items)]
     return float(summarize(scores)["kld"])
 
 
@@ -152,10 +152,11 @@ def _run_engine(
     artifact: Artifact, inputs: ProbeInputs, reference: Reference, settings: Validation, tick: Tick
 ) -> tuple[list[Tensor], EngineResults]:
     """Run the engine in a child process, and reduce each sequence's logits to scores on arrival."""
-    scores, options = [], _engine_options(reference, settings)
+    scores: list[Tensor] = []
+    options = _engine_options(reference, settings)
     with closing(child.iterate(f"{PROBE}:probe_engine", artifact, options, inputs)) as items:
         while not isinstance(item := next(items), EngineResults):
-            scores.append(_score(reference, item.index, torch.from_numpy(item.logits)))
+            scores.append(_score(reference, len(scores), torch.from_numpy(item)))
             tick()
     return scores, item
 

@@ -1,9 +1,8 @@
-"""Implements `--baseline`, which fails a target that is clearly worse than in an earlier build."""
+"""`--baseline` fails a target that is clearly worse than in an earlier build."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -28,27 +27,23 @@ MIN_SEQUENCES = 4  # a standard error from fewer is not trusted
 # A float artifact's KLD, and the logarithm of a perplexity, move this much between CPUs.
 MIN_RISE = 1e-4
 OTHER_TOLERANCE = 0.1  # for the size and the source's perplexity
-BASELINE_KEYS = (
-    "kld",
-    "kld_stderr",
-    "kld_by_window",
-    "perplexity",
-    "source_perplexity",
-    "weight_bytes",
-)
 
 
 class BaselineScores(Scores):
-    """A target's scores in a baseline, which any release or `validate --json` may have written."""
+    """These are a target's scores, as any release or `validate --json` may have written them."""
 
     settings: AnyTarget | None = None
     weight_bytes: int | None = None
     source_perplexity: float | None = None
 
 
+# A record keeps each of these figures of its baseline, as `baseline_<key>`.
+BASELINE_KEYS = [k for k in BaselineScores.model_fields if f"baseline_{k}" in Scores.model_fields]
+
+
 @dataclass(frozen=True)
 class Baseline:
-    """The earlier scores, matched with the targets of this build."""
+    """A baseline holds the earlier scores, matched with the targets of this build."""
 
     scores: dict[str, BaselineScores]  # what each target is compared with
     notes: dict[str, str]  # why a target is not compared, or is compared with another
@@ -61,7 +56,7 @@ class Baseline:
 
 
 def read_baseline(
-    location: str | PathLike[str],
+    location: str | os.PathLike[str],
     targets: Mapping[str, Target],
     names: Sequence[str],
     text: ScoringText,
@@ -73,9 +68,8 @@ def read_baseline(
     dropped = [name for name in earlier if name not in targets]
     scores, notes = {}, {}
     for name in names:
-        renamed = (
-            old for old in dropped if dict(earlier[old].settings or {}) == dict(targets[name])
-        )
+        settings = dict(targets[name])
+        renamed = (old for old in dropped if dict(earlier[old].settings or {}) == settings)
         old = name if name in earlier else next(renamed, None)
         if old is None:
             notes[name] = "not compared: the baseline has no target of this name or these settings"

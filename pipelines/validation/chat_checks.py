@@ -1,4 +1,4 @@
-"""Checks an engine's chat template on plain turns, a system message, tools and tool results."""
+"""This module checks an engine's chat template on plain turns, system messages and tools."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -33,13 +33,10 @@ TOOLS: Tools = [{"type": "function", "function": FUNCTION}]
 UNTYPED_TOOLS: Tools = [{"function": FUNCTION}]
 CALL_ID = "call12345"  # Mistral's templates need nine letters and digits
 CALL = {"name": "get_weather", "arguments": {"city": "Lisbon"}}
+TOOL_CALL = {"id": CALL_ID, "type": "function", "function": CALL}
 TOOL_TURNS: list[dict[str, Any]] = [
     {"role": "user", "content": "Is it raining?"},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"id": CALL_ID, "type": "function", "function": CALL}],
-    },
+    {"role": "assistant", "content": "", "tool_calls": [TOOL_CALL]},
     {"role": "tool", "tool_call_id": CALL_ID, "name": "get_weather", "content": "It is sunny."},
 ]
 FLATTENED_TOOLS_NOTE = (
@@ -100,7 +97,7 @@ def chat_check(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -
         if failure := results.parse_failure:
             return check("chat", False, f"the engine cannot parse the template: {failure.reason}")
         return check("chat", True, "the engine parses the template, which takes no plain text")
-    errors = list(_chat_errors(tokenizer, results))
+    errors = list(_chat_errors(tokenizer, inputs, results))
     wrong = [(chat, tools) for chat, tools, _ in errors]
     for chat, tools, error in errors:
         # If the untyped tool comes out right, the template is correct and the engine is the cause.
@@ -115,7 +112,8 @@ def chat_check(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -
 def chat_notes(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -> list[str]:
     """Return a note if the `chat` check passed only by excusing flattened tools."""
     passed = inputs.tool_chats and chat_check(tokenizer, inputs, results).passed
-    return [FLATTENED_TOOLS_NOTE] if passed and any(_chat_errors(tokenizer, results)) else []
+    excused = passed and any(_chat_errors(tokenizer, inputs, results))
+    return [FLATTENED_TOOLS_NOTE] if excused else []
 
 
 def templates_check(tokenizer: Tokenizer, stored: Mapping[str, str]) -> Check:
@@ -131,9 +129,8 @@ def templates_check(tokenizer: Tokenizer, stored: Mapping[str, str]) -> Check:
         if name not in stored:
             return check("templates", False, f"it lacks the chat template {name!r}")
         try:
-            from_file = replace(
-                source, template=run_on_template(strip_generation_tags, stored[name])
-            )
+            template = run_on_template(strip_generation_tags, stored[name])
+            from_file = replace(source, template=template)
             for chat, tools in (case for case in cases if _renders(source, *case)):
                 ids = source.encode(from_file.render_chat(chat, tools=tools))
                 if ids not in (expected := source.chat_encodings(chat, tools=tools)):
@@ -145,12 +142,11 @@ def templates_check(tokenizer: Tokenizer, stored: Mapping[str, str]) -> Check:
 
 
 def _chat_errors(
-    tokenizer: Tokenizer, results: TextResults
+    tokenizer: Tokenizer, inputs: TextInputs, results: TextResults
 ) -> Iterator[tuple[Messages, Tools | None, str]]:
     """Yield each conversation that the engine got wrong, with its tools and the error."""
     prefix = list(tokenizer.prefix)
-    for result in results.chats:
-        chat, tools, ids = result.messages, result.tools, result.ids
+    for (chat, tools), ids in zip(inputs.conversations, results.chats, strict=True):
         if isinstance(ids, Failure):
             yield chat, tools, ids.reason
         elif ids not in (expected := tokenizer.chat_encodings(chat, date.today(), tools)):

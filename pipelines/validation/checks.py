@@ -1,4 +1,4 @@
-"""Defines the `kld`, `perplexity` and `stepwise` checks, and their default limits."""
+"""This module defines the `kld`, `perplexity` and `stepwise` checks, and their default limits."""
 
 import math
 from collections.abc import Sequence

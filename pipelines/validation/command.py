@@ -1,9 +1,8 @@
-"""Implements `quantkiln validate`, which scores existing artifacts from any tool."""
+"""This module implements `quantkiln validate`, which scores existing artifacts from any tool."""
 
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +30,10 @@ class ValidationResult(Entry):
 
 
 def run_validation(
-    paths: Sequence[str | PathLike[str]],
+    paths: Sequence[str | os.PathLike[str]],
     source_keys: Mapping[str, Any],
     validation_keys: Mapping[str, Any],
-    cache: str | PathLike[str] | None,
+    cache: str | os.PathLike[str] | None,
 ) -> ValidationResult:
     """Validate each path. The keys are those of a recipe's `source` and `validation` sections."""
     source = section_from_options(SourceSettings, "source", source_keys, "validate")

@@ -1,4 +1,4 @@
-"""Runs an artifact on its engine in the child process. The parent process judges the results."""
+"""This module runs an artifact on its engine in the child process. The parent judges it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ LONG_STEPS = 32  # how many of the long sequence's last ids are decoded one by o
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt for a sample reply."""
+    """This is a prompt for a sample reply."""
 
     text: str
     ids: list[int]
@@ -27,7 +27,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class ProbeInputs:
-    """Everything that validation runs on an engine."""
+    """This is everything that validation runs on an engine."""
 
     sequences: list[list[int]]
     first_scored: int  # the first position of a sequence whose logits are scored
@@ -39,16 +39,8 @@ class ProbeInputs:
 
 
 @dataclass(frozen=True)
-class SequenceLogits:
-    """The scored logits of one sequence. Logits are large, so each is sent as soon as it exists."""
-
-    index: int
-    logits: Logits
-
-
-@dataclass(frozen=True)
 class EngineResults:
-    """Everything else that the engine computed. It is sent last."""
+    """This holds all that the engine computed besides the scored logits. It is sent last."""
 
     engine: dict[str, Any]  # the manifest's `engine` entry
     replay_logits: Logits  # at the start of the first sequence
@@ -62,13 +54,13 @@ class EngineResults:
 
 def probe_engine(
     artifact: Artifact, options: EngineOptions, inputs: ProbeInputs
-) -> Iterator[SequenceLogits | EngineResults]:
-    """Yield the logits of each sequence, and then all other results."""
+) -> Iterator[Logits | EngineResults]:
+    """Yield each sequence's scored logits separately, as they are large, and then the rest."""
     engine = artifact.format.engine(artifact.path, options)
     about = engine.describe()
     for index, sequence in enumerate(inputs.sequences):
         logits = engine.score(sequence[:-1])  # the last id is only a label
-        yield SequenceLogits(index, logits[inputs.first_scored :])
+        yield logits[inputs.first_scored :]
         if index == 0:
             replay_logits = logits[:REPLAYED_TOKENS].copy()
 
@@ -91,11 +83,10 @@ def probe_engine(
 
 def probe_logits(
     artifact: Artifact, options: EngineOptions, sequences: list[list[int]], first_scored: int
-) -> Iterator[SequenceLogits]:
-    """Yield only the logits of each sequence."""
+) -> Iterator[Logits]:
+    """Yield only the scored logits of each sequence."""
     engine = artifact.format.engine(artifact.path, options)
-    for index, sequence in enumerate(sequences):
-        yield SequenceLogits(index, engine.score(sequence[:-1])[first_scored:])
+    return (engine.score(sequence[:-1])[first_scored:] for sequence in sequences)
 
 
 def _greedy_reply(engine: Engine, prompt: Prompt, inputs: ProbeInputs) -> list[int]:

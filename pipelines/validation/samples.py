@@ -1,4 +1,4 @@
-"""Generates the sample replies that the report shows. They do not affect the verdict."""
+"""This module generates the report's sample replies. They do not affect the verdict."""
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
@@ -18,11 +18,7 @@ CHAT_PROMPTS = (
     "Write a Python function that reverses a string.",
     "Suggest a name for a bakery, and say why.",
 )
-PLAIN_PROMPTS = (
-    "The sky is blue because",
-    "def reverse(text):",
-    "The little bakery opened at",
-)
+PLAIN_PROMPTS = ("The sky is blue because", "def reverse(text):", "The little bakery opened at")
 REPLY_TOKENS = 40  # at most
 # At this temperature the sampler always draws the most likely token.
 GREEDY_TEMPERATURE = 1e-6

@@ -1,4 +1,4 @@
-"""Computes perplexity, KL divergence and top-1 agreement."""
+"""This module computes perplexity, KL divergence and top-1 agreement."""
 
 import math
 from statistics import fmean
@@ -30,9 +30,7 @@ def summarize(sequences: list[Tensor], kinds: tuple[str, ...] = ()) -> dict[str,
     scores = torch.stack(sequences)
     losses, klds, agreements = scores.mean(2).T.tolist()
     perplexity = math.exp(min(fmean(losses), 600))
-    by_kind = {
-        kind: float(scores[[k == kind for k in kinds], 1].mean()) for kind in dict.fromkeys(kinds)
-    }
+    is_kind = {kind: [other == kind for other in kinds] for kind in kinds}
     return {
         "perplexity": perplexity,
         "perplexity_stderr": standard_error([perplexity * loss for loss in losses]),
@@ -41,5 +39,5 @@ def summarize(sequences: list[Tensor], kinds: tuple[str, ...] = ()) -> dict[str,
         "top1": fmean(agreements),
         "top1_stderr": standard_error(agreements),
         "kld_by_window": klds,
-        "kld_by_kind": by_kind,
+        "kld_by_kind": {kind: float(scores[mask, 1].mean()) for kind, mask in is_kind.items()},
     }

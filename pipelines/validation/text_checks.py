@@ -1,4 +1,4 @@
-"""Checks an engine's tokenizer, chat template and stop ids against the source's."""
+"""This module checks an engine's tokenizer, chat template and stop ids against the source's."""
 
 import itertools
 import re
@@ -58,11 +58,8 @@ def tokenizer_checks(tokenizer: Tokenizer, inputs: TextInputs, results: TextResu
 
 def text_notes(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -> list[str]:
     """Return a note on each error of the engine that no file can correct."""
-    kept = [
-        token
-        for token, ids in results.whitespace_ids.items()
-        if ids not in tokenizer.valid_encodings(inputs.whitespace_texts[token])
-    ]
+    texts, encoded = inputs.whitespace_texts, results.whitespace_ids
+    kept = [t for t, ids in encoded.items() if ids not in tokenizer.valid_encodings(texts[t])]
     notes = chat_checks.chat_notes(tokenizer, inputs, results)
     if kept:
         tokens = f"{kept[0]} and {len(kept) - 1} more" if len(kept) > 1 else kept[0]
@@ -75,10 +72,8 @@ def text_notes(tokenizer: Tokenizer, inputs: TextInputs, results: TextResults) -
 
 def _whitespace_texts(tokenizer: Tokenizer) -> dict[str, str]:
     """Put whitespace on both sides of each token that has `lstrip` or `rstrip`."""
-    tokens = [
-        *tokenizer.chat_special_tokens,
-        *tokenizer.backend.get_added_tokens_decoder().values(),
-    ]
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    tokens = [*tokenizer.chat_special_tokens, *added]
     stripping = [token.content for token in tokens if token.lstrip or token.rstrip]
     return {token: f"one \n{token}\n two" for token in stripping[:MAX_STRIPPING_TOKENS]}
 
@@ -175,9 +170,8 @@ def _decoding_error(
     spaces = [len(each) - len(each.lstrip(b" ")) for each in (expected, printed)]
     if spaces[0] > spaces[1] and (tokenizer.original_backend or tokenizer.adds_prefix_space):
         printed = b" " + printed  # decoding drops the space that encoding adds
-    if printed == expected or (
-        tokenizer.cleans_up_spaces and _clean_up(printed) == _clean_up(expected)
-    ):
+    same_when_cleaned = tokenizer.cleans_up_spaces and _clean_up(printed) == _clean_up(expected)
+    if printed == expected or same_when_cleaned:
         return None
     at = len(commonprefix([printed, expected]))  # noqa: RUF071  (these are not paths)
     ends = itertools.accumulate(map(len, tokens))

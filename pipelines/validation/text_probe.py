@@ -1,9 +1,8 @@
-"""Runs an engine's tokenizer and chat template in the child process, and returns the results."""
+"""This module runs an engine's tokenizer and chat template in the child process."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,7 +19,7 @@ ERROR_PREFIX_LENGTH = 16
 
 @dataclass(frozen=True)
 class TextInputs:
-    """The texts, ids and conversations on which an engine's tokenizer is tested."""
+    """These are the texts, ids and conversations on which an engine's tokenizer is tested."""
 
     texts: list[str]  # to encode
     id_sequences: list[list[int]]  # to decode
@@ -39,7 +38,7 @@ class TextInputs:
 
 @dataclass(frozen=True)
 class Failure:
-    """Takes the place of a result when the engine raised an error."""
+    """A failure takes the place of a result when the engine raised an error."""
 
     reason: str
 
@@ -52,13 +51,6 @@ class TokenizerResult:
 
 
 @dataclass(frozen=True)
-class ChatResult:
-    messages: Messages
-    tools: Tools | None
-    ids: list[int] | Failure
-
-
-@dataclass(frozen=True)
 class StopResult:
     token: int
     stopped: bool
@@ -67,11 +59,11 @@ class StopResult:
 
 @dataclass(frozen=True)
 class TextResults:
-    """What an engine made of the `TextInputs`."""
+    """This is what an engine made of the `TextInputs`."""
 
     tokenizer: TokenizerResult | Failure
     whitespace_ids: dict[str, list[int] | Failure]  # by token, as in `whitespace_texts`
-    chats: list[ChatResult]
+    chats: list[list[int] | Failure]  # the ids of each of the `conversations`
     parse_failure: Failure | None  # set only for a template that refuses plain conversations
     stops: Sequence[StopResult] | Failure = ()
 
@@ -80,8 +72,9 @@ def observe_text(engine: Engine, inputs: TextInputs) -> TextResults:
     """Run the tokenizer, the chat template and the stop ids of a loaded engine."""
     text = _attempt(engine.native_tokenizer)
     if isinstance(text, Failure):
-        chats = [ChatResult(messages, tools, text) for messages, tools in inputs.conversations]
-        return TextResults(text, {}, chats, parse_failure=text, stops=text)
+        return TextResults(
+            text, {}, [text] * len(inputs.conversations), parse_failure=text, stops=text
+        )
 
     def try_stops() -> list[StopResult]:
         return [StopResult(i, engine.stops_on(i), text.decode([i])) for i in inputs.stops]
@@ -97,12 +90,8 @@ def probe_tokenizer(text: EngineTokenizer, inputs: TextInputs) -> TextResults:
         decoded = {tuple(ids): text.decode(ids) for ids in inputs.id_sequences}
         return TokenizerResult(encoded, decoded, text.prefix())
 
-    spaced = inputs.whitespace_texts
-    whitespace_ids = {token: _attempt(partial(text.encode, spaced[token])) for token in spaced}
-    chats = [
-        ChatResult(messages, tools, _attempt(partial(text.encode_chat, messages, tools)))
-        for messages, tools in inputs.conversations
-    ]
+    whitespace_ids = {k: _attempt(text.encode, v) for k, v in inputs.whitespace_texts.items()}
+    chats = [_attempt(text.encode_chat, chat, tools) for chat, tools in inputs.conversations]
     return TextResults(_attempt(tokenize), whitespace_ids, chats, _parse_failure(text, inputs))
 
 
@@ -130,8 +119,8 @@ def _parse_failure(text: EngineTokenizer, inputs: TextInputs) -> Failure | None:
     return None
 
 
-def _attempt(function: Callable[[], T]) -> T | Failure:
+def _attempt(function: Callable[..., T], *arguments: object) -> T | Failure:
     try:
-        return function()
+        return function(*arguments)
     except Exception as error:
         return Failure(error_summary(error))

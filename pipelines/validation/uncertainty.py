@@ -1,4 +1,4 @@
-"""Computes standard errors over sequences, since the tokens within a sequence are correlated."""
+"""Standard errors are taken over sequences, since the tokens within one are correlated."""
 
 from collections.abc import Sequence
 from statistics import stdev

@@ -1,1 +1,1 @@
-"""Checks that a file holds the source's model, independently of its scores."""
+"""This package checks that a file holds the source's model, independently of its scores."""

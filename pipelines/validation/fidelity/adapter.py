@@ -1,4 +1,4 @@
-"""Checks that a file holds an adapter's update, and is not just the base model.
+"""This module checks that a file holds an adapter's update, and is not just the base model.
 
 The update can be far smaller than the quantization error. But that error is nearly orthogonal to
 the update, so the file's difference from the base is projected onto the update: the result is 1 for
@@ -30,7 +30,7 @@ MIN_UPDATE = 1e-5
 
 @dataclass(frozen=True)
 class Projection:
-    """The inner products of one matrix's update with four other matrices."""
+    """These are the inner products of one matrix's update with four other matrices."""
 
     total: float  # with itself
     in_bfloat16: float  # with what is left of it in a bfloat16 copy of the merged weights

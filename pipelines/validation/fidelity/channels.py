@@ -1,4 +1,4 @@
-"""Checks the single rows and columns of a matrix against the source's.
+"""This module checks the single rows and columns of a matrix against the source's.
 
 One wrong row disappears in the error of a whole matrix. The limits here come from the source's
 weights and the file's types, and not from the measured errors, so damage cannot widen them.
@@ -35,7 +35,7 @@ SMALL_ROW = 0.1
 
 @dataclass(frozen=True)
 class Channels:
-    """A least-squares fit of each row, or each column, of a file's matrix to the source's."""
+    """This is a least-squares fit of each row or column of a file's matrix to the source's."""
 
     scales: Tensor  # the file's channel is about the source's times this
     sq_norms: Tensor  # the source's squared norms, which say how much each matters
@@ -60,7 +60,7 @@ class Channels:
 
 @dataclass(frozen=True)
 class Violation:
-    """The worst of the rows or columns that are past a limit."""
+    """This is the worst of the rows or columns that are past a limit."""
 
     names: tuple[str, ...]  # the tensors that the channel passes through
     axis: str

@@ -1,4 +1,4 @@
-"""Defines the `header`, `tensors`, `replay` and `long` checks.
+"""This module defines the `header`, `tensors`, `replay` and `long` checks.
 
 They show that a file is the source's model, and that the engine computes what the file holds.
 Scores cannot show that: a zeroed matrix may cost less KLD than correct 4-bit quantization.
@@ -46,9 +46,8 @@ def readable_contents(artifact: Artifact, source: Source) -> Contents:
     try:
         return artifact.format.converter.contents(artifact.path, source)
     except Exception as error:  # each format's library has its own exception types
-        raise UnreadableError(
-            f"it cannot be compared with the source: {error_summary(error)}"
-        ) from None
+        reason = error_summary(error)
+        raise UnreadableError(f"it cannot be compared with the source: {reason}") from None
 
 
 def read_and_check(artifact: Artifact, source: Source) -> tuple[Contents | None, list[Check]]:

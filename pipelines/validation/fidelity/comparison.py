@@ -1,4 +1,4 @@
-"""Measures how far a file's tensors are from the source's.
+"""This module measures how far a file's tensors are from the source's.
 
 Smoothing and AWQ divide a channel by a scale in one tensor and multiply it in the next, which
 leaves the model unchanged. Each layer lists the pairs of tensors that allow this (`scale_pairs`).
@@ -34,7 +34,7 @@ NEGLIGIBLE = 1e-4
 
 @dataclass(frozen=True)
 class Comparison:
-    """How some tensors differ from the source's. Each number is a relative root mean square."""
+    """This says how some tensors differ from the source's, in relative root mean squares."""
 
     errors: dict[str, float]  # of each matrix
     drifts: dict[tuple[str, ...], float]  # of the channels that pass through these tensors
@@ -44,7 +44,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Fit:
-    """A matrix of the file, fitted as the source's times a scale for each row and column."""
+    """A file's matrix is fitted as the source's times a scale for each row and column."""
 
     error: float
     rows: Channels

@@ -1,4 +1,4 @@
-"""Compares a file's tensors with the source's, and runs our decoder on them, in one pass."""
+"""One pass compares a file's tensors with the source's, and runs our decoder on them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ from quantizers.qtypes.qtype import grouped, integer_qtype
 
 @dataclass(frozen=True)
 class Replay:
-    """The ids that an engine was fed, and its logits for the last of them."""
+    """These are the ids that an engine was fed, and its logits for the last of them."""
 
     ids: Tensor
     logits: Tensor
@@ -31,7 +31,7 @@ class Replay:
 
 @dataclass
 class Inspection:
-    """What the pass over a file measured."""
+    """This is what the pass over a file measured."""
 
     # Each comparison comes with the prefix of its tensors' names, such as "3.".
     comparisons: list[tuple[str, Comparison]] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Makes the `long` check's sequence, which passes the sliding window and longrope's switch."""
+"""The `long` check's sequence passes the sliding window and longrope's switch."""
 
 from itertools import cycle, islice
 

@@ -1,4 +1,4 @@
-"""Finds rows that are in the wrong place.
+"""This module finds rows that are in the wrong place.
 
 The rows of special tokens, and neighbours in q and k, can be so similar that a swap stays within
 the limits on a row's error.

@@ -1,4 +1,4 @@
-"""Verifies that a file that we have just written holds exactly what was quantized.
+"""This module verifies that a file that we have just written holds exactly what was quantized.
 
 Validation later compares the engine with what the file holds. Together, the two find an error of
 layout at any bit width, however little quality it costs.

@@ -1,1 +1,1 @@
-"""Scores the source and the artifacts on tasks of lm-evaluation-harness."""
+"""This package scores the source and the artifacts on tasks of lm-evaluation-harness."""

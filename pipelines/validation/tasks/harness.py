@@ -1,4 +1,4 @@
-"""Runs the harness in a child process, since it is slow to import and prints a lot."""
+"""This module runs the harness in a child process, since it is slow to import and prints a lot."""
 
 import hashlib
 import inspect
@@ -37,16 +37,8 @@ def content_hash(names: Sequence[str]) -> Iterator[str]:
     for name, group in loaded["groups"].items():
         add([name, group.child_names, group.aggregate_metric_list])
     for name, task in loaded["tasks"].items():
-        add(
-            [
-                name,
-                {
-                    key: value
-                    for key, value in vars(task.config).items()
-                    if key not in LOCATION_KEYS
-                },
-            ]
-        )
+        config = {k: v for k, v in vars(task.config).items() if k not in LOCATION_KEYS}
+        add([name, config])
         examples = task.fewshot_docs() if task.config.num_fewshot else None
         for document in chain(task.eval_docs, examples or ()):
             add(document)

@@ -1,4 +1,4 @@
-"""Wraps an artifact, or the source, as a model for lm-evaluation-harness."""
+"""This module wraps an artifact, or the source, as a model for lm-evaluation-harness."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -15,7 +15,7 @@ from torch import Tensor
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.registry import Artifact
-from converters.runtime.codec import Special, TextCodec, encode_with_specials, render, text_ids
+from converters.runtime.codec import TextCodec, encode_with_specials, render, text_ids
 from converters.runtime.engine import EngineOptions
 from converters.tokenizer.template import Messages
 from pipelines.validation.samples import GREEDY_TEMPERATURE
@@ -28,7 +28,7 @@ BATCH_TOKENS = 16384
 
 
 class HarnessModel(TemplateLM):
-    """The part that both models share, so that they tokenize and score in the same way."""
+    """Both models share this base, so that they tokenize and score in the same way."""
 
     def __init__(self, codec: TextCodec, context: int, name: str) -> None:
         super().__init__()
@@ -137,20 +137,15 @@ class ArtifactModel(HarnessModel):
 
 
 class SourceModel(HarnessModel):
-    """The source, computed in float32 one block at a time."""
+    """This computes the source in float32 one block at a time."""
 
     def __init__(self, source: Source, context: int) -> None:
         self.source, tokenizer = source, source.tokenizer
-        bos, eos = map(tokenizer.token_string, (tokenizer.bos, tokenizer.stops[0]))
-        specials: dict[str, Special] = {}  # the source's tokenizer finds them by itself
-        fields = (
-            tokenizer.encode,
-            tokenizer.token_bytes,
-            specials,
-            tokenizer.prefix,
-            tokenizer.stops,
-        )
-        super().__init__(TextCodec(*fields, tokenizer.template, bos, eos), context, source.name)
+        pieces, prefix, stops = tokenizer.token_bytes, tokenizer.prefix, tokenizer.stops
+        bos, eos = map(tokenizer.token_string, (tokenizer.bos, stops[0]))
+        # No special tokens are listed, since the source's tokenizer finds them by itself.
+        codec = TextCodec(tokenizer.encode, pieces, {}, prefix, stops, tokenizer.template, bos, eos)
+        super().__init__(codec, context, source.name)
 
     def last_logits(self, counts: dict[Ids, int]) -> Iterator[tuple[Ids, Tensor]]:
         decoder, weights = self.source.decoder, self.source.weight

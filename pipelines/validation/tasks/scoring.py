@@ -1,4 +1,4 @@
-"""Implements `validation.tasks`, which scores the source and each artifact on the same tasks."""
+"""`validation.tasks` scores the source and each artifact on the same tasks."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ MAX_CONTEXT = 2040
 
 @dataclass(frozen=True)
 class Tasks:
-    """The tasks of a recipe, and the source's scores on them."""
+    """These are the tasks of a recipe, and the source's scores on them."""
 
     names: tuple[str, ...]
     samples: int | None
@@ -59,7 +59,7 @@ def source_tasks(model: Model, settings: Validation) -> Tasks | None:
 def artifact_tasks(
     name: str, artifact: Artifact, tasks: Tasks, source: Source, options: EngineOptions
 ) -> TaskScores:
-    """Score an artifact on the tasks. Raises ChildError if the engine or the harness fails."""
+    """Score an artifact on the tasks. It raises ChildError if the engine or the harness fails."""
     options = replace(options, max_length=_context(source))
     with step(f"Scoring {name} on the tasks"):
         arguments = (tasks.names, tasks.samples, artifact, options)
