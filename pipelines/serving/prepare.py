@@ -253,7 +253,8 @@ def _sampling_params(request: ApiRequest, codec: TextCodec) -> SamplerOptions:
     bias = {int(token): amount for token, amount in request.logit_bias.items()}
     if max(bias, default=0) >= len(codec.pieces):
         raise ApiError(400, f"This model's ids end at {len(codec.pieces) - 1}.", "logit_bias")
-    params = request.model_dump(include=set(vars(SamplerOptions()))) | {"logit_bias": bias}
+    params = request.model_dump(include=set(vars(SamplerOptions())))
+    params["logit_bias"] = bias
     if request.repeat_penalty != 1 and request.repeat_penalty >= 0.01:  # 0 also means off
         params["repetition_penalty"] = request.repeat_penalty
         if request.repeat_last_n is None:
