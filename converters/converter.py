@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from converters.export.plan import FilePlan, qtype_name
+from converters.export.plan import Choices, FilePlan, qtype_name
 from converters.readback.contents import Contents
 from converters.target import Target
 from converters.tokenizer.tokenizer import Tokenizer
@@ -159,6 +159,11 @@ class Converter(ABC, Generic[TargetT]):
     def label(self, source: Source, target: TargetT, qtypes: Mapping[str, QuantType]) -> str | None:
         """Return the type that names a file with these qtypes, where the format names one."""
         return target.type
+
+    def pin_choices(self, source: Source, target: TargetT) -> Choices | None:
+        """Return the types to which `tensors` may pin the matrices of a target with a `type`."""
+        any_mix = target.model_copy(update={"type": None, "max_kld": 1.0})
+        return self.plan(source, any_mix, None).choices
 
     def costs(self, decoder: Decoder, target: TargetT, size: int, calibrated: bool) -> Costs:
         return Costs(size)

@@ -35,7 +35,9 @@ class Format:
     recognises: Callable[[Path], bool]
     weight_files: Callable[[Path], Iterable[Path]]
     extras: tuple[str, ...] = ()  # the pip extras that it needs
-    default_types: tuple[str, ...] = ()  # the types that `--to FORMAT` builds if it names none
+    # `--to FORMAT` alone builds a mix in the size of each of these presets, and then these types.
+    default_sizes: tuple[str, ...] = ()
+    default_types: tuple[str, ...] = ()
     file_name: str = ""  # with {} for the type; empty if an artifact is a folder
     library: str | None = None  # the model card's `library_name`
     card: str = ""  # the model card's section on how to run it, in Jinja

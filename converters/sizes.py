@@ -10,7 +10,8 @@ UNITS = {"b": 1}
 UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
-# A size is a number of bytes, or a string of bits per weight such as "4.5bpw".
+# A size is a number of bytes, or a string of bits per weight such as "4.5bpw". A target's size may
+# also be a preset's name, which its format turns into bytes.
 Size = int | str
 
 

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from converters.sizes import Size, parse_size
 from quantizers.methods import DEFAULT_METHOD, METHODS, QUICKEST_METHOD
@@ -25,12 +25,13 @@ class Section(BaseModel):
 class Target(Section):
     types: ClassVar[tuple[str, ...]]
     aliases: ClassVar[Mapping[str, str]] = {}
+    size_presets: ClassVar[tuple[str, ...]] = ()  # the types whose names `size` takes too
     own_methods: ClassVar[tuple[str, ...]] = ()  # methods that the format's exporter runs itself
     companion_key: ClassVar[str | None] = None  # the key that names extra input files, if any
 
     format: str
     type: str | None = None
-    size: Annotated[Size | None, BeforeValidator(parse_size)] = Field(
+    size: Size | None = Field(
         default=None, description="The best mix of types that fits: 92MB, 4.5GB, 4GiB or 4.5bpw."
     )
     max_kld: Limit | None = Field(default=None, description="The smallest mix within this KLD.")
@@ -53,15 +54,33 @@ class Target(Section):
         names = {**{name: name for name in cls.types}, **cls.aliases}
         return {re.sub("^fp?", f, name): to for name, to in names.items() for f in ("f", "fp")}
 
+    @classmethod
+    def _type_named(cls, name: str) -> str | None:
+        return {alias.lower(): to for alias, to in cls.type_names().items()}.get(name.lower())
+
     @field_validator("type")
     @classmethod
     def _known_type(cls, name: str | None) -> str | None:
-        known = {alias.lower(): to for alias, to in cls.type_names().items()}
-        if name is not None and name.lower() not in known:
+        if name is not None and not cls._type_named(name):
             raise ValueError(
                 f"{name!r:.60} is not a type of this format; choose from {', '.join(cls.types)}"
             )
-        return name and known[name.lower()]
+        return name and cls._type_named(name)
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _known_size(cls, value: Any) -> Size | None:
+        if not (isinstance(value, str) and value.strip()[:1].isalpha()):
+            return parse_size(value)
+        if (name := cls._type_named(value.strip())) in cls.size_presets:
+            return name
+        if name:
+            advice = f"type: {name}, or a number and its unit"
+        elif cls.size_presets:
+            advice = f"a number and its unit, or one of {', '.join(cls.size_presets)}"
+        else:
+            advice = "a number and its unit, as in 4.5GB, since this format has no presets"
+        raise ValueError(f"{value!r:.60} is not a size; write {advice}")
 
     @field_validator("method")
     @classmethod
@@ -83,6 +102,16 @@ class Target(Section):
         if self.tensors and (self.method in self.own_methods or not self.quantized):
             raise ValueError("tensors needs a quantized target, by one of our own methods")
         return self
+
+    @property
+    def size_preset(self) -> str | None:
+        """Return the preset that `size` names, if it names one."""
+        return str(self.size) if self.size in self.size_presets else None
+
+    @property
+    def named_type(self) -> str | None:
+        """Return the type that the target names, as its `type` or as its `size`."""
+        return self.type or self.size_preset
 
     @property
     def distilled(self) -> bool:

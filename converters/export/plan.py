@@ -45,6 +45,7 @@ class FilePlan:
     qtypes: Mapping[str, QuantType]  # the matrices to quantize; the others stay float
     warnings: tuple[str, ...] = ()
     context: int | None = None  # the length that the artifact declares; None: the model's
+    budget: int | None = None  # a `size` in bytes; the format sets it only for a preset's name
     choices: Choices | None = None  # a target with no type has this in place of the next four
     types: dict[str, str] | None = None  # each matrix's type name, before any ratio is applied
     size_range: tuple[int, int] = (0, 0)  # the file's minimum and maximum bytes

@@ -6,16 +6,17 @@ from typing import Literal
 from pydantic import Field
 
 from converters.format import Format
-from converters.gguf.presets import ALIASES, PRESETS
+from converters.gguf.presets import ALIASES, PRESETS, QUANTIZED_PRESETS
 from converters.target import LongContext, Target
 
 
 class GgufTarget(Target):
     types = tuple(PRESETS)
     aliases = ALIASES
+    size_presets = QUANTIZED_PRESETS
 
     device: Literal["cpu", "gpu"] = Field(
-        default="cpu", description="gpu lets a mix take types that a CPU decodes slowly."
+        default="cpu", description="The device on which a mix should run fast."
     )
     long_context: LongContext = False
 
@@ -40,7 +41,8 @@ GGUF = Format(
     recognises=is_gguf,
     weight_files=split_parts,
     extras=("gguf",),
-    default_types=("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"),
+    default_sizes=("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"),
+    default_types=("Q8_0",),
     file_name="model-{}.gguf",
     library="gguf",
     card=Path(__file__).with_name("card.md").read_text("utf-8"),

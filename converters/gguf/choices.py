@@ -1,16 +1,13 @@
 """List the types that each tensor of a GGUF file may take, with their bytes and their speed."""
 
-from collections.abc import Mapping
-from math import prod
+from itertools import chain
 
 from converters.checkpoint.source import Source
 from converters.export.decoding_time import QuantTypes, decoding_time
-from converters.export.plan import Choices
+from converters.export.plan import Choices, Options
 from converters.gguf.blocks import QTYPES, TYPE_NAMES
 from converters.gguf.plan import file_tensors, preset_qtypes
-from converters.gguf.presets import PRESETS
-from converters.gguf.writer import aligned, file_bytes, matrix_types, tensor_bytes
-from quantizers.model.decoder import Decoder
+from converters.gguf.writer import aligned, file_bytes, tensor_bytes
 from quantizers.qtypes.qtype import QuantType
 
 # These decoding times were measured on two cores with AVX-512. llama.cpp repacks only the first
@@ -38,7 +35,7 @@ def choices(source: Source, device: str) -> Choices:
     float_size = file_bytes(source, dict.fromkeys(matrices, "F16"))
     fixed = float_size - sum(sizes[None] for sizes in options.values())
     if device != "cpu":
-        return Choices(options, fixed)
+        return Choices(_fast_on_cuda(options), fixed)
 
     def preset_file(preset: str) -> tuple[int, QuantTypes]:
         qtypes = preset_qtypes(source, preset)
@@ -47,6 +44,26 @@ def choices(source: Source, device: str) -> Choices:
     files = map(preset_file, BASELINE_PRESETS)
     speed = decoding_time(source.decoder, options, _picoseconds, files, MAX_SLOWDOWN, TIME_WORTH)
     return Choices(options, fixed, speed)
+
+
+def _fast_on_cuda(options: Options) -> Options:
+    """Keep the options for which llama.cpp takes its fast CUDA paths.
+
+    It fuses gate and up into one kernel only if they have one type (ggml_cuda_should_fuse_mul_mat).
+    IQ1_M alone has no int8 matmul for prompts, and is dequantized first (ggml_cuda_should_use_mmq).
+    """
+    groups: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for names in options:
+        gate = (names[0].removesuffix("up") + "gate",)
+        groups.setdefault(gate if names[0].endswith("up") else names, []).append(names)
+    return {
+        tuple(chain(*group)): {
+            qtype: sum(options[names][qtype] for names in group)
+            for qtype in options[group[0]]
+            if qtype != QTYPES["IQ1_M"]
+        }
+        for group in groups.values()
+    }
 
 
 def _sizes(rows: int, columns: int) -> dict[QuantType | None, int]:
@@ -60,20 +77,3 @@ def _sizes(rows: int, columns: int) -> dict[QuantType | None, int]:
 
 def _picoseconds(qtype: QuantType | None) -> int:
     return PICOSECONDS_PER_WEIGHT[TYPE_NAMES[qtype] if qtype else "F16"]
-
-
-def nearest_preset(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> str:
-    """Return the preset of the median weight's type, since a file must name one.
-
-    Only the blocks count. A preset stores the embedding and the head wider than its name says, and
-    in a small model they are most of the weights.
-    """
-    matrices, outside = decoder.matrices(), ("embedding", decoder.head)
-    sizes = {name: prod(shape) for name, shape in matrices.items() if name not in outside}
-    types = matrix_types(decoder, "f16", qtypes)
-    cumulative = 0
-    for name in sorted(sizes, key=lambda name: tensor_bytes((256,), types[name])):
-        cumulative += sizes[name]
-        if 2 * cumulative >= sum(sizes.values()):
-            break
-    return [preset for preset in PRESETS if PRESETS[preset] == types[name]][-1]

@@ -1,7 +1,6 @@
 """This module is GGUF's `Converter`."""
 
 import re
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +12,11 @@ from converters.checkpoint.source import Source
 from converters.converter import Converter, Costs, Export, ExtraInputs, TextLimits
 from converters.errors import InputError
 from converters.export.context import with_right_context
-from converters.export.plan import FilePlan, substitutions
-from converters.gguf import GgufTarget, publishing, writer
+from converters.export.plan import Choices, FilePlan, substitutions
+from converters.gguf import GgufTarget, labels, publishing, writer
 from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import TYPE_NAMES
-from converters.gguf.choices import choices, nearest_preset
+from converters.gguf.choices import choices
 from converters.gguf.contents import read_contents
 from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
 from converters.gguf.plan import preset_qtypes, preset_types, unsupported_features
@@ -57,20 +56,19 @@ class GgufConverter(Converter[GgufTarget]):
             plan, decoder, "llama.cpp", graph.window_period > 0, LONGROPE_FAULT, target.long_context
         )
         if not target.type:
-            return replace(plan, choices=choices(source, target.device))
+            offered = choices(source, target.device)
+            budget = _preset_bytes(source, target.size_preset) if target.size_preset else None
+            return replace(plan, choices=offered, budget=budget)
         types = writer.matrix_types(decoder, target.type, qtypes)
-        size, count = writer.file_bytes(source, types), writer.tensor_count(source)
+        size, count = _preset_bytes(source, target.type), writer.tensor_count(source)
         plan = replace(plan, types=types, size_range=(size, size), tensor_count=count)
         return replace(plan, in_float16=()) if target.type in ("f32", "bf16") else plan
 
     def type_name(self, qtype: QuantType | None) -> str:
         return TYPE_NAMES[qtype] if qtype else "F16"
 
-    def label(self, source: Source, target: GgufTarget, qtypes: Mapping[str, QuantType]) -> str:
-        """Return the target's preset, unless pins have changed the type of its median weight."""
-        nearest = nearest_preset(source.decoder, qtypes)
-        unpinned = nearest_preset(source.decoder, preset_qtypes(source, target.type or "f16"))
-        return target.type if target.type and nearest == unpinned else nearest
+    def pin_choices(self, source: Source, target: GgufTarget) -> Choices:
+        return choices(source, "cpu")  # `device` restricts only a mix
 
     def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
         # llama.cpp maps the file, but repacks the commonest quantized types in memory.
@@ -94,10 +92,16 @@ class GgufConverter(Converter[GgufTarget]):
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
         return TextLimits(supports_rstrip=tokenizer.strips_like_phi3, hidden=ALWAYS_SPECIAL)
 
+    label = staticmethod(labels.label)
     contents = staticmethod(read_contents)
     place = staticmethod(publishing.place)
     extra_files = staticmethod(publishing.extra_files)
     card_values = staticmethod(publishing.card_values)
+
+
+def _preset_bytes(source: Source, preset: str) -> int:
+    types = writer.matrix_types(source.decoder, preset, preset_qtypes(source, preset))
+    return writer.file_bytes(source, types)
 
 
 def _check_longrope_switch(rope: Rope) -> None:

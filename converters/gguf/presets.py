@@ -19,6 +19,7 @@ LOW_BIT_UPGRADES = {"IQ2_M": "IQ3_S", "IQ2_S": "IQ3_S"}
 LOW_BIT_UPGRADES |= dict.fromkeys(("IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"), "Q2_K")
 ALIASES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
 FLOAT_PRESETS = ("f32", "f16", "bf16")
+QUANTIZED_PRESETS = tuple(name for name in PRESETS if name not in FLOAT_PRESETS)
 
 
 def _use_more_bits(index: int, blocks: int) -> bool:

@@ -21,19 +21,13 @@ TEMPLATE, PARAMS = "template", "params"
 
 
 def place(publication: Publication) -> Placement:
-    """Return a target's files under the names that they get in the repository.
-
-    Ollama and llama.cpp find a file by the preset at the end of its name. A mix of types is named
-    after the nearest preset, with the target's name before it.
-    """
+    """Return a target's files under the names that they get in the repository."""
     name, records, folder = publication.name, publication.records, publication.folder
     record, preset = records[name], records[name].get("preset")
     presets = [other["preset"] for other in records.values() if other.get("preset")]
     if preset not in PRESETS:
         raise InputError(f"The manifest has no known preset for {name}. Build again.")
-    unambiguous = record["settings"]["type"] == preset and presets.count(preset) == 1
-    prefix = publication.model_name if unambiguous else f"{publication.model_name}-{name}"
-    stem = f"{prefix}-{preset.upper()}"
+    stem = f"{publication.model_name}-{_suffix(name, records)}"
     (path,) = (folder / file for file in record["files"] if file.endswith(".gguf"))
     if path.stat().st_size > publication.split_size:
         with publication.step(f"Splitting {name}", None):
@@ -52,6 +46,24 @@ def place(publication: Publication) -> Placement:
     )
 
 
+def _suffix(name: str, records: Mapping[str, Mapping[str, Any]]) -> str:
+    """Return what follows the model's name in a file's name.
+
+    Ollama and llama.cpp find a file by the preset in its name. The one target that names a preset
+    gets it alone, and so a mix that is only nearest to that preset must leave it out.
+    """
+    preset = records[name]["preset"]
+    naming = [
+        other
+        for other, record in records.items()
+        if record.get("preset") == preset
+        and preset in (record["settings"]["type"], record["settings"].get("size"))
+    ]
+    if naming == [name]:
+        return str(preset.upper())
+    return f"{name}-{'mixed' if naming and name not in naming else preset.upper()}"
+
+
 def extra_files(record: Mapping[str, Any], published: Collection[str]) -> list[str]:
     """Return the names of Ollama's files for a target that is on the Hub already.
 
@@ -64,11 +76,11 @@ def extra_files(record: Mapping[str, Any], published: Collection[str]) -> list[s
 
 
 def card_values(name: str, records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the tag for `llama-cli -hf REPO:TAG`, or None if another file's name contains it."""
+    """Return the tag for `llama-cli -hf REPO:TAG`, or None unless only this file's name has it."""
     preset = records[name]["preset"].upper()
-    paths = [record["path"].upper() for record in records.values() if "preset" in record]
-    unique = sum(f"{preset}." in path or f"{preset}-" in path for path in paths) == 1
-    return {"tag": preset if unique else None}
+    paths = {other: r["path"].upper() for other, r in records.items() if "preset" in r}
+    found = [other for other, path in paths.items() if f"{preset}." in path or f"{preset}-" in path]
+    return {"tag": preset if found == [name] else None}
 
 
 def split(path: Path, output: Path, max_bytes: int) -> list[Path]:

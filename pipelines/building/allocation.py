@@ -15,7 +15,6 @@ from torch import Tensor
 
 from converters.export.modules import fused_with, linear_modules
 from converters.export.plan import Choices
-from converters.sizes import size_bytes
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.quantizing.model import FloatModel
@@ -41,8 +40,7 @@ def allocate_bits(
     qtypes, decoder = job.file.qtypes, model.decoder
     if not job.mixes:
         return qtypes if job.method else {}
-    if job.target.size:
-        budget = size_bytes(job.target.size, decoder.parameters)
+    if budget := job.file.budget:
         return mix_solver(job, model, sequences)(budget).qtypes
 
     # With a ratio, that share of the weights keeps its narrow type: those that lose least by it.

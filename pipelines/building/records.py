@@ -7,7 +7,6 @@ from typing import Any
 
 from converters.checkpoint.licence import licence_files
 from converters.converter import Export
-from converters.sizes import size_bytes
 from converters.tokenizer.turns import has_system_role
 from pipelines.inputs.licence import licence_terms
 from pipelines.planning.estimates import running_memory
@@ -60,7 +59,7 @@ def target_record(
     """
     model, target, folder = plan.model, job.target, export.folder
     size = job.artifact(folder).weight_bytes()
-    if target.size and size > size_bytes(target.size, model.source.decoder.parameters):
+    if job.file.budget and size > job.file.budget:
         raise RuntimeError(
             f"it came to {size:,} bytes, more than its size. This is a fault in Quantkiln; "
             "a slightly lower size works around it."

@@ -67,12 +67,13 @@ def _folder_recipe(output: Path, manifest: Manifest | None) -> Recipe | None:
 
 
 def _goal(target: Target) -> tuple[object, ...]:
-    return target.format, target.type, target.size, target.max_kld
+    """Return what the target asks for. A preset and the mix of its size count as one target."""
+    return target.format, target.named_type or target.size, target.max_kld
 
 
 def _explicit_keys(target: Target, shared_method: str | None) -> Keys:
-    """Return the keys that the target sets. Its method overrides a recipe-wide one."""
-    keys = target.model_dump(mode="json", exclude_defaults=True)
+    """Return the keys that the target sets beside its goal. Its method overrides a shared one."""
+    keys = target.model_dump(mode="json", exclude_defaults=True, exclude={"type", "size"})
     return keys | {"method": target.method} if shared_method else keys
 
 

@@ -66,8 +66,8 @@ class Job:
 
     def artifact(self, folder: Path) -> Artifact:
         """Locate the target's artifact in `folder`. If pins changed its type, it is named a mix."""
-        label = self.target.type if self.target.type and not self.file.retyped else "mixed"
-        path = folder / self.format.file_name.format(label)
+        label = None if self.file.retyped else self.target.named_type
+        path = folder / self.format.file_name.format(label or "mixed")
         return Artifact(self.target.format, self.format, path)
 
     def kld_limit(self, validation: Validation) -> float | None:
@@ -102,12 +102,14 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
         raise InputError(f"targets.{name}.tensors: {error}.") from None
     if choices := file.choices:
         smallest, largest = choices.min_bytes, choices.max_bytes
-        if target.size and (budget := size_bytes(target.size, decoder.parameters)) < smallest:
-            raise InputError(
-                f"targets.{name}.size: {source.name} does not fit in {budget:,} bytes. "
-                f"The smallest possible size is {format_size_up(smallest, decoder.parameters)}."
-            )
         if target.size:
+            budget = file.budget or size_bytes(target.size, decoder.parameters)
+            if budget < smallest:
+                raise InputError(
+                    f"targets.{name}.size: {source.name} does not fit in {budget:,} bytes. "
+                    f"The smallest possible size is {format_size_up(smallest, decoder.parameters)}."
+                )
+            file = replace(file, budget=budget)
             smallest = largest = min(budget, largest)
         file = replace(file, size_range=(smallest, largest))
     return Job(name, target, file, calibrated, extra_inputs)

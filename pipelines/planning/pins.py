@@ -24,8 +24,7 @@ def with_pins(
 
     Matrices that the format stores as one are pinned together, and a later pattern wins.
     """
-    any_mix = target.model_copy(update={"type": None, "size": None, "max_kld": 1.0})
-    choices = file.choices or converter.plan(source, any_mix, None).choices
+    choices = file.choices or converter.pin_choices(source, target)
     if not choices:
         raise InputError(f"{target.format} cannot mix types. Remove tensors")
     pins: dict[tuple[str, ...], Options] = {}
@@ -33,7 +32,13 @@ def with_pins(
         for names in _matching_groups(source.decoder, choices, pattern):
             pins[names] = _filter_options(choices.options[names], type_name, names[0], converter)
     if file.choices:
-        return replace(file, choices=_restrict_choices(choices, pins))
+        choices = _restrict_choices(choices, pins)
+        if target.size_preset and file.budget and choices.max_bytes < file.budget:
+            raise InputError(
+                f"these types keep the file smaller than {target.size}, which would name it. "
+                "Pin fewer matrices, or give the size as a number"
+            )
+        return replace(file, choices=choices)
 
     qtypes, types = dict(file.qtypes), dict(file.types or {})
     size = file.size_range[0]

@@ -13,7 +13,7 @@ from pipelines.recipe.addresses import resolve_address
 from pipelines.recipe.naming import file_stem, infer_model_name
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import Recipe
-from pipelines.recipe.target_specs import parse_targets
+from pipelines.recipe.target_specs import parse_targets, with_rtn_presets
 
 if TYPE_CHECKING:
     from pipelines.planning.plan import Plan
@@ -44,6 +44,7 @@ def plan_recipes(recipes: Sequence[RecipeArg], request: Request) -> dict[str, "P
                 if request.to:
                     options = replace(options, only=request.only or list(recipe.targets))
                     recipe = merge_with_folder(recipe, Path(os.path.expanduser(output)))
+                    recipe = with_rtn_presets(recipe, request.to)
                 # Imported late, so that a mistake in a recipe is refused at once.
                 from pipelines.planning.preflight import preflight
 

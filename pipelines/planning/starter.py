@@ -23,7 +23,7 @@ source:
   path: {path}
 {source_keys}
 # Each target gets a folder. Give it one of:
-#   size: the best mix of types that fits, as 4.5GB or 4.5bpw (bits per weight)
+#   size: the best mix of types that fits, as 4.5GB, 4.5bpw (bits per weight), or Q4_K_M for GGUF
 #   max_kld: the smallest mix that stays this close to the source, as 0.05
 #   type: one type, as Q4_K_M for GGUF, or int4 for the others
 # `method: rtn` is far quicker than the default, gptq, and loses more.

@@ -31,6 +31,9 @@ def _target_schema(name: str, target: type[Target]) -> Schema:
         for key in ("type", "size", "max_kld")
     ]
     keys["type"].get("anyOf", [keys["type"]])[0].update(_caseless_enum(target.type_names()))
+    if target.size_presets:
+        keys["size"]["anyOf"].append({"enum": list(target.size_presets)})  # for completion
+        keys["size"]["description"] += " A preset's name stands for the size of its file."
     keys["format"]["enum"], keys["method"]["enum"] = [name], [*METHODS, *target.own_methods]
     for key in keys.keys() & CASELESS_KEYS:
         keys[key].update(_caseless_enum(keys[key].pop("enum")))

@@ -7,6 +7,8 @@ from typing import Any
 from converters.errors import InputError
 from converters.registry import FORMATS
 from pipelines.recipe.reading import parse_override
+from pipelines.recipe.sections import Recipe
+from quantizers.methods import QUICKEST_METHOD
 
 Keys = dict[str, Any]
 EXAMPLES = "as in gguf:Q4_K_M, openvino:4GB or onnx:int4,provider=dml"
@@ -14,10 +16,26 @@ EXAMPLES = "as in gguf:Q4_K_M, openvino:4GB or onnx:int4,provider=dml"
 
 def parse_targets(specs: Sequence[str]) -> dict[str, Keys]:
     """Parse specs of the form FORMAT[:ITEM,...]. An item is a type, a size or KEY=VALUE."""
-    return {_target_name(keys): keys for spec in specs for keys in _parse_spec(spec)}
+    return {_target_name(keys): keys for spec in specs for keys, _ in _parse_spec(spec)}
 
 
-def _parse_spec(spec: str) -> Iterator[Keys]:
+def with_rtn_presets(recipe: Recipe, specs: Sequence[str]) -> Recipe:
+    """Turn each mix of a default ladder into its preset, if its method is `rtn`.
+
+    A mix reads the calibration text, which `rtn` is chosen to avoid. The method may come from a
+    spec, from `--set` or from the output folder, so this takes the finished recipe.
+    """
+    targets = dict(recipe.targets)
+    presets = {_target_name(keys): preset for spec in specs for keys, preset in _parse_spec(spec)}
+    for name, target in recipe.targets.items():
+        preset = presets.get(name)
+        if preset and target.size == preset and target.method == QUICKEST_METHOD:
+            targets[name] = target.model_copy(update={"type": preset, "size": None})
+    return recipe.model_copy(update={"targets": targets})
+
+
+def _parse_spec(spec: str) -> Iterator[tuple[Keys, str | None]]:
+    """Yield each target's keys, with its preset if it is a mix of the default ladder."""
     name, _, rest = (word.strip() for word in spec.partition(":"))
     if (name := name.lower()) not in FORMATS:
         raise InputError(f"--to {spec:.80}: start with one of {', '.join(FORMATS)}, {EXAMPLES}.")
@@ -26,8 +44,11 @@ def _parse_spec(spec: str) -> Iterator[Keys]:
     shared = dict(parse_override(item, "--to") for item in items if "=" in item)
     goals = [{"size" if re.match(r"[\d.]", i) else "type": i} for i in items if "=" not in i]
     if not goals and shared.keys().isdisjoint(("type", "size", "max_kld")):
+        for preset in FORMATS[name].default_sizes:
+            yield {"format": name, "size": preset} | shared, preset
         goals = [{"type": default} for default in FORMATS[name].default_types]
-    return ({"format": name} | goal | shared for goal in goals or [{}])
+    for goal in goals or [{}]:
+        yield {"format": name} | goal | shared, None
 
 
 def _target_name(keys: Keys) -> str:
