@@ -38,7 +38,7 @@ ALWAYS_SPECIAL = re.compile(
 
 
 class GgufConverter(Converter[GgufTarget]):
-    lacks = staticmethod(unsupported_features)
+    unsupported_features = staticmethod(unsupported_features)
 
     def plan(self, source: Source, target: GgufTarget, _: ExtraInputs | None) -> FilePlan:
         decoder, tokenizer = source.decoder, source.tokenizer
