@@ -94,8 +94,7 @@ def iterate(function: str, *arguments: Any) -> Generator[Any, None, None]:
 
 def call(function: str, *arguments: Any) -> None:
     """Run the function `module:name` in a child process, and wait until it ends."""
-    for _ in iterate(function, *arguments):
-        pass
+    list(iterate(function, *arguments))
 
 
 def error_summary(error: BaseException) -> str:

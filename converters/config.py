@@ -87,10 +87,8 @@ class Config:
         """Reject values that would change the architecture. An absent key is accepted."""
         for key, expected in supported.items():
             if (actual := self.values.get(key)) not in (None, expected):
-                raise self.error(
-                    f"{key}: {json.dumps(actual):.60} is not supported",
-                    f"Use a model with {key}: {json.dumps(expected)}",
-                )
+                fix = f"Use a model with {key}: {json.dumps(expected)}"
+                raise self.error(f"{key}: {json.dumps(actual):.60} is not supported", fix)
 
 
 def read_config(folder: Path) -> Config:

@@ -68,6 +68,17 @@ class Adapter:
     replacements: dict[str, Tensor]  # fully trained tensors, as from modules_to_save
     updates: dict[str, LoraUpdate]
 
+    def check_updates(self, tensors: Matrices, origin: Path) -> None:
+        """Check the updates' shapes against the base's, after any embedding was resized."""
+        for name, update in self.updates.items():
+            shape = [len(update.up), update.down.shape[1]]
+            magnitude_fits = update.magnitude is None or update.magnitude.shape == (shape[0],)
+            if shape != list(tensors[name].shape) or not magnitude_fits:
+                raise InputError(
+                    f"{origin} updates {name} as {shape}, but the base has "
+                    f"{list(tensors[name].shape)}. Use the base that it was trained on."
+                )
+
 
 def read_adapter(
     config: Config, saved: Mapping[str, Tensor], family: Family, decoder: Decoder, origin: Path
@@ -129,28 +140,14 @@ def _group_keys(
     return groups
 
 
-def _lora_update(
-    config: Config, module: str, rank: float, alpha: float, *lora: Tensor
-) -> LoraUpdate:
+def _lora_update(config: Config, name: str, rank: float, alpha: float, *lora: Tensor) -> LoraUpdate:
     """Check and combine a module's A, its B and, with DoRA, its magnitude vector."""
     a, b, *magnitude = lora
     if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank):
         raise config.error(
-            f"it gives {module:.200} a rank of {rank:g}, but its factors have shapes "
+            f"it gives {name:.200} a rank of {rank:g}, but its factors have shapes "
             f"{list(a.shape)} and {list(b.shape)}",
             f"Use the {ADAPTER_CONFIG} that was saved with them",
         )
     scale = alpha / (rank**0.5 if config.flag("use_rslora", False) else rank)
     return LoraUpdate(b, a, scale, *magnitude)
-
-
-def check_updates(adapter: Adapter, tensors: Matrices, origin: Path) -> None:
-    """Check the updates' shapes against the base's tensors, after any embedding was resized."""
-    for name, update in adapter.updates.items():
-        shape = [len(update.up), update.down.shape[1]]
-        magnitude_fits = update.magnitude is None or update.magnitude.shape == (shape[0],)
-        if shape != list(tensors[name].shape) or not magnitude_fits:
-            raise InputError(
-                f"{origin} updates {name} as {shape}, but the base has "
-                f"{list(tensors[name].shape)}. Use the base that it was trained on."
-            )

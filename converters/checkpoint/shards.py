@@ -31,8 +31,11 @@ _SHARD = re.compile(
 # This matches the non-text parts of a multimodal model, and a multi-token prediction head.
 OTHER_MODELS = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\.")
 STORED_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16}
-STORED_TYPES |= {"BF16": torch.bfloat16}
-STORED_TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+STORED_TYPES |= {
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 STORED_TYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 _RESAVE = "The files are not all from one save: download or save the model again"
 

@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converters.checkpoint.defaults import (
-    default_warnings,
-    with_defaults,
-    with_saved_kv_heads,
-)
+from converters.checkpoint.defaults import default_warnings, with_defaults, with_saved_kv_heads
 from converters.checkpoint.generation_config import Sampling, read_sampling
 from converters.checkpoint.model_card import Card
 from converters.checkpoint.prequantized import Prequantized, dequantize
@@ -138,15 +134,13 @@ def read_source(
     with defer_error():
         _, decoder = describe(with_saved_kv_heads(config, family, decoder, base), settings)
         weights = read_weights(base, adapter, family, decoder, read_schemes(config), may_tie(outer))
-    decoder = weights.decoder
-    tokenizer, warnings = read_tokenizer(
-        folders, settings, config, family, decoder.vocab, chat_template
-    )
-    if tokenizer.size > decoder.vocab and (weights.tensors or not adapter):
+    decoder, rows = weights.decoder, weights.decoder.vocab
+    tokenizer, warnings = read_tokenizer(folders, settings, config, family, rows, chat_template)
+    if tokenizer.size > rows and (weights.tensors or not adapter):
         fix = ", and save the adapter with save_embedding_layers=True" if adapter else ""
         raise InputError(
             f"{folders[-1]}: the tokenizer has {tokenizer.size} tokens but the embedding only "
-            f"{decoder.vocab} rows. Use the tokenizer that the model was trained with{fix}."
+            f"{rows} rows. Use the tokenizer that the model was trained with{fix}."
         )
     multimodal, sampling = config is not outer, read_sampling(folders)
     notes = (*default_warnings(config, family), *warnings, *weights.warnings)

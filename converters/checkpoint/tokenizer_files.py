@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 from tokenizers import AddedToken, processors
+from tokenizers import Tokenizer as Backend
 
 from converters.config import Config
 from converters.errors import InputError
@@ -15,7 +15,7 @@ from converters.families.family import Family
 from converters.tokenizer.compatibility import adjust_for_engines, has_original_ids
 from converters.tokenizer.errata import drop_unembedded, fix_tekken_pre_tokenizer
 from converters.tokenizer.pre_tokenizer import split_alike
-from converters.tokenizer.sentencepiece_model import read_special_ids
+from converters.tokenizer.sentencepiece_model import match_engines_spacing, read_special_ids
 from converters.tokenizer.settings import declared_specials, extra_added_tokens, token_content
 from converters.tokenizer.template import strip_generation_tags
 from converters.tokenizer.tokenizer import Tokenizer
@@ -23,16 +23,17 @@ from converters.tokenizer.turns import infer_turn_layout
 from converters.tokenizer.vocabulary import (
     demote_indent_tokens,
     is_byte_level,
-    match_engines_spacing,
     read_vocabulary,
     token_strings,
     vocabulary_path,
 )
 
+Settings = dict[str, Any]  # as `read_settings` returns them
+
 
 def read_tokenizer(
     folders: list[Path],
-    settings: dict[str, Any],
+    settings: Settings,
     config: Config,
     family: Family,
     rows: int,
@@ -77,27 +78,22 @@ def read_tokenizer(
     bos_ids += _as_ids(backend.token_to_id("<s>")) if family.prefix is None else []
     bos = next((i for i in (ids["bos"], *bos_ids) if i in added), None)
     prefix = _set_prefix(backend, path, settings, family, bos)
-    template = _default_template(settings, family, chat_template, warnings)
-    # The recipe's template replaces all of the checkpoint's, which are in another prompt format.
-    named = {} if chat_template else settings.get("named_templates", {})
+    templates = _chat_templates(settings, family, chat_template)
+    template = templates.pop("default", None)
     prefix_space = settings.get("add_prefix_space") is not False
     tokenizer = replace(
         Tokenizer(backend, prefix, stops, bos, ids["unk"], ids["pad"], template),
         original_backend=match_engines_spacing(backend, prefix_space),
         original_template=template,
         cleans_up_spaces=settings.get("clean_up_tokenization_spaces") is True,
-        named_templates={
-            n: strip_generation_tags(family.renamed_tokens(t)) for n, t in named.items()
-        },
+        named_templates=templates,
         padding_side=side if (side := settings.get("padding_side")) in ("left", "right") else None,
     )
     tokenizer = adjust_for_engines(_mark_turn_tokens(tokenizer))
-    return tokenizer, warnings + _chat_warnings(tokenizer)
+    return tokenizer, warnings + _chat_warnings(tokenizer, family)
 
 
-def _read_with_added_tokens(
-    path: Path, settings: dict[str, Any], family: Family, rows: int
-) -> tokenizers.Tokenizer:
+def _read_with_added_tokens(path: Path, settings: Settings, family: Family, rows: int) -> Backend:
     """Read the vocabulary, and add the tokens that the family or the settings define beyond it."""
     backend = read_vocabulary(path, family.splitting)
     if path.name == "vocab.json" and str(settings.get("tokenizer_class")).startswith("Qwen2"):
@@ -109,10 +105,8 @@ def _read_with_added_tokens(
     unlisted = has_spare_rows and path.name != "tokenizer.json"
     _mark_special(backend, [t for t in family.extra_tokens if unlisted or backend.token_to_id(t)])
 
-    known = backend.get_added_tokens_decoder()
-    new = {
-        i: t for i, t in sorted(extra_added_tokens(settings, path.parent).items()) if i not in known
-    }
+    known, extra = backend.get_added_tokens_decoder(), extra_added_tokens(settings, path.parent)
+    new = {index: token for index, token in sorted(extra.items()) if index not in known}
     backend.add_tokens(list(new.values()))  # in one call, since each call rebuilds the matcher
     for index, token in new.items():
         if backend.token_to_id(token.content) != index:
@@ -123,9 +117,7 @@ def _read_with_added_tokens(
     return drop_unembedded(demote_indent_tokens(backend), family.rowless_tokens, rows)
 
 
-def _compare_with_base(
-    backend: tokenizers.Tokenizer, path: Path, base: Path, family: Family
-) -> list[str]:
+def _compare_with_base(backend: Backend, path: Path, base: Path, family: Family) -> list[str]:
     """Warn if the adapter's tokenizer splits text differently from its base's.
 
     A base without a readable tokenizer is not an error.
@@ -144,7 +136,7 @@ def _compare_with_base(
 
 
 def _special_ids(
-    backend: tokenizers.Tokenizer, path: Path, settings: dict[str, Any], family: Family
+    backend: Backend, path: Path, settings: Settings, family: Family
 ) -> dict[str, int | None]:
     """Return the bos, eos, unk and pad ids from the settings, or else from the vocabulary."""
     built_in: dict[str, int | None] = {}
@@ -186,7 +178,10 @@ def _mark_turn_tokens(tokenizer: Tokenizer) -> Tokenizer:
     return replace(tokenizer, stops=(*tokenizer.stops, *eot_ids))
 
 
-def _chat_warnings(tokenizer: Tokenizer) -> list[str]:
+def _chat_warnings(tokenizer: Tokenizer, family: Family) -> list[str]:
+    if tokenizer.template is None:
+        known = f", such as {' or '.join(family.templates)}" if family.templates else ""
+        return [f"The model has no chat template; source.chat_template can give it one{known}."]
     if tokenizer.template and not tokenizer.sample_chats:
         return [
             "The chat template refuses every plain conversation, so chat is not checked beyond "
@@ -205,7 +200,7 @@ def _as_ids(value: object) -> list[int]:
     return [i for i in (value if isinstance(value, list) else [value]) if type(i) is int and i >= 0]
 
 
-def _mark_special(backend: tokenizers.Tokenizer, contents: list[str]) -> None:
+def _mark_special(backend: Backend, contents: list[str]) -> None:
     """Mark tokens as special, so that engines do not print them. A new one takes the next id."""
     known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     tokens = (known.get(text, AddedToken(text)) for text in contents)
@@ -214,22 +209,18 @@ def _mark_special(backend: tokenizers.Tokenizer, contents: list[str]) -> None:
 
 
 def _set_prefix(
-    backend: tokenizers.Tokenizer,
-    vocabulary: Path,
-    settings: dict[str, Any],
-    family: Family,
-    bos: int | None,
+    backend: Backend, path: Path, settings: Settings, family: Family, bos: int | None
 ) -> tuple[int, ...]:
     """Find the ids that start every input, and make the post-processor add exactly those."""
     if family.prefix is not None:
         prefix = [backend.token_to_id(text) for text in family.prefix]
         if None in prefix:
             raise InputError(
-                f"{vocabulary} lacks {' or '.join(family.prefix)}, which start every "
+                f"{path} lacks {' or '.join(family.prefix)}, which start every "
                 "input. Use the original tokenizer.model, with no tokenizer.json beside it."
             )
     else:
-        adds_bos = bos in backend.encode("").ids or vocabulary.name == "tokenizer.model"
+        adds_bos = bos in backend.encode("").ids or path.name == "tokenizer.model"
         prefix = _as_ids(bos) if settings.get("add_bos_token", adds_bos) else []
     tokens = list(zip(token_strings(backend, prefix), prefix, strict=True))
     single = [*(text for text, _ in tokens), "$A"]
@@ -237,16 +228,15 @@ def _set_prefix(
     return tuple(prefix)
 
 
-def _default_template(
-    settings: dict[str, Any], family: Family, override: str | None, warnings: list[str]
-) -> str | None:
-    """Return the recipe's chat template, or else the checkpoint's.
+def _chat_templates(settings: Settings, family: Family, override: str | None) -> dict[str, str]:
+    """Return the recipe's chat template, or else the checkpoint's templates, by name.
 
-    The family supplies no default, because its models were trained on different templates.
+    The recipe's replaces all of the checkpoint's, which are in another prompt format. The family
+    supplies no default, because its models were trained on different templates.
     """
-    template = override or settings.get("chat_template")
-    if isinstance(template, str):
-        return strip_generation_tags(family.renamed_tokens(template))
-    known = f", such as {' or '.join(family.templates)}" if family.templates else ""
-    warnings.append(f"The model has no chat template; source.chat_template can give it one{known}.")
-    return None
+    saved = {"default": settings.get("chat_template"), **settings.get("named_templates", {})}
+    return {
+        name: strip_generation_tags(family.renamed_tokens(template))
+        for name, template in ({"default": override} if override else saved).items()
+        if template is not None
+    }

@@ -7,22 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from converters.checkpoint.adapter import (
-    ADAPTER_WEIGHTS,
-    Adapter,
-    LoraUpdate,
-    check_updates,
-    read_adapter,
-)
+from converters.checkpoint.adapter import ADAPTER_WEIGHTS, Adapter, LoraUpdate, read_adapter
 from converters.checkpoint.adapter_config import adapter_config
-from converters.checkpoint.layout import (
-    HfLayout,
-    check_shapes,
-    hf_layout,
-    hf_shapes,
-    hf_tensors,
-    locate_rows,
-)
+from converters.checkpoint.layout import check_shapes, hf_layout, hf_shapes, hf_tensors, locate_rows
 from converters.checkpoint.non_generative import VALUE_HEAD, VALUE_HEAD_LEFT_OUT, check_headless
 from converters.checkpoint.prequantized import Matrices, Prequantized
 from converters.checkpoint.quantization_config import Scheme
@@ -35,6 +22,7 @@ ALREADY_QUANTIZED = (
     "The source is already quantized, so scores are against it and not the original, and its "
     "quantization error adds to the artifacts'. The float checkpoint gives better artifacts."
 )
+NOT_TIED = "config.json ties the head to the embedding, but they differ; both are kept."
 
 
 @dataclass(frozen=True)
@@ -71,8 +59,10 @@ def read_weights(
     # These are the HF names of the embedding and the head, which have a row for each token.
     vocab_names = [name for name in layout if layout[name] in (["embedding"], ["head"])]
     files = [base.path / name for name in shard_names(base.entry())]
-    if (stored := stored_tensors(base)) is None:
-        tensors = _meta_tensors(layout, decoder)
+    tensors: dict[str, Tensor | Prequantized]
+    if (stored := stored_tensors(base)) is None:  # use placeholders with the config's shapes
+        shapes = hf_shapes(layout, decoder)
+        tensors = {n: torch.empty(shapes[n], dtype=torch.float16, device="meta") for n in shapes}
         warnings.append("The weights are pickled, so they are checked only once downloaded.")
     else:
         tensors = hf_tensors(stored, family, decoder, schemes, base.path)
@@ -99,16 +89,14 @@ def read_weights(
         tensors |= trained
         decoder = _resize_vocab(decoder, {name: tensors[name] for name in vocab_names}, path)
         check_shapes(tensors, layout, decoder, path)
-        check_updates(adapter, tensors, path)
+        adapter.check_updates(tensors, path)
         files += [path, Path(config.origin)]
     if any(map(VALUE_HEAD.search, saved_names)):
         warnings.append(VALUE_HEAD_LEFT_OUT)
 
     if decoder.tied and not _are_equal(tensors, adapter.updates, *vocab_names):
         decoder = replace(decoder, tied=False)
-        warnings.append(
-            "config.json ties the head to the embedding, but they differ; both are kept."
-        )
+        warnings.append(NOT_TIED)
     views, updates, originals = {}, {}, {}
     for key, (name, rows) in locate_rows(layout, decoder).items():
         views[key] = tensors[name][rows]
@@ -117,12 +105,6 @@ def read_weights(
         if name in replaced:
             originals[key] = replaced[name][rows]
     return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings), originals)
-
-
-def _meta_tensors(layout: HfLayout, decoder: Decoder) -> dict[str, Tensor | Prequantized]:
-    """Return placeholders with the config's shapes, for pickled weights that are on the Hub."""
-    shapes = hf_shapes(layout, decoder).items()
-    return {name: torch.empty(shape, dtype=torch.float16, device="meta") for name, shape in shapes}
 
 
 def _fill_tied(tensors: Matrices, vocab_names: list[str]) -> dict[str, Tensor | Prequantized]:

@@ -11,13 +11,9 @@ from quantizers.model.layers import MLP, Attention
 
 GELU = "gelu_pytorch_tanh"
 # Their configs omit every value that equals its default.
-DEFAULTS: dict[str, float] = {
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-}
+DEFAULTS = {"hidden_size": 2304, "intermediate_size": 9216, "rms_norm_eps": 1e-6}
 DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
-DEFAULTS |= {"sliding_window": 4096, "rms_norm_eps": 1e-6, "tie_word_embeddings": True}
+DEFAULTS |= {"num_hidden_layers": 26, "sliding_window": 4096, "tie_word_embeddings": True}
 
 
 def _describe_shared(config: Config, period: int) -> tuple[Decoder, list[bool]]:

@@ -13,15 +13,12 @@ def describe(config: Config) -> Decoder:
     return llama.with_window(llama.describe_base(config), config)
 
 
+FUSED_QKV_TENSORS = {"model.layers.{}.self_attn.qkv_proj.weight": ("q", "k", "v")}
 PHI3 = Family(
     name="phi3",
     model_type="phi3",
     describe=describe,
-    tensors={
-        **llama.SHARED_TENSORS,
-        "model.layers.{}.self_attn.qkv_proj.weight": ("q", "k", "v"),
-        **llama.FUSED_MLP_TENSORS,
-    },
+    tensors=llama.SHARED_TENSORS | FUSED_QKV_TENSORS | llama.FUSED_MLP_TENSORS,
     hf_class="Phi3",
     defaults=size_defaults(32064, 3072, 8192, 32, 32, 4096, 1e-5),
     stop_tokens=("<|end|>", "<|assistant|>", "<|endoftext|>"),

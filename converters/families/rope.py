@@ -77,12 +77,9 @@ def _yarn(rope: Rope, scaling: Config, context: int) -> Rope:
         amplitude = yarn_amplitude(factor, scaling.number("mscale"))
         amplitude /= yarn_amplitude(factor, scaling.number("mscale_all_dim"))
     betas = scaling.number("beta_fast", 32), scaling.number("beta_slow", 1)
-    return replace(
-        rope,
-        divisors=yarn_divisors(rope, factor, original, betas, scaling.flag("truncate", True)),
-        amplitude=scaling.number("attention_factor", amplitude),
-        yarn=(factor, original),
-    )
+    divisors = yarn_divisors(rope, factor, original, betas, scaling.flag("truncate", True))
+    amplitude = scaling.number("attention_factor", amplitude)
+    return replace(rope, divisors=divisors, amplitude=amplitude, yarn=(factor, original))
 
 
 def yarn_amplitude(factor: float, mscale: float = 1.0) -> float:

@@ -1,4 +1,4 @@
-"""Reads a GGUF file back, interpreting it as llama.cpp does."""
+"""Read a GGUF file back, interpreting it as llama.cpp does."""
 
 import re
 from collections.abc import Mapping
@@ -19,14 +19,7 @@ from converters.gguf.reader import RawTensor, read_gguf
 from converters.gguf.vocabulary import PRE_TOKENIZERS
 from converters.gguf.writer import SAMPLING_KEYS
 from converters.readback import header
-from converters.readback.contents import (
-    DEFAULT_TEMPLATE,
-    Contents,
-    FileTensor,
-    in_source_order,
-    plain_tensor,
-    split_rows,
-)
+from converters.readback.contents import DEFAULT_TEMPLATE, Contents, FileTensor, plain_tensor
 from converters.readback.header import Fields, HeaderField
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
@@ -54,7 +47,7 @@ def read_contents(path: Path, source: Source) -> Contents:
         if name.endswith("ffn_gate_inp_shexp.weight"):  # its one row may be stored as a vector
             raw = replace(raw, shape=(1, raw.shape[-1]))
         if name not in ROPE_TABLES:
-            tensors |= split_rows(decoder, names.get(name, [name]), file_tensor(raw))
+            tensors |= file_tensor(raw).split_rows(decoder, names.get(name, [name]))
     tensors.setdefault("head", tensors["embedding"])
     tables = {n: file_tensor(stored[n]).values().numpy() for n in ROPE_TABLES if n in stored}
     return contents_from_header(keys, tables, tensors, source)
@@ -67,12 +60,12 @@ def contents_from_header(
     decoder, architecture = source.decoder, keys["general.architecture"]
     hparams = {key.removeprefix(f"{architecture}."): value for key, value in keys.items()}
     context = hparams["context_length"]
-    graph = architecture_of(source)
+    arch = architecture_of(source)
     fields = [
-        HeaderField("general.architecture", architecture, graph.name, (source.family.wrapper,)),
+        HeaderField("general.architecture", architecture, arch.name, (source.family.wrapper,)),
         HeaderField("context_length", context, decoder.context, header.allowed_contexts(source)),
-        *_size_fields(hparams, decoder, graph),
-        *_window_fields(hparams, decoder, graph),
+        *_size_fields(hparams, decoder, arch),
+        *_window_fields(hparams, decoder, arch),
         *_rope_fields(hparams, rope_tables, decoder),
         *_text_fields(keys, source),
         *_vocabulary_fields(keys, source.tokenizer),
@@ -82,27 +75,24 @@ def contents_from_header(
         for key, text in keys.items()
         if (match := re.fullmatch(r"tokenizer\.chat_template(?:\.(.+))?", key))
     }
-    ordered = in_source_order(decoder, tensors, graph.interleaved)
-    return Contents(ordered, fields, context, templates)
+    return Contents(tensors, fields, context, templates).in_source_order(decoder, arch.interleaved)
 
 
 def file_tensor(raw: RawTensor) -> FileTensor:
     if len(raw.shape) == 1:
         return plain_tensor(gguf.dequantize(raw.rows, raw.dtype)[0])
-    bits = int(re.findall(r"\d+", raw.dtype.name)[0])
-    size = max(FileTensor.activation_group, gguf.GGML_QUANT_SIZES[raw.dtype][0])
-    return FileTensor(
-        raw.shape, bits, lambda rows: gguf.dequantize(raw.rows[rows], raw.dtype), size
-    )
+    dtype, bits = raw.dtype, int(re.findall(r"\d+", raw.dtype.name)[0])
+    size = max(FileTensor.activation_group, gguf.GGML_QUANT_SIZES[dtype][0])
+    return FileTensor(raw.shape, bits, lambda rows: gguf.dequantize(raw.rows[rows], dtype), size)
 
 
-def _size_fields(hparams: Metadata, decoder: Decoder, graph: Architecture) -> Fields:
+def _size_fields(hparams: Metadata, decoder: Decoder, arch: Architecture) -> Fields:
     heads, blocks = decoder.common(Attention, "heads"), len(decoder.blocks)
     scale = decoder.common(Attention, "scale")
     expected: dict[str, Any] = {"expert_count": 0, "attention.causal": True}
-    expected |= {"attention.scale": scale, **size_keys(decoder), **scalar_keys(decoder, graph)}
+    expected |= {"attention.scale": scale, **size_keys(decoder), **scalar_keys(decoder, arch)}
     head_size, period = decoder.hidden // heads, hparams.get("full_attention_interval", 4)
-    if "attention_scale" not in graph.built_in:
+    if "attention_scale" not in arch.built_in:
         scale = decoder.common(Attention, "head_size") ** -0.5
     # These are llama.cpp's values for keys that a file leaves out.
     defaults = {
@@ -114,7 +104,7 @@ def _size_fields(hparams: Metadata, decoder: Decoder, graph: Architecture) -> Fi
         "attention.head_count_kv": heads,
         "attention.causal": True,
         "attention.scale": scale,
-        "attention.recurrent_layers": default_pattern(graph, blocks, period),
+        "attention.recurrent_layers": default_pattern(arch, blocks, period),
     }
     skipped = ["context_length", "rope.dimension_sections", "full_attention_interval"]
     if decoder.layers(MoE):  # other tools state the width that a dense layer would have
@@ -122,13 +112,13 @@ def _size_fields(hparams: Metadata, decoder: Decoder, graph: Architecture) -> Fi
     for key, value in expected.items():
         if key not in skipped:
             yield HeaderField(key, hparams.get(key, defaults.get(key)), value)
-    yield HeaderField("what llama.cpp cannot express", graph.mismatch(decoder), None)
+    yield HeaderField("what llama.cpp cannot express", arch.mismatch(decoder), None)
 
 
-def _window_fields(hparams: Metadata, decoder: Decoder, graph: Architecture) -> Fields:
+def _window_fields(hparams: Metadata, decoder: Decoder, arch: Architecture) -> Fields:
     key, layers = "attention.sliding_window", decoder.layers(Attention)
     window, context = hparams.get(key), hparams["context_length"]
-    if not graph.window_period:  # llama.cpp applies no sliding window in this architecture
+    if not arch.window_period:  # llama.cpp applies no sliding window in this architecture
         windows = {layer.window for layer in layers}
         yield from (header.window_field("llama.cpp", None, context, each) for each in windows)
         if window is not None:
@@ -137,7 +127,7 @@ def _window_fields(hparams: Metadata, decoder: Decoder, graph: Architecture) -> 
         return
     pattern = hparams.get("attention.sliding_window_pattern", 0)
     if isinstance(pattern, int):
-        pattern = default_pattern(graph, len(decoder.blocks), pattern)
+        pattern = default_pattern(arch, len(decoder.blocks), pattern)
     base = hparams.get("rope.freq_base_swa", 10000.0)
     for local, layer in dict.fromkeys(zip(pattern, layers, strict=False)):
         yield header.window_field(key, window if local else None, context, layer.window)
@@ -178,17 +168,16 @@ def _text_fields(keys: Metadata, source: Source) -> Fields:
 def _vocabulary_fields(keys: Metadata, tokenizer: Tokenizer) -> Fields:
     """Yield the tokenizer settings whose errors a few test texts could miss."""
     vocab = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
-    yield from header.optional_fields(
-        "", vocab, {"clean_spaces": (False, tokenizer.cleans_up_spaces)}
-    )
+    allowed = {"clean_spaces": (False, tokenizer.cleans_up_spaces)}
+    yield from header.optional_fields("", vocab, allowed)
     token_types = dict(enumerate(vocab.get("token_type", ())))
     for index, token in tokenizer.backend.get_added_tokens_decoder().items():
         if token.special:
             ordinary = token_types.get(index) == gguf.TokenType.NORMAL
             yield HeaderField(f"whether {token.content} is a normal token", ordinary, False)
-    for rule, names in PRE_TOKENIZERS.items():
-        if vocab.get("pre") in names.values():
-            yield HeaderField("the pre-tokenizer", rule, tokenizer.pre_tokenizer_name)
+    for name, known in PRE_TOKENIZERS.items():
+        if vocab.get("pre") in known.values():
+            yield HeaderField("the pre-tokenizer", name, tokenizer.pre_tokenizer_name)
     if tokenizer.pre_tokenizer_name:
         merges = map(" ".join, tokenizer.to_dict()["model"]["merges"])
         wrong = sum(a != b for a, b in zip_longest(vocab.get("merges", ()), merges))

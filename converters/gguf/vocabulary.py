@@ -92,28 +92,25 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     spec, pre = tokenizer.to_dict(), pre_tokenizer(tokenizer)
     added = tokenizer.backend.get_added_tokens_decoder()
     tokens = token_strings(tokenizer.backend, range(rows))
-    runs = (
-        _whitespace_runs(tokenizer)
-        if pre == "default" and not tokenizer.adds_prefix_space
-        else set()
-    )
+    is_spm = pre == "default"  # SentencePiece
+    runs = _whitespace_runs(tokenizer) if is_spm and not tokenizer.adds_prefix_space else set()
 
     def token_type(index: int, text: str) -> TokenType:
         if not text:
             return TokenType.UNUSED
-        if pre == "default" and text == spec["model"]["unk_token"]:
+        if is_spm and text == spec["model"]["unk_token"]:
             return TokenType.UNKNOWN
         if index in added and text not in runs:
             return TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
-        is_byte = pre == "default" and re.fullmatch("<0x[0-9A-F]{2}>", text)
+        is_byte = is_spm and re.fullmatch("<0x[0-9A-F]{2}>", text)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
-    writer.add_tokenizer_model("llama" if pre == "default" else "gpt2")
+    writer.add_tokenizer_model("llama" if is_spm else "gpt2")
     writer.add_tokenizer_pre(pre)
     writer.add_token_list([text or f"[PAD{index}]" for index, text in enumerate(tokens)])
     writer.add_token_types([token_type(index, text) for index, text in enumerate(tokens)])
     merges = spec["model"]["merges"]
-    if pre == "default":
+    if is_spm:
         # llama.cpp merges the pair whose token has the best score, so earlier merges score higher.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         ranks |= dict.fromkeys(runs, len(merges))

@@ -81,9 +81,8 @@ def _fixed_bytes(decoder: Decoder, provider: str) -> int:
     block = BLOCK_BYTES + (ROPE_NODE_BYTES if needs_rope_nodes(decoder, provider) else 0)
     block += 13 * NODE_BYTES if has_fp32_residual(decoder, provider) else 0
     blocks = block * len(decoder.blocks) + sum(map(_feature_bytes, decoder.all_layers))
-    model = (
-        MODEL_BYTES + ROPE_TABLE_BYTES * len(decoder.ropes[1:]) + NODE_BYTES * scaling_ops(decoder)
-    )
+    tables = ROPE_TABLE_BYTES * len(decoder.ropes[1:])
+    model = MODEL_BYTES + tables + NODE_BYTES * scaling_ops(decoder)
     return model + blocks + vector_elements(decoder) * (4 if provider == "cpu" else 2)
 
 

@@ -1,4 +1,4 @@
-"""Maps the constants of a saved ONNX graph from its data file, and dequantizes them by rows."""
+"""Map the constants of a saved ONNX graph from its data file, and dequantize them by rows."""
 
 from math import prod
 from pathlib import Path

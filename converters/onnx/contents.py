@@ -1,4 +1,4 @@
-"""Reads back a model folder for onnxruntime-genai."""
+"""Read back a model folder for onnxruntime-genai."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,18 +18,12 @@ from converters.onnx.constants import SavedGraph, attributes
 from converters.onnx.experts import SWIGLU
 from converters.onnx.plan import model_type
 from converters.readback import header
-from converters.readback.contents import (
-    Contents,
-    FileTensor,
-    folder_templates,
-    in_source_order,
-    plain_tensor,
-)
+from converters.readback.contents import Contents, FileTensor, folder_templates, plain_tensor
 from converters.readback.header import Fields, HeaderField
 from converters.readback.roles import Op, identify_tensors
 from quantizers.model.layers import MLP, Attention, MoE
 
-# For each kind of norm, the index of its weight among the node's inputs.
+# This gives, for each kind of norm, the index of its weight among the node's inputs.
 NORMS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}
 ATTENTIONS = ("GroupQueryAttention", "MultiHeadAttention")
 HEAD_NORMS = slice(14, 16)  # among attention's inputs, where the builder fuses them for CUDA
@@ -37,7 +31,7 @@ EXPERTS = ("MoE", "QMoE")
 ACTIVATIONS = {"Sigmoid": "silu", "QuickGelu": "silu", "Relu": "relu"}
 ACTIVATIONS |= dict.fromkeys(("Gelu", "FastGelu"), "gelu_pytorch_tanh")
 
-# The names of the cosine and sine tables, and whether pairs are interleaved.
+# A rotation is the names of the cosine and sine tables, and whether pairs are interleaved.
 Rotation = tuple[tuple[str, ...], bool]
 
 
@@ -50,22 +44,17 @@ def read_contents(folder: Path, source: Source) -> Contents:
     fields = [*_config_fields(config, source), *header.config_fields(folder, source)]
     rotations: list[set[Rotation]] = [set() for _ in decoder.blocks]
     attentions, mlps = decoder.layers(Attention), decoder.layers(MLP)
-    for node, index in _with_blocks(graph, len(decoder.blocks)):
+    index = 0
+    for node in graph.model.graph.node:
         fields += _node_fields(node, attentions[index], mlps[index], context)
         rotations[index].update(filter(None, [_rotation(node)]))
+        if node.op_type in (*ACTIVATIONS, *EXPERTS):  # a block ends at its activation
+            index = min(index + 1, len(decoder.blocks) - 1)
     fields += _rope_fields(graph, attentions, rotations, context)
     if len(pairings := {interleaved for block in rotations for _, interleaved in block}) != 1:
         raise ValueError("its blocks do not all rotate their queries and keys alike")
-    ordered = in_source_order(decoder, tensors, pairings.pop())
-    return Contents(ordered, fields, context, folder_templates(folder))
-
-
-def _with_blocks(graph: SavedGraph, count: int) -> Iterator[tuple[NodeProto, int]]:
-    """Yield each node with the index of its block. A block ends at its activation."""
-    index = 0
-    for node in graph.model.graph.node:
-        yield node, min(index, count - 1)
-        index += node.op_type in (*ACTIVATIONS, *EXPERTS)
+    contents = Contents(tensors, fields, context, folder_templates(folder))
+    return contents.in_source_order(decoder, pairings.pop())
 
 
 def _graph_ops(graph: SavedGraph) -> Iterator[Op]:

@@ -150,11 +150,8 @@ class OnnxTokenizer:
         return [int(token) for token in self.tokenizer.encode(text)]
 
     def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
-        prompt = self.tokenizer.apply_chat_template(
-            json.dumps(messages),
-            tools=json.dumps(tools) if tools else None,
-            add_generation_prompt=True,
-        )
+        chat, specs = json.dumps(messages), json.dumps(tools) if tools else None
+        prompt = self.tokenizer.apply_chat_template(chat, tools=specs, add_generation_prompt=True)
         return self.encode(prompt)
 
     def prefix(self) -> list[int]:

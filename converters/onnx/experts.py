@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from converters.export.tensors import as_float
@@ -59,10 +60,10 @@ def _store(
 
     if not isinstance(stacks[0], Quantized):
         floats = per_expert(lambda matrix: as_float(name, matrix, graph.storage).numpy())
-        return None, [weights.widen(graph, graph.stacked(name, floats))]
+        return None, [weights.widen(graph, graph.stacked(name, floats), graph.storage)]
     codes = graph.stacked(f"{name}.codes", per_expert(weights.pack_codes))
     scales = graph.stacked(f"{name}.scales", per_expert(lambda matrix: matrix.scales.numpy()))
-    values = [codes, weights.widen_scales(graph, scales)]
+    values = [codes, weights.widen(graph, scales, torch.float16)]
     if stacks[0].qtype.offset:
         values.append(graph.stacked(f"{name}.zero_points", per_expert(weights.pack_zero_points)))
     return stacks[0].qtype, values

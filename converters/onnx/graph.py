@@ -15,7 +15,7 @@ from converters.onnx.weights import look_up, multiply, store
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import MLP, Attention, Layer, MoE
 from quantizers.model.rope import Rope
-from quantizers.qtypes.qtype import Quantized, Stored, Tensors, join_rows
+from quantizers.qtypes.qtype import Quantized, Tensors, join_rows
 
 OPSET = 21
 IR_VERSION = 10
@@ -26,7 +26,7 @@ Ports = list[ValueInfoProto]
 def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelProto:
     separate_rope = needs_rope_nodes(decoder, graph.provider)
     fp32_residual = has_fp32_residual(decoder, graph.provider)
-    shapes = decoder.shapes()
+    shapes, epsilon = decoder.shapes(), decoder.epsilon
     last_positions, total_length = _lengths(graph)
     tables = {r: _rope_tables(graph, r, decoder.context, last_positions) for r in decoder.ropes}
 
@@ -37,15 +37,12 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
 
     def linear(x: str, *names: str) -> list[str]:
         """Add one matmul for all the matrices if they can be stacked, or else one for each."""
-        parts = [tensors(name) for name in names]
-        qtypes = {part.qtype if isinstance(part, Quantized) else None for part in parts}
-        stacks: list[tuple[tuple[str, ...], Stored]]
-        if len(qtypes) == 1 and not separate_rope:
-            stacks = [(names, join_rows(parts))]
-        else:
-            stacks = [((name,), part) for name, part in zip(names, parts, strict=True)]
+        parts = {name: tensors(name) for name in names}
+        qtypes = {part.qtype if isinstance(part, Quantized) else None for part in parts.values()}
+        stacks = [names] if len(qtypes) == 1 and not separate_rope else [(name,) for name in names]
         outputs = []
-        for stacked, matrix in stacks:
+        for stacked in stacks:
+            matrix = join_rows([parts[name] for name in stacked])
             output = multiply(graph, x, matrix, store(graph, "+".join(stacked), matrix))
             if f"{stacked[0]}_bias" in shapes:
                 output = graph.op("Add", output, vector(*(f"{name}_bias" for name in stacked)))
@@ -57,7 +54,7 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
         return graph.op("Cast", x, to=TensorProto.FLOAT) if fp32_residual else x
 
     def norm(x: str, weight: str) -> str:
-        return graph.op("SimplifiedLayerNormalization", x, weight, epsilon=decoder.epsilon, axis=-1)
+        return graph.op("SimplifiedLayerNormalization", x, weight, epsilon=epsilon, axis=-1)
 
     def add_and_norm(residual: str, update: str | None, name: str) -> tuple[str, str]:
         """Add the update to the residual stream, and return the normalized sum and the sum."""
@@ -67,9 +64,7 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
         else:
             op_type = "SkipSimplifiedLayerNormalization"
             outputs = [f"{name}.output", "", "", f"{name}.input"]
-            x = graph.op(
-                op_type, residual, update, weight, outputs=outputs, epsilon=decoder.epsilon
-            )
+            x = graph.op(op_type, residual, update, weight, outputs=outputs, epsilon=epsilon)
             residual = outputs[3]
         return (graph.op("Cast", x, to=graph.element) if fp32_residual else x), residual
 

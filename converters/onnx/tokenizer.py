@@ -36,9 +36,7 @@ def tokenizer_spec(source: Source) -> dict[str, Any]:
     spec = tokenizer.to_dict()
     if spec["model"].get("byte_fallback") and not spec["pre_tokenizer"]:
         spec["pre_tokenizer"] = SPLIT_BEFORE_SPACES
-    elif tokenizer.pre_tokenizer_name:
+    elif name := tokenizer.pre_tokenizer_name:
         # The engine ignores every step but Split, and recognises patterns by their exact text.
-        spec["pre_tokenizer"] = json.loads(
-            make_pre_tokenizer(tokenizer.pre_tokenizer_name).__getstate__()
-        )
+        spec["pre_tokenizer"] = json.loads(make_pre_tokenizer(name).__getstate__())
     return spec

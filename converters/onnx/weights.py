@@ -35,7 +35,8 @@ def store(graph: Builder, name: str, matrix: Stored) -> list[str]:
     if not isinstance(matrix, Quantized):
         return [graph.weight(name, as_float(name, matrix, graph.storage).numpy())]
     codes = graph.weight(f"{name}.codes", pack_codes(matrix))
-    scales = widen_scales(graph, graph.weight(f"{name}.scales", matrix.scales.numpy()))
+    # Storing the scales as float32 would cost half a bit more for each weight.
+    scales = widen(graph, graph.weight(f"{name}.scales", matrix.scales.numpy()), torch.float16)
     if matrix.offsets is None and not needs_zero_points(name, graph.provider):
         return [codes, scales]
     return [codes, scales, graph.weight(f"{name}.zero_points", pack_zero_points(matrix))]
@@ -43,7 +44,7 @@ def store(graph: Builder, name: str, matrix: Stored) -> list[str]:
 
 def multiply(graph: Builder, x: str, matrix: Stored, inputs: list[str]) -> str:
     if not isinstance(matrix, Quantized):
-        weight = graph.op("Transpose", widen(graph, inputs[0]), perm=[1, 0])
+        weight = graph.op("Transpose", widen(graph, inputs[0], graph.storage), perm=[1, 0])
         return graph.op("MatMul", x, weight)
     rows, columns = matrix.codes.shape
     layout: dict[str, Any] = {"bits": matrix.qtype.bits, "block_size": matrix.qtype.group}
@@ -53,7 +54,7 @@ def multiply(graph: Builder, x: str, matrix: Stored, inputs: list[str]) -> str:
 
 def look_up(graph: Builder, ids: str, matrix: Stored, inputs: list[str]) -> str:
     if not isinstance(matrix, Quantized):
-        return widen(graph, graph.op("Gather", inputs[0], ids))
+        return widen(graph, graph.op("Gather", inputs[0], ids), graph.storage)
     rows, columns = matrix.codes.shape
     table = graph.op("Reshape", inputs[0], graph.constant([rows, -1]))
     layout: dict[str, Any] = {"bits": matrix.qtype.bits, "block_size": matrix.qtype.group}
@@ -65,14 +66,6 @@ def look_up(graph: Builder, ids: str, matrix: Stored, inputs: list[str]) -> str:
     return graph.op("Slice", gathered, *(graph.constant([bound]) for bound in (0, columns, -1)))
 
 
-def widen_scales(graph: Builder, scales: str) -> str:
-    """Cast float16 scales to the compute type. The cast is folded when the model loads.
-
-    Storing float32 would cost half a bit more for each weight.
-    """
-    return scales if graph.compute == torch.float16 else graph.op("Cast", scales, to=graph.element)
-
-
-def widen(graph: Builder, value: str) -> str:
-    """Cast a float weight from the storage type to the compute type."""
-    return value if graph.storage == graph.compute else graph.op("Cast", value, to=graph.element)
+def widen(graph: Builder, value: str, stored: torch.dtype) -> str:
+    """Cast a tensor from its stored type to the compute type. Casts of constants fold at load."""
+    return value if stored == graph.compute else graph.op("Cast", value, to=graph.element)

@@ -30,8 +30,6 @@ def compress(
     symmetry = "asym" if target.symmetric is False else "sym"
     mode = nncf.CompressWeightsMode(f"{target.type}_{symmetry}")
     routers = nncf.IgnoredScope(patterns=[r".*\.router/MatMul"], validate=False)
-    model = ov.Core().read_model(float_path)
-    model = nncf.compress_weights(
-        model, mode=mode, ignored_scope=routers, advanced_parameters=advanced, **options
-    )
+    options |= {"mode": mode, "ignored_scope": routers, "advanced_parameters": advanced}
+    model = nncf.compress_weights(ov.Core().read_model(float_path), **options)
     ov.save_model(model, path, compress_to_fp16=False)

@@ -1,4 +1,4 @@
-"""Reads the constants of a saved OpenVINO graph, and dequantizes them by rows."""
+"""Read the constants of a saved OpenVINO graph, and dequantize them by rows."""
 
 from collections.abc import Callable, Iterator
 from math import prod
@@ -35,12 +35,8 @@ def matrix(node: ov.Node) -> FileTensor | None:
         return None
     *counts, columns = shape.to_shape()
     decode, bits = _row_reader(node, len(counts)), origin.get_element_type().bitwidth
-    return FileTensor(
-        (prod(counts), columns),
-        bits,
-        lambda rows: decode(rows).reshape(-1, columns),
-        group=origin.shape[-1],
-    )
+    size, group = (prod(counts), columns), origin.shape[-1]
+    return FileTensor(size, bits, lambda rows: decode(rows).reshape(-1, columns), group=group)
 
 
 def _row_reader(node: ov.Node, axes: int) -> Callable[[Rows], NDArray[Any]]:
@@ -48,40 +44,40 @@ def _row_reader(node: ov.Node, axes: int) -> Callable[[Rows], NDArray[Any]]:
 
     Each of its constants is a scalar, or has the matrix's rows in its first `axes` dimensions.
     """
-    kind = node.get_type_name()
-    if kind == "Constant":
+    op_type = node.get_type_name()
+    if op_type == "Constant":
         return lambda rows: _rows(node, axes, rows)
     first = _row_reader(inputs_of(node)[0], axes)
-    if kind not in ARITHMETIC:
+    if op_type not in ARITHMETIC:
         return first
     second = _row_reader(inputs_of(node)[1], axes)
-    return lambda rows: ARITHMETIC[kind](first(rows), second(rows))
+    return lambda rows: ARITHMETIC[op_type](first(rows), second(rows))
 
 
 def _rows(constant: ov.Node, axes: int, rows: Rows) -> NDArray[Any]:
-    kind, shape = constant.get_element_type(), list(constant.shape)
+    dtype, shape = constant.get_element_type(), list(constant.shape)
     count, rest = prod(shape[:axes]), shape[axes:]
     if count == 1:
         return _floats(constant)
-    if kind == ov.Type.bf16:
+    if dtype == ov.Type.bf16:
         halves = constant.data.view(np.uint16).reshape(count, *rest)[rows]
         return (halves.astype(np.uint32) << 16).view(np.float32)
-    if kind in (ov.Type.f32, ov.Type.f16, ov.Type.i8, ov.Type.u8):
+    if dtype in (ov.Type.f32, ov.Type.f16, ov.Type.i8, ov.Type.u8):
         return constant.data.reshape(count, *rest)[rows].astype(np.float32)
-    if kind not in (ov.Type.i4, ov.Type.u4, ov.Type.nf4):
-        raise ValueError(f"it has weights of the type {kind.get_type_name()}")
+    if dtype not in (ov.Type.i4, ov.Type.u4, ov.Type.nf4):
+        raise ValueError(f"it has weights of the type {dtype.get_type_name()}")
     packed, width = constant.data.view(np.uint8), prod(rest)
     if width % 2:  # zero points, which are few
         codes = unpack_bits(packed, 4)[: count * width].reshape(count, width)[rows]
     else:
         codes = unpack_bits(packed.reshape(count, -1)[rows], 4)
-    return _levels(kind)[codes].reshape(-1, *rest)
+    return _levels(dtype)[codes].reshape(-1, *rest)
 
 
-def _levels(kind: ov.Type) -> NDArray[np.float32]:
+def _levels(dtype: ov.Type) -> NDArray[np.float32]:
     """Return the value of each of the sixteen 4-bit codes."""
     every_code = np.array([low | (low + 1) << 4 for low in range(0, 16, 2)], np.uint8)
-    return _floats(ov.op.Constant(ov.Tensor(every_code, ov.Shape([16]), kind)))
+    return _floats(ov.op.Constant(ov.Tensor(every_code, ov.Shape([16]), dtype)))
 
 
 def _floats(constant: ov.Node) -> NDArray[np.float32]:
@@ -106,17 +102,10 @@ def _origin(node: ov.Node) -> ov.Node:
 
 def matrix_types(path: Path) -> dict[str, str]:
     """Return each matrix's type, such as `int4_sym_g32`, by the name of its constant."""
-
-    def type_name(constant: ov.Node, grouped: bool) -> str:
-        kind = constant.get_element_type()
-        if kind.is_real():
-            return f"fp{kind.bitwidth}"
+    types: dict[str, str] = {}
+    for constant, grouped in matrix_constants(ov.Core().read_model(path)):
+        dtype, names = constant.get_element_type(), constant.get_friendly_name().split(FUSED)
         group = f"_g{constant.shape[-1]}" if grouped else ""
-        return f"int{kind.bitwidth}_{'sym' if kind.is_signed() else 'asym'}{group}"
-
-    constants = matrix_constants(ov.Core().read_model(path))
-    return {
-        name: type_name(constant, grouped)
-        for constant, grouped in constants
-        for name in constant.get_friendly_name().split(FUSED)
-    }
+        integer = f"int{dtype.bitwidth}_{'sym' if dtype.is_signed() else 'asym'}{group}"
+        types |= dict.fromkeys(names, f"fp{dtype.bitwidth}" if dtype.is_real() else integer)
+    return types

@@ -1,4 +1,4 @@
-"""Reads back a model folder for openvino-genai."""
+"""Read back a model folder for openvino-genai."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix, small_constant
 from converters.openvino.header import ACTIVATIONS, ROUTING, attention_at, graph_fields
 from converters.readback import header
-from converters.readback.contents import Contents, folder_templates, in_source_order, plain_tensor
+from converters.readback.contents import Contents, folder_templates, plain_tensor
 from converters.readback.roles import Op, identify_tensors
 
 
@@ -24,8 +24,8 @@ def read_contents(folder: Path, source: Source) -> Contents:
     tensors = identify_tensors(decoder, list(_graph_ops(nodes, decoder.hidden)))
     fields = [*header.config_fields(folder, source), *graph_fields(model, decoder, context)]
     interleaved = not any(map(_is_rotate_half, nodes)) or any(map(_reorders_channels, nodes))
-    ordered = in_source_order(decoder, tensors, interleaved)
-    return Contents(ordered, fields, context, folder_templates(folder))
+    contents = Contents(tensors, fields, context, folder_templates(folder))
+    return contents.in_source_order(decoder, interleaved)
 
 
 def _graph_ops(nodes: Sequence[ov.Node], hidden: int) -> Iterator[Op]:

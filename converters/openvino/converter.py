@@ -63,14 +63,13 @@ class OpenVinoConverter(GraphConverter[OpenVinoTarget]):
             shutil.rmtree(first_path.parent)
         stored = matrix_types(path)
         types = {name: stored[name] for name in source.decoder.matrices()}
-        content: dict[str, Any] = {"tensors": types}
+        record: dict[str, Any] = {"tensors": types}
         if target.quantized:
-            content["shares"] = weight_fractions(
-                source.decoder, types, target.all_layers or not target.type
-            )
+            all_layers = target.all_layers or not target.type
+            record["shares"] = weight_fractions(source.decoder, types, all_layers)
         if target.awq:  # NNCF's AWQ rescales the layers' inputs too
-            content["smoothed"] = True
-        return content
+            record["smoothed"] = True
+        return record
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
         write_tokenizer(folder, source, source.tokenizer.to_dict())

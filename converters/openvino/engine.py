@@ -76,15 +76,13 @@ class OpenVINO(Engine):
         return load_codec(self.folder)
 
     def describe(self) -> dict[str, Any]:
-        values = {hint: self.compiled.get_property(hint) for hint in FLOAT32_HINTS}
+        hints = {hint: self.compiled.get_property(hint) for hint in FLOAT32_HINTS}
+        type_names = {k: v.get_type_name() for k, v in hints.items() if isinstance(v, ov.Type)}
         return {
             "name": "openvino",
             "version": ov.get_version().split("-")[0],
             "device": self.device.lower(),
-            "settings": {
-                hint: value.get_type_name() if isinstance(value, ov.Type) else value
-                for hint, value in values.items()
-            },
+            "settings": hints | type_names,
         }
 
     def rewind(self, length: int) -> None:
@@ -123,9 +121,8 @@ class OpenVinoTokenizer:
         return list(encoded.input_ids.data[0].tolist())
 
     def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
-        return self.encode(
-            self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tools=tools)
-        )
+        chat = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tools=tools)
+        return self.encode(chat)
 
     def prefix(self) -> list[int]:
         with_prefix = self.encode("a", add_special_tokens=True)
@@ -148,11 +145,9 @@ def _check_for_npu(folder: Path, model: ov.Model) -> None:
     # LoRA adapters must find them by transformers' names, which contain `layers.`.
     is_ours = any(re.match(r"\d+\.", c.get_friendly_name()) for c in constants)
     has_lora_names = any("layers." in node.get_friendly_name() for node in model.get_ops())
-    layouts = {
-        (c.get_friendly_name().split(".")[-1], str(c.get_element_type()), *c.shape)
-        for c in constants
-    }
-    if is_ours and has_lora_names and len(layouts) > len({role for role, *_ in layouts}):
+    roles = [c.get_friendly_name().split(".")[-1] for c in constants]
+    layouts = [(str(c.get_element_type()), *c.shape) for c in constants]
+    if is_ours and has_lora_names and len(set(zip(roles, layouts, strict=True))) > len(set(roles)):
         raise InputError(
             f"{folder} has blocks of different types, in a form that the NPU plugin computes "
             "wrongly. Build a target with device: npu, or choose another --device."

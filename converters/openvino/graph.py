@@ -15,6 +15,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import torch
+from openvino import Node
 from openvino.op.util import Variable, VariableInfo
 from openvino.utils.node_factory import NodeFactory
 
@@ -46,16 +47,16 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
     rope_tables = {rope: _rope_tables(rope, position_ids) for rope in decoder.ropes}
     fused, shapes = fused_with(modules), decoder.shapes()
     sinks = []  # the nodes that store the KV cache
-    projected: dict[str, ov.Node] = {}  # outputs of fused modules that are not used yet
+    projected: dict[str, Node] = {}  # outputs of fused modules that are not used yet
 
-    def constant(names: Sequence[str], *shape: int) -> ov.Node:
+    def constant(names: Sequence[str], *shape: int) -> Node:
         values = as_float(names[0], join_rows(list(map(tensors, names))), torch.float32).numpy()
         return ops.constant(values.reshape(shape), name=FUSED.join(names))
 
-    def matmul(x: ov.Node, weight: ov.Node, *names: str) -> ov.Node:
+    def matmul(x: Node, weight: Node, *names: str) -> Node:
         return ops.matmul(x, weight, False, True, name=f"{modules.get(names, names[0])}/MatMul")
 
-    def project(x: ov.Node, names: tuple[str, ...], biased: bool) -> list[ov.Node]:
+    def project(x: Node, names: tuple[str, ...], biased: bool) -> list[Node]:
         moe = decoder.experts_in(names[0])
         matrix = join_rows(list(map(tensors, names)))
         weight = matrix_node(FUSED.join(names), matrix, spill, [moe.num_experts] if moe else [])
@@ -66,25 +67,25 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
             return [output]
         return ops.variadic_split(output, 2, _ints(*(shapes[name][0] for name in names))).outputs()
 
-    def linear(x: ov.Node, name: str, biased: bool = False) -> ov.Node:
+    def linear(x: Node, name: str, biased: bool = False) -> Node:
         if name not in projected:
             names = fused.get(name, (name,))
             projected.update(zip(names, project(x, names, biased), strict=True))
         return projected.pop(name)
 
-    def norm(x: ov.Node, name: str, rank: int = 3) -> ov.Node:
+    def norm(x: Node, name: str, rank: int = 3) -> Node:
         mean_square = ops.reduce_mean(ops.power(x, _scalar(2, rank)), _ints(-1), keep_dims=True)
         root = ops.sqrt(ops.add(mean_square, _scalar(decoder.epsilon, rank)))
         normed = ops.multiply(x, ops.divide(_scalar(1, rank), root))
         return ops.multiply(constant([name], *[1] * (rank - 1), -1), normed)
 
-    def split_heads(x: ov.Node, layer: Attention, name: str, count: int, normed: bool) -> ov.Node:
+    def split_heads(x: Node, layer: Attention, name: str, count: int, normed: bool) -> Node:
         output = linear(x, name, layer.qkv_bias)
         split = ops.reshape(output, _ints(0, 0, count, layer.head_size), special_zero=True)
         split = norm(split, f"{name}_norm", 4) if normed else split
         return ops.transpose(split, _ints(*HEADS_FIRST))
 
-    def cached(new: ov.Node, layer: Attention, index: int, part: str) -> ov.Node:
+    def cached(new: Node, layer: Attention, index: int, part: str) -> Node:
         """Append new keys or values to the cache, and return all of them."""
         info = VariableInfo()
         info.variable_id = f"past_key_values.{index}.{part}present.{index}.{part}"
@@ -97,7 +98,7 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
         sinks.append(ops.assign(present, variable))
         return present
 
-    def attention(x: ov.Node, layer: Attention, index: int) -> ov.Node:
+    def attention(x: Node, layer: Attention, index: int) -> Node:
         q = split_heads(x, layer, f"{index}.q", layer.heads, layer.qk_norm)
         k = split_heads(x, layer, f"{index}.k", layer.kv_heads, layer.qk_norm)
         v = split_heads(x, layer, f"{index}.v", layer.kv_heads, False)
@@ -110,12 +111,12 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
         joined = ops.reshape(ops.transpose(output, _ints(*HEADS_FIRST)), _ints(0, 0, width), True)
         return linear(joined, f"{index}.o", layer.o_bias)
 
-    def feed_forward(x: ov.Node, layer: MLP, index: int) -> ov.Node:
+    def feed_forward(x: Node, layer: MLP, index: int) -> Node:
         gate, up = (linear(x, f"{index}.{role}", layer.ffn_bias) for role in ("gate", "up"))
         inner = ops.multiply(_activate(layer, gate), _scale(up, 1 / headroom(layer)))
         return _scale(linear(inner, f"{index}.down", layer.ffn_bias), headroom(layer))
 
-    def experts(x: ov.Node, layer: MoE, index: int) -> ov.Node:
+    def experts(x: Node, layer: MoE, index: int) -> Node:
         """Compute an MoE as if every expert read every token.
 
         The plugins compute only the routed experts, provided that they find exactly these steps,
@@ -135,7 +136,7 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
     table = matrix_node("embedding", tensors("embedding"), spill)
     embedded = ops.gather(table, ops.convert(input_ids, ov.Type.i32), 0)
     residual = _scale(embedded, decoder.embedding_scale)
-    subgraphs: dict[type[Layer], Callable[..., ov.Node]]
+    subgraphs: dict[type[Layer], Callable[..., Node]]
     subgraphs = {Attention: attention, MLP: feed_forward, MoE: experts}
     for index, block in enumerate(decoder.blocks):
         for layer in block:
@@ -157,33 +158,31 @@ def _input(name: str, rank: int, dtype: ov.Type) -> ov.op.Parameter:
     return parameter
 
 
-def _ints(*values: int) -> ov.Node:
+def _ints(*values: int) -> Node:
     return ops.constant(np.array(values, np.int64))
 
 
-def _scalar(value: float, rank: int = 0) -> ov.Node:
+def _scalar(value: float, rank: int = 0) -> Node:
     return ops.constant(np.full([1] * rank, value, np.float32))
 
 
-def _scale(x: ov.Node, factor: float) -> ov.Node:
+def _scale(x: Node, factor: float) -> Node:
     return x if factor == 1 else ops.multiply(x, _scalar(factor))
 
 
-def _soft_cap(x: ov.Node, factor: float, cap: float | None) -> ov.Node:
+def _soft_cap(x: Node, factor: float, cap: float | None) -> Node:
     return _scale(ops.tanh(_scale(x, factor / cap)), cap) if cap else _scale(x, factor)
 
 
-def _activate(layer: MLP, gate: ov.Node) -> ov.Node:
+def _activate(layer: MLP, gate: Node) -> Node:
     if isinstance(layer, MoE) and layer.activation == "silu":
         # `ops.swish` adds a second input, with which the plugins do not recognise experts.
         return NodeFactory("opset13").create("Swish", gate.outputs())
     return ACTIVATIONS[layer.activation](gate)
 
 
-def _fused_attention(
-    layer: Attention, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
-) -> ov.Node:
-    def repeat_kv(x: ov.Node) -> ov.Node:
+def _fused_attention(layer: Attention, q: Node, keys: Node, values: Node, mask: Node) -> Node:
+    def repeat_kv(x: Node) -> Node:
         copies = _ints(1, 1, layer.heads // layer.kv_heads, 1, 1)
         spread = ops.broadcast(ops.unsqueeze(x, 2), copies, broadcast_spec="BIDIRECTIONAL")
         return ops.reshape(spread, _ints(0, layer.heads, -1, layer.head_size), special_zero=True)
@@ -193,15 +192,13 @@ def _fused_attention(
     return ops.scaled_dot_product_attention(q, keys, values, mask, _scalar(layer.scale))
 
 
-def _capped_attention(
-    layer: Attention, q: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node
-) -> ov.Node:
+def _capped_attention(layer: Attention, q: Node, keys: Node, values: Node, mask: Node) -> Node:
     """Compute attention step by step, since no fused attention has a soft cap.
 
     openvino-genai cannot turn this into paged attention.
     """
 
-    def regroup(count: int, x: ov.Node) -> ov.Node:
+    def regroup(count: int, x: Node) -> Node:
         """Regroup into `count` heads. Query heads that share keys become one, so none is copied."""
         return ops.reshape(x, _ints(0, count, -1, 0), special_zero=True)
 
@@ -211,7 +208,7 @@ def _capped_attention(
     return regroup(layer.heads, output)
 
 
-def _routing_weights(moe: MoE, scores: ov.Node) -> ov.Node:
+def _routing_weights(moe: MoE, scores: Node) -> Node:
     """Return the routing weights as [tokens, experts], with 0 for experts that are not chosen."""
     best = ops.topk(ops.softmax(scores, 1), np.int64(moe.top_k), 1, "max", "value")
     weights, chosen = best.outputs()
@@ -221,7 +218,7 @@ def _routing_weights(moe: MoE, scores: ov.Node) -> ov.Node:
     return ops.scatter_elements_update(zeros, chosen, weights, np.int64(1))
 
 
-def _mask(input_ids: ov.Node, attention_mask: ov.Node, window: int | None) -> ov.Node:
+def _mask(input_ids: Node, attention_mask: Node, window: int | None) -> Node:
     """Return the causal mask to add to the scores, as [batch, 1, new tokens, all tokens]."""
     if window:
         return _window_mask(window, input_ids, attention_mask)
@@ -233,7 +230,7 @@ def _mask(input_ids: ov.Node, attention_mask: ov.Node, window: int | None) -> ov
     return ops.select(visible, _scalar(0), _scalar(MASKED))
 
 
-def _window_mask(window: int, input_ids: ov.Node, attention_mask: ov.Node) -> ov.Node:
+def _window_mask(window: int, input_ids: Node, attention_mask: Node) -> Node:
     """Return the mask for a sliding window, in the steps that an export from transformers has.
 
     Even the steps that change nothing are needed. Paged attention drops the mask, and keeps the
@@ -242,7 +239,7 @@ def _window_mask(window: int, input_ids: ov.Node, attention_mask: ov.Node) -> ov
     """
     zero, one, true = (ops.constant(value) for value in (np.int64(0), np.int64(1), np.True_))
 
-    def positions(axes: tuple[int, ...], start: ov.Node, stop: ov.Node) -> ov.Node:
+    def positions(axes: tuple[int, ...], start: Node, stop: Node) -> Node:
         return reduce(ops.unsqueeze, axes, ops.range(start, stop, one, "i64"))
 
     ids_shape, mask_shape = ops.shape_of(input_ids), ops.shape_of(attention_mask)
@@ -259,11 +256,11 @@ def _window_mask(window: int, input_ids: ov.Node, attention_mask: ov.Node) -> ov
     return ops.slice(scores, _ints(0), ops.gather(mask_shape, _ints(1), 0), _ints(1), _ints(3))
 
 
-def _padding_mask(attention_mask: ov.Node) -> ov.Node:
+def _padding_mask(attention_mask: Node) -> Node:
     return ops.convert(ops.unsqueeze(attention_mask, _ints(1, 2)), ov.Type.boolean)
 
 
-def _rope_tables(rope: Rope, position_ids: ov.Node) -> list[ov.Node]:
+def _rope_tables(rope: Rope, position_ids: Node) -> list[Node]:
     """Return the cosines and the sines, each [batch, 1, new tokens, rotated channels]."""
     frequencies = _frequencies(rope, 0)
     if rope.long_divisors:
@@ -279,11 +276,11 @@ def _rope_tables(rope: Rope, position_ids: ov.Node) -> list[ov.Node]:
     return [ops.unsqueeze(wave, 1) for wave in waves]
 
 
-def _frequencies(rope: Rope, length: int) -> ov.Node:
+def _frequencies(rope: Rope, length: int) -> Node:
     return ops.constant(rope.frequencies(length).numpy().reshape(1, -1, 1))
 
 
-def _rotate(layer: Attention, x: ov.Node, tables: list[ov.Node]) -> ov.Node:
+def _rotate(layer: Attention, x: Node, tables: list[Node]) -> Node:
     """Apply RoPE. The plugins fuse it only for the pairs (j, j + size/2).
 
     So interleaved channels are reordered first. Queries and keys are reordered alike, and the
@@ -293,7 +290,7 @@ def _rotate(layer: Attention, x: ov.Node, tables: list[ov.Node]) -> ov.Node:
     if layer.rope.interleaved:
         x = ops.gather(x, _ints(*permute_to_halves(layer, layer.head_size)), 3)
 
-    def channels(node: ov.Node, start: int, stop: int) -> ov.Node:
+    def channels(node: Node, start: int, stop: int) -> Node:
         return ops.slice(node, _ints(start), _ints(stop), _ints(1), _ints(3))
 
     rotary = x if size == layer.head_size else channels(x, 0, size)

@@ -1,4 +1,4 @@
-"""Reads the settings in an OpenVINO graph: scales, softcaps, RoPE and sliding windows."""
+"""Read the settings in an OpenVINO graph: scales, softcaps, RoPE and sliding windows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from quantizers.model.rope import Rope
 ACTIVATIONS = {"Swish": "silu", "Sigmoid": "silu", "Relu": "relu", "Gelu": "gelu_pytorch_tanh"}
 FUSED_ATTENTION = "ScaledDotProductAttention"
 ROUTING = "ScatterElementsUpdate"  # gives the chosen experts their routing weights
-# The index of the sliding window among the inputs of paged attention.
+# This is the index of the sliding window among the inputs of paged attention.
 WINDOW_PORT = 10
 
 
@@ -105,16 +105,15 @@ def _rope_fields(
         raise ValueError("it does not compute RoPE from the positions")
     checked = set()
     for index, (attention, layer) in enumerate(zip(attentions, layers, strict=False)):
+        origin = f"block {index}: "
         for role, node in zip("qk", attention.qkv, strict=False):
             tables = [*_ancestors([node], "Cos"), *_ancestors([node], "Sin")]
-            yield HeaderField(
-                f"block {index}: {role} uses RoPE", bool(tables), bool(layer.rope.size)
-            )
+            yield HeaderField(f"{origin}{role} uses RoPE", bool(tables), bool(layer.rope.size))
             use = (layer.rope, *(table.get_name() for table in tables))
             if tables and layer.rope.size and use not in checked:
                 checked.add(use)
                 cos_sin = partial(_cos_sin, model, tables, layer.rope)
-                yield from rope_fields(f"block {index}: ", layer.rope, context, cos_sin)
+                yield from rope_fields(origin, layer.rope, context, cos_sin)
 
 
 def _cos_sin(

@@ -1,5 +1,6 @@
 """Choose the type of each matrix in an OpenVINO model, within what its device supports."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
@@ -49,8 +50,7 @@ def typed_plan(decoder: Decoder, target: OpenVinoTarget) -> FilePlan:
         raise InputError(f"OpenVINO's NPU plugin {problem}. Remove device: npu.")
     symmetric = target.symmetric is not False
     if target.type == "int4":
-        requested = integer_qtype(4, target.group, symmetric)
-        return _int4_plan(decoder, requested, target.all_layers, target.device)
+        return _int4_plan(decoder, target, integer_qtype(4, target.group, symmetric))
     quantized = decoder.matrices() if target.type == "int8" else ()
     return FilePlan(dict.fromkeys(quantized, integer_qtype(8, None, symmetric)))
 
@@ -72,10 +72,10 @@ def _npu_problem(decoder: Decoder) -> str | None:
     return None
 
 
-def _int4_plan(decoder: Decoder, requested: QuantType, all_layers: bool, device: str) -> FilePlan:
-    matrices = decoder.matrices()
+def _int4_plan(decoder: Decoder, target: OpenVinoTarget, requested: QuantType) -> FilePlan:
+    matrices, device = decoder.matrices(), target.device
     qtypes, changes = dict.fromkeys(matrices, BACKUP), {}
-    for name in ratio_defining(decoder, all_layers):
+    for name in ratio_defining(decoder, target.all_layers):
         columns = matrices[name][1]
         stored = fit_qtype(requested, columns, device)
         if not stored and not requested.group:
@@ -105,15 +105,10 @@ def weight_fractions(
     decoder: Decoder, types: Mapping[str, str], all_layers: bool
 ) -> dict[str, dict[str, float]]:
     """Return the fractions of INT4 and INT8 weights, in all matrices and in the ratio-defining."""
-
-    def fractions(sizes: Mapping[str, int]) -> dict[str, float]:
-        return {
-            dtype: sum(size for name, size in sizes.items() if types[name].startswith(dtype))
-            / sum(sizes.values())
-            for dtype in ("int4", "int8")
-        }
-
-    return {
-        "all": fractions(ratio_defining(decoder, all_layers=True)),
-        "ratio_defining": fractions(ratio_defining(decoder, all_layers)),
-    }
+    fractions = {}
+    for scope, with_embeddings in (("all", True), ("ratio_defining", all_layers)):
+        counts = Counter[str]()
+        for name, count in ratio_defining(decoder, with_embeddings).items():
+            counts[types[name].partition("_")[0]] += count
+        fractions[scope] = {dtype: counts[dtype] / counts.total() for dtype in ("int4", "int8")}
+    return fractions

@@ -34,14 +34,14 @@ def write_tokenizer_models(folder: Path) -> None:
     if isinstance(tokenizer.chat_template, dict):  # the model's rt_info holds only one
         tokenizer.chat_template = tokenizer.chat_template.get("default")
     backend = tokenizer.backend_tokenizer
-    if rule := identify_pre_tokenizer(backend):
+    if name := identify_pre_tokenizer(backend):
         # The converter joins adjacent steps of one kind into a pattern that splits differently.
-        backend.pre_tokenizer = make_pre_tokenizer(rule, alternating=True)
+        backend.pre_tokenizer = make_pre_tokenizer(name, alternating=True)
     models = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
     if isinstance(backend.model, tokenizers.models.BPE):
         _patch(backend, *models)
-    for name, model in zip(("tokenizer", "detokenizer"), models, strict=True):
-        ov.save_model(model, folder / f"openvino_{name}.xml")
+    for role, model in zip(("tokenizer", "detokenizer"), models, strict=True):
+        ov.save_model(model, folder / f"openvino_{role}.xml")
 
 
 def _patch(backend: tokenizers.Tokenizer, encoder: ov.Model, decoder: ov.Model) -> None:
@@ -54,9 +54,8 @@ def _patch(backend: tokenizers.Tokenizer, encoder: ov.Model, decoder: ov.Model) 
         tokens[index] = token.content.encode()
     if is_byte_level(backend):
         whole = [*sorted(added), *(unmerged_ids(backend) if backend.model.ignore_merges else [])]
-        _match_whole_words(
-            _find_node(encoder, "BPETokenizer"), {tokens[index]: index for index in whole}
-        )
+        words = {tokens[index]: index for index in whole}
+        _match_whole_words(_find_node(encoder, "BPETokenizer"), words)
     elif not backend.model.byte_fallback:
         return
     vocab_decoder = _find_node(decoder, "VocabDecoder")
@@ -80,12 +79,10 @@ def _match_whole_words(bpe: ov.Node, words: Mapping[bytes, int]) -> None:
     offsets = _get_factory().create("VocabEncoder", [begins, ends, text, *table])
     found = ops.not_equal(offsets, not_found)
     starts = ops.add(offsets, ops.shape_of(text, "i32"))
-    swapped = (
-        ops.select(found, starts, begins),
-        ops.select(found, ops.add(starts, width), ends),
-        ops.concat([text, strings[2]], 0),
-    )
-    _connect(bpe.inputs()[2:5], [node.output(0) for node in swapped])
+    new_begins = ops.select(found, starts, begins)
+    new_ends = ops.select(found, ops.add(starts, width), ends)
+    new_text = ops.concat([text, strings[2]], 0)
+    _connect(bpe.inputs()[2:5], [node.output(0) for node in (new_begins, new_ends, new_text)])
     ids = ops.constant(np.array(list(words.values()), np.int32))
     _connect(bpe.inputs()[-4:], [*strings, ids.output(0)])
 

@@ -91,9 +91,8 @@ def matrix_node(name: str, matrix: Stored, spill: Spill, experts: Sequence[int] 
     if matrix.offsets is not None:
         zero_points = matrix.offsets.to(torch.uint8).numpy()
         node = ops.subtract(node, integers("/zero_point", zero_points, scale_shape))
-    node = ops.multiply(
-        node, constant("/scale", raw_bytes(matrix.scales), ov.Type.f16, scale_shape)
-    )
+    scales = constant("/scale", raw_bytes(matrix.scales), ov.Type.f16, scale_shape)
+    node = ops.multiply(node, scales)
     if qtype.group:
         node = ops.reshape(node, np.array([*rows, columns]), special_zero=False)
     return ops.convert(node, ov.Type.f32)

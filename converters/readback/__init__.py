@@ -1,1 +1,1 @@
-"""Reads an artifact's files back, in a form that all formats share, to compare with the source."""
+"""Read an artifact's files back, in a form that all formats share, to compare with the source."""

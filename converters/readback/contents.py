@@ -1,4 +1,4 @@
-"""Defines `Contents`: the tensors and the header of an artifact, which any tool may have made.
+"""Define `Contents`: the tensors and the header of an artifact, which any tool may have made.
 
 Each format's `contents` module has a `read_contents(path, source)` that returns one.
 """
@@ -29,7 +29,7 @@ DEFAULT_TEMPLATE = "default"
 
 @dataclass(frozen=True)
 class FileTensor:
-    """A stored matrix [outputs, inputs] or vector, whose rows are dequantized on demand."""
+    """This is a stored matrix [outputs, inputs] or vector, whose rows are dequantized on demand."""
 
     shape: tuple[int, ...]
     bits: int  # per weight, without the scales
@@ -41,6 +41,12 @@ class FileTensor:
     def select_rows(self, rows: Rows) -> "FileTensor":
         shape = (len(rows), *self.shape[1:])
         return replace(self, shape=shape, decode=lambda index: self.decode(rows[index]))
+
+    def split_rows(self, decoder: Decoder, names: Sequence[str]) -> dict[str, "FileTensor"]:
+        """Split a fused tensor into the named ones. Any surplus rows go to the last."""
+        counts = [decoder.shapes().get(name, (0,))[0] for name in names[:-1]]
+        parts = np.split(np.arange(self.shape[0]), np.cumsum(counts, dtype=np.int64))
+        return {name: self.select_rows(rows) for name, rows in zip(names, parts, strict=True)}
 
     def scale_columns(self, columns: NDArray[Any]) -> "FileTensor":
         return replace(self, decode=lambda index: self.decode(index) * columns)
@@ -61,18 +67,30 @@ class FileTensor:
 
 @dataclass(frozen=True)
 class Contents:
-    """What an artifact's files hold."""
+    """This is what an artifact's files hold."""
 
-    # By the decoder's names, with rows in the source's order. A tied head is here as `head` too.
+    # These have the decoder's names, and the source's order of rows. A tied head is `head` too.
     tensors: Mapping[str, FileTensor]
     header_fields: Sequence[HeaderField]
     context: int  # the context length that the artifact declares
-    # The chat templates by name, as `quantkiln chat` reads them. None if they are not read back.
+    # These are the chat templates by name, as `quantkiln chat` reads them, or None if not read.
     templates: Mapping[str, str] | None = None
 
     @property
     def min_bits(self) -> int:
         return min(tensor.bits for tensor in self.tensors.values())
+
+    def in_source_order(self, decoder: Decoder, interleaved: bool) -> "Contents":
+        """Undo the reordering of q and k for an engine whose RoPE pairs channels differently."""
+        tensors = dict(self.tensors)
+        for name, shape in decoder.shapes().items():
+            layer = decoder.layer_of(name) if name.endswith(ROTATED) else None
+            if not isinstance(layer, Attention) or interleaved == layer.rope.interleaved:
+                continue
+            if name in tensors and tensors[name].shape == shape:
+                rows = permute_to_halves(layer, shape[0])
+                tensors[name] = tensors[name].select_rows(rows if interleaved else rows.argsort())
+        return replace(self, tensors=tensors)
 
 
 def folder_templates(folder: Path) -> dict[str, str]:
@@ -84,25 +102,3 @@ def folder_templates(folder: Path) -> dict[str, str]:
 
 def plain_tensor(array: NDArray[Any]) -> FileTensor:
     return FileTensor(array.shape, 8 * array.itemsize, array.__getitem__)
-
-
-def split_rows(decoder: Decoder, names: Sequence[str], stack: FileTensor) -> dict[str, FileTensor]:
-    """Split a fused tensor into the named ones. Any surplus rows go to the last."""
-    counts = [decoder.shapes().get(name, (0,))[0] for name in names[:-1]]
-    parts = np.split(np.arange(stack.shape[0]), np.cumsum(counts, dtype=np.int64))
-    return {name: stack.select_rows(rows) for name, rows in zip(names, parts, strict=True)}
-
-
-def in_source_order(
-    decoder: Decoder, tensors: Mapping[str, FileTensor], interleaved: bool
-) -> dict[str, FileTensor]:
-    """Undo the reordering of q and k for an engine whose RoPE pairs channels differently."""
-    ordered = dict(tensors)
-    for name, shape in decoder.shapes().items():
-        layer = decoder.layer_of(name) if name.endswith(ROTATED) else None
-        if not isinstance(layer, Attention) or interleaved == layer.rope.interleaved:
-            continue
-        if name in tensors and tensors[name].shape == shape:
-            rows = permute_to_halves(layer, shape[0])
-            ordered[name] = tensors[name].select_rows(rows if interleaved else rows.argsort())
-    return ordered

@@ -1,4 +1,4 @@
-"""Pairs each setting that an artifact states with the values that the source allows for it."""
+"""Pair each setting that an artifact states with the values that the source allows for it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ Allowed = Mapping[str, tuple[Any, ...]]  # by key, the source's value first; () 
 
 @dataclass(frozen=True)
 class HeaderField:
-    """One setting of an artifact, from its header, its JSON files or its graph."""
+    """This is one setting of an artifact, from its header, its JSON files or its graph."""
 
     name: str
     actual: Any

@@ -1,4 +1,4 @@
-"""Works out which constant of an ONNX or OpenVINO graph is which tensor of the decoder.
+"""Work out which constant of an ONNX or OpenVINO graph is which tensor of the decoder.
 
 It follows the graph's edges. Names differ between exporters, and do not show how nodes are wired.
 """
@@ -7,7 +7,7 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from converters.readback.contents import FileTensor, split_rows
+from converters.readback.contents import FileTensor
 from quantizers.model.decoder import Decoder
 
 OpKind = Literal["lookup", "norm", "scale", "matmul", "bias", "attention", "activation"]
@@ -15,7 +15,7 @@ OpKind = Literal["lookup", "norm", "scale", "matmul", "bias", "attention", "acti
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A graph node that helps to identify a tensor. All other nodes are skipped.
+    """This is a graph node that helps to identify a tensor. All other nodes are skipped.
 
     A norm's first input is what it normalises. Experts are one `matmul` for each stack of
     matrices, and the router's ops are not among their inputs.
@@ -27,7 +27,7 @@ class Op:
 
 
 def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTensor]:
-    """Name the tensors of `ops`, given in topological order. Raises ValueError for other graphs."""
+    """Name the tensors of `ops`, given in topological order. Other graphs raise ValueError."""
 
     def of_kind(kind: OpKind) -> list[Op]:
         return [op for op in ops if op.kind == kind]
@@ -38,7 +38,7 @@ def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTenso
     attentions = of_kind("attention")
     if not len(attentions) == len(downs) == len(outputs):
         raise ValueError("its blocks are not each an attention and a gated feed-forward layer")
-    # Each op that reads a single other op, by its own kind and that input.
+    # This finds each op that reads a single other op, by its own kind and that input.
     after = {(s.kind, *s.inputs[0]): s for s in ops if s.inputs and len(s.inputs[0]) == 1}
 
     named: list[tuple[str, Op]] = [("embedding", _only(of_kind("lookup"), "embedding"))]
@@ -62,7 +62,7 @@ def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTenso
         raise ValueError(f"it has {surplus} matrices or biases that the source has no place for")
     tensors: dict[str, FileTensor] = {}
     for op, names in fused.items():
-        tensors |= split_rows(decoder, names, _with_input_scales(op))
+        tensors |= _with_input_scales(op).split_rows(decoder, names)
     return tensors
 
 

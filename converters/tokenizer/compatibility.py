@@ -8,17 +8,14 @@ up for each:
 - Most ignore `lstrip` and `rstrip`, by which a special token absorbs the whitespace next to it.
 """
 
-import itertools
 import re
 from dataclasses import replace
 from functools import partial
 
 import tokenizers
 
-from converters.errors import InputError
-from converters.limits import LimitError
 from converters.tokenizer.sentencepiece_model import space_like_sentencepiece
-from converters.tokenizer.template import run_on_template
+from converters.tokenizer.template import RenderError, run_on_template
 from converters.tokenizer.tokenizer import Tokenizer
 
 _PRINTED_CONTENT = re.compile(r"""(\[['"]content['"]\]|\.content\b)(?=\s*(\+|-?\}\}))""")
@@ -49,9 +46,7 @@ def _adjust_named(tokenizer: Tokenizer, unadjusted: tokenizers.Tokenizer, templa
         result = _adjust_default(replace(as_default, backend=unadjusted))
         if result.adds_prefix_space != tokenizer.adds_prefix_space:
             result = _adjust_default(replace(as_default, original_backend=None))
-    except LimitError:
-        raise
-    except InputError:  # it needs other variables, which only its users know
+    except RenderError:  # it needs other variables, which only its users know
         return template
     return str(result.template).replace(_SAMPLE_INPUTS, "", 1)
 
@@ -107,19 +102,14 @@ def _strip_in_template(tokenizer: Tokenizer) -> Tokenizer:
     gaps = "|".join([*(f"{gap}(?={m})" for m in before), *(f"(?<={m}){gap}" for m in after)])
     without_gaps = partial(run_on_template, partial(re.compile(gaps).sub, ""))
 
-    def is_equivalent(candidate: Tokenizer) -> bool:
-        texts = [
-            (candidate.render_chat(c), tokenizer.render_chat(c)) for c in tokenizer.sample_chats
-        ]
-        return all(
-            without_gaps(new) == new and tokenizer.encode(new) == tokenizer.encode(old)
-            for new, old in texts
-        )
+    def prompts(candidate: Tokenizer) -> list[str]:
+        return list(map(candidate.render_chat, tokenizer.sample_chats))
 
-    candidates = (
-        replace(tokenizer, template=_PRINTED_CONTENT.sub(rf"\1{strip_call}", text))
-        for text, strip_call in itertools.product(
-            (template, without_gaps(template)), ("", ".lstrip()", ".rstrip()", ".strip()")
-        )
-    )
-    return next(filter(is_equivalent, candidates), tokenizer)
+    expected = list(map(tokenizer.encode, prompts(tokenizer)))
+    for text in (template, without_gaps(template)):
+        for strip_call in ("", ".lstrip()", ".rstrip()", ".strip()"):
+            candidate = replace(tokenizer, template=_PRINTED_CONTENT.sub(rf"\1{strip_call}", text))
+            new = prompts(candidate)
+            if list(map(without_gaps, new)) == new and list(map(tokenizer.encode, new)) == expected:
+                return candidate
+    return tokenizer

@@ -1,10 +1,10 @@
-"""Convert a SentencePiece tokenizer.model to a `tokenizers.Tokenizer` with the same ids."""
+"""Convert a SentencePiece tokenizer.model to a `tokenizers.Tokenizer`, and set its spacing."""
 
 from pathlib import Path
 
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from converters.errors import InputError
 from converters.files import check_not_lfs_pointer, check_size
@@ -27,6 +27,34 @@ def space_like_sentencepiece(backend: Tokenizer, add_prefix_space: bool) -> None
         decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer = normalizers.Sequence(encoding)
     backend.decoder = decoders.Sequence(decoding)
+
+
+def match_engines_spacing(backend: Tokenizer, prefix_space: bool) -> Tokenizer | None:
+    """Make a SentencePiece vocabulary add leading spaces in one of the engines' two ways.
+
+    The change is made in place. Return a copy of the original if it could encode differently.
+    """
+    if not getattr(backend.model, "byte_fallback", False):
+        return None
+    pre_tokenizer = backend.pre_tokenizer
+    uses_metaspace = isinstance(pre_tokenizer, pre_tokenizers.Metaspace) and not backend.normalizer
+    if not prefix_space or (uses_metaspace and pre_tokenizer.prepend_scheme == "never"):
+        space_like_sentencepiece(backend, add_prefix_space=False)
+        uses_metaspace = False
+    # A normalized added token would match only with a space before it.
+    normalized = [t for t in backend.get_added_tokens_decoder().values() if t.normalized]
+    original = Tokenizer.from_str(backend.to_str()) if uses_metaspace or normalized else None
+    if uses_metaspace:
+        space_like_sentencepiece(backend, add_prefix_space=True)
+    backend.add_tokens([_unnormalized(t) for t in normalized])
+    # Until the normalizer is reassigned, a formerly normalized token decodes with that space.
+    backend.normalizer = backend.normalizer
+    return original
+
+
+def _unnormalized(token: AddedToken) -> AddedToken:
+    flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
+    return AddedToken(token.content, normalized=False, **flags)
 
 
 def read_special_ids(path: Path) -> dict[str, int]:

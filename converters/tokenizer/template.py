@@ -22,6 +22,7 @@ MAX_GROWTH = 16
 # Gemma 4's template loops over all messages for each message, so the time limit is quadratic.
 SECONDS_PER_PAIR, MAX_SECONDS = 2e-5, 30
 FIX = "Name another in source.chat_template"
+TOO_DEEP = "The messages or tools are nested too deeply. Flatten them."
 
 # The environment has the same settings as in transformers.
 _JINJA = ImmutableSandboxedEnvironment(
@@ -30,7 +31,11 @@ _JINJA = ImmutableSandboxedEnvironment(
 _JINJA.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
 
 
-class MessagesRefusedError(InputError):
+class RenderError(InputError):
+    """The template cannot render these messages. Unlike after a `LimitError`, others may work."""
+
+
+class MessagesRefusedError(RenderError):
     """The template works, but calls `raise_exception` for these messages."""
 
 
@@ -58,11 +63,8 @@ def run_on_template(
 
 def strip_generation_tags(template: str) -> str:
     """Disable `{% generation %}` tags, which mark text to train on and only transformers has."""
-    return re.sub(
-        r"(\{%-?)\s*(end)?generation\s*(-?%\})",
-        lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}",
-        template,
-    )
+    tags = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")
+    return tags.sub(lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}", template)
 
 
 def expand_trim_blocks(template: str) -> str:
@@ -80,7 +82,7 @@ def expand_trim_blocks(template: str) -> str:
 
 
 def render_chat(
-    template: str,
+    template: str | None,
     messages: Messages,
     add_generation_prompt: bool,
     bos: str,
@@ -88,6 +90,8 @@ def render_chat(
     today: date,
     variables: Mapping[str, Any] | None = None,
 ) -> str:
+    if template is None:
+        raise RenderError("The model has no chat template. Name one in source.chat_template.")
     context = {"tools": None, "documents": None, **(variables or {})}
     context |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
     context |= {"bos_token": bos, "eos_token": eos, "strftime_now": today.strftime}
@@ -95,7 +99,7 @@ def render_chat(
     try:
         return run_on_template(_render, template, context, seconds=seconds)
     except RecursionError:
-        raise InputError("The messages or tools are nested too deeply. Flatten them.") from None
+        raise RenderError(TOO_DEEP) from None
 
 
 def _render(template: str, variables: dict[str, Any]) -> str:
@@ -105,7 +109,7 @@ def _render(template: str, variables: dict[str, Any]) -> str:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # a template can call any method of a string or list
-        raise InputError(f"The chat template fails ({error!s:.400}). {FIX}.") from None
+        raise RenderError(f"The chat template fails ({error!s:.400}). {FIX}.") from None
     if len(text) > max_length:
         raise LimitError(
             f"The chat template prints {len(text):,} characters, where the limit for these "

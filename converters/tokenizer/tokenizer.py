@@ -10,7 +10,6 @@ from typing import Any
 
 import tokenizers
 
-from converters.errors import InputError
 from converters.tokenizer.components import safe_encode
 from converters.tokenizer.pre_tokenizer import identify_pre_tokenizer
 from converters.tokenizer.sentencepiece_model import SPACE
@@ -150,8 +149,6 @@ class Tokenizer:
         today: date = FIXED_DATE,
         tools: Tools | None = None,
     ) -> str:
-        if self.template is None:
-            raise InputError("The model has no chat template. Name one in source.chat_template.")
         bos, eos = self.token_string(self.bos), self.token_string(self.stops[0])
         extra = {"tools": tools}
         return render_chat(self.template, messages, add_generation_prompt, bos, eos, today, extra)

@@ -5,9 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from os.path import commonprefix
 
-from converters.errors import InputError
-from converters.limits import LimitError
-from converters.tokenizer.template import Messages
+from converters.tokenizer.template import Messages, RenderError
 
 Render = Callable[[Messages], str]
 # If a template has no system role, this joins the system message to the first user message.
@@ -19,10 +17,8 @@ _PLACEHOLDER = "QUANTKILN-TURN"
 class TurnLayout:
     opening: str  # before the first user message, if there is no system message
     before_system: str
-    after_system: str
     after_user: str
     after_assistant: str
-    ending: str  # after the last user message, with the generation prompt
 
 
 def has_system_role(render: Render) -> bool:
@@ -36,10 +32,10 @@ def infer_turn_layout(render: Render) -> TurnLayout | None:
         return None
     opening, after_user, after_assistant, *_, ending = texts
     if not has_system_role(render):
-        return TurnLayout(opening, opening, SYSTEM_SEPARATOR, after_user, after_assistant, ending)
-    before, after, *rest = _text_around_messages(render, "system", "user", "assistant", "user")
+        return TurnLayout(opening, opening, after_user, after_assistant)
+    before, _, *rest = _text_around_messages(render, "system", "user", "assistant", "user")
     same = rest == [after_user, after_assistant, ending]
-    return TurnLayout(opening, before, after, after_user, after_assistant, ending) if same else None
+    return TurnLayout(opening, before, after_user, after_assistant) if same else None
 
 
 def stop_words(layout: TurnLayout | None, stop_tokens: Collection[str]) -> list[str]:
@@ -56,7 +52,5 @@ def _text_around_messages(render: Render, *roles: str) -> list[str]:
     messages = [{"role": role, "content": f"{_PLACEHOLDER}-{i}"} for i, role in enumerate(roles)]
     try:
         return re.split(rf"{_PLACEHOLDER}-\d", render(messages))
-    except LimitError:
-        raise
-    except InputError:
+    except RenderError:
         return []

@@ -5,17 +5,13 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from converters.errors import InputError
 from converters.files import read_bounded, read_json
 from converters.tokenizer.components import COMPONENTS, check_components
 from converters.tokenizer.pre_tokenizer import CHAR_TO_BYTE
-from converters.tokenizer.sentencepiece_model import (
-    SPACE,
-    from_sentencepiece,
-    space_like_sentencepiece,
-)
+from converters.tokenizer.sentencepiece_model import SPACE, from_sentencepiece
 from converters.tokenizer.tekken import from_tekken
 from converters.tokenizer.tiktoken_list import from_tiktoken, is_tiktoken_list
 
@@ -49,9 +45,8 @@ def read_vocabulary(path: Path, pre_tokenizer_name: str | None = None) -> Tokeni
             backend = Tokenizer.from_str(text)
         elif path.name == "tekken.json":
             backend = from_tekken(json.loads(read_bounded(path, MAX_VOCABULARY_BYTES)))
-            check_components(
-                {"pre_tokenizer": json.loads(backend.pre_tokenizer.__getstate__())}, path
-            )
+            pre_tokenizer = json.loads(backend.pre_tokenizer.__getstate__())
+            check_components({"pre_tokenizer": pre_tokenizer}, path)
         elif path.name == "tokenizer.model" and is_tiktoken_list(path):
             backend = from_tiktoken(path, pre_tokenizer_name)
         elif path.name == "tokenizer.model":
@@ -149,31 +144,3 @@ def unmerged_ids(backend: Tokenizer) -> list[int]:
         return sorted(i for word, i in words if i not in added and len(model.tokenize(word)) > 1)
     finally:
         model.ignore_merges = ignore_merges
-
-
-def match_engines_spacing(backend: Tokenizer, prefix_space: bool) -> Tokenizer | None:
-    """Make a SentencePiece vocabulary add leading spaces in one of the engines' two ways.
-
-    The change is made in place. Return a copy of the original if it could encode differently.
-    """
-    if not getattr(backend.model, "byte_fallback", False):
-        return None
-    pre_tokenizer = backend.pre_tokenizer
-    uses_metaspace = isinstance(pre_tokenizer, pre_tokenizers.Metaspace) and not backend.normalizer
-    if not prefix_space or (uses_metaspace and pre_tokenizer.prepend_scheme == "never"):
-        space_like_sentencepiece(backend, add_prefix_space=False)
-        uses_metaspace = False
-    # A normalized added token would match only with a space before it.
-    normalized = [t for t in backend.get_added_tokens_decoder().values() if t.normalized]
-    original = Tokenizer.from_str(backend.to_str()) if uses_metaspace or normalized else None
-    if uses_metaspace:
-        space_like_sentencepiece(backend, add_prefix_space=True)
-    backend.add_tokens([_unnormalized(t) for t in normalized])
-    # Until the normalizer is reassigned, a formerly normalized token decodes with that space.
-    backend.normalizer = backend.normalizer
-    return original
-
-
-def _unnormalized(token: AddedToken) -> AddedToken:
-    flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
-    return AddedToken(token.content, normalized=False, **flags)

@@ -14,9 +14,7 @@ from datetime import date
 from itertools import cycle, pairwise, product
 from typing import Any
 
-from converters.errors import InputError
-from converters.limits import LimitError
-from converters.tokenizer.template import Tools
+from converters.tokenizer.template import RenderError, Tools
 from converters.tokenizer.tokenizer import FIXED_DATE, GREETING, Tokenizer
 from converters.tokenizer.turns import SYSTEM_SEPARATOR
 
@@ -145,9 +143,9 @@ def _plain_transitions(tokenizer: Tokenizer) -> Transitions | None:
     # If the template takes the formatted date apart, the date slots give the wrong prompt.
     prompt = _render(tokenizer, GREETING) or ""
     prompt = SLOT.sub(lambda match: FIXED_DATE.strftime(match[1].removeprefix("date:")), prompt)
-    return (
-        table if not tokenizer.supports_chat or prompt == tokenizer.render_chat(GREETING) else None
-    )
+    if tokenizer.supports_chat and prompt != tokenizer.render_chat(GREETING):
+        return None
+    return table
 
 
 def _all_transitions(
@@ -339,8 +337,6 @@ def _render(tokenizer: Tokenizer, messages: list[Any], tools: Tools | None = Non
     """Return the prompt with slots for the date, or None if the template refuses the messages."""
     try:
         prompt = tokenizer.render_chat(messages, today=_ProbeDate.fromordinal(1), tools=tools)
-    except LimitError:
-        raise
-    except InputError:
+    except RenderError:
         return None
     return re.sub("\ufdd2([^\ufdd2\ufdd3]*)\ufdd3", _date_slots, prompt)

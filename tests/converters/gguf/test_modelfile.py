@@ -26,7 +26,7 @@ from tests.support.variants import published_template
 def test_the_layout_of_chatml(tiny):
     user, assistant = (f"<|im_end|>\n<|im_start|>{role}\n" for role in ("user", "assistant"))
     assert infer_turn_layout(open_source(tiny, "tiny").tokenizer.render_chat) == TurnLayout(
-        "<|im_start|>user\n", "<|im_start|>system\n", user, assistant, user, assistant
+        "<|im_start|>user\n", "<|im_start|>system\n", assistant, user
     )
 
 
