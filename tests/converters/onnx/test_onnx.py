@@ -74,7 +74,7 @@ def test_gpu_graphs_are_scored_on_the_cpu_and_say_so(tmp_path, family, provider)
 def test_validation_steps_as_directml_requires(tiny, tmp_path):
     build(tiny, tmp_path, {"t": {"format": "onnx", "type": "fp32"}})
     engine, ids = engine_for(tmp_path / "t", context=12), random_ids(12).tolist()
-    ids[6] = engine.described["eos_token_id"][0]
+    ids[6] = engine.genai_config["eos_token_id"][0]
     expected, appended = engine.score(ids), []
     append = genai.Generator.append_tokens
 
