@@ -25,7 +25,7 @@ from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.text_split import held_out_text
-from pipelines.quantizing.sensitivity import estimate_klds
+from pipelines.quantizing.kld_estimates import model_klds
 from pipelines.recipe.reading import load_recipe
 from quantizers.methods.gptq import GPTQ, projections
 from quantizers.methods.method import HEAD_HESSIAN, quantize_blocks
@@ -131,7 +131,7 @@ def main() -> None:
     sequences = default_sequences(plan.model, args.samples, plan.calibration_context)
     qtypes = allocate_bits(plan, job, model, sequences)
     chosen = {name: [qtype] for name, qtype in qtypes.items()}
-    klds = estimate_klds(model, job.target.method, chosen, sequences, smoothed=True)
+    klds = model_klds(model, job.target.method, chosen, sequences, smoothed=True)
     values, errors = values_and_errors(decoder, source.weight, qtypes, sequences)
     text = str(args.texts / "wikitext-calibration.txt")
     wikipedia = text_sequences(text, source.tokenizer, 4, 512)

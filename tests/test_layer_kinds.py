@@ -19,7 +19,7 @@ from converters.families import FAMILIES, llama
 from converters.gguf.architectures import ARCHITECTURES
 from converters.registry import FORMATS
 from fixtures.sources import open_source
-from quantizers.allocation.estimates import estimated_klds
+from quantizers.allocation.estimates import matrix_klds
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.distillation import training
 from quantizers.kernels.matmul import linear
@@ -166,7 +166,7 @@ def test_sensitivities_follow_what_it_shares_with_a_later_layer(model):
     source.saved.tensors["0.conv_out"] = torch.zeros(64, 64)
     found = sensitivities(source.decoder, source.weight, SEQUENCES, torch.float32, int)
     weight = source.weight("0.conv_in")
-    (estimate,) = estimated_klds(weight, [qtype], found["0.conv_in"], RTN)
+    (estimate,) = matrix_klds(weight, [qtype], found["0.conv_in"], RTN)
     changed = predictions(source, SEQUENCES, {"0.conv_in": rtn(weight, qtype).dequantize()})
     assert kld(predictions(source, SEQUENCES), changed) == pytest.approx(estimate, rel=0.35)
 

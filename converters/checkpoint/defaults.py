@@ -28,11 +28,11 @@ def with_saved_kv_heads(config: Config, family: Family, decoder: Decoder, base: 
     """
     if KV_HEADS in config.values or KV_HEADS not in family.defaults:
         return config
-    heads, stored = decoder.common(Attention, "heads"), stored_tensors(base) or {}
-    k_projs = (tensor for name, tensor in stored.items() if ".self_attn.k_proj.weight" in name)
-    rows = {(heads * layer.head_size,) for layer in decoder.layers(Attention)}
-    if any(tuple(tensor.shape[:1]) in rows for tensor in k_projs):
-        return config.with_defaults(**{KV_HEADS: heads})
+    stored = stored_tensors(base) or {}
+    rows = {tuple(t.shape[:1]) for name, t in stored.items() if ".self_attn.k_proj.weight" in name}
+    for layer in decoder.layers(Attention):
+        if (layer.heads * layer.head_size,) in rows:
+            return config.with_defaults(**{KV_HEADS: layer.heads})
     return config
 
 

@@ -55,7 +55,8 @@ def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
             expert_changes.add(change)
         if stored:
             qtypes[name] = stored
-    warnings = list(substitutions(changes))
+    reason = f" On {provider}, a row needs whole groups, and an even number of them at 4 bits."
+    warnings = [warning + reason for warning in substitutions(changes)]
     warnings += [
         f"QMoE on {provider} does not support {requested} for experts of this shape: "
         f"they take {fallback} instead."

@@ -18,8 +18,8 @@ from converters.export.plan import Choices
 from converters.sizes import size_bytes
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
+from pipelines.quantizing.kld_estimates import model_klds
 from pipelines.quantizing.model import FloatModel
-from pipelines.quantizing.sensitivity import estimate_klds
 from quantizers.allocation.knapsack import cheapest_fraction, cheapest_within, time_penalty
 from quantizers.qtypes.qtype import QuantType
 
@@ -30,6 +30,11 @@ class Mix:
     max_bytes: int  # of the file
     estimated_kld: float
 
+    @property
+    def is_largest(self) -> bool:
+        """Tell whether all matrices but the pinned ones are float, so that none can be wider."""
+        return not self.estimated_kld
+
 
 MixForBudget = Callable[[int], Mix]  # gives the best mix within so many bytes
 
@@ -37,7 +42,7 @@ MixForBudget = Callable[[int], Mix]  # gives the best mix within so many bytes
 def allocate_bits(
     plan: Plan, job: Job, model: FloatModel, sequences: Tensor | None
 ) -> Mapping[str, QuantType]:
-    """Return the type of each matrix to quantize, for a target with a `type` or a `size`."""
+    """Return the type of each matrix to quantize, for a target with a `type`, `size` or `ratio`."""
     qtypes, decoder = job.file.qtypes, model.decoder
     if not job.mixes:
         return qtypes if job.method else {}
@@ -53,7 +58,7 @@ def allocate_bits(
     shapes = decoder.shapes()
 
     def solve(smoothed: bool) -> Mapping[str, QuantType]:
-        klds = estimate_klds(model, job.target.method, narrow, sequences, smoothed)
+        klds = model_klds(model, job.target.method, narrow, sequences, smoothed)
         costs: defaultdict[tuple[str, ...], float] = defaultdict(float)
         for name, (kld,) in klds.items():
             costs[fused.get(name, (name,))] += kld
@@ -69,7 +74,8 @@ def allocate_bits(
 def mix_solver(job: Job, model: FloatModel, sequences: Tensor | None) -> MixForBudget:
     """Return the function from a byte budget to the target's best mix.
 
-    A mix that turns out too wide to be smoothed is chosen again, from estimates without smoothing.
+    Only a file of few bits is smoothed, and smoothing changes the estimates. So the mix is first
+    chosen as if it were smoothed, and is chosen again if it turns out too wide for that.
     """
     choices = job.file.choices
     assert choices
@@ -81,7 +87,7 @@ def mix_solver(job: Job, model: FloatModel, sequences: Tensor | None) -> MixForB
 
     @cache
     def klds(smoothed: bool) -> dict[str, list[float]]:
-        return estimate_klds(model, job.target.method, candidates, sequences, smoothed)
+        return model_klds(model, job.target.method, candidates, sequences, smoothed)
 
     def solve(budget: int) -> Mix:
         if job.may_smooth:
@@ -100,6 +106,7 @@ def best_mix(choices: Choices, klds: Mapping[str, list[float]], budget: int) -> 
     """
     costs: list[list[float]] = []
     for names, options in choices.options.items():
+        # Matrices that must share a type add up their estimates. The float option has none.
         totals = map(sum, zip(*(klds[name] for name in names), strict=True))
         costs.append([next(totals) if qtype else 0.0 for qtype in options])
     sizes = [list(options.values()) for options in choices.options.values()]

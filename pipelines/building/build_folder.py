@@ -1,6 +1,8 @@
 """This module is the manifest stage. It decides which earlier targets stay, and commits new ones.
 
-docs/cache.md has the rules as a table, under "What a rebuild replaces".
+A *stale* target keeps its record, but was built from other inputs than the recipe now names. An
+*outdated* folder has lost its record, and the manifest lists only its files. docs/cache.md has the
+rules as a table, under "What a rebuild replaces".
 """
 
 import shutil

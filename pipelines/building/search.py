@@ -30,10 +30,12 @@ from pipelines.validation.artifact import BadLogitsError, measured_kld
 from pipelines.validation.reference import ScoringText, source_reference
 from quantizers.qtypes.qtype import QuantType
 
-# These are fractions of the limit. The margin allows for a validation text that is harder than the
-# held-out one. A trial passes up to ACCEPTED, and ends the search if it is also over NEAR_ENOUGH.
+# These are fractions of the limit. A trial aims at AIMED_AT, and passes if its KLD is at most
+# ACCEPTED: the rest of the limit is a margin for a validation text that is harder than the held-out
+# one. A trial that passes ends the search if it is over NEAR_ENOUGH.
 ACCEPTED, AIMED_AT, NEAR_ENOUGH = 0.87, 0.83, 0.78
-# A step up aims at this fraction of the limit, and each further one at the square of the last.
+# If the validation text fails the mix, the next aims at this fraction of the limit. The fraction is
+# squared after each further failure.
 FIRST_STEP = 0.93
 MIN_KLD = 1e-9
 # Sizes that differ by less than this fraction are not worth another trial.
@@ -83,9 +85,9 @@ def search_mix(
     if plan.validation_text:
         validate = partial(measure, plan.validation_text, search.steps)
         mix = step_up(limit, choices, solve, validate, mix)
-        if mix.qtypes and not mix.estimated_kld and (kld := validate(mix)) > limit:
+        if mix.qtypes and mix.is_largest and (kld := validate(mix)) > limit:
             raise RuntimeError(
-                f"the types that its tensors key pins have a KLD of {kld:.4f} by themselves. "
+                f"the types that `tensors` pins have a KLD of {kld:.4f} by themselves. "
                 "Pin wider types, or raise max_kld."
             )
     return mix.qtypes, search
@@ -107,10 +109,10 @@ def find_smallest(limit: float, choices: Choices, solve: MixForBudget, measure: 
             too_small = mix.max_bytes
         else:
             best = mix
-        if NEAR_ENOUGH * limit <= kld <= ACCEPTED * limit or not mix.estimated_kld:
+        if NEAR_ENOUGH * limit <= kld <= ACCEPTED * limit or mix.is_largest:
             break
         scale = max(kld, MIN_KLD) / mix.estimated_kld
-        if trial >= 2 and not best.estimated_kld:
+        if trial >= 2 and best.is_largest:
             # The engine's own arithmetic puts a floor under the KLD, so proportional steps stall.
             scale *= 2
     return best
@@ -119,7 +121,7 @@ def find_smallest(limit: float, choices: Choices, solve: MixForBudget, measure: 
 def step_up(limit: float, choices: Choices, solve: MixForBudget, measure: Measure, mix: Mix) -> Mix:
     """Return `mix` or the first larger one that meets the limit. At worst that is the largest."""
     aim = FIRST_STEP
-    while mix.estimated_kld and (kld := measure(mix)) > limit:
+    while not mix.is_largest and (kld := measure(mix)) > limit:
         mix = _smallest_estimated(choices, solve, mix.estimated_kld * aim * limit / kld)
         aim **= 2
     return mix
@@ -133,7 +135,7 @@ def _smallest_estimated(choices: Choices, solve: MixForBudget, max_kld: float) -
     index = bisect_left(budgets, True, key=lambda budget: solve(budget).estimated_kld <= max_kld)
     if index < len(budgets):
         return solve(budgets[index])
-    # Every matrix stays float unless `tensors` pins it. An estimate of zero ends any search.
+    # Every matrix stays float unless `tensors` pins it.
     qtypes = {
         name: qtype
         for names, sizes in choices.options.items()

@@ -18,7 +18,7 @@ from pipelines.building.scoring import score_source
 from pipelines.inputs.extra_inputs import open_extra_inputs
 from pipelines.inputs.model import open_model
 from pipelines.planning.plan import Plan, with_model
-from pipelines.quantizing.sensitivity import measure_sensitivities
+from pipelines.quantizing.kld_estimates import measure_sensitivities
 from pipelines.store.hashes import build_version
 from pipelines.store.manifest import Manifest, Record
 

@@ -24,6 +24,11 @@ def _parse_spec(spec: str) -> Iterator[Keys]:
     # The comma in 4,5GB is not a separator, so that the size is rejected and not read as 5GB.
     items = [item.strip() for item in re.findall(r"\s*\d+,\d[^,]*|[^,]+", rest) if item.strip()]
     shared = dict(parse_override(item, "--to") for item in items if "=" in item)
+    if nested := [key for key in shared if "." in key]:
+        raise InputError(
+            f"--to {spec:.80}: a nested key needs --set, as in --set targets.NAME.{nested[0]:.40}="
+            "VALUE. `quantkiln plan` prints each target's name."
+        )
     goals = [{"size" if re.match(r"[\d.]", i) else "type": i} for i in items if "=" not in i]
     if not goals and shared.keys().isdisjoint(("type", "size", "max_kld")):
         goals = [{"type": default} for default in FORMATS[name].default_types]

@@ -25,7 +25,7 @@ def relative_error(weight: Tensor, qtype: QuantType) -> float:
     return error / max(total, 1e-30)
 
 
-def estimated_klds(
+def matrix_klds(
     weight: Tensor,
     qtypes: Sequence[QuantType],
     sensitivity: Sensitivity,
@@ -38,11 +38,16 @@ def estimated_klds(
     sampled by importance and quantized. Their mean relative error, times the total importance, is
     the weights' share of the KLD, and `correction` multiplies it if the method has error feedback.
     The engine's int8 quantization of the matrix's inputs adds the rest.
+
+    The rows are quantized without error feedback, which is quick. Feedback is modelled by the
+    columns' factors instead, as `Sensitivity` explains.
     """
     mode = FEEDBACK if method.calibrated and method.calibrated.feedback else NEAREST
+    # One matmul sums each row's squares with the columns' factors, and with each width's noise.
     column_weights = torch.cat([sensitivity.columns[mode, None], sensitivity.noise[mode]]).T
     sums = torch.cat([weight[s].float().square() @ column_weights for s in chunks(*weight.shape)])
     row_squares = sums[:, 0]
+    # The noise was measured without the outlier tokens, as the rows' factors for FEEDBACK were.
     input_klds = sensitivity.rows[FEEDBACK] @ sums[:, 1:]  # for each of the INPUT_GROUPS
 
     cumulative = (sensitivity.rows[mode] * row_squares).double().cumsum(0)

@@ -67,9 +67,9 @@ def time_penalty(
 ) -> float:
     """Return the least λ for which the mix that minimizes cost + λ · time decodes in `max_time`.
 
-    Quality comes first, so λ stops short where 1% less time would cost `max_tradeoff`% more. The
-    byte budget gets a Lagrange multiplier too, so that each item chooses alone. That is close to
-    the knapsack's answer, and much quicker.
+    Quality comes first, so λ stops growing once saving 1% of the time would add `max_tradeoff`% to
+    the cost. The byte budget gets a Lagrange multiplier too, so that each item chooses alone. That
+    is close to the knapsack's answer, and much quicker.
     """
     longest = max(map(len, costs))
     cost, size, time = (

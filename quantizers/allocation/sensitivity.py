@@ -112,6 +112,8 @@ def sensitivities(
             measured |= {f"{index}.{role}": each for role, each in by_role.items()}
         tick()
 
+    # An error in an embedding's row is added to the residual stream wherever its token occurs. So
+    # the squared gradients there give the factors, summed by token and by channel.
     squares = grad.flatten(0, 1).square() * decoder.embedding_scale**2
     rows = torch.zeros(decoder.vocab).index_add_(0, sequences.flatten(), squares.sum(1).cpu())
     columns = squares.sum(0) / (2 * len(squares) * squares.sum().clamp(min=1e-30))
@@ -148,9 +150,8 @@ def _measure_layer(
 ) -> dict[str, Sensitivity]:
     """Measure a layer's matrices, and move `grads` from its output to its input, in place."""
     out, roles = layer.output_projection, layer.input_projections
-    smoothed = any(pair.consumers == (out,) and not pair.heads for pair in layer.scale_pairs())
     input_sums = _TokenSums([params[role] for role in roles], smoothed=True)
-    output_sums = _TokenSums([params[out]], smoothed)
+    output_sums = _TokenSums([params[out]], smoothed=bool(layer.inner_scale_producers()))
     sequences, tokens, _ = inputs.residual.shape
     for row in range(sequences):
         state, grad = inputs[row, None].requiring_grad(), grads[row, None]
@@ -255,6 +256,7 @@ class _TokenSums:
 
     def sensitivities(self) -> dict[str, Sensitivity]:
         diagonal = self.hessian.diagonal()
+        # Ascending order here is GPTQ's descending order, which `factorize` also reverses.
         order, pivots = diagonal.argsort(stable=True), torch.empty_like(diagonal)
         pivots[order] = damped_cholesky(mirrored(self.hessian), DAMPING, order).diagonal()
         columns = torch.stack([diagonal, pivots**2]) / (2 * self.tokens)

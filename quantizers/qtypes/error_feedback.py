@@ -47,7 +47,7 @@ MAX_SEARCH_WIDTH = 256
 SEGMENT_COLUMNS = 32
 # This is the paper's block size B ("lazy batch updates"). The errors of all earlier batches reach
 # a batch through one large matmul, instead of many thin ones.
-RUN_COLUMNS = 256
+BATCH_COLUMNS = 256
 # Rows are independent, so they are quantized in chunks of this many weights to bound the memory.
 CHUNK_ELEMENTS = 1 << 24
 # A super-block's d is fixed before its groups are searched. In the types without a minimum it is
@@ -63,7 +63,8 @@ class HessianFactor:
     """
 
     order: Tensor  # [K]: the column at each position
-    segments: list[tuple[int, slice]]  # each group's index in a row, and its positions
+    # A segment is what one call of the column loop quantizes: a group, or a part of a wide one.
+    segments: list[tuple[int, slice]]  # the index of its group in a row, and its positions
     feedback: Tensor  # [K, K]: F, upper triangular with a unit diagonal
     pivots: Tensor  # [K]: Rⱼⱼ
     importance: Tensor  # [K]: diag(H) in the original order, like llama.cpp's imatrix
@@ -152,7 +153,7 @@ def _quantize_rows(
     codes = weight.new_empty(weight.shape, dtype=torch.uint8)  # by position
     errors = weight.new_empty(weight.shape, dtype=fast_dtype(weight.device))  # by position
     segment_width = factor.segments[0][1].stop
-    for batch in chunks(len(factor.segments), segment_width, RUN_COLUMNS):
+    for batch in chunks(len(factor.segments), segment_width, BATCH_COLUMNS):
         segments = factor.segments[batch]
         start, stop = segments[0][1].start, segments[-1][1].stop
         # Carry the errors of all earlier batches to this batch.
@@ -241,7 +242,7 @@ def _quantize_transposed(
     # Each row of this buffer starts as a column of weights, and is overwritten by its errors.
     errors, quantized = weight.T[factor.order].float(), []
     drift_shifts = None if drift is None else _drift_shifts(drift, factor)
-    for batch in chunks(len(errors), 1, RUN_COLUMNS):
+    for batch in chunks(len(errors), 1, BATCH_COLUMNS):
         earlier = slice(batch.start)
         targets = errors[batch].addmm(factor.feedback[earlier, batch].T, errors[earlier])
         if drift_shifts is not None:

@@ -11,7 +11,7 @@ from converters.gguf.blocks import QTYPES
 from fixtures.sources import open_source
 from quantizers.allocation import knapsack
 from quantizers.allocation.corrections import correction
-from quantizers.allocation.estimates import estimated_klds
+from quantizers.allocation.estimates import matrix_klds
 from quantizers.allocation.knapsack import cheapest_fraction, cheapest_within, time_penalty
 from quantizers.allocation.sensitivity import DAMPING, _TokenSums, sensitivities
 from quantizers.methods.awq import AWQ
@@ -39,7 +39,7 @@ def test_estimates_predict_the_kld_of_quantizing_one_matrix(tmp_path, family):
 
     for name in ("embedding", "0.q", "0.v", "0.o", "0.gate", "1.up", "1.down", "head"):
         weight = source.weight(name)
-        (estimate,) = estimated_klds(weight, [qtype], found[name], RTN)
+        (estimate,) = matrix_klds(weight, [qtype], found[name], RTN)
         measured = kld(predictions({}), predictions({name: rtn(weight, qtype).dequantize()}))
         assert measured == pytest.approx(estimate, rel=0.35), name
 
@@ -54,7 +54,7 @@ def test_the_estimate_for_gptq_knows_what_feedback_corrects():
     quantized = quantize_gptq(weight, qtype, factorize(inputs.T @ inputs, qtype, DAMPING))
     measured = float((inputs @ (quantized.dequantize() - weight).T).square().sum()) / (2 * 2000)
     (with_feedback,), (without,) = (
-        estimated_klds(weight, [qtype], sensitivity, method) for method in (GPTQ, AWQ)
+        matrix_klds(weight, [qtype], sensitivity, method) for method in (GPTQ, AWQ)
     )
     assert measured < with_feedback < 0.5 * without
 
@@ -67,7 +67,7 @@ def test_the_estimate_includes_the_engines_int8_inputs(name):
     weight[:, 3] = 0
     sums = _TokenSums([weight], smoothed=False)
     sums.add(inputs, {"w": torch.ones(500, 64)})
-    (estimate,) = estimated_klds(weight, [qtype], sums.sensitivities()["w"], RTN)
+    (estimate,) = matrix_klds(weight, [qtype], sums.sensitivities()["w"], RTN)
     int8_inputs = rtn(inputs, integer_qtype(8, qtype.super_block or 32)).dequantize()
     errors = int8_inputs @ rtn(weight, qtype).dequantize().T - inputs @ weight.T
     assert estimate == pytest.approx(float(errors.square().sum()) / (2 * 500), rel=0.2)
@@ -80,7 +80,7 @@ def test_a_correction_is_for_feedback_alone():
     sums.add(torch.randn(500, 256), {"w": torch.ones(500, 64)})
 
     def estimate(method, correction):
-        return estimated_klds(weight, [qtype], sums.sensitivities()["w"], method, correction)[0]
+        return matrix_klds(weight, [qtype], sums.sensitivities()["w"], method, correction)[0]
 
     assert estimate(GPTQ, 2) == pytest.approx(2 * estimate(GPTQ, 1), rel=0.02)
     assert estimate(RTN, 2) == estimate(RTN, 1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fixtures.sources import open_source
-from quantizers.allocation.estimates import estimated_klds
+from quantizers.allocation.estimates import matrix_klds
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.methods import method_named
 from quantizers.methods.method import quantize_blocks
@@ -82,7 +82,7 @@ def test_estimates_are_near_what_quantization_costs(tmp_path, family):
         routed_later = decoder.layers(MoE) and name.endswith(("qkv", "z", "out", "embedding"))
         if (name.startswith(last) or not in_block(name)) and not routed_later:
             slices = [each for each in found if unsliced(each) == name]
-            estimate = sum(estimated_klds(weights(p), [qtype], found[p], method)[0] for p in slices)
+            estimate = sum(matrix_klds(weights(p), [qtype], found[p], method)[0] for p in slices)
             changed = floats | {name: rtn(floats[name], qtype)}
             assert 0.4 < estimate / kld(expected, own_logits(decoder, changed, SEQUENCES)) < 2, name
 

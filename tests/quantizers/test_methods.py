@@ -129,7 +129,7 @@ def test_feedback_reaches_past_a_run_of_columns(monkeypatch):
     qtype, (weight, hessian) = QTYPES["Q4_0"], layer(rows=130)
     monkeypatch.setattr(error_feedback, "fast_dtype", lambda _: torch.float32)
     in_runs = with_feedback(weight, qtype, hessian, 0.5)
-    monkeypatch.setattr(error_feedback, "RUN_COLUMNS", 512)
+    monkeypatch.setattr(error_feedback, "BATCH_COLUMNS", 512)
     at_once = with_feedback(weight, qtype, hessian, 0.5)
     assert (in_runs.codes == at_once.codes).all(1).float().mean() > 0.9
 

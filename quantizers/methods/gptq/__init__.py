@@ -8,12 +8,13 @@ Hessian H = YᵀY, then quantizes not W but the target
     T = W + drift · (H + ridge·m·I)⁻¹,  where  drift = W(X − Y)ᵀY + DᵀY
 
 and m is the median of diag(H). So each matrix also corrects the error that it inherits from earlier
-ones, as in GPTAQ (arXiv 2504.02692). If a norm follows W, W cannot undo D, and D is left out.
+ones, as in GPTAQ (arXiv 2504.02692). If a norm follows W, W cannot undo D, and D is left out. In
+an output projection's sums, tokens are weighted by `token_weights`. The head gets no drift.
 
 - `dense.py` collects these statistics for one layer, and `experts.py` for a mixture of experts.
 - `projections.py` turns them into targets, and folds the smoothing scales in.
 - `quantizers/qtypes/error_feedback.py` is GPTQ itself, for one matrix.
-- `output_hessian.py` adds error feedback between the rows of the query and key projections.
+- `row_feedback.py` adds error feedback between the rows of the query and key projections.
 """
 
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ from torch import Tensor
 from quantizers.kernels.matmul import chunks, layer_matmul
 from quantizers.methods.gptq.dense import quantize_layer
 from quantizers.methods.gptq.experts import quantize_experts
-from quantizers.methods.gptq.projections import smooth_hessian
+from quantizers.methods.gptq.projections import smooth_in_place
 from quantizers.methods.method import Activations, Calibrated, Method, QuantizedBlock
 from quantizers.methods.smoothing_scales import norm_scales
 from quantizers.model.decoder import Block, Decoder
@@ -35,7 +36,7 @@ from quantizers.qtypes.error_feedback import CHUNK_ELEMENTS, factorize, quantize
 from quantizers.qtypes.nearest import quantize_with_search
 from quantizers.qtypes.qtype import QuantType, is_coarse, stack_rows
 
-HEAD_DAMPING = 0.3
+HEAD_DAMPING = 0.3  # a multiple of the median of diag(H), as `projections.MIN_DAMPING` is
 
 
 def quantize_block(
@@ -63,7 +64,7 @@ def quantize_head(
     """Quantize the head by plain GPTQ. A tied head is the embedding too, so it is not smoothed."""
     head = weights(decoder.head)
     scales = norm_scales(hessian.diagonal(), [head], smooth and not decoder.tied)
-    factor = factorize(smooth_hessian(hessian, scales), qtype, HEAD_DAMPING)
+    factor = factorize(smooth_in_place(hessian, scales), qtype, HEAD_DAMPING)
     row_chunks = chunks(len(head), decoder.hidden, CHUNK_ELEMENTS)
     matrix = stack_rows([quantize_gptq(head[rows] * scales, qtype, factor) for rows in row_chunks])
     return {decoder.head: matrix, "final_norm": weights("final_norm") / scales}

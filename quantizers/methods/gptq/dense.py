@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.hessian import add_cross, add_gram, mirrored
-from quantizers.methods.gptq.output_hessian import output_hessians
 from quantizers.methods.gptq.projections import (
     InputStatistics,
     dequantize_unsmoothed,
@@ -16,6 +15,7 @@ from quantizers.methods.gptq.projections import (
     token_norm_limit,
     token_weights,
 )
+from quantizers.methods.gptq.row_feedback import estimate_row_hessians
 from quantizers.methods.method import Activations, QuantizedBlock
 from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
 from quantizers.model.forward import Weights, batches
@@ -39,6 +39,7 @@ def quantize_layer(
     _, quantized_state = activations.states
     out, dtype, device = layer.output_projection, activations.dtype, params[layer.norm].device
     out_weight = weights(out)
+    # For every token, these keep the output projection's quantized input, and its float output.
     inners, outputs = activations.buffers(
         layer.inner_width(), layer.hidden if layer.post_norm else 0
     )
@@ -52,14 +53,14 @@ def quantize_layer(
     # such as `up` and the output projection. Only AWQ passes scales through attention.
     originals = {role: weights(role) for role in layer.input_projections}
     scales = norm_scales(hessian.diagonal(), originals.values(), smooth)
-    producers = [p.producer for p in layer.scale_pairs() if p.consumers == (out,) and not p.heads]
+    producers = layer.inner_scale_producers()
     inner_scales = smoothing_scales(inner_diagonal, [out_weight], smooth and bool(producers))
     row_scales = dict.fromkeys(producers, inner_scales)
 
     # 3. Quantize the input projections. At 8 bits, feedback between rows gains nothing.
     row_hessians = {}
     if any(qtypes[role].bits < 8 for role in layer.score_heads() if role in qtypes):
-        row_hessians = output_hessians(layer, params, quantized_state)
+        row_hessians = estimate_row_hessians(layer, params, quantized_state)
     statistics = InputStatistics(hessian, tokens, correction, scales)
     results, dequantized = quantize_input_projections(
         originals, qtypes, statistics, row_scales, row_hessians, params.matmul
@@ -121,6 +122,7 @@ def _observe_inner(
     float_stream, device = float_state.residual, params[layer.norm].device
     hessian = torch.zeros(layer.inner_width(), layer.inner_width(), device=device)
     drift = hessian.new_zeros(layer.hidden, layer.inner_width())
+    # A token weighs less if its residual is an outlier, or if its error is as large as one.
     limit = token_norm_limit(float_stream)
     stream_weights = token_weights(float_stream, limit).to(device)
     error_limit = token_norm_limit(outputs) if layer.post_norm else limit / layer.residual_scale

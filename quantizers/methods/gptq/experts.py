@@ -79,6 +79,7 @@ def quantize_experts(
     # 2. Quantize each `gate` and `up`, and advance the quantized stream with the float `down`.
     inner_scales = scales.new_empty(len(experts), layer.intermediate)
     for index, (expert, tokens, inner) in enumerate(zip(experts, routing, inners, strict=False)):
+        # The first `hidden` of the expert's tokens are enough for its smoothing scales.
         diagonal = weighted_inner(expert, tokens, slice(layer.hidden)).float().square_().sum(0)
         inner_scales[index] = smoothing_scales(diagonal, [expert["down"]], smooth)
         hessian = gram((inputs[tokens.indices].to(device) * tokens.weights.to(device)).to(dtype))
@@ -104,7 +105,8 @@ def quantize_experts(
         if not (qtype := layer.for_expert(index, qtypes).get("down")):
             store_expert(results, layer, index, {"down": down * down_scales})
             continue
-        hessian = gram(weighted_inner(expert, tokens, slice(tokens.routed, None)))  # near misses
+        # Tokens that the router nearly sent to this expert add to its Hessian, but have no drift.
+        hessian = gram(weighted_inner(expert, tokens, slice(tokens.routed, None)))
         drift = hessian.new_zeros(down.shape)
         for batch in tokens.routed_batches():
             rows = tokens.indices[batch]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantizers.kernels.cholesky import damped_cholesky, solve_in_place
 from quantizers.kernels.matmul import Matmul, chunks
-from quantizers.methods.gptq.output_hessian import quantize_by_heads
+from quantizers.methods.gptq.row_feedback import quantize_by_heads
 from quantizers.methods.method import QuantizedBlock
 from quantizers.qtypes.error_feedback import column_order_key, factorize, quantize_gptq
 from quantizers.qtypes.qtype import Quantized, QuantType
@@ -18,7 +18,7 @@ from quantizers.qtypes.qtype import Quantized, QuantType
 # mean: lighter ones fit the calibration text better, and every other kind of text worse.
 MIN_DAMPING = 0.5
 RIDGE = 3.0
-# The damping is this times the columns for each token, since such a Hessian is noisier.
+# A Hessian of few tokens is noisy. So between those two, the damping is this · columns / tokens.
 DAMPING_GROWTH = 16.0
 # This is a multiple of the median token's norm. All tokens attend to one that has massive
 # activations, so it still counts for more than the others.
@@ -48,8 +48,8 @@ def token_weights(vectors: Tensor, limit: float) -> Tensor:
 
     The residual stream is normalized wherever it is read, so only relative errors matter. Without
     these weights, an output projection would spend all its columns on correcting the few tokens
-    that have massive activations. And where quantization has made such a token by mistake, it
-    would unlearn to make any.
+    that have massive activations. And where quantization has given a token such activations by
+    mistake, the correction would remove them from the tokens that need them too.
     """
     norms = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
     return (limit / norms).nan_to_num_(1.0).clamp_(max=1)
@@ -69,7 +69,7 @@ def quantize_input_projections(
     `row_scales`. A matrix without a quantization type is only smoothed.
     """
     scales, correction = inputs.scales, inputs.correction
-    hessian = smooth_hessian(inputs.hessian, scales)
+    hessian = smooth_in_place(inputs.hessian, scales)
     damping = damping_for(len(hessian), inputs.tokens)
     # Types that visit the columns in the same order share a Cholesky factor.
     by_order = {
@@ -108,9 +108,10 @@ def quantize_output_projection(
     """Quantize the target `weight + ridge_solve(drift, hessian)`. This frees the Hessian."""
     damping, target = damping_for(len(hessian), tokens), weight.to(torch.float32, copy=True)
     # Where the damping equals the ridge, GPTQ's own Cholesky factor solves for the drift too.
+    # The ridge is then added to the smoothed Hessian, which changes the target only slightly.
     if drift is not None and damping < RIDGE:
         target, drift = target.add_(ridge_solve(drift, hessian)), None
-    factor = factorize(smooth_hessian(hessian, scales), qtype, damping)
+    factor = factorize(smooth_in_place(hessian, scales), qtype, damping)
     hessian.untyped_storage().resize_(0)
     drift = None if drift is None else drift.div_(scales)
     return quantize_gptq(target.mul_(scales), qtype, factor, drift)
@@ -121,7 +122,7 @@ def ridge_solve(rows: Tensor, hessian: Tensor, ridge: float = RIDGE) -> Tensor:
     return solve_in_place(rows, damped_cholesky(hessian, ridge))
 
 
-def smooth_hessian(hessian: Tensor, scales: Tensor) -> Tensor:
+def smooth_in_place(hessian: Tensor, scales: Tensor) -> Tensor:
     """Turn it, in place, into the Hessian of the inputs divided by `scales`."""
     return hessian.div_(scales).div_(scales[:, None])
 
@@ -131,7 +132,7 @@ def dequantize_unsmoothed(
 ) -> Tensor:
     """Dequantize a matrix, and take the smoothing scales of its columns and rows out again."""
     if row_scales is None:
-        row_scales = scales.new_ones(matrix.codes.shape[matrix.qtype.transposed])
+        row_scales = scales.new_ones(matrix.codes.shape[1 if matrix.qtype.transposed else 0])
     if matrix.qtype.transposed:
         stored = replace(matrix, qtype=matrix.qtype.stored)
         return dequantize_unsmoothed(stored, dtype, 1 / row_scales, 1 / scales).T

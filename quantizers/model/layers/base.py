@@ -90,6 +90,11 @@ class Layer(ABC):
         """List the pairs that can take a scale for each channel. The norm's pair is first."""
         return [ScalePair(self.norm, self.input_projections)]
 
+    def inner_scale_producers(self) -> list[str]:
+        """List the projections, such as `up`, whose rows scale the output projection's inputs."""
+        out = (self.output_projection,)
+        return [p.producer for p in self.scale_pairs() if p.consumers == out and not p.heads]
+
     def score_heads(self) -> dict[str, int]:
         """Count the heads of each projection that matters only through attention scores."""
         return {}

@@ -97,7 +97,7 @@ def test_a_stopped_search_repeats_no_trial(tiny, tmp_path, monkeypatch):
 def test_pins_that_miss_the_limit_by_themselves_are_named(tiny, tmp_path):
     target = {"format": "gguf", "max_kld": 1e-7, "method": "rtn", "tensors": {"down": "Q4_0"}}
     record = build(tiny, tmp_path, {"t": target})["targets"]["t"]
-    assert "its tensors key pins have a KLD of" in failed_checks(record)["build"]
+    assert "`tensors` pins have a KLD of" in failed_checks(record)["build"]
 
 
 def test_a_search_that_runs_out_of_bytes_ends_on_the_pinned_types():

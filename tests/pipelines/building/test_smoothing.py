@@ -6,7 +6,7 @@ import torch
 
 from converters.errors import InputError
 from fixtures.lora import llama_cpp_logits, write_gguf_adapter
-from pipelines.quantizing import sensitivity as estimates
+from pipelines.quantizing import kld_estimates as estimates
 from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
 from tests.support.checkpoints import make_checkpoint, save_weights
 from tests.support.engines import build, kld, oracle_logits, random_ids
@@ -76,13 +76,13 @@ def test_distillation_is_cached_apart_for_each_setting(tiny, tmp_path):
 
 @pytest.mark.parametrize(("tensors", "smoothed"), [({"*": "Q4_0"}, True), ({"*": "Q8_0"}, False)])
 def test_a_mix_is_estimated_as_it_is_quantized(tiny, tmp_path, monkeypatch, tensors, smoothed):
-    scales, real = [], estimates.estimated_klds
+    scales, real = [], estimates.matrix_klds
 
-    def estimated_klds(weight, qtypes, sensitivity, *rest):
+    def matrix_klds(weight, qtypes, sensitivity, *rest):
         scales.append(sensitivity.scales)
         return real(weight, qtypes, sensitivity, *rest)
 
-    monkeypatch.setattr(estimates, "estimated_klds", estimated_klds)
+    monkeypatch.setattr(estimates, "matrix_klds", matrix_klds)
     targets = gguf_targets(t={"size": "1MB", "tensors": tensors})
     assert build(tiny, tmp_path, targets)["targets"]["t"].get("smoothed", False) == smoothed
     assert any((each != 1).any() for each in scales[-10:]) == smoothed

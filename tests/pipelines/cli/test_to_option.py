@@ -52,6 +52,7 @@ def test_to_expands_into_targets(specs, expected):
         ("a/b", "gguf:4,5GB", "'4,5GB' is not a size"),
         ("a/b", "gguf:12,5GB", "'12,5GB' is not a size"),
         ("a/b", "gguf:Q8_0,methd=rtn", "Did you mean method"),
+        ("a/b", "gguf:Q4_0,tensors.head=Q8_0", "--set targets.NAME.tensors.head="),
         ("my.yaml", "gguf", "in place of a recipe"),
         ("a/b", (), "If that is a model, add --to"),
     ],

@@ -12,14 +12,14 @@ from pipelines.quantizing.model import FloatModel
 from pipelines.store.cache import cached_json
 from pipelines.store.cached_tensors import Part, cached_tensors
 from quantizers.allocation.corrections import correction
-from quantizers.allocation.estimates import estimated_klds, relative_error
+from quantizers.allocation.estimates import matrix_klds, relative_error
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS, Sensitivity, sensitivities
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods import method_named
 from quantizers.qtypes.qtype import QuantType
 
 
-def estimate_klds(
+def model_klds(
     model: FloatModel,
     method_name: str,
     candidates: Mapping[str, Sequence[QuantType]],
@@ -46,7 +46,7 @@ def estimate_klds(
             if not smoothed:
                 sensitivity = sensitivity.unsmoothed()
             factor = correction(decoder, use)
-            klds.append(estimated_klds(model.weight(matrix), qtypes, sensitivity, method, factor))
+            klds.append(matrix_klds(model.weight(matrix), qtypes, sensitivity, method, factor))
         return [sum(terms) for terms in zip(*klds, strict=True)]
 
     def compute() -> dict[str, list[float]]:

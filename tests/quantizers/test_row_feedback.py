@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fixtures.sources import open_source
-from quantizers.methods.gptq import output_hessian
-from quantizers.methods.gptq.output_hessian import output_hessians, quantize_by_heads
+from quantizers.methods.gptq import row_feedback
+from quantizers.methods.gptq.row_feedback import estimate_row_hessians, quantize_by_heads
 from quantizers.methods.rtn import rtn
 from quantizers.model.forward import block_weights, load_block
 from quantizers.model.state import BlockState
@@ -46,8 +46,8 @@ def test_the_hessians_predict_what_an_error_does_to_the_stream(tmp_path, monkeyp
     params = load_block((attention,), block_weights(source.weight, 0), torch.float32)
     params["v"] = params["v"] * torch.linspace(0.1, 3, len(params["v"]))[:, None]
     params["attn_norm"] = torch.ones(64)
-    monkeypatch.setattr(output_hessian, "SAMPLED_TOKENS", 64 * 64)
-    hessians = output_hessians(attention, params, state)[role]
+    monkeypatch.setattr(row_feedback, "SAMPLED_TOKENS", 64 * 64)
+    hessians = estimate_row_hessians(attention, params, state)[role]
     for head in (0, -1):
         error = torch.zeros_like(params[role]).view(len(hessians), -1, 64)
         error[head].normal_(std=1e-3)

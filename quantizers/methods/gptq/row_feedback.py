@@ -25,7 +25,7 @@ DAMPING = 0.25
 FLOOR = 0.03
 
 
-def output_hessians(layer: Layer, params: Params, state: BlockState) -> dict[str, Tensor]:
+def estimate_row_hessians(layer: Layer, params: Params, state: BlockState) -> dict[str, Tensor]:
     """Estimate G [heads, rows, rows] for q and k, from random gradients at the layer's output."""
     heads, device = layer.score_heads(), params[layer.norm].device
     sequences, tokens, hidden = state.residual.shape
