@@ -12,15 +12,19 @@ from quantizers.kernels.matmul import chunks, linear
 PANEL = 512
 
 
-def damped_cholesky(hessian: Tensor, damping: float, order: Tensor | None = None) -> Tensor:
-    """Return the lower Cholesky factor of H + damping·m·I, with H permuted to `order`.
+def damped_cholesky(
+    hessian: Tensor, damping: float, order: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
+    """Return the lower Cholesky factor of H + damping·m·S², with both permuted to `order`.
 
-    m is the median of H's diagonal. GPTQ uses the mean, which a few outlier channels dominate.
-    If the factorization fails, it is tried again with more damping.
+    S is diag(`scales`), or the identity, and m is the median of diag(H) / S². GPTQ uses the mean,
+    which a few outlier channels dominate. If the factorization fails, the damping is raised.
     """
-    diagonal = hessian.diagonal()
+    squares = hessian.new_ones(len(hessian)) if scales is None else scales**2
+    diagonal = hessian.diagonal() / squares
     positive = diagonal[diagonal > 0]
-    ridge = damping * (positive.median() if len(positive) else 1.0)
+    ridge = damping * (positive.median() if len(positive) else 1.0) * squares
+    ridge = ridge if order is None else ridge[order]
     lower = torch.empty_like(hessian)
     for _ in range(16):
         for rows in chunks(*hessian.shape):

@@ -113,8 +113,8 @@ def token_weights(vectors: Tensor, limit: Tensor | None = None) -> Tensor:
 
     The residual stream is normalized wherever it is read, so only relative errors matter. Without
     these weights, an output projection would spend all its columns on correcting the few tokens
-    that have massive activations. And where quantization has made such a token by mistake, it
-    would unlearn to make any.
+    that have massive activations. And where quantization has given a token such activations by
+    mistake, the correction would remove them from the tokens that need them too.
     """
     limit = token_norm_limit(vectors) if limit is None else limit
     norms = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)

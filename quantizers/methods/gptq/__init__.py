@@ -13,7 +13,7 @@ ones, as in GPTAQ (arXiv 2504.02692). If a norm follows W, W cannot undo D, and 
 - `dense.py` collects these statistics for one layer, and `experts.py` for a mixture of experts.
 - `projections.py` turns them into targets, and folds the smoothing scales in.
 - `quantizers/qtypes/error_feedback.py` is GPTQ itself, for one matrix.
-- `output_hessian.py` adds error feedback between the rows of the query and key projections.
+- `row_feedback.py` adds error feedback between the rows of the query and key projections.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ from quantizers.qtypes.error_feedback import CHUNK_ELEMENTS, factorize, quantize
 from quantizers.qtypes.nearest import quantize_with_search
 from quantizers.qtypes.qtype import QuantType, stack_rows
 
-HEAD_DAMPING = 0.3
+HEAD_DAMPING = 0.3  # a multiple of the median of diag(H), as `projections.MIN_DAMPING` is
 
 
 def quantize_layer(
@@ -52,7 +52,7 @@ def quantize_head(
     """Quantize the head by plain GPTQ. A tied head is the embedding too, so it is not smoothed."""
     head = weights(decoder.head)
     scales = norm_scales(hessian.diagonal(), [head], smooth and not decoder.tied)
-    factor = factorize(hessian / scales / scales[:, None], qtype, HEAD_DAMPING)
+    factor = factorize(hessian, qtype, HEAD_DAMPING, scales)
     row_chunks = chunks(len(head), decoder.hidden, CHUNK_ELEMENTS)
     matrix = stack_rows([quantize_gptq(head[rows] * scales, qtype, factor) for rows in row_chunks])
     return {decoder.head: matrix, "final_norm": weights("final_norm") / scales}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantizers.kernels.hessian import add_cross, add_gram, mirrored
 from quantizers.methods.float_layer import FloatLayer, token_norm_limit, token_weights
-from quantizers.methods.gptq.output_hessian import output_hessians
+from quantizers.methods.gptq.row_feedback import estimate_row_hessians
 from quantizers.methods.gptq.projections import (
     Hessian,
     dequantize_projections,
@@ -38,7 +38,7 @@ def quantize_dense(
     # All requests share the smoothing scales: those of the norm's output, and those between a
     # projection such as `up` and the output projection. Only AWQ passes scales through attention.
     scales = norm_scales(observed.inputs.squares, originals.values(), smooth)
-    producers = [p.producer for p in layer.scale_pairs() if p.consumers == (out,) and not p.heads]
+    producers = layer.inner_scale_producers()
     inner_scales = smoothing_scales(observed.inner.squares, [out_weight], smooth and any(producers))
     row_scales = dict.fromkeys(producers, inner_scales)
     vectors: QuantizedLayer = {layer.norm: weights(layer.norm) / scales}
@@ -50,7 +50,7 @@ def quantize_dense(
     inner_hessian = Hessian(observed.inner.hessian, observed.tokens, inner_scales)
     row_hessians = {}
     if any(_rows_gain(observed, request.qtypes) for request in requests):
-        row_hessians = output_hessians(layer, observed.own_params(int8=True), observed.before)
+        row_hessians = estimate_row_hessians(layer, observed.own_params(int8=True), observed.before)
 
     def quantize(qtypes: Mapping[str, QuantType], stream: BlockState | None) -> QuantizedLayer:
         params = observed.own_params(int8=is_coarse(qtypes.values()))
@@ -130,6 +130,7 @@ def _output_drift(
             wanted = (after - state.residual).div_(layer.residual_scale)
             error_limit = limit / layer.residual_scale
         error = wanted.sub_(layer.output(params, y))  # (X − Y)Wᵀ + D
+        # A token weighs less if its residual is an outlier, or if its error is as large as one.
         weight = token_weights(after, limit).minimum(token_weights(error, error_limit))
         error, y = error.mul_(weight).to(y.dtype), y.mul_(weight.to(y.dtype))
         add_cross(drift, error.flatten(0, 1), y.flatten(0, 1))

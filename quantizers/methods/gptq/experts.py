@@ -79,6 +79,7 @@ def _quantize_experts(
     # 1. Quantize each `gate` and `up`, and advance the quantized stream with the float `down`.
     inner_scales = scales.new_empty(len(experts), layer.intermediate)
     for index, (expert, tokens, inner) in enumerate(zip(experts, routing, inners, strict=False)):
+        # The first `hidden` of the expert's tokens are enough for its smoothing scales.
         diagonal = weighted_inner(expert, tokens, slice(layer.hidden)).float().square_().sum(0)
         inner_scales[index] = smoothing_scales(diagonal, [expert["down"]], smooth)
         row_scales = {"up": inner_scales[index]}
@@ -105,7 +106,8 @@ def _quantize_experts(
     stream_weights = token_weights(float_stream).to(device)
     for index, (expert, tokens, inner) in enumerate(zip(experts, routing, inners, strict=False)):
         down, qtype = expert["down"], layer.for_expert(index, request.qtypes).get("down")
-        sums = gram(weighted_inner(expert, tokens, slice(tokens.routed, None)))  # near misses
+        # Tokens that the router nearly sent to this expert add to its Hessian, but have no drift.
+        sums = gram(weighted_inner(expert, tokens, slice(tokens.routed, None)))
         drift = sums.new_zeros(down.shape)
         for batch in tokens.routed_batches():
             rows = tokens.indices[batch]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantizers.kernels.cholesky import damped_cholesky, solve_in_place
 from quantizers.kernels.matmul import Matmul, chunks
-from quantizers.methods.gptq.output_hessian import quantize_by_heads
+from quantizers.methods.gptq.row_feedback import quantize_by_heads
 from quantizers.methods.method import QuantizedLayer
 from quantizers.model.params import Params
 from quantizers.qtypes.error_feedback import (
@@ -24,7 +24,7 @@ from quantizers.qtypes.qtype import Quantized, QuantType, Stored
 # mean: lighter ones fit the calibration text better, and every other kind of text worse.
 MIN_DAMPING = 0.5
 RIDGE = 3.0
-# The damping is this times the columns for each token, since such a Hessian is noisier.
+# A Hessian of few tokens is noisy. So between those two, the damping is this · columns / tokens.
 DAMPING_GROWTH = 16.0
 # A Hessian's Cholesky factors are kept for other targets only while they take less than this.
 MAX_FACTOR_BYTES = 1 << 28
@@ -50,8 +50,7 @@ class Hessian:
         if key not in self._factors:
             if len(self._factors) * self.matrix.nbytes >= MAX_FACTOR_BYTES:
                 self._factors.clear()
-            smoothed = self.matrix.div(self.scales).div_(self.scales[:, None])
-            self._factors[key] = factorize(smoothed, qtype, self.damping)
+            self._factors[key] = factorize(self.matrix, qtype, self.damping, self.scales)
         return self._factors[key]
 
     def ridge_solve(self, rows: Tensor) -> Tensor:
@@ -102,6 +101,7 @@ def quantize_output_projection(
         return weight * hessian.scales
     factor, adjusted = hessian.factor(qtype), weight.to(torch.float32, copy=True)
     # Where the damping equals the ridge, GPTQ's own Cholesky factor solves for the drift too.
+    # The ridge is then added to the smoothed Hessian, which changes the result only slightly.
     if drift is not None and hessian.damping < RIDGE:
         adjusted, drift = adjusted.add_(hessian.ridge_solve(drift)), None
     drift = None if drift is None else drift.div_(hessian.scales)
@@ -129,7 +129,7 @@ def dequantize_unsmoothed(
 ) -> Tensor:
     """Dequantize a matrix, and take the smoothing scales of its columns and rows out again."""
     if row_scales is None:
-        row_scales = scales.new_ones(matrix.codes.shape[matrix.qtype.transposed])
+        row_scales = scales.new_ones(matrix.codes.shape[1 if matrix.qtype.transposed else 0])
     if matrix.qtype.transposed:
         stored = replace(matrix, qtype=matrix.qtype.stored)
         return dequantize_unsmoothed(stored, dtype, 1 / row_scales, 1 / scales).T
