@@ -12,16 +12,19 @@ from quantizers.kernels.matmul import linear, panels, row_chunks
 PANEL = 512
 
 
-def damped_cholesky(hessian: Tensor, damping: float, order: Tensor | None = None) -> Tensor:
-    """Return the lower Cholesky factor of H + damping·m·I, with H permuted to `order`.
+def damped_cholesky(
+    hessian: Tensor, damping: float, order: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
+    """Return the lower Cholesky factor of H + damping·m·S², with both permuted to `order`.
 
-    m is the median of H's diagonal. GPTQ uses the mean, which a few outlier channels dominate.
-    If the factorization fails, it is tried again with more damping. To learn that is the only
-    time that the host waits for a GPU.
+    S is diag(`scales`), or the identity, and m is the median of diag(H) / S². GPTQ uses the mean,
+    which a few outlier channels dominate. If the factorization fails, the damping is raised.
     """
-    diagonal = hessian.diagonal()
+    squares = hessian.new_ones(len(hessian)) if scales is None else scales**2
+    diagonal = hessian.diagonal() / squares
     median = diagonal.where(diagonal > 0, torch.nan).nanmedian(0).values
-    ridge = damping * median.nan_to_num(1.0, torch.inf)
+    ridge = damping * median.nan_to_num(1.0, torch.inf) * squares
+    ridge = ridge if order is None else ridge[order]
     lower = torch.empty_like(hessian)
     for _ in range(16):
         for rows in row_chunks(hessian):

@@ -49,7 +49,7 @@ MAX_SEARCH_WIDTH = 256
 SEGMENT_COLUMNS = 32
 # This is the paper's block size B ("lazy batch updates"). The errors of all earlier batches reach
 # a batch through one large matmul, instead of many thin ones.
-RUN_COLUMNS = 256
+BATCH_COLUMNS = 256
 # Rows are independent, so they are quantized in chunks of this many weights to bound the memory.
 CHUNK_ELEMENTS = 1 << 24
 # A super-block's d is fixed before its groups are searched. In the types without a minimum it is
@@ -66,7 +66,8 @@ class HessianFactor:
 
     order: Tensor  # [K]: the column at each position
     width: int  # columns in a group
-    segments: list[slice]  # the positions of each group, or of each part of a wide one
+    # A segment is what one call of the column loop quantizes: a group, or a part of a wide one.
+    segments: list[slice]  # of positions
     feedback: Tensor  # [K, K]: F, upper triangular with a unit diagonal
     pivots: Tensor  # [K]: Rⱼⱼ
     importance: Tensor  # [K]: diag(H) in the original order, like llama.cpp's imatrix
@@ -90,7 +91,7 @@ class HessianFactor:
 
     def batches(self) -> Iterator[tuple[slice, list[slice]]]:
         """Yield the positions of each batch of columns, and its segments."""
-        for batch in chunks(len(self.segments), self.segments[0].stop, RUN_COLUMNS):
+        for batch in chunks(len(self.segments), self.segments[0].stop, BATCH_COLUMNS):
             segments = self.segments[batch]
             yield slice(segments[0].start, segments[-1].stop), segments
 
@@ -103,15 +104,22 @@ def column_order_key(qtype: QuantType, columns: int) -> tuple[int, int]:
     return qtype.width(columns), VECTOR_SIZE if qtype.codebook else 1
 
 
-def factorize(hessian: Tensor, qtype: QuantType, damping: float) -> HessianFactor:
-    """Choose the order of the columns, and factorize the damped Hessian in that order."""
-    importance = hessian.diagonal().clone()
+def factorize(
+    hessian: Tensor, qtype: QuantType, damping: float, scales: Tensor | None = None
+) -> HessianFactor:
+    """Choose the order of the columns, and factorize the damped Hessian in that order.
+
+    With smoothing `scales`, the factor is for the inputs divided by them.
+    """
+    scales = hessian.new_ones(len(hessian)) if scales is None else scales
+    importance = hessian.diagonal() / scales**2
     width, vector_size = column_order_key(qtype, len(hessian))
     order, segments = _activation_order(importance, width, vector_size)
     # Cholesky gives H = LLᵀ with L lower triangular. Factorizing H in the reverse order, and then
-    # reversing both axes of L, gives the upper triangular R.
-    upper = flip_in_place(damped_cholesky(hessian, damping, order.flip(0)))
-    pivots = upper.diagonal().clone()
+    # reversing both axes of L, gives the upper triangular R. Dividing R's rows by the scales saves
+    # a smoothed copy of H, which other targets share.
+    upper = flip_in_place(damped_cholesky(hessian, damping, order.flip(0), scales))
+    pivots = upper.div_(scales[order, None]).diagonal().clone()
     return HessianFactor(order, width, segments, upper.div_(pivots), pivots, importance)
 
 
@@ -333,7 +341,7 @@ def _quantize_transposed(
     # Each row of this buffer starts as a column of weights, and is overwritten by its errors.
     errors, quantized = weight.T[factor.order].float(), []
     drift_shifts = None if drift is None else _drift_shifts(drift, factor)
-    for batch in chunks(len(errors), 1, RUN_COLUMNS):
+    for batch in chunks(len(errors), 1, BATCH_COLUMNS):
         earlier = slice(batch.start)
         targets = errors[batch].addmm(factor.feedback[earlier, batch].T, errors[earlier])
         if drift_shifts is not None:
