@@ -1,8 +1,7 @@
-"""This Triton kernel runs GPTQ through a run of columns: `error_feedback._column_loop`, fused.
+"""This Triton kernel runs GPTQ through a batch of columns, as `error_feedback._column_loop` does.
 
-Rows are independent, so a program takes `tall` rows through every group of the run. It holds a
-group as a tile of [`wide` columns, `tall` rows, `deep` candidates]. The grid's second axis runs
-over a batch of matrices of one shape and type, each with its own factor.
+Rows are independent, so a program takes `tall` rows through every group of the batch. It holds a
+group as a tile of [`wide` columns, `tall` rows, `deep` candidates].
 
 The notation is that of `qtypes/error_feedback.py`. With u for the updated weights, a target is
 tⱼ = Σ_{i≤j} (uᵢ − qᵢ) Fᵢⱼ, where qⱼ is zero until it is chosen. So a column needs one sum over the
@@ -32,6 +31,7 @@ from quantizers.kernels.matmul import constant
 MAX_ROWS = 8  # in a program, so that there are enough programs to fill the GPU
 VECTOR = tl.constexpr(VECTOR_SIZE)
 CARRY_COLUMNS = tl.constexpr(16)  # The errors of earlier groups are added so many at a time.
+ENTRIES = tl.constexpr(32)  # A whole codebook's costs would not fit in the registers.
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -147,21 +147,35 @@ def _nearest_vector(x, weights, entries, book: tl.constexpr):
     lanes: tl.constexpr = x.shape[1]
     negative = (x < 0) & (book.signs is not None)
     weighted = tl.where(negative, -x, x) * weights[:, None]
-    # The axes are [parts, size, lanes, entries].
-    place = tl.arange(0, book.size)[None, :, None]
-    table = tl.load(entries + place * book.entries + tl.arange(0, book.entries)[None, None, :])
-    norms = tl.sum(weights.reshape(parts, book.size, 1) * table * table, 1)
-    products = weighted.reshape(parts, book.size, lanes, 1) * table[:, :, None, :]
-    costs = norms[:, None, :] - 2 * tl.sum(products, 1)
-    least, best = tl.min(costs, 2, return_indices=True)
+    # The axes are [parts, size, lanes, ENTRIES]. Each slot keeps the best entry that it has seen.
+    place, slot = tl.arange(0, book.size)[None, :, None], tl.arange(0, ENTRIES)[None, None, :]
+    least = tl.full((parts, lanes, ENTRIES), INFINITY, tl.float32)
+    best = tl.full((parts, lanes, ENTRIES), 0, tl.int32)
+    least_flipped, flipped = least, best
+    for first in range(0, book.entries, ENTRIES):
+        table = tl.load(entries + place * book.entries + first + slot)[:, :, None, :]
+        products = weighted.reshape(parts, book.size, lanes, 1) * table
+        costs = tl.sum(weights.reshape(parts, book.size, 1, 1) * table * table - 2 * products, 1)
+        least, best = _lesser(least, best, costs, first + slot)
+        if book.signs == "even":
+            costs += 4 * tl.min(products, 1)
+            least_flipped, flipped = _lesser(least_flipped, flipped, costs, first + slot)
+    cost, best = tl.reduce((least, best), 2, _lesser)
     if book.signs == "even":
         odd = (tl.sum(negative.to(tl.int32), 0) % 2 == 1)[None, :]
-        least_flipped, flipped = tl.min(costs + 4 * tl.min(products, 1), 2, return_indices=True)
-        best = tl.where(odd & _argmin_mask(least_flipped - least), flipped, best)
+        flipped_cost, flipped = tl.reduce((least_flipped, flipped), 2, _lesser)
+        best = tl.where(odd & _argmin_mask(flipped_cost - cost), flipped, best)
     levels = tl.load(entries + place * book.entries + best[:, None, :]).reshape(VECTOR, lanes)
     if book.signs == "even":
         negative ^= odd & _argmin_mask(weighted * levels)
     return tl.where(negative, -levels, levels)
+
+
+@triton.jit
+def _lesser(cost, index, other_cost, other_index):
+    """Return the lesser cost and its index. Threads that compare in any order agree on a tie."""
+    other = (other_cost < cost) | ((other_cost == cost) & (other_index < index))
+    return tl.where(other, other_cost, cost), tl.where(other, other_index, index)
 
 
 @triton.jit
@@ -201,17 +215,17 @@ def _search_codebook(updated, steps, shifts, between, metrics, entries, book: tl
 
 
 @triton.jit(do_not_specialize=["start", "stop", "rows"])
-def run_kernel(
-    weights,  # [B, N, K]
-    d_dmin,  # [B, N, K / super_block, 2]
-    order,  # [B, K]
-    feedback,  # [B, K, K]
-    loss_weights,  # [B, K]
-    between,  # [B, K, width]: a codebook's feedback between vectors
-    metrics,  # [B, K, VECTOR]
-    errors,  # [B, N, K], by position: the run's are overwritten, and start as what is carried
-    codes,  # [B, N, K]
-    scales,  # [B, N, G]
+def gptq_kernel(
+    weights,  # [N, K]
+    d_dmin,  # [N, K / super_block, 2]
+    order,  # [K]
+    feedback,  # [K, K]
+    loss_weights,  # [K]
+    between,  # [K, width]: a codebook's feedback between vectors
+    metrics,  # [K, VECTOR]
+    errors,  # [N, K], by position: the batch's start as what is carried, and are overwritten
+    codes,  # [N, K]
+    scales,  # [N, G]
     offsets,
     factors,
     base_shifts,
@@ -230,13 +244,9 @@ def run_kernel(
     deep: tl.constexpr,
     wide: tl.constexpr,
 ):
-    matrix = tl.program_id(1).to(tl.int64)
     row = tl.program_id(0) * tall + tl.arange(0, tall)
     real = row < rows
-    row = matrix * rows + tl.minimum(row, rows - 1)
-    order += matrix * columns
-    feedback += matrix * columns * columns
-    loss_weights += matrix * columns
+    row = tl.minimum(row, rows - 1).to(tl.int64)
     column = tl.arange(0, wide)[:, None]
     # With a codebook, a candidate is a step together with a row of `Codebook.shifts`.
     group_shifts: tl.constexpr = 1 if book is None else book.group_shifts
@@ -254,7 +264,7 @@ def run_kernel(
         own_errors = errors + row[None, :] * columns + position + column
         own_feedback = feedback + position.to(tl.int64) * columns + position
 
-        # Add the errors of this run's earlier groups.
+        # Add the errors of this batch's earlier groups.
         carried = tl.load(own_errors, inside, 0)
         for first in range(start, position, CARRY_COLUMNS):
             i = (first + tl.arange(0, CARRY_COLUMNS)).to(tl.int64)[:, None, None]
@@ -291,14 +301,13 @@ def run_kernel(
             )
         else:
             shifts = book_shifts + candidate % group_shifts * book.vector_shifts
-            at = matrix * columns + position
-            chosen, losses = _search_codebook(
-                updated, steps, shifts, between + at * wide, metrics + at * VECTOR, entries, book
-            )
+            own_terms = between + position * wide, metrics + position * VECTOR
+            chosen, losses = _search_codebook(updated, steps, shifts, *own_terms, entries, book)
         best = tl.argmin(losses, 1)
         indices = table_indices(select_best(chosen, best), scheme.low, scheme.high)
         values = select_best(steps, best) * tl.load(levels + indices) + select_best(bases, best)
         stored = inside & real[None, :]
+        tl.debug_barrier()  # Other threads may not yet have read what these errors overwrite.
         tl.store(own_errors, original - values, stored)
         tl.store(codes + row[None, :] * columns + source, tl.load(code_table + indices), stored)
         if scheme.segment_width == scheme.width:
@@ -308,20 +317,20 @@ def run_kernel(
         position += count
 
 
-def quantize_run(
+def quantize_batch(
     scheme: Scheme,
     codebook: Codebook | None,
     tables: LookupTables,
     tried: tuple[tuple[float, ...], tuple[float, ...]],
-    run: slice,
+    batch: slice,
     weights: Tensor,
     *tensors: Tensor | None,
 ) -> None:
-    """Quantize the positions `run`, with the step factors and the base shifts in `tried`.
+    """Quantize the positions `batch`, with the step factors and the base shifts in `tried`.
 
     `tensors` are the kernel's arguments from `d_dmin` to `offsets`. All must be contiguous.
     """
-    (batch, rows, columns), device = weights.shape, weights.device
+    (rows, columns), device = weights.shape, weights.device
     tensors += *(constant(each, device) for each in tried), *tables[:2]
     step_count = len(tried[0]) if scheme.segment_width == scheme.width else 1
     tall, deep, wide = tile_shape(step_count, scheme.segment_width)
@@ -329,10 +338,10 @@ def quantize_run(
     if codebook:
         count, size = codebook.entries.shape
         book = BookScheme(count, size, codebook.rms, codebook.signs, *codebook.shifts.shape)
-        # The largest tile holds a vector's cost under every entry.
-        tall, deep, _ = tile_shape(step_count * book.group_shifts, count * VECTOR_SIZE // size)
+        # The largest tile holds each level of a vector under `ENTRIES` entries.
+        tall, deep, _ = tile_shape(step_count * book.group_shifts, VECTOR_SIZE * ENTRIES.value)
     tensors += book_tables(device, codebook) if codebook else (None, None)
-    sizes = run.start, run.stop, rows, columns, step_count
+    sizes = batch.start, batch.stop, rows, columns, step_count
     tall = min(tall, MAX_ROWS)
-    grid = triton.cdiv(rows, tall), batch
-    run_kernel[grid](weights, *tensors, *sizes, scheme, book, tall, deep, wide)
+    grid = (triton.cdiv(rows, tall),)
+    gptq_kernel[grid](weights, *tensors, *sizes, scheme, book, tall, deep, wide)
