@@ -23,6 +23,7 @@ _BOOK = Codebook(bytes(sum(product((1, 3, 5, 7), repeat=4), ())).hex(), 4, 3.5, 
 # There is one type for each family of kernels.
 QTYPES = {
     "int4": integer_qtype(4, 32, symmetric=False),
+    "int4 with one scale for a row": integer_qtype(4, None),
     "a K-quant": QuantType(tuple(range(16)), 32, "minimum", 256, (0, 63)),
     "a codebook type": QuantType(_BOOK.levels, 32, None, 256, (1, 31), codebook=_BOOK),
 }

@@ -1,8 +1,5 @@
 """These tests cover `--device` on a mock GPU: its kernels' results, and where tensors are kept."""
 
-import os
-import subprocess
-import sys
 from itertools import cycle
 
 import pytest
@@ -12,9 +9,7 @@ import pipelines
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
-from quantizers.kernels.search import gpu_tables, search_gptq, search_nearest
-from quantizers.qtypes.candidates import candidates, feedback_trials, rtn_search
-from quantizers.qtypes.error_feedback import factorize
+from quantizers.qtypes.candidates import rtn_search
 from quantizers.qtypes.nearest import quantize_nearest
 from tests.quantizers.test_methods import ALL_QTYPES, layer, loss, with_feedback
 from tests.support.apple import MPS, MockAppleGpu, plug_in_apple
@@ -64,65 +59,6 @@ def test_the_gpu_searches_quantize_as_the_cpu_kernels_do(name, monkeypatch):
             0.5 if qtype.codebook else 0.9
         )  # The CPU truncates a codebook's costs.
         assert loss(weight, found, hessian) == pytest.approx(loss(weight, expected, hessian), 0.02)
-
-
-TRITON_CASES = [(name, 32) for name, qtype in ALL_QTYPES.items() if not qtype.codebook]
-
-
-@pytest.mark.parametrize(("name", "width"), [*TRITON_CASES, ("Q4_0", 24)])
-def test_the_triton_kernels_quantize_as_the_cpu_kernels_do(name, width):
-    pytest.importorskip("triton")
-    from quantizers.kernels.gpu import triton_search
-
-    qtype, (weight, hessian) = ALL_QTYPES[name], layer()
-    groups = weight[:5, : 2 * width].reshape(5, 2, width).clone()
-    groups[0] = 0
-    d_dmin = (
-        torch.full((5, 2, 2), float(groups.std()) / 2**qtype.bits / 4)
-        if qtype.super_block
-        else None
-    )
-    tried = candidates(qtype, groups, d_dmin, feedback_trials(qtype))
-    factor = factorize(hessian[:width, :width], qtype, 0.5)
-    tables = gpu_tables(torch.device("cpu"), qtype.levels)
-
-    nearest_inputs = groups, torch.rand(2, width), tried.steps, tried.bases
-    gptq_inputs = groups[:, 0], groups[:, 1] / 20, factor.feedback, factor.loss_weights
-    gptq_inputs += tried.steps[:, 0], tried.bases[:, 0]
-    found = triton_search.search_nearest(tables, *nearest_inputs)
-    found += triton_search.search_gptq(tables, *gptq_inputs)
-    expected = (
-        *search_nearest(qtype.levels, *nearest_inputs),
-        *search_gptq(qtype.levels, *gptq_inputs),
-    )
-    # The choices are compared by their steps, since several candidates may be equal.
-    for index in (0, 2, 3):
-        torch.testing.assert_close(found[index], expected[index])
-    for index, steps in ((1, tried.steps), (4, tried.steps[:, 0])):
-        ours, theirs = (steps.gather(-1, each[index][..., None]) for each in (found, expected))
-        assert ours.equal(theirs)
-
-
-COMPILE_SCRIPT = """
-import triton
-from triton.backends.compiler import GPUTarget
-from quantizers.kernels.gpu import triton_search
-
-types = {"code_table": "*u8", "codes": "*u8", "choices": "*i64", "low": "fp32", "high": "fp32"}
-types |= dict.fromkeys(("count", "candidates", "width", "row_groups"), "i32")
-tile = dict(zip(("tall", "deep", "wide"), triton_search.tile_shape(96, 32)))
-types |= dict.fromkeys(tile, "constexpr")
-for kernel in (triton_search.nearest_kernel, triton_search.gptq_kernel):
-    signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, tile)
-    assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
-"""
-
-
-def test_the_triton_kernels_compile_for_an_h100(tmp_path):
-    pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", COMPILE_SCRIPT], env=environment, check=True)
 
 
 @pytest.mark.usefixtures("no_children")

@@ -45,13 +45,14 @@ def skip_device_check(monkeypatch):
 
 class MockGpu(TorchFunctionMode):
     moved_bytes = 0  # in both directions
+    computes_on = torch.device("cpu")
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, leaves = function.__name__, tree_leaves((args, kwargs))
         kwargs = kwargs or {}
         if not any(map(on_gpu, leaves)):
             return function(*args, **kwargs)
-        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
+        args, kwargs = tree_map_only(torch.device, lambda _: self.computes_on, (args, kwargs))
         if name in ("to", "cpu"):
             places = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | torch.device)]
             to_gpu = name == "to" and on_gpu(places[-1])

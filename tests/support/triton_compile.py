@@ -43,4 +43,4 @@ def compiled_kernels(qtype):
 if __name__ == "__main__":
     qtypes = QTYPES | {"int4-row": integer_qtype(4, None, symmetric=False)}
     for name in sys.argv[1:]:
-        print(name, *(k for k, each in compiled_kernels(qtypes[name]).items() if each.asm["cubin"]))
+        print(*(k for k, each in compiled_kernels(qtypes[name]).items() if each.asm["cubin"]))

@@ -31,7 +31,9 @@ from quantizers.kernels.matmul import constant
 MAX_ROWS = 8  # in a program, so that there are enough programs to fill the GPU
 VECTOR = tl.constexpr(VECTOR_SIZE)
 CARRY_COLUMNS = tl.constexpr(16)  # The errors of earlier groups are added so many at a time.
-ENTRIES = tl.constexpr(32)  # A whole codebook's costs would not fit in the registers.
+# A codebook is searched for so many lanes, which are pairs of a row and a candidate, and so many
+# entries at a time. More would not fit in the registers.
+LANES, ENTRIES = 8, tl.constexpr(128)
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -142,45 +144,67 @@ def _search_levels(
 
 @triton.jit
 def _nearest_vector(x, weights, entries, book: tl.constexpr):
-    """This is `codebook_search._nearest_vector`, for x [VECTOR, lanes] and weights [VECTOR]."""
-    parts: tl.constexpr = VECTOR // book.size
-    lanes: tl.constexpr = x.shape[1]
+    """This is `codebook_search._nearest_vector`, for x [VECTOR, lanes] and weights [VECTOR, 1]."""
+    place = tl.arange(0, VECTOR)[:, None]
     negative = (x < 0) & (book.signs is not None)
-    weighted = tl.where(negative, -x, x) * weights[:, None]
-    # The axes are [parts, size, lanes, ENTRIES]. Each slot keeps the best entry that it has seen.
-    place, slot = tl.arange(0, book.size)[None, :, None], tl.arange(0, ENTRIES)[None, None, :]
-    least = tl.full((parts, lanes, ENTRIES), INFINITY, tl.float32)
-    best = tl.full((parts, lanes, ENTRIES), 0, tl.int32)
-    least_flipped, flipped = least, best
-    for first in range(0, book.entries, ENTRIES):
-        table = tl.load(entries + place * book.entries + first + slot)[:, :, None, :]
-        products = weighted.reshape(parts, book.size, lanes, 1) * table
-        costs = tl.sum(weights.reshape(parts, book.size, 1, 1) * table * table - 2 * products, 1)
-        least, best = _lesser(least, best, costs, first + slot)
-        if book.signs == "even":
-            costs += 4 * tl.min(products, 1)
-            least_flipped, flipped = _lesser(least_flipped, flipped, costs, first + slot)
-    cost, best = tl.reduce((least, best), 2, _lesser)
+    weighted = tl.where(negative, -x, x) * weights
+    # Each level gets the results of the entry that it belongs to.
+    best = tl.full(x.shape, 0, tl.int32)
+    flipped, flip_costs = best, tl.full(x.shape, 0, tl.float32)
+    for first in tl.static_range(0, VECTOR, tl.constexpr(book.size)):
+        own = place >= first
+        own_best, own_flipped, flip_cost = _best_entries(weighted, weights, first, entries, book)
+        best = tl.where(own, own_best[None, :], best)
+        flipped = tl.where(own, own_flipped[None, :], flipped)
+        flip_costs = tl.where(own, flip_cost[None, :], flip_costs)
     if book.signs == "even":
         odd = (tl.sum(negative.to(tl.int32), 0) % 2 == 1)[None, :]
-        flipped_cost, flipped = tl.reduce((least_flipped, flipped), 2, _lesser)
-        best = tl.where(odd & _argmin_mask(flipped_cost - cost), flipped, best)
-    levels = tl.load(entries + place * book.entries + best[:, None, :]).reshape(VECTOR, lanes)
+        cheapest = tl.argmin(flip_costs, 0)[None, :] // book.size == place // book.size
+        best = tl.where(odd & cheapest, flipped, best)
+    levels = tl.load(entries + place % book.size * book.entries + best)
     if book.signs == "even":
-        negative ^= odd & _argmin_mask(weighted * levels)
+        negative ^= odd & (tl.argmin(weighted * levels, 0)[None, :] == place)
     return tl.where(negative, -levels, levels)
 
 
 @triton.jit
-def _lesser(cost, index, other_cost, other_index):
-    """Return the lesser cost and its index. Threads that compare in any order agree on a tie."""
-    other = (other_cost < cost) | ((other_cost == cost) & (other_index < index))
-    return tl.where(other, other_cost, cost), tl.where(other, other_index, index)
+def _best_entries(weighted, weights, first: tl.constexpr, entries, book: tl.constexpr):
+    """Search the entries for the levels from `first` on.
+
+    Return each lane's best entry, its best with one wrong sign, and how much more that one costs.
+    The levels are unrolled, so that a thread computes an entry's costs in its own registers. With
+    an axis for them, Triton copies the whole tile to every thread, and takes minutes to compile.
+    """
+    xs, ws = (), ()
+    for j in tl.static_range(tl.constexpr(book.size)):
+        own = tl.arange(0, VECTOR)[:, None] == first + j
+        xs += (tl.sum(tl.where(own, weighted, 0), 0)[:, None],)
+        ws += (tl.sum(tl.where(own, weights, 0), 0)[:, None],)
+    # Each slot of these tiles keeps the best entry that it has seen.
+    least = tl.full((weighted.shape[1], ENTRIES), INFINITY, tl.float32)
+    best = tl.full(least.shape, 0, tl.int32)
+    least_flipped, flipped = least, best
+    for start in range(0, book.entries, ENTRIES):
+        entry = start + tl.arange(0, ENTRIES)[None, :]
+        norms, products, smallest = 0.0, 0.0, INFINITY
+        for k in tl.static_range(tl.constexpr(book.size)):
+            level = tl.load(entries + k * book.entries + entry)
+            norms, products = norms + ws[k] * level * level, products + xs[k] * level
+            smallest = tl.minimum(smallest, xs[k] * level)
+        costs = norms - 2 * products
+        least, best = tl.minimum(costs, least), tl.where(costs < least, entry, best)
+        costs += 4 * smallest  # The compiler drops this half where signs are free.
+        flipped = tl.where(costs < least_flipped, entry, flipped)
+        least_flipped = tl.minimum(costs, least_flipped)
+    cost, best_entry = _best_slot(least, best)
+    flipped_cost, flipped_entry = _best_slot(least_flipped, flipped)
+    return best_entry, flipped_entry, flipped_cost - cost
 
 
 @triton.jit
-def _argmin_mask(values):
-    return tl.argmin(values, 0)[None, :] == tl.arange(0, values.shape[0])[:, None]
+def _best_slot(costs, entries):
+    least = tl.min(costs, 1)
+    return least, tl.max(tl.where(costs == least[:, None], entries, 0), 1)
 
 
 @triton.jit
@@ -199,7 +223,7 @@ def _search_codebook(updated, steps, shifts, between, metrics, entries, book: tl
         targets = tl.sum((scaled - chosen.reshape(wide, lanes))[:, None, :] * shares, 0)
         metric_rows = metrics + (start + place) * VECTOR
         metric = tl.load(metric_rows[:, None, None] + place[None, :, None])
-        weights = tl.load(metric_rows + place)
+        weights = tl.load(metric_rows + place)[:, None]
         least = tl.full((lanes,), INFINITY, tl.float32)
         for each in range(book.vector_shifts):
             shift = tl.load(shifts + each)
@@ -338,8 +362,8 @@ def quantize_batch(
     if codebook:
         count, size = codebook.entries.shape
         book = BookScheme(count, size, codebook.rms, codebook.signs, *codebook.shifts.shape)
-        # The largest tile holds each level of a vector under `ENTRIES` entries.
-        tall, deep, _ = tile_shape(step_count * book.group_shifts, VECTOR_SIZE * ENTRIES.value)
+        deep = triton.next_power_of_2(step_count * book.group_shifts)
+        tall = max(1, LANES // deep)
     tensors += book_tables(device, codebook) if codebook else (None, None)
     sizes = batch.start, batch.stop, rows, columns, step_count
     tall = min(tall, MAX_ROWS)
