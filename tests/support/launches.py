@@ -1,6 +1,7 @@
 """This mock GPU computes only shapes, so it can count the operations of a model of any size."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -44,7 +45,8 @@ class CountingGpu(MockGpu):
         monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", self.launch)
 
     def compute(self, function, args, kwargs):
-        with self.launches:
+        # torch works out shapes in Python, and would ask CUDA for a tensor of this device.
+        with self.launches, patch.object(GpuTensor, "device", self.computes_on):
             return function(*args, **kwargs)
 
     def launch(self, *args, **_):
