@@ -76,8 +76,9 @@ bench-robustness: install ## Test killed builds, and time a cached rerun and the
 bench-serving: install ## Measure the server's speed, with one client and with 16
 	$(BIN)/python -m benchmarks.serving
 
-bench-sparse: install ## Measure PowerInfer on a small ReLU model; QUANTKILN_POWERINFER names its build
+bench-sparse: install ## Measure PowerInfer's quality and speed; QUANTKILN_POWERINFER names its build
 	$(BIN)/python -m benchmarks.sparse "$$texts"
+	$(BIN)/python -m benchmarks.sparse_speed "$$texts/../families"
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 24

@@ -1,51 +1,28 @@
-"""This benchmark trains a small ReLU model and measures it on PowerInfer. It also plans the 70B.
+"""This benchmark trains a small ReLU model and scores it on PowerInfer. It also plans the 70B.
 
 QUANTKILN_POWERINFER=BUILD python -m benchmarks.sparse TEXTS
 """
 
 import json
 import os
-import re
 import shutil
-import statistics
 import sys
-from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from benchmarks import relu_model
-from benchmarks.running import WORK, build, conclude, print_table, quantkiln, run, score
+from benchmarks.running import WORK, build, conclude, print_table, quantkiln, score
 from converters.powerinfer.library import BUILD_HINT, THRESHOLD_VARIABLE, library_path
 from fixtures.layouts import RELU_70B, published_outline, write_hollow_weights
 
 TEXT_SIZE = {"samples": 256, "context": 128}
-ROUNDS = 9
 ALL_NEURONS = {THRESHOLD_VARIABLE: "-1e30"}
 TARGETS = {
     "f16": {"format": "powerinfer", "type": "f16"},
     "Q4_0": {"format": "powerinfer", "type": "Q4_0"},
     "Q4_0-rtn": {"format": "powerinfer", "type": "Q4_0", "method": "rtn"},
 }
-
-
-def speed(program: Path, path: Path, variables: dict[str, str], threads: int) -> float:
-    flags = ("-p", "The", "-n", 120, "-c", 128, "-t", threads, "--temp", 0, "--ignore-eos")
-    with mock.patch.dict(os.environ, variables):
-        log = run(program, "-m", path, *flags, "--log-disable").log
-    return float(re.findall(r"([\d.]+) tokens per second", log)[-1])
-
-
-def build_dense(work: Path, source: Path) -> dict[str, Path]:
-    """Build dense files to time against. The engine's dense graph has SiLU, which is as fast."""
-    dense_model = shutil.copytree(source, work / "silu", dirs_exist_ok=True)
-    (dense_model / "config.json").write_text(
-        json.dumps(relu_model.CONFIG | {"hidden_act": "silu"}), "utf-8"
-    )
-    targets = {name: {"format": "gguf", "type": name, "method": "rtn"} for name in ("f16", "Q4_0")}
-    recipe = {"source": str(dense_model), "targets": targets}
-    records, _ = build(work / "dense", recipe, "--no-validate")
-    return {qtype: work / "dense" / record["path"] for qtype, record in records.items()}
 
 
 def plan_of_70b(work: Path, families: Path) -> dict[str, Any]:
@@ -59,7 +36,8 @@ def plan_of_70b(work: Path, families: Path) -> dict[str, Any]:
 
 
 def main(texts: Path) -> None:
-    program = (library_path() or sys.exit(BUILD_HINT)).parent / "bin" / "main"
+    if not library_path():
+        sys.exit(BUILD_HINT)
     work = (WORK / "sparse").absolute()
     shutil.rmtree(work, ignore_errors=True)
     source = work / "relu"
@@ -99,22 +77,6 @@ def main(texts: Path) -> None:
         ("File", "Block", "Rank", "Fire", "Predicted", "Recall"),
         [(*row[:3], *(f"{share:.1%}" for share in row[3:])) for row in layers],
     )
-
-    rows = []
-    for (qtype, dense_model), threads in product(build_dense(work, source).items(), (1, 2)):
-        runs = [(paths[qtype], {}), (paths[qtype], ALL_NEURONS), (dense_model, {})]
-        rounds = [
-            [speed(program, path, variables, threads) for path, variables in runs]
-            for _ in range(ROUNDS)
-        ]
-        rows.append(
-            (
-                qtype,
-                threads,
-                *(round(statistics.median(each)) for each in zip(*rounds, strict=True)),
-            )
-        )
-    print_table(("Tokens/s", "Threads", "Sparse", "All neurons", "Dense"), rows)
 
     plan = plan_of_70b(work, texts.parent / "families")
     keys = ("min_bytes", "weight_bytes", "building_memory_bytes", "engine_memory_bytes")

@@ -2,6 +2,8 @@
 
 import os
 
+from converters.threads import thread_settings
+
 # These libraries report usage unless told otherwise, and read the setting when first imported.
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -9,3 +11,4 @@ os.environ.update(
     OPENVINO_TELEMETRY_OPTOUT="1",
     ORT_DISABLE_TELEMETRY="1",
 )
+os.environ.update(thread_settings())

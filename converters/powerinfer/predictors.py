@@ -4,6 +4,7 @@ The stage gives each block a predictor, and counts how often each neuron fires.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ from quantizers.sparse.feed_forward import PREDICTOR_ROLES, run_dense, run_spars
 METRICS = ("predicted_sparsity", "recall")
 # A random choice skips firing neurons as often as any others, which gives a ratio of 1.
 CHANCE_RATIO = 0.75
+# With this share of the neurons computed, the engine is about as fast as on a dense file.
+# `benchmarks/sparse_speed.py` measures it.
+BREAK_EVEN = 0.35
 
 
 def possible_ranks(hidden: int, target: PowerInferTarget) -> list[int]:
@@ -107,7 +111,7 @@ def write_files(export: Export[PowerInferTarget]) -> dict[str, Any]:
     origin = {"path": given and given.path, "revision": given and given.revision}
     summary = origin | {"ranks": ranks, "threshold": threshold}
     metrics = [{key: float(result[key]) for key in METRICS} for result in results]
-    warnings = chance_warnings(metrics, "calibration")
+    warnings = [*chance_warnings(metrics, "calibration"), *speed_warnings(metrics)]
     return {"tensors": writer.types, "predictors": summary, "warnings": warnings}
 
 
@@ -124,4 +128,16 @@ def chance_warnings(blocks: Sequence[Mapping[str, float]], text: str) -> list[st
         f"On the {text} text, the predictors of {len(weak)} of {len(blocks)} blocks "
         f"({', '.join(weak)}) are no better than chance. Train them with more calibration.samples "
         "or a higher predictor_rank, or name predictors that were made for this model."
+    ]
+
+
+def speed_warnings(blocks: Sequence[Mapping[str, float]]) -> list[str]:
+    """Warn if the predictors leave so many neurons to compute that skipping others gains nothing."""
+    computed = 1 - fmean(block["predicted_sparsity"] for block in blocks)
+    if computed < BREAK_EVEN:
+        return []
+    return [
+        f"The predictors leave {computed:.0%} of the neurons to compute. From about "
+        f"{BREAK_EVEN:.0%} on, PowerInfer on a CPU is no faster than with a dense file. Lower "
+        "recall, or build this model as onnx or openvino."
     ]

@@ -1,8 +1,5 @@
 """Validation, chat and the server run every format through the `Engine` interface."""
 
-import os
-import platform
-import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,11 +8,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from converters.errors import InputError
 from converters.runtime.codec import TextCodec
+from converters.threads import default_threads
 from converters.tokenizer.template import Messages, Tools
 
 Logits = NDArray[np.float32]
@@ -28,19 +25,6 @@ DEFAULT_MAX_CONTEXT = 32768
 
 class EngineLostError(RuntimeError):
     """The engine cannot be used again."""
-
-
-def default_threads() -> int:
-    """Return the number of physical cores that this process may use.
-
-    An engine's threads busy-wait, so more threads than cores would starve each other.
-    """
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
-        # All threads wait for the slowest, so the efficiency cores are left out.
-        return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
-    has_affinity = hasattr(os, "sched_getaffinity")
-    allowed = len(os.sched_getaffinity(0)) if has_affinity else psutil.cpu_count()
-    return int(min(psutil.cpu_count(logical=False) or 1, allowed))
 
 
 @dataclass(frozen=True)

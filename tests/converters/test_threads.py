@@ -1,25 +1,49 @@
 import os
 import platform
 import subprocess
+import sys
 
+import loky
 import psutil
 import pytest
 
-from converters.runtime.engine import default_threads
+from converters.threads import default_threads, thread_settings
 
 
 @pytest.fixture(autouse=True)
 def eight_cores_of_two_threads(monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 16 if logical else 8)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
 
 
-@pytest.mark.parametrize(("allowed", "threads"), [(None, 8), (16, 8), (3, 3)])
-def test_engines_get_a_thread_for_each_core_that_they_may_use(monkeypatch, allowed, threads):
-    if allowed:
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
-    assert default_threads() == threads
+@pytest.mark.parametrize(("allowed", "threads", "variable"), [(16, 8, None), (3, 3, "3")])
+def test_there_is_a_thread_for_each_core_within_the_quota(monkeypatch, allowed, threads, variable):
+    monkeypatch.setattr(loky, "cpu_count", lambda: allowed)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert (default_threads(), thread_settings().get("OMP_NUM_THREADS")) == (threads, variable)
+
+
+def test_the_users_own_settings_stay(monkeypatch):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 3)
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "5", "OMP_WAIT_POLICY": "active"})
+    assert thread_settings() == {}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads GNU OpenMP's report")
+def test_the_pools_of_torch_and_numba_follow_the_quota_and_spin_briefly():
+    program = """
+import psutil
+psutil.cpu_count = lambda logical=True: 8
+import quantkiln, numba, torch, quantizers.kernels.cpu.jit
+print(torch.get_num_threads(), numba.get_num_threads())
+"""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("OMP", "GOMP", "NUMBA"))}
+    variables |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_DISPLAY_ENV": "verbose"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=variables, capture_output=True, encoding="utf-8"
+    )
+    assert done.stdout.split() == ["1", "1"]
+    assert "GOMP_SPINCOUNT = '3000'" in done.stderr and "'300000'" not in done.stderr
 
 
 def test_apples_efficiency_cores_get_no_thread(monkeypatch):

@@ -8,10 +8,15 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 # torch's threads are OpenMP's. A second pool would spin against them on the same cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+# numba would start a thread for each logical CPU, and doing so changes torch's number too.
+_THREADS = torch.get_num_threads()
+numba.set_num_threads(min(_THREADS, numba.config.NUMBA_NUM_THREADS))
+torch.set_num_threads(_THREADS)
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from quantizers.kernels.hessian import add_cross, add_gram, mirrored
 from quantizers.methods.float_layer import FloatLayer, token_norm_limit, token_weights
-from quantizers.methods.gptq.row_feedback import estimate_row_hessians
 from quantizers.methods.gptq.projections import (
     Hessian,
     dequantize_projections,
     quantize_input_projections,
     quantize_output_projection,
 )
+from quantizers.methods.gptq.row_feedback import estimate_row_hessians
 from quantizers.methods.method import LayerRequest, QuantizedLayer
 from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
 from quantizers.model.forward import batches

@@ -399,3 +399,13 @@ def test_a_predictor_no_better_than_chance_is_warned_of(relu, tmp_path, capsys):
     assert f"Warning: shuffled: On the calibration text, {warning}" in capsys.readouterr().err
     notes = [note for note in all_notes(Manifest(**manifest).targets) if "chance" in note]
     assert len(notes) == 1 and notes[0].startswith(f"shuffled: On the validation text, {warning}")
+
+
+def test_predictors_past_the_break_even_are_warned_of(relu, tmp_path):
+    given = Path(save_exact_predictors(relu[0], tmp_path / "given"))
+    targets = {"t": F16 | {"predictors": str(given)}}
+    for threshold, expected in ((-1e9, True), (1e9, False)):
+        (given / "config.json").write_text(f'{{"sparse_threshold": {threshold}}}', "utf-8")
+        record = build(relu[0], tmp_path / "out", targets, calibration=TEXT)["targets"]["t"]
+        assert any("leave 100% of the neurons" in each for each in record["warnings"]) == expected
+        assert any("no faster" in each for each in record["warnings"]) == expected
