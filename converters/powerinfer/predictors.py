@@ -132,7 +132,7 @@ def chance_warnings(blocks: Sequence[Mapping[str, float]], text: str) -> list[st
 
 
 def speed_warnings(blocks: Sequence[Mapping[str, float]]) -> list[str]:
-    """Warn if the predictors leave so many neurons to compute that skipping others gains nothing."""
+    """Warn if so many neurons are left to compute that skipping the others gains nothing."""
     computed = 1 - fmean(block["predicted_sparsity"] for block in blocks)
     if computed < BREAK_EVEN:
         return []
