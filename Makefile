@@ -54,7 +54,7 @@ lint-workflow: $(ACTIONLINT) ## Check the GitHub workflow with actionlint
 bench: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) $(AUTOROUND_PYTHON) ## Compare with the other tools: make bench [texts=DIR] [model=1.7B] [resume=1]
 	$(BIN)/python -m benchmarks.vendors "$$texts" "$$model" $(if $(resume),--resume)
 
-bench-speed: install $(LLAMA_CPP) ## Compare build times with llama.cpp's: make bench-speed [model=1.7B | model=four-blocks] [resume=1]
+bench-speed: install $(LLAMA_CPP) ## Compare the ladder of --to gguf with llama.cpp's: make bench-speed LLAMA_CPP=DIR [model=1.7B | 3B | four-blocks] [resume=1]
 	$(BIN)/python -m benchmarks.speed "$$texts" "$$model" $(if $(resume),--resume)
 
 bench-baseline: install ## Measure how often --baseline fails an equally good build, and one made with rtn

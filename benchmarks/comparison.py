@@ -130,13 +130,13 @@ def score_entry(setup: Comparison, entry: Entry, *flags: str, every_kind: bool =
     return once(setup, f"{entry['name']}/score", step) | entry
 
 
-def llama_cpp_quantizer(setup: Comparison) -> Callable[..., Entry]:
+def llama_cpp_quantizer(setup: Comparison, float_type: str = "f32") -> Callable[..., Entry]:
     """Compute an imatrix, and return a function that runs `llama-quantize` with it.
 
     The function takes a step's name, a preset, and optionally the arguments of `peers.mix_flags`.
+    conda-forge's `llama-imatrix` is fastest on the default `float_type`.
     """
-    # Of its float types, llama-imatrix is fastest on this one.
-    float_file = Path(built(setup, "f32", {"format": "gguf", "type": "f32"})["path"])
+    float_file = Path(built(setup, float_type, {"format": "gguf", "type": float_type})["path"])
     compute = partial(peers.importance_matrix, float_file, setup.calibration_text, setup.samples)
     imatrix = made(setup, "imatrix", ("gguf", "llama.cpp", "imatrix"), compute)
 
@@ -152,7 +152,8 @@ def llama_cpp_quantizer(setup: Comparison) -> Callable[..., Entry]:
             path, seconds = peers.llama_quantize(float_file, preset, folder / "model.gguf", *flags)
             return path, imatrix["seconds"] + seconds
 
-        return made(setup, name, ("gguf", "llama.cpp", settings), make)
+        entry = made(setup, name, ("gguf", "llama.cpp", settings), make)
+        return entry | {"imatrix_seconds": imatrix["seconds"]}
 
     return quantize
 

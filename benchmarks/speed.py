@@ -1,64 +1,65 @@
-"""Time cold builds, with and without AVX-512, against llama.cpp and against `plan`'s estimate.
+"""Time the ladder of `--to gguf` against llama.cpp, and compare the files' KLDs.
 
-python -m benchmarks.speed TEXTS MODEL [--samples N] [--builds NAME...] [--resume]
+LLAMA_CPP=DIR python -m benchmarks.speed TEXTS MODEL [--samples N] [--builds NAME...] [--avx2]
+
+DIR should hold programs that were compiled for this CPU, or for AVX2 with `--avx2`.
 """
 
 import argparse
 import json
 import shutil
 import sys
-import time
 from pathlib import Path
 
-import llama_cpp
-
-from benchmarks.comparison import (
-    Comparison,
-    Entry,
-    built,
-    decoding_speeds,
-    llama_cpp_quantizer,
-    once,
-    score_entry,
-)
-from benchmarks.peers import CONTEXT
+from benchmarks.comparison import Comparison, Entry, built, llama_cpp_quantizer, once, score_entry
+from benchmarks.peers import importance_matrix
 from benchmarks.running import WORK, conclude, print_table, run, target_records, write_recipe
+from converters.gguf import GGUF
 from fixtures.layouts import random_checkpoint
+from pipelines.recipe.target_specs import parse_targets
 
-MODELS = {"135M": "Q4_0", "1.7B": "Q4_K_M", "four-blocks": "Q4_K_M"}
-# Each build has the module to run, the target's key, and its time limit relative to llama.cpp's.
-BUILDS = {
-    "type": ("quantkiln", "type", 0.7),
-    "size": ("quantkiln", "size", 1.0),
-    "type-avx2": ("benchmarks.avx2_only", "type", 1.3),
-    "size-avx2": ("benchmarks.avx2_only", "size", 1.7),
+MODELS = {
+    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "3B": "HuggingFaceTB/SmolLM3-3B",
+    "four-blocks": None,  # of Llama-3.1-8B's shape, with random weights
 }
+PRESETS = (*GGUF.default_sizes, *GGUF.default_types)
+BUILDS = {"fast": "gguf:effort=fast", "default": "gguf", "one": "gguf:Q4_K_M"}  # as for --to
+TIME_GOALS = {"fast": 0.7, "default": 1.3}  # as ratios to llama.cpp's time for the ladder
+FAST_KLD_GOAL = 0.85
 
 
-def native_pass(setup: Comparison, floats: str) -> Entry:
-    """Time one forward pass over the text, which is a lower bound for computing an imatrix."""
-    model = llama_cpp.Llama(floats, n_ctx=CONTEXT, verbose=False)
-    ids, started = model.tokenize(setup.calibration_text.read_bytes()), time.monotonic()
-    for start in range(0, setup.samples * CONTEXT, CONTEXT):
-        model.reset()
-        model.eval(ids[start : start + CONTEXT])
-    return {"seconds": time.monotonic() - started}
+def fastest_float_type(setup: Comparison) -> str:
+    """Return the float type on which `llama-imatrix` takes the least time for two samples."""
+
+    def step(folder: Path) -> Entry:
+        seconds = {}
+        for name in ("f32", "f16", "bf16"):
+            path = Path(built(setup, name, {"format": "gguf", "type": name})["path"])
+            seconds[name] = importance_matrix(path, setup.calibration_text, 2, folder)[1]
+            shutil.rmtree(setup.work / name)
+        return seconds
+
+    seconds = once(setup, "float-types", step)
+    return min(seconds, key=seconds.__getitem__)
 
 
-def cold_build(setup: Comparison, name: str, module: str, target: Entry) -> Entry:
+def cold_build(setup: Comparison, name: str, module: str) -> Entry:
+    """Build with an empty cache and without validation. Return the times, and the files by size."""
+
     def step(folder: Path) -> Entry:
         calibration = {"samples": setup.samples, "text": str(setup.calibration_text)}
-        recipe = {"source": setup.source, "calibration": calibration, "targets": {"t": target}}
-        path = write_recipe(folder, recipe)
+        recipe = {"source": setup.source, "calibration": calibration}
+        path = write_recipe(folder, recipe | {"targets": parse_targets([BUILDS[name]])})
         flags = (path, "--no-validate", "--output", folder / "out", "--cache", folder / "cache")
         plan = json.loads(run(sys.executable, "-m", module, "plan", *flags, "--json").output)
         result = run(sys.executable, "-m", module, "build", *flags)
         shutil.rmtree(folder / "cache")
-        record = target_records(folder / "out")["t"]
+        records = target_records(folder / "out").values()
         return {
-            "name": name,
-            "path": str(folder / "out" / record["path"]),
-            "planned": plan["targets"]["t"]["building_seconds"],
+            "files": {record["preset"]: str(folder / "out" / record["path"]) for record in records},
+            "planned": plan["building_seconds"],
             "seconds": result.seconds,
             "peak_bytes": result.peak_bytes,
             "log": result.log,
@@ -67,30 +68,37 @@ def cold_build(setup: Comparison, name: str, module: str, target: Entry) -> Entr
     return once(setup, name, step)
 
 
-def compare(setup: Comparison, preset: str, names: list[str], trained: bool) -> dict[str, bool]:
-    theirs = llama_cpp_quantizer(setup)(preset, preset)
-    floats = built(setup, "f32", {"format": "gguf", "type": "f32"})["path"]
-    pass_seconds = once(setup, "native", lambda _: native_pass(setup, floats))["seconds"]
-    values = {"type": preset, "size": Path(theirs["path"]).stat().st_size}
-    goals, rows, ours = {}, [], []
-    for name in names:
-        module, key, limit = BUILDS[name]
-        entry = cold_build(setup, name, module, {"format": "gguf", key: values[key]})
-        ours.append(entry)
+def compare_times(ours: dict[str, Entry], their_seconds: float) -> dict[str, bool]:
+    rows: list[tuple[str, ...]] = [("llama.cpp", f"{their_seconds:.0f}", "", "", "")]
+    goals = {}
+    for name, entry in ours.items():
         seconds, peak = entry["seconds"], entry["peak_bytes"] / 1e9
-        ratio, planned = seconds / theirs["seconds"], entry["planned"] / seconds
-        kld = f"{score_entry(setup, entry, every_kind=False)['kld']:.4f}" if trained else ""
-        ratios = (f"{each:.2f}" for each in (ratio, seconds / pass_seconds, planned))
-        rows.append((name, f"{seconds:.0f}", *ratios, f"{peak:.1f}", kld))
-        if preset == "Q4_K_M":  # The small model is here only for its estimate and its KLD.
-            goals[f"{name}: at most {limit} of llama.cpp's time"] = ratio <= limit
-        goals[f"{name}: planned within 30%"] = abs(planned - 1) <= 0.3
+        ratio, planned = seconds / their_seconds, entry["planned"] / seconds
+        rows.append((name, f"{seconds:.0f}", f"{ratio:.2f}", f"{planned:.2f}", f"{peak:.1f}"))
         goals[f"{name}: under 6 GB"] = peak < 6
-    print(f"llama.cpp takes {theirs['seconds']:.0f} s, and a native pass {pass_seconds:.0f} s.")
-    print_table(("Build", "Seconds", "To llama.cpp", "To a pass", "Planned", "GB", "KLD"), rows)
-    speeds = decoding_speeds(setup, [*ours, theirs])
-    relative = {name: speeds[name] / speeds[preset] for name in names}
-    return goals | {f"{n} decodes at {s:.2f} ≥ 0.95": s >= 0.95 for n, s in relative.items()}
+        if limit := TIME_GOALS.get(name):
+            goals[f"{name}: at most {limit} of llama.cpp's time"] = ratio <= limit
+    print_table(("Build", "Seconds", "To llama.cpp", "Planned to real", "Peak GB"), rows)
+    return goals
+
+
+def compare_klds(
+    setup: Comparison, ours: dict[str, Entry], theirs: dict[str, Entry]
+) -> dict[str, bool]:
+    def kld(name: str, path: str) -> float:
+        return float(score_entry(setup, {"name": name, "path": path}, every_kind=False)["kld"])
+
+    ladders = {name: entry["files"] for name, entry in ours.items() if name in TIME_GOALS}
+    rows, goals = [], {}
+    for size in GGUF.default_sizes:
+        peer = kld(size, theirs[size]["path"])
+        klds = {name: kld(f"{name}-{size}", files[size]) for name, files in ladders.items()}
+        rows.append((size, f"{peer:.4f}", *(f"{k:.4f} ({k / peer:.2f})" for k in klds.values())))
+        if "fast" in klds:
+            goal = f"fast: at most {FAST_KLD_GOAL} of llama.cpp's KLD at {size}"
+            goals[goal] = klds["fast"] <= FAST_KLD_GOAL * peer
+    print_table(("KLD", "llama.cpp", *ladders), rows)
+    return goals
 
 
 def main() -> None:
@@ -99,19 +107,28 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--samples", type=int, default=64, help="to calibrate each tool on")
     parser.add_argument("--builds", nargs="+", choices=BUILDS, default=list(BUILDS))
+    parser.add_argument("--avx2", action="store_true", help="switch AVX-512 off for Quantkiln")
+    parser.add_argument("--times-only", action="store_true", help="do not score the files")
     parser.add_argument("--resume", action="store_true", help="keep the steps that have finished")
     args = parser.parse_args()
-    texts, work = args.texts.resolve(), WORK.resolve() / f"speed-{args.model}-{args.samples}"
+    texts, module = args.texts.resolve(), "benchmarks.avx2_only" if args.avx2 else "quantkiln"
+    work = WORK.resolve() / f"speed-{args.model}-{args.samples}{'-avx2' * args.avx2}"
     if not args.resume:
         shutil.rmtree(work, ignore_errors=True)
-    source = f"HuggingFaceTB/SmolLM2-{args.model}-Instruct"
-    trained = args.model != "four-blocks"
-    if not trained:
-        source = str(work / "source")
-        if not Path(source).exists():
-            random_checkpoint(Path(source), texts.parent / "families/llama3", num_hidden_layers=4)
+    source = MODELS[args.model] or str(work / "source")
+    if not MODELS[args.model] and not Path(source).exists():
+        random_checkpoint(Path(source), texts.parent / "families/llama3", num_hidden_layers=4)
     setup = Comparison(source, texts, args.samples, work)
-    conclude(compare(setup, MODELS[args.model], args.builds, trained))
+
+    quantize = llama_cpp_quantizer(setup, fastest_float_type(setup))
+    theirs = {preset: quantize(preset, preset) for preset in PRESETS}
+    # Each file's time includes that of the one importance matrix.
+    repeated = (len(theirs) - 1) * theirs["Q8_0"]["imatrix_seconds"]
+    ours = {name: cold_build(setup, name, module) for name in args.builds}
+    goals = compare_times(ours, sum(entry["seconds"] for entry in theirs.values()) - repeated)
+    if MODELS[args.model] and not args.times_only:
+        goals |= compare_klds(setup, ours, theirs)
+    conclude(goals)
 
 
 if __name__ == "__main__":
