@@ -13,7 +13,7 @@ import ray
 import pipelines
 from pipelines import InputError
 from pipelines.cli.process import plain_errors
-from pipelines.cluster import nodes, tasks
+from pipelines.cluster import driver, nodes, tasks
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
@@ -33,6 +33,7 @@ RECIPES = {
     },
     "two": {"ort": {"format": "onnx", "type": "int4", "method": "awq"}},
 }
+RECIPES["two"]["fast"] = {"format": "gguf", "type": "Q4_0", "effort": "fast"}
 
 
 def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tiny, tmp_path):
@@ -65,6 +66,7 @@ def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tin
     assert used == {0, 1}
     for shared in ("Measuring sensitivities", "Scoring the source"):
         assert result.stderr.count(f"{shared}: done") == 1, result.stderr
+    assert result.stderr.count("Quantizing blocks with gptq: done") >= 4, result.stderr
     assert "\x1b" not in result.stderr
     assert result.stdout.startswith("\none, in spread")
 
@@ -127,3 +129,10 @@ def test_a_task_asks_for_no_more_than_some_node_has(monkeypatch):
         nodes.resources("t", 10**9, 8, True)
     shapes[0]["GPU"] = 1
     assert nodes.resources("t", 10**10, 8, True) == {"num_cpus": 8, "num_gpus": 1, "memory": 8e9}
+
+
+@pytest.mark.parametrize(("blocks", "workers"), [(80, 8), (2, 2), (3, 16)])
+def test_the_spans_cover_each_block_once_and_later_ones_are_shorter(blocks, workers):
+    spans = driver.block_spans(blocks, workers)
+    assert [index for span in spans for index in span] == list(range(blocks))
+    assert 1 < len(spans) <= workers and len(spans[0]) >= len(spans[-1])

@@ -155,10 +155,14 @@ def test_only_the_package_that_their_keys_cover_computes_the_long_kinds():
     assert users == {"quantizing"}
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
-@pytest.mark.parametrize("last_part", ["part-2-0", "state-3"])
+# With gptq, the first checkpoint after a block is the quantized stream's. The float stream's is then
+# still a block behind.
+@pytest.mark.parametrize(
+    ("method", "last_part", "block"),
+    [("gptq", "part-2-0", 2), ("gptq", "state-3", 2), ("awq", "part-2-0", 2), ("awq", "state-3", 3)],
+)
 def test_a_build_resumes_from_its_last_block(
-    tmp_path, monkeypatch, cache, capsys, method, last_part
+    tmp_path, monkeypatch, cache, capsys, method, last_part, block
 ):
     make_checkpoint(tmp_path / "model", blocks=4)
     monkeypatch.setattr(blocks, "STATE_SECONDS", 0)
@@ -178,10 +182,7 @@ def test_a_build_resumes_from_its_last_block(
         patch.setattr("pipelines.store.cached_tensors.store_part", stop_after)
         build(*arguments)
     assert hashes(build(*arguments)) == unbroken
-    assert (
-        f"Resuming after block {2 if method == 'gptq' else last_part.split('-')[1]} of 4"
-        in capsys.readouterr().err
-    )
+    assert f"Resuming after block {block} of 4" in capsys.readouterr().err
 
 
 def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeypatch, cache):
