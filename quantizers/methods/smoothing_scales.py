@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from quantizers.kernels.matmul import chunks
+from quantizers.kernels.matmul import row_chunks
 
 INPUT_POWER = 0.25
 COLUMN_POWER = 0.6
@@ -24,7 +24,7 @@ def column_rms(matrices: Iterable[Tensor]) -> Tensor:
 
     Rows have their own quantization steps, so each row is normalized first.
     """
-    squares = (m[rows].float().square() for m in matrices for rows in chunks(*m.shape))
+    squares = (m[rows].float().square() for m in matrices for rows in row_chunks(m))
     sums = [(s / s.sum(1, keepdim=True).clamp_(min=1e-30)).sum(0) for s in squares]
     rms = _relative(torch.stack(sums).sum(0)).sqrt_()
     return rms.clamp_(1 / MAX_COLUMN_RATIO, MAX_COLUMN_RATIO)

@@ -20,7 +20,7 @@ Weights = Callable[[str], Tensor]  # returns the tensor or expert slice of that 
 Tick = Callable[[], None]  # advances a progress bar
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]  # like torch.empty
 
-BATCH_TOKENS = 2048
+BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 8192
 
 
 def block_weights(weights: Weights, index: int) -> Weights:
@@ -37,8 +37,9 @@ def load_block(
 
 
 def batches(sequences: Tensor) -> list[slice]:
-    """Split the sequences into batches whose activations stay near the processor's cache."""
-    return list(chunks(len(sequences), sequences.shape[1], BATCH_TOKENS))
+    """Split the sequences into batches that stay near a CPU's cache, or that keep a GPU busy."""
+    tokens = BATCH_TOKENS if sequences.is_cpu else GPU_BATCH_TOKENS
+    return list(chunks(len(sequences), sequences.shape[1], tokens))
 
 
 def in_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

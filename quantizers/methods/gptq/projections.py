@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantizers.kernels.cholesky import damped_cholesky, solve_in_place
-from quantizers.kernels.matmul import Matmul, chunks
+from quantizers.kernels.matmul import Matmul, row_chunks
 from quantizers.methods.gptq.row_feedback import quantize_by_heads
 from quantizers.methods.method import QuantizedLayer
 from quantizers.model.params import Params
@@ -134,6 +134,6 @@ def dequantize_unsmoothed(
         stored = replace(matrix, qtype=matrix.qtype.stored)
         return dequantize_unsmoothed(stored, dtype, 1 / row_scales, 1 / scales).T
     values = scales.new_empty(matrix.codes.shape, dtype=dtype)
-    for rows in chunks(*values.shape):
+    for rows in row_chunks(values):
         values[rows] = matrix.rows(rows).dequantize().div_(scales).mul_(row_scales[rows, None])
     return values
