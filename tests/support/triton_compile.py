@@ -27,13 +27,17 @@ def compiled_kernels(qtype):
     kernels = {}
 
     def compile_only(kernel, grid):
-        return lambda *args: kernels.update({kernel.__name__: kernel.warmup(*args, grid=grid)})
+        def launch(*args, **options):
+            kernels[kernel.__name__] = kernel.warmup(*args, grid=grid, **options)
+
+        return launch
 
     triton.runtime.driver.set_active(H100)
     with (
         patch.object(triton.JITFunction, "__getitem__", compile_only),
         patch("quantizers.qtypes.error_feedback.uses_triton", lambda _: True),
         patch("quantizers.kernels.search.uses_triton", lambda _: True),
+        # No kernel runs, so no candidate is chosen.
         patch("quantizers.qtypes.candidates.Candidates.select", lambda *_: torch.ones(2, 1, 1)),
     ):
         quantize_gptq(torch.ones(1, 512), qtype, factorize(torch.eye(512), qtype, 0.5))

@@ -21,6 +21,7 @@ from quantizers.kernels.codebook import VECTOR_SIZE, Codebook
 from quantizers.kernels.gpu.codebook_search import book_tables
 from quantizers.kernels.gpu.scalar_search import LookupTables
 from quantizers.kernels.gpu.triton_search import (
+    OPTIONS,
     divide_or_zero,
     select_best,
     table_indices,
@@ -368,4 +369,4 @@ def quantize_batch(
     sizes = batch.start, batch.stop, rows, columns, step_count
     tall = min(tall, MAX_ROWS)
     grid = (triton.cdiv(rows, tall),)
-    gptq_kernel[grid](weights, *tensors, *sizes, scheme, book, tall, deep, wide)
+    gptq_kernel[grid](weights, *tensors, *sizes, scheme, book, tall, deep, wide, **OPTIONS)

@@ -16,6 +16,7 @@ from quantizers.kernels.gpu.scalar_search import LookupTables
 
 TILE_ELEMENTS = 4096
 TILE_COLUMNS = 128  # A wider group passes through the registers in parts.
+OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns that this will not stay its default.
 
 
 @triton.jit
@@ -91,7 +92,6 @@ def search_nearest(
     choices = groups.new_empty(rows, row_groups, dtype=torch.long)
     inputs = (t.contiguous() for t in (groups, importance, steps, bases, levels, code_table))
     count, tile = rows * row_groups, tile_shape(candidates, min(width, TILE_COLUMNS))
-    nearest_kernel[(triton.cdiv(count, tile[0]),)](
-        *inputs, codes, choices, *map(float, ends), count, candidates, width, row_groups, *tile
-    )
+    sizes, grid = (count, candidates, width, row_groups), (triton.cdiv(count, tile[0]),)
+    nearest_kernel[grid](*inputs, codes, choices, *map(float, ends), *sizes, *tile, **OPTIONS)
     return codes, choices
