@@ -279,12 +279,12 @@ def _fused_column_loop(
     # Each column of this buffer starts as what is carried to it, and is overwritten by its errors.
     errors = torch.zeros_like(weight) if drift_shifts is None else drift_shifts
     vector_terms = factor.vector_terms if qtype.codebook else (None, None)
-    inputs = weight, d_dmin, factor.order, factor.feedback, factor.loss_weights, *vector_terms
+    inputs = d_dmin, factor.order, factor.feedback, factor.loss_weights, *vector_terms
     outputs, tables = (errors, codes, scales, offsets), gpu_tables(weight.device, qtype.levels)
     for batch, _ in factor.batches():
         if earlier := batch.start:
             errors[:, batch].addmm_(errors[:, :earlier], factor.feedback[:earlier, batch])
-        quantize_batch(scheme, qtype.codebook, tables, tried, batch, *inputs, *outputs)
+        quantize_batch(scheme, qtype.codebook, tables, tried, batch, weight, *inputs, *outputs)
     return codes
 
 

@@ -179,8 +179,8 @@ def _best_entries(weighted, weights, first: tl.constexpr, entries, book: tl.cons
     xs, ws = (), ()
     for j in tl.static_range(tl.constexpr(book.size)):
         own = tl.arange(0, VECTOR)[:, None] == first + j
-        xs += (tl.sum(tl.where(own, weighted, 0), 0)[:, None],)
-        ws += (tl.sum(tl.where(own, weights, 0), 0)[:, None],)
+        xs += (tl.sum(tl.where(own, weighted, 0), 0)[:, None],)  # type: ignore[assignment]
+        ws += (tl.sum(tl.where(own, weights, 0), 0)[:, None],)  # type: ignore[assignment]
     # Each slot of these tiles keeps the best entry that it has seen.
     least = tl.full((weighted.shape[1], ENTRIES), INFINITY, tl.float32)
     best = tl.full(least.shape, 0, tl.int32)
