@@ -47,9 +47,9 @@ def quantize_blocks(
     with ExitStack() as locks:
         entries: dict[str, Entry] = {}
         for key in sorted(set(keys)):  # builds that lock in one order cannot deadlock
-            entries[key] = partial(entry, model.cache, "blocks", key)
+            own = entries[key] = partial(entry, model.cache, "blocks", key)
             if blocks is None:
-                entries[key] = partial(nullcontext[Path], locks.enter_context(entries[key]()))
+                entries[key] = partial(nullcontext[Path], locks.enter_context(own()))
         parts = {key: _stored_layers(model, each) for key, each in entries.items()}
         with float_entry() as folder:
             head = map_tensors(path) if (path := find_part(folder, HEAD_HESSIAN)) else {}

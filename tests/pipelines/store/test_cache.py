@@ -155,11 +155,16 @@ def test_only_the_package_that_their_keys_cover_computes_the_long_kinds():
     assert users == {"quantizing"}
 
 
-# With gptq, the first checkpoint after a block is the quantized stream's. The float stream's is then
-# still a block behind.
+# With gptq, the first checkpoint after a block is the quantized stream's. The float stream's is
+# then still a block behind.
 @pytest.mark.parametrize(
     ("method", "last_part", "block"),
-    [("gptq", "part-2-0", 2), ("gptq", "state-3", 2), ("awq", "part-2-0", 2), ("awq", "state-3", 3)],
+    [
+        ("gptq", "part-2-0", 2),
+        ("gptq", "state-3", 2),
+        ("awq", "part-2-0", 2),
+        ("awq", "state-3", 3),
+    ],
 )
 def test_a_build_resumes_from_its_last_block(
     tmp_path, monkeypatch, cache, capsys, method, last_part, block
