@@ -139,7 +139,7 @@ def test_a_crashed_engine_fails_its_target_and_the_others_finish(tiny, tmp_path,
 def test_a_killed_child_leaves_the_last_good_target(tiny, tmp_path, monkeypatch, target, check):
     build(tiny, tmp_path, {"a": F16})
     before, stream = contents(tmp_path), child.iterate
-    monkeypatch.setattr(child, "stream", lambda *_: stream(*OUT_OF_MEMORY))
+    monkeypatch.setattr(child, "iterate", lambda *_: stream(*OUT_OF_MEMORY))
     record = build(tiny, tmp_path, {"a": target}, validate=True)["targets"]["a"]
     assert "memory runs out" in failed_checks(record)[check]
     assert contents(tmp_path) == before
@@ -147,7 +147,7 @@ def test_a_killed_child_leaves_the_last_good_target(tiny, tmp_path, monkeypatch,
 
 def test_a_failed_exporter_leaves_no_artifact(tiny, tmp_path, monkeypatch):
     stream = child.iterate
-    monkeypatch.setattr(child, "stream", lambda *_: stream(*OUT_OF_MEMORY))
+    monkeypatch.setattr(child, "iterate", lambda *_: stream(*OUT_OF_MEMORY))
     build(tiny, tmp_path, {"a": IR, "b": F16})
     assert visible(tmp_path) == ["b", "manifest.json", "report.html"]
     assert read(tmp_path / "manifest.json")["targets"]["a"]["passed"] is False

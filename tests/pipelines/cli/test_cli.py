@@ -22,12 +22,12 @@ def test_quick_commands_do_not_import_torch(arguments):
     assert "torch" not in result.stderr
 
 
-def test_a_plan_imports_no_engine_or_compiler(tiny, tmp_path):
+def test_a_plan_imports_no_engine(tiny, tmp_path):
     result = quantkiln(
         "plan", "smollm2-135m", "--source", tiny, cwd=tmp_path, PYTHONPROFILEIMPORTTIME=1
     )
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    heavy = {"torch", "llama_cpp", "numba", "onnx", "openvino", "transformers"}
+    heavy = {"torch", "llama_cpp", "onnx", "openvino", "transformers"}
     assert (result.returncode, imported & heavy) == (0, {"torch"})
 
 

@@ -123,7 +123,7 @@ def swap_nibbles(monkeypatch):
 
 
 def leave_rows_unpermuted(monkeypatch):
-    monkeypatch.setattr(writer, "paired", lambda decoder, name, rows, interleaved: rows)
+    monkeypatch.setattr(writer, "permute_to_pairs", lambda decoder, name, rows, interleaved: rows)
 
 
 def default_base(rope):
@@ -151,8 +151,8 @@ def test_default_checks_catch_a_broken_file(tmp_path, monkeypatch, fault, check)
 
 
 def test_a_wrong_rope_base_shows_where_the_file_does_not_state_it(tmp_path, monkeypatch):
-    rotation = graph._rotation
-    monkeypatch.setattr(graph, "_rotation", lambda g, r, *rest: rotation(g, default_base(r), *rest))
+    tables = graph._rope_tables
+    monkeypatch.setattr(graph, "_rope_tables", lambda g, r, *n: tables(g, default_base(r), *n))
     target = TARGETS["onnx"] | {"group_size": 32}
     record = build_and_validate(tmp_path, {"t": target}, ONE_SHORT_SAMPLE)["t"]
     assert "RoPE's frequencies" in failed_checks(record)["header"]
