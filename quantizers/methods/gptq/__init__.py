@@ -1,17 +1,21 @@
 """`method: gptq` is GPTQ, with each matrix aimed at the float model's output.
 
-Two residual streams pass through the model: the float model's, and that of the model as it is
-quantized so far. Let X and Y be their inputs to a matrix W. If W is an output projection, let D be
-the float stream minus the quantized one where W adds to it, and otherwise zero. GPTQ, with the
-Hessian H = YᵀY, then quantizes not W but the target
+Two residual streams pass through the model: the float model's, which all targets share, and that of
+the target as it is quantized so far. Let X and Y be their inputs to a matrix W. If W is an output
+projection, let D be the float stream minus the quantized one where W adds to it, and otherwise
+zero. GPTQ, with the Hessian H = XᵀX, then quantizes not W but the adjusted weights
 
-    T = W + drift · (H + ridge·m·I)⁻¹,  where  drift = W(X − Y)ᵀY + DᵀY
+    W + drift · (H + ridge·m·I)⁻¹,  where  drift = W(X − Y)ᵀY + DᵀY
 
 and m is the median of diag(H). So each matrix also corrects the error that it inherits from earlier
-ones, as in GPTAQ (arXiv 2504.02692). If a norm follows W, W cannot undo D, and D is left out.
+ones, as in GPTAQ (arXiv 2504.02692). Least squares would call for H = YᵀY, but XᵀX is close to it,
+and lets all targets share H and its Cholesky factors.
 
-- `dense.py` collects these statistics for one layer, and `experts.py` for a mixture of experts.
-- `projections.py` turns them into targets, and folds the smoothing scales in.
+If a norm follows W, W cannot undo D, and D is left out. In an output projection's sums, tokens are
+weighted by `token_weights`. The head, and a target without a quantized stream, have no drift.
+
+- `dense.py` collects the drift for one layer, and `experts.py` for a mixture of experts.
+- `projections.py` adjusts the weights, and folds the smoothing scales in.
 - `quantizers/qtypes/error_feedback.py` is GPTQ itself, for one matrix.
 - `row_feedback.py` adds error feedback between the rows of the query and key projections.
 """
