@@ -61,7 +61,7 @@ def test_a_toy_format_and_method_build_validate_and_report(toys, tiny, tmp_path)
     """The engine runs in a child process, where neither is registered."""
     targets = {
         "a": {"format": "Toy", "type": "SIX", "method": "imatrix", "flavour": "sweet"},
-        "b": {"format": "gguf", "type": "Q8_0", "method": "imatrix"},
+        "b": {"format": "gguf", "type": "Q5_1", "method": "imatrix"},
     }
     records = build(tiny, tmp_path, targets, validate=True)["targets"]
     assert [(r["passed"], r["calibration"]["samples"]) for r in records.values()] == [(True, 4)] * 2

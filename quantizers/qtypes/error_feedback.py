@@ -259,10 +259,10 @@ def _fused_column_loop(
     offsets: Tensor,
 ) -> Tensor:
     """Do as `_column_loop` does, with one matmul and one Triton kernel for each batch."""
-    from quantizers.kernels.gpu.triton_gptq import Scheme, quantize_batch
+    from quantizers.kernels.gpu.triton_gptq import KernelSettings, quantize_batch
 
     search, weight = feedback_trials(qtype), weight.contiguous()
-    scheme = Scheme(
+    settings = KernelSettings(
         width=factor.width,
         segment_width=_segment_width(factor.width),
         low=qtype.levels[0],
@@ -284,7 +284,7 @@ def _fused_column_loop(
     for batch, _ in factor.batches():
         if earlier := batch.start:
             errors[:, batch].addmm_(errors[:, :earlier], factor.feedback[:earlier, batch])
-        quantize_batch(scheme, qtype.codebook, tables, tried, batch, weight, *inputs, *outputs)
+        quantize_batch(settings, qtype.codebook, tables, tried, batch, weight, *inputs, *outputs)
     return codes
 
 

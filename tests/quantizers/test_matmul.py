@@ -90,15 +90,16 @@ def test_sums_of_steady_channels_do_not_overflow():
     torch.testing.assert_close(gram(tokens), tokens.T @ tokens, rtol=0.02, atol=0)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_int8_matmuls_cost_gptq_little_at_any_width(tiny, monkeypatch, bits):
+@pytest.mark.parametrize(("bits", "own_stream"), [(4, True), (5, True), (8, False)])
+def test_int8_matmuls_cost_gptq_little_at_any_width(tiny, monkeypatch, bits, own_stream):
     source, sequences = open_source(tiny, "tiny"), random_ids(40 * 64).view(40, 64)
     decoder, klds = source.decoder, []
     qtypes = {name: integer_qtype(bits, 32) for name in decoder.matrices() if in_block(name)}
     floats = {name: source.weight(name) for name in decoder.shapes()}
     for side in (32, 1 << 30):
         monkeypatch.setattr(matmul, "MIN_INT8_SIDE", side)
-        found = quantize_blocks(GPTQ.calibrated, decoder, source.weight, qtypes, sequences[:24])
+        inputs = decoder, source.weight, qtypes, sequences[:24]
+        found = quantize_blocks(GPTQ.calibrated, *inputs, own_stream=own_stream)
         quantized = floats | {name: as_values(t) for block in found for name, t in block.items()}
         klds.append(
             kld(*(own_logits(decoder, each, sequences[24:]) for each in (floats, quantized)))

@@ -39,7 +39,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 
 @dataclass(frozen=True)
-class Scheme:
+class KernelSettings:
     """These are the constants of a type and its search. The kernel is compiled for each value."""
 
     width: int  # columns in a group
@@ -76,58 +76,58 @@ def _as_half(x):
 
 
 @triton.jit
-def _steps_and_bases(scales, offsets, d, dmin, scheme: tl.constexpr):
+def _steps_and_bases(scales, offsets, d, dmin, settings: tl.constexpr):
     """This is `qtype.steps_and_bases`. Without super-blocks, d and dmin are 1."""
-    return scales * d, offsets * (-scales if scheme.offset == "zero_point" else dmin)
+    return scales * d, offsets * (-scales if settings.offset == "zero_point" else dmin)
 
 
 @triton.jit
 def _candidates(
-    updated, inside, d, dmin, factors, shifts, index, scheme: tl.constexpr, book: tl.constexpr
+    updated, inside, d, dmin, factors, shifts, index, settings: tl.constexpr, book: tl.constexpr
 ):
     """This is `candidates.candidates`. Return the scales and offsets [tall, deep]."""
     low = tl.min(tl.where(inside, updated, INFINITY), 0)[:, None]
     high = tl.max(tl.where(inside, updated, -INFINITY), 0)[:, None]
-    if scheme.offset is None:
-        step = tl.where(-low > high, low, high) / scheme.low
+    if settings.offset is None:
+        step = tl.where(-low > high, low, high) / settings.low
     else:
-        if scheme.offset == "zero_point" or scheme.super_block is not None:
+        if settings.offset == "zero_point" or settings.super_block is not None:
             low = tl.minimum(low, 0.0)
-        if scheme.offset == "zero_point":
+        if settings.offset == "zero_point":
             high = tl.maximum(high, 0.0)
-        step = (high - low) / scheme.high
+        step = (high - low) / settings.high
     if book is not None:
-        rms = tl.sqrt(tl.sum(updated * updated, 0) / scheme.width)[:, None]
-        step = tl.where(index < scheme.minmax_steps, tl.abs(step), rms / book.rms)
+        rms = tl.sqrt(tl.sum(updated * updated, 0) / settings.width)[:, None]
+        step = tl.where(index < settings.minmax_steps, tl.abs(step), rms / book.rms)
     steps = step * tl.load(factors + index)
 
-    if scheme.super_block is None:
+    if settings.super_block is None:
         scales = _as_half(steps)
     else:
         scales = divide_or_zero(steps, d)
         if book is None:
             scales = tl.floor(scales + 0.5)
         else:
-            scales = (2 * tl.floor(scales / (2 * scheme.min_scale)) + 1) * scheme.min_scale
-        scales = _clamp(scales, scheme.min_scale, scheme.max_scale)
+            scales = (2 * tl.floor(scales / (2 * settings.min_scale)) + 1) * settings.min_scale
+        scales = _clamp(scales, settings.min_scale, settings.max_scale)
 
-    if scheme.offset is None:
+    if settings.offset is None:
         offsets = scales * 0
     else:
-        bases = (high + low) / 2 + scales * d * (tl.load(shifts + index) - scheme.high / 2)
-        if scheme.offset == "zero_point":
-            offsets = _clamp(tl.floor(divide_or_zero(-bases, scales) + 0.5), 0.0, scheme.high)
-        elif scheme.super_block is None:
+        bases = (high + low) / 2 + scales * d * (tl.load(shifts + index) - settings.high / 2)
+        if settings.offset == "zero_point":
+            offsets = _clamp(tl.floor(divide_or_zero(-bases, scales) + 0.5), 0.0, settings.high)
+        elif settings.super_block is None:
             offsets = _as_half(bases)
         else:
             offsets = tl.floor(divide_or_zero(bases, dmin) + 0.5)
-            offsets = _clamp(offsets, scheme.min_scale, scheme.max_scale)
+            offsets = _clamp(offsets, settings.min_scale, settings.max_scale)
     return scales, offsets
 
 
 @triton.jit
 def _search_levels(
-    updated, steps, bases, feedback, loss_weights, levels, count, columns, scheme: tl.constexpr
+    updated, steps, bases, feedback, loss_weights, levels, count, columns, settings: tl.constexpr
 ):
     """This is `search_gptq`. Return the levels [wide, tall, deep] and the losses [tall, deep]."""
     column = tl.arange(0, updated.shape[0])[:, None, None]
@@ -137,7 +137,9 @@ def _search_levels(
     for j in range(count):
         shares = tl.load(feedback + column * columns + j, column <= j, 0)
         target = tl.sum(errors * shares, 0) - bases
-        value = steps * tl.load(levels + table_indices(target * inverses, scheme.low, scheme.high))
+        value = steps * tl.load(
+            levels + table_indices(target * inverses, settings.low, settings.high)
+        )
         losses += tl.load(loss_weights + j) * (target - value) * (target - value)
         errors = tl.where(column == j, errors - (value + bases)[None], errors)
     return (updated[:, :, None] - errors - bases[None]) * inverses[None], losses
@@ -263,7 +265,7 @@ def gptq_kernel(
     rows,
     columns,
     step_count,
-    scheme: tl.constexpr,
+    settings: tl.constexpr,
     book: tl.constexpr,
     tall: tl.constexpr,
     deep: tl.constexpr,
@@ -280,10 +282,10 @@ def gptq_kernel(
     position = start
     while position < stop:
         # A segment ends where the next group begins, since a row's last group may be short.
-        group = tl.load(order + position) // scheme.width
-        inside = (column < scheme.segment_width) & (position + column < stop)
+        group = tl.load(order + position) // settings.width
+        inside = (column < settings.segment_width) & (position + column < stop)
         source = tl.load(order + position + column, inside, 0)
-        inside &= source // scheme.width == group
+        inside &= source // settings.width == group
         count = tl.sum(inside.to(tl.int32))
         original = tl.load(weights + row[None, :] * columns + source, inside, 0)
         own_errors = errors + row[None, :] * columns + position + column
@@ -303,39 +305,39 @@ def gptq_kernel(
         updated = original + carried
 
         # List the scales and offsets to try.
-        at_group = row * tl.cdiv(columns, scheme.width) + group
+        at_group = row * tl.cdiv(columns, settings.width) + group
         d, dmin = 1.0, 1.0
-        if scheme.super_block is not None:
-            pair = d_dmin + 2 * (at_group[:, None] // (scheme.super_block // scheme.width))
+        if settings.super_block is not None:
+            pair = d_dmin + 2 * (at_group[:, None] // (settings.super_block // settings.width))
             d, dmin = tl.load(pair).to(tl.float32), tl.load(pair + 1).to(tl.float32)
-        if scheme.segment_width < scheme.width:
+        if settings.segment_width < settings.width:
             tried_scales = tl.load(scales + at_group[:, None])
             tried_offsets = tl.load(offsets + at_group[:, None])
         else:
             index = candidate // group_shifts
             tried_scales, tried_offsets = _candidates(
-                updated, inside, d, dmin, factors, base_shifts, index, scheme, book
+                updated, inside, d, dmin, factors, base_shifts, index, settings, book
             )
-        steps, bases = _steps_and_bases(tried_scales, tried_offsets, d, dmin, scheme)
+        steps, bases = _steps_and_bases(tried_scales, tried_offsets, d, dmin, settings)
 
         # Quantize the group's columns under each candidate, and keep each row's best.
         if book is None:
             own_weights = loss_weights + position
             chosen, losses = _search_levels(
-                updated, steps, bases, own_feedback, own_weights, levels, count, columns, scheme
+                updated, steps, bases, own_feedback, own_weights, levels, count, columns, settings
             )
         else:
             shifts = book_shifts + candidate % group_shifts * book.vector_shifts
             own_terms = between + position * wide, metrics + position * VECTOR
             chosen, losses = _search_codebook(updated, steps, shifts, *own_terms, entries, book)
         best = tl.argmin(losses, 1)
-        indices = table_indices(select_best(chosen, best), scheme.low, scheme.high)
+        indices = table_indices(select_best(chosen, best), settings.low, settings.high)
         values = select_best(steps, best) * tl.load(levels + indices) + select_best(bases, best)
         stored = inside & real[None, :]
         tl.debug_barrier()  # Other threads may not yet have read what these errors overwrite.
         tl.store(own_errors, original - values, stored)
         tl.store(codes + row[None, :] * columns + source, tl.load(code_table + indices), stored)
-        if scheme.segment_width == scheme.width:
+        if settings.segment_width == settings.width:
             tl.store(scales + at_group, select_best(tried_scales, best), real)
             tl.store(offsets + at_group, select_best(tried_offsets, best), real)
         tl.debug_barrier()  # Other threads read these errors for the next group.
@@ -343,7 +345,7 @@ def gptq_kernel(
 
 
 def quantize_batch(
-    scheme: Scheme,
+    settings: KernelSettings,
     codebook: Codebook | None,
     tables: LookupTables,
     tried: tuple[tuple[float, ...], tuple[float, ...]],
@@ -357,8 +359,8 @@ def quantize_batch(
     """
     (rows, columns), device = weights.shape, weights.device
     tensors += *(constant(each, device) for each in tried), *tables[:2]
-    step_count = len(tried[0]) if scheme.segment_width == scheme.width else 1
-    tall, deep, wide = tile_shape(step_count, scheme.segment_width)
+    step_count = len(tried[0]) if settings.segment_width == settings.width else 1
+    tall, deep, wide = tile_shape(step_count, settings.segment_width)
     book = None
     if codebook:
         count, size = codebook.entries.shape
@@ -369,4 +371,4 @@ def quantize_batch(
     sizes = batch.start, batch.stop, rows, columns, step_count
     tall = min(tall, MAX_ROWS)
     grid = (triton.cdiv(rows, tall),)
-    gptq_kernel[grid](weights, *tensors, *sizes, scheme, book, tall, deep, wide, **OPTIONS)
+    gptq_kernel[grid](weights, *tensors, *sizes, settings, book, tall, deep, wide, **OPTIONS)

@@ -81,7 +81,7 @@ def test_a_target_that_fails_in_the_pass_fails_alone(tiny, tmp_path, cache, monk
 
     monkeypatch.setattr("quantizers.methods.gptq.dense.input_correction", fail)
     records = build(tiny, tmp_path, {name: TARGETS[name] for name in ("narrow", "fast")})["targets"]
-    assert not records["narrow"]["files"] and records["fast"]["files"]
+    assert records["narrow"]["passed"] is False and records["fast"]["files"]
 
 
 def test_fast_reads_fewer_samples(tiny, tmp_path, cache, monkeypatch, float_layers):
@@ -93,7 +93,7 @@ def test_fast_reads_fewer_samples(tiny, tmp_path, cache, monkeypatch, float_laye
 
 def test_q8_0_reads_no_text(tiny, tmp_path, cache, float_layers):
     record = build(tiny, tmp_path, {"t": {"format": "gguf", "type": "Q8_0"}})["targets"]["t"]
-    assert record["files"] and not record["calibration"] and not float_layers
+    assert record["files"] and not record.get("calibration") and not float_layers
 
 
 def test_the_plans_total_counts_shared_work_once(tiny, tmp_path):
