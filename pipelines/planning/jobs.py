@@ -25,7 +25,7 @@ from quantizers.qtypes.qtype import QuantType
 
 MAX_TRIALS = 5  # on held-out text, in a search for `max_kld`
 # A target has a quantized stream of its own if the mean width of its blocks' codes is under this.
-OWN_STREAM_BELOW_BITS = float(__import__("os").environ.get("OWNB", 7))
+OWN_STREAM_BELOW_BITS = 7
 
 
 @dataclass(frozen=True)

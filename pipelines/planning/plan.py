@@ -14,9 +14,7 @@ from pipelines.validation.baseline import Baseline
 from pipelines.validation.reference import ScoringText
 from quantizers.model.layers.moe import MoE
 
-FAST_TOKENS = int(
-    __import__("os").environ.get("FASTT", 8192)
-)  # about so many calibration tokens are used with `effort: fast`
+FAST_TOKENS = 8192  # about so many calibration tokens are used with `effort: fast`
 
 
 @dataclass(frozen=True)

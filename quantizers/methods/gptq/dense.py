@@ -1,12 +1,11 @@
 """This runs `gptq` on a layer whose matrices see every token. `__init__.py` defines the symbols."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from quantizers.kernels.hessian import add_cross, add_gram, mirrored
+from quantizers.kernels.hessian import add_cross
 from quantizers.methods.float_layer import FloatLayer, token_norm_limit, token_weights
 from quantizers.methods.gptq.projections import (
     Hessian,
@@ -21,8 +20,6 @@ from quantizers.model.forward import batches
 from quantizers.model.params import Params
 from quantizers.model.state import BlockState
 from quantizers.qtypes.qtype import QuantType, is_coarse
-
-OWNH = bool(os.environ.get("OWNH"))
 
 
 def quantize_dense(
@@ -54,25 +51,21 @@ def quantize_dense(
 
     def quantize(qtypes: Mapping[str, QuantType], stream: BlockState | None) -> QuantizedLayer:
         params = observed.own_params(int8=is_coarse(qtypes.values()))
-        h, ih = hessian, inner_hessian
-        if OWNH and stream:
-            h = Hessian(torch.zeros_like(h.matrix), h.tokens, scales)
-            ih = Hessian(torch.zeros_like(ih.matrix), h.tokens, inner_scales)
         # 1. Quantize the input projections.
-        correction = input_correction(observed, h, stream) if stream else None
+        correction = input_correction(observed, hessian, stream) if stream else None
         rows = row_hessians if _rows_gain(observed, qtypes) else {}
         results = quantize_input_projections(
-            originals, qtypes, h, correction, row_scales, rows, params.matmul
+            originals, qtypes, hessian, correction, row_scales, rows, params.matmul
         )
         # 2. Run them on the quantized stream, to find the error that the output projection meets.
         drift = None
         if stream:
             (inners,) = observed.buffers(layer.inner_width())
             quantized = dequantize_projections(results, params, inners.dtype, scales, row_scales)
-            drift = _output_drift(observed, quantized, stream, inners, ih)
+            drift = _output_drift(observed, quantized, stream, inners)
             del quantized
         # 3. Quantize the output projection.
-        results[out] = quantize_output_projection(out_weight, qtypes.get(out), ih, drift)
+        results[out] = quantize_output_projection(out_weight, qtypes.get(out), inner_hessian, drift)
         # 4. Advance the quantized stream.
         if stream:
             params = dequantize_projections(
@@ -95,27 +88,21 @@ def input_correction(observed: FloatLayer, hessian: Hessian, stream: BlockState)
     """Return (X − Y)ᵀY (H + ridge·m·I)⁻¹, so that the adjusted weights are W + W · correction."""
     layer, params, device = observed.layer, observed.params, observed.device
     cross = torch.zeros(layer.hidden, layer.hidden, device=device)
-    own = hessian.matrix is not observed.inputs.hessian
     for batch in batches(stream.residual):
         x, y = (
             layer.normalize(params, state.residual[batch].to(device)).flatten(0, 1)
             for state in (observed.before, stream)
         )
         add_cross(cross, x.sub_(y), y)
-        if own:
-            add_gram(hessian.matrix, y)
-    if own:
-        mirrored(hessian.matrix)
     return hessian.ridge_solve(cross).to(params[layer.norm].dtype)
 
 
 def _output_drift(
-    observed: FloatLayer, params: Params, stream: BlockState, inners: Tensor, ih: Hessian
+    observed: FloatLayer, params: Params, stream: BlockState, inners: Tensor
 ) -> Tensor:
     """Return the drift of the output projection, and keep its inputs Y in `inners`."""
     layer, device = observed.layer, observed.device
     drift = torch.zeros(layer.hidden, layer.inner_width(), device=device)
-    own = ih.matrix is not observed.inner.hessian
     for batch in batches(inners):
         state, after = stream[batch].to(device), observed.after.residual[batch].to(device)
         _, y, shared = layer.inputs(params, state)
@@ -134,8 +121,4 @@ def _output_drift(
         weight = token_weights(after, limit).minimum(token_weights(error, error_limit))
         error, y = error.mul_(weight).to(y.dtype), y.mul_(weight.to(y.dtype))
         add_cross(drift, error.flatten(0, 1), y.flatten(0, 1))
-        if own:
-            add_gram(ih.matrix, y.flatten(0, 1))
-    if own:
-        mirrored(ih.matrix)
     return drift
