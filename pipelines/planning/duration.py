@@ -53,9 +53,9 @@ def _shared_seconds(plan: Plan, job: Job) -> dict[Hashable, float]:
         flops = sum(layer.flops(plan.calibration_context) for layer in decoder.all_layers)
         inner = (layer.inner_width() for layer in decoder.all_layers if not isinstance(layer, MoE))
         sums = len(decoder.all_layers) * decoder.hidden**2 + sum(k**2 for k in inner)
-        per_token = flops * _matmul_time(decoder.hidden, dtype, int8=True)
-        per_token += sums * _hessian_time(decoder.hidden, dtype)
-        seconds["float stream", tokens] = tokens * per_token
+        seconds["float stream", tokens] = tokens * flops * _matmul_time(decoder.hidden, dtype, True)
+        if not job.quant_config(decoder, _likely_qtypes(job)).own_stream:
+            seconds["Hessians", tokens] = tokens * sums * _hessian_time(decoder.hidden, dtype)
     if job.calibrated and job.mixes:
         # Sensitivities take two passes forward and one back, and one expert's Hessians in a layer.
         used = min(tokens, SENSITIVITY_TOKENS)
@@ -129,6 +129,8 @@ def _layer_seconds(plan: Plan, job: Job, layer: Layer, int8: bool, own_stream: b
     if isinstance(layer, MoE):  # Each expert runs again, and has Hessians of its own.
         sums = tokens * layer.inner_width() / widths[1] * sum(k**2 for k in widths)
         forward = 0 if own_stream else tokens * layer.flops(plan.calibration_context)
+    elif own_stream:
+        sums = tokens * sum(k**2 for k in widths)
     if method.feedback:
         # Each Hessian is factorized, and used in the error feedback.
         float32 = experts * sum(k**3 / 3 + hidden * k**2 for k in widths)

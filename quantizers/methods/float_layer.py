@@ -26,12 +26,16 @@ class InputSums:
     magnitude: Tensor  # Σ |x|, without each sequence's first token, which has massive activations
 
     @classmethod
-    def zeros(cls, width: int, device: torch.device) -> "InputSums":
-        return cls(torch.zeros(width, width, device=device), *torch.zeros(2, width, device=device))
+    def zeros(cls, width: int, device: torch.device, has_hessian: bool) -> "InputSums":
+        hessian = torch.zeros(2 * [width if has_hessian else 0], device=device)
+        return cls(hessian, *torch.zeros(2, width, device=device))
 
     def add(self, x: Tensor, weights: Tensor | None = None) -> None:
         """Add sequences [sequences, tokens, width]. This overwrites them."""
-        add_gram(self.hessian, (x if weights is None else x * weights.to(x.dtype)).flatten(0, 1))
+        if len(self.hessian):
+            add_gram(
+                self.hessian, (x if weights is None else x * weights.to(x.dtype)).flatten(0, 1)
+            )
         self.magnitude.add_(x.abs_()[:, 1:].sum((0, 1)))
         self.squares.add_(x.square_().sum((0, 1)))
 
@@ -75,17 +79,17 @@ def run_float_layer(
     before: BlockState,
     after: BlockState,
     buffer: Tensor,
-    observe: bool,
+    hessians: bool,
 ) -> FloatLayer:
-    """Compute `after` from `before`. Unless it is to `observe` the layer, the sums stay empty.
+    """Compute `after` from `before`. Unless `hessians` is set, they stay empty.
 
     The matmuls run in `buffer`'s type, or in int8 where that is faster, whatever the targets are.
     """
     params = load_block((layer,), weights, buffer.dtype, layer_matmul(int8=True))
     device, shape = params[layer.norm].device, before.residual.shape[:2]
-    has_inner = observe and not isinstance(layer, MoE)
-    input_sums = InputSums.zeros(layer.hidden if observe else 0, device)
-    inner_sums = InputSums.zeros(layer.inner_width() if has_inner else 0, device)
+    has_inner = not isinstance(layer, MoE)
+    input_sums = InputSums.zeros(layer.hidden, device, hessians)
+    inner_sums = InputSums.zeros(layer.inner_width() if has_inner else 0, device, hessians)
     width = layer.hidden if layer.post_norm else 0
     outputs, scratch = buffer.tensor_split([shape.numel() * width])
     outputs = outputs.view(*shape, width)
@@ -96,8 +100,7 @@ def run_float_layer(
             outputs[batch].copy_(output)
         if has_inner:
             inner_sums.add(inner, token_weights(state.residual))
-        if observe:
-            input_sums.add(normed)
+        input_sums.add(normed)
     mirrored(input_sums.hessian)
     mirrored(inner_sums.hessian)
     sums = input_sums, inner_sums

@@ -65,10 +65,11 @@ class LayerwisePass:
         """Yield each layer for each target that needs it, with the layer's place in the block."""
         weights = block_weights(self.weights, index)
         targets = [target for target in self.targets if index in target.blocks]
+        hessians = not all(target.stream for target in targets)  # a stream has Hessians of its own
         for place, layer in enumerate(self.decoder.blocks[index]):
             self._spare, self.state = self.state, self._spare
             streams = self._spare, self.state
-            observed = run_float_layer(layer, weights, *streams, self._buffer, bool(targets))
+            observed = run_float_layer(layer, weights, *streams, self._buffer, hessians)
             for target, result in _quantize_layer(observed, index, targets):
                 # Popping leaves the caller with the only references, so that it can free them.
                 yield target, place, {f"{index}.{role}": result.pop(role) for role in list(result)}

@@ -14,6 +14,7 @@ from quantizers.kernels.hessian import add_gram, mirrored
 from quantizers.methods import gptq, method_named
 from quantizers.methods.awq import fold
 from quantizers.methods.float_layer import run_float_layer
+from quantizers.methods.gptq.projections import ridge_solve
 from quantizers.methods.method import LayerRequest
 from quantizers.methods.rtn import rtn
 from quantizers.methods.smoothing_scales import channel_scales, column_rms
@@ -70,7 +71,7 @@ def quantize_all(method, decoder, floats, qtypes, sequences, dtype):
 def advance(layer, weights, qtypes, exact, quantized):
     """Quantize a layer, and advance the `quantized` stream. Return the new float stream."""
     after, buffer = BlockState(torch.empty_like(exact)), torch.empty(8 * exact.numel())
-    observed = run_float_layer(layer, weights, BlockState(exact), after, buffer, observe=True)
+    observed = run_float_layer(layer, weights, BlockState(exact), after, buffer, hessians=True)
     list(gptq.quantize_layer(observed, [LayerRequest(qtypes, BlockState(quantized))]))
     return after.residual
 
@@ -83,7 +84,7 @@ def with_feedback(weight, qtype, hessian, damping=0.01):
 def test_a_drift_is_corrected_as_by_a_whole_solve(transposed):
     qtype, (weight, hessian) = replace(integer_qtype(4, 32), transposed=transposed), layer(64, 640)
     drift = 0.02 * torch.randn_like(weight) @ hessian / 20
-    target = weight + cholesky.solve_in_place(drift.clone(), cholesky.damped_cholesky(hessian, 0.5))
+    target = weight + ridge_solve(drift.clone(), hessian, 0.5)
     factor = factorize(hessian, qtype, 0.5)
     halved = quantize_gptq(weight, qtype, factor, drift)
     whole, none = (quantize_gptq(each, qtype, factor) for each in (target, weight))

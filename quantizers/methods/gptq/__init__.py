@@ -3,18 +3,19 @@
 Two residual streams pass through the model: the float model's, which all targets share, and that of
 the target as it is quantized so far. Let X and Y be their inputs to a matrix W. If W is an output
 projection, let D be the float stream minus the quantized one where W adds to it, and otherwise
-zero. GPTQ, with the Hessian H = XᵀX, then quantizes not W but the adjusted weights
+zero. GPTQ, with the Hessian H = YᵀY, then quantizes not W but the adjusted weights
 
     W + drift · (H + ridge·m·I)⁻¹,  where  drift = W(X − Y)ᵀY + DᵀY
 
 and m is the median of diag(H). So each matrix also corrects the error that it inherits from earlier
-ones, as in GPTAQ (arXiv 2504.02692). Least squares would call for H = YᵀY, but XᵀX is close to it,
-and lets all targets share H and its Cholesky factors.
+ones, as in GPTAQ (arXiv 2504.02692). If a norm follows W, W cannot undo D, and D is left out. In
+an output projection's sums, tokens are weighted by `token_weights`.
 
-If a norm follows W, W cannot undo D, and D is left out. In an output projection's sums, tokens are
-weighted by `token_weights`. The head, and a target without a quantized stream, have no drift.
+The head, and a target without a quantized stream, have no drift. They use H = XᵀX, which they share
+with other targets. A drift cannot be solved with that H: the correction overshoots wherever Y has
+directions that X lacks, and the stream diverges.
 
-- `dense.py` collects the drift for one layer, and `experts.py` for a mixture of experts.
+- `dense.py` collects these statistics for one layer, and `experts.py` for a mixture of experts.
 - `projections.py` adjusts the weights, and folds the smoothing scales in.
 - `quantizers/qtypes/error_feedback.py` is GPTQ itself, for one matrix.
 - `row_feedback.py` adds error feedback between the rows of the query and key projections.

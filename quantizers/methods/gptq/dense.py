@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from quantizers.kernels.hessian import add_cross
+from quantizers.kernels.hessian import add_cross, add_gram, mirrored
 from quantizers.methods.float_layer import FloatLayer, token_norm_limit, token_weights
 from quantizers.methods.gptq.projections import (
     Hessian,
     dequantize_projections,
     quantize_input_projections,
     quantize_output_projection,
+    ridge_solve,
 )
 from quantizers.methods.gptq.row_feedback import estimate_row_hessians
 from quantizers.methods.method import LayerRequest, QuantizedLayer
@@ -42,9 +43,9 @@ def quantize_dense(
     for bias in (f"{role}_bias" for role in producers if f"{role}_bias" in observed.params):
         vectors[bias] = weights(bias) / inner_scales
 
-    # They share the Hessians too.
-    hessian = Hessian(observed.inputs.hessian, observed.tokens, scales)
-    inner_hessian = Hessian(observed.inner.hessian, observed.tokens, inner_scales)
+    # Those without a quantized stream share the Hessians too.
+    shared = Hessian(observed.inputs.hessian, observed.tokens, scales)
+    shared_inner = Hessian(observed.inner.hessian, observed.tokens, inner_scales)
     row_hessians = {}
     if any(_rows_gain(observed, request.qtypes) for request in requests):
         row_hessians = estimate_row_hessians(layer, observed.own_params(int8=True), observed.before)
@@ -52,25 +53,25 @@ def quantize_dense(
     def quantize(qtypes: Mapping[str, QuantType], stream: BlockState | None) -> QuantizedLayer:
         params = observed.own_params(int8=is_coarse(qtypes.values()))
         # 1. Quantize the input projections.
-        correction = input_correction(observed, hessian, stream) if stream else None
+        hessian, correction = observe_inputs(observed, stream, scales) if stream else (shared, None)
         rows = row_hessians if _rows_gain(observed, qtypes) else {}
         results = quantize_input_projections(
             originals, qtypes, hessian, correction, row_scales, rows, params.matmul
         )
         # 2. Run them on the quantized stream, to find the error that the output projection meets.
-        drift = None
+        hessian, correction, drift = shared_inner, None, None
         if stream:
             (inners,) = observed.buffers(layer.inner_width())
             quantized = dequantize_projections(results, params, inners.dtype, scales, row_scales)
-            drift = _output_drift(observed, quantized, stream, inners)
+            hessian, drift = _observe_inner(observed, quantized, stream, inners, inner_scales)
             del quantized
         # 3. Quantize the output projection.
-        results[out] = quantize_output_projection(out_weight, qtypes.get(out), inner_hessian, drift)
+        results[out] = quantize_output_projection(out_weight, qtypes.get(out), hessian, drift)
+        del hessian, drift
         # 4. Advance the quantized stream.
         if stream:
-            params = dequantize_projections(
-                {out: results[out]}, params, inners.dtype, inner_scales, {}
-            )
+            stored = {out: results[out]}
+            params = dequantize_projections(stored, params, inners.dtype, inner_scales, {})
             for batch in batches(inners):
                 output = layer.output(params, inners[batch].to(observed.device))
                 stream.residual[batch] += layer.update(params, output).to(stream.residual.device)
@@ -84,25 +85,30 @@ def _rows_gain(observed: FloatLayer, qtypes: Mapping[str, QuantType]) -> bool:
     return any(qtypes[role].bits < 8 for role in observed.layer.score_heads() if role in qtypes)
 
 
-def input_correction(observed: FloatLayer, hessian: Hessian, stream: BlockState) -> Tensor:
-    """Return (X − Y)ᵀY (H + ridge·m·I)⁻¹, so that the adjusted weights are W + W · correction."""
+def observe_inputs(
+    observed: FloatLayer, stream: BlockState, scales: Tensor
+) -> tuple[Hessian, Tensor]:
+    """Return H = YᵀY for the input projections, and the correction (X − Y)ᵀY (H + ridge·m·I)⁻¹."""
     layer, params, device = observed.layer, observed.params, observed.device
-    cross = torch.zeros(layer.hidden, layer.hidden, device=device)
+    sums, cross = torch.zeros(2, layer.hidden, layer.hidden, device=device)
     for batch in batches(stream.residual):
         x, y = (
             layer.normalize(params, state.residual[batch].to(device)).flatten(0, 1)
             for state in (observed.before, stream)
         )
+        add_gram(sums, y)
         add_cross(cross, x.sub_(y), y)
-    return hessian.ridge_solve(cross).to(params[layer.norm].dtype)
+    hessian = Hessian(mirrored(sums), observed.tokens, scales)
+    return hessian, ridge_solve(cross, sums).to(params[layer.norm].dtype)
 
 
-def _output_drift(
-    observed: FloatLayer, params: Params, stream: BlockState, inners: Tensor
-) -> Tensor:
-    """Return the drift of the output projection, and keep its inputs Y in `inners`."""
+def _observe_inner(
+    observed: FloatLayer, params: Params, stream: BlockState, inners: Tensor, scales: Tensor
+) -> tuple[Hessian, Tensor]:
+    """Return YᵀY and the drift for the output projection, and keep its inputs Y in `inners`."""
     layer, device = observed.layer, observed.device
-    drift = torch.zeros(layer.hidden, layer.inner_width(), device=device)
+    sums = torch.zeros(layer.inner_width(), layer.inner_width(), device=device)
+    drift = sums.new_zeros(layer.hidden, layer.inner_width())
     for batch in batches(inners):
         state, after = stream[batch].to(device), observed.after.residual[batch].to(device)
         _, y, shared = layer.inputs(params, state)
@@ -121,4 +127,5 @@ def _output_drift(
         weight = token_weights(after, limit).minimum(token_weights(error, error_limit))
         error, y = error.mul_(weight).to(y.dtype), y.mul_(weight.to(y.dtype))
         add_cross(drift, error.flatten(0, 1), y.flatten(0, 1))
-    return drift
+        add_gram(sums, y.flatten(0, 1))
+    return Hessian(mirrored(sums), observed.tokens, scales), drift

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from quantizers.kernels.cholesky import damped_cholesky, solve_in_place
 from quantizers.kernels.hessian import add_cross, add_gram, gram, mirrored
 from quantizers.kernels.matmul import linear
 from quantizers.methods.float_layer import FloatLayer, token_norm_limit, token_weights
-from quantizers.methods.gptq.dense import input_correction
+from quantizers.methods.gptq.dense import observe_inputs
 from quantizers.methods.gptq.projections import (
     RIDGE,
     Hessian,
@@ -23,6 +22,7 @@ from quantizers.methods.gptq.projections import (
     dequantize_unsmoothed,
     quantize_input_projections,
     quantize_output_projection,
+    ridge_solve,
 )
 from quantizers.methods.method import LayerRequest, QuantizedLayer
 from quantizers.methods.routing import (
@@ -51,16 +51,15 @@ def quantize_experts(
     experts = (layer.expert_params(index, params) for index in range(len(layer.expert_names)))
     projections = (expert[role] for expert in experts for role in layer.input_projections)
     scales = norm_scales(observed.inputs.squares, projections, smooth)
-    hessian = Hessian(observed.inputs.hessian, observed.tokens, scales)
-    return (_quantize_experts(layer, observed, hessian, request, smooth) for request in requests)
+    return (_quantize_experts(layer, observed, scales, request, smooth) for request in requests)
 
 
 def _quantize_experts(
-    layer: MoE, observed: FloatLayer, norm_hessian: Hessian, request: LayerRequest, smooth: bool
+    layer: MoE, observed: FloatLayer, scales: Tensor, request: LayerRequest, smooth: bool
 ) -> QuantizedLayer:
     """Quantize every expert for one request, and advance its stream if it has one."""
     params = observed.own_params(int8=is_coarse(request.qtypes.values()))
-    dtype, device, scales = params[layer.norm].dtype, observed.device, norm_hessian.scales
+    dtype, device = params[layer.norm].dtype, observed.device
     state, repairs = request.stream or observed.before, request.stream is not None
     float_stream, stream = observed.after.residual.flatten(0, 1), state.residual.flatten(0, 1)
     normed, inner_buffer = observed.buffers(layer.hidden, layer.inner_width() if repairs else 0)
@@ -68,7 +67,7 @@ def _quantize_experts(
     experts = [layer.expert_params(index, params) for index in range(len(routing))]
     ends = list(accumulate(tokens.routed for tokens in routing))
     inners = inner_buffer.view(-1, layer.intermediate).tensor_split(ends)
-    correction = input_correction(observed, norm_hessian, state) if repairs else None
+    correction = observe_inputs(observed, state, scales)[1] if repairs else None
     results = smoothed_norm_and_routers(layer, observed.weights, scales)
 
     def weighted_inner(expert: Params, tokens: ExpertTokens, batch: slice) -> Tensor:
@@ -122,7 +121,7 @@ def _quantize_experts(
         hessian, adjusted = Hessian(mirrored(sums), len(tokens.indices), inner_scales[index]), down
         if repairs and qtype:
             ridge = RIDGE * max(1, TOKENS_PER_NEURON * layer.inner_width() / max(tokens.routed, 1))
-            adjusted = _corrected(down, solve_in_place(drift, damped_cholesky(sums, ridge)))
+            adjusted = _corrected(down, ridge_solve(drift, sums, ridge))
         matrix = quantize_output_projection(adjusted, qtype, hessian)
         store_expert(results, layer, index, {"down": matrix})
         if repairs and isinstance(matrix, Quantized):

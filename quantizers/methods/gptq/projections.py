@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -53,13 +53,10 @@ class Hessian:
             self._factors[key] = factorize(self.matrix, qtype, self.damping, self.scales)
         return self._factors[key]
 
-    def ridge_solve(self, rows: Tensor) -> Tensor:
-        """Overwrite `rows` with rows · (H + ridge·m·I)⁻¹, where m is the median of diag(H)."""
-        return solve_in_place(rows, self._ridge_factor)
 
-    @cached_property
-    def _ridge_factor(self) -> Tensor:
-        return damped_cholesky(self.matrix, RIDGE)
+def ridge_solve(rows: Tensor, hessian: Tensor, ridge: float = RIDGE) -> Tensor:
+    """Overwrite `rows` with rows · (H + ridge·m·I)⁻¹, where m is the median of diag(H)."""
+    return solve_in_place(rows, damped_cholesky(hessian, ridge))
 
 
 def quantize_input_projections(
@@ -96,16 +93,16 @@ def quantize_input_projections(
 def quantize_output_projection(
     weight: Tensor, qtype: QuantType | None, hessian: Hessian, drift: Tensor | None = None
 ) -> Stored:
-    """Quantize `weight + hessian.ridge_solve(drift)`. Without a type it is only smoothed."""
+    """Quantize `weight + ridge_solve(drift, H)`. Without a type it is only smoothed."""
     if not qtype:
         return weight * hessian.scales
-    factor, adjusted = hessian.factor(qtype), weight.to(torch.float32, copy=True)
+    adjusted = weight.to(torch.float32, copy=True)
     # Where the damping equals the ridge, GPTQ's own Cholesky factor solves for the drift too.
     # The ridge is then added to the smoothed Hessian, which changes the result only slightly.
     if drift is not None and hessian.damping < RIDGE:
-        adjusted, drift = adjusted.add_(hessian.ridge_solve(drift)), None
+        adjusted, drift = adjusted.add_(ridge_solve(drift, hessian.matrix)), None
     drift = None if drift is None else drift.div_(hessian.scales)
-    return quantize_gptq(adjusted.mul_(hessian.scales), qtype, factor, drift)
+    return quantize_gptq(adjusted.mul_(hessian.scales), qtype, hessian.factor(qtype), drift)
 
 
 def dequantize_projections(

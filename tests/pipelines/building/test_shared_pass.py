@@ -79,7 +79,7 @@ def test_a_target_that_fails_in_the_pass_fails_alone(tiny, tmp_path, cache, monk
     def fail(*_):
         raise MemoryError("no memory for this one")
 
-    monkeypatch.setattr("quantizers.methods.gptq.dense.input_correction", fail)
+    monkeypatch.setattr("quantizers.methods.gptq.dense.observe_inputs", fail)
     records = build(tiny, tmp_path, {name: TARGETS[name] for name in ("narrow", "fast")})["targets"]
     assert records["narrow"]["passed"] is False and records["fast"]["files"]
 
