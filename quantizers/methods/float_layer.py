@@ -33,9 +33,8 @@ class InputSums:
     def add(self, x: Tensor, weights: Tensor | None = None) -> None:
         """Add sequences [sequences, tokens, width]. This overwrites them."""
         if len(self.hessian):
-            add_gram(
-                self.hessian, (x if weights is None else x * weights.to(x.dtype)).flatten(0, 1)
-            )
+            weighted = x if weights is None else x * weights.to(x.dtype)
+            add_gram(self.hessian, weighted.flatten(0, 1))
         self.magnitude.add_(x.abs_()[:, 1:].sum((0, 1)))
         self.squares.add_(x.square_().sum((0, 1)))
 

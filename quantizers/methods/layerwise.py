@@ -1,8 +1,8 @@
 """This is the one pass over a model's layers that serves all targets.
 
 Each layer is loaded once, and the float stream goes through it once. Each target's method then
-quantizes it from those shared statistics. Results are handed on at once, so the pass holds one
-layer of one target at a time, however many targets there are.
+quantizes it, from shared statistics where it can. Results are handed on at once, so the pass holds
+one layer of one target at a time, however many targets there are.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
