@@ -45,11 +45,15 @@ def quantize_blocks(
     keys = [_cache_key(model, config, sequences) for config in configs]
     float_entry = partial(entry, model.cache, "blocks", (model.cache_key, sequences))
     with ExitStack() as locks:
-        entries: dict[str, Entry] = {}
-        for key in sorted(set(keys)):  # builds that lock in one order cannot deadlock
-            own = entries[key] = partial(entry, model.cache, "blocks", key)
-            if blocks is None:
-                entries[key] = partial(nullcontext[Path], locks.enter_context(own()))
+
+        def own_entry(key: str) -> Entry:
+            if blocks is not None:
+                return partial(entry, model.cache, "blocks", key)
+            folder = locks.enter_context(entry(model.cache, "blocks", key))
+            return lambda: nullcontext(folder)
+
+        # Builds that lock in one order cannot deadlock.
+        entries = {key: own_entry(key) for key in sorted(set(keys))}
         parts = {key: _stored_layers(model, each) for key, each in entries.items()}
         with float_entry() as folder:
             head = map_tensors(path) if (path := find_part(folder, HEAD_HESSIAN)) else {}
