@@ -57,20 +57,20 @@ def once(setup: Comparison, name: str, step: Callable[[Path], Entry]) -> Entry:
     return json.loads(result_file.read_bytes())
 
 
-def with_untied_head(setup: Comparison) -> Comparison:
-    """Return the setup for a copy of the model with an untied head, as most large ones have."""
+def with_config(setup: Comparison, name: str, **changes: object) -> Comparison:
+    """Return the setup for a copy of a tied model, with an untied head or with fewer blocks."""
 
     def step(folder: Path) -> Entry:
         for path in setup.checkpoint.glob("*.json"):
             shutil.copyfile(path, folder / path.name)
-        config = json.loads((folder / "config.json").read_bytes()) | {"tie_word_embeddings": False}
+        config = json.loads((folder / "config.json").read_bytes()) | changes
         (folder / "config.json").write_text(json.dumps(config), "utf-8")
         weight = open_source(setup.checkpoint, "tied").weight
         write_weights(folder, lambda name: weight("embedding" if name == "head" else name), False)
         return {"path": str(folder)}
 
-    source = once(setup, "untied-source", step)["path"]
-    return replace(setup, source=source, work=setup.work / "untied")
+    source = once(setup, f"{name}-source", step)["path"]
+    return replace(setup, source=source, work=setup.work / name)
 
 
 def built(

@@ -1,6 +1,6 @@
 """Time the ladder of `--to gguf` against llama.cpp, and compare the files' KLDs.
 
-LLAMA_CPP=DIR python -m benchmarks.speed TEXTS MODEL [--samples N] [--builds NAME...] [--avx2]
+LLAMA_CPP=DIR python -m benchmarks.speed TEXTS MODEL [--samples N] [--blocks N] [--avx2]
 
 DIR should hold programs that were compiled for this CPU, or for AVX2 with `--avx2`.
 """
@@ -11,7 +11,15 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.comparison import Comparison, Entry, built, llama_cpp_quantizer, once, score_entry
+from benchmarks.comparison import (
+    Comparison,
+    Entry,
+    built,
+    llama_cpp_quantizer,
+    once,
+    score_entry,
+    with_config,
+)
 from benchmarks.peers import importance_matrix
 from benchmarks.running import WORK, conclude, print_table, run, target_records, write_recipe
 from converters.gguf import GGUF
@@ -108,7 +116,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=64, help="to calibrate each tool on")
     parser.add_argument("--builds", nargs="+", choices=BUILDS, default=list(BUILDS))
     parser.add_argument("--avx2", action="store_true", help="switch AVX-512 off for Quantkiln")
-    parser.add_argument("--times-only", action="store_true", help="do not score the files")
+    parser.add_argument("--blocks", type=int, help="time only so many blocks, and score nothing")
     parser.add_argument("--resume", action="store_true", help="keep the steps that have finished")
     args = parser.parse_args()
     texts, module = args.texts.resolve(), "benchmarks.avx2_only" if args.avx2 else "quantkiln"
@@ -119,6 +127,8 @@ def main() -> None:
     if not MODELS[args.model] and not Path(source).exists():
         random_checkpoint(Path(source), texts.parent / "families/llama3", num_hidden_layers=4)
     setup = Comparison(source, texts, args.samples, work)
+    if args.blocks:
+        setup = with_config(setup, f"{args.blocks}-blocks", num_hidden_layers=args.blocks)
 
     quantize = llama_cpp_quantizer(setup, fastest_float_type(setup))
     theirs = {preset: quantize(preset, preset) for preset in PRESETS}
@@ -126,7 +136,7 @@ def main() -> None:
     repeated = (len(theirs) - 1) * theirs["Q8_0"]["imatrix_seconds"]
     ours = {name: cold_build(setup, name, module) for name in args.builds}
     goals = compare_times(ours, sum(entry["seconds"] for entry in theirs.values()) - repeated)
-    if MODELS[args.model] and not args.times_only:
+    if MODELS[args.model] and not args.blocks:
         goals |= compare_klds(setup, ours, theirs)
     conclude(goals)
 

@@ -22,7 +22,7 @@ from benchmarks.comparison import (
     made,
     once,
     score_entry,
-    with_untied_head,
+    with_config,
 )
 from benchmarks.report import Match, lowest_kld, plot, print_files, print_matches
 from benchmarks.running import WORK, conclude, llama_cpp
@@ -197,7 +197,7 @@ def llama_cpp_files(setup: Comparison, preset: str) -> list[Entry]:
 
 
 def untied_goal(setup: Comparison) -> tuple[list[Entry], dict[str, bool]]:
-    setup = with_untied_head(setup)
+    setup = with_config(setup, "untied", tie_word_embeddings=False)
     usual = score_entry(setup, llama_cpp_quantizer(setup)("Q4_K_M", "Q4_K_M"))
     target = {"format": "gguf", "size": usual["weight_bytes"]}
     ours = score_entry(setup, built(setup, "ours", target, "own"))

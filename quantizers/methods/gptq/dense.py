@@ -44,8 +44,8 @@ def quantize_dense(
         vectors[bias] = weights(bias) / inner_scales
 
     # Those without a quantized stream share the Hessians too.
-    shared = Hessian(observed.inputs.hessian, observed.tokens, scales)
-    shared_inner = Hessian(observed.inner.hessian, observed.tokens, inner_scales)
+    shared = Hessian(observed.inputs.hessian, observed.tokens, scales, shared=True)
+    shared_inner = Hessian(observed.inner.hessian, observed.tokens, inner_scales, shared=True)
     row_hessians = {}
     if any(_rows_gain(observed, request.qtypes) for request in requests):
         row_hessians = estimate_row_hessians(layer, observed.own_params(int8=True), observed.before)

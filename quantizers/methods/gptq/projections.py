@@ -37,6 +37,7 @@ class Hessian:
     matrix: Tensor  # of the unsmoothed inputs
     tokens: int  # how many are summed in it
     scales: Tensor  # the smoothing scales of the input channels
+    shared: bool = False  # other targets use it too
     _factors: dict[tuple[int, int], HessianFactor] = field(default_factory=dict)
 
     @property
@@ -93,7 +94,10 @@ def quantize_input_projections(
 def quantize_output_projection(
     weight: Tensor, qtype: QuantType | None, hessian: Hessian, drift: Tensor | None = None
 ) -> Stored:
-    """Quantize `weight + ridge_solve(drift, H)`. Without a type it is only smoothed."""
+    """Quantize `weight + ridge_solve(drift, H)`. Without a type it is only smoothed.
+
+    This frees the Hessian, unless it is shared.
+    """
     if not qtype:
         return weight * hessian.scales
     adjusted = weight.to(torch.float32, copy=True)
@@ -101,8 +105,11 @@ def quantize_output_projection(
     # The ridge is then added to the smoothed Hessian, which changes the result only slightly.
     if drift is not None and hessian.damping < RIDGE:
         adjusted, drift = adjusted.add_(ridge_solve(drift, hessian.matrix)), None
+    factor = hessian.factor(qtype)
+    if not hessian.shared:
+        hessian.matrix.untyped_storage().resize_(0)
     drift = None if drift is None else drift.div_(hessian.scales)
-    return quantize_gptq(adjusted.mul_(hessian.scales), qtype, hessian.factor(qtype), drift)
+    return quantize_gptq(adjusted.mul_(hessian.scales), qtype, factor, drift)
 
 
 def dequantize_projections(
