@@ -2,7 +2,7 @@
 
 import os
 
-from converters.threads import thread_settings
+from converters.threads import spin_settings
 
 # These libraries report usage unless told otherwise, and read the setting when first imported.
 os.environ.update(
@@ -11,4 +11,4 @@ os.environ.update(
     OPENVINO_TELEMETRY_OPTOUT="1",
     ORT_DISABLE_TELEMETRY="1",
 )
-os.environ.update(thread_settings())
+os.environ.update(spin_settings())

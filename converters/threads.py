@@ -4,9 +4,6 @@ import os
 import platform
 import subprocess
 
-import loky
-import psutil
-
 # By default an idle thread spins for milliseconds. Beside another busy process it then holds a core
 # while the thread that it waits for has none. These settings let it sleep after a brief spin.
 SPIN_LIMITS = {
@@ -24,17 +21,29 @@ def default_threads() -> int:
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         # All threads wait for the slowest, so the efficiency cores are left out.
         return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
-    return int(min(_physical_cores(), loky.cpu_count()))
+    return min(_core_counts())
 
 
-def thread_settings() -> dict[str, str]:
-    """Return the environment variables to set, unless the user has, before torch is imported."""
-    settings = {} if "OMP_WAIT_POLICY" in os.environ else dict(SPIN_LIMITS)
-    # Unlike torch, loky also counts a container's CPU quota.
-    if (allowed := loky.cpu_count()) < _physical_cores():
-        settings["OMP_NUM_THREADS"] = str(allowed)
-    return {name: value for name, value in settings.items() if name not in os.environ}
+def spin_settings() -> dict[str, str]:
+    """Return the `SPIN_LIMITS` that the user has not set. They must be set before torch loads."""
+    if "OMP_WAIT_POLICY" in os.environ:
+        return {}
+    return {name: value for name, value in SPIN_LIMITS.items() if name not in os.environ}
 
 
-def _physical_cores() -> int:
-    return psutil.cpu_count(logical=False) or 1
+def respect_cpu_quota() -> None:
+    """Limit the threads of torch, numba and numpy, which do not see a container's CPU quota.
+
+    This must run before they load.
+    """
+    cores, allowed = _core_counts()
+    if allowed < cores:
+        os.environ.setdefault("OMP_NUM_THREADS", str(allowed))
+
+
+def _core_counts() -> tuple[int, int]:
+    """Count the machine's physical cores, and the CPUs that the affinity and the quota allow."""
+    import loky  # `import quantkiln` loads only the standard library.
+    import psutil
+
+    return psutil.cpu_count(logical=False) or 1, loky.cpu_count()

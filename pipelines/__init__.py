@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import InputError
+from converters.threads import respect_cpu_quota
 
 __all__ = ["InputError", "build", "harness_model", "plan", "publish", "validate"]
 
@@ -40,6 +41,7 @@ def build(
 
     A target that fails raises nothing: its record in the manifest has `"passed": False`.
     """
+    respect_cpu_quota()
     from pipelines.planning.recipes import plan_recipes
     from pipelines.planning.request import Request
 
@@ -60,6 +62,7 @@ def plan(
 
     It takes the same arguments as `build`, and downloads no weights.
     """
+    respect_cpu_quota()
     from pipelines.planning.recipes import plan_recipes
     from pipelines.planning.request import Request
 
@@ -84,6 +87,7 @@ def validate(
     An artifact is a target's folder or a .gguf file. `validation` takes the keys of a recipe's
     `validation` section, such as `samples` and `max_kld`.
     """
+    respect_cpu_quota()
     from pipelines.validation.command import run_validation
 
     paths = [artifacts] if isinstance(artifacts, str | PathLike) else artifacts

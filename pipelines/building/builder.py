@@ -109,7 +109,7 @@ def build_target(
         tensors = quantize(model, config, sequences)
         # 4. Distillation, for `effort: best`.
         tensors, tuning = distill(model, config, tensors, distillation_data(plan, job, sequences))
-        # 5. Files. A format may first run a stage of its own, as PowerInfer trains predictors.
+        # 5. Files. A format may first run a stage of its own.
         export = prepare_export(plan, job, qtypes, tensors, sequences, folder)
         content = write_target(job, export)
         history = {"smoothed": config.smoothed, "search": search, "tuning": tuning}

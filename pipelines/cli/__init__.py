@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from converters.threads import respect_cpu_quota
 from pipelines.cli.allocator import reuse_pages
 from pipelines.cli.build import build, plan
 from pipelines.cli.cache import show_cache
@@ -30,4 +31,5 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     reuse_pages()
+    respect_cpu_quota()
     commands(prog_name="quantkiln")

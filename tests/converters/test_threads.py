@@ -7,7 +7,7 @@ import loky
 import psutil
 import pytest
 
-from converters.threads import default_threads, thread_settings
+from converters.threads import default_threads, respect_cpu_quota, spin_settings
 
 
 @pytest.fixture(autouse=True)
@@ -19,22 +19,26 @@ def eight_cores_of_two_threads(monkeypatch):
 @pytest.mark.parametrize(("allowed", "threads", "variable"), [(16, 8, None), (3, 3, "3")])
 def test_there_is_a_thread_for_each_core_within_the_quota(monkeypatch, allowed, threads, variable):
     monkeypatch.setattr(loky, "cpu_count", lambda: allowed)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert (default_threads(), thread_settings().get("OMP_NUM_THREADS")) == (threads, variable)
+    monkeypatch.setattr(os, "environ", {})
+    respect_cpu_quota()
+    assert (default_threads(), os.environ.get("OMP_NUM_THREADS")) == (threads, variable)
 
 
 def test_the_users_own_settings_stay(monkeypatch):
     monkeypatch.setattr(loky, "cpu_count", lambda: 3)
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "5", "OMP_WAIT_POLICY": "active"})
-    assert thread_settings() == {}
+    respect_cpu_quota()
+    assert (spin_settings(), os.environ["OMP_NUM_THREADS"]) == ({}, "5")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads GNU OpenMP's report")
 def test_the_pools_of_torch_and_numba_follow_the_quota_and_spin_briefly():
     program = """
-import psutil
+import contextlib, psutil, quantkiln
 psutil.cpu_count = lambda logical=True: 8
-import quantkiln, numba, torch, quantizers.kernels.cpu.jit
+with contextlib.suppress(quantkiln.InputError):
+    quantkiln.plan({})
+import numba, torch, quantizers.kernels.cpu.jit
 print(torch.get_num_threads(), numba.get_num_threads())
 """
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("OMP", "GOMP", "NUMBA"))}

@@ -102,7 +102,7 @@ def test_the_device_check_runs_the_fused_kernel(monkeypatch, name):
 def test_the_kernels_compile_for_an_h100(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.triton_compile", "Q4_K", "IQ2_XS", "int4-row"]
-    compiled = subprocess.check_output(command, env=environment, text=True, timeout=300)
+    compiled = subprocess.check_output(command, env=environment, encoding="utf-8", timeout=300)
     assert compiled.split() == ["gptq_kernel"] * 2 + ["nearest_kernel", "gptq_kernel"]
 
 

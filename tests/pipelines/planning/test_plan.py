@@ -99,17 +99,22 @@ def test_the_schema_agrees_with_the_loader():
         assert valid(yaml.safe_load(f"source: a/b\ntargets: {{t: {target}}}")) == expected, target
 
 
-def test_a_slow_target_is_told_the_quicker_method(tiny, tmp_path, monkeypatch):
+def test_a_slow_build_is_told_the_quicker_ways(tiny, tmp_path, monkeypatch):
     targets = {"slow": TARGETS["q4_k_m"], "quick": TARGETS["q4_k_m"] | {"method": "rtn"}}
-    seconds = {"gptq": 9000, "rtn": 240}
-    estimate = "pipelines.planning.summary.building_seconds"
-    monkeypatch.setattr(estimate, lambda _, job: seconds[job.target.method])
+    seconds = {("gptq", "default"): 9000, ("gptq", "fast"): 3000, ("rtn", "default"): 240}
+    seconds["rtn", "fast"] = 240
+
+    def estimate(_, *jobs):
+        return sum(seconds[job.target.method, job.target.effort] for job in jobs)
+
+    monkeypatch.setattr("pipelines.planning.summary.building_seconds", estimate)
     assert plan_of(tiny, tmp_path, targets)["warnings"] == []  # It is too small to be timed.
     monkeypatch.setattr("pipelines.planning.summary.MIN_TIMED_WORK", 0)
     assert plan_of(tiny, tmp_path, targets)["warnings"] == [
-        "slow takes about 2.5 h here. `method: rtn` takes about 4 min, and loses more."
+        "The build takes about 2.6 h here. At some cost in quality, `effort: fast` takes about "
+        "54 min, and `method: rtn` takes about 8 min."
     ]
-    seconds["gptq"] = 3000
+    seconds["gptq", "default"] = 3000
     assert plan_of(tiny, tmp_path, targets)["warnings"] == []
 
 
