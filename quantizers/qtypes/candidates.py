@@ -7,6 +7,7 @@ already rounded to what the type stores, so a search measures the error that the
 
 from dataclasses import dataclass
 from functools import cache
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -70,13 +71,18 @@ def feedback_trials(qtype: QuantType) -> ScaleSearch:
     """Return the search for GPTQ.
 
     With error feedback each candidate leads to other targets, so the types with a minimum gain
-    from a finer search, of 96 candidates.
+    from a finer search, of up to 96 candidates.
     """
     if qtype.offset != "minimum":
         return rtn_search(qtype)
-    radius = _search_radius(qtype)
-    shifts = tuple(torch.linspace(-0.55, 0.55, 8).tolist())
-    return _sweep(1 - 0.14 * radius, 1 + 0.06 * radius, 12, shifts)
+    radius, factors, shifts = _search_radius(qtype), 12, 8
+    low, high, max_shift = 1 - 0.14 * radius, 1 + 0.06 * radius, 0.55
+    if qtype.super_block:
+        # Its scales and minimums are small integers, so more candidates would round to the same.
+        largest = qtype.scale_range[1]
+        factors = min(factors, ceil((high - low) * largest))
+        shifts = min(shifts, ceil(2 * max_shift * largest / (qtype.levels[-1] / 2)))
+    return _sweep(low, high, factors, tuple(torch.linspace(-max_shift, max_shift, shifts).tolist()))
 
 
 def clip_trials(qtype: QuantType) -> ScaleSearch:

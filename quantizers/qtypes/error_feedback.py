@@ -209,12 +209,15 @@ def _column_loop(
         batch_carried = linear(errors[:, :start], batch_feedback.T.to(errors)).float()
         if drift_shifts is not None:
             batch_carried = drift_shifts[:, start:stop] + batch_carried
-        batch_errors = torch.empty_like(batch_carried)  # in float32, unlike `errors`
+        # The groups work in these small buffers, which stay in the CPU's cache.
+        batch_weights = weight.gather(1, factor.order[batch].expand(len(weight), -1))
+        batch_errors = torch.empty_like(batch_weights)  # in float32, unlike `errors`
+        batch_codes = torch.empty_like(batch_weights, dtype=torch.uint8)
 
         for positions in segments:
             group = factor.groups[positions.start]
             in_batch = slice(positions.start - start, positions.stop - start)
-            original = weight.gather(1, factor.order[positions].expand(len(weight), -1))
+            original = batch_weights[:, in_batch].contiguous()
             # Add the errors of this batch's earlier groups.
             carried = batch_carried[:, in_batch].addmm(
                 batch_errors[:, : in_batch.start],
@@ -242,9 +245,9 @@ def _column_loop(
             else:
                 inputs = original, carried, feedback, loss_weights, tried.steps, tried.bases
                 group_codes, group_errors, best = search_gptq(qtype.levels, *inputs)
-            codes[:, positions], batch_errors[:, in_batch] = group_codes, group_errors
+            batch_codes[:, in_batch], batch_errors[:, in_batch] = group_codes, group_errors
             scales[:, group], offsets[:, group] = tried.select(best)
-        errors[:, start:stop] = batch_errors
+        codes[:, batch], errors[:, batch] = batch_codes, batch_errors
 
     return codes.gather(1, factor.order.argsort().expand_as(codes))  # back in the original order
 
