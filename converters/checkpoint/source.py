@@ -31,7 +31,7 @@ MAX_TOTAL_EXPERTS = 1 << 16
 TEXT_ONLY = "Only the language model is converted. Vision is left out, so the files take no images."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """This is a validated checkpoint with its adapter, if any. Its weights are read on demand."""
 

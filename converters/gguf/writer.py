@@ -1,10 +1,11 @@
 """Write a GGUF file, one tensor at a time."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from math import prod
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import gguf
 import numpy as np
@@ -33,6 +34,8 @@ SAMPLING_KEYS = {
 # This is llama.cpp's default order, except for the temperature. llama.cpp applies it last, and
 # transformers before top-p and min-p, which then keep different tokens.
 SAMPLER_ORDER = "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;xtc"
+# Encoding a large vocabulary takes a second, and a plan asks for many sizes of one source's file.
+_FLOAT32_FILE_BYTES: WeakKeyDictionary[Source, int] = WeakKeyDictionary()
 
 
 def write(
@@ -64,9 +67,15 @@ def tensor_count(source: Source) -> int:
 
 
 def file_bytes(source: Source, types: Mapping[str, str]) -> int:
-    writer = GGUFWriter(None, architecture_of(source).name)
-    _describe(writer, source, "f32", types)  # the preset changes no size
-    return header_and_data_bytes(writer)
+    if source not in _FLOAT32_FILE_BYTES:
+        writer = GGUFWriter(None, architecture_of(source).name)
+        _describe(writer, source, "f32", {})
+        _FLOAT32_FILE_BYTES[source] = header_and_data_bytes(writer)
+    # Neither the preset nor the types change the size of the header.
+    return _FLOAT32_FILE_BYTES[source] + sum(
+        aligned(tensor_bytes(shape, type_name)) - aligned(tensor_bytes(shape, "F32"))
+        for _, shape, type_name in _declarations(source, types)
+    )
 
 
 def header_and_data_bytes(writer: GGUFWriter) -> int:
@@ -88,15 +97,23 @@ def tensor_bytes(shape: tuple[int, ...], type_name: str) -> int:
 
 def _describe(writer: GGUFWriter, source: Source, preset: str, types: Mapping[str, str]) -> None:
     """Add all that the header holds: the keys, and each tensor's name, shape and type."""
-    shapes, tables = source.decoder.shapes(), rope_tables(source.decoder.global_rope)
     add_keys(writer, source, preset)
-    for name, table in tables.items():
-        declare(writer, name, table.shape, "F32")
+    for declaration in _declarations(source, types):
+        declare(writer, *declaration)
+
+
+def _declarations(
+    source: Source, types: Mapping[str, str]
+) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    """Yield the name, the shape and the type of each tensor in the file."""
+    shapes = source.decoder.shapes()
+    for name, table in rope_tables(source.decoder.global_rope).items():
+        yield name, table.shape, "F32"
     for name, stacked in file_tensors(source).items():
         shape = (sum(shapes[each][0] for each in stacked), *shapes[stacked[0]][1:])
         if experts := source.decoder.experts_in(stacked[0]):
             shape = (experts.num_experts, shape[0] // experts.num_experts, *shape[1:])
-        declare(writer, name, shape, types.get(stacked[0], "F32"))
+        yield name, shape, types.get(stacked[0], "F32")
 
 
 def write_header(writer: GGUFWriter) -> None:
