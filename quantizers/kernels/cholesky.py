@@ -20,70 +20,88 @@ def damped_cholesky(
     S is diag(`scales`), or the identity, and m is the median of diag(H) / S². GPTQ uses the mean,
     which a few outlier channels dominate. If the factorization fails, the damping is raised.
     """
-    squares = hessian.new_ones(len(hessian)) if scales is None else scales**2
-    diagonal = hessian.diagonal() / squares
-    median = diagonal.where(diagonal > 0, torch.nan).nanmedian(0).values
+    squares = hessian.new_ones(hessian.shape[:-1]) if scales is None else scales**2
+    diagonal = diagonal_of(hessian) / squares
+    median = diagonal.where(diagonal > 0, torch.nan).nanmedian(-1, keepdim=True).values
     ridge = damping * median.nan_to_num(1.0, torch.inf) * squares
-    ridge = ridge if order is None else ridge[order]
+    ridge = ridge if order is None else ridge.gather(-1, order)
     lower = torch.empty_like(hessian)
     for _ in range(16):
-        for rows in row_chunks(hessian):
-            if order is None:
-                lower[rows] = hessian[rows]
-            else:
-                part = hessian.index_select(0, order[rows])
-                torch.gather(part, 1, order.expand_as(part), out=lower[rows])
-        lower.diagonal().add_(ridge)
+        if order is None:
+            lower.copy_(hessian)
+        else:
+            _permute(hessian, order, lower)
+        diagonal_of(lower).add_(ridge)
         if _cholesky_in_place(lower):
             return lower
         ridge *= 4
     raise FloatingPointError("the model's activations are not finite")
 
 
+def diagonal_of(matrix: Tensor) -> Tensor:
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def gather_columns(matrix: Tensor, columns: Tensor, out: Tensor | None = None) -> Tensor:
+    """Return matrix[:, columns]. A gather is several times faster on a CPU than that indexing."""
+    return torch.gather(matrix, -1, columns[..., None, :].expand(*matrix.shape[:-1], -1), out=out)
+
+
+def _permute(matrix: Tensor, order: Tensor, out: Tensor) -> None:
+    """Put both the rows and the columns in this order."""
+    if matrix.ndim == 3:
+        gather_columns(gather_columns(matrix.mT, order).mT, order, out)
+        return
+    for rows in row_chunks(matrix):
+        gather_columns(matrix.index_select(0, order[rows]), order, out[rows])
+
+
 def _cholesky_in_place(matrix: Tensor) -> bool:
     """Overwrite a matrix by its lower factor. Return False if it is not positive definite."""
     failures = []
     for panel in panels(matrix, PANEL):
-        before, after = slice(panel.start), slice(panel.stop, None)
-        matrix[panel.start :, panel] -= linear(matrix[panel.start :, before], matrix[panel, before])
-        corner, failed = torch.linalg.cholesky_ex(matrix[panel, panel])
+        before, rest, after = slice(panel.start), slice(panel.start, None), slice(panel.stop, None)
+        matrix[..., rest, panel] -= linear(matrix[..., rest, before], matrix[..., panel, before])
+        corner, failed = torch.linalg.cholesky_ex(matrix[..., panel, panel])
         if matrix.is_cpu and failed:
             return False
         failures.append(failed)
-        matrix[panel, panel], matrix[panel, after] = corner, 0
-        matrix[after, panel] = _divide(matrix[after, panel], corner.T, upper=True)
+        matrix[..., panel, panel], matrix[..., panel, after] = corner, 0
+        matrix[..., after, panel] = _divide(matrix[..., after, panel], corner.mT, upper=True)
     return not torch.stack(failures).any()
 
 
 def flip_in_place(matrix: Tensor) -> Tensor:
-    """Reverse both axes, like `flip(0, 1)`, without allocating a second matrix."""
-    flat = matrix.view(-1)
-    for chunk in row_chunks(flat[: len(flat) // 2, None]):
-        front, back = flat[chunk], flat[len(flat) - chunk.stop : len(flat) - chunk.start]
-        front[:], back[:] = back.flip(0), front.flip(0)
+    """Reverse both axes, like `flip(-2, -1)`, without allocating a second matrix."""
+    flat, size = matrix.view(*matrix.shape[:-2], -1), matrix.shape[-2:].numel()
+    for chunk in row_chunks(flat[..., : size // 2, None]):
+        front, back = flat[..., chunk], flat[..., size - chunk.stop : size - chunk.start]
+        front[:], back[:] = back.flip(-1), front.flip(-1)
     return matrix
 
 
 def solve_in_place(rows: Tensor, lower: Tensor) -> Tensor:
     """Overwrite `rows` by rows · (LLᵀ)⁻¹."""
     for panel in panels(lower, PANEL):
-        remainder = rows[:, panel] - linear(rows[:, : panel.start], lower[panel, : panel.start])
-        rows[:, panel] = _divide(remainder, lower[panel, panel].T, upper=True)
+        before = slice(panel.start)
+        remainder = rows[..., panel] - linear(rows[..., before], lower[..., panel, before])
+        rows[..., panel] = _divide(remainder, lower[..., panel, panel].mT, upper=True)
     return divide_in_place(rows, lower)
 
 
 def divide_in_place(rows: Tensor, lower: Tensor) -> Tensor:
     """Overwrite `rows` by rows · L⁻¹."""
     for panel in reversed(list(panels(lower, PANEL))):
-        remainder = rows[:, panel] - linear(rows[:, panel.stop :], lower[panel.stop :, panel].T)
-        rows[:, panel] = _divide(remainder, lower[panel, panel], upper=False)
+        after = slice(panel.stop, None)
+        remainder = rows[..., panel] - linear(rows[..., after], lower[..., after, panel].mT)
+        rows[..., panel] = _divide(remainder, lower[..., panel, panel], upper=False)
     return rows
 
 
 def _divide(rows: Tensor, triangle: Tensor, upper: bool) -> Tensor:
     """Return rows · triangle⁻¹."""
-    if len(rows) <= 2 * len(triangle):
+    if rows.shape[-2] <= 2 * triangle.shape[-1]:
         return solve_triangular(triangle, rows, upper=upper, left=False)
     # For many rows, a matmul by the inverse is faster than a solve.
-    identity = torch.eye(len(triangle), device=rows.device)
-    return linear(rows, solve_triangular(triangle, identity, upper=upper).T)
+    identity = torch.eye(triangle.shape[-1], device=rows.device).expand_as(triangle)
+    return linear(rows, solve_triangular(triangle, identity, upper=upper).mT)

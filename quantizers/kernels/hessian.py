@@ -35,7 +35,8 @@ def add_gram(total: Tensor, tokens: Tensor) -> None:
     if tokens.dtype != torch.float32 and not _sums_in_float32(tokens):
         tokens = tokens * _add_massive_tokens(total, tokens, tokens)[:, None]
     for panel in panels(total, GRAM_PANEL):
-        _add_floats(total[panel, : panel.stop], tokens[:, panel], tokens[:, : panel.stop])
+        earlier = slice(panel.stop)
+        _add_floats(total[..., panel, earlier], tokens[..., panel], tokens[..., earlier])
 
 
 def _add_massive_tokens(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -61,7 +62,9 @@ def _sums_in_float32(tokens: Tensor) -> bool:
 
 
 def _add_floats(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.dtype == torch.float32 and not (a.is_cpu and avoids_mkl(len(a))):
+    if a.ndim == 3:
+        total += torch.bmm(a.mT, b, out_dtype=torch.float32)
+    elif a.dtype == torch.float32 and not (a.is_cpu and avoids_mkl(len(a))):
         total.addmm_(a.T, b)
     elif _sums_in_float32(a):
         total += torch.mm(a.T, b, out_dtype=torch.float32)
@@ -71,8 +74,9 @@ def _add_floats(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 def gram(tokens: Tensor) -> Tensor:
     """Return tokensᵀ·tokens."""
-    total = tokens.new_zeros(tokens.shape[1], tokens.shape[1], dtype=torch.float32)
-    if len(tokens):
+    *batch, count, width = tokens.shape
+    total = tokens.new_zeros(*batch, width, width, dtype=torch.float32)
+    if count:
         add_gram(total, tokens)
     return mirrored(total)
 
@@ -80,6 +84,7 @@ def gram(tokens: Tensor) -> Tensor:
 def mirrored(lower: Tensor) -> Tensor:
     """Make a matrix symmetric, in place, from its lower triangle."""
     for panel in panels(lower, GRAM_PANEL):
-        lower[panel, panel] = lower[panel, panel].tril() + lower[panel, panel].tril(-1).T
-        lower[: panel.start, panel] = lower[panel, : panel.start].T
+        corner, earlier = lower[..., panel, panel], slice(panel.start)
+        corner.copy_(corner.tril() + corner.tril(-1).mT)
+        lower[..., earlier, panel] = lower[..., panel, earlier].mT
     return lower

@@ -1,4 +1,7 @@
-"""This module multiplies matrices, in the fastest precision and library that the device has."""
+"""This module multiplies matrices, in the fastest precision and library that the device has.
+
+On a GPU, a matrix here and in the other kernels may be a batch [B, N, K], with one for each expert.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -94,12 +97,12 @@ def chunks(rows: int, width: int, elements: int = CHUNK_ELEMENTS) -> Iterator[sl
 def row_chunks(matrix: Tensor, cpu_elements: int = CHUNK_ELEMENTS) -> Iterator[slice]:
     """Cut a matrix's rows into `chunks` of the size that suits its device."""
     elements = cpu_elements if matrix.is_cpu else GPU_CHUNK_ELEMENTS
-    return chunks(len(matrix), matrix.shape[1], elements)
+    return chunks(matrix.shape[-2], matrix.shape[-1], elements)
 
 
 def panels(square: Tensor, cpu_width: int) -> Iterator[slice]:
     """Cut a square matrix's columns into panels of the width that suits its device."""
-    return chunks(len(square), 1, cpu_width if square.is_cpu else GPU_PANEL)
+    return chunks(square.shape[-1], 1, cpu_width if square.is_cpu else GPU_PANEL)
 
 
 @cache
@@ -123,6 +126,8 @@ def avoids_mkl(tokens: int) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return x · weightᵀ + bias, in the dtype of x."""
+    if weight.ndim == 3:
+        return x @ weight.to(x.dtype).mT  # experts have no bias
     if weight.dtype != x.dtype:
         product = _mixed_dtypes(x, weight)
         return product if bias is None else product.add_(bias)

@@ -16,7 +16,7 @@ from quantizers.kernels.hessian import gram
 from quantizers.kernels.matmul import linear
 from quantizers.methods.float_layer import FloatLayer, InputSums
 from quantizers.methods.method import Calibrated, LayerRequest, Method, QuantizedLayer
-from quantizers.methods.routing import routed_inputs, smoothed_norm_and_routers, store_expert
+from quantizers.methods.routing import routed_inputs, smoothed_norm_and_routers, store_experts
 from quantizers.model.decoder import Decoder
 from quantizers.model.forward import Weights
 from quantizers.model.layers import MoE, ScalePair
@@ -67,7 +67,7 @@ def _quantize_experts(
     norm_pair, inner_pair = layer.expert.scale_pairs()
     roles = norm_pair.consumers
     inputs, routing = routed_inputs(layer, params, state.residual, *observed.buffers(layer.hidden))
-    experts = [layer.expert_params(index, params) for index in range(len(routing))]
+    experts = [layer.expert_params([index], params) for index in range(len(routing))]
     stride = max(1, len(experts) * layer.intermediate // SEARCH_ROWS)
     sample = {r: torch.cat([expert[r][::stride] for expert in experts]).float() for r in roles}
     scales = search_scales(sample, norm_pair, observed.inputs, qtypes, alphas)
@@ -86,7 +86,7 @@ def _quantize_experts(
         importance = dict.fromkeys(roles, (x * token_weights).square_().sum(0) / scales**2)
         importance["down"] = sums.hessian.diagonal() / inner_scales**2
         floats = fold(floats, inner_pair, inner_scales)
-        store_expert(results, layer, index, _clip_all(floats, expert_qtypes, importance))
+        store_experts(results, layer, [index], _clip_all(floats, expert_qtypes, importance))
     return results
 
 

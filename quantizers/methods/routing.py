@@ -1,14 +1,16 @@
 """Each expert is calibrated on the tokens that are routed to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from quantizers.kernels.matmul import chunks
 from quantizers.model.forward import BATCH_TOKENS, Weights, batches
 from quantizers.model.layers import MoE
+from quantizers.model.layers.moe import MAX_BATCH_TOKENS
 from quantizers.model.names import unsliced
 from quantizers.model.params import Params
 from quantizers.qtypes.qtype import Quantized, Stored
@@ -25,8 +27,34 @@ class ExpertTokens:
     weights: Tensor  # [tokens, 1]: the share of the expert's error that reaches each one's output
     routed: int  # how many of them were routed to the expert
 
-    def routed_batches(self) -> Iterator[slice]:
-        return chunks(self.routed, 1, BATCH_TOKENS)
+    def split(self) -> list[tuple[Tensor, Tensor]]:
+        """Return the indices and the weights of the routed tokens, and those of the near misses."""
+        parts = slice(self.routed), slice(self.routed, None)
+        return [(self.indices[part], self.weights[part]) for part in parts]
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """These are the tokens of a batch of experts. Those with fewer are padded with weights of 0."""
+
+    indices: Tensor  # [experts, tokens], or [tokens] for a lone expert
+    weights: Tensor  # the same, with a last axis of 1
+
+    @classmethod
+    def padded(cls, experts: Sequence[tuple[Tensor, Tensor]], like: Tensor) -> "TokenBatch":
+        """Join each expert's indices and weights, and move them to the device of `like`."""
+        joined = (pad_sequence(list(each), batch_first=True) for each in zip(*experts, strict=True))
+        return cls(*((each[0] if len(experts) == 1 else each).to(like.device) for each in joined))
+
+    def __getitem__(self, part: slice) -> "TokenBatch":
+        return TokenBatch(self.indices[..., part], self.weights[..., part, :])
+
+    def __len__(self) -> int:
+        return self.indices.shape[-1]
+
+    def parts(self) -> Iterator[slice]:
+        """Split the tokens into parts that stay near a CPU's cache. A GPU takes them at once."""
+        return chunks(len(self), 1, BATCH_TOKENS if self.indices.is_cpu else MAX_BATCH_TOKENS)
 
 
 def routed_inputs(
@@ -63,26 +91,30 @@ def smoothed_norm_and_routers(layer: MoE, weights: Weights, scales: Tensor) -> d
     return {layer.norm: weights(layer.norm) / scales, **routers}
 
 
-def store_expert(
-    results: dict[str, Stored], layer: MoE, index: int, matrices: Mapping[str, Stored]
+def store_experts(
+    results: dict[str, Stored], layer: MoE, batch: Sequence[int], matrices: Mapping[str, Stored]
 ) -> None:
-    """Copy one expert's matrices into their stacks in `results`, so that none is held twice."""
+    """Copy a batch of experts' matrices into their stacks in `results`, so none is held twice."""
     for role, matrix in matrices.items():
-        name = layer.expert_names[index][role]
+        name = layer.expert_names[batch[0]][role]
         stack = unsliced(name)
         if stack == name:  # the shared expert is not stacked
             results[name] = matrix
             continue
+        matrix = matrix.flatten(0, -2) if isinstance(matrix, Tensor) else matrix
         if stack not in results:
-            results[stack] = _empty_stack(matrix, layer.num_experts)
+            results[stack] = _empty_stack(matrix, len(batch), layer.num_experts)
         for field, stacked in _fields(results[stack]).items():
-            stacked.unflatten(0, (layer.num_experts, -1))[index].copy_(_fields(matrix)[field])
+            values = _fields(matrix)[field].unflatten(0, (len(batch), -1))
+            stacked.unflatten(0, (layer.num_experts, -1))[list(batch)] = values
 
 
 def _fields(matrix: Stored) -> dict[str, Tensor]:
     return matrix.tensors() if isinstance(matrix, Quantized) else {"values": matrix}
 
 
-def _empty_stack(matrix: Stored, count: int) -> Stored:
-    empty = {name: t.new_empty(count * len(t), *t.shape[1:]) for name, t in _fields(matrix).items()}
+def _empty_stack(matrix: Stored, experts: int, total: int) -> Stored:
+    """Allocate for `total` experts, given a matrix with the rows of so many."""
+    fields = _fields(matrix).items()
+    empty = {name: t.new_empty(len(t) // experts * total, *t.shape[1:]) for name, t in fields}
     return Quantized(matrix.qtype, **empty) if isinstance(matrix, Quantized) else empty["values"]

@@ -24,8 +24,8 @@ def column_rms(matrices: Iterable[Tensor]) -> Tensor:
 
     Rows have their own quantization steps, so each row is normalized first.
     """
-    squares = (m[rows].float().square() for m in matrices for rows in row_chunks(m))
-    sums = [(s / s.sum(1, keepdim=True).clamp_(min=1e-30)).sum(0) for s in squares]
+    squares = (m[..., rows, :].float().square() for m in matrices for rows in row_chunks(m))
+    sums = [(s / s.sum(-1, keepdim=True).clamp_(min=1e-30)).sum(-2) for s in squares]
     rms = _relative(torch.stack(sums).sum(0)).sqrt_()
     return rms.clamp_(1 / MAX_COLUMN_RATIO, MAX_COLUMN_RATIO)
 
@@ -54,4 +54,4 @@ def norm_scales(hessian_diagonal: Tensor, matrices: Iterable[Tensor], smooth: bo
 
 
 def _relative(values: Tensor) -> Tensor:
-    return (values / values.median()).nan_to_num_(1.0, 1.0)
+    return (values / values.median(-1, keepdim=True).values).nan_to_num_(1.0, 1.0)

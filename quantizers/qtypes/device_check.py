@@ -9,7 +9,8 @@ from torch import Tensor
 from quantizers.kernels.codebook import Codebook
 from quantizers.kernels.hessian import gram
 from quantizers.kernels.matmul import fast_dtype
-from quantizers.qtypes.error_feedback import factorize, quantize_gptq
+from quantizers.kernels.search import uses_triton
+from quantizers.qtypes.error_feedback import can_batch, factorize, quantize_gptq
 from quantizers.qtypes.nearest import quantize_with_search
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
@@ -53,9 +54,12 @@ def _cpu_losses(qtype: QuantType) -> list[float]:
 def _losses(qtype: QuantType, device: torch.device, dtype: torch.dtype) -> list[float]:
     """Return what GPTQ and round-to-nearest each minimize, measured on the CPU."""
     weight, inputs = _layer()
-    on_device, hessian = weight.to(device), gram(inputs.to(device, dtype))
+    on_device, tokens = weight.to(device), inputs.to(device, dtype)
+    rows = on_device
+    if uses_triton(device) and can_batch(qtype, COLUMNS):  # as a batch of two experts
+        rows, tokens = on_device.unflatten(0, (2, -1)), torch.stack([tokens, tokens])
     matrices = (
-        quantize_gptq(on_device, qtype, factorize(hessian, qtype, DAMPING)),
+        quantize_gptq(rows, qtype, factorize(gram(tokens), qtype, DAMPING)),
         quantize_with_search(on_device, qtype),
     )
     by_gptq, by_nearest = (matrix.dequantize().cpu() - weight for matrix in matrices)

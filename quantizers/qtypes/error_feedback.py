@@ -24,6 +24,9 @@ The paper's Cholesky factor of H⁻¹ is R⁻¹. There are three departures from
 
 Start at `factorize` and `_column_loop`. The loop within a group is `search_gptq` in
 `kernels/cpu/scalar_search.py`. As in `qtype.py`, a matrix is [N, K], with G groups in a row.
+
+With Triton, the weights and the Hessian may be batches of experts, with one more axis in front. The
+result then has the rows of one expert after those of another.
 """
 
 from collections.abc import Iterator
@@ -35,7 +38,13 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from quantizers.kernels.cholesky import damped_cholesky, divide_in_place, flip_in_place
+from quantizers.kernels.cholesky import (
+    damped_cholesky,
+    diagonal_of,
+    divide_in_place,
+    flip_in_place,
+    gather_columns,
+)
 from quantizers.kernels.codebook import VECTOR_SIZE, Codebook
 from quantizers.kernels.matmul import chunks, fast_dtype, linear, row_chunks
 from quantizers.kernels.search import gpu_tables, search_codebook, search_gptq, uses_triton
@@ -75,7 +84,7 @@ class HessianFactor:
     @cached_property
     def loss_weights(self) -> Tensor:
         """Return Rⱼⱼ², scaled to at most 1."""
-        return (self.pivots / self.pivots.max()) ** 2
+        return (self.pivots / self.pivots.amax(-1, keepdim=True)) ** 2
 
     @cached_property
     def groups(self) -> list[int]:
@@ -86,7 +95,7 @@ class HessianFactor:
     def vector_terms(self) -> tuple[Tensor, Tensor]:
         """Return `_vector_terms` of all groups at once."""
         blocks = _diagonal_blocks(self.feedback, self.width)
-        between, metrics = _vector_terms(blocks, self.loss_weights.view(-1, self.width))
+        between, metrics = _vector_terms(blocks, self.loss_weights.view(blocks.shape[:-1]))
         return between.contiguous(), metrics.contiguous()
 
     def batches(self) -> Iterator[tuple[slice, list[slice]]]:
@@ -104,6 +113,14 @@ def column_order_key(qtype: QuantType, columns: int) -> tuple[int, int]:
     return qtype.width(columns), VECTOR_SIZE if qtype.codebook else 1
 
 
+def can_batch(qtype: QuantType | None, columns: int) -> bool:
+    """Return whether Triton can quantize several matrices at once. They need the same segments."""
+    if qtype is None:
+        return True
+    width = qtype.width(columns)
+    return not qtype.transposed and width <= MAX_SEARCH_WIDTH and columns % width == 0
+
+
 def factorize(
     hessian: Tensor, qtype: QuantType, damping: float, scales: Tensor | None = None
 ) -> HessianFactor:
@@ -111,16 +128,17 @@ def factorize(
 
     With smoothing `scales`, the factor is for the inputs divided by them.
     """
-    scales = hessian.new_ones(len(hessian)) if scales is None else scales
-    importance = hessian.diagonal() / scales**2
-    width, vector_size = column_order_key(qtype, len(hessian))
+    scales = hessian.new_ones(hessian.shape[:-1]) if scales is None else scales
+    importance = diagonal_of(hessian) / scales**2
+    width, vector_size = column_order_key(qtype, hessian.shape[-1])
     order, segments = _activation_order(importance, width, vector_size)
     # Cholesky gives H = LLᵀ with L lower triangular. Factorizing H in the reverse order, and then
     # reversing both axes of L, gives the upper triangular R. Dividing R's rows by the scales saves
     # a smoothed copy of H, which other targets share.
-    upper = flip_in_place(damped_cholesky(hessian, damping, order.flip(0), scales))
-    pivots = upper.div_(scales[order, None]).diagonal().clone()
-    return HessianFactor(order, width, segments, upper.div_(pivots), pivots, importance)
+    upper = flip_in_place(damped_cholesky(hessian, damping, order.flip(-1), scales))
+    pivots = diagonal_of(upper.div_(scales.gather(-1, order)[..., None])).clone()
+    feedback = upper.div_(pivots[..., None, :])
+    return HessianFactor(order, width, segments, feedback, pivots, importance)
 
 
 def _activation_order(
@@ -131,13 +149,14 @@ def _activation_order(
     Groups are sorted by their largest diag(H), and the columns of each group by diag(H), both
     descending. The columns of a codebook's vector stay together.
     """
-    padding = -len(importance) % width
+    padding = -importance.shape[-1] % width
     padded = torch.nn.functional.pad(importance, (0, padding), value=-torch.inf)
-    peaks = padded.view(-1, width // vector_size, vector_size).amax(2)  # [G, vectors in a group]
-    groups = peaks.amax(1).argsort(descending=True, stable=True)
-    vectors = peaks.argsort(dim=1, descending=True, stable=True)
-    columns = torch.arange(len(padded), device=padded.device).view(*peaks.shape, vector_size)
-    order, widths = columns[groups[:, None], vectors[groups]].flatten(), [width] * len(groups)
+    peaks = padded.unflatten(-1, (-1, width // vector_size, vector_size)).amax(-1)  # [G, vectors]
+    groups = peaks.amax(-1).argsort(descending=True, stable=True)[..., None]
+    vectors = peaks.argsort(descending=True, stable=True).take_along_dim(groups, -2)
+    firsts = groups * width + vectors * vector_size  # the first column of each vector, in order
+    order = (firsts[..., None] + torch.arange(vector_size, device=firsts.device)).flatten(-3)
+    widths = [width] * peaks.shape[-2]
     if padding:  # Only then do the segments depend on the order, for which the host must wait.
         order = order[order < len(importance)]
         widths[int(groups.argmax())] -= padding
@@ -159,6 +178,8 @@ def quantize_gptq(
     """
     if qtype.transposed:
         return _quantize_transposed(weight, qtype, factor, drift)
+    if weight.ndim == 3:  # A batch of experts is no larger than one chunk.
+        return _quantize_rows(weight.float(), qtype, factor, drift)
     parts = []
     for rows in row_chunks(weight, CHUNK_ELEMENTS):
         row_drift = None if drift is None else drift[rows]
@@ -169,7 +190,7 @@ def quantize_gptq(
 def _quantize_rows(
     weight: Tensor, qtype: QuantType, factor: HessianFactor, drift: Tensor | None
 ) -> Quantized:
-    groups = grouped(weight, qtype)
+    groups = grouped(weight.flatten(0, -2), qtype)
     # A super-block's groups are not consecutive in the order, so a K-quant's d and dmin come from
     # the original weights. The loop then searches each group's integer scale and minimum.
     d_dmin = choose_d_dmin(qtype, groups, D_HEADROOM)
@@ -210,7 +231,7 @@ def _column_loop(
         if drift_shifts is not None:
             batch_carried = drift_shifts[:, start:stop] + batch_carried
         # The groups work in these small buffers, which stay in the CPU's cache.
-        batch_weights = weight.gather(1, factor.order[batch].expand(len(weight), -1))
+        batch_weights = gather_columns(weight, factor.order[batch])
         batch_errors = torch.empty_like(batch_weights)  # in float32, unlike `errors`
         batch_codes = torch.empty_like(batch_weights, dtype=torch.uint8)
 
@@ -249,7 +270,7 @@ def _column_loop(
             scales[:, group], offsets[:, group] = tried.select(best)
         codes[:, batch], errors[:, batch] = batch_codes, batch_errors
 
-    return codes.gather(1, factor.order.argsort().expand_as(codes))  # back in the original order
+    return gather_columns(codes, factor.order.argsort())  # back in the original order
 
 
 def _fused_column_loop(
@@ -264,7 +285,8 @@ def _fused_column_loop(
     """Do as `_column_loop` does, with one matmul and one Triton kernel for each batch."""
     from quantizers.kernels.gpu.triton_gptq import KernelSettings, quantize_batch
 
-    search, weight = feedback_trials(qtype), weight.contiguous()
+    search, weight = feedback_trials(qtype), weight.contiguous().view(-1, *weight.shape[-2:])
+    feedback = factor.feedback.view(len(weight), *factor.feedback.shape[-2:])
     settings = KernelSettings(
         width=factor.width,
         segment_width=_segment_width(factor.width),
@@ -280,15 +302,15 @@ def _fused_column_loop(
     tried = factors, search.base_shifts * (len(factors) // len(search.base_shifts))
     codes = torch.empty_like(weight, dtype=torch.uint8)
     # Each column of this buffer starts as what is carried to it, and is overwritten by its errors.
-    errors = torch.zeros_like(weight) if drift_shifts is None else drift_shifts
+    errors = torch.zeros_like(weight) if drift_shifts is None else drift_shifts.view_as(weight)
     vector_terms = factor.vector_terms if qtype.codebook else (None, None)
-    inputs = d_dmin, factor.order, factor.feedback, factor.loss_weights, *vector_terms
+    inputs = d_dmin, factor.order, feedback, factor.loss_weights, *vector_terms
     outputs, tables = (errors, codes, scales, offsets), gpu_tables(weight.device, qtype.levels)
     for batch, _ in factor.batches():
         if earlier := batch.start:
-            errors[:, batch].addmm_(errors[:, :earlier], factor.feedback[:earlier, batch])
+            errors[..., batch].baddbmm_(errors[..., :earlier], feedback[:, :earlier, batch])
         quantize_batch(settings, qtype.codebook, tables, tried, batch, weight, *inputs, *outputs)
-    return codes
+    return codes.flatten(0, 1)
 
 
 def _drift_shifts(drift: Tensor, factor: HessianFactor) -> Tensor:
@@ -297,8 +319,8 @@ def _drift_shifts(drift: Tensor, factor: HessianFactor) -> Tensor:
     That is drift · H⁻¹F. Since H = F diag(Rⱼⱼ²) Fᵀ, it equals drift · F⁻ᵀ / Rⱼⱼ², which takes one
     triangular solve where drift · H⁻¹ takes two.
     """
-    ordered = drift.gather(1, factor.order.expand_as(drift))
-    return divide_in_place(ordered, factor.feedback.T).div_(factor.pivots**2)
+    ordered = gather_columns(drift, factor.order)
+    return divide_in_place(ordered, factor.feedback.mT).div_(factor.pivots[..., None, :] ** 2)
 
 
 def _quantize_vectors(

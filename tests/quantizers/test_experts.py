@@ -1,5 +1,7 @@
 """The methods and the estimates treat each expert by the tokens that are routed to it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -13,10 +15,12 @@ from quantizers.methods.rtn import rtn
 from quantizers.model.forward import final_states, logits
 from quantizers.model.layers import MoE
 from quantizers.model.names import in_block, unsliced
-from quantizers.qtypes.qtype import integer_qtype
+from quantizers.qtypes import error_feedback
+from quantizers.qtypes.qtype import as_values, integer_qtype, stack_rows
 from tests.support.checkpoints import resave
 from tests.support.engines import as_slices, build, failed_checks, kld, random_ids
 from tests.support.families import make_family
+from tests.support.mock_gpu import CUDA, MockGpu, plug_in
 
 QTYPE = integer_qtype(4, 32)
 SEQUENCES = random_ids(32 * 64).view(32, 64)
@@ -65,6 +69,47 @@ def test_an_expert_that_no_token_chose_is_quantized_soundly(tmp_path, name):
         for changed in ({}, quantized, plain)
     )
     assert 0 < kld(expected, found) < 1.1 * kld(expected, nearest)
+
+
+def one_by_one(quantize_rows):
+    """Stand in for Triton's kernel, whose interpreter is too slow for a whole layer."""
+
+    def quantize(weight, qtype, factor, drift):
+        if weight.ndim == 2:
+            return quantize_rows(weight, qtype, factor, drift)
+        quantize.batches += 1
+        tensors = {name: t for name, t in vars(factor).items() if isinstance(t, torch.Tensor)}
+        factors = (replace(factor, **{n: t[i] for n, t in tensors.items()}) for i in range(99))
+        return stack_rows([quantize_rows(w, qtype, next(factors), None) for w in weight])
+
+    quantize.batches = 0
+    return quantize
+
+
+@pytest.mark.parametrize("own_stream", [True, False])
+@pytest.mark.parametrize("roles", [("gate", "up", "down"), ("gate",)])
+def test_experts_lose_as_little_in_batches_on_a_gpu(tmp_path, monkeypatch, own_stream, roles):
+    decoder, floats = model_of(tmp_path, "qwen3.5-moe", num_experts=8)
+    for index in range(len(decoder.blocks)):  # so that the experts need padding
+        floats[f"{index}.router"] = floats[f"{index}.router"] * torch.linspace(0, 2, 8)[:, None]
+    weights, method = as_slices(decoder, floats), method_named("gptq").calibrated
+    qtypes = {name: QTYPE for name in decoder.matrices() if name.endswith(roles)}
+    expected = own_logits(decoder, floats, SEQUENCES)
+
+    def quantized(weights):
+        blocks = quantize_blocks(method, decoder, weights, qtypes, SEQUENCES, own_stream=own_stream)
+        return {name: as_values(t).cpu() for block in blocks for name, t in block.items()}
+
+    alone = quantized(weights)
+    plug_in(monkeypatch)
+    monkeypatch.setattr("quantizers.methods.gptq.experts.uses_triton", lambda _: True)
+    monkeypatch.setattr("quantizers.model.layers.moe.MAX_BATCH_TOKENS", 2048)
+    monkeypatch.setattr(error_feedback, "_quantize_rows", one_by_one(error_feedback._quantize_rows))
+    with MockGpu():
+        together = quantized(lambda name: weights(name).to(CUDA))
+    assert error_feedback._quantize_rows.batches >= 2 * len(roles) * len(decoder.blocks)
+    losses = [kld(expected, own_logits(decoder, floats | q, SEQUENCES)) for q in (alone, together)]
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma2", "granite"])

@@ -11,7 +11,7 @@ import torch
 from fixtures.quantizing import quantize_blocks
 from quantizers.methods import method_named
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import MLP, Attention
+from quantizers.model.layers import MLP, Attention, MoE
 from quantizers.model.rope import Rope
 from quantizers.qtypes import device_check
 from quantizers.qtypes.error_feedback import factorize, quantize_gptq
@@ -135,3 +135,43 @@ def test_a_block_of_an_8b_takes_few_launches(monkeypatch, name):
     assert 0 < launches.by_name["triton"] < launches.by_name.total() < 5000
     # The host waits only to learn whether a Cholesky factorization has succeeded.
     assert launches.waits <= 8
+
+
+QWEN3_30B = (
+    Attention(hidden=2048, epsilon=1e-6, heads=32, kv_heads=4, head_size=128, rope=Rope(1e6, 128)),
+    MoE(hidden=2048, epsilon=1e-6, intermediate=768, num_experts=128, top_k=8),
+)
+
+
+def uneven_routing(shape):
+    """Return what the host reads of a batch: the tokens of each expert, or the whole routing."""
+    random = torch.Generator().manual_seed(0)
+    probs = (torch.randn(8192, 128, generator=random) + torch.linspace(0, 3, 128)).softmax(1)
+    weights = probs * (probs >= probs.topk(8).values[:, -1:])
+    return weights.count_nonzero(0) if len(shape) == 1 else torch.stack([probs, weights])
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ2_S"])
+def test_a_block_of_128_experts_takes_few_launches(monkeypatch, name):
+    launches = count_block(CountingGpu(monkeypatch, uneven_routing), QWEN3_30B, ALL_QTYPES[name])
+    assert 0 < launches.by_name["triton"] < launches.by_name.total() < 10_000
+    assert launches.waits < 50
+
+
+@pytest.mark.parametrize(("name", "rows"), [("Q4_K", 2), ("Q8_0", 9), ("IQ2_XXS", 1)])
+def test_a_batch_of_experts_is_quantized_as_each_is_alone(monkeypatch, name, rows):
+    monkeypatch.setattr("quantizers.qtypes.error_feedback.BATCH_COLUMNS", 32)
+    monkeypatch.setattr("quantizers.qtypes.error_feedback.fast_dtype", lambda _: torch.float32)
+    qtype, (weight, hessian) = small(name), layer(2 * rows, 64)
+    weights, hessians = weight.view(2, rows, 64), torch.stack([hessian, hessian.flip(0, 1)])
+    scales = torch.linspace(0.5, 2, 128).view(2, 64)
+    inputs = weights, hessians, scales, 0.001 * weights.flip(0) @ hessians
+
+    def quantize(weight, hessian, scales, drift):
+        factor = factorize(hessian, qtype, 0.5, scales)
+        return quantize_gptq(weight, qtype, factor, drift).dequantize().cpu()
+
+    plug_in(monkeypatch, triton=True)
+    with MockGpu():
+        found = quantize(*(each.to(CUDA) for each in inputs))
+    assert torch.equal(found, torch.cat(list(map(quantize, *inputs))))

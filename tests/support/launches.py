@@ -37,12 +37,18 @@ class Launches(TorchDispatchMode):
 class CountingGpu(MockGpu):
     computes_on = torch.device("meta")
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, values_for_host=torch.zeros):
         super().__init__()
-        self.launches = Launches()
+        self.launches, self.values_for_host = Launches(), values_for_host
         plug_in(monkeypatch, triton=True)
         monkeypatch.setattr(GpuTensor, "device", SHAPES_ONLY)
         monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", self.launch)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "cpu" and on_gpu(args[0]):
+            self.launches.waits += 1
+            return self.values_for_host(args[0].shape)
+        return super().__torch_function__(function, types, args, kwargs)
 
     def compute(self, function, args, kwargs):
         # torch works out shapes in Python, and would ask CUDA for a tensor of this device.

@@ -271,9 +271,13 @@ def gptq_kernel(
     deep: tl.constexpr,
     wide: tl.constexpr,
 ):
+    # The arguments up to `offsets` have one more axis in front, for a batch of experts.
+    expert = tl.program_id(1).to(tl.int64)
+    order, loss_weights = order + expert * columns, loss_weights + expert * columns
+    feedback += expert * columns * columns
     row = tl.program_id(0) * tall + tl.arange(0, tall)
     real = row < rows
-    row = tl.minimum(row, rows - 1).to(tl.int64)
+    row = expert * rows + tl.minimum(row, rows - 1)
     column = tl.arange(0, wide)[:, None]
     # With a codebook, a candidate is a step together with a row of `Codebook.shifts`.
     group_shifts: tl.constexpr = 1 if book is None else book.group_shifts
@@ -328,7 +332,8 @@ def gptq_kernel(
             )
         else:
             shifts = book_shifts + candidate % group_shifts * book.vector_shifts
-            own_terms = between + position * wide, metrics + position * VECTOR
+            term = expert * columns + position
+            own_terms = between + term * wide, metrics + term * VECTOR
             chosen, losses = _search_codebook(updated, steps, shifts, *own_terms, entries, book)
         best = tl.argmin(losses, 1)
         indices = table_indices(select_best(chosen, best), settings.low, settings.high)
@@ -357,7 +362,7 @@ def quantize_batch(
 
     `tensors` are the kernel's arguments from `d_dmin` to `offsets`. All must be contiguous.
     """
-    (rows, columns), device = weights.shape, weights.device
+    (experts, rows, columns), device = weights.shape, weights.device
     tensors += *(constant(each, device) for each in tried), *tables[:2]
     step_count = len(tried[0]) if settings.segment_width == settings.width else 1
     tall, deep, wide = tile_shape(step_count, settings.segment_width)
@@ -370,5 +375,5 @@ def quantize_batch(
     tensors += book_tables(device, codebook) if codebook else (None, None)
     sizes = batch.start, batch.stop, rows, columns, step_count
     tall = min(tall, MAX_ROWS)
-    grid = (triton.cdiv(rows, tall),)
+    grid = triton.cdiv(rows, tall), experts
     gptq_kernel[grid](weights, *tensors, *sizes, settings, book, tall, deep, wide, **OPTIONS)

@@ -42,12 +42,12 @@ class Hessian:
 
     @property
     def damping(self) -> float:
-        noise = DAMPING_GROWTH * len(self.matrix) / max(self.tokens, 1)
+        noise = DAMPING_GROWTH * self.matrix.shape[-1] / max(self.tokens, 1)
         return min(RIDGE, max(MIN_DAMPING, noise))
 
     def factor(self, qtype: QuantType) -> HessianFactor:
         """Return the factor for the smoothed inputs. Types with one column order share it."""
-        key = column_order_key(qtype, len(self.matrix))
+        key = column_order_key(qtype, self.matrix.shape[-1])
         if key not in self._factors:
             if len(self._factors) * self.matrix.nbytes >= MAX_FACTOR_BYTES:
                 self._factors.clear()
@@ -79,9 +79,9 @@ def quantize_input_projections(
         adjusted, qtype = weight.to(torch.float32, copy=True), qtypes.get(role)
         if qtype and correction is not None:
             adjusted += matmul(weight.to(correction.dtype), correction.T)
-        results[role] = adjusted.mul_(hessian.scales)
+        results[role] = adjusted.mul_(hessian.scales[..., None, :])
         if role in row_scales:
-            adjusted /= row_scales[role][:, None]
+            adjusted /= row_scales[role][..., None]
         if qtype:
             gptq = partial(quantize_gptq, qtype=qtype, factor=hessian.factor(qtype))
             rows = row_hessians.get(role)
@@ -98,8 +98,9 @@ def quantize_output_projection(
 
     This frees the Hessian, unless it is shared.
     """
+    scales = hessian.scales[..., None, :]
     if not qtype:
-        return weight * hessian.scales
+        return weight * scales
     adjusted = weight.to(torch.float32, copy=True)
     # Where the damping equals the ridge, GPTQ's own Cholesky factor solves for the drift too.
     # The ridge is then added to the smoothed Hessian, which changes the result only slightly.
@@ -108,8 +109,8 @@ def quantize_output_projection(
     factor = hessian.factor(qtype)
     if not hessian.shared:
         hessian.matrix.untyped_storage().resize_(0)
-    drift = None if drift is None else drift.div_(hessian.scales)
-    return quantize_gptq(adjusted.mul_(hessian.scales), qtype, factor, drift)
+    drift = None if drift is None else drift.div_(scales)
+    return quantize_gptq(adjusted.mul_(scales), qtype, factor, drift)
 
 
 def dequantize_projections(
@@ -132,6 +133,9 @@ def dequantize_unsmoothed(
     matrix: Quantized, dtype: torch.dtype, scales: Tensor, row_scales: Tensor | None = None
 ) -> Tensor:
     """Dequantize a matrix, and take the smoothing scales of its columns and rows out again."""
+    if scales.ndim == 2:  # a batch of experts
+        batch = matrix.dequantize().unflatten(0, (len(scales), -1)).div_(scales[:, None])
+        return (batch if row_scales is None else batch.mul_(row_scales[..., None])).to(dtype)
     if row_scales is None:
         row_scales = scales.new_ones(matrix.codes.shape[1 if matrix.qtype.transposed else 0])
     if matrix.qtype.transposed:

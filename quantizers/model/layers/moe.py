@@ -1,6 +1,6 @@
 """A mixture of experts routes each token to a few of many MLPs, and sums their outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TypeVar
@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from quantizers.kernels.matmul import linear
+from quantizers.kernels.matmul import GPU_CHUNK_ELEMENTS, linear
 from quantizers.model.layers.base import ScalePair
 from quantizers.model.layers.mlp import MLP, MLP_ROLES
 from quantizers.model.names import Shapes, expert_slice, unsliced
@@ -16,6 +16,8 @@ from quantizers.model.params import Params
 from quantizers.model.state import Shared
 
 T = TypeVar("T")
+# A batch of experts has at most so many tokens, once each is padded to the busiest one's number.
+MAX_BATCH_TOKENS = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +78,28 @@ class MoE(MLP):
         keys = {r: n if n in values else unsliced(n) for r, n in self.expert_names[index].items()}
         return {role: values[key] for role, key in keys.items() if key in values}
 
-    def expert_params(self, index: int, params: Params) -> Params:
-        return Params(self.for_expert(index, params), params.matmul)
+    def expert_params(self, batch: Sequence[int], params: Params) -> Params:
+        """Return one expert's matrices, or those of several stacked to [experts, rows, columns]."""
+        experts = [self.for_expert(index, params) for index in batch]
+        matrices = {role: batched([each[role] for each in experts]) for role in experts[0]}
+        return Params(matrices, params.matmul)
+
+    def expert_batches(self, tokens: Mapping[int, int], together: bool) -> list[list[int]]:
+        """Group experts, given each one's number of tokens. Unless `together`, each is alone.
+
+        A GPU takes many at once, since launches would take most of the time for one. Experts with
+        similar numbers of tokens go together, so that they need little padding.
+        """
+        if not together:
+            return [[index] for index in tokens]
+        most = GPU_CHUNK_ELEMENTS // max(self.hidden, self.intermediate) ** 2
+        routed = sorted(tokens.keys() - {self.num_experts}, key=lambda i: (-tokens[i], i))
+        batches = []
+        while routed:
+            size = max(1, min(most, MAX_BATCH_TOKENS // max(tokens[routed[0]], 1)))
+            batches.append(routed[:size])
+            del routed[:size]
+        return [*batches, [self.num_experts]] if self.num_experts in tokens else batches
 
     def route(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return each token's probabilities of the experts, and its routing weights.
@@ -97,11 +119,14 @@ class MoE(MLP):
     def sum_experts(self, params: Params, x: Tensor, routing_weights: Tensor) -> Tensor:
         inputs, weights = x.flatten(0, -2), routing_weights.flatten(0, -2)
         total = torch.zeros_like(inputs, dtype=torch.float32)
-        for index in weights.any(0).nonzero()[:, 0].tolist():
-            expert = self.expert_params(index, params)
-            tokens = weights[:, index].nonzero()[:, 0]
-            outputs = expert.project("down", self.expert.inner(expert, inputs[tokens], {}))
-            total.index_add_(0, tokens, outputs * weights[tokens, index, None])
+        counts = {i: n for i, n in enumerate(weights.count_nonzero(0).cpu().tolist()) if n}
+        for batch in self.expert_batches(counts, together=x.device.type == "cuda"):
+            experts = self.expert_params(batch, params)
+            shares = batched([weights[:, index] for index in batch])
+            # An expert with fewer tokens is padded with others, whose routing weights are 0.
+            tokens = (shares == 0).argsort(stable=True)[..., : counts[batch[0]]]
+            outputs = experts.project("down", self.expert.inner(experts, inputs[tokens], {}))
+            add_to_rows(total, tokens, outputs * shares.gather(-1, tokens)[..., None])
         return total.view(x.shape)
 
     def inner(self, params: Params, x: Tensor, shared: Shared, cache: None = None) -> Tensor:
@@ -110,3 +135,16 @@ class MoE(MLP):
     def output(self, params: Params, inner: Tensor) -> Tensor:
         """Return `inner` as it is, since each expert has applied its own output projection."""
         return inner
+
+
+def batched(tensors: Sequence[Tensor]) -> Tensor:
+    """Stack a tensor of each expert in a batch. A lone expert's stays as it is."""
+    return tensors[0] if len(tensors) == 1 else torch.stack(list(tensors))
+
+
+def add_to_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Add a batch of experts' outputs to their tokens' rows."""
+    if rows.ndim == 1:
+        total.index_add_(0, rows, values.to(total))
+    else:  # Rows repeat, and on a GPU only this adds to them in a fixed order.
+        total.index_put_((rows,), values.to(total), accumulate=True)
