@@ -17,7 +17,7 @@ AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 # These reach the shell as variables, so that spaces and quotes in a path are not interpreted.
 export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build publish install test test-fast test-programs lint lint-workflow bench bench-baseline bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
+.PHONY: build publish install test test-fast test-programs lint lint-workflow bench bench-baseline bench-cores bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR] [baseline=MANIFEST] [summary=FILE]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output") \
@@ -56,6 +56,9 @@ bench: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) $(AUTOROUND_PYTHON) ## C
 
 bench-speed: install $(LLAMA_CPP) ## Compare the ladder of --to gguf with llama.cpp's: make bench-speed LLAMA_CPP=DIR [model=1.7B | 3B | four-blocks] [resume=1]
 	$(BIN)/python -m benchmarks.speed "$$texts" "$$model" $(if $(resume),--resume)
+
+bench-cores: install ## Time builds beside a busy process, and on one and two Ray workers
+	$(BIN)/python -m benchmarks.cores "$$texts"
 
 bench-baseline: install ## Measure how often --baseline fails an equally good build, and one made with rtn
 	$(BIN)/python -m benchmarks.baseline_noise "$$texts"

@@ -58,15 +58,16 @@ def once(setup: Comparison, name: str, step: Callable[[Path], Entry]) -> Entry:
 
 
 def with_config(setup: Comparison, name: str, **changes: object) -> Comparison:
-    """Return the setup for a copy of a tied model, with an untied head or with fewer blocks."""
+    """Return the setup for a copy of the model, such as one with an untied head or few blocks."""
 
     def step(folder: Path) -> Entry:
         for path in setup.checkpoint.glob("*.json"):
             shutil.copyfile(path, folder / path.name)
         config = json.loads((folder / "config.json").read_bytes()) | changes
         (folder / "config.json").write_text(json.dumps(config), "utf-8")
-        weight = open_source(setup.checkpoint, "tied").weight
-        write_weights(folder, lambda name: weight("embedding" if name == "head" else name), False)
+        source = open_source(setup.checkpoint, "whole")
+        head = source.decoder.head
+        write_weights(folder, lambda name: source.weight(head if name == "head" else name), False)
         return {"path": str(folder)}
 
     source = once(setup, f"{name}-source", step)["path"]

@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 import yaml
 
-import converters  # noqa: F401  (other tools inherit its settings that turn telemetry off)
+# Other tools inherit the settings of `converters` that turn telemetry off.
+from converters.threads import SPIN_LIMITS
 
 WORK = Path("artifacts/bench")
 
@@ -57,7 +58,9 @@ def run(*command: object, statuses: Sequence[int] = (0,)) -> Run:
 
 
 def llama_cpp(program: str, *arguments: object) -> Run:
-    return run(Path(os.environ.get("LLAMA_CPP", ""), f"llama-{program}"), *arguments)
+    """Run one of llama.cpp's programs, with threads that spin as long as they usually do."""
+    unset = (word for name in SPIN_LIMITS for word in ("-u", name))
+    return run("env", *unset, Path(os.environ.get("LLAMA_CPP", ""), f"llama-{program}"), *arguments)
 
 
 def quantkiln(*arguments: object, cache: Path) -> Run:

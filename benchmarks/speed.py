@@ -17,14 +17,18 @@ from benchmarks.comparison import (
     built,
     llama_cpp_quantizer,
     once,
-    score_entry,
     with_config,
 )
 from benchmarks.peers import importance_matrix
 from benchmarks.running import WORK, conclude, print_table, run, target_records, write_recipe
 from converters.gguf import GGUF
+from converters.registry import find_artifact
 from fixtures.layouts import random_checkpoint
+from pipelines.inputs.model import open_model
+from pipelines.recipe.sections import SourceSettings, Validation
 from pipelines.recipe.target_specs import parse_targets
+from pipelines.validation.artifact import measured_kld
+from pipelines.validation.reference import scoring_text, source_reference
 
 MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -39,13 +43,14 @@ FAST_KLD_GOAL = 0.85
 
 
 def fastest_float_type(setup: Comparison) -> str:
-    """Return the float type on which `llama-imatrix` takes the least time for two samples."""
+    """Return the float type on which `llama-imatrix` takes the least time for one block."""
+    setup = with_config(setup, "one-block", num_hidden_layers=1)
 
     def step(folder: Path) -> Entry:
         seconds = {}
         for name in ("f32", "f16", "bf16"):
             path = Path(built(setup, name, {"format": "gguf", "type": name})["path"])
-            seconds[name] = importance_matrix(path, setup.calibration_text, 2, folder)[1]
+            seconds[name] = importance_matrix(path, setup.calibration_text, 16, folder)[1]
             shutil.rmtree(setup.work / name)
         return seconds
 
@@ -91,10 +96,18 @@ def compare_times(ours: dict[str, Entry], their_seconds: float) -> dict[str, boo
 
 
 def compare_klds(
-    setup: Comparison, ours: dict[str, Entry], theirs: dict[str, Entry]
+    setup: Comparison, ours: dict[str, Entry], theirs: dict[str, Entry], samples: int
 ) -> dict[str, bool]:
+    """Score each file on its engine as validation does, but without the checks."""
+    settings = Validation(samples=samples, text=str(setup.scoring_text))
+    model = open_model(SourceSettings(path=str(setup.checkpoint)), "cpu", setup.work / "cache")
+    reference = source_reference(model, scoring_text(model.source, settings))
+
     def kld(name: str, path: str) -> float:
-        return float(score_entry(setup, {"name": name, "path": path}, every_kind=False)["kld"])
+        def step(_: Path) -> Entry:
+            return {"kld": measured_kld(find_artifact(Path(path)), reference, settings)}
+
+        return float(once(setup, f"{name}-kld-{samples}", step)["kld"])
 
     ladders = {name: entry["files"] for name, entry in ours.items() if name in TIME_GOALS}
     rows, goals = [], {}
@@ -114,6 +127,7 @@ def main() -> None:
     parser.add_argument("texts", type=Path, help="as for `vendors`, with ../families beside it")
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--samples", type=int, default=64, help="to calibrate each tool on")
+    parser.add_argument("--scored", type=int, default=8, help="samples to score; 0 for none")
     parser.add_argument("--builds", nargs="+", choices=BUILDS, default=list(BUILDS))
     parser.add_argument("--avx2", action="store_true", help="switch AVX-512 off for Quantkiln")
     parser.add_argument("--blocks", type=int, help="time only so many blocks, and score nothing")
@@ -136,8 +150,8 @@ def main() -> None:
     repeated = (len(theirs) - 1) * theirs["Q8_0"]["imatrix_seconds"]
     ours = {name: cold_build(setup, name, module) for name in args.builds}
     goals = compare_times(ours, sum(entry["seconds"] for entry in theirs.values()) - repeated)
-    if MODELS[args.model] and not args.blocks:
-        goals |= compare_klds(setup, ours, theirs)
+    if MODELS[args.model] and args.scored and not args.blocks:
+        goals |= compare_klds(setup, ours, theirs, args.scored)
     conclude(goals)
 
 

@@ -1,6 +1,6 @@
 """This module spreads recipes and targets over a cluster. Only this process writes the manifests.
 
-Each recipe runs `prepare`, then `statistics`, and then one `target` task for each of its targets.
+Each recipe runs `prepare`, then `statistics` if there are any, and then each `target`.
 Before a target of `effort: fast`, `blocks` tasks spread its blocks over all the nodes.
 """
 
@@ -111,6 +111,7 @@ def _start_targets(build: ClusterBuild, prepared: Any, pending: Pending) -> Buil
     folder, shared = open_folder(plan, header), []
     if calibrated := [build.targets[job.name] for job in plan.jobs if job.calibrated]:
         largest = max(calibrated, key=lambda needs: needs["memory"])
+    if calibrated and (plan.sampled_tokens or any(job.mixes for job in plan.jobs)):
         shared.append(_submit(tasks.statistics, largest, build.context, fingerprint))
     fast = [job.name for job in plan.jobs if job.target.effort == "fast" and shares_pass(job)]
     spread = []

@@ -11,6 +11,7 @@ import pytest
 import ray
 
 import pipelines
+from fixtures.ray_nodes import ENVIRONMENT, local_cluster, workers
 from pipelines import InputError
 from pipelines.cli.process import plain_errors
 from pipelines.cluster import driver, nodes, tasks
@@ -21,7 +22,6 @@ from pipelines.store.hashes import build_version
 from tests.support.checkpoints import read, write
 from tests.support.command import quantkiln
 from tests.support.engines import LITTLE_TEXT
-from tests.support.ray_nodes import ENVIRONMENT, two_nodes, workers
 from tests.support.systems import linux_only
 
 pytestmark = linux_only
@@ -50,7 +50,7 @@ def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tin
             "build", "one.yaml", "two.yaml", *places, *flags, cwd=tmp_path, **ENVIRONMENT
         )
 
-    with two_nodes() as (address, processes), ThreadPoolExecutor(1) as pool:
+    with local_cluster() as (address, processes), ThreadPoolExecutor(1) as pool:
         running, used, killed = pool.submit(build, "spread", "--ray", address), set(), []
         while not running.done():
             busy = [workers(each, "target") for each in processes()]
