@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+import sys
 
 # By default an idle thread spins for milliseconds. Beside another busy process it then holds a core
 # while the thread that it waits for has none. These settings let it sleep after a brief spin.
@@ -32,13 +33,12 @@ def spin_settings() -> dict[str, str]:
 
 
 def respect_cpu_quota() -> None:
-    """Limit the threads of torch, numba and numpy, which do not see a container's CPU quota.
-
-    This must run before they load.
-    """
+    """Limit the threads of torch, numba and numpy, which do not see a container's CPU quota."""
     cores, allowed = _core_counts()
-    if allowed < cores:
-        os.environ.setdefault("OMP_NUM_THREADS", str(allowed))
+    if allowed < cores and "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(allowed)
+        if torch := sys.modules.get("torch"):  # It has read the variable already.
+            torch.set_num_threads(min(allowed, torch.get_num_threads()))
 
 
 def _core_counts() -> tuple[int, int]:

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import product
 from math import prod
 
 from quantizers.model.decoder import Decoder
+from quantizers.model.names import role_of
 from quantizers.qtypes.qtype import QuantType
 
 Options = dict[tuple[str, ...], dict[QuantType | None, int]]
@@ -94,3 +96,9 @@ def substitutions(changes: Mapping[str, tuple[int, str, str]]) -> tuple[str, ...
         for (columns, requested, stored), count in Counter(changes.values()).items()
         if requested != stored
     )
+
+
+def pinned_by(decoder: Decoder, pattern: str) -> set[str]:
+    """Return the matrices that a key of `tensors` names, by a glob or a tensor role."""
+    glob = decoder.head if pattern == "head" else pattern
+    return {name for name in decoder.matrices() if fnmatchcase(name, glob) or role_of(name) == glob}

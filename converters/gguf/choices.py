@@ -1,5 +1,6 @@
 """List the types that each tensor of a GGUF file may take, with their bytes and their speed."""
 
+from collections.abc import Set
 from itertools import chain
 
 from converters.checkpoint.source import Source
@@ -25,7 +26,7 @@ BASELINE_PRESETS += ["Q5_K_M", "Q6_K", "Q8_0", "f16"]
 MAX_SLOWDOWN, TIME_WORTH = 1.02, 1.0  # see `decoding_time`
 
 
-def choices(source: Source, device: str) -> Choices:
+def choices(source: Source, device: str, pinned: Set[str] = frozenset()) -> Choices:
     matrices = source.decoder.matrices()
     options = {
         tuple(names): _sizes(sum(matrices[name][0] for name in names), matrices[names[0]][1])
@@ -35,7 +36,7 @@ def choices(source: Source, device: str) -> Choices:
     float_size = file_bytes(source, dict.fromkeys(matrices, "F16"))
     fixed = float_size - sum(sizes[None] for sizes in options.values())
     if device != "cpu":
-        return Choices(_fast_on_cuda(options), fixed)
+        return Choices(_fast_on_cuda(options, pinned), fixed)
 
     def preset_file(preset: str) -> tuple[int, QuantTypes]:
         qtypes = preset_qtypes(source, preset)
@@ -46,17 +47,18 @@ def choices(source: Source, device: str) -> Choices:
     return Choices(options, fixed, speed)
 
 
-def _fast_on_cuda(options: Options) -> Options:
-    """Keep the options for which llama.cpp takes its fast CUDA paths.
+def _fast_on_cuda(options: Options, pinned: Set[str]) -> Options:
+    """Keep the options for which llama.cpp takes its fast CUDA paths. Pinned matrices keep all.
 
     It fuses gate and up into one kernel only if they have one type (ggml_cuda_should_fuse_mul_mat).
     IQ1_M alone has no int8 matmul for prompts, and is dequantized first (ggml_cuda_should_use_mmq).
     """
     groups: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-    for names in options:
+    kept = {names: sizes for names, sizes in options.items() if not pinned.isdisjoint(names)}
+    for names in (names for names in options if names not in kept):
         gate = (names[0].removesuffix("up") + "gate",)
         groups.setdefault(gate if names[0].endswith("up") else names, []).append(names)
-    return {
+    return kept | {
         tuple(chain(*group)): {
             qtype: sum(options[names][qtype] for names in group)
             for qtype in options[group[0]]

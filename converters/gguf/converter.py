@@ -12,7 +12,7 @@ from converters.checkpoint.source import Source
 from converters.converter import Converter, Costs, Export, ExtraInputs, TextLimits
 from converters.errors import InputError
 from converters.export.context import with_right_context
-from converters.export.plan import Choices, FilePlan, substitutions
+from converters.export.plan import Choices, FilePlan, pinned_by, substitutions
 from converters.gguf import GgufTarget, labels, publishing, writer
 from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import TYPE_NAMES
@@ -56,7 +56,8 @@ class GgufConverter(Converter[GgufTarget]):
             plan, decoder, "llama.cpp", graph.window_period > 0, LONGROPE_FAULT, target.long_context
         )
         if not target.type:
-            offered = choices(source, target.device)
+            pinned = {name for key in target.tensors or () for name in pinned_by(decoder, key)}
+            offered = choices(source, target.device, pinned)
             budget = _preset_bytes(source, target.size_preset) if target.size_preset else None
             return replace(plan, choices=offered, budget=budget)
         types = writer.matrix_types(decoder, target.type, qtypes)

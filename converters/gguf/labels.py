@@ -1,7 +1,7 @@
 """Choose the preset that labels a GGUF file, in its header and in its name on the Hub."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 
 from converters.checkpoint.source import Source
@@ -25,11 +25,15 @@ def label(source: Source, target: GgufTarget, qtypes: Mapping[str, QuantType]) -
         unpinned = preset_qtypes(source, target.type)
         if _median_type(source.decoder, qtypes) == _median_type(source.decoder, unpinned):
             return target.type
+        others = [preset for preset in (*QUANTIZED_PRESETS, "f16") if preset != target.type]
+        return nearest_preset(source, qtypes, others)
     return nearest_preset(source, qtypes)
 
 
-def nearest_preset(source: Source, qtypes: Mapping[str, QuantType]) -> str:
-    """Return the preset whose file is nearest in size. A quantized file is never called f16.
+def nearest_preset(
+    source: Source, qtypes: Mapping[str, QuantType], presets: Iterable[str] = QUANTIZED_PRESETS
+) -> str:
+    """Return the one of the presets whose file is nearest in size.
 
     Substituted types give several presets one size. Of those, the one whose default type holds the
     most of this file's weights wins.
@@ -45,7 +49,7 @@ def nearest_preset(source: Source, qtypes: Mapping[str, QuantType]) -> str:
         preset_size = _matrix_bytes(decoder, preset_qtypes(source, preset))
         return abs(preset_size - size), -weights[PRESETS[preset]]
 
-    return min(QUANTIZED_PRESETS, key=distance)
+    return min(presets, key=distance)
 
 
 def _matrix_bytes(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> int:

@@ -53,10 +53,10 @@ def allocate_bits(
     ratio, wide = job.file.ratio
     narrow = {name: [qtype] for name, qtype in qtypes.items() if qtype.bits < wide.bits}
     fused = fused_with(linear_modules(plan.model.source))  # these are stored as one matrix
-    shapes = decoder.shapes()
+    shapes, tokens = decoder.shapes(), job.sensitivity_tokens(decoder)
 
     def solve(smoothed: bool) -> Mapping[str, QuantType]:
-        klds = model_klds(model, job.target.method, narrow, sequences, smoothed)
+        klds = model_klds(model, job.target.method, narrow, sequences, smoothed, tokens)
         costs: defaultdict[tuple[str, ...], float] = defaultdict(float)
         for name, (kld,) in klds.items():
             costs[fused.get(name, (name,))] += kld
@@ -75,7 +75,7 @@ def mix_solver(job: Job, model: FloatModel, sequences: Tensor | None) -> MixForB
     Only a file of few bits is smoothed, and smoothing changes the estimates. So the mix is first
     chosen as if it were smoothed, and is chosen again if it turns out too wide for that.
     """
-    choices = job.file.choices
+    choices, tokens = job.file.choices, job.sensitivity_tokens(model.decoder)
     assert choices
     candidates = {
         name: [qtype for qtype in options if qtype]
@@ -85,7 +85,7 @@ def mix_solver(job: Job, model: FloatModel, sequences: Tensor | None) -> MixForB
 
     @cache
     def klds(smoothed: bool) -> dict[str, list[float]]:
-        return model_klds(model, job.target.method, candidates, sequences, smoothed)
+        return model_klds(model, job.target.method, candidates, sequences, smoothed, tokens)
 
     def solve(budget: int) -> Mix:
         if job.may_smooth:

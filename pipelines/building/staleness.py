@@ -11,7 +11,7 @@ from converters.errors import InputError
 from converters.target import Target
 from pipelines.building.scan import float_model
 from pipelines.inputs.extra_inputs import extra_input_hashes, open_extra_inputs
-from pipelines.planning.jobs import Job, needs_text
+from pipelines.planning.jobs import Job, plan_job
 from pipelines.planning.plan import Plan
 from pipelines.planning.text_split import extra_samples, split_text
 from pipelines.store.hashes import build_version, digest
@@ -52,11 +52,13 @@ def content_hashes(
     text_given = recipe.calibration.text is not None
     # A target's hash is of the split that it would get alone. That is usually the plan's split.
     splits = {extra_samples(recipe, [job.target for job in plan.jobs]): plan.text_split}
+    planned = {job.name: job for job in plan.jobs if job.target == targets.get(job.name)}
 
-    def content_hash(target: Target) -> str | None:
-        calibrated, extra = needs_text(target, text_given), extra_samples(recipe, [target])
+    def content_hash(name: str, target: Target) -> str | None:
+        extra = extra_samples(recipe, [target])
         try:
-            files = open_extra_inputs(target, model.source.decoder)
+            job = planned.get(name) or plan_job(model.source, name, target, text_given)
+            calibrated, files = job.calibrated, open_extra_inputs(target, model.source.decoder)
             if calibrated and text_given and not splits.get(extra):
                 splits[extra] = split_text(model.source, recipe, extra, plan.validation_text, [])
         except InputError:
@@ -66,7 +68,7 @@ def content_hashes(
         extra_inputs = files and (files.revision or extra_input_hashes(files, model.cache))
         return digest(source.content_sha256, source.name, text, extra_inputs)
 
-    return {name: content_hash(target) for name, target in targets.items()}
+    return {name: content_hash(name, target) for name, target in targets.items()}
 
 
 def is_stale(

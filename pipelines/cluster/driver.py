@@ -113,14 +113,16 @@ def _start_targets(build: ClusterBuild, prepared: Any, pending: Pending) -> Buil
         largest = max(calibrated, key=lambda needs: needs["memory"])
     if calibrated and (plan.sampled_tokens or any(job.mixes for job in plan.jobs)):
         shared.append(_submit(tasks.statistics, largest, build.context, fingerprint))
-    fast = [job.name for job in plan.jobs if job.target.effort == "fast" and shares_pass(job)]
+    records = {job.name: intact_record(folder, job.name) for job in plan.jobs}
+    sharing = filter(shares_pass, plan.jobs)
+    fast = {job.name: records[job.name] for job in sharing if job.target.effort == "fast"}
     spread = []
     if fast and (workers := slots(largest)) > 1:
         spans = block_spans(len(plan.model.source.decoder.blocks), workers)
         submit = partial(_submit, tasks.blocks, largest, build.context, fingerprint, fast)
         spread = [submit(span, *shared) for span in spans]
     for job in plan.jobs:
-        needs, earlier = build.targets[job.name], intact_record(folder, job.name)
+        needs, earlier = build.targets[job.name], records[job.name]
         after = (shared if job.calibrated else []) + (spread if job.name in fast else [])
         task = _submit(tasks.target, needs, build.context, fingerprint, job.name, earlier, *after)
         pending[task] = build, job

@@ -1,8 +1,8 @@
 """This module has the tasks that run on the nodes. Ray runs a task again if its worker is lost."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from pipelines.building.records import manifest_header
 from pipelines.building.scan import check_values, float_model
 from pipelines.building.scoring import score_source
 from pipelines.building.shared_pass import SharedPass, quantize_together
+from pipelines.building.staleness import is_current
 from pipelines.inputs.extra_inputs import open_extra_inputs
 from pipelines.inputs.model import open_model
 from pipelines.planning.plan import Plan, with_model
@@ -48,15 +49,24 @@ def statistics(context: TaskContext, fingerprint: str) -> None:
     with _open_plan(context, fingerprint) as (plan, _):
         for job in plan.jobs:
             if (sequences := calibration_sequences(plan, job)) is not None and job.mixes:
-                measure_sensitivities(float_model(plan.model), sequences)
+                model = float_model(plan.model)
+                measure_sensitivities(model, sequences, job.sensitivity_tokens(model.decoder))
 
 
 def blocks(
-    context: TaskContext, fingerprint: str, names: list[str], span: range, *after: None
+    context: TaskContext,
+    fingerprint: str,
+    earlier: Mapping[str, Record | None],
+    span: range,
+    *after: None,
 ) -> None:
-    """Cache some blocks of targets that have no quantized stream."""
+    """Cache some blocks of the targets in `earlier`, which have no quantized stream."""
     with _open_plan(context, fingerprint) as (plan, _):
-        quantize_together(plan, [job for job in plan.jobs if job.name in names], span)
+        jobs = [job for job in plan.jobs if job.name in earlier]
+        jobs = [job for job in jobs if not is_current(plan, job, earlier[job.name])]
+        # After an error each target's own task does the rest, so that only one at fault fails.
+        with suppress(*builder.TARGET_ERRORS):
+            quantize_together(plan, jobs, span)
 
 
 def target(

@@ -15,7 +15,6 @@ import torch
 
 from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
-from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
 from quantizers.distillation.training import count_rounds, count_steps
 from quantizers.kernels.hessian import add_cross
 from quantizers.kernels.matmul import layer_matmul
@@ -58,12 +57,12 @@ def _shared_seconds(plan: Plan, job: Job) -> dict[Hashable, float]:
             seconds["Hessians", tokens] = tokens * sums * _hessian_time(decoder.hidden, dtype)
     if job.calibrated and job.mixes:
         # Sensitivities take two passes forward and one back, and one expert's Hessians in a layer.
-        used = min(tokens, SENSITIVITY_TOKENS)
+        used = min(tokens, job.sensitivity_tokens(decoder))
         total = 3 * used * _token_time(plan, dtype, dtype == torch.float32)
         for k in (width for layer in decoder.all_layers for width in _hessian_widths(layer)):
             total += used * k**2 * _hessian_time(decoder.hidden, dtype)
             total += k**3 / 3 * _matmul_time(decoder.hidden, torch.float32)
-        seconds["sensitivities", tokens] = total
+        seconds["sensitivities", tokens, used] = total
     if job.calibrated and plan.sampled_tokens:
         samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)
         batch = sampling_batches(decoder, samples, SAMPLE_TOKENS, dtype)[0].stop

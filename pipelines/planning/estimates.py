@@ -41,7 +41,8 @@ def building_memory(plan: Plan, job: Job) -> int:
         activations = sum(map(_in_memory, _activations(plan, job)))
         widest = max(columns for _, columns in decoder.matrices().values())
         factorizes = (method and method.feedback and job.target.quantized) or not job.target.type
-        hessians = int(HESSIAN_COPIES * 4 * widest**2) if factorizes else 0
+        copies = HESSIAN_COPIES + _beside_shared_hessians(plan, job)
+        hessians = int(copies * 4 * widest**2) if factorizes else 0
         peaks.append(activations + hessians + block)
         if costs.streams:
             peaks.append(activations + costs.writing_memory)
@@ -54,6 +55,16 @@ def building_memory(plan: Plan, job: Job) -> int:
             kv_cache = samples * decoder.cache_bytes(SAMPLE_TOKENS, plan.model.dtype)
             peaks.append(min(CACHE_BYTES, kv_cache) + block)
     return PROCESS_BYTES + max(peaks)
+
+
+def _beside_shared_hessians(plan: Plan, job: Job) -> bool:
+    """Return whether the target has Hessians of its own, while the pass keeps others' too."""
+
+    def has_stream(job: Job) -> bool:
+        config = job.quant_config(plan.model.source.decoder, job.file.qtypes)
+        return config.own_stream if job.target.type else job.may_have_stream
+
+    return has_stream(job) and any(j.calibrated_method and not has_stream(j) for j in plan.jobs)
 
 
 def engine_memory(plan: Plan, job: Job) -> int:

@@ -17,10 +17,12 @@ from pipelines.inputs.extra_inputs import open_extra_inputs
 from pipelines.planning.pins import with_pins
 from pipelines.quantizing.config import QuantConfig
 from pipelines.recipe.sections import Validation
+from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
 from quantizers.methods import QUICKEST_METHOD, method_named
 from quantizers.methods.method import Calibrated, Method, uncalibrated_layers
 from quantizers.methods.smoothing import is_smoothed, mean_bits
 from quantizers.model.decoder import Decoder
+from quantizers.model.layers import MoE
 from quantizers.qtypes.qtype import QuantType
 
 MAX_TRIALS = 5  # on held-out text, in a search for `max_kld`
@@ -67,6 +69,11 @@ class Job:
         """Return whether it gets a quantized stream of its own, if its codes are narrow enough."""
         method = self.calibrated_method
         return bool(method and method.feedback) and self.target.effort != "fast"
+
+    def sensitivity_tokens(self, decoder: Decoder) -> int:
+        """`effort: fast` takes half as many, unless experts would each see too few."""
+        is_halved = self.target.effort == "fast" and not decoder.layers(MoE)
+        return SENSITIVITY_TOKENS // 2 if is_halved else SENSITIVITY_TOKENS
 
     def quant_config(self, decoder: Decoder, qtypes: Mapping[str, QuantType]) -> QuantConfig:
         smoothed = self.method and is_smoothed(self.method, decoder, qtypes, self.target.smoothing)

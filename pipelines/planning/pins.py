@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from converters.checkpoint.source import Source
 from converters.converter import Converter
 from converters.errors import InputError
-from converters.export.plan import Choices, FilePlan
+from converters.export.plan import Choices, FilePlan, pinned_by
 from converters.target import Target
 from quantizers.model.decoder import Decoder
 from quantizers.model.names import role_of
@@ -56,8 +55,7 @@ def with_pins(
 
 def _matching_groups(decoder: Decoder, choices: Choices, pattern: str) -> list[tuple[str, ...]]:
     """Return the groups of matrices that a glob or a tensor role names."""
-    glob = decoder.head if pattern == "head" else pattern
-    matched = {n for n in decoder.matrices() if fnmatchcase(n, glob) or role_of(n) == glob}
+    matched = pinned_by(decoder, pattern)
     groups = [names for names in choices.options if matched.intersection(names)]
     if not groups:
         roles = dict.fromkeys([*map(role_of, decoder.matrices()), "head"])

@@ -64,9 +64,10 @@ class Plan:
     def calibration_stride(self, job: Job) -> int:
         """Return n, where the target is calibrated on every nth sample.
 
-        Experts each see only a share of the tokens, so a model that has them keeps all.
+        Experts each see only a share of the tokens, so a model that has them keeps all. So does a
+        format with a stage of its own, which may train on them.
         """
-        if job.target.effort != "fast" or self.model.source.decoder.layers(MoE):
+        if job.target.effort != "fast" or job.format.stage or self.model.source.decoder.layers(MoE):
             return 1
         return max(1, self.calibration_tokens // FAST_TOKENS)
 

@@ -72,7 +72,18 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
 
         targets = {name: recipe.targets[name] for name in names}
         text_given = recipe.calibration.text is not None
-        calibrated = any(needs_text(target, text_given) for target in targets.values())
+        jobs = {}
+        for name, target in targets.items():
+            with defer_error():
+                jobs[name] = job = plan_job(source, name, target, text_given)
+                if request.validate:
+                    job.converter.engine_inputs(building=True)
+                if request.validate or target.max_kld:
+                    _check_context(job, scored)
+
+        refused = (target for name, target in targets.items() if name not in jobs)
+        calibrated = any(job.calibrated for job in jobs.values())
+        calibrated |= any(needs_text(target, text_given) for target in refused)
         split = held_out = None
         tokens = sampled = 0
         with defer_error():
@@ -85,24 +96,17 @@ def preflight(recipe: Recipe, request: Request) -> Plan:
                 sampled = 0 if text_given else tokens - len(built_in_ids(source.tokenizer, tokens))
             if any(target.distilled or target.max_kld for target in targets.values()):
                 held_out = held_out_text(source, recipe, split)
-
-        jobs = []
-        for name, target in targets.items():
-            with defer_error():
-                jobs.append(job := plan_job(source, name, target, text_given))
-                if request.validate:
-                    job.converter.engine_inputs(building=True)
-                if request.validate or target.max_kld:
-                    _check_context(job, scored)
-                if tokens < (minimum := job.file.min_tokens):
-                    problem = f"Under {minimum:,} tokens, {name} may be poorly fitted"
-                    warnings.append(f"{problem}. Raise calibration.samples.")
+    warnings += [
+        f"Under {minimum:,} tokens, {name} may be poorly fitted. Raise calibration.samples."
+        for name, job in jobs.items()
+        if tokens < (minimum := job.file.min_tokens)
+    ]
     return Plan(
         recipe=recipe,
         output=output,
         model=model,
         device=model.device.type if request.device == "auto" else request.device,
-        jobs=jobs,
+        jobs=list(jobs.values()),
         keeps_others=bool(request.only),
         text_split=split,
         sampled_tokens=sampled,

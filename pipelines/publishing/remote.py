@@ -116,8 +116,9 @@ def _carry_over(record: Record, old: Manifest, new: Manifest, added: Iterable[Re
     same_tasks &= _task_settings(old.recipe.validation) == _task_settings(new.recipe.validation)
     stale = _validation_limits(old.recipe.validation) != _validation_limits(new.recipe.validation)
     if record.calibration:
-        texts = {other.calibration.ids_sha256 for other in added if other.calibration}
-        same_text = texts <= {record.calibration.ids_sha256}
+        # `effort: fast` takes fewer samples of the same text, so they cannot be compared.
+        own, texts = record.calibration, (other.calibration for other in added if other.calibration)
+        same_text = all(t.ids_sha256 == own.ids_sha256 for t in texts if t.samples == own.samples)
         stale |= old.recipe.calibration != new.recipe.calibration or not same_text
     tasks = record.tasks if same_tasks else {}
     return record.changed(earlier_recipe=record.earlier_recipe or stale, tasks=tasks)

@@ -25,6 +25,7 @@ def model_klds(
     candidates: Mapping[str, Sequence[QuantType]],
     sequences: Tensor | None,
     smoothed: bool,
+    tokens: int = SENSITIVITY_TOKENS,
 ) -> dict[str, list[float]]:
     """Return each matrix's estimated KLD in each of its candidate types.
 
@@ -50,7 +51,7 @@ def model_klds(
         return [sum(terms) for terms in zip(*klds, strict=True)]
 
     def compute() -> dict[str, list[float]]:
-        measured = None if sequences is None else measure_sensitivities(model, sequences)
+        measured = None if sequences is None else measure_sensitivities(model, sequences, tokens)
         klds = {}
         with step("Estimating each type's KLD", len(candidates)) as tick:
             for name, qtypes in candidates.items():
@@ -58,13 +59,15 @@ def model_klds(
                 tick()
         return klds
 
-    inputs = (model.cache_key, method_name, candidates, sequences, smoothed)
+    inputs = (model.cache_key, method_name, candidates, sequences, smoothed, tokens)
     return dict(cached_json(model.cache, "mix", inputs, compute))
 
 
-def measure_sensitivities(model: FloatModel, sequences: Tensor) -> Part:
-    """Return the fields of each matrix's `Sensitivity`, under keys such as `3.q:rows`."""
-    count = min(len(sequences), max(1, SENSITIVITY_TOKENS // sequences.shape[1]))
+def measure_sensitivities(
+    model: FloatModel, sequences: Tensor, tokens: int = SENSITIVITY_TOKENS
+) -> Part:
+    """Return each matrix's `Sensitivity` on so many tokens, under keys such as `3.q:rows`."""
+    count = min(len(sequences), max(1, tokens // sequences.shape[1]))
     # The subset is random, because neighbouring sequences of a text are alike.
     order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
     decoder, subset = model.decoder, sequences[order[:count]]

@@ -14,6 +14,9 @@ from quantizers.kernels.search import uses_triton
 from quantizers.model.decoder import Decoder
 from quantizers.model.forward import Weights
 
+# A further stream goes to the GPU only if this many fit, which leaves room for the shared buffers.
+SPARE_ROOM = 6
+
 
 @dataclass(frozen=True)
 class FloatModel:
@@ -37,7 +40,10 @@ class FloatModel:
     def allocate(
         self, folder: Path, shape: Sequence[int], dtype: torch.dtype, mapped: bool = False
     ) -> Tensor:
-        """Allocate a buffer on the GPU if it fits there, and else in memory or in `folder`."""
-        if self.fits_on_gpu(prod(shape) * dtype.itemsize):
+        """Allocate a buffer on the GPU if it fits there, and else in memory or in `folder`.
+
+        A `mapped` buffer is one of many. It takes no memory, and only spare room on the GPU.
+        """
+        if self.fits_on_gpu(prod(shape) * dtype.itemsize * (SPARE_ROOM if mapped else 1)):
             return torch.empty(shape, dtype=dtype, device=self.device)
         return scratch_tensor(folder, shape, dtype, mapped)

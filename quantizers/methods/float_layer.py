@@ -92,7 +92,7 @@ def run_float_layer(
     width = layer.hidden if layer.post_norm else 0
     outputs, scratch = buffer.tensor_split([shape.numel() * width])
     outputs = outputs.view(*shape, width)
-    for batch in batches(before.residual):
+    for batch in batches(before.residual, device):
         state, normed, inner, output = layer.forward(params, before[batch].to(device))
         after[batch] = state
         if layer.post_norm:

@@ -80,7 +80,7 @@ class LayerwisePass:
         """Return the Hessian of the head's inputs, once the stream has passed all the blocks."""
         residual, norm = self.state.residual, self.weights("final_norm").to(self._buffer.dtype)
         hessian = torch.zeros(self.decoder.hidden, self.decoder.hidden, device=norm.device)
-        for batch in batches(residual):
+        for batch in batches(residual, norm.device):
             normed = rms_norm(residual[batch].to(norm.device), norm, self.decoder.epsilon)
             add_gram(hessian, normed.flatten(0, 1))
         return mirrored(hessian)

@@ -61,9 +61,9 @@ def routed_inputs(
     layer: MoE, params: Params, residual: Tensor, buffer: Tensor
 ) -> tuple[Tensor, list[ExpertTokens]]:
     """Return the experts' inputs [tokens, hidden], kept in `buffer`, and each expert's tokens."""
-    routes = []
-    for batch in batches(residual):
-        normed = layer.normalize(params, residual[batch].to(params[layer.norm].device))
+    routes, device = [], params[layer.norm].device
+    for batch in batches(residual, device):
+        normed = layer.normalize(params, residual[batch].to(device))
         buffer[batch].copy_(normed)
         routes.append(torch.stack(layer.route(params, normed.flatten(0, 1))).cpu())
     probs, weights = torch.cat(routes, dim=1)

@@ -36,9 +36,13 @@ def load_block(
     return Params({n: t.to(dtype) if n == unsliced(n) else t for n, t in stored.items()}, matmul)
 
 
-def batches(sequences: Tensor) -> list[slice]:
-    """Split the sequences into batches that stay near a CPU's cache, or that keep a GPU busy."""
-    tokens = BATCH_TOKENS if sequences.is_cpu else GPU_BATCH_TOKENS
+def batches(sequences: Tensor, device: torch.device | None = None) -> list[slice]:
+    """Split the sequences into batches that stay near a CPU's cache, or that keep a GPU busy.
+
+    Some statistics depend on the batches. So name the `device` that computes them, if the sequences
+    may lie elsewhere.
+    """
+    tokens = BATCH_TOKENS if (device or sequences.device).type == "cpu" else GPU_BATCH_TOKENS
     return list(chunks(len(sequences), sequences.shape[1], tokens))
 
 

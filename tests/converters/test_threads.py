@@ -14,6 +14,7 @@ from converters.threads import default_threads, respect_cpu_quota, spin_settings
 def eight_cores_of_two_threads(monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 16 if logical else 8)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
 
 
 @pytest.mark.parametrize(("allowed", "threads", "variable"), [(16, 8, None), (3, 3, "3")])
@@ -32,12 +33,14 @@ def test_the_users_own_settings_stay(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads GNU OpenMP's report")
-def test_the_pools_of_torch_and_numba_follow_the_quota_and_spin_briefly():
-    program = """
+@pytest.mark.parametrize("first", ["", "import torch"])
+def test_the_pools_of_torch_and_numba_follow_the_quota_and_spin_briefly(first):
+    program = f"""
 import contextlib, psutil, quantkiln
 psutil.cpu_count = lambda logical=True: 8
+{first}
 with contextlib.suppress(quantkiln.InputError):
-    quantkiln.plan({})
+    quantkiln.plan(dict())
 import numba, torch, quantizers.kernels.cpu.jit
 print(torch.get_num_threads(), numba.get_num_threads())
 """

@@ -52,6 +52,8 @@ def quantize_dense(
 
     def quantize(qtypes: Mapping[str, QuantType], stream: BlockState | None) -> QuantizedLayer:
         params = observed.own_params(int8=is_coarse(qtypes.values()))
+        if stream:  # to make room for its own Hessian
+            shared_inner.free_factors()
         # 1. Quantize the input projections.
         hessian, correction = observe_inputs(observed, stream, scales) if stream else (shared, None)
         rows = row_hessians if _rows_gain(observed, qtypes) else {}
@@ -72,7 +74,7 @@ def quantize_dense(
         if stream:
             stored = {out: results[out]}
             params = dequantize_projections(stored, params, inners.dtype, inner_scales, {})
-            for batch in batches(inners):
+            for batch in batches(inners, observed.device):
                 output = layer.output(params, inners[batch].to(observed.device))
                 stream.residual[batch] += layer.update(params, output).to(stream.residual.device)
         return results | vectors
@@ -91,7 +93,7 @@ def observe_inputs(
     """Return H = YᵀY for the input projections, and the correction (X − Y)ᵀY (H + ridge·m·I)⁻¹."""
     layer, params, device = observed.layer, observed.params, observed.device
     sums, cross = torch.zeros(2, layer.hidden, layer.hidden, device=device)
-    for batch in batches(stream.residual):
+    for batch in batches(stream.residual, device):
         x, y = (
             layer.normalize(params, state.residual[batch].to(device)).flatten(0, 1)
             for state in (observed.before, stream)
@@ -109,7 +111,7 @@ def _observe_inner(
     layer, device = observed.layer, observed.device
     sums = torch.zeros(layer.inner_width(), layer.inner_width(), device=device)
     drift = sums.new_zeros(layer.hidden, layer.inner_width())
-    for batch in batches(inners):
+    for batch in batches(inners, device):
         state, after = stream[batch].to(device), observed.after.residual[batch].to(device)
         _, y, shared = layer.inputs(params, state)
         inners[batch].copy_(y)

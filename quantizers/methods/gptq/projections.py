@@ -50,9 +50,12 @@ class Hessian:
         key = column_order_key(qtype, self.matrix.shape[-1])
         if key not in self._factors:
             if len(self._factors) * self.matrix.nbytes >= MAX_FACTOR_BYTES:
-                self._factors.clear()
+                self.free_factors()
             self._factors[key] = factorize(self.matrix, qtype, self.damping, self.scales)
         return self._factors[key]
+
+    def free_factors(self) -> None:
+        self._factors.clear()
 
 
 def ridge_solve(rows: Tensor, hessian: Tensor, ridge: float = RIDGE) -> Tensor:

@@ -144,7 +144,7 @@ def batched(tensors: Sequence[Tensor]) -> Tensor:
 
 def add_to_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
     """Add a batch of experts' outputs to their tokens' rows."""
-    if rows.ndim == 1:
-        total.index_add_(0, rows, values.to(total))
+    if rows.ndim == 1 or total.is_cpu:
+        total.index_add_(0, rows.flatten(), values.flatten(0, -2).to(total))
     else:  # Rows repeat, and on a GPU only this adds to them in a fixed order.
         total.index_put_((rows,), values.to(total), accumulate=True)

@@ -102,3 +102,13 @@ def test_the_plans_total_counts_shared_work_once(tiny, tmp_path):
     alone = [target["building_seconds"] for target in planned["targets"].values()]
     assert max(alone) < planned["building_seconds"] < sum(alone)
     assert 0 < planned["fast_building_seconds"] < planned["building_seconds"]
+
+
+def test_q8_0_needs_no_long_text_and_stays_current_when_the_text_changes(tiny, tmp_path):
+    (tmp_path / "short.txt").write_text("Too short.", "utf-8")
+    recipe = {"source": tiny, "targets": {"t": {"format": "gguf", "type": "Q8_0"}}}
+    first, second = (
+        pipelines.build(recipe | {"calibration": text}, tmp_path / "out", validate=False)
+        for text in (LITTLE_TEXT, {"text": str(tmp_path / "short.txt")})
+    )
+    assert first["targets"]["t"]["content_sha256"] == second["targets"]["t"]["content_sha256"]

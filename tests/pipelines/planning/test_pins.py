@@ -64,6 +64,7 @@ def test_refused_pins(tiny, tmp_path, keys, message):
     ("pins", "file", "preset", "published"),
     [
         ({"*": "Q4_0"}, "model-mixed.gguf", "Q4_0", "m-t-Q4_0.gguf"),
+        (dict.fromkeys(("gate", "up", "down"), "F16"), "model-mixed.gguf", "f16", "m-t-F16.gguf"),
         (
             {"head": "F16", "embedding": "F16", "0.v": "F16"},
             "model-Q8_0.gguf",

@@ -184,3 +184,9 @@ def test_a_gpu_rules_out_iq1_m_for_a_mix_but_leaves_a_preset_exact(wide):
     assert cpu - gpu == {QTYPES["IQ1_M"]}
     keys = {"type": "IQ1_M", "tensors": {"0.gate": "Q4_K", "head": "IQ1_M"}}
     assert file_plan(wide, device="gpu", **keys) == file_plan(wide, **keys)
+
+
+def test_pins_overrule_a_gpus_fast_paths(wide):
+    pins = {"0.gate": "Q4_K", "0.up": "Q6_K", "0.down": "IQ1_M"}
+    options = file_plan(wide, size="5bpw", device="gpu", tensors=pins).choices.options
+    assert all(list(options[name,]) == [QTYPES[kind]] for name, kind in pins.items())

@@ -143,15 +143,18 @@ def test_scores_on_other_task_files_do_not_stay(home, hub, earlier, stays):
     assert hub_manifest(hub)["targets"]["a"].get("tasks") == (TASKS if stays else None)
 
 
-def test_a_target_of_another_calibration_text_is_marked(home, hub):
+@pytest.mark.parametrize("fewer_samples", [False, True])
+def test_a_target_of_another_calibration_text_is_marked(home, hub, fewer_samples):
     def calibrate(manifest):
         ((name, record),) = manifest["targets"].items()
         record["calibration"] = record["validation"] | {"ids_sha256": name}
+        record["calibration"]["samples"] *= 4 if fewer_samples and name == "a" else 1
 
     for name in ("first", "second"):
         edit_manifest(home / name, calibrate)
         publish_build(home / name)
-    assert b"a: built before the recipe changed" in hub.repos["me/x"].files["README.md"]
+    marked = b"a: built before the recipe changed" in hub.repos["me/x"].files["README.md"]
+    assert marked != fewer_samples
 
 
 def test_a_target_that_arrives_in_the_meantime_is_not_deleted(home, hub):
