@@ -64,7 +64,8 @@ def test_refused_pins(tiny, tmp_path, keys, message):
     ("pins", "file", "preset", "published"),
     [
         ({"*": "Q4_0"}, "model-mixed.gguf", "Q4_0", "m-t-Q4_0.gguf"),
-        (dict.fromkeys(("gate", "up", "down"), "F16"), "model-mixed.gguf", "f16", "m-t-F16.gguf"),
+        # This is still nearest to Q8_0, which is also the size of this narrow model's Q6_K.
+        (dict.fromkeys(("gate", "up", "down"), "F16"), "model-mixed.gguf", "Q6_K", "m-t-Q6_K.gguf"),
         (
             {"head": "F16", "embedding": "F16", "0.v": "F16"},
             "model-Q8_0.gguf",
@@ -85,4 +86,5 @@ def test_a_file_is_named_by_what_the_pins_leave_in_it(
     assert published in pipelines.publish(tmp_path / "out", "me/x")["me/x"]
     card = hub.repos["me/x"].files["README.md"].decode()
     assert f"llama-cli -hf me/x:{preset}\n" in card
-    assert f"{list(record['tensors'].values()).count(preset)} × {preset}" in card
+    common = record["tensors"]["0.up"]
+    assert f"{list(record['tensors'].values()).count(common)} × {common}" in card
