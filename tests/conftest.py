@@ -94,3 +94,9 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield hub
+
+
+@pytest.fixture
+def no_shortlist(monkeypatch):
+    """Make the CPU run GPTQ's column loop under every candidate, as a GPU does."""
+    monkeypatch.setattr("quantizers.qtypes.error_feedback.SHORTLIST", 1000)

@@ -39,6 +39,14 @@ def search_nearest(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     return _run_on_cpu(search_nearest, inputs, *lookup_tables(levels), uniform)
 
 
+def shortlist_nearest(levels: Levels, count: int, *inputs: Tensor) -> Tensor:
+    """Return each row's best candidates, given a group, importance, steps and bases on the CPU."""
+    from quantizers.kernels.cpu.scalar_search import shortlist_nearest
+
+    arrays = (tensor.contiguous().numpy() for tensor in inputs)
+    return torch.from_numpy(shortlist_nearest(*arrays, np.array(levels, np.float32), count))
+
+
 def search_gptq(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Run GPTQ through one group, given weights, carried, feedback, loss weights, steps, bases."""
     if not inputs[0].is_cpu:

@@ -152,6 +152,9 @@ class Candidates:
     steps: Tensor
     bases: Tensor
 
+    def subset(self, indices: Tensor) -> "Candidates":
+        return Candidates(*(each.gather(-1, indices) for each in vars(self).values()))
+
     def select(self, best: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scale and the offset of each group's candidate number `best`."""
         index = best[..., None]

@@ -47,7 +47,13 @@ from quantizers.kernels.cholesky import (
 )
 from quantizers.kernels.codebook import VECTOR_SIZE, Codebook
 from quantizers.kernels.matmul import chunks, fast_dtype, linear, row_chunks
-from quantizers.kernels.search import gpu_tables, search_codebook, search_gptq, uses_triton
+from quantizers.kernels.search import (
+    gpu_tables,
+    search_codebook,
+    search_gptq,
+    shortlist_nearest,
+    uses_triton,
+)
 from quantizers.qtypes.candidates import candidates, choose_d_dmin, feedback_trials, only_candidate
 from quantizers.qtypes.nearest import quantize_nearest
 from quantizers.qtypes.qtype import Quantized, QuantType, d_dmin_by_group, grouped, stack_rows
@@ -56,6 +62,9 @@ from quantizers.qtypes.qtype import Quantized, QuantType, d_dmin_by_group, group
 # column loop, which then goes through them in segments of `SEGMENT_COLUMNS`.
 MAX_SEARCH_WIDTH = 256
 SEGMENT_COLUMNS = 32
+# On a CPU, only so many candidates go through the column loop: the best for round-to-nearest.
+# Feedback within a group changes their ranking little, so the loss rises by about 0.2% at most.
+SHORTLIST = 4
 # This is the paper's block size B ("lazy batch updates"). The errors of all earlier batches reach
 # a batch through one large matmul, instead of many thin ones.
 BATCH_COLUMNS = 256
@@ -256,6 +265,9 @@ def _column_loop(
                 updated = original + solve_triangular(feedback, carried, upper=True, left=False)
                 shared = None if group_d_dmin is None else group_d_dmin[:, group]
                 tried = candidates(qtype, updated, shared, search)
+                if weight.is_cpu and not qtype.codebook and len(search.step_factors) > SHORTLIST:
+                    ranked = updated, loss_weights, tried.steps, tried.bases
+                    tried = tried.subset(shortlist_nearest(qtype.levels, SHORTLIST, *ranked))
 
             # Quantize the group's columns under each candidate, and keep each row's best.
             if qtype.codebook:

@@ -39,6 +39,7 @@ def test_the_mock_apple_gpu_lacks_what_a_real_one_does(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ALL_QTYPES)
+@pytest.mark.usefixtures("no_shortlist")
 def test_the_gpu_searches_quantize_as_the_cpu_kernels_do(name, monkeypatch):
     plug_in(monkeypatch)
     monkeypatch.setattr("quantizers.qtypes.error_feedback.fast_dtype", lambda _: torch.float32)

@@ -11,6 +11,7 @@ from fixtures.quantizing import quantize_blocks
 from fixtures.sources import open_source
 from quantizers.kernels import cholesky, matmul
 from quantizers.kernels.hessian import add_gram, mirrored
+from quantizers.kernels.search import shortlist_nearest
 from quantizers.methods import gptq, method_named
 from quantizers.methods.awq import fold
 from quantizers.methods.float_layer import run_float_layer
@@ -104,6 +105,28 @@ def test_feedback_beats_nearest_rounding(name):
     )
 
 
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "IQ4_NL"])
+def test_the_shortlist_has_the_best_distinct_candidates(name):
+    qtype, (group, hessian) = ALL_QTYPES[name], layer(rows=70, columns=32)
+    tried = candidates(qtype, group, None, feedback_trials(qtype))
+    values = tried.steps[..., None] * torch.tensor(qtype.levels) + tried.bases[..., None]
+    errors = (group[:, None, :, None] - values[:, :, None]).abs().amin(-1)
+    losses = errors.square() @ hessian.diagonal()
+    twice = tried.steps.repeat(1, 2), tried.bases.repeat(1, 2)
+    found = shortlist_nearest(qtype.levels, 4, group, hessian.diagonal(), *twice)
+    torch.testing.assert_close(losses.gather(1, found), losses.sort().values[:, :4])
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_K", "Q6_K", "int4-asym", "int4-ragged"])
+def test_the_shortlist_loses_little_against_all_candidates(monkeypatch, name):
+    qtype, (weight, hessian) = ALL_QTYPES[name], layer(rows=128)
+    damped = hessian + 0.5 * hessian.diagonal().median() * torch.eye(len(hessian))
+    shortlisted = loss(weight, with_feedback(weight, qtype, hessian, 0.5), damped)
+    monkeypatch.setattr(error_feedback, "SHORTLIST", 96)
+    assert shortlisted < 1.02 * loss(weight, with_feedback(weight, qtype, hessian, 0.5), damped)
+
+
+@pytest.mark.usefixtures("no_shortlist")
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "IQ4_NL", "int4-asym"])
 def test_compiled_loop_is_textbook_gptq(name):
     """The paper's form, with the inverse Hessian, one row and one candidate at a time."""

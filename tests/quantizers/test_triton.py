@@ -50,6 +50,7 @@ def assert_as_on_the_cpu(monkeypatch, quantize, *inputs):
         ("Q6_K", 3, 96),
     ],
 )
+@pytest.mark.usefixtures("no_shortlist")
 def test_the_fused_kernel_quantizes_as_the_cpu_does(monkeypatch, name, rows, columns):
     monkeypatch.setattr("quantizers.qtypes.error_feedback.BATCH_COLUMNS", 64)
     qtype, (weight, hessian) = small(name), layer(rows, columns)

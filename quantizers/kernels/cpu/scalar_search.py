@@ -92,6 +92,49 @@ def _nearest_level(x: Any, levels: Floats) -> Any:
 
 
 @kernel
+def shortlist_nearest(
+    group: Floats,  # [N, width]
+    importance: Floats,  # [width]
+    steps: Floats,  # [N, C]
+    bases: Floats,
+    levels: Floats,
+    count: int,
+) -> Indices:
+    """Return each row's `count` best candidates for round-to-nearest, the best first.
+
+    Candidates that were rounded to the same step and base have the same loss, and count as one.
+    """
+    rows, width = group.shape
+    choices = np.empty((rows, count), np.int64)
+    for tile in numba.prange((rows + LANES - 1) // LANES):
+        first = tile * LANES
+        values = load_tile(group, first)
+        tile_steps, tile_bases = load_tile(steps, first), load_tile(bases, first)
+        losses, indices = new_vectors(count), new_vectors(count)
+        losses[:], indices[:] = np.inf, 0
+        zero, infinity = splat(0), splat(np.inf)
+        for candidate in range(steps.shape[1]):
+            step, base = load(tile_steps, candidate), load(tile_bases, candidate)
+            inverse, loss = if_less(zero, step * step, splat(1) / step, zero), zero
+            for j in range(width):
+                x = load(values, j) - base
+                error = x - step * _nearest_level(x * inverse, levels)
+                loss = loss + splat(importance[j]) * error * error
+            # This is a step of insertion sort: each place keeps the better, and passes the worse on.
+            index = splat(candidate)
+            for place in range(count):
+                held, held_index = load(losses, place), load(indices, place)
+                store(losses, place, if_less(loss, held, loss, held))
+                store(indices, place, if_less(loss, held, index, held_index))
+                index = if_less(loss, held, held_index, index)
+                loss = if_less(loss, held, held, if_less(held, loss, loss, infinity))
+        for lane in range(min(LANES, rows - first)):
+            for place in range(count):
+                choices[first + lane, place] = indices[place, lane]
+    return choices
+
+
+@kernel
 def search_gptq(
     weights: Floats,  # [N, width]: w, in the order of quantizing
     carried: Floats,  # [N, width]: what the errors of earlier groups add to each target
