@@ -20,7 +20,7 @@ from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
 from quantizers.model.forward import batches
 from quantizers.model.params import Params
 from quantizers.model.state import BlockState
-from quantizers.qtypes.qtype import QuantType, is_coarse
+from quantizers.qtypes.qtype import Quantized, QuantType, is_coarse
 
 
 def quantize_dense(
@@ -47,18 +47,25 @@ def quantize_dense(
     shared = Hessian(observed.inputs.hessian, observed.tokens, scales, shared=True)
     shared_inner = Hessian(observed.inner.hessian, observed.tokens, inner_scales, shared=True)
     row_hessians = {}
-    if any(_rows_gain(observed, request.qtypes) for request in requests):
+    if any(_rows_gain(each.qtypes.get(role)) for each in requests for role in layer.score_heads()):
         row_hessians = estimate_row_hessians(layer, observed.own_params(int8=True), observed.before)
+    # Without a stream, a matrix depends only on its type. Neighbouring sizes have many in common.
+    previous: dict[str, Quantized] = {}
 
     def quantize(qtypes: Mapping[str, QuantType], stream: BlockState | None) -> QuantizedLayer:
         params = observed.own_params(int8=is_coarse(qtypes.values()))
+        results: QuantizedLayer = {
+            role: m for role, m in previous.items() if not stream and m.qtype == qtypes.get(role)
+        }
+        previous.clear()
         if stream:  # to make room for its own Hessian
             shared_inner.free_factors()
         # 1. Quantize the input projections.
         hessian, correction = observe_inputs(observed, stream, scales) if stream else (shared, None)
-        rows = row_hessians if _rows_gain(observed, qtypes) else {}
-        results = quantize_input_projections(
-            originals, qtypes, hessian, correction, row_scales, rows, params.matmul
+        missing = {role: weight for role, weight in originals.items() if role not in results}
+        rows = {role: each for role, each in row_hessians.items() if _rows_gain(qtypes.get(role))}
+        results |= quantize_input_projections(
+            missing, qtypes, hessian, correction, row_scales, rows, params.matmul
         )
         # 2. Run them on the quantized stream, to find the error that the output projection meets.
         hessian, correction, drift = shared_inner, None, None
@@ -68,7 +75,8 @@ def quantize_dense(
             hessian, drift = _observe_inner(observed, quantized, stream, inners, inner_scales)
             del quantized
         # 3. Quantize the output projection.
-        results[out] = quantize_output_projection(out_weight, qtypes.get(out), hessian, drift)
+        if out not in results:
+            results[out] = quantize_output_projection(out_weight, qtypes.get(out), hessian, drift)
         del hessian, drift
         # 4. Advance the quantized stream.
         if stream:
@@ -77,14 +85,16 @@ def quantize_dense(
             for batch in batches(inners, observed.device):
                 output = layer.output(params, inners[batch].to(observed.device))
                 stream.residual[batch] += layer.update(params, output).to(stream.residual.device)
+        else:
+            previous.update({role: m for role, m in results.items() if isinstance(m, Quantized)})
         return results | vectors
 
     return (quantize(request.qtypes, request.stream) for request in requests)
 
 
-def _rows_gain(observed: FloatLayer, qtypes: Mapping[str, QuantType]) -> bool:
-    """Return whether feedback between the rows of q and k gains anything. At 8 bits it does not."""
-    return any(qtypes[role].bits < 8 for role in observed.layer.score_heads() if role in qtypes)
+def _rows_gain(qtype: QuantType | None) -> bool:
+    """Return whether feedback between the rows of q or k gains anything. At 8 bits it does not."""
+    return qtype is not None and qtype.bits < 8
 
 
 def observe_inputs(

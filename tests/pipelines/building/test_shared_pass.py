@@ -9,6 +9,7 @@ from pipelines.planning import plan
 from pipelines.quantizing import blocks
 from pipelines.store import cache as stored
 from quantizers.methods import layerwise
+from quantizers.methods.gptq import projections
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import LITTLE_TEXT, build
 from tests.support.families import make_family
@@ -52,6 +53,27 @@ def test_a_targets_bytes_do_not_depend_on_the_others(tmp_path, cache, float_laye
             shutil.rmtree(cache / kind, ignore_errors=True)
         alone = hashes(build(tmp_path / "model", tmp_path / name, {name: target}))
         assert alone[name] == together[name], name
+
+
+def test_a_matrix_of_the_same_type_is_quantized_once(tiny, tmp_path, cache, monkeypatch):
+    calls, quantize = [], projections.quantize_gptq
+
+    def record(weight, qtype, *rest, **keywords):
+        calls.append(qtype.bits)
+        return quantize(weight, qtype, *rest, **keywords)
+
+    monkeypatch.setattr(projections, "quantize_gptq", record)
+    pinned = TARGETS["fast"] | {"tensors": {"*.k": "Q8_0"}}
+    alone = hashes(build(tiny, tmp_path / "alone", {"pinned": pinned}))
+    shutil.rmtree(cache / "blocks")
+    calls.clear()
+    build(tiny, tmp_path / "first", {"fast": TARGETS["fast"]})
+    once = calls.count(4)
+    shutil.rmtree(cache / "blocks")
+    calls.clear()
+    both = hashes(build(tiny, tmp_path / "both", {"fast": TARGETS["fast"], "pinned": pinned}))
+    assert calls.count(4) == once > 0 and 8 in calls
+    assert both["pinned"] == alone["pinned"]
 
 
 def test_a_stopped_pass_resumes_with_other_targets(tmp_path, cache, monkeypatch, capsys):
