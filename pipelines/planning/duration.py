@@ -27,8 +27,10 @@ from quantizers.model.sampling import SAMPLE_TOKENS, sampling_batches
 from quantizers.qtypes.error_feedback import factorize, quantize_gptq
 from quantizers.qtypes.qtype import QuantType, integer_qtype, is_coarse
 
-# The timed pieces are the smallest that take the same code paths as a large model does.
-TIMED_TOKENS, TIMED_WIDTH, TIMED_COLUMNS = 512, 768, 512
+# The timed pieces are the smallest that are about as efficient as a large model's. In a smaller
+# int8 matmul, converting the operands takes most of the time.
+TIMED_TOKENS, TIMED_WIDTH = 1024, 2048
+TIMED_ROWS, TIMED_COLUMNS = 768, 512
 
 
 def building_seconds(plan: Plan, *jobs: Job) -> float | None:
@@ -160,7 +162,7 @@ def _token_time(plan: Plan, dtype: torch.dtype, int8: bool = False, batch: int =
 @cache
 def _matmul_time(hidden: int, dtype: torch.dtype, int8: bool = False, batch: int = 0) -> float:
     """Return the seconds for one operation. A decoding `batch` is multiplied by 16-bit weights."""
-    width, matmul = min(hidden, _side()), layer_matmul(int8)
+    width, matmul = min(hidden, _side(TIMED_WIDTH)), layer_matmul(int8)
     x = _random(batch or TIMED_TOKENS, width).to(dtype)
     weight = _random(width, width).to(torch.bfloat16 if batch else dtype)
     return _median_seconds(lambda: matmul(x, weight)) / (2 * x.numel() * width)
@@ -169,7 +171,7 @@ def _matmul_time(hidden: int, dtype: torch.dtype, int8: bool = False, batch: int
 @cache
 def _hessian_time(hidden: int, dtype: torch.dtype) -> float:
     """Return the seconds for one operation of adding a batch of tokens to a Hessian."""
-    width = min(hidden, _side())
+    width = min(hidden, _side(TIMED_WIDTH))
     total, x = torch.zeros(width, width), _random(2 * TIMED_TOKENS, width).to(dtype)
     return _median_seconds(lambda: add_cross(total, x, x)) / (2 * x.numel() * width)
 
@@ -177,7 +179,7 @@ def _hessian_time(hidden: int, dtype: torch.dtype) -> float:
 @cache
 def _quantize_time(method: Method, qtype: QuantType, feedback: bool = False) -> float:
     """Return the seconds that a method takes to find one weight's code in this type."""
-    weight = _random(_side(), TIMED_COLUMNS)
+    weight = _random(_side(TIMED_ROWS), TIMED_COLUMNS)
     if feedback:
         factor = factorize(torch.eye(TIMED_COLUMNS), qtype, damping=1)
         return _median_seconds(lambda: quantize_gptq(weight, qtype, factor)) / weight.numel()
@@ -189,9 +191,9 @@ def _conversion_time() -> float:
     return _quantize_time(RTN, integer_qtype(4, 32))
 
 
-def _side() -> int:
+def _side(for_one_thread: int) -> int:
     """Return a matrix side that gives each thread about as much work on any machine."""
-    return TIMED_WIDTH * isqrt(torch.get_num_threads())
+    return for_one_thread * isqrt(torch.get_num_threads())
 
 
 def _random(rows: int, columns: int) -> torch.Tensor:
