@@ -120,7 +120,7 @@ def shortlist_nearest(
                 x = load(values, j) - base
                 error = x - step * _nearest_level(x * inverse, levels)
                 loss = loss + splat(importance[j]) * error * error
-            # This is a step of insertion sort: each place keeps the better, and passes the worse on.
+            # As in insertion sort, each place keeps the better and passes the worse on.
             index = splat(candidate)
             for place in range(count):
                 held, held_index = load(losses, place), load(indices, place)
