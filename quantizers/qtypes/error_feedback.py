@@ -63,8 +63,8 @@ from quantizers.qtypes.qtype import Quantized, QuantType, d_dmin_by_group, group
 MAX_SEARCH_WIDTH = 256
 SEGMENT_COLUMNS = 32
 # On a CPU, only so many candidates go through the column loop: the best for round-to-nearest.
-# Feedback within a group changes their ranking little, so the loss rises by about 0.2% at most.
-SHORTLIST = 4
+# Feedback within a group changes their ranking little, and most in `o`, whose groups lie in a head.
+SHORTLIST = 8
 # This is the paper's block size B ("lazy batch updates"). The errors of all earlier batches reach
 # a batch through one large matmul, instead of many thin ones.
 BATCH_COLUMNS = 256

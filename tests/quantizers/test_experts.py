@@ -88,6 +88,7 @@ def one_by_one(quantize_rows):
 
 @pytest.mark.parametrize("own_stream", [True, False])
 @pytest.mark.parametrize("roles", [("gate", "up", "down"), ("gate",)])
+@pytest.mark.usefixtures("no_shortlist")
 def test_experts_lose_as_little_in_batches_on_a_gpu(tmp_path, monkeypatch, own_stream, roles):
     decoder, floats = model_of(tmp_path, "qwen3.5-moe", num_experts=8)
     for index in range(len(decoder.blocks)):  # so that the experts need padding
