@@ -27,8 +27,8 @@ from quantizers.sparse.feed_forward import PREDICTOR_ROLES, run_dense, run_spars
 METRICS = ("predicted_sparsity", "recall")
 # A random choice skips firing neurons as often as any others, which gives a ratio of 1.
 CHANCE_RATIO = 0.75
-# With this share of the neurons computed, the engine is about as fast as on a dense file.
-# `benchmarks/sparse_speed.py` measures it.
+# With this share of the neurons computed, the engine gains little or nothing over a dense file,
+# depending on the CPU. `benchmarks/sparse_speed.py` measures it.
 BREAK_EVEN = 0.35
 
 
@@ -132,12 +132,12 @@ def chance_warnings(blocks: Sequence[Mapping[str, float]], text: str) -> list[st
 
 
 def speed_warnings(blocks: Sequence[Mapping[str, float]]) -> list[str]:
-    """Warn if so many neurons are left to compute that skipping the others gains nothing."""
+    """Warn if so many neurons are left to compute that skipping the others gains little."""
     computed = 1 - fmean(block["predicted_sparsity"] for block in blocks)
     if computed < BREAK_EVEN:
         return []
     return [
         f"The predictors leave {computed:.0%} of the neurons to compute. From about "
-        f"{BREAK_EVEN:.0%} on, PowerInfer on a CPU is no faster than with a dense file. Lower "
-        "recall, or build this model as onnx or openvino."
+        f"{BREAK_EVEN:.0%} on, PowerInfer on a CPU is little or no faster than with a dense "
+        "file. Lower recall, or build this model as onnx or openvino."
     ]
