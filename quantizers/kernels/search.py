@@ -43,8 +43,7 @@ def shortlist_nearest(levels: Levels, count: int, *inputs: Tensor) -> Tensor:
     """Return each row's best candidates, given a group, importance, steps and bases on the CPU."""
     from quantizers.kernels.cpu.scalar_search import shortlist_nearest
 
-    arrays = (tensor.contiguous().numpy() for tensor in inputs)
-    return torch.from_numpy(shortlist_nearest(*arrays, np.array(levels, np.float32), count))
+    return _run_on_cpu(shortlist_nearest, inputs, np.array(levels, np.float32), count)[0]
 
 
 def search_gptq(levels: Levels, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -79,6 +79,13 @@ def search_nearest(
 
 
 @inline
+def _reciprocals(steps: Any) -> Any:
+    """Return 1 / step in each lane, or zero where the step is zero."""
+    zero = splat(0)
+    return if_less(zero, steps * steps, splat(1) / steps, zero)
+
+
+@inline
 def _nearest_level(x: Any, levels: Floats) -> Any:
     """Clamp and round x if the levels are consecutive, and else compare it with each midpoint."""
     level, high = splat(levels[0]), splat(levels[-1])
@@ -99,7 +106,7 @@ def shortlist_nearest(
     bases: Floats,
     levels: Floats,
     count: int,
-) -> Indices:
+) -> tuple[Indices]:
     """Return each row's `count` best candidates for round-to-nearest, the best first.
 
     Candidates that were rounded to the same step and base have the same loss, and count as one.
@@ -115,7 +122,7 @@ def shortlist_nearest(
         zero, infinity = splat(0), splat(np.inf)
         for candidate in range(steps.shape[1]):
             step, base = load(tile_steps, candidate), load(tile_bases, candidate)
-            inverse, loss = if_less(zero, step * step, splat(1) / step, zero), zero
+            inverse, loss = _reciprocals(step), zero
             for j in range(width):
                 x = load(values, j) - base
                 error = x - step * _nearest_level(x * inverse, levels)
@@ -131,7 +138,7 @@ def shortlist_nearest(
         for lane in range(min(LANES, rows - first)):
             for place in range(count):
                 choices[first + lane, place] = indices[place, lane]
-    return choices
+    return (choices,)
 
 
 @kernel
@@ -166,7 +173,7 @@ def search_gptq(
         best, best_loss = zero, splat(np.inf)
         for candidate in range(candidates):
             step, base = load(tile_steps, candidate), load(tile_bases, candidate)
-            inverse, loss = if_less(zero, step * step, splat(1) / step, zero), zero
+            inverse, loss = _reciprocals(step), zero
             for j in range(width):
                 # Relative to the base, q is step · level.
                 original = load(weight, j) - base
