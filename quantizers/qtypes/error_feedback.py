@@ -101,6 +101,16 @@ class HessianFactor:
         return (self.order // self.width).tolist()
 
     @cached_property
+    def segment_inverses(self) -> dict[int, Tensor]:
+        """Invert each segment's block of F, by its first position. A matmul outruns a solve."""
+        blocks = {each.start: self.feedback[each, each] for each in self.segments}
+        identity = torch.eye(self.width, device=self.feedback.device)
+        return {
+            start: solve_triangular(block, identity[: len(block), : len(block)], upper=True)
+            for start, block in blocks.items()
+        }
+
+    @cached_property
     def vector_terms(self) -> tuple[Tensor, Tensor]:
         """Return `_vector_terms` of all groups at once."""
         blocks = _diagonal_blocks(self.feedback, self.width)
@@ -262,7 +272,7 @@ def _column_loop(
             else:
                 # These values would add no loss: they solve (original − q) F + carried = 0. They
                 # are the paper's updated weights at the moment when the loop reaches this group.
-                updated = original + solve_triangular(feedback, carried, upper=True, left=False)
+                updated = original.addmm(carried, factor.segment_inverses[positions.start])
                 shared = None if group_d_dmin is None else group_d_dmin[:, group]
                 tried = candidates(qtype, updated, shared, search)
                 if weight.is_cpu and not qtype.codebook and len(search.step_factors) > SHORTLIST:
