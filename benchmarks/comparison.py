@@ -64,6 +64,8 @@ def with_config(setup: Comparison, name: str, **changes: object) -> Comparison:
         for path in setup.checkpoint.glob("*.json"):
             shutil.copyfile(path, folder / path.name)
         config = json.loads((folder / "config.json").read_bytes()) | changes
+        for key in config.keys() & {"layer_types", "no_rope_layers"}:  # one entry for each block
+            config[key] = config[key][: config["num_hidden_layers"]]
         (folder / "config.json").write_text(json.dumps(config), "utf-8")
         source = open_source(setup.checkpoint, "whole")
         head = source.decoder.head
