@@ -12,7 +12,10 @@ from quantizers.model.decoder import Decoder
 from quantizers.model.layers import MoE
 
 # PEFT wraps the experts once for each parameter, and the keys do not say which wrapper has which.
-_FACTOR_A = re.compile(r"(.+\.experts)(\.base_layer)?\.lora_A(\.default)?\.weight")
+# GraniteMoE had a module for each of the two parameters.
+_FACTOR_A = re.compile(
+    r"(.+)\.(experts|input_linear|output_linear)(\.base_layer)?\.lora_A(\.default)?\.weight"
+)
 
 
 def split_fused_factors(
@@ -45,13 +48,14 @@ def split_fused_factors(
         if shape != shapes[fused] or (shape[0] == shape[1] and _is_peft_before_0_19(config)):
             a_slices, b_slices = b_slices.mT, a_slices.mT
         roles = fused.split("_")
+        trained = f"experts.{fused}_proj" if match[2] == "experts" else match[2]
         for expert, (a_slice, b_slice) in enumerate(zip(a_slices, b_slices, strict=True)):
             for role, rows in zip(roles, b_slice.chunk(len(roles)), strict=True):
-                module = f"{match[1]}.{expert}.{role}_proj"
+                module = f"{match[1]}.experts.{expert}.{role}_proj"
                 if f"{module}.lora_A.weight" in tensors:
                     raise InputError(f"{origin} adapts {module:.200} twice. Save it again.")
                 tensors |= {f"{module}.lora_A.weight": a_slice, f"{module}.lora_B.weight": rows}
-                trained_as[module] = f"{match[1]}.{fused}_proj"
+                trained_as[module] = f"{match[1]}.{trained}"
     return tensors, trained_as
 
 

@@ -30,8 +30,11 @@ GATHER_ZERO3 = (
 # torch.compile, FSDP and activation checkpointing also insert these in the middle of names.
 WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
-# transformers 5 holds all of a block's experts in two tensors.
-_FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
+# These tensors hold the matrices of all a block's experts. The first two are named by transformers
+# 5, and the others by GraniteMoE's published checkpoints.
+_FUSED_ROLES = {"experts.gate_up_proj": ("gate", "up"), "experts.down_proj": ("down",)}
+_FUSED_ROLES |= {"input_linear.weight": ("gate", "up"), "output_linear.weight": ("down",)}
+_FUSED_EXPERTS = re.compile(rf"(.+)\.({'|'.join(map(re.escape, _FUSED_ROLES))})")
 # These are buffers that transformers recomputes, and scales for activations or the KV cache.
 _NOT_WEIGHTS = re.compile(
     r"inv_freq|\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
@@ -78,10 +81,10 @@ def text_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> 
             )
         fused = _FUSED_EXPERTS.fullmatch(name)
         if fused and tensor.ndim == 3 and tensor.dtype in FLOAT_TYPES:
-            roles = fused[2].split("_")
+            roles = _FUSED_ROLES[fused[2]]
             for expert, matrix in enumerate(tensor[:MAX_EXPERTS]):
                 for role, rows in zip(roles, matrix.tensor_split(len(roles)), strict=True):
-                    tensors[f"{fused[1]}.{expert}.{role}_proj.weight"] = rows
+                    tensors[f"{fused[1]}.experts.{expert}.{role}_proj.weight"] = rows
         else:
             tensors[name] = tensor.squeeze(1) if tensor.ndim == 3 else tensor  # a Conv1d's weight
     return tensors
@@ -93,7 +96,7 @@ def hf_names(names: Collection[str], layout: HfLayout, family: Family) -> dict[s
     mapping: dict[str, str] = {}
     for name in names:
         words = [family.aliases.get(word, word) for word in WRAPPER.sub("", name).split(".")[-16:]]
-        suffixes = (".".join(words[start:]) for start in range(len(words)))
+        suffixes = (".".join(filter(None, words[start:])) for start in range(len(words)))
         mapping[name] = next((by_suffix[s] for s in suffixes if s in by_suffix), name)
     return mapping
 

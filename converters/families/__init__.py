@@ -12,7 +12,7 @@ from converters.families.chatglm import CHATGLM2, CHATGLM3, CHATGLM4, chatglm_fa
 from converters.families.family import Family
 from converters.families.gemma import GEMMA2, GEMMA3
 from converters.families.glm import GLM, GLM_0414
-from converters.families.granite import GRANITE
+from converters.families.granite import GRANITE, GRANITE_MOE
 from converters.families.llama import LLAMA
 from converters.families.mistral import MISTRAL, MIXTRAL
 from converters.families.phi3 import PHI3
@@ -20,7 +20,7 @@ from converters.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from converters.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from converters.families.smollm3 import SMOLLM3
 
-_LLAMAS = (LLAMA, AQUILA, GRANITE, MISTRAL, MIXTRAL, PHI3, SMOLLM3)
+_LLAMAS = (LLAMA, AQUILA, GRANITE, GRANITE_MOE, MISTRAL, MIXTRAL, PHI3, SMOLLM3)
 _GLMS = (CHATGLM2, CHATGLM3, CHATGLM4, GLM, GLM_0414)
 _QWENS = (QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE)
 FAMILIES = {family.name: family for family in (*_LLAMAS, GEMMA3, GEMMA2, *_GLMS, *_QWENS)}

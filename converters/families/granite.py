@@ -1,4 +1,7 @@
-"""Granite 3, and the dense Granite 4 with the same model_type, are Llama with four multipliers."""
+"""Granite 3, and the dense Granite 4 with the same model_type, are Llama with four multipliers.
+
+GraniteMoE also has experts, which are routed as Mixtral's are.
+"""
 
 from dataclasses import replace
 
@@ -18,6 +21,11 @@ def describe(config: Config) -> Decoder:
     return replace(decoder, embedding_scale=embedding, logit_divisor=logits)
 
 
+def describe_moe(config: Config) -> Decoder:
+    config.require(mlp_bias=False)  # transformers' GraniteMoE would ignore it
+    return llama.with_experts(describe(config), config)
+
+
 GRANITE = Family(
     name="granite",
     model_type="granite",
@@ -27,4 +35,15 @@ GRANITE = Family(
     defaults=llama.LLAMA.defaults,
     own_keys=KEYS,
     stop_tokens=("<|end_of_text|>",),
+)
+GRANITE_MOE = replace(
+    GRANITE,
+    name="granite-moe",
+    model_type="granitemoe",
+    describe=describe_moe,
+    tensors=llama.moe_tensors("block_sparse_moe", "gate_proj", "up_proj", "down_proj", "router"),
+    hf_class="GraniteMoe",
+    defaults={**GRANITE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
+    own_keys=(*KEYS, *llama.MOE_KEYS),
+    aliases={"layer": ""},  # Published checkpoints have the router's weight in `router.layer`.
 )

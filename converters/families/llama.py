@@ -82,11 +82,13 @@ def layer_tensors(**modules: str) -> dict[str, tuple[str, ...]]:
     }
 
 
-def moe_tensors(module: str, gate: str, up: str, down: str) -> dict[str, tuple[str, ...]]:
+def moe_tensors(
+    module: str, gate: str, up: str, down: str, router: str = "gate"
+) -> dict[str, tuple[str, ...]]:
     """Return `Family.tensors` for a model of experts, given the names of its modules."""
     expert = module + ".experts.{}."
     experts = layer_tensors(gate=expert + gate, up=expert + up, down=expert + down)
-    return ATTENTION_TENSORS | layer_tensors(router=f"{module}.gate") | experts
+    return ATTENTION_TENSORS | layer_tensors(router=f"{module}.{router}") | experts
 
 
 SHARED_TENSORS = {

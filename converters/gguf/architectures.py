@@ -88,6 +88,7 @@ ARCHITECTURES = {
     "gemma2": _gemma("gemma2", 2, 46, "score_cap"),
     "gemma3": _gemma("gemma3", 6, 62, UNTIED, "qk_norm", "rope by block"),
     "granite": Architecture("granite", _LLAMA | _MULTIPLIERS, interleaved=True),
+    "granite-moe": Architecture("granitemoe", _LLAMA | _MULTIPLIERS | {"MoE"}, interleaved=True),
     "phi3": Architecture("phi3", {PARTIAL_ROPE, UNTIED} | _LONGROPE),
     "qwen2": Architecture("qwen2", {UNTIED}),
     "qwen3": Architecture("qwen3", _QWEN3),

@@ -198,7 +198,7 @@ def _measure_experts(
             residual = residual.detach().requires_grad_()
             normed = layer.normalize(params, residual)
             _, weights = layer.route(params, normed)
-            output = layer.sum_experts(params, normed, weights)
+            output = layer.update(params, layer.sum_experts(params, normed, weights))
         grad_residual, grad_weights = torch.autograd.grad(output, [residual, weights], grad)
         importance += (weights * grad_weights).square_().sum(0)
         routing_weights.append(weights.detach())

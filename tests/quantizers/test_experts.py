@@ -12,8 +12,9 @@ from quantizers.allocation.sensitivity import sensitivities
 from quantizers.methods import method_named
 from quantizers.methods.routing import expert_tokens
 from quantizers.methods.rtn import rtn
+from quantizers.model.decoder import with_layers
 from quantizers.model.forward import final_states, logits
-from quantizers.model.layers import MoE
+from quantizers.model.layers import Layer, MoE
 from quantizers.model.names import in_block, unsliced
 from quantizers.qtypes import error_feedback
 from quantizers.qtypes.qtype import as_values, integer_qtype, stack_rows
@@ -71,6 +72,21 @@ def test_an_expert_that_no_token_chose_is_quantized_soundly(tmp_path, name):
     assert 0 < kld(expected, found) < 1.1 * kld(expected, nearest)
 
 
+def test_a_residual_scale_is_repaired_as_if_it_were_part_of_the_weights(tmp_path):
+    scaled, floats = model_of(tmp_path, "granite-moe", residual_multiplier=0.25)
+    outputs = {name: floats[name] / 4 for name in floats if name.endswith((".o", ".down"))}
+    folded = with_layers(scaled, Layer, residual_scale=1.0)
+    qtypes = {name: QTYPE for name in scaled.matrices() if in_block(name)}
+
+    def last_down(decoder, stacks):
+        method, weights = method_named("gptq").calibrated, as_slices(decoder, stacks)
+        *_, last, _ = quantize_blocks(method, decoder, weights, qtypes, SEQUENCES)
+        return last["1.down"].codes
+
+    same = last_down(scaled, floats) == last_down(folded, floats | outputs)
+    assert same.float().mean() > 0.99
+
+
 def one_by_one(quantize_rows):
     """Stand in for Triton's kernel, whose interpreter is too slow for a whole layer."""
 
@@ -113,7 +129,7 @@ def test_experts_lose_as_little_in_batches_on_a_gpu(tmp_path, monkeypatch, own_s
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
-@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma2", "granite"])
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma2", "granite", "granite-moe"])
 def test_estimates_are_near_what_quantization_costs(tmp_path, family):
     decoder, floats = model_of(tmp_path, family, tie_word_embeddings=False)
     weights, qtype = as_slices(decoder, floats), integer_qtype(5, 32)

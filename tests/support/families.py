@@ -53,6 +53,7 @@ CONFIGS = {
         | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     ),
 }
+CONFIGS["granite-moe"] = ("granitemoe", CONFIGS["granite"][1] | CONFIGS["mixtral"][1])
 CONFIGS["qwen3.5-moe"] = (
     "qwen3_5_moe_text",
     CONFIGS["qwen3.5"][1]

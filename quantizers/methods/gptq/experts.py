@@ -67,7 +67,7 @@ def quantize_experts(
     observed: FloatLayer, requests: Sequence[LayerRequest], smooth: bool
 ) -> Iterator[QuantizedLayer]:
     layer = observed.layer
-    assert isinstance(layer, MoE) and not layer.post_norm and layer.residual_scale == 1
+    assert isinstance(layer, MoE) and not layer.post_norm
     everyone = dict.fromkeys(range(len(layer.expert_names)), 0)
     batches = layer.expert_batches(everyone, uses_triton(observed.device))
     experts = (layer.expert_params(batch, observed.params) for batch in batches)
@@ -99,7 +99,8 @@ def _quantize_experts(
         return inner.mul_(tokens.weights.to(inner))
 
     def advance(tokens: TokenBatch, inner: Tensor, down: Tensor) -> None:
-        add_to_rows(stream, tokens.indices.to(stream.device), linear(inner, down))
+        update = layer.update(params, linear(inner, down))
+        add_to_rows(stream, tokens.indices.to(stream.device), update)
 
     # 1. Quantize each `gate` and `up`, and advance the quantized stream with the float `down`.
     inner_scales = []
@@ -147,7 +148,7 @@ def _quantize_experts(
                 weight = weight.minimum(token_weights(error, limit))
                 y = batch.inners[..., part, :].to(device) * weight.to(dtype)
                 share = weight / rows_of(sharers, tokens).clamp_(min=1)
-                add_cross(drift, error.mul_(share).to(y), y)
+                add_cross(drift, error.mul_(share / layer.residual_scale).to(y), y)
             else:
                 y = weighted_inner(experts, tokens) * weight.to(dtype)
             add_gram(sums, y)

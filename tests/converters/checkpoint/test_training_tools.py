@@ -218,11 +218,17 @@ def test_a_tied_model_that_automodel_saved_converts_with_a_warning(folder, tiny)
 
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+GRANITE_EXPERTS = ["input_linear.weight", "output_linear.weight"]
 FUSED = {
     "all-linear": ("qwen3-moe", {}),
     "Mixtral, whose gate_up_proj is square": ("mixtral", {"use_rslora": True}),
     "a shared expert": ("qwen3.5-moe", {"target_parameters": EXPERTS}),
     "down_proj alone": ("mixtral", {"target_modules": [], "target_parameters": EXPERTS[1:]}),
+    "GraniteMoE": (  # PEFT ignores the names that this release of transformers lacks.
+        "granite-moe",
+        {"target_modules": ["q_proj"], "alpha_pattern": {"output_linear.weight": 30}}
+        | {"target_parameters": [*GRANITE_EXPERTS, *(name[4:] for name in EXPERTS)]},
+    ),
     "patterns": (
         "qwen3-moe",
         {"target_modules": ["q_proj"], "target_parameters": [*EXPERTS, "mlp.gate.weight"]}

@@ -109,6 +109,21 @@ def test_experts_saved_fused(tmp_path, family):
         open_source(tmp_path, "tiny")
 
 
+def test_granites_experts_under_the_names_of_newer_transformers(tmp_path):
+    oracle = make_family(tmp_path, "granite-moe")
+    newer = {"input_linear.weight": "experts.gate_up_proj", "layer.weight": "weight"}
+    newer |= {"output_linear.weight": "experts.down_proj"}
+
+    def renamed(name):
+        return next((name.replace(old, newer[old]) for old in newer if old in name), name)
+
+    resave(tmp_path, lambda tensors: {renamed(name): t for name, t in tensors.items()})
+    assert "model.layers.0.block_sparse_moe.router.weight" in load_file(
+        tmp_path / "model.safetensors"
+    )
+    assert forward_kld(oracle, open_source(tmp_path, "tiny")) < 1e-9
+
+
 def adapted(root, family, wrapped, **options):
     model = make_family(root / "base", family, wrapped)
     defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
@@ -134,6 +149,7 @@ ADAPTERS = {
     "mistral": (True, {"modules_to_save": ["lm_head", "multi_modal_projector"]}),
     "qwen3.5": (True, {"modules_to_save": ["conv1d", "linear_attn.norm"]}),
     "mixtral": (False, {"target_modules": ["q_proj", "v_proj"]}),
+    "granite-moe": (False, {}),
     "qwen3-moe": (False, {}),  # all-linear takes in the fused experts and the router
 }
 

@@ -170,7 +170,7 @@ def test_an_unsupported_config_is_refused(tmp_path, family, changes, message):
         ("gemma3n_text", "gemma3"),
         ("qwen2_moe", "qwen3-moe"),
         ("ministral3", "mistral"),
-        ("granitemoe", "granite"),
+        ("granitemoeshared", "granite-moe"),
         ("gpt_oss", "llama"),
     ],
 )

@@ -49,6 +49,7 @@ def wrong_header_fields(folder, source):
         ("gemma2", {}, (0, 4, 9, 0)),
         ("gemma3", {}, (2, 4, 13, 0)),
         ("granite", {}, (2, 4, 5, 0)),
+        ("granite-moe", {}, (2, 4, 5, 6)),
         ("smollm3", {}, (4, 6, 9, 0)),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, (2, 4, 5, 0)),
         ("qwen3-moe", {"norm_topk_prob": False}, (2, 4, 9, 6)),
