@@ -135,10 +135,10 @@ def test_estimates_are_near_what_quantization_costs(tmp_path, family):
     weights, qtype = as_slices(decoder, floats), integer_qtype(5, 32)
     found = sensitivities(decoder, weights, SEQUENCES, torch.float32, int)
     expected, method = own_logits(decoder, floats, SEQUENCES), method_named("rtn")
-    # In the last block, errors change no later choice of experts.
+    # From the last experts on, errors change no later choice of experts.
     last = f"{len(decoder.blocks) - 1}."
     for name in decoder.matrices():
-        routed_later = decoder.layers(MoE) and name.endswith(("qkv", "z", "out", "embedding"))
+        routed_later = decoder.layers(MoE) and not name.endswith(("gate", "up", "down", "head"))
         if (name.startswith(last) or not in_block(name)) and not routed_later:
             slices = [each for each in found if unsliced(each) == name]
             estimate = sum(matrix_klds(weights(p), [qtype], found[p], method)[0] for p in slices)

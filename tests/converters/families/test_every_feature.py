@@ -97,10 +97,16 @@ def clearly_routed_ids(oracle):
     """Return ids with no near tie in a router, where float16 may choose the other expert."""
     if not (top_k := getattr(oracle.config, "num_experts_per_tok", 0)):
         return IDS
-    ids = IDS
+    ids, logits = IDS, []
+    for name, router in oracle.named_modules():  # GraniteMoE does not return its router's logits.
+        if name.endswith((".gate", ".router")):
+            router.register_forward_pre_hook(
+                lambda module, x: logits.append(x[0].flatten(0, -2) @ next(module.parameters()).T)
+            )
     for seed in range(2, 1000):
+        logits.clear()
         with torch.no_grad():
-            logits = oracle(ids[None], output_router_logits=True).router_logits
+            oracle(ids[None])
         scores = torch.stack(logits).topk(top_k + 1).values
         if not (tied := (scores[..., -2] - scores[..., -1] < 0.005).any(0)).any():
             return ids

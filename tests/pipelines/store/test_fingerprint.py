@@ -1,6 +1,7 @@
 """A fingerprint that a release stored still matches, for every family.
 
-The values are the start of the SHA-256 of `network_text`, as release 653605c computed it.
+The values are the start of the SHA-256 of `network_text`, as release 653605c computed it, or for a
+later family, the first release that had it.
 """
 
 from hashlib import sha256
@@ -21,6 +22,7 @@ TINY = {
     "glm4": "37db3f24b83f",
     "glm4-0414": "3d34b4802482",
     "granite": "76c47ba0e04f",
+    "granite-moe": "4453aa7689b0",
     "llama": "7bb579b56e0c",
     "mistral": "df6d4327a9af",
     "mixtral": "6a5f9ee84fcb",
