@@ -16,6 +16,7 @@ import torch
 from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
 from quantizers.distillation.training import count_rounds, count_steps
+from quantizers.kernels.cholesky import LOW_RANK
 from quantizers.kernels.hessian import add_cross
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods.awq import ALPHAS, SEARCH_ROWS
@@ -62,8 +63,10 @@ def _shared_seconds(plan: Plan, job: Job) -> dict[Hashable, float]:
         used = min(tokens, job.sensitivity_tokens(decoder))
         total = 3 * used * _token_time(plan, dtype, dtype == torch.float32)
         for k in (width for layer in decoder.all_layers for width in _hessian_widths(layer)):
-            total += used * k**2 * _hessian_time(decoder.hidden, dtype)
-            total += k**3 / 3 * _matmul_time(decoder.hidden, torch.float32)
+            low_rank = k >= LOW_RANK * used
+            total += 0 if low_rank else used * k**2 * _hessian_time(decoder.hidden, dtype)
+            pivots = 5 * k * used**2 if low_rank else k**3 / 3
+            total += pivots * _matmul_time(decoder.hidden, torch.float32)
         seconds["sensitivities", tokens, used] = total
     if job.calibrated and plan.sampled_tokens:
         samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)

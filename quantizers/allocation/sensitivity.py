@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantizers.kernels.cholesky import damped_cholesky
-from quantizers.kernels.hessian import OUTLIER_TOKEN, add_gram, mirrored
+from quantizers.kernels.cholesky import damped_pivots
+from quantizers.kernels.hessian import OUTLIER_TOKEN
 from quantizers.kernels.matmul import Matmul, linear
 from quantizers.methods.smoothing_scales import channel_scales, column_rms
 from quantizers.model.decoder import Decoder
@@ -228,7 +228,8 @@ class _TokenSums:
     def __init__(self, matrices: Sequence[Tensor], smoothed: bool) -> None:
         columns, device = matrices[0].shape[1], matrices[0].device
         self.column_rms = column_rms(matrices) if smoothed else None
-        self.hessian = torch.zeros(columns, columns, device=device)
+        self.inputs: list[Tensor] = []
+        self.diagonal = torch.zeros(columns, device=device)  # of the Hessian
         self.noise = torch.zeros(2, len(INPUT_GROUPS), columns, device=device)
         self.total_weight = torch.zeros(2, 1, device=device)
         self.tokens = 0
@@ -236,8 +237,10 @@ class _TokenSums:
 
     def add(self, inputs: Tensor, squared_grads: dict[str, Tensor]) -> None:
         """Add one sequence. A token's gradient is weighted by the squared norm of its input."""
-        add_gram(self.hessian, inputs)
-        squared_norms = inputs.float().square().sum(1)
+        self.inputs.append(inputs.detach())
+        input_squares = inputs.float().square()
+        self.diagonal += input_squares.sum(0)
+        squared_norms = input_squares.sum(1)
         ordinary = squared_norms <= OUTLIER_TOKEN**2 * squared_norms.median()
         ordinary[0] = False  # the first token is the attention sink
         token_weights = torch.stack([squared_norms, squared_norms * ordinary])
@@ -249,16 +252,16 @@ class _TokenSums:
             noise += _int8_variance(inputs[ordinary] / scales) * scales**2
 
     def _scales(self) -> Tensor:
-        scales = self.hessian.new_ones(2, len(self.hessian))
+        scales = self.diagonal.new_ones(2, len(self.diagonal))
         if self.column_rms is not None:
-            scales[FEEDBACK] = channel_scales(self.hessian.diagonal(), self.column_rms)
+            scales[FEEDBACK] = channel_scales(self.diagonal, self.column_rms)
         return scales
 
     def sensitivities(self) -> dict[str, Sensitivity]:
-        diagonal = self.hessian.diagonal()
+        diagonal = self.diagonal
         # Ascending order here is GPTQ's descending order, which `factorize` also reverses.
         order, pivots = diagonal.argsort(stable=True), torch.empty_like(diagonal)
-        pivots[order] = damped_cholesky(mirrored(self.hessian), DAMPING, order).diagonal()
+        pivots[order] = damped_pivots(self.inputs, DAMPING, order)
         columns = torch.stack([diagonal, pivots**2]) / (2 * self.tokens)
         total = self.total_weight.clamp(min=1e-30)
         scales, noise = self._scales(), self.noise / (2 * self.tokens)

@@ -3,13 +3,18 @@
 They take a panel of columns at a time, so that nearly all of the work is done by `linear`.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+from quantizers.kernels.hessian import add_gram, mirrored
 from quantizers.kernels.matmul import linear, panels, row_chunks
 
 PANEL = 512
+# From this many columns for each token, `damped_pivots` is faster without forming the Hessian.
+LOW_RANK = 3
 
 
 def damped_cholesky(
@@ -21,21 +26,59 @@ def damped_cholesky(
     which a few outlier channels dominate. If the factorization fails, the damping is raised.
     """
     squares = hessian.new_ones(hessian.shape[:-1]) if scales is None else scales**2
-    diagonal = diagonal_of(hessian) / squares
-    median = diagonal.where(diagonal > 0, torch.nan).nanmedian(-1, keepdim=True).values
-    ridge = damping * median.nan_to_num(1.0, torch.inf) * squares
-    ridge = ridge if order is None else ridge.gather(-1, order)
     lower = torch.empty_like(hessian)
-    for _ in range(16):
+    for ridge in _ridges(diagonal_of(hessian) / squares, damping):
         if order is None:
             lower.copy_(hessian)
+            diagonal_of(lower).add_(ridge * squares)
         else:
             _permute(hessian, order, lower)
-        diagonal_of(lower).add_(ridge)
+            diagonal_of(lower).add_((ridge * squares).gather(-1, order))
         if _cholesky_in_place(lower):
-            return lower
-        ridge *= 4
+            break
+    return lower
+
+
+def _ridges(diagonal: Tensor, damping: float) -> Iterator[Tensor]:
+    """Yield damping·m, and then ever larger values to try. Raise an error when they run out."""
+    median = diagonal.where(diagonal > 0, torch.nan).nanmedian(-1, keepdim=True).values
+    for attempt in range(16):
+        yield 4.0**attempt * damping * median.nan_to_num(1.0, torch.inf)
     raise FloatingPointError("the model's activations are not finite")
+
+
+def damped_pivots(sequences: list[Tensor], damping: float, order: Tensor) -> Tensor:
+    """Return the diagonal of `damped_cholesky` for the Hessian of these inputs, and free them."""
+    columns = len(order)
+    if columns < LOW_RANK * sum(map(len, sequences)):
+        hessian = torch.zeros(columns, columns, device=order.device)
+        while sequences:
+            add_gram(hessian, sequences.pop(0))
+        return damped_cholesky(mirrored(hessian), damping, order).diagonal().clone()
+    inputs = gather_columns(torch.cat(sequences), order).float()
+    sequences.clear()
+    attempts = (_low_rank_pivots(inputs, r) for r in _ridges(inputs.square().sum(0), damping))
+    return next(pivots for pivots in attempts if pivots is not None)
+
+
+def _low_rank_pivots(inputs: Tensor, ridge: Tensor) -> Tensor | None:
+    """Return the pivots of XᵀX + ridge·I, in time linear in the columns, or None if that fails.
+
+    Once some columns are eliminated, the Schur complement of the others is XᵀPX + ridge·I, where P
+    has a row and a column for each token. So each panel only has to update P.
+    """
+    remainder, pivots = torch.eye(len(inputs), device=inputs.device), []  # P
+    for panel in inputs.T.split(PANEL):
+        projected = linear(panel, remainder)
+        corner = linear(projected, panel)
+        diagonal_of(corner).add_(ridge)
+        corner, failed = torch.linalg.cholesky_ex(corner)
+        if failed:
+            return None
+        pivots.append(corner.diagonal())
+        explained = _divide(projected.T, corner.mT, upper=True)
+        remainder -= linear(explained, explained)
+    return torch.cat(pivots)
 
 
 def diagonal_of(matrix: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from quantizers.model.forward import Allocate, Weights, batches, block_weights, 
 from quantizers.model.layers import Layer, MoE
 from quantizers.model.params import rms_norm
 from quantizers.model.state import BlockState
+from quantizers.qtypes.error_feedback import order_widths
 from quantizers.qtypes.qtype import QuantType
 
 
@@ -96,11 +97,12 @@ def _quantize_layer(
         qtypes = {role: target.qtypes[n] for role, n in names.items() if n in target.qtypes}
         return LayerRequest(qtypes, target.stream)
 
-    def output_group(target: PassTarget) -> tuple[int, bool]:
-        qtype = target.qtypes.get(names[observed.layer.output_projection])
-        return (qtype.group or 0, bool(qtype.codebook)) if qtype else (0, False)
+    def output_order(target: PassTarget) -> tuple[int, ...]:
+        out = observed.layer.output_projection
+        qtype = target.qtypes.get(names[out])
+        return order_widths(qtype, observed.layer.shapes()[out][1], shared=True) if qtype else ()
 
     for method in dict.fromkeys(target.method for target in targets):
         # Targets that can share the largest Cholesky factor follow each other.
-        own = sorted((target for target in targets if target.method == method), key=output_group)
+        own = sorted((target for target in targets if target.method == method), key=output_order)
         yield from zip(own, method.quantize_layer(observed, list(map(request, own))), strict=True)

@@ -84,8 +84,6 @@ class HessianFactor:
 
     order: Tensor  # [K]: the column at each position
     width: int  # columns in a group
-    # A segment is what one call of the column loop quantizes: a group, or a part of a wide one.
-    segments: list[slice]  # of positions
     feedback: Tensor  # [K, K]: F, upper triangular with a unit diagonal
     pivots: Tensor  # [K]: Rⱼⱼ
     importance: Tensor  # [K]: diag(H) in the original order, like llama.cpp's imatrix
@@ -99,6 +97,17 @@ class HessianFactor:
     def groups(self) -> list[int]:
         """Return the index in a row of each position's group."""
         return (self.order // self.width).tolist()
+
+    @cached_property
+    def segments(self) -> list[slice]:
+        """List the positions that each call of the column loop takes: a group, or part of one."""
+        whole, rest = divmod(self.order.shape[-1], self.width)
+        widths = [self.width] * whole
+        if rest:  # Only then do the segments depend on the order, for which the host must wait.
+            widths.insert(self.groups.index(whole) // self.width, rest)
+        parts = (s for each in widths for s in chunks(each, 1, _segment_width(self.width)))
+        ends = accumulate((part.stop - part.start for part in parts), initial=0)
+        return [slice(*pair) for pair in pairwise(ends)]
 
     @cached_property
     def segment_inverses(self) -> dict[int, Tensor]:
@@ -124,12 +133,16 @@ class HessianFactor:
             yield slice(segments[0].start, segments[-1].stop), segments
 
 
-def column_order_key(qtype: QuantType, columns: int) -> tuple[int, int]:
-    """Return how many columns form a group, and how many are quantized at a time.
+def order_widths(qtype: QuantType, columns: int, shared: bool) -> tuple[int, ...]:
+    """Return the widths of the runs of columns that stay together in the order, the widest first.
 
-    Types that agree in both can share a `HessianFactor`.
+    Types that agree in them can use one factorization. Most types have groups of 16 or 32, so in a
+    Hessian that is `shared` among targets, those get one order. That adds under 1% to their loss.
     """
-    return qtype.width(columns), VECTOR_SIZE if qtype.codebook else 1
+    width = qtype.width(columns)
+    if qtype.codebook:
+        return width, VECTOR_SIZE
+    return (32, 16, 1) if shared and width in (16, 32) and columns % 32 == 0 else (width, 1)
 
 
 def can_batch(qtype: QuantType | None, columns: int) -> bool:
@@ -141,7 +154,11 @@ def can_batch(qtype: QuantType | None, columns: int) -> bool:
 
 
 def factorize(
-    hessian: Tensor, qtype: QuantType, damping: float, scales: Tensor | None = None
+    hessian: Tensor,
+    qtype: QuantType,
+    damping: float,
+    scales: Tensor | None = None,
+    shared: bool = False,
 ) -> HessianFactor:
     """Choose the order of the columns, and factorize the damped Hessian in that order.
 
@@ -149,38 +166,30 @@ def factorize(
     """
     scales = hessian.new_ones(hessian.shape[:-1]) if scales is None else scales
     importance = diagonal_of(hessian) / scales**2
-    width, vector_size = column_order_key(qtype, hessian.shape[-1])
-    order, segments = _activation_order(importance, width, vector_size)
+    order = _activation_order(importance, order_widths(qtype, hessian.shape[-1], shared))
     # Cholesky gives H = LLᵀ with L lower triangular. Factorizing H in the reverse order, and then
     # reversing both axes of L, gives the upper triangular R. Dividing R's rows by the scales saves
     # a smoothed copy of H, which other targets share.
     upper = flip_in_place(damped_cholesky(hessian, damping, order.flip(-1), scales))
     pivots = diagonal_of(upper.div_(scales.gather(-1, order)[..., None])).clone()
     feedback = upper.div_(pivots[..., None, :])
-    return HessianFactor(order, width, segments, feedback, pivots, importance)
+    return HessianFactor(order, qtype.width(hessian.shape[-1]), feedback, pivots, importance)
 
 
-def _activation_order(
-    importance: Tensor, width: int, vector_size: int
-) -> tuple[Tensor, list[slice]]:
-    """Return `HessianFactor.order` and `segments`: GPTQ's act-order, applied group by group.
+def _activation_order(importance: Tensor, widths: tuple[int, ...]) -> Tensor:
+    """Return `HessianFactor.order`: GPTQ's act-order, applied to runs of each width in turn.
 
-    Groups are sorted by their largest diag(H), and the columns of each group by diag(H), both
-    descending. The columns of a codebook's vector stay together.
+    The runs within a wider one are sorted by their largest diag(H), descending.
     """
-    padding = -importance.shape[-1] % width
+    padding = -importance.shape[-1] % widths[0]
     padded = torch.nn.functional.pad(importance, (0, padding), value=-torch.inf)
-    peaks = padded.unflatten(-1, (-1, width // vector_size, vector_size)).amax(-1)  # [G, vectors]
-    groups = peaks.amax(-1).argsort(descending=True, stable=True)[..., None]
-    vectors = peaks.argsort(descending=True, stable=True).take_along_dim(groups, -2)
-    firsts = groups * width + vectors * vector_size  # the first column of each vector, in order
-    order = (firsts[..., None] + torch.arange(vector_size, device=firsts.device)).flatten(-3)
-    widths = [width] * peaks.shape[-2]
-    if padding:  # Only then do the segments depend on the order, for which the host must wait.
-        order = order[order < len(importance)]
-        widths[int(groups.argmax())] -= padding
-    lengths = (s.stop - s.start for each in widths for s in chunks(each, 1, _segment_width(width)))
-    return order, [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+    order = torch.arange(padded.shape[-1], device=padded.device).expand_as(padded)
+    for outer, inner in pairwise((padded.shape[-1], *widths)):
+        runs = (-1, outer // inner, inner)
+        peaks = padded.gather(-1, order).unflatten(-1, runs).amax(-1, keepdim=True)
+        ranks = peaks.argsort(dim=-2, descending=True, stable=True)
+        order = order.unflatten(-1, runs).take_along_dim(ranks, -2).flatten(-3)
+    return order[order < len(importance)] if padding else order
 
 
 def _segment_width(width: int) -> int:

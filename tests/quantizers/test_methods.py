@@ -10,12 +10,13 @@ from converters.gguf.blocks import QTYPES
 from fixtures.quantizing import quantize_blocks
 from fixtures.sources import open_source
 from quantizers.kernels import cholesky, matmul
+from quantizers.kernels.cholesky import damped_pivots
 from quantizers.kernels.hessian import add_gram, mirrored
 from quantizers.kernels.search import shortlist_nearest
 from quantizers.methods import gptq, method_named
 from quantizers.methods.awq import fold
 from quantizers.methods.float_layer import run_float_layer
-from quantizers.methods.gptq.projections import ridge_solve
+from quantizers.methods.gptq.projections import Hessian, ridge_solve
 from quantizers.methods.method import LayerRequest
 from quantizers.methods.rtn import rtn
 from quantizers.methods.smoothing_scales import channel_scales, column_rms
@@ -189,6 +190,29 @@ def test_bfloat16_attention_is_the_float32_one(model, window):
 def test_columns_are_visited_group_by_group():
     factor = factorize(torch.diag(torch.tensor([1.0, 5, 9, 2, 3, 4])), integer_qtype(4, 2), 0.1)
     assert factor.order.tolist() == [2, 3, 1, 0, 5, 4]
+
+
+def test_groups_of_16_and_32_share_a_factorization_and_keep_their_own_results():
+    weight, sums = layer()
+    hessian = Hessian(sums, 10_000, torch.ones(len(sums)), shared=True)
+    qtypes = [QTYPES[name] for name in ("Q3_K", "Q4_K", "Q6_K")]
+    factors = list(map(hessian.factor, qtypes))
+    assert all(factor.feedback is factors[0].feedback for factor in factors)
+    for qtype, factor in zip(qtypes, factors, strict=True):
+        alone = quantize_gptq(weight, qtype, replace(hessian, _factors={}).factor(qtype))
+        assert torch.equal(quantize_gptq(weight, qtype, factor).codes, alone.codes)
+
+
+@pytest.mark.parametrize("tokens", [100, 600])
+def test_pivots_are_those_of_the_hessian_however_few_the_tokens(tokens):
+    inputs = torch.randn(tokens, 1100, generator=torch.Generator().manual_seed(0))
+    inputs[0, [7, 900]] = 300  # massive activations
+    hessian = inputs.double().T @ inputs.double()
+    order = hessian.diagonal().argsort()
+    damped = hessian + 0.2 * hessian.diagonal().median() * torch.eye(1100)
+    expected = torch.linalg.cholesky(damped[order][:, order]).diagonal().float()
+    pivots = damped_pivots(list(inputs.split(50)), 0.2, order)
+    torch.testing.assert_close(pivots, expected, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("name", ALL_QTYPES)

@@ -14,8 +14,8 @@ from quantizers.methods.method import QuantizedLayer
 from quantizers.model.params import Params
 from quantizers.qtypes.error_feedback import (
     HessianFactor,
-    column_order_key,
     factorize,
+    order_widths,
     quantize_gptq,
 )
 from quantizers.qtypes.qtype import Quantized, QuantType, Stored
@@ -38,7 +38,7 @@ class Hessian:
     tokens: int  # how many are summed in it
     scales: Tensor  # the smoothing scales of the input channels
     shared: bool = False  # other targets use it too
-    _factors: dict[tuple[int, int], HessianFactor] = field(default_factory=dict)
+    _factors: dict[tuple[int, ...], HessianFactor] = field(default_factory=dict)
 
     @property
     def damping(self) -> float:
@@ -47,11 +47,16 @@ class Hessian:
 
     def factor(self, qtype: QuantType) -> HessianFactor:
         """Return the factor for the smoothed inputs. Types with one column order share it."""
-        key = column_order_key(qtype, self.matrix.shape[-1])
+        columns = self.matrix.shape[-1]
+        key = order_widths(qtype, columns, self.shared)
         if key not in self._factors:
             if len(self._factors) * self.matrix.nbytes >= MAX_FACTOR_BYTES:
                 self.free_factors()
-            self._factors[key] = factorize(self.matrix, qtype, self.damping, self.scales)
+            self._factors[key] = factorize(
+                self.matrix, qtype, self.damping, self.scales, self.shared
+            )
+        if self._factors[key].width != qtype.width(columns):
+            self._factors[key] = replace(self._factors[key], width=qtype.width(columns))
         return self._factors[key]
 
     def free_factors(self) -> None:
