@@ -258,6 +258,7 @@ class _TokenSums:
         return scales
 
     def sensitivities(self) -> dict[str, Sensitivity]:
+        """Return each matrix's sensitivity. This frees the inputs, so call it only once."""
         diagonal = self.diagonal
         # Ascending order here is GPTQ's descending order, which `factorize` also reverses.
         order, pivots = diagonal.argsort(stable=True), torch.empty_like(diagonal)

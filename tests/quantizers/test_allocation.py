@@ -78,9 +78,10 @@ def test_a_correction_is_for_feedback_alone():
     weight, qtype = torch.randn(64, 256), integer_qtype(4, 32)
     sums = _TokenSums([weight], smoothed=False)
     sums.add(torch.randn(500, 256), {"w": torch.ones(500, 64)})
+    sensitivity = sums.sensitivities()["w"]
 
     def estimate(method, correction):
-        return matrix_klds(weight, [qtype], sums.sensitivities()["w"], method, correction)[0]
+        return matrix_klds(weight, [qtype], sensitivity, method, correction)[0]
 
     assert estimate(GPTQ, 2) == pytest.approx(2 * estimate(GPTQ, 1), rel=0.02)
     assert estimate(RTN, 2) == estimate(RTN, 1)
