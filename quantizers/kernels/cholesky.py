@@ -26,14 +26,14 @@ def damped_cholesky(
     which a few outlier channels dominate. If the factorization fails, the damping is raised.
     """
     squares = hessian.new_ones(hessian.shape[:-1]) if scales is None else scales**2
+    ordered_squares = squares if order is None else squares.gather(-1, order)
     lower = torch.empty_like(hessian)
     for ridge in _ridges(diagonal_of(hessian) / squares, damping):
         if order is None:
             lower.copy_(hessian)
-            diagonal_of(lower).add_(ridge * squares)
         else:
             _permute(hessian, order, lower)
-            diagonal_of(lower).add_((ridge * squares).gather(-1, order))
+        diagonal_of(lower).add_(ridge * ordered_squares)
         if _cholesky_in_place(lower):
             break
     return lower
