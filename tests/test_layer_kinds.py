@@ -176,13 +176,18 @@ def test_distillation_follows_what_it_shares_with_a_later_layer(model):
     decoder, weight = source.decoder, source.weight("0.conv_in")
     source.saved.tensors["0.conv_out"] = torch.zeros(64, 64)
     head, targets = source.weight("head"), final_states(decoder, source.weight, ids, int)
-    scales = {"0.conv_in": torch.full((64,), 1.1), "final_norm": torch.ones(64)}
-    loss_grad = partial(training._kld_grad, decoder, head, head, linear, targets)
+    matrix = rtn(1.1 * weight, integer_qtype(8, 32))
+    scales = {"0.conv_in": torch.zeros(64, 2, 1), "final_norm": torch.zeros(64)}
+    loss_grad = partial(training.kld_grad, decoder, head, head, linear, targets)
     checkpoints = embed(decoder, source.weight, ids).map(lambda t: torch.empty(3, *t.shape))
-    arguments = (scales, ids, loss_grad, torch.float32, checkpoints)
-    slope = training.gradients(decoder, source.weight, *arguments)["0.conv_in"].sum() / ids.numel()
+
+    def student(name):
+        return matrix if name == "0.conv_in" else source.weight(name)
+
+    found = training.gradients(decoder, student, scales, ids, loss_grad, torch.float32, checkpoints)
+    slope, weight = dict(found)["0.conv_in"].sum() / ids.numel(), matrix.dequantize()
     up, down = (
         kld(predictions(source, ids), predictions(source, ids, {"0.conv_in": weight * scale}))
-        for scale in (1.101, 1.099)
+        for scale in (1.001, 0.999)
     )
     assert float(slope) == pytest.approx((up - down) / 0.002, rel=0.02)

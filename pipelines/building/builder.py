@@ -108,7 +108,8 @@ def build_target(
         # no work here: it quantizes each tensor when the writer reads it.
         tensors = quantize(model, config, sequences)
         # 4. Distillation, for `effort: best`.
-        tensors, tuning = distill(model, config, tensors, distillation_data(plan, job, sequences))
+        data = distillation_data(plan, job, config, sequences)
+        tensors, tuning = distill(model, config, tensors, data)
         # 5. Files. A format may first run a stage of its own.
         export = prepare_export(plan, job, qtypes, tensors, sequences, folder)
         content = write_target(job, export)

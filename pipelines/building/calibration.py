@@ -1,12 +1,13 @@
 """This module is the calibration stage: it chooses the token ids that later stages measure on.
 
 They come from the recipe's text, or else from the built-in text, which the model itself extends if
-it is too short.
+it is too short. Distillation trains on more text that the model writes.
 """
 
 from collections.abc import Iterator, Sequence
 from math import ceil
 from pathlib import Path
+from random import Random
 
 import torch
 from torch import Tensor
@@ -17,11 +18,13 @@ from pipelines.inputs.model import Model, preload_weights
 from pipelines.inputs.texts import cut_sequences
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
-from pipelines.progress import step
+from pipelines.progress import say, step
+from pipelines.quantizing.config import QuantConfig
 from pipelines.quantizing.distillation import DistillationData
 from pipelines.store.cached_tensors import Part, cached_parts
 from pipelines.validation.reference import source_reference
-from quantizers.model.sampling import SAMPLE_TOKENS, sample, sampling_batches
+from quantizers.distillation.training import MAX_BITS, can_gain
+from quantizers.model.sampling import SAMPLE_TOKENS, SeedPrompt, sample, sampling_batches
 
 SEED = 0
 
@@ -38,53 +41,78 @@ def calibration_sequences(plan: Plan, job: Job) -> Tensor | None:
     return sequences[:: plan.calibration_stride(job)]
 
 
-def distillation_data(plan: Plan, job: Job, calibration: Tensor | None) -> DistillationData | None:
-    """Return the texts for distillation, or None if the target is not distilled.
-
-    It trains on unseen sequences, padded with calibration sequences if the text runs out.
-    """
+def distillation_data(
+    plan: Plan, job: Job, config: QuantConfig, calibration: Tensor | None
+) -> DistillationData | None:
+    """Return the texts for distillation, or None if the target is not distilled."""
     if not job.target.distilled:
         return None
-    held_out, tokenizer = plan.held_out_set, plan.model.source.tokenizer
+    if not can_gain(plan.model.source.decoder, config.qtypes):
+        say(f"{job.name} is not distilled: codes of {MAX_BITS} bits or more gain nothing by it.")
+        return None
+    held_out = plan.held_out_set
     assert held_out and calibration is not None
-    count, context = calibration.shape
-    if plan.text_split:
-        unseen = plan.text_split.distillation
-    else:
-        ids = built_in_ids(tokenizer, 2 * count * context)
-        unseen = cut_sequences(ids, tokenizer.prefix, len(ids) // context, context)[count:]
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(SEED))
-    training = torch.cat([calibration, unseen])[-count:][order]
-    states = source_reference(plan.model, held_out).states
+    count, length = plan.distillation_shape
+    prompts = _distillation_prompts(plan, count, length)
+    # The last id is dropped, since no state is computed for it.
+    parts = _generate(plan.model, prompts, length + 1, for_distillation=True)
     return DistillationData(
-        calibration, training, held_out.sequences, held_out.name, held_out.scored, states
+        calibration=calibration,
+        training=torch.cat([part["ids"] for part in parts])[:, :-1],
+        teacher_states=[states for part in parts for states in part["states"]],
+        held_out=held_out.sequences,
+        held_out_name=held_out.name,
+        kinds=held_out.kinds or [held_out.name] * len(held_out.sequences),
+        scored=held_out.scored,
+        source_states=source_reference(plan.model, held_out).states,
     )
+
+
+def _distillation_prompts(plan: Plan, count: int, length: int) -> list[SeedPrompt]:
+    """Shuffle seed prompts with whole sequences of the recipe's text that are still unused."""
+    tokenizer = plan.model.source.tokenizer
+    ids = plan.text_split.distillation.flatten().tolist() if plan.text_split else []
+    own = cut_sequences(ids, tokenizer.prefix, min(count, len(ids) // length), length).tolist()
+    prompts = [*((each, 1.0) for each in own), *seed_prompts(tokenizer, count - len(own))]
+    return Random(SEED).sample(prompts, count)
 
 
 def default_sequences(model: Model, samples: int, context: int) -> Tensor:
     tokenizer = model.source.tokenizer
     ids = built_in_ids(tokenizer, samples * context)
     if missing := samples * context - len(ids):
-        ids += _generate_ids(model, missing, min(context, SAMPLE_TOKENS))
+        length = min(context, SAMPLE_TOKENS)
+        parts = _generate(model, seed_prompts(tokenizer, ceil(missing / length)), length)
+        ids += torch.cat([part["ids"] for part in parts]).flatten().tolist()
     return cut_sequences(ids, tokenizer.prefix, samples, context)
 
 
-def _generate_ids(model: Model, count: int, length: int) -> list[int]:
-    """Sample at least `count` tokens from the model, in sequences of `length`."""
-    decoder, dtype = model.source.decoder, model.dtype
-    prompts = seed_prompts(model.source.tokenizer, ceil(count / length))
-    vocab = model.source.tokenizer.size
+def _generate(
+    model: Model, prompts: Sequence[SeedPrompt], length: int, for_distillation: bool = False
+) -> list[Part]:
+    """Continue the prompts to `length` ids, and return the `ids` of each batch.
+
+    For distillation a batch also has the `states` that enter the head, which all targets share.
+    """
+    decoder, dtype, vocab = model.source.decoder, model.dtype, model.source.tokenizer.size
     batches = sampling_batches(decoder, len(prompts), length, dtype)
+    title = "Writing text for distillation" if for_distillation else "Writing calibration text"
 
     def generate(folder: Path, done: Sequence[Part]) -> Iterator[tuple[int, Part]]:
-        rng, weights = torch.Generator().manual_seed(SEED), preload_weights(model, folder)
+        rng = torch.Generator().manual_seed(SEED + for_distillation)
         if done:
             rng.set_state(done[-1]["random"].clone())
-        with step("Writing calibration text", (len(batches) - len(done)) * (length - 1)) as tick:
+        weights = preload_weights(model, folder)
+        with step(title, (len(batches) - len(done)) * (length - 1)) as tick:
             for index, batch in enumerate(batches[len(done) :], len(done)):
-                ids = sample(decoder, weights, prompts[batch], length, vocab, rng, dtype, tick)
-                yield index, {"ids": ids, "random": rng.get_state()}
+                own, part = prompts[batch], Part()
+                if for_distillation:
+                    part["states"] = torch.empty(
+                        len(own), length - 1, decoder.hidden, dtype=torch.half
+                    )
+                how = length, vocab, rng, dtype, tick, part.get("states")
+                part["ids"] = sample(decoder, weights, own, *how)
+                yield index, part | {"random": rng.get_state()}
 
-    inputs = (float_model(model).cache_key, prompts, length, vocab)
-    parts = cached_parts(model.cache, "calibration", inputs, len(batches), generate)
-    return torch.cat([part["ids"] for part in parts]).flatten().tolist()
+    inputs = (float_model(model).cache_key, prompts, length, vocab, for_distillation)
+    return cached_parts(model.cache, "calibration", inputs, len(batches), generate)

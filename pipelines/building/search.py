@@ -61,7 +61,8 @@ def search_mix(
         artifact, reference = job.artifact(folder), source_reference(plan.model, text)
         config = job.quant_config(model.decoder, mix.qtypes)
         tensors = quantize(model, config, sequences)
-        tensors, _ = distill(model, config, tensors, distillation_data(plan, job, sequences))
+        data = distillation_data(plan, job, config, sequences)
+        tensors, _ = distill(model, config, tensors, data)
         export = prepare_export(plan, job, mix.qtypes, tensors, sequences, folder)
         try:
             write_target(job, export)

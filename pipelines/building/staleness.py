@@ -41,6 +41,7 @@ def inputs_hash(plan: Plan, job: Job) -> str:
         inputs += [job.kld_limit(recipe.validation), recipe.validation.engine_precision]
     if held_out and target.distilled:
         inputs += [held_out.sequences, plan.text_split and plan.text_split.distillation]
+        inputs.append(plan.distillation_shape)
     return digest(inputs)
 
 
@@ -66,7 +67,10 @@ def content_hashes(
         built_in = (recipe.calibration.samples, plan.calibration_context)
         text = (splits[extra] if text_given else built_in) if calibrated else None
         extra_inputs = files and (files.revision or extra_input_hashes(files, model.cache))
-        return digest(source.content_sha256, source.name, text, extra_inputs)
+        inputs = [source.content_sha256, source.name, text, extra_inputs]
+        if target.distilled and recipe.calibration.distillation_tokens:
+            inputs.append(recipe.calibration.distillation_tokens)
+        return digest(*inputs)
 
     return {name: content_hash(name, target) for name, target in targets.items()}
 

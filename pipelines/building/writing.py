@@ -47,7 +47,7 @@ def prepare_export(
     hashes = extra_input_hashes(files, model.cache)
     inputs = [model.cache_key, job.target, qtypes, sequences, hashes]
     if job.target.distilled and plan.held_out_set:  # `tensors` then depend on these texts too
-        inputs += [plan.held_out_set.sequences, plan.text_split]
+        inputs += [plan.held_out_set.sequences, plan.text_split, plan.distillation_shape]
     results = cached_parts(model.cache, stage.cache_kind, inputs, blocks, compute)
     return replace(export, stage_results=results)
 

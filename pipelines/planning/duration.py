@@ -15,7 +15,7 @@ import torch
 
 from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
-from quantizers.distillation.training import count_rounds, count_steps
+from quantizers.distillation.training import can_gain, step_batches
 from quantizers.kernels.cholesky import LOW_RANK
 from quantizers.kernels.hessian import add_cross
 from quantizers.kernels.matmul import layer_matmul
@@ -70,14 +70,28 @@ def _shared_seconds(plan: Plan, job: Job) -> dict[Hashable, float]:
         seconds["sensitivities", tokens, used] = total
     if job.calibrated and plan.sampled_tokens:
         samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)
-        batch = sampling_batches(decoder, samples, SAMPLE_TOKENS, dtype)[0].stop
-        seconds["sampling"] = plan.sampled_tokens * _token_time(plan, dtype, batch=batch)
+        seconds["sampling"] = _sampling_seconds(plan, samples, SAMPLE_TOKENS)
+    if _is_distilled(plan, job):
+        seconds["the teacher"] = _sampling_seconds(plan, *plan.distillation_shape)
     return seconds
+
+
+def _sampling_seconds(plan: Plan, samples: int, length: int) -> float:
+    batch = sampling_batches(plan.model.source.decoder, samples, length, plan.model.dtype)[0].stop
+    return samples * length * _token_time(plan, plan.model.dtype, batch=batch)
+
+
+def _is_distilled(plan: Plan, job: Job) -> bool:
+    """The width of a `max_kld` target is not known yet, so it is taken to gain."""
+    decoder = plan.model.source.decoder
+    return job.target.distilled and bool(
+        job.target.max_kld or can_gain(decoder, _likely_qtypes(job))
+    )
 
 
 def _own_seconds(plan: Plan, job: Job) -> float:
     """Estimate the steps that a target does not share."""
-    decoder, dtype, tokens = plan.model.source.decoder, plan.model.dtype, plan.calibration_tokens
+    decoder, dtype = plan.model.source.decoder, plan.model.dtype
     shapes, qtypes = decoder.shapes(), _likely_qtypes(job)
     int8, feedback = is_coarse(qtypes.values()), bool((c := job.calibrated_method) and c.feedback)
     seconds = decoder.parameters * _conversion_time()  # for writing the file
@@ -88,14 +102,14 @@ def _own_seconds(plan: Plan, job: Job) -> float:
         own_stream = job.quant_config(decoder, qtypes).own_stream
         for layer, count in Counter(decoder.all_layers).items():
             seconds += count * _layer_seconds(plan, job, layer, int8, own_stream)
-    if job.target.distilled:
-        # Distillation takes the source's pass, two of ours and one back, and dequantizes the model
-        # twice in each step. The held-out text is scored twice at first, and after each round.
-        shape = (plan.recipe.calibration.samples, plan.calibration_context)
+    if _is_distilled(plan, job):
+        # A step takes two passes forward, and gradients at the inputs and at the weights. It goes
+        # over the weights three times. The held-out text is scored for the source, and twice more.
+        shape = plan.distillation_shape
         held_out = plan.held_out_set.sequences.numel() if plan.held_out_set else 0
-        seconds += 4 * tokens * _token_time(plan, dtype, int8 and dtype == torch.float32)
-        seconds += 2 * len(count_steps(*shape)) * decoder.parameters * _conversion_time()
-        seconds += (2 + len(count_rounds(*shape))) * held_out * _token_time(plan, torch.float32)
+        seconds += 4 * prod(shape) * _token_time(plan, dtype, dtype == torch.float32)
+        seconds += 3 * len(step_batches(*shape)) * decoder.parameters * _conversion_time()
+        seconds += 3 * held_out * _token_time(plan, torch.float32)
     if job.target.max_kld:
         seconds *= (1 + MAX_TRIALS) / 2  # The number of trials is not known in advance.
     return seconds

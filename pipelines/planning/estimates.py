@@ -11,10 +11,13 @@ from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
 from pipelines.store.scratch import MAX_IN_MEMORY
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
-from quantizers.distillation.training import LOGIT_TOKENS, ROUND_STEPS, STEP_TOKENS
+from quantizers.distillation.adam import state_sizes
+from quantizers.distillation.scales import scale_shapes
+from quantizers.distillation.training import LOGIT_TOKENS, STEP_TOKENS
 from quantizers.methods.layerwise import buffer_width
 from quantizers.model.decoder import Decoder, block_shapes
 from quantizers.model.sampling import CACHE_BYTES, SAMPLE_TOKENS
+from quantizers.qtypes.qtype import integer_qtype
 
 PROCESS_BYTES = 600_000_000
 ENGINE_BYTES = 400_000_000
@@ -48,12 +51,12 @@ def building_memory(plan: Plan, job: Job) -> int:
             peaks.append(activations + costs.writing_memory)
         if job.file.choices or job.file.ratio:
             peaks.append(_sensitivity_memory(plan) + block)
+        samples = plan.sampled_tokens // SAMPLE_TOKENS + 1 if plan.sampled_tokens else 0
         if job.target.distilled:
-            peaks += [_distillation_memory(plan) + block, reference_memory(plan)]
-        if plan.sampled_tokens:
-            samples = plan.sampled_tokens // SAMPLE_TOKENS + 1
-            kv_cache = samples * decoder.cache_bytes(SAMPLE_TOKENS, plan.model.dtype)
-            peaks.append(min(CACHE_BYTES, kv_cache) + block)
+            peaks += [_distillation_memory(plan, job) + block, reference_memory(plan)]
+            samples = max(samples, plan.distillation_shape[0])
+        kv_cache = samples * decoder.cache_bytes(SAMPLE_TOKENS, plan.model.dtype)
+        peaks.append(min(CACHE_BYTES, kv_cache) + block)
     return PROCESS_BYTES + max(peaks)
 
 
@@ -106,7 +109,13 @@ def cache_disk(plan: Plan, job: Job) -> tuple[int, int]:
     derived = plan.model.source.derived_matrices().values() if plan.sampled_tokens else ()
     streams = 1 + 2 * sum(each.may_have_stream for each in plan.jobs)  # mapped, and saved
     temporary = max((streams + 1) * stream + mapped, 2 * sum(map(prod, derived)))
-    return costs.cache_disk + int(CACHE_OVERHEAD * files), temporary
+    kept = costs.cache_disk + int(CACHE_OVERHEAD * files)
+    if job.target.distilled:  # The teacher's states stay, and Adam's are mapped and saved twice.
+        kept += (
+            2 * prod(plan.distillation_shape) * decoder.hidden + _optimizer_bytes(plan, job) // 6
+        )
+        temporary = max(temporary, 3 * _optimizer_bytes(plan, job))
+    return kept, temporary
 
 
 def _largest_block(decoder: Decoder) -> int:
@@ -132,14 +141,21 @@ def _sensitivity_memory(plan: Plan) -> int:
     return _in_memory(layer_inputs) + 3 * 4 * plan.calibration_context * decoder.vocab
 
 
-def _distillation_memory(plan: Plan) -> int:
-    """Count a step's block inputs and logits, a round's float states, and the dequantized head."""
+def _distillation_memory(plan: Plan, job: Job) -> int:
+    """Count Adam's state, a step's block inputs and logits, and the dequantized head."""
     decoder = plan.model.source.decoder
-    tokens = max(STEP_TOKENS, plan.calibration_context)
-    block_inputs = 4 * len(decoder.blocks) * tokens * decoder.hidden
-    states = 4 * 3 * min(ROUND_STEPS * tokens, plan.calibration_tokens) * decoder.hidden
+    block_inputs = 4 * len(decoder.blocks) * STEP_TOKENS * decoder.hidden
     head = decoder.vocab * (2 * decoder.hidden + 4 * LOGIT_COPIES * LOGIT_TOKENS)
-    return _in_memory(block_inputs) + states + head
+    return min(_optimizer_bytes(plan, job), MAX_IN_MEMORY) + _in_memory(block_inputs) + head
+
+
+def _optimizer_bytes(plan: Plan, job: Job) -> int:
+    """If the types are yet to be chosen, take one scale for 32 weights."""
+    decoder = plan.model.source.decoder
+    unknown = dict.fromkeys(decoder.matrices(), integer_qtype(4, 32))
+    return 4 * sum(
+        state_sizes(scale_shapes(decoder, job.file.qtypes if job.target.type else unknown))
+    )
 
 
 def _activations(plan: Plan, job: Job) -> list[int]:

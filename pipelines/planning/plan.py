@@ -13,6 +13,7 @@ from pipelines.store.hashes import digest, file_hash
 from pipelines.validation.baseline import Baseline
 from pipelines.validation.reference import ScoringText
 from quantizers.model.layers.moe import MoE
+from quantizers.model.sampling import SAMPLE_TOKENS
 
 FAST_TOKENS = 8192  # about so many calibration tokens are used with `effort: fast`
 
@@ -29,7 +30,7 @@ class Plan:
     sampled_tokens: int  # that the model must add to the built-in calibration text
     validation_text: ScoringText | None  # read even with --no-validate, since max_kld holds on it
     scoring_text: ScoringText | None  # the validation text, but None with --no-validate
-    held_out_set: ScoringText | None  # scores max_kld's trials and distillation's rounds
+    held_out_set: ScoringText | None  # scores max_kld's trials, and judges distillation
     baseline: Baseline | None
     recipe_warnings: list[str]
     recipe_file: str | None = None  # the name under which `--to` saves its recipe in the output
@@ -60,6 +61,13 @@ class Plan:
     @property
     def calibration_context(self) -> int:
         return min(self.recipe.calibration.context, self.model.source.decoder.context)
+
+    @property
+    def distillation_shape(self) -> tuple[int, int]:
+        """Return the number and the length of the sequences that `effort: best` trains on."""
+        tokens = self.recipe.calibration.distillation_tokens or 4 * self.calibration_tokens
+        length = min(self.calibration_context, SAMPLE_TOKENS)
+        return -(-tokens // length), length
 
     def calibration_stride(self, job: Job) -> int:
         """Return n, where the target is calibrated on every nth sample.

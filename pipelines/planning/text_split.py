@@ -1,7 +1,7 @@
 """This module chooses the texts for calibration, for distillation and to hold out.
 
 None of them may overlap the validation text, which would make the scores look better than they are.
-The held-out text scores `max_kld`'s trials and distillation's rounds.
+The held-out text scores `max_kld`'s trials, and judges distillation.
 """
 
 from collections import Counter

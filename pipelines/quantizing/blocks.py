@@ -5,20 +5,25 @@ stream. One more entry belongs to the float stream, and has its checkpoint and t
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from pipelines.progress import say, step
 from pipelines.quantizing.config import QuantConfig
 from pipelines.quantizing.model import FloatModel
-from pipelines.store.cache import delete_parts, entry, find_part, store_part
-from pipelines.store.cached_tensors import Part, map_tensors, store_tensors
+from pipelines.store.cache import delete_parts, entry, find_part
+from pipelines.store.cached_tensors import (
+    Part,
+    map_tensors,
+    restore_state,
+    save_state,
+    store_tensors,
+)
 from pipelines.store.hashes import digest
 from quantizers.methods.layerwise import LayerwisePass, PassTarget
 from quantizers.model.forward import embed_in_batches
@@ -143,7 +148,9 @@ def _run_pass(
             streams = [(t.stream, e) for t, e in entries.items() if t.stream and index in t.blocks]
             streams.append((layerwise.state, float_entry))
             if index + 1 < stop and time.monotonic() - saved_at >= STATE_SECONDS * len(streams):
-                _save_streams(streams, index + 1)
+                for stream, locked in streams:
+                    with locked() as folder:
+                        save_state(folder, index + 1, stream.tensors())
                 saved_at = time.monotonic()
             tick()
     if stop < count:
@@ -156,20 +163,6 @@ def _run_pass(
     return head
 
 
-def _save_streams(streams: Iterable[tuple[BlockState, Entry]], index: int) -> None:
-    """Replace each stream's checkpoint by one at the input of that block."""
-
-    def write(state: BlockState, path: Path) -> None:
-        with path.open("wb") as file:  # a sequence at a time, since a stream is too large to copy
-            file.writelines(row.cpu().numpy().data for each in state.tensors() for row in each)
-
-    for state, locked in streams:
-        with locked() as folder:
-            saved = store_part(folder, f"state-{index}", partial(write, state))
-            for path in set(folder.glob("state-*")) - {saved}:
-                path.unlink()
-
-
 def _restore_stream(
     model: FloatModel, sequences: Tensor, locked: Entry, latest: int, mapped: bool = False
 ) -> tuple[BlockState, int]:
@@ -177,12 +170,4 @@ def _restore_stream(
     allocate = partial(model.allocate, model.cache, mapped=mapped)
     state = embed_in_batches(model.decoder, model.on_device, sequences, allocate)
     with locked() as folder:
-        for index in range(latest, 0, -1):
-            if path := find_part(folder, f"state-{index}"):
-                with path.open("rb") as file:
-                    for row in (row for each in state.tensors() for row in each):
-                        buffer = torch.empty(row.shape)
-                        file.readinto(buffer.numpy().data)
-                        row.copy_(buffer)
-                return state, index
-    return state, 0
+        return state, restore_state(folder, latest, state.tensors())

@@ -1,14 +1,14 @@
 """This module is the distillation stage, for `effort: best`.
 
-It trains scales on the quantized model to match the source's logits. Training goes in rounds, and a
-round is kept only if it lowers the KLD on held-out text.
+It trains the quantized model's scales to match the source's logits, in one pass over the text. The
+result is kept only if it does better on held-out text.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -16,26 +16,35 @@ from torch import Tensor
 from pipelines.progress import say, step
 from pipelines.quantizing.config import QuantConfig
 from pipelines.quantizing.model import FloatModel
-from pipelines.store.cached_tensors import Part, cached_parts, tensor_hash
+from pipelines.store.cached_tensors import (
+    Part,
+    cached_parts,
+    cached_tensors,
+    restore_state,
+    save_state,
+    tensor_hash,
+)
 from pipelines.store.manifest import Tuning
-from quantizers.distillation.scales import as_weights, initial_scales, with_scales
-from quantizers.distillation.training import count_rounds, count_steps, learning_rate, train_scales
+from quantizers.distillation.adam import Adam
+from quantizers.distillation.guard import objection
+from quantizers.distillation.scales import LearnedScales, as_weights, scale_shapes, with_scales
+from quantizers.distillation.training import learning_rates, step_batches, train_step
 from quantizers.kernels.matmul import layer_matmul
-from quantizers.model.forward import final_states, logits
-from quantizers.model.kld import mean_kld
-from quantizers.qtypes.qtype import Quantized, Stored, Tensors, as_values, is_coarse
+from quantizers.model.forward import embed, final_states, logits
+from quantizers.model.kld import divergence
+from quantizers.qtypes.qtype import Quantized, Stored, Tensors, as_values
 
-KLDS = "held-out KLDs"
-# A smaller relative gain on so few sequences does not carry over to other text.
-MIN_IMPROVEMENT = 0.01
+STATE_SECONDS = 120  # between checkpoints
 
 
 @dataclass(frozen=True)
 class DistillationData:
     calibration: Tensor  # the sequences that the model was quantized on
     training: Tensor
+    teacher_states: Sequence[Tensor]  # the inputs of the source's head, for each of `training`
     held_out: Tensor
     held_out_name: str
+    kinds: Sequence[str]  # of each held-out sequence
     scored: slice  # the positions of `held_out` that count
     source_states: Tensor  # the inputs of the source's head at those positions
 
@@ -45,66 +54,90 @@ def distill(
 ) -> tuple[Tensors, Tuning | None]:
     """Return the quantized `tensors` with their learned scales, and the manifest's `tuning`.
 
-    Without `data`, or if no matrix is quantized, the tensors are returned unchanged.
+    Without `data`, the tensors are returned unchanged.
     """
-    if not data or not config.qtypes:
+    if not data:
         return tensors, None
-    decoder, dtype, teacher = model.decoder, model.dtype, model.on_device
-    rounds = count_rounds(*data.training.shape)
-    # At this batch size int8 matmul beats float32, but not bfloat16.
-    int8 = dtype == torch.float32 and is_coarse(config.qtypes.values())
+    inputs = model.cache_key, vars(config), data.calibration, tensor_hash(data.training)
+    train = partial(_train, model, config, tensors, data)
+    parts = cached_parts(model.cache, "tuning", inputs, len(model.decoder.blocks) + 1, train)
+    tuned = with_scales(tensors, {name: scale for part in parts for name, scale in part.items()})
 
-    def run_rounds(folder: Path, done: Sequence[Part]) -> Iterator[tuple[int, Part]]:
-        """Yield the best scales and all KLDs so far: before training, and after each round."""
-        loaded, allocate = _keep_on_device(model, tensors, folder), partial(model.allocate, folder)
-        if done:
-            best = dict(done[-1])
-            klds = best.pop(KLDS).tolist()
-        else:
-            best = dict(initial_scales(decoder, config.qtypes))
-            klds = [_held_out_kld(model, loaded, data)]
-            yield 0, {**best, KLDS: torch.tensor(klds, dtype=torch.float64)}
-        student = as_weights(decoder, loaded, dtype)
-        for index in range(len(klds), len(rounds) + 1):
-            batch, rate = data.training[rounds[index - 1]], learning_rate(klds[0], index - 1)
-            matmul = layer_matmul(int8)  # its seeds restart, so that a resumed round is the same
-            title = f"Distilling, round {index} of {len(rounds)}"
-            with step(title, len(count_steps(*batch.shape))) as tick:
-                scales = train_scales(
-                    decoder, teacher, student, best, batch, rate, dtype, allocate, tick, matmul
-                )
-            before = _best(klds)
-            klds.append(_held_out_kld(model, with_scales(loaded, scales), data))
-            best, verdict = (dict(scales), "kept") if _best(klds) < before else (best, "undone")
-            say(f"The held-out KLD went from {before:.4f} to {klds[-1]:.4f}: {verdict}.")
-            yield index, {**best, KLDS: torch.tensor(klds, dtype=torch.float64)}
+    def score() -> Part:
+        before = _held_out_klds(model, tensors, data)
+        if not before.isfinite().all():
+            raise FloatingPointError("the quantized model's logits are not finite")
+        return {"before": before, "after": _held_out_klds(model, tuned, data)}
 
-    texts = (data.calibration, data.training, data.held_out, data.scored)
-    inputs = (model.cache_key, vars(config), texts, tensor_hash(data.source_states))
-    scales = cached_parts(model.cache, "tuning", inputs, 1 + len(rounds), run_rounds)[-1]
-    klds = scales.pop(KLDS).tolist()
-    record = Tuning(text=data.held_out_name, samples=len(data.held_out), klds=klds, kld=_best(klds))
-    return with_scales(tensors, scales), record
+    held_out = data.held_out, data.scored, tensor_hash(data.source_states)
+    klds = cached_tensors(model.cache, "tuning", (inputs, held_out), score)
+    before, after = (float(klds[key].mean().nan_to_num()) for key in ("before", "after"))
+    reason = objection(klds["before"], klds["after"], data.kinds)
+    verdict = f"That is undone, since {reason}." if reason else "That is kept."
+    say(f"Distillation took the held-out KLD from {before:.4f} to {after:.4f}. {verdict}")
+    record = Tuning(
+        text=data.held_out_name,
+        samples=len(data.held_out),
+        tokens=data.training.numel(),
+        klds=[before, after],
+        kld=before if reason else after,
+    )
+    return tensors if reason else tuned, record
 
 
-def _best(klds: list[float]) -> float:
-    """Return the KLD after the last round that was worth keeping, or else that before training."""
-    return reduce(lambda best, kld: kld if kld < (1 - MIN_IMPROVEMENT) * best else best, klds)
+def _train(
+    model: FloatModel,
+    config: QuantConfig,
+    tensors: Tensors,
+    data: DistillationData,
+    folder: Path,
+    _: Sequence[Part],
+) -> Iterator[tuple[int, Part]]:
+    """Train from the last checkpoint on, and then yield the learned scales of each block."""
+    decoder, allocate = model.decoder, partial(model.allocate, folder)
+    batches = step_batches(*data.training.shape)
+    optimizer = Adam(scale_shapes(decoder, config.qtypes), allocate)
+    first = restore_state(folder, len(batches), [optimizer.buffer])
+    checkpoints = embed(decoder, model.on_device, data.training[batches[0]]).map(
+        lambda tensor: allocate((len(decoder.blocks), *tensor.shape), torch.float32)
+    )
+    head, student = model.on_device(decoder.head), _keep_on_device(model, tensors, folder)
+    saved_at = time.monotonic()
+    with step(f"Distilling on {data.training.numel():,} tokens", len(batches) - first) as tick:
+        for index, batch in enumerate(batches[first:], first):
+            rates = learning_rates(decoder, config.qtypes, index, len(batches))
+            targets = torch.stack(list(data.teacher_states[batch])).to(model.device, model.dtype)
+            # At this batch size int8 matmul beats float32, but not bfloat16.
+            matmul = layer_matmul(int8=model.dtype == torch.float32, first_seed=index << 16)
+            ids = data.training[batch]
+            train_step(decoder, student, optimizer, rates, ids, targets, head, checkpoints, matmul)
+            if time.monotonic() - saved_at >= STATE_SECONDS:
+                save_state(folder, index + 1, [optimizer.buffer])
+                saved_at = time.monotonic()
+            tick()
+    yield from enumerate(_by_block(optimizer.values, len(decoder.blocks)))
 
 
-def _held_out_kld(model: FloatModel, tensors: Tensors, data: DistillationData) -> float:
-    """Measure in float32 the KLD of the tensors as a file would store them."""
+def _by_block(scales: LearnedScales, blocks: int) -> Iterator[Part]:
+    for prefix in (*(f"{index}." for index in range(blocks)), "final_norm"):
+        yield {name: scale.half() for name, scale in scales.items() if name.startswith(prefix)}
+
+
+def _held_out_klds(model: FloatModel, tensors: Tensors, data: DistillationData) -> Tensor:
+    """Measure in float32 each token's KLD, for the tensors as a file would store them."""
     decoder = model.decoder
-    weights = as_weights(decoder, tensors, torch.float32)
+    weights = as_weights(decoder, lambda name: _moved(tensors(name), model.device), torch.float32)
     with step("Scoring held-out text", len(decoder.blocks) * len(data.held_out)) as tick:
         states = final_states(decoder, weights, data.held_out, tick)[:, data.scored]
-        kld = fmean(
-            mean_kld(logits(decoder, model.weight, source), logits(decoder, weights, student).cpu())
-            for source, student in zip(data.source_states, states, strict=True)
-        )
-    if not kld < float("inf"):
-        raise FloatingPointError("the quantized model's logits are not finite")
-    return kld
+        heads = model.on_device(decoder.head), as_values(tensors(decoder.head), torch.float16)
+
+        def log_probs(head: Tensor, hidden: Tensor) -> Tensor:
+            return logits(
+                decoder, lambda _: head.to(model.device), hidden.to(model.device)
+            ).log_softmax(-1)
+
+        pairs = zip(data.source_states, states, strict=True)
+        return torch.stack([divergence(*map(log_probs, heads, pair)) for pair in pairs])
 
 
 def _keep_on_device(model: FloatModel, tensors: Tensors, folder: Path) -> Tensors:
@@ -112,7 +145,6 @@ def _keep_on_device(model: FloatModel, tensors: Tensors, folder: Path) -> Tensor
 
     Every training step reads each tensor twice.
     """
-    device = model.device
     kept: dict[str, Stored] = {}
     for name in dict.fromkeys(("embedding", model.decoder.head)):
         if isinstance(table := tensors(name), Quantized):
@@ -120,14 +152,15 @@ def _keep_on_device(model: FloatModel, tensors: Tensors, folder: Path) -> Tensor
             kept[name] = buffer.copy_(as_values(table, torch.float16))
 
     def read_tensor(name: str) -> Stored:
-        stored = kept[name] if name in kept else tensors(name)
-        if isinstance(stored, Tensor):
-            stored = stored.to(device)
-        else:
-            fields = {key: tensor.to(device) for key, tensor in stored.tensors().items()}
-            stored = Quantized(stored.qtype, **fields)
+        stored = _moved(kept[name] if name in kept else tensors(name), model.device)
         if model.fits_on_gpu(0):
             kept[name] = stored
         return stored
 
     return read_tensor
+
+
+def _moved(stored: Stored, device: torch.device) -> Stored:
+    if isinstance(stored, Tensor):
+        return stored.to(device)
+    return Quantized(stored.qtype, **{key: t.to(device) for key, t in stored.tensors().items()})

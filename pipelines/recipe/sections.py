@@ -52,6 +52,13 @@ class Calibration(Section):
     text: Text = None
     samples: Count = 64
     context: Context = 512
+    distillation_tokens: int | None = Field(
+        default=None,
+        strict=True,
+        ge=1,
+        le=1 << 24,
+        description="What effort: best trains on. By default, four times samples × context.",
+    )
 
 
 def _as_list(value: Any) -> Any:

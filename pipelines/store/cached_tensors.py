@@ -1,6 +1,6 @@
 """This module caches tensors. They are returned memory-mapped, so they take no private memory."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -47,6 +47,36 @@ def cached_parts(
             del part
         delete_parts(folder, "state-*")
     return done
+
+
+def save_state(folder: Path, index: int, tensors: Iterable[Tensor]) -> None:
+    """Replace an entry's checkpoint by these tensors, as they are before step `index`."""
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(chunk.cpu().numpy().data for chunk in _state_chunks(tensors))
+
+    saved = store_part(folder, f"state-{index}", write)
+    for path in set(folder.glob("state-*")) - {saved}:
+        path.unlink()
+
+
+def restore_state(folder: Path, latest: int, tensors: Iterable[Tensor]) -> int:
+    """Fill the tensors from the checkpoint, if it is at most at step `latest`. Return its step."""
+    for index in range(latest, 0, -1):
+        if path := find_part(folder, f"state-{index}"):
+            with path.open("rb") as file:
+                for chunk in _state_chunks(tensors):
+                    buffer = torch.empty(chunk.shape, dtype=chunk.dtype)
+                    file.readinto(buffer.numpy().data)
+                    chunk.copy_(buffer)
+            return index
+    return 0
+
+
+def _state_chunks(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield views of the tensors, since a state is too large to copy whole."""
+    return (chunk for tensor in tensors for chunk in tensor.view(-1).split(1 << 22))
 
 
 def store_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Part:

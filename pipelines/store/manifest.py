@@ -136,8 +136,9 @@ class Tuning(Entry):
 
     text: str
     samples: int
-    klds: list[float]  # before distillation, and after each round
-    kld: float  # after the rounds that were kept
+    tokens: OrAbsent[int] = None  # that it trained on
+    klds: list[float]  # the first is before distillation, and the last after it
+    kld: float  # of the version that was kept
 
 
 class Record(Measured):

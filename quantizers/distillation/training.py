@@ -1,142 +1,155 @@
 """The learned scales are trained end to end, by Adam on the KLD from the float model.
 
-This follows mlx-lm's DWQ. The float model is the teacher, and the quantized one the student. A step
-holds one block at a time, forward and then backward, and needs no gradient of any matrix.
+This follows mlx-lm's DWQ. The float model is the teacher, and the quantized one the student. The
+teacher's final states are given. A step holds one block at a time, forward and then backward.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from math import log2
 
 import torch
 from torch import Tensor
 
-from quantizers.distillation.scales import LearnedScales
+from quantizers.distillation.adam import Adam
+from quantizers.distillation.scales import (
+    LearnedScales,
+    as_weights,
+    differentiable,
+    split_rows,
+)
 from quantizers.kernels.matmul import Matmul, chunks, linear
-from quantizers.model.decoder import Decoder
+from quantizers.methods.smoothing import mean_bits
+from quantizers.model.decoder import Decoder, block_shapes
 from quantizers.model.forward import (
-    Allocate,
-    Tick,
-    Weights,
-    block_weights,
     embed,
-    final_states,
     head_backward,
-    load_block,
     logits,
     run_block,
     scale_and_cap_derivative,
 )
 from quantizers.model.params import Params, rms_norm
 from quantizers.model.state import BlockState, backward
+from quantizers.qtypes.qtype import QuantType, Tensors, as_values
 
 STEP_TOKENS = 1024
-ROUND_STEPS = 16
-# This is multiplied by the root of the KLD. Adam's own noise costs the square of the learning rate,
-# and so a fixed share of the KLD.
-LEARNING_RATE = 0.007
+# This is the rate for codes of three bits. It halves with each further bit, as a type's step does.
+LEARNING_RATE = 0.002
 WARMUP_STEPS = 2
 LOGIT_TOKENS = 512
+# From this mean width of the blocks' codes on, distillation gains nothing.
+MAX_BITS = 4.5
+
+LossGrad = Callable[[Tensor], Tensor]  # gives a loss's gradient at the head's inputs
 
 
-def count_steps(count: int, context: int) -> list[slice]:
+def can_gain(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> bool:
+    return mean_bits(decoder, qtypes) < MAX_BITS
+
+
+def step_batches(count: int, length: int) -> list[slice]:
     """Split `count` sequences into the batches of single steps."""
-    return list(chunks(count, context, STEP_TOKENS))
+    return list(chunks(count, length, STEP_TOKENS))
 
 
-def count_rounds(count: int, context: int) -> list[slice]:
-    """Split `count` sequences into rounds of training. The held-out KLD is measured after each."""
-    return list(chunks(count, 1, ROUND_STEPS * count_steps(count, context)[0].stop))
+def learning_rates(
+    decoder: Decoder, qtypes: Mapping[str, QuantType], step: int, steps: int
+) -> dict[str, float]:
+    """Return each tensor's rate, which falls linearly to zero. Norms go by the mean width."""
+    rate = LEARNING_RATE * min(1, (step + 1) / WARMUP_STEPS) * (1 - step / steps)
+    bits = dict.fromkeys(decoder.shapes(), mean_bits(decoder, qtypes))
+    bits |= {name: _information(qtype) for name, qtype in qtypes.items()}
+    return {name: rate * 2 ** (3 - each) for name, each in bits.items()}
 
 
-def learning_rate(kld: float, earlier_rounds: int) -> float:
-    return float(LEARNING_RATE * (min(kld, 1) / (1 + earlier_rounds)) ** 0.5)
+def _information(qtype: QuantType) -> float:
+    """Return the bits that a code carries. With a codebook, they are fewer than its levels need."""
+    book = qtype.codebook
+    return log2(len(book.entries)) / book.size + bool(book.signs) if book else qtype.bits
 
 
 @torch.no_grad()
-def train_scales(
+def train_step(
     decoder: Decoder,
-    teacher: Weights,
-    student: Weights,
-    start: LearnedScales,
-    sequences: Tensor,
-    rate: float,
-    dtype: torch.dtype,
-    allocate: Allocate,
-    tick: Tick,
-    matmul: Matmul = linear,
-) -> LearnedScales:
-    """Train for one round, in which the learning rate falls to zero. It ticks for each step."""
-    targets = final_states(decoder, teacher, sequences, lambda: None, dtype, matmul)
-    teacher_head, steps = teacher(decoder.head), count_steps(*sequences.shape)
-    scales = {name: scale.clone() for name, scale in start.items()}
-    optimizer = torch.optim.Adam(scales.values(), betas=(0.8, 0.99), eps=1e-12)
-    checkpoints = embed(decoder, teacher, sequences[steps[0]]).map(
-        lambda tensor: allocate((len(decoder.blocks), *tensor.shape), torch.float32)
-    )
-    for step, batch in enumerate(steps):
-        heads = (teacher_head, student(decoder.head))
-        loss_grad = partial(_kld_grad, decoder, *heads, matmul, targets[batch].to(dtype))
-        ids = sequences[batch]
-        grads = gradients(decoder, student, scales, ids, loss_grad, dtype, checkpoints, matmul)
-        for name, grad in grads.items():
-            scales[name].grad = grad.cpu().nan_to_num_(0, 0, 0)
-        warmup = min(1, (step + 1) / WARMUP_STEPS)
-        optimizer.param_groups[0]["lr"] = rate * warmup * (1 - step / len(steps))
-        optimizer.step()
-        tick()
-    return scales
+    student: Tensors,
+    optimizer: Adam,
+    rates: Mapping[str, float],
+    ids: Tensor,
+    targets: Tensor,
+    teacher_head: Tensor,
+    checkpoints: BlockState,
+    matmul: Matmul,
+) -> None:
+    """Move the learned scales towards the teacher's final states, `targets`, in their dtype."""
+    student_head = as_weights(decoder, student, targets.dtype)(decoder.head)
+    loss_grad = partial(kld_grad, decoder, teacher_head, student_head, matmul, targets)
+    arguments = ids, loss_grad, targets.dtype, checkpoints, matmul
+    for name, grad in gradients(decoder, student, optimizer.values, *arguments):
+        optimizer.step(name, grad, rates[name])
 
 
 @torch.no_grad()
 def gradients(
     decoder: Decoder,
-    student: Weights,
+    student: Tensors,
     scales: LearnedScales,
     ids: Tensor,
-    loss_grad: Callable[[Tensor], Tensor],
+    loss_grad: LossGrad,
     dtype: torch.dtype,
     checkpoints: BlockState,
     matmul: Matmul = linear,
-) -> dict[str, Tensor]:
-    """Return a loss's gradients at the scales. `loss_grad` gives its gradient at the head's inputs.
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield a loss's gradient at each learned scale, once that scale is no longer needed.
 
     Each block's input is stored in `checkpoints`, and the backward pass recomputes from there.
     """
-    state, checkpoints = embed(decoder, student, ids), checkpoints[:, : len(ids)]
-    device = state.residual.device
-    leaves = {name: scale.to(device).detach().requires_grad_() for name, scale in scales.items()}
+    state = embed(decoder, as_weights(decoder, student, dtype), ids)
+    checkpoints, device = checkpoints[:, : len(ids)], state.residual.device
 
-    def scaled_block(index: int) -> Params:
-        params = load_block(decoder.blocks[index], block_weights(student, index), dtype, matmul)
-        for role in (role for role in list(params) if f"{index}.{role}" in leaves):
-            scale = leaves[f"{index}.{role}"]
-            if params[role].ndim == 1:
-                params[role] = (student(f"{index}.{role}") * scale).to(dtype)
+    def leaf(name: str) -> Tensor:
+        return scales[name].to(device).detach().requires_grad_()
+
+    def load(index: int) -> tuple[Params, dict[str, Tensor]]:
+        """Return a block's values, and the learned scales that they depend on."""
+        values, leaves = {}, {}
+        for name in (f"{index}.{role}" for role in block_shapes(decoder.blocks[index])):
+            slices = [each.partition(".")[2] for each in decoder.slices_of(name)]
+            if name in scales:
+                leaves[name] = leaf(name)
+                # A CPU takes one expert at a time, so that the stack's gradient is never whole.
+                count = len(slices) if device.type == "cpu" else 1
+                pairs = zip(
+                    split_rows(student(name), count), leaves[name].chunk(count), strict=True
+                )
+                parts = [differentiable(stored, scale, dtype) for stored, scale in pairs]
             else:
-                params[f"{role}_scale"] = scale.to(dtype)
-        return params
+                parts = [as_values(student(name), dtype)]
+            if len(parts) < len(slices):
+                parts = list(parts[0].chunk(len(slices)))
+            values.update(zip(slices, parts, strict=True))
+        return Params(values, matmul), leaves
 
     for index, block in enumerate(decoder.blocks):
         checkpoints[index] = state
-        state = run_block(block, scaled_block(index), state)
+        state = run_block(block, load(index)[0], state)
     with torch.enable_grad():
-        state = state.requiring_grad()
-        final_norm = (student("final_norm") * leaves["final_norm"]).to(dtype)
+        state, scale = state.requiring_grad(), leaf("final_norm")
+        final_norm = differentiable(student("final_norm"), scale, dtype)
         normed = rms_norm(state.residual, final_norm, decoder.epsilon)
     grad_normed = BlockState(loss_grad(normed.detach()))
-    grad, (grad_norm,) = backward(BlockState(normed), grad_normed, state, [leaves["final_norm"]])
-    grads = {"final_norm": grad_norm}
+    grad, (grad_scale,) = backward(BlockState(normed), grad_normed, state, [scale])
+    yield "final_norm", grad_scale
     for index, block in reversed(list(enumerate(decoder.blocks))):
         state = checkpoints[index].to(device).requiring_grad()
-        names = [name for name in leaves if name.startswith(f"{index}.")]
         with torch.enable_grad():
-            after = run_block(block, scaled_block(index), state)
-        grad, grad_scales = backward(after, grad, state, [leaves[name] for name in names])
-        grads.update(zip(names, grad_scales, strict=True))
-    return grads
+            params, leaves = load(index)
+            after = run_block(block, params, state)
+        del params  # so that the backward pass frees each matrix as it is done with it
+        grad, grad_scales = backward(after, grad, state, list(leaves.values()))
+        yield from zip(leaves, grad_scales, strict=True)
 
 
-def _kld_grad(
+def kld_grad(
     decoder: Decoder,
     teacher_head: Tensor,
     student_head: Tensor,

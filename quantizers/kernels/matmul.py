@@ -68,13 +68,13 @@ def suits_int8(device: torch.device, *sides: int) -> bool:
     return min(sides) >= MIN_INT8_SIDE and bool(int8_instructions(device))
 
 
-def layer_matmul(int8: bool) -> Matmul:
+def layer_matmul(int8: bool, first_seed: int = 0) -> Matmul:
     """Return the matmul for a model's own layers.
 
     With `int8`, large ones run in int8 where that is faster. They are then about 1% off, with
     other errors at each call.
     """
-    seeds = count()
+    seeds = count(first_seed)
 
     def int8_where_faster(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if min(weight.shape) < MIN_INT8_LAYER_SIDE or not suits_int8(x.device, x[..., 0].numel()):

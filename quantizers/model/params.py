@@ -19,12 +19,8 @@ class Params(dict[str, Tensor]):
         return Params({**self, **tensors}, self.matmul)
 
     def project(self, role: str, x: Tensor) -> Tensor:
-        """Apply a matrix with its bias. During distillation its rows also have learned scales."""
-        bias, scale = self.get(f"{role}_bias"), self.get(f"{role}_scale")
-        if scale is None:
-            return self.matmul(x, self[role], bias)
-        output = self.matmul(x, self[role]) * scale
-        return output if bias is None else output + bias
+        """Apply a matrix with its bias."""
+        return self.matmul(x, self[role], self.get(f"{role}_bias"))
 
 
 def gradient_probes(params: Params, roles: Iterable[str], tokens: int) -> dict[str, Tensor]:

@@ -33,8 +33,12 @@ def sample(
     random: torch.Generator,
     dtype: torch.dtype,
     tick: Tick,
+    final: Tensor | None = None,
 ) -> Tensor:
-    """Continue each prompt to `length` ids, all below `vocabulary`. It ticks `length` − 1 times."""
+    """Continue each prompt to `length` ids, all below `vocabulary`. It ticks `length` − 1 times.
+
+    It fills `final` [prompts, `length` − 1, hidden] with the head's inputs, if that is given.
+    """
     ids = torch.full((len(prompts), length), -1)
     for row, (prompt, _) in zip(ids, prompts, strict=True):
         row[: len(prompt)] = torch.tensor(prompt[:length])
@@ -55,6 +59,8 @@ def sample(
             params = Params({n: t if t.ndim == 2 else t.to(dtype) for n, t in stored.items()})
             state = layer.forward(params, state, cache).state
         states = rms_norm(state.residual[:, 0], final_norm, decoder.epsilon)
+        if final is not None:
+            final[:, position].copy_(states)
         scores = logits(decoder, resident.__getitem__, states)[:, :vocabulary].div_(temperatures)
         given = ids[:, position + 1]
         ids[:, position + 1] = torch.where(given < 0, draw(scores.softmax(-1), random).cpu(), given)

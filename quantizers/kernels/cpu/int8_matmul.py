@@ -43,16 +43,19 @@ def int8_linear(x: Tensor, weight: Tensor, seed: int) -> Tensor:
 
 
 class Int8Linear(torch.autograd.Function):
-    """This is `int8_linear` with a gradient for x, which is computed in int8 too."""
+    """This is `int8_linear` with gradients, which are computed in int8 too."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, seed: int) -> Tensor:
-        context.weight, context.seed = weight, seed
+        context.save_for_backward(x if weight.requires_grad else None, weight)
+        context.seed = seed
         return int8_linear(x, weight, seed)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return int8_linear(gradients[0], context.weight.T, context.seed), None, None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight), (grad,), seed = context.saved_tensors, gradients, context.seed
+        grad_weight = None if x is None else int8_linear(grad.T.contiguous(), x.T, seed)
+        return int8_linear(grad, weight.T, seed), grad_weight, None
 
 
 def _column_norms(rows: Tensor) -> Tensor:

@@ -238,7 +238,7 @@ def test_predictors_follow_the_text_that_their_model_was_distilled_by(relu, tmp_
     for samples in (2, 3):
         validation = {"samples": samples, "context": 64}
         build(relu[0], tmp_path, {"t": Q4_0 | {"effort": "best"}}, validation=validation)
-    assert len(list(cache.glob("predictors/*/"))) == len(list(cache.glob("tuning/*/"))) == 2
+    assert len(list(cache.glob("predictors/*/"))) == 2
 
 
 def test_the_pipelines_know_nothing_of_this_format():

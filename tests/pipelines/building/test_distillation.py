@@ -6,12 +6,15 @@ import torch
 import pipelines
 from pipelines import InputError
 from pipelines.building.calibration import calibration_sequences, distillation_data
+from pipelines.building.staleness import inputs_hash
 from pipelines.inputs.texts import text_sequences
+from pipelines.planning.duration import building_seconds
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.quantizing import distillation
 from pipelines.recipe.sections import Recipe
 from pipelines.validation.reference import scoring_text
+from quantizers.model.forward import final_states
 from tests.support.checkpoints import TEXTS
 from tests.support.engines import build, failed_checks
 from tests.support.families import make_family
@@ -20,17 +23,16 @@ from tests.support.mock_gpu import MockGpu, plug_in
 pytestmark = pytest.mark.usefixtures("no_children")
 
 BEST = {"format": "gguf", "type": "Q4_0", "effort": "best"}
-TWO_ROUNDS = {"samples": 32, "context": 64}
+SIXTEEN_STEPS = {"samples": 8, "context": 64}
 
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
     monkeypatch.setattr("quantizers.distillation.training.STEP_TOKENS", 128)
-    monkeypatch.setattr("quantizers.distillation.training.ROUND_STEPS", 8)
 
 
 def distilled(source, output, **options):
-    return build(source, output, {"t": BEST}, calibration=TWO_ROUNDS, **options)["targets"]["t"]
+    return build(source, output, {"t": BEST}, calibration=SIXTEEN_STEPS, **options)["targets"]["t"]
 
 
 @pytest.fixture
@@ -38,7 +40,7 @@ def scale_error(cache, monkeypatch):
     """Give the quantized model an error that learned scales can correct."""
 
     def distill(model, config, tensors, data):
-        scales = {"final_norm": torch.full((model.decoder.hidden,), 1.06)}
+        scales = {"final_norm": torch.full((model.decoder.hidden,), 0.06)}
         return distillation.distill(model, config, distillation.with_scales(tensors, scales), data)
 
     monkeypatch.setattr("pipelines.building.builder.distill", distill)
@@ -50,28 +52,23 @@ def scale_error(cache, monkeypatch):
     [
         BEST,
         {"format": "onnx", "type": "int4", "symmetric": False, "method": "awq", "effort": "BEST"},
-        {"format": "openvino", "type": "int4", "ratio": 0.8, "effort": "best"},
+        {"format": "openvino", "type": "int4", "ratio": 0.95, "effort": "best"},
     ],
 )
-def test_the_engine_measures_the_kld_of_the_kept_round(tiny, tmp_path, monkeypatch, target):
+def test_the_engine_measures_the_kld_of_the_kept_scales(tiny, tmp_path, monkeypatch, target):
     # Held out on the validation text, so that the two scores can be compared.
     monkeypatch.setattr(
         "pipelines.planning.preflight.held_out_text",
         lambda source, recipe, _: scoring_text(source, recipe.validation),
     )
-    monkeypatch.setattr("quantizers.distillation.training.LEARNING_RATE", 0.015)
+    monkeypatch.setattr("quantizers.distillation.training.LEARNING_RATE", 0.008)
     validation = {"samples": 8, "context": 64, "engine_precision": "f32"}
-    sections = {"calibration": TWO_ROUNDS, "validation": validation}
+    sections = {"calibration": SIXTEEN_STEPS, "validation": validation}
     record = build(tiny, tmp_path, {"t": target}, True, **sections)["targets"]["t"]
-    before, *rounds = record["tuning"]["klds"]
+    before, after = record["tuning"]["klds"]
     assert failed_checks(record) == {}
-    assert len(rounds) == 2 and (kept := record["tuning"]["kld"]) in rounds
-    assert abs(record["kld"] - kept) < abs(record["kld"] - before)
-
-
-def test_a_round_that_improves_little_is_not_kept():
-    assert distillation._best([1.0, 0.995, 1.2]) == 1.0
-    assert distillation._best([1.0, 0.995, 0.9, 0.899]) == 0.9
+    assert record["tuning"]["kld"] == after and record["tuning"]["tokens"] == 2048
+    assert abs(record["kld"] - after) < abs(record["kld"] - before)
 
 
 @pytest.mark.usefixtures("scale_error")
@@ -83,44 +80,45 @@ def test_other_norms_and_experts_are_still_the_sources(tmp_path, family):
 
 
 @pytest.mark.usefixtures("cache")
-def test_rounds_that_raise_the_kld_leave_the_default_file(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantizers.distillation.training.LEARNING_RATE", 3.0)
+def test_training_that_raises_the_kld_leaves_the_default_file(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("quantizers.distillation.training.LEARNING_RATE", 0.3)
     targets = {"t": BEST, "plain": BEST | {"effort": "default"}}
-    records = build(tiny, tmp_path, targets, calibration=TWO_ROUNDS)["targets"]
-    before, *rounds = records["t"]["tuning"]["klds"]
-    assert before < min(rounds) and "tuning" not in records["plain"]
+    records = build(tiny, tmp_path, targets, calibration=SIXTEEN_STEPS)["targets"]
+    before, after = records["t"]["tuning"]["klds"]
+    assert records["t"]["tuning"]["kld"] == before < after and "tuning" not in records["plain"]
     assert records["t"]["files"]["model-Q4_0.gguf"] == records["plain"]["files"]["model-Q4_0.gguf"]
 
 
 @pytest.mark.usefixtures("scale_error")
-def test_it_resumes_after_a_round_to_the_same_bytes(tiny, tmp_path, monkeypatch):
-    expected, real, calls = distilled(tiny, tmp_path / "a"), distillation.train_scales, []
+def test_it_resumes_after_a_step_to_the_same_bytes(tiny, tmp_path, monkeypatch):
+    expected, real, calls = distilled(tiny, tmp_path / "a"), distillation.train_step, []
 
     def stopping(*arguments):
         calls.append(arguments)
-        if len(calls) == 2:
+        if len(calls) == 6:
             raise KeyboardInterrupt
         return real(*arguments)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    monkeypatch.setattr(distillation, "train_scales", stopping)
+    monkeypatch.setattr(distillation, "STATE_SECONDS", 0)
+    monkeypatch.setattr(distillation, "train_step", stopping)
     with pytest.raises(KeyboardInterrupt):
         distilled(tiny, tmp_path / "b")
     resumed = distilled(tiny, tmp_path / "b")
-    assert len(calls) == 3
+    assert len(calls) == 17
     assert (resumed["files"], resumed["tuning"]) == (expected["files"], expected["tuning"])
 
 
 @pytest.mark.usefixtures("scale_error")
 @pytest.mark.parametrize("free", [80 << 30, 0])
 def test_it_runs_on_the_gpu(tiny, tmp_path, monkeypatch, free):
-    recipe = {"source": str(tiny), "calibration": TWO_ROUNDS, "targets": {"t": BEST}}
+    recipe = {"source": str(tiny), "calibration": SIXTEEN_STEPS, "targets": {"t": BEST}}
     recipe["validation"] = {"samples": 8, "context": 64}
     plug_in(monkeypatch, lambda: free)
     with MockGpu():
         record = pipelines.build(recipe, tmp_path, device="cuda", validate=False)["targets"]["t"]
-    before, *rounds = record["tuning"]["klds"]
-    assert min(rounds) < before
+    before, after = record["tuning"]["klds"]
+    assert after < before
 
 
 def plan_for(source, output, target=BEST, **sections):
@@ -128,30 +126,48 @@ def plan_for(source, output, target=BEST, **sections):
     return preflight(Recipe.model_validate(recipe), Request(output))
 
 
-def rows(sequences):
-    return sorted(sequences.tolist())
+def data_for(plan):
+    (job,), decoder = plan.jobs, plan.model.source.decoder
+    config = job.quant_config(decoder, job.file.qtypes)
+    return distillation_data(plan, job, config, calibration_sequences(plan, job))
 
 
-@pytest.mark.parametrize("samples", [4, 10])
-def test_it_trains_on_the_text_after_the_calibration_and_held_out_parts(tiny, tmp_path, samples):
-    text = str(TEXTS / "prose.txt")
+def test_it_trains_on_the_recipes_unused_text_and_then_on_the_models_own(tiny, tmp_path):
+    calibration = {"text": str(TEXTS / "prose.txt"), "samples": 4, "context": 64}
     validation = {"text": str(TEXTS / "code.txt"), "samples": 2}
-    plan = plan_for(
-        tiny, tmp_path, calibration={"text": text, "samples": samples}, validation=validation
+    plan = plan_for(tiny, tmp_path, calibration=calibration, validation=validation)
+    every = text_sequences(calibration["text"], plan.model.source.tokenizer, 10, 64)
+    assert plan.held_out_set.sequences.equal(every[4:6])
+    training = data_for(plan).training.tolist()
+    assert len(training) == 16
+    assert [row in training for row in every.tolist()] == [False] * 6 + [True] * 4
+
+
+def test_the_teachers_states_are_those_of_a_pass_over_the_fresh_text(tiny, tmp_path):
+    calibration = {"samples": 2, "context": 64, "distillation_tokens": 1000}
+    plan = plan_for(tiny, tmp_path, calibration=calibration)
+    data, source = data_for(plan), plan.model.source
+    assert data.training.unique(dim=0).shape == (16, 64)
+    expected = final_states(source.decoder, source.weight, data.training, int)
+    assert (torch.stack(data.teacher_states) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_a_ladder_shares_the_teacher_and_skips_its_wide_files(tiny, tmp_path, cache, capsys):
+    targets = {name: BEST | {"type": name.upper()} for name in ("q4_0", "q4_1", "q5_0")}
+    records = build(tiny, tmp_path, targets)["targets"]
+    log = capsys.readouterr().err
+    assert log.count("Writing text for distillation: done") == 1
+    assert "q5_0 is not distilled" in log
+    assert ["tuning" in record for record in records.values()] == [True, True, False]
+
+
+def test_more_tokens_take_more_time_and_make_another_file(tiny, tmp_path):
+    few, many = (
+        plan_for(tiny, tmp_path, calibration={"distillation_tokens": count})
+        for count in (1000, 1_000_000)
     )
-    every = text_sequences(text, plan.model.source.tokenizer, 1, 512, most=2 * samples + 2)
-    unused = torch.cat([every[:samples], every[samples + 2 :]])
-    assert (len(unused) < 2 * samples) == (samples == 10)
-    assert plan.held_out_set.sequences.equal(every[samples : samples + 2])
-    data = distillation_data(plan, plan.jobs[0], plan.text_split.calibration)
-    assert rows(data.training) == rows(unused[-samples:])
-
-
-def test_the_built_in_text_has_other_sequences_to_train_on(tiny, tmp_path):
-    plan = plan_for(tiny, tmp_path)
-    calibration = calibration_sequences(plan, plan.jobs[0])
-    both = torch.cat([calibration, distillation_data(plan, plan.jobs[0], calibration).training])
-    assert len(both.unique(dim=0)) == 2 * len(calibration)
+    assert building_seconds(few, *few.jobs) < building_seconds(many, *many.jobs)
+    assert inputs_hash(few, *few.jobs) != inputs_hash(many, *many.jobs)
 
 
 @pytest.mark.parametrize(
