@@ -22,6 +22,7 @@ from quantizers.kernels.search import uses_triton
 from quantizers.methods.float_layer import FloatLayer, token_norm_limit, token_weights
 from quantizers.methods.gptq.dense import observe_inputs
 from quantizers.methods.gptq.projections import (
+    EXPERT_DAMPING_GROWTH,
     RIDGE,
     Hessian,
     dequantize_projections,
@@ -111,7 +112,7 @@ def _quantize_experts(
         inner_scales.append(smoothing_scales(diagonal, [experts["down"]], smooth))
         row_scales = {"up": inner_scales[-1]}
         sums = gram((rows_of(inputs, tokens) * tokens.weights).to(dtype))
-        hessian = Hessian(sums, len(tokens), scales.expand(sums.shape[:-1]))
+        hessian = _hessian(sums, layer, batch, scales.expand(sums.shape[:-1]))
         matrices = quantize_input_projections(
             {role: experts[role] for role in layer.input_projections},
             layer.for_expert(batch.experts[0], request.qtypes),
@@ -152,7 +153,7 @@ def _quantize_experts(
             else:
                 y = weighted_inner(experts, tokens) * weight.to(dtype)
             add_gram(sums, y)
-        hessian, adjusted = Hessian(mirrored(sums), len(batch.tokens), down_scales), down
+        hessian, adjusted = _hessian(mirrored(sums), layer, batch, down_scales), down
         if repairs and qtype:
             ridge = RIDGE * max(1, TOKENS_PER_NEURON * layer.inner_width() / max(len(routed), 1))
             adjusted = _corrected(down, ridge_solve(drift, sums, ridge))
@@ -186,6 +187,13 @@ def _batches(
         return _Batch(experts, tokens, routed, near, inner)
 
     return list(map(batch, layer.expert_batches(counts, fits and uses_triton(like.device))))
+
+
+def _hessian(sums: Tensor, layer: MoE, batch: _Batch, scales: Tensor) -> Hessian:
+    """A shared expert takes every token, so it is damped as a dense matrix is."""
+    if batch.experts == [layer.num_experts]:
+        return Hessian(sums, len(batch.tokens), scales)
+    return Hessian(sums, len(batch.tokens), scales, damping_growth=EXPERT_DAMPING_GROWTH)
 
 
 def _corrected(weight: Tensor, correction: Tensor) -> Tensor:

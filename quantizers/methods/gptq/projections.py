@@ -26,6 +26,8 @@ MIN_DAMPING = 0.5
 RIDGE = 3.0
 # A Hessian of few tokens is noisy. So between those two, the damping is this · columns / tokens.
 DAMPING_GROWTH = 16.0
+# An expert gets only tokens of its own kind, so few of them say more about those of another text.
+EXPERT_DAMPING_GROWTH = 3.0
 # A Hessian's Cholesky factors are kept for other targets only while they take less than this.
 MAX_FACTOR_BYTES = 1 << 28
 
@@ -38,11 +40,12 @@ class Hessian:
     tokens: int  # how many are summed in it
     scales: Tensor  # the smoothing scales of the input channels
     shared: bool = False  # other targets use it too
+    damping_growth: float = DAMPING_GROWTH
     _factors: dict[tuple[int, ...], HessianFactor] = field(default_factory=dict)
 
     @property
     def damping(self) -> float:
-        noise = DAMPING_GROWTH * self.matrix.shape[-1] / max(self.tokens, 1)
+        noise = self.damping_growth * self.matrix.shape[-1] / max(self.tokens, 1)
         return min(RIDGE, max(MIN_DAMPING, noise))
 
     def factor(self, qtype: QuantType) -> HessianFactor:
