@@ -4,27 +4,24 @@ They come from the recipe's text, or else from the built-in text, which the mode
 it is too short. Distillation trains on more text that the model writes.
 """
 
-from collections.abc import Iterator, Sequence
 from math import ceil
-from pathlib import Path
 from random import Random
 
 import torch
 from torch import Tensor
 
-from pipelines.building.scan import float_model
+from pipelines.building.generation import generate
 from pipelines.inputs.built_in_text import built_in_ids, seed_prompts
-from pipelines.inputs.model import Model, preload_weights
+from pipelines.inputs.model import Model
 from pipelines.inputs.texts import cut_sequences
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
-from pipelines.progress import say, step
+from pipelines.progress import say
 from pipelines.quantizing.config import QuantConfig
 from pipelines.quantizing.distillation import DistillationData
-from pipelines.store.cached_tensors import Part, cached_parts
 from pipelines.validation.reference import source_reference
 from quantizers.distillation.training import MAX_BITS, can_gain
-from quantizers.model.sampling import SAMPLE_TOKENS, SeedPrompt, sample, sampling_batches
+from quantizers.model.sampling import SAMPLE_TOKENS, SeedPrompt
 
 SEED = 0
 
@@ -55,7 +52,7 @@ def distillation_data(
     count, length = plan.distillation_shape
     prompts = _distillation_prompts(plan, count, length)
     # The last id is dropped, since no state is computed for it.
-    parts = _generate(plan.model, prompts, length + 1, for_distillation=True)
+    parts = generate(plan.model, prompts, length + 1, as_teacher=True)
     return DistillationData(
         calibration=calibration,
         training=torch.cat([part["ids"] for part in parts])[:, :-1],
@@ -73,7 +70,7 @@ def _distillation_prompts(plan: Plan, count: int, length: int) -> list[SeedPromp
     tokenizer = plan.model.source.tokenizer
     ids = plan.text_split.distillation.flatten().tolist() if plan.text_split else []
     own = cut_sequences(ids, tokenizer.prefix, min(count, len(ids) // length), length).tolist()
-    prompts = [*((each, 1.0) for each in own), *seed_prompts(tokenizer, count - len(own))]
+    prompts = [*((each, 1.0) for each in own), *seed_prompts(tokenizer, count - len(own), length)]
     return Random(SEED).sample(prompts, count)
 
 
@@ -82,37 +79,6 @@ def default_sequences(model: Model, samples: int, context: int) -> Tensor:
     ids = built_in_ids(tokenizer, samples * context)
     if missing := samples * context - len(ids):
         length = min(context, SAMPLE_TOKENS)
-        parts = _generate(model, seed_prompts(tokenizer, ceil(missing / length)), length)
+        parts = generate(model, seed_prompts(tokenizer, ceil(missing / length), length), length)
         ids += torch.cat([part["ids"] for part in parts]).flatten().tolist()
     return cut_sequences(ids, tokenizer.prefix, samples, context)
-
-
-def _generate(
-    model: Model, prompts: Sequence[SeedPrompt], length: int, for_distillation: bool = False
-) -> list[Part]:
-    """Continue the prompts to `length` ids, and return the `ids` of each batch.
-
-    For distillation a batch also has the `states` that enter the head, which all targets share.
-    """
-    decoder, dtype, vocab = model.source.decoder, model.dtype, model.source.tokenizer.size
-    batches = sampling_batches(decoder, len(prompts), length, dtype)
-    title = "Writing text for distillation" if for_distillation else "Writing calibration text"
-
-    def generate(folder: Path, done: Sequence[Part]) -> Iterator[tuple[int, Part]]:
-        rng = torch.Generator().manual_seed(SEED + for_distillation)
-        if done:
-            rng.set_state(done[-1]["random"].clone())
-        weights = preload_weights(model, folder)
-        with step(title, (len(batches) - len(done)) * (length - 1)) as tick:
-            for index, batch in enumerate(batches[len(done) :], len(done)):
-                own, part = prompts[batch], Part()
-                if for_distillation:
-                    part["states"] = torch.empty(
-                        len(own), length - 1, decoder.hidden, dtype=torch.half
-                    )
-                how = length, vocab, rng, dtype, tick, part.get("states")
-                part["ids"] = sample(decoder, weights, own, *how)
-                yield index, part | {"random": rng.get_state()}
-
-    inputs = (float_model(model).cache_key, prompts, length, vocab, for_distillation)
-    return cached_parts(model.cache, "calibration", inputs, len(batches), generate)

@@ -40,16 +40,17 @@ def built_in_ids(tokenizer: Tokenizer, count: int) -> list[int]:
     return list(islice(chain.from_iterable(ids), count))
 
 
-def seed_prompts(tokenizer: Tokenizer, count: int) -> list[SeedPrompt]:
-    """Return prompts, with temperatures, from which a model can generate more calibration text.
+def seed_prompts(tokenizer: Tokenizer, count: int, length: int) -> list[SeedPrompt]:
+    """Return prompts, with temperatures, that a model can continue to `length` ids.
 
-    A prompt is a passage's first few tokens, or a chat's first user message.
+    A prompt is a passage's first few tokens, or a chat's first user message. Some templates put a
+    long system prompt before that. It loses its start, so that the answer gets half the length.
     """
-    prompts = []
+    prompts, prefix = [], len(tokenizer.prefix)
     for genre, text in passages()[:count]:
         ids = _encode(tokenizer, genre, text.split(TURN_SEPARATOR)[:1])
-        start = ids if genre == "chats" else ids[: len(tokenizer.prefix) + PROMPT_TOKENS]
-        prompts.append((start, GENRES[genre][1]))
+        opening = ids[prefix:][-length // 2 :] if genre == "chats" else ids[prefix:][:PROMPT_TOKENS]
+        prompts.append((ids[:prefix] + opening, GENRES[genre][1]))
     return list(islice(cycle(prompts), count))
 
 

@@ -16,7 +16,7 @@ import torch
 from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
 from quantizers.distillation.training import can_gain, step_batches
-from quantizers.kernels.cholesky import LOW_RANK
+from quantizers.kernels.cholesky import is_low_rank
 from quantizers.kernels.hessian import add_cross
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods.awq import ALPHAS, SEARCH_ROWS
@@ -63,7 +63,7 @@ def _shared_seconds(plan: Plan, job: Job) -> dict[Hashable, float]:
         used = min(tokens, job.sensitivity_tokens(decoder))
         total = 3 * used * _token_time(plan, dtype, dtype == torch.float32)
         for k in (width for layer in decoder.all_layers for width in _hessian_widths(layer)):
-            low_rank = k >= LOW_RANK * used
+            low_rank = is_low_rank(used, k)
             total += 0 if low_rank else used * k**2 * _hessian_time(decoder.hidden, dtype)
             pivots = 5 * k * used**2 if low_rank else k**3 / 3
             total += pivots * _matmul_time(decoder.hidden, torch.float32)

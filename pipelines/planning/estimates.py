@@ -110,11 +110,12 @@ def cache_disk(plan: Plan, job: Job) -> tuple[int, int]:
     streams = 1 + 2 * sum(each.may_have_stream for each in plan.jobs)  # mapped, and saved
     temporary = max((streams + 1) * stream + mapped, 2 * sum(map(prod, derived)))
     kept = costs.cache_disk + int(CACHE_OVERHEAD * files)
-    if job.target.distilled:  # The teacher's states stay, and Adam's are mapped and saved twice.
-        kept += (
-            2 * prod(plan.distillation_shape) * decoder.hidden + _optimizer_bytes(plan, job) // 6
-        )
-        temporary = max(temporary, 3 * _optimizer_bytes(plan, job))
+    if job.target.distilled:
+        # The teacher's states and the learned scales stay, in float16. Adam's state is mapped, and
+        # has two checkpoints while one replaces the other.
+        optimizer = _optimizer_bytes(plan, job)
+        kept += 2 * prod(plan.distillation_shape) * decoder.hidden + optimizer // 6
+        temporary = max(temporary, 3 * optimizer)
     return kept, temporary
 
 
@@ -152,10 +153,9 @@ def _distillation_memory(plan: Plan, job: Job) -> int:
 def _optimizer_bytes(plan: Plan, job: Job) -> int:
     """If the types are yet to be chosen, take one scale for 32 weights."""
     decoder = plan.model.source.decoder
-    unknown = dict.fromkeys(decoder.matrices(), integer_qtype(4, 32))
-    return 4 * sum(
-        state_sizes(scale_shapes(decoder, job.file.qtypes if job.target.type else unknown))
-    )
+    qtypes = dict.fromkeys(decoder.matrices(), integer_qtype(4, 32))
+    shapes = scale_shapes(decoder, job.file.qtypes if job.target.type else qtypes)
+    return 4 * sum(state_sizes(shapes))
 
 
 def _activations(plan: Plan, job: Job) -> list[int]:

@@ -13,8 +13,7 @@ from quantizers.kernels.hessian import add_gram, mirrored
 from quantizers.kernels.matmul import linear, panels, row_chunks
 
 PANEL = 512
-# From this many columns for each token, `damped_pivots` is faster without forming the Hessian.
-LOW_RANK = 3
+LOW_RANK = 3  # columns for each token
 
 
 def damped_cholesky(
@@ -47,10 +46,15 @@ def _ridges(diagonal: Tensor, damping: float) -> Iterator[Tensor]:
     raise FloatingPointError("the model's activations are not finite")
 
 
+def is_low_rank(tokens: int, columns: int) -> bool:
+    """Return whether `damped_pivots` is faster without forming the Hessian."""
+    return columns >= LOW_RANK * tokens
+
+
 def damped_pivots(sequences: list[Tensor], damping: float, order: Tensor) -> Tensor:
     """Return the diagonal of `damped_cholesky` for the Hessian of these inputs, and free them."""
     columns = len(order)
-    if columns < LOW_RANK * sum(map(len, sequences)):
+    if not is_low_rank(sum(map(len, sequences)), columns):
         hessian = torch.zeros(columns, columns, device=order.device)
         while sequences:
             add_gram(hessian, sequences.pop(0))

@@ -10,7 +10,7 @@ import torch
 
 from fixtures.sources import open_source
 from pipelines import InputError
-from pipelines.building import calibration
+from pipelines.building import calibration, generation
 from pipelines.inputs import built_in_text
 from pipelines.inputs.model import open_model
 from pipelines.inputs.texts import text_sequences
@@ -18,7 +18,7 @@ from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
-from tests.support.checkpoints import TEXTS
+from tests.support.checkpoints import CHATML, TEXTS, edit
 
 DOCUMENTS = [f"Paragraph {n} is about the café.\nIt has two lines." for n in range(9)]
 TEXT = "\n\n".join(DOCUMENTS)
@@ -106,9 +106,17 @@ def test_the_model_generates_the_missing_sequences_with_a_seed_and_a_cache(
     assert first[:2].unique().tolist() == [9]
     assert len(first[2:].unique(dim=0)) == 6
     assert first.max() < model.source.tokenizer.size
-    assert first[2, 0] == model.source.tokenizer.backend.token_to_id("<|im_start|>")
-    monkeypatch.delattr(calibration, "sample")
+    assert model.source.tokenizer.backend.token_to_id("<|im_start|>") in first[2, :24]
+    monkeypatch.delattr(generation, "sample")
     assert torch.equal(calibration.default_sequences(model, 8, 48), first)
+
+
+def test_a_long_system_prompt_leaves_half_of_a_sample_for_the_answer(folder):
+    edit(folder / "tokenizer_config.json", chat_template="Be brief. " * 100 + CHATML)
+    tokenizer = open_source(folder, "tiny").tokenizer
+    ids, _ = built_in_text.seed_prompts(tokenizer, 1, 256)[0]
+    assert len(ids) == len(tokenizer.prefix) + 128
+    assert tokenizer.backend.decode(ids, False).endswith("<|im_start|>assistant\n")
 
 
 def test_calibration_skips_the_validation_text_and_says_so(tiny, tmp_path):

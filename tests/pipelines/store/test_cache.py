@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from converters.checkpoint.source import Source
-from pipelines.building import calibration
+from pipelines.building import calibration, generation
 from pipelines.quantizing import blocks
 from pipelines.store import cache as stored
 from pipelines.store import hashes as code
@@ -196,8 +196,8 @@ def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeyp
     unbroken = hashes(build(tiny, tmp_path / "first", {"a": Q4_0}))
     for path in cache.glob("calibration/*/part-[23].*"):
         path.unlink()
-    calls, sample = [], calibration.sample
-    monkeypatch.setattr(calibration, "sample", lambda *a: calls.append(1) or sample(*a))
+    calls, sample = [], generation.sample
+    monkeypatch.setattr(generation, "sample", lambda *a: calls.append(1) or sample(*a))
     assert hashes(build(tiny, tmp_path / "second", {"a": Q4_0})) == unbroken
     assert len(calls) == 2
 
