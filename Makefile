@@ -17,7 +17,7 @@ AUTOROUND_PYTHON ?= .venv/autoround/bin/python
 # These reach the shell as variables, so that spaces and quotes in a path are not interpreted.
 export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
 
-.PHONY: build publish install test test-fast test-programs lint lint-workflow bench bench-baseline bench-cores bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
+.PHONY: build publish install test test-fast test-programs test-gpu lint lint-workflow bench bench-baseline bench-cores bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR] [baseline=MANIFEST] [summary=FILE]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output") \
@@ -41,6 +41,9 @@ test-fast: install ## Run the tests in tests/fast.txt: under three minutes on tw
 
 test-programs: install $(LLAMA_CPP) $(OLLAMA) ## Run our GGUF files in llama-cli, llama-server and Ollama
 	$(BIN)/pytest tests/programs
+
+test-gpu: install ## Compare an NVIDIA GPU's kernels and builds with the CPU's
+	$(PYTEST) --confcutdir tests/gpu tests/gpu
 
 lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -16,6 +16,8 @@ from pipelines.store.cache import cache_folder
 from tests.support.checkpoints import make_checkpoint
 from tests.support.writable_hub import TOKEN, writable_hub
 
+# These tests give the same results on a machine with a GPU. `tests/gpu` runs without this file.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 
