@@ -5,9 +5,9 @@ once in a process. It is not stored, since it changes with the threads and the m
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from functools import cache
-from math import isqrt, prod, sqrt
+from math import isqrt, prod
 from statistics import median
 from timeit import repeat
 
@@ -15,7 +15,7 @@ import torch
 
 from pipelines.planning.jobs import MAX_TRIALS, Job
 from pipelines.planning.plan import Plan
-from quantizers.distillation.training import can_gain, step_batches
+from quantizers.distillation.training import step_batches
 from quantizers.kernels.cholesky import is_low_rank
 from quantizers.kernels.hessian import add_cross
 from quantizers.kernels.matmul import layer_matmul
@@ -56,7 +56,7 @@ def _shared_seconds(plan: Plan, job: Job) -> dict[Hashable, float]:
         inner = (layer.inner_width() for layer in decoder.all_layers if not isinstance(layer, MoE))
         sums = len(decoder.all_layers) * decoder.hidden**2 + sum(k**2 for k in inner)
         seconds["float stream", tokens] = tokens * flops * _matmul_time(decoder.hidden, dtype, True)
-        if not job.quant_config(decoder, _likely_qtypes(job)).own_stream:
+        if not job.quant_config(decoder, job.likely_qtypes).own_stream:
             seconds["Hessians", tokens] = tokens * sums * _hessian_time(decoder.hidden, dtype)
     if job.calibrated and job.mixes:
         # Sensitivities take two passes forward and one back, and one expert's Hessians in a layer.
@@ -71,28 +71,23 @@ def _shared_seconds(plan: Plan, job: Job) -> dict[Hashable, float]:
     if job.calibrated and plan.sampled_tokens:
         samples = -(-plan.sampled_tokens // SAMPLE_TOKENS)
         seconds["sampling"] = _sampling_seconds(plan, samples, SAMPLE_TOKENS)
-    if _is_distilled(plan, job):
+    if job.likely_distilled(decoder):
         seconds["the teacher"] = _sampling_seconds(plan, *plan.distillation_shape)
     return seconds
 
 
 def _sampling_seconds(plan: Plan, samples: int, length: int) -> float:
-    batch = sampling_batches(plan.model.source.decoder, samples, length, plan.model.dtype)[0].stop
-    return samples * length * _token_time(plan, plan.model.dtype, batch=batch)
-
-
-def _is_distilled(plan: Plan, job: Job) -> bool:
-    """The width of a `max_kld` target is not known yet, so it is taken to gain."""
     decoder = plan.model.source.decoder
-    return job.target.distilled and bool(
-        job.target.max_kld or can_gain(decoder, _likely_qtypes(job))
-    )
+    batch = sampling_batches(decoder, samples, length, plan.model.dtype)[0].stop
+    for layer in decoder.layers(MoE)[:1]:  # An expert gets only its share of a batch.
+        batch = max(1, batch * layer.top_k // layer.num_experts)
+    return samples * length * _token_time(plan, plan.model.dtype, batch=batch)
 
 
 def _own_seconds(plan: Plan, job: Job) -> float:
     """Estimate the steps that a target does not share."""
     decoder, dtype = plan.model.source.decoder, plan.model.dtype
-    shapes, qtypes = decoder.shapes(), _likely_qtypes(job)
+    shapes, qtypes = decoder.shapes(), job.likely_qtypes
     int8, feedback = is_coarse(qtypes.values()), bool((c := job.calibrated_method) and c.feedback)
     seconds = decoder.parameters * _conversion_time()  # for writing the file
     seconds += sum(
@@ -102,7 +97,7 @@ def _own_seconds(plan: Plan, job: Job) -> float:
         own_stream = job.quant_config(decoder, qtypes).own_stream
         for layer, count in Counter(decoder.all_layers).items():
             seconds += count * _layer_seconds(plan, job, layer, int8, own_stream)
-    if _is_distilled(plan, job):
+    if job.likely_distilled(decoder):
         # A step takes two passes forward, and gradients at the inputs and at the weights. It goes
         # over the weights three times. The held-out text is scored for the source, and twice more.
         shape = plan.distillation_shape
@@ -117,20 +112,6 @@ def _own_seconds(plan: Plan, job: Job) -> float:
 
 def _tokens(plan: Plan, job: Job) -> int:
     return plan.calibration_tokens // plan.calibration_stride(job)
-
-
-def _likely_qtypes(job: Job) -> Mapping[str, QuantType]:
-    """Return the matrices' types. If they are yet to be chosen, assume equal bits for all."""
-    if not job.file.choices:
-        return job.file.qtypes
-    # The size for `max_kld` is not known either, so it is taken as the geometric mean of its range.
-    share = sqrt(prod(job.file.size_range)) / job.file.choices.max_bytes
-    qtypes: dict[str, QuantType] = {}
-    for names, sizes in job.file.choices.options.items():
-        misses = {qtype: abs(size - share * max(sizes.values())) for qtype, size in sizes.items()}
-        if nearest := min(misses, key=misses.__getitem__):
-            qtypes |= dict.fromkeys(names, nearest)
-    return qtypes
 
 
 def _hessian_widths(layer: Layer) -> tuple[int, int]:

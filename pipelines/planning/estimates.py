@@ -52,7 +52,7 @@ def building_memory(plan: Plan, job: Job) -> int:
         if job.file.choices or job.file.ratio:
             peaks.append(_sensitivity_memory(plan) + block)
         samples = plan.sampled_tokens // SAMPLE_TOKENS + 1 if plan.sampled_tokens else 0
-        if job.target.distilled:
+        if job.likely_distilled(decoder):
             peaks += [_distillation_memory(plan, job) + block, reference_memory(plan)]
             samples = max(samples, plan.distillation_shape[0])
         kv_cache = samples * decoder.cache_bytes(SAMPLE_TOKENS, plan.model.dtype)
@@ -106,11 +106,12 @@ def cache_disk(plan: Plan, job: Job) -> tuple[int, int]:
     files = MAX_TRIALS * 0.75 * decoder.parameters if job.target.max_kld else job.file.size_range[1]
     mapped = sum(size for size in _activations(plan, job) if size > MAX_IN_MEMORY)
     # Sampling keeps merged or decoded matrices, in bfloat16.
-    derived = plan.model.source.derived_matrices().values() if plan.sampled_tokens else ()
+    samples = plan.sampled_tokens or job.likely_distilled(decoder)
+    derived = plan.model.source.derived_matrices().values() if samples else ()
     streams = 1 + 2 * sum(each.may_have_stream for each in plan.jobs)  # mapped, and saved
     temporary = max((streams + 1) * stream + mapped, 2 * sum(map(prod, derived)))
     kept = costs.cache_disk + int(CACHE_OVERHEAD * files)
-    if job.target.distilled:
+    if job.likely_distilled(decoder):
         # The teacher's states and the learned scales stay, in float16. Adam's state is mapped, and
         # has two checkpoints while one replaces the other.
         optimizer = _optimizer_bytes(plan, job)

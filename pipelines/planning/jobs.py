@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod, sqrt
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from pipelines.planning.pins import with_pins
 from pipelines.quantizing.config import QuantConfig
 from pipelines.recipe.sections import Validation
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS
+from quantizers.distillation.training import can_gain
 from quantizers.methods import QUICKEST_METHOD, method_named
 from quantizers.methods.method import Calibrated, Method, uncalibrated_layers
 from quantizers.methods.smoothing import is_smoothed, mean_bits
@@ -69,6 +71,27 @@ class Job:
         """Return whether it gets a quantized stream of its own, if its codes are narrow enough."""
         method = self.calibrated_method
         return bool(method and method.feedback) and self.target.effort != "fast"
+
+    @property
+    def likely_qtypes(self) -> Mapping[str, QuantType]:
+        """Return the matrices' types. If they are yet to be chosen, assume equal bits for all."""
+        if not self.file.choices:
+            return self.file.qtypes
+        # The size for `max_kld` is not known either. It is taken as its range's geometric mean.
+        share = sqrt(prod(self.file.size_range)) / self.file.choices.max_bytes
+        qtypes: dict[str, QuantType] = {}
+        for names, sizes in self.file.choices.options.items():
+            misses = {
+                qtype: abs(size - share * max(sizes.values())) for qtype, size in sizes.items()
+            }
+            if nearest := min(misses, key=misses.__getitem__):
+                qtypes |= dict.fromkeys(names, nearest)
+        return qtypes
+
+    def likely_distilled(self, decoder: Decoder) -> bool:
+        """Return whether its codes will be narrow enough for that. A `max_kld` target's may be."""
+        target = self.target
+        return target.distilled and bool(target.max_kld or can_gain(decoder, self.likely_qtypes))
 
     def sensitivity_tokens(self, decoder: Decoder) -> int:
         """`effort: fast` takes half as many, unless experts would each see too few."""

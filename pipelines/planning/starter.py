@@ -27,7 +27,7 @@ source:
 #   max_kld: the smallest mix that stays this close to the source, as 0.05
 #   type: one type, as Q4_K_M for GGUF, or int4 for the others
 # `method: rtn` is far quicker than the default, gptq, and loses more.
-# `effort: best` takes over twice as long, and loses less at two bits.
+# `effort: best` takes many times as long, and loses less at few bits.
 targets:
 {targets}
 # Calibration uses a varied built-in text. A text like the model's real inputs does better.

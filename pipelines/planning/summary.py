@@ -182,8 +182,10 @@ def plan_text(plan: Plan) -> str:
         method = job.target.method if job.target.quantized else "-"
         if job.method and job.method.calibrated and job.target.quantized and not job.calibrated:
             method = QUICKEST_METHOD  # its types gain nothing from calibration
-        elif job.calibrated_method and job.target.effort != "default":
-            method += ", distilled" if job.target.distilled else ", fast"
+        elif job.likely_distilled(plan.model.source.decoder):
+            method += ", distilled"
+        elif job.calibrated_method and job.target.effort == "fast":
+            method += ", fast"
         time, types = _duration(building_seconds(plan, job)), _count_types(job.file)
         rows.append([job.name, job.target.format, method, size, time, *memory, types])
     warnings = plan.warnings + resource_warnings(plan) + target_warnings(plan)

@@ -119,6 +119,8 @@ def _carry_over(record: Record, old: Manifest, new: Manifest, added: Iterable[Re
         # `effort: fast` takes fewer samples of the same text, so they cannot be compared.
         own, texts = record.calibration, (other.calibration for other in added if other.calibration)
         same_text = all(t.ids_sha256 == own.ids_sha256 for t in texts if t.samples == own.samples)
-        stale |= old.recipe.calibration != new.recipe.calibration or not same_text
+        unused = set() if record.tuning else {"distillation_tokens"}
+        before, now = (each.recipe.calibration.model_dump(exclude=unused) for each in (old, new))
+        stale |= before != now or not same_text
     tasks = record.tasks if same_tasks else {}
     return record.changed(earlier_recipe=record.earlier_recipe or stale, tasks=tasks)

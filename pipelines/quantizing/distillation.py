@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import isfinite
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ from pipelines.store.cached_tensors import (
     save_state,
     tensor_hash,
 )
+from pipelines.store.hashes import digest
 from pipelines.store.manifest import Tuning
 from quantizers.distillation.adam import Adam
 from quantizers.distillation.guard import objection
@@ -58,28 +60,34 @@ def distill(
     """
     if not data:
         return tensors, None
-    inputs = model.cache_key, vars(config), data.calibration, tensor_hash(data.training)
-    train = partial(_train, model, config, tensors, data)
-    parts = cached_parts(model.cache, "tuning", inputs, len(model.decoder.blocks) + 1, train)
-    tuned = with_scales(tensors, {name: scale for part in parts for name, scale in part.items()})
-
-    def score() -> Part:
-        before = _held_out_klds(model, tensors, data)
-        if not before.isfinite().all():
-            raise FloatingPointError("the quantized model's logits are not finite")
-        return {"before": before, "after": _held_out_klds(model, tuned, data)}
-
+    teacher = digest(data.training, [tensor_hash(states) for states in data.teacher_states])
+    inputs = model.cache_key, vars(config), data.calibration
     held_out = data.held_out, data.scored, tensor_hash(data.source_states)
-    klds = cached_tensors(model.cache, "tuning", (inputs, held_out), score)
-    before, after = (float(klds[key].mean().nan_to_num()) for key in ("before", "after"))
-    reason = objection(klds["before"], klds["after"], data.kinds)
+
+    def score(version: Tensors, trained_on: str | None) -> Tensor:
+        def compute() -> Part:
+            return {"klds": _held_out_klds(model, version, data)}
+
+        return cached_tensors(model.cache, "tuning", (inputs, trained_on, held_out), compute)[
+            "klds"
+        ]
+
+    untuned_klds = score(tensors, None)
+    if not untuned_klds.isfinite().all():
+        raise FloatingPointError("the quantized model's logits are not finite")
+    train, count = partial(_train, model, config, tensors, data), len(model.decoder.blocks) + 1
+    parts = cached_parts(model.cache, "tuning", (inputs, teacher), count, train)
+    tuned = with_scales(tensors, {name: scale for part in parts for name, scale in part.items()})
+    tuned_klds = score(tuned, teacher)
+    before, after = float(untuned_klds.mean()), float(tuned_klds.mean())
+    reason = objection(untuned_klds, tuned_klds, data.kinds)
     verdict = f"That is undone, since {reason}." if reason else "That is kept."
     say(f"Distillation took the held-out KLD from {before:.4f} to {after:.4f}. {verdict}")
     record = Tuning(
         text=data.held_out_name,
         samples=len(data.held_out),
         tokens=data.training.numel(),
-        klds=[before, after],
+        klds=[kld for kld in (before, after) if isfinite(kld)],
         kld=before if reason else after,
     )
     return tensors if reason else tuned, record
@@ -129,12 +137,11 @@ def _held_out_klds(model: FloatModel, tensors: Tensors, data: DistillationData) 
     weights = as_weights(decoder, lambda name: _moved(tensors(name), model.device), torch.float32)
     with step("Scoring held-out text", len(decoder.blocks) * len(data.held_out)) as tick:
         states = final_states(decoder, weights, data.held_out, tick)[:, data.scored]
-        heads = model.on_device(decoder.head), as_values(tensors(decoder.head), torch.float16)
+        head = as_values(_moved(tensors(decoder.head), model.device), torch.float16)
+        heads = model.on_device(decoder.head), head
 
         def log_probs(head: Tensor, hidden: Tensor) -> Tensor:
-            return logits(
-                decoder, lambda _: head.to(model.device), hidden.to(model.device)
-            ).log_softmax(-1)
+            return logits(decoder, lambda _: head, hidden.to(head.device)).log_softmax(-1)
 
         pairs = zip(data.source_states, states, strict=True)
         return torch.stack([divergence(*map(log_probs, heads, pair)) for pair in pairs])

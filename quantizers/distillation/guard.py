@@ -15,7 +15,9 @@ RUN_TOKENS = 32
 
 def objection(before: Tensor, after: Tensor, kinds: Sequence[str]) -> str | None:
     """Say why a result is not kept, given the KLDs [sequences, tokens] and each sequence's kind."""
-    if not after.mean() < (1 - MIN_IMPROVEMENT) * before.mean():  # also true of NaN
+    if not after.isfinite().all():
+        return "it diverged"
+    if after.mean() >= (1 - MIN_IMPROVEMENT) * before.mean():
         return f"it gains under {MIN_IMPROVEMENT:.0%}"
     runs = (after - before).tensor_split(max(2, before.shape[1] // RUN_TOKENS), dim=1)
     changes = torch.stack([run.mean(1) for run in runs], 1)

@@ -5,11 +5,14 @@ teacher's final states are given. A step holds one block at a time, forward and 
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
-from math import log2
+from math import inf, log2, prod
+from statistics import fmean
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quantizers.distillation.adam import Adam
 from quantizers.distillation.scales import (
@@ -19,7 +22,6 @@ from quantizers.distillation.scales import (
     split_rows,
 )
 from quantizers.kernels.matmul import Matmul, chunks, linear
-from quantizers.methods.smoothing import mean_bits
 from quantizers.model.decoder import Decoder, block_shapes
 from quantizers.model.forward import (
     embed,
@@ -28,9 +30,10 @@ from quantizers.model.forward import (
     run_block,
     scale_and_cap_derivative,
 )
+from quantizers.model.names import in_block
 from quantizers.model.params import Params, rms_norm
 from quantizers.model.state import BlockState, backward
-from quantizers.qtypes.qtype import QuantType, Tensors, as_values
+from quantizers.qtypes.qtype import QuantType, Stored, Tensors, as_values
 
 STEP_TOKENS = 1024
 # This is the rate for codes of three bits. It halves with each further bit, as a type's step does.
@@ -44,7 +47,13 @@ LossGrad = Callable[[Tensor], Tensor]  # gives a loss's gradient at the head's i
 
 
 def can_gain(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> bool:
-    return mean_bits(decoder, qtypes) < MAX_BITS
+    return _mean_bits(decoder, qtypes) < MAX_BITS
+
+
+def _mean_bits(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> float:
+    """Return the mean width of the blocks' codes. Float matrices lose nothing, and do not count."""
+    counts = {n: prod(s) for n, s in decoder.matrices().items() if in_block(n) and n in qtypes}
+    return fmean([qtypes[name].bits for name in counts], list(counts.values())) if counts else inf
 
 
 def step_batches(count: int, length: int) -> list[slice]:
@@ -57,7 +66,7 @@ def learning_rates(
 ) -> dict[str, float]:
     """Return each tensor's rate, which falls linearly to zero. Norms go by the mean width."""
     rate = LEARNING_RATE * min(1, (step + 1) / WARMUP_STEPS) * (1 - step / steps)
-    bits = dict.fromkeys(decoder.shapes(), mean_bits(decoder, qtypes))
+    bits = dict.fromkeys(decoder.shapes(), _mean_bits(decoder, qtypes))
     bits |= {name: _information(qtype) for name, qtype in qtypes.items()}
     return {name: rate * 2 ** (3 - each) for name, each in bits.items()}
 
@@ -84,8 +93,10 @@ def train_step(
     student_head = as_weights(decoder, student, targets.dtype)(decoder.head)
     loss_grad = partial(kld_grad, decoder, teacher_head, student_head, matmul, targets)
     arguments = ids, loss_grad, targets.dtype, checkpoints, matmul
-    for name, grad in gradients(decoder, student, optimizer.values, *arguments):
-        optimizer.step(name, grad, rates[name])
+    # CUDA's fused attention sums its gradients in no fixed order, so a rerun would differ.
+    with sdpa_kernel(SDPBackend.MATH) if targets.device.type == "cuda" else nullcontext():
+        for name, grad in gradients(decoder, student, optimizer.values, *arguments):
+            optimizer.step(name, grad, rates[name])
 
 
 @torch.no_grad()
@@ -111,23 +122,16 @@ def gradients(
 
     def load(index: int) -> tuple[Params, dict[str, Tensor]]:
         """Return a block's values, and the learned scales that they depend on."""
-        values, leaves = {}, {}
+        params, leaves = _LazyParams({}, matmul), {}
         for name in (f"{index}.{role}" for role in block_shapes(decoder.blocks[index])):
             slices = [each.partition(".")[2] for each in decoder.slices_of(name)]
             if name in scales:
                 leaves[name] = leaf(name)
-                # A CPU takes one expert at a time, so that the stack's gradient is never whole.
-                count = len(slices) if device.type == "cpu" else 1
-                pairs = zip(
-                    split_rows(student(name), count), leaves[name].chunk(count), strict=True
-                )
-                parts = [differentiable(stored, scale, dtype) for stored, scale in pairs]
+                params.add_lazily(slices, student(name), leaves[name], dtype)
             else:
-                parts = [as_values(student(name), dtype)]
-            if len(parts) < len(slices):
-                parts = list(parts[0].chunk(len(slices)))
-            values.update(zip(slices, parts, strict=True))
-        return Params(values, matmul), leaves
+                values = as_values(student(name), dtype).chunk(len(slices))
+                params.update(zip(slices, values, strict=True))
+        return params, leaves
 
     for index, block in enumerate(decoder.blocks):
         checkpoints[index] = state
@@ -147,6 +151,38 @@ def gradients(
         del params  # so that the backward pass frees each matrix as it is done with it
         grad, grad_scales = backward(after, grad, state, list(leaves.values()))
         yield from zip(leaves, grad_scales, strict=True)
+
+
+class _LazyParams(Params):
+    """These compute a tensor from its learned scale when it is first used.
+
+    Autograd runs the newest operations first. So it reduces a matrix's gradient to the scale's as
+    soon as it has it, where it would otherwise hold those of a whole block.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], matmul: Matmul) -> None:
+        super().__init__(tensors, matmul)
+        self._pending: dict[str, tuple[list[str], Callable[[], Tensor]]] = {}
+
+    def add_lazily(
+        self, slices: list[str], stored: Stored, scale: Tensor, dtype: torch.dtype
+    ) -> None:
+        """Add a tensor, or a stack of experts. A GPU computes a stack at once, to save launches."""
+        groups = [[name] for name in slices] if scale.is_cpu else [slices]
+        parts = split_rows(stored, len(groups)), scale.chunk(len(groups))
+        for names, part, own in zip(groups, *parts, strict=True):
+            self._pending |= dict.fromkeys(
+                names, (names, partial(differentiable, part, own, dtype))
+            )
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._pending or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Tensor:
+        names, compute = self._pending[name]
+        values = compute()
+        self.update(zip(names, values.chunk(len(names)) if names[1:] else [values], strict=True))
+        return self[name]
 
 
 def kld_grad(

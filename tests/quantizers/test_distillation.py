@@ -84,7 +84,7 @@ def test_adam_moves_a_row_only_in_the_steps_that_give_it_a_gradient():
         ((0.8, 0.8, 1.005, 1.005), None),  # This is within the noise.
         ((0.5, 0.5, 1.1, 1.1), "it is worse on code"),
         ((0.995,) * 4, "it gains under 1%"),
-        ((0.5, 0.5, 0.5, math.nan), "it gains under 1%"),
+        ((0.5, 0.5, 0.5, math.nan), "it diverged"),
     ],
 )
 def test_a_result_is_kept_only_if_it_gains_and_no_kind_of_text_loses(factors, expected):
@@ -92,6 +92,13 @@ def test_a_result_is_kept_only_if_it_gains_and_no_kind_of_text_loses(factors, ex
     before, noise = 1 + torch.rand(4, 255), 0.3 * torch.randn(4, 255)
     after = before * torch.tensor(factors)[:, None] + noise - noise.mean(1, keepdim=True)
     assert objection(before, after, ["prose", "prose", "code", "code"]) == expected
+
+
+def test_only_few_bits_gain_and_float_matrices_do_not_count(tmp_path):
+    decoder, _ = model_of(tmp_path, "qwen2")
+    assert training.can_gain(decoder, {"0.down": integer_qtype(4, 32)})
+    assert not training.can_gain(decoder, {"0.down": integer_qtype(5, 32)})
+    assert not training.can_gain(decoder, {"embedding": integer_qtype(2, 32)})
 
 
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma2", "granite", "qwen2"])

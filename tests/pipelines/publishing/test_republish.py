@@ -165,3 +165,15 @@ def test_a_target_that_arrives_in_the_meantime_is_not_deleted(home, hub):
     assert "in the meantime" in publish_build(home / "second", status=2)
     publish_build(home / "second")
     assert list(hub_manifest(hub)["targets"]) == ["a", "b"]
+
+
+def test_distillation_tokens_mark_only_the_kept_targets_that_were_distilled(tiny, tmp_path, hub):
+    plain = {"format": "gguf", "type": "Q4_0"}
+    first = {"plain": plain, "best": plain | {"type": "Q4_1", "effort": "best"}}
+    for tokens, targets in {64: first, 128: {"later": plain | {"type": "Q5_0"}}}.items():
+        recipe = {"source": str(tiny), "targets": targets, "validation": LITTLE_TEXT}
+        recipe["calibration"] = LITTLE_TEXT | {"distillation_tokens": tokens}
+        pipelines.build(recipe, tmp_path / str(tokens))
+        publish_build(tmp_path / str(tokens))
+    records = hub_manifest(hub)["targets"]
+    assert [name for name, record in records.items() if "earlier_recipe" in record] == ["best"]
