@@ -67,7 +67,7 @@ def content_hashes(
         built_in = (recipe.calibration.samples, plan.calibration_context)
         text = (splits[extra] if text_given else built_in) if calibrated else None
         extra_inputs = files and (files.revision or extra_input_hashes(files, model.cache))
-        inputs = [source.content_sha256, source.name, text, extra_inputs]
+        inputs: list[object] = [source.content_sha256, source.name, text, extra_inputs]
         if target.distilled and recipe.calibration.distillation_tokens:
             inputs.append(recipe.calibration.distillation_tokens)
         return digest(*inputs)
