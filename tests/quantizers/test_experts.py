@@ -10,7 +10,6 @@ from fixtures.sources import open_source
 from quantizers.allocation.estimates import matrix_klds
 from quantizers.allocation.sensitivity import sensitivities
 from quantizers.methods import method_named
-from quantizers.methods.gptq.experts import _corrected
 from quantizers.methods.routing import expert_tokens
 from quantizers.methods.rtn import rtn
 from quantizers.model.decoder import with_layers
@@ -164,12 +163,3 @@ def test_small_and_dead_experts_in_bfloat16_stay_what_they_were(
     targets = {"t": {"format": "gguf", "type": "Q4_0"}}
     record = build(tmp_path / "source", tmp_path, targets, validate=True)["targets"]["t"]
     assert failed_checks(record) == {}
-
-
-def test_a_correction_cannot_rewrite_the_row_of_an_outlier_channel():
-    torch.manual_seed(0)
-    weight, correction = torch.randn(1024, 64), 0.01 * torch.randn(1024, 64)
-    correction[7] = -2 * weight[7]
-    expected = weight + correction
-    expected[7] = weight[7] / 2
-    torch.testing.assert_close(_corrected(weight, correction), expected)

@@ -25,6 +25,8 @@ MAX_COLUMN_SCALE = ((16, 1.02), (8, 1.5), (4, 3.0), (0, 5.0))
 INPUT_ROW_ERROR, TABLE_ROW_ERROR = ((16, 0.02), (8, 0.25), (0, 0.5)), 0.02
 # An output projection's row corrects one channel of the residual stream, which may be an outlier.
 OUTPUT_ROW_ERROR = ((16, 0.02), (8, 0.5), (0, 1.5))
+# Under this many bits, GPTQ can rewrite that row of an expert altogether, so it has no limits.
+EXPERT_ROW_BITS = 4
 # Each limit also includes this many times the row's round-to-nearest error. In queries and keys,
 # GPTQ passes the errors of a head's other rows on to those that matter least.
 NOISE_FACTOR, QK_NOISE_FACTOR = 3, 16

@@ -51,8 +51,6 @@ TOKENS_PER_NEURON = 4
 # A correction's norm is at most this share of the matrix's. An expert with small outputs would
 # otherwise change beyond recognition to correct the stream.
 MAX_CORRECTION = 0.1
-# And in each row it is at most this share, or it could all go to one outlier channel of the stream.
-MAX_ROW_CORRECTION = 0.5
 
 
 @dataclass(frozen=True)
@@ -199,8 +197,6 @@ def _hessian(sums: Tensor, layer: MoE, batch: _Batch, scales: Tensor) -> Hessian
 
 
 def _corrected(weight: Tensor, correction: Tensor) -> Tensor:
-    for limit, dim in ((MAX_ROW_CORRECTION, (-1,)), (MAX_CORRECTION, (-2, -1))):
-        norm = partial(vector_norm, dim=dim, keepdim=True)
-        share = limit * norm(weight.float()) / norm(correction).clamp(min=1e-30)
-        correction *= share.clamp(max=1)
-    return correction.add_(weight)
+    norm = partial(vector_norm, dim=(-2, -1), keepdim=True)
+    share = MAX_CORRECTION * norm(weight.float()) / norm(correction).clamp(min=1e-30)
+    return correction.mul_(share.clamp(max=1)).add_(weight)

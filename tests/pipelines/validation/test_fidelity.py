@@ -222,3 +222,17 @@ def test_one_wrong_expert_norm_or_bias_fails_and_is_named(tmp_path, family, tens
         lambda saved: {n: t.roll(1, 0) if n.endswith(tensor) else t for n, t in saved.items()},
     )
     assert named in failed_checks(validate(tmp_path / "t", tmp_path / "source"))["tensors"]
+
+
+def test_only_a_narrow_file_may_rewrite_a_row_of_an_experts_down(tmp_path):
+    source, rtn = tmp_path / "source", FOUR_BITS["gguf"]
+    make_family(source, "qwen3-moe", hidden_size=256, moe_intermediate_size=256)
+    build(source, tmp_path, {"wide": rtn, "narrow": rtn | {"type": "Q2_K"}})
+
+    def negate_a_row(saved):
+        saved["model.layers.1.mlp.experts.4.down_proj.weight"][7] *= -1
+        return saved
+
+    resave(source, negate_a_row)
+    assert "row 7 of 1.down#4" in failed_checks(validate(tmp_path / "wide", source))["tensors"]
+    assert "tensors" not in failed_checks(validate(tmp_path / "narrow", source))
