@@ -46,7 +46,7 @@ def test_the_default_recipe_ends_with_a_table(default_build):
         assert (lines[name][4], lines[name][-1]) == (f"{record['kld']:.4f}", "passed")
         assert record["tokens_per_second"] > 0
     assert "of the ratio-defining ones" in result.stdout
-    assert "Validating q4_0" in result.stderr
+    assert "Writing q4_0" in result.stderr  # Another test may have left its scores in the cache.
 
 
 def test_validate_repeats_the_builds_scores_and_applies_limits(tiny, default_build):

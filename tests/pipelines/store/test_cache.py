@@ -117,6 +117,12 @@ def add_module(tmp_path, monkeypatch):
     forget()
 
 
+@pytest.fixture
+def always_distilled(monkeypatch):
+    monkeypatch.setattr("quantizers.distillation.training.MAX_BITS", 16)
+
+
+@pytest.mark.usefixtures("always_distilled")
 def test_an_edit_repeats_only_the_work_that_its_code_can_change(tiny, tmp_path, steps, add_module):
     def steps_after(*subpackages):
         for subpackage in subpackages:
@@ -129,7 +135,7 @@ def test_an_edit_repeats_only_the_work_that_its_code_can_change(tiny, tmp_path, 
     assert steps_after(*front_ends) == set()
     quick = {"Trying the tokenizer for gguf", "Checking the weights", "Scoring the source"}
     for subpackage in ("converters/checkpoint", "pipelines/building"):
-        assert steps_after(subpackage) == {*quick, "Writing a"}
+        assert steps_after(subpackage) == {*quick, "Writing text for distillation", "Writing a"}
     for subpackage in ("quantizers", "pipelines/quantizing", "pipelines/store"):
         assert steps_after(subpackage) == everything > QUANTIZING
 
@@ -183,7 +189,6 @@ def test_a_build_resumes_from_its_last_block(
         return path
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(blocks, "store_part", stop_after)
         patch.setattr("pipelines.store.cached_tensors.store_part", stop_after)
         build(*arguments)
     assert hashes(build(*arguments)) == unbroken
@@ -203,6 +208,7 @@ def test_the_models_own_text_resumes_from_its_last_batch(tiny, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-2] + bytes([b[-2] ^ 1, b[-1]])])
+@pytest.mark.usefixtures("always_distilled")
 def test_damaged_entries_are_computed_again(tiny, tmp_path, cache, damage, monkeypatch):
     monkeypatch.setattr(calibration, "built_in_ids", lambda *_: [])  # so that the model writes
     targets = {"a": MIX | {"effort": "best"}}
