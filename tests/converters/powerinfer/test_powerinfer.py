@@ -239,6 +239,8 @@ def test_predictors_follow_the_text_that_their_model_was_distilled_by(relu, tmp_
         validation = {"samples": samples, "context": 64}
         build(relu[0], tmp_path, {"t": Q4_0 | {"effort": "best"}}, validation=validation)
     assert len(list(cache.glob("predictors/*/"))) == 2
+    # The scales are learned once, and each held-out text scores the model with and without them.
+    assert len(list(cache.glob("tuning/*/"))) == 5
 
 
 def test_the_pipelines_know_nothing_of_this_format():

@@ -34,7 +34,9 @@ def test_a_plan_imports_no_engine(tiny, tmp_path):
 @pytest.fixture(scope="module")
 def default_build(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("work")
-    result = quantkiln("build", "smollm2-135m", "--source", tiny, *LITTLE, cwd=folder)
+    cache = tmp_path_factory.mktemp("cache")  # The shared one may hold these files' scores.
+    flags = ("--source", tiny, "--cache", cache, *LITTLE)
+    result = quantkiln("build", "smollm2-135m", *flags, cwd=folder)
     return folder / "artifacts" / "smollm2-135m", result
 
 
@@ -46,7 +48,7 @@ def test_the_default_recipe_ends_with_a_table(default_build):
         assert (lines[name][4], lines[name][-1]) == (f"{record['kld']:.4f}", "passed")
         assert record["tokens_per_second"] > 0
     assert "of the ratio-defining ones" in result.stdout
-    assert "Writing q4_0" in result.stderr  # Another test may have left its scores in the cache.
+    assert "Validating q4_0" in result.stderr
 
 
 def test_validate_repeats_the_builds_scores_and_applies_limits(tiny, default_build):

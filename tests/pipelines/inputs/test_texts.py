@@ -106,7 +106,9 @@ def test_the_model_generates_the_missing_sequences_with_a_seed_and_a_cache(
     assert first[:2].unique().tolist() == [9]
     assert len(first[2:].unique(dim=0)) == 6
     assert first.max() < model.source.tokenizer.size
-    assert model.source.tokenizer.backend.token_to_id("<|im_start|>") in first[2, :24]
+    ((prompt, _),) = built_in_text.seed_prompts(model.source.tokenizer, 1, 48)
+    assert first[2, :24].tolist() == prompt
+    assert model.source.tokenizer.backend.token_to_id("<|im_start|>") in prompt
     monkeypatch.delattr(generation, "sample")
     assert torch.equal(calibration.default_sequences(model, 8, 48), first)
 
