@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from pipelines.validation.checks import for_bits
+from quantizers.methods.gptq.experts import MAX_CORRECTION
+from quantizers.model.names import unsliced
 
 TINY = 1e-30
 # These tables for `for_bits` go by the file's lowest bit width, since GPTQ changes the other
@@ -25,8 +27,9 @@ MAX_COLUMN_SCALE = ((16, 1.02), (8, 1.5), (4, 3.0), (0, 5.0))
 INPUT_ROW_ERROR, TABLE_ROW_ERROR = ((16, 0.02), (8, 0.25), (0, 0.5)), 0.02
 # An output projection's row corrects one channel of the residual stream, which may be an outlier.
 OUTPUT_ROW_ERROR = ((16, 0.02), (8, 0.5), (0, 1.5))
-# Under this many bits, GPTQ can rewrite that row of an expert altogether, so it has no limits.
-EXPERT_ROW_BITS = 4
+# Under this many bits, GPTQ can rewrite such rows of an expert altogether. That takes at least half
+# of a row's squared norm, so its whole correction is enough for only this share of the rows.
+EXPERT_ROW_BITS, REWRITTEN_ROWS = 4, 2 * MAX_CORRECTION**2
 # Each limit also includes this many times the row's round-to-nearest error. In queries and keys,
 # GPTQ passes the errors of a head's other rows on to those that matter least.
 NOISE_FACTOR, QK_NOISE_FACTOR = 3, 16
@@ -116,6 +119,17 @@ def check_rows(name: str, kind: str, rows: Channels, min_bits: int) -> Iterator[
     allowed = for_bits(OUTPUT_ROW_ERROR if kind == "output" else INPUT_ROW_ERROR, min_bits)
     limits = allowed * norms + (QK_NOISE_FACTOR if kind == "qk" else NOISE_FACTOR) * noise
     yield from _check_errors(name, rows.sq_errors.sqrt(), limits, norms)
+
+
+def check_output_rows(name: str, rows: Channels, min_bits: int) -> list[Violation]:
+    """Check the scale and the error of each row of an output projection, or of an expert's."""
+    is_narrow_expert = name != unsliced(name) and min_bits < EXPERT_ROW_BITS
+    allowed = REWRITTEN_ROWS * len(rows.scales) if is_narrow_expert else 0
+    found = (
+        *check_scales((name,), "row", rows, min_bits),
+        *check_rows(name, "output", rows, min_bits),
+    )
+    return [violation for violation in found if violation.count > allowed]
 
 
 def check_table_rows(name: str, rows: Channels) -> Iterator[Violation]:

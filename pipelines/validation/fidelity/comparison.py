@@ -105,9 +105,7 @@ def compare_block(
                 path, scales = (name,), torch.ones(weight.shape[1])
                 drifts[path] = fit.columns.drift
             rows, columns = _refit(actual[name], weight, tensor, scales)
-            if name == unsliced(name) or min_bits >= channels.EXPERT_ROW_BITS:
-                violations += channels.check_scales((name,), "row", rows, min_bits)
-                violations += channels.check_rows(name, "output", rows, min_bits)
+            violations += channels.check_output_rows(name, rows, min_bits)
             violations += channels.check_scales(path, "column", columns, min_bits)
 
     # Where two matrices' rows are multiplied with each other, their scales must cancel.

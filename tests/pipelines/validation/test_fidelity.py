@@ -1,6 +1,7 @@
 """Tests that a file passes only if it is the source's model, and its engine runs it correctly."""
 
 import shutil
+from functools import partial
 
 import onnx
 import pytest
@@ -224,15 +225,19 @@ def test_one_wrong_expert_norm_or_bias_fails_and_is_named(tmp_path, family, tens
     assert named in failed_checks(validate(tmp_path / "t", tmp_path / "source"))["tensors"]
 
 
-def test_only_a_narrow_file_may_rewrite_a_row_of_an_experts_down(tmp_path):
+def test_only_a_narrow_file_may_rewrite_a_few_rows_of_an_experts_down(tmp_path):
     source, rtn = tmp_path / "source", FOUR_BITS["gguf"]
     make_family(source, "qwen3-moe", hidden_size=256, moe_intermediate_size=256)
     build(source, tmp_path, {"wide": rtn, "narrow": rtn | {"type": "Q2_K"}})
 
-    def negate_a_row(saved):
-        saved["model.layers.1.mlp.experts.4.down_proj.weight"][7] *= -1
+    def negate(rows, saved):
+        saved["model.layers.1.mlp.experts.4.down_proj.weight"][rows] *= -1
         return saved
 
-    resave(source, negate_a_row)
+    resave(source, partial(negate, [7]))
     assert "row 7 of 1.down#4" in failed_checks(validate(tmp_path / "wide", source))["tensors"]
     assert "tensors" not in failed_checks(validate(tmp_path / "narrow", source))
+    resave(source, partial(negate, slice(8, 14)))
+    assert (
+        "of 1.down#4 is scaled" in failed_checks(validate(tmp_path / "narrow", source))["tensors"]
+    )
