@@ -158,7 +158,7 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
 
 def _gains_nothing(target: Target, file: FilePlan) -> bool:
     """Return whether all its types are as fine as Q8_0, where the engine's own noise dominates."""
-    if not target.type or target.smoothing or target.distilled or file.ratio:
+    if not target.type or target.smoothing or file.ratio:
         return False
     return all(each.bits >= 8 and each.group == DEFAULT_GROUP for each in file.qtypes.values())
 

@@ -113,8 +113,9 @@ def test_fast_reads_fewer_samples(tiny, tmp_path, cache, monkeypatch, float_laye
     assert set(float_layers) == {4, 2}
 
 
-def test_q8_0_reads_no_text(tiny, tmp_path, cache, float_layers):
-    record = build(tiny, tmp_path, {"t": {"format": "gguf", "type": "Q8_0"}})["targets"]["t"]
+@pytest.mark.parametrize("keys", [{}, {"effort": "best"}])
+def test_q8_0_reads_no_text(tiny, tmp_path, cache, float_layers, keys):
+    record = build(tiny, tmp_path, {"t": {"format": "gguf", "type": "Q8_0"} | keys})["targets"]["t"]
     assert record["files"] and not record.get("calibration") and not float_layers
 
 
