@@ -4,21 +4,24 @@ They come from the recipe's text, or else from the built-in text, which the mode
 it is too short. Distillation trains on more text that the model writes.
 """
 
+from functools import partial
 from math import ceil
 from random import Random
 
 import torch
 from torch import Tensor
 
-from pipelines.building.generation import generate
+from pipelines.building.scan import float_model
 from pipelines.inputs.built_in_text import built_in_ids, seed_prompts
-from pipelines.inputs.model import Model
+from pipelines.inputs.model import Model, preload_weights
 from pipelines.inputs.texts import cut_sequences
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.progress import say
 from pipelines.quantizing.config import QuantConfig
 from pipelines.quantizing.distillation import DistillationData
+from pipelines.quantizing.generation import generate
+from pipelines.store.cached_tensors import Part
 from pipelines.validation.reference import source_reference
 from quantizers.distillation.training import MAX_BITS, can_gain
 from quantizers.model.sampling import SAMPLE_TOKENS, SeedPrompt
@@ -52,7 +55,7 @@ def distillation_data(
     count, length = plan.distillation_shape
     prompts = _distillation_prompts(plan, count, length)
     # The last id is dropped, since no state is computed for it.
-    parts = generate(plan.model, prompts, length + 1, as_teacher=True)
+    parts = _generate(plan.model, prompts, length + 1, as_teacher=True)
     return DistillationData(
         calibration=calibration,
         training=torch.cat([part["ids"] for part in parts])[:, :-1],
@@ -79,6 +82,13 @@ def default_sequences(model: Model, samples: int, context: int) -> Tensor:
     ids = built_in_ids(tokenizer, samples * context)
     if missing := samples * context - len(ids):
         length = min(context, SAMPLE_TOKENS)
-        parts = generate(model, seed_prompts(tokenizer, ceil(missing / length), length), length)
+        parts = _generate(model, seed_prompts(tokenizer, ceil(missing / length), length), length)
         ids += torch.cat([part["ids"] for part in parts]).flatten().tolist()
     return cut_sequences(ids, tokenizer.prefix, samples, context)
+
+
+def _generate(
+    model: Model, prompts: list[SeedPrompt], length: int, as_teacher: bool = False
+) -> list[Part]:
+    preload, vocab = partial(preload_weights, model), model.source.tokenizer.size
+    return generate(float_model(model), preload, vocab, prompts, length, as_teacher)

@@ -39,10 +39,15 @@ def inputs_hash(plan: Plan, job: Job) -> str:
     if held_out and target.max_kld:
         inputs += [held_out.sequences, plan.validation_text and plan.validation_text.sequences]
         inputs += [job.kld_limit(recipe.validation), recipe.validation.engine_precision]
-    if held_out and target.distilled:
-        inputs += [held_out.sequences, plan.text_split and plan.text_split.distillation]
-        inputs.append(plan.distillation_shape)
-    return digest(inputs)
+    return digest(inputs + distillation_inputs(plan, job))
+
+
+def distillation_inputs(plan: Plan, job: Job) -> list[object]:
+    """List what a distilled target's tensors depend on, besides what any target's do."""
+    if not (job.target.distilled and plan.held_out_set):
+        return []
+    own_text = plan.text_split and plan.text_split.distillation
+    return [plan.held_out_set.sequences, own_text, plan.distillation_shape]
 
 
 def content_hashes(

@@ -11,6 +11,7 @@ from torch import Tensor
 from converters.converter import Export
 from converters.export.context import with_declared_context
 from pipelines.building.scan import float_model
+from pipelines.building.staleness import distillation_inputs
 from pipelines.inputs.extra_inputs import extra_input_hashes
 from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
@@ -46,8 +47,7 @@ def prepare_export(
 
     hashes = extra_input_hashes(files, model.cache)
     inputs = [model.cache_key, job.target, qtypes, sequences, hashes]
-    if job.target.distilled and plan.held_out_set:  # `tensors` then depend on these texts too
-        inputs += [plan.held_out_set.sequences, plan.text_split, plan.distillation_shape]
+    inputs += distillation_inputs(plan, job)
     results = cached_parts(model.cache, stage.cache_kind, inputs, blocks, compute)
     return replace(export, stage_results=results)
 

@@ -38,7 +38,7 @@ KINDS = {
     "checks": "hashes and ranges of files and weights",
 }
 # `pipelines.quantizing` computes these, so their keys need to cover less code than the others'.
-QUANTIZATION_KINDS = ("sensitivities", "mix", "blocks", "head", "tuning")
+QUANTIZATION_KINDS = ("calibration", "sensitivities", "mix", "blocks", "head", "tuning")
 DRAFT = "draft"
 HEX_HASH = "[0-9a-f]{32}"
 

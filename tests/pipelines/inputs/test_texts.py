@@ -10,12 +10,13 @@ import torch
 
 from fixtures.sources import open_source
 from pipelines import InputError
-from pipelines.building import calibration, generation
+from pipelines.building import calibration
 from pipelines.inputs import built_in_text
 from pipelines.inputs.model import open_model
 from pipelines.inputs.texts import text_sequences
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
+from pipelines.quantizing import generation
 from pipelines.recipe.reading import load_recipe
 from pipelines.recipe.sections import SourceSettings
 from tests.support.checkpoints import CHATML, TEXTS, edit

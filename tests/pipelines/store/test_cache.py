@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from converters.checkpoint.source import Source
-from pipelines.building import calibration, generation
-from pipelines.quantizing import blocks
+from pipelines.building import calibration
+from pipelines.quantizing import blocks, generation
 from pipelines.store import cache as stored
 from pipelines.store import hashes as code
 from tests.support.checkpoints import ROOT, TEXTS, edit, make_checkpoint, read, resave
@@ -135,7 +135,7 @@ def test_an_edit_repeats_only_the_work_that_its_code_can_change(tiny, tmp_path, 
     assert steps_after(*front_ends) == set()
     quick = {"Trying the tokenizer for gguf", "Checking the weights", "Scoring the source"}
     for subpackage in ("converters/checkpoint", "pipelines/building"):
-        assert steps_after(subpackage) == {*quick, "Writing text for distillation", "Writing a"}
+        assert steps_after(subpackage) == {*quick, "Writing a"}
     for subpackage in ("quantizers", "pipelines/quantizing", "pipelines/store"):
         assert steps_after(subpackage) == everything > QUANTIZING
 
