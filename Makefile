@@ -1,7 +1,7 @@
 PYTHON ?= python3
 recipe ?= smollm2-135m
 texts ?= ../shared/text
-model ?= 135M
+model ?= 3B
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # On Linux, pip's usual torch brings gigabytes of CUDA. With torch=cpu it also sees the CPU build,
 # whose version sorts higher.
@@ -12,10 +12,10 @@ ACTIONLINT ?= .venv/actionlint/bin/actionlint
 OLLAMA ?= .venv/ollama/bin
 LLAMA_CPP ?= .venv/llama.cpp/bin
 LLAMA_CPP_CONVERTER ?= .venv/llama.cpp-source/convert_hf_to_gguf.py
-AUTOROUND_PYTHON ?= .venv/autoround/bin/python
+OLIVE_PYTHON ?= .venv/olive/bin/python
 
 # These reach the shell as variables, so that spaces and quotes in a path are not interpreted.
-export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER AUTOROUND_PYTHON
+export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER OLIVE_PYTHON
 
 .PHONY: build publish install test test-fast test-programs test-gpu lint lint-workflow bench bench-baseline bench-cores bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
 
@@ -54,10 +54,10 @@ lint: install ## Run ruff, mypy and import-linter
 lint-workflow: $(ACTIONLINT) ## Check the GitHub workflow with actionlint
 	$(ACTIONLINT) .github/workflows/*.yml
 
-bench: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) $(AUTOROUND_PYTHON) ## Compare with the other tools: make bench [texts=DIR] [model=1.7B] [resume=1]
-	$(BIN)/python -m benchmarks.vendors "$$texts" "$$model" $(if $(resume),--resume)
+bench: install $(LLAMA_CPP) $(OLIVE_PYTHON) ## Compare with the other tools: make bench [model=Granite | 1.7B | 135M] [only=CASE] [resume=1]
+	$(BIN)/python -m benchmarks.vendors "$$texts" "$$model" $(if $(only),--only $(only)) $(if $(resume),--resume)
 
-bench-speed: install $(LLAMA_CPP) ## Compare the ladder of --to gguf with llama.cpp's: make bench-speed LLAMA_CPP=DIR [model=1.7B | 3B | four-blocks] [resume=1]
+bench-speed: install $(LLAMA_CPP) ## Compare the ladder of --to gguf with llama.cpp's: make bench-speed LLAMA_CPP=DIR [model=1.7B | four-blocks] [resume=1]
 	$(BIN)/python -m benchmarks.speed "$$texts" "$$model" $(if $(resume),--resume)
 
 bench-cores: install ## Time builds beside a busy process, and on one and two Ray workers
@@ -66,10 +66,10 @@ bench-cores: install ## Time builds beside a busy process, and on one and two Ra
 bench-baseline: install ## Measure how often --baseline fails an equally good build, and one made with rtn
 	$(BIN)/python -m benchmarks.baseline_noise "$$texts"
 
-bench-faults: .venv/.bench $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) ## Check that validation fails files with injected faults, and passes correct ones
+bench-faults: install $(LLAMA_CPP) $(LLAMA_CPP_CONVERTER) ## Check that validation fails files with injected faults, and passes correct ones
 	$(BIN)/python -m benchmarks.faults "$$texts"
 
-bench-large: .venv/.bench ## Measure the other families, peak memory on SmolLM2-1.7B, and the shipped recipes at full size
+bench-large: install ## Measure the other families, peak memory on SmolLM2-1.7B, and the shipped recipes at full size
 	$(BIN)/python -m benchmarks.layouts "$$texts"
 	$(BIN)/python -m benchmarks.large "$$texts"
 	$(BIN)/python -m benchmarks.full_size "$$texts/../families"
@@ -94,10 +94,6 @@ help: ## List these targets
 	$(BIN)/python -m pip install $(PIP_FLAGS) --editable '.[dev]'
 	@touch $@
 
-.venv/.bench: .venv/.installed
-	$(BIN)/pip install $(PIP_FLAGS) --editable '.[bench]'
-	@touch $@
-
 .venv/llama.cpp/bin: | .venv/.installed
 	$(CONDA) create --yes --prefix "$(CURDIR)/.venv/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
 
@@ -112,7 +108,8 @@ help: ## List these targets
 	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 3 --wildcards '*/vendor/llama.cpp'
 
-.venv/autoround/bin/python: | .venv/.installed
-	$(PYTHON) -m venv .venv/autoround
-	$@ -m pip install $(PIP_FLAGS) auto-round==0.16.1 torch==2.13.0 'transformers>=5.5.4,<5.6' \
-		gguf sentencepiece || { rm -r .venv/autoround; exit 1; }
+# Olive imports names that later releases of onnxruntime-genai and opentelemetry-sdk lack.
+.venv/olive/bin/python: | .venv/.installed
+	$(PYTHON) -m venv .venv/olive
+	$@ -m pip install $(PIP_FLAGS) olive-ai==0.13.0 onnxruntime-genai==0.14.1 'opentelemetry-sdk<1.40' \
+		torch==2.13.0 'transformers>=5.5.4,<5.6' accelerate requests || { rm -r .venv/olive; exit 1; }

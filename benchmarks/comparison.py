@@ -1,12 +1,11 @@
-"""These steps build, time and score one model's files, with Quantkiln and with other tools.
+"""These steps build and time one model's files, with Quantkiln and with other tools.
 
 A finished step's result is kept as JSON, so that a benchmark of several hours can be resumed.
 """
 
 import json
 import shutil
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +13,17 @@ from typing import Any
 
 from benchmarks import peers
 from benchmarks.peers import PeerFile
-from benchmarks.running import build, run, score
+from benchmarks.running import build
 from fixtures.layouts import write_weights
 from fixtures.sources import fetch_model, open_source
+from pipelines.inputs.built_in_text import built_in_ids
 
-OURS = "Quantkiln"
-# Among the kinds of scoring text, Wikipedia is apart from prose: the other tools calibrate on it.
-KINDS = ("wikipedia", "code", "dialogue", "chinese", "prose")
+MODELS = {
+    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "3B": "HuggingFaceTB/SmolLM3-3B",
+    "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 Entry = dict[str, Any]  # a step's result, which usually describes one file
 
 
@@ -32,6 +35,7 @@ class Comparison:
     texts: Path
     samples: int
     work: Path
+    varied: bool = False  # all tools calibrate on Quantkiln's built-in text, and not on Wikipedia
 
     @property
     def checkpoint(self) -> Path:
@@ -39,7 +43,17 @@ class Comparison:
 
     @property
     def calibration_text(self) -> Path:
-        return self.texts / "wikitext-calibration.txt"
+        if not self.varied:
+            return self.texts / "wikitext-calibration.txt"
+
+        def step(folder: Path) -> Entry:
+            tokenizer, path = open_source(self.checkpoint, "text").tokenizer, folder / "text.txt"
+            # Encoding the text again may give slightly fewer ids.
+            ids = built_in_ids(tokenizer, (self.samples + 2) * peers.CONTEXT)
+            path.write_text(tokenizer.backend.decode(ids, skip_special_tokens=False), "utf-8")
+            return {"path": str(path)}
+
+        return Path(once(self, "varied-text", step)["path"])
 
     @property
     def scoring_text(self) -> Path:
@@ -76,61 +90,44 @@ def with_config(setup: Comparison, name: str, **changes: object) -> Comparison:
     return replace(setup, source=source, work=setup.work / name)
 
 
-def built(
-    setup: Comparison, name: str, target: Entry, text: str = "wikipedia", cold: bool = False
-) -> Entry:
-    """Build a target with Quantkiln, calibrated on `wikipedia` or on its `own` built-in text.
-
-    A `cold` build has an empty cache, and only such a build is timed.
-    """
+def built(setup: Comparison, name: str, target: Entry, **calibration: object) -> Entry:
+    """Build a target with Quantkiln. The builds of a comparison share a cache."""
 
     def step(folder: Path) -> Entry:
-        calibration: Entry = {"samples": setup.samples}
-        if text == "wikipedia":
-            calibration["text"] = str(setup.calibration_text)
-        recipe = {"source": setup.source, "calibration": calibration, "targets": {"t": target}}
-        output = folder / "cold" if cold else folder
-        records, result = build(output, recipe, "--no-validate")
-        shutil.rmtree(folder / "cache", ignore_errors=True)
-        return {
-            "name": name,
-            "tool": OURS,
-            "format": target["format"],
-            "text": text,
-            "settings": ", ".join(f"{k}: {v}" for k, v in target.items() if k != "format"),
-            "path": str(output / records["t"]["path"]),
-            "seconds": result.seconds if cold else None,
-            "peak_bytes": result.peak_bytes,
-        }
+        text = {} if setup.varied else {"text": str(setup.calibration_text)}
+        settings = {"samples": setup.samples, **text, **calibration}
+        recipe = {"source": setup.source, "calibration": settings, "targets": {"t": target}}
+        records, result = build(folder, recipe, "--no-validate")
+        entry = {"name": name, "path": str(folder / records["t"]["path"])}
+        return entry | {"seconds": result.seconds, "peak_bytes": result.peak_bytes}
 
     return once(setup, name, step)
 
 
-def made(
-    setup: Comparison, name: str, about: tuple[str, str, str], make: Callable[[Path], PeerFile]
-) -> Entry:
-    """Build a file with another tool. `about` is its format, the tool's name and its settings."""
+def made(setup: Comparison, name: str, make: Callable[[Path], PeerFile]) -> Entry:
+    """Build a file with another tool."""
 
     def step(folder: Path) -> Entry:
         path, seconds = make(folder)
-        fields = dict(zip(("format", "tool", "settings"), about, strict=True))
-        return fields | {"name": name, "path": str(path), "seconds": seconds}
+        return {"name": name, "path": str(path), "seconds": seconds}
 
     return once(setup, name, step)
 
 
-def score_entry(setup: Comparison, entry: Entry, *flags: str, every_kind: bool = True) -> Entry:
-    """Add a file's scores on Wikipedia, and with `every_kind` on each kind of built-in text."""
+def fastest_float_type(setup: Comparison) -> str:
+    """Return the float type on which `llama-imatrix` takes the least time for one block."""
+    setup = with_config(setup, "one-block", num_hidden_layers=1)
 
-    def step(_: Path) -> Entry:
-        def score_on(*text: object) -> Entry:
-            return score(setup.work, setup.source, {"": entry["path"]}, *text, *flags)[""]
+    def step(folder: Path) -> Entry:
+        seconds = {}
+        for name in ("f32", "f16", "bf16"):
+            path = Path(built(setup, name, {"format": "gguf", "type": name})["path"])
+            seconds[name] = peers.importance_matrix(path, setup.calibration_text, 16, folder)[1]
+            shutil.rmtree(setup.work / name)
+        return seconds
 
-        record = score_on("--text", setup.scoring_text)
-        others = score_on()["kld_by_kind"] if every_kind else {}
-        return record | {"klds": {"wikipedia": record["kld"], **others}}
-
-    return once(setup, f"{entry['name']}/score", step) | entry
+    seconds = once(setup, "float-types", step)
+    return min(seconds, key=seconds.__getitem__)
 
 
 def llama_cpp_quantizer(setup: Comparison, float_type: str = "f32") -> Callable[..., Entry]:
@@ -141,31 +138,15 @@ def llama_cpp_quantizer(setup: Comparison, float_type: str = "f32") -> Callable[
     """
     float_file = Path(built(setup, float_type, {"format": "gguf", "type": float_type})["path"])
     compute = partial(peers.importance_matrix, float_file, setup.calibration_text, setup.samples)
-    imatrix = made(setup, "imatrix", ("gguf", "llama.cpp", "imatrix"), compute)
+    imatrix = made(setup, "imatrix", compute)
 
     def quantize(name: str, preset: str, *mix: Any) -> Entry:
-        settings, flags = preset, ["--imatrix", imatrix["path"]]
-        if mix:
-            types, fallbacks, _ = mix
-            settings = ", ".join(f"{kind} {to}" for kind, to in types.items()).removeprefix("* ")
-            settings += "; to fit, " + ", ".join(f"{kind} {to}" for kind, to in fallbacks)
-            flags += peers.mix_flags(float_file, *mix)
-
         def make(folder: Path) -> PeerFile:
+            types = peers.mix_flags(float_file, *mix) if mix else []
+            flags = "--imatrix", imatrix["path"], *types
             path, seconds = peers.llama_quantize(float_file, preset, folder / "model.gguf", *flags)
             return path, imatrix["seconds"] + seconds
 
-        entry = made(setup, name, ("gguf", "llama.cpp", settings), make)
-        return entry | {"imatrix_seconds": imatrix["seconds"]}
+        return made(setup, name, make) | {"imatrix_seconds": imatrix["seconds"]}
 
     return quantize
-
-
-def decoding_speeds(setup: Comparison, entries: Sequence[Entry]) -> dict[str, float]:
-    def step(_: Path) -> Entry:
-        arguments = [entry["path"] for entry in entries]
-        printed = run(sys.executable, "-m", "benchmarks.decoding", *arguments).output
-        speeds = json.loads(printed.splitlines()[-1])
-        return {entry["name"]: speed for entry, speed in zip(entries, speeds, strict=True)}
-
-    return once(setup, f"{entries[0]['name']}/decoding", step)

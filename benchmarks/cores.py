@@ -10,9 +10,8 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.comparison import Comparison, Entry, with_config
+from benchmarks.comparison import MODELS, Comparison, Entry, with_config
 from benchmarks.running import WORK, build, conclude, print_table
-from benchmarks.speed import MODELS
 from fixtures import ray_nodes
 from pipelines.store.hashes import file_hash
 
@@ -21,7 +20,7 @@ BUSY_GOAL, RAY_GOAL = 2.0, 0.7
 
 
 def first_blocks(texts: Path, model: str, blocks: int) -> str:
-    whole = Comparison(MODELS[model] or "", texts, 0, FOLDER)
+    whole = Comparison(MODELS[model], texts, 0, FOLDER)
     return with_config(whole, f"{model}-{blocks}", num_hidden_layers=blocks).source
 
 

@@ -100,10 +100,7 @@ def intact_files(comparison: Comparison) -> dict[str, Callable[[], Entry]]:
     source = comparison.checkpoint
 
     def converted() -> Entry:
-        about = ("gguf", "llama.cpp", "the converter's")
-        return made(
-            comparison, "converted", about, lambda f: peers.llama_convert(source, f / "a.gguf")
-        )
+        return made(comparison, "converted", lambda f: peers.llama_convert(source, f / "a.gguf"))
 
     def quantize(preset: str, folder: Path) -> peers.PeerFile:
         return peers.llama_quantize(Path(converted()["path"]), preset, folder / "a.gguf")
@@ -118,14 +115,11 @@ def intact_files(comparison: Comparison) -> dict[str, Callable[[], Entry]]:
     }
     files["converted"] = converted
     for preset in ("Q8_0", "Q4_K_M", "Q4_0", "Q2_K"):
-        about = ("gguf", "llama.cpp", preset)
-        files[preset] = partial(made, comparison, preset, about, partial(quantize, preset))
+        files[preset] = partial(made, comparison, preset, partial(quantize, preset))
     for name, options in {"defaults": (), "k_quant_last": ("algo_config=k_quant_last",)}.items():
-        about = ("onnx", "genai builder", name)
-        files[name] = partial(made, comparison, name, about, partial(build_onnx, options))
+        files[name] = partial(made, comparison, name, partial(build_onnx, options))
     text = (source, comparison.calibration_text, comparison.samples)
-    about = ("openvino", "NNCF", "ratio 0.8, AWQ, scale estimation")
-    return files | {"nncf": partial(made, comparison, "nncf", about, partial(peers.nncf, *text))}
+    return files | {"nncf": partial(made, comparison, "nncf", partial(peers.nncf, *text))}
 
 
 def with_adapter(comparison: Comparison) -> Comparison:

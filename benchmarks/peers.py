@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import gguf
-from tokenizers import Tokenizer
 
 from benchmarks.running import llama_cpp, run
-from converters.files import read_text
 from converters.gguf.writer import tensor_bytes
+from fixtures.sources import open_source
+from pipelines.inputs.texts import text_sequences
 
 CONTEXT = 512
 PeerFile = tuple[Path, float]
@@ -20,7 +20,8 @@ PeerFile = tuple[Path, float]
 
 def importance_matrix(float_file: Path, text: Path, samples: int, folder: Path) -> PeerFile:
     path = folder / "imatrix.gguf"
-    flags = ("-f", text, "-c", CONTEXT, "--chunks", samples, "--no-ppl")
+    flags = ["-f", text, "-c", CONTEXT, "--chunks", samples, "--no-ppl"]
+    flags += ["--parse-special", "--no-escape"]  # for the chats and the code in the text
     return path, llama_cpp("imatrix", "-m", float_file, *flags, "-o", path).seconds
 
 
@@ -33,14 +34,18 @@ def mix_flags(
 ) -> list[str]:
     """Return `llama-quantize`'s flags for a mix of types, as people make one by hand.
 
-    `types` gives a type for each kind of tensor, with `*` for the others. The kinds in `fallbacks`
-    then take their narrower types, from the first block on, until the file fits.
+    `types` gives a type for each kind of tensor. The kinds in `fallbacks` then take their narrower
+    types until the file fits, from the middle blocks outwards, as in llama.cpp's own presets.
     """
     tensors = gguf.GGUFReader(float_file).tensors
-    shapes = {t.name: tuple(map(int, t.shape)) for t in tensors if len(t.shape) == 2}
+    kinds = {t.name: t.name.split(".")[-2].removesuffix("_exps") for t in tensors}
+    shapes = {t.name: tuple(map(int, t.shape)) for t in tensors if kinds[t.name] in types}
     other_bytes = float_file.stat().st_size - sum(t.n_bytes for t in tensors if t.name in shapes)
-    chosen = {name: types.get(name.split(".")[-2], types["*"]) for name in shapes}
-    steps = [(name, to) for kind, to in fallbacks for name in shapes if f".{kind}." in name]
+    chosen = {name: types[kinds[name]] for name in shapes}
+    blocks = {name: int(name.split(".")[1]) for name in shapes if name.startswith("blk.")}
+    middle = max(blocks.values()) / 2
+    outwards = sorted(blocks, key=lambda name: abs(blocks[name] - middle))
+    steps = [(name, to) for kind, to in fallbacks for name in outwards if kinds[name] == kind]
     # llama-quantize adds a few keys about the importance matrix.
     while other_bytes + sum(tensor_bytes(shapes[n], chosen[n]) for n in shapes) > max_bytes - 1024:
         chosen.update([steps.pop(0)])
@@ -63,18 +68,14 @@ def genai_builder(source: Path, folder: Path, *options: str) -> PeerFile:
     return folder, result.seconds
 
 
-def nncf(source: Path, text: Path, samples: int, folder: Path, *options: str) -> PeerFile:
-    arguments = (source, text, samples, folder, *options)
+def nncf(source: Path, text: Path, samples: int, folder: Path) -> PeerFile:
+    arguments = (source, text, samples, folder)
     return folder, run(sys.executable, "-m", "benchmarks.with_nncf", *arguments).seconds
 
 
-def autoround(source: Path, text: Path, samples: int, folder: Path, *options: object) -> PeerFile:
-    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
-    ids, path = tokenizer.encode(read_text(text)).ids, folder / "samples.json"
-    # AutoRound takes strings, and drops any that has fewer tokens than a whole sequence.
-    texts = [tokenizer.decode(ids[i * CONTEXT : (i + 1) * CONTEXT + 8]) for i in range(samples)]
-    path.write_text(json.dumps(texts), "utf-8")
-    script = Path(__file__).with_name("with_autoround.py")
-    seconds = run(os.environ["AUTOROUND_PYTHON"], script, source, path, folder, *options).seconds
-    (gguf_file,) = folder.rglob("*.gguf")
-    return gguf_file, seconds
+def olive(source: Path, text: Path, samples: int, folder: Path) -> PeerFile:
+    tokenizer, path = open_source(source, "peer").tokenizer, folder / "sequences.json"
+    sequences = text_sequences(str(text), tokenizer, samples, CONTEXT)
+    path.write_text(json.dumps(sequences.tolist()), "utf-8")
+    script = Path(__file__).with_name("with_olive.py")
+    return folder, run(os.environ["OLIVE_PYTHON"], script, source, path, folder).seconds

@@ -12,50 +12,26 @@ import sys
 from pathlib import Path
 
 from benchmarks.comparison import (
+    MODELS,
     Comparison,
     Entry,
-    built,
+    fastest_float_type,
     llama_cpp_quantizer,
     once,
     with_config,
 )
-from benchmarks.peers import importance_matrix
 from benchmarks.running import WORK, conclude, print_table, run, target_records, write_recipe
+from benchmarks.scoring import text_scores
 from converters.gguf import GGUF
-from converters.registry import find_artifact
 from fixtures.layouts import random_checkpoint
-from pipelines.inputs.model import open_model
-from pipelines.recipe.sections import SourceSettings, Validation
+from pipelines.recipe.sections import Validation
 from pipelines.recipe.target_specs import parse_targets
-from pipelines.validation.artifact import measured_kld
-from pipelines.validation.reference import scoring_text, source_reference
 
-MODELS = {
-    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    "3B": "HuggingFaceTB/SmolLM3-3B",
-    "four-blocks": None,  # of Llama-3.1-8B's shape, with random weights
-}
+RANDOM_MODEL = "four-blocks"  # of Llama-3.1-8B's shape, with random weights
 PRESETS = (*GGUF.default_sizes, *GGUF.default_types)
 BUILDS = {"fast": "gguf:effort=fast", "default": "gguf", "one": "gguf:Q4_K_M"}  # as for --to
 TIME_GOALS = {"fast": 0.7, "default": 1.3}  # as ratios to llama.cpp's time for the ladder
 FAST_KLD_GOAL = 0.85
-
-
-def fastest_float_type(setup: Comparison) -> str:
-    """Return the float type on which `llama-imatrix` takes the least time for one block."""
-    setup = with_config(setup, "one-block", num_hidden_layers=1)
-
-    def step(folder: Path) -> Entry:
-        seconds = {}
-        for name in ("f32", "f16", "bf16"):
-            path = Path(built(setup, name, {"format": "gguf", "type": name})["path"])
-            seconds[name] = importance_matrix(path, setup.calibration_text, 16, folder)[1]
-            shutil.rmtree(setup.work / name)
-        return seconds
-
-    seconds = once(setup, "float-types", step)
-    return min(seconds, key=seconds.__getitem__)
 
 
 def cold_build(setup: Comparison, name: str, module: str) -> Entry:
@@ -100,14 +76,10 @@ def compare_klds(
 ) -> dict[str, bool]:
     """Score each file on its engine as validation does, but without the checks."""
     settings = Validation(samples=samples, text=str(setup.scoring_text))
-    model = open_model(SourceSettings(path=str(setup.checkpoint)), "cpu", setup.work / "cache")
-    reference = source_reference(model, scoring_text(model.source, settings))
 
     def kld(name: str, path: str) -> float:
-        def step(_: Path) -> Entry:
-            return {"kld": measured_kld(find_artifact(Path(path)), reference, settings)}
-
-        return float(once(setup, f"{name}-kld-{samples}", step)["kld"])
+        entry = {"name": f"{name}-scores", "path": path}
+        return float(text_scores(setup, entry, str(samples), settings)["kld"])
 
     ladders = {name: entry["files"] for name, entry in ours.items() if name in TIME_GOALS}
     rows, goals = [], {}
@@ -125,7 +97,7 @@ def compare_klds(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", type=Path, help="as for `vendors`, with ../families beside it")
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", choices=[*MODELS, RANDOM_MODEL])
     parser.add_argument("--samples", type=int, default=64, help="to calibrate each tool on")
     parser.add_argument("--scored", type=int, default=8, help="samples to score; 0 for none")
     parser.add_argument("--builds", nargs="+", choices=BUILDS, default=list(BUILDS))
@@ -137,8 +109,8 @@ def main() -> None:
     work = WORK.resolve() / f"speed-{args.model}-{args.samples}{'-avx2' * args.avx2}"
     if not args.resume:
         shutil.rmtree(work, ignore_errors=True)
-    source = MODELS[args.model] or str(work / "source")
-    if not MODELS[args.model] and not Path(source).exists():
+    source = MODELS.get(args.model, str(work / "source"))
+    if args.model == RANDOM_MODEL and not Path(source).exists():
         random_checkpoint(Path(source), texts.parent / "families/llama3", num_hidden_layers=4)
     setup = Comparison(source, texts, args.samples, work)
     if args.blocks:
@@ -150,7 +122,7 @@ def main() -> None:
     repeated = (len(theirs) - 1) * theirs["Q8_0"]["imatrix_seconds"]
     ours = {name: cold_build(setup, name, module) for name in args.builds}
     goals = compare_times(ours, sum(entry["seconds"] for entry in theirs.values()) - repeated)
-    if MODELS[args.model] and args.scored and not args.blocks:
+    if args.model in MODELS and args.scored and not args.blocks:
         goals |= compare_klds(setup, ours, theirs, args.scored)
     conclude(goals)
 

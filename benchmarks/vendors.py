@@ -1,261 +1,150 @@
-"""Compare our files with other tools' on SmolLM2, at equal sizes and with the same scoring.
+"""Compare our files with other tools', at equal sizes, with the same calibration text and scoring.
 
-python -m benchmarks.vendors TEXTS MODEL [--samples N] [--resume]
+python -m benchmarks.vendors TEXTS MODEL [--only CASE...] [--samples N] [--resume]
+
+With --resume, the other tools' files are kept, and so are ours while our code is unchanged.
 """
 
 import argparse
-import re
 import shutil
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.comparison import (
-    KINDS,
-    OURS,
+    MODELS,
     Comparison,
     Entry,
     built,
-    decoding_speeds,
+    fastest_float_type,
     llama_cpp_quantizer,
     made,
-    once,
-    score_entry,
-    with_config,
 )
-from benchmarks.report import Match, lowest_kld, plot, print_files, print_matches
-from benchmarks.running import WORK, conclude, llama_cpp
+from benchmarks.running import WORK, conclude, print_table
+from benchmarks.scoring import (
+    KINDS,
+    LONG_CONTEXT,
+    decoding_speeds,
+    passes_checks,
+    with_accuracy,
+    with_klds,
+)
+from pipelines.store.hashes import build_version
 
-INT4 = {"type": "int4", "group_size": 32, "symmetric": True}
-AUTOROUND_STEPS = 50
-# AutoRound counts bits in its own way. This many make a file of 91.9 MB.
-AUTOROUND_BITS = 5.48
-# Each of llama.cpp's presets has a mix by hand: its types, and the narrower ones that make it fit.
-NARROWED = ("attn_q", "attn_k", "ffn_gate", "ffn_up", "ffn_down")
-LARGE_MIXES = {
-    "Q4_K_M": ({"*": "Q5_K", "token_embd": "Q6_K"}, [(kind, "IQ4_XS") for kind in NARROWED]),
-    "Q3_K_M": ({"*": "IQ4_XS", "token_embd": "Q5_K"}, [(kind, "Q3_K") for kind in NARROWED]),
-    "IQ2_M": (
-        {"*": "IQ3_XXS", "attn_v": "IQ3_S", "token_embd": "IQ4_XS"},
-        [(kind, "IQ2_XS" if kind.startswith("attn") else "IQ2_S") for kind in NARROWED],
+ATTENTION = ("attn_q", "attn_k", "attn_output", "attn_v")
+# A publisher's mix widens the embedding, attention and `ffn_down`. These are its types, and the
+# narrower ones that it takes in turn until it fits the preset's size.
+PUBLISHERS_MIXES = {
+    "Q4_K_M": (
+        dict.fromkeys(("ffn_gate", "ffn_up"), "Q4_K")
+        | dict.fromkeys((*ATTENTION, "ffn_down"), "Q5_K")
+        | dict.fromkeys(("token_embd", "attn_v"), "Q6_K"),
+        [(kind, "IQ4_XS") for kind in ("ffn_gate", "ffn_up", "attn_q", "ffn_down")],
     ),
-    "IQ2_XXS": (
-        {"*": "IQ2_XS", "attn_v": "IQ2_S", "attn_output": "IQ2_S", "token_embd": "IQ3_S"},
-        [(kind, "IQ1_M" if kind.startswith("attn") else "IQ2_XXS") for kind in NARROWED],
+    "IQ2_M": (
+        {"ffn_gate": "IQ2_S", "ffn_up": "IQ2_S", "ffn_down": "IQ3_XXS"}
+        | dict.fromkeys(ATTENTION, "IQ4_XS")
+        | dict.fromkeys(("token_embd", "attn_v"), "Q5_K"),
+        [
+            *((kind, "IQ2_XS") for kind in ("ffn_gate", "ffn_up")),
+            *((kind, "IQ3_XXS") for kind in ("attn_q", "attn_output")),
+            ("ffn_down", "IQ2_S"),
+            *((kind, "IQ2_S") for kind in ("attn_q", "attn_k")),
+        ],
     ),
 }
-Results = tuple[list[Entry], list[Match], dict[str, bool]]
+TWO_BITS = "IQ2_M"
+# Each case has a goal for our KLD on the worst kind of text, as a share of the first peer's.
+# `best-N` is the size of TWO_BITS with `effort: best` on N tokens.
+GOALS: dict[str, dict[str, float | None]] = {
+    "3B": {"Q4_K_M": 0.6, "IQ2_M": 0.6, "onnx": 0.5, "openvino": 0.5, "best-131072": 0.53},
+    "Granite": {"IQ2_M": 0.6, "best-32768": None, "best-131072": None, "best-524288": 0.48},
+    "1.7B": dict.fromkeys(("Q4_K_M", "IQ2_M", "onnx", "openvino")),
+    # Its rows of 576 weights take none of the types of the two presets.
+    "135M": dict.fromkeys(("onnx", "openvino")),
+}
 
 
-def match(
-    setup: Comparison, vendors: list[Entry], size: object, max_ratios: tuple[float, float]
-) -> Match:
-    """Build our two files of a size, and time their decoding against the vendor's usual and best.
-
-    The usual file is the first of `vendors`.
-    """
-    kind = vendors[0]["format"]
-    name, target = f"{kind}-{size}", {"format": kind, "size": size}
-    same = score_entry(setup, built(setup, name, target, cold=kind == "gguf"), every_kind=False)
-    own = score_entry(setup, built(setup, f"{name}-own", target, "own"))
-    rivals = {e["name"]: e for e in (vendors[0], lowest_kld(vendors))}
-    speeds = decoding_speeds(setup, [same, own, *rivals.values()])
-    return Match(same, own, vendors, speeds, max_ratios)
-
-
-def time_goal(what: str, seconds: float, theirs: float, limit: float) -> dict[str, bool]:
-    ratio = seconds / theirs
-    return {f"{what}: {seconds:.1f} s / {theirs:.1f} s = {ratio:.2f} ≤ {limit}": ratio <= limit}
+def peer_files(setup: Comparison, case: str) -> Iterator[Entry]:
+    """Yield the other tools' files of a format or of a GGUF preset. The first sets the size."""
+    text = setup.checkpoint, setup.calibration_text, setup.samples
+    if case == "onnx":
+        yield made(setup, "olive", partial(peers.olive, *text)) | {"label": "Olive"}
+    elif case == "openvino":
+        yield made(setup, "nncf", partial(peers.nncf, *text)) | {"label": "NNCF"}
+    else:
+        quantize = llama_cpp_quantizer(setup, fastest_float_type(setup))
+        preset = quantize(case, case)
+        yield preset | {"label": f"llama.cpp, {case}"}
+        size = Path(preset["path"]).stat().st_size
+        mix = quantize(f"{case}-mix", case, *PUBLISHERS_MIXES[case], size)
+        yield mix | {"label": "llama.cpp, a publisher's mix"}
 
 
-def rtn_goal(setup: Comparison) -> dict[str, bool]:
-    """Time `rtn` against llama.cpp, by the best of three runs each, since they take seconds."""
-
-    def convert_and_quantize(folder: Path) -> peers.PeerFile:
-        floats, first = peers.llama_convert(setup.checkpoint, folder / "float.gguf")
-        path, second = peers.llama_quantize(floats, "Q4_0", folder / "Q4_0.gguf")
-        floats.unlink()
-        return path, first + second
-
-    target = {"format": "gguf", "type": "Q4_0", "method": "rtn"}
-    runs = [
-        (
-            built(setup, f"rtn-{i}", target, cold=True)["seconds"],
-            made(setup, f"plain-{i}", ("gguf", "llama.cpp", ""), convert_and_quantize)["seconds"],
-        )
-        for i in range(3)
-    ]
-    ours, theirs = map(min, zip(*runs, strict=True))
-    return time_goal("rtn to Q4_0", ours, theirs, 1)
+def compare(setup: Comparison, case: str) -> list[Entry]:
+    """Return our scored file, and then the peers'."""
+    _, _, tokens = case.partition("best-")
+    rival = TWO_BITS if tokens else case
+    theirs = [with_klds(setup, entry) for entry in peer_files(setup, rival)]
+    target = {"format": "gguf" if rival in PUBLISHERS_MIXES else rival, "size": theirs[0]["bytes"]}
+    name, label = f"ours-{case}-{build_version()[:8]}", "**Quantkiln**"
+    if tokens:
+        ours = built(setup, name, target | {"effort": "best"}, distillation_tokens=int(tokens))
+        label += f", `effort: best` on {int(tokens):,} tokens"
+    else:
+        ours = built(setup, name, target)
+    entries = [with_klds(setup, ours) | {"label": label}, *theirs]
+    return [with_accuracy(setup, each) for each in entries] if rival == TWO_BITS else entries
 
 
-def scaling_goal(setup: Comparison) -> dict[str, bool]:
-    target = {"format": "gguf", "type": "Q4_0"}
-    few, many = (
-        built(replace(setup, samples=count), f"tokens-{count}", target, cold=True)
-        for count in (16, 160)
-    )
-    peaks = f"{few['peak_bytes'] / 1e9:.2f} to {many['peak_bytes'] / 1e9:.2f} GB"
-    return time_goal(f"16 to 160 samples, {peaks}", many["seconds"], few["seconds"], 10)
+def worst_ratio(ours: Entry, theirs: Entry) -> float:
+    return float(max(ours["klds"][kind] / theirs["klds"][kind] for kind in KINDS))
 
 
-def measurement_goals(setup: Comparison, entry: Entry) -> dict[str, bool]:
-    """Check the scoring itself, against `llama-perplexity` and on unquantized files."""
-
-    def their_perplexity(_: Path) -> Entry:
-        flags = ("-f", setup.scoring_text, "-c", peers.CONTEXT, "--chunks", 16)
-        printed = llama_cpp("perplexity", "-m", entry["path"], *flags)
-        (found,) = re.findall(r"PPL = ([\d.]+)", printed.output + printed.log)
-        return {"perplexity": float(found)}
-
-    ours, theirs = entry["perplexity"], once(setup, "perplexity", their_perplexity)["perplexity"]
-    goals = {f"perplexity {ours:.3f}, llama.cpp's {theirs:.3f}": abs(ours / theirs - 1) < 0.01}
-    for kind, floats in {"gguf": "f16", "onnx": "fp32", "openvino": "fp16"}.items():
-        unquantized = built(setup, f"{kind}-float", {"format": kind, "type": floats})
-        kld = score_entry(setup, unquantized, "--engine-precision", "f32", every_kind=False)["kld"]
-        goals[f"{kind}, unquantized: KLD {kld:.0e} < 0.002"] = kld < 0.002
-    return goals
+def print_case(entries: Sequence[Entry], speeds: Sequence[float]) -> None:
+    ours = entries[0]
+    columns: dict[str, Callable[[Entry], str]] = {
+        "Made by": lambda e: e["label"],
+        "MB": lambda e: f"{e['bytes'] / 1e6:,.1f}",
+        **{kind.title(): partial(_kld, kind) for kind in KINDS},
+        f"At {LONG_CONTEXT:,} tokens": lambda e: f"{e['long_kld']:#.3g}",
+        "Ratio": lambda e: "" if e is ours else f"{worst_ratio(ours, e):.2f}",
+        "Decoding": lambda e: f"{speeds[entries.index(e)]:.2f}",
+        "Minutes": lambda e: f"{e['seconds'] / 60:.1f}",
+    }
+    if "accuracy" in ours:
+        columns[f"Task (source: {ours['source_accuracy']:.1%})"] = lambda e: f"{e['accuracy']:.1%}"
+    print_table(list(columns), ([cell(each) for cell in columns.values()] for each in entries))
 
 
-def builder(setup: Comparison, name: str, *options: str) -> Entry:
-    about, source = ("onnx", "genai builder", name), setup.checkpoint
-    return made(setup, name, about, lambda f: peers.genai_builder(source, f, *options))
-
-
-def nncf(setup: Comparison, name: str, settings: str, *options: str) -> Entry:
-    about = ("openvino", "NNCF", f"ratio 0.8, group 64, {settings}")
-    text = (setup.checkpoint, setup.calibration_text, setup.samples)
-    return score_entry(setup, made(setup, name, about, lambda f: peers.nncf(*text, f, *options)))
-
-
-def small_model(setup: Comparison) -> Results:
-    """Compare on the 135M. Its rows of 576 take no K-quants, so presets use the older types."""
-    source, quantize = setup.checkpoint, llama_cpp_quantizer(setup)
-    text = (source, setup.calibration_text, setup.samples)
-    on_wikipedia = partial(score_entry, setup, every_kind=False)
-
-    fallbacks = [("attn_q", "IQ4_NL"), ("ffn_gate", "IQ4_NL"), ("ffn_up", "IQ4_NL")]
-    mixes = [{"*": "Q5_0"}, {"*": "Q5_0", "ffn_down": "Q5_K", "token_embd": "Q5_1"}]
-    ggufs = [
-        *(quantize(preset, preset) for preset in ("Q4_0", "IQ4_NL")),
-        *(quantize(f"mix-{i}", "Q5_0", mix, fallbacks, 91_900_000) for i, mix in enumerate(mixes)),
-    ]
-    matches = [match(setup, [score_entry(setup, e) for e in ggufs], "91.9MB", (0.33, 0.45))]
-    fixed = on_wikipedia(built(setup, "fixed", {"format": "gguf", "type": "Q4_0"}, cold=True))
-    goals = time_goal("size", matches[0].same_text["seconds"], ggufs[0]["seconds"], 2)
-    goals |= time_goal("fixed type", fixed["seconds"], ggufs[0]["seconds"], 1.25)
-    goals |= rtn_goal(setup) | scaling_goal(setup)
-
-    def autoround(name: str, *bits: float) -> Entry:
-        def make(folder: Path) -> peers.PeerFile:
-            return peers.autoround(*text, folder, AUTOROUND_STEPS, *bits)
-
-        about = ("gguf", "AutoRound", f"{name}, {AUTOROUND_STEPS} steps")
-        return score_entry(setup, made(setup, f"autoround-{name}", about, make))
-
-    onnx = score_entry(setup, builder(setup, "k_quant_last", "algo_config=k_quant_last"))
-    matches.append(match(setup, [onnx], "103.2MB", (0.25, 0.33)))
-    irs = [
-        nncf(setup, "nncf", "AWQ, scale estimation"),
-        nncf(setup, "nncf-gptq", "the same and GPTQ", "gptq"),
-    ]
-    matches.append(match(setup, irs, "98.0MB", (0.33, 0.45)))
-
-    tuned = [autoround("Q4_0"), autoround("AutoScheme", AUTOROUND_BITS)]
-    goals["ahead of AutoRound on every kind of text"] = all(
-        kld < entry["klds"][kind]
-        for entry in tuned
-        for kind, kld in matches[0].own_text["klds"].items()
-    )
-
-    sizes = [("gguf", "82MB"), ("gguf", "105.4MB"), ("onnx", "86.4MB")]
-    others = [
-        *(built(setup, f"{kind}-{size}", {"format": kind, "size": size}) for kind, size in sizes),
-        *(quantize(preset, preset) for preset in ("Q2_K", "Q4_K_S", "Q4_K_M")),
-        builder(setup, "defaults"),
-        *(built(setup, m, {"format": "onnx", **INT4, "method": m}) for m in ("awq", "rtn")),
-    ]
-    goals |= measurement_goals(setup, fixed)
-    return [fixed, *tuned, *map(on_wikipedia, others)], matches, goals
-
-
-def best_effort(setup: Comparison, rivals: Match, limit: float) -> tuple[Entry, dict[str, bool]]:
-    size = rivals.vendors[0]["weight_bytes"]
-    target = {"format": "gguf", "size": size, "effort": "best"}
-    tuned = score_entry(setup, built(setup, f"gguf-{size}-best", target, "own"))
-    ratio = max(rivals.ratio(tuned, kind) for kind in KINDS)
-    return tuned, {f"{size / 1e6:.1f} MB, effort: best, {ratio:.3f} ≤ {limit}": ratio <= limit}
-
-
-def llama_cpp_files(setup: Comparison, preset: str) -> list[Entry]:
-    """Return llama.cpp's file of a preset, and a mix by hand of the same size."""
-    quantize = llama_cpp_quantizer(setup)
-    usual = score_entry(setup, quantize(preset, preset))
-    by_hand = quantize(f"mix-{preset}", preset, *LARGE_MIXES[preset], usual["weight_bytes"])
-    return [usual, score_entry(setup, by_hand)]
-
-
-def untied_goal(setup: Comparison) -> tuple[list[Entry], dict[str, bool]]:
-    setup = with_config(setup, "untied", tie_word_embeddings=False)
-    usual = score_entry(setup, llama_cpp_quantizer(setup)("Q4_K_M", "Q4_K_M"))
-    target = {"format": "gguf", "size": usual["weight_bytes"]}
-    ours = score_entry(setup, built(setup, "ours", target, "own"))
-    ratio = max(ours["klds"][kind] / usual["klds"][kind] for kind in KINDS)
-    entries = [each | {"settings": f"untied, {each['settings']}"} for each in (ours, usual)]
-    return entries, {f"untied, against Q4_K_M: {ratio:.3f} ≤ 0.65": ratio <= 0.65}
-
-
-def large_model(setup: Comparison) -> Results:
-    matches: list[Match] = []
-    goals: dict[str, bool] = {}
-    kld_limits, time_limits = (0.65, 0.55, 0.6, 0.6), (2, 2, 1, 1)
-    for preset, limit, slowdown in zip(LARGE_MIXES, kld_limits, time_limits, strict=True):
-        theirs = llama_cpp_files(setup, preset)
-        matches.append(match(setup, theirs, theirs[0]["weight_bytes"], (limit, limit)))
-        seconds = matches[-1].same_text["seconds"], theirs[0]["seconds"]
-        goals |= time_goal(f"{preset}'s size", *seconds, slowdown)
-
-    usual, target = matches[0].vendors[0], {"format": "gguf", "type": "Q4_K_M"}
-    fixed = score_entry(setup, built(setup, "fixed", target, cold=True), every_kind=False)
-    goals |= time_goal("fixed type", fixed["seconds"], usual["seconds"], 1.25) | rtn_goal(setup)
-    ratio = fixed["kld"] / usual["kld"]
-    goals[f"Q4_K_M against Q4_K_M: {ratio:.3f} ≤ 0.7"] = ratio <= 0.7
-    others = [fixed]
-    for rivals, limit in zip(matches, (0.5, 0.45, 0.45, 0.4), strict=True):
-        tuned, goal = best_effort(setup, rivals, limit)
-        others.append(tuned)
-        goals |= goal
-    onnx = score_entry(setup, builder(setup, "k_quant_last", "algo_config=k_quant_last"))
-    for theirs in ([onnx], [nncf(setup, "nncf", "AWQ, scale estimation")]):
-        matches.append(match(setup, theirs, theirs[0]["weight_bytes"], (0.5, 0.5)))
-    entries, goal = untied_goal(setup)
-    return others + entries, matches, goals | goal
-
-
-MODELS = {"135M": small_model, "1.7B": large_model}
+def _kld(kind: str, entry: Entry) -> str:
+    return f"{entry['klds'][kind]:#.3g}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", type=Path, help="has wikitext-calibration.txt, wikitext-eval.txt")
-    parser.add_argument("model", choices=MODELS)
-    parser.add_argument("--samples", type=int, default=64, help="to calibrate each tool on")
+    parser.add_argument("texts", type=Path, help="has wikitext-eval.txt")
+    parser.add_argument("model", choices=GOALS)
+    parser.add_argument("--only", nargs="+", metavar="CASE", help="such as IQ2_M, or onnx")
+    parser.add_argument("--samples", type=int, default=32, help="to calibrate each tool on")
     parser.add_argument("--resume", action="store_true", help="keep the steps that have finished")
     args = parser.parse_args()
-    name, work = f"SmolLM2-{args.model}-Instruct", WORK / f"{args.model}-{args.samples}"
+    limits, work = GOALS[args.model], WORK.resolve() / f"{args.model}-{args.samples}"
+    if not limits.keys() >= set(args.only or ()):
+        parser.error(f"the cases of {args.model} are {', '.join(limits)}")
     if not args.resume:
         shutil.rmtree(work, ignore_errors=True)
-    setup = Comparison(f"HuggingFaceTB/{name}", args.texts.resolve(), args.samples, work)
+    setup = Comparison(MODELS[args.model], args.texts.resolve(), args.samples, work, varied=True)
 
-    others, matches, goals = MODELS[args.model](setup)
-    entries = [e for m in matches for e in (m.same_text, m.own_text, *m.vendors)] + others
-    print_files(entries)
-    goals = print_matches(matches) | goals
-    goals["all of ours pass"] = all(e["passed"] for e in entries if e["tool"] == OURS)
-    shown = [e for e in entries if e["tool"] != OURS or re.fullmatch(r"size: \S+", e["settings"])]
-    plot(shown, name, work / "kld.png")
-    print(f"\nThe plot is {work / 'kld.png'}.")
+    goals = {}
+    for case in args.only or limits:
+        ours, first, *_ = entries = compare(setup, case)
+        print_case(entries, decoding_speeds(setup, entries))
+        goals[f"{case}: our file passes validation"] = passes_checks(setup, ours)
+        if limit := limits[case]:
+            ratio = worst_ratio(ours, first)
+            goals[f"{case}: {ratio:.3f} of the KLD of {first['label']} ≤ {limit}"] = ratio <= limit
     conclude(goals)
 
 

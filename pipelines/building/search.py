@@ -26,7 +26,7 @@ from pipelines.quantizing.model import FloatModel
 from pipelines.quantizing.quantization import quantize
 from pipelines.store.cache import cached_json
 from pipelines.store.manifest import Search, Trial
-from pipelines.validation.artifact import BadLogitsError, measured_kld
+from pipelines.validation.artifact import BadLogitsError, measured_scores
 from pipelines.validation.reference import ScoringText, source_reference
 from quantizers.qtypes.qtype import QuantType
 
@@ -67,7 +67,7 @@ def search_mix(
         try:
             write_target(job, export)
             with step("Scoring a trial"):
-                kld = measured_kld(artifact, reference, plan.recipe.validation)
+                kld = measured_scores(artifact, reference, plan.recipe.validation)["kld"]
             return artifact.weight_bytes(), kld
         except (ChildError, BadLogitsError) as error:
             raise RuntimeError(f"a trial could not be scored: {error}") from None

@@ -118,13 +118,13 @@ def validate_artifact(
     return Scores(**figures, validation=used, passed=passed, checks=checks)
 
 
-def measured_kld(artifact: Artifact, reference: Reference, settings: Validation) -> float:
-    """Measure only the KLD, and run no check. It raises ChildError or BadLogitsError."""
+def measured_scores(artifact: Artifact, reference: Reference, settings: Validation) -> Figures:
+    """Only score the text, and run no check. It raises ChildError or BadLogitsError."""
     text, options = reference.text, _engine_options(reference, settings)
     arguments = (artifact, options, text.sequences.tolist(), text.scored.start)
     with closing(child.iterate(f"{PROBE}:probe_logits", *arguments)) as items:
         scores = [_score(reference, i, torch.from_numpy(logits)) for i, logits in enumerate(items)]
-    return float(summarize(scores)["kld"])
+    return summarize(scores, text.kinds)
 
 
 def _simulate(artifact: Artifact, reference: Reference) -> tuple[Figures, Tensor | None]:

@@ -77,7 +77,7 @@ def test_a_mix_that_misses_its_limit_on_the_validation_text_grows(tiny, tmp_path
 
 @pytest.mark.usefixtures("cache")
 def test_a_stopped_search_repeats_no_trial(tiny, tmp_path, monkeypatch):
-    scored, real = [], search.measured_kld
+    scored, real = [], search.measured_scores
 
     def stop_at_the_second(*arguments):
         scored.append(arguments)
@@ -85,7 +85,7 @@ def test_a_stopped_search_repeats_no_trial(tiny, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(search, "measured_kld", stop_at_the_second)
+    monkeypatch.setattr(search, "measured_scores", stop_at_the_second)
     targets = {"t": {"format": "gguf", "max_kld": 0.03, "method": "rtn"}}
     with pytest.raises(KeyboardInterrupt):
         build(tiny, tmp_path, targets)
