@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from converters.export.plan import Choices, FilePlan, qtype_name
+from converters.checkpoint.vision import Vision
+from converters.export.plan import Choices, FilePlan, VisionPlan, qtype_name
 from converters.readback.contents import Contents
 from converters.target import Target
 from converters.tokenizer.tokenizer import Tokenizer
@@ -75,6 +76,7 @@ class Export(Generic[TargetT]):
     extra_inputs: ExtraInputs | None
     device: torch.device  # for the format's own stage
     stage_results: Sequence[StageResult] = ()
+    vision: VisionPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,17 @@ class Converter(ABC, Generic[TargetT]):
     @abstractmethod
     def contents(self, path: Path, source: Source) -> Contents:
         """Read back an artifact, which any tool may have made."""
+
+    def plan_vision(self, source: Source, target: TargetT) -> VisionPlan | str | None:
+        """Plan a multimodal source's vision file, or say why there can be none.
+
+        Return None if the target turns vision off. `write` writes the file.
+        """
+        return "Only GGUF has it."
+
+    def vision_differences(self, path: Path, vision: Vision) -> Iterator[str]:
+        """Read back one of `Format.vision_files`, and name all that is not as in the source."""
+        raise NotImplementedError
 
     def run_stage(
         self, export: Export[TargetT], allocate: Allocate, done: Sequence[StageResult]

@@ -34,6 +34,8 @@ class Format:
     key_file: str  # the file by which users recognise an artifact, for messages
     recognises: Callable[[Path], bool]
     weight_files: Callable[[Path], Iterable[Path]]
+    # It lists the files beside an artifact that hold its vision encoder.
+    vision_files: Callable[[Path], Iterable[Path]] = lambda _: ()
     extras: tuple[str, ...] = ()  # the pip extras that it needs
     # `--to FORMAT` alone builds a mix in the size of each of these presets, and then these types.
     default_sizes: tuple[str, ...] = ()

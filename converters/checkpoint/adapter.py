@@ -83,26 +83,34 @@ class Adapter:
 def read_adapter(
     config: Config, saved: Mapping[str, Tensor], family: Family, decoder: Decoder, origin: Path
 ) -> Adapter:
-    """Sort an adapter's tensors by what they do. Reject it unless every one can be used.
-
-    The tensors of a vision encoder or a value head are ignored.
-    """
+    """Read what an adapter changes in the language model. A value head is ignored."""
     if not saved:
         raise InputError(f"{origin} holds no tensors. Save the adapter again. {GATHER_ZERO3}.")
-    if not (stored := text_tensors(saved, family, origin)):
-        raise InputError(f"{origin} changes only vision, which is left out. Convert its base.")
+    stored = text_tensors(saved, family, origin)
     check_floats(stored, origin)
-    layout = hf_layout(family, decoder)
     stored, trained_as = split_fused_factors(stored, config, decoder, origin)
+    layout = hf_layout(family, decoder)
+    return sort_adapter(config, stored, layout, origin, family.aliases, trained_as)
+
+
+def sort_adapter(
+    config: Config,
+    stored: Mapping[str, Tensor],
+    layout: HfLayout,
+    origin: Path,
+    aliases: Mapping[str, str] = {},
+    trained_as: Mapping[str, str] = {},
+) -> Adapter:
+    """Sort an adapter's tensors by what they do. Reject it unless every one can be used."""
     unused, adapter = dict(stored), Adapter({}, {}, {})
     use_dora = config.flag("use_dora", False)
     modules, factors = {}, {}
-    for name, keys in _group_keys(stored, layout, family).items():
+    for name, keys in _group_keys(stored, layout, aliases).items():
         for wrapper in filter(keys.__contains__, ("base_layer", "original_module")):
             adapter.base_tensors[name] = unused.pop(keys[wrapper])
         for wrapper in filter(keys.__contains__, ("modules_to_save", "")):
             adapter.replacements[name] = unused.pop(keys[wrapper])
-        is_embedding = layout[name] == ["embedding"]
+        is_embedding = layout[name][0].endswith("embedding")
         needed = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A", "lora_B"]
         needed += ["lora_magnitude_vector"] if use_dora else []
         if keys.keys() >= set(needed) and not (is_embedding and use_dora):
@@ -115,7 +123,7 @@ def read_adapter(
     alphas = module_settings(config, modules.values(), "lora_alpha", "alpha_pattern")
     for name, module in modules.items():
         update = _lora_update(config, module, ranks[module], alphas[module], *factors[name])
-        if layout[name] == ["embedding"]:  # its factors are those of the transpose
+        if layout[name][0].endswith("embedding"):  # its factors are those of the transpose
             update = replace(update, up=update.down.T, down=update.up.T)
         adapter.updates[name] = update
     if unused:
@@ -127,12 +135,12 @@ def read_adapter(
 
 
 def _group_keys(
-    keys: Collection[str], layout: HfLayout, family: Family
+    keys: Collection[str], layout: HfLayout, aliases: Mapping[str, str]
 ) -> dict[str, dict[str, str]]:
     """Group keys by the base tensor that they belong to, and then by PEFT's wrapper, if any."""
     matches = {key: match for key in keys if (match := _KEY.fullmatch(key))}
     targets = {key: f"{m['module']}.{m['parameter'] or 'weight'}" for key, m in matches.items()}
-    names = hf_names(targets.values(), layout, family)
+    names = hf_names(targets.values(), layout, aliases)
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for key, match in matches.items():
         if (name := names[targets[key]]) in layout:

@@ -1,5 +1,6 @@
 """Make a `Source` from config.json alone, which is enough to plan size, memory and time."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import tokenizers
@@ -8,9 +9,10 @@ from tokenizers import decoders, models, pre_tokenizers
 from converters.checkpoint.generation_config import read_sampling
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import Source, describe
+from converters.checkpoint.vision import describe_vision
 from converters.checkpoint.weights import SavedWeights
 from converters.config import read_config
-from converters.families import language_model
+from converters.families.multimodal import language_model
 from converters.tokenizer.tokenizer import Tokenizer
 
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx"}
@@ -30,8 +32,10 @@ def config_only_source(folder: Folder, name: str) -> Source:
     config = language_model(full_config)
     family, decoder = describe(full_config)
     tokenizer, weights = _placeholder_tokenizer(), SavedWeights(decoder)
-    sampling, multimodal = read_sampling([folder.path]), config is not full_config
-    return Source(name, config, family, decoder, tokenizer, weights, WARNINGS, sampling, multimodal)
+    sampling = read_sampling([folder.path])
+    vision = describe_vision(full_config, [folder.path], decoder.hidden)
+    vision = vision and replace(vision, warnings=())
+    return Source(name, config, family, decoder, tokenizer, weights, WARNINGS, sampling, vision)
 
 
 def _placeholder_tokenizer() -> Tokenizer:

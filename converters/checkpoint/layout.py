@@ -20,6 +20,7 @@ from converters.checkpoint.shards import OTHER_MODELS
 from converters.errors import InputError, collect_errors
 from converters.families.family import Family
 from converters.families.llama import MAX_EXPERTS
+from converters.families.multimodal import TEXT_TYPES
 from quantizers.model.decoder import Decoder
 
 USE_OWN_CONFIG = "Use the config.json that was saved with these weights"
@@ -70,9 +71,9 @@ def hf_shapes(layout: HfLayout, decoder: Decoder) -> dict[str, list[int]]:
 def text_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> dict[str, Tensor]:
     """Return only the language model's tensors, with fused experts split into one per expert."""
     check_generative_tensors(stored, origin)
-    tensors = {}
+    tensors, may_be_wrapped = {}, family.model_type in TEXT_TYPES
     for name, tensor in stored.items():
-        if VALUE_HEAD.search(name) or (family.wrapper and OTHER_MODELS.search(name)):
+        if VALUE_HEAD.search(name) or (may_be_wrapped and OTHER_MODELS.search(name)):
             continue
         if not tensor.numel() and tensor.dtype in FLOAT_TYPES and not _NOT_WEIGHTS.search(name):
             raise InputError(
@@ -90,12 +91,14 @@ def text_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> 
     return tensors
 
 
-def hf_names(names: Collection[str], layout: HfLayout, family: Family) -> dict[str, str]:
+def hf_names(
+    names: Collection[str], known: Collection[str], aliases: Mapping[str, str]
+) -> dict[str, str]:
     """Map saved names to HF names, ignoring any wrapper's prefix. Unknown names are unchanged."""
-    by_suffix = {re.sub(r"^(model|transformer)\.", "", name): name for name in layout}
+    by_suffix = {re.sub(r"^(model|transformer)\.", "", name): name for name in known}
     mapping: dict[str, str] = {}
     for name in names:
-        words = [family.aliases.get(word, word) for word in WRAPPER.sub("", name).split(".")[-16:]]
+        words = [aliases.get(word, word) for word in WRAPPER.sub("", name).split(".")[-16:]]
         suffixes = (".".join(filter(None, words[start:])) for start in range(len(words)))
         mapping[name] = next((by_suffix[s] for s in suffixes if s in by_suffix), name)
     return mapping
@@ -125,7 +128,7 @@ def hf_tensors(
     _check_not_mlx(weights, origin)
     floats, quantized = _group_quantized(weights, origin) if schemes else (weights, {})
     check_floats(floats, origin)
-    names = hf_names([*floats, *quantized], layout, family)
+    names = hf_names([*floats, *quantized], layout, family.aliases)
     tensors: dict[str, Tensor | Prequantized] = {}
     unexpected = []
     for name in sorted(names, key=len):

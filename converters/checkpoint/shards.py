@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from math import prod
 from pathlib import Path
 
@@ -28,8 +29,11 @@ WEIGHT_FILES = (
 _SHARD = re.compile(
     r"((?:model|model\.safetensors|pytorch_model)-)\d{5}(-of-(\d{5})\.(?:safetensors|bin))"
 )
-# This matches the non-text parts of a multimodal model, and a multi-token prediction head.
-OTHER_MODELS = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\.")
+VISION_MODULES = re.compile(
+    r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|connector)\."
+)
+# This also matches a multi-token prediction head.
+OTHER_MODELS = re.compile(rf"{VISION_MODULES.pattern}|(^|\.)mtp\.")
 STORED_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16}
 STORED_TYPES |= {
     "BF16": torch.bfloat16,
@@ -103,12 +107,17 @@ def _sibling_shards(name: str) -> list[str]:
     return [f"{match[1]}{number:05}{match[2]}" for number in range(1, int(match[3]) + 1)]
 
 
-def shard_names(entry: Path) -> list[str]:
-    """Return the names of the shards that hold any of the language model."""
+def shard_names(entry: Path, vision: bool = False) -> list[str]:
+    """Return the shards that hold any of the language model, or else of the vision encoder."""
     if entry.suffix != ".json":
         return _sibling_shards(entry.name)
-    weight_map = _read_weight_map(entry)
-    return sorted({shard for name, shard in weight_map.items() if not OTHER_MODELS.search(name)})
+    shards = _read_weight_map(entry)
+    wanted = (
+        filter(VISION_MODULES.search, shards)
+        if vision
+        else filterfalse(OTHER_MODELS.search, shards)
+    )
+    return sorted({shards[name] for name in wanted})
 
 
 def _read_weight_map(path: Path) -> dict[str, str]:
@@ -121,12 +130,12 @@ def _read_weight_map(path: Path) -> dict[str, str]:
     return shards
 
 
-def stored_tensors(folder: Folder) -> dict[str, Tensor] | None:
-    """Return every tensor by its saved name, or None if pickled shards are still on the Hub."""
+def stored_tensors(folder: Folder, vision: bool = False) -> dict[str, Tensor] | None:
+    """Return the tensors of `shard_names` by name, or None if pickled ones are still on the Hub."""
     entry = folder.entry()
     shards = {}
     with collect_errors() as defer_error:
-        for name in shard_names(entry):
+        for name in shard_names(entry, vision):
             with defer_error():
                 shards[name] = folder.shard(name)
     index = _read_weight_map(entry) if entry.suffix == ".json" else None

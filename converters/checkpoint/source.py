@@ -15,11 +15,13 @@ from converters.checkpoint.prequantized import Prequantized, dequantize
 from converters.checkpoint.quantization_config import read_schemes
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.tokenizer_files import read_tokenizer
+from converters.checkpoint.vision import Vision, describe_vision, with_weights
 from converters.checkpoint.weights import SavedWeights, read_weights
 from converters.config import Config, read_config
 from converters.errors import DeferError, InputError
-from converters.families import family_of, language_model, may_tie
+from converters.families import family_of
 from converters.families.family import Family
+from converters.families.multimodal import language_model, may_tie
 from converters.tokenizer.settings import read_settings
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
@@ -28,7 +30,6 @@ from quantizers.model.names import role_of, unsliced
 
 MAX_VOCAB_SIZE = 1 << 20
 MAX_TOTAL_EXPERTS = 1 << 16
-TEXT_ONLY = "Only the language model is converted. Vision is left out, so the files take no images."
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ class Source:
     saved: SavedWeights
     warnings: tuple[str, ...]
     sampling: Sampling
-    multimodal: bool = False  # if so, only the language model is converted
+    vision: Vision | None = None  # None unless the model is multimodal
     card: Card = field(default_factory=Card)
 
     @property
@@ -142,7 +143,8 @@ def read_source(
             f"{folders[-1]}: the tokenizer has {tokenizer.size} tokens but the embedding only "
             f"{rows} rows. Use the tokenizer that the model was trained with{fix}."
         )
-    multimodal, sampling = config is not outer, read_sampling(folders)
+    if vision := describe_vision(outer, folders, decoder.hidden):
+        vision = with_weights(vision, base, adapter)
     notes = (*default_warnings(config, family), *warnings, *weights.warnings)
-    notes = (TEXT_ONLY, *notes) if multimodal else notes
-    return Source(name, config, family, decoder, tokenizer, weights, notes, sampling, multimodal)
+    sampling = read_sampling(folders)
+    return Source(name, config, family, decoder, tokenizer, weights, notes, sampling, vision)

@@ -35,6 +35,7 @@ class SavedWeights:
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
     replaced: Matrices = field(default_factory=dict)  # base tensors that the adapter replaces
+    adapter_unused: bool = False  # there is an adapter, but it changes none of these weights
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -104,7 +105,8 @@ def read_weights(
             updates[key] = adapter.updates[name].rows(rows)
         if name in replaced:
             originals[key] = replaced[name][rows]
-    return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings), originals)
+    unused = bool(adapter_folder) and not (adapter.updates or adapter.replacements)
+    return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings), originals, unused)
 
 
 def _fill_tied(tensors: Matrices, vocab_names: list[str]) -> dict[str, Tensor | Prequantized]:

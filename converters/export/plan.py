@@ -43,6 +43,15 @@ class Choices:
 
 
 @dataclass(frozen=True)
+class VisionPlan:
+    """This is the file for the vision encoder. It counts in no size of the language model's."""
+
+    file_name: str
+    type: str
+    size: int
+
+
+@dataclass(frozen=True)
 class FilePlan:
     qtypes: Mapping[str, QuantType]  # the matrices to quantize; the others stay float
     warnings: tuple[str, ...] = ()
@@ -57,6 +66,7 @@ class FilePlan:
     in_float16: Collection[str] | None = None  # tensors that must not overflow; None: the matrices
     min_tokens: int = 0  # the calibration tokens that a good result needs
     retyped: bool = False  # `tensors` changed so much that the target's type no longer names it
+    vision: VisionPlan | None = None
 
 
 def integer_options(group: int | None, symmetric: bool | None) -> list[tuple[int, bool]]:

@@ -28,7 +28,6 @@ class Family:
     defaults: Mapping[str, float] = field(default_factory=dict)
     plain_type: str | None = None  # that class's model_type, if it differs from the family's
     own_keys: tuple[str, ...] = ()  # the config keys that the class reads and Llama's does not
-    wrapper: str | None = None  # the model_type of multimodal models that contain this one
     # These are other names of its modules. One that maps to "" is left out of a tensor's name.
     aliases: Mapping[str, str] = field(default_factory=dict)
     # These convert a saved tensor, by its role, to the form that our layers compute with.

@@ -76,6 +76,5 @@ GEMMA3 = replace(
     describe=describe_gemma3,
     hf_class="Gemma3",
     own_keys=(*GEMMA2.own_keys, "sliding_window_pattern", *ROPE_KEYS),
-    wrapper="gemma3",
     rowless_tokens=("<image_soft_token>",),
 )

@@ -37,7 +37,6 @@ MISTRAL = Family(
     tensors=llama.TENSORS,
     hf_class="Mistral",
     defaults=size_defaults(32000, 4096, 14336, 32, 32, 131072, 1e-6, num_key_value_heads=8),
-    wrapper="mistral3",
     stop_tokens=("</s>", "<|im_end|>"),
     templates={"mistral-v7-tekken": V7_TEKKEN},
 )
@@ -51,7 +50,6 @@ MIXTRAL = replace(
     defaults=size_defaults(32000, 4096, 14336, 32, 32, 131072, 1e-5, num_key_value_heads=8)
     | {"num_local_experts": 8, "num_experts_per_tok": 2},
     own_keys=llama.MOE_KEYS,
-    wrapper=None,
     templates={},
     aliases={"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
 )

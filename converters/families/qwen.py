@@ -29,6 +29,12 @@ def describe_qwen3(config: Config) -> Decoder:
     return _with_window(with_layers(decoder, Attention, qk_norm=True), config)
 
 
+def describe_qwen3_vl(config: Config) -> Decoder:
+    """Describe Qwen3-VL's language model. For text, its three axes of position are all equal."""
+    decoder = llama.describe(config.with_defaults(head_dim=128, rope_theta=5e5))
+    return with_layers(decoder, Attention, qk_norm=True)
+
+
 def describe_moe(config: Config) -> Decoder:
     config.require(decoder_sparse_step=1, mlp_only_layers=[], use_sliding_window=False)
     decoder = with_layers(llama.describe(config), Attention, qk_norm=True)
@@ -48,6 +54,15 @@ QWEN2 = Family(
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
 )
 QWEN3 = replace(QWEN2, name="qwen3", model_type="qwen3", describe=describe_qwen3, hf_class="Qwen3")
+QWEN3_VL = replace(
+    QWEN3,
+    name="qwen3-vl",
+    model_type="qwen3_vl_text",
+    describe=describe_qwen3_vl,
+    plain_type="qwen3",
+    defaults={**QWEN3.defaults, "max_position_embeddings": 128000},
+    own_keys=(),
+)
 QWEN3_MOE = replace(
     QWEN3,
     name="qwen3-moe",

@@ -78,7 +78,6 @@ QWEN3_5 = Family(
     tensors=llama.TENSORS | DELTA_NET_TENSORS,
     hf_class="Qwen3_5",
     defaults=size_defaults(248320, 4096, 12288, 32, 16, 32768, 1e-6, num_key_value_heads=4),
-    wrapper="qwen3_5",
     rewrites={
         **dict.fromkeys(("attn_norm", "ffn_norm", "q_norm", "k_norm", "final_norm"), plus_one),
         **dict.fromkeys(("z", "alpha", "beta", "alpha_bias"), _reorder),
@@ -99,5 +98,4 @@ QWEN3_5_MOE = replace(
     hf_class="Qwen3_5Moe",
     defaults=size_defaults(248320, 2048, 512, 40, 16, 32768, 1e-6, num_key_value_heads=2)
     | {"num_local_experts": 256, "num_experts_per_tok": 8},
-    wrapper="qwen3_5_moe",
 )

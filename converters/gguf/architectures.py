@@ -31,6 +31,7 @@ class Architecture:
     # This names a setting of the model that differs from such a fixed value.
     mismatch: Callable[[Decoder], str | None] = lambda _: None
     interleaved: bool = False  # RoPE pairs the channels (2j, 2j+1), not (j, j + size/2)
+    mrope: bool = False  # an image's tokens have positions on three axes
     # By default, the last of every so many blocks has full attention, and the others a sliding
     # window. It is 0 if the graph applies no window.
     window_period: int = 0
@@ -78,7 +79,9 @@ _QWEN3 = {HEAD_DIM, UNTIED, "qk_norm"}
 _QWEN35 = _QWEN3 | {PARTIAL_ROPE, "output_gate", "GatedDeltaNet", "GatedDeltaNet by block"}
 LLAMA = Architecture("llama", _LLAMA | {"MoE"}, interleaved=True)
 CHATGLM = Architecture("chatglm", {PARTIAL_ROPE, UNTIED}, interleaved=True)
-QWEN35 = Architecture("qwen35", _QWEN35, renamed={"ffn_norm.weight": "post_attention_norm.weight"})
+QWEN35 = Architecture(
+    "qwen35", _QWEN35, mrope=True, renamed={"ffn_norm.weight": "post_attention_norm.weight"}
+)
 
 # The keys are the families' names.
 ARCHITECTURES = {
@@ -93,6 +96,7 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2", {UNTIED}),
     "qwen3": Architecture("qwen3", _QWEN3),
     "qwen3-moe": Architecture("qwen3moe", _QWEN3 | {"MoE"}),
+    "qwen3-vl": Architecture("qwen3vl", _QWEN3, mrope=True),
     "qwen3.5": QWEN35,
     "qwen3.5-moe": replace(QWEN35, name="qwen35moe", features=_QWEN35 | {"MoE", "shared_expert"}),
     "smollm3": Architecture(

@@ -11,9 +11,10 @@ import gguf
 import numpy as np
 
 from converters.checkpoint.source import Source
+from converters.families.multimodal import WRAPPERS
 from converters.families.rope import yarn_amplitude, yarn_divisors
 from converters.gguf.architectures import Architecture, architecture_of
-from converters.gguf.network import default_pattern, scalar_keys, size_keys
+from converters.gguf.network import DEEPSTACK, default_pattern, image_keys, scalar_keys, size_keys
 from converters.gguf.plan import file_tensors
 from converters.gguf.reader import RawTensor, read_gguf
 from converters.gguf.vocabulary import PRE_TOKENIZERS
@@ -61,8 +62,12 @@ def contents_from_header(
     hparams = {key.removeprefix(f"{architecture}."): value for key, value in keys.items()}
     context = hparams["context_length"]
     arch = architecture_of(source)
+    text_type = source.family.model_type
+    wrappers = tuple(name for name, each in WRAPPERS.items() if each.text_type == text_type)
+    deepstack = image_keys(source, arch).get(DEEPSTACK)
     fields = [
-        HeaderField("general.architecture", architecture, arch.name, (source.family.wrapper,)),
+        HeaderField("general.architecture", architecture, arch.name, wrappers),
+        *([HeaderField(DEEPSTACK, hparams.get(DEEPSTACK), deepstack)] if deepstack else []),
         HeaderField("context_length", context, decoder.context, header.allowed_contexts(source)),
         *_size_fields(hparams, decoder, arch),
         *_window_fields(hparams, decoder, arch),
@@ -106,7 +111,7 @@ def _size_fields(hparams: Metadata, decoder: Decoder, arch: Architecture) -> Fie
         "attention.scale": scale,
         "attention.recurrent_layers": default_pattern(arch, blocks, period),
     }
-    skipped = ["context_length", "rope.dimension_sections", "full_attention_interval"]
+    skipped = ["context_length", "full_attention_interval"]
     if decoder.layers(MoE):  # other tools state the width that a dense layer would have
         skipped.append("feed_forward_length")
     for key, value in expected.items():

@@ -12,8 +12,8 @@ from converters.checkpoint.source import Source
 from converters.converter import Converter, Costs, Export, ExtraInputs, TextLimits
 from converters.errors import InputError
 from converters.export.context import with_right_context
-from converters.export.plan import Choices, FilePlan, pinned_by, substitutions
-from converters.gguf import GgufTarget, labels, publishing, writer
+from converters.export.plan import Choices, FilePlan, VisionPlan, pinned_by, substitutions
+from converters.gguf import MMPROJ, GgufTarget, labels, mmproj, publishing, writer
 from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import TYPE_NAMES
 from converters.gguf.choices import choices
@@ -65,6 +65,19 @@ class GgufConverter(Converter[GgufTarget]):
         plan = replace(plan, types=types, size_range=(size, size), tensor_count=count)
         return replace(plan, in_float16=()) if target.type in ("f32", "bf16") else plan
 
+    def plan_vision(self, source: Source, target: GgufTarget) -> VisionPlan | str | None:
+        assert source.vision
+        if target.vision is False:
+            return None
+        encoder, preset = source.vision.encoder, target.vision or "f16"
+        if encoder and not (source.vision.problem or mmproj.unsupported(encoder)):
+            size = mmproj.file_bytes(source.name, encoder, preset)
+            return VisionPlan(f"{MMPROJ}-{preset}.gguf", preset, size)
+        problem = source.vision.problem or (encoder and mmproj.unsupported(encoder))
+        if target.vision:
+            raise InputError(f"vision: {preset} cannot be built. {problem}")
+        return problem
+
     def type_name(self, qtype: QuantType | None) -> str:
         return TYPE_NAMES[qtype] if qtype else "F16"
 
@@ -79,7 +92,11 @@ class GgufConverter(Converter[GgufTarget]):
         source, path = export.source, export.path
         preset = self.label(source, export.target, export.qtypes)
         types = writer.write(path, source, preset, export.qtypes, export.tensors)
-        (export.folder / MODELFILE).write_bytes(modelfile(path.name, source).encode())
+        files = [path.name]
+        if source.vision and (vision := export.vision):
+            mmproj.write(export.folder / vision.file_name, source.name, source.vision, vision.type)
+            files.append(vision.file_name)
+        (export.folder / MODELFILE).write_bytes(modelfile(files, source).encode())
         return {"tensors": types, "preset": preset}
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
@@ -95,6 +112,7 @@ class GgufConverter(Converter[GgufTarget]):
 
     label = staticmethod(labels.label)
     contents = staticmethod(read_contents)
+    vision_differences = staticmethod(mmproj.differences)
     place = staticmethod(publishing.place)
     extra_files = staticmethod(publishing.extra_files)
     card_values = staticmethod(publishing.card_values)

@@ -15,9 +15,18 @@ import numpy as np
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from converters.errors import InputError
+from converters.gguf import mtmd
 from converters.gguf.vocabulary import STOP_KEYS
 from converters.runtime.codec import Special, TextCodec, alternation
-from converters.runtime.engine import Engine, EngineOptions, EngineTokenizer, Logits, chosen_device
+from converters.runtime.engine import (
+    Embeddings,
+    Engine,
+    EngineOptions,
+    EngineTokenizer,
+    Image,
+    Logits,
+    chosen_device,
+)
 from converters.runtime.stack import call_with_large_stack
 from converters.tokenizer.template import Messages, Tools
 
@@ -171,6 +180,9 @@ class LlamaCpp(Engine):
         self.llama.reset()
         self.llama.eval(ids)
         return self.llama.scores[: len(ids)].copy()
+
+    def embed_image(self, vision_file: Path, image: Image) -> Embeddings:
+        return mtmd.embed_image(self.llama, vision_file, image)
 
     def stops_on(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self.vocab, token))

@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from converters.checkpoint.source import Source
 from converters.families.rope import yarn_amplitude, yarn_divisors
 from converters.gguf.architectures import Architecture
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import MLP, Attention, GatedDeltaNet, MoE
 from quantizers.model.rope import Rope
+from quantizers.model.vision import Qwen3VLEncoder
 
 # Whole numbers are written as u32, and others as f32.
 Keys = dict[str, Any]
+DEEPSTACK = "n_deepstack_layers"
 
 
 def size_keys(decoder: Decoder) -> Keys:
@@ -45,9 +48,21 @@ def size_keys(decoder: Decoder) -> Keys:
         keys["ssm.time_step_rank"] = net.value_heads
         keys["attention.recurrent_layers"] = recurrent = [net in block for block in decoder.blocks]
         keys["full_attention_interval"] = recurrent.index(False) + 1  # for older releases
-        # M-RoPE shares the pairs of channels among three axes of position, all equal for text.
-        pairs = decoder.global_rope.size // 2
+    return keys
+
+
+def image_keys(source: Source, arch: Architecture) -> Keys:
+    """Return the keys for an image's tokens. A file has them even without an mmproj of ours."""
+    keys: Keys = {}
+    if arch.mrope:
+        # M-RoPE deals the pairs of channels to three axes of position, all equal for text.
+        # Qwen3-VL gives its four slowest pairs to the first axis. With its own sections llama.cpp
+        # would not turn two of those at all. With even ones it is off only within an image.
+        pairs = source.decoder.global_rope.size // 2
         keys["rope.dimension_sections"] = [(pairs + i) // 3 for i in (2, 1, 0)] + [0]
+    encoder = source.vision and source.vision.encoder
+    if isinstance(encoder, Qwen3VLEncoder) and encoder.deepstack:
+        keys[DEEPSTACK] = len(encoder.deepstack)
     return keys
 
 

@@ -10,7 +10,8 @@ import gguf
 
 from converters.converter import Placement, Publication
 from converters.errors import InputError
-from converters.gguf.ollama.modelfile import MODELFILE, hub_settings, with_file
+from converters.gguf import MMPROJ
+from converters.gguf.ollama.modelfile import MODELFILE, hub_settings, with_files
 from converters.gguf.presets import PRESETS
 from converters.gguf.writer import write_header
 
@@ -28,22 +29,35 @@ def place(publication: Publication) -> Placement:
     if preset not in PRESETS:
         raise InputError(f"The manifest has no known preset for {name}. Build again.")
     stem = f"{publication.model_name}-{_suffix(name, records)}"
-    (path,) = (folder / file for file in record["files"] if file.endswith(".gguf"))
+    (path,) = (folder / file for file in _model_files(record))
+    # Targets whose mmproj files have one type share the file, since they give it the same name.
+    mmproj = {}
+    if vision := record.get("vision"):
+        file = f"{MMPROJ}-{publication.model_name}-{vision['type'].upper()}.gguf"
+        mmproj[file] = folder / vision["file"]
     if path.stat().st_size > publication.split_size:
         with publication.step(f"Splitting {name}", None):
             parts = split(path, publication.staging / f"{stem}.gguf", publication.split_size)
         # Ollama cannot load a split file, so it gets no Modelfile.
-        return Placement(parts[0].name, {part.name: part for part in parts})
+        return Placement(parts[0].name, {part.name: part for part in parts} | mmproj)
     file, modelfile = f"{stem}.gguf", (folder / MODELFILE).read_bytes().decode()
     template, parameters = hub_settings(modelfile)
     texts = {
-        MODELFILE if len(presets) == 1 else f"{stem}.{MODELFILE}": with_file(modelfile, file),
+        MODELFILE if len(presets) == 1 else f"{stem}.{MODELFILE}": with_files(
+            modelfile, [file, *mmproj]
+        ),
         TEMPLATE: template,
         PARAMS: json.dumps(parameters, indent=2),
     }
     return Placement(
-        file, {file: path}, {key: text.encode() for key, text in texts.items() if text}
+        file, {file: path} | mmproj, {key: text.encode() for key, text in texts.items() if text}
     )
+
+
+def _model_files(record: Mapping[str, Any]) -> list[str]:
+    """Return the language model's file, or its parts."""
+    mmproj = record.get("vision", {}).get("file")
+    return [file for file in record["files"] if file.endswith(".gguf") and file != mmproj]
 
 
 def _suffix(name: str, records: Mapping[str, Mapping[str, Any]]) -> str:
@@ -69,18 +83,18 @@ def extra_files(record: Mapping[str, Any], published: Collection[str]) -> list[s
 
     A GGUF file that was alone when it was published has a Modelfile without a prefix.
     """
-    if len(record["files"]) > 1:
+    if len(_model_files(record)) > 1:
         return []
     prefixed = f"{record['path'].removesuffix('.gguf')}.{MODELFILE}"
     return [prefixed if prefixed in published else MODELFILE, TEMPLATE, PARAMS]
 
 
 def card_values(name: str, records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the tag for `llama-cli -hf REPO:TAG`, or None unless only this file's name has it."""
+    """Return the number of parts, and the tag for `-hf REPO:TAG` if only this file has it."""
     preset = records[name]["preset"].upper()
     paths = {other: r["path"].upper() for other, r in records.items() if "preset" in r}
     found = [other for other, path in paths.items() if f"{preset}." in path or f"{preset}-" in path]
-    return {"tag": preset if found == [name] else None}
+    return {"tag": preset if found == [name] else None, "parts": len(_model_files(records[name]))}
 
 
 def split(path: Path, output: Path, max_bytes: int) -> list[Path]:

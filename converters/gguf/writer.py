@@ -17,7 +17,15 @@ from converters.export.tensors import Bytes, as_float, permute_to_pairs, raw_byt
 from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
 from converters.gguf.metadata import add_metadata
-from converters.gguf.network import rope_keys, rope_tables, scalar_keys, size_keys, window_keys
+from converters.gguf.network import (
+    Keys,
+    image_keys,
+    rope_keys,
+    rope_tables,
+    scalar_keys,
+    size_keys,
+    window_keys,
+)
 from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
 from converters.gguf.vocabulary import add_vocabulary
@@ -137,15 +145,24 @@ def declare(writer: GGUFWriter, name: str, shape: tuple[int, ...], type_name: st
 def add_keys(writer: GGUFWriter, source: Source, preset: str) -> None:
     decoder, arch = source.decoder, architecture_of(source)
     add_metadata(writer, source)
+    add_file_type(writer, preset)
+    keys = size_keys(decoder) | image_keys(source, arch) | scalar_keys(decoder, arch)
+    keys |= window_keys(decoder, arch) | rope_keys(decoder.global_rope)
+    add_values(writer, {f"{arch.name}.{key}": value for key, value in keys.items()})
+    _add_sampling(writer, source.sampling)
+    add_vocabulary(writer, source.tokenizer, decoder.vocab)
+
+
+def add_file_type(writer: GGUFWriter, preset: str) -> None:
     file_type = "ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"
     writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    keys = size_keys(decoder) | scalar_keys(decoder, arch) | window_keys(decoder, arch)
-    for key, value in (keys | rope_keys(decoder.global_rope)).items():
+
+
+def add_values(writer: GGUFWriter, keys: Keys) -> None:
+    for key, value in keys.items():
         value_type = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-        writer.add_key_value(f"{arch.name}.{key}", value, value_type)
-    _add_sampling(writer, source.sampling)
-    add_vocabulary(writer, source.tokenizer, decoder.vocab)
+        writer.add_key_value(key, value, value_type)
 
 
 def _add_sampling(writer: GGUFWriter, sampling: Sampling) -> None:

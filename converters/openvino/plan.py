@@ -9,6 +9,7 @@ from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.export.modules import Modules, linear_modules
 from converters.export.plan import FilePlan, qtype_name, substitutions
+from converters.families.llama import LLAMA
 from converters.openvino import OpenVinoTarget
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import Attention, MoE
@@ -29,8 +30,10 @@ def matmul_names(source: Source, target: OpenVinoTarget) -> Modules:
         # When the blocks differ in type, the NPU plugin computes such MatMuls wrongly.
         return {}
     modules = linear_modules(source)
-    if not source.multimodal:
+    if not source.vision:
         return modules
+    if source.family is LLAMA:  # in Idefics3
+        return {names: m.replace("model.", "model.text_model.", 1) for names, m in modules.items()}
     # Adapters for a multimodal model have one of two prefixes, by transformers' version.
     return {
         names: f"language_model.{module}|{module.replace('model.', 'model.language_model.', 1)}"

@@ -16,6 +16,8 @@ from converters.threads import default_threads
 from converters.tokenizer.template import Messages, Tools
 
 Logits = NDArray[np.float32]
+Embeddings = NDArray[np.float32]
+Image = NDArray[np.uint8]  # [height, width, colours]
 MAX_TIMING_SECONDS = 10
 # Engines allocate the KV cache for the whole context, and some models declare 131,072 tokens. So
 # the context starts small, and grows on demand.
@@ -113,6 +115,10 @@ class Engine(ABC):
     @abstractmethod
     def stops_on(self, token: int) -> bool:
         """Return whether the engine's own generation loop stops at this token."""
+
+    def embed_image(self, vision_file: Path, image: Image) -> Embeddings:
+        """Return what the language model reads for an image, or for its first tile."""
+        raise NotImplementedError
 
     def reserve(self, context: int) -> None:
         """Resize the context, and start a new sequence.

@@ -6,6 +6,7 @@ rules as a table, under "What a rebuild replaces".
 """
 
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -117,6 +118,8 @@ def commit_target(folder: BuildFolder, name: str, record: Record, staged: Path) 
 
     if unchanged and record.passed is None and (earlier := records.get(name)) and earlier.passed:
         record = earlier.changed(inputs_sha256=record.inputs_sha256)  # it keeps its pass
+    if record.vision and staged.is_dir():
+        _share_file(folder, staged / record.vision.file, record.files[record.vision.file])
     records = records | {name: record}
     # The recipe's targets come first, in its order.
     records = {each: records[each] for each in plan.recipe.targets if each in records} | records
@@ -125,3 +128,14 @@ def commit_target(folder: BuildFolder, name: str, record: Record, staged: Path) 
     folder.manifest = manifest = folder.manifest.changed(targets=records, outdated=left)
     set_aside = replaces_good and (outdated or not record.passed)
     commit(plan.output, manifest, report_page(manifest), name, replaced, set_aside)
+
+
+def _share_file(folder: BuildFolder, path: Path, sha256: str) -> None:
+    """Replace a staged file with a hard link to another target's equal one, if the disk can."""
+    for name in folder.manifest.targets:
+        other, link = folder.plan.output / name / path.name, path.with_suffix(".link")
+        with suppress(OSError):
+            if remembered_hash(folder.plan.model.cache, other) == sha256:
+                link.hardlink_to(other)
+                link.replace(path)
+                return

@@ -15,7 +15,7 @@ from pipelines.planning.jobs import Job
 from pipelines.planning.plan import Plan
 from pipelines.store.cache import remembered_hash
 from pipelines.store.hashes import versions
-from pipelines.store.manifest import Manifest, Record, SourceRecord
+from pipelines.store.manifest import Manifest, Record, SourceRecord, VisionFile
 from pipelines.validation.artifact import prompts_for
 from pipelines.validation.checks import check
 from pipelines.validation.reference import Reference, text_used
@@ -34,6 +34,7 @@ def manifest_header(plan: Plan, reference: Reference | None) -> Manifest:
         name=source.name,
         fingerprint=model.fingerprint,
         content_sha256=plan.source_hash,
+        vision_sha256=model.vision_digest,
         quantization=source.quantization,
         chats=tokenizer.supports_chat,
         licence=licence_terms(model.folders),
@@ -68,7 +69,7 @@ def target_record(
     for name, path in licence_files(model.folders).items():
         shutil.copyfile(path, folder / name)
     text = None if export.sequences is None else text_used(plan.calibration_name, export.sequences)
-    paths = filter(Path.is_file, sorted(folder.rglob("*")))
+    paths, vision = filter(Path.is_file, sorted(folder.rglob("*"))), job.file.vision
     return Record(
         format=target.format,
         settings=target,
@@ -79,6 +80,7 @@ def target_record(
         inputs_sha256=inputs_hash(plan, job),
         calibration=text.changed(device=model.device.type) if text else None,
         files={p.relative_to(folder).as_posix(): remembered_hash(model.cache, p) for p in paths},
+        vision=vision and VisionFile(file=vision.file_name, type=vision.type, size=vision.size),
         warnings=[*job.file.warnings, *fields.pop("warnings", ())],
         **fields,
     )

@@ -40,7 +40,7 @@ def score_target(
     scores = cached_json(
         model.cache,
         "validation",
-        (record.files, source, settings, machine, build_version()),
+        (record.files, source, model.vision_digest, settings, machine, build_version()),
         lambda: validate_artifact(job.name, artifact, reference, settings, prompts).plain(),
         worth_keeping=lambda scores: not Scores(**scores).engine_failed,
     )

@@ -33,6 +33,8 @@ def inputs_hash(plan: Plan, job: Job) -> str:
     target = job.target.model_copy(update={"kld_limit": None})
     inputs: list[object] = [plan.source_hash, source.name, source.card, target, build_version()]
     inputs.append(extra_input_hashes(job.extra_inputs, model.cache))
+    if job.file.vision:
+        inputs.append(plan.model.vision_digest)
     if job.calibrated:
         built_in = (recipe.calibration.samples, recipe.calibration.context)
         inputs += [model.cache_key, plan.text_split.calibration if plan.text_split else built_in]
@@ -73,6 +75,8 @@ def content_hashes(
         text = (splits[extra] if text_given else built_in) if calibrated else None
         extra_inputs = files and (files.revision or extra_input_hashes(files, model.cache))
         inputs: list[object] = [source.content_sha256, source.name, text, extra_inputs]
+        if job.file.vision:
+            inputs.append(source.vision_sha256)
         if target.distilled and recipe.calibration.distillation_tokens:
             inputs.append(recipe.calibration.distillation_tokens)
         return digest(*inputs)

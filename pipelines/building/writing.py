@@ -34,6 +34,7 @@ def prepare_export(
     source, path = with_declared_context(plan.model.source, job.file), job.artifact(folder).path
     files, device = job.extra_inputs, plan.model.device
     export = Export(job.target, folder, path, source, qtypes, tensors, sequences, files, device)
+    export = replace(export, vision=job.file.vision)
     if not (stage := job.format.stage):
         return export
     model, blocks = float_model(plan.model), len(source.decoder.blocks)

@@ -87,7 +87,8 @@ def _open_build(name: str, plan: Plan, stack: ExitStack) -> ClusterBuild:
         cache.mkdir(parents=True, exist_ok=True)
         probe = stack.enter_context(tempfile.TemporaryDirectory(prefix=".seen-", dir=cache))
     # Ray would copy the mapped weights, so the nodes open their own.
-    source = replace(model.source, saved=SavedWeights(model.source.decoder))
+    vision = model.source.vision and replace(model.source.vision, tensors={}, updates={})
+    source = replace(model.source, saved=SavedWeights(model.source.decoder), vision=vision)
     sent = replace(plan, output=output, model=replace(model, source=source, cache=cache))
     scored = plan.jobs if plan.scoring_text else []
     engines = [job.target.format for job in scored if job.converter.engine_inputs()[0]]

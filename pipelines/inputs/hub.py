@@ -24,8 +24,10 @@ from converters.checkpoint.adapter_config import ADAPTER_CONFIG
 from converters.checkpoint.licence import README, licence_names
 from converters.checkpoint.non_generative import MODULES, check_generative_files
 from converters.checkpoint.source import describe
+from converters.checkpoint.vision import PROCESSOR_FILES
 from converters.config import read_config
 from converters.errors import InputError
+from converters.families.multimodal import wrapper_of
 from converters.tokenizer.settings import settings_files
 from converters.tokenizer.vocabulary import vocabulary_files
 from pipelines.inputs import hub_client
@@ -136,9 +138,11 @@ def fetch_metadata(repo: str, revision: str | None) -> shards.Folder:
         if MODULES in files:
             fetch(MODULES)
         check_generative_files(folder, repo)
+        wrapper = None
         if has_model:
-            describe(read_config(folder))
-        settings = files & {*settings_files(files), ADAPTER_CONFIG, README}
+            describe(config := read_config(folder))
+            wrapper = wrapper_of(config)
+        settings = files & {*settings_files(files), *PROCESSOR_FILES, ADAPTER_CONFIG, README}
         for name in (*vocabulary_files(files), *settings, *licence_names(files)):
             fetch(name)
         weight_files = [name for name in ADAPTER_WEIGHTS if has_adapter and name in files][:1]
@@ -148,6 +152,8 @@ def fetch_metadata(repo: str, revision: str | None) -> shards.Folder:
             entry = shards.weights_entry(files, repo)
             path = fetch(entry) if entry.endswith(".json") else folder / entry
             weight_files += shards.shard_names(path)
+            if wrapper and wrapper.describe_vision:
+                weight_files = sorted({*weight_files, *shards.shard_names(path, vision=True)})
         absent = [name for name in weight_files if name in files and not (folder / name).is_file()]
         with ThreadPoolExecutor(8) as pool:
             headers = pool.map(partial(_fetch_header, repo, folder.name), absent)

@@ -22,7 +22,8 @@ from converters.checkpoint.shards import Folder, holds_model, stored_tensors
 from converters.checkpoint.source import Source, read_source
 from converters.config import Config, read_config
 from converters.errors import DeferError, InputError
-from converters.families import FAMILIES, language_model
+from converters.families import FAMILIES
+from converters.families.multimodal import language_model
 from converters.files import read_bounded
 from pipelines.inputs.device import check_device, fits_on_gpu, select_device, working_device
 from pipelines.inputs.hub import fetch_files, fetch_metadata
@@ -95,7 +96,7 @@ class Model:
             adapter=Address(path=adapter.path, revision=adapter.revision) if adapter else None,
             family=self.source.family.name,
             parameters=self.source.decoder.parameters,
-            multimodal=self.source.multimodal,
+            multimodal=bool(self.source.vision),
         )
 
     @cached_property
@@ -107,6 +108,13 @@ class Model:
         saved = self.source.saved
         hashes = [remembered_hash(self.cache, path) for path in saved.files]
         return digest(network_text(self.source.decoder), hashes, *map(repr, saved.schemes))
+
+    @cached_property
+    def vision_digest(self) -> str | None:
+        """Return a hash of the vision encoder and its weights, if it can be converted."""
+        if not (vision := self.source.vision) or vision.problem:
+            return None
+        return digest(vision.encoder, [remembered_hash(self.cache, path) for path in vision.files])
 
     @cached_property
     def tokenizer_digest(self) -> str:

@@ -77,7 +77,8 @@ def engine_memory(plan: Plan, job: Job) -> int:
     context = plan.scoring_text.sequences.shape[1] if plan.scoring_text else 0
     logits = LOGIT_COPIES * 4 * context * plan.model.source.decoder.vocab
     # Our own forward pass runs before and after the engine, not beside it.
-    return max(PROCESS_BYTES + ENGINE_BYTES + costs.engine_memory + logits, reference_memory(plan))
+    engine = ENGINE_BYTES + costs.engine_memory + job.vision_bytes + logits
+    return max(PROCESS_BYTES + engine, reference_memory(plan))
 
 
 def running_memory(plan: Plan, job: Job, size: int) -> int:
@@ -85,7 +86,7 @@ def running_memory(plan: Plan, job: Job, size: int) -> int:
     decoder = plan.model.source.decoder
     costs = job.converter.costs(decoder, job.target, size, job.calibrated)
     kv_cache = decoder.cache_bytes(min(DEFAULT_CONTEXT, decoder.context), costs.cache_dtype)
-    return ENGINE_BYTES + max(size, costs.engine_memory) + kv_cache
+    return ENGINE_BYTES + max(size, costs.engine_memory) + job.vision_bytes + kv_cache
 
 
 def reference_memory(plan: Plan) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from converters.checkpoint.source import Source
 from converters.converter import Converter, ExtraInputs
 from converters.errors import InputError
-from converters.export.plan import FilePlan
+from converters.export.plan import FilePlan, VisionPlan
 from converters.format import Format
 from converters.registry import FORMATS, Artifact
 from converters.sizes import format_size_up, size_bytes
@@ -30,6 +30,7 @@ from quantizers.qtypes.qtype import QuantType
 MAX_TRIALS = 5  # on held-out text, in a search for `max_kld`
 # A target has a quantized stream of its own if the mean width of its blocks' codes is under this.
 OWN_STREAM_BELOW_BITS = 7
+TEXT_ONLY = "Vision is left out, so it takes no images."
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,10 @@ class Job:
         repairs = self.may_have_stream and mean_bits(decoder, qtypes) < OWN_STREAM_BELOW_BITS
         return QuantConfig(self.target.method, qtypes, bool(smoothed), own_stream=repairs)
 
+    @property
+    def vision_bytes(self) -> int:
+        return self.file.vision.size if self.file.vision else 0
+
     def artifact(self, folder: Path) -> Artifact:
         """Locate the target's artifact in `folder`. If pins changed its type, it is named a mix."""
         label = None if self.file.retyped else self.target.named_type
@@ -139,6 +144,7 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
         file = with_pins(file, source, target, converter) if target.tensors else file
     except InputError as error:
         raise InputError(f"targets.{name}.tensors: {error}.") from None
+    file = _with_vision(file, source, name, target)
     if _gains_nothing(target, file) and not target.exporter_reads_text(text_given):
         calibrated = False
     if choices := file.choices:
@@ -154,6 +160,22 @@ def plan_job(source: Source, name: str, target: Target, text_given: bool) -> Job
             smallest = largest = min(budget, largest)
         file = replace(file, size_range=(smallest, largest))
     return Job(name, target, file, calibrated, extra_inputs)
+
+
+def _with_vision(file: FilePlan, source: Source, name: str, target: Target) -> FilePlan:
+    """Add a multimodal source's vision file to the plan, or a warning that says why it has none."""
+    try:
+        planned = source.vision and FORMATS[target.format].converter.plan_vision(source, target)
+    except InputError as error:
+        raise InputError(f"targets.{name}.{error}") from None
+    if source.vision and isinstance(planned, VisionPlan):
+        return replace(file, vision=planned, warnings=(*file.warnings, *source.vision.warnings))
+    if source.saved.adapter_unused:
+        raise InputError(
+            f"targets.{name}: the adapter changes only vision or a value head, which this target "
+            "leaves out. Convert its base."
+        )
+    return replace(file, warnings=(*file.warnings, f"{TEXT_ONLY} {planned}")) if planned else file
 
 
 def _gains_nothing(target: Target, file: FilePlan) -> bool:

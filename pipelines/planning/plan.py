@@ -83,10 +83,13 @@ class Plan:
 def with_model(plan: Plan, model: Model) -> Plan:
     """Return the plan with its model reopened, as after the download.
 
-    The weights may show what their headers could not, that the head is not tied after all. Only
-    then are the targets planned again.
+    The weights may show what their headers could not: that the head is not tied after all, or that
+    a pickled file lacks the vision encoder. Only then are the targets planned again.
     """
     jobs, text_given = plan.jobs, plan.recipe.calibration.text is not None
-    if model.source.decoder != plan.model.source.decoder:
+    before, now = (
+        (s.decoder, s.vision and s.vision.problem) for s in (plan.model.source, model.source)
+    )
+    if before != now:
         jobs = [plan_job(model.source, job.name, job.target, text_given) for job in jobs]
     return replace(plan, model=model, jobs=jobs)

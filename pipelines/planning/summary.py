@@ -11,7 +11,7 @@ import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from converters.errors import InputError
-from converters.export.plan import FilePlan
+from converters.export.plan import FilePlan, VisionPlan
 from converters.sizes import format_size
 from pipelines.inputs.model import Model
 from pipelines.planning import estimates
@@ -39,11 +39,18 @@ def memory_bytes(plan: Plan, job: Job) -> tuple[int, int | None]:
 def disk_bytes(plan: Plan) -> dict[str, int]:
     staging = max(estimates.format_costs(plan, job).staging_disk for job in plan.jobs)
     kept, temporary = zip(*(estimates.cache_disk(plan, job) for job in plan.jobs), strict=True)
+    # Targets share a vision file, but each writes a copy first.
+    vision = sum(file.size for file in _vision_files(plan))
+    staging = max(staging, *(job.vision_bytes for job in plan.jobs[1:]), 0)
     return {
-        "output": sum(job.file.size_range[1] for job in plan.jobs) + staging,
+        "output": sum(job.file.size_range[1] for job in plan.jobs) + vision + staging,
         "cache": sum(kept) + max(temporary),
         "download": _download_bytes(plan.model),
     }
+
+
+def _vision_files(plan: Plan) -> list[VisionPlan]:
+    return list(dict.fromkeys(job.file.vision for job in plan.jobs if job.file.vision))
 
 
 def target_warnings(plan: Plan) -> list[str]:
@@ -146,6 +153,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
             "tensor_count": job.file.tensor_count,
             "weight_bytes": job.file.size_range[1],
             "min_bytes": job.file.size_range[0],
+            "vision_bytes": job.vision_bytes,
             "building_seconds": building_seconds(plan, job),
             "building_memory_bytes": building,
             "engine_memory_bytes": engine,
@@ -191,7 +199,10 @@ def plan_text(plan: Plan) -> str:
     warnings = plan.warnings + resource_warnings(plan) + target_warnings(plan)
     title = f"{source.described}: {source.family}, {source.parameters:,} parameters"
     sizes = ", ".join(f"{use} {format_size(size)}" for use, size in disk.items() if size)
-    text = f"{title}\n\n{table(rows, '<<<>>>><')}\n\n{_total_time(plan)}Disk: {sizes}"
+    vision = "".join(
+        f"Vision: {f.file_name}, {format_size(f.size)} more\n" for f in _vision_files(plan)
+    )
+    text = f"{title}\n\n{table(rows, '<<<>>>><')}\n\n{vision}{_total_time(plan)}Disk: {sizes}"
     return text + "".join(f"\nWarning: {warning}" for warning in warnings)
 
 

@@ -41,6 +41,10 @@ def model_card(repo: Repository) -> str:
         downloads={n: _download_row(repo.id, r, better.get(n)) for n, r in targets.items()},
         quality_labels=ranking.QUALITY_LABELS,
         scorecard=markdown_scorecard(source, targets),
+        vision_files={
+            r.vision.file: format_size(r.vision.size) for r in targets.values() if r.vision
+        },
+        text_only=[name for name, r in targets.items() if source.multimodal and not r.vision],
         smoothed=[name for name, record in targets.items() if record.smoothed],
         not_run={n: formats[n].runs_on for n, record in targets.items() if not record.engine_ran},
         usage_templates={name: TEMPLATES.from_string(fmt.card) for name, fmt in formats.items()},
@@ -70,8 +74,9 @@ def _block_quote(text: str) -> str:
 
 def _download_row(repo_id: str, record: Record, better: str | None) -> dict[str, str]:
     """Return a target's row in the table of downloads. Several files are linked by their folder."""
-    folder = posixpath.commonpath(map(posixpath.dirname, record.files))
-    path = f"tree/main/{folder}" if len(record.files) > 1 else f"blob/main/{record.path}"
+    files = record.files.keys() - {record.vision and record.vision.file}
+    folder = posixpath.commonpath(map(posixpath.dirname, files))
+    path = f"tree/main/{folder}" if len(files) > 1 else f"blob/main/{record.path}"
     return {
         "link": f"https://huggingface.co/{repo_id}/{quote(path).rstrip('/')}",
         "engine": ranking.engine_label(record),
@@ -85,6 +90,7 @@ def _front_matter(repo: Repository) -> dict[str, Any]:
     source, targets = repo.manifest.source, repo.manifest.targets
     formats = list(dict.fromkeys(record.format for record in targets.values()))
     chat_tags = ["conversational"] if source.chats else []
+    takes_images = any(record.vision for record in targets.values())
     results = [_eval_result(name, record) for name, record in targets.items()]
     optional = {
         "library_name": FORMATS[formats[0]].library if len(formats) == 1 else None,
@@ -96,7 +102,7 @@ def _front_matter(repo: Repository) -> dict[str, Any]:
     return {
         **_base_model_keys(source),
         **_licence_keys(source.licence, repo.files),
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if takes_images else "text-generation",
         **{key: value for key, value in optional.items() if value},
         "tags": list(dict.fromkeys(["quantkiln", *formats, *chat_tags, *source.tags])),
         "model-index": [{"name": model_name(repo.manifest), "results": results}],

@@ -37,6 +37,8 @@ def check_targets(folder: Path, manifest: Manifest, only: Sequence[str]) -> list
 
 def has_safe_paths(record: Record) -> bool:
     paths = {str(record.path), *record.files} - {"."}
+    if record.vision and record.vision.file not in record.files:
+        return False
     return all(re.fullmatch(SAFE_PATH, path) for path in paths)
 
 

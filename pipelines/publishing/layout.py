@@ -85,7 +85,10 @@ def lay_out_repositories(
             hashes = {file: known.get(p) or file_hash(p) for file, p in placed.files.items()}
             licences |= {file: target_dir / file for file in licence_names(record.files)}
             files |= {**placed.files, **placed.extra}
-            targets[name] = record.changed(path=placed.path, files=hashes)
+            if vision := record.vision:
+                renamed = {path: file for file, path in placed.files.items()}
+                vision = vision.changed(file=renamed[target_dir / vision.file])
+            targets[name] = record.changed(path=placed.path, files=hashes, vision=vision)
         targets = {name: targets[name] for name in as_dicts if name in targets}
         target_settings = {name: record.settings for name, record in targets.items()}
         recipe = public.recipe.model_copy(update={"targets": target_settings})

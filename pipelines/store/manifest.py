@@ -141,6 +141,14 @@ class Tuning(Entry):
     kld: float  # of the version that was kept
 
 
+class VisionFile(Entry):
+    """This is the file with a target's vision encoder. `weight_bytes` does not count it."""
+
+    file: str  # one of the target's `files`
+    type: str
+    size: int
+
+
 class Record(Measured):
     """This records a target that Quantkiln built: its settings, its files and its scores."""
 
@@ -153,6 +161,7 @@ class Record(Measured):
     warnings: list[str] = []
     files: AbsentIfEmpty[Hashes] = {}
     tensors: AbsentIfEmpty[dict[str, str]] = {}
+    vision: OrAbsent[VisionFile] = None
     search: OrAbsent[Search] = None
     tuning: OrAbsent[Tuning] = None
     smoothed: AbsentIfEmpty[bool] = False
@@ -172,7 +181,7 @@ class Origin(Address):
     adapter: Address | None
     family: str
     parameters: int
-    multimodal: AbsentIfEmpty[bool] = False  # if so, only its language model was converted
+    multimodal: AbsentIfEmpty[bool] = False  # if so, a target may have a `vision` file
 
     @property
     def described(self) -> str:
@@ -188,6 +197,7 @@ class SourceRecord(ScoredOrigin):
     name: str
     fingerprint: str = Field(min_length=1)
     content_sha256: OrAbsent[str] = None  # of everything in the source that affects the files
+    vision_sha256: OrAbsent[str] = None  # of the vision encoder, which the other two leave out
     tasks_sha256: OrAbsent[str] = None  # of the tasks' definitions and data
     quantization: AbsentIfEmpty[str] = ""  # how the checkpoint was quantized, if it was
     chats: bool  # whether it has a chat template

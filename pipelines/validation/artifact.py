@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,12 @@ from pipelines.validation.samples import REPLY_TOKENS, decode_replies, prompt_id
 from pipelines.validation.scores import summarize, token_scores
 from pipelines.validation.tasks.scoring import artifact_tasks, source_tasks
 from pipelines.validation.text_checks import text_checks, text_inputs, text_notes
+from pipelines.validation.vision import (
+    engine_image,
+    read_back_vision,
+    source_embeddings,
+    vision_checks,
+)
 from quantizers.kernels.matmul import linear
 from quantizers.model.forward import Tick
 
@@ -44,7 +51,8 @@ class BadLogitsError(Exception):
 def whole_reference(model: Model, text: ScoringText, settings: Validation) -> Reference:
     """Score the source on the tasks and on the text."""
     tasks = source_tasks(model, settings)  # first, since their names and data may be refused
-    return replace(source_reference(model, text), prompts=settings.prompts, tasks=tasks)
+    reference, images = source_reference(model, text), partial(source_embeddings, model)
+    return replace(reference, prompts=settings.prompts, tasks=tasks, image_embeddings=images)
 
 
 def check_prompts(source: Source, settings: Validation) -> None:
@@ -76,6 +84,7 @@ def validate_artifact(
     used = text_used(text.name, text.sequences).changed(source_perplexity=reference.perplexity)
     contents, checks = read_and_check(artifact, source)
     intact = all(each.passed for each in checks)
+    vision_files, vision_failures = read_back_vision(artifact, source)
     inputs = ProbeInputs(
         sequences=text.sequences.tolist(),
         first_scored=text.scored.start,
@@ -84,6 +93,7 @@ def validate_artifact(
         stops=tokenizer.stops,
         vocab_size=tokenizer.size,
         long_chunks=long_chunks(source, contents.context) if contents and intact else [],
+        images={path: engine_image(source) for path in vision_files if intact},
     )
     results = None
     try:
@@ -107,7 +117,9 @@ def validate_artifact(
     limit = default_max_kld(source.decoder, contents, converter.effective_bits)
     ratio = figures["perplexity"] / reference.perplexity
     checks += quality_checks(figures["kld"], ratio, limit, settings)
+    checks += vision_failures
     if results:
+        checks += vision_checks(results.image_embeddings, reference)
         checks.append(stepwise_check(results.prefill_logits, results.stepwise_logits))
         checks += text_checks(tokenizer, inputs.text, results.text)
         notes = [results.engine.get("note"), *text_notes(tokenizer, inputs.text, results.text)]

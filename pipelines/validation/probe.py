@@ -1,13 +1,14 @@
 """This module runs an artifact on its engine in the child process. The parent judges it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from converters.registry import Artifact
-from converters.runtime.engine import Engine, EngineOptions, Logits
+from converters.runtime.engine import Embeddings, Engine, EngineOptions, Image, Logits
 from pipelines.validation.text_probe import TextInputs, TextResults, observe_text
 
 REPLAYED_TOKENS = 192
@@ -36,6 +37,7 @@ class ProbeInputs:
     stops: tuple[int, ...]  # the ids that end a sample reply
     vocab_size: int  # logits beyond it are padding
     long_chunks: list[list[int]]  # one long sequence, in the chunks in which it is fed
+    images: Mapping[Path, Image]  # by the vision file that is to encode each
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class EngineResults:
     text: TextResults
     tokens_per_second: float
     long_logits: Logits | None  # at the end of the long sequence
+    image_embeddings: dict[Path, Embeddings]
 
 
 def probe_engine(
@@ -78,6 +81,7 @@ def probe_engine(
         text=observe_text(engine, inputs.text),
         tokens_per_second=engine.decode_speed(speed_prompt, min(SPEED_TOKENS, engine.context // 2)),
         long_logits=_long_logits(engine, inputs.long_chunks) if inputs.long_chunks else None,
+        image_embeddings={p: engine.embed_image(p, image) for p, image in inputs.images.items()},
     )
 
 

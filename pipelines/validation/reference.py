@@ -1,6 +1,7 @@
 """Prepares the validation text, and runs the float32 source on it as the reference."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import cycle, islice
@@ -61,6 +62,8 @@ class Reference:
     perplexity: float
     prompts: tuple[str, ...] = ()  # for the sample replies, in place of the built-in ones
     tasks: Tasks | None = None
+    # It runs the source's vision encoder, which is needed only if an artifact has one.
+    image_embeddings: Callable[[], Tensor] | None = None
 
     def logits(self, index: int) -> Tensor:
         return logits(self.source.decoder, self.source.weight, self.states[index])

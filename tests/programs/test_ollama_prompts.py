@@ -94,7 +94,7 @@ def install(tiny, tmp_path_factory):
 
     def install(template):
         tokenizer = replace(source.tokenizer, template=template)
-        text = modelfile(path.name, replace(source, tokenizer=tokenizer))
+        text = modelfile([path.name], replace(source, tokenizer=tokenizer))
         path.with_name("Modelfile").write_text(text, encoding="utf-8")
         create(path.with_name("Modelfile"))
         bos, eos = map(tokenizer.token_string, (tokenizer.bos, tokenizer.stops[0]))

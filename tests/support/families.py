@@ -1,5 +1,7 @@
 """Make tiny models of the families that transformers has, using each one's special features."""
 
+import re
+
 import torch
 import transformers
 
@@ -11,14 +13,22 @@ SIZES |= {"max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 2, 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24}
 GLM = {"head_dim": 16, "attention_bias": True}
-VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-VISION |= {"num_attention_heads": 1, "image_size": 16, "patch_size": 8}
+VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+VISION |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+QWEN_VISION = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
+QWEN_VISION |= {"patch_size": 4, "out_hidden_size": 64, "num_position_embeddings": 25}
+MROPE = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [8, 4, 4]}
+IMAGE_TOKEN = 519
 
 # This gives each family's model_type, and its config keys as publishers write them.
 CONFIGS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "qwen2": ("qwen2", {"rope_theta": 1e6, "rope_scaling": YARN, "sliding_window": 24}),
     "qwen3": ("qwen3", {"head_dim": 32, "rope_theta": 1e6, "tie_word_embeddings": True}),
+    "qwen3-vl": (
+        "qwen3_vl_text",
+        {"head_dim": 32, "num_hidden_layers": 3, "rope_theta": 100.0, "rope_scaling": MROPE},
+    ),
     "qwen3-moe": (
         "qwen3_moe",
         {"head_dim": 32, "moe_intermediate_size": 64, "norm_topk_prob": True}
@@ -64,11 +74,10 @@ CONFIGS["qwen3.5-moe"] = (
 WRAPPERS = {
     "gemma3": ("gemma3", VISION),
     "mistral": ("mistral3", VISION | {"model_type": "pixtral", "head_dim": 16}),
-    "qwen3.5": (
-        "qwen3_5",
-        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
-        | {"out_hidden_size": 64, "num_position_embeddings": 4},
-    ),
+    "llama": ("idefics3", VISION),
+    "qwen3-vl": ("qwen3_vl", QWEN_VISION | {"deepstack_visual_indexes": [0, 2]}),
+    "qwen3.5": ("qwen3_5", QWEN_VISION),
+    "qwen3.5-moe": ("qwen3_5_moe", QWEN_VISION),
 }
 PLUS_ONE = ("gemma2", "gemma3", "qwen3.5", "qwen3.5-moe")
 
@@ -78,11 +87,12 @@ def make_family(folder, family, wrapped=False, **changes):
     model_type, family_keys = CONFIGS[family]
     values, loader = SIZES | family_keys | changes, transformers.AutoModelForCausalLM
     values = {"model_type": model_type, **values}
-    if wrapped:
+    if wrapped or family == "qwen3-vl":  # transformers has no class for its text alone
         outer, vision = WRAPPERS[family]
         tied = values.get("tie_word_embeddings", family == "gemma3")
         values = {"model_type": outer, "text_config": values, "vision_config": vision}
-        values |= {"tie_word_embeddings": tied, "mm_tokens_per_image": 4}
+        values |= {"tie_word_embeddings": tied, "mm_tokens_per_image": 4, "pad_token_id": 0}
+        values |= dict.fromkeys(("image_token_id", "image_token_index"), IMAGE_TOKEN)
         loader = transformers.AutoModelForImageTextToText
     folder.mkdir(parents=True, exist_ok=True)
     write(folder / "config.json", values)
@@ -92,9 +102,10 @@ def make_family(folder, family, wrapped=False, **changes):
     with torch.no_grad():
         for name, tensor in oracle.named_parameters():
             if tensor.ndim > 1:
-                tensor.normal_(std=1.1 * tensor.shape[-1] ** -0.5)
+                inputs = tensor[0].numel() if tensor.ndim > 3 else tensor.shape[-1]
+                tensor.normal_(std=1.1 * inputs**-0.5)
             elif "norm" in name:
-                adds_one = family in PLUS_ONE and "linear_attn" not in name
+                adds_one = family in PLUS_ONE and not re.search("linear_attn|vis", name)
                 tensor.uniform_(0.4, 1.6).sub_(float(adds_one))
             else:
                 tensor.normal_(mean=-1.5 * ("A_log" in name), std=0.5)
@@ -103,6 +114,8 @@ def make_family(folder, family, wrapped=False, **changes):
 
     prefix = ["[gMASK]", "<sop>"] if family.startswith("glm") else []
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *prefix]
+    if wrapped and family == "llama":  # libmtmd puts these around an image's tiles
+        specials += ["<fake_token_around_image>", "<global-img>", "\n\n"]
     byte_level_tokenizer(specials).save(str(folder / "tokenizer.json"))
     settings = {"bos_token": specials[1], "eos_token": specials[2]}
     write(folder / "tokenizer_config.json", settings | {"chat_template": "".join(prefix) + CHATML})

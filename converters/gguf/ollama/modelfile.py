@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from converters.checkpoint.source import Source
@@ -19,9 +20,10 @@ UNSUPPORTED = (
 )
 
 
-def modelfile(file_name: str, source: Source) -> str:
+def modelfile(files: Sequence[str], source: Source) -> str:
+    """Return the Modelfile for a model's file, which its mmproj file may follow."""
     tokenizer = source.tokenizer
-    lines = [f"FROM ./{file_name}"]
+    lines = [f"FROM ./{name}" for name in files]
     if tokenizer.template:
         table = analyze_template(tokenizer)
         bos = tokenizer.token_string(tokenizer.bos) if tokenizer.prefix == (tokenizer.bos,) else ""
@@ -41,9 +43,9 @@ def _can_be_quoted(word: str) -> bool:
     return '"' not in word and re.sub(r"[\n\t]", "", word).isprintable()
 
 
-def with_file(text: str, file_name: str) -> str:
-    """Return the Modelfile with another file name in its FROM line."""
-    return "\n".join([f"FROM ./{file_name}", *text.split("\n")[1:]])
+def with_files(text: str, files: Sequence[str]) -> str:
+    """Return the Modelfile with other file names in its FROM lines."""
+    return "\n".join([*(f"FROM ./{name}" for name in files), *text.split("\n")[len(files) :]])
 
 
 def hub_settings(text: str) -> tuple[str | None, dict[str, Any]]:

@@ -8,10 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from converters.checkpoint.shards import Folder
-from converters.checkpoint.source import TEXT_ONLY, read_source
+from converters.checkpoint.source import read_source
+from converters.gguf import GgufTarget
 from fixtures.sources import open_source
 from pipelines import InputError
 from pipelines.inputs.model import download_weights, open_model
+from pipelines.planning.jobs import plan_job
 from pipelines.planning.preflight import preflight
 from pipelines.planning.request import Request
 from pipelines.planning.summary import plan_text
@@ -50,7 +52,7 @@ def test_each_naming_gives_the_language_model(tmp_path, family):
         resave(tmp_path, lambda _, rename=renamed: {rename(name): t for name, t in state.items()})
         source = open_source(tmp_path, "tiny")
         assert forward_kld(oracle, source) < 1e-9
-        assert (source.warnings, source.decoder.tied) == ((TEXT_ONLY,), family == "gemma3")
+        assert (source.warnings, source.decoder.tied) == ((), family == "gemma3")
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -70,9 +72,10 @@ def test_the_wrappers_stop_ids_count(tmp_path):
     assert 0 in open_source(tmp_path, "tiny").tokenizer.stops
 
 
-def test_the_plan_and_the_model_card_say_that_vision_is_left_out(tmp_path):
-    make_family(tmp_path / "source", "gemma3", wrapped=True)
-    targets = {"t": FLOAT_TARGETS["gguf"]}
+@pytest.mark.parametrize(("family", "format_name"), [("gemma3", "onnx"), ("mistral", "gguf")])
+def test_the_plan_and_the_model_card_say_that_vision_is_left_out(tmp_path, family, format_name):
+    make_family(tmp_path / "source", family, wrapped=True)
+    targets = {"t": FLOAT_TARGETS[format_name]}
     recipe = {"source": str(tmp_path / "source"), "targets": targets, "validation": LITTLE_TEXT}
     plan = preflight(load_recipe(recipe, None, {})[1], Request(tmp_path / "out"))
     assert "Vision is left out" in plan_text(plan)
@@ -81,8 +84,10 @@ def test_the_plan_and_the_model_card_say_that_vision_is_left_out(tmp_path):
     assert "Vision is left out" in model_card(Repository("me/x", Manifest(**manifest), {}, []))
 
 
-def test_a_shard_of_vision_alone_stays_on_the_hub(tmp_path, hub):
-    oracle = make_family(folder := tmp_path / "source", "mistral", wrapped=True)
+@pytest.mark.parametrize(("family", "shards"), [("mistral", "text"), ("gemma3", "text vision")])
+def test_a_shard_of_vision_alone_is_fetched_if_it_can_be_converted(tmp_path, hub, family, shards):
+    oracle = make_family(folder := tmp_path / "source", family, wrapped=True)
+    write(folder / "preprocessor_config.json", {"image_mean": [0.25] * 3})
     tensors = load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
     index = {name: f"{'vision' if 'vision' in name else 'text'}.safetensors" for name in tensors}
@@ -91,7 +96,9 @@ def test_a_shard_of_vision_alone_stays_on_the_hub(tmp_path, hub):
     write(folder / "model.safetensors.index.json", {"weight_map": index})
     hub.repos["me/x"] = Repo(commits=[{path.name: path.read_bytes() for path in folder.iterdir()}])
     model = download_weights(open_model(SourceSettings(path="me/x")))
-    assert [path.name for path in model.folders[0].glob("*.safetensors")] == ["text.safetensors"]
+    assert sorted(path.stem for path in model.folders[0].glob("*.safetensors")) == shards.split()
+    vision = model.source.vision
+    assert family == "mistral" or (vision.tensors and vision.encoder.mean == (0.25,) * 3)
     assert forward_kld(oracle, model.source) < 1e-9
 
 
@@ -163,10 +170,12 @@ def test_an_adapter_is_merged_as_peft_applies_it(tmp_path, family):
     assert forward_kld(oracle, open_source(tmp_path / "base", "tiny")) > 1e-3
 
 
-def test_an_adapter_for_vision_alone_is_refused(tmp_path):
+def test_an_adapter_for_vision_alone_needs_a_target_with_vision(tmp_path):
     adapted(tmp_path, "gemma3", True, target_modules=["fc1"])
+    source = merged(tmp_path)
+    assert plan_job(source, "t", GgufTarget(format="gguf", type="f16"), False).file.vision
     with pytest.raises(InputError, match="changes only vision"):
-        merged(tmp_path)
+        plan_job(source, "t", GgufTarget(format="gguf", type="f16", vision=False), False)
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,14 @@ def test_the_layout_of_chatml(tiny):
 def test_stop_words(tmp_path, family, template, words):
     make_checkpoint(tmp_path, family)
     source = open_source(tmp_path, "tiny", AQUILA.templates.get(template))
-    lines = modelfile("m.gguf", source).splitlines()
+    lines = modelfile(["m.gguf"], source).splitlines()
     assert lines[0] == "FROM ./m.gguf"
     assert [line.split('"')[1] for line in lines if line.startswith("PARAMETER stop")] == words
 
 
 def test_a_templates_text_stays_text(tiny):
     template = '{% raw %}"""\nADAPTER x {{ .Prompt }}{% endraw %}' + CHATML
-    text = modelfile("m.gguf", open_source(tiny, "tiny", template))
+    text = modelfile(["m.gguf"], open_source(tiny, "tiny", template))
     assert text.count('"""') == 2
     assert r'{{ "\"\"\"\nADAPTER x {{ .Prompt }}<|im_start|>user\n" }}' in text
 
@@ -58,7 +58,7 @@ def test_a_templates_text_stays_text(tiny):
 def test_a_stop_word_of_two_lines(tiny):
     turn = "{{ 'Q: ' + m.content if m.role == 'user' else 'A: ' + m.content + '[end]' }}"
     template = "{% for m in messages %}" + turn + "\n{% endfor %}A:"
-    text = modelfile("m.gguf", open_source(tiny, "tiny", template))
+    text = modelfile(["m.gguf"], open_source(tiny, "tiny", template))
     assert hub_settings(text)[1]["stop"][-1] == "[end]\nQ:"
 
 
@@ -128,4 +128,4 @@ def test_what_a_template_has_no_place_for_is_not_made_up(tiny):
 def test_an_unsupported_template_makes_ollama_refuse(tiny, template):
     source = open_source(tiny, "tiny", template)
     assert "Ollama will refuse" in modelfile_warnings(source.tokenizer)[0]
-    assert hub_settings(modelfile("m.gguf", source))[0] == raise_error(UNSUPPORTED)
+    assert hub_settings(modelfile(["m.gguf"], source))[0] == raise_error(UNSUPPORTED)
