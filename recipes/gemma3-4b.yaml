@@ -1,4 +1,4 @@
-# Gemma 3 4B as GGUF, ONNX and OpenVINO. Its vision encoder is left out.
+# Gemma 3 4B as GGUF, ONNX and OpenVINO. Only the GGUF target has its vision encoder.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 source: google/gemma-3-4b-it
 

@@ -1,4 +1,4 @@
-# Qwen3.5 35B, a mixture of 256 experts, for llama.cpp. Its vision encoder is left out.
+# Qwen3.5 35B, a mixture of 256 experts, for llama.cpp, with its vision encoder.
 source: Qwen/Qwen3.5-35B-A3B
 
 targets:

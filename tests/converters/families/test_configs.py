@@ -38,6 +38,7 @@ PUBLISHED = {
     "qwen3": ("qwen3", 4_022_468_096),
     "qwen3-moe": ("qwen3-moe", 30_532_122_624),
     "qwen3.5": ("qwen3.5", 752_393_024),
+    "next/qwen3-vl": ("qwen3-vl", 4_022_468_096),
     "mistral": ("mistral", 7_241_732_096),
     "mistral-small": ("mistral", 23_572_403_200),
     "mixtral": ("mixtral", 46_702_792_704),

@@ -30,6 +30,7 @@ TINY = {
     "qwen2": "938d552d9b9e",
     "qwen3": "223775e5db8e",
     "qwen3-moe": "6d665a242c75",
+    "qwen3-vl": "0df62198e28a",
     "qwen3.5": "e7337eb2e79a",
     "qwen3.5-moe": "e7a014e59453",
     "smollm3": "653fd59b0176",
