@@ -47,6 +47,9 @@ class Config:
         rule = f"a positive whole number up to {maximum:,}"
         return int(self._get(key, default, rule, lambda v: _positive(v) and v == int(v) <= maximum))
 
+    def count_or_zero(self, key: str, maximum: int = MAX_COUNT) -> int:
+        return self.count(key, maximum=maximum) if self.values.get(key) else 0
+
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._get(key, default, "a positive number", _positive))
 

@@ -31,7 +31,9 @@ GRAPH_FEATURES = """
     window, window by block, rope by block, rope.interleaved, rope.divisors, rope.yarn,
     rope.long_divisors, rope.short_context, rope.amplitude, qkv_bias, o_bias, ffn_bias, qk_norm,
     post_norm, activation relu, activation gelu_pytorch_tanh, MoE, raw_routing_weights,
-    attention_scale, score_cap, residual_scale, embedding_scale, logit_divisor, logit_cap
+    attention_scale, score_cap, residual_scale, embedding_scale, logit_divisor, logit_cap,
+    head_size by block, kv_heads by block, v_norm, k_eq_v, k_eq_v by block, output_scale,
+    output_scale by block, temperature
 """
 
 
@@ -88,6 +90,7 @@ class TextLimits:
     supports_lstrip: bool = False  # whether it honours a special token's `lstrip`
     supports_rstrip: bool = False  # whether it honours a special token's `rstrip`
     hidden: re.Pattern[str] | None = None  # token strings that it always treats as special
+    printed: Collection[str] = ()  # special tokens that it prints
 
 
 @dataclass(frozen=True)

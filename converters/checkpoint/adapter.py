@@ -51,6 +51,10 @@ class LoraUpdate:
         magnitude = None if self.magnitude is None else self.magnitude[index]
         return LoraUpdate(self.up[index], self.down, self.scale, magnitude)
 
+    def columns(self, index: slice) -> "LoraUpdate":
+        """Select a table's columns. A table has no magnitudes, which would depend on the others."""
+        return replace(self, down=self.down[:, index])
+
     def merge(self, weight: Tensor) -> Tensor:
         """Return the updated weight in float32, since a small update would be lost in 16 bits."""
         merged = weight.to(torch.float32, copy=True)
@@ -86,7 +90,7 @@ def read_adapter(
     """Read what an adapter changes in the language model. A value head is ignored."""
     if not saved:
         raise InputError(f"{origin} holds no tensors. Save the adapter again. {GATHER_ZERO3}.")
-    stored = text_tensors(saved, family, origin)
+    stored = text_tensors(saved, family, decoder, origin)
     check_floats(stored, origin)
     stored, trained_as = split_fused_factors(stored, config, decoder, origin)
     layout = hf_layout(family, decoder)

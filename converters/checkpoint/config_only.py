@@ -6,10 +6,11 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from converters.checkpoint.draft import describe_draft
 from converters.checkpoint.generation_config import read_sampling
 from converters.checkpoint.shards import Folder
 from converters.checkpoint.source import Source, describe
-from converters.checkpoint.vision import describe_vision
+from converters.checkpoint.vision import NO_PROCESSOR, describe_vision
 from converters.checkpoint.weights import SavedWeights
 from converters.config import read_config
 from converters.families.multimodal import language_model
@@ -34,8 +35,9 @@ def config_only_source(folder: Folder, name: str) -> Source:
     tokenizer, weights = _placeholder_tokenizer(), SavedWeights(decoder)
     sampling = read_sampling([folder.path])
     vision = describe_vision(full_config, [folder.path], decoder.hidden)
-    vision = vision and replace(vision, warnings=())
-    return Source(name, config, family, decoder, tokenizer, weights, WARNINGS, sampling, vision)
+    vision = vision and replace(vision, warnings=tuple({*vision.warnings} - {NO_PROCESSOR}))
+    parts = vision, describe_draft(config, family, decoder)
+    return Source(name, config, family, decoder, tokenizer, weights, WARNINGS, sampling, *parts)
 
 
 def _placeholder_tokenizer() -> Tokenizer:

@@ -22,6 +22,8 @@ from converters.families.family import Family
 from converters.families.llama import MAX_EXPERTS
 from converters.families.multimodal import TEXT_TYPES
 from quantizers.model.decoder import Decoder
+from quantizers.model.layers import Attention
+from quantizers.model.stacking import ACROSS_BLOCKS, stacked_parts, stacked_shape
 
 USE_OWN_CONFIG = "Use the config.json that was saved with these weights"
 GATHER_ZERO3 = (
@@ -36,6 +38,8 @@ WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_mod
 _FUSED_ROLES = {"experts.gate_up_proj": ("gate", "up"), "experts.down_proj": ("down",)}
 _FUSED_ROLES |= {"input_linear.weight": ("gate", "up"), "output_linear.weight": ("down",)}
 _FUSED_EXPERTS = re.compile(rf"(.+)\.({'|'.join(map(re.escape, _FUSED_ROLES))})")
+# Gemma 4 was published with these even in the blocks that reuse another's keys and values.
+_KEYS_OR_VALUES = re.compile(r"layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.")
 # These are buffers that transformers recomputes, and scales for activations or the KV cache.
 _NOT_WEIGHTS = re.compile(
     r"inv_freq|\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
@@ -50,6 +54,10 @@ def hf_layout(family: Family, decoder: Decoder) -> HfLayout:
     """Return the layout of a family's checkpoint. It includes the head even if that is tied."""
     layout, shapes = {}, {layer: layer.shapes() for layer in set(decoder.all_layers)}
     for pattern, roles in family.tensors.items():
+        if roles[0] in ACROSS_BLOCKS:
+            if all(roles[0] in shapes[block[-1]] for block in decoder.blocks):
+                layout[pattern] = [f"{index}.{roles[0]}" for index in range(len(decoder.blocks))]
+            continue
         if "{}" not in pattern:
             layout[pattern] = list(roles)
             continue
@@ -62,18 +70,20 @@ def hf_layout(family: Family, decoder: Decoder) -> HfLayout:
 
 def hf_shapes(layout: HfLayout, decoder: Decoder) -> dict[str, list[int]]:
     shapes = replace(decoder, tied=False).sliced_shapes()
-    return {
-        name: [sum(shapes[tensor][0] for tensor in stacked), *shapes[stacked[0]][1:]]
-        for name, stacked in layout.items()
-    }
+    return {name: list(stacked_shape(stacked, shapes)) for name, stacked in layout.items()}
 
 
-def text_tensors(stored: Mapping[str, Tensor], family: Family, origin: Path) -> dict[str, Tensor]:
+def text_tensors(
+    stored: Mapping[str, Tensor], family: Family, decoder: Decoder, origin: Path
+) -> dict[str, Tensor]:
     """Return only the language model's tensors, with fused experts split into one per expert."""
     check_generative_tensors(stored, origin)
     tensors, may_be_wrapped = {}, family.model_type in TEXT_TYPES
+    reusing = {str(i) for i, layer in enumerate(decoder.layers(Attention)) if layer.reuses_kv}
     for name, tensor in stored.items():
         if VALUE_HEAD.search(name) or (may_be_wrapped and OTHER_MODELS.search(name)):
+            continue
+        if (match := _KEYS_OR_VALUES.search(name)) and match[1] in reusing:
             continue
         if not tensor.numel() and tensor.dtype in FLOAT_TYPES and not _NOT_WEIGHTS.search(name):
             raise InputError(
@@ -123,7 +133,7 @@ def hf_tensors(
     """Return the stored tensors by HF name. Each must map to a different name in the layout."""
     layout = hf_layout(family, decoder)
     shapes = hf_shapes(layout, decoder)
-    weights = text_tensors(stored, family, origin)
+    weights = text_tensors(stored, family, decoder, origin)
     weights = {name: tensor for name, tensor in weights.items() if not _NOT_WEIGHTS.search(name)}
     _check_not_mlx(weights, origin)
     floats, quantized = _group_quantized(weights, origin) if schemes else (weights, {})
@@ -210,12 +220,11 @@ def check_shapes(
                 )
 
 
-def locate_rows(layout: HfLayout, decoder: Decoder) -> dict[str, tuple[str, slice]]:
-    """Return, for each decoder tensor or expert slice, the HF tensor and the rows that hold it."""
-    shapes, locations = decoder.sliced_shapes(), {}
-    for name, stacked in layout.items():
-        start = 0
-        for tensor in filter(shapes.__contains__, stacked):
-            locations[tensor] = name, slice(start, start + shapes[tensor][0])
-            start += shapes[tensor][0]
-    return locations
+def locate_parts(layout: HfLayout, decoder: Decoder) -> dict[str, tuple[str, slice]]:
+    """Return, for each decoder tensor or expert slice, its HF tensor and its `stacked_parts`."""
+    shapes = decoder.sliced_shapes()
+    return {
+        tensor: (name, part)
+        for name, stacked in layout.items()
+        for tensor, part in stacked_parts([each for each in stacked if each in shapes], shapes)
+    }

@@ -30,10 +30,12 @@ _SHARD = re.compile(
     r"((?:model|model\.safetensors|pytorch_model)-)\d{5}(-of-(\d{5})\.(?:safetensors|bin))"
 )
 VISION_MODULES = re.compile(
-    r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|connector)\."
+    r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|connector"
+    r"|embed_vision|vision_embedder)\."
 )
-# This also matches a multi-token prediction head.
-OTHER_MODELS = re.compile(rf"{VISION_MODULES.pattern}|(^|\.)mtp\.")
+DRAFT_MODULES = re.compile(r"(^|\.)mtp\.")
+# This also matches an audio encoder and a draft head.
+OTHER_MODELS = re.compile(rf"{VISION_MODULES.pattern}|(^|\.)(mtp|audio_tower|embed_audio)\.")
 STORED_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16}
 STORED_TYPES |= {
     "BF16": torch.bfloat16,
@@ -107,16 +109,12 @@ def _sibling_shards(name: str) -> list[str]:
     return [f"{match[1]}{number:05}{match[2]}" for number in range(1, int(match[3]) + 1)]
 
 
-def shard_names(entry: Path, vision: bool = False) -> list[str]:
-    """Return the shards that hold any of the language model, or else of the vision encoder."""
+def shard_names(entry: Path, modules: re.Pattern[str] | None = None) -> list[str]:
+    """Return the shards that hold any of these modules, or by default of the language model."""
     if entry.suffix != ".json":
         return _sibling_shards(entry.name)
     shards = _read_weight_map(entry)
-    wanted = (
-        filter(VISION_MODULES.search, shards)
-        if vision
-        else filterfalse(OTHER_MODELS.search, shards)
-    )
+    wanted = filter(modules.search, shards) if modules else filterfalse(OTHER_MODELS.search, shards)
     return sorted({shards[name] for name in wanted})
 
 
@@ -130,12 +128,14 @@ def _read_weight_map(path: Path) -> dict[str, str]:
     return shards
 
 
-def stored_tensors(folder: Folder, vision: bool = False) -> dict[str, Tensor] | None:
+def stored_tensors(
+    folder: Folder, modules: re.Pattern[str] | None = None
+) -> dict[str, Tensor] | None:
     """Return the tensors of `shard_names` by name, or None if pickled ones are still on the Hub."""
     entry = folder.entry()
     shards = {}
     with collect_errors() as defer_error:
-        for name in shard_names(entry, vision):
+        for name in shard_names(entry, modules):
             with defer_error():
                 shards[name] = folder.shard(name)
     index = _read_weight_map(entry) if entry.suffix == ".json" else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.defaults import default_warnings, with_defaults, with_saved_kv_heads
+from converters.checkpoint.draft import Draft, describe_draft, with_draft_weights
 from converters.checkpoint.generation_config import Sampling, read_sampling
 from converters.checkpoint.model_card import Card
 from converters.checkpoint.prequantized import Prequantized, dequantize
@@ -45,7 +46,14 @@ class Source:
     warnings: tuple[str, ...]
     sampling: Sampling
     vision: Vision | None = None  # None unless the model is multimodal
+    draft: Draft | None = None  # None unless the config has a draft head
     card: Card = field(default_factory=Card)
+
+    @property
+    def draft_source(self) -> "Source":
+        """Return the draft head's block as a model of its own."""
+        assert self.draft
+        return replace(self, decoder=self.draft.saved.decoder, saved=self.draft.saved)
 
     @property
     def quantization(self) -> str:
@@ -145,6 +153,8 @@ def read_source(
         )
     if vision := describe_vision(outer, folders, decoder.hidden):
         vision = with_weights(vision, base, adapter)
+    if draft := describe_draft(config, family, decoder):
+        draft = with_draft_weights(draft, base, family, read_schemes(config))
     notes = (*default_warnings(config, family), *warnings, *weights.warnings)
     sampling = read_sampling(folders)
-    return Source(name, config, family, decoder, tokenizer, weights, notes, sampling, vision)
+    return Source(name, config, family, decoder, tokenizer, weights, notes, sampling, vision, draft)

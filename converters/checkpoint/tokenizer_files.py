@@ -87,6 +87,7 @@ def read_tokenizer(
         original_template=template,
         cleans_up_spaces=settings.get("clean_up_tokenization_spaces") is True,
         named_templates=templates,
+        chat_only=family.chat_only,
         padding_side=side if (side := settings.get("padding_side")) in ("left", "right") else None,
     )
     tokenizer = adjust_for_engines(_mark_turn_tokens(tokenizer))

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from converters.checkpoint.adapter import ADAPTER_WEIGHTS, Adapter, LoraUpdate, sort_adapter
@@ -18,7 +19,7 @@ from converters.checkpoint.shards import VISION_MODULES, Folder, shard_names, st
 from converters.config import Config
 from converters.errors import InputError
 from converters.families.multimodal import wrapper_of
-from converters.families.vision import saved_names
+from converters.families.vision import USUAL_NORMALIZATION, saved_names
 from converters.files import read_json
 from quantizers.model.vision import VisionEncoder
 
@@ -28,6 +29,7 @@ NO_PROCESSOR = (
     f"No {PROCESSOR_FILES[0]} gives image_mean, so images are normalized as in the published "
     "models, with a mean and a deviation of 0.5."
 )
+NO_AUDIO = "The audio encoder is left out, so it takes no audio."
 # SigLIP's pooling head is saved with some models, but none of them runs it.
 _UNUSED = re.compile(r"(vision_model|vision_tower)\.head\.|position_ids$|inv_freq$")
 
@@ -60,7 +62,9 @@ def describe_vision(config: Config, folders: Sequence[Path], width: int) -> Visi
         encoder = wrapper.describe_vision(config, processor, width)
     except InputError as error:
         return Vision(problem=str(error))
-    return Vision(encoder, warnings=() if processor.has("image_mean") else (NO_PROCESSOR,))
+    guessed = not processor.has("image_mean") and encoder.mean == USUAL_NORMALIZATION
+    warnings = {NO_PROCESSOR: guessed, NO_AUDIO: config.has("audio_config")}
+    return Vision(encoder, warnings=tuple(filter(warnings.get, warnings)))
 
 
 def _image_processor(folders: Sequence[Path]) -> Config:
@@ -79,11 +83,11 @@ def with_weights(vision: Vision, base: Folder, adapter: Folder | None) -> Vision
     if not (encoder := vision.encoder):
         return vision
     try:
-        if (stored := stored_tensors(base, vision=True)) is None:
+        if (stored := stored_tensors(base, VISION_MODULES)) is None:
             return vision
         names = saved_names(encoder)
         tensors = _base_tensors(stored, names, base.path)
-        files = [base.path / name for name in shard_names(base.entry(), vision=True)]
+        files = [base.path / name for name in shard_names(base.entry(), VISION_MODULES)]
         changes = Adapter({}, {}, {})
         if adapter:
             config, path = adapter_config(adapter.path), adapter.entry(ADAPTER_WEIGHTS)
@@ -104,7 +108,9 @@ def _own_tensors(stored: Mapping[str, Tensor], origin: Path) -> dict[str, Tensor
     """Return the vision encoder's tensors, with each convolution's kernel as a matrix."""
     tensors = {
         # Gemma 3's projection is a parameter without a module.
-        name.replace("_projection_weight", "_projection.weight"): t.flatten(1) if t.ndim > 2 else t
+        name.replace("_projection_weight", "_projection.weight"): (
+            t.flatten(1) if t.ndim > 2 else torch.atleast_1d(t)
+        )
         for name, t in stored.items()
         if VISION_MODULES.search(name) and not _UNUSED.search(name)
     }

@@ -9,14 +9,21 @@ from torch import Tensor
 
 from converters.checkpoint.adapter import ADAPTER_WEIGHTS, Adapter, LoraUpdate, read_adapter
 from converters.checkpoint.adapter_config import adapter_config
-from converters.checkpoint.layout import check_shapes, hf_layout, hf_shapes, hf_tensors, locate_rows
+from converters.checkpoint.layout import (
+    check_shapes,
+    hf_layout,
+    hf_shapes,
+    hf_tensors,
+    locate_parts,
+)
 from converters.checkpoint.non_generative import VALUE_HEAD, VALUE_HEAD_LEFT_OUT, check_headless
 from converters.checkpoint.prequantized import Matrices, Prequantized
-from converters.checkpoint.quantization_config import Scheme
+from converters.checkpoint.quantization_config import FROM_FLOAT, Scheme
 from converters.checkpoint.shards import Folder, shard_names, stored_tensors
 from converters.errors import InputError
 from converters.families.family import Family
 from quantizers.model.decoder import Decoder
+from quantizers.model.stacking import stacking_axis
 
 ALREADY_QUANTIZED = (
     "The source is already quantized, so scores are against it and not the original, and its "
@@ -99,14 +106,25 @@ def read_weights(
         decoder = replace(decoder, tied=False)
         warnings.append(NOT_TIED)
     views, updates, originals = {}, {}, {}
-    for key, (name, rows) in locate_rows(layout, decoder).items():
-        views[key] = tensors[name][rows]
-        if name in adapter.updates:
-            updates[key] = adapter.updates[name].rows(rows)
+    for key, (name, part) in locate_parts(layout, decoder).items():
+        by_columns = stacking_axis(key) == 1
+        views[key] = _part(name, tensors[name], part, by_columns)
+        if update := adapter.updates.get(name):
+            updates[key] = update.columns(part) if by_columns else update.rows(part)
         if name in replaced:
-            originals[key] = replaced[name][rows]
+            originals[key] = _part(name, replaced[name], part, by_columns)
     unused = bool(adapter_folder) and not (adapter.updates or adapter.replacements)
     return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings), originals, unused)
+
+
+def _part(
+    name: str, tensor: Tensor | Prequantized, part: slice, by_columns: bool
+) -> Tensor | Prequantized:
+    if not by_columns:
+        return tensor[part]
+    if isinstance(tensor, Prequantized):
+        raise InputError(f"{name} is quantized, which is not supported for it. {FROM_FLOAT}.")
+    return tensor[:, part]
 
 
 def _fill_tied(tensors: Matrices, vocab_names: list[str]) -> dict[str, Tensor | Prequantized]:

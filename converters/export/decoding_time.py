@@ -31,8 +31,7 @@ def decoding_time(
     for name in active:
         if experts := decoder.experts_in(name):
             active[name] = active[name] // experts.num_experts * experts.top_k
-    if not decoder.tied:
-        active["embedding"] = 0
+    active |= dict.fromkeys([*decoder.tables(), *([] if decoder.tied else ["embedding"])], 0)
     overhead = len(decoder.blocks) * PICOSECONDS_PER_BLOCK // len(options)
 
     def time(names: tuple[str, ...], qtype: QuantType | None) -> int:

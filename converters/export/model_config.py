@@ -17,7 +17,7 @@ def model_config(source: Source) -> dict[str, Any]:
     config: dict[str, Any] = {"architectures": [f"{family.hf_class}ForCausalLM"]}
     config |= {"model_type": model_type, "sliding_window": decoder.window}
     if "rope_parameters" not in family.own_keys:
-        rope, head_size = decoder.global_rope, decoder.common(Attention, "head_size")
+        rope, head_size = decoder.global_rope, decoder.global_attention.head_size
         plain = {"rope_theta": rope.base, "partial_rotary_factor": rope.size / head_size}
         config["rope_parameters"] = _rope_scaling(decoder, source.config) | plain
     config |= network_keys(source)
@@ -38,13 +38,14 @@ def network_keys(source: Source) -> dict[str, Any]:
         "intermediate_size": mlp("intermediate"),
         "num_hidden_layers": len(decoder.blocks),
         "num_attention_heads": attention("heads"),
-        "num_key_value_heads": attention("kv_heads"),
-        "head_dim": attention("head_size"),
+        "num_key_value_heads": decoder.global_attention.kv_heads,
+        "head_dim": decoder.global_attention.head_size,
         "hidden_act": mlp("activation"),
         "attention_bias": attention("qkv_bias"),
         "mlp_bias": mlp("ffn_bias"),
         "rms_norm_eps": decoder.epsilon,
         **{key: published[key] for key in source.family.own_keys if key in published},
+        **source.family.exported_keys(decoder),
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -28,6 +29,8 @@ class Family:
     defaults: Mapping[str, float] = field(default_factory=dict)
     plain_type: str | None = None  # that class's model_type, if it differs from the family's
     own_keys: tuple[str, ...] = ()  # the config keys that the class reads and Llama's does not
+    # This gives further keys for an exported graph's config.json, where copies would not do.
+    exported_keys: Callable[[Decoder], Mapping[str, Any]] = lambda _: {}
     # These are other names of its modules. One that maps to "" is left out of a tensor's name.
     aliases: Mapping[str, str] = field(default_factory=dict)
     # These convert a saved tensor, by its role, to the form that our layers compute with.
@@ -39,6 +42,8 @@ class Family:
     prefix: tuple[str, ...] | None = None  # tokens that start every input; None: as the files say
     templates: Mapping[str, str] = field(default_factory=dict)  # chat templates, for recipes
     renamed_tokens: Callable[[str], str] = str  # a correction of the checkpoint's chat template
+    has_draft: bool = False  # its checkpoints may hold a draft head
+    chat_only: bool = False  # with a chat template, it predicts text well only within a reply
 
 
 def size_defaults(*values: float, **others: float) -> dict[str, float]:

@@ -24,13 +24,13 @@ def _describe_shared(config: Config, period: int) -> tuple[Decoder, list[bool]]:
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5
     decoder = with_layers(decoder, Attention, attention_scale=scale, post_norm=True)
     decoder = with_layers(decoder, MLP, activation=GELU, post_norm=True)
-    cap = _soft_cap(config, "final_logit_softcapping")
+    cap = soft_cap(config, "final_logit_softcapping")
     decoder = replace(decoder, embedding_scale=decoder.hidden**0.5, logit_cap=cap)
     local = llama.sliding_blocks(config, [(i + 1) % period for i in range(len(decoder.blocks))])
     return llama.with_window(decoder, config, local), local
 
 
-def _soft_cap(config: Config, key: str) -> float | None:
+def soft_cap(config: Config, key: str) -> float | None:
     return config.number(key) if config.has(key) else None
 
 
@@ -38,7 +38,7 @@ def describe_gemma2(config: Config) -> Decoder:
     config = config.with_defaults(attn_logit_softcapping=50, final_logit_softcapping=30)
     config = config.with_defaults(vocab_size=256000, max_position_embeddings=8192)
     decoder, _ = _describe_shared(config, period=2)
-    return with_layers(decoder, Attention, score_cap=_soft_cap(config, "attn_logit_softcapping"))
+    return with_layers(decoder, Attention, score_cap=soft_cap(config, "attn_logit_softcapping"))
 
 
 def describe_gemma3(config: Config) -> Decoder:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from converters.config import Config
-from converters.families import vision
+from converters.families import gemma4_vision, vision
 from quantizers.model.vision import VisionEncoder
 
 
@@ -18,6 +18,10 @@ class Wrapper(NamedTuple):
 # The keys are the outer model_types.
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", vision.describe_gemma3, ties_by_default=True),
+    "gemma4": Wrapper("gemma4_text", gemma4_vision.describe, ties_by_default=True),
+    "gemma4_unified": Wrapper(
+        "gemma4_unified_text", gemma4_vision.describe_unified, ties_by_default=True
+    ),
     "idefics3": Wrapper("llama", vision.describe_idefics3),
     "mistral3": Wrapper("mistral", None, ties_by_default=True),
     "qwen3_5": Wrapper("qwen3_5_text", vision.describe_qwen3_vl),
@@ -25,7 +29,8 @@ WRAPPERS = {
     "qwen3_vl": Wrapper("qwen3_vl_text", vision.describe_qwen3_vl),
     "smolvlm": Wrapper("llama", vision.describe_idefics3),
 }
-TEXT_TYPES = {wrapper.text_type for wrapper in WRAPPERS.values()}
+# mistral3 also wraps Ministral 3.
+TEXT_TYPES = {"ministral3", *(wrapper.text_type for wrapper in WRAPPERS.values())}
 # A multimodal model's config may have these keys outside its text_config.
 OUTER_KEYS = ("bos_token_id", "eos_token_id", "quantization_config", "compression_config")
 

@@ -80,12 +80,14 @@ QWEN3_5 = Family(
     defaults=size_defaults(248320, 4096, 12288, 32, 16, 32768, 1e-6, num_key_value_heads=4),
     rewrites={
         **dict.fromkeys(("attn_norm", "ffn_norm", "q_norm", "k_norm", "final_norm"), plus_one),
+        **dict.fromkeys(("enorm", "hnorm", "shared_head_norm"), plus_one),
         **dict.fromkeys(("z", "alpha", "beta", "alpha_bias"), _reorder),
         **dict.fromkeys(("qkv", "conv"), partial(_reorder, after_keys=True)),
         "out": partial(_reorder, axis=1),
         "decay": lambda decoder, saved: -_reorder(decoder, saved).float().exp(),
     },
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
+    has_draft=True,
 )
 SHARED_EXPERT = {f"shared_{role}": f"mlp.shared_expert.{role}_proj" for role in MLP_ROLES}
 SHARED_EXPERT["shared_router"] = "mlp.shared_expert_gate"

@@ -8,6 +8,9 @@ import torch
 from converters.config import Config
 from quantizers.model.rope import Rope
 
+SCALINGS = ("linear", "llama3", "longrope", "proportional", "yarn")
+NO_ROTATION = 1e30  # a divisor of a frequency, as in llama.cpp's converter
+
 
 def rope_sections(config: Config) -> list[Config]:
     """Return the config's RoPE sections, of which the last wins.
@@ -29,6 +32,10 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
             return rope
         case "linear":
             return replace(rope, divisors=(merged.number("factor"),) * (size // 2))
+        case "proportional":  # the whole head's slowest pairs do not turn
+            turning = (merged.number("factor", 1.0),) * (size // 2)
+            still = (NO_ROTATION,) * (head_size // 2 - len(turning))
+            return replace(rope, size=head_size, divisors=turning + still)
         case "llama3":
             return replace(rope, divisors=_llama3_divisors(rope, merged, context))
         case "longrope" | "su":
@@ -41,7 +48,7 @@ def read_rope(config: Config, head_size: int, context: int) -> Rope:
         else "Keep it, since it acts at every position, and convert the model with a tool that "
         "has it, such as llama.cpp's convert_hf_to_gguf.py"
     )
-    cause = f"RoPE scaling {rope_type!r} is not supported, only linear, llama3, longrope and yarn"
+    cause = f"RoPE scaling {rope_type!r} is not supported, only {', '.join(SCALINGS)}"
     raise config.error(cause, fix)
 
 

@@ -4,8 +4,10 @@ from math import isqrt
 from typing import Any
 
 from converters.config import Config
+from converters.families import gemma4_vision
 from converters.families.family import MAX_BLOCKS
 from converters.families.llama import MAX_WIDTH
+from quantizers.model.gemma4_vision import Gemma4Encoder
 from quantizers.model.vision import (
     COLOURS,
     Gemma3Encoder,
@@ -128,6 +130,8 @@ def _checked(config: Config, encoder: VisionEncoder) -> VisionEncoder:
 
 def saved_names(encoder: VisionEncoder) -> dict[str, str]:
     """Map the end of each tensor's name in a checkpoint to the encoder's name for it."""
+    if isinstance(encoder, Gemma4Encoder):
+        return gemma4_vision.saved_names(encoder)
     names = {}
     for name in encoder.shapes():
         block, _, role = name.removesuffix("_bias").rpartition(".")

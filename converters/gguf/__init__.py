@@ -24,6 +24,9 @@ class GgufTarget(Target):
     vision: Literal["f16", "Q8_0", False] | None = Field(
         default=None, description="The type of a multimodal model's mmproj file, or false for none."
     )
+    draft: bool | None = Field(
+        default=None, description="Whether the file includes the model's draft head, if it has one."
+    )
 
     @field_validator("vision", mode="before")
     @classmethod

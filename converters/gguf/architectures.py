@@ -10,8 +10,10 @@ from functools import partial
 
 from converters.checkpoint.source import Source
 from converters.errors import InputError
+from converters.families.rope import yarn_divisors
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import Attention
+from quantizers.model.layers import MLP_ROLES, Attention
+from quantizers.model.rope import Rope
 
 # Every architecture has these. Where it applies no sliding window, the context is shortened.
 COMMON_FEATURES = {"qkv_bias", "window", "window by block"}
@@ -35,7 +37,16 @@ class Architecture:
     # By default, the last of every so many blocks has full attention, and the others a sliding
     # window. It is 0 if the graph applies no window.
     window_period: int = 0
-    renamed: Mapping[str, str] = field(default_factory=dict)  # tensors, by their usual names
+    renamed: Mapping[str, str] = field(default_factory=dict)  # by role
+
+
+def built_in_yarn(rope: Rope) -> tuple[float, int] | None:
+    """Return YaRN's factor and original context, if its ramp is llama.cpp's default one.
+
+    Few architectures read the keys for another ramp.
+    """
+    default = rope.yarn and rope.yarn[0] >= 1 and rope.divisors == yarn_divisors(rope, *rope.yarn)
+    return rope.yarn if default else None
 
 
 def _gemma_mismatch(blocks_of_27b: int, decoder: Decoder) -> str | None:
@@ -65,6 +76,26 @@ def _gemma(name: str, window_period: int, blocks_of_27b: int, *features: str) ->
     return Architecture(name, {*shared, *features}, built_in, mismatch, window_period=window_period)
 
 
+def _gemma4_mismatch(decoder: Decoder) -> str | None:
+    """Check that local blocks are all alike, and global ones too, and whose keys are reused."""
+    layers = decoder.layers(Attention)
+    if len({(a.window, a.head_size, a.rope) for a in layers}) > len({a.window for a in layers}):
+        return "per_layer_config"
+    if any(a.rope.amplitude != 1 or bool(a.window) == bool(a.rope.divisors) for a in layers):
+        return "rope_parameters"
+    if decoder.global_rope.linear_factor or decoder.global_rope.yarn:
+        return "rope_parameters"
+    own = sum(not layer.reuses_kv for layer in layers)
+    sources = all(a.shares_kv <= (i == own - 1 - bool(a.window)) for i, a in enumerate(layers))
+    return None if own >= 2 and sources else "num_kv_shared_layers"
+
+
+def _mistral3_mismatch(decoder: Decoder) -> str | None:
+    """llama.cpp takes the temperature's length from YaRN's keys."""
+    temperature, yarn = decoder.common(Attention, "temperature"), built_in_yarn(decoder.global_rope)
+    return "llama_4_scaling_beta without plain YaRN" if temperature and not yarn else None
+
+
 def _smollm3_mismatch(decoder: Decoder) -> str | None:
     """Check that every fourth block has no RoPE, and that the others share one."""
     layers = enumerate(decoder.layers(Attention), 1)
@@ -79,9 +110,17 @@ _QWEN3 = {HEAD_DIM, UNTIED, "qk_norm"}
 _QWEN35 = _QWEN3 | {PARTIAL_ROPE, "output_gate", "GatedDeltaNet", "GatedDeltaNet by block"}
 LLAMA = Architecture("llama", _LLAMA | {"MoE"}, interleaved=True)
 CHATGLM = Architecture("chatglm", {PARTIAL_ROPE, UNTIED}, interleaved=True)
-QWEN35 = Architecture(
-    "qwen35", _QWEN35, mrope=True, renamed={"ffn_norm.weight": "post_attention_norm.weight"}
+QWEN35 = Architecture("qwen35", _QWEN35, mrope=True, renamed={"ffn_norm": "post_attention_norm"})
+_GEMMA4 = {HEAD_DIM, UNTIED, ROPE_FREQS, "PerLayerInput", "logit_cap", "order of layers"}
+_GEMMA4 |= {"qk_norm", "post_norm", "activation gelu_pytorch_tanh"}
+_BY_BLOCK = {"v_norm", "k_eq_v", "shares_kv", "reuses_kv", "output_scale"}
+_GEMMA4 |= {*_BY_BLOCK, *(f"{name} by block" for name in _BY_BLOCK)}
+_GEMMA4 |= {f"{name} by block" for name in ("rope", "head_size", "kv_heads", "intermediate")}
+GEMMA4 = Architecture(
+    "gemma4", _GEMMA4, {"attention_scale", "embedding_scale"}, _gemma4_mismatch, window_period=6
 )
+_PARALLEL_NAMES = {f"shared_{role}": f"ffn_{role}" for role in MLP_ROLES}
+_PARALLEL_NAMES |= {"ffn_norm": "pre_ffw_norm_2", "ffn_post_norm": "post_ffw_norm_2"}
 
 # The keys are the families' names.
 ARCHITECTURES = {
@@ -90,8 +129,20 @@ ARCHITECTURES = {
     "glm4-0414": replace(CHATGLM, name="glm4", features=CHATGLM.features | {HEAD_DIM, "post_norm"}),
     "gemma2": _gemma("gemma2", 2, 46, "score_cap"),
     "gemma3": _gemma("gemma3", 6, 62, UNTIED, "qk_norm", "rope by block"),
+    **dict.fromkeys(("gemma4", "gemma4-unified"), GEMMA4),
+    "gemma4-moe": replace(
+        GEMMA4, features=_GEMMA4 | {"SharedExpert", "ParallelMoE"}, renamed=_PARALLEL_NAMES
+    ),
     "granite": Architecture("granite", _LLAMA | _MULTIPLIERS, interleaved=True),
     "granite-moe": Architecture("granitemoe", _LLAMA | _MULTIPLIERS | {"MoE"}, interleaved=True),
+    "lfm2": Architecture(
+        "lfm2",
+        {UNTIED, "qk_norm", "ShortConv", "ShortConv by block"},
+        renamed={"conv": "shortconv.conv", "final_norm": "token_embd_norm"},
+    ),
+    "ministral3": Architecture(
+        "mistral3", _LLAMA | {"temperature"}, mismatch=_mistral3_mismatch, interleaved=True
+    ),
     "phi3": Architecture("phi3", {PARTIAL_ROPE, UNTIED} | _LONGROPE),
     "qwen2": Architecture("qwen2", {UNTIED}),
     "qwen3": Architecture("qwen3", _QWEN3),

@@ -26,14 +26,16 @@ BASELINE_PRESETS += ["Q5_K_M", "Q6_K", "Q8_0", "f16"]
 MAX_SLOWDOWN, TIME_WORTH = 1.02, 1.0  # see `decoding_time`
 
 
-def choices(source: Source, device: str, pinned: Set[str] = frozenset()) -> Choices:
+def choices(
+    source: Source, device: str, pinned: Set[str] = frozenset(), draft: str | None = None
+) -> Choices:
     matrices = source.decoder.matrices()
     options = {
         tuple(names): _sizes(sum(matrices[name][0] for name in names), matrices[names[0]][1])
         for names in file_tensors(source).values()
         if names[0] in matrices
     }
-    float_size = file_bytes(source, dict.fromkeys(matrices, "F16"))
+    float_size = file_bytes(source, dict.fromkeys(matrices, "F16"), draft)
     fixed = float_size - sum(sizes[None] for sizes in options.values())
     if device != "cpu":
         return Choices(_fast_on_cuda(options, pinned), fixed)

@@ -13,8 +13,17 @@ import numpy as np
 from converters.checkpoint.source import Source
 from converters.families.multimodal import WRAPPERS
 from converters.families.rope import yarn_amplitude, yarn_divisors
+from converters.gguf import draft
 from converters.gguf.architectures import Architecture, architecture_of
-from converters.gguf.network import DEEPSTACK, default_pattern, image_keys, scalar_keys, size_keys
+from converters.gguf.network import (
+    DEEPSTACK,
+    LOG_MULTIPLIER,
+    default_pattern,
+    gemma4_keys,
+    image_keys,
+    scalar_keys,
+    size_keys,
+)
 from converters.gguf.plan import file_tensors
 from converters.gguf.reader import RawTensor, read_gguf
 from converters.gguf.vocabulary import PRE_TOKENIZERS
@@ -25,10 +34,12 @@ from converters.readback.header import Fields, HeaderField
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import Attention, MoE
+from quantizers.model.stacking import stacking_axis
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 # llama.cpp's converter may fuse these.
 FUSED_TENSORS = {"attn_qkv_gate.weight": ("qkv", "z"), "ssm_beta_alpha.weight": ("beta", "alpha")}
+FUSED_EXPERTS = "ffn_gate_up_exps.weight"
 ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 ID_KEYS = {"bos": "bos", "eos": "eos", "eot": "eos", "eom": "eos"}
 ID_KEYS |= {"unknown": "unk", "padding": "pad"}
@@ -44,14 +55,50 @@ def read_contents(path: Path, source: Source) -> Contents:
     for index in range(len(decoder.blocks)):
         for name, roles in FUSED_TENSORS.items():
             names[f"blk.{index}.{name}"] = [f"{index}.{role}" for role in roles]
+    # llama.cpp's converter copies these from the checkpoint, though no block reads them.
+    reusing = (index for index, layer in enumerate(decoder.layers(Attention)) if layer.reuses_kv)
+    unread = {
+        f"blk.{index}.attn_{part}.weight" for index in reusing for part in ("k", "v", "k_norm")
+    }
+    has_draft = keys.get(f"{keys['general.architecture']}.{draft.KEY}")
+    last = [name for name in stored if has_draft and name.startswith(f"blk.{len(decoder.blocks)}.")]
+    drafted = {name: file_tensor(_as_matrix(name, stored.pop(name))) for name in last}
     for name, raw in stored.items():
-        if name.endswith("ffn_gate_inp_shexp.weight"):  # its one row may be stored as a vector
-            raw = replace(raw, shape=(1, raw.shape[-1]))
-        if name not in ROPE_TABLES:
-            tensors |= file_tensor(raw).split_rows(decoder, names.get(name, [name]))
+        if name.endswith(FUSED_EXPERTS):
+            tensors |= _split_experts(raw, decoder, name.split(".")[1])
+            continue
+        if name not in ROPE_TABLES and name not in unread:
+            tensors |= _split(_as_matrix(name, raw), decoder, names.get(name, [name]))
     tensors.setdefault("head", tensors["embedding"])
     tables = {n: file_tensor(stored[n]).values().numpy() for n in ROPE_TABLES if n in stored}
-    return contents_from_header(keys, tables, tensors, source)
+    contents = contents_from_header(keys, tables, tensors, source)
+    if not (has_draft and source.draft and not source.draft.problem):
+        return contents
+    fields = draft.draft_fields(source, drafted, tensors["final_norm"].values())
+    return replace(contents, header_fields=[*contents.header_fields, *fields])
+
+
+def _as_matrix(name: str, raw: RawTensor) -> RawTensor:
+    """The one row of a shared expert's router may be stored as a vector."""
+    is_router = name.endswith("ffn_gate_inp_shexp.weight")
+    return replace(raw, shape=(1, raw.shape[-1])) if is_router else raw
+
+
+def _split(raw: RawTensor, decoder: Decoder, names: list[str]) -> dict[str, FileTensor]:
+    if (axis := stacking_axis(names[0])) is None:
+        return dict.fromkeys(names, file_tensor(raw))
+    if axis == 0:
+        return file_tensor(raw).split_rows(decoder, names)
+    shape = (raw.shape[0], raw.shape[1] // len(names))
+    parts = zip(names, np.hsplit(raw.rows, len(names)), strict=True)
+    return {name: file_tensor(replace(raw, shape=shape, rows=rows)) for name, rows in parts}
+
+
+def _split_experts(raw: RawTensor, decoder: Decoder, block: str) -> dict[str, FileTensor]:
+    """Split a stack in which each expert has its rows of gate, and then those of up."""
+    rows = np.arange(raw.shape[0]).reshape(decoder.common(MoE, "num_experts"), 2, -1)
+    roles = enumerate(("gate", "up"))
+    return {f"{block}.{r}": file_tensor(raw).select_rows(rows[:, i].ravel()) for i, r in roles}
 
 
 def contents_from_header(
@@ -96,6 +143,9 @@ def _size_fields(hparams: Metadata, decoder: Decoder, arch: Architecture) -> Fie
     scale = decoder.common(Attention, "scale")
     expected: dict[str, Any] = {"expert_count": 0, "attention.causal": True}
     expected |= {"attention.scale": scale, **size_keys(decoder), **scalar_keys(decoder, arch)}
+    expected |= gemma4_keys(decoder, arch)
+    has_draft = bool(hparams.get(draft.KEY))
+    expected = draft.with_draft_keys(expected) if has_draft else expected
     head_size, period = decoder.hidden // heads, hparams.get("full_attention_interval", 4)
     if "attention_scale" not in arch.built_in:
         scale = decoder.common(Attention, "head_size") ** -0.5
@@ -109,7 +159,7 @@ def _size_fields(hparams: Metadata, decoder: Decoder, arch: Architecture) -> Fie
         "attention.head_count_kv": heads,
         "attention.causal": True,
         "attention.scale": scale,
-        "attention.recurrent_layers": default_pattern(arch, blocks, period),
+        "attention.recurrent_layers": default_pattern(arch, blocks, period) + [False] * has_draft,
     }
     skipped = ["context_length", "full_attention_interval"]
     if decoder.layers(MoE):  # other tools state the width that a dense layer would have
@@ -142,7 +192,7 @@ def _window_fields(hparams: Metadata, decoder: Decoder, arch: Architecture) -> F
 
 def _rope_fields(hparams: Metadata, tables: RopeTables, decoder: Decoder) -> Fields:
     rope, ones = decoder.global_rope, np.ones(decoder.global_rope.size // 2)
-    size = hparams.get("rope.dimension_count", decoder.common(Attention, "head_size"))
+    size = hparams.get("rope.dimension_count", decoder.global_attention.head_size)
     yield HeaderField("rope.dimension_count", size, rope.size)
     yield HeaderField("rope.freq_base", hparams.get("rope.freq_base", 10000.0), rope.base)
     if rope.long_divisors:
@@ -155,7 +205,7 @@ def _rope_fields(hparams: Metadata, tables: RopeTables, decoder: Decoder) -> Fie
     if kind == "yarn":
         original = hparams.get(ORIGINAL_CONTEXT, hparams["context_length"])
         divisor = np.array(yarn_divisors(rope, factor, original))
-        amplitude *= yarn_amplitude(factor)
+        amplitude *= yarn_amplitude(factor) / yarn_amplitude(factor, hparams.get(LOG_MULTIPLIER, 0))
     yield HeaderField("rope.scaling.attn_factor", amplitude, rope.amplitude)
     scalings = {"short": rope.divisors, "long": rope.long_divisors or rope.divisors}
     for length, divisors in scalings.items():

@@ -3,6 +3,7 @@
 import re
 from contextlib import closing
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import TYPE_NAMES
 from converters.gguf.choices import choices
 from converters.gguf.contents import read_contents
+from converters.gguf.draft import draft_type
 from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
 from converters.gguf.plan import preset_qtypes, preset_types, unsupported_features
-from converters.gguf.vocabulary import add_vocabulary, model_name, pre_tokenizer, stop_keys
+from converters.gguf.vocabulary import VISIBLE, add_vocabulary, model_name, pre_tokenizer, stop_keys
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
 from quantizers.model.rope import Rope
@@ -51,17 +53,25 @@ class GgufConverter(Converter[GgufTarget]):
         if len(tokenizer.prefix) > 1:
             prefix = "".join(map(tokenizer.token_string, tokenizer.prefix))
             warnings.append(f"llama.cpp cannot add {prefix}: outside chat, start prompts with it.")
+        draft = draft_type(source, target)
+        problem = source.draft.problem if source.draft else "The model has none."
+        if target.draft and problem:
+            raise InputError(f"draft: true cannot be built. {problem}")
+        if source.draft and problem and target.draft is None:
+            warnings.append(f"The draft head is left out. {problem}")
         plan, graph = FilePlan(qtypes, tuple(warnings)), architecture_of(source)
         plan = with_right_context(
             plan, decoder, "llama.cpp", graph.window_period > 0, LONGROPE_FAULT, target.long_context
         )
         if not target.type:
             pinned = {name for key in target.tensors or () for name in pinned_by(decoder, key)}
-            offered = choices(source, target.device, pinned)
-            budget = _preset_bytes(source, target.size_preset) if target.size_preset else None
+            offered = choices(source, target.device, pinned, draft)
+            budget = (
+                _preset_bytes(source, target.size_preset, draft) if target.size_preset else None
+            )
             return replace(plan, choices=offered, budget=budget)
         types = writer.matrix_types(decoder, target.type, qtypes)
-        size, count = _preset_bytes(source, target.type), writer.tensor_count(source)
+        size, count = _preset_bytes(source, target.type, draft), writer.tensor_count(source, draft)
         plan = replace(plan, types=types, size_range=(size, size), tensor_count=count)
         return replace(plan, in_float16=()) if target.type in ("f32", "bf16") else plan
 
@@ -82,22 +92,26 @@ class GgufConverter(Converter[GgufTarget]):
         return TYPE_NAMES[qtype] if qtype else "F16"
 
     def pin_choices(self, source: Source, target: GgufTarget) -> Choices:
-        return choices(source, "cpu")  # `device` restricts only a mix
+        return choices(source, "cpu", draft=draft_type(source, target))  # `device` is for a mix
 
     def costs(self, decoder: Decoder, target: GgufTarget, size: int, calibrated: bool) -> Costs:
         # llama.cpp maps the file, but repacks the commonest quantized types in memory.
-        return Costs(int(0.85 * size) if target.quantized else 0)
+        # The blocks' tables are only looked up. They are one tensor, which is joined in memory.
+        shapes = decoder.matrices()
+        tables = size * sum(prod(shapes[name]) for name in decoder.tables()) // decoder.parameters
+        return Costs(int(0.85 * (size - tables)) if target.quantized else 0, 3 * tables)
 
     def write(self, export: Export[GgufTarget]) -> dict[str, Any]:
         source, path = export.source, export.path
         preset = self.label(source, export.target, export.qtypes)
-        types = writer.write(path, source, preset, export.qtypes, export.tensors)
+        draft = draft_type(source, export.target)
+        types = writer.write(path, source, preset, export.qtypes, export.tensors, draft)
         files = [path.name]
         if source.vision and (vision := export.vision):
             mmproj.write(export.folder / vision.file_name, source.name, source.vision, vision.type)
             files.append(vision.file_name)
         (export.folder / MODELFILE).write_bytes(modelfile(files, source).encode())
-        return {"tensors": types, "preset": preset}
+        return {"tensors": types, "preset": preset} | ({"draft": draft} if draft else {})
 
     def write_tokenizer(self, folder: Path, source: Source) -> bool:
         path, architecture = folder / "text.gguf", architecture_of(source).name
@@ -108,7 +122,9 @@ class GgufConverter(Converter[GgufTarget]):
         return True
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
-        return TextLimits(supports_rstrip=tokenizer.strips_like_phi3, hidden=ALWAYS_SPECIAL)
+        return TextLimits(
+            supports_rstrip=tokenizer.strips_like_phi3, hidden=ALWAYS_SPECIAL, printed=VISIBLE
+        )
 
     label = staticmethod(labels.label)
     contents = staticmethod(read_contents)
@@ -118,9 +134,9 @@ class GgufConverter(Converter[GgufTarget]):
     card_values = staticmethod(publishing.card_values)
 
 
-def _preset_bytes(source: Source, preset: str) -> int:
+def _preset_bytes(source: Source, preset: str, draft: str | None) -> int:
     types = writer.matrix_types(source.decoder, preset, preset_qtypes(source, preset))
-    return writer.file_bytes(source, types)
+    return writer.file_bytes(source, types, draft)
 
 
 def _check_longrope_switch(rope: Rope) -> None:

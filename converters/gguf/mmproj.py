@@ -18,6 +18,7 @@ from converters.gguf.blocks import FLOATS
 from converters.gguf.reader import read_gguf
 from converters.readback.header import HeaderField
 from quantizers.model.forward import Weights
+from quantizers.model.gemma4_vision import LIMITS, Gemma4Encoder, Gemma4UnifiedEncoder
 from quantizers.model.vision import (
     COLOURS,
     Gemma3Encoder,
@@ -31,6 +32,8 @@ PROJECTORS = {
     Idefics3Encoder: "idefics3",
     Gemma3Encoder: "gemma3",
     Qwen3VLEncoder: "qwen3vl_merger",
+    Gemma4Encoder: "gemma4v",
+    Gemma4UnifiedEncoder: "gemma4uv",
 }
 # These are libmtmd's names by role, first outside the blocks and then within one.
 NAMES = {
@@ -40,22 +43,28 @@ NAMES = {
     "projection": "mm.model.fc",
     "pooled_norm": "mm.soft_emb_norm",
     "transposed_projection": "mm.input_projection",
+    "input_projection": "mm.input_projection",
+    "patch_norm": "v.patch_norm.1",
+    "patch_post_norm": "v.patch_norm.2",
+    "position_norm": "v.patch_norm.3",
     "merger_up": "mm.0",
     "merger_down": "mm.2",
 }
 BLOCK_NAMES = {
     "attn_norm": "v.blk.{}.ln1",
-    **{role: f"v.blk.{{}}.attn_{role}" for role in ("q", "k", "v", "qkv")},
+    **{role: f"v.blk.{{}}.attn_{role}" for role in ("q", "k", "v", "qkv", "q_norm", "k_norm")},
+    **{role: f"v.blk.{{}}.{role}" for role in ("attn_post_norm", "ffn_post_norm")},
     "o": "v.blk.{}.attn_out",
     "ffn_norm": "v.blk.{}.ln2",
-    **{role: f"v.blk.{{}}.ffn_{role}" for role in ("up", "down")},
+    **{role: f"v.blk.{{}}.ffn_{role}" for role in ("gate", "up", "down")},
     "merger_norm": "v.deepstack.{}.norm",
     "merger_up": "v.deepstack.{}.fc1",
     "merger_down": "v.deepstack.{}.fc2",
 }
+WHOLE_NAMES = {"std_shift": "v.std_bias", "std_scale": "v.std_scale"}
 # libmtmd transposes the first at run time, and adds the second to float32 activations.
 FIXED_TYPES = {"transposed_projection": "F16", "position_embedding": "F32"}
-SCALE_FACTOR = "clip.vision.projector.scale_factor"
+PROJECTOR, SCALE_FACTOR = "clip.projector_type", "clip.vision.projector.scale_factor"
 # Q8_0 changes a matrix by about 0.5%, and bfloat16 by less. A swapped one is off by over 100%.
 MAX_ERROR = 0.03
 
@@ -68,7 +77,9 @@ class FileTensor(NamedTuple):
 
 
 def unsupported(encoder: VisionEncoder) -> str | None:
-    if encoder.intermediate == encoder.hidden and not isinstance(encoder, Qwen3VLEncoder):
+    if encoder.intermediate == encoder.hidden and isinstance(
+        encoder, Idefics3Encoder | Gemma3Encoder
+    ):
         return "llama.cpp swaps the matrices of an encoder's MLP if they are square."
     return None
 
@@ -95,8 +106,9 @@ def differences(path: Path, vision: Vision) -> Iterator[str]:
     """Name each key and tensor in which any tool's mmproj file is not the source's encoder."""
     assert vision.encoder
     keys, stored = read_gguf(path)
-    if isinstance(vision.encoder, Gemma3Encoder):
-        keys.setdefault(SCALE_FACTOR, 4)
+    if isinstance(vision.encoder, Gemma3Encoder | Gemma4Encoder):
+        keys.setdefault(SCALE_FACTOR, 4 if isinstance(vision.encoder, Gemma3Encoder) else 3)
+    keys.setdefault(PROJECTOR, keys.get("clip.vision.projector_type"))  # beside an audio encoder
     for key, value in encoder_keys(vision.encoder).items():
         expected = torch.tensor(value).numpy() if isinstance(value, list) else value
         if not HeaderField(key, keys.get(key), expected).holds:
@@ -107,6 +119,7 @@ def differences(path: Path, vision: Vision) -> Iterator[str]:
             yield f"{name} is missing, or has another shape"
             continue
         actual = torch.tensor(gguf.dequantize(raw.rows, raw.dtype)).flatten()
+        source, actual = source.double(), actual.double()
         if (
             actual.shape != source.shape
             or not (actual - source).norm() <= MAX_ERROR * source.norm()
@@ -127,7 +140,7 @@ def encoder_keys(encoder: VisionEncoder) -> dict[str, Any]:
         "image_mean": list(encoder.mean),
         "image_std": list(encoder.std),
     }
-    keys = {"clip.has_vision_encoder": True, "clip.projector_type": PROJECTORS[type(encoder)]}
+    keys = {"clip.has_vision_encoder": True, PROJECTOR: PROJECTORS[type(encoder)]}
     if isinstance(encoder, Idefics3Encoder):
         vision["preproc_image_size"] = encoder.tiles * encoder.image_size
     if isinstance(encoder, Qwen3VLEncoder):
@@ -139,28 +152,46 @@ def encoder_keys(encoder: VisionEncoder) -> dict[str, Any]:
 
 
 def file_tensors(encoder: VisionEncoder, preset: str) -> Iterator[FileTensor]:
+    kernel = (encoder.hidden, COLOURS, encoder.patch_size, encoder.patch_size)
     for name, shape in encoder.shapes().items():
-        block, _, role = name.removesuffix("_bias").rpartition(".")
-        module = BLOCK_NAMES[role].format(block) if block else NAMES[role]
-        file_name = f"{module}.{'bias' if name.endswith('_bias') else 'weight'}"
-        if name == "patch":  # libmtmd has a kernel for each frame
-            kernel = (encoder.hidden, COLOURS, encoder.patch_size, encoder.patch_size)
-            for frame in range(encoder.frames):
-                values = partial(_frame_kernel, encoder, frame)
+        file_name, values = _file_name(name), partial(_values, encoder, name)
+        if name == "patch" and not isinstance(encoder, Gemma4UnifiedEncoder):
+            for frame in range(encoder.frames):  # libmtmd has a kernel for each frame
+                part = partial(_frame_kernel, encoder, frame)
                 yield FileTensor(
-                    f"{file_name}.{frame}" if frame else file_name, kernel, "F32", values
+                    f"{file_name}.{frame}" if frame else file_name, kernel, "F32", part
                 )
             continue
+        if name == "position_embedding" and isinstance(encoder, Gemma4Encoder):
+            shape = (2, encoder.positions, encoder.hidden)
         type_name = "F32" if len(shape) == 1 else "F16" if shape[1] % 32 else preset.upper()
-        yield FileTensor(file_name, shape, FIXED_TYPES.get(name, type_name), partial(_values, name))
+        yield FileTensor(file_name, shape, FIXED_TYPES.get(name, type_name), values)
 
 
-def _values(name: str, weights: Weights) -> Tensor:
-    return 1 + weights(name) if name == "pooled_norm" else weights(name)
+def _file_name(name: str) -> str:
+    if name in WHOLE_NAMES:
+        return WHOLE_NAMES[name]
+    parameter = next((each for each in ("bias", *LIMITS) if name.endswith(f"_{each}")), "weight")
+    block, _, role = name.removesuffix(f"_{parameter}").rpartition(".")
+    return f"{BLOCK_NAMES[role].format(block) if block else NAMES[role]}.{parameter}"
+
+
+def _values(encoder: VisionEncoder, name: str, weights: Weights) -> Tensor:
+    """Return a tensor in libmtmd's form, in which a patch's colours come first."""
+    tensor, unified = weights(name), isinstance(encoder, Gemma4UnifiedEncoder)
+    if name in ("patch", "patch_norm", "patch_norm_bias") and isinstance(encoder, Gemma4Encoder):
+        return tensor.unflatten(-1, (-1, COLOURS)).mT.flatten(-2)
+    if name == "position_embedding" and unified:
+        return tensor.unflatten(1, (2, -1)).transpose(0, 1)
+    if name.endswith(LIMITS):
+        return tensor.nan_to_num(torch.nan)  # an infinite limit becomes the largest float
+    return 1 + tensor if name == "pooled_norm" else tensor
 
 
 def _frame_kernel(encoder: VisionEncoder, frame: int, weights: Weights) -> Tensor:
-    return weights("patch").view(encoder.hidden, COLOURS, encoder.frames, -1)[:, :, frame]
+    return _values(encoder, "patch", weights).view(encoder.hidden, COLOURS, encoder.frames, -1)[
+        :, :, frame
+    ]
 
 
 def _declared(

@@ -1,7 +1,7 @@
 """Compute the hyperparameters from which llama.cpp builds its graph.
 
-In a file, each key is prefixed with the architecture's name, as in `llama.block_count`. A key holds
-one value for all blocks, so `unsupported_features` refuses a model whose blocks differ in it.
+In a file, each key is prefixed with the architecture's name, as in `llama.block_count`. Most keys
+hold one value for all blocks, so `unsupported_features` refuses a model whose blocks differ in it.
 """
 
 from functools import partial
@@ -11,30 +11,33 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.source import Source
-from converters.families.rope import yarn_amplitude, yarn_divisors
-from converters.gguf.architectures import Architecture
+from converters.families.rope import yarn_amplitude
+from converters.gguf.architectures import Architecture, built_in_yarn
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import MLP, Attention, GatedDeltaNet, MoE
+from quantizers.model.layers import MLP, Attention, GatedDeltaNet, MoE, ShortConv
+from quantizers.model.layers.parallel_moe import SharedExpert
+from quantizers.model.layers.per_layer_input import PerLayerInput
 from quantizers.model.rope import Rope
 from quantizers.model.vision import Qwen3VLEncoder
 
 # Whole numbers are written as u32, and others as f32.
 Keys = dict[str, Any]
-DEEPSTACK = "n_deepstack_layers"
+DEEPSTACK, LOG_MULTIPLIER = "n_deepstack_layers", "rope.scaling.yarn_log_multiplier"
 
 
 def size_keys(decoder: Decoder) -> Keys:
-    attention = partial(decoder.common, Attention)
+    attention, head_size = partial(decoder.common, Attention), decoder.global_attention.head_size
+    dense = decoder.layers(SharedExpert) or decoder.layers(MLP)
     keys: Keys = {
         "vocab_size": decoder.vocab,
         "context_length": decoder.context,
         "embedding_length": decoder.hidden,
-        "feed_forward_length": decoder.common(MLP, "intermediate"),
+        "feed_forward_length": _by_block([layer.intermediate for layer in dense]),
         "block_count": len(decoder.blocks),
         "attention.head_count": attention("heads"),
-        "attention.head_count_kv": attention("kv_heads"),
-        "attention.key_length": attention("head_size"),
-        "attention.value_length": attention("head_size"),
+        "attention.head_count_kv": _by_block([a.kv_heads for a in decoder.layers(Attention)]),
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": decoder.epsilon,
     }
     for moe in set(decoder.layers(MoE)):  # at most one
@@ -48,7 +51,29 @@ def size_keys(decoder: Decoder) -> Keys:
         keys["ssm.time_step_rank"] = net.value_heads
         keys["attention.recurrent_layers"] = recurrent = [net in block for block in decoder.blocks]
         keys["full_attention_interval"] = recurrent.index(False) + 1  # for older releases
+    for conv in set(decoder.layers(ShortConv)):
+        keys["shortconv.l_cache"] = conv.conv_kernel
+        kv_heads = [0 if conv in block else attention("kv_heads") for block in decoder.blocks]
+        keys["attention.head_count_kv"] = kv_heads
     return keys
+
+
+def _by_block(values: list[int]) -> int | list[int]:
+    return values if len(set(values)) > 1 else values[0]
+
+
+def gemma4_keys(decoder: Decoder, arch: Architecture) -> Keys:
+    """Return the keys for local heads of another size, shared keys and per-layer embeddings."""
+    if arch.name != "gemma4":
+        return {}
+    layers, per_layer = decoder.layers(Attention), decoder.layers(PerLayerInput)
+    local = next((layer for layer in layers if layer.window), layers[0])
+    sizes = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
+    return dict.fromkeys(sizes, local.head_size) | {
+        "attention.sliding_window_pattern": [bool(layer.window) for layer in layers],
+        "attention.shared_kv_layers": sum(layer.reuses_kv for layer in layers),
+        "embedding_length_per_layer_input": per_layer[0].width if per_layer else 0,
+    }
 
 
 def image_keys(source: Source, arch: Architecture) -> Keys:
@@ -75,6 +100,7 @@ def scalar_keys(decoder: Decoder, arch: Architecture) -> Keys:
         "embedding_scale": ("embedding_scale", decoder.embedding_scale),
         "logit_divisor": ("logit_scale", decoder.logit_divisor),
         "score_cap": ("attn_logit_softcapping", attention("score_cap")),
+        "temperature": ("attention.temperature_scale", (attention("temperature") or (0,))[0]),
         "logit_cap": ("final_logit_softcapping", decoder.logit_cap),
     }
     return {k: float(v) for name, (k, v) in scalars.items() if name in arch.features and v}
@@ -99,13 +125,16 @@ def window_keys(decoder: Decoder, arch: Architecture) -> Keys:
     return keys
 
 
-def rope_keys(rope: Rope) -> Keys:
+def rope_keys(rope: Rope, arch: Architecture) -> Keys:
     keys: Keys = {"rope.dimension_count": rope.size, "rope.freq_base": rope.base}
     amplitude = rope.amplitude
-    if yarn := _built_in_yarn(rope):
+    if yarn := built_in_yarn(rope):
         keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": yarn[0]}
         keys["rope.scaling.original_context_length"] = yarn[1]
-        amplitude /= yarn_amplitude(yarn[0])
+        if arch.name == "mistral3" and amplitude == 1:
+            keys[LOG_MULTIPLIER] = 1.0  # which cancels YaRN's amplitude
+        else:
+            amplitude /= yarn_amplitude(yarn[0])
     elif factor := rope.linear_factor:
         keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": factor}
     if rope.long_divisors:
@@ -122,14 +151,5 @@ def rope_tables(rope: Rope) -> dict[str, Tensor]:
             "rope_factors_long.weight": torch.tensor(rope.long_divisors),
             "rope_factors_short.weight": torch.tensor(rope.divisors),
         }
-    uneven = rope.divisors and not rope.linear_factor and not _built_in_yarn(rope)
+    uneven = rope.divisors and not rope.linear_factor and not built_in_yarn(rope)
     return {"rope_freqs.weight": torch.tensor(rope.divisors)} if uneven else {}
-
-
-def _built_in_yarn(rope: Rope) -> tuple[float, int] | None:
-    """Return YaRN's factor and original context, if its ramp is llama.cpp's default one.
-
-    Few architectures read the keys for another ramp.
-    """
-    default = rope.yarn and rope.yarn[0] >= 1 and rope.divisors == yarn_divisors(rope, *rope.yarn)
-    return rope.yarn if default else None

@@ -8,7 +8,7 @@ from converters.gguf.codebooks import CODEBOOK_QTYPES
 from converters.gguf.network import rope_tables
 from quantizers.model.decoder import Decoder, block_shapes
 from quantizers.model.features import features
-from quantizers.model.layers import MLP_ROLES, Attention, MoE
+from quantizers.model.layers import MLP_ROLES, Attention, MoE, ShortConv, per_layer_input
 from quantizers.qtypes.qtype import QuantType
 
 # llama-quantize falls back to these types where super-blocks of 256 do not divide a row.
@@ -36,12 +36,28 @@ NAMES = {
     **{role: f"ssm_{role}" for role in ("alpha", "beta", "out")},
     "conv": "ssm_conv1d",
     "state_norm": "ssm_norm",
+    "conv_in": "shortconv.in_proj",
+    "conv_out": "shortconv.out_proj",
+    "shared_norm": "ffn_norm",
+    "shared_post_norm": "post_ffw_norm_1",
+    "sum_norm": "post_ffw_norm",
+    "per_layer_gate": "inp_gate",
+    "per_layer_out": "proj",
+    "per_layer_post_norm": "post_norm",
+    "output_scale": "layer_output_scale",
 }
 BLOCK_TENSORS = {
     tuple(role + suffix for role in roles.split()): f"{name}.{parameter}"
     for roles, name in NAMES.items()
     for suffix, parameter in (("", "weight"), ("_bias", "bias"))
 } | {("alpha_bias",): "ssm_dt.bias", ("decay",): "ssm_a"}
+BLOCK_TENSORS[("router_scale",)] = "ffn_gate_inp.scale"
+BLOCK_TENSORS[("expert_scale",)] = "ffn_down_exps.scale"
+ACROSS_BLOCKS = {
+    per_layer_input.TABLE: "per_layer_token_embd.weight",
+    per_layer_input.PROJECTION: "per_layer_model_proj.weight",
+    per_layer_input.NORM_WEIGHT: "per_layer_proj_norm.weight",
+}
 
 
 def unsupported_features(source: Source) -> list[str]:
@@ -72,12 +88,14 @@ def file_tensors(source: Source) -> dict[str, list[str]]:
     stacks = [roles for roles in BLOCK_TENSORS if roles in source.family.tensors.values()]
     tensors = {"token_embd.weight": ["embedding"]}
     for index, shapes in enumerate(map(block_shapes, decoder.blocks)):
+        for role in filter(shapes.__contains__, ACROSS_BLOCKS):
+            tensors.setdefault(ACROSS_BLOCKS[role], []).append(f"{index}.{role}")
         for roles in (each for each in stacks if each[0] in shapes):
-            name = renamed.get(BLOCK_TENSORS[roles], BLOCK_TENSORS[roles])
+            name = f"{renamed[roles[0]]}.weight" if roles[0] in renamed else BLOCK_TENSORS[roles]
             if decoder.experts_in(f"{index}.{roles[0]}"):
                 name = name.replace(".", "_exps.")
             tensors[f"blk.{index}.{name}"] = [f"{index}.{role}" for role in roles]
-    tensors["output_norm.weight"] = ["final_norm"]
+    tensors[f"{renamed.get('final_norm', 'output_norm')}.weight"] = ["final_norm"]
     if not decoder.tied:
         tensors["output.weight"] = ["head"]
     if unnamed := set(decoder.shapes()).difference(*tensors.values()):
@@ -92,7 +110,7 @@ def preset_types(source: Source, preset: str) -> dict[str, tuple[int, str, str]]
     for names in file_tensors(source).values():
         if names[0] in matrices:
             columns, ideal = matrices[names[0]][1], _preset_type(source.decoder, preset, names[-1])
-            types |= dict.fromkeys(names, (columns, ideal, _fit_type(ideal, columns)))
+            types |= dict.fromkeys(names, (columns, ideal, fit_type(ideal, columns)))
     return types
 
 
@@ -103,18 +121,23 @@ def preset_qtypes(source: Source, preset: str) -> dict[str, QuantType]:
 
 
 def _preset_type(decoder: Decoder, preset: str, name: str) -> str:
-    if name == decoder.head:
+    is_table = name.endswith("embedding")
+    if name == decoder.head or (is_table and decoder.tied):
         return presets.head_type(preset, decoder.hidden)
+    if is_table:
+        return presets.embedding_type(preset)
     blocks = len(decoder.blocks)
     experts = max((layer.num_experts for layer in decoder.layers(MoE)), default=0)
-    gqa = decoder.common(Attention, "heads") // decoder.common(Attention, "kv_heads")
+    first = decoder.layers(Attention)[0]
+    # llama.cpp goes by the first block, and a convolution has no heads.
+    gqa = 0 if isinstance(decoder.blocks[0][0], ShortConv) else first.heads // first.kv_heads
     match name.split("."):
-        case ["embedding"]:
-            return presets.embedding_type(preset)
         case [_, "k" | "v"] if experts == 8 and preset not in presets.FLOAT_PRESETS:
             return "Q4_K" if preset in presets.LOW_BIT_UPGRADES else "Q8_0"
         case [index, "v" | "qkv"]:
-            return presets.value_type(preset, int(index), blocks, gqa, experts)
+            # llama.cpp counts only the blocks that have such a tensor.
+            has = [any({"v", "qkv"} & {*a.input_projections} for a in b) for b in decoder.blocks]
+            return presets.value_type(preset, sum(has[: int(index)]), sum(has), gqa, experts)
         case [_, "q" | "k"]:
             return presets.query_or_key_type(preset)
         case [index, "gate" | "up" | "shared_gate" | "shared_up"]:
@@ -126,7 +149,7 @@ def _preset_type(decoder: Decoder, preset: str, name: str) -> str:
     return presets.PRESETS[preset]
 
 
-def _fit_type(requested: str, columns: int) -> str:
+def fit_type(requested: str, columns: int) -> str:
     """Return the requested type, or its fallback if the type's blocks do not divide a row."""
     if requested in FLOATS:
         return requested

@@ -90,11 +90,12 @@ def extra_files(record: Mapping[str, Any], published: Collection[str]) -> list[s
 
 
 def card_values(name: str, records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the number of parts, and the tag for `-hf REPO:TAG` if only this file has it."""
+    """Return values such as the tag for `-hf REPO:TAG`, which only this file may have."""
     preset = records[name]["preset"].upper()
     paths = {other: r["path"].upper() for other, r in records.items() if "preset" in r}
     found = [other for other, path in paths.items() if f"{preset}." in path or f"{preset}-" in path]
-    return {"tag": preset if found == [name] else None, "parts": len(_model_files(records[name]))}
+    parts, draft = len(_model_files(records[name])), records[name].get("draft")
+    return {"tag": preset if found == [name] else None, "parts": parts, "draft": draft}
 
 
 def split(path: Path, output: Path, max_bytes: int) -> list[Path]:

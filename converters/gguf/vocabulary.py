@@ -26,6 +26,8 @@ BUILT_IN_STOPS = {"</s>", "<|endoftext|>", "<|end|>", "<|im_end|>", "<|eot_id|>"
 BUILT_IN_STOPS |= {"<|end_of_text|>", "<end_of_turn>"}
 # The last three are meant for fill-in-the-middle, but they end a reply as well.
 STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# llama.cpp's chat parser finds Gemma 4's reasoning and tool calls only if it prints these.
+VISIBLE = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 
 
 def pre_tokenizer(tokenizer: Tokenizer) -> str:
@@ -93,7 +95,9 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     added = tokenizer.backend.get_added_tokens_decoder()
     tokens = token_strings(tokenizer.backend, range(rows))
     is_spm = pre == "default"  # SentencePiece
-    runs = _whitespace_runs(tokenizer) if is_spm and not tokenizer.adds_prefix_space else set()
+    plain_spm = is_spm and not tokenizer.adds_prefix_space
+    by_merges = plain_spm and writer.arch == "gemma4"  # its own kind of tokenizer reads the merges
+    runs = _whitespace_runs(tokenizer) if plain_spm and not by_merges else set()
 
     def token_type(index: int, text: str) -> TokenType:
         if not text:
@@ -101,11 +105,12 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
         if is_spm and text == spec["model"]["unk_token"]:
             return TokenType.UNKNOWN
         if index in added and text not in runs:
-            return TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
+            hidden = added[index].special and text not in VISIBLE
+            return TokenType.CONTROL if hidden else TokenType.USER_DEFINED
         is_byte = is_spm and re.fullmatch("<0x[0-9A-F]{2}>", text)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
-    writer.add_tokenizer_model("llama" if is_spm else "gpt2")
+    writer.add_tokenizer_model("gemma4" if by_merges else "llama" if is_spm else "gpt2")
     writer.add_tokenizer_pre(pre)
     writer.add_token_list([text or f"[PAD{index}]" for index, text in enumerate(tokens)])
     writer.add_token_types([token_type(index, text) for index, text in enumerate(tokens)])
@@ -116,7 +121,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
         ranks |= dict.fromkeys(runs, len(merges))
         writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
         writer.add_add_space_prefix(tokenizer.adds_prefix_space)
-    else:
+    if by_merges or not is_spm:
         writer.add_token_merges([f"{left} {right}" for left, right in merges])
         # Otherwise `llama_detokenize` would remove the space from " ." and " 's".
         writer.add_bool("tokenizer.ggml.clean_spaces", False)

@@ -16,9 +16,11 @@ from converters.checkpoint.source import Source
 from converters.export.tensors import Bytes, as_float, permute_to_pairs, raw_bytes
 from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
+from converters.gguf.draft import draft_data, draft_tensors, with_draft_keys
 from converters.gguf.metadata import add_metadata
 from converters.gguf.network import (
     Keys,
+    gemma4_keys,
     image_keys,
     rope_keys,
     rope_tables,
@@ -30,7 +32,10 @@ from converters.gguf.plan import file_tensors
 from converters.gguf.presets import FLOAT_PRESETS, PRESETS
 from converters.gguf.vocabulary import add_vocabulary
 from quantizers.model.decoder import Decoder
-from quantizers.qtypes.qtype import Quantized, QuantType, Stored, Tensors
+from quantizers.model.layers.per_layer_input import PROJECTION
+from quantizers.model.names import role_of
+from quantizers.model.stacking import stacked_shape, stacking_axis
+from quantizers.qtypes.qtype import Quantized, QuantType, Stored, Tensors, as_values
 
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
@@ -43,23 +48,33 @@ SAMPLING_KEYS = {
 # transformers before top-p and min-p, which then keep different tokens.
 SAMPLER_ORDER = "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;xtc"
 # Encoding a large vocabulary takes a second, and a plan asks for many sizes of one source's file.
-_FLOAT32_FILE_BYTES: WeakKeyDictionary[Source, int] = WeakKeyDictionary()
+_HEADER_BYTES: WeakKeyDictionary[Source, dict[bool, int]] = WeakKeyDictionary()
 
 
 def write(
-    path: Path, source: Source, preset: str, qtypes: Mapping[str, QuantType], tensors: Tensors
+    path: Path,
+    source: Source,
+    preset: str,
+    qtypes: Mapping[str, QuantType],
+    tensors: Tensors,
+    draft: str | None = None,
 ) -> dict[str, str]:
-    """Write the file, and return the type of each matrix."""
+    """Write the file, and return the type of each matrix. `draft` is that of a draft head's."""
     decoder = source.decoder
     types = matrix_types(decoder, preset, qtypes)
     with closing(GGUFWriter(path, architecture_of(source).name)) as writer:
-        _describe(writer, source, preset, types)
+        _describe(writer, source, preset, types, draft)
         write_header(writer)
         for table in rope_tables(decoder.global_rope).values():
             writer.write_tensor_data(table.numpy())
         for stacked in file_tensors(source).values():
             data = [tensor_data(source, name, tensors(name), types) for name in stacked]
-            writer.write_tensor_data(data[0] if len(data) == 1 else np.concatenate(data))
+            axis = stacking_axis(stacked[0]) if len(data) > 1 else None
+            writer.write_tensor_data(data[0] if axis is None else np.concatenate(data, axis))
+        if draft:
+            final_norm = as_values(tensors("final_norm"))
+            for tensor in draft_tensors(source, draft):
+                writer.write_tensor_data(draft_data(source, tensor, final_norm))
     return types
 
 
@@ -70,20 +85,22 @@ def matrix_types(decoder: Decoder, preset: str, qtypes: Mapping[str, QuantType])
     return {name: quantized.get(name, float_type) for name in decoder.matrices()}
 
 
-def tensor_count(source: Source) -> int:
-    return len(file_tensors(source)) + len(rope_tables(source.decoder.global_rope))
+def tensor_count(source: Source, draft: str | None = None) -> int:
+    return len(list(_declarations(source, {}, draft)))
 
 
-def file_bytes(source: Source, types: Mapping[str, str]) -> int:
-    if source not in _FLOAT32_FILE_BYTES:
-        writer = GGUFWriter(None, architecture_of(source).name)
-        _describe(writer, source, "f32", {})
-        _FLOAT32_FILE_BYTES[source] = header_and_data_bytes(writer)
+def file_bytes(source: Source, types: Mapping[str, str], draft: str | None = None) -> int:
+    def data_bytes(types: Mapping[str, str]) -> int:
+        declared = _declarations(source, types, draft)
+        return sum(aligned(tensor_bytes(shape, type_name)) for _, shape, type_name in declared)
+
     # Neither the preset nor the types change the size of the header.
-    return _FLOAT32_FILE_BYTES[source] + sum(
-        aligned(tensor_bytes(shape, type_name)) - aligned(tensor_bytes(shape, "F32"))
-        for _, shape, type_name in _declarations(source, types)
-    )
+    headers = _HEADER_BYTES.setdefault(source, {})
+    if bool(draft) not in headers:
+        writer = GGUFWriter(None, architecture_of(source).name)
+        _describe(writer, source, "f32", {}, draft)
+        headers[bool(draft)] = header_and_data_bytes(writer) - data_bytes({})
+    return headers[bool(draft)] + data_bytes(types)
 
 
 def header_and_data_bytes(writer: GGUFWriter) -> int:
@@ -103,25 +120,37 @@ def tensor_bytes(shape: tuple[int, ...], type_name: str) -> int:
     return prod(shape) // block * block_bytes
 
 
-def _describe(writer: GGUFWriter, source: Source, preset: str, types: Mapping[str, str]) -> None:
+def _describe(
+    writer: GGUFWriter, source: Source, preset: str, types: Mapping[str, str], draft: str | None
+) -> None:
     """Add all that the header holds: the keys, and each tensor's name, shape and type."""
-    add_keys(writer, source, preset)
-    for declaration in _declarations(source, types):
+    add_keys(writer, source, preset, bool(draft))
+    for declaration in _declarations(source, types, draft):
         declare(writer, *declaration)
 
 
 def _declarations(
-    source: Source, types: Mapping[str, str]
+    source: Source, types: Mapping[str, str], draft: str | None
 ) -> Iterator[tuple[str, tuple[int, ...], str]]:
     """Yield the name, the shape and the type of each tensor in the file."""
     shapes = source.decoder.shapes()
     for name, table in rope_tables(source.decoder.global_rope).items():
         yield name, table.shape, "F32"
     for name, stacked in file_tensors(source).items():
-        shape = (sum(shapes[each][0] for each in stacked), *shapes[stacked[0]][1:])
+        shape = stacked_shape(stacked, shapes)
         if experts := source.decoder.experts_in(stacked[0]):
             shape = (experts.num_experts, shape[0] // experts.num_experts, *shape[1:])
-        yield name, shape, types.get(stacked[0], "F32")
+        yield name, shape, _stored_type(stacked[0], types)
+    yield from (
+        (each.file_name, each.shape, each.type_name) for each in draft_tensors(source, draft)
+    )
+
+
+def _stored_type(name: str, types: Mapping[str, str]) -> str:
+    """What is never quantized is float32, apart from one large matrix."""
+    if role_of(name) == PROJECTION and types.get("embedding", "F32") != "F32":
+        return "F16"
+    return types.get(name, "F32")
 
 
 def write_header(writer: GGUFWriter) -> None:
@@ -134,7 +163,7 @@ def tensor_data(source: Source, name: str, tensor: Stored, types: Mapping[str, s
     tensor = permute_to_pairs(source.decoder, name, tensor, architecture_of(source).interleaved)
     if isinstance(tensor, Quantized):
         return pack(tensor)
-    return raw_bytes(as_float(name, tensor, FLOATS[types.get(name, "F32")]))
+    return raw_bytes(as_float(name, tensor, FLOATS[_stored_type(name, types)]))
 
 
 def declare(writer: GGUFWriter, name: str, shape: tuple[int, ...], type_name: str) -> None:
@@ -142,12 +171,17 @@ def declare(writer: GGUFWriter, name: str, shape: tuple[int, ...], type_name: st
     writer.add_tensor_info(name, shape, np.dtype(np.float32), size, ggml_type)
 
 
-def add_keys(writer: GGUFWriter, source: Source, preset: str) -> None:
+def add_keys(writer: GGUFWriter, source: Source, preset: str, draft: bool = False) -> None:
     decoder, arch = source.decoder, architecture_of(source)
     add_metadata(writer, source)
     add_file_type(writer, preset)
     keys = size_keys(decoder) | image_keys(source, arch) | scalar_keys(decoder, arch)
-    keys |= window_keys(decoder, arch) | rope_keys(decoder.global_rope)
+    keys |= (
+        window_keys(decoder, arch)
+        | rope_keys(decoder.global_rope, arch)
+        | gemma4_keys(decoder, arch)
+    )
+    keys = with_draft_keys(keys) if draft else keys
     add_values(writer, {f"{arch.name}.{key}": value for key, value in keys.items()})
     _add_sampling(writer, source.sampling)
     add_vocabulary(writer, source.tokenizer, decoder.vocab)

@@ -21,6 +21,7 @@ class Builder:
         # CPUs have few float16 kernels, so there float16 is only a way to store weights.
         self.compute = torch.float32 if provider == "cpu" else torch.float16
         self.element = TensorProto.FLOAT if provider == "cpu" else TensorProto.FLOAT16
+        self.dtype = helper.tensor_dtype_to_np_dtype(self.element)
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
         self.counts: Counter[str] = Counter()

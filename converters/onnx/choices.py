@@ -8,7 +8,7 @@ from converters.export.plan import Choices, Options, integer_options, scaling_op
 from converters.onnx import OnnxTarget
 from converters.onnx.plan import fit_qtype, has_fp32_residual, needs_rope_nodes, needs_zero_points
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import MLP, MLP_ROLES, Attention, Layer, MoE
+from quantizers.model.layers import MLP_ROLES, Attention, Layer, MoE
 from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
@@ -45,10 +45,10 @@ def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
         options[name,] = {None: floats}
         for qtype in fitting if decoder.tied or not copy else ():
             options[name,][qtype] = copy + _matrix_bytes(name, rows, columns, qtype, provider)
-    for index, mlp in enumerate(decoder.layers(MLP)):
+    for index, (mixer, mlp) in enumerate(decoder.blocks):
         # If q, k and v have one type they are one matmul, which on a CPU is faster than three.
         if provider == "cpu":
-            _share_type(options, tuple(f"{index}.{role}" for role in "qkv"))
+            _share_type(options, tuple(f"{index}.{role}" for role in mixer.input_projections))
         if isinstance(mlp, MoE):
             _share_type(options, tuple(f"{index}.{role}" for role in MLP_ROLES))
     fixed = _fixed_bytes(decoder, provider)
@@ -92,6 +92,11 @@ def _feature_bytes(layer: Layer) -> int:
     tensors += sum(role.endswith("_bias") for role in layer.shapes())
     if isinstance(layer, Attention) and layer.qk_norm:
         tensors, nodes = tensors + 2, nodes + 7
+    tensors, nodes = tensors + layer.output_scale, nodes + 3 * layer.output_scale
+    if isinstance(layer, Attention) and layer.v_norm:
+        nodes += 6 + 4 * layer.head_size // NODE_BYTES
+    if isinstance(layer, Attention) and layer.temperature:
+        nodes += 8
     if isinstance(layer, MoE):
         tensors, nodes = tensors + 1, nodes + (6 if layer.raw_routing_weights else 2)
     return TENSOR_BYTES * tensors + NODE_BYTES * nodes

@@ -50,6 +50,8 @@ def read_contents(folder: Path, source: Source) -> Contents:
         rotations[index].update(filter(None, [_rotation(node)]))
         if node.op_type in (*ACTIVATIONS, *EXPERTS):  # a block ends at its activation
             index = min(index + 1, len(decoder.blocks) - 1)
+    has_log = any(node.op_type == "Log" for node in graph.model.graph.node)
+    fields.append(header.temperature_field(has_log, decoder))
     fields += _rope_fields(graph, attentions, rotations, context)
     if len(pairings := {interleaved for block in rotations for _, interleaved in block}) != 1:
         raise ValueError("its blocks do not all rotate their queries and keys alike")
@@ -98,10 +100,19 @@ def _single_op(graph: SavedGraph, node: NodeProto, inputs: list[frozenset[Op]]) 
         return Op("attention" if op_type in ATTENTIONS else "activation", inputs)
     if op_type in ("Add", "Mul") and (sources := inputs[0] | inputs[1]):
         for vector in map(graph.constant, node.input):
+            if vector is not None and vector.size == 1 and _scales_a_sum(graph, node):
+                return Op("output_scale", [sources], plain_tensor(vector.ravel()))
             if vector is not None and vector.size > 1:
                 values = plain_tensor(vector.ravel())
                 return Op("bias" if op_type == "Add" else "scale", [sources], values)
     return None
+
+
+def _scales_a_sum(graph: SavedGraph, node: NodeProto) -> bool:
+    """Return whether the node multiplies the residual stream after an update has joined it."""
+    sums = (each for each in map(graph.producers.get, node.input) if each and each.op_type == "Add")
+    computed = (all(graph.constant(name) is None for name in each.input) for each in sums)
+    return node.op_type == "Mul" and any(computed)
 
 
 def _without_padding(table: FileTensor, hidden: int) -> FileTensor:
@@ -117,9 +128,9 @@ def _config_fields(config: Mapping[str, Any], source: Source) -> Fields:
         "vocab_size": (decoder.vocab,),
         "context_length": header.allowed_contexts(source),
         "hidden_size": (decoder.hidden,),
-        "head_size": (decoder.common(Attention, "head_size"),),
+        "head_size": tuple(layer.head_size for layer in decoder.layers(Attention)),
         "num_attention_heads": (decoder.common(Attention, "heads"),),
-        "num_key_value_heads": (decoder.common(Attention, "kv_heads"),),
+        "num_key_value_heads": tuple(layer.kv_heads for layer in decoder.layers(Attention)),
         "num_hidden_layers": (len(decoder.blocks),),
         **header.allowed_ids(source),
     }

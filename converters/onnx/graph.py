@@ -1,5 +1,6 @@
 """Build the decoder's graph, with the operators and the inputs that onnxruntime-genai expects."""
 
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
     shapes, epsilon = decoder.shapes(), decoder.epsilon
     last_positions, total_length = _lengths(graph)
     tables = {r: _rope_tables(graph, r, decoder.context, last_positions) for r in decoder.ropes}
+
+    query_scales = cache(partial(_query_scales, graph))
 
     def vector(*names: str) -> str:
         """Write unquantized tensors, joined by rows, in the compute type."""
@@ -73,10 +76,10 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
             output = norm(output, upcast(vector(f"{index}.{layer.output_norm}")))
         return _scale(graph, output, layer.residual_scale, fp32_residual)
 
-    def norm_heads(x: str, layer: Attention, heads: int, name: str) -> str:
+    def norm_heads(x: str, layer: Attention, heads: int, weight: str) -> str:
         each = graph.op("Reshape", x, graph.constant([0, -1, layer.head_size]))
         joined = graph.constant([0, -1, heads * layer.head_size])
-        return graph.op("Reshape", norm(each, vector(name)), joined)
+        return graph.op("Reshape", norm(each, weight), joined)
 
     def rotate(x: str, layer: Attention, heads: int) -> str:
         rope = layer.rope
@@ -87,16 +90,21 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
         return graph.op("RotaryEmbedding", x, "position_ids", *tables[rope], **attrs)
 
     def attention(x: str, layer: Attention, index: int) -> str:
-        names = [f"{index}.{role}" for role in "qkv"]
+        names = [f"{index}.{role}" for role in layer.input_projections]
         # After one stacked matmul, q holds all three, and k and v are absent inputs.
         q, k, v = (*linear(x, *names), "", "")[:3]
+        if not k and (layer.qk_norm or layer.temperature):
+            widths = graph.constant([shapes[name][0] for name in names])
+            graph.op("Split", q, widths, outputs=[f"{name}.output" for name in names], axis=-1)
+            q, k, v = (*graph.nodes[-1].output, "")[:3]
+        if layer.temperature:
+            q = graph.op("Mul", q, query_scales(*layer.temperature))
         if layer.qk_norm:
-            if not k:
-                widths = graph.constant([shapes[name][0] for name in names])
-                graph.op("Split", q, widths, outputs=[f"{name}.output" for name in names], axis=-1)
-                q, k, v = graph.nodes[-1].output
-            q = norm_heads(q, layer, layer.heads, f"{index}.q_norm")
-            k = norm_heads(k, layer, layer.kv_heads, f"{index}.k_norm")
+            if layer.v_norm:
+                ones = graph.constant([1] * layer.head_size, graph.dtype)
+                v = norm_heads(v or k, layer, layer.kv_heads, ones)
+            q = norm_heads(q, layer, layer.heads, vector(f"{index}.q_norm"))
+            k = norm_heads(k, layer, layer.kv_heads, vector(f"{index}.k_norm"))
         fused_rope = bool(layer.rope.size) and not separate_rope
         if layer.rope.size and separate_rope:
             q, k = rotate(q, layer, layer.heads), rotate(k, layer, layer.kv_heads)
@@ -143,6 +151,9 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
         update = as_update(attention(x, attn, index), attn, index)
         x, residual = add_and_norm(residual, update, f"{index}.ffn_norm")
         update = as_update(feed_forward(x, mlp, index), mlp, index)
+        if mlp.output_scale:
+            factor = upcast(vector(f"{index}.output_scale"))
+            residual, update = graph.op("Mul", graph.op("Add", residual, update), factor), None
     x, _ = add_and_norm(residual, update, "final_norm")
     if not shared:
         head = head if decoder.tied else tensors("head")
@@ -163,7 +174,7 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
 
 
 def _scale(graph: Builder, x: str, factor: float, fp32: bool = False) -> str:
-    dtype = np.float32 if fp32 else helper.tensor_dtype_to_np_dtype(graph.element)
+    dtype = np.float32 if fp32 else graph.dtype
     return x if factor == 1 else graph.op("Mul", x, graph.constant(factor, dtype))
 
 
@@ -178,6 +189,15 @@ def _lengths(graph: Builder) -> tuple[str, str]:
     last = graph.op("Cast", last, to=TensorProto.INT32)
     width = graph.op("Gather", graph.op("Shape", "attention_mask"), graph.constant(1))
     return last, graph.op("Cast", width, to=TensorProto.INT32)
+
+
+def _query_scales(graph: Builder, beta: float, length: int) -> str:
+    """Compute the factor of each token's query, as [batch, tokens, 1]."""
+    one = graph.constant(1, np.float32)
+    spans = graph.op("Div", "position_ids", graph.constant(length))
+    logs = graph.op("Log", graph.op("Add", graph.op("Cast", spans, to=TensorProto.FLOAT), one))
+    scales = graph.op("Add", _scale(graph, logs, beta, fp32=True), one)
+    return graph.op("Cast", graph.op("Unsqueeze", scales, graph.constant([2])), to=graph.element)
 
 
 def _rope_tables(graph: Builder, rope: Rope, context: int, last_positions: str) -> list[str]:
@@ -213,7 +233,9 @@ def _rope_tables(graph: Builder, rope: Rope, context: int, last_positions: str) 
 def input_names(decoder: Decoder, provider: str) -> list[str]:
     """List the graph's inputs, apart from the KV cache."""
     names = ["input_ids", "attention_mask"]
-    return [*names, "position_ids"] if needs_rope_nodes(decoder, provider) else names
+    scales_queries = any(layer.temperature for layer in decoder.layers(Attention))
+    reads_positions = scales_queries or needs_rope_nodes(decoder, provider)
+    return [*names, "position_ids"] if reads_positions else names
 
 
 def _interface(decoder: Decoder, graph: Builder) -> tuple[Ports, Ports]:

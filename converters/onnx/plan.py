@@ -24,7 +24,8 @@ def model_type(source: Source) -> str:
 
 
 def check_provider(decoder: Decoder, provider: str) -> None:
-    if (head_size := decoder.common(Attention, "head_size")) % 8:
+    head_sizes = {layer.head_size for layer in decoder.layers(Attention)}
+    if head_size := next((size for size in head_sizes if size % 8), None):
         raise InputError(
             f"onnxruntime's attention needs a head size that is a multiple of 8, not "
             f"{head_size}. Choose another format."
@@ -32,6 +33,8 @@ def check_provider(decoder: Decoder, provider: str) -> None:
     fix = "Choose provider: cpu or cuda, or another format."
     if provider == "dml" and decoder.layers(MoE):
         raise InputError(f"DirectML has no operator for this model's experts. {fix}")
+    if provider == "dml" and len(head_sizes) > 1:
+        raise InputError(f"DirectML's release has one cache shape for all of the blocks. {fix}")
     if provider == "dml" and any(layer.score_cap for layer in decoder.layers(Attention)):
         raise InputError(f"DirectML's attention ignores this model's soft cap on its scores. {fix}")
 

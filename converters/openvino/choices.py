@@ -84,8 +84,10 @@ def _block_bytes(attention: Attention, mlp: MLP) -> int:
         (REORDERING_BYTES, attention.rope.interleaved),
         (CAPPED_ATTENTION_BYTES, bool(attention.score_cap)),
         (REPEAT_KV_BYTES, attention.kv_heads < attention.heads and not attention.score_cap),
-        (NORM_BYTES, 2 * (attention.qk_norm + attention.post_norm)),
+        (NORM_BYTES, 2 * (attention.qk_norm + attention.post_norm) + attention.v_norm),
+        (FACTOR_BYTES, mlp.output_scale),
         (FACTOR_BYTES, 2 * ((attention.residual_scale != 1) + attention.post_norm)),
+        (FACTOR_BYTES, 4 * bool(attention.temperature)),
         (EXPERTS_BYTES, isinstance(mlp, MoE)),
     ]
     return BLOCK_BYTES + sum(size * count for size, count in parts)

@@ -10,7 +10,13 @@ from converters.checkpoint.source import Source
 from converters.files import read_json
 from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix, small_constant
-from converters.openvino.header import ACTIVATIONS, ROUTING, attention_at, graph_fields
+from converters.openvino.header import (
+    ACTIVATIONS,
+    ROUTING,
+    attention_at,
+    graph_fields,
+    is_residual_add,
+)
 from converters.readback import header
 from converters.readback.contents import Contents, folder_templates, plain_tensor
 from converters.readback.roles import Op, identify_tensors
@@ -60,6 +66,9 @@ def _single_op(node: ov.Node, inputs: Sequence[frozenset[Op]], hidden: int) -> O
         return Op("norm", inputs, plain_tensor(ones))
     if op_type in ("Add", "Multiply"):
         for vector in map(small_constant, inputs_of(node)):
+            scales_stream = op_type == "Multiply" and any(map(is_residual_add, inputs_of(node)))
+            if vector is not None and vector.size == 1 and scales_stream:
+                return Op("output_scale", [inputs[0] | inputs[1]], plain_tensor(vector.ravel()))
             if vector is not None and vector.size > 1:
                 values, sources = plain_tensor(vector.ravel()), inputs[0] | inputs[1]
                 if op_type == "Multiply" and any(map(_is_rms_norm, inputs_of(node))):

@@ -44,6 +44,7 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
     beam_idx = _input("beam_idx", 1, ov.Type.i32)
     batch = ops.gather(ops.shape_of(input_ids), _ints(0), 0)
     mask_for = cache(partial(_mask, input_ids, attention_mask))
+    query_scales = cache(partial(_query_scales, position_ids))
     rope_tables = {rope: _rope_tables(rope, position_ids) for rope in decoder.ropes}
     fused, shapes = fused_with(modules), decoder.shapes()
     sinks = []  # the nodes that store the KV cache
@@ -73,17 +74,18 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
             projected.update(zip(names, project(x, names, biased), strict=True))
         return projected.pop(name)
 
-    def norm(x: Node, name: str, rank: int = 3) -> Node:
+    def normalized(x: Node, rank: int) -> Node:
         mean_square = ops.reduce_mean(ops.power(x, _scalar(2, rank)), _ints(-1), keep_dims=True)
         root = ops.sqrt(ops.add(mean_square, _scalar(decoder.epsilon, rank)))
-        normed = ops.multiply(x, ops.divide(_scalar(1, rank), root))
+        return ops.multiply(x, ops.divide(_scalar(1, rank), root))
+
+    def norm(x: Node, name: str, rank: int = 3) -> Node:
+        normed = normalized(x, rank)
         return ops.multiply(constant([name], *[1] * (rank - 1), -1), normed)
 
-    def split_heads(x: Node, layer: Attention, name: str, count: int, normed: bool) -> Node:
+    def split_heads(x: Node, layer: Attention, name: str, count: int) -> Node:
         output = linear(x, name, layer.qkv_bias)
-        split = ops.reshape(output, _ints(0, 0, count, layer.head_size), special_zero=True)
-        split = norm(split, f"{name}_norm", 4) if normed else split
-        return ops.transpose(split, _ints(*HEADS_FIRST))
+        return ops.reshape(output, _ints(0, 0, count, layer.head_size), special_zero=True)
 
     def cached(new: Node, layer: Attention, index: int, part: str) -> Node:
         """Append new keys or values to the cache, and return all of them."""
@@ -99,11 +101,17 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
         return present
 
     def attention(x: Node, layer: Attention, index: int) -> Node:
-        q = split_heads(x, layer, f"{index}.q", layer.heads, layer.qk_norm)
-        k = split_heads(x, layer, f"{index}.k", layer.kv_heads, layer.qk_norm)
-        v = split_heads(x, layer, f"{index}.v", layer.kv_heads, False)
+        q = split_heads(x, layer, f"{index}.q", layer.heads)
+        k = split_heads(x, layer, f"{index}.k", layer.kv_heads)
+        v = k if layer.k_eq_v else split_heads(x, layer, f"{index}.v", layer.kv_heads)
+        if layer.qk_norm:
+            q, k = norm(q, f"{index}.q_norm", 4), norm(k, f"{index}.k_norm", 4)
+        v = normalized(v, 4) if layer.v_norm else v
+        q, k, v = (ops.transpose(each, _ints(*HEADS_FIRST)) for each in (q, k, v))
         if layer.rope.size:
             q, k = (_rotate(layer, each, rope_tables[layer.rope]) for each in (q, k))
+        if layer.temperature:
+            q = ops.multiply(q, query_scales(*layer.temperature))
         keys, values = cached(k, layer, index, "key"), cached(v, layer, index, "value")
         attend = _capped_attention if layer.score_cap else _fused_attention
         output = attend(layer, q, keys, values, mask_for(layer.window))
@@ -144,6 +152,8 @@ def decoder_model(decoder: Decoder, tensors: Tensors, spill: Spill, modules: Mod
             if layer.post_norm:
                 update = norm(update, f"{index}.{layer.output_norm}")
             residual = ops.add(residual, _scale(update, layer.residual_scale))
+            if layer.output_scale:
+                residual = ops.multiply(residual, constant([f"{index}.output_scale"], 1, 1, 1))
     x = norm(residual, "final_norm")
     logits = matmul(x, table, "head") if decoder.tied else linear(x, "head")
     logits = _soft_cap(logits, 1 / decoder.logit_divisor, decoder.logit_cap)
@@ -258,6 +268,13 @@ def _window_mask(window: int, input_ids: Node, attention_mask: Node) -> Node:
 
 def _padding_mask(attention_mask: Node) -> Node:
     return ops.convert(ops.unsqueeze(attention_mask, _ints(1, 2)), ov.Type.boolean)
+
+
+def _query_scales(position_ids: Node, beta: float, length: int) -> Node:
+    """Return the factor of each token's query, as [batch, 1, new tokens, 1]."""
+    spans = ops.divide(position_ids, ops.constant(np.int64(length)))
+    logs = ops.log(ops.add(ops.convert(spans, ov.Type.f32), _scalar(1)))
+    return ops.unsqueeze(ops.add(_scale(logs, beta), _scalar(1)), _ints(1, 3))
 
 
 def _rope_tables(rope: Rope, position_ids: Node) -> list[Node]:

@@ -11,7 +11,13 @@ from openvino._offline_transformations import paged_attention_transformation
 
 from converters.openvino.constants import inputs_of, small_constant
 from converters.openvino.engine import model_inputs
-from converters.readback.header import Fields, HeaderField, rope_fields, window_field
+from converters.readback.header import (
+    Fields,
+    HeaderField,
+    rope_fields,
+    temperature_field,
+    window_field,
+)
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import MLP, Attention, MoE
 from quantizers.model.rope import Rope
@@ -48,6 +54,7 @@ def graph_fields(model: ov.Model, decoder: Decoder, context: int) -> Fields:
     attentions = list(filter(None, map(attention_at, nodes)))
     for node in nodes:
         yield from _node_fields(node, decoder)
+    yield temperature_field(any(node.get_type_name() == "Log" for node in nodes), decoder)
     yield from _residual_fields(model, decoder)
     yield from _rope_fields(model, attentions, layers, context)
     for index, (attention, layer) in enumerate(zip(attentions, layers, strict=False)):
@@ -81,7 +88,7 @@ def _node_fields(node: ov.Node, decoder: Decoder) -> Fields:
 
 
 def _residual_fields(model: ov.Model, decoder: Decoder) -> Fields:
-    sums = [inputs_of(node) for node in model.get_ordered_ops() if _is_residual_add(node)]
+    sums = [inputs_of(node) for node in model.get_ordered_ops() if is_residual_add(node)]
     yield HeaderField("the embedding's scale", _scaled(sums[0][0])[1], decoder.embedding_scale)
     for index, (_, update) in enumerate(sums):
         name = f"block {index // 2}: the residual scale"
@@ -91,7 +98,7 @@ def _residual_fields(model: ov.Model, decoder: Decoder) -> Fields:
     yield HeaderField("the logits' softcap", cap, decoder.logit_cap)
 
 
-def _is_residual_add(node: ov.Node) -> bool:
+def is_residual_add(node: ov.Node) -> bool:
     if node.get_type_name() != "Add" or node.get_output_partial_shape(0).rank != 3:
         return False
     computed = all(small_constant(side) is None for side in inputs_of(node))

@@ -73,6 +73,12 @@ def window_field(name: str, window: int | None, context: int, source: int | None
     return HeaderField(f"{name}: the attention span", actual, expected)
 
 
+def temperature_field(has_log: bool, decoder: Decoder) -> HeaderField:
+    """No text is long enough to show this feature. A graph takes a logarithm for nothing else."""
+    expected = any(layer.temperature for layer in decoder.layers(Attention))
+    return HeaderField("whether queries are scaled by position", has_log, expected)
+
+
 def rope_fields(
     origin: str, rope: Rope, context: int, cos_sin: Callable[[int], list[NDArray[Any]]]
 ) -> Fields:
@@ -137,7 +143,7 @@ def config_fields(folder: Path, source: Source) -> Fields:
 def _position_fields(config: Config, decoder: Decoder) -> Fields:
     """Yield the sliding window and RoPE of each kind of block, as transformers reads them."""
     stated, origin = family_of(config, None).describe(config), f"{config.origin}: "
-    fraction = decoder.global_rope.size / decoder.common(Attention, "head_size")
+    fraction = decoder.global_rope.size / decoder.global_attention.head_size
     values = (config.section("rope_parameters") or config).values
     yield from optional_fields(origin, values, {"partial_rotary_factor": (fraction,)})
     pairs = zip(stated.layers(Attention), decoder.layers(Attention), strict=False)

@@ -5,12 +5,16 @@ It follows the graph's edges. Names differ between exporters, and do not show ho
 
 from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Literal
 
 from converters.readback.contents import FileTensor
 from quantizers.model.decoder import Decoder
+from quantizers.model.layers import Attention
 
-OpKind = Literal["lookup", "norm", "scale", "matmul", "bias", "attention", "activation"]
+OpKind = Literal[
+    "lookup", "norm", "scale", "matmul", "bias", "attention", "activation", "output_scale"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +45,10 @@ def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTenso
     # This finds each op that reads a single other op, by its own kind and that input.
     after = {(s.kind, *s.inputs[0]): s for s in ops if s.inputs and len(s.inputs[0]) == 1}
 
+    layers = cycle(decoder.layers(Attention))  # surplus blocks are reported by their tensors
     named: list[tuple[str, Op]] = [("embedding", _only(of_kind("lookup"), "embedding"))]
     for index, (attention, down) in enumerate(zip(attentions, downs, strict=True)):
-        roles = dict(_block_roles(attention, outputs[attention], down))
+        roles = dict(_block_roles(next(layers), attention, outputs[attention], down))
         for output, norm in (("o", "attn_post_norm"), ("down", "ffn_post_norm")):
             if bias := after.get(("bias", roles[output])):
                 roles[f"{output}_bias"] = bias
@@ -53,6 +58,7 @@ def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTenso
             if op not in roles.values() and roles["ffn_norm"] in _nearest(op, "norm"):
                 roles["router"] = op
         named += [(f"{index}.{role}", op) for role, op in roles.items()]
+    named += [(f"{index}.output_scale", op) for index, op in enumerate(of_kind("output_scale"))]
     named += [("final_norm", _producer(head, "norm")), ("head", head)]
 
     fused: dict[Op, list[str]] = {}
@@ -66,15 +72,21 @@ def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTenso
     return tensors
 
 
-def _block_roles(attention: Op, o: Op, down: Op) -> Iterator[tuple[str, Op]]:
+def _block_roles(layer: Attention, attention: Op, o: Op, down: Op) -> Iterator[tuple[str, Op]]:
     """Yield the role and the op of a block's tensors, walking back from `o` and `down`."""
+    previous = None
     for role, candidates in zip("qkv", attention.inputs, strict=False):
         # Where the three are one fused matmul, only the first input need be given.
         op = _only(candidates or attention.inputs[0], f"{role} in a block")
         if op.kind == "norm":
-            yield f"{role}_norm", op
+            if role != "v" or (op.tensor and (op.tensor.values() != 1).any()):
+                yield f"{role}_norm", op
             op = _only(op.inputs[0], f"{role} before its norm")
-        op = yield from _projection(role, op)
+        if role in layer.input_projections:
+            op = yield from _projection(role, op)
+        elif op is not previous:
+            raise ValueError("its values do not come from its keys' matrix")
+        previous = op
     yield "attn_norm", _producer(op, "norm")
     yield "o", o
     activation = _producer(down, "activation")

@@ -19,6 +19,7 @@ from converters.tokenizer.vocabulary import added_token_strings, decode_tokens
 # Some templates print the date. Calibration texts must not depend on the day of the build.
 FIXED_DATE = date(2025, 1, 1)
 GREETING = [{"role": "user", "content": "Hello"}]
+REQUEST = [{"role": "user", "content": "Write a text."}]
 CHAT: Messages = [
     {"role": "user", "content": "Hello, who are you?"},
     {"role": "assistant", "content": "I am a model."},
@@ -45,6 +46,14 @@ class Tokenizer:
     cleans_up_spaces: bool = False  # clean_up_tokenization_spaces, which artifacts omit
     named_templates: Mapping[str, str] = field(default_factory=dict)  # such as tool_use
     padding_side: str | None = None  # if the checkpoint states one
+    chat_only: bool = False  # the model predicts text well only within a reply
+
+    @cached_property
+    def text_prefix(self) -> tuple[int, ...]:
+        """Return the ids that go before a passage of calibration or validation text."""
+        if not (self.chat_only and self.accepts(REQUEST)):
+            return self.prefix
+        return tuple(self.encode(self.render_chat(REQUEST)))
 
     @cached_property
     def supports_chat(self) -> bool:

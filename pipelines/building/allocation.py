@@ -88,7 +88,7 @@ def mix_solver(job: Job, model: FloatModel, sequences: Tensor | None) -> MixForB
         return model_klds(model, job.target.method, candidates, sequences, smoothed, tokens)
 
     def solve(budget: int) -> Mix:
-        if job.may_smooth:
+        if job.may_smooth and (job.target.smoothing or not model.on_lattice):
             mix = best_mix(choices, klds(smoothed=True), budget)
             if job.quant_config(model.decoder, mix.qtypes).smoothed:
                 return mix

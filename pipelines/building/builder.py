@@ -103,7 +103,7 @@ def build_target(
             qtypes, search = search_mix(plan, job, model, sequences, folder)
         else:
             qtypes = shared.qtypes.get(job.name) or allocate_bits(plan, job, model, sequences)
-        config = job.quant_config(model.decoder, qtypes)
+        config = job.quant_config(model.decoder, qtypes, model.on_lattice)
         # 3. Quantization. After a shared pass only the head is left. An uncalibrated method does
         # no work here: it quantizes each tensor when the writer reads it.
         tensors = quantize(model, config, sequences)

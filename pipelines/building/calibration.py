@@ -72,7 +72,7 @@ def _distillation_prompts(plan: Plan, count: int, length: int) -> list[SeedPromp
     """Shuffle seed prompts with whole sequences of the recipe's text that are still unused."""
     tokenizer = plan.model.source.tokenizer
     ids = plan.text_split.distillation.flatten().tolist() if plan.text_split else []
-    own = cut_sequences(ids, tokenizer.prefix, min(count, len(ids) // length), length).tolist()
+    own = cut_sequences(ids, tokenizer.text_prefix, min(count, len(ids) // length), length).tolist()
     prompts = [*((each, 1.0) for each in own), *seed_prompts(tokenizer, count - len(own), length)]
     return Random(SEED).sample(prompts, count)
 
@@ -84,7 +84,7 @@ def default_sequences(model: Model, samples: int, context: int) -> Tensor:
         length = min(context, SAMPLE_TOKENS)
         parts = _generate(model, seed_prompts(tokenizer, ceil(missing / length), length), length)
         ids += torch.cat([part["ids"] for part in parts]).flatten().tolist()
-    return cut_sequences(ids, tokenizer.prefix, samples, context)
+    return cut_sequences(ids, tokenizer.text_prefix, samples, context)
 
 
 def _generate(

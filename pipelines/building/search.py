@@ -59,7 +59,7 @@ def search_mix(
 
     def run_trial(mix: Mix, text: ScoringText) -> tuple[int, float]:
         artifact, reference = job.artifact(folder), source_reference(plan.model, text)
-        config = job.quant_config(model.decoder, mix.qtypes)
+        config = job.quant_config(model.decoder, mix.qtypes, model.on_lattice)
         tensors = quantize(model, config, sequences)
         data = distillation_data(plan, job, config, sequences)
         tensors, _ = distill(model, config, tensors, data)

@@ -42,7 +42,9 @@ def quantize_together(plan: Plan, jobs: Sequence[Job], blocks: range | None = No
         sequences = calibration_sequences(plan, group[0])
         assert sequences is not None
         qtypes |= {job.name: allocate_bits(plan, job, model, sequences) for job in group}
-        configs = (job.quant_config(model.decoder, qtypes[job.name]) for job in group)
+        configs = (
+            job.quant_config(model.decoder, qtypes[job.name], model.on_lattice) for job in group
+        )
         if calibrated := [config for config in configs if config.calibrated]:
             quantize_blocks(model, calibrated, sequences, blocks)
     return SharedPass(qtypes, time.monotonic() - started)

@@ -33,6 +33,7 @@ def inputs_hash(plan: Plan, job: Job) -> str:
     target = job.target.model_copy(update={"kld_limit": None})
     inputs: list[object] = [plan.source_hash, source.name, source.card, target, build_version()]
     inputs.append(extra_input_hashes(job.extra_inputs, model.cache))
+    inputs += plan.model.draft_hashes
     if job.file.vision:
         inputs.append(plan.model.vision_digest)
     if job.calibrated:

@@ -46,9 +46,10 @@ def seed_prompts(tokenizer: Tokenizer, count: int, length: int) -> list[SeedProm
     A prompt is a passage's first few tokens, or a chat's first user message. Some templates put a
     long system prompt before that. It loses its start, so that the answer gets half the length.
     """
-    prompts, prefix = [], len(tokenizer.prefix)
+    prompts = []
     for genre, text in passages()[:count]:
         ids = _encode(tokenizer, genre, text.split(TURN_SEPARATOR)[:1])
+        prefix = len(tokenizer.prefix if genre == "chats" else tokenizer.text_prefix)
         opening = ids[prefix:][-length // 2 :] if genre == "chats" else ids[prefix:][:PROMPT_TOKENS]
         prompts.append((ids[:prefix] + opening, GENRES[genre][1]))
     return list(islice(cycle(prompts), count))
@@ -61,4 +62,4 @@ def _encode(tokenizer: Tokenizer, genre: str, turns: list[str]) -> list[int]:
         with suppress(MessagesRefusedError):
             text = tokenizer.render_chat(messages, add_generation_prompt=len(turns) == 1)
             return tokenizer.encode(text)
-    return [*tokenizer.prefix, *tokenizer.encode("\n\n".join(turns))[:MAX_PASSAGE_TOKENS]]
+    return [*tokenizer.text_prefix, *tokenizer.encode("\n\n".join(turns))[:MAX_PASSAGE_TOKENS]]

@@ -153,7 +153,8 @@ def fetch_metadata(repo: str, revision: str | None) -> shards.Folder:
             path = fetch(entry) if entry.endswith(".json") else folder / entry
             weight_files += shards.shard_names(path)
             if wrapper and wrapper.describe_vision:
-                weight_files = sorted({*weight_files, *shards.shard_names(path, vision=True)})
+                weight_files += shards.shard_names(path, shards.VISION_MODULES)
+            weight_files = sorted({*weight_files, *shards.shard_names(path, shards.DRAFT_MODULES)})
         absent = [name for name in weight_files if name in files and not (folder / name).is_file()]
         with ThreadPoolExecutor(8) as pool:
             headers = pool.map(partial(_fetch_header, repo, folder.name), absent)

@@ -41,7 +41,8 @@ from pipelines.store.scratch import scratch_tensor
 from quantizers.kernels.matmul import fast_dtype
 from quantizers.model.forward import Weights
 
-BACKEND_FIELDS = ("backend", "original_backend")
+# A tokenizer's backends are hashed as text, and the last field follows from the family.
+UNHASHED_FIELDS = ("backend", "original_backend", "chat_only")
 # Publishers append these suffixes to the name of a quantized copy of a model.
 _QUANT_SUFFIX = re.compile(r"([-_.](unsloth|bnb|gptq|awq|nf4|int[48]|[48]-?bits?))+$", re.I)
 
@@ -117,11 +118,17 @@ class Model:
         return digest(vision.encoder, [remembered_hash(self.cache, path) for path in vision.files])
 
     @cached_property
+    def draft_hashes(self) -> list[str]:
+        """Return the hashes of the files that hold a draft head, which the fingerprint may lack."""
+        files = self.source.draft.saved.files if self.source.draft else ()
+        return [remembered_hash(self.cache, path) for path in files]
+
+    @cached_property
     def tokenizer_digest(self) -> str:
         """Return a hash of everything in the tokenizer, including its chat templates."""
         tokenizer = self.source.tokenizer
         backends = [t.to_str() for t in (tokenizer.backend, tokenizer.original_backend) if t]
-        others = (field.name for field in fields(tokenizer) if field.name not in BACKEND_FIELDS)
+        others = (field.name for field in fields(tokenizer) if field.name not in UNHASHED_FIELDS)
         return digest(backends, [getattr(tokenizer, name) for name in others])
 
 

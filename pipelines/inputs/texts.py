@@ -60,11 +60,16 @@ def text_sequences(
         )
     # The prefix counts as the start of the text, as in llama-perplexity.
     count = min(most, len(ids) // context)
-    return cut_sequences([*tokenizer.prefix, *ids], tokenizer.prefix, count, context)
+    return cut_sequences([*tokenizer.text_prefix, *ids], tokenizer.text_prefix, count, context)
 
 
 def cut_sequences(ids: Sequence[int], prefix: Sequence[int], samples: int, context: int) -> Tensor:
     """Cut ids into sequences, and overwrite the start of each with the prefix."""
+    if len(prefix) > max(2, context // 2):
+        raise InputError(
+            f"This model's texts start with {len(prefix)} tokens of its chat template, which fill "
+            f"most of a context of {context}. Raise context to {2 * len(prefix)} or more."
+        )
     sequences = torch.tensor(ids[: samples * context], dtype=torch.int64).view(samples, context)
     sequences[:, : len(prefix)] = torch.tensor(prefix, dtype=torch.int64)
     return sequences

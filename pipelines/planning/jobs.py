@@ -1,6 +1,6 @@
 """This module plans one target. A Job is a target with all that headers tell about its files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from math import prod, sqrt
 from pathlib import Path
@@ -25,6 +25,7 @@ from quantizers.methods.method import Calibrated, Method, uncalibrated_layers
 from quantizers.methods.smoothing import is_smoothed, mean_bits
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import MoE
+from quantizers.qtypes.lattice import LATTICE
 from quantizers.qtypes.qtype import QuantType
 
 MAX_TRIALS = 5  # on held-out text, in a search for `max_kld`
@@ -99,10 +100,18 @@ class Job:
         is_halved = self.target.effort == "fast" and not decoder.layers(MoE)
         return SENSITIVITY_TOKENS // 2 if is_halved else SENSITIVITY_TOKENS
 
-    def quant_config(self, decoder: Decoder, qtypes: Mapping[str, QuantType]) -> QuantConfig:
-        smoothed = self.method and is_smoothed(self.method, decoder, qtypes, self.target.smoothing)
-        repairs = self.may_have_stream and mean_bits(decoder, qtypes) < OWN_STREAM_BELOW_BITS
-        return QuantConfig(self.target.method, qtypes, bool(smoothed), own_stream=repairs)
+    def quant_config(
+        self, decoder: Decoder, qtypes: Mapping[str, QuantType], on_lattice: Set[str] = frozenset()
+    ) -> QuantConfig:
+        """Matrices that are `on_lattice` keep their values, so smoothing must not move them."""
+        method, smoothing = self.method, self.target.smoothing
+        recovered = (
+            () if smoothing else tuple(n for n in sorted(on_lattice) if qtypes.get(n) == LATTICE)
+        )
+        smoothed = method and not recovered and is_smoothed(method, decoder, qtypes, smoothing)
+        rounded = {name: qtype for name, qtype in qtypes.items() if name not in recovered}
+        repairs = self.may_have_stream and mean_bits(decoder, rounded) < OWN_STREAM_BELOW_BITS
+        return QuantConfig(self.target.method, qtypes, bool(smoothed), repairs, recovered)
 
     @property
     def vision_bytes(self) -> int:

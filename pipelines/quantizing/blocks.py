@@ -111,11 +111,13 @@ def _pass_target(
 ) -> PassTarget:
     """A target with a quantized stream repeats all the blocks from its last checkpoint on."""
     assert config.calibrated
+    # To the pass, a matrix that keeps its values is a float one.
+    qtypes = {name: qtype for name, qtype in config.qtypes.items() if name not in config.recovered}
     if not config.own_stream:
-        return PassTarget(config.calibrated, config.qtypes, missing)
+        return PassTarget(config.calibrated, qtypes, missing, kept=config.recovered)
     stream, first = _restore_stream(model, sequences, locked, min(missing), mapped)
     blocks = range(first, len(model.decoder.blocks))
-    return PassTarget(config.calibrated, config.qtypes, blocks, stream)
+    return PassTarget(config.calibrated, qtypes, blocks, stream, config.recovered)
 
 
 def _run_pass(

@@ -16,9 +16,11 @@ class QuantConfig:
     qtypes: Mapping[str, QuantType]  # the other tensors stay float
     smoothed: bool
     own_stream: bool = False  # it has a quantized stream, so layers repair earlier layers' errors
+    recovered: tuple[str, ...] = ()  # these lie on their type's lattice, so no method rounds them
 
     @property
     def calibrated(self) -> Calibrated | None:
-        if not (self.qtypes and (method := method_named(self.method))):
+        rounds = len(self.qtypes) > len(self.recovered)
+        if not (rounds and (method := method_named(self.method))):
             return None
         return method.calibrated if self.smoothed else method.unsmoothed or method.calibrated

@@ -16,6 +16,7 @@ from quantizers.allocation.estimates import matrix_klds, relative_error
 from quantizers.allocation.sensitivity import SENSITIVITY_TOKENS, Sensitivity, sensitivities
 from quantizers.kernels.matmul import layer_matmul
 from quantizers.methods import method_named
+from quantizers.qtypes.lattice import LATTICE
 from quantizers.qtypes.qtype import QuantType
 
 
@@ -35,6 +36,16 @@ def model_klds(
     assert method
 
     def estimate(name: str, qtypes: Sequence[QuantType], measured: Part | None) -> list[float]:
+        exact = LATTICE if name in model.on_lattice and not smoothed else None
+        klds = estimate_rounded(name, qtypes, measured)
+        # What is left is the engine's rounding of the inputs, which no wider type would lessen.
+        return [
+            min(klds) if qtype == exact else kld for qtype, kld in zip(qtypes, klds, strict=True)
+        ]
+
+    def estimate_rounded(
+        name: str, qtypes: Sequence[QuantType], measured: Part | None
+    ) -> list[float]:
         if measured is None:
             return [relative_error(model.weight(name), qtype) for qtype in qtypes]
         # A matrix adds up its uses: each expert's slice, or a tied embedding's use as the head.

@@ -27,6 +27,7 @@ class FloatModel:
     dtype: torch.dtype  # for matmuls
     cache: Path
     fits_on_gpu: Callable[[int], bool]  # whether so many more bytes can stay on the device
+    on_lattice: frozenset[str] = frozenset()  # the matrices that QAT has left on Q4_0's lattice
 
     @property
     def cache_key(self) -> object:

@@ -11,6 +11,7 @@ from pipelines.quantizing.config import QuantConfig
 from pipelines.quantizing.model import FloatModel
 from pipelines.store.cached_tensors import Part, cached_tensors
 from quantizers.methods import method_named
+from quantizers.qtypes.lattice import recover
 from quantizers.qtypes.packing import flattened, unflattened
 from quantizers.qtypes.qtype import Stored, Tensors
 
@@ -28,6 +29,8 @@ def quantize(model: FloatModel, config: QuantConfig, sequences: Tensor | None) -
     def read_tensor(name: str) -> Stored:
         if name not in qtypes:
             return stored[name] if name in stored else model.weight(name)
+        if name in config.recovered:
+            return recover(model.weight(name))
         if f"{name}:scales" in stored:
             return unflattened(stored, name, qtypes[name])
         # The method is not calibrated, or this is an untied embedding, which has no inputs.
@@ -41,7 +44,7 @@ def _quantize_head(
 ) -> Part:
     """The head is calibrated on the float stream, so all targets that give it one type share it."""
     method, qtype = config.calibrated, config.qtypes.get(model.decoder.head)
-    if not (method and qtype):
+    if not (method and qtype) or model.decoder.head in config.recovered:
         return {}
 
     def compute() -> Part:

@@ -12,7 +12,6 @@ from pipelines.recipe.sections import Validation
 from pipelines.store.manifest import Check
 from quantizers.model.decoder import Decoder
 from quantizers.model.kld import mean_kld
-from quantizers.model.names import in_block
 
 # The highest KLD that passes by default, as a table for `for_bits`. A small model that is quantized
 # by round-to-nearest comes close to it.
@@ -28,7 +27,7 @@ def default_max_kld(decoder: Decoder, contents: Contents | None, max_bits: int) 
     """Return the mean limit over the blocks' weights, counting none as wider than `max_bits`."""
     if contents is None:  # the file could not be read back, so it gets the loosest limit
         return for_bits(DEFAULT_KLD, 0)
-    matrices = [contents.tensors[name] for name in decoder.matrices() if in_block(name)]
+    matrices = [contents.tensors[name] for name in decoder.projections()]
     limits = [for_bits(DEFAULT_KLD, min(matrix.bits, max_bits)) for matrix in matrices]
     return round(fmean(limits, [math.prod(matrix.shape) for matrix in matrices]), 3)
 

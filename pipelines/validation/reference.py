@@ -79,13 +79,13 @@ def scoring_text(source: Source, settings: Validation, folder: Path = SHIPPED) -
     kinds = tuple(sorted(islice(cycle(KINDS), settings.samples), key=KINDS.index))
     parts = []
     for kind in dict.fromkeys(kinds):
-        ids = [*tokenizer.prefix, *tokenizer.encode(read_text(folder / f"{kind}.txt"))]
+        ids = [*tokenizer.text_prefix, *tokenizer.encode(read_text(folder / f"{kind}.txt"))]
         if len(ids) < kinds.count(kind) * context:
             raise InputError(
                 f"The built-in validation text is too short for {settings.samples} samples of "
                 f"{context}. Lower them, or name a text of your own."
             )
-        parts.append(cut_sequences(ids, tokenizer.prefix, kinds.count(kind), context))
+        parts.append(cut_sequences(ids, tokenizer.text_prefix, kinds.count(kind), context))
     return ScoringText("built-in (model-written)", torch.cat(parts), kinds)
 
 

@@ -35,7 +35,7 @@ def text_inputs(tokenizer: Tokenizer, limits: TextLimits) -> TextInputs:
     """Return the inputs on which to test an engine that has these limits."""
     return TextInputs(
         texts=[*TEXTS, *_added_token_texts(tokenizer, limits)],
-        id_sequences=[*map(tokenizer.encode, TEXTS), *_vocabulary_ids(tokenizer, limits.hidden)],
+        id_sequences=[*map(tokenizer.encode, TEXTS), *_vocabulary_ids(tokenizer, limits)],
         whitespace_texts=_whitespace_texts(tokenizer),
         chats=chat_checks.plain_chats(tokenizer),
         tool_chats=chat_checks.tool_chats(tokenizer),
@@ -99,19 +99,20 @@ def _added_token_texts(tokenizer: Tokenizer, limits: TextLimits) -> list[str]:
     return texts
 
 
-def _vocabulary_ids(tokenizer: Tokenizer, special: re.Pattern[str] | None) -> list[list[int]]:
+def _vocabulary_ids(tokenizer: Tokenizer, limits: TextLimits) -> list[list[int]]:
     """Return every id of the vocabulary, in sequences that decode to valid UTF-8.
 
     Each sequence starts with a letter, since engines drop a space at the start, and some also after
-    a special token. A token that the engine may treat as `special` gets a sequence of its own.
+    a special token. A token that the engine may treat as special gets a sequence of its own.
     """
-    vocab, letter = tokenizer.token_bytes, tokenizer.encode("a")
+    vocab, letter, special = tokenizer.token_bytes, tokenizer.encode("a"), limits.hidden
+    printed = set(map(tokenizer.backend.token_to_id, limits.printed))
     byte_ids = {data[0]: index for index, data in enumerate(vocab) if len(data) == 1}
     sequences, silent, maybe_special = [[*letter]], [*letter], []
     for index, data in enumerate(vocab):
         if len(sequences[-1]) > IDS_PER_DECODE:
             sequences.append([*letter])
-        if index == tokenizer.unk or 0 in data:  # engines return C strings
+        if index == tokenizer.unk or index in printed or 0 in data:  # engines return C strings
             continue
         if not data:
             silent.append(index)

@@ -37,7 +37,7 @@ from quantizers.model.forward import (
 from quantizers.model.layers import Layer, MoE
 from quantizers.model.params import Params, gradient_probes, rms_norm
 from quantizers.model.sampling import draw
-from quantizers.model.state import BlockState, backward
+from quantizers.model.state import IDS, BlockState, backward
 
 # This is less than gptq's own damping, part of which only guards against overfitting.
 DAMPING = 0.2
@@ -106,20 +106,27 @@ def sensitivities(
             position -= 1
             inputs = checkpoints[position].to(grad.device)
             if isinstance(layer, MoE):
-                by_role = _measure_experts(layer, params, inputs.residual, grad)
+                by_role = _measure_experts(layer, params, inputs, grads)
             else:
                 by_role = _measure_layer(layer, params, inputs, grads)
             measured |= {f"{index}.{role}": each for role, each in by_role.items()}
         tick()
 
-    # An error in an embedding's row is added to the residual stream wherever its token occurs. So
-    # the squared gradients there give the factors, summed by token and by channel.
-    squares = grad.flatten(0, 1).square() * decoder.embedding_scale**2
-    rows = torch.zeros(decoder.vocab).index_add_(0, sequences.flatten(), squares.sum(1).cpu())
+    lookup = _lookup_sensitivity(decoder.vocab, sequences, grad * decoder.embedding_scale)
+    return measured | {"embedding": lookup}
+
+
+def _lookup_sensitivity(vocab: int, ids: Tensor, grads: Tensor) -> Sensitivity:
+    """An error in a table's row is added to the lookup's output wherever its token occurs.
+
+    So the squared gradients there give the factors, summed by token and by channel.
+    """
+    squares = grads.flatten(0, 1).square()
+    rows = torch.zeros(vocab).index_add_(0, ids.flatten().long().cpu(), squares.sum(1).cpu())
     columns = squares.sum(0) / (2 * len(squares) * squares.sum().clamp(min=1e-30))
     rows, columns = rows.expand(2, -1), columns.expand(2, -1)
-    lookup = Sensitivity(rows, columns, torch.ones_like(columns), torch.zeros_like(head.noise))
-    return measured | {"embedding": lookup}
+    noise = columns.new_zeros(2, len(INPUT_GROUPS), columns.shape[1])
+    return Sensitivity(rows, columns, torch.ones_like(columns), noise)
 
 
 def _measure_head(
@@ -150,16 +157,21 @@ def _measure_layer(
 ) -> dict[str, Sensitivity]:
     """Measure a layer's matrices, and move `grads` from its output to its input, in place."""
     out, roles = layer.output_projection, layer.input_projections
-    input_sums = _TokenSums([params[role] for role in roles], smoothed=True)
+    input_sums = _TokenSums([params[role] for role in roles], smoothed=layer.pre_norm)
     output_sums = _TokenSums([params[out]], smoothed=bool(layer.inner_scale_producers()))
     sequences, tokens, _ = inputs.residual.shape
+    table_grads: dict[str, list[Tensor]] = {role: [] for role in layer.tables}
     for row in range(sequences):
-        state, grad = inputs[row, None].requiring_grad(), grads[row, None]
+        state = inputs[row, None].requiring_grad()
         probes = gradient_probes(params, roles, tokens)
+        for role in layer.tables:
+            zeros = state.residual.new_zeros(tokens, params[role].shape[1])
+            probes[f"{role}_bias"] = zeros.requires_grad_()
         with torch.enable_grad():
             normed, inner, shared = layer.inputs(params.replace(probes), state)
-        grad_output = _grad_output(layer, params, inner[0], grad.residual[0])
-        grad_inner = params.matmul(grad_output.to(params[out].dtype), params[out].T)
+        before = BlockState(state.residual, shared)
+        grad, grad_output = _grads_before_update(layer, params, before, inner, grads[row, None])
+        grad_inner = params.matmul(grad_output[0].to(params[out].dtype), params[out].T)
         grad_state, grad_probes = backward(
             BlockState(inner, shared),
             BlockState(grad_inner[None], grad.shared),
@@ -167,42 +179,54 @@ def _measure_layer(
             list(probes.values()),
         )
         squares = (each.float().square() for each in grad_probes)
-        input_sums.add(normed[0], dict(zip(roles, squares, strict=True)))
-        output_sums.add(inner[0], {out: grad_output.square()})
+        input_sums.add(normed[0], dict(zip(roles, squares, strict=False)))
+        output_sums.add(inner[0], {out: grad_output[0].square()})
+        for role, each in zip(layer.tables, grad_probes[len(roles) :], strict=True):
+            table_grads[role].append(each)
         grads[row, None] = replace(grad_state, residual=grad.residual + grad_state.residual)
-    return input_sums.sensitivities() | output_sums.sensitivities()
+    tables = {
+        role: _lookup_sensitivity(len(params[role]), inputs.shared[IDS], torch.stack(each))
+        for role, each in table_grads.items()
+    }
+    return input_sums.sensitivities() | output_sums.sensitivities() | tables
 
 
-def _grad_output(layer: Layer, params: Params, inner: Tensor, grad_residual: Tensor) -> Tensor:
-    """Return the gradient at the output projection's output."""
-    if not layer.post_norm:
-        return grad_residual * layer.residual_scale
-    output = layer.output(params, inner).float().requires_grad_()
+def _grads_before_update(
+    layer: Layer, params: Params, state: BlockState, inner: Tensor, grad: BlockState
+) -> tuple[BlockState, Tensor]:
+    """Go back through `Layer.advance`, to its state and to the output projection's output."""
+    if not (layer.post_norm or layer.output_scale):
+        return grad, grad.residual * layer.residual_scale
+    output, state = layer.output(params, inner).detach().float(), state.requiring_grad()
     with torch.enable_grad():
-        update = layer.update(params, output)
-    return torch.autograd.grad(update, output, grad_residual.to(update))[0]
+        after = layer.advance(params, state, output.requires_grad_())
+    grad_state, (grad_output,) = backward(after, grad, state, [output])
+    return grad_state, grad_output
 
 
 def _measure_experts(
-    layer: MoE, params: Params, residuals: Tensor, grads: Tensor
+    layer: MoE, params: Params, inputs: BlockState, grads: BlockState
 ) -> dict[str, Sensitivity]:
     """Measure some experts, and move `grads` from the layer's output to its input, in place.
 
     Experts are sampled by how much their outputs matter. Each is then measured as a dense MLP whose
     output is multiplied by its routing weights.
     """
-    norm, grad_outputs = params[layer.norm], grads.clone()
+    norm, grad_outputs = params[layer.norm], torch.empty_like(grads.residual)
     routing_weights, importance = [], torch.zeros(len(layer.expert_names), device=norm.device)
-    for residual, grad in zip(residuals, grads, strict=True):
+    for row in range(len(grad_outputs)):
+        state = inputs[row, None].requiring_grad()
         with torch.enable_grad():
-            residual = residual.detach().requires_grad_()
-            normed = layer.normalize(params, residual)
+            normed = layer.normalize(params, state.residual)
             _, weights = layer.route(params, normed)
-            output = layer.update(params, layer.sum_experts(params, normed, weights))
-        grad_residual, grad_weights = torch.autograd.grad(output, [residual, weights], grad)
-        importance += (weights * grad_weights).square_().sum(0)
-        routing_weights.append(weights.detach())
-        grad += grad_residual
+            output = layer.sum_experts(params, normed, weights)
+            after = layer.advance(params, state, output)
+        grad, (grad_weights, grad_output) = backward(
+            after, grads[row, None], state, [weights, output]
+        )
+        grads[row, None], grad_outputs[row] = grad, grad_output[0]
+        importance += (weights * grad_weights)[0].square_().sum(0)
+        routing_weights.append(weights[0].detach())
 
     routed = importance[: layer.num_experts].cpu().double() + 1e-30
     quantiles = (torch.arange(SAMPLED_EXPERTS).double() + 0.5) / SAMPLED_EXPERTS * routed.sum()
@@ -216,7 +240,7 @@ def _measure_experts(
         matrices = {role: w.to(norm.dtype) for role, w in layer.for_expert(index, params).items()}
         grad_expert = BlockState(grad_outputs * torch.stack(routing_weights)[..., index, None])
         expert = params.replace(matrices)
-        by_role = _measure_layer(layer.expert, expert, BlockState(residuals), grad_expert)
+        by_role = _measure_layer(layer.expert, expert, BlockState(inputs.residual), grad_expert)
         for role, each in by_role.items():
             measured[layer.expert_names[index][role]] = replace(each, rows=each.rows * factor)
     return measured

@@ -15,7 +15,7 @@ from torch import Tensor
 from quantizers.kernels.matmul import row_chunks
 from quantizers.model.decoder import Decoder
 from quantizers.model.forward import Weights
-from quantizers.model.names import Shapes, in_block, unsliced
+from quantizers.model.names import Shapes, unsliced
 from quantizers.qtypes.qtype import (
     Quantized,
     QuantType,
@@ -34,10 +34,11 @@ LearnedScales = Mapping[str, Tensor]
 def scale_shapes(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> Shapes:
     """The embedding and the head get no learned scales, since most of their rows see no token."""
     shapes: Shapes = {}
+    projections = decoder.projections()
     for name, shape in decoder.shapes().items():
         if name.endswith("norm"):
             shapes[name] = shape
-        elif in_block(name) and (qtype := qtypes.get(name)):
+        elif name in projections and (qtype := qtypes.get(name)):
             rows, columns = shape[::-1] if qtype.transposed else shape
             span = qtype.super_block or qtype.stored.width(columns)
             shapes[name] = rows, -(-columns // span), 1 + (qtype.offset == "minimum")

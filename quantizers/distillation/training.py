@@ -30,7 +30,6 @@ from quantizers.model.forward import (
     run_block,
     scale_and_cap_derivative,
 )
-from quantizers.model.names import in_block
 from quantizers.model.params import Params, rms_norm
 from quantizers.model.state import BlockState, backward
 from quantizers.qtypes.qtype import QuantType, Stored, Tensors, as_values
@@ -52,7 +51,7 @@ def can_gain(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> bool:
 
 def _mean_bits(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> float:
     """Return the mean width of the blocks' codes. Float matrices lose nothing, and do not count."""
-    counts = {n: prod(s) for n, s in decoder.matrices().items() if in_block(n) and n in qtypes}
+    counts = {n: prod(s) for n, s in decoder.projections().items() if n in qtypes}
     return fmean([qtypes[name].bits for name in counts], list(counts.values())) if counts else inf
 
 

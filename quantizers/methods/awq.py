@@ -49,8 +49,10 @@ def _quantize_dense(
     importance = {layer.output_projection: observed.inner.hessian.diagonal()}
     for pair in (pair for pair in layer.scale_pairs() if not pair.consumer_rows):
         sums = observed.inputs if pair.producer == layer.norm else observed.inner
-        scales = search_scales(floats, pair, sums, qtypes, alphas)
-        floats = fold(floats, pair, scales)
+        scales = torch.ones_like(sums.magnitude)
+        if pair.producer in floats:  # A layer without a norm has nowhere to fold its scales.
+            scales = search_scales(floats, pair, sums, qtypes, alphas)
+            floats = fold(floats, pair, scales)
         diagonal = sums.hessian.diagonal() / pair.for_consumers(scales) ** 2
         importance |= dict.fromkeys(pair.consumers, diagonal)
     return _clip_all(floats, qtypes, importance)

@@ -59,7 +59,7 @@ class FloatLayer:
 
     @property
     def device(self) -> torch.device:
-        return self.params[self.layer.norm].device
+        return self.layer.like(self.params).device
 
     def own_params(self, int8: bool) -> Params:
         """Return `params` with a new matmul, whose noise does not depend on other targets."""
@@ -85,7 +85,7 @@ def run_float_layer(
     The matmuls run in `buffer`'s type, or in int8 where that is faster, whatever the targets are.
     """
     params = load_block((layer,), weights, buffer.dtype, layer_matmul(int8=True))
-    device, shape = params[layer.norm].device, before.residual.shape[:2]
+    device, shape = layer.like(params).device, before.residual.shape[:2]
     has_inner = not isinstance(layer, MoE)
     input_sums = InputSums.zeros(layer.hidden, device, hessians)
     inner_sums = InputSums.zeros(layer.inner_width() if has_inner else 0, device, hessians)

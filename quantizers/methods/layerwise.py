@@ -31,6 +31,7 @@ class PassTarget:
     qtypes: Mapping[str, QuantType]
     blocks: Collection[int]  # those that are to be quantized
     stream: BlockState | None = None  # its quantized stream, as it enters the first of `blocks`
+    kept: Collection[str] = ()  # float matrices that the pass does not change, and need not return
 
 
 def buffer_width(decoder: Decoder, streams: bool) -> int:
@@ -72,6 +73,8 @@ class LayerwisePass:
             streams = self._spare, self.state
             observed = run_float_layer(layer, weights, *streams, self._buffer, hessians)
             for target, result in _quantize_layer(observed, index, targets):
+                for role in [role for role in result if f"{index}.{role}" in target.kept]:
+                    del result[role]
                 # Popping leaves the caller with the only references, so that it can free them.
                 yield target, place, {f"{index}.{role}": result.pop(role) for role in list(result)}
             del observed

@@ -53,6 +53,7 @@ def uncalibrated_layers(decoder: Decoder) -> list[str]:
             type(layer).__name__
             for layer in decoder.all_layers
             if not isinstance(layer, MoE)
-            if layer.matrices().keys() - {*layer.input_projections, layer.output_projection}
+            if layer.matrices().keys()
+            - {*layer.input_projections, layer.output_projection, *layer.tables}
         }
     )

@@ -11,7 +11,6 @@ from math import prod
 
 from quantizers.methods.method import Method
 from quantizers.model.decoder import Decoder
-from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType
 
 # A file is smoothed if the mean width of its blocks' codes is under this.
@@ -30,7 +29,7 @@ def is_smoothed(
 
 def mean_bits(decoder: Decoder, qtypes: Mapping[str, QuantType]) -> float:
     """Return the mean width of a code in the blocks' matrices. Scales are not counted."""
-    counts = {name: prod(shape) for name, shape in decoder.matrices().items() if in_block(name)}
+    counts = {name: prod(shape) for name, shape in decoder.projections().items()}
     bits = sum(
         n * (qtypes[name].bits if name in qtypes else FLOAT_BITS) for name, n in counts.items()
     )

@@ -57,10 +57,13 @@ class Decoder:
         return list(dict.fromkeys(each.rope for each in self.layers(Attention) if each.rope.size))
 
     @property
+    def global_attention(self) -> Attention:
+        """Return the first full attention that has RoPE, or else the first with a window."""
+        return min(self.layers(Attention), key=lambda a: (not a.rope.size, bool(a.window)))
+
+    @property
     def global_rope(self) -> Rope:
-        """Return the RoPE of full attention, or that of sliding-window attention if it has none."""
-        layers = sorted(self.layers(Attention), key=lambda layer: bool(layer.window))
-        return next((layer.rope for layer in layers if layer.rope.size), NO_ROPE)
+        return self.global_attention.rope if self.layers(Attention) else NO_ROPE
 
     @property
     def window(self) -> int | None:
@@ -89,6 +92,16 @@ class Decoder:
     def matrices(self) -> Shapes:
         """Return the shapes of the tensors that may be quantized."""
         return {name: s for name, s in self._named(Layer.matrices).items() if name != "final_norm"}
+
+    def tables(self) -> list[str]:
+        """List the blocks' matrices whose rows are looked up."""
+        blocks = enumerate(self.blocks)
+        return [f"{i}.{role}" for i, block in blocks for layer in block for role in layer.tables]
+
+    def projections(self) -> Shapes:
+        """Return the shapes of the blocks' other matrices."""
+        tables = set(self.tables())
+        return {n: s for n, s in self.matrices().items() if in_block(n) and n not in tables}
 
     def _named(self, shapes_of: Callable[[Layer], Shapes]) -> Shapes:
         named: Shapes = {"embedding": (self.vocab, self.hidden)}

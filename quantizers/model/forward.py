@@ -14,7 +14,7 @@ from quantizers.kernels.matmul import Matmul, chunks, linear
 from quantizers.model.decoder import Block, Decoder
 from quantizers.model.names import unsliced
 from quantizers.model.params import Params, rms_norm, soft_cap
-from quantizers.model.state import BlockState
+from quantizers.model.state import EMBEDDINGS, IDS, BlockState
 
 Weights = Callable[[str], Tensor]  # returns the tensor or expert slice of that name
 Tick = Callable[[], None]  # advances a progress bar
@@ -50,15 +50,19 @@ def in_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype)
 
 
-def initial_state(decoder: Decoder, embeddings: Tensor) -> BlockState:
+def initial_state(decoder: Decoder, ids: Tensor, embeddings: Tensor) -> BlockState:
     """Return the state that enters the first block, given the tokens' rows of the embedding."""
     residual = embeddings.float() * decoder.embedding_scale
-    widths = (item for layer in decoder.all_layers for item in layer.shared_widths().items())
-    return BlockState(residual, {n: residual.new_zeros(*residual.shape[:2], w) for n, w in widths})
+    widths = dict(item for layer in decoder.all_layers for item in layer.shared_widths().items())
+    shared = {name: residual.new_zeros(*ids.shape, width) for name, width in widths.items()}
+    for name, values in ((EMBEDDINGS, residual), (IDS, ids[..., None])):
+        if name in shared:
+            shared[name].copy_(values)
+    return BlockState(residual, shared)
 
 
 def embed(decoder: Decoder, weights: Weights, ids: Tensor) -> BlockState:
-    return initial_state(decoder, weights("embedding")[ids])
+    return initial_state(decoder, ids, weights("embedding")[ids])
 
 
 def embed_in_batches(
@@ -66,10 +70,10 @@ def embed_in_batches(
 ) -> BlockState:
     """Return `embed` of a text whose state may not fit in memory."""
     table = weights("embedding")
-    one_token = initial_state(decoder, table[None, :1])
+    one_token = initial_state(decoder, sequences[:1, :1], table[None, :1])
     state = one_token.map(lambda t: allocate((*sequences.shape, t.shape[-1]), torch.float32))
     for batch in batches(sequences):
-        state[batch] = initial_state(decoder, table[sequences[batch]])
+        state[batch] = initial_state(decoder, sequences[batch], table[sequences[batch]])
     return state
 
 

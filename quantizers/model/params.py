@@ -22,6 +22,10 @@ class Params(dict[str, Tensor]):
         """Apply a matrix with its bias."""
         return self.matmul(x, self[role], self.get(f"{role}_bias"))
 
+    def look_up(self, role: str, ids: Tensor) -> Tensor:
+        """Return a table's rows, plus its bias, which it has only as a gradient probe."""
+        return self[role][ids] + self.get(f"{role}_bias", 0)
+
 
 def gradient_probes(params: Params, roles: Iterable[str], tokens: int) -> dict[str, Tensor]:
     """Give each matrix a bias for each token, whose gradient is that at the matrix's output."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 Shared = dict[str, Tensor]
+# A layer may ask for these two: the stream as it enters the first block, and the ids as floats.
+EMBEDDINGS, IDS = "embeddings", "ids"
 
 
 @dataclass(frozen=True)

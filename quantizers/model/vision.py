@@ -20,7 +20,7 @@ from quantizers.model.rope import Rope
 COLOURS = 3
 
 
-def _with_biases(shapes: Shapes) -> Shapes:
+def with_biases(shapes: Shapes) -> Shapes:
     return shapes | {f"{name}_bias": shape[:1] for name, shape in shapes.items()}
 
 
@@ -28,7 +28,7 @@ def _project(weights: Weights, name: str, x: Tensor) -> Tensor:
     return functional.linear(x, weights(name), weights(f"{name}_bias"))
 
 
-def _squares(grid: Tensor, side: int) -> Tensor:
+def squares(grid: Tensor, side: int) -> Tensor:
     """Cut [rows, columns, width] into squares, and return [squares, side², width] in row order."""
     cut = grid.unflatten(1, (-1, side)).unflatten(0, (-1, side))
     return cut.transpose(1, 2).flatten(0, 1).flatten(1, 2)
@@ -75,16 +75,14 @@ class VisionEncoder(ABC):
             f"{i}.{role}": shape for i in range(self.blocks) for role, shape in block.items()
         }
         positions: Shapes = {"position_embedding": (self.patches_per_side**2, width)}
-        return (
-            positions | _with_biases(shapes | {"final_norm": (width,)}) | self._projector_shapes()
-        )
+        return positions | with_biases(shapes | {"final_norm": (width,)}) | self._projector_shapes()
 
     @torch.no_grad()
     def embeddings(self, weights: Weights, image: Tensor) -> Tensor:
         """Return a row for each token of an image, given as bytes [height, width, colours]."""
         pixels = (image / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)
         grid = len(image) // self.patch_size, image.shape[1] // self.patch_size
-        patches = _squares(pixels, self.patch_size).mT.repeat(1, 1, self.frames).flatten(1)
+        patches = squares(pixels, self.patch_size).mT.repeat(1, 1, self.frames).flatten(1)
         x = _project(weights, "patch", patches) + self._positions(weights, grid)
         extras = []
         for index in range(self.blocks):
@@ -93,7 +91,7 @@ class VisionEncoder(ABC):
             inner = _project(own, "up", self._norm(own, "ffn_norm", x))
             x = x + _project(own, "down", functional.gelu(inner, approximate="tanh"))
             extras += self._extra_outputs(own, index, x.unflatten(0, grid))
-        merged = _squares(self._norm(weights, "final_norm", x).unflatten(0, grid), self.merge)
+        merged = squares(self._norm(weights, "final_norm", x).unflatten(0, grid), self.merge)
         return torch.cat([self._projector(weights, merged), *extras], dim=1)
 
     def _norm(self, weights: Weights, name: str, x: Tensor) -> Tensor:
@@ -183,14 +181,14 @@ class Qwen3VLEncoder(VisionEncoder):
     def _extra_outputs(self, weights: Weights, index: int, x: Tensor) -> list[Tensor]:
         if index not in self.deepstack:
             return []
-        merged = _squares(x, self.merge).flatten(1)
+        merged = squares(x, self.merge).flatten(1)
         return [self._projector(weights, self._norm(weights, "merger_norm", merged))]
 
     def _projector_shapes(self) -> Shapes:
         width = self.merged_width
         merger: Shapes = {"merger_up": (width, width), "merger_down": (self.output, width)}
         own = {"merger_norm": (width,), **merger}
-        return _with_biases(merger | {f"{i}.{r}": own[r] for i in self.deepstack for r in own})
+        return with_biases(merger | {f"{i}.{r}": own[r] for i in self.deepstack for r in own})
 
     def _projector(self, weights: Weights, merged: Tensor) -> Tensor:
         inner = functional.gelu(_project(weights, "merger_up", merged.flatten(1)))

@@ -73,8 +73,9 @@ def compare_block(
 
     # The columns of an input projection must undo the change in its norm.
     for layer in block:
-        norm, source_norm = layer.norm, source(layer.norm)
-        scales = _undoing_scales(actual[norm], source_norm)
+        norm = layer.norm
+        source_norm = source(norm) if layer.pre_norm else torch.ones(layer.hidden)
+        scales = _undoing_scales(actual.get(norm, source_norm), source_norm)
         for name in layer.scale_pairs()[0].consumers:
             weight = source(name)
             fits[name] = fit = _fit(actual[name], weight, stored[unsliced(name)], scales)
@@ -113,6 +114,12 @@ def compare_block(
         product = fits[pair.producer].rows.map(pair.for_consumers).compose(fits[name].rows)
         drifts[layer.norm, name, pair.producer] = product.drift
         violations += channels.check_scales((pair.producer, name), "row", product, min_bits)
+
+    # A table is rounded to nearest, so nothing in it may be scaled.
+    for name in (name for layer in block for name in layer.tables):
+        fits[name] = fit = _fit(actual[name], source(name), stored[name])
+        drifts[name,] = max(fit.rows.drift, fit.columns.drift)
+        violations += channels.check_table_rows(name, fit.rows)
 
     # All other tensors must be unchanged, except that a bias is scaled with its matrix's rows.
     compared = {*fits, *(layer.norm for layer in block)}

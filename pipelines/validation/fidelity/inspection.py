@@ -60,7 +60,8 @@ def inspect(
     decoder, tensors, result = source.decoder, contents.tensors, Inspection()
     adapted, base, min_bits = source.adapted, source.without_adapter, contents.min_bits
     embeddings = (tensors["embedding"].select_rows(each.ids.numpy()).values() for each in replays)
-    states = [initial_state(decoder, each[None]) for each in embeddings]
+    pairs = zip(replays, embeddings, strict=True)
+    states = [initial_state(decoder, each.ids[None], rows[None]) for each, rows in pairs]
     int8_state = states[0] if states else None
     for index, block in enumerate(decoder.blocks):
         stored, params = {}, Params({})
@@ -145,8 +146,8 @@ def _run_block_in_int8(
         x = _round_to_int8(layer.normalize(params, state.residual), group)
         inner = layer.inner(params, x, shared := dict(state.shared))
         inner = _round_to_int8(inner, stored[layer.output_projection].activation_group)
-        update = layer.update(params, layer.output(params, inner))
-        state = BlockState(state.residual + update, shared)
+        output = layer.output(params, inner)
+        state = layer.advance(params, BlockState(state.residual, shared), output)
     return state
 
 

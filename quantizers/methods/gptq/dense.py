@@ -35,11 +35,11 @@ def quantize_dense(
 
     # All requests share the smoothing scales: those of the norm's output, and those between a
     # projection such as `up` and the output projection. Only AWQ passes scales through attention.
-    scales = norm_scales(observed.inputs.squares, originals.values(), smooth)
+    scales = norm_scales(observed.inputs.squares, originals.values(), smooth and layer.pre_norm)
     producers = layer.inner_scale_producers()
     inner_scales = smoothing_scales(observed.inner.squares, [out_weight], smooth and any(producers))
     row_scales = dict.fromkeys(producers, inner_scales)
-    vectors: QuantizedLayer = {layer.norm: weights(layer.norm) / scales}
+    vectors: QuantizedLayer = {layer.norm: weights(layer.norm) / scales} if layer.pre_norm else {}
     for bias in (f"{role}_bias" for role in producers if f"{role}_bias" in observed.params):
         vectors[bias] = weights(bias) / inner_scales
 
@@ -84,7 +84,7 @@ def quantize_dense(
             params = dequantize_projections(stored, params, inners.dtype, inner_scales, {})
             for batch in batches(inners, observed.device):
                 output = layer.output(params, inners[batch].to(observed.device))
-                stream.residual[batch] += layer.update(params, output).to(stream.residual.device)
+                stream[batch] = layer.advance(params, stream[batch].to(observed.device), output)
         else:
             previous.update({role: m for role, m in results.items() if isinstance(m, Quantized)})
         return results | vectors
@@ -111,7 +111,7 @@ def observe_inputs(
         add_gram(sums, y)
         add_cross(cross, x.sub_(y), y)
     hessian = Hessian(mirrored(sums), observed.tokens, scales)
-    return hessian, ridge_solve(cross, sums).to(params[layer.norm].dtype)
+    return hessian, ridge_solve(cross, sums).to(layer.like(params).dtype)
 
 
 def _observe_inner(

@@ -40,6 +40,7 @@ from quantizers.methods.routing import (
     store_experts,
 )
 from quantizers.methods.smoothing_scales import norm_scales, smoothing_scales
+from quantizers.model import forward
 from quantizers.model.layers import MoE
 from quantizers.model.layers.moe import add_to_rows
 from quantizers.model.params import Params
@@ -68,7 +69,7 @@ def quantize_experts(
     observed: FloatLayer, requests: Sequence[LayerRequest], smooth: bool
 ) -> Iterator[QuantizedLayer]:
     layer = observed.layer
-    assert isinstance(layer, MoE) and not layer.post_norm
+    assert isinstance(layer, MoE)
     everyone = dict.fromkeys(range(len(layer.expert_names)), 0)
     batches = layer.expert_batches(everyone, uses_triton(observed.device))
     experts = (layer.expert_params(batch, observed.params) for batch in batches)
@@ -85,6 +86,10 @@ def _quantize_experts(
     dtype, device = params[layer.norm].dtype, observed.device
     state, repairs = request.stream or observed.before, request.stream is not None
     float_stream, stream = observed.after.residual.flatten(0, 1), state.residual.flatten(0, 1)
+    step_size = layer.residual_scale
+    if layer.post_norm:  # The experts cannot undo the stream's error, and aim at their own sum.
+        float_stream, step_size = observed.outputs.flatten(0, 1), 1.0
+        stream = torch.zeros_like(stream[: len(stream) * repairs])
     normed, inner_buffer = observed.buffers(layer.hidden, layer.inner_width() if repairs else 0)
     inputs, routing = routed_inputs(layer, params, state.residual, normed)
     batches = _batches(layer, request, routing, inner_buffer, scales)
@@ -100,7 +105,7 @@ def _quantize_experts(
         return inner.mul_(tokens.weights.to(inner))
 
     def advance(tokens: TokenBatch, inner: Tensor, down: Tensor) -> None:
-        update = layer.update(params, linear(inner, down))
+        update = linear(inner, down).float().mul_(step_size)
         add_to_rows(stream, tokens.indices.to(stream.device), update)
 
     # 1. Quantize each `gate` and `up`, and advance the quantized stream with the float `down`.
@@ -131,8 +136,8 @@ def _quantize_experts(
                 advance(batch.routed[part], y, experts["down"])
 
     # 2. Quantize each `down` towards the float stream, and add its change to the quantized stream.
-    limit = token_norm_limit(float_stream).to(device)
-    stream_weights = token_weights(float_stream).to(device)
+    limit = token_norm_limit(float_stream).float().to(device)
+    stream_weights = token_weights(float_stream).float().to(device)
     for batch, down_scales in zip(batches, inner_scales, strict=True):
         experts, routed = layer.expert_params(batch.experts, params), batch.routed
         down = experts["down"]
@@ -149,7 +154,7 @@ def _quantize_experts(
                 weight = weight.minimum(token_weights(error, limit))
                 y = batch.inners[..., part, :].to(device) * weight.to(dtype)
                 share = weight / rows_of(sharers, tokens).clamp_(min=1)
-                add_cross(drift, error.mul_(share / layer.residual_scale).to(y), y)
+                add_cross(drift, error.mul_(share / step_size).to(y), y)
             else:
                 y = weighted_inner(experts, tokens) * weight.to(dtype)
             add_gram(sums, y)
@@ -163,6 +168,10 @@ def _quantize_experts(
             change = dequantize_unsmoothed(matrix, torch.float32, down_scales).sub_(down).to(dtype)
             for part in routed.parts():
                 advance(routed[part], batch.inners[..., part, :].to(device), change)
+    if repairs and layer.post_norm:
+        outputs = stream.view_as(state.residual)
+        for rows in forward.batches(outputs, device):
+            state[rows] = layer.advance(params, state[rows].to(device), outputs[rows].to(device))
     return results
 
 

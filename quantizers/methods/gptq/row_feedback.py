@@ -27,7 +27,7 @@ FLOOR = 0.03
 
 def estimate_row_hessians(layer: Layer, params: Params, state: BlockState) -> dict[str, Tensor]:
     """Estimate G [heads, rows, rows] for q and k, from random gradients at the layer's output."""
-    heads, device = layer.score_heads(), params[layer.norm].device
+    heads, device = layer.score_heads(), layer.like(params).device
     sequences, tokens, hidden = state.residual.shape
     random = torch.Generator().manual_seed(0)
     hessians: dict[str, Tensor] = {}

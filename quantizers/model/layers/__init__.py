@@ -5,5 +5,15 @@ from quantizers.model.layers.base import Layer, ScalePair
 from quantizers.model.layers.gated_delta_net import GatedDeltaNet
 from quantizers.model.layers.mlp import MLP, MLP_ROLES
 from quantizers.model.layers.moe import MoE
+from quantizers.model.layers.short_conv import ShortConv
 
-__all__ = ["MLP", "MLP_ROLES", "Attention", "GatedDeltaNet", "Layer", "MoE", "ScalePair"]
+__all__ = [
+    "MLP",
+    "MLP_ROLES",
+    "Attention",
+    "GatedDeltaNet",
+    "Layer",
+    "MoE",
+    "ScalePair",
+    "ShortConv",
+]

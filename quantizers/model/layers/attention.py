@@ -27,7 +27,6 @@ class KVCache:
 @dataclass(frozen=True, kw_only=True)
 class Attention(Layer):
     norm = "attn_norm"
-    input_projections = ("q", "k", "v")
     output_projection = "o"
 
     heads: int
@@ -41,6 +40,21 @@ class Attention(Layer):
     attention_scale: float | None = None  # of the scores, if not 1/√head_size
     score_cap: float | None = None  # scores become cap · tanh(score / cap)
     output_gate: bool = False  # each head's rows of q are followed by those of a sigmoid gate
+    # Given β and a length, a query is multiplied by 1 + β · ln(1 + ⌊position / length⌋).
+    temperature: tuple[float, int] | None = None
+    v_norm: bool = False  # each value head is normalized, without a weight
+    k_eq_v: bool = False  # it has no v, and k's output gives the values too
+    # One layer leaves its keys and values for later ones of its kind, which have no k or v.
+    shares_kv: bool = False
+    reuses_kv: bool = False
+
+    @property
+    def input_projections(self) -> tuple[str, ...]:
+        return ("q",) if self.reuses_kv else ("q", "k") if self.k_eq_v else ("q", "k", "v")
+
+    @property
+    def kv_name(self) -> str:
+        return f"kv {self.window} {self.head_size}"
 
     @property
     def scale(self) -> float:
@@ -49,22 +63,28 @@ class Attention(Layer):
     def own_shapes(self) -> Shapes:
         width, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         rows = {"q": 2 * width if self.output_gate else width, "k": keys, "v": keys}
+        rows = {role: rows[role] for role in self.input_projections}
         shapes: Shapes = {role: (count, self.hidden) for role, count in rows.items()}
         if self.qkv_bias:
             shapes |= {f"{role}_bias": (count,) for role, count in rows.items()}
         if self.qk_norm:
-            shapes |= {"q_norm": (self.head_size,), "k_norm": (self.head_size,)}
+            shapes |= {f"{role}_norm": (self.head_size,) for role in self.score_heads()}
         shapes["o"] = (self.hidden, width)
         return shapes | {"o_bias": (self.hidden,)} if self.o_bias else shapes
 
+    def shared_widths(self) -> dict[str, int]:
+        return {self.kv_name: 2 * self.kv_heads * self.head_size} if self.shares_kv else {}
+
     def scale_pairs(self) -> list[ScalePair]:
+        if self.v_norm or "v" not in self.input_projections:
+            return super().scale_pairs()
         # The output is a weighted sum of values, so a scale passes from v through to o.
         heads = (self.kv_heads, self.heads)
         pairs = [*super().scale_pairs(), ScalePair("v", ("o",), heads)]
         return pairs if self.qk_norm else [*pairs, ScalePair("k", ("q",), heads, True)]
 
     def score_heads(self) -> dict[str, int]:
-        return {"q": self.heads, "k": self.kv_heads}
+        return {"q": self.heads} if self.reuses_kv else {"q": self.heads, "k": self.kv_heads}
 
     def flops(self, context: int) -> int:
         return super().flops(context) + 2 * context * self.heads * self.head_size
@@ -80,22 +100,39 @@ class Attention(Layer):
     def inner(
         self, params: Params, x: Tensor, shared: Shared, cache: KVCache | None = None
     ) -> Tensor:
-        q, k, v = (
-            params.project(role, x).unflatten(-1, (heads, -1)).transpose(1, 2)
-            for role, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads))
-        )
-        if self.output_gate:
-            q, gate = q.chunk(2, dim=-1)
-        if self.qk_norm:
-            q = rms_norm(q, params["q_norm"], self.epsilon)
-            k = rms_norm(k, params["k_norm"], self.epsilon)
         if cache:
             cos, sin = cache.cos[cache.position], cache.sin[cache.position]
         else:
             cos, sin = self.rope.rotation(x.shape[1])
-        q, k = self.rope.rotate(q, cos, sin), self.rope.rotate(k, cos, sin)
+        q = _split_heads(params.project("q", x), self.heads)
+        if self.output_gate:
+            q, gate = q.chunk(2, dim=-1)
+        if self.qk_norm:
+            q = rms_norm(q, params["q_norm"], self.epsilon)
+        q = self.rope.rotate(q, cos, sin)
+        if self.temperature:
+            beta, length = self.temperature
+            positions = torch.arange(x.shape[1])[:, None] + (cache.position if cache else 0)
+            q = q * (1 + beta * (positions // length).log1p()).to(q)
+        if self.reuses_kv:
+            k, v = _split_heads(shared[self.kv_name].to(q), self.kv_heads).chunk(2, dim=-1)
+        else:
+            k, v = self._keys_and_values(params, x, cos, sin)
+        if self.shares_kv:
+            shared[self.kv_name] = torch.cat([k, v], dim=-1).transpose(1, 2).flatten(2).float()
         output = self._decode(q, k, v, cache) if cache else self._attend(q, k, v)
         return (output * gate.sigmoid() if self.output_gate else output).transpose(1, 2).flatten(2)
+
+    def _keys_and_values(
+        self, params: Params, x: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        k = _split_heads(params.project("k", x), self.kv_heads)
+        v = k if self.k_eq_v else _split_heads(params.project("v", x), self.kv_heads)
+        if self.qk_norm:
+            k = rms_norm(k, params["k_norm"], self.epsilon)
+        if self.v_norm:
+            v = rms_norm(v, v.new_ones(()), self.epsilon)
+        return self.rope.rotate(k, cos, sin), v
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attend over whole sequences. Each argument is [sequences, heads, tokens, head_size]."""
@@ -130,3 +167,7 @@ class Attention(Layer):
         else:
             output = scaled_dot_product_attention(queries, keys, values, scale=self.attention_scale)
         return output.reshape(q.shape)
+
+
+def _split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)

@@ -9,7 +9,7 @@ gated activation, a recurrence. The input projections share one input, and so on
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
@@ -53,14 +53,20 @@ class Layer(ABC):
 
     # These are the roles of its tensors. Roles must be unique within a block.
     norm: ClassVar[str]
-    input_projections: ClassVar[tuple[str, ...]]
     output_projection: ClassVar[str]
     float_matrices: ClassVar[tuple[str, ...]] = ()  # too small and sensitive to be quantized
+    tables: ClassVar[tuple[str, ...]] = ()  # matrices whose rows are looked up by token
+    pre_norm: ClassVar[bool] = True  # if not, it has no `norm`, and must have a post-norm
 
     hidden: int
     epsilon: float  # of its norms
     post_norm: bool = False  # the output is normalized before it joins the residual stream
     residual_scale: float = 1.0  # multiplies what joins the residual stream
+    output_scale: bool = False  # a weight of that name multiplies the whole stream afterwards
+
+    @property
+    @abstractmethod
+    def input_projections(self) -> tuple[str, ...]: ...
 
     @abstractmethod
     def own_shapes(self) -> Shapes:
@@ -113,15 +119,17 @@ class Layer(ABC):
 
     def flops(self, context: int) -> int:
         """Count the mean operations for a token, in a sequence of `context` tokens."""
-        return 2 * sum(map(prod, self.matrices().values()))
+        return 2 * sum(prod(s) for role, s in self.matrices().items() if role not in self.tables)
 
     @property
     def output_norm(self) -> str:
         return self.norm.replace("_norm", "_post_norm")
 
     def shapes(self) -> Shapes:
-        shapes = {self.norm: (self.hidden,), **self.own_shapes()}
-        return shapes | {self.output_norm: (self.hidden,)} if self.post_norm else shapes
+        shapes: Shapes = {self.norm: (self.hidden,)} if self.pre_norm else {}
+        shapes |= self.own_shapes()
+        shapes |= {self.output_norm: (self.hidden,)} if self.post_norm else {}
+        return shapes | {"output_scale": (1,)} if self.output_scale else shapes
 
     def sliced_shapes(self) -> Shapes:
         """Return `shapes`, with each stacked tensor as its expert slices."""
@@ -136,7 +144,13 @@ class Layer(ABC):
         shapes = self.shapes().items()
         return {role: s for role, s in shapes if len(s) == 2 and role not in self.float_matrices}
 
+    def like(self, params: Params) -> Tensor:
+        """Return a tensor that has the device and the type in which the layer computes."""
+        return params[self.norm if self.pre_norm else self.output_norm]
+
     def normalize(self, params: Params, residual: Tensor) -> Tensor:
+        if not self.pre_norm:
+            return residual.to(self.like(params), copy=True)
         return rms_norm(residual, params[self.norm], self.epsilon)
 
     def inputs(
@@ -155,8 +169,18 @@ class Layer(ABC):
             output = rms_norm(output, params[self.output_norm], self.epsilon)
         return output if self.residual_scale == 1 else output.float() * self.residual_scale
 
+    def add(self, params: Params, state: BlockState, update: Tensor) -> BlockState:
+        residual = state.residual + update
+        if self.output_scale:
+            residual = residual * params["output_scale"]
+        return replace(state, residual=residual)
+
+    def advance(self, params: Params, state: BlockState, output: Tensor) -> BlockState:
+        """Return the state after the layer, given the output projection's output."""
+        return self.add(params, state, self.update(params, output))
+
     def forward(self, params: Params, state: BlockState, cache: Any = None) -> LayerOutputs:
         normed, inner, shared = self.inputs(params, state, cache)
         output = self.output(params, inner)
-        after = BlockState(state.residual + self.update(params, output), shared)
+        after = self.advance(params, BlockState(state.residual, shared), output)
         return LayerOutputs(after, normed, inner, output)

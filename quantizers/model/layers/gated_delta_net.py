@@ -15,6 +15,7 @@ from torch.nn.functional import silu, softplus
 
 from quantizers.kernels.matmul import chunks
 from quantizers.model.layers.base import Layer
+from quantizers.model.layers.short_conv import causal_conv
 from quantizers.model.names import Shapes
 from quantizers.model.params import Params, rms_norm
 from quantizers.model.state import Shared
@@ -78,12 +79,12 @@ class GatedDeltaNet(Layer):
     ) -> Tensor:
         length = x.shape[1]
         cache = cache or self.new_cache(len(x), length, x)
-        inputs = torch.cat([cache.conv_inputs, params.project("qkv", x)], dim=1)
-        cache.conv_inputs = inputs[:, length:]
-        terms = [inputs[:, i : i + length] * w for i, w in enumerate(params["conv"].T.float())]
+        mixed, cache.conv_inputs = causal_conv(
+            cache.conv_inputs, params.project("qkv", x), params["conv"]
+        )
         q, k, v = (
             each.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-            for each in silu(sum(terms[1:], terms[0])).split(self.qkv_widths, dim=-1)
+            for each in silu(mixed).split(self.qkv_widths, dim=-1)
         )
         q, k = (_l2_norm(t).repeat(1, self.value_heads // self.key_heads, 1, 1) for t in (q, k))
         beta = params.project("beta", x).float().sigmoid().mT

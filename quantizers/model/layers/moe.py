@@ -1,7 +1,7 @@
 """A mixture of experts routes each token to a few of many MLPs, and sums their outputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -33,7 +33,9 @@ class MoE(MLP):
 
     @cached_property
     def expert(self) -> MLP:
-        return MLP(**{field.name: getattr(self, field.name) for field in fields(MLP)})
+        """Return one expert, without what the layer does to the experts' sum."""
+        mlp = MLP(**{field.name: getattr(self, field.name) for field in fields(MLP)})
+        return replace(mlp, post_norm=False, residual_scale=1.0, output_scale=False)
 
     @cached_property
     def expert_names(self) -> list[dict[str, str]]:

@@ -1,5 +1,7 @@
 """Test published configs, the variants of them that users make, and what is refused."""
 
+import re
+
 import pytest
 import torch
 from click.testing import CliRunner
@@ -7,7 +9,7 @@ from click.testing import CliRunner
 from converters.checkpoint.source import describe
 from converters.config import Config
 from converters.errors import InputError
-from converters.families import FAMILIES
+from converters.families import FAMILIES, multimodal
 from converters.runtime.engine import EngineOptions
 from fixtures.layouts import write_hollow_weights
 from fixtures.sources import open_source
@@ -164,21 +166,18 @@ def test_an_unsupported_config_is_refused(tmp_path, family, changes, message):
         open_source(tmp_path, "tiny")
 
 
-@pytest.mark.parametrize(
-    ("model_type", "nearest"),
-    [
-        ("gemma4", "gemma3"),
-        ("gemma3n_text", "gemma3"),
-        ("qwen2_moe", "qwen3-moe"),
-        ("ministral3", "mistral"),
-        ("granitemoeshared", "granite-moe"),
-        ("gpt_oss", "llama"),
-    ],
-)
-def test_the_error_for_an_unknown_family_names_the_nearest(model_type, nearest):
-    with pytest.raises(InputError, match=rf"nearest known family is {nearest} \("):
+NEAR = {"Qwen3-MoE": "qwen3_moe", "qwen3.5": "qwen3_5", "gemma_4": "gemma4"}
+NEAR |= dict.fromkeys(("qwen2_moe", "lfm3", "lfm2_moe", "gemma5", "falcon", "granitemoehybrid"))
+
+
+@pytest.mark.parametrize("model_type", NEAR)
+def test_an_unknown_type_gets_all_the_known_ones_and_a_near_one_if_any(model_type):
+    with pytest.raises(InputError) as error:
         describe(Config("config.json", {"model_type": model_type}))
-    assert nearest in FAMILIES
+    before, _, listed = str(error.value).partition("one of: ")
+    assert re.findall(r"near (\w+)", before) == list(filter(None, [NEAR[model_type]]))
+    expected = {*(family.model_type for family in FAMILIES.values()), *multimodal.WRAPPERS}
+    assert set(listed.removesuffix(".").split(", ")) == expected
 
 
 def test_init_names_the_formats_that_hold_a_family(tmp_path):

@@ -1,6 +1,7 @@
 """Compare each family with transformers in each format, with all of its features turned on."""
 
 from dataclasses import MISSING, fields, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from fixtures.sources import open_source
 from quantizers.model.decoder import map_layers, with_layers
 from quantizers.model.forward import final_states, logits
 from quantizers.model.layers import Attention, MoE
+from quantizers.model.names import role_of
 from quantizers.model.sampling import sample
 from tests.support.engines import (
     FLOAT_TARGETS,
@@ -30,7 +32,7 @@ from tests.support.families import CONFIGS, make_family
 pytestmark = pytest.mark.usefixtures("no_children")
 MAX_KLD = 1e-4
 IDS = random_ids(100)
-GGUF_ONLY = ("qwen3.5", "qwen3.5-moe")
+GGUF_ONLY = ("qwen3.5", "qwen3.5-moe", "gemma4-e2b", "gemma4-moe", "lfm2")
 PAIRS = [
     (f, kind) for f in CONFIGS for kind in FLOAT_TARGETS if kind == "gguf" or f not in GGUF_ONLY
 ]
@@ -43,11 +45,23 @@ def our_logits(decoder, weights):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_our_forward_pass_and_sampler_match_transformers(tmp_path, family):
     oracle, source = make_family(tmp_path, family), open_source(tmp_path, "tiny")
-    assert source.family.name == family
+    assert source.family.name == family.removesuffix("-e2b")
     assert kld(oracle_logits(oracle, IDS), our_logits(source.decoder, source.weight)) < 1e-9
     greedy, random = [([5], 1e-6)], torch.Generator()
     (ids,) = sample(source.decoder, source.weight, greedy, 80, 520, random, torch.float32, int)
     assert torch.equal(oracle_logits(oracle, ids)[:-1].argmax(-1), ids[1:])
+
+
+# A model without one of these would have other tensors.
+RESHAPING = ("shared_expert", "output_gate", "k_eq_v", "reuses_kv", "shares_kv")
+# These tensors have no effect at these values.
+PLAIN_WEIGHTS = {"router_scale": 1, "expert_scale": 1, "sum_norm": 1, "per_layer_norm_weight": 1}
+PLAIN_WEIGHTS |= {"per_layer_embedding": 0, "per_layer_in": 0}
+
+
+def with_constant(weights, role, name):
+    tensor = weights(name)
+    return torch.full_like(tensor, PLAIN_WEIGHTS[role]) if role_of(name) == role else tensor
 
 
 def ablations(source):
@@ -59,9 +73,10 @@ def ablations(source):
     for layer in set(decoder.all_layers):
         for key in fields(layer):
             value = getattr(layer, key.name)
-            reshapes = key.name in ("shared_expert", "output_gate")
+            reshapes = key.name in RESHAPING
             default_scale = key.name == "attention_scale" and value == layer.head_size**-0.5
-            if key.default not in (MISSING, value) and not (reshapes or default_scale):
+            needed = key.name == "post_norm" and not layer.pre_norm
+            if key.default not in (MISSING, value) and not (reshapes or default_scale or needed):
                 changed = with_layers(decoder, type(layer), **{key.name: key.default})
                 yield key.name, changed, weights
 
@@ -69,13 +84,23 @@ def ablations(source):
         return map_layers(decoder, Attention, lambda a: replace(a, rope=replace(a.rope, **changes)))
 
     plain = {"divisors": None, "amplitude": 1.0, "interleaved": False}
-    for key, default in (plain | {"size": decoder.common(Attention, "head_size")}).items():
+    for key, default in (plain | {"size": decoder.global_attention.head_size}).items():
         if getattr(decoder.global_rope, key) != default:
             yield key, with_rope(**{key: default}), weights
     if len({each.rope for each in decoder.layers(Attention)}) > 1:
-        yield "rope by block", with_layers(decoder, Attention, rope=decoder.global_rope), weights
-    for change in ({"top_k": 1}, {"raw_routing_weights": True}) if decoder.layers(MoE) else ():
-        yield change, with_layers(decoder, MoE, **change), weights
+        alike = len({each.head_size for each in decoder.layers(Attention)}) == 1
+        shared = with_layers(decoder, Attention, rope=decoder.global_rope)
+        yield (
+            "rope by block",
+            shared if alike else with_rope(base=decoder.global_rope.base),
+            weights,
+        )
+    for role in {role_of(name) for name in decoder.shapes()} & {*PLAIN_WEIGHTS}:
+        yield role, decoder, partial(with_constant, weights, role)
+    for layer in set(decoder.layers(MoE)):
+        yield "top_k", with_layers(decoder, MoE, top_k=1), weights
+        if not layer.post_norm:  # which would undo any common factor
+            yield "routing", with_layers(decoder, MoE, raw_routing_weights=True), weights
     for role in source.family.rewrites:
         if any(name.endswith(role) for name in decoder.shapes()):
             others = {
@@ -95,11 +120,12 @@ def test_leaving_out_any_feature_changes_the_logits(tmp_path, family):
 
 def clearly_routed_ids(oracle):
     """Return ids with no near tie in a router, where float16 may choose the other expert."""
-    if not (top_k := getattr(oracle.config, "num_experts_per_tok", 0)):
+    keys = ("num_experts_per_tok", "top_k_experts")
+    if not (top_k := max(getattr(oracle.config, key, None) or 0 for key in keys)):
         return IDS
     ids, logits = IDS, []
     for name, router in oracle.named_modules():  # GraniteMoE does not return its router's logits.
-        if name.endswith((".gate", ".router")):
+        if name.endswith((".gate", ".router", ".router.proj")) and not hasattr(router, "proj"):
             router.register_forward_pre_hook(
                 lambda module, x: logits.append(x[0].flatten(0, -2) @ next(module.parameters()).T)
             )
@@ -145,9 +171,10 @@ def test_a_float_file_matches_transformers_and_a_quantized_one_passes(tmp_path, 
         assert kld(expected, oracle_logits(rebuilt.eval(), ids)) < 1e-9
 
 
-@pytest.mark.parametrize(
-    ("family", "kind"), [p for p in PAIRS if p[0] in ("gemma3", "qwen3-moe", "qwen3.5-moe")]
-)
+SIZED = ("gemma3", "qwen3-moe", "qwen3.5-moe", "gemma4-e2b", "gemma4-moe")
+
+
+@pytest.mark.parametrize(("family", "kind"), [p for p in PAIRS if p[0] in SIZED])
 def test_a_size_is_met_and_awq_passes(tmp_path, family, kind):
     widths = ("moe_intermediate_size", "shared_expert_intermediate_size")
     make_family(tmp_path / "source", family, intermediate_size=512, **dict.fromkeys(widths, 256))

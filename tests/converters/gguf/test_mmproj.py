@@ -30,7 +30,7 @@ from tests.support.families import IMAGE_TOKEN, MROPE, make_family
 
 pytestmark = [pytest.mark.usefixtures("no_children"), pytest.mark.filterwarnings("ignore:::peft")]
 
-FAMILIES = ("llama", "gemma3", "qwen3-vl", "qwen3.5", "qwen3.5-moe")
+FAMILIES = ("llama", "gemma3", "gemma4", "qwen3-vl", "qwen3.5", "qwen3.5-moe")
 PROCESSOR = {"image_mean": [0.3, 0.5, 0.6], "image_std": [0.2, 0.4, 0.3]}
 PROCESSOR["size"] = {"longest_edge": 64}
 F32, MMPROJ = {"format": "gguf", "type": "f32"}, "mmproj-f16.gguf"
@@ -38,12 +38,17 @@ F32, MMPROJ = {"format": "gguf", "type": "f32"}, "mmproj-f16.gguf"
 
 def make_source(folder, family, **changes):
     oracle = make_family(folder, family, wrapped=True, **changes)
-    write(folder / "preprocessor_config.json", PROCESSOR)
+    write(folder / "preprocessor_config.json", {} if family == "gemma4" else PROCESSOR)
     return oracle
 
 
 def image_inputs(family, picture, copies=1):
     """Prepare a picture as the family's image processor does."""
+    if family == "gemma4":
+        patches = (picture / 255).unfold(0, 4, 4).unfold(1, 4, 4).permute(0, 1, 3, 4, 2)
+        places = [(column, row) for row, column in np.ndindex(*patches.shape[:2])]
+        pixels = patches.reshape(1, len(places), -1)
+        return {"pixel_values": pixels, "image_position_ids": torch.tensor([places])}
     mean, std = (torch.tensor(PROCESSOR[key]) for key in ("image_mean", "image_std"))
     pixels = ((picture / 255 - mean) / std).permute(2, 0, 1)
     if not family.startswith("qwen"):
@@ -58,7 +63,8 @@ def image_inputs(family, picture, copies=1):
 @torch.no_grad()
 def oracle_embeddings(oracle, family, picture):
     output = oracle.get_image_features(**image_inputs(family, picture))
-    return torch.cat([output.pooler_output[0], *(output.get("deepstack_features") or ())], dim=1)
+    rows = output.pooler_output if family == "gemma4" else output.pooler_output[0]
+    return torch.cat([rows, *(output.get("deepstack_features") or ())], dim=1)
 
 
 def engine_cosine(folder, file, source, expected):
@@ -76,7 +82,9 @@ def built(request, tmp_path_factory):
     root, family = tmp_path_factory.mktemp("vision"), request.param
     # In an image, llama.cpp can follow M-RoPE's sections exactly only if they are even.
     even = {"rope_scaling": MROPE | {"mrope_section": [6, 5, 5]}} if family == "qwen3-vl" else {}
-    oracle = make_source(root / "source", family, **even)
+    # As in the published models, an image fits in the sliding window.
+    wide = {"sliding_window": 80} if family == "gemma4" else {}
+    oracle = make_source(root / "source", family, **even, **wide)
     build(root / "source", root / "out", {"t": F32, "q8": F32 | {"vision": "q8_0"}})
     return root, family, oracle, open_source(root / "source", "tiny")
 

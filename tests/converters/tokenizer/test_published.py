@@ -27,6 +27,9 @@ from tests.support.variants import awkward_texts, published_template
 pytestmark = pytest.mark.usefixtures("no_children")
 
 SETTINGS, TOKENIZER = "tokenizer_config.json", "tokenizer.json"
+GEMMA4_MARKERS = [
+    f"{name}_token" for name in ["soc", "eoc", "stc", "etc", "std", "etd", "etr", "escape", "think"]
+]
 ENGINES = ("gguf", "onnx", "openvino")
 
 
@@ -105,6 +108,28 @@ def test_gemma_3_prints_indents_and_the_1b_leaves_out_the_image_token(tmp_path, 
         open_source(tmp_path, "1b")
     larger = open_source(copy_checkpoint(tmp_path, "gemma3"), "4b").tokenizer
     assert larger.encode("<image_soft_token>") == [262144]
+
+
+def test_gemma_4s_template_on_gemma_3s_vocabulary(tmp_path, try_engines):
+    """Gemma 4's own vocabulary is Gemma 3's with other special tokens."""
+    need_shared()
+    copy_published(tmp_path, SHARED / "gemma3", SHARED / "gemma4")
+    for name in ("added_tokens.json", "special_tokens_map.json"):
+        (tmp_path / name).unlink()
+    spec, settings = read(tmp_path / TOKENIZER), read(tmp_path / SETTINGS)
+    markers = sorted({*map(settings.get, GEMMA4_MARKERS), *settings["extra_special_tokens"]})
+    tokens = {105: "<|turn>", 106: "<turn|>", 50: "<|tool_response>"} | dict(enumerate(markers, 6))
+    vocab = {index: token for token, index in spec["model"]["vocab"].items()} | tokens
+    spec["model"]["vocab"] = {token: index for index, token in vocab.items()}
+    added = [each for each in spec["added_tokens"] if each["id"] in (0, 1, 2, 3, *tokens)]
+    spec["added_tokens"] = [
+        each | {"content": vocab[each["id"]], "special": True} for each in added
+    ]
+    write(tmp_path / TOKENIZER, spec)
+    write_hollow_weights(tmp_path)
+    source = open_source(tmp_path, "gemma4")
+    assert (source.tokenizer.prefix, source.tokenizer.stops) == ((2,), (1, 106, 50))
+    try_engines(source)
 
 
 def test_phi_4_mini(tmp_path, try_engines):

@@ -132,7 +132,7 @@ def default_base(rope):
 
 def use_the_default_rope_base(monkeypatch):
     rope_keys = writer.rope_keys
-    monkeypatch.setattr(writer, "rope_keys", lambda rope: rope_keys(default_base(rope)))
+    monkeypatch.setattr(writer, "rope_keys", lambda rope, arch: rope_keys(default_base(rope), arch))
 
 
 @pytest.mark.parametrize(
