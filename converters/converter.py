@@ -20,7 +20,7 @@ from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
 from quantizers.model.features import features
 from quantizers.model.forward import Allocate, Tick
-from quantizers.model.layers import MoE
+from quantizers.model.layers import Attention, MoE
 from quantizers.qtypes.qtype import QuantType, Tensors
 
 TargetT = TypeVar("TargetT", bound=Target)
@@ -33,7 +33,8 @@ GRAPH_FEATURES = """
     post_norm, activation relu, activation gelu_pytorch_tanh, MoE, raw_routing_weights,
     attention_scale, score_cap, residual_scale, embedding_scale, logit_divisor, logit_cap,
     head_size by block, kv_heads by block, v_norm, k_eq_v, k_eq_v by block, output_scale,
-    output_scale by block, temperature
+    output_scale by block, temperature, GatedDeltaNet, GatedDeltaNet by block, output_gate,
+    shared_expert
 """
 
 
@@ -244,5 +245,6 @@ class GraphConverter(Converter[TargetT]):
         gates = {layer.activation for layer in source.decoder.layers(MoE)} - {"silu"}
         return [
             *super().unsupported_features(source),
+            *([] if source.decoder.layers(Attention) else ["lack of attention"]),
             *(f"experts with {gate}" for gate in sorted(gates)),
         ]

@@ -25,6 +25,10 @@ class FormatStage(NamedTuple):
     description: str
 
 
+def no_files(artifact: Path) -> list[Path]:
+    return []
+
+
 @dataclass(frozen=True)
 class Format:
     target: type[Target]
@@ -35,7 +39,7 @@ class Format:
     recognises: Callable[[Path], bool]
     weight_files: Callable[[Path], Iterable[Path]]
     # It lists the files beside an artifact that hold its vision encoder.
-    vision_files: Callable[[Path], Iterable[Path]] = lambda _: ()
+    vision_files: Callable[[Path], Iterable[Path]] = no_files
     extras: tuple[str, ...] = ()  # the pip extras that it needs
     # `--to FORMAT` alone builds a mix in the size of each of these presets, and then these types.
     default_sizes: tuple[str, ...] = ()

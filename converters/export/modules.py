@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from converters.checkpoint.source import Source
+from quantizers.model.names import role_of
 
 # This maps the matrices of a module to its name. A fused module, such as qkv_proj, has several.
 Modules = Mapping[tuple[str, ...], str]
@@ -10,7 +11,12 @@ Modules = Mapping[tuple[str, ...], str]
 
 def linear_modules(source: Source) -> Modules:
     """Return the modules of the blocks and the head. Experts are left out."""
-    decoder, matrices = source.decoder, source.decoder.matrices()
+    decoder = source.decoder
+    # A Gated DeltaNet's alpha and beta are never quantized, but an adapter may change them.
+    matrices = {
+        *decoder.matrices(),
+        *(n for n in decoder.shapes() if role_of(n) in ("alpha", "beta")),
+    }
     modules: dict[tuple[str, ...], str] = {}
     for pattern, roles in source.family.tensors.items():
         module = pattern.removesuffix(".weight")

@@ -98,7 +98,7 @@ def _feed_forward(config: Config, mlp: MLP) -> Block:
     if not config.flag("enable_moe_block", False):
         return (mlp,)
     count = config.count("num_experts", maximum=llama.MAX_EXPERTS)
-    routed = vars(mlp) | {"intermediate": config.count("moe_intermediate_size")}
+    routed: dict[str, Any] = vars(mlp) | {"intermediate": config.count("moe_intermediate_size")}
     return (
         SharedExpert(hidden=mlp.hidden, epsilon=mlp.epsilon, intermediate=mlp.intermediate),
         ParallelMoE(**routed, num_experts=count, top_k=config.count("top_k_experts", None, count)),
@@ -110,8 +110,8 @@ def _per_layer_input(config: Config, decoder: Decoder) -> Block:
         return ()
     if config.count("vocab_size_per_layer_input", 262144) != decoder.vocab:
         raise config.error("vocab_size_per_layer_input differs from vocab_size")
-    sizes = {"hidden": decoder.hidden, "vocab": decoder.vocab, "width": width}
-    return (PerLayerInput(epsilon=decoder.epsilon, **sizes),)
+    hidden, epsilon = decoder.hidden, decoder.epsilon
+    return (PerLayerInput(hidden=hidden, epsilon=epsilon, vocab=decoder.vocab, width=width),)
 
 
 def _exported_keys(decoder: Decoder) -> dict[str, Any]:

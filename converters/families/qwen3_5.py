@@ -6,7 +6,6 @@ The others have Qwen3's attention, with a sigmoid gate on each head's output.
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from converters.config import Config
@@ -48,21 +47,20 @@ def describe_moe(config: Config) -> Decoder:
     return llama.with_experts(decoder, config, intermediate=width, shared_expert=True)
 
 
-def _reorder(decoder: Decoder, saved: Tensor, axis: int = 0, after_keys: bool = False) -> Tensor:
-    """Reorder the value heads along `axis` so that value head j reads key head j mod `key_heads`.
-
-    In a checkpoint, the value heads of one key head are adjacent. With `after_keys`, the channels
-    of the queries and keys come first, and stay in place.
-    """
+def _reorder(role: str, decoder: Decoder, saved: Tensor) -> Tensor:
     (delta_net,) = set(decoder.layers(GatedDeltaNet))
-    if delta_net.value_heads == delta_net.key_heads:
-        return saved
-    start = sum(delta_net.qkv_widths[:2]) if after_keys else 0
-    heads = torch.arange(start, saved.shape[axis]).view(delta_net.value_heads, -1)
-    values = heads.unflatten(0, (delta_net.key_heads, -1)).transpose(0, 1).flatten()
-    return saved.index_select(axis, torch.cat([torch.arange(start), values]))
+    order = delta_net.value_order(role)
+    return saved.index_select(*order) if order else saved
 
 
+_BY_VALUE_HEAD = ("qkv", "conv", "z", "alpha", "beta", "alpha_bias", "out")
+_LINEAR_KEYS = (
+    "num_key_heads",
+    "num_value_heads",
+    "key_head_dim",
+    "value_head_dim",
+    "conv_kernel_dim",
+)
 DELTA_NET_TENSORS = {
     **llama.layer_tensors(qkv="linear_attn.in_proj_qkv", z="linear_attn.in_proj_z"),
     **llama.layer_tensors(beta="linear_attn.in_proj_b", out="linear_attn.out_proj"),
@@ -78,13 +76,12 @@ QWEN3_5 = Family(
     tensors=llama.TENSORS | DELTA_NET_TENSORS,
     hf_class="Qwen3_5",
     defaults=size_defaults(248320, 4096, 12288, 32, 16, 32768, 1e-6, num_key_value_heads=4),
+    own_keys=("layer_types", "full_attention_interval", *(f"linear_{key}" for key in _LINEAR_KEYS)),
     rewrites={
         **dict.fromkeys(("attn_norm", "ffn_norm", "q_norm", "k_norm", "final_norm"), plus_one),
         **dict.fromkeys(("enorm", "hnorm", "shared_head_norm"), plus_one),
-        **dict.fromkeys(("z", "alpha", "beta", "alpha_bias"), _reorder),
-        **dict.fromkeys(("qkv", "conv"), partial(_reorder, after_keys=True)),
-        "out": partial(_reorder, axis=1),
-        "decay": lambda decoder, saved: -_reorder(decoder, saved).float().exp(),
+        **{role: partial(_reorder, role) for role in _BY_VALUE_HEAD},
+        "decay": lambda decoder, saved: -_reorder("decay", decoder, saved).float().exp(),
     },
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
     has_draft=True,
@@ -98,6 +95,12 @@ QWEN3_5_MOE = replace(
     describe=describe_moe,
     tensors={**qwen.QWEN3_MOE.tensors, **DELTA_NET_TENSORS, **llama.layer_tensors(**SHARED_EXPERT)},
     hf_class="Qwen3_5Moe",
+    own_keys=(
+        *QWEN3_5.own_keys,
+        *llama.MOE_KEYS,
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+    ),
     defaults=size_defaults(248320, 2048, 512, 40, 16, 32768, 1e-6, num_key_value_heads=2)
     | {"num_local_experts": 256, "num_experts_per_tok": 8},
 )

@@ -80,10 +80,10 @@ class GgufConverter(Converter[GgufTarget]):
         if target.vision is False:
             return None
         encoder, preset = source.vision.encoder, target.vision or "f16"
-        if encoder and not (source.vision.problem or mmproj.unsupported(encoder)):
+        problem = source.vision.problem or (mmproj.unsupported(encoder) if encoder else None)
+        if encoder and not problem:
             size = mmproj.file_bytes(source.name, encoder, preset)
             return VisionPlan(f"{MMPROJ}-{preset}.gguf", preset, size)
-        problem = source.vision.problem or (encoder and mmproj.unsupported(encoder))
         if target.vision:
             raise InputError(f"vision: {preset} cannot be built. {problem}")
         return problem

@@ -27,12 +27,13 @@ DEEPSTACK, LOG_MULTIPLIER = "n_deepstack_layers", "rope.scaling.yarn_log_multipl
 
 def size_keys(decoder: Decoder) -> Keys:
     attention, head_size = partial(decoder.common, Attention), decoder.global_attention.head_size
-    dense = decoder.layers(SharedExpert) or decoder.layers(MLP)
+    widths = [layer.intermediate for layer in decoder.layers(SharedExpert)]
+    widths = widths or [layer.intermediate for layer in decoder.layers(MLP)]
     keys: Keys = {
         "vocab_size": decoder.vocab,
         "context_length": decoder.context,
         "embedding_length": decoder.hidden,
-        "feed_forward_length": _by_block([layer.intermediate for layer in dense]),
+        "feed_forward_length": _by_block(widths),
         "block_count": len(decoder.blocks),
         "attention.head_count": attention("heads"),
         "attention.head_count_kv": _by_block([a.kv_heads for a in decoder.layers(Attention)]),

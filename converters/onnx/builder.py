@@ -12,6 +12,7 @@ DATA_FILE = "model.onnx.data"
 ALIGNMENT = 64
 MICROSOFT_OPS = {"GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits", "MoE", "QMoE"}
 MICROSOFT_OPS |= {"FastGelu", "RotaryEmbedding", "SkipSimplifiedLayerNormalization"}
+MICROSOFT_OPS |= {"CausalConvWithState", "LinearAttention"}
 
 
 class Builder:

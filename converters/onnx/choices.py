@@ -5,10 +5,11 @@ from math import prod
 
 from converters.export.decoding_time import QuantTypes, decoding_time
 from converters.export.plan import Choices, Options, integer_options, scaling_ops, vector_elements
+from converters.export.value_heads import group_span
 from converters.onnx import OnnxTarget
 from converters.onnx.plan import fit_qtype, has_fp32_residual, needs_rope_nodes, needs_zero_points
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import MLP_ROLES, Attention, Layer, MoE
+from quantizers.model.layers import MLP_ROLES, Attention, GatedDeltaNet, Layer, MoE
 from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
@@ -38,8 +39,9 @@ def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
     for name, (rows, columns) in decoder.matrices().items():
         floats = 2 * rows * columns + FLOAT_BYTES
         fitting = [fit for q in qtypes if (fit := fit_qtype(q, decoder, name, columns, provider))]
+        span = group_span(decoder, name, columns)
         if provider == "cpu" and in_block(name) and not decoder.experts_in(name):
-            fitting += [qtype for qtype in two_bit if columns % qtype.width(columns) == 0]
+            fitting += [qtype for qtype in two_bit if span % qtype.width(columns) == 0]
         # DirectML looks tokens up in a float16 table, so a quantized tied head is a second copy.
         copy = floats if (provider, name) == ("dml", "embedding") else 0
         options[name,] = {None: floats}
@@ -47,7 +49,7 @@ def choices(decoder: Decoder, target: OnnxTarget) -> Choices:
             options[name,][qtype] = copy + _matrix_bytes(name, rows, columns, qtype, provider)
     for index, (mixer, mlp) in enumerate(decoder.blocks):
         # If q, k and v have one type they are one matmul, which on a CPU is faster than three.
-        if provider == "cpu":
+        if provider == "cpu" and isinstance(mixer, Attention):
             _share_type(options, tuple(f"{index}.{role}" for role in mixer.input_projections))
         if isinstance(mlp, MoE):
             _share_type(options, tuple(f"{index}.{role}" for role in MLP_ROLES))
@@ -97,6 +99,12 @@ def _feature_bytes(layer: Layer) -> int:
         nodes += 6 + 4 * layer.head_size // NODE_BYTES
     if isinstance(layer, Attention) and layer.temperature:
         nodes += 8
+    if isinstance(layer, Attention) and layer.output_gate:
+        nodes += 9
+    if isinstance(layer, GatedDeltaNet):
+        tensors, nodes = tensors + 5, nodes + 28
+    if isinstance(layer, MoE) and layer.shared_expert:
+        tensors, nodes = tensors + 1, nodes + 8
     if isinstance(layer, MoE):
         tensors, nodes = tensors + 1, nodes + (6 if layer.raw_routing_weights else 2)
     return TENSOR_BYTES * tensors + NODE_BYTES * nodes

@@ -42,21 +42,21 @@ def read_contents(folder: Path, source: Source) -> Contents:
     tensors = identify_tensors(decoder, list(_graph_ops(graph)))
     tensors["embedding"] = _without_padding(tensors["embedding"], decoder.hidden)
     fields = [*_config_fields(config, source), *header.config_fields(folder, source)]
-    rotations: list[set[Rotation]] = [set() for _ in decoder.blocks]
-    attentions, mlps = decoder.layers(Attention), decoder.layers(MLP)
+    attentions, mlp = decoder.layers(Attention), decoder.layers(MLP)[0]
+    rotations: list[set[Rotation]] = [set() for _ in attentions]
     index = 0
     for node in graph.model.graph.node:
-        fields += _node_fields(node, attentions[index], mlps[index], context)
+        fields += _node_fields(node, attentions[index], mlp, context)
         rotations[index].update(filter(None, [_rotation(node)]))
-        if node.op_type in (*ACTIVATIONS, *EXPERTS):  # a block ends at its activation
-            index = min(index + 1, len(decoder.blocks) - 1)
+        if node.op_type in ATTENTIONS:
+            index = min(index + 1, len(attentions) - 1)
     has_log = any(node.op_type == "Log" for node in graph.model.graph.node)
     fields.append(header.temperature_field(has_log, decoder))
     fields += _rope_fields(graph, attentions, rotations, context)
     if len(pairings := {interleaved for block in rotations for _, interleaved in block}) != 1:
         raise ValueError("its blocks do not all rotate their queries and keys alike")
     contents = Contents(tensors, fields, context, folder_templates(folder))
-    return contents.in_source_order(decoder, pairings.pop())
+    return contents.in_source_order(decoder, pairings.pop()).with_our_value_order(decoder)
 
 
 def _graph_ops(graph: SavedGraph) -> Iterator[Op]:
@@ -96,6 +96,10 @@ def _single_op(graph: SavedGraph, node: NodeProto, inputs: list[frozenset[Op]]) 
     if op_type in NORMS and (weight := graph.constant(node.input[NORMS[op_type]])) is not None:
         summed = frozenset().union(*inputs[: NORMS[op_type]])
         return Op("norm", [summed], plain_tensor(weight))
+    if op_type == "CausalConvWithState" and (kernel := graph.constant(node.input[1])) is not None:
+        return Op("conv", inputs, plain_tensor(kernel.reshape(len(kernel), -1)))
+    if op_type == "LinearAttention":
+        return Op("recurrence", [inputs[2], *inputs[4:6]])
     if op_type in ATTENTIONS or op_type in ACTIVATIONS:
         return Op("attention" if op_type in ATTENTIONS else "activation", inputs)
     if op_type in ("Add", "Mul") and (sources := inputs[0] | inputs[1]):

@@ -49,7 +49,9 @@ class OnnxRuntimeGenAI(Engine):
         available = _available_providers("cpu", "cuda", "dml", self.built_for)
         default = self.built_for if self.built_for in available else "cpu"
         self.device = chosen_device(options.device or default, available, "onnxruntime-genai")
-        self.continues = self.device != "dml"  # DirectML allows only one `append_tokens`
+        # DirectML allows only one `append_tokens`, and a recurrent state cannot be rewound.
+        recurrent = "past_recurrent_names" in self.genai_config["decoder"].get("inputs", {})
+        self.continues = self.device != "dml" and not recurrent
         if self.device == "cpu":
             keys = ("num_hidden_layers", "num_key_value_heads", "head_size")
             values = 2 * prod(self.genai_config["decoder"].get(key, 0) for key in keys)
@@ -112,7 +114,7 @@ class OnnxRuntimeGenAI(Engine):
     def eval(self, ids: Sequence[int]) -> Logits:
         is_prompt = not self.ids
         self.ids += ids
-        if self.continues or is_prompt:
+        if self.device != "dml" or is_prompt:
             self.generator.append_tokens(np.array(ids, np.int32))
         elif ids[0] in np.ravel(self.genai_config["eos_token_id"]):
             self._reset(self.ids)  # forcing a stop token would end the sequence

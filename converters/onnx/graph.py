@@ -1,7 +1,8 @@
 """Build the decoder's graph, with the operators and the inputs that onnxruntime-genai expects."""
 
+from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,12 +10,14 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from converters.export.headroom import headroom
 from converters.export.tensors import as_float
+from converters.export.value_heads import in_saved_order
 from converters.onnx.builder import Builder
+from converters.onnx.delta_net import STATES, add_delta_net, state_shapes
 from converters.onnx.experts import add_moe
 from converters.onnx.plan import has_fp32_residual, needs_rope_nodes
 from converters.onnx.weights import look_up, multiply, store
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import MLP, Attention, Layer, MoE
+from quantizers.model.layers import MLP, Attention, GatedDeltaNet, Layer, MoE
 from quantizers.model.rope import Rope
 from quantizers.qtypes.qtype import Quantized, Tensors, join_rows
 
@@ -25,6 +28,7 @@ Ports = list[ValueInfoProto]
 
 
 def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelProto:
+    tensors = in_saved_order(decoder, tensors)
     separate_rope = needs_rope_nodes(decoder, graph.provider)
     fp32_residual = has_fp32_residual(decoder, graph.provider)
     shapes, epsilon = decoder.shapes(), decoder.epsilon
@@ -93,10 +97,15 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
         names = [f"{index}.{role}" for role in layer.input_projections]
         # After one stacked matmul, q holds all three, and k and v are absent inputs.
         q, k, v = (*linear(x, *names), "", "")[:3]
-        if not k and (layer.qk_norm or layer.temperature):
+        if not k and (layer.qk_norm or layer.temperature or layer.output_gate):
             widths = graph.constant([shapes[name][0] for name in names])
             graph.op("Split", q, widths, outputs=[f"{name}.output" for name in names], axis=-1)
             q, k, v = (*graph.nodes[-1].output, "")[:3]
+        if layer.output_gate:
+            halves = [f"{index}.query", f"{index}.output_gate"]
+            by_head = graph.op("Reshape", q, graph.constant([0, 0, layer.heads, -1]))
+            graph.op("Split", by_head, outputs=halves, axis=-1, num_outputs=2)
+            q, gate = (graph.op("Reshape", half, graph.constant([0, 0, -1])) for half in halves)
         if layer.temperature:
             q = graph.op("Mul", q, query_scales(*layer.temperature))
         if layer.qk_norm:
@@ -122,20 +131,37 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
             do_rotary=int(fused_rope),
             rotary_interleaved=int(layer.rope.interleaved and fused_rope),
         )
+        if layer.output_gate:
+            output = graph.op("Mul", output, graph.op("Sigmoid", gate))
         return upcast(linear(output, f"{index}.o")[0])
 
-    def feed_forward(x: str, layer: MLP, index: int) -> str:
-        if isinstance(layer, MoE):
-            router = graph.op("Transpose", vector(f"{index}.router"), perm=[1, 0])
-            return upcast(add_moe(graph, x, graph.op("MatMul", x, router), layer, index, tensors))
-        (gate,), (up,) = linear(x, f"{index}.gate"), linear(x, f"{index}.up")
+    def delta_net(x: str, layer: GatedDeltaNet, index: int) -> str:
+        inner = add_delta_net(graph, x, layer, index, linear, vector)
+        return upcast(linear(inner, f"{index}.out")[0])
+
+    def experts(x: str, layer: MoE, index: int) -> str:
+        def scores(role: str) -> str:
+            return graph.op(
+                "MatMul", x, graph.op("Transpose", vector(f"{index}.{role}"), perm=[1, 0])
+            )
+
+        routed = upcast(add_moe(graph, x, scores("router"), layer, index, tensors))
+        if not layer.shared_expert:
+            return routed
+        shared = feed_forward(x, layer, index, "shared_")
+        weight = upcast(graph.op("Sigmoid", scores("shared_router")))
+        return graph.op("Add", routed, graph.op("Mul", shared, weight))
+
+    def feed_forward(x: str, layer: MLP, index: int, prefix: str = "") -> str:
+        (gate,), (up,) = (linear(x, f"{index}.{prefix}{role}") for role in ("gate", "up"))
         if layer.activation == "silu":
             activated = graph.op("Mul", gate, graph.op("Sigmoid", gate))
         else:
             activated = graph.op(ACTIVATIONS[layer.activation], gate)
         factor = headroom(layer) if fp32_residual else 1
         inner = graph.op("Mul", activated, _scale(graph, up, 1 / factor))
-        return _scale(graph, upcast(linear(inner, f"{index}.down")[0]), factor, fp32_residual)
+        (output,) = linear(inner, f"{index}.{prefix}down")
+        return _scale(graph, upcast(output), factor, fp32_residual)
 
     head = table = tensors("embedding")
     shared = decoder.tied  # the head reuses the stored embedding
@@ -144,16 +170,15 @@ def decoder_model(graph: Builder, decoder: Decoder, tensors: Tensors) -> ModelPr
     values = store(graph, "embedding", table)
     rows = upcast(look_up(graph, "input_ids", table, values))
     residual, update = _scale(graph, rows, decoder.embedding_scale, fp32_residual), None
-    # Planning has refused any block that is not attention followed by an MLP or an MoE.
-    blocks = zip(decoder.layers(Attention), decoder.layers(MLP), strict=True)
-    for index, (attn, mlp) in enumerate(blocks):
-        x, residual = add_and_norm(residual, update, f"{index}.attn_norm")
-        update = as_update(attention(x, attn, index), attn, index)
-        x, residual = add_and_norm(residual, update, f"{index}.ffn_norm")
-        update = as_update(feed_forward(x, mlp, index), mlp, index)
-        if mlp.output_scale:
-            factor = upcast(vector(f"{index}.output_scale"))
-            residual, update = graph.op("Mul", graph.op("Add", residual, update), factor), None
+    subgraphs: dict[type[Layer], Callable[..., str]]
+    subgraphs = {Attention: attention, GatedDeltaNet: delta_net, MLP: feed_forward, MoE: experts}
+    for index, block in enumerate(decoder.blocks):
+        for layer in block:
+            x, residual = add_and_norm(residual, update, f"{index}.{layer.norm}")
+            update = as_update(subgraphs[type(layer)](x, layer, index), layer, index)
+            if layer.output_scale:
+                factor = upcast(vector(f"{index}.output_scale"))
+                residual, update = graph.op("Mul", graph.op("Add", residual, update), factor), None
     x, _ = add_and_norm(residual, update, "final_norm")
     if not shared:
         head = head if decoder.tied else tensors("head")
@@ -238,23 +263,34 @@ def input_names(decoder: Decoder, provider: str) -> list[str]:
     return [*names, "position_ids"] if reads_positions else names
 
 
+def cache_name(part: str, past: bool) -> str:
+    """Name the input or the output of a block's key, value or other state. %d is the block."""
+    prefix = "present" if not past else "past" if part in STATES else "past_key_values"
+    return f"{prefix}.%d.{part}"
+
+
 def _interface(decoder: Decoder, graph: Builder) -> tuple[Ports, Ports]:
     """Declare the graph's inputs and outputs."""
 
     def port(name: str, element: int, *shape: str | int) -> ValueInfoProto:
         return helper.make_tensor_value_info(name, element, ["batch_size", *shape])
 
-    def caches(prefix: str, length: str) -> Ports:
-        return [
-            port(f"{prefix}.{index}.{part}", graph.element, layer.kv_heads, length, layer.head_size)
-            for index, layer in enumerate(decoder.layers(Attention))
-            for part in ("key", "value")
-        ]
+    def caches(past: bool, length: str) -> Ports:
+        ports = []
+        for index, (layer, _) in enumerate(decoder.blocks):
+            shapes: Mapping[str, tuple[str | int, ...]]
+            if isinstance(layer, Attention):
+                shapes = dict.fromkeys(("key", "value"), (layer.kv_heads, length, layer.head_size))
+            else:
+                shapes = state_shapes(cast(GatedDeltaNet, layer))
+            for part, shape in shapes.items():
+                ports.append(port(cache_name(part, past) % index, graph.element, *shape))
+        return ports
 
     new, total = "sequence_length", "total_sequence_length"
     inputs = [
         port(name, TensorProto.INT64, total if name == "attention_mask" else new)
         for name in input_names(decoder, graph.provider)
     ]
-    outputs = [port("logits", graph.element, new, decoder.vocab), *caches("present", total)]
-    return inputs + caches("past_key_values", "past_sequence_length"), outputs
+    outputs = [port("logits", graph.element, new, decoder.vocab), *caches(False, total)]
+    return inputs + caches(True, "past_sequence_length"), outputs

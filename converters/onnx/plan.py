@@ -5,10 +5,11 @@ from math import gcd
 from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.export.plan import FilePlan, qtype_name, substitutions
+from converters.export.value_heads import group_span
 from converters.onnx import OnnxTarget
 from converters.target import DEFAULT_GROUP
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import Attention, MoE
+from quantizers.model.layers import Attention, GatedDeltaNet, MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 MIN_GROUP = 16
@@ -33,6 +34,8 @@ def check_provider(decoder: Decoder, provider: str) -> None:
     fix = "Choose provider: cpu or cuda, or another format."
     if provider == "dml" and decoder.layers(MoE):
         raise InputError(f"DirectML has no operator for this model's experts. {fix}")
+    if provider == "dml" and decoder.layers(GatedDeltaNet):
+        raise InputError(f"DirectML has no operator for this model's Gated DeltaNet. {fix}")
     if provider == "dml" and len(head_sizes) > 1:
         raise InputError(f"DirectML's release has one cache shape for all of the blocks. {fix}")
     if provider == "dml" and any(layer.score_cap for layer in decoder.layers(Attention)):
@@ -42,7 +45,7 @@ def check_provider(decoder: Decoder, provider: str) -> None:
 def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
     """Plan an int4 or int8 target, with a warning for each fallback to another type."""
     provider = target.provider
-    qtypes, changes, expert_changes = {}, {}, set()
+    qtypes, changes, expert_changes, head_changes = {}, {}, set(), set[tuple[str, str]]()
     group, symmetric = target.group_size or DEFAULT_GROUP, target.symmetric is not False
     for name, (_, columns) in decoder.matrices().items():
         if provider == "dml" and name == "embedding" and not decoder.tied:
@@ -52,7 +55,9 @@ def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
         requested = integer_qtype(bits, group, symmetric)
         stored = fit_qtype(requested, decoder, name, columns, provider)
         change = qtype_name(requested), qtype_name(stored) if stored else "fp16"
-        if not decoder.experts_in(name):
+        if group_span(decoder, name, columns) < columns:
+            head_changes.update([change] if stored != requested else [])
+        elif not decoder.experts_in(name):
             changes[name] = (columns, *change)
         elif stored != requested:
             expert_changes.add(change)
@@ -64,6 +69,10 @@ def integer_plan(decoder: Decoder, target: OnnxTarget) -> FilePlan:
         f"QMoE on {provider} does not support {requested} for experts of this shape: "
         f"they take {fallback} instead."
         for requested, fallback in sorted(expert_changes)
+    ]
+    warnings += [
+        f"{requested} does not fit a Gated DeltaNet's heads: its `out` takes {fallback} instead."
+        for requested, fallback in head_changes
     ]
     if provider == "dml" and decoder.tied:
         warnings.append("DirectML cannot gather quantized rows, so the embedding is also in fp16.")
@@ -102,6 +111,8 @@ def fit_qtype(
     """
     if moe := decoder.experts_in(name):
         return _fit_to_experts(qtype, moe, provider)
+    if (span := group_span(decoder, name, columns)) < columns:
+        return _shrink(qtype, qtype.width(columns), span, 1, MIN_GROUP)
     if provider != "dml" and (provider, name, qtype.bits) != ("cuda", "embedding", 4):
         return qtype
     return _shrink(qtype, qtype.width(columns), columns, 8 // qtype.bits, MIN_GROUP)

@@ -7,7 +7,9 @@ from typing import Any
 
 from converters.checkpoint.source import Source
 from converters.export.tokenizer_files import write_tokenizer
+from converters.tokenizer.portable_template import without_upper
 from converters.tokenizer.pre_tokenizer import make_pre_tokenizer
+from converters.tokenizer.template import run_on_template
 
 # With no pre-tokenizer, the engine splits SentencePiece text by Llama 2's pattern, which cuts
 # through ChatGLM3's tokens. This pattern splits only before spaces. Its repeats are bounded because
@@ -27,7 +29,8 @@ KEEP_TOOLS = "{#+ onnxruntime-genai passes tools unchanged if it finds tool.func
 def write_onnx_tokenizer(folder: Path, source: Source) -> None:
     tokenizer = source.tokenizer
     if tokenizer.template and "tools" in tokenizer.template:
-        tokenizer = replace(tokenizer, template=tokenizer.template.removesuffix("\n") + KEEP_TOOLS)
+        template = run_on_template(without_upper, tokenizer.template)
+        tokenizer = replace(tokenizer, template=template.removesuffix("\n") + KEEP_TOOLS)
     write_tokenizer(folder, replace(source, tokenizer=tokenizer), tokenizer_spec(source))
 
 

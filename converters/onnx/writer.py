@@ -11,8 +11,10 @@ from converters.export.model_config import model_config, network_keys
 from converters.export.tokenizer_files import special_ids, write_json
 from converters.onnx import GENAI_CONFIG, OnnxTarget
 from converters.onnx.builder import DATA_FILE, Builder
-from converters.onnx.graph import decoder_model, input_names
+from converters.onnx.delta_net import STATES
+from converters.onnx.graph import cache_name, decoder_model, input_names
 from converters.onnx.plan import model_type
+from quantizers.model.layers import GatedDeltaNet
 from quantizers.qtypes.qtype import Tensors
 
 MODEL_FILE = "model.onnx"
@@ -35,9 +37,9 @@ def _genai_config(source: Source, provider: str) -> dict[str, Any]:
     decoder, sizes = source.decoder, network_keys(source)
     inputs = {name: name for name in input_names(decoder, provider)}
     outputs = {"logits": "logits"}
-    for part in ("key", "value"):
-        inputs[f"past_{part}_names"] = f"past_key_values.%d.{part}"
-        outputs[f"present_{part}_names"] = f"present.%d.{part}"
+    for part in ("key", "value", *(STATES if decoder.layers(GatedDeltaNet) else ())):
+        inputs[f"past_{part}_names"] = cache_name(part, past=True)
+        outputs[f"present_{part}_names"] = cache_name(part, past=False)
     options = [] if provider == "cpu" else [{provider: PROVIDER_OPTIONS[provider]}]
     model = {
         "type": model_type(source),

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from converters.export.modules import Modules, fused_with
 from converters.export.plan import Choices, Options, integer_options, scaling_ops, vector_elements
+from converters.export.value_heads import group_span
 from converters.openvino import OpenVinoTarget
 from converters.openvino.plan import fit_qtype
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import MLP, Attention, MoE
+from quantizers.model.layers import Attention, GatedDeltaNet, Layer, MoE
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
 # These are upper bounds on the bytes that parts of the graph take in the XML file.
@@ -25,6 +26,9 @@ CAPPED_ATTENTION_BYTES = 7000
 BIAS_BYTES = 1000
 NORM_BYTES = 6250
 EXPERTS_BYTES = 15000
+SHARED_EXPERT_BYTES = 6000
+OUTPUT_GATE_BYTES = 3500
+DELTA_NET_BYTES = 57000
 FLOAT_BYTES = 1200
 SPLIT_BYTES = 1000
 SCALE_BYTES = 1250
@@ -44,7 +48,7 @@ def choices(decoder: Decoder, target: OpenVinoTarget, modules: Modules) -> Choic
         for size, is_symmetric in integer_options(group, symmetric):
             qtypes.append(integer_qtype(8, None, is_symmetric))
             int4 = integer_qtype(4, None if size == -1 else size, is_symmetric)
-            if fitting := fit_qtype(int4, columns, device):
+            if fitting := fit_qtype(int4, group_span(decoder, names[0], columns), device):
                 qtypes.append(fitting)
         options[names] = {q: _data_bytes(rows, columns, q) + _xml_bytes(names, q) for q in qtypes}
     return Choices(options, _graph_bytes(decoder, modules) + 4 * vector_elements(decoder))
@@ -72,25 +76,32 @@ def _graph_bytes(decoder: Decoder, modules: Modules) -> int:
     shared = MODEL_BYTES + masks + ROPE_TABLE_BYTES * len(decoder.ropes)
     shared += FACTOR_BYTES * scaling_ops(decoder)
     biases = {f"{names[0]}_bias" for names in _constants(decoder, modules)} & set(decoder.shapes())
-    blocks = map(_block_bytes, decoder.layers(Attention), decoder.layers(MLP))
-    return shared + BIAS_BYTES * len(biases) + sum(blocks)
+    layers = BLOCK_BYTES * len(decoder.blocks) + sum(map(_feature_bytes, decoder.all_layers))
+    return shared + BIAS_BYTES * len(biases) + layers
 
 
-def _block_bytes(attention: Attention, mlp: MLP) -> int:
-    # Each part's bytes are paired with the number of times that the block has it.
-    parts = [
-        (ROTATION_BYTES, attention.rope.size > 0),
-        (PARTIAL_ROTATION_BYTES, 0 < attention.rope.size < attention.head_size),
-        (REORDERING_BYTES, attention.rope.interleaved),
-        (CAPPED_ATTENTION_BYTES, bool(attention.score_cap)),
-        (REPEAT_KV_BYTES, attention.kv_heads < attention.heads and not attention.score_cap),
-        (NORM_BYTES, 2 * (attention.qk_norm + attention.post_norm) + attention.v_norm),
-        (FACTOR_BYTES, mlp.output_scale),
-        (FACTOR_BYTES, 2 * ((attention.residual_scale != 1) + attention.post_norm)),
-        (FACTOR_BYTES, 4 * bool(attention.temperature)),
-        (EXPERTS_BYTES, isinstance(mlp, MoE)),
+def _feature_bytes(layer: Layer) -> int:
+    """Return the bytes that a layer takes beyond its share of BLOCK_BYTES."""
+    # Each part's bytes are paired with the number of times that the layer has it.
+    parts: list[tuple[int, int]] = [
+        (NORM_BYTES, layer.post_norm),
+        (FACTOR_BYTES, (layer.residual_scale != 1) + layer.post_norm + layer.output_scale),
+        (DELTA_NET_BYTES, isinstance(layer, GatedDeltaNet)),
     ]
-    return BLOCK_BYTES + sum(size * count for size, count in parts)
+    if isinstance(layer, MoE):
+        parts += [(EXPERTS_BYTES, 1), (SHARED_EXPERT_BYTES, layer.shared_expert)]
+    if isinstance(layer, Attention):
+        parts += [
+            (ROTATION_BYTES, layer.rope.size > 0),
+            (PARTIAL_ROTATION_BYTES, 0 < layer.rope.size < layer.head_size),
+            (REORDERING_BYTES, layer.rope.interleaved),
+            (CAPPED_ATTENTION_BYTES, bool(layer.score_cap)),
+            (REPEAT_KV_BYTES, layer.kv_heads < layer.heads and not layer.score_cap),
+            (NORM_BYTES, 2 * layer.qk_norm + layer.v_norm),
+            (FACTOR_BYTES, 4 * bool(layer.temperature)),
+            (OUTPUT_GATE_BYTES, layer.output_gate),
+        ]
+    return sum(size * count for size, count in parts)
 
 
 def _xml_bytes(names: tuple[str, ...], qtype: QuantType | None) -> int:

@@ -10,6 +10,8 @@ from converters.openvino import OpenVinoTarget
 from converters.openvino.engine import model_inputs
 from converters.openvino.plan import MIN_GROUP
 
+FLOAT_MATMULS = r".*(router|in_proj_[ab])/MatMul"  # these are too small and too sensitive
+
 
 def compress(
     float_path: Path, path: Path, target: OpenVinoTarget, sequences: Sequence[Sequence[int]]
@@ -29,7 +31,7 @@ def compress(
     )
     symmetry = "asym" if target.symmetric is False else "sym"
     mode = nncf.CompressWeightsMode(f"{target.type}_{symmetry}")
-    routers = nncf.IgnoredScope(patterns=[r".*\.router/MatMul"], validate=False)
-    options |= {"mode": mode, "ignored_scope": routers, "advanced_parameters": advanced}
+    floats = nncf.IgnoredScope([], [FLOAT_MATMULS], ["GroupConvolution"], validate=False)
+    options |= {"mode": mode, "ignored_scope": floats, "advanced_parameters": advanced}
     model = nncf.compress_weights(ov.Core().read_model(float_path), **options)
     ov.save_model(model, path, compress_to_fp16=False)

@@ -10,6 +10,7 @@ from converters.checkpoint.source import Source
 from converters.files import read_json
 from converters.openvino import MODEL_FILE
 from converters.openvino.constants import inputs_of, matrix, small_constant
+from converters.openvino.delta_net import BETA_PORT, DECAY_PORT, VALUE_PORT
 from converters.openvino.header import (
     ACTIVATIONS,
     ROUTING,
@@ -31,7 +32,7 @@ def read_contents(folder: Path, source: Source) -> Contents:
     fields = [*header.config_fields(folder, source), *graph_fields(model, decoder, context)]
     interleaved = not any(map(_is_rotate_half, nodes)) or any(map(_reorders_channels, nodes))
     contents = Contents(tensors, fields, context, folder_templates(folder))
-    return contents.in_source_order(decoder, interleaved)
+    return contents.in_source_order(decoder, interleaved).with_our_value_order(decoder)
 
 
 def _graph_ops(nodes: Sequence[ov.Node], hidden: int) -> Iterator[Op]:
@@ -58,6 +59,10 @@ def _single_op(node: ov.Node, inputs: Sequence[frozenset[Op]], hidden: int) -> O
         return None
     if op_type == "MatMul" and node.get_attributes()["transpose_b"] and not inputs[1]:
         return Op("matmul", inputs, matrix(inputs_of(node)[1]))
+    if op_type == "Loop":
+        return Op("recurrence", [inputs[port] for port in (VALUE_PORT, DECAY_PORT, BETA_PORT)])
+    if op_type == "GroupConvolution" and (kernel := small_constant(inputs_of(node)[1])) is not None:
+        return Op("conv", inputs, plain_tensor(kernel.reshape(len(kernel), -1)))
     if op_type in ACTIVATIONS:
         return Op("activation", inputs)
     if _is_rms_norm(node):

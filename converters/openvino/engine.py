@@ -50,8 +50,8 @@ class OpenVINO(Engine):
         self.device = chosen_device(options.device or "CPU", core.available_devices, "OpenVINO")
         self.folder = folder
         self.short_context = int(config.get("original_max_position_embeddings", declared))
-        self.continues = not self.device.startswith("NPU")
-        if self.continues:
+        on_npu = self.device.startswith("NPU")
+        if not on_npu:
             self.context = options.context(declared)
             self.max_context = options.max_context(declared)
             hints = FLOAT32_HINTS if options.float32 else {}
@@ -63,6 +63,10 @@ class OpenVINO(Engine):
             hints = _static_shapes(self.context) | _attention_hints(model)
         self.compiled = core.compile_model(folder / MODEL_FILE, self.device, hints)
         self.request, self.length = self.compiled.create_infer_request(), 0
+        recurrent = not on_npu and any(
+            ".past.ssm." in state.name for state in self.request.query_state()
+        )
+        self.continues = not (on_npu or recurrent)
         self.input_names = {name for port in self.compiled.inputs for name in port.get_names()}
 
     @staticmethod

@@ -20,6 +20,7 @@ from converters.readback.header import (
 )
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import MLP, Attention, MoE
+from quantizers.model.layers.gated_delta_net import L2_EPSILON
 from quantizers.model.rope import Rope
 
 ACTIVATIONS = {"Swish": "silu", "Sigmoid": "silu", "Relu": "relu", "Gelu": "gelu_pytorch_tanh"}
@@ -74,7 +75,9 @@ def _node_fields(node: ov.Node, decoder: Decoder) -> Fields:
     op_type, origin = node.get_type_name(), f"{node.get_friendly_name()}: "
     if op_type == "Sqrt" and inputs_of(node)[0].get_type_name() == "Add":
         epsilon = _scalar(inputs_of(inputs_of(node)[0])[1])
-        yield HeaderField(f"{origin}epsilon", epsilon, decoder.epsilon)
+        is_l2_norm = inputs_of(inputs_of(node)[0])[0].get_type_name() == "ReduceSum"
+        expected_epsilon = L2_EPSILON if is_l2_norm else decoder.epsilon
+        yield HeaderField(f"{origin}epsilon", epsilon, expected_epsilon)
     if op_type in ACTIVATIONS:
         activation = decoder.common(MLP, "activation")
         yield HeaderField(f"{origin}the activation", ACTIVATIONS[op_type], activation)

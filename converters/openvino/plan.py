@@ -9,10 +9,11 @@ from converters.checkpoint.source import Source
 from converters.errors import InputError
 from converters.export.modules import Modules, linear_modules
 from converters.export.plan import FilePlan, qtype_name, substitutions
+from converters.export.value_heads import group_span
 from converters.families.llama import LLAMA
 from converters.openvino import OpenVinoTarget
 from quantizers.model.decoder import Decoder
-from quantizers.model.layers import Attention, MoE
+from quantizers.model.layers import Attention, GatedDeltaNet, MoE
 from quantizers.model.names import in_block
 from quantizers.qtypes.qtype import QuantType, integer_qtype
 
@@ -62,6 +63,8 @@ def _npu_problem(decoder: Decoder) -> str | None:
     """Say why the NPU plugin cannot run the model, as the rest of a sentence about the plugin."""
     if decoder.layers(MoE):
         return "does not compile these experts"
+    if decoder.layers(GatedDeltaNet):
+        return "has not been tried with the states of a Gated DeltaNet"
     # Attention with a soft cap is not fused, so the plugin does not rewrite its masks.
     windows = {layer.window for layer in decoder.layers(Attention) if not layer.score_cap}
     spans = {min(window or decoder.context, decoder.context) for window in windows}
@@ -79,7 +82,7 @@ def _int4_plan(decoder: Decoder, target: OpenVinoTarget, requested: QuantType) -
     matrices, device = decoder.matrices(), target.device
     qtypes, changes = dict.fromkeys(matrices, BACKUP), {}
     for name in ratio_defining(decoder, target.all_layers):
-        columns = matrices[name][1]
+        columns = group_span(decoder, name, matrices[name][1])
         stored = fit_qtype(requested, columns, device)
         if not stored and not requested.group:
             raise InputError(

@@ -40,6 +40,8 @@ def _number_nodes(model: ov.Model) -> None:
     for index, node in enumerate(model.get_ordered_ops()):
         if node.get_friendly_name() == node.get_name():
             node.set_friendly_name(f"{node.get_type_name()}_{index}")
+        if node.get_type_name() == "Loop":
+            _number_nodes(node.get_function())
 
 
 def write_configs(folder: Path, source: Source) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from converters.export.tensors import ROTATED, permute_to_halves
+from converters.export.value_heads import value_order
 from converters.readback.header import HeaderField
 from converters.tokenizer.settings import read_settings
 from quantizers.kernels.matmul import chunks
@@ -41,6 +42,9 @@ class FileTensor:
     def select_rows(self, rows: Rows) -> "FileTensor":
         shape = (len(rows), *self.shape[1:])
         return replace(self, shape=shape, decode=lambda index: self.decode(rows[index]))
+
+    def select_columns(self, columns: Rows) -> "FileTensor":
+        return replace(self, decode=lambda index: self.decode(index)[:, columns])
 
     def split_rows(self, decoder: Decoder, names: Sequence[str]) -> dict[str, "FileTensor"]:
         """Split a fused tensor into the named ones. Any surplus rows go to the last."""
@@ -90,6 +94,19 @@ class Contents:
             if name in tensors and tensors[name].shape == shape:
                 rows = permute_to_halves(layer, shape[0])
                 tensors[name] = tensors[name].select_rows(rows if interleaved else rows.argsort())
+        return replace(self, tensors=tensors)
+
+    def with_our_value_order(self, decoder: Decoder) -> "Contents":
+        """Reorder a Gated DeltaNet's value heads, in a file that has the checkpoint's order."""
+        tensors = dict(self.tensors)
+        for name, shape in decoder.shapes().items():
+            if (
+                (order := value_order(decoder, name))
+                and name in tensors
+                and tensors[name].shape == shape
+            ):
+                select = tensors[name].select_columns if order[0] else tensors[name].select_rows
+                tensors[name] = select(order[1].numpy())
         return replace(self, tensors=tensors)
 
 

@@ -3,7 +3,7 @@
 It follows the graph's edges. Names differ between exporters, and do not show how nodes are wired.
 """
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Literal
@@ -13,8 +13,9 @@ from quantizers.model.decoder import Decoder
 from quantizers.model.layers import Attention
 
 OpKind = Literal[
-    "lookup", "norm", "scale", "matmul", "bias", "attention", "activation", "output_scale"
-]
+    "lookup", "norm", "scale", "matmul", "bias", "activation", "output_scale",
+    "attention", "conv", "recurrence",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,8 @@ class Op:
     """This is a graph node that helps to identify a tensor. All other nodes are skipped.
 
     A norm's first input is what it normalises. Experts are one `matmul` for each stack of
-    matrices, and the router's ops are not among their inputs.
+    matrices, and the router's ops are not among their inputs. A `recurrence` has as its inputs the
+    values, the decay and β.
     """
 
     kind: OpKind
@@ -37,26 +39,36 @@ def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTenso
         return [op for op in ops if op.kind == kind]
 
     *matmuls, head = of_kind("matmul")
-    outputs = {_producer(p, "attention"): p for p in matmuls if _nearest(p, "attention")}
-    downs = [matmul for matmul in matmuls if _nearest(matmul, "activation")]
-    attentions = of_kind("attention")
-    if not len(attentions) == len(downs) == len(outputs):
+    outputs = {mixer: matmul for matmul in matmuls if (mixer := _mixer_before(matmul))}
+    downs: dict[Op, list[Op]] = {}  # by the norm before them
+    for down in (op for op in matmuls if op not in outputs.values() and _nearest(op, "activation")):
+        downs.setdefault(dict(_mlp_roles(down))["ffn_norm"], []).append(down)
+    mixers = [op for op in ops if op.kind in ("attention", "recurrence")]
+    if not len(mixers) == len(downs) == len(outputs):
         raise ValueError("its blocks are not each an attention and a gated feed-forward layer")
     # This finds each op that reads a single other op, by its own kind and that input.
+    after: dict[tuple[object, ...], Op]
     after = {(s.kind, *s.inputs[0]): s for s in ops if s.inputs and len(s.inputs[0]) == 1}
 
     layers = cycle(decoder.layers(Attention))  # surplus blocks are reported by their tensors
     named: list[tuple[str, Op]] = [("embedding", _only(of_kind("lookup"), "embedding"))]
-    for index, (attention, down) in enumerate(zip(attentions, downs, strict=True)):
-        roles = dict(_block_roles(next(layers), attention, outputs[attention], down))
+    for index, (mixer, own_downs) in enumerate(zip(mixers, downs.values(), strict=True)):
+        if mixer.kind == "attention":
+            roles = dict(_attention_roles(next(layers), mixer, outputs[mixer]))
+        else:
+            roles = dict(_delta_net_roles(mixer, outputs[mixer]))
+        down, *shared = sorted(own_downs, key=_rows, reverse=True)  # routed experts are stacked
+        roles |= _mlp_roles(down)
+        for each in shared[:1]:
+            roles |= {f"shared_{role}": op for role, op in _mlp_roles(each) if role != "ffn_norm"}
         for output, norm in (("o", "attn_post_norm"), ("down", "ffn_post_norm")):
-            if bias := after.get(("bias", roles[output])):
+            if bias := after.get(("bias", roles.get(output))):
                 roles[f"{output}_bias"] = bias
-            if op := after.get(("norm", bias or roles[output])):
+            if op := after.get(("norm", bias or roles.get(output))):
                 roles[norm] = op
         for op in matmuls:
             if op not in roles.values() and roles["ffn_norm"] in _nearest(op, "norm"):
-                roles["router"] = op
+                roles["shared_router" if shared and _rows(op) == 1 else "router"] = op
         named += [(f"{index}.{role}", op) for role, op in roles.items()]
     named += [(f"{index}.output_scale", op) for index, op in enumerate(of_kind("output_scale"))]
     named += [("final_norm", _producer(head, "norm")), ("head", head)]
@@ -72,8 +84,36 @@ def identify_tensors(decoder: Decoder, ops: Sequence[Op]) -> dict[str, FileTenso
     return tensors
 
 
-def _block_roles(layer: Attention, attention: Op, o: Op, down: Op) -> Iterator[tuple[str, Op]]:
-    """Yield the role and the op of a block's tensors, walking back from `o` and `down`."""
+def _rows(op: Op) -> int:
+    return op.tensor.shape[0] if op.tensor else 0
+
+
+def _mixer_before(matmul: Op) -> Op | None:
+    """Return the attention or the recurrence whose output projection this is, if it is one."""
+    normed = (op for norm in _nearest(matmul, "norm") for op in norm.inputs[0])
+    recurrences = [op for op in normed if op.kind == "recurrence"]
+    found = _nearest(matmul, "attention") or recurrences
+    return _only(found, "attention before a matmul") if found else None
+
+
+def _delta_net_roles(recurrence: Op, out: Op) -> Iterator[tuple[str, Op]]:
+    def before_activation(ops: Iterable[Op], what: str) -> Op:
+        inputs = (op.inputs[0] if op.kind == "activation" else [op] for op in ops)
+        return _only(set().union(*inputs), what)
+
+    conv, decay, beta = (
+        before_activation(each, "input of a recurrence") for each in recurrence.inputs
+    )
+    yield from {"conv": conv, "decay": decay, "beta": beta, "out": out}.items()
+    yield from _projection("alpha", _producer(decay, "bias"))
+    yield "qkv", (qkv := _producer(conv, "matmul"))
+    yield "attn_norm", _producer(qkv, "norm")
+    yield "state_norm", _producer(out, "norm")
+    yield "z", before_activation(_nearest(out, "activation", "matmul"), "z in a block")
+
+
+def _attention_roles(layer: Attention, attention: Op, o: Op) -> Iterator[tuple[str, Op]]:
+    """Yield the role and the op of attention's tensors, walking back from its inputs."""
     previous = None
     for role, candidates in zip("qkv", attention.inputs, strict=False):
         # Where the three are one fused matmul, only the first input need be given.
@@ -89,6 +129,9 @@ def _block_roles(layer: Attention, attention: Op, o: Op, down: Op) -> Iterator[t
         previous = op
     yield "attn_norm", _producer(op, "norm")
     yield "o", o
+
+
+def _mlp_roles(down: Op) -> Iterator[tuple[str, Op]]:
     activation = _producer(down, "activation")
     gate = yield from _projection("gate", _only(_nearest(activation, "matmul", "bias"), "gate"))
     yield "ffn_norm", _producer(gate, "norm")

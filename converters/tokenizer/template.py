@@ -7,7 +7,7 @@ from datetime import date
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
-from jinja2 import Template
+from jinja2 import Environment, Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from converters.errors import InputError
@@ -67,6 +67,18 @@ def strip_generation_tags(template: str) -> str:
     return tags.sub(lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}", template)
 
 
+def lex(environment: Environment, template: str) -> list[tuple[str, str]]:
+    """Return each token's type and text. The whitespace that the tags strip is gone.
+
+    A brace that is left just before a tag would run into it, so it becomes an expression.
+    """
+    tokens = []
+    for _, token_type, text in environment.lex(template):
+        brace = token_type == "data" and text.endswith("{")
+        tokens.append((token_type, text[:-1] + "{{ '{' }}" if brace else text))
+    return tokens
+
+
 def expand_trim_blocks(template: str) -> str:
     """Return an equivalent template that does not rely on `trim_blocks` and `lstrip_blocks`.
 
@@ -74,7 +86,7 @@ def expand_trim_blocks(template: str) -> str:
     expression.
     """
     parts: list[str] = []
-    for _, token_type, text in _JINJA.lex(template):
+    for token_type, text in lex(_JINJA, template):
         if text == "{{" and token_type == "variable_begin" and parts:
             parts[-1] = re.sub(r"(?<=\n)[ \t]+\Z", r"{{ '\g<0>' }}", parts[-1])
         parts.append(text.rstrip() if token_type in ("block_end", "comment_end") else text)

@@ -80,7 +80,9 @@ def target_record(
         inputs_sha256=inputs_hash(plan, job),
         calibration=text.changed(device=model.device.type) if text else None,
         files={p.relative_to(folder).as_posix(): remembered_hash(model.cache, p) for p in paths},
-        vision=vision and VisionFile(file=vision.file_name, type=vision.type, size=vision.size),
+        vision=VisionFile(file=vision.file_name, type=vision.type, size=vision.size)
+        if vision
+        else None,
         warnings=[*job.file.warnings, *fields.pop("warnings", ())],
         **fields,
     )

@@ -9,9 +9,11 @@ from fixtures.sources import open_source
 from tests.programs.test_programs import llama_server, ollama
 from tests.support.checkpoints import SHARED, need_shared, read, write
 from tests.support.engines import build, oracle_logits
-from tests.support.families import CONFIGS, make_family
+from tests.support.families import CONFIGS, make_family, make_with_draft
 
 PROMPT = "def f(x):\n\n\t\tif x:\n        return 12  # The keeper wrote down the weather every hour"
+# The server refuses to send half a character.
+ASCII_ONLY = {"grammar": "root ::= [ -~]*", "ignore_eos": True}
 # Ollama supports these families only with the settings of their published models.
 AS_PUBLISHED = {
     "gemma3": {"sliding_window_pattern": 6, "num_hidden_layers": 6, "rope_local_base_freq": 1e4}
@@ -52,3 +54,17 @@ def test_the_top_logprobs_match_transformers(tmp_path, family):
     assert "error" not in answer
     logprobs = [top["logprob"] for top in answer["logprobs"][0]["top_logprobs"]]
     assert logprobs == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe"])
+def test_drafts_are_proposed_and_change_no_greedy_output(tmp_path, family):
+    make_with_draft(tmp_path / "source", family)
+    build(tmp_path / "source", tmp_path, {"t": {"format": "gguf", "type": "f32"}})
+    body = {"prompt": PROMPT, "n_predict": 40, "temperature": 0, "return_tokens": True}
+    replies = []
+    for flags in ((), ("--spec-type", "draft-mtp", "--spec-draft-p-min", 0)):
+        with llama_server(tmp_path / "t" / "model-f32.gguf", *flags) as url:
+            replies.append(httpx.post(f"{url}/completion", json=body | ASCII_ONLY).json())
+    plain, drafted = replies
+    assert drafted["timings"]["draft_n"] > 0 and not plain["timings"].get("draft_n")
+    assert drafted["tokens"] == plain["tokens"] and len(plain["tokens"]) == 40

@@ -58,9 +58,9 @@ def ollama(home):
 
 
 @contextmanager
-def llama_server(path):
+def llama_server(path, *flags):
     port = free_port()
-    command = [program("llama-server"), "-m", path, "-c", 512]
+    command = [program("llama-server"), "-m", path, "-c", 512, *flags]
     url = f"http://127.0.0.1:{port}"
     with running([*command, "--host", "127.0.0.1", "--port", port], f"{url}/health"):
         yield url

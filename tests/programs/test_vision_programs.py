@@ -14,7 +14,8 @@ from tests.programs.test_programs import ollama, program
 from tests.support.engines import build
 
 QUESTION = "What colour is the shape in this picture, and what shape is it?"
-ROWS, COLUMNS = abs(np.mgrid[-256:256, -256:256])
+# A wide picture is cut into few tiles, which saves time.
+ROWS, COLUMNS = abs(np.mgrid[-256:256, -1024:1024])
 SHAPES = {
     ("red", "circle"): (np.hypot(ROWS, COLUMNS) < 180, (220, 0, 0)),
     ("blue", "square"): (np.maximum(ROWS, COLUMNS) < 150, (0, 0, 220)),
@@ -23,7 +24,7 @@ SHAPES = {
 
 def png(mask, colour):
     rows = np.where(mask[..., None], colour, 255).astype(np.uint8)
-    header = b"IHDR" + struct.pack(">IIBBBBB", *mask.shape, 8, 2, 0, 0, 0)
+    header = b"IHDR" + struct.pack(">IIBBBBB", *mask.shape[::-1], 8, 2, 0, 0, 0)
     data = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)

@@ -63,6 +63,18 @@ class GatedDeltaNet(Layer):
             "out": (self.hidden, values),
         }
 
+    def value_order(self, role: str) -> tuple[int, Tensor] | None:
+        """Return an axis, and the indices along it that put a checkpoint's tensor in our order.
+
+        In a checkpoint, the value heads of one key head are adjacent.
+        """
+        if self.value_heads == self.key_heads or role in (self.norm, "state_norm"):
+            return None
+        axis, start = int(role == "out"), sum(self.qkv_widths[:2]) * (role in ("qkv", "conv"))
+        heads = torch.arange(start, self.own_shapes()[role][axis]).view(self.value_heads, -1)
+        values = heads.unflatten(0, (self.key_heads, -1)).transpose(0, 1).flatten()
+        return axis, torch.cat([torch.arange(start), values])
+
     def flops(self, context: int) -> int:
         return super().flops(context) + 6 * self.value_heads * self.head_size**2
 

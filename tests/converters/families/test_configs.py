@@ -46,6 +46,11 @@ PUBLISHED = {
     "mixtral": ("mixtral", 46_702_792_704),
     "gemma2": ("gemma2", 2_614_341_888),
     "gemma3": ("gemma3", 3_880_263_168),
+    "gemma4": ("gemma4", 4_628_569_379 + 34 * 256),  # we count one shared norm in every block
+    "next/gemma4-26b-a4b": ("gemma4-moe", 25_233_141_790),
+    "next/gemma4-31b-nvfp4": ("gemma4", 30_697_345_340),
+    "next/qwen3.8-27b": ("qwen3.5", 26_895_998_464),
+    "next/qwen3.5-35b-a3b": ("qwen3.5-moe", 34_660_610_688),
     "phi4": ("phi3", 14_659_507_200),
     "phi4-mini": ("phi3", 3_836_021_760),
     "granite": ("granite", 8_170_864_640),
@@ -65,12 +70,16 @@ PUBLISHED = {
 def test_published_configs_plan(tmp_path, name):
     """A small tokenizer replaces the published one, which some of these folders lack."""
     need_shared()
-    make_family(tmp_path, "glm4")
-    write(tmp_path / "config.json", read(SHARED / name / "config.json"))
+    make_family(tmp_path, "gemma4" if "gemma4" in name else "glm4")
+    config = read(SHARED / name / "config.json")
+    write(
+        tmp_path / "config.json",
+        config | ({"quantization_config": None} if "nvfp4" in name else {}),
+    )
     write_hollow_weights(tmp_path)
     source = open_source(tmp_path, "published")
     assert (source.family.name, source.decoder.parameters) == PUBLISHED[name]
-    kinds = ["gguf"] if name == "qwen3.5" else FLOAT_TARGETS
+    kinds = ["gguf"] if name in ("gemma4", "next/gemma4-26b-a4b") else FLOAT_TARGETS
     targets = {kind: {"format": kind, "size": "5bpw"} for kind in kinds}
     _, recipe = load_recipe({"source": str(tmp_path), "targets": targets}, None, {})
     for kind, target in recipe.targets.items():
@@ -181,7 +190,7 @@ def test_an_unknown_type_gets_all_the_known_ones_and_a_near_one_if_any(model_typ
 
 
 def test_init_names_the_formats_that_hold_a_family(tmp_path):
-    make_family(tmp_path / "source", "qwen3.5", wrapped=True)
+    make_family(tmp_path / "source", "lfm2")
     arguments = ["init", str(tmp_path / "source"), "--output", str(tmp_path / "recipe.yaml")]
     assert "# No onnx:" in CliRunner().invoke(cli.commands, arguments).output
     assert list(load_recipe(tmp_path / "recipe.yaml", None, {})[1].targets) == ["gguf"]

@@ -32,7 +32,7 @@ from tests.support.families import CONFIGS, make_family
 pytestmark = pytest.mark.usefixtures("no_children")
 MAX_KLD = 1e-4
 IDS = random_ids(100)
-GGUF_ONLY = ("qwen3.5", "qwen3.5-moe", "gemma4-e2b", "gemma4-moe", "lfm2")
+GGUF_ONLY = ("gemma4-e2b", "gemma4-moe", "lfm2")
 PAIRS = [
     (f, kind) for f in CONFIGS for kind in FLOAT_TARGETS if kind == "gguf" or f not in GGUF_ONLY
 ]
@@ -188,6 +188,6 @@ def test_a_size_is_met_and_awq_passes(tmp_path, family, kind):
 
 @pytest.mark.parametrize("kind", ["onnx", "openvino"])
 def test_a_refusal_names_the_formats_that_hold_the_family(tmp_path, kind):
-    make_family(tmp_path / "source", "qwen3.5")
-    with pytest.raises(InputError, match=rf"{kind} cannot hold .*GatedDeltaNet.*\. Choose gguf\.$"):
+    make_family(tmp_path / "source", "lfm2")
+    with pytest.raises(InputError, match=rf"{kind} cannot hold .*ShortConv.*\. Choose gguf\.$"):
         build(tmp_path / "source", tmp_path / "out", {"t": FLOAT_TARGETS[kind]})

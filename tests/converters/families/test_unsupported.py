@@ -29,7 +29,7 @@ def test_a_model_without_attention_is_refused(tmp_path, name):
     source = tiny_source(tmp_path, "qwen3.5")
     delta_net = source.decoder.layers(GatedDeltaNet)[0]
     recurrent = map_layers(source.decoder, Attention, lambda _: delta_net)
-    cause = "lack of attention" if name == "gguf" else "GatedDeltaNet"
+    cause = "GatedDeltaNet" if name == "powerinfer" else "lack of attention"
     with pytest.raises(InputError, match=f"{name} cannot hold .*{cause}"):
         plan(source, recurrent, name)
     only_mlps = replace(recurrent, blocks=tuple(block[1:] for block in recurrent.blocks))

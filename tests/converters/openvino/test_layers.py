@@ -17,7 +17,7 @@ from converters.openvino.plan import matmul_names
 from converters.openvino.writer import write_configs, write_model
 from fixtures.sources import open_source
 from quantizers.model.decoder import map_layers
-from quantizers.model.layers import Layer
+from quantizers.model.layers import GatedDeltaNet, Layer
 from quantizers.model.rope import Rope
 from tests.converters.openvino.test_openvino import runtime_nodes
 from tests.support.engines import build, failed_checks, kld, oracle_logits, random_ids
@@ -53,6 +53,9 @@ def wrong_header_fields(folder, source):
         ("smollm3", {}, (4, 6, 9, 0)),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, (2, 4, 5, 0)),
         ("qwen3-moe", {"norm_topk_prob": False}, (2, 4, 9, 6)),
+        ("qwen3.5-moe", {"num_experts_per_tok": 4}, (1, 2, 11, 9)),
+        ("gemma4", {}, (2, 4, 15, 0)),
+        ("ministral3", {}, (2, 4, 5, 0)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -64,6 +67,7 @@ def test_layers_are_fused_and_the_pipeline_matches_transformers(tmp_path, family
     kinds = Counter(kind for kind, _ in runtime_nodes(folder))
     fused_ops = ("ScaledDotProductAttention", "RoPE", "RMS", "GatherMatmul")
     assert tuple(kinds[op] for op in fused_ops) == fused
+    assert kinds["GatedDeltaNet"] == len(source.decoder.layers(GatedDeltaNet))
 
     hints = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
     # If paged attention is requested, the pipeline cannot silently fall back. It has no soft cap.
@@ -79,10 +83,22 @@ def test_layers_are_fused_and_the_pipeline_matches_transformers(tmp_path, family
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma2", "gemma3", "granite", "smollm3", "qwen3-moe", "phi3", "glm4"]
+    "family",
+    [
+        "llama",
+        "gemma2",
+        "gemma3",
+        "gemma4",
+        "granite",
+        "smollm3",
+        "qwen3-moe",
+        "qwen3.5-moe",
+        "phi3",
+        "glm4",
+    ],
 )
 def test_planned_bytes_are_a_close_bound(tmp_path, family):
-    make_family(tmp_path / "source", family, num_hidden_layers=12)
+    make_family(tmp_path / "source", family, num_hidden_layers=12, layer_types=None)
     source = open_source(tmp_path / "source", "tiny")
     write_floats(tmp_path / "t", source, source.decoder)
     size = sum(path.stat().st_size for path in (tmp_path / "t").glob("openvino_model.*"))

@@ -14,7 +14,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from converters.families.chatglm import UNSPACED
 from converters.tokenizer.errata import TEKKEN_WARNING, fix_tekken_pre_tokenizer
-from converters.tokenizer.portable_template import rewrite_with_split
+from converters.tokenizer.portable_template import make_portable, rewrite_with_split, without_upper
 from converters.tokenizer.pre_tokenizer import PRE_TOKENIZERS, identify_pre_tokenizer
 from converters.tokenizer.tokenizer import CHAT
 from fixtures.layouts import copy_published, write_hollow_weights
@@ -129,7 +129,7 @@ def test_gemma_4s_template_on_gemma_3s_vocabulary(tmp_path, try_engines):
     write_hollow_weights(tmp_path)
     source = open_source(tmp_path, "gemma4")
     assert (source.tokenizer.prefix, source.tokenizer.stops) == ((2,), (1, 106, 50))
-    try_engines(source)
+    try_engines(source, ["gguf"])  # the others read it as they read Gemma 3's
 
 
 def test_phi_4_mini(tmp_path, try_engines):
@@ -205,13 +205,28 @@ def test_a_template_rewritten_with_split_renders_the_same(expression, rewritten)
     assert jinja2.Template(new).render(m=given) == jinja2.Template(old).render(m=given)
 
 
+def test_a_template_without_upper_or_undefined_renders_the_same():
+    old = (
+        "{ {%- if a is undefined and m.words | length > 0 and m is not undefined %}"
+        "{{ m['text'] | upper }}{{ a | upper }}{{ words | map('upper') | list }} | upper{% endif %}"
+    )
+    new, given = make_portable(without_upper(old)), {"text": "az 1,B", "words": ["x", "yy"]}
+    assert "undefined" not in new and new.count("| upper") == 1 and "map" not in new
+    old, new = (jinja2.Template(each).render(m=given, **given) for each in (old, new))
+    assert old == new == "{AZ 1,B['X', 'YY'] | upper"
+
+
 def test_qwen_3_5s_pattern_is_the_published_one():
     need_shared()
     assert PRE_TOKENIZERS["Qwen3.5"] == (read(SHARED / "qwen3.5" / SETTINGS)["pretokenize_regex"],)
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2.5", "qwen3.5", "variants/mistral-nemo", "gemma2", "phi4", "smollm3", "granite"]
+    "name",
+    [
+        *("qwen2.5", "qwen3.5", "variants/mistral-nemo", "gemma2", "phi4", "smollm3", "granite"),
+        *("next/qwen3.8-27b", "next/ministral3", "next/gemma4-31b-nvfp4"),
+    ],
 )
 def test_the_other_templates_on_a_small_vocabulary(tiny, try_engines, name):
     source = open_source(tiny, "tiny", template := published_template(name))

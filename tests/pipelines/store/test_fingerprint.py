@@ -19,11 +19,16 @@ from tests.support.families import CONFIGS, SIZES
 TINY = {
     "gemma2": "7fb7579471cf",
     "gemma3": "59c7aceb5eaa",
+    "gemma4": "b42ab54d6534",
+    "gemma4-e2b": "042124927dcf",
+    "gemma4-moe": "cd4ba915b7e2",
     "glm4": "37db3f24b83f",
     "glm4-0414": "3d34b4802482",
     "granite": "76c47ba0e04f",
     "granite-moe": "4453aa7689b0",
+    "lfm2": "206a7b200585",
     "llama": "7bb579b56e0c",
+    "ministral3": "7e9fa558049e",
     "mistral": "df6d4327a9af",
     "mixtral": "6a5f9ee84fcb",
     "phi3": "787617fc519e",
@@ -82,4 +87,6 @@ def test_published_models_keep_their_fingerprints():
     need_shared()
     models = {name: described(read(SHARED / name / "config.json")) for name in PUBLISHED}
     assert {name: digest(decoder) for name, (_, decoder) in models.items()} == PUBLISHED
-    assert {*TINY, *(family.name for family, _ in models.values())} == set(FAMILIES)
+    # The 12B's decoder is Gemma 4's.
+    covered = {*TINY, "gemma4-unified", *(family.name for family, _ in models.values())}
+    assert covered - {"gemma4-e2b"} == set(FAMILIES)
