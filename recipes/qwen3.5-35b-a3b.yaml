@@ -1,4 +1,4 @@
-# Qwen3.5 35B, a mixture of 256 experts, for llama.cpp, with its vision encoder.
+# Qwen3.5 35B, a mixture of 256 experts, for llama.cpp, with its vision encoder and draft head.
 source: Qwen/Qwen3.5-35B-A3B
 
 targets:

@@ -10,6 +10,7 @@ from converters.config import Config
 from converters.errors import InputError
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import MoE
+from quantizers.model.layers.clamped_moe import ClampedMoE
 
 # PEFT wraps the experts once for each parameter, and the keys do not say which wrapper has which.
 # GraniteMoE had a module for each of the two parameters.
@@ -30,6 +31,11 @@ def split_fused_factors(
         match, b_key = _FACTOR_A.fullmatch(key), key.replace(".lora_A", ".lora_B")
         if not (match and decoder.layers(MoE) and b_key in stored):
             continue
+        if decoder.layers(ClampedMoE):
+            raise InputError(
+                f"{origin} adapts gpt-oss's experts, which cannot be merged here. Merge it with "
+                "PEFT's merge_and_unload, and convert the result."
+            )
         a, b, count = tensors.pop(key), tensors.pop(b_key), decoder.common(MoE, "num_experts")
         width = decoder.common(MoE, "intermediate")
         shapes = {"gate_up": (2 * width, decoder.hidden), "down": (decoder.hidden, width)}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from converters.checkpoint.interleaved_experts import split_interleaved
 from converters.checkpoint.non_generative import VALUE_HEAD, check_generative_tensors
 from converters.checkpoint.prequantized import FLOAT_TYPES, KINDS, Prequantized, read_prequantized
 from converters.checkpoint.quantization_config import FROM_FLOAT, Scheme
@@ -23,6 +24,7 @@ from converters.families.llama import MAX_EXPERTS
 from converters.families.multimodal import TEXT_TYPES
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import Attention
+from quantizers.model.layers.clamped_moe import ClampedMoE
 from quantizers.model.stacking import ACROSS_BLOCKS, stacked_parts, stacked_shape
 
 USE_OWN_CONFIG = "Use the config.json that was saved with these weights"
@@ -80,6 +82,8 @@ def text_tensors(
     check_generative_tensors(stored, origin)
     tensors, may_be_wrapped = {}, family.model_type in TEXT_TYPES
     reusing = {str(i) for i, layer in enumerate(decoder.layers(Attention)) if layer.reuses_kv}
+    if decoder.layers(ClampedMoE):
+        stored = split_interleaved(stored)
     for name, tensor in stored.items():
         if VALUE_HEAD.search(name) or (may_be_wrapped and OTHER_MODELS.search(name)):
             continue

@@ -7,7 +7,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from converters.checkpoint.quantization_config import FROM_FLOAT, Scheme
+from converters.checkpoint.quantization_config import FROM_FLOAT, MXFP4, Scheme
 from converters.errors import InputError
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -63,7 +63,8 @@ class Prequantized:
         blocks = values.unflatten(1, (-1, width if groups is None else 1))
         if zeros is not None:
             blocks -= broadcast(zeros.float().reshape(scales.shape))
-        return blocks.mul_(broadcast(scales)).flatten(1)
+        values = blocks.mul_(broadcast(scales)).flatten(1)
+        return values.bfloat16() if self.scheme == MXFP4 else values  # which holds them exactly
 
     def _decode_codes(self, codes: Tensor, count: int) -> Tensor:
         """Return `count` floats for each row. uint8 holds FP4 codes, and int32 packed integers."""
@@ -134,7 +135,9 @@ def read_prequantized(
         require("zero point")
     if all(s.reordered for s in matches):
         require("g_idx")
-    if tensors["weight"].dtype == torch.uint8:
+    if (matches[0] == MXFP4) != (tensors["scale"].dtype == torch.float8_e8m0fnu):
+        raise error(f"has a scale of {describe('scale')}, which does not fit config.json's scheme")
+    if tensors["weight"].dtype == torch.uint8 and matches[0] != MXFP4:
         require("global scale")
     for kind, tensor in tensors.items():
         if not _is_valid(kind, tensor, matches[0], shape):
@@ -155,7 +158,8 @@ def _scale_shape(scheme: Scheme, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _is_scale(tensor: Tensor, scale_shape: tuple[int, ...]) -> bool:
-    return tensor.dtype in (*FLOAT_TYPES, *FP8_TYPES) and _has_shape(tensor, scale_shape)
+    types = (*FLOAT_TYPES, *FP8_TYPES, torch.float8_e8m0fnu)
+    return tensor.dtype in types and _has_shape(tensor, scale_shape)
 
 
 def _has_shape(tensor: Tensor, scale_shape: tuple[int, ...]) -> bool:

@@ -33,7 +33,10 @@ class Scheme:
     def name(self) -> str:
         if self.integer:
             return f"int{self.bits}"
-        return "FP8" if self.bits == 8 else "NVFP4"
+        return "FP8" if self.bits == 8 else "MXFP4" if self == MXFP4 else "NVFP4"
+
+
+MXFP4 = Scheme(False, 4, (1, 32))
 
 
 def _quantization_config(config: Config) -> Config | None:
@@ -56,6 +59,8 @@ def read_schemes(config: Config) -> list[Scheme]:
     settings, method = _quantization_config(config), quant_method(config)
     if not settings or not method or method in UNSUPPORTED_METHODS:
         return []
+    if method == "mxfp4":
+        return [MXFP4]
     if method in FP8_METHODS:
         return _fp8_schemes(settings, "weight_block_size")
     if method == "auto-round" and _is_plain_fp8(settings):

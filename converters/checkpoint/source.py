@@ -93,12 +93,12 @@ class Source:
         return {
             name: tensor.shape
             for name, tensor in self.saved.tensors.items()
-            if unsliced(name) in matrices and self._is_derived(name)
+            if isinstance(tensor, Prequantized)
+            or (unsliced(name) in matrices and self._is_derived(name))
         }
 
     def _is_derived(self, name: str) -> bool:
-        changed = name in self.saved.updates or role_of(name) in self.family.rewrites
-        return changed or isinstance(self.saved.tensors[name], Prequantized)
+        return name in self.saved.updates or role_of(name) in self.family.rewrites
 
 
 def describe(config: Config, settings: Mapping[str, Any] | None = None) -> tuple[Family, Decoder]:

@@ -19,7 +19,7 @@ from converters.tokenizer.sentencepiece_model import match_engines_spacing, read
 from converters.tokenizer.settings import declared_specials, extra_added_tokens, token_content
 from converters.tokenizer.template import strip_generation_tags
 from converters.tokenizer.tokenizer import Tokenizer
-from converters.tokenizer.turns import infer_turn_layout
+from converters.tokenizer.turns import ends_with_stop, infer_turn_layout
 from converters.tokenizer.vocabulary import (
     demote_indent_tokens,
     is_byte_level,
@@ -173,7 +173,7 @@ def _mark_turn_tokens(tokenizer: Tokenizer) -> Tokenizer:
     # Skip ordinary words, and the <think> tags that a reply itself may contain.
     specials = [t for t in added if t in between and re.fullmatch(r"[<\[](?!/?think).+[>\]]", t)]
     _mark_special(tokenizer.backend, specials)
-    if any(tokenizer.token_string(stop) in layout.after_assistant for stop in tokenizer.stops):
+    if ends_with_stop(layout, list(map(tokenizer.token_string, tokenizer.stops))):
         return tokenizer
     eot_ids = [added[t] for t in specials if layout.after_assistant.lstrip().startswith(t)]
     return replace(tokenizer, stops=(*tokenizer.stops, *eot_ids))

@@ -18,11 +18,14 @@ from converters.checkpoint.layout import (
 )
 from converters.checkpoint.non_generative import VALUE_HEAD, VALUE_HEAD_LEFT_OUT, check_headless
 from converters.checkpoint.prequantized import Matrices, Prequantized
-from converters.checkpoint.quantization_config import FROM_FLOAT, Scheme
+from converters.checkpoint.quantization_config import FROM_FLOAT, MXFP4, Scheme
 from converters.checkpoint.shards import Folder, shard_names, stored_tensors
 from converters.errors import InputError
 from converters.families.family import Family
+from converters.families.gpt_oss import with_stored_experts
 from quantizers.model.decoder import Decoder
+from quantizers.model.layers.clamped_moe import ClampedMoE
+from quantizers.model.names import unsliced
 from quantizers.model.stacking import stacking_axis
 
 ALREADY_QUANTIZED = (
@@ -74,7 +77,7 @@ def read_weights(
         warnings.append("The weights are pickled, so they are checked only once downloaded.")
     else:
         tensors = hf_tensors(stored, family, decoder, schemes, base.path)
-    if any(isinstance(tensor, Prequantized) for tensor in tensors.values()):
+    if any(isinstance(each, Prequantized) and not _is_mxfp4(each) for each in tensors.values()):
         warnings.append(ALREADY_QUANTIZED)
     if may_tie and not all(name in tensors for name in vocab_names):
         decoder = replace(decoder, tied=True)
@@ -113,8 +116,16 @@ def read_weights(
             updates[key] = update.columns(part) if by_columns else update.rows(part)
         if name in replaced:
             originals[key] = _part(name, replaced[name], part, by_columns)
+    if decoder.layers(ClampedMoE):  # A merged fine-tune may keep its base's quantization_config.
+        experts = (key for key in views if key != unsliced(key) and len(views[key].shape) == 2)
+        as_published = (key not in updates and _is_mxfp4(views[key]) for key in experts)
+        decoder = with_stored_experts(decoder, all(as_published))
     unused = bool(adapter_folder) and not (adapter.updates or adapter.replacements)
     return SavedWeights(decoder, views, updates, tuple(files), tuple(warnings), originals, unused)
+
+
+def _is_mxfp4(tensor: Tensor | Prequantized) -> bool:
+    return isinstance(tensor, Prequantized) and tensor.scheme == MXFP4
 
 
 def _part(

@@ -13,6 +13,7 @@ from converters.families.family import Family
 from converters.families.gemma import GEMMA2, GEMMA3
 from converters.families.gemma4 import GEMMA4, GEMMA4_MOE, GEMMA4_UNIFIED
 from converters.families.glm import GLM, GLM_0414
+from converters.families.gpt_oss import GPT_OSS
 from converters.families.granite import GRANITE, GRANITE_MOE
 from converters.families.lfm2 import LFM2
 from converters.families.llama import LLAMA
@@ -27,7 +28,7 @@ _LLAMAS = (LLAMA, AQUILA, GRANITE, GRANITE_MOE, LFM2, MISTRAL, MINISTRAL3, MIXTR
 _GEMMAS = (GEMMA4_MOE, GEMMA4, GEMMA4_UNIFIED, GEMMA3, GEMMA2)
 _GLMS = (CHATGLM2, CHATGLM3, CHATGLM4, GLM, GLM_0414)
 _QWENS = (QWEN2, QWEN3, QWEN3_MOE, QWEN3_VL, QWEN3_5, QWEN3_5_MOE)
-FAMILIES = {family.name: family for family in (*_LLAMAS, *_GEMMAS, *_GLMS, *_QWENS)}
+FAMILIES = {family.name: family for family in (*_LLAMAS, *_GEMMAS, *_GLMS, *_QWENS, GPT_OSS)}
 NEAR = 0.9  # the share of their letters that two names have in common
 
 

@@ -38,6 +38,15 @@ class Architecture:
     # window. It is 0 if the graph applies no window.
     window_period: int = 0
     renamed: Mapping[str, str] = field(default_factory=dict)  # by role
+    rounds_yarn: bool = False  # its models' ramp ends between pairs, which llama.cpp rounds
+
+    def rope(self, decoder: Decoder) -> Rope:
+        """Return the RoPE that a file describes."""
+        rope = decoder.global_rope
+        if not (self.rounds_yarn and rope.yarn):
+            return rope
+        is_usual = rope.divisors == yarn_divisors(rope, *rope.yarn, truncate=False)
+        return replace(rope, divisors=yarn_divisors(rope, *rope.yarn)) if is_usual else rope
 
 
 def built_in_yarn(rope: Rope) -> tuple[float, int] | None:
@@ -132,6 +141,14 @@ ARCHITECTURES = {
     **dict.fromkeys(("gemma4", "gemma4-unified"), GEMMA4),
     "gemma4-moe": replace(
         GEMMA4, features=_GEMMA4 | {"SharedExpert", "ParallelMoE"}, renamed=_PARALLEL_NAMES
+    ),
+    "gpt-oss": Architecture(
+        "gpt-oss",
+        {HEAD_DIM, UNTIED, "o_bias", "sinks", "ClampedMoE", "Mxfp4MoE"},
+        mismatch=lambda decoder: "tied head" if decoder.tied else None,
+        window_period=2,
+        renamed={"ffn_norm": "post_attention_norm"},
+        rounds_yarn=True,
     ),
     "granite": Architecture("granite", _LLAMA | _MULTIPLIERS, interleaved=True),
     "granite-moe": Architecture("granitemoe", _LLAMA | _MULTIPLIERS | {"MoE"}, interleaved=True),

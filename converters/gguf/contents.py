@@ -34,6 +34,7 @@ from converters.readback.header import Fields, HeaderField
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import Attention, MoE
+from quantizers.model.rope import Rope
 from quantizers.model.stacking import stacking_axis
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -79,7 +80,12 @@ def read_contents(path: Path, source: Source) -> Contents:
 
 
 def _as_matrix(name: str, raw: RawTensor) -> RawTensor:
-    """The one row of a shared expert's router may be stored as a vector."""
+    """The one row of a shared expert's router may be stored as a vector.
+
+    The experts' biases have a row for each expert, and become one vector.
+    """
+    if name.endswith("_exps.bias"):
+        return replace(raw, shape=(raw.shape[0] * raw.shape[1],), rows=raw.rows.reshape(1, -1))
     is_router = name.endswith("ffn_gate_inp_shexp.weight")
     return replace(raw, shape=(1, raw.shape[-1])) if is_router else raw
 
@@ -118,7 +124,7 @@ def contents_from_header(
         HeaderField("context_length", context, decoder.context, header.allowed_contexts(source)),
         *_size_fields(hparams, decoder, arch),
         *_window_fields(hparams, decoder, arch),
-        *_rope_fields(hparams, rope_tables, decoder),
+        *_rope_fields(hparams, rope_tables, decoder, arch.rope(decoder)),
         *_text_fields(keys, source),
         *_vocabulary_fields(keys, source.tokenizer),
     ]
@@ -183,15 +189,16 @@ def _window_fields(hparams: Metadata, decoder: Decoder, arch: Architecture) -> F
     pattern = hparams.get("attention.sliding_window_pattern", 0)
     if isinstance(pattern, int):
         pattern = default_pattern(arch, len(decoder.blocks), pattern)
-    base = hparams.get("rope.freq_base_swa", 10000.0)
+    default = hparams.get("rope.freq_base", 10000.0) if arch.name == "gpt-oss" else 10000.0
+    base = hparams.get("rope.freq_base_swa", default)
     for local, layer in dict.fromkeys(zip(pattern, layers, strict=False)):
         yield header.window_field(key, window if local else None, context, layer.window)
         if local:
             yield HeaderField("rope.freq_base_swa", base, layer.rope.base)
 
 
-def _rope_fields(hparams: Metadata, tables: RopeTables, decoder: Decoder) -> Fields:
-    rope, ones = decoder.global_rope, np.ones(decoder.global_rope.size // 2)
+def _rope_fields(hparams: Metadata, tables: RopeTables, decoder: Decoder, rope: Rope) -> Fields:
+    ones = np.ones(rope.size // 2)
     size = hparams.get("rope.dimension_count", decoder.global_attention.head_size)
     yield HeaderField("rope.dimension_count", size, rope.size)
     yield HeaderField("rope.freq_base", hparams.get("rope.freq_base", 10000.0), rope.base)

@@ -22,7 +22,13 @@ from converters.gguf.contents import read_contents
 from converters.gguf.draft import draft_type
 from converters.gguf.ollama.modelfile import MODELFILE, modelfile, modelfile_warnings
 from converters.gguf.plan import preset_qtypes, preset_types, unsupported_features
-from converters.gguf.vocabulary import VISIBLE, add_vocabulary, model_name, pre_tokenizer, stop_keys
+from converters.gguf.vocabulary import (
+    add_vocabulary,
+    model_name,
+    pre_tokenizer,
+    printed_tokens,
+    stop_keys,
+)
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
 from quantizers.model.rope import Rope
@@ -32,6 +38,7 @@ CONTEXT_STEP = 256  # llama.cpp rounds the context that it allocates up to this
 LONGROPE_FAULT = (
     "takes longrope's long factors even for short prompts once its context passes the switch"
 )
+ROUNDED_YARN = "llama.cpp rounds the ends of YaRN's ramp, in any file of this model."
 # llama.cpp and its converter treat a token whose string matches this as a special token.
 ALWAYS_SPECIAL = re.compile(
     r"<[|｜].*[|｜]>|<fim[-_].*>|▁?<(PRE|SUF|MID|PAD|EOT|REPO|pad|eos|reponame|/s|end_of_turn)>"
@@ -60,6 +67,8 @@ class GgufConverter(Converter[GgufTarget]):
         if source.draft and problem and target.draft is None:
             warnings.append(f"The draft head is left out. {problem}")
         plan, graph = FilePlan(qtypes, tuple(warnings)), architecture_of(source)
+        if graph.rope(decoder) != decoder.global_rope:
+            plan = replace(plan, warnings=(*plan.warnings, ROUNDED_YARN))
         plan = with_right_context(
             plan, decoder, "llama.cpp", graph.window_period > 0, LONGROPE_FAULT, target.long_context
         )
@@ -123,7 +132,9 @@ class GgufConverter(Converter[GgufTarget]):
 
     def text_limits(self, tokenizer: Tokenizer) -> TextLimits:
         return TextLimits(
-            supports_rstrip=tokenizer.strips_like_phi3, hidden=ALWAYS_SPECIAL, printed=VISIBLE
+            supports_rstrip=tokenizer.strips_like_phi3,
+            hidden=ALWAYS_SPECIAL,
+            printed=printed_tokens(tokenizer),
         )
 
     label = staticmethod(labels.label)

@@ -25,7 +25,7 @@ def add_metadata(writer: gguf.GGUFWriter, source: Source) -> None:
         total_params=decoder.parameters,
     )
     metadata.source_repo_url = card.repository and f"{HUB}/{card.repository}"
-    stacks = (shape for name, shape in decoder.matrices().items() if decoder.experts_in(name))
+    stacks = (shape for name, shape in decoder.shapes().items() if decoder.experts_in(name))
     in_experts = sum(map(prod, stacks))
     count = max((layer.num_experts for layer in decoder.layers(MoE)), default=0)
     metadata.size_label = metadata.size_label or gguf.size_label(

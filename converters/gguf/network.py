@@ -77,6 +77,17 @@ def gemma4_keys(decoder: Decoder, arch: Architecture) -> Keys:
     }
 
 
+def ollama_keys(decoder: Decoder, arch: Architecture) -> Keys:
+    """Ollama's own engine reads Ministral 3's temperature and YaRN's amplitude from other keys."""
+    if arch.name != "mistral3":
+        return {}
+    beta, _ = decoder.common(Attention, "temperature") or (0, 0)
+    keys = {"rope.scaling_beta": float(beta)}
+    if LOG_MULTIPLIER in rope_keys(decoder.global_rope, arch):
+        keys |= {"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 1.0}
+    return keys
+
+
 def image_keys(source: Source, arch: Architecture) -> Keys:
     """Return the keys for an image's tokens. A file has them even without an mmproj of ours."""
     keys: Keys = {}

@@ -44,6 +44,7 @@ NAMES = {
     "per_layer_gate": "inp_gate",
     "per_layer_out": "proj",
     "per_layer_post_norm": "post_norm",
+    "sinks": "attn_sinks",
     "output_scale": "layer_output_scale",
 }
 BLOCK_TENSORS = {
@@ -68,7 +69,7 @@ def unsupported_features(source: Source) -> list[str]:
     applies = {
         architectures.PARTIAL_ROPE: any(0 < a.rope.size < a.head_size for a in layers),
         architectures.HEAD_DIM: any(a.hidden != a.heads * a.head_size for a in layers),
-        architectures.ROPE_FREQS: "rope_freqs.weight" in rope_tables(decoder.global_rope),
+        architectures.ROPE_FREQS: "rope_freqs.weight" in rope_tables(architecture.rope(decoder)),
         architectures.UNTIED: not decoder.tied,
         "lack of attention": not layers,
     }

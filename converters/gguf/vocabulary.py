@@ -30,6 +30,13 @@ STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 VISIBLE = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 
 
+def printed_tokens(tokenizer: Tokenizer) -> set[str]:
+    """Return the special tokens that llama.cpp prints, which include those of gpt-oss's replies."""
+    stops = set(map(tokenizer.token_string, tokenizer.stops))
+    harmony = {"<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"}
+    return VISIBLE | harmony | ({"<|end|>"} if {"<|return|>", "<|call|>"} <= stops else set())
+
+
 def pre_tokenizer(tokenizer: Tokenizer) -> str:
     """Return llama.cpp's name for the pre-tokenizer. `default` is SentencePiece's."""
     backend = tokenizer.backend

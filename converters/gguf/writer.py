@@ -14,6 +14,7 @@ from gguf import GGUFValueType, GGUFWriter
 from converters.checkpoint.generation_config import Sampling
 from converters.checkpoint.source import Source
 from converters.export.tensors import Bytes, as_float, permute_to_pairs, raw_bytes
+from converters.gguf import mxfp4
 from converters.gguf.architectures import architecture_of
 from converters.gguf.blocks import FLOATS, TYPE_NAMES, pack
 from converters.gguf.draft import draft_data, draft_tensors, with_draft_keys
@@ -22,6 +23,7 @@ from converters.gguf.network import (
     Keys,
     gemma4_keys,
     image_keys,
+    ollama_keys,
     rope_keys,
     rope_tables,
     scalar_keys,
@@ -61,13 +63,17 @@ def write(
 ) -> dict[str, str]:
     """Write the file, and return the type of each matrix. `draft` is that of a draft head's."""
     decoder = source.decoder
-    types = matrix_types(decoder, preset, qtypes)
+    types = matrix_types(decoder, preset, qtypes) | mxfp4.copied_types(decoder)
     with closing(GGUFWriter(path, architecture_of(source).name)) as writer:
         _describe(writer, source, preset, types, draft)
         write_header(writer)
-        for table in rope_tables(decoder.global_rope).values():
+        for table in rope_tables(architecture_of(source).rope(decoder)).values():
             writer.write_tensor_data(table.numpy())
         for stacked in file_tensors(source).values():
+            if types.get(stacked[0]) == mxfp4.TYPE:
+                tensors(stacked[0])  # The file is checked against what this returns.
+                writer.write_tensor_data(mxfp4.copied_data(source, stacked[0]))
+                continue
             data = [tensor_data(source, name, tensors(name), types) for name in stacked]
             axis = stacking_axis(stacked[0]) if len(data) > 1 else None
             writer.write_tensor_data(data[0] if axis is None else np.concatenate(data, axis))
@@ -133,8 +139,8 @@ def _declarations(
     source: Source, types: Mapping[str, str], draft: str | None
 ) -> Iterator[tuple[str, tuple[int, ...], str]]:
     """Yield the name, the shape and the type of each tensor in the file."""
-    shapes = source.decoder.shapes()
-    for name, table in rope_tables(source.decoder.global_rope).items():
+    shapes, types = source.decoder.shapes(), {**types, **mxfp4.copied_types(source.decoder)}
+    for name, table in rope_tables(architecture_of(source).rope(source.decoder)).items():
         yield name, table.shape, "F32"
     for name, stacked in file_tensors(source).items():
         shape = stacked_shape(stacked, shapes)
@@ -178,8 +184,9 @@ def add_keys(writer: GGUFWriter, source: Source, preset: str, draft: bool = Fals
     keys = size_keys(decoder) | image_keys(source, arch) | scalar_keys(decoder, arch)
     keys |= (
         window_keys(decoder, arch)
-        | rope_keys(decoder.global_rope, arch)
+        | rope_keys(arch.rope(decoder), arch)
         | gemma4_keys(decoder, arch)
+        | ollama_keys(decoder, arch)
     )
     keys = with_draft_keys(keys) if draft else keys
     add_values(writer, {f"{arch.name}.{key}": value for key, value in keys.items()})

@@ -38,9 +38,17 @@ def infer_turn_layout(render: Render) -> TurnLayout | None:
     return TurnLayout(opening, before, after_user, after_assistant) if same else None
 
 
+def ends_with_stop(layout: TurnLayout, stop_tokens: Collection[str]) -> bool:
+    """Return whether a stop token ends the assistant's turn.
+
+    gpt-oss ends it with <|return|>. Its template writes <|end|> there, which also ends reasoning.
+    """
+    return any(token in layout.after_assistant or token == "<|return|>" for token in stop_tokens)
+
+
 def stop_words(layout: TurnLayout | None, stop_tokens: Collection[str]) -> list[str]:
     """Return the text that starts the next turn, if no stop token ends the assistant's turn."""
-    if not layout or any(token in layout.after_assistant for token in stop_tokens):
+    if not layout or ends_with_stop(layout, stop_tokens):
         return []
     turn_starts = [layout.after_assistant.strip(), layout.after_user.strip()]
     common = commonprefix(turn_starts).strip()  # noqa: RUF071  (these are not paths)

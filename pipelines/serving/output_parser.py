@@ -5,14 +5,40 @@ from dataclasses import dataclass
 
 from pipelines.serving.tool_parsers import ToolFormat, find_tool_calls
 
-THINK, END_THINK = "<think>", "</think>"
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    token: str = "<think>"  # reasoning starts with this token
+    end: str = "</think>"
+    label: str = ""  # the text that follows that token
+    skip: str = ""  # a reply without reasoning starts with this
+
+    @property
+    def start(self) -> str:
+        return self.token + self.label
+
+
+_FINAL = "<|channel|>final<|message|>"
+# These are Gemma 4's, Ministral 3's and gpt-oss's.
+_OTHER_TAGS = (
+    ReasoningTags("<|channel>", "<channel|>", "thought"),
+    ReasoningTags("[THINK]", "[/THINK]"),
+    ReasoningTags(
+        "<|channel|>", f"<|end|><|start|>assistant{_FINAL}", "analysis<|message|>", _FINAL
+    ),
+)
+
+
+def reasoning_tags(template: str) -> ReasoningTags:
+    return next((tags for tags in _OTHER_TAGS if tags.token in template), ReasoningTags())
 
 
 @dataclass(frozen=True)
 class OutputFormat:
-    starts_in_reasoning: bool = False  # the prompt ends with `<think>`
+    starts_in_reasoning: bool = False  # the prompt ends with the start of the reasoning
     tool_format: ToolFormat | None = None  # None if no tool may be called
     tool_names: tuple[str, ...] = ()
+    tags: ReasoningTags = ReasoningTags()
 
 
 @dataclass(frozen=True)
@@ -26,10 +52,12 @@ class ParsedOutput:
 
 def split_reasoning(output: OutputFormat, text: str) -> tuple[str, str | None]:
     """Return the reasoning and the rest. The rest is None until the reasoning has ended."""
-    text = text.lstrip()
-    if not output.starts_in_reasoning and not text.startswith(THINK):
-        return "", text
-    reasoning, closed, content = text.removeprefix(THINK).partition(END_THINK)
+    text, tags = text.lstrip(), output.tags
+    if text.startswith(tags.token) and any(t.startswith(text) for t in (tags.start, tags.skip)):
+        return "", "" if text == tags.skip else None
+    if not output.starts_in_reasoning and not text.startswith(tags.start):
+        return "", text.removeprefix(tags.skip)
+    reasoning, closed, content = text.removeprefix(tags.start).partition(tags.end)
     return reasoning.lstrip(), content.lstrip() if closed else None
 
 
@@ -40,11 +68,13 @@ def parse_output(output: OutputFormat | None, text: str, finished: bool) -> Pars
     """
     if not output:
         return ParsedOutput(content=text)
-    if not finished and THINK.startswith(text.lstrip()):
+    if not finished and output.tags.token.startswith(text.lstrip()):
         return ParsedOutput()
     reasoning, content = split_reasoning(output, text)
     if content is None:
-        return ParsedOutput(strip_partial(reasoning, [] if finished else [END_THINK]).rstrip())
+        return ParsedOutput(
+            strip_partial(reasoning, [] if finished else [output.tags.end]).rstrip()
+        )
     if not (fmt := output.tool_format):
         return ParsedOutput(reasoning.rstrip(), content)
     calls = ""

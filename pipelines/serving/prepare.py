@@ -15,7 +15,7 @@ from converters.runtime.codec import TextCodec, encode_with_specials, render, te
 from converters.tokenizer.template import RESERVED_VARIABLES, MessagesRefusedError
 from pipelines.serving.constrained_decoding import GrammarCompiler, GrammarConstraint
 from pipelines.serving.grammars import arguments_schema, json_grammar, json_rule, tool_call_grammar
-from pipelines.serving.output_parser import END_THINK, THINK, OutputFormat
+from pipelines.serving.output_parser import OutputFormat, reasoning_tags
 from pipelines.serving.prompts import chat_ids, chat_stop_words
 from pipelines.serving.replies import OUT_OF_MEMORY, GenerationRequest, TextGenerator
 from pipelines.serving.requests import ApiError, ApiRequest, ChatRequest, Function, Tool
@@ -25,7 +25,7 @@ from pipelines.serving.tool_prompts import ToolSupport, detect_tool_support
 from pipelines.serving.xml_arguments import XmlRuleBuilder, parse_xml_arguments
 
 DEFAULT_REPEAT_LAST_N = 64  # the default of llama.cpp and Ollama, which define `repeat_penalty`
-PROMPT_TAIL_TOKENS = 16  # how much of a prompt's end is searched for `<think>` and `</think>`
+PROMPT_TAIL_TOKENS = 16  # how much of a prompt's end is searched for the tags of reasoning
 
 
 class ServedModel:
@@ -34,6 +34,7 @@ class ServedModel:
     def __init__(self, generator: TextGenerator) -> None:
         self.generator, self.codec = generator, generator.codec
         self.max_token_bytes = max(map(len, self.codec.pieces))
+        self.tags = reasoning_tags(self.codec.template or "")
 
     @cached_property
     def tool_support(self) -> ToolSupport:
@@ -44,7 +45,7 @@ class ServedModel:
         """Return each token's bytes, including the special tokens of tool calls and reasoning."""
         token_bytes = list(self.codec.pieces)
         fmt = self.tool_support.tool_format
-        delimiters = " ".join([fmt.trigger, fmt.infix, fmt.suffix, THINK, END_THINK])
+        delimiters = " ".join([fmt.trigger, fmt.infix, fmt.suffix, self.tags.start, self.tags.end])
         for string, special in self.codec.specials.items():
             if string in delimiters:
                 token_bytes[special.id] = string.encode()
@@ -52,10 +53,10 @@ class ServedModel:
 
     @cached_property
     def think_ids(self) -> list[int]:
-        """Return the ids of `<think>`, if the chat template uses that tag."""
-        if THINK not in (self.codec.template or ""):
+        """Return the ids that start reasoning, if the chat template has that tag."""
+        if (token := self.tags.token) not in (self.codec.template or ""):
             return []
-        return [index for index, data in enumerate(self.token_bytes) if data == THINK.encode()]
+        return [index for index, data in enumerate(self.token_bytes) if data == token.encode()]
 
     @cached_property
     def stop_words(self) -> list[str]:
@@ -112,8 +113,9 @@ def _prepare_chat(
     tools = _allowed_tools(request)
     ids = _chat_prompt(request, model)
     fmt = model.tool_support.tool_format if tools else None
-    output = OutputFormat(model.ends_with(ids, THINK), fmt, tuple(tools))
-    think_ids = [] if model.ends_with(ids, END_THINK) else model.think_ids
+    tags = model.tags
+    output = OutputFormat(model.ends_with(ids, tags.start), fmt, tuple(tools), tags)
+    think_ids = [] if model.ends_with(ids, tags.skip or tags.end) else model.think_ids
     logit_bias = dict(common.sampling.logit_bias)
     if _reasoning_disabled(request):  # not every template has a switch for it
         logit_bias |= dict.fromkeys(think_ids, -inf)
@@ -147,8 +149,9 @@ def _chat_prompt(request: ChatRequest, model: ServedModel) -> list[int]:
         variables = _reasoning_variables(model.codec, request.reasoning_effort)
         variables |= request.chat_template_kwargs
         ids = chat_ids(model.codec, messages, tools, variables, model.tool_support, limit)
-        if _reasoning_disabled(request) and model.ends_with(ids, THINK):
-            return ids + encode_with_specials(model.codec, f"\n{END_THINK}\n\n")
+        tags = model.tags
+        if _reasoning_disabled(request) and (tags.skip or model.ends_with(ids, tags.start)):
+            return ids + encode_with_specials(model.codec, tags.skip or f"\n{tags.end}\n\n")
         return ids
 
     return _tokenize_within_context(model, "messages", [m["content"] for m in messages], tokenize)

@@ -228,6 +228,8 @@ def _measure_experts(
         importance += (weights * grad_weights)[0].square_().sum(0)
         routing_weights.append(weights[0].detach())
 
+    if not layer.matrices():
+        return {}
     routed = importance[: layer.num_experts].cpu().double() + 1e-30
     quantiles = (torch.arange(SAMPLED_EXPERTS).double() + 0.5) / SAMPLED_EXPERTS * routed.sum()
     draws = Counter(torch.searchsorted(routed.cumsum(0), quantiles).tolist())

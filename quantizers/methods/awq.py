@@ -66,7 +66,7 @@ def _quantize_experts(
 ) -> QuantizedLayer:
     """The experts share the norm's scales. Everything else comes from each expert's own tokens."""
     params, state = observed.own_params(int8=False), observed.before
-    norm_pair, inner_pair = layer.expert.scale_pairs()
+    norm_pair, *inner_pairs = layer.expert.scale_pairs()
     roles = norm_pair.consumers
     inputs, routing = routed_inputs(layer, params, state.residual, *observed.buffers(layer.hidden))
     experts = [layer.expert_params([index], params) for index in range(len(routing))]
@@ -84,10 +84,12 @@ def _quantize_experts(
         inner = layer.expert.inner(expert, x, {}).mul_(token_weights)
         sums = InputSums(hessian := gram(inner), hessian.diagonal(), inner.float().abs().sum(0))
         floats = {role: expert[role] * scales for role in roles} | {"down": expert["down"].float()}
-        inner_scales = search_scales(floats, inner_pair, sums, expert_qtypes, alphas)
         importance = dict.fromkeys(roles, (x * token_weights).square_().sum(0) / scales**2)
-        importance["down"] = sums.hessian.diagonal() / inner_scales**2
-        floats = fold(floats, inner_pair, inner_scales)
+        importance["down"] = sums.hessian.diagonal()
+        for pair in inner_pairs:
+            inner_scales = search_scales(floats, pair, sums, expert_qtypes, alphas)
+            importance["down"] = importance["down"] / inner_scales**2
+            floats = fold(floats, pair, inner_scales)
         store_experts(results, layer, [index], _clip_all(floats, expert_qtypes, importance))
     return results
 

@@ -90,10 +90,22 @@ class LayerwisePass:
         return mirrored(hessian)
 
 
+def _pass_through(observed: FloatLayer, stream: BlockState | None) -> QuantizedLayer:
+    """Advance a target's stream through a layer that has nothing to quantize."""
+    if stream:
+        params = observed.own_params(int8=False)
+        for rows in batches(stream.residual, observed.device):
+            stream[rows] = observed.layer.forward(params, stream[rows].to(observed.device)).state
+    return {}
+
+
 def _quantize_layer(
     observed: FloatLayer, index: int, targets: Sequence[PassTarget]
 ) -> Iterator[tuple[PassTarget, QuantizedLayer]]:
     """Give each method the requests of all its targets at once, so that it can share its work."""
+    if not observed.layer.matrices():
+        yield from ((target, _pass_through(observed, target.stream)) for target in targets)
+        return
     names = {role: f"{index}.{role}" for role in observed.layer.shapes()}
 
     def request(target: PassTarget) -> LayerRequest:

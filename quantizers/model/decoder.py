@@ -123,8 +123,9 @@ class Decoder:
 
     def experts_in(self, name: str) -> MoE | None:
         """Return the layer whose experts this tensor stacks, if it is such a stack."""
-        layer = self.layer_of(name) if role_of(name) in MLP_ROLES else None
-        return layer if isinstance(layer, MoE) else None
+        role = role_of(name)
+        layer = self.layer_of(name) if role.removesuffix("_bias") in MLP_ROLES else None
+        return layer if isinstance(layer, MoE) and role in layer.stacked_roles else None
 
 
 def block_shapes(block: Block) -> Shapes:

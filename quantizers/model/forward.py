@@ -33,7 +33,8 @@ def load_block(
 ) -> Params:
     """Convert a block's tensors to `dtype`. Experts stay as stored, so they take no memory."""
     stored = {name: weights(name) for layer in block for name in layer.sliced_shapes()}
-    return Params({n: t.to(dtype) if n == unsliced(n) else t for n, t in stored.items()}, matmul)
+    converted = {n: t.to(dtype) for n, t in stored.items() if n == unsliced(n) or t.ndim == 1}
+    return Params(stored | converted, matmul)
 
 
 def batches(sequences: Tensor, device: torch.device | None = None) -> list[slice]:

@@ -12,6 +12,8 @@ from tests.support.engines import build, oracle_logits
 from tests.support.families import CONFIGS, make_family, make_with_draft
 
 PROMPT = "def f(x):\n\n\t\tif x:\n        return 12  # The keeper wrote down the weather every hour"
+# For these, Ollama splits text as the published tokenizers do, whatever the file says.
+FIXED_SPLITTING = ("gpt-oss", "lfm2", "ministral3")
 # The server refuses to send half a character.
 ASCII_ONLY = {"grammar": "root ::= [ -~]*", "ignore_eos": True}
 # Ollama supports these families only with the settings of their published models.
@@ -20,19 +22,24 @@ AS_PUBLISHED = {
     | {"vocab_size": 262208, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     | {"sliding_window": 64},  # Ollama's window is a token too long, which a short one shows
     "glm4-0414": {"head_dim": 16},
+    "gpt-oss": {"sliding_window": 64},
 }
+for name in ("gemma4", "gemma4-e2b", "gemma4-moe"):
+    AS_PUBLISHED[name] = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 262208)
+    AS_PUBLISHED[name]["sliding_window"] = 64
 
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_top_logprobs_match_transformers(tmp_path, family):
     oracle = make_family(tmp_path / "source", family, **AS_PUBLISHED.get(family, {}))
-    if family == "gemma3":  # Ollama reads its vocabulary as SentencePiece, whatever the file says
+    if family.startswith(("gemma3", "gemma4")):  # Ollama takes their vocabularies to be Gemma's
         need_shared()
         config = read(tmp_path / "source" / "config.json")
         copy_published(tmp_path / "source", SHARED / "gemma3")
         write(tmp_path / "source" / "config.json", config)
     build(tmp_path / "source", tmp_path, {"t": {"format": "gguf", "type": "f32"}})
     tokenizer, words = open_source(tmp_path / "source", "tiny").tokenizer, PROMPT.split(" ")
+    words = words[-8:] if family in FIXED_SPLITTING else words
     # The servers give no logprobs for half a character, or for a token that has no text.
     for count in range(len(words), 0, -1):
         ids = [*tokenizer.prefix, *tokenizer.encode(prompt := " ".join(words[:count]))]

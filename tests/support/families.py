@@ -103,6 +103,11 @@ CONFIGS["lfm2"] = (
     {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
     | {"block_ff_dim": 170, "block_multiple_of": 32},
 )
+CONFIGS["gpt-oss"] = (
+    "gpt_oss",
+    {"head_dim": 32, "sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"rope_parameters": YARN | {"rope_theta": 1e3}},
+)
 GEMMA4_VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
 GEMMA4_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "patch_size": 4}
 GEMMA4_VISION |= {"position_embedding_size": 64, "use_clipped_linears": True, "standardize": True}
@@ -140,7 +145,9 @@ def make_family(folder, family, wrapped=False, **changes):
     scalars = [each for each in oracle.named_buffers() if re.search(STORED_BUFFERS, each[0])]
     with torch.no_grad():
         for name, tensor in [*oracle.named_parameters(), *scalars]:
-            if tensor.ndim > 1:
+            if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's clipping is in play
+                tensor.normal_().mul_(1 + 6 * (torch.rand_like(tensor) < 0.1))
+            elif tensor.ndim > 1:
                 inputs = tensor[0].numel() if tensor.ndim > 3 else tensor.shape[-1]
                 tensor.normal_(std=1.1 * inputs**-0.5)
             elif not tensor.ndim:

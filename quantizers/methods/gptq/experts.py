@@ -104,9 +104,13 @@ def _quantize_experts(
         inner = layer.expert.inner(experts, rows_of(inputs, tokens), {})
         return inner.mul_(tokens.weights.to(inner))
 
-    def advance(tokens: TokenBatch, inner: Tensor, down: Tensor) -> None:
-        update = linear(inner, down).float().mul_(step_size)
-        add_to_rows(stream, tokens.indices.to(stream.device), update)
+    def advance(
+        tokens: TokenBatch, inner: Tensor, down: Tensor, bias: Tensor | None = None
+    ) -> None:
+        update = linear(inner, down).float()
+        if bias is not None:
+            update += tokens.weights * bias
+        add_to_rows(stream, tokens.indices.to(stream.device), update.mul_(step_size))
 
     # 1. Quantize each `gate` and `up`, and advance the quantized stream with the float `down`.
     inner_scales = []
@@ -114,7 +118,8 @@ def _quantize_experts(
         experts, tokens = layer.expert_params(batch.experts, params), batch.tokens
         # The first `hidden` of the expert's tokens are enough for its smoothing scales.
         diagonal = weighted_inner(experts, tokens[: layer.hidden]).float().square_().sum(-2)
-        inner_scales.append(smoothing_scales(diagonal, [experts["down"]], smooth))
+        has_pair = bool(layer.expert.inner_scale_producers())
+        inner_scales.append(smoothing_scales(diagonal, [experts["down"]], smooth and has_pair))
         row_scales = {"up": inner_scales[-1]}
         sums = gram((rows_of(inputs, tokens) * tokens.weights).to(dtype))
         hessian = _hessian(sums, layer, batch, scales.expand(sums.shape[:-1]))
@@ -133,7 +138,7 @@ def _quantize_experts(
             for part in batch.routed.parts():
                 y = weighted_inner(quantized, batch.routed[part])
                 batch.inners[..., part, :].copy_(y)
-                advance(batch.routed[part], y, experts["down"])
+                advance(batch.routed[part], y, experts["down"], experts.get("down_bias"))
 
     # 2. Quantize each `down` towards the float stream, and add its change to the quantized stream.
     limit = token_norm_limit(float_stream).float().to(device)

@@ -42,6 +42,7 @@ class Attention(Layer):
     output_gate: bool = False  # each head's rows of q are followed by those of a sigmoid gate
     # Given β and a length, a query is multiplied by 1 + β · ln(1 + ⌊position / length⌋).
     temperature: tuple[float, int] | None = None
+    sinks: bool = False  # each head has one more score, which has no value
     v_norm: bool = False  # each value head is normalized, without a weight
     k_eq_v: bool = False  # it has no v, and k's output gives the values too
     # One layer leaves its keys and values for later ones of its kind, which have no k or v.
@@ -69,6 +70,8 @@ class Attention(Layer):
             shapes |= {f"{role}_bias": (count,) for role, count in rows.items()}
         if self.qk_norm:
             shapes |= {f"{role}_norm": (self.head_size,) for role in self.score_heads()}
+        if self.sinks:
+            shapes["sinks"] = (self.heads,)
         shapes["o"] = (self.hidden, width)
         return shapes | {"o_bias": (self.hidden,)} if self.o_bias else shapes
 
@@ -120,7 +123,8 @@ class Attention(Layer):
             k, v = self._keys_and_values(params, x, cos, sin)
         if self.shares_kv:
             shared[self.kv_name] = torch.cat([k, v], dim=-1).transpose(1, 2).flatten(2).float()
-        output = self._decode(q, k, v, cache) if cache else self._attend(q, k, v)
+        sinks = params["sinks"].view(self.kv_heads, -1) if self.sinks else None
+        output = self._decode(q, k, v, sinks, cache) if cache else self._attend(q, k, v, sinks)
         return (output * gate.sigmoid() if self.output_gate else output).transpose(1, 2).flatten(2)
 
     def _keys_and_values(
@@ -134,13 +138,13 @@ class Attention(Layer):
             v = rms_norm(v, v.new_ones(()), self.epsilon)
         return self.rope.rotate(k, cos, sin), v
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         """Attend over whole sequences. Each argument is [sequences, heads, tokens, head_size]."""
         length = q.shape[2]
         window = min(length, self.window or length)
         visible = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
-        # torch's fused attention has no soft cap, and on a CPU it gains nothing from bfloat16.
-        if not (self.score_cap or (q.is_cpu and q.dtype == torch.bfloat16)):
+        # torch's fused attention has no soft cap or sinks, and bfloat16 gains it nothing on a CPU.
+        if not (self.score_cap or self.sinks or (q.is_cpu and q.dtype == torch.bfloat16)):
             mask = visible if window < length else None
             return scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=self.attention_scale, enable_gqa=True
@@ -150,10 +154,13 @@ class Attention(Layer):
             queries, past = grouped[..., chunk, :], slice(chunk.stop)
             scores = (queries.flatten(2, 3) @ k[:, :, past].mT).unflatten(2, queries.shape[2:4])
             scores = soft_cap(scores, self.score_cap).add_(visible[chunk, past].to(q.dtype).log_())
-            outputs.append((scores.softmax(-1).flatten(2, 3) @ v[:, :, past]).view(queries.shape))
+            probs = _softmax(scores, None if sinks is None else sinks[..., None])
+            outputs.append((probs.flatten(2, 3) @ v[:, :, past]).view(queries.shape))
         return torch.cat(outputs, dim=3).flatten(1, 2)
 
-    def _decode(self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> Tensor:
+    def _decode(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cache: KVCache
+    ) -> Tensor:
         """Add one token to the cache, and attend from it."""
         cache.keys_and_values[0, :, :, cache.position] = k[:, :, 0]
         cache.keys_and_values[1, :, :, cache.position] = v[:, :, 0]
@@ -162,11 +169,18 @@ class Attention(Layer):
         keys, values = cache.keys_and_values[:, :, :, start : cache.position]
         # The query heads that share a key head are treated as tokens, so no key is copied.
         queries = q.reshape(len(q), self.kv_heads, -1, self.head_size)
-        if self.score_cap:
-            output = soft_cap(queries @ keys.mT * self.scale, self.score_cap).softmax(-1) @ values
+        if self.score_cap or self.sinks:
+            scores = soft_cap(queries @ keys.mT * self.scale, self.score_cap)
+            output = _softmax(scores, sinks) @ values
         else:
             output = scaled_dot_product_attention(queries, keys, values, scale=self.attention_scale)
         return output.reshape(q.shape)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.expand(scores.shape[:-1])[..., None]], -1).softmax(-1)[..., :-1]
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ MAX_BATCH_TOKENS = 1 << 16
 class MoE(MLP):
     """The fields of `MLP` describe one expert. Each expert has Hessians of its own."""
 
-    float_matrices = ("router", "shared_router")
+    float_matrices: ClassVar[tuple[str, ...]] = ("router", "shared_router")
+    stacked_roles: ClassVar[tuple[str, ...]] = MLP_ROLES  # each expert has a slice of these
 
     num_experts: int
     top_k: int
@@ -40,7 +41,8 @@ class MoE(MLP):
     @cached_property
     def expert_names(self) -> list[dict[str, str]]:
         """Map `gate`, `up` and `down` to each expert's matrices. The shared expert is last."""
-        names = [{r: expert_slice(r, e) for r in MLP_ROLES} for e in range(self.num_experts)]
+        experts = range(self.num_experts)
+        names = [{role: expert_slice(role, e) for role in self.stacked_roles} for e in experts]
         return [*names, {r: f"shared_{r}" for r in MLP_ROLES}] if self.shared_expert else names
 
     @property
@@ -57,7 +59,7 @@ class MoE(MLP):
         return shapes | {role: shape for role, shape in one.items() if role not in MLP_ROLES}
 
     def slices_of(self, role: str) -> list[str]:
-        if role not in MLP_ROLES:
+        if role not in self.stacked_roles:
             return [role]
         return [expert_slice(role, expert) for expert in range(self.num_experts)]
 
@@ -108,7 +110,8 @@ class MoE(MLP):
 
         An expert that is not chosen has a routing weight of 0.
         """
-        probs = linear(x.float(), params["router"].float()).softmax(-1)
+        scores = linear(x.float(), params["router"].float())
+        probs = (scores + params["router_bias"] if "router_bias" in params else scores).softmax(-1)
         weights, chosen = probs.topk(self.top_k)
         if not self.raw_routing_weights:
             weights = weights / weights.sum(-1, keepdim=True)

@@ -51,6 +51,7 @@ PUBLISHED = {
     "next/gemma4-31b-nvfp4": ("gemma4", 30_697_345_340),
     "next/qwen3.8-27b": ("qwen3.5", 26_895_998_464),
     "next/qwen3.5-35b-a3b": ("qwen3.5-moe", 34_660_610_688),
+    "gpt-oss": ("gpt-oss", 20_914_757_184),
     "phi4": ("phi3", 14_659_507_200),
     "phi4-mini": ("phi3", 3_836_021_760),
     "granite": ("granite", 8_170_864_640),
@@ -79,7 +80,7 @@ def test_published_configs_plan(tmp_path, name):
     write_hollow_weights(tmp_path)
     source = open_source(tmp_path, "published")
     assert (source.family.name, source.decoder.parameters) == PUBLISHED[name]
-    kinds = ["gguf"] if name in ("gemma4", "next/gemma4-26b-a4b") else FLOAT_TARGETS
+    kinds = ["gguf"] if name in ("gemma4", "next/gemma4-26b-a4b", "gpt-oss") else FLOAT_TARGETS
     targets = {kind: {"format": kind, "size": "5bpw"} for kind in kinds}
     _, recipe = load_recipe({"source": str(tmp_path), "targets": targets}, None, {})
     for kind, target in recipe.targets.items():

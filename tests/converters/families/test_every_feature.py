@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn.functional import linear
 
 from converters.checkpoint.source import describe
 from converters.config import read_config
@@ -16,7 +17,7 @@ from fixtures.sources import open_source
 from quantizers.model.decoder import map_layers, with_layers
 from quantizers.model.forward import final_states, logits
 from quantizers.model.layers import Attention, MoE
-from quantizers.model.names import role_of
+from quantizers.model.names import role_of, unsliced
 from quantizers.model.sampling import sample
 from tests.support.engines import (
     FLOAT_TARGETS,
@@ -32,7 +33,7 @@ from tests.support.families import CONFIGS, make_family
 pytestmark = pytest.mark.usefixtures("no_children")
 MAX_KLD = 1e-4
 IDS = random_ids(100)
-GGUF_ONLY = ("gemma4-e2b", "gemma4-moe", "lfm2")
+GGUF_ONLY = ("gemma4-e2b", "gemma4-moe", "gpt-oss", "lfm2")
 PAIRS = [
     (f, kind) for f in CONFIGS for kind in FLOAT_TARGETS if kind == "gguf" or f not in GGUF_ONLY
 ]
@@ -57,11 +58,13 @@ RESHAPING = ("shared_expert", "output_gate", "k_eq_v", "reuses_kv", "shares_kv")
 # These tensors have no effect at these values.
 PLAIN_WEIGHTS = {"router_scale": 1, "expert_scale": 1, "sum_norm": 1, "per_layer_norm_weight": 1}
 PLAIN_WEIGHTS |= {"per_layer_embedding": 0, "per_layer_in": 0}
+PLAIN_WEIGHTS |= {"router_bias": 0, "gate_bias": 0, "up_bias": 0, "down_bias": 0}
 
 
 def with_constant(weights, role, name):
     tensor = weights(name)
-    return torch.full_like(tensor, PLAIN_WEIGHTS[role]) if role_of(name) == role else tensor
+    chosen = role_of(unsliced(name)) == role
+    return torch.full_like(tensor, PLAIN_WEIGHTS[role]) if chosen else tensor
 
 
 def ablations(source):
@@ -127,7 +130,7 @@ def clearly_routed_ids(oracle):
     for name, router in oracle.named_modules():  # GraniteMoE does not return its router's logits.
         if name.endswith((".gate", ".router", ".router.proj")) and not hasattr(router, "proj"):
             router.register_forward_pre_hook(
-                lambda module, x: logits.append(x[0].flatten(0, -2) @ next(module.parameters()).T)
+                lambda module, x: logits.append(linear(x[0].flatten(0, -2), *module.parameters()))
             )
     for seed in range(2, 1000):
         logits.clear()
@@ -171,7 +174,7 @@ def test_a_float_file_matches_transformers_and_a_quantized_one_passes(tmp_path, 
         assert kld(expected, oracle_logits(rebuilt.eval(), ids)) < 1e-9
 
 
-SIZED = ("gemma3", "qwen3-moe", "qwen3.5-moe", "gemma4-e2b", "gemma4-moe")
+SIZED = ("gemma3", "qwen3-moe", "qwen3.5-moe", "gemma4-e2b", "gemma4-moe", "gpt-oss")
 
 
 @pytest.mark.parametrize(("family", "kind"), [p for p in PAIRS if p[0] in SIZED])

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 from llama_cpp import mtmd_cpp
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import cosine_similarity
 
 import pipelines
@@ -99,6 +100,29 @@ def test_image_embeddings_are_those_of_transformers(built):
     assert engine_cosine(root / "out" / "q8", "mmproj-Q8_0.gguf", source, expected) > 0.999
     types = {t.dtype.name for t in read_gguf(root / "out" / "q8" / "mmproj-Q8_0.gguf")[1].values()}
     assert types == {"Q8_0", "F16", "F32"}  # rows of 48 take no Q8_0
+
+
+def test_gemma_4_12b_has_an_encoder_without_blocks(tmp_path):
+    """transformers has it only from 5.27 on, so the check `vision` compares it with libmtmd."""
+    make_source(source := tmp_path / "source", "gemma4")
+    config = read(source / "config.json") | {"model_type": "gemma4_unified"}
+    config["text_config"]["model_type"] = "gemma4_unified_text"
+    config["vision_config"] = {"patch_size": 4, "mm_embed_dim": 32, "mm_posemb_size": 64}
+    write(source / "config.json", config)
+    shapes = {"patch_dense.weight": (32, 432), "pos_embedding": (64, 2, 32)}
+    for module, width in {"patch_ln1": 432, "patch_ln2": 32, "pos_norm": 32}.items():
+        shapes |= {f"{module}.{kind}": (width,) for kind in ("weight", "bias")}
+    shapes |= {
+        "patch_dense.bias": (32,),
+        "multimodal_embedder.embedding_projection.weight": (64, 32),
+    }
+    tensors = {
+        n: t for n, t in load_file(source / "model.safetensors").items() if "vision" not in n
+    }
+    tensors |= {f"model.embed_vision.{name}": torch.randn(shape) for name, shape in shapes.items()}
+    save_file(tensors, source / "model.safetensors")
+    record = build(source, tmp_path / "out", {"t": F32}, validate=True)["targets"]["t"]
+    assert not failed_checks(record) and "vision" in [check["name"] for check in record["checks"]]
 
 
 def logits_after_image(folder, image):

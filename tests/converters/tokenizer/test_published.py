@@ -4,6 +4,7 @@ The vocabularies are large, so each is tried once on each engine. Those of Llama
 and Aquila are tried in their families' tests.
 """
 
+import re
 from dataclasses import replace
 from datetime import date
 
@@ -13,6 +14,7 @@ import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from converters.families.chatglm import UNSPACED
+from converters.gguf.ollama.modelfile import modelfile
 from converters.tokenizer.errata import TEKKEN_WARNING, fix_tekken_pre_tokenizer
 from converters.tokenizer.portable_template import make_portable, rewrite_with_split, without_upper
 from converters.tokenizer.pre_tokenizer import PRE_TOKENIZERS, identify_pre_tokenizer
@@ -130,6 +132,20 @@ def test_gemma_4s_template_on_gemma_3s_vocabulary(tmp_path, try_engines):
     source = open_source(tmp_path, "gemma4")
     assert (source.tokenizer.prefix, source.tokenizer.stops) == ((2,), (1, 106, 50))
     try_engines(source, ["gguf"])  # the others read it as they read Gemma 3's
+
+
+def test_gpt_oss_has_phi_4_minis_vocabulary_and_does_not_stop_at_end(tmp_path, try_engines):
+    copy_checkpoint(tmp_path, "phi4-mini", "gpt-oss")
+    for name in ("added_tokens.json", "special_tokens_map.json", "generation_config.json"):
+        (tmp_path / name).unlink()
+    spec, added = read(tmp_path / TOKENIZER), read(tmp_path / SETTINGS)["added_tokens_decoder"]
+    spec["model"]["vocab"] = {t: i for t, i in spec["model"]["vocab"].items() if i < 199998}
+    spec["added_tokens"] = [each | {"id": int(index)} for index, each in added.items()]
+    write(tmp_path / TOKENIZER, spec)
+    source = open_source(tmp_path, "gpt-oss")
+    assert source.tokenizer.stops == (200002, 200012, 199999)
+    assert "<|end|>" not in re.findall('stop "(.*)"', modelfile([], source))
+    try_engines(source, ["gguf"])
 
 
 def test_phi_4_mini(tmp_path, try_engines):

@@ -47,6 +47,7 @@ CALLS = {
     "granite": f"<|tool_call|>{JSON_LIST}",
     **dict.fromkeys(("gemma2", "phi4", "chatglm3"), HERMES),  # their templates take no tools
 }
+ANALYSIS, FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "final"))
 THINKING, NO_THINKING = (
     {"extra_body": {"chat_template_kwargs": {"enable_thinking": on}}} for on in (True, False)
 )
@@ -154,10 +155,19 @@ def test_which_output_is_parsed_as_a_tool_call(script, options, expected):
         ("qwen3.5", "Yes.", NO_THINKING, ("", "Yes.")),
         ("qwen3", f"<think>Hm</think>\n\n{JSON}", {"response_format": AS_SCHEMA}, ("Hm", JSON)),
         ("qwen3.5", f"Hm</think>{JSON}", THINKING | {"response_format": AS_SCHEMA}, ("Hm", JSON)),
+        ("next/gemma4-26b-a4b", "<|channel>thought\nHm\n<channel|>Yes.", THINKING, ("Hm", "Yes.")),
+        ("next/gemma4-26b-a4b", "Yes.", {}, ("", "Yes.")),
+        ("next/ministral3", "[THINK]Hm[/THINK]Yes.", {}, ("Hm", "Yes.")),
+        ("gpt-oss", f"{ANALYSIS}Hm<|end|><|start|>assistant{FINAL}Yes.", {}, ("Hm", "Yes.")),
+        ("gpt-oss", f"{FINAL}Yes.", {}, ("", "Yes.")),
+        ("gpt-oss", "Yes.", {"reasoning_effort": "none"}, ("", "Yes.")),
     ],
 )
 def test_reasoning_is_split_from_the_content(family, script, options, expected):
-    with serving(scripted_generator(script, published_template(family))) as (client, _):
+    generator = scripted_generator(script, published_template(family))
+    if family == "gpt-oss":
+        generator.codec.specials["<|return|>"] = generator.codec.specials["<|im_end|>"]
+    with serving(generator) as (client, _):
         assert complete_chat(client, **options) == (*expected, [], "stop")
 
 
