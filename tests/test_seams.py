@@ -80,12 +80,12 @@ def test_a_toy_format_and_method_build_validate_and_report(toys, tiny, tmp_path)
 
 
 @dataclass(frozen=True, kw_only=True)
-class WithSinks(Attention):
-    sinks: bool = False
+class WithAlibi(Attention):
+    alibi: bool = False
 
 
 CHANGES = {
-    "sinks": lambda index, attention, mlp: (WithSinks(**vars(attention), sinks=True), mlp),
+    "alibi": lambda index, attention, mlp: (WithAlibi(**vars(attention), alibi=True), mlp),
     "activation gelu": lambda index, attention, mlp: (attention, replace(mlp, activation="gelu")),
     "epsilon by block": lambda index, attention, mlp: (replace(attention, epsilon=index + 1), mlp),
     "order of layers": lambda index, attention, mlp: (mlp, attention),

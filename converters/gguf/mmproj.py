@@ -69,7 +69,7 @@ PROJECTOR, SCALE_FACTOR = "clip.projector_type", "clip.vision.projector.scale_fa
 MAX_ERROR = 0.03
 
 
-class FileTensor(NamedTuple):
+class EncoderTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     type_name: str
@@ -151,21 +151,21 @@ def encoder_keys(encoder: VisionEncoder) -> dict[str, Any]:
     return keys | {"clip.use_gelu": True} | {f"clip.vision.{k}": v for k, v in vision.items()}
 
 
-def file_tensors(encoder: VisionEncoder, preset: str) -> Iterator[FileTensor]:
+def file_tensors(encoder: VisionEncoder, preset: str) -> Iterator[EncoderTensor]:
     kernel = (encoder.hidden, COLOURS, encoder.patch_size, encoder.patch_size)
     for name, shape in encoder.shapes().items():
         file_name, values = _file_name(name), partial(_values, encoder, name)
         if name == "patch" and not isinstance(encoder, Gemma4UnifiedEncoder):
             for frame in range(encoder.frames):  # libmtmd has a kernel for each frame
                 part = partial(_frame_kernel, encoder, frame)
-                yield FileTensor(
+                yield EncoderTensor(
                     f"{file_name}.{frame}" if frame else file_name, kernel, "F32", part
                 )
             continue
         if name == "position_embedding" and isinstance(encoder, Gemma4Encoder):
             shape = (2, encoder.positions, encoder.hidden)
         type_name = "F32" if len(shape) == 1 else "F16" if shape[1] % 32 else preset.upper()
-        yield FileTensor(file_name, shape, FIXED_TYPES.get(name, type_name), values)
+        yield EncoderTensor(file_name, shape, FIXED_TYPES.get(name, type_name), values)
 
 
 def _file_name(name: str) -> str:

@@ -200,7 +200,7 @@ def _explain_error(
     match problem["type"]:
         case "extra_forbidden":
             keys = list(_enclosing_section(root, key_path, values).model_fields)
-            similar = difflib.get_close_matches(key_path[-1].lower(), keys, n=1)
+            similar = difflib.get_close_matches(key_path[-1].lower(), keys, n=1, cutoff=0.65)
             advice = f"Did you mean {similar[0]}?" if similar else f"Valid keys: {', '.join(keys)}."
             message = f"unknown key. {advice}"
         case "missing":

@@ -13,7 +13,7 @@ from tests.support.families import CONFIGS, make_family, make_with_draft
 
 PROMPT = "def f(x):\n\n\t\tif x:\n        return 12  # The keeper wrote down the weather every hour"
 # For these, Ollama splits text as the published tokenizers do, whatever the file says.
-FIXED_SPLITTING = ("gpt-oss", "lfm2", "ministral3")
+FIXED_SPLITTING = ("gemma4", "gpt-oss", "lfm2", "ministral3", "qwen3.5")
 # The server refuses to send half a character.
 ASCII_ONLY = {"grammar": "root ::= [ -~]*", "ignore_eos": True}
 # Ollama supports these families only with the settings of their published models.
@@ -39,7 +39,7 @@ def test_the_top_logprobs_match_transformers(tmp_path, family):
         write(tmp_path / "source" / "config.json", config)
     build(tmp_path / "source", tmp_path, {"t": {"format": "gguf", "type": "f32"}})
     tokenizer, words = open_source(tmp_path / "source", "tiny").tokenizer, PROMPT.split(" ")
-    words = words[-8:] if family in FIXED_SPLITTING else words
+    words = words[-8:] if family.startswith(FIXED_SPLITTING) else words
     # The servers give no logprobs for half a character, or for a token that has no text.
     for count in range(len(words), 0, -1):
         ids = [*tokenizer.prefix, *tokenizer.encode(prompt := " ".join(words[:count]))]
@@ -53,6 +53,8 @@ def test_the_top_logprobs_match_transformers(tmp_path, family):
         (first,) = httpx.post(f"{url}/completion", json=body).json()["completion_probabilities"]
     assert [top["logprob"] for top in first["top_logprobs"]] == pytest.approx(expected, abs=0.03)
 
+    if family == "qwen3-vl":  # Ollama 0.24 runs only files that it converted itself
+        return
     with ollama(tmp_path) as (url, create):
         create(tmp_path / "t" / "Modelfile")
         body = {"model": "t", "prompt": prompt, "raw": True, "stream": False, "logprobs": True}

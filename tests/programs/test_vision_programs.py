@@ -45,7 +45,7 @@ def test_llama_mtmd_cli_describes_a_picture(folder, tmp_path, words):
     (picture := tmp_path / "picture.png").write_bytes(png(*SHAPES[words]))
     files = ["-m", folder / "model-Q8_0.gguf", "--mmproj", folder / "mmproj-f16.gguf"]
     flags = ["--image", picture, "-p", QUESTION, "--temp", "0", "-n", "60"]
-    reply = subprocess.check_output([program("llama-mtmd-cli"), *files, *flags], text=True)
+    reply = subprocess.check_output([program("llama-mtmd-cli"), *files, *flags], encoding="utf-8")
     assert all(word in reply.lower() for word in words), reply
 
 

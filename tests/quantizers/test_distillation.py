@@ -31,7 +31,7 @@ QTYPES = ALL_QTYPES | {"transposed": replace(ALL_QTYPES["Q4_0"], transposed=True
 
 def quantized_with_scale(name):
     weight, qtype = layer(64)[0], QTYPES[name]
-    decoder = SimpleNamespace(shapes=lambda: {"0.w": weight.shape})
+    decoder = SimpleNamespace(shapes=lambda: {"0.w": weight.shape}, projections=lambda: {"0.w"})
     return rtn(weight, qtype), torch.zeros(scale_shapes(decoder, {"0.w": qtype})["0.w"])
 
 

@@ -36,7 +36,8 @@ class ClampedMoE(MoE):
 
     @cached_property
     def expert(self) -> MLP:
-        return ClampedMLP(**vars(MoE.expert.func(self)) | {"ffn_bias": True})
+        hidden, epsilon, width = self.hidden, self.epsilon, self.intermediate
+        return ClampedMLP(hidden=hidden, epsilon=epsilon, intermediate=width, ffn_bias=True)
 
     def own_shapes(self) -> Shapes:
         shapes = super().own_shapes()

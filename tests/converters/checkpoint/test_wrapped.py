@@ -52,7 +52,7 @@ def test_each_naming_gives_the_language_model(tmp_path, family):
         resave(tmp_path, lambda _, rename=renamed: {rename(name): t for name, t in state.items()})
         source = open_source(tmp_path, "tiny")
         assert forward_kld(oracle, source) < 1e-9
-        assert (source.warnings, source.decoder.tied) == ((), family == "gemma3")
+        assert (source.warnings, source.decoder.tied) == ((), family.startswith("gemma"))
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -170,7 +170,10 @@ def test_a_float_file_matches_transformers_and_a_quantized_one_passes(tmp_path, 
         rebuilt = getattr(transformers, config.architectures[0])._from_config(
             config, attn_implementation="eager"
         )
-        rebuilt.load_state_dict(oracle.state_dict())
+        state = oracle.state_dict().items()
+        rebuilt.load_state_dict(
+            {n.replace("language_model.", ""): t for n, t in state if ".visual." not in n}
+        )
         assert kld(expected, oracle_logits(rebuilt.eval(), ids)) < 1e-9
 
 

@@ -118,11 +118,11 @@ def test_awkward_strings_tokenize_as_published(trained, kind):
     inputs = (SHARED / "expected" / "inputs.inp").read_bytes().decode()
     texts = inputs.split("\n__ggml_vocab_test__\n")[:-1]
     lines = (SHARED / "expected" / f"{family}.out").read_text("utf-8").split("\n")
-    engine = engine_for(folder / kind)
+    tokenizer = engine_for(folder / kind).native_tokenizer()
     wrong = [
         text
         for text, line in zip(texts, lines[: len(texts)], strict=True)
-        if engine.native_tokenizer().encode(text) != list(map(int, line.split()))
+        if tokenizer.encode(text) != list(map(int, line.split()))
     ]
     assert len(texts) == 46
     assert wrong == []

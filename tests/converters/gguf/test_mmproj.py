@@ -205,7 +205,7 @@ def test_targets_share_a_file_that_counts_in_no_size(tmp_path):
     assert visible(output / "text") == ["Modelfile", "model-mixed.gguf"]
     assert records["text"]["weight_bytes"] == records["mix"]["weight_bytes"] <= 95_000
     assert records["text"]["memory_bytes"] == records["mix"]["memory_bytes"] - size
-    lines = (output / "q4" / "Modelfile").read_text().splitlines()
+    lines = (output / "q4" / "Modelfile").read_text("utf-8").splitlines()
     assert lines[:2] == ["FROM ./model-Q4_0.gguf", f"FROM ./{MMPROJ}"]
 
     # The image processor's settings are not part of the weights' fingerprint.
@@ -265,7 +265,7 @@ PROBLEMS = {
     "config.json implies": lambda folder: with_vision_config(folder, intermediate_size=64),
     "hidden_act": lambda folder: with_vision_config(folder, hidden_act="relu"),
     "do not divide": lambda folder: with_vision_config(folder, image_size=8),
-    "not valid JSON": lambda folder: (folder / "preprocessor_config.json").write_text("{"),
+    "not valid JSON": lambda folder: (folder / "preprocessor_config.json").write_text("{", "utf-8"),
 }
 
 

@@ -83,7 +83,7 @@ def test_validation_steps_as_directml_requires(tiny, tmp_path):
         appended.append(len(tokens))
         append(generator, tokens)
 
-    engine.continues = False
+    engine.device, engine.continues = "dml", False
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(genai.Generator, "append_tokens", append_once)
         engine.score(ids[:4])

@@ -39,7 +39,8 @@ def greedy_along(model, reply):
     ],
 )
 def test_the_reply_is_the_merged_models(tmp_path, family, wrapped, backend):
-    oracle = make_family(tmp_path / "source", family, wrapped)
+    # With a tied head, a random model only repeats the last token.
+    oracle = make_family(tmp_path / "source", family, wrapped, tie_word_embeddings=False)
     merged = save_lora(oracle, tmp_path / "lora")
     source = open_source(tmp_path / "source", "tiny")
     write_floats(tmp_path / "t", source, source.decoder)

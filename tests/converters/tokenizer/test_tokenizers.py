@@ -239,7 +239,7 @@ def test_float_weights_under_a_stale_quantization_config(folder):
 
 
 def test_refusals_name_the_true_cause(folder):
-    edit(folder / CONFIG, rope_scaling={"type": "proportional", "factor": 4})
+    edit(folder / CONFIG, rope_scaling={"type": "ntk", "factor": 4})
     with pytest.raises(InputError, match="Keep it, since it acts at every position"):
         tokenizer_of(folder)
     edit(folder / CONFIG, model_type="chatglm", position_encoding_2d=True)

@@ -59,7 +59,7 @@ def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tin
                 killed = [worker for running_here in busy for worker in running_here]
                 for worker in killed:
                     worker.kill()
-            time.sleep(0.05)
+            time.sleep(0.5 if killed else 0.1)
     result = running.result()
     assert result.returncode == 0, result.stderr
     assert killed
