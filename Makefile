@@ -17,7 +17,7 @@ OLIVE_PYTHON ?= .venv/olive/bin/python
 # These reach the shell as variables, so that spaces and quotes in a path are not interpreted.
 export recipe source output baseline summary repo texts model OLLAMA LLAMA_CPP LLAMA_CPP_CONVERTER OLIVE_PYTHON
 
-.PHONY: build publish install test test-fast test-programs test-gpu lint lint-workflow bench bench-baseline bench-cores bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
+.PHONY: build publish install test test-fast test-slow test-programs test-gpu lint lint-workflow bench bench-baseline bench-cores bench-faults bench-large bench-robustness bench-serving bench-sparse bench-speed help
 
 build: install ## Build and validate a recipe: make [recipe=NAME] [source=ID_OR_DIR] [output=DIR] [baseline=MANIFEST] [summary=FILE]
 	@$(BIN)/quantkiln build "$$recipe" $(if $(source),--source "$$source") $(if $(output),--output "$$output") \
@@ -32,8 +32,11 @@ install: .venv/.installed ## Install into .venv: make install [torch=cpu]
 # Tiny models gain nothing from threads, so each core gets a process.
 PYTEST := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-test: install ## Run the whole test suite
-	$(PYTEST)
+test: install ## Run the test suite, apart from its slowest tests
+	$(PYTEST) -m 'not slow'
+
+test-slow: install ## Run the slowest tests: a Ray cluster, large tokenizers and mock GPUs
+	$(PYTEST) -m slow
 
 test-fast: install ## Run the tests in tests/fast.txt: under three minutes on two cores, with no download
 	$(BIN)/pytest --quiet --noconftest tests/test_fast_list.py

@@ -89,6 +89,7 @@ def test_a_build_on_the_gpu_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch, 
 
 @pytest.mark.usefixtures("no_children")
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe"])
+@pytest.mark.slow
 def test_a_build_needs_nothing_that_apples_gpu_lacks(tmp_path, monkeypatch, family):
     make_family(tmp_path / "source", family)
     targets = {"mix": {"format": "gguf", "size": "6bpw"}}
@@ -114,6 +115,7 @@ def test_codebooks_need_nothing_that_apples_gpu_lacks(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_children", "cache")
+@pytest.mark.slow
 def test_weights_and_activations_stay_on_a_gpu_with_enough_memory(tmp_path, monkeypatch):
     make_family(tmp_path / "source", "qwen3", hidden_size=256, intermediate_size=1024)
     monkeypatch.setattr("pipelines.building.calibration.built_in_ids", lambda *_: [])

@@ -1,6 +1,5 @@
 """Compare the shipped workflows' families with transformers, on tiny and published tokenizers."""
 
-import itertools
 from datetime import date
 
 import pytest
@@ -35,7 +34,10 @@ pytestmark = pytest.mark.usefixtures("no_children")
 
 @pytest.fixture(
     scope="module",
-    params=itertools.product(FAMILIES, ("own", "published")),
+    params=[
+        *((family, "own") for family in FAMILIES),
+        *(pytest.param((family, "published"), marks=pytest.mark.slow) for family in FAMILIES),
+    ],
     ids="-".join,
 )
 def built(request, tmp_path_factory, no_children):

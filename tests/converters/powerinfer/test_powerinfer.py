@@ -259,6 +259,7 @@ def test_the_pipelines_know_nothing_of_this_format():
 @pytest.mark.parametrize(
     ("device", "plug", "gpu"), [("cuda", plug_in, MockGpu), ("mps", plug_in_apple, MockAppleGpu)]
 )
+@pytest.mark.slow
 def test_predictors_train_on_the_gpu(relu, tmp_path, monkeypatch, device, plug, gpu):
     recipe = {"source": str(relu[0]), "targets": {"t": Q4_0}}
     recipe |= {"calibration": TEXT, "validation": LITTLE_TEXT}

@@ -80,6 +80,7 @@ def test_mistral_7b_in_either_form(tmp_path, try_engines, removed):
     try_engines(source)
 
 
+@pytest.mark.slow
 def test_mistral_small_gets_tekkens_pre_tokenizer(tmp_path, try_engines):
     source = open_source(copy_checkpoint(tmp_path, "mistral-small"), "small")
     assert source.warnings == (TEKKEN_WARNING,)
@@ -95,6 +96,7 @@ def test_mistral_small_gets_tekkens_pre_tokenizer(tmp_path, try_engines):
     assert (fix_tekken_pre_tokenizer(another), identify_pre_tokenizer(another)) == ([], "Llama 3")
 
 
+@pytest.mark.slow
 def test_gemma_3_prints_indents_and_the_1b_leaves_out_the_image_token(tmp_path, try_engines):
     source = open_source(copy_checkpoint(tmp_path, "gemma3", "variants/gemma-3-1b-it"), "1b")
     tokenizer, code = source.tokenizer, "if a:\n    b\n" + " " * 40 + "c"
@@ -134,6 +136,7 @@ def test_gemma_4s_template_on_gemma_3s_vocabulary(tmp_path, try_engines):
     try_engines(source, ["gguf"])  # the others read it as they read Gemma 3's
 
 
+@pytest.mark.slow
 def test_gpt_oss_has_phi_4_minis_vocabulary_and_does_not_stop_at_end(tmp_path, try_engines):
     copy_checkpoint(tmp_path, "phi4-mini", "gpt-oss")
     for name in ("added_tokens.json", "special_tokens_map.json", "generation_config.json"):
@@ -148,6 +151,7 @@ def test_gpt_oss_has_phi_4_minis_vocabulary_and_does_not_stop_at_end(tmp_path, t
     try_engines(source, ["gguf"])
 
 
+@pytest.mark.slow
 def test_phi_4_mini(tmp_path, try_engines):
     """Under this name llama.cpp would look for Phi-3's tokens."""
     source = open_source(copy_checkpoint(tmp_path, "phi4-mini"), "Phi-3 tuned")
@@ -172,6 +176,7 @@ def test_smollm3_has_llama_3s_vocabulary_and_no_prefix(tmp_path, try_engines):
     try_engines(source, ["gguf"])  # llama.cpp adds BOS by default for this pre-tokenizer
 
 
+@pytest.mark.slow
 def test_glm_4s_tiktoken_list(tmp_path, try_engines):
     source = open_source(copy_checkpoint(tmp_path, "variants/glm-4-9b-chat"), "glm", UNSPACED)
     tokenizer = source.tokenizer

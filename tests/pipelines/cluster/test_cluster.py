@@ -36,6 +36,7 @@ RECIPES = {
 RECIPES["two"]["fast"] = {"format": "gguf", "type": "Q4_0", "effort": "fast"}
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_bytes_of_a_local_build_though_a_worker_is_killed(tiny, tmp_path):
     """Both builds start from nothing, in a folder that has its own package called `pipelines`."""
     (tmp_path / "pipelines").mkdir()
