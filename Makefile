@@ -35,7 +35,7 @@ PYTEST := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxproce
 test: install ## Run the test suite, apart from its slowest tests
 	$(PYTEST) -m 'not slow'
 
-test-slow: install ## Run the slowest tests: a Ray cluster, large tokenizers and mock GPUs
+test-slow: install ## Run the slowest tests, such as those of a Ray cluster, large tokenizers and mock GPUs
 	$(PYTEST) -m slow
 
 test-fast: install ## Run the tests in tests/fast.txt: under three minutes on two cores, with no download

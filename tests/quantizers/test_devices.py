@@ -66,6 +66,7 @@ def test_the_gpu_searches_quantize_as_the_cpu_kernels_do(name, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "free"), [("phi3", [80]), ("chatglm3", [0]), ("qwen3.5-moe", [80, 0])]
 )
+@pytest.mark.slow
 def test_a_build_on_the_gpu_is_as_good_as_one_on_the_cpu(tmp_path, monkeypatch, family, free):
     (make_family if family in CONFIGS else make_checkpoint)(tmp_path / "source", family)
     targets = {

@@ -181,6 +181,7 @@ SIZED = ("gemma3", "qwen3-moe", "qwen3.5-moe", "gemma4-e2b", "gemma4-moe", "gpt-
 
 
 @pytest.mark.parametrize(("family", "kind"), [p for p in PAIRS if p[0] in SIZED])
+@pytest.mark.slow
 def test_a_size_is_met_and_awq_passes(tmp_path, family, kind):
     widths = ("moe_intermediate_size", "shared_expert_intermediate_size")
     make_family(tmp_path / "source", family, intermediate_size=512, **dict.fromkeys(widths, 256))

@@ -62,6 +62,7 @@ def try_engines(monkeypatch):
     return try_engines
 
 
+@pytest.mark.slow
 def test_qwen(tmp_path, try_engines):
     source = open_source(copy_checkpoint(tmp_path, "qwen3"), "qwen3")
     tokenizer = source.tokenizer
@@ -114,6 +115,7 @@ def test_gemma_3_prints_indents_and_the_1b_leaves_out_the_image_token(tmp_path, 
     assert larger.encode("<image_soft_token>") == [262144]
 
 
+@pytest.mark.slow
 def test_gemma_4s_template_on_gemma_3s_vocabulary(tmp_path, try_engines):
     """Gemma 4's own vocabulary is Gemma 3's with other special tokens."""
     need_shared()

@@ -111,6 +111,7 @@ def test_it_resumes_after_a_step_to_the_same_bytes(tiny, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("scale_error")
 @pytest.mark.parametrize("free", [80 << 30, 0])
+@pytest.mark.slow
 def test_it_runs_on_the_gpu(tiny, tmp_path, monkeypatch, free):
     recipe = {"source": str(tiny), "calibration": SIXTEEN_STEPS, "targets": {"t": BEST}}
     recipe["validation"] = {"samples": 8, "context": 64}

@@ -89,6 +89,7 @@ def test_a_disk_that_fills(tiny, tmp_path, target):
     assert contents(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_a_target_is_replaced_whole_wherever_the_renames_stop(tiny, tmp_path, monkeypatch):
     """Nothing runs after the fault, as when the process is killed."""
     for allowed in count():

@@ -102,6 +102,7 @@ def test_a_locale_that_is_not_utf8(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("installed_from", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_runs_a_shipped_recipe_from_elsewhere(tiny, tmp_path, installed_from):
     project, site = tmp_path / "project", tmp_path / "site"
     for name in ("pipelines", "converters", "quantizers", "recipes"):

@@ -24,6 +24,7 @@ TINY = {
     "gemma4-moe": "cd4ba915b7e2",
     "glm4": "37db3f24b83f",
     "glm4-0414": "3d34b4802482",
+    "gpt-oss": "77caa42f09b7",
     "granite": "76c47ba0e04f",
     "granite-moe": "4453aa7689b0",
     "lfm2": "206a7b200585",
