@@ -34,7 +34,6 @@ from converters.readback.header import Fields, HeaderField
 from converters.tokenizer.tokenizer import Tokenizer
 from quantizers.model.decoder import Decoder
 from quantizers.model.layers import Attention, MoE
-from quantizers.model.rope import Rope
 from quantizers.model.stacking import stacking_axis
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -63,13 +62,12 @@ def read_contents(path: Path, source: Source) -> Contents:
     }
     has_draft = keys.get(f"{keys['general.architecture']}.{draft.KEY}")
     last = [name for name in stored if has_draft and name.startswith(f"blk.{len(decoder.blocks)}.")]
-    drafted = {name: file_tensor(_as_matrix(name, stored.pop(name))) for name in last}
+    drafted = {name: file_tensor(_reshaped(name, stored.pop(name))) for name in last}
     for name, raw in stored.items():
         if name.endswith(FUSED_EXPERTS):
             tensors |= _split_experts(raw, decoder, name.split(".")[1])
-            continue
-        if name not in ROPE_TABLES and name not in unread:
-            tensors |= _split(_as_matrix(name, raw), decoder, names.get(name, [name]))
+        elif name not in ROPE_TABLES and name not in unread:
+            tensors |= _split(_reshaped(name, raw), decoder, names.get(name, [name]))
     tensors.setdefault("head", tensors["embedding"])
     tables = {n: file_tensor(stored[n]).values().numpy() for n in ROPE_TABLES if n in stored}
     contents = contents_from_header(keys, tables, tensors, source)
@@ -79,7 +77,7 @@ def read_contents(path: Path, source: Source) -> Contents:
     return replace(contents, header_fields=[*contents.header_fields, *fields])
 
 
-def _as_matrix(name: str, raw: RawTensor) -> RawTensor:
+def _reshaped(name: str, raw: RawTensor) -> RawTensor:
     """The one row of a shared expert's router may be stored as a vector.
 
     The experts' biases have a row for each expert, and become one vector.
@@ -124,7 +122,7 @@ def contents_from_header(
         HeaderField("context_length", context, decoder.context, header.allowed_contexts(source)),
         *_size_fields(hparams, decoder, arch),
         *_window_fields(hparams, decoder, arch),
-        *_rope_fields(hparams, rope_tables, decoder, arch.rope(decoder)),
+        *_rope_fields(hparams, rope_tables, decoder, arch),
         *_text_fields(keys, source),
         *_vocabulary_fields(keys, source.tokenizer),
     ]
@@ -197,7 +195,10 @@ def _window_fields(hparams: Metadata, decoder: Decoder, arch: Architecture) -> F
             yield HeaderField("rope.freq_base_swa", base, layer.rope.base)
 
 
-def _rope_fields(hparams: Metadata, tables: RopeTables, decoder: Decoder, rope: Rope) -> Fields:
+def _rope_fields(
+    hparams: Metadata, tables: RopeTables, decoder: Decoder, arch: Architecture
+) -> Fields:
+    rope = arch.rope(decoder)
     ones = np.ones(rope.size // 2)
     size = hparams.get("rope.dimension_count", decoder.global_attention.head_size)
     yield HeaderField("rope.dimension_count", size, rope.size)

@@ -66,9 +66,10 @@ class GgufConverter(Converter[GgufTarget]):
             raise InputError(f"draft: true cannot be built. {problem}")
         if source.draft and problem and target.draft is None:
             warnings.append(f"The draft head is left out. {problem}")
-        plan, graph = FilePlan(qtypes, tuple(warnings)), architecture_of(source)
+        graph = architecture_of(source)
         if graph.rope(decoder) != decoder.global_rope:
-            plan = replace(plan, warnings=(*plan.warnings, ROUNDED_YARN))
+            warnings.append(ROUNDED_YARN)
+        plan = FilePlan(qtypes, tuple(warnings))
         plan = with_right_context(
             plan, decoder, "llama.cpp", graph.window_period > 0, LONGROPE_FAULT, target.long_context
         )

@@ -30,8 +30,10 @@ def float_model(model: Model) -> FloatModel:
     decoder, device = model.source.decoder, model.device
     weights_hash, _, lattice = _scan(model)
     fits = partial(fits_on_gpu, device, decoder)
-    values = decoder, model.source.weight, weights_hash
-    return FloatModel(*values, device, model.dtype, model.cache, fits, frozenset(lattice))
+    weight = model.source.weight
+    return FloatModel(
+        decoder, weight, weights_hash, device, model.dtype, model.cache, fits, frozenset(lattice)
+    )
 
 
 def check_values(plan: Plan) -> None:
